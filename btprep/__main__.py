@@ -1,0 +1,3 @@
+from btprep.cli import main
+
+main()

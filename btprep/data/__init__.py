@@ -1,0 +1,1 @@
+"""Reading, checking, splitting and generating bars. Nothing here loads TensorFlow."""

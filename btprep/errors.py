@@ -1,0 +1,37 @@
+"""The errors and the warning that btprep raises. Each message names the cause and the way out."""
+
+import difflib
+from collections.abc import Iterable
+
+__all__ = ["BtprepError", "BtprepWarning", "ConfigError", "DataError", "RunError", "TrainingError"]
+
+
+class BtprepError(Exception):
+    """A fault that the user can mend. The command line prints it and exits with status 2."""
+
+
+class ConfigError(BtprepError, ValueError):
+    """A setting, a feature expression or a part of the model is not usable."""
+
+
+class DataError(BtprepError, ValueError):
+    """The bars cannot be read, make no sense or are too few."""
+
+
+class RunError(BtprepError):
+    """A run cannot be saved or loaded."""
+
+
+class TrainingError(BtprepError):
+    """Training cannot go on. The agent is as it was after its last whole round."""
+
+
+class BtprepWarning(UserWarning):
+    """Work goes on, but perhaps not as the user meant."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest of the `known` names, or with all of them if none is near."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."

@@ -1,0 +1,44 @@
+"""The base of every group of settings: frozen, checked when made, and strict about unknown keys."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import pydantic
+
+from btprep.errors import ConfigError, suggest
+
+Count = Annotated[int, pydantic.Field(ge=1, strict=True)]
+Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
+
+
+class Settings(pydantic.BaseModel):
+    """A field's docstring is its description in `btprep init` and in `--help`."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def __init__(self, /, **values: Any) -> None:
+        owner = type(self).__name__
+        refuse_unknown(values, type(self).model_fields, owner)
+        try:
+            super().__init__(**values)
+        except pydantic.ValidationError as error:
+            raise ConfigError(_explain(owner, error)) from None
+
+
+def refuse_unknown(keys: Iterable[str], known: Iterable[str], owner: str) -> None:
+    known = list(known)
+    for key in keys:
+        if key not in known:
+            raise ConfigError(f"{owner} has no setting {key!r}. {suggest(key, known)}")
+
+
+def _explain(owner: str, error: pydantic.ValidationError) -> str:
+    faults = error.errors()
+    for fault in faults:
+        if fault["type"] == "value_error":  # one of btprep's own checks, which speaks for itself
+            return str(fault["ctx"]["error"])
+    first = faults[0]
+    key = first["loc"][0]
+    if first["type"] == "missing":
+        return f"{owner} needs a value for {key!r}."
+    return f"{owner} cannot take {key} = {first['input']!r}. {first['msg'].replace('Input', 'It')}."
