@@ -1,0 +1,97 @@
+"""A tree of convolutions over a window, which is also a dilated convolution along the series."""
+
+from typing import Annotated, Any
+
+import keras
+import tensorflow as tf
+from pydantic import Field
+
+from btprep.errors import ConfigError
+from btprep.graphs import dense
+from btprep.settings import Count, Settings
+
+
+class CausalConvSettings(Settings):
+    window: Annotated[Count, Field(le=1_000_000)] = 32
+    """The bars of features behind each decision."""
+    filters: Count = 32
+    """The width of each level of the encoder, and of its output."""
+
+
+@keras.saving.register_keras_serializable(package="btprep")
+class CausalConv(keras.layers.Layer):
+    """Merges neighbouring positions in pairs, level by level, until one is left: [B, W, C] -> [B, filters].
+
+    Each merge is added to the newer of its pair, which carries the latest bar through a deep tree. A window that is no
+    power of two gets one tree over its oldest bars, the same tree over its newest, and a last merge of the two.
+    """
+
+    def __init__(self, window: int = 32, filters: int = 32, **kwargs: Any) -> None:
+        settings = CausalConvSettings(window=window, filters=filters)
+        super().__init__(**kwargs)
+        self.window, self.filters = settings.window, settings.filters
+        self._depth = self.window.bit_length() - 1
+        self._span = 2**self._depth
+        # Where the trees start in the window. A single bar is merged with itself.
+        self._trees = (0,) if self._span == self.window > 1 else (0, self.window - self._span)
+        self.levels = self._depth + len(self._trees) - 1
+
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
+        self.kernels, self.biases = [], []
+        for level in range(self.levels):
+            # Residual levels start small, so that a deep tree starts close to its first level.
+            width, scale = (self.filters, 0.01) if level else (input_shape[-1], 1.0)
+            start = keras.initializers.VarianceScaling(scale)
+            self.kernels.append(self.add_weight((2 * width, self.filters), start, name=f"kernel_{level}"))
+            self.biases.append(self.add_weight((self.filters,), "zeros", name=f"bias_{level}"))
+
+    def call(self, windows: tf.Tensor) -> tf.Tensor:
+        if len(windows.shape) != 3 or windows.shape[1] not in (None, self.window):
+            raise ConfigError(
+                f"CausalConv takes [B, {self.window}, C], but got {list(windows.shape)}. "
+                "For every window of a longer series, call encode_series."
+            )
+        x = tf.concat([windows[:, first : first + self._span] for first in self._trees], axis=1)
+        for level in range(self.levels):
+            x = self._merge(level, x[:, 0::2], x[:, 1::2])
+        return x[:, 0]
+
+    def encode_series(self, series: tf.Tensor) -> tf.Tensor:
+        """The encoding of every window, [B, N, C] -> [B, N - W + 1, filters]. Row n sees bars n to n + W - 1."""
+        series = tf.cast(series, self.compute_dtype)
+        if not self.built:
+            self.build(series.shape)
+        steps = None if series.shape[1] is None else series.shape[1] - self.window + 1
+        if steps is not None and steps < 1:
+            raise ConfigError(f"The series has {series.shape[1]} bars, fewer than one window of {self.window}.")
+
+        x, level = tf.transpose(series, [1, 0, 2]), 0  # time first, so that shifting is a contiguous slice
+        while level < self._depth and (steps is None or 2**level < steps):
+            x = self._merge(level, x[: -(2**level)], x[2**level :])
+            level += 1
+
+        # Past this dilation most positions feed no output. Keep the blocks that do, and merge those in pairs.
+        blocks = tf.concat([self._blocks(x[first:], 2**level, tf.shape(series)[1]) for first in self._trees], axis=0)
+        for upper in range(level, self.levels):
+            pairs = tf.reshape(blocks, tf.concat([[-1, 2], tf.shape(blocks)[1:]], axis=0))
+            blocks = self._merge(upper, pairs[:, 0], pairs[:, 1])
+        return tf.transpose(blocks[0], [1, 0, 2])
+
+    def _blocks(self, x: tf.Tensor, stride: int, bars: tf.Tensor) -> tf.Tensor:
+        """One block of T positions for each of a tree's K nodes at this stride: [N, B, C] -> [K, T, B, C]."""
+        steps, count = bars - self.window + 1, self._span // stride
+        if count == 1:
+            return x[None, :steps]
+        x = x[: self._span]
+        padded = tf.pad(x, [[0, self._span - x.shape[0]], [0, 0], [0, 0]])
+        return tf.reshape(padded, [count, stride, -1, x.shape[-1]])[:, :steps]
+
+    def _merge(self, level: int, older: tf.Tensor, newer: tf.Tensor) -> tf.Tensor:
+        merged = tf.nn.elu(dense(tf.concat([older, newer], axis=-1), self.kernels[level]) + self.biases[level])
+        return newer + merged if level else merged
+
+    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, int]:
+        return input_shape[0], self.filters
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"window": self.window, "filters": self.filters}

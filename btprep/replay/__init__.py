@@ -1,0 +1,5 @@
+"""A store of steps that gives them back as sequences. Nothing here loads TensorFlow."""
+
+from btprep.replay.store import Sequences, SequenceReplay
+
+__all__ = ["SequenceReplay", "Sequences"]
