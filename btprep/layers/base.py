@@ -1,0 +1,123 @@
+"""The contract that every preprocessing layer keeps."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from btprep.errors import ConfigError
+from btprep.layers.maths.shapes import Size, size
+
+State = Any  # tensors in nested tuples, each with the batch axis first
+
+
+class Channel(NamedTuple):
+    """Where one channel of a layer's output comes from."""
+
+    sources: tuple[int, ...]  # channels of the input
+    warmup: int
+    period: int | None = None
+    part: str | None = None
+
+
+class CausalLayer(keras.layers.Layer):
+    """`[B, N, C] -> [B, N, C']`, where no row of the output depends on a later row of the input.
+
+    A subclass writes `step`, and `initial_state` if it remembers anything. It keeps each argument of its constructor
+    in an attribute of the same name, and that is all that saving needs.
+    """
+
+    columns: Sequence[str] = ()
+    """The columns of the bars that make up the input, in order. Without any, the layer takes any series."""
+
+    arity = 1
+    """How many series it combines. Each fills an equal share of the input's channels."""
+
+    parts: Sequence[str] = ()
+    """The names of its results, if it has several for each series."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        # Whatever the global policy: float32 cannot tell 100000.00 from 100000.003.
+        kwargs["dtype"] = kwargs.get("dtype") or "float64"
+        super().__init__(autocast=False, **kwargs)
+        self._input_warmups: Sequence[int] = (0,)
+
+    @property
+    def warmup(self) -> int:
+        """The leading rows that are computed from fewer bars than asked for. They are finite."""
+        return 0
+
+    @property
+    def lookback(self) -> float:
+        """The rows after which a stretch equals a full pass, to 1e-7. `math.inf` if the layer never forgets."""
+        return self.warmup
+
+    def initial_state(self, batch_size: Size) -> State:
+        """The state before the first bar. The layer must be built."""
+        return ()
+
+    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        """Advances by one bar or more, and returns their outputs and the new state."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(x, state).")
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        x = tf.cast(x, self.compute_dtype)
+        return self.step(x, self.initial_state(size(x, 0)))[0]
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        if len(input_shape) != 3 or not isinstance(input_shape[2], int):
+            raise ConfigError(
+                f"{type(self).__name__} takes [batch, bars, channels], but its input has shape {tuple(input_shape)}. "
+                "Pass a single series as series[None, :, None]."
+            )
+        self._check_width(input_shape[2])
+        self._width = input_shape[2]
+        self.input_spec = keras.InputSpec(ndim=3, axes={2: self._width})
+
+    def compute_output_shape(self, input_shape: Sequence[Any]) -> tuple[int | None, ...]:
+        return (*input_shape[:2], len(self._channels(input_shape[2])))
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        for name in constructor(type(self)).parameters:
+            value = getattr(self, name)
+            config[name] = list(value) if isinstance(value, list | tuple) else value
+        return config
+
+    @property
+    def _learns(self) -> bool:
+        return bool(self.trainable_weights)
+
+    def _channels(self, width: int) -> list[Channel]:
+        """The output's channels, for an input of `width` channels."""
+        return [Channel(sources, self.warmup, None, part) for sources in self._groups(width) for part in self._parts]
+
+    def _groups(self, width: int) -> list[tuple[int, ...]]:
+        """The sets of input channels that are worked on together."""
+        count = 1 if self.columns else width // self.arity
+        return [tuple(range(first, width, count)) for first in range(count)]
+
+    @property
+    def _parts(self) -> Sequence[str | None]:
+        return self.parts or [None]
+
+    def _check_width(self, width: int) -> None:
+        owner = type(self).__name__
+        if self.columns and width != len(self.columns):
+            raise ConfigError(f"{owner} takes the channels {', '.join(self.columns)}, but its input has {width}.")
+        if width % self.arity or not width:
+            raise ConfigError(f"{owner} takes {self.arity} series of equal width, but its input has {width} channels.")
+
+    def _zeros(self, batch_size: Size, rows: int = 1, width: int | None = None) -> tf.Tensor:
+        """A piece of state, as wide as the input by default."""
+        if not self.built:
+            raise ConfigError(f"{type(self).__name__} has no state yet. Call it, or build((None, None, channels)).")
+        return tf.zeros([batch_size, rows, width or self._width], self.compute_dtype)
+
+
+def constructor(kind: type[CausalLayer]) -> inspect.Signature:
+    """A layer's own arguments, without those that go to Keras."""
+    parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    return inspect.Signature([each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)])

@@ -1,0 +1,171 @@
+"""Joins expressions into one graph over known columns, in which a shared subexpression appears once."""
+
+import ast
+import fnmatch
+import keyword
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import tensorflow as tf
+
+from btprep.errors import ConfigError, suggest
+from btprep.layers.base import CausalLayer, Channel, constructor
+from btprep.layers.expressions.syntax import Arithmetic, Call, Column, Series
+from btprep.layers.maths import guards
+
+MAX_CHANNELS = 4_096
+
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": guards.divide, "**": guards.power}
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """Some channels, computed from the nodes in `inputs` by `combine` and then by `layer`, if there is one."""
+
+    names: Sequence[str]
+    warmups: Sequence[int]
+    lookback: float
+    inputs: Sequence["Node"]
+    combine: Callable[..., tf.Tensor]
+    layer: CausalLayer | None = None
+
+    @property
+    def width(self) -> int:
+        return len(self.names)
+
+    @property
+    def warmup(self) -> int:
+        return max(self.warmups)
+
+
+class Graph:
+    def __init__(self, columns: Sequence[str]) -> None:
+        self.columns = list(columns)
+        self.source = Node([_written(name) for name in columns], [0] * len(columns), 0, [], tf.identity)
+        self.columns_read: set[str] = set()
+        self._nodes: dict[Hashable, Node] = {}
+
+    @property
+    def nodes(self) -> list[Node]:
+        """All but the source, each after its inputs."""
+        return list(self._nodes.values())
+
+    def add(self, series: Series) -> Node:
+        match series:
+            case Column():
+                names = self._matches(series)
+                self.columns_read.update(names)
+                return self._pick(self.source, [self.columns.index(name) for name in names])
+            case Arithmetic(symbol, operands):
+                terms = [each if isinstance(each, float) else self.add(each) for each in operands]
+                return self._share((symbol, *terms), lambda: _arithmetic(symbol, terms))
+            case Call():
+                return self._call(series)
+
+    def _share(self, key: Hashable, make: Callable[[], Node]) -> Node:
+        if key not in self._nodes:
+            self._nodes[key] = make()
+        return self._nodes[key]
+
+    def _matches(self, column: Column) -> list[str]:
+        if column.name in self.columns:
+            return [column.name]
+        if column.quoted and (names := [name for name in self.columns if fnmatch.fnmatchcase(name, column.name)]):
+            return names
+        raise ConfigError(f"There is no column {column.name!r}. {suggest(column.name, self.columns)}")
+
+    def _pick(self, node: Node, channels: list[int]) -> Node:
+        def combine(x: tf.Tensor) -> tf.Tensor:
+            return x[:, :, channels[0] : channels[0] + 1] if len(channels) == 1 else tf.gather(x, channels, axis=2)
+
+        names, warmups = [node.names[each] for each in channels], [node.warmups[each] for each in channels]
+        return self._share((node, *channels), lambda: Node(names, warmups, node.lookback, [node], combine))
+
+    def _call(self, call: Call) -> Node:
+        inputs = [self.add(each) for each in call.inputs]
+        given = dict(call.arguments)
+        settings = [given.get(name, each.default) for name, each in constructor(type(call.layer)).parameters.items()]
+        node = self._share((call.function, repr(settings), *inputs), lambda: _apply(call, inputs))
+        if call.part is None:
+            return node
+        parts = call.layer.parts
+        return self._pick(node, list(range(parts.index(call.part), node.width, len(parts))))
+
+
+def _apply(call: Call, inputs: list[Node]) -> Node:
+    layer, width = call.layer, _common_width(inputs)
+    inputs_wide = [_widened(node, width) for node in inputs]
+    names = [name for node in inputs_wide for name in node.names]
+    waits = [wait for node in inputs_wide for wait in node.warmups]
+    layer._check_width(len(names))
+    layer._input_warmups = waits
+    channels = layer._channels(len(names))
+    if len(channels) > MAX_CHANNELS:
+        raise ConfigError(f"It has {len(channels):,} channels, and the limit is {MAX_CHANNELS:,}. Use smaller banks.")
+
+    def combine(*series: tf.Tensor) -> tf.Tensor:
+        return tf.concat([x if x.shape[2] == width else tf.tile(x, [1, 1, width]) for x in series], axis=2)
+
+    return Node(
+        names=[_call_name(call, channel, names) for channel in channels],
+        warmups=[channel.warmup + max(waits[source] for source in channel.sources) for channel in channels],
+        lookback=layer.lookback + max(node.lookback for node in inputs),
+        inputs=inputs,
+        combine=combine,
+        layer=layer,
+    )
+
+
+def _arithmetic(symbol: str, terms: list[Node | float]) -> Node:
+    inputs = [term for term in terms if isinstance(term, Node)]
+    width = _common_width(inputs)
+    operands = [_widened(term, width).names if isinstance(term, Node) else [f"{term:.15g}"] * width for term in terms]
+
+    def combine(*series: tf.Tensor) -> tf.Tensor:
+        rest = iter(series)
+        values = [next(rest) if isinstance(term, Node) else guards.constant(term, series[0]) for term in terms]
+        return -values[0] if len(values) == 1 else _OPERATIONS[symbol](*values)
+
+    return Node(
+        names=[_arithmetic_name(symbol, names) for names in zip(*operands, strict=True)],
+        warmups=[max(waits) for waits in zip(*(_widened(node, width).warmups for node in inputs), strict=True)],
+        lookback=max(node.lookback for node in inputs),
+        inputs=inputs,
+        combine=combine,
+    )
+
+
+def _common_width(nodes: list[Node]) -> int:
+    widths = sorted({node.width for node in nodes} - {1})
+    if len(widths) > 1:
+        raise ConfigError(
+            f"It combines {widths[0]} channels with {widths[1]}. They are paired in order, "
+            "so give both sides the same number, or one side a single channel."
+        )
+    return widths[0] if widths else 1
+
+
+def _widened(node: Node, width: int) -> Node:
+    times = width // node.width
+    return replace(node, names=[*node.names] * times, warmups=[*node.warmups] * times)
+
+
+def _written(column: str) -> str:
+    """A column as an expression names it."""
+    words = column.split(".")
+    plain = len(words) <= 2 and all(word.isidentifier() and not keyword.iskeyword(word) for word in words)
+    return column if plain else f"col({column!r})"
+
+
+def _call_name(call: Call, channel: Channel, inputs: list[str]) -> str:
+    words = [] if call.layer.columns else [inputs[source] for source in channel.sources]
+    for name, value in call.arguments:
+        single = channel.period if name == getattr(call.layer, "_period_name", None) else value
+        words.append(f"{name}={single!r}" if name in call.keywords else repr(single))
+    return f"{call.function}({', '.join(words)})" + (f".{channel.part}" if channel.part else "")
+
+
+def _arithmetic_name(symbol: str, operands: Sequence[str]) -> str:
+    bracketed = [f"({name})" for name in operands]
+    return ast.unparse(ast.parse(f"-{bracketed[0]}" if len(operands) == 1 else symbol.join(bracketed)))

@@ -1,0 +1,201 @@
+"""Reads a feature expression into a tree. Python's parser finds the structure, and nothing is ever evaluated."""
+
+import ast
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from btprep.errors import ConfigError, suggest
+from btprep.layers import registry
+from btprep.layers.base import CausalLayer, constructor
+
+MAX_LENGTH = 2_000
+MAX_DEPTH = 100
+MAX_EXPRESSIONS = 1_000
+
+_SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+_ON_NUMBERS: dict[str, Callable[[float, float], float]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "**": math.pow,
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    quoted: bool = False  # as in col("bid_*"), where it may be a pattern
+
+
+@dataclass(frozen=True)
+class Call:
+    function: str  # as written, with the asset if there is one
+    layer: CausalLayer
+    inputs: Sequence["Series"]
+    arguments: Sequence[tuple[str, Any]]  # those written, in order
+    keywords: frozenset[str]  # the ones among them that were written with their names
+    part: str | None = None
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    symbol: str
+    operands: Sequence["Series | float"]  # a single one for a minus sign
+
+
+Series = Column | Call | Arithmetic
+
+
+def parse_all(expressions: str | Sequence[str]) -> list[tuple[str, Series]]:
+    """Each expression's text with its tree."""
+    texts = [expressions] if isinstance(expressions, str) else expressions
+    if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
+        raise ConfigError(f'Features are a list of strings, such as ["zscore(close, 64)"], not {expressions!r:.200}.')
+    if not 1 <= len(texts) <= MAX_EXPRESSIONS:
+        raise ConfigError(f"There are {len(texts)} feature expressions. Give from 1 to {MAX_EXPRESSIONS:,}.")
+    return [(text, parse(text)) for text in texts]
+
+
+def parse(text: str) -> Series:
+    with blaming(text):
+        if len(text) > MAX_LENGTH:
+            raise ConfigError(f"It has {len(text):,} characters, and the limit is {MAX_LENGTH:,}. Split it up.")
+        try:
+            tree = ast.parse(text.strip().replace("\n", " "), mode="eval")
+        except (SyntaxError, ValueError) as error:
+            if "too many nested" in str(error):
+                raise _too_deep() from None
+            raise ConfigError(
+                f"It cannot be read: {getattr(error, 'msg', error)}. "
+                'A column whose name is not a plain word is written as col("its name").'
+            ) from None
+        except (RecursionError, MemoryError):
+            raise _too_deep() from None
+        return _series(tree.body, depth=1)
+
+
+@contextlib.contextmanager
+def blaming(text: str) -> Iterator[None]:
+    """Names the expression in any ConfigError."""
+    try:
+        yield
+    except ConfigError as error:
+        shown = text if len(text) <= 120 else text[:120] + "..."
+        raise ConfigError(f"In the feature {shown!r}: {error}") from None
+
+
+def _too_deep() -> ConfigError:
+    return ConfigError(f"It is nested more than {MAX_DEPTH} deep, which is the limit. Split it up.")
+
+
+def _series(node: ast.expr, depth: int) -> Series:
+    term = _term(node, depth)
+    if isinstance(term, float):
+        raise ConfigError(f"{ast.unparse(node)} is a number, where a series such as close is needed.")
+    return term
+
+
+def _term(node: ast.expr, depth: int) -> Series | float:
+    if depth > MAX_DEPTH:
+        raise _too_deep()
+    match node:
+        case ast.Constant(value=int() | float() as value) if not isinstance(value, bool):
+            return _number(node, lambda: float(value))
+        case ast.Name(id=name):
+            return Column(name)
+        case ast.Attribute(value=ast.Name(id=asset), attr=name):
+            return Column(f"{asset}.{name}")
+        case ast.Attribute(value=ast.Call() as call, attr=part):
+            return _part(_term(call, depth), part)
+        case ast.Call(func=ast.Name(id=registry.COLUMN_FUNCTION)):
+            return _quoted_column(node)
+        case ast.Call(func=ast.Name(id=name)):
+            return _call(node, "", name, depth)
+        case ast.Call(func=ast.Attribute(value=ast.Name(id=asset), attr=name)):
+            return _call(node, f"{asset}.", name, depth)
+        case ast.UnaryOp(op=ast.UAdd(), operand=operand):
+            return _term(operand, depth + 1)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            term = _term(operand, depth + 1)
+            return -term if isinstance(term, float) else Arithmetic("-", [term])
+        case ast.BinOp(left=left, op=op, right=right) if type(op) in _SYMBOLS:
+            symbol, a, b = _SYMBOLS[type(op)], _term(left, depth + 1), _term(right, depth + 1)
+            if isinstance(a, float) and isinstance(b, float):
+                return _number(node, lambda: _ON_NUMBERS[symbol](a, b))
+            return Arithmetic(symbol, [a, b])
+    raise ConfigError(
+        f"{_excerpt(node)} is not allowed. An expression is made of columns, numbers, functions and + - * / **."
+    )
+
+
+def _excerpt(node: ast.expr) -> str:
+    try:
+        return ast.unparse(node)
+    except RecursionError:
+        raise _too_deep() from None
+
+
+def _number(node: ast.expr, compute: Callable[[], float]) -> float:
+    with contextlib.suppress(ArithmeticError, ValueError):
+        if math.isfinite(value := compute()):
+            return value
+    raise ConfigError(f"{_excerpt(node):.120} is not a finite number.")
+
+
+def _quoted_column(node: ast.Call) -> Column:
+    match node:
+        case ast.Call(args=[ast.Constant(value=str() as name)], keywords=[]):
+            return Column(name, quoted=True)
+    raise ConfigError('col takes one name or pattern in quotes, as in col("adj close") or col("bid_*").')
+
+
+def _part(call: Series | float, part: str) -> Call:
+    if not isinstance(call, Call) or not call.layer.parts:
+        raise ConfigError(f"There is nothing to pick with .{part}: only a function with several results has parts.")
+    if part not in call.layer.parts:
+        raise ConfigError(f"{call.function} has no part {part!r}. {suggest(part, call.layer.parts)}")
+    return replace(call, part=part)
+
+
+def _call(node: ast.Call, asset: str, name: str, depth: int) -> Call:
+    kind = registry.find(name)
+    arity = 0 if kind.columns else kind.arity
+    usage = f"Write it as {_usage(name, kind, arity)}."
+    if asset and arity:
+        raise ConfigError(f"{name} takes a series, so the asset goes there: {name}({asset}close, ...).")
+    if len(node.args) < arity:
+        raise ConfigError(f"{name} is missing its input. {usage}")
+    try:
+        inputs = [_series(each, depth + 1) for each in node.args[:arity]]
+        keywords = {str(each.arg): _literal(each.value) for each in node.keywords}
+        bound = constructor(kind).bind(*map(_literal, node.args[arity:]), **keywords)
+    except TypeError as error:
+        raise ConfigError(f"{name} has the wrong arguments ({error}). {usage}") from None
+    columns = [Column(column if column == "time" else asset + column) for column in kind.columns]
+    return Call(
+        asset + name, kind(**bound.arguments), inputs or columns, [*bound.arguments.items()], frozenset(keywords)
+    )
+
+
+def _literal(node: ast.expr) -> Any:
+    """An argument that is not a series: a number, a string, a truth value or a list of numbers."""
+    match node:
+        case ast.Constant(value=int() | float() | str() | None as value):
+            return value
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
+            return -number
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return [_literal(item) for item in items]
+    raise TypeError(f"{_excerpt(node):.120} is not a plain number or a list of them")
+
+
+def _usage(name: str, kind: type[CausalLayer], arity: int) -> str:
+    inputs = ["x", "y"][:arity] if arity <= 2 else [f"x{index + 1}" for index in range(arity)]
+    own = constructor(kind).parameters.values()
+    arguments = [each.name if each.default is each.empty else f"{each.name}={each.default!r}" for each in own]
+    return f"{name}({', '.join([*inputs, *arguments])})"

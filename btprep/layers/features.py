@@ -1,0 +1,127 @@
+"""Feature expressions as one layer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from btprep.errors import ConfigError
+from btprep.layers.base import CausalLayer, Channel, State
+from btprep.layers.expressions import passes
+from btprep.layers.expressions.program import Program, gather, initial_state, run
+from btprep.layers.expressions.syntax import parse_all
+from btprep.layers.maths.shapes import Size, size
+
+
+@keras.saving.register_keras_serializable(package="btprep")
+class Features(CausalLayer):
+    """Raw bars `[B, N, len(columns)]` to the channels of `expressions`, side by side.
+
+    A column called "time" holds each bar's start in epoch seconds.
+    """
+
+    def __init__(self, expressions: str | Sequence[str], columns: Sequence[str], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.columns = _checked_columns(columns)
+        self._program = Program(expressions, list(self.columns))
+        self.expressions = list(self._program.texts)
+        self.stages = [node.layer for node in self._program.nodes if node.layer]
+        for layer in self.stages:
+            layer.dtype_policy = self.dtype_policy
+
+    @property
+    def channel_names(self) -> list[str]:
+        return self._program.names
+
+    @property
+    def warmup(self) -> int:
+        return max(self._program.warmups)
+
+    @property
+    def lookback(self) -> float:
+        return max(node.lookback for node in self._program.outputs)
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        super().build(input_shape)
+        for node in self._program.nodes:
+            if node.layer and not node.layer.built:
+                node.layer.build((None, None, len(node.layer._input_warmups)))
+        self._program.split = self._program.cut()  # only now does a user's own layer show its weights
+
+    def initial_state(self, batch_size: Size) -> State:
+        self._ensure_built()
+        return initial_state(self._program.nodes, batch_size, self.compute_dtype)
+
+    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        values, state = run(self._program.nodes, {self._program.source: x}, state)
+        return gather(self._program.outputs, values), state
+
+    def adapt(self, bars: pd.DataFrame) -> None:
+        """Fits the standardisers that are not yet fitted. Give it the training bars only."""
+        self._ensure_built()
+
+    def precompute(self, bars: pd.DataFrame) -> np.ndarray:
+        """All that has no trainable weight upstream, float64 `[N, K]`, for `finish` to complete."""
+        self._ensure_built()
+        return passes.table(self._program, self._program.split.cached, self.columns, bars, self.compute_dtype)
+
+    def finish(self, stretch: tf.Tensor) -> tf.Tensor:
+        """Rows of `precompute`, `[B, n, K]`, to the channels. They equal a full pass from row `lead_in` on."""
+        self._ensure_built()
+        cached, live, _ = self._program.split
+        if not live:
+            return stretch
+        pieces = tf.split(tf.cast(stretch, self.compute_dtype), [node.width for node in cached], axis=2)
+        state = initial_state(live, size(stretch, 0), self.compute_dtype)
+        values, _ = run(live, dict(zip(cached, pieces, strict=True)), state)
+        return gather(self._program.outputs, values)
+
+    @property
+    def lead_in(self) -> int:
+        """The leading rows of a stretch that `finish` needs. It is 0 when nothing is trainable."""
+        return self._program.split.lead_in
+
+    def _channels(self, width: int) -> list[Channel]:
+        return [Channel(tuple(range(width)), warmup) for warmup in self._program.warmups]
+
+    def _ensure_built(self) -> None:
+        if not self.built:
+            with tf.init_scope():
+                self.build((None, None, len(self.columns)))
+
+
+def compute_features(bars: pd.DataFrame, expressions: str | Sequence[str] | Features) -> pd.DataFrame:
+    """The features of `bars` as a float64 table, with one column for each channel and NaN during its warm-up.
+
+    Pass a `Features` layer in place of expressions to see it with its fitted and trained weights.
+    """
+    features = expressions
+    if not isinstance(features, Features):
+        features = Features(features, columns_used(features, passes.available_columns(bars)))
+    features._ensure_built()
+    program = features._program
+    values = passes.table(program, program.outputs, features.columns, bars, features.compute_dtype)
+    for channel, warmup in enumerate(program.warmups):
+        values[:warmup, channel] = np.nan
+    return pd.DataFrame(values, bars.index, features.channel_names, copy=False)
+
+
+def check_expressions(expressions: str | Sequence[str]) -> None:
+    """Refuses bad syntax, function names and periods, before the columns are known."""
+    parse_all(expressions)
+
+
+def columns_used(expressions: str | Sequence[str], available: Sequence[str]) -> list[str]:
+    """Those of the `available` columns that the expressions read, in the same order."""
+    read = Program(expressions, list(available)).columns_read
+    return [name for name in available if name in read]
+
+
+def _checked_columns(columns: Sequence[str]) -> list[str]:
+    names = [] if isinstance(columns, str) else list(columns)
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ConfigError(f'columns must list different names, such as ["close", "volume"], not {columns!r:.200}.')
+    return names

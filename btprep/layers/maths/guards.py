@@ -1,0 +1,43 @@
+"""Pointwise functions whose gradients stay finite where the plain ones fail.
+
+Each hides the bad points from the inner function too, since a gradient of 0 times infinity is NaN.
+"""
+
+import numpy as np
+import tensorflow as tf
+
+
+def divide(a: tf.Tensor, b: tf.Tensor, otherwise: float | tf.Tensor = 0.0) -> tf.Tensor:
+    """a / b, or `otherwise` where b is 0. There is no epsilon, so the result does not depend on the units."""
+    zero = tf.abs(b) < _smallest(b)
+    return tf.where(zero, constant(otherwise, b), a / tf.where(zero, constant(1, b), b))
+
+
+def root(variance: tf.Tensor) -> tf.Tensor:
+    """The square root, which is 0 for anything that is not above 0."""
+    zero = variance < _smallest(variance)
+    return tf.where(zero, constant(0, variance), tf.sqrt(tf.where(zero, constant(1, variance), variance)))
+
+
+def log(x: tf.Tensor) -> tf.Tensor:
+    """The natural logarithm, which is NaN for 0 as well as below it."""
+    positive = x > 0
+    return tf.where(positive, tf.math.log(tf.where(positive, x, constant(1, x))), constant(np.nan, x))
+
+
+def power(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    """a ** b. It is NaN for a fractional power of a negative number, and a power of 0 is 0 unless it is 0 ** 0."""
+    zero = tf.equal(a, 0) & tf.not_equal(b, 0)
+    undefined = (a < 0) & tf.not_equal(b, tf.round(b))
+    result = tf.pow(tf.where(zero | undefined, constant(1, a), a), b)
+    return tf.where(zero, constant(0, a), tf.where(undefined, constant(np.nan, a), result))
+
+
+def constant(value: float | np.ndarray | tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """`value` in the type of `like`. `tf.cast` would round a Python number to float32 on the way."""
+    return tf.convert_to_tensor(value, like.dtype)
+
+
+def _smallest(x: tf.Tensor) -> float:
+    """Below this a number's square underflows, and the gradient of a division with it."""
+    return float(np.finfo(x.dtype.as_numpy_dtype).tiny) ** 0.5

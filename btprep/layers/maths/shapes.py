@@ -1,0 +1,41 @@
+"""Cutting and shifting along the bar axis, whether or not its length is known when tracing."""
+
+from typing import TypeAlias
+
+import tensorflow as tf
+
+Size: TypeAlias = int | tf.Tensor
+
+
+def size(x: tf.Tensor, axis: int) -> Size:
+    known = x.shape[axis]
+    return tf.shape(x)[axis] if known is None else known
+
+
+def newest(x: tf.Tensor, count: Size) -> tf.Tensor:
+    """The last `count` rows, of which there may be none."""
+    return x[:, size(x, 1) - count :]
+
+
+def previous(x: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
+    """x[n - 1], where `before`, [B, 1, C], is the row ahead of the first."""
+    return tf.concat([before, x[:, :-1]], axis=1)
+
+
+def delay(x: tf.Tensor, lag: int) -> tf.Tensor:
+    """x[n - lag], with zeros ahead of the first row."""
+    return tf.pad(x, [[0, 0], [lag, 0], [0, 0]])[:, : size(x, 1)]
+
+
+def row_numbers(x: tf.Tensor) -> tf.Tensor:
+    """0, 1, 2 and so on, [1, N, 1]."""
+    return tf.cast(tf.range(size(x, 1)), x.dtype)[None, :, None]
+
+
+def interleave(parts: list[tf.Tensor], groups: int) -> tf.Tensor:
+    """Joins channels so that each of the `groups` input channels has its results side by side."""
+    if len(parts) == 1 or groups == 1:
+        return tf.concat(parts, axis=2)
+    rows = [size(parts[0], 0), size(parts[0], 1)]
+    grouped = [tf.reshape(part, [*rows, groups, part.shape[2] // groups]) for part in parts]
+    return tf.reshape(tf.concat(grouped, axis=3), [*rows, sum(part.shape[2] for part in parts)])

@@ -1,0 +1,98 @@
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import talib
+import tensorflow as tf
+
+from btprep.errors import BtprepWarning, DataError
+from btprep.layers import Features, compute_features
+from btprep.layers.expressions import passes
+from btprep.layers.features import columns_used
+from btprep.layers.scales import warn_of_bad_scales
+
+EXPRESSIONS = ["zscore(diff(log(close)), 256)", "(close - ema(close, [8, 32, 128])) / atr(64)"]
+COLUMNS = ["high", "low", "close"]
+
+
+def test_expressions_equal_the_same_steps_in_talib(bars):
+    returns = talib.MOM(np.log(bars.close), 1)
+    atr = talib.ATR(bars.high, bars.low, bars.close, 64)
+    expected = [(returns - talib.SMA(returns, 256)) / talib.STDDEV(returns, 256)]
+    expected += [(bars.close - talib.EMA(bars.close, period)) / atr for period in (8, 32, 128)]
+    np.testing.assert_allclose(compute_features(bars, EXPRESSIONS), np.column_stack(expected), atol=1e-9)
+
+
+def test_an_average_is_seeded_after_its_inputs_warmup(bars):
+    expected = [talib.EMA(talib.SMA(bars.close, inner), outer) for inner in (5, 20) for outer in (3, 10)]
+    table = compute_features(bars, "ema(sma(close, [5, 20]), [3, 10])")
+    np.testing.assert_allclose(table, np.column_stack(expected), rtol=1e-12)
+
+
+def test_names_warmup_and_lookback_need_no_build():
+    features = Features(EXPRESSIONS, COLUMNS)
+    assert features.channel_names == [EXPRESSIONS[0], *(f"(close - ema(close, {n})) / atr(64)" for n in (8, 32, 128))]
+    assert (features.warmup, features.lead_in, features.built) == (256, 0, False)
+    assert 8 * 128 < features.lookback < 10 * 128
+
+
+def test_columns_used_keeps_the_order_of_those_available():
+    assert columns_used(["time + atr(3)"], ["close", "open", "low", "high", "time"]) == ["close", "low", "high", "time"]
+
+
+def test_precompute_in_chunks_equals_one_compiled_pass(bars, monkeypatch):
+    monkeypatch.setattr(passes, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(passes, "MIN_CHUNK_ROWS", 1)
+    features = Features(EXPRESSIONS, COLUMNS)
+    cache = features.precompute(bars)
+    whole = tf.function(features, jit_compile=True)(bars[COLUMNS].to_numpy()[None])
+    np.testing.assert_allclose(features.finish(cache[None]), whole, atol=1e-10)
+
+
+def test_a_model_of_any_length_saves_and_loads(bars, tmp_path):
+    inputs = keras.Input((None, 3), dtype="float64")
+    model = keras.Model(inputs, Features(EXPRESSIONS, COLUMNS)(inputs))
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    result = loaded.predict_on_batch(bars[COLUMNS].to_numpy()[None])
+    np.testing.assert_allclose(result[0, 256:], compute_features(bars, EXPRESSIONS)[256:], atol=1e-10)
+
+
+def test_flat_prices_give_zeros_and_finite_gradients():
+    x = tf.constant(np.full((1, 300, 3), 0.1))
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = Features([*EXPRESSIONS, "(close - sma(close, 3)) / std(close, 7)"], COLUMNS)(x)
+    assert not y.numpy().any()
+    assert np.isfinite(tape.gradient(y, x)).all()
+
+
+def test_time_is_in_epoch_seconds():
+    bars = pd.DataFrame({"close": [1.0]}, pd.to_datetime(["1970-01-02 01:00+01:00"]))
+    assert compute_features(bars, "time").iloc[0, 0] == 86_400
+
+
+def test_the_log_of_a_negative_price_is_refused_with_its_bar():
+    bars = pd.DataFrame({"close": [10.0, -10, 10]}, pd.date_range("2020-04-19", periods=3))
+    with pytest.raises(DataError, match=r"'diff\(log\(close\)\)'.*2020-04-20T00:00:00: log\(close\) is given -10"):
+        compute_features(bars, "diff(log(close))")
+
+
+def test_a_blank_is_refused_with_its_column_and_bar(bars):
+    sparse = bars.assign(funding=bars.close.where(bars.index != "2000-03-01"))
+    with pytest.raises(DataError, match=r"2000-03-01.*column funding.*ffill\(funding\)"):
+        compute_features(sparse, "zscore(close * funding, 5)")
+
+
+def test_a_warmup_that_is_not_finite_spoils_nothing(bars):
+    expected = talib.EMA(np.log(talib.STDDEV(bars.close, 10)), 5)
+    features = Features("ema(log(std(close, 10)), 5)", ["close"])
+    assert np.isfinite(features.precompute(bars)).all()
+    np.testing.assert_allclose(compute_features(bars, features).iloc[:, 0], expected, rtol=1e-8)
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_badly_scaled_features_are_warned_of(bars):
+    warn_of_bad_scales(Features(EXPRESSIONS, COLUMNS), bars)
+    with pytest.warns(BtprepWarning, match=r"'close' is about 1.*e\+03 in size; 'diff\(close\) / 1e6' varies by only"):
+        warn_of_bad_scales(Features([*EXPRESSIONS, "close", "diff(close) / 1e6"], COLUMNS), bars)
