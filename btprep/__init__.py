@@ -1,8 +1,55 @@
 """Train recurrent trading agents on price bars, with the preprocessing inside the model."""
 
+import importlib
 import os
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
 # Read once, as TensorFlow loads. A level that the user has set stands.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+# Names load on first use, because TensorFlow takes seconds to import and much can be done without it.
+_HOMES = {
+    "agent": ["Agent", "load"],
+    "algorithms": ["PPO", "Schedule"],
+    "data": ["read_bars", "split", "synthetic"],
+    "errors": ["BtprepError", "BtprepWarning", "ConfigError", "DataError", "RunError", "TrainingError"],
+    "evaluation": ["Result"],
+    "layers": ["compute_features"],
+    "market": ["Market"],
+    "policies": ["RecurrentPolicy"],
+    "training": ["Progress"],
+    "workers": ["Workers"],
+}
+_MODULES = ["encoders", "layers", "replay", "testing"]
+__all__ = sorted(name for names in _HOMES.values() for name in names)
+
+if TYPE_CHECKING:
+    from btprep.agent import Agent as Agent
+    from btprep.agent import load as load
+    from btprep.algorithms import PPO as PPO
+    from btprep.algorithms import Schedule as Schedule
+    from btprep.data import read_bars as read_bars
+    from btprep.data import split as split
+    from btprep.data import synthetic as synthetic
+    from btprep.errors import *  # noqa: F403
+    from btprep.evaluation import Result as Result
+    from btprep.layers import compute_features as compute_features
+    from btprep.market import Market as Market
+    from btprep.policies import RecurrentPolicy as RecurrentPolicy
+    from btprep.training import Progress as Progress
+    from btprep.workers import Workers as Workers
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"btprep.{name}")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(__import__(f"btprep.{module}", fromlist=[name]), name)
+    raise AttributeError(f"module 'btprep' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES]

@@ -1,22 +1,40 @@
-"""The `btprep` command: arguments and printing only."""
+"""The `btprep` command: arguments and printing only. Each command imports what it needs when it runs."""
 
+import os
 import sys
+import warnings
 
 import typer
 
+from btprep.cli.backtest import backtest
+from btprep.cli.init import init
+from btprep.cli.inspect import inspect
+from btprep.cli.terminal import say
+from btprep.cli.train import train
 from btprep.errors import BtprepError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+MISTAKE, INTERRUPTED = 2, 130
 
-
-@app.callback()
-def _commands() -> None:
-    """Train recurrent trading agents on price bars."""
+app = typer.Typer(
+    help="Train recurrent trading agents on price bars.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (train, backtest, inspect, init):
+    app.command()(command)
 
 
 def main() -> None:
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     try:
         app()
     except BtprepError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        say(f"error: {error}")
+        sys.exit(MISTAKE)
+    except SystemExit as stop:
+        if stop.code == INTERRUPTED:  # all is saved, and Python's own exit would wait for the compiler
+            sys.stdout.flush()
+            os._exit(INTERRUPTED)
+        raise

@@ -38,6 +38,12 @@ class Account(NamedTuple):
     ruined: Array  # [B, 1] bool, and true for good once true
 
 
+class Holdings(NamedTuple):
+    size: Array
+    entry: Array
+    cash: Array
+
+
 class Fill(NamedTuple):
     size: Array  # [B, A] units bought, or sold if negative; 0 where nothing traded
     price: Array
@@ -53,29 +59,35 @@ def open_accounts(market: Market, count: int, assets: int = 1) -> Account:
 def trade(
     xp: ModuleType, market: Market, account: Account, target: Array, close: Array, bar: Bar
 ) -> tuple[Account, Fill]:
-    """Size `target` at `close`, fill it at the open of the next `bar`, and value the account at that bar's close.
-
-    An unchanged target trades nothing. A ruined account can only close its positions.
-    """
-    nothing = xp.zeros_like(target)
-    target = xp.where(account.ruined, nothing, target)
-    unchanged = target == account.target
-    size = xp.where(unchanged, account.size, target * account.equity / close)
+    """Size `target` at `close`, fill it at the open of the next `bar`, and value the account at that bar's close."""
+    target, size = order(xp, account, target, close)
     fill = _fill(xp, market, size - account.size, bar)
     cash = account.cash - total(xp, fill.size * fill.price + fill.fee)
-    equity = cash + total(xp, size * bar.close)
+    holdings = Holdings(size, _average_price(xp, account, size, fill), cash)
+    return mark(xp, market, account, target, holdings, bar.close), fill
+
+
+def order(xp: ModuleType, account: Account, target: Array, close: Array) -> tuple[Array, Array]:
+    """The target that stands and the units to hold. An unchanged target trades nothing, and ruin forces it to 0."""
+    target = xp.where(account.ruined, xp.zeros_like(target), target)
+    return target, xp.where(target == account.target, account.size, target * account.equity / close)
+
+
+def mark(xp: ModuleType, market: Market, before: Account, target: Array, holdings: Holdings, close: Array) -> Account:
+    """The account one bar after `before`, whichever engine filled the order for `target`."""
+    equity = holdings.cash + total(xp, holdings.size * close)
     return Account(
         target=target,
-        size=size,
-        entry=_average_price(xp, account, size, fill),
-        bars_held=xp.where(unchanged, account.bars_held, nothing) + 1,
-        cash=cash,
+        size=holdings.size,
+        entry=holdings.entry,
+        bars_held=xp.where(target == before.target, before.bars_held, xp.zeros_like(target)) + 1,
+        cash=holdings.cash,
         equity=equity,
-        peak=xp.maximum(account.peak, equity),
-        last_return=xp.log(floored(xp, market, equity) / floored(xp, market, account.equity)),
-        age=account.age + 1,
-        ruined=account.ruined | (equity <= market.ruin * market.cash),
-    ), fill
+        peak=xp.maximum(before.peak, equity),
+        last_return=xp.log(floored(xp, market, equity) / floored(xp, market, before.equity)),
+        age=before.age + 1,
+        ruined=before.ruined | (equity <= market.ruin * market.cash),
+    )
 
 
 def total(xp: ModuleType, per_asset: Array) -> Array:
@@ -86,12 +98,12 @@ def floored(xp: ModuleType, market: Market, equity: Array) -> Array:
     return xp.maximum(equity, EQUITY_FLOOR * market.cash)
 
 
-def _fill(xp: ModuleType, market: Market, order: Array, bar: Bar) -> Fill:
+def _fill(xp: ModuleType, market: Market, size: Array, bar: Bar) -> Fill:
     # Slippage stops at the bar's range, but a range that leaves out its own open must not improve on that open.
     buying = xp.minimum(bar.open * (1 + market.slippage), xp.maximum(bar.high, bar.open))
     selling = xp.maximum(bar.open * (1 - market.slippage), xp.minimum(bar.low, bar.open))
-    price = xp.where(order > 0, buying, selling)
-    return Fill(order, price, fee=abs(order) * price * market.fee)
+    price = xp.where(size > 0, buying, selling)
+    return Fill(size, price, fee=abs(size) * price * market.fee)
 
 
 def _average_price(xp: ModuleType, before: Account, size: Array, fill: Fill) -> Array:

@@ -1,0 +1,130 @@
+"""Proximal policy optimisation, on whole sequences."""
+
+from typing import Annotated, Literal, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from pydantic import Field
+
+from btprep.algorithms.returns import RewardScale, advantages
+from btprep.algorithms.schedules import NonNegative, Schedule, value_at
+from btprep.compiling import Compiled
+from btprep.policies import RecurrentPolicy
+from btprep.policies.heads import Decision
+from btprep.policies.sources import IndexedSource, Observations
+from btprep.replay import SequenceReplay
+from btprep.settings import Count, Fraction, Settings
+
+Positive = Annotated[float, Field(gt=0)]
+
+
+class PPO(Settings):
+    """Each round, every environment takes `unroll` steps, and every epoch then visits each of those sequences once."""
+
+    name: Literal["ppo"] = "ppo"
+    """The learner."""
+    learning_rate: NonNegative | Schedule = 1e-3
+    """Adam's step size: a number, or a schedule such as { start = 1e-3, end = 1e-4, steps = 300000 }."""
+    entropy: NonNegative | Schedule = 0.01
+    """The weight of the bonus for trying other actions: a number or a schedule."""
+    unroll: Count = 64
+    """The steps that each environment takes in a round, and the length of a training sequence."""
+    epochs: Count = 4
+    """The passes over each round's sequences."""
+    minibatches: Count = 4
+    """The updates in each pass."""
+    discount: Fraction = 0.9
+    """The worth of a reward one step later."""
+    gae_lambda: Fraction = 0.8
+    """How far advantages trust later rewards over the value function."""
+    clip: Positive = 0.2
+    """How far from 1 an action's probability ratio may move and still gain."""
+    value_weight: NonNegative = 0.5
+    """The weight of the value function's squared error."""
+    max_gradient_norm: Positive = 0.5
+    """Longer gradients are scaled down to this length."""
+
+
+class Targets(NamedTuple):
+    """[B, T], and [B, T, A] for the action."""
+
+    action: tf.Tensor
+    log_prob: tf.Tensor
+    advantage: tf.Tensor
+    value: tf.Tensor
+    weight: tf.Tensor  # 0 for an episode's final observation, otherwise 1
+
+
+def ppo_loss(decision: Decision, targets: Targets, settings: PPO, entropy_weight: tf.Tensor) -> dict[str, tf.Tensor]:
+    """loss = -min(ratio * A, clip(ratio) * A) + value_weight * (V - target)^2 - entropy_weight * entropy."""
+    log_ratio = decision.log_prob(targets.action) - targets.log_prob
+    ratio = tf.exp(log_ratio)
+    clipped = tf.clip_by_value(ratio, 1 - settings.clip, 1 + settings.clip)
+    terms = {
+        "policy_loss": -tf.minimum(ratio * targets.advantage, clipped * targets.advantage),
+        "value_loss": tf.square(decision.value - targets.value),
+        "entropy": decision.entropy(),
+        "kl": ratio - 1 - log_ratio,
+    }
+    weight = targets.weight / tf.maximum(tf.reduce_sum(targets.weight), 1)
+    means = {name: tf.reduce_sum(weight * term) for name, term in terms.items()}
+    loss = means["policy_loss"] + settings.value_weight * means["value_loss"] - entropy_weight * means["entropy"]
+    return {"loss": loss, **means}
+
+
+class PPOLearner:
+    def __init__(self, settings: PPO, policy: RecurrentPolicy) -> None:
+        self._settings, self._policy = settings, policy
+        self._weights = policy.trainable_weights
+        self._reward_scale = RewardScale()
+        self._optimizer = keras.optimizers.Adam(epsilon=1e-5, global_clipnorm=settings.max_gradient_norm)
+        self._optimizer.build(self._weights)
+        self._gradients = Compiled(self._differentiate, xla=policy.xla)
+        # Apart from the gradients, because `Compiled` may abandon a call and this one changes the weights.
+        specs = [tf.TensorSpec(weight.shape, weight.dtype) for weight in self._weights]
+        apply = tf.function(lambda *gradients: self._optimizer.apply(gradients, self._weights), jit_compile=True)
+        self._apply = apply.get_concrete_function(*specs)
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """All of its state, beside the policy's weights."""
+        return [self._reward_scale.sums, *self._optimizer.variables]
+
+    def learn(
+        self, replay: SequenceReplay, source: IndexedSource, step: int, rng: np.random.Generator
+    ) -> dict[str, float]:
+        """One round of updates on the newest sequences. Returns the mean of each term of the loss."""
+        settings = self._settings
+        records = replay.newest(settings.unroll).data
+        batch = source.observations(records), self._targets(records)
+        self._optimizer.learning_rate = learning_rate = value_at(settings.learning_rate, step)
+        entropy_weight = value_at(settings.entropy, step)
+
+        reports = []
+        for _ in range(settings.epochs):
+            for picked in np.array_split(rng.permutation(replay.envs), settings.minibatches):
+                minibatch = tf.nest.map_structure(lambda x, picked=picked: x[picked], batch)
+                gradients, terms = self._gradients(*minibatch, np.float32(entropy_weight))
+                self._apply(*gradients)
+                reports.append(terms)
+        means = {name: float(np.mean([terms[name].numpy() for terms in reports])) for name in reports[0]}
+        return means | {"learning_rate": learning_rate, "entropy_weight": entropy_weight}
+
+    def _targets(self, records: dict[str, np.ndarray]) -> Targets:
+        settings, counted = self._settings, ~records["final"]
+        scaled = records["reward"] / self._reward_scale.update(records["reward"][counted])
+        advantage = advantages(records | {"reward": scaled}, settings.discount, settings.gae_lambda)
+        floats = advantage, advantage + records["value"], counted
+        return Targets(records["action"], records["log_prob"], *(x.astype(np.float32) for x in floats))
+
+    def _differentiate(
+        self, seen: Observations, targets: Targets, entropy_weight: tf.Tensor
+    ) -> tuple[list[tf.Tensor], dict[str, tf.Tensor]]:
+        with tf.GradientTape() as tape:
+            decision, _ = self._policy.unroll(self._policy.encode(seen.stretches), seen.situations, seen.memory)
+            terms = ppo_loss(decision, targets, self._settings, entropy_weight)
+        gradients = tape.gradient(
+            terms["loss"], [weight.value for weight in self._weights], unconnected_gradients="zero"
+        )
+        return [tf.convert_to_tensor(gradient) for gradient in gradients], terms

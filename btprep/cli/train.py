@@ -1,0 +1,101 @@
+"""`btprep train`"""
+
+import json
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from btprep.cli.reading import with_read_options
+from btprep.cli.terminal import AsJson, describe, load_tensorflow, say
+from btprep.errors import ConfigError, RunError
+
+if TYPE_CHECKING:
+    from btprep.agent import Agent
+    from btprep.jobs import Job
+
+
+@with_read_options
+def train(
+    data: Annotated[
+        list[str] | None, typer.Argument(help="Price files, folders or patterns. The default is a synthetic market.")
+    ] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file of settings, as `btprep init` writes.")] = None,
+    steps: Annotated[int | None, typer.Option(help="The run's total of steps.", show_default="300000")] = None,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same weights.", show_default="0")] = None,
+    out: Annotated[Path | None, typer.Option(help="The run's folder.", show_default="a new one in runs/")] = None,
+    test: Annotated[
+        str | None,
+        typer.Option(help="What to hold out: a fraction (0 for none), date or duration.", show_default="0.2"),
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Finish the run in --out.")] = False,
+    donor: Annotated[Path | None, typer.Option("--from", help="Start a new run from this run's weights.")] = None,
+    as_json: AsJson = False,
+    *,
+    reading: dict[str, Any],
+) -> None:
+    """Train an agent, save it, and test it on the bars held out."""
+    from btprep.config import make_agent
+
+    folder = _choose_folder(out, resume, donor)
+    job = _plan(data or [], config, {"steps": steps, "seed": seed, "test": test}, reading, folder if resume else None)
+    job, train_bars, test_bars = job.load_bars()
+    load_tensorflow()
+    from btprep.agent import load
+
+    agent = load(folder) if resume else make_agent(job.config, load(donor) if donor else None)
+    where = "" if job.files else " of a synthetic market with a planted pattern"
+    say(f"Training on {len(train_bars):,} bars{where}, with {len(test_bars):,} held out.")
+    try:
+        job.train(agent, train_bars, folder)
+    except KeyboardInterrupt:
+        _tell_how_to_resume(agent, folder)
+        raise
+    say(f"Saved the run in {folder}. To see its curves: tensorboard --logdir {folder}")
+
+    result = agent.backtest(test_bars, history=train_bars) if len(test_bars) else None
+    if as_json:
+        report = {"run": str(folder), "steps": agent.steps, "steps_per_second": _speed_of(agent)}
+        print(json.dumps(report | {"test": result.summary() if result else None}))
+    elif result:
+        print(describe("Held out", result))
+
+
+def _choose_folder(out: Path | None, resume: bool, donor: Path | None) -> Path:
+    from btprep.runs import holds_run, require_run
+
+    if resume and (donor or not out):
+        raise ConfigError("--resume finishes the run in --out, so it needs --out and cannot go with --from.")
+    if donor:
+        require_run(donor)
+    folder = out or Path("runs", time.strftime("%Y%m%d-%H%M%S"))
+    if holds_run(folder) and not resume:
+        raise RunError(f"{folder} already holds a run. Add --resume to finish it, or choose another --out.")
+    return folder
+
+
+def _plan(
+    data: list[str], config: Path | None, flags: dict[str, Any], reading: dict[str, Any], resuming: Path | None
+) -> "Job":
+    """Flags are laid over the config file."""
+    from btprep.config import Config, read_config
+    from btprep.jobs import Job
+
+    given = read_config(config).model_dump(exclude_unset=True) if config else {}
+    given |= {key: value for key, value in flags.items() if value is not None}
+    asked = Config(**given | {"data": given.get("data", {}) | reading})
+    files = tuple(str(Path(file).expanduser().absolute()) for file in data)
+    return Job.read(resuming).resumed(files, asked) if resuming else Job(files=files, config=asked)
+
+
+def _tell_how_to_resume(agent: "Agent", folder: Path) -> None:
+    from btprep.runs import holds_run
+
+    if holds_run(folder):
+        say(f"Stopped and saved at {agent.steps:,} steps. To go on: btprep train --resume --out {folder}")
+
+
+def _speed_of(agent: "Agent") -> float | None:
+    """The median round's, which leaves out compiling."""
+    return float(agent.learning_curve["steps_per_second"].median()) if agent.steps else None

@@ -1,0 +1,137 @@
+"""A TOML file as an agent. Each table holds the arguments of the Python class of the same name."""
+
+import inspect
+import json
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from bs4 import UnicodeDammit
+from pydantic import Field
+
+from btprep.data import ReadOptions
+from btprep.errors import ConfigError
+from btprep.market import Market
+from btprep.plugins import load_encoder
+from btprep.settings import Settings, refuse_unknown
+
+if TYPE_CHECKING:
+    import keras
+
+    from btprep.agent import Agent
+    from btprep.policies import RecurrentPolicy
+
+MAX_BYTES = 1_000_000
+DEFAULT_ENCODER = "causal_conv"
+
+Table = dict[str, Any]
+Whole = Annotated[int, Field(ge=0)]
+
+
+class Config(Settings):
+    """A table stays as written until it is needed, since checking some of them loads TensorFlow."""
+
+    seed: Whole = 0
+    """The same seed, settings and bars give the same weights."""
+    steps: Whole = 300_000
+    """How long to train, over all environments."""
+    test: Any = 0.2
+    """The bars held out at the end: a fraction (0 for none), a date, or a duration such as "90D"."""
+    data: Table = Field(default_factory=dict)
+    policy: Table = Field(default_factory=dict)
+    market: Table = Field(default_factory=dict)
+    algorithm: Table = Field(default_factory=dict)
+    workers: Table = Field(default_factory=dict)
+
+
+def read_config(path: Path) -> Config:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}. `btprep init` writes one.") from error
+    if len(raw) > MAX_BYTES:
+        raise ConfigError(f"The config {path} is over {MAX_BYTES:,} bytes long. Check that it is the file you meant.")
+    try:
+        tables = tomllib.loads(UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"]).unicode_markup or "")
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"The config {path} is not valid TOML: {error}. `btprep init` shows the form.") from error
+    return Config(**tables)
+
+
+def make_agent(config: Config, donor: "Agent | None" = None) -> "Agent":
+    """With a `donor`, the agent takes its policy, and its settings wherever the config gives none."""
+    from btprep.agent import Agent
+    from btprep.algorithms import PPO
+    from btprep.workers import Workers
+
+    parts = {}
+    for name, kind in {"market": Market, "algorithm": PPO, "workers": Workers}.items():
+        inherited = getattr(donor, name).model_dump() if donor else {}
+        parts[name] = kind(**inherited | getattr(config, name))
+    policy = _make_policy(config.policy)
+    if donor and config.policy and _design_of(policy) != _design_of(donor.policy):
+        raise ConfigError(
+            "The config's [policy] differs from that of the run whose weights it would start from. "
+            "Leave the table out to use that run's."
+        )
+    return Agent(donor.policy if donor else policy, **parts, seed=config.seed)
+
+
+def _make_policy(table: Table) -> "RecurrentPolicy":
+    from btprep.policies import RecurrentPolicy
+    from btprep.policies.settings import PolicySettings
+
+    refuse_unknown(table, [*PolicySettings.model_fields, "encoder"], "[policy]")
+    return RecurrentPolicy(**table | ({"encoder": _make_encoder(table["encoder"])} if "encoder" in table else {}))
+
+
+def _make_encoder(table: Table | str) -> "keras.Layer":
+    from btprep.encoders import CausalConv
+
+    if not isinstance(table, dict | str):
+        raise ConfigError(f'encoder is {table!r}, but must be a table, as in {{ name = "causal_conv", window = 64 }}.')
+    arguments = {"name": table} if isinstance(table, str) else dict(table)
+    name = str(arguments.pop("name", DEFAULT_ENCODER))
+    kind = CausalConv if name == DEFAULT_ENCODER else load_encoder(name, also_known=[DEFAULT_ENCODER])
+    named = [key for key, p in inspect.signature(kind).parameters.items() if p.kind is not p.VAR_KEYWORD]
+    refuse_unknown(arguments, named, f"The encoder {name!r}")
+    return kind(**arguments)
+
+
+def _design_of(policy: "RecurrentPolicy") -> tuple:
+    encoder = policy.streams["market"].encoder
+    return policy.settings, type(encoder), encoder.get_config() | {"name": None}
+
+
+def template() -> str:
+    """A config with every setting at its default, under its description."""
+    from btprep.algorithms import PPO
+    from btprep.encoders.causal_conv import CausalConvSettings
+    from btprep.policies.settings import PolicySettings
+    from btprep.workers import Workers
+
+    tables: Mapping[str, type[Settings]] = {
+        "data": ReadOptions,
+        "policy": PolicySettings,
+        "policy.encoder": CausalConvSettings,
+        "market": Market,
+        "algorithm": PPO,
+        "workers": Workers,
+    }
+    lines = ["# Use it with `btprep train DATA --config FILE`. Any key may be left out.", "", *_lines_of(Config)]
+    for name, kind in tables.items():
+        lines += ["", f"[{name}]"]
+        if kind is CausalConvSettings:
+            lines += ["# This, or a name that an installed package offers.", f'name = "{DEFAULT_ENCODER}"']
+        lines += _lines_of(kind)
+    return "\n".join(lines) + "\n"
+
+
+def _lines_of(kind: type[Settings]) -> Iterator[str]:
+    for key, field in kind.model_fields.items():
+        if field.description:
+            yield f"# {' '.join(field.description.split())}"
+            value = field.get_default(call_default_factory=True)
+            yield f"# {key} =" if value is None else f"{key} = {json.dumps(value)}"

@@ -1,0 +1,56 @@
+"""One episode over all the bars, taking the most likely action at each."""
+
+import numpy as np
+import pandas as pd
+
+from btprep.errors import ConfigError, DataError, suggest
+from btprep.evaluation.engines import Engines
+from btprep.evaluation.result import Result
+from btprep.market import Market
+from btprep.market.broker import Bar, open_accounts, trade
+from btprep.policies import RecurrentPolicy
+from btprep.policies.sources import IndexedSource, require_columns
+
+
+class Backtester:
+    def __init__(self, policy: RecurrentPolicy, market: Market) -> None:
+        self.policy, self.market = policy, market
+        self._engines = Engines(policy, market)
+
+    def __call__(self, bars: pd.DataFrame, history: pd.DataFrame | None, engine: str) -> Result:
+        engines = {"simulator": self._engines.simulator, "backtrader": self._engines.backtrader}
+        if engine not in engines:
+            raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, engines)}")
+        series = bars if history is None else self._join(history, bars)
+        first = max(self.policy.warmup, len(series) - len(bars))
+        if first >= len(series):
+            raise DataError(
+                f"The features and encoder need {self.policy.warmup} bars before the first decision, but there are "
+                f"only {len(series)} bars in all. Supply more bars, or earlier ones as history."
+            )
+        log = engines[engine](IndexedSource(self.policy, series), first)
+        fills = log.iloc[:-1].set_axis(log.index[1:])  # an order fills on the next bar, so the last one never does
+        ruined = fills.index[fills["ruined"]]
+        frame = log[["target", "equity"]].assign(
+            close=series["close"].iloc[first:], buy_and_hold=self._buy_and_hold(series.iloc[first:])
+        )
+        trades = fills.loc[fills["size"] != 0, ["size", "price", "fee", "target"]]
+        return Result(frame, trades, ruined_at=ruined[0] if len(ruined) else None)
+
+    def _buy_and_hold(self, bars: pd.DataFrame) -> np.ndarray:
+        closes, start = bars["close"].to_numpy(), open_accounts(self.market, 1)
+        second = Bar(*bars[list(Bar._fields)].iloc[:2].iloc[-1])
+        account, _ = trade(np, self.market, start, np.ones((1, 1)), closes[0], second)
+        return np.r_[self.market.cash, account.cash.item() + account.size.item() * closes[1:]]
+
+    def _join(self, history: pd.DataFrame, bars: pd.DataFrame) -> pd.DataFrame:
+        for part in (history, bars):
+            require_columns(self.policy, part)
+        if (history.index.tz is None) != (bars.index.tz is None):
+            raise DataError("Of the history and the bars, only one has a time zone. Read both with the same options.")
+        if history.index[-1] >= bars.index[0]:
+            raise DataError(
+                f"The history runs to {history.index[-1].isoformat()}, but the bars start at "
+                f"{bars.index[0].isoformat()}. History must end before them: cut one series in two with split."
+            )
+        return pd.concat([history, bars])

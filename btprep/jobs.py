@@ -1,0 +1,105 @@
+"""A job is what `btprep train` was asked to do. It is kept in the run's folder, so that the run can be resumed."""
+
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import pandas as pd
+
+from btprep.config import Config
+from btprep.data import read_bars, split, synthetic
+from btprep.data.fingerprint import fingerprint
+from btprep.errors import ConfigError, DataError, RunError
+from btprep.files import replacing
+from btprep.runs import require_run
+from btprep.settings import Settings
+
+if TYPE_CHECKING:
+    from btprep.agent import Agent
+
+FORMAT = 1
+JOB_FILE, LOGS = "job.json", "logs"
+CHECKPOINT_SECONDS = 30
+
+
+class Job(Settings):
+    files: tuple[str, ...]
+    """Absolute paths or patterns; none for the built-in synthetic market."""
+    config: Config
+    fingerprint: str | None = None
+    """Of the training bars, once they have been read."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        require_run(folder)
+        try:
+            saved = json.loads((folder / JOB_FILE).read_bytes())
+            if saved.pop("format") > FORMAT:
+                raise RunError(f"The job in {folder} was written by a newer btprep. Upgrade to resume it.")
+            return cls(**saved)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise RunError(
+                f"Cannot resume {folder} without its {JOB_FILE}: {error}. To train on from its weights, use --from."
+            ) from error
+
+    def write(self, folder: Path) -> None:
+        with replacing(folder / JOB_FILE) as draft:
+            draft.write_text(json.dumps({"format": FORMAT, **self.model_dump(mode="json")}, indent=2), encoding="utf-8")
+
+    def resumed(self, files: tuple[str, ...], asked: Config) -> Self:
+        """The same job, perhaps with more steps or with its files moved. Anything else that is asked must agree."""
+        given, saved = asked.model_dump(mode="json", exclude_unset=True), self.config.model_dump(mode="json")
+        for key, value in given.items():
+            if key not in ("steps", "test", "data") and value != saved[key]:  # other bars show in the fingerprint
+                raise ConfigError(
+                    f"The run was started with {key} = {saved[key]!r}, so it cannot resume with {value!r}. "
+                    "Leave that out, or start a new run from its weights with --from."
+                )
+        config = Config(**saved | given | {"data": self.config.data | asked.data})
+        return self.model_copy(update={"files": files or self.files, "config": config})
+
+    def load_bars(self) -> tuple[Self, pd.DataFrame, pd.DataFrame]:
+        """The job with its fingerprint, the training bars and the test bars."""
+        bars = read_series(list(self.files), self.config.data) if self.files else synthetic.autocorrelated()
+        train, test = split(bars, self.config.test)
+        found = fingerprint(train)
+        if self.fingerprint not in (None, found):
+            raise DataError(
+                "These are not the bars that the run was training on. Resume with the same files and the same test "
+                "split, or start a new run from its weights with --from."
+            )
+        return self.model_copy(update={"fingerprint": found}), train, test
+
+    def train(self, agent: "Agent", bars: pd.DataFrame, folder: Path) -> None:
+        """Take the agent to the job's total of steps, saving it as it goes and however it stops."""
+        agent.fit(bars, 0)  # checks and builds, so that a mistake leaves no folder behind
+        self.write(folder)
+        try:
+            agent.save(folder)
+            steps = max(self.config.steps - agent.steps, 0)
+            agent.fit(
+                bars, steps, callbacks=[_every(CHECKPOINT_SECONDS, lambda: agent.save(folder))], logs=folder / LOGS
+            )
+        finally:
+            agent.save(folder)
+
+
+def read_series(files: list[str], options: dict[str, Any]) -> pd.DataFrame:
+    bars = read_bars(files, **options)
+    if isinstance(bars, dict):
+        raise DataError(f"An agent trades one instrument, but the data has {', '.join(bars)}. Pick one with --symbol.")
+    return bars
+
+
+def _every(seconds: float, action: Callable[[], None]) -> Callable[[object], None]:
+    last = time.monotonic()
+
+    def callback(_: object) -> None:
+        nonlocal last
+        if time.monotonic() - last >= seconds:
+            action()
+            last = time.monotonic()
+
+    return callback

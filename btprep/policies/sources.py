@@ -1,0 +1,71 @@
+"""Where a policy's observations come from. Replay stores a bar's index, and the source turns it into inputs."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from btprep.errors import DataError
+from btprep.market.broker import Bar
+from btprep.policies.recurrent import PRICES, RecurrentPolicy, Situation
+
+
+class Observations(NamedTuple):
+    """All that is needed to decide a batch of sequences again, under the present weights."""
+
+    stretches: dict[str, np.ndarray]  # for each stream, [B, A, reach + T, K]
+    situations: Situation
+    memory: np.ndarray  # [B, A, S] before the first step
+
+
+class IndexedSource:
+    """One data set, with everything that has no trainable weight upstream computed once. Arrays are [N, A, ...]."""
+
+    def __init__(self, policy: RecurrentPolicy, bars: pd.DataFrame) -> None:
+        require_columns(policy, bars)
+        self.times = bars.index
+        self.first = policy.warmup
+        self._prices = Bar(*(bars[name].to_numpy()[:, None] for name in PRICES))
+        self._volatility = policy.volatility.precompute(bars)
+        self._reach = {name: stream.reach for name, stream in policy.streams.items()}
+        self._caches = {
+            # What is still to pass through a trainable layer may be a raw price, which needs float64.
+            name: stream.features.precompute(bars).astype("float64" if stream.features.lead_in else "float32")[:, None]
+            for name, stream in policy.streams.items()
+        }
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def stretches(self, first: np.ndarray, steps: int) -> dict[str, np.ndarray]:
+        """What each stream needs to encode `steps` bars from each of `first` [B]."""
+        return {
+            name: _cut(self._caches[name], first - reach, reach + steps).swapaxes(1, 2)
+            for name, reach in self._reach.items()
+        }
+
+    def prices(self, first: np.ndarray, steps: int) -> Bar:
+        return Bar(*(_cut(column, first, steps) for column in self._prices))
+
+    def volatility(self, first: np.ndarray, steps: int) -> np.ndarray:
+        return _cut(self._volatility, first, steps)
+
+    def observations(self, records: Mapping[str, np.ndarray]) -> Observations:
+        bars = records["bar"]
+        situations = Situation(*(records[name] for name in Situation._fields))
+        return Observations(self.stretches(bars[:, 0], bars.shape[1]), situations, records["memory"][:, 0])
+
+
+def require_columns(policy: RecurrentPolicy, bars: pd.DataFrame) -> None:
+    missing = [name for name in policy.columns if name not in bars]
+    if missing:
+        raise DataError(
+            f"The policy reads the column {missing[0]!r}, but these bars have only {', '.join(bars.columns)}. "
+            "Use bars with the columns that it was trained on."
+        )
+
+
+def _cut(series: np.ndarray, first: np.ndarray, length: int) -> np.ndarray:
+    """[N, ...] -> [B, length, ...]. The last row repeats past the end, so that a last chunk keeps its shape."""
+    return series.take(first[:, None] + np.arange(length), axis=0, mode="clip")

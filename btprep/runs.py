@@ -1,0 +1,98 @@
+"""The saved form of an agent: one file in the run's folder, replaced whole at each save.
+
+The file is the policy in Keras's format, a zip archive, with two more members: the agent's settings as JSON, and the
+state of training as plain arrays. Nothing in it is code or names code to import, other than an installed entry point.
+"""
+
+import json
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from btprep import __version__
+from btprep.errors import RunError
+from btprep.files import replacing
+from btprep.plugins import load_encoder, names_offering
+
+if TYPE_CHECKING:
+    import keras
+
+FORMAT = 1
+AGENT_FILE, MANIFEST, ARRAYS = "agent.keras", "btprep.json", "training.npz"
+
+
+def holds_run(folder: Path) -> bool:
+    return (folder / AGENT_FILE).is_file()
+
+
+def require_run(folder: Path) -> None:
+    if not holds_run(folder):
+        raise RunError(
+            f"There is no run in {folder}: it has no {AGENT_FILE}. Give the folder that the agent was saved to."
+        )
+
+
+def write_run(folder: Path, policy: "keras.Model", manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+    plugins = names_offering(type(layer) for layer in policy._flatten_layers())
+    header = {"format": FORMAT, "btprep": __version__, "entry_points": plugins}
+    with replacing(folder / AGENT_FILE) as draft:
+        policy.save(draft)
+        with zipfile.ZipFile(draft, "a") as archive:
+            archive.writestr(MANIFEST, json.dumps(header | dict(manifest), indent=2))
+            with archive.open(ARRAYS, "w", force_zip64=True) as member:
+                np.savez(member, **arrays)
+
+
+class SavedRun:
+    def __init__(self, file: Path, folder: Path) -> None:
+        self._file, self._folder = file, folder
+        with zipfile.ZipFile(file) as archive:
+            if damaged := archive.testzip():
+                raise ValueError(f"{damaged} fails its checksum")
+            self.manifest: dict[str, Any] = json.loads(archive.read(MANIFEST))
+            if self.manifest["format"] > FORMAT:
+                raise RunError(
+                    f"The run in {folder} has format {self.manifest['format']}, but this btprep reads up to {FORMAT}. "
+                    f"Upgrade to btprep {self.manifest['btprep']} or later."
+                )
+            with archive.open(ARRAYS) as member:
+                self.arrays: dict[str, np.ndarray] = dict(np.load(member, allow_pickle=False))
+
+    def load_policy(self, custom_objects: Mapping[str, Any] | None) -> "keras.Model":
+        import keras  # here, so that a missing run is reported without waiting for TensorFlow
+
+        offered = {
+            keras.saving.get_registered_name(cls): cls for cls in map(load_encoder, self.manifest["entry_points"])
+        }
+        known = offered | dict(custom_objects or {})
+        try:
+            return keras.saving.load_model(self._file, custom_objects=known, compile=False, safe_mode=True)
+        except (TypeError, ValueError) as error:
+            raise RunError(
+                f"The policy in {self._folder} cannot be rebuilt. {_first_cause(error)} btprep runs no code from a run: "
+                "if it has a class of your own, pass that as btprep.load(path, custom_objects={'Name': Name})."
+            ) from error
+
+
+@contextmanager
+def open_run(folder: Path) -> Iterator[SavedRun]:
+    """The run as it stands now, even if training saves over it meanwhile. A fault in the block counts as damage."""
+    require_run(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            yield SavedRun(Path(shutil.copyfile(folder / AGENT_FILE, Path(scratch, AGENT_FILE))), folder)
+        except (OSError, EOFError, zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
+            raise RunError(f"Cannot read the run in {folder}: {error}") from error
+
+
+def _first_cause(error: BaseException) -> str:
+    """Keras wraps an error once for each layer around it, with a page of config each time."""
+    while error.__context__ is not None:
+        error = error.__context__
+    return str(error).partition(". ")[0].rstrip(".") + "."

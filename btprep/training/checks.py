@@ -1,0 +1,65 @@
+"""What must hold before the first step. Memory is estimated low: only what cannot fit is refused."""
+
+from btprep.algorithms import PPO
+from btprep.encoders import CausalConv
+from btprep.errors import ConfigError, DataError
+from btprep.market import Market
+from btprep.memory import require_memory
+from btprep.policies import RecurrentPolicy
+from btprep.policies.streams import Stream
+from btprep.workers import Workers
+
+FLOAT = 4
+COPIES_OF_A_WEIGHT = 7  # itself, its gradient, Adam's two moments, and all but the gradient again for rolling back
+
+
+def check_minibatches(algorithm: PPO, workers: Workers) -> None:
+    if algorithm.minibatches > workers.envs:
+        raise ConfigError(
+            f"minibatches is {algorithm.minibatches}, but each takes at least one environment's sequence and envs is "
+            f"{workers.envs}. Use fewer minibatches or more environments."
+        )
+
+
+def check_actions(policy: RecurrentPolicy, market: Market) -> None:
+    if policy.head.actions != len(market.positions):
+        raise ConfigError(
+            f"The policy was built to choose among {policy.head.actions} positions, but the market offers "
+            f"{list(market.positions)}. Offer as many as before, or start from a new policy."
+        )
+
+
+def check_weights_fit(policy: RecurrentPolicy) -> None:
+    """Before the policy is built, since building is what would use the memory."""
+    trees = [stream.encoder for stream in policy.streams.values() if isinstance(stream.encoder, CausalConv)]
+    weights = sum(3 * units**2 for units in policy.settings.units)
+    weights += sum(2 * (tree.levels - 1) * tree.filters**2 for tree in trees)
+    require_memory(FLOAT * COPIES_OF_A_WEIGHT * weights, "Training the policy's weights", "Use fewer units or filters.")
+
+
+def check_enough_bars(policy: RecurrentPolicy, algorithm: PPO, bars: int) -> None:
+    needed = policy.warmup + algorithm.unroll + 1
+    if bars < needed:
+        raise DataError(
+            f"Training needs {needed} bars ({policy.warmup} to warm up the features and fill the window, and "
+            f"{algorithm.unroll + 1} for one rollout), but it has {bars}. Shorten the window, the longest period or "
+            "the unroll, or supply more bars."
+        )
+
+
+def check_round_fits(policy: RecurrentPolicy, algorithm: PPO, workers: Workers, bars: int) -> None:
+    envs, steps, streams = workers.envs, algorithm.unroll, policy.streams.values()
+    cached = bars * sum(len(stream.features.channel_names) for stream in streams)
+    stored = 4 * envs * steps * (policy.core.memory_size + 32)  # by the rollout, the replay and the learner
+    encoding = sum(envs * _floats_to_encode(stream, steps) for stream in streams)
+    require_memory(
+        FLOAT * (cached + stored + encoding),
+        f"Training {envs:,} environments for {steps:,} steps a round on {bars:,} bars",
+        "Use fewer environments, a shorter unroll or window, or fewer features.",
+    )
+
+
+def _floats_to_encode(stream: Stream, steps: int) -> int:
+    """For one sequence: its features and a few layers of the encoder, at each position that the encoder visits."""
+    positions = stream.reach + steps if hasattr(stream.encoder, "encode_series") else stream.window * steps
+    return positions * (2 * len(stream.features.channel_names) + 4 * getattr(stream.encoder, "filters", 0))

@@ -1,0 +1,71 @@
+"""Callbacks that show training as it goes: a progress bar, and TensorBoard logs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import rich.console
+import rich.progress
+import tensorflow as tf
+
+from btprep.policies import RecurrentPolicy
+from btprep.training.trainer import Callback, Progress
+
+LINES_IN_A_LOG = 10
+
+
+@contextmanager
+def progress_bar(done: int, goal: int) -> Iterator[Callback]:
+    """A live bar on standard error, or a few plain lines where that is no terminal."""
+    console = rich.console.Console(stderr=True, force_jupyter=False, highlight=False)
+    columns = (
+        rich.progress.BarColumn(),
+        "{task.description}",
+        rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with rich.progress.Progress(
+        *columns, console=console, disable=not console.is_terminal, redirect_stdout=False
+    ) as bar:
+        task, lines = bar.add_task("compiling", completed=done, total=goal), 0
+
+        def show(progress: Progress) -> None:
+            nonlocal lines
+            bar.update(task, completed=progress.steps, description=_describe(progress))
+            due = LINES_IN_A_LOG * (progress.steps - done) // (goal - done)
+            if bar.disable and due > lines:
+                lines = due
+                console.print(_describe(progress), soft_wrap=True)
+
+        yield show
+
+
+def _describe(progress: Progress) -> str:
+    metrics = progress.metrics
+    return (
+        f"{progress.steps:,}/{progress.goal:,} steps  {metrics['steps_per_second']:,.0f} steps/s  "
+        f"return {1e4 * metrics['reward']:+.2f} bp/bar"
+    )
+
+
+@contextmanager
+def tensorboard_logs(folder: Path, policy: RecurrentPolicy) -> Iterator[Callback]:
+    """The model's graph, and then each round's metrics."""
+    writer = tf.summary.create_file_writer(str(folder))
+
+    def log(progress: Progress) -> None:
+        with writer.as_default(step=progress.steps):
+            for name, value in progress.metrics.items():
+                if name != "steps":
+                    tf.summary.scalar(f"training/{name}", value)
+
+    try:
+        with writer.as_default():
+            tf.summary.graph(_graph_of(policy))
+        yield log
+    finally:
+        writer.close()
+
+
+def _graph_of(policy: RecurrentPolicy) -> tf.Graph:
+    specs = policy.input_specs(bars=policy.warmup + 1, steps=1)
+    return tf.function(lambda inputs: policy(inputs), autograph=False).get_concrete_function(specs).graph
