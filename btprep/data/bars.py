@@ -1,0 +1,59 @@
+"""The check that a user's DataFrame is bars, at the door of training and backtests."""
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.checks import COLUMNS
+from btprep.data.names import PRICES, identifier
+from btprep.data.reader import read_bars
+from btprep.data.spacing import instants
+from btprep.errors import DataError
+
+
+def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
+    """The frame as bars. One that has their form is checked and not copied; any other goes through `read_bars`."""
+    if not _has_the_form(frame):
+        return read_bars(frame)
+    _check_times(frame.index)
+    for name in frame.columns:
+        values = frame[name].to_numpy()
+        if name in PRICES:
+            _require(frame, name, (values > 0) & (values < np.inf), "a price must be a positive number")
+        elif name == "volume":
+            _require(frame, name, (values >= 0) & (values < np.inf), "a volume must be a number, zero or more")
+        else:
+            _require(frame, name, ~np.isinf(values), "an extra column may hold only numbers and blanks")
+    _require(frame, "high", frame["high"].to_numpy() >= frame["low"].to_numpy(), "that is below the bar's low")
+    return (frame if frame.index.tz is None else frame.tz_convert("UTC")).rename_axis("time")
+
+
+def _has_the_form(frame: pd.DataFrame) -> bool:
+    return (
+        isinstance(frame, pd.DataFrame)
+        and isinstance(frame.index, pd.DatetimeIndex)
+        and tuple(frame.columns[: len(COLUMNS)]) == COLUMNS
+        and frame.columns.is_unique
+        and all(name == identifier(str(name)) for name in frame.columns)
+        and all(dtype == np.float64 for dtype in frame.dtypes)
+    )
+
+
+def _check_times(index: pd.DatetimeIndex) -> None:
+    if index.hasnans:
+        raise DataError(f"The bar in row {index.isna().argmax() + 1} has no time. Give it one, or drop it.")
+    times = instants(index)
+    if not (rising := times[1:] > times[:-1]).all():
+        at = rising.argmin()
+        raise DataError(
+            f"Times must rise, but the bar at {index[at + 1].isoformat()} follows one at {index[at].isoformat()}. "
+            "Pass the frame through btprep.read_bars, which sorts bars and settles repeats."
+        )
+
+
+def _require(frame: pd.DataFrame, name: str, sound: np.ndarray, rule: str) -> None:
+    if not sound.all():
+        at = sound.argmin()
+        raise DataError(
+            f"The bar at {frame.index[at].isoformat()} has {name} {frame[name].iloc[at]}, but {rule}. "
+            "Mend it, or pass the frame through btprep.read_bars with bad_bars='drop'."
+        )

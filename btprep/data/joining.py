@@ -1,0 +1,109 @@
+"""One series from the parts of one instrument: in order of time, and with each time once."""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.checks import Part
+from btprep.data.jumps import usual_move
+from btprep.data.options import ReadOptions, option
+from btprep.data.report import Report, listed
+from btprep.data.spacing import bar_size, in_words, instants
+from btprep.errors import DataError
+
+_SEPARATE = f"Name one file, pick one with {option('symbol', 'NAME')}, or read each apart with {option('all_symbols')}."
+
+
+def join_parts(parts: list[Part], options: ReadOptions, report: Report) -> pd.DataFrame:
+    _refuse_mixed_zones(parts)
+    _warn_of_missing_columns(parts, report)
+    bars = parts[0].bars if len(parts) == 1 else pd.concat([part.bars for part in parts])
+    times = instants(bars.index)
+    if len(parts) == 1 and (times[1:] > times[:-1]).all():
+        return bars
+    if len(parts) == 1 and (times[1:] < times[:-1]).all():
+        return bars.iloc[::-1].copy()
+    order = np.argsort(times, kind="stable")
+    bars = bars.iloc[order]
+    starts = np.cumsum([0] + [len(part.bars) for part in parts])
+
+    def where(row: int) -> str:
+        at = np.searchsorted(starts, order[row], side="right") - 1
+        return parts[at].table.at(parts[at].lines[order[row] - starts[at]])
+
+    if len(parts) > 1 and not options.join:
+        _refuse_mixed_sizes(parts)
+        _refuse_leaps(bars, parts, np.searchsorted(starts, order, side="right"), where)
+    return _without_repeats(bars, where, len(parts) > 1, options, report)
+
+
+def _refuse_mixed_zones(parts: list[Part]) -> None:
+    origins = {part.bars.index.tz is None: part.table.origin for part in parts}
+    if len(origins) > 1:
+        raise DataError(
+            f"The times in {origins[False]} have a zone, but those in {origins[True]} have none. "
+            f"Give theirs, as with {option('timezone', 'UTC')}. Or are they different instruments? {_SEPARATE}"
+        )
+
+
+def _warn_of_missing_columns(parts: list[Part], report: Report) -> None:
+    everywhere = dict.fromkeys(itertools.chain.from_iterable(part.given for part in parts))
+    for part in parts:
+        if missing := [name for name in everywhere if name not in part.given]:
+            report.warnings.append(f"{part.table.origin} lacks {listed(missing)}, which it is joined with.")
+
+
+def _refuse_mixed_sizes(parts: list[Part]) -> None:
+    sizes = {bar_size(part.bars): part.table.origin for part in parts if len(part.bars) >= 20}
+    sizes.pop(pd.Timedelta(0), None)
+    if sizes and max(sizes) > 2 * min(sizes):
+        raise DataError(
+            f"{sizes[min(sizes)]} has a bar every {in_words(min(sizes))}, "
+            f"but {sizes[max(sizes)]} every {in_words(max(sizes))}. "
+            f"Name files of one bar size or, to mix them, set {option('join')}."
+        )
+
+
+def _refuse_leaps(bars: pd.DataFrame, parts: list[Part], sources: np.ndarray, where: Callable[[int], str]) -> None:
+    """Where one file takes over from another, the price must be one that it could have wandered to."""
+    seams = np.flatnonzero(np.diff(sources))
+    longest = max((part.bars for part in parts), key=len).sort_index()
+    size = bar_size(longest) if len(longest) > 1 else pd.Timedelta(0)
+    close, times = bars["close"].to_numpy(), instants(bars.index)
+    steps = (times[seams + 1] - times[seams]) / (size or pd.Timedelta(days=1)).to_numpy()
+    reach = 0.1 + 10 * usual_move(longest["close"].to_numpy()) * np.sqrt(steps)
+    leaps = seams[np.abs(np.log(close[seams + 1] / close[seams])) > reach]
+    if len(leaps):
+        at = leaps[0]
+        raise DataError(
+            f"The files look like different instruments: the close is {close[at]:g} at {where(at)}, then "
+            f"{close[at + 1]:g} at {where(at + 1)}. {_SEPARATE} If they are one instrument, set {option('join')}."
+        )
+
+
+def _without_repeats(
+    bars: pd.DataFrame, where: Callable[[int], str], several: bool, options: ReadOptions, report: Report
+) -> pd.DataFrame:
+    times = instants(bars.index)
+    repeats = np.flatnonzero(times[1:] == times[:-1]) + 1
+    if not len(repeats):
+        return bars
+    later, earlier = bars.iloc[repeats].to_numpy(), bars.iloc[repeats - 1].to_numpy()
+    differences = (later != earlier) & ~(np.isnan(later) & np.isnan(earlier))
+    differs = differences.any(axis=1)
+    if differs.any() and options.repeats == "refuse":
+        at = differs.argmax()
+        row, column = repeats[at], differences[at].argmax()
+        raise DataError(
+            f"{bars.index[row].isoformat()} comes twice with different values: {bars.columns[column]} is "
+            f"{earlier[at, column]} at {where(row - 1)} and {later[at, column]} at {where(row)}. "
+            f"To keep one, set {option('repeats', 'first')} or {option('repeats', 'last')}."
+            + (f" Or are they different instruments? {_SEPARATE}" if several else "")
+        )
+    dropped = repeats - 1 if options.repeats == "last" else repeats
+    for rows, reason in ((dropped[~differs], "repeated exactly"), (dropped[differs], "with the time of another")):
+        if len(rows):
+            report.drop(len(rows), reason, where(rows[0]))
+    return bars.iloc[np.delete(np.arange(len(bars)), dropped)]

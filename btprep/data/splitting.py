@@ -1,0 +1,133 @@
+"""Cutting bars in two at one moment, so that nothing from after it is in the earlier part."""
+
+import datetime as dt
+import functools
+import numbers
+import re
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.bars import as_bars
+from btprep.data.dates import ORDERS, STAMP, read_clock, read_day, read_zone
+from btprep.errors import ConfigError, DataError
+
+Bars = TypeVar("Bars", pd.DataFrame, dict[str, pd.DataFrame])
+Date = str | dt.date | np.datetime64
+Duration: TypeAlias = dt.timedelta | np.timedelta64 | pd.DateOffset
+
+_UNITS = {
+    "years": "[yY]|yrs?|years?",
+    "months": "M|mo|months?",
+    "weeks": "[wW]|weeks?",
+    "days": "[dD]|days?",
+    "hours": "[hH]|hours?",
+    "minutes": "mins?|minutes?",
+    "seconds": "s|seconds?",
+}
+
+
+def split(bars: Bars, test: float | Date | Duration = 0.2) -> tuple[Bars, Bars]:
+    """Split bars into an earlier part to train on and a later part to test on.
+
+    `test` is the fraction of the bars to hold out (0 for none), the date on which they start, or how long they last,
+    such as "30D" or "6 months". All the symbols of a dict are cut at the same moment.
+    """
+    bars = _checked(bars)
+    times = _all_times(bars)
+    given, test = test, _from_text(test) if isinstance(test, str) else test
+    if isinstance(test, Duration):
+        count = _count_before_last(times, test)
+    elif _is_date(test):
+        count = int((times < _moment(test, times)).sum())
+    elif isinstance(test, numbers.Real) and 0 <= float(test) < 1:
+        if test == 0:
+            return _cut(bars, None)
+        count = len(times) - max(1, round(len(times) * float(test)))
+    else:
+        raise _unusable(given)
+    if not 0 < count < len(times):
+        raise DataError(
+            f"test={given} leaves no bars to {'test' if count else 'train'} on: the data has {len(times):,}, from "
+            f"{times[0].isoformat()} to {times[-1].isoformat()}. Choose a cut between those, or 0 for no test."
+        )
+    return _cut(bars, times[count])
+
+
+def split_at(bars: Bars, date: Date) -> tuple[Bars, Bars]:
+    """The bars before a date, and those from it on. Either may be empty.
+
+    A date with no zone is read in the bars' zone. If the bars have none, the date's own zone is ignored.
+    """
+    bars = _checked(bars)
+    moment = _read_date(date) if isinstance(date, str) else date
+    if not _is_date(moment):
+        raise ConfigError(f"{date!r} is not a date that can be read in only one way. Write it as 2024-03-31.")
+    return _cut(bars, _moment(moment, _all_times(bars)))
+
+
+def _checked(bars: Bars) -> Bars:
+    return {symbol: as_bars(frame) for symbol, frame in bars.items()} if isinstance(bars, dict) else as_bars(bars)
+
+
+def _all_times(bars: Bars) -> pd.DatetimeIndex:
+    indexes = [frame.index for frame in (bars.values() if isinstance(bars, dict) else [bars])]
+    if not any(map(len, indexes)):
+        raise DataError("There are no bars to split.")
+    if len({index.tz is None for index in indexes}) > 1:
+        raise DataError("Some symbols' times have a zone and others have none. Read them with the option timezone.")
+    return functools.reduce(pd.Index.union, indexes)
+
+
+def _cut(bars: Bars, moment: pd.Timestamp | None) -> tuple[Bars, Bars]:
+    if isinstance(bars, dict):
+        pairs = {symbol: _cut(frame, moment) for symbol, frame in bars.items()}
+        return {symbol: pair[0] for symbol, pair in pairs.items()}, {symbol: pair[1] for symbol, pair in pairs.items()}
+    count = len(bars) if moment is None else np.count_nonzero(bars.index < moment)
+    return bars.iloc[:count], bars.iloc[count:]
+
+
+def _count_before_last(times: pd.DatetimeIndex, length: Duration) -> int:
+    try:
+        return int((times <= times[-1] - length).sum())
+    except (OverflowError, ValueError):  # longer than the calendar
+        return 0
+
+
+def _is_date(value: object) -> bool:
+    return isinstance(value, dt.date | np.datetime64) and not pd.isna(value)
+
+
+def _moment(date: object, times: pd.DatetimeIndex) -> pd.Timestamp:
+    moment = pd.Timestamp(date)
+    return moment.tz_convert(times.tz) if moment.tz and times.tz else moment.tz_localize(times.tz)
+
+
+def _from_text(text: str) -> float | Date | Duration:
+    text = text.strip()
+    if date := _read_date(text):
+        return date
+    if share := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(%?)", text):
+        return float(share[1]) / (100 if share[2] else 1)
+    for unit, spellings in _UNITS.items():
+        if length := re.fullmatch(rf"(\d{{1,6}}) ?(?:{spellings})", text):
+            return pd.DateOffset(**{unit: int(length[1])})
+    raise _unusable(text)
+
+
+def _read_date(text: str) -> pd.Timestamp | None:
+    stamp = re.match(STAMP, f"{text}-01" if re.fullmatch(r"\d{4}", text) else text.strip())
+    days = {read_day(stamp["day"], order) for order in ORDERS} - {None} if stamp else set()
+    clock = read_clock(stamp["clock"] or "") if stamp else None
+    if len(days) != 1 or clock is None or (clock[1] and not read_zone(clock[1])):
+        return None
+    wall = pd.Timestamp(days.pop()) + pd.Timedelta(microseconds=clock[0])
+    return wall.tz_localize(read_zone(clock[1]), ambiguous=True, nonexistent="shift_forward")
+
+
+def _unusable(test: object) -> ConfigError:
+    return ConfigError(
+        f"test cannot be {test!r}. Give a fraction below 1 such as 0.2, a date such as 2024-03-31, "
+        "or a duration such as 30D, 6M or 12h."
+    )
