@@ -1,0 +1,67 @@
+"""`btprep inspect`: how price files were understood, and what is odd about their bars."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from btprep.cli.reading import with_read_options
+from btprep.data.options import ReadOptions
+from btprep.data.report import counted
+
+
+@with_read_options
+def inspect(
+    data: Annotated[list[str], typer.Argument(help="Price files, folders or globs.", show_default=False)],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    *,
+    reading: dict[str, Any],
+) -> None:
+    """Show how price files are read: columns, dropped rows, bar size, gaps and suspicious jumps."""
+    from btprep.data.survey import survey  # pandas is slow to load, and --help does not need it
+
+    found = survey(data, ReadOptions(**reading))
+    print(json.dumps(found, allow_nan=False) if as_json else "\n".join(map(_printable, _lines(found))))
+
+
+def _lines(found: dict[str, Any]) -> Iterator[str]:
+    for file in found["files"]:
+        yield from _section(file["file"], _file_rows(file))
+    for series in found["series"]:
+        yield from _section(series["symbol"], _series_rows(series))
+    yield f"Dropped {counted(sum(drop['rows'] for drop in found['dropped']), 'row')} in all."
+    yield from (f"  {warning}" for warning in found["warnings"])
+
+
+def _section(title: str, rows: Iterator[tuple[str, str]]) -> Iterator[str]:
+    yield title
+    yield from (f"  {label:<10}{text}" for label, text in rows)
+    yield ""
+
+
+def _file_rows(file: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if "separator" in file:
+        header = f"header on line {file['header_line']}" if file["header_line"] else "no header"
+        marks = f"separator {file['separator']!r}, decimal mark {file['decimal']!r}"
+        yield "layout", f"{file.get('encoding', 'workbook')}, {marks}, {header}, bars from line {file['first_line']}"
+    yield "columns", ", ".join(f"{role} = {name}" for role, name in file["columns"].items())
+    if file["unused_columns"]:
+        yield "unused", ", ".join(file["unused_columns"])
+    yield "times", file["times"]
+
+
+def _series_rows(series: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "bars", f"{series['bars']:,}, from {series['start']} to {series['end']}"
+    yield "zone", series["timezone"] or "none: times are as written"
+    yield "bar size", series["bar_size"] or "unknown"
+    yield "close", f"{series['lowest_close']:g} to {series['highest_close']:g}"
+    yield "gaps", f"{series['gaps']:,}"
+    yield from (("", f"{gap['length']} after {gap['after']}") for gap in series["longest_gaps"])
+    yield "jumps", f"{series['jumps']:,}"
+    yield from (("", f"{jump['change']:+.1%} at {jump['time']}") for jump in series["largest_jumps"])
+
+
+def _printable(line: str) -> str:
+    """Names come from the user's file, and must not be able to steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
