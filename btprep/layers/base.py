@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from btprep.errors import ConfigError
+from btprep.errors import ConfigError, DataError
+from btprep.layers.maths.guards import rounded
 from btprep.layers.maths.shapes import Size, size
 
 State = Any  # tensors in nested tuples, each with the batch axis first
+
+POSITIVE = "positive values (diff, returns and signed_log take any)"
 
 
 class Channel(NamedTuple):
@@ -38,6 +42,8 @@ class CausalLayer(keras.layers.Layer):
     parts: Sequence[str] = ()
     """The names of its results, if it has several for each series."""
 
+    _needs = ""  # what the input must be, for a layer that is not defined on every finite one
+
     def __init__(self, **kwargs: Any) -> None:
         # Whatever the global policy: float32 cannot tell 100000.00 from 100000.003.
         kwargs["dtype"] = kwargs.get("dtype") or "float64"
@@ -64,7 +70,12 @@ class CausalLayer(keras.layers.Layer):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         x = tf.cast(x, self.compute_dtype)
-        return self.step(x, self.initial_state(size(x, 0)))[0]
+        y, _ = self.step(rounded(x), self.initial_state(size(x, 0)))
+        if self._needs and tf.executing_eagerly() and np.isfinite(x).all() and not np.isfinite(y).all():
+            batch, row, _ = np.argwhere(~np.isfinite(y))[0]
+            found = np.asarray(x)[batch, row].tolist()
+            raise DataError(f"{type(self).__name__} needs {self._needs}, but row {row} of its input is {found}.")
+        return y
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         if len(input_shape) != 3 or not isinstance(input_shape[2], int):
@@ -82,6 +93,8 @@ class CausalLayer(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         for name in constructor(type(self)).parameters:
+            if not hasattr(self, name):
+                raise ConfigError(f"{type(self).__name__} cannot be saved. Set self.{name} = {name} in its __init__.")
             value = getattr(self, name)
             config[name] = list(value) if isinstance(value, list | tuple) else value
         return config

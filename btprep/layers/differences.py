@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from btprep.errors import ConfigError
+from btprep.layers import arguments
 from btprep.layers.arguments import Periods
 from btprep.layers.banks import Result, Rolling
-from btprep.layers.maths import windows
+from btprep.layers.base import POSITIVE, CausalLayer, Channel, State
+from btprep.layers.maths import guards, windows
 from btprep.layers.registry import register
 
 
@@ -30,3 +34,81 @@ class Difference(Lagged):
     def compute(self, x: tf.Tensor, period: int) -> Result:
         then, now = windows.ends(x, period)
         return now - then
+
+
+@register("lag")
+class Lag(Lagged):
+    """x[n - lag]."""
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        return windows.ends(x, period)[0]
+
+
+@register("returns")
+class Return(Lagged):
+    """(x[n] - x[n - lag]) / |x[n - lag]|, or 0 after a price of 0."""
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        return windows.returns(x, period)
+
+
+@register("log_returns")
+class LogReturn(Lagged):
+    """log(x[n] / x[n - lag])."""
+
+    _needs = POSITIVE
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        then, now = windows.ends(guards.log(x), period)
+        return now - then
+
+
+@register("fracdiff")
+class FractionalDifference(Rolling):
+    """(1 - lag) ** order, cut to `period` terms. An order between 0 and 1 keeps some memory of the level."""
+
+    _least_period, _greatest_period = 2, 20_000
+
+    def __init__(self, order: float, period: Periods = 100, **kwargs: Any) -> None:
+        super().__init__(period, **kwargs)
+        self.order = arguments.number(self, "order", order, above=0)
+        if self.order > 2:
+            raise arguments.refusal(self, "order", order, "at most 2. The order comes first, and then the period")
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        lags = np.arange(1, period)
+        return windows.convolve(x, np.cumprod([1, *((lags - 1 - self.order) / lags)]))
+
+
+@register("wavelet")
+class Wavelet(Rolling):
+    """Haar's detail at a scale of `period` bars: half the gap between the means of the window's two halves.
+
+    The bank [2, 4, ..., p] splits a series into bands that add up to x - SMA(p).
+    """
+
+    _least_period = 2
+
+    def __init__(self, period: Periods, **kwargs: Any) -> None:
+        super().__init__(period, **kwargs)
+        if any(each % 2 for each in self._periods):
+            raise arguments.refusal(self, "period", period, "even, as in [2, 4, 8, 16]")
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        then, now = windows.ends(x, period // 2)
+        return windows.mean(now - then, period // 2) / 2
+
+
+@register("bank_diff")
+class BankDifference(CausalLayer):
+    """Each channel less the next one, `[B, N, C] -> [B, N, C - 1]`: fast less slow, on a bank of averages."""
+
+    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        return x[..., :-1] - x[..., 1:], state
+
+    def _channels(self, width: int) -> list[Channel]:
+        return [Channel((first, first + 1), warmup=0) for first in range(width - 1)]
+
+    def _check_width(self, width: int) -> None:
+        if width < 2:
+            raise ConfigError("BankDifference needs two channels or more, as in bank_diff(ema(close, [8, 32])).")

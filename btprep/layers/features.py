@@ -1,5 +1,6 @@
 """Feature expressions as one layer."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,12 +9,17 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from btprep.errors import ConfigError
+from btprep.errors import BtprepWarning, ConfigError
+from btprep.layers import traps
 from btprep.layers.base import CausalLayer, Channel, State
+from btprep.layers.causality import refuse_look_ahead
 from btprep.layers.expressions import passes
+from btprep.layers.expressions.faults import refuse_non_finite
 from btprep.layers.expressions.program import Program, gather, initial_state, run
 from btprep.layers.expressions.syntax import parse_all
 from btprep.layers.maths.shapes import Size, size
+from btprep.layers.registry import is_stock
+from btprep.layers.scaling import Standardiser
 
 
 @keras.saving.register_keras_serializable(package="btprep")
@@ -26,11 +32,12 @@ class Features(CausalLayer):
     def __init__(self, expressions: str | Sequence[str], columns: Sequence[str], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.columns = _checked_columns(columns)
-        self._program = Program(expressions, list(self.columns))
+        self._program = Program(expressions, list(self.columns), self.compute_dtype)
         self.expressions = list(self._program.texts)
         self.stages = [node.layer for node in self._program.nodes if node.layer]
         for layer in self.stages:
             layer.dtype_policy = self.dtype_policy
+        self._checked = False
 
     @property
     def channel_names(self) -> list[str]:
@@ -59,14 +66,24 @@ class Features(CausalLayer):
         values, state = run(self._program.nodes, {self._program.source: x}, state)
         return gather(self._program.outputs, values), state
 
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        traps.warn_of_float32(x)
+        traps.warn_of_no_lead_in(x, self.warmup, self.lookback)
+        x = tf.cast(x, self.compute_dtype)
+        values, _ = run(self._program.nodes, {self._program.source: x}, self.initial_state(size(x, 0)))
+        if tf.executing_eagerly() and np.isfinite(x).all():
+            refuse_non_finite(self._program, values, range(x.shape[1]))
+        return gather(self._program.outputs, values)
+
     def adapt(self, bars: pd.DataFrame) -> None:
         """Fits the standardisers that are not yet fitted. Give it the training bars only."""
-        self._ensure_built()
+        for node in self._unfitted():
+            node.layer.adapt(passes.series(self._program, node.inputs[0], bars)[None])
 
     def precompute(self, bars: pd.DataFrame) -> np.ndarray:
         """All that has no trainable weight upstream, float64 `[N, K]`, for `finish` to complete."""
-        self._ensure_built()
-        return passes.table(self._program, self._program.split.cached, self.columns, bars, self.compute_dtype)
+        self._ensure_usable()
+        return passes.table(self._program, self._program.split.cached, bars)
 
     def finish(self, stretch: tf.Tensor) -> tf.Tensor:
         """Rows of `precompute`, `[B, n, K]`, to the channels. They equal a full pass from row `lead_in` on."""
@@ -92,21 +109,43 @@ class Features(CausalLayer):
             with tf.init_scope():
                 self.build((None, None, len(self.columns)))
 
+    def _unfitted(self) -> list[Any]:
+        self._ensure_built()
+        return [node for node in self._program.nodes if isinstance(node.layer, Standardiser) and not node.layer.fitted]
+
+    def _ensure_usable(self) -> None:
+        if unfitted := self._unfitted():
+            raise ConfigError(f"{unfitted[0].names[0]} is not fitted yet. Call features.adapt(training_bars) first.")
+        if not self._checked:
+            for layer in self.stages:
+                if not is_stock(type(layer)):
+                    refuse_look_ahead(layer)
+            self._checked = True
+
 
 def compute_features(bars: pd.DataFrame, expressions: str | Sequence[str] | Features) -> pd.DataFrame:
     """The features of `bars` as a float64 table, with one column for each channel and NaN during its warm-up.
 
     Pass a `Features` layer in place of expressions to see it with its fitted and trained weights.
     """
-    features = expressions
-    if not isinstance(features, Features):
-        features = Features(features, columns_used(features, passes.available_columns(bars)))
-    features._ensure_built()
+    features = expressions if isinstance(expressions, Features) else features_for(bars, expressions)
+    if features is not expressions and features._unfitted():
+        warnings.warn(
+            "standardise was fitted on all of these bars, so early rows reflect later ones. "
+            "To fit it on the training bars alone, adapt a Features layer and pass that.",
+            BtprepWarning,
+            stacklevel=2,
+        )
+        features.adapt(bars)
+    features._ensure_usable()
     program = features._program
-    values = passes.table(program, program.outputs, features.columns, bars, features.compute_dtype)
-    for channel, warmup in enumerate(program.warmups):
-        values[:warmup, channel] = np.nan
+    values = passes.blank_warmup(passes.table(program, program.outputs, bars), program.warmups)
     return pd.DataFrame(values, bars.index, features.channel_names, copy=False)
+
+
+def features_for(bars: pd.DataFrame, expressions: str | Sequence[str]) -> Features:
+    """A layer over just those columns of `bars` that the expressions read."""
+    return Features(expressions, columns_used(expressions, passes.available_columns(bars)))
 
 
 def check_expressions(expressions: str | Sequence[str]) -> None:

@@ -1,35 +1,148 @@
-"""Wilder's indicators, with TA-Lib's scale and seeding."""
+"""The classic indicators, with TA-Lib's scale, seeding and order of results."""
 
+import math
 from typing import Any
 
 import tensorflow as tf
 
+from btprep.layers import arguments
 from btprep.layers.arguments import Periods
-from btprep.layers.banks import Recursive, Result, Smoother
-from btprep.layers.maths import smoothing
+from btprep.layers.banks import Result, Rolling
+from btprep.layers.base import CausalLayer, State
+from btprep.layers.maths import windows
+from btprep.layers.maths.guards import constant, divide, root
+from btprep.layers.maths.shapes import Size, previous
+from btprep.layers.maths.smoothing import ema_decay
+from btprep.layers.recursive import Recursive, Smoother, Wilders
 from btprep.layers.registry import register
 
 
-@register("atr")
-class ATR(Recursive):
-    """Wilder's average of the true range."""
+@register("rsi")
+class RSI(Wilders):
+    """100 * gains / (gains + losses), over Wilder's averages. It is 50 until the price first moves."""
 
-    columns = ("high", "low", "close")
-
-    def __init__(self, period: Periods = 14, **kwargs: Any) -> None:
-        super().__init__(period, **kwargs)
+    _least_period, _averages, _margin = 2, 2, 100
 
     def reach(self, period: int) -> int:
         return period
 
-    def _advance(self, x: tf.Tensor, period: int, smooth: Smoother) -> Result:
-        return smooth.wilder(true_range(x, smooth.previous(x)), period, after=1)
-
-    def _memory(self, period: int) -> int:
-        return smoothing.memory(smoothing.wilder_decay(period))
+    def _advance(self, x: tf.Tensor, smooth: Smoother) -> Result:
+        change = x - smooth.previous(x)
+        return 50 + 50 * divide(smooth.mean(change, after=1), smooth.mean(tf.abs(change), after=1))
 
 
-def true_range(bars: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
-    """The range of a bar and the close before it, [B, N, (high, low, close)] -> [B, N, 1]."""
-    high, low, close = bars[..., :1], bars[..., 1:2], before[..., 2:]
-    return tf.maximum(high, close) - tf.minimum(low, close)
+@register("atr")
+class ATR(Wilders):
+    """Wilder's average of the true range, which spans a bar and the close before it."""
+
+    columns = ("high", "low", "close")
+
+    def reach(self, period: int) -> int:
+        return period
+
+    def _advance(self, x: tf.Tensor, smooth: Smoother) -> Result:
+        high, low, last_close = x[..., :1], x[..., 1:2], smooth.previous(x)[..., 2:]
+        return smooth.mean(tf.maximum(high, last_close) - tf.minimum(low, last_close), after=1)
+
+
+@register("adx")
+class ADX(Wilders):
+    """The strength of the trend, from 0 to 100: Wilder's average of |+DI - -DI| / (+DI + -DI)."""
+
+    columns = ("high", "low", "close")
+    _least_period, _averages, _margin = 2, 3, 1000
+
+    def reach(self, period: int) -> int:
+        return 2 * period - 1
+
+    def _advance(self, x: tf.Tensor, smooth: Smoother) -> Result:
+        moves = x - smooth.previous(x)
+        up, down = moves[..., :1], -moves[..., 1:2]
+        # The true range divides both indices, and so cancels.
+        plus, minus = (smooth.mean(a * tf.cast((a > b) & (a > 0), x.dtype)) for a, b in ((up, down), (down, up)))
+        return smooth.mean(100 * divide(tf.abs(plus - minus), plus + minus), after=smooth.period)
+
+
+@register("macd")
+class MACD(Recursive):
+    """The line EMA(fast) - EMA(slow), its EMA(signal), and the gap between those two."""
+
+    parts = ("line", "signal", "histogram")
+    _period_name, _least_period, _averages, _margin = "slow", 2, 3, 100
+
+    def __init__(self, fast: int = 12, slow: Periods = 26, signal: int = 9, **kwargs: Any) -> None:
+        super().__init__(slow, **kwargs)
+        self.fast, self.slow = arguments.whole(self, "fast", fast, most=min(self._periods) - 1), self.period
+        self.signal = arguments.whole(self, "signal", signal)
+
+    def reach(self, period: int) -> int:
+        return period + self.signal - 2
+
+    def _advance(self, x: tf.Tensor, smooth: Smoother) -> Result:
+        slow = smooth.period
+        line = smooth.ema(x, self.fast, after=slow - self.fast) - smooth.mean(x)  # both seeds end on the same bar
+        signal = smooth.ema(line, self.signal, after=slow - 1)
+        return line, signal, line - signal
+
+    def _slowest_decays(self) -> list[float]:
+        return [max(decay, ema_decay(self.signal)) for decay in self._decays()]
+
+
+@register("bollinger")
+class BollingerBands(Rolling):
+    """The SMA, with a band `width` standard deviations to either side."""
+
+    parts = ("upper", "middle", "lower")
+    _least_period = 2
+
+    def __init__(self, period: Periods = 20, width: float = 2.0, **kwargs: Any) -> None:
+        super().__init__(period, **kwargs)
+        self.width = arguments.number(self, "width", width, above=0)
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        middle, margin = windows.mean(x, period), self.width * root(windows.variance(x, period))
+        return middle + margin, middle, middle - margin
+
+
+@register("stochastic")
+class Stochastic(Rolling):
+    """Where the close lies in the range of `period` bars, from 0 to 100. Its SMA is k, and the SMA of that is d."""
+
+    columns = ("high", "low", "close")
+    parts = ("k", "d")
+
+    def __init__(self, period: Periods = 14, k_period: int = 3, d_period: int = 3, **kwargs: Any) -> None:
+        super().__init__(period, **kwargs)
+        self.k_period = arguments.whole(self, "k_period", k_period)
+        self.d_period = arguments.whole(self, "d_period", d_period)
+
+    def reach(self, period: int) -> int:
+        return period + self.k_period + self.d_period - 3
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        high, low, close = tf.split(x, 3, axis=2)
+        highest, lowest = windows.maximum(high, period), windows.minimum(low, period)
+        k = windows.mean(100 * divide(close[:, period - 1 :] - lowest, highest - lowest), self.k_period)
+        return k, windows.mean(k, self.d_period)
+
+
+@register("obv")
+class OBV(CausalLayer):
+    """On-balance volume: the first bar's volume, plus that of every rise and less that of every fall since."""
+
+    columns = ("close", "volume")
+
+    @property
+    def lookback(self) -> float:
+        return math.inf
+
+    def initial_state(self, batch_size: Size) -> State:
+        zeros = self._zeros(batch_size, width=1)
+        return zeros, zeros, zeros
+
+    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        begun, last_close, total = state
+        close, volume = tf.split(x, 2, axis=2)
+        last_close = tf.where(begun > 0, last_close, constant(-math.inf, x))  # the first bar counts as a rise
+        totals = total + tf.cumsum(tf.sign(close - previous(close, last_close)) * volume, axis=1)
+        return totals, (tf.ones_like(begun), close[:, -1:], totals[:, -1:])

@@ -5,7 +5,7 @@ import pytest
 import talib
 import tensorflow as tf
 
-from btprep.errors import BtprepWarning, DataError
+from btprep.errors import BtprepWarning, ConfigError, DataError
 from btprep.layers import Features, compute_features
 from btprep.layers.expressions import passes
 from btprep.layers.features import columns_used
@@ -96,3 +96,40 @@ def test_only_badly_scaled_features_are_warned_of(bars):
     warn_of_bad_scales(Features(EXPRESSIONS, COLUMNS), bars)
     with pytest.warns(BtprepWarning, match=r"'close' is about 1.*e\+03 in size; 'diff\(close\) / 1e6' varies by only"):
         warn_of_bad_scales(Features([*EXPRESSIONS, "close", "diff(close) / 1e6"], COLUMNS), bars)
+
+
+def test_a_bad_price_inside_the_warmup_is_named_where_it_is(bars):
+    spoilt = bars.assign(close=bars.close.where(bars.index != "1999-01-06", 0))
+    with pytest.raises(DataError, match=r"1999-01-06.*log\(close\) is given 0"):
+        compute_features(spoilt, EXPRESSIONS)
+    with pytest.raises(DataError, match=r"row 2: log\(close\) is given 0"):
+        Features(EXPRESSIONS, COLUMNS)(spoilt[COLUMNS].to_numpy()[None])
+
+
+def test_standardisers_are_fitted_once_in_order_and_after_warmup(bars):
+    features = Features("standardise(sma(standardise(close), [1, 30]) ** 2)", ["close"])
+    with pytest.raises(ConfigError, match="not fitted yet"):
+        features.precompute(bars)
+    features.adapt(bars[:500])
+    features.adapt(bars)
+    fitted = compute_features(bars, features)[:500]
+    np.testing.assert_allclose([fitted.mean(), fitted.std(ddof=0)], [[0, 0], [1, 1]], atol=1e-12)
+    inner = ((bars.close[:500] - bars.close[:500].mean()) / bars.close[:500].std(ddof=0)) ** 2
+    np.testing.assert_allclose(fitted.iloc[:, 0], (inner - inner.mean()) / inner.std(ddof=0), atol=1e-10)
+
+
+def test_fitting_a_standardiser_on_the_bars_shown_is_warned_of(bars):
+    with pytest.warns(BtprepWarning, match="early rows reflect later ones"):
+        compute_features(bars, "standardise(close)")
+
+
+def test_a_standardiser_needs_bars_past_the_warmup(bars):
+    with pytest.raises(DataError, match="0 values to fit"):
+        Features("standardise(sma(close, 50))", ["close"]).adapt(bars[:20])
+
+
+def test_fewer_bars_than_the_warmup_give_a_blank_table(bars):
+    for count in (0, 1, 20):
+        table = compute_features(bars[:count], EXPRESSIONS)
+        assert table.shape == (count, 4)
+        assert table.isna().all(axis=None)

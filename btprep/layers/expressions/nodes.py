@@ -15,6 +15,7 @@ from btprep.layers.expressions.syntax import Arithmetic, Call, Column, Series
 from btprep.layers.maths import guards
 
 MAX_CHANNELS = 4_096
+MAX_HISTORY = 100_000_000  # values that one layer holds
 
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": guards.divide, "**": guards.power}
 
@@ -103,6 +104,8 @@ def _apply(call: Call, inputs: list[Node]) -> Node:
     channels = layer._channels(len(names))
     if len(channels) > MAX_CHANNELS:
         raise ConfigError(f"It has {len(channels):,} channels, and the limit is {MAX_CHANNELS:,}. Use smaller banks.")
+    if layer.warmup * len(channels) > MAX_HISTORY:
+        raise ConfigError(f"Its channels times its longest period exceed {MAX_HISTORY:,}, the limit. Reduce either.")
 
     def combine(*series: tf.Tensor) -> tf.Tensor:
         return tf.concat([x if x.shape[2] == width else tf.tile(x, [1, 1, width]) for x in series], axis=2)
@@ -159,9 +162,9 @@ def _written(column: str) -> str:
 
 
 def _call_name(call: Call, channel: Channel, inputs: list[str]) -> str:
-    words = [] if call.layer.columns else [inputs[source] for source in channel.sources]
+    words = [] if call.layer.columns else [inputs[source] for source in channel.sources[: call.layer.arity]]
     for name, value in call.arguments:
-        single = channel.period if name == getattr(call.layer, "_period_name", None) else value
+        single = channel.period if isinstance(value, list) and value == getattr(call.layer, "period", None) else value
         words.append(f"{name}={single!r}" if name in call.keywords else repr(single))
     return f"{call.function}({', '.join(words)})" + (f".{channel.part}" if channel.part else "")
 

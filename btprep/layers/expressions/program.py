@@ -11,7 +11,7 @@ from btprep.errors import ConfigError
 from btprep.layers.base import State
 from btprep.layers.expressions.nodes import MAX_CHANNELS, Graph, Node
 from btprep.layers.expressions.syntax import blaming, parse_all
-from btprep.layers.maths.guards import constant
+from btprep.layers.maths.guards import constant, rounded
 from btprep.layers.maths.shapes import Size, row_numbers, size
 
 Values = dict[Node, tf.Tensor]
@@ -26,8 +26,9 @@ class Split(NamedTuple):
 
 
 class Program:
-    def __init__(self, expressions: str | Sequence[str], columns: Sequence[str]) -> None:
+    def __init__(self, expressions: str | Sequence[str], columns: Sequence[str], dtype: str = "float64") -> None:
         graph = Graph(columns)
+        self.columns, self.dtype = graph.columns, dtype
         self.texts: list[str] = []
         self.outputs: list[Node] = []
         for text, series in parse_all(expressions):
@@ -48,6 +49,14 @@ class Program:
     @property
     def warmups(self) -> list[int]:
         return [warmup for node in self.outputs for warmup in node.warmups]
+
+    def upstream(self, node: Node) -> list[Node]:
+        """The nodes that it takes to compute `node`, in order."""
+        needed = {node}
+        for each in reversed(self.nodes):
+            if each in needed:
+                needed.update(each.inputs)
+        return [each for each in self.nodes if each in needed]
 
     def cut(self) -> Split:
         leads: dict[Node, float] = {}
@@ -82,7 +91,7 @@ def run(nodes: Sequence[Node], given: Values, state: State) -> tuple[Values, Sta
         if node.layer:
             value, own = node.layer.step(value, own)
             _check_width(node, value)
-        values[node] = _finite_in_warmup(value, seen, node)
+        values[node] = _finite_in_warmup(rounded(value), seen, node)
         new_states.append(own)
     rows = size(next(iter(given.values())), 1)
     return values, (seen + tf.cast(rows, seen.dtype), tuple(new_states))

@@ -14,7 +14,7 @@ from btprep.layers.base import CausalLayer, constructor
 
 MAX_LENGTH = 2_000
 MAX_DEPTH = 100
-MAX_EXPRESSIONS = 1_000
+MAX_TOTAL_LENGTH = 50_000
 
 _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _ON_NUMBERS: dict[str, Callable[[float, float], float]] = {
@@ -56,8 +56,10 @@ def parse_all(expressions: str | Sequence[str]) -> list[tuple[str, Series]]:
     texts = [expressions] if isinstance(expressions, str) else expressions
     if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
         raise ConfigError(f'Features are a list of strings, such as ["zscore(close, 64)"], not {expressions!r:.200}.')
-    if not 1 <= len(texts) <= MAX_EXPRESSIONS:
-        raise ConfigError(f"There are {len(texts)} feature expressions. Give from 1 to {MAX_EXPRESSIONS:,}.")
+    if not texts:
+        raise ConfigError('There are no features. Give at least one expression, such as "zscore(close, 64)".')
+    if len(texts) > 1 and sum(map(len, texts)) > MAX_TOTAL_LENGTH:
+        raise ConfigError(f"The features have over {MAX_TOTAL_LENGTH:,} characters in all. Use banks or patterns.")
     return [(text, parse(text)) for text in texts]
 
 

@@ -33,6 +33,15 @@ def power(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return tf.where(zero, constant(0, a), tf.where(undefined, constant(np.nan, a), result))
 
 
+def rounded(x: tf.Tensor) -> tf.Tensor:
+    """x, behind a choice that the compiler cannot see through.
+
+    XLA fuses a product into the subtraction after it and skips the rounding, so that a * b - a * b is not 0.
+    A flat series would then seem to move, and a z-score would blow that up to full size.
+    """
+    return x if tf.executing_eagerly() else tf.where(tf.math.is_finite(x), x, x + x)
+
+
 def constant(value: float | np.ndarray | tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     """`value` in the type of `like`. `tf.cast` would round a Python number to float32 on the way."""
     return tf.convert_to_tensor(value, like.dtype)

@@ -27,6 +27,12 @@ def delay(x: tf.Tensor, lag: int) -> tf.Tensor:
     return tf.pad(x, [[0, 0], [lag, 0], [0, 0]])[:, : size(x, 1)]
 
 
+def take(x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """x[b, rows[b, n, c], c]."""
+    taken = tf.gather(tf.transpose(x, [0, 2, 1]), tf.transpose(rows, [0, 2, 1]), batch_dims=2)
+    return tf.transpose(taken, [0, 2, 1])
+
+
 def row_numbers(x: tf.Tensor) -> tf.Tensor:
     """0, 1, 2 and so on, [1, N, 1]."""
     return tf.cast(tf.range(size(x, 1)), x.dtype)[None, :, None]

@@ -6,7 +6,8 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from btprep.layers.maths.guards import constant
-from btprep.layers.maths.shapes import delay, previous, row_numbers
+from btprep.layers.maths.scans import decaying_sum
+from btprep.layers.maths.shapes import previous, row_numbers
 
 FORGOTTEN = 1e-7
 
@@ -32,13 +33,12 @@ def gap(x: tf.Tensor, state: Average, age: Age, period: int, decay: float | tf.T
     """
     last, first_gap = state
     decay = constant(decay, x)
-    changes = x - previous(x, last)
     young = period - age.least  # no later row of a chunk can be part of the seed
-    head = changes[:, :young]
+    head, tail = x[:, :young] - previous(x[:, :young], last), x[:, young:] - x[:, young - 1 : -1]
     ages = age.rows + row_numbers(head)
     seeds = _gap_from_running_mean(head, first_gap, ages)
     drive = tf.where(ages < period, seeds - decay * previous(seeds, first_gap), decay * head)
-    gaps = decaying_sum(tf.concat([drive, decay * changes[:, young:]], axis=1), decay, first_gap)
+    gaps = decaying_sum(tf.concat([drive, decay * tail], axis=1), decay, first_gap)
     return gaps, (x[:, -1:], gaps[:, -1:])
 
 
@@ -48,23 +48,10 @@ def _gap_from_running_mean(changes: tf.Tensor, first_gap: tf.Tensor, ages: tf.Te
     return (tf.maximum(ages[:, :1], 0) * first_gap + tf.cumsum(terms, axis=1)) / tf.maximum(ages + 1, 1)
 
 
-def decaying_sum(drive: tf.Tensor, decay: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
-    """y[n] = decay * y[n - 1] + drive[n], where y[-1] is `before`."""
-    y = tf.concat([drive[:, :1] + decay * before, drive[:, 1:]], axis=1)
-    for level in range(((drive.shape[1] or 2**24) - 1).bit_length()):
-        y += decay * delay(y, 2**level)
-        decay *= decay
-    return y
-
-
 def ema_decay(period: float | tf.Tensor) -> float | tf.Tensor:
     return (period - 1) / (period + 1)
 
 
-def wilder_decay(period: int) -> float:
-    return (period - 1) / period
-
-
-def memory(decay: float, forgotten: float = FORGOTTEN) -> int:
-    """The rows after which only `forgotten` is left of a disturbance."""
-    return math.ceil(math.log(forgotten) / math.log(decay)) if decay else 0
+def memory(decay: float, margin: float = 1) -> int:
+    """The rows after which a disturbance is forgotten, even if what follows magnifies it by `margin`."""
+    return math.ceil(math.log(FORGOTTEN / margin) / math.log(decay)) if decay else 0

@@ -7,9 +7,10 @@ its window: an outlier or a NaN is gone without trace once it has left.
 
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from btprep.layers.maths.guards import divide, root
+from btprep.layers.maths.guards import constant, divide, root
 from btprep.layers.maths.shapes import Size, newest, size
 
 
@@ -55,10 +56,30 @@ def mean(x: tf.Tensor, period: int) -> tf.Tensor:
     return blocks.series(blocks.anchor + blocks.centred().means())
 
 
+def weighted_mean(x: tf.Tensor, weights: tf.Tensor, period: int) -> tf.Tensor:
+    """The plain mean stands in where all the weights are 0."""
+    blocks, shares = Blocks.of(x, period), Blocks.of(weights, period)
+    centred = blocks.centred()
+    return blocks.series(blocks.anchor + divide(centred.times(shares).means(), shares.means(), centred.means()))
+
+
 def variance(x: tf.Tensor, period: int) -> tf.Tensor:
     """The mean square distance from the window's mean, with `period` as the divisor."""
     blocks = Blocks.of(x, period).centred()
     return blocks.series(blocks.times(blocks).means() - tf.square(blocks.means()))
+
+
+def covariance(x: tf.Tensor, y: tf.Tensor, period: int) -> tf.Tensor:
+    a, b = Blocks.of(x, period).centred(), Blocks.of(y, period).centred()
+    return a.series(a.times(b).means() - a.means() * b.means())
+
+
+def trend(x: tf.Tensor, period: int) -> tf.Tensor:
+    """The covariance of x with the row's number."""
+    blocks = Blocks.of(x, period).centred()
+    offsets = constant(np.arange(float(period))[:, None], x)
+    rows = Blocks(offsets - period, offsets, blocks.rows)
+    return blocks.series(blocks.times(rows).means() - (offsets - (period - 1) / 2) * blocks.means())
 
 
 def zscore(x: tf.Tensor, period: int) -> tf.Tensor:
@@ -69,7 +90,47 @@ def zscore(x: tf.Tensor, period: int) -> tf.Tensor:
     return blocks.series(divide(blocks.newer - means, spread))
 
 
+def maximum(x: tf.Tensor, period: int) -> tf.Tensor:
+    """By doubling the window, since TensorFlow has no running maximum. The cost grows with log(period)."""
+    covered = 1
+    while covered < period:
+        lag = min(covered, period - covered)
+        x, covered = tf.maximum(*ends(x, lag)), covered + lag
+    return x
+
+
+def minimum(x: tf.Tensor, period: int) -> tf.Tensor:
+    return -maximum(-x, period)
+
+
+def rank(x: tf.Tensor, period: int) -> tf.Tensor:
+    """The share of the window's other rows that lie below the last, with ties as halves. Cost grows with the period."""
+    fixed = tf.stop_gradient(x)
+    now = ends(fixed, period - 1)[1]
+
+    def compare(first: tf.Tensor, lead: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        then = tf.slice(fixed, [0, first, 0], [size(now, axis) for axis in range(3)])
+        return first + 1, lead + tf.sign(now - tf.ensure_shape(then, now.shape))
+
+    _, lead = tf.while_loop(lambda first, _: first < period - 1, compare, (0, now * 0), parallel_iterations=1)
+    # A rank's gradient is 0, which an optimiser takes better than none at all.
+    return 0.5 + tf.stop_gradient(lead) / (2 * (period - 1)) + 0 * ends(x, period - 1)[1]
+
+
+def convolve(x: tf.Tensor, weights: np.ndarray) -> tf.Tensor:
+    """The sum of weights[lag] * x[n - lag], over a window as long as `weights`. Cost grows with that length."""
+    series = tf.reshape(tf.transpose(x, [0, 2, 1]), [-1, size(x, 1), 1])
+    sums = tf.nn.conv1d(series, constant(weights[::-1, None, None], x), stride=1, padding="VALID")
+    return tf.transpose(tf.reshape(sums, [size(x, 0), x.shape[2], size(sums, 1)]), [0, 2, 1])
+
+
 def ends(x: tf.Tensor, lag: int) -> tuple[tf.Tensor, tf.Tensor]:
     """x[n - lag] and x[n], [B, lag + N, C] -> [B, N, C] each."""
     rows = size(x, 1) - lag
     return x[:, :rows], newest(x, rows)
+
+
+def returns(x: tf.Tensor, lag: int) -> tf.Tensor:
+    """(x[n] - x[n - lag]) / |x[n - lag]|, so that a rise is positive at a negative price too."""
+    then, now = ends(x, lag)
+    return divide(now - then, tf.abs(then))

@@ -1,0 +1,91 @@
+"""Statistics of recent bars. Variances divide by the period, as TA-Lib's do."""
+
+import tensorflow as tf
+
+from btprep.layers.banks import Result, Rolling
+from btprep.layers.maths import windows
+from btprep.layers.maths.guards import divide, root
+from btprep.layers.recursive import Exponential, Smoother
+from btprep.layers.registry import register
+
+
+@register("var")
+class RollingVariance(Rolling):
+    """The variance of the last `period` bars."""
+
+    _least_period = 2
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        return windows.variance(x, period)
+
+
+@register("std")
+class RollingStd(Rolling):
+    """The standard deviation of the last `period` bars."""
+
+    _least_period = 2
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        return root(windows.variance(x, period))
+
+
+@register("ewvar")
+class EWVariance(Exponential):
+    """The variance about the EMA, with the same weights, seeded with that of the first `period` bars."""
+
+    _least_period, _averages, _margin = 2, 2, 100
+
+    def _advance(self, x: tf.Tensor, smooth: Smoother) -> Result:
+        return smooth.spread(x)[1]
+
+
+@register("min")
+class RollingMin(Rolling):
+    """The least of the last `period` bars."""
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        return windows.minimum(x, period)
+
+
+@register("max")
+class RollingMax(Rolling):
+    """The greatest of the last `period` bars."""
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        return windows.maximum(x, period)
+
+
+@register("slope")
+class Slope(Rolling):
+    """The rise per bar of the least-squares line through the last `period` bars."""
+
+    _least_period = 2
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        return windows.trend(x, period) * (12 / (period**2 - 1))
+
+
+@register("corr")
+class Correlation(Rolling):
+    """Pearson's correlation of two series over `period` bars, or 0 where either is flat."""
+
+    arity, _least_period = 2, 2
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        spread_a, spread_b = tf.split(root(windows.variance(x, period)), 2, axis=2)
+        a, b = tf.split(x, 2, axis=2)
+        return divide(windows.covariance(a, b, period), spread_a * spread_b)
+
+
+@register("beta")
+class Beta(Rolling):
+    """The slope of the second price's last `period` returns on the first's. As in TA-Lib, the market comes first."""
+
+    arity, _least_period = 2, 2
+
+    def reach(self, period: int) -> int:
+        return period
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        market, asset = tf.split(windows.returns(x, 1), 2, axis=2)
+        return divide(windows.covariance(market, asset, period), windows.variance(market, period))
