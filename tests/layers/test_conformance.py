@@ -1,0 +1,133 @@
+"""The suite that no public layer can skip."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import btprep.layers as bl
+from btprep import testing
+from btprep.layers.causality import example_input, input_columns
+from btprep.layers.registry import FUNCTIONS, is_stock
+
+
+def changed(layer):
+    """With weights that a new layer would not have."""
+    x = example_input(input_columns(layer), 50)
+    layer.build(x.shape)
+    if isinstance(layer, bl.Standardiser):
+        layer.adapt(x)
+    for weight in layer.trainable_weights:
+        weight.assign(weight + 0.7)
+    return layer
+
+
+EXPRESSIONS = [
+    "(close - ema(sma(close, [2, 5]), 4, learn=True)) / atr(3)",
+    "log(1 + std(close, 4)) * time_of_day().sin",
+]
+CASES = {
+    "SMA": lambda: bl.SMA([1, 5, 40]),
+    "EMA": lambda: bl.EMA([1, 2, 9]),
+    "EMA learned": lambda: changed(bl.EMA([3, 8], learn=True, max_period=20)),
+    "WMA": lambda: bl.WMA([1, 7]),
+    "WilderAverage": lambda: bl.WilderAverage(5),
+    "VWAP": lambda: bl.VWAP(6),
+    "RollingVariance": lambda: bl.RollingVariance(7),
+    "RollingStd": lambda: bl.RollingStd([2, 20]),
+    "EWVariance": lambda: bl.EWVariance(6),
+    "RollingMin": lambda: bl.RollingMin([1, 6]),
+    "RollingMax": lambda: bl.RollingMax(11),
+    "Slope": lambda: bl.Slope([2, 9]),
+    "Correlation": lambda: bl.Correlation([5, 8]),
+    "Beta": lambda: bl.Beta(6),
+    "ZScore": lambda: bl.ZScore([3, 20]),
+    "EWZScore": lambda: bl.EWZScore(7),
+    "EWZScore learned": lambda: changed(bl.EWZScore(4, learn=True)),
+    "VolatilityScale": lambda: bl.VolatilityScale(8),
+    "MinMax": lambda: bl.MinMax(7),
+    "Rank": lambda: bl.Rank(6),
+    "Standardiser": lambda: changed(bl.Standardiser()),
+    "Log": bl.Log,
+    "SignedLog": bl.SignedLog,
+    "Squash": bl.Squash,
+    "Abs": bl.Abs,
+    "Clip": lambda: bl.Clip(95.1, 104.1),
+    "Lag": lambda: bl.Lag([1, 4]),
+    "Difference": lambda: bl.Difference([1, 4]),
+    "Return": lambda: bl.Return(3),
+    "LogReturn": lambda: bl.LogReturn(2),
+    "FractionalDifference": lambda: bl.FractionalDifference(0.4, 12),
+    "Wavelet": lambda: bl.Wavelet([2, 4, 8]),
+    "BankDifference": bl.BankDifference,
+    "RSI": lambda: bl.RSI(6),
+    "ATR": lambda: bl.ATR(5),
+    "ADX": lambda: bl.ADX(4),
+    "MACD": lambda: bl.MACD(3, 7, 9),
+    "BollingerBands": lambda: bl.BollingerBands([5, 8], 1.5),
+    "Stochastic": lambda: bl.Stochastic(6, 2, 4),
+    "OBV": bl.OBV,
+    "CandleShape": bl.CandleShape,
+    "Parkinson": lambda: bl.Parkinson(5),
+    "GarmanKlass": lambda: bl.GarmanKlass(5),
+    "TimeOfDay": bl.TimeOfDay,
+    "TimeOfWeek": bl.TimeOfWeek,
+    "HigherTimeframe": lambda: bl.HigherTimeframe("1w", "1d"),
+    "ForwardFill": lambda: bl.ForwardFill(3, default=-1),
+    "Features": lambda: changed(bl.Features(EXPRESSIONS, ["time", "high", "low", "close"])),
+}
+each_case = pytest.mark.parametrize("make", CASES.values(), ids=CASES)
+
+
+def test_every_public_layer_has_a_case_and_a_name_in_expressions():
+    public = {getattr(bl, name) for name in bl.__all__} - {bl.CausalLayer, bl.Rolling}
+    layers = {kind for kind in public if isinstance(kind, type) and issubclass(kind, bl.CausalLayer)}
+    assert {type(make()) for make in CASES.values()} == layers
+    assert set(filter(is_stock, FUNCTIONS.values())) == layers - {bl.Features}
+    assert all(keras.saving.get_registered_name(kind) == f"btprep>{kind.__name__}" for kind in layers)
+
+
+@each_case
+def test_conforms(make):
+    testing.check_layer(make(), reload=False)
+
+
+def test_every_layer_is_unchanged_in_a_new_process():
+    layers = [make() for make in CASES.values()]
+    testing._check_reload([(layer, testing._input_for(layer)) for layer in layers])
+
+
+@each_case
+def test_a_blank_in_the_input_shows_in_the_output(make):
+    layer = make()
+    x = testing._input_for(layer)
+    x[:, 70:90] = np.nan
+    assert np.isnan(layer(x)).any() != isinstance(layer, bl.ForwardFill)
+
+
+@each_case
+def test_float32_on_request(make):
+    layer = make()
+    layer = type(layer).from_config(layer.get_config() | {"dtype": "float32"})
+    assert layer(testing._input_for(layer)).dtype == tf.float32
+
+
+@pytest.mark.slow
+@each_case
+def test_gradients_under_xla_equal_finite_differences(make):
+    layer = make()
+    x = tf.constant(testing._input_for(layer))
+    rng = np.random.default_rng(0)
+    direction = rng.normal(size=x.shape) * [name != "time" for name in input_columns(layer)]
+    mix = rng.normal(size=layer(x).shape)
+
+    @tf.function(jit_compile=True)
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            total = tf.reduce_sum(layer(x) * mix)
+        return tape.gradient(total, x)
+
+    step = 1e-7
+    expected = np.sum((layer(x + step * direction) - layer(x - step * direction)) * mix) / (2 * step)
+    assert np.sum(gradient(x) * direction) == pytest.approx(expected, rel=1e-4, abs=1e-6)
