@@ -9,6 +9,7 @@ from btprep.layers.candles import CandleShape, GarmanKlass, Parkinson
 from btprep.layers.clock import HigherTimeframe, TimeOfDay, TimeOfWeek
 from btprep.layers.differences import BankDifference, Difference, FractionalDifference, Lag, LogReturn, Return, Wavelet
 from btprep.layers.features import Features, compute_features
+from btprep.layers.forecasting import AlongSeries, ForecastData
 from btprep.layers.indicators import ADX, ATR, MACD, OBV, RSI, BollingerBands, Stochastic
 from btprep.layers.pointwise import Abs, Clip, Log, SignedLog, Squash
 from btprep.layers.registry import register
@@ -35,6 +36,7 @@ __all__ = [
     "VWAP",
     "WMA",
     "Abs",
+    "AlongSeries",
     "BankDifference",
     "Beta",
     "BollingerBands",
@@ -46,6 +48,7 @@ __all__ = [
     "EWVariance",
     "EWZScore",
     "Features",
+    "ForecastData",
     "ForwardFill",
     "FractionalDifference",
     "GarmanKlass",
