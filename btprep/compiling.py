@@ -24,8 +24,8 @@ class Compiled:
         self._ready: dict[tuple, Callable[..., Nest]] = {}
 
     def __call__(self, *args: Nest) -> Nest:
-        arrays = [tf.convert_to_tensor(x) for x in tf.nest.flatten(args)]
-        shapes = tuple((x.shape, x.dtype) for x in arrays)
+        arrays = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in tf.nest.flatten(args)]
+        shapes = tuple(tuple(x.shape) for x in arrays)
         if shapes in self._ready:
             return self._ready[shapes](*arrays)
 
@@ -38,6 +38,10 @@ class Compiled:
             return result
 
         return _on_daemon_thread(compile_and_run)
+
+
+def to_tensors(nest: Nest) -> Nest:
+    return tf.nest.map_structure(tf.constant, nest)
 
 
 def to_numpy(nest: Nest) -> Nest:

@@ -7,9 +7,10 @@ import numpy as np
 import tensorflow as tf
 from pydantic import Field
 
+from btprep.algorithms.adam import Adam, Descent, Terms
 from btprep.algorithms.returns import RewardScale, advantages
 from btprep.algorithms.schedules import NonNegative, Schedule, value_at
-from btprep.compiling import Compiled
+from btprep.compiling import Compiled, to_tensors
 from btprep.policies import RecurrentPolicy
 from btprep.policies.heads import Decision
 from btprep.policies.sources import IndexedSource, Observations
@@ -56,7 +57,14 @@ class Targets(NamedTuple):
     weight: tf.Tensor  # 0 for an episode's final observation, otherwise 1
 
 
-def ppo_loss(decision: Decision, targets: Targets, settings: PPO, entropy_weight: tf.Tensor) -> dict[str, tf.Tensor]:
+class Rates(NamedTuple):
+    """The scheduled settings' values for one round."""
+
+    learning_rate: float
+    entropy_weight: float
+
+
+def ppo_loss(decision: Decision, targets: Targets, settings: PPO, entropy_weight: float) -> Terms:
     """loss = -min(ratio * A, clip(ratio) * A) + value_weight * (V - target)^2 - entropy_weight * entropy."""
     log_ratio = decision.log_prob(targets.action) - targets.log_prob
     ratio = tf.exp(log_ratio)
@@ -76,20 +84,14 @@ def ppo_loss(decision: Decision, targets: Targets, settings: PPO, entropy_weight
 class PPOLearner:
     def __init__(self, settings: PPO, policy: RecurrentPolicy) -> None:
         self._settings, self._policy = settings, policy
-        self._weights = policy.trainable_weights
         self._reward_scale = RewardScale()
-        self._optimizer = keras.optimizers.Adam(epsilon=1e-5, global_clipnorm=settings.max_gradient_norm)
-        self._optimizer.build(self._weights)
-        self._gradients = Compiled(self._differentiate, xla=policy.xla)
-        # Apart from the gradients, because `Compiled` may abandon a call and this one changes the weights.
-        specs = [tf.TensorSpec(weight.shape, weight.dtype) for weight in self._weights]
-        apply = tf.function(lambda *gradients: self._optimizer.apply(gradients, self._weights), jit_compile=True)
-        self._apply = apply.get_concrete_function(*specs)
+        self._adam = Adam(policy.trainable_weights, settings.max_gradient_norm)
+        self._compiled_update = Compiled(self._update, xla=policy.xla)
 
     @property
     def variables(self) -> list[keras.Variable]:
         """All of its state, beside the policy's weights."""
-        return [self._reward_scale.sums, *self._optimizer.variables]
+        return [self._reward_scale.sums, *self._adam.variables]
 
     def learn(
         self, replay: SequenceReplay, source: IndexedSource, step: int, rng: np.random.Generator
@@ -97,19 +99,17 @@ class PPOLearner:
         """One round of updates on the newest sequences. Returns the mean of each term of the loss."""
         settings = self._settings
         records = replay.newest(settings.unroll).data
-        batch = source.observations(records), self._targets(records)
-        self._optimizer.learning_rate = learning_rate = value_at(settings.learning_rate, step)
-        entropy_weight = value_at(settings.entropy, step)
+        rates = Rates(value_at(settings.learning_rate, step), value_at(settings.entropy, step))
+        batch = to_tensors((source.observations(records), self._targets(records), rates))
 
-        reports = []
+        descent, reports = self._adam.begin(), []
         for _ in range(settings.epochs):
             for picked in np.array_split(rng.permutation(replay.envs), settings.minibatches):
-                minibatch = tf.nest.map_structure(lambda x, picked=picked: x[picked], batch)
-                gradients, terms = self._gradients(*minibatch, np.float32(entropy_weight))
-                self._apply(*gradients)
+                descent, terms = self._compiled_update(descent, picked, *batch)
                 reports.append(terms)
+        self._adam.commit(descent)
         means = {name: float(np.mean([terms[name].numpy() for terms in reports])) for name in reports[0]}
-        return means | {"learning_rate": learning_rate, "entropy_weight": entropy_weight}
+        return means | rates._asdict()
 
     def _targets(self, records: dict[str, np.ndarray]) -> Targets:
         settings, counted = self._settings, ~records["final"]
@@ -118,13 +118,13 @@ class PPOLearner:
         floats = advantage, advantage + records["value"], counted
         return Targets(records["action"], records["log_prob"], *(x.astype(np.float32) for x in floats))
 
-    def _differentiate(
-        self, seen: Observations, targets: Targets, entropy_weight: tf.Tensor
-    ) -> tuple[list[tf.Tensor], dict[str, tf.Tensor]]:
-        with tf.GradientTape() as tape:
+    def _update(
+        self, descent: Descent, picked: tf.Tensor, seen: Observations, targets: Targets, rates: Rates
+    ) -> tuple[Descent, Terms]:
+        seen, targets = tf.nest.map_structure(lambda x: tf.gather(x, picked), (seen, targets))
+
+        def loss() -> Terms:
             decision, _ = self._policy.unroll(self._policy.encode(seen.stretches), seen.situations, seen.memory)
-            terms = ppo_loss(decision, targets, self._settings, entropy_weight)
-        gradients = tape.gradient(
-            terms["loss"], [weight.value for weight in self._weights], unconnected_gradients="zero"
-        )
-        return [tf.convert_to_tensor(gradient) for gradient in gradients], terms
+            return ppo_loss(decision, targets, self._settings, rates.entropy_weight)
+
+        return self._adam.update(descent, loss, rates.learning_rate)
