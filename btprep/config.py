@@ -57,6 +57,10 @@ def read_config(path: Path) -> Config:
         tables = tomllib.loads(UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"]).unicode_markup or "")
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"The config {path} is not valid TOML: {error}. `btprep init` shows the form.") from error
+    for key in [key for key in tables if key not in Config.model_fields]:
+        for table, kind in _tables().items():
+            if key in kind.model_fields:
+                raise ConfigError(f"In the config {path}, {key} belongs under [{table}].")
     return Config(**tables)
 
 
@@ -107,12 +111,22 @@ def _design_of(policy: "RecurrentPolicy") -> tuple:
 
 def template() -> str:
     """A config with every setting at its default, under its description."""
+    lines = ["# Use it with `btprep train DATA --config FILE`. Any key may be left out.", "", *_lines_of(Config)]
+    for name, kind in _tables().items():
+        lines += ["", f"[{name}]"]
+        if name == "policy.encoder":
+            lines += ["# This, or a name that an installed package offers.", f'name = "{DEFAULT_ENCODER}"']
+        lines += _lines_of(kind)
+    return "\n".join(lines) + "\n"
+
+
+def _tables() -> Mapping[str, type[Settings]]:
     from btprep.algorithms import PPO
     from btprep.encoders.causal_conv import CausalConvSettings
     from btprep.policies.settings import PolicySettings
     from btprep.workers import Workers
 
-    tables: Mapping[str, type[Settings]] = {
+    return {
         "data": ReadOptions,
         "policy": PolicySettings,
         "policy.encoder": CausalConvSettings,
@@ -120,13 +134,6 @@ def template() -> str:
         "algorithm": PPO,
         "workers": Workers,
     }
-    lines = ["# Use it with `btprep train DATA --config FILE`. Any key may be left out.", "", *_lines_of(Config)]
-    for name, kind in tables.items():
-        lines += ["", f"[{name}]"]
-        if kind is CausalConvSettings:
-            lines += ["# This, or a name that an installed package offers.", f'name = "{DEFAULT_ENCODER}"']
-        lines += _lines_of(kind)
-    return "\n".join(lines) + "\n"
 
 
 def _lines_of(kind: type[Settings]) -> Iterator[str]:

@@ -1,0 +1,144 @@
+import json
+import signal
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import btprep as bp
+from btprep.cli import main
+from tests.helpers import BARS, ROUND, SMALL_CONFIG, weights_of
+
+TRAIN = ["train", "bars.csv", "--config", "small.toml"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("work")
+    BARS.to_csv(folder / "bars.csv")
+    BARS[:30].to_csv(folder / "few.csv")
+    BARS.assign(low=BARS.low.mask(np.arange(len(BARS)) == 7, 0)).to_csv(folder / "zero.csv")
+    (folder / "small.toml").write_text(SMALL_CONFIG)
+    (folder / "typo.toml").write_text("[market]\nfees = 0")
+    (folder / "feature.toml").write_text("[policy]\nfeatures = ['smaa(close, 3)']")
+    (folder / "huge.toml").write_text("[workers]\nenvs = 10_000_000_000")
+    (folder / "wild.toml").write_text(SMALL_CONFIG.replace("start = 0.01", "start = 1e36"))
+    return folder
+
+
+@pytest.fixture
+def btprep(folder, monkeypatch, capsys):
+    """The command, in this process: its exit status, standard output and standard error."""
+
+    def run(*arguments):
+        monkeypatch.chdir(folder)
+        monkeypatch.setattr(sys, "argv", ["btprep", *map(str, arguments)])
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def trained(folder):
+    """One real process, with its report and what it said."""
+    command = [sys.executable, "-m", "btprep", *TRAIN, "--steps", "640", "--out", "run", "--json"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
+    return json.loads(done.stdout), done.stderr
+
+
+def test_training_reports_the_held_out_fifth_and_says_nothing_of_tensorflow(trained, folder):
+    report, said = trained
+    assert (report["run"], report["steps"], report["test"]["bars"]) == ("run", 640, 240)
+    assert all(line.startswith(("Training on 960 bars", "Saved")) or "steps/s" in line for line in said.splitlines())
+    assert list((folder / "run" / "logs").glob("events.*"))
+
+
+@pytest.mark.parametrize("engine", ["simulator", "backtrader"])
+def test_a_backtest_from_the_split_repeats_the_held_out_result(trained, btprep, folder, engine):
+    held_out = trained[0]["test"]
+    options = ["--start", held_out["start"], "--engine", engine, "--csv", "out.csv", "--json"]
+    status, printed, _ = btprep("backtest", "run", "bars.csv", *options)
+    assert (status, json.loads(printed)) == (0, pytest.approx(held_out, rel=1e-9))
+    table = pd.read_csv(folder / "out.csv")
+    assert (list(table), table.time[0], len(table)) == (["time", "target", "equity"], "2020-01-01T16:00:00", 240)
+    assert table.equity.iloc[-1] / table.equity[0] - 1 == pytest.approx(held_out["total_return"])
+
+
+def test_ctrl_c_saves_a_run_that_resumes_to_the_weights_of_an_unbroken_one(btprep, folder):
+    total = 1500 * ROUND
+    command = [sys.executable, "-m", "btprep", *TRAIN, "--steps", str(total), "--out", "stopped"]
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as child:
+        next(line for line in child.stderr if "steps/s" in line)
+        child.send_signal(signal.SIGINT)
+        assert "--resume" in child.stderr.read()
+    assert child.returncode == 130
+    stopped_at = bp.load(folder / "stopped").steps
+    assert 0 < stopped_at < total
+
+    status, printed, _ = btprep("train", "--resume", "--out", "stopped", "--steps", stopped_at + 5 * ROUND)
+    assert (status, "buy and hold" in printed) == (0, True)
+    btprep(*TRAIN, "--steps", stopped_at + 5 * ROUND, "--out", "unbroken", "--test", "0.2")
+    np.testing.assert_array_equal(*(weights_of(bp.load(folder / name)) for name in ("stopped", "unbroken")))
+
+
+def test_resuming_a_finished_run_with_the_same_command_trains_no_more(trained, btprep):
+    _, printed, _ = btprep(*TRAIN, "--steps", 640, "--out", "run", "--json", "--resume")
+    assert json.loads(printed) == trained[0]
+
+
+def test_from_starts_a_new_run_with_anothers_weights(trained, btprep, folder):
+    _, printed, _ = btprep("train", "bars.csv", "--from", "run", "--steps", 0, "--test", 0, "--out", "heir", "--json")
+    assert json.loads(printed) == {"run": "heir", "steps": 0, "steps_per_second": None, "test": None}
+    np.testing.assert_array_equal(*(weights_of(bp.load(folder / name)) for name in ("run", "heir")))
+
+
+def test_a_loss_that_stops_being_finite_leaves_a_usable_run(btprep, folder):
+    status, _, said = btprep("train", "bars.csv", "--config", "wild.toml", "--out", "wild")
+    assert (status, "stopped being finite" in said) == (2, True)
+    assert np.isfinite(weights_of(bp.load(folder / "wild"))).all()
+
+
+def test_init_writes_what_it_would_print(btprep, folder):
+    assert btprep("init", "fresh.toml")[0] == 0
+    assert "[market]" in btprep("init")[1] == (folder / "fresh.toml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train absent.csv", "absent.csv"),
+        ("train few.csv", "bars"),
+        ("train zero.csv", "line 9"),
+        ("train bars.csv --config absent.toml", "absent.toml"),
+        ("train bars.csv --config typo.toml", "Did you mean 'fee'"),
+        ("train bars.csv --config feature.toml", "Did you mean 'sma'"),
+        ("train bars.csv --config huge.toml", "GB of memory"),
+        ("train bars.csv --steps -5", "steps = -5"),
+        ("train bars.csv --out run", "already holds a run"),
+        ("train bars.csv --out bars.csv", "Cannot write"),
+        ("train --resume", "needs --out"),
+        ("train --resume --out absent", "no run in"),
+        ("train --resume --out run --seed 4", "seed = 0"),
+        ("train --resume --out run --test 0.5", "not the bars"),
+        ("train --from absent", "no run in"),
+        ("backtest absent bars.csv", "no run in"),
+        ("backtest run few.csv", "need 32 bars"),
+        ("backtest run bars.csv --start 2030-01-01", "2030"),
+        ("backtest run bars.csv --csv bars.csv", "overwrite"),
+        ("init small.toml", "already exists"),
+    ],
+)
+def test_a_mistake_exits_with_one_message_and_touches_no_file(trained, btprep, folder, arguments, message):
+    def files():
+        return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+    before = files()
+    status, printed, said = btprep(*arguments.split())
+    assert (status, printed, said.count("error: ")) == (2, "", 1)
+    assert message in said.splitlines()[-1]
+    assert files() == before

@@ -1,0 +1,79 @@
+from pathlib import Path
+
+import pytest
+
+import btprep as bp
+from btprep.config import Config, make_agent, read_config, template
+from btprep.data import ReadOptions
+from tests.helpers import SMALL_CONFIG
+
+
+@pytest.fixture
+def agent_from(tmp_path):
+    def make(text, encoding="utf-8", donor=None):
+        (tmp_path / "config.toml").write_bytes(text.encode(encoding))
+        return make_agent(read_config(tmp_path / "config.toml"), donor)
+
+    return make
+
+
+def settings_of(agent):
+    encoder = agent.policy.streams["market"].encoder
+    return (
+        agent.policy.settings,
+        encoder.window,
+        encoder.filters,
+        agent.market,
+        agent.algorithm,
+        agent.workers,
+        agent.seed,
+    )
+
+
+def test_the_template_and_an_empty_file_both_give_the_defaults(agent_from, tmp_path):
+    assert settings_of(agent_from("")) == settings_of(agent_from(template())) == settings_of(bp.Agent())
+    written = read_config(tmp_path / "config.toml")
+    assert ReadOptions(**written.data) == ReadOptions()
+    assert (written.steps, written.test) == (Config().steps, Config().test)
+
+
+def test_the_benchmarks_config_loads():
+    agent = make_agent(read_config(Path(__file__).parents[1] / "benchmarks" / "benchmark.toml"))
+    assert (agent.policy.streams["market"].window, agent.market.fee, agent.workers.envs) == (128, 1e-5, 64)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_saved_on_windows_reads_like_a_clean_one(agent_from, encoding):
+    text = f"# fees in \N{POUND SIGN}\n{SMALL_CONFIG}".replace("\n", "\r\n")
+    assert settings_of(agent_from(text, encoding)) == settings_of(agent_from(SMALL_CONFIG))
+
+
+def test_a_donor_gives_its_policy_and_the_settings_that_the_config_leaves_out(agent_from):
+    donor = agent_from(SMALL_CONFIG)
+    agent = agent_from("[market]\nfee = 0.5", donor=donor)
+    assert agent.policy is donor.policy is agent_from(SMALL_CONFIG, donor=donor).policy
+    assert (agent.market.fee, agent.market.episode_bars, agent.algorithm) == (0.5, 20, donor.algorithm)
+    with pytest.raises(bp.ConfigError, match="differs"):
+        agent_from(SMALL_CONFIG.replace("window = 5", "window = 6"), donor=donor)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[markt]", "Did you mean 'market'"),
+        ("[algorithm]\nepoch = 2", "Did you mean 'epochs'"),
+        ("[algorithm]\nname = 'sac'", "'ppo'"),
+        ("[policy]\ncel = 'gru'", "Did you mean 'cell'"),
+        ("[policy]\nencoder = { windw = 8 }", "Did you mean 'window'"),
+        ("[policy]\nencoder = 'causalconv'", "Did you mean 'causal_conv'"),
+        ("[policy]\nencoder = 5", "must be a table"),
+        ("[workers]\nenvs = 'many'", "envs = 'many'"),
+        ("market = 3", "market = 3"),
+        ("fee = 0.001", r"belongs under \[market\]"),
+        ("[market]\nfee = 0,1", "line 2"),
+        pytest.param("#" * 1_000_001, "bytes long", id="too long"),
+    ],
+)
+def test_a_mistake_is_named(agent_from, text, message):
+    with pytest.raises(bp.ConfigError, match=message):
+        agent_from(text)
