@@ -13,7 +13,7 @@ import pandas as pd
 from btprep.algorithms import PPO
 from btprep.data import as_bars, bar_size
 from btprep.data.fingerprint import fingerprint
-from btprep.errors import BtprepWarning, ConfigError, RunError
+from btprep.errors import BtprepWarning, ConfigError, DataError, RunError
 from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester
 from btprep.layers.scales import warn_of_bad_scales
@@ -104,12 +104,14 @@ class Agent:
         `engine` is "simulator", or "backtrader" to have a real Cerebro fill the orders and keep the account.
         """
         bars = as_bars(bars)
+        if not len(bars):
+            raise DataError("There are no bars to trade. Hold some out with split(bars, test=0.2).")
         self._meet(bars)
         self._backtester = self._backtester or Backtester(self._policy, self._market)
         return self._backtester(bars, None if history is None or not len(history) else as_bars(history), engine)
 
     def save(self, path: str | PathLike) -> None:
-        """Write all that is needed to trade and to train on, to the folder `path`. It replaces an earlier save whole."""
+        """Write all that it needs to trade and to train on, to the folder `path`, in place of any earlier save."""
         if not self._policy.built:
             raise RunError("The agent has seen no bars, so it has no weights to save. Call fit first.")
         manifest = {

@@ -57,8 +57,8 @@ class Job(Settings):
                     f"The run was started with {key} = {saved[key]!r}, so it cannot resume with {value!r}. "
                     "Leave that out, or start a new run from its weights with --from."
                 )
-        config = Config(**saved | given | {"data": self.config.data | asked.data})
-        return self.model_copy(update={"files": files or self.files, "config": config})
+        given["data"] = self.config.data | asked.data
+        return self.model_copy(update={"files": files or self.files, "config": Config(**saved | given)})
 
     def load_bars(self) -> tuple[Self, pd.DataFrame, pd.DataFrame]:
         """The job with its fingerprint, the training bars and the test bars."""

@@ -75,7 +75,7 @@ class SavedRun:
             return keras.saving.load_model(self._file, custom_objects=known, compile=False, safe_mode=True)
         except (TypeError, ValueError) as error:
             raise RunError(
-                f"The policy in {self._folder} cannot be rebuilt. {_first_cause(error)} btprep runs no code from a run: "
+                f"The policy in {self._folder} cannot be rebuilt. {_first_cause(error)} No code is taken from a run: "
                 "if it has a class of your own, pass that as btprep.load(path, custom_objects={'Name': Name})."
             ) from error
 

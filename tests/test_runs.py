@@ -69,7 +69,8 @@ def test_the_file_is_a_keras_model_and_the_saved_thread_count_applies_in_a_new_p
     code = """
 import sys, btprep, keras, tensorflow as tf
 btprep.load(sys.argv[1])
-print(tf.config.threading.get_intra_op_parallelism_threads(), keras.saving.load_model(sys.argv[1] + "/agent.keras").name)
+print(tf.config.threading.get_intra_op_parallelism_threads())
+print(keras.saving.load_model(sys.argv[1] + "/agent.keras").name)
 """
     assert run_python(code, run).split() == ["3", "policy"]
 

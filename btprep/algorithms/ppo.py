@@ -35,7 +35,7 @@ class PPO(Settings):
     """The passes over each round's sequences."""
     minibatches: Count = 4
     """The updates in each pass."""
-    discount: Fraction = 0.9
+    discount: Fraction = 0.95
     """The worth of a reward one step later."""
     gae_lambda: Fraction = 0.8
     """How far advantages trust later rewards over the value function."""

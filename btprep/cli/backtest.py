@@ -8,7 +8,7 @@ import typer
 
 from btprep.cli.reading import with_read_options
 from btprep.cli.terminal import AsJson, describe, load_tensorflow
-from btprep.errors import ConfigError
+from btprep.errors import ConfigError, DataError
 from btprep.files import replacing
 
 
@@ -33,6 +33,8 @@ def backtest(
         raise ConfigError(f"--csv would overwrite the price file {csv}. Name another file.")
     bars = read_series(data, reading)
     history, bars = split_at(bars, start) if start else (None, bars)
+    if history is not None and not len(bars):
+        raise DataError(f"--start {start} is after the last bar, at {history.index[-1].isoformat()}. Start earlier.")
     load_tensorflow()
     from btprep.agent import load
 

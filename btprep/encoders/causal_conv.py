@@ -36,7 +36,7 @@ class CausalConv(keras.layers.Layer):
         self._trees = (0,) if self._span == self.window > 1 else (0, self.window - self._span)
         self.levels = self._depth + len(self._trees) - 1
 
-    def build(self, input_shape: tuple[int | None, ...]) -> None:
+    def build(self, input_shape: tuple[Any, ...]) -> None:
         self.kernels, self.biases = [], []
         for level in range(self.levels):
             # Residual levels start small, so that a deep tree starts close to its first level.

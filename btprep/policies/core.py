@@ -30,7 +30,7 @@ class RecurrentCore(keras.layers.Layer):
 
     def step(self, x: tf.Tensor, memory: tf.Tensor, start: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The output and the next memory, for `x` [B, D]. Where `start` [B] is true, the memory is not used."""
-        states = []
+        states: State = ()
         for cell, state in zip(self.cells, self._split(memory), strict=True):
             state, x = _step(cell, state, (x, _keep(start)))
             states += state
@@ -38,9 +38,9 @@ class RecurrentCore(keras.layers.Layer):
 
     def unroll(self, xs: tf.Tensor, memory: tf.Tensor, starts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """`step` for each row of `xs` [T, B, D] and `starts` [T, B], one whole cell at a time."""
-        states, keep = [], _keep(starts)
+        states: State = ()
         for cell, state in zip(self.cells, self._split(memory), strict=True):
-            state, xs = self._unroll_cell(cell, xs, state, keep)
+            state, xs = self._unroll_cell(cell, xs, state, _keep(starts))
             states += state
         return xs, tf.concat(states, axis=-1)
 

@@ -7,6 +7,10 @@ import tensorflow as tf
 
 from btprep.graphs import dense
 
+# Added to the logit of the last action. An agent that explores by changing its mind at every bar meets little but fees,
+# and learns to stay flat before it has held a position for long enough to see one pay.
+INERTIA = 3.0
+
 
 class Decision(NamedTuple):
     """A distribution over each asset's actions, and the value of the state."""
@@ -37,6 +41,7 @@ class CategoricalHead(keras.layers.Layer):
         self.kernel = self.add_weight((input_shape[-1], self.actions + 1), near_uniform, name="kernel")
         self.bias = self.add_weight((self.actions + 1,), "zeros", name="bias")
 
-    def call(self, x: tf.Tensor) -> Decision:
+    def call(self, x: tf.Tensor, last_action: tf.Tensor) -> Decision:
         outputs = dense(x, self.kernel) + self.bias
-        return Decision(tf.nn.log_softmax(outputs[..., :-1]), tf.reduce_mean(outputs[..., -1], axis=-1))
+        logits = outputs[..., :-1] + INERTIA * tf.one_hot(last_action, self.actions)
+        return Decision(tf.nn.log_softmax(logits), tf.reduce_mean(outputs[..., -1], axis=-1))

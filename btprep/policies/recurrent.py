@@ -130,7 +130,7 @@ class RecurrentPolicy(keras.Model):
         assets = memory.shape[1]
         x, start = _fold(self._core_input(encoding, situation)), tf.repeat(situation.start, assets, axis=0)
         output, memory = self.core.step(x, _fold(memory), start)
-        return self.head(_unfold(output, assets)), _unfold(memory, assets)
+        return self.head(_unfold(output, assets), situation.last_action), _unfold(memory, assets)
 
     def unroll(self, encodings: tf.Tensor, situations: Situation, memory: tf.Tensor) -> tuple[Decision, tf.Tensor]:
         """`step` for each of T steps whose situations are known, as they are when learning."""
@@ -138,7 +138,8 @@ class RecurrentPolicy(keras.Model):
         with tf.name_scope("core"):
             xs, starts = swap_time((self._core_input(encodings, situations), situations.start))
             outputs, memory = self.core.unroll(_fold(xs, axis=1), _fold(memory), tf.repeat(starts, assets, axis=1))
-        return swap_time(self.head(_unfold(outputs, assets, axis=1))), _unfold(memory, assets)
+        decisions = self.head(_unfold(outputs, assets, axis=1), swap_time(situations.last_action))
+        return swap_time(decisions), _unfold(memory, assets)
 
     def _core_input(self, encoding: tf.Tensor, situation: Situation) -> tf.Tensor:
         return tf.concat([encoding, situation.account, tf.one_hot(situation.last_action, self.head.actions)], axis=-1)

@@ -22,11 +22,11 @@ class Stream(keras.layers.Layer):
         self.features = Features(self.expressions, columns, name="features")
         self.features(keras.Input((None, len(columns)), dtype="float64"))
         windows = keras.Input((self.window, len(self.features.channel_names)))
-        shape = getattr(self.encoder(windows), "shape", ())
+        shape = list(getattr(self.encoder(windows), "shape", ()))
         if len(shape) != 2 or shape[1] is None:
             raise ConfigError(
                 f"The encoder {self.encoder.name!r} must turn [B, {self.window}, {windows.shape[2]}] into [B, D], "
-                f"but it gives {list(shape)}. End it with pooling or Flatten."
+                f"but it gives {shape}. End it with pooling or Flatten."
             )
         self.width = shape[1]
         self.built = True

@@ -1,5 +1,5 @@
 """A store of steps that gives them back as sequences. Nothing here loads TensorFlow."""
 
-from btprep.replay.store import Sequences, SequenceReplay
+from btprep.replay.store import SequenceReplay, Sequences
 
 __all__ = ["SequenceReplay", "Sequences"]

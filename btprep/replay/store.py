@@ -65,9 +65,11 @@ class SequenceReplay:
             filled = min(self._written.max(), self.capacity)
             if length > filled:
                 raise self._no_sequence(length)
-            envs, ages = self._only_whole(*rng.integers([[self.envs], [filled]], size=(2, 2 * batch_size)), length)
+            guesses = 2 * batch_size
+            envs, ages = self._only_whole(rng.choice(self.envs, guesses), rng.choice(filled, guesses), length)
             if len(envs) < batch_size:  # whole sequences are rare, so list them in place of guessing
-                envs, ages = self._only_whole(*np.indices((self.envs, filled)).reshape(2, -1), length)
+                envs, ages = np.indices((self.envs, filled)).reshape(2, -1)
+                envs, ages = self._only_whole(envs, ages, length)
                 if not len(envs):
                     raise self._no_sequence(length)
                 picked = rng.integers(len(envs), size=batch_size)

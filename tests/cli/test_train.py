@@ -63,7 +63,7 @@ def test_a_backtest_from_the_split_repeats_the_held_out_result(trained, btprep, 
     held_out = trained[0]["test"]
     options = ["--start", held_out["start"], "--engine", engine, "--csv", "out.csv", "--json"]
     status, printed, _ = btprep("backtest", "run", "bars.csv", *options)
-    assert (status, json.loads(printed)) == (0, pytest.approx(held_out, rel=1e-9))
+    assert (status, json.loads(printed)) == (0, held_out | {"total_return": pytest.approx(held_out["total_return"])})
     table = pd.read_csv(folder / "out.csv")
     assert (list(table), table.time[0], len(table)) == (["time", "target", "equity"], "2020-01-01T16:00:00", 240)
     assert table.equity.iloc[-1] / table.equity[0] - 1 == pytest.approx(held_out["total_return"])

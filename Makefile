@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PEERS := benchmarks/.peers
+
+.PHONY: demo test test-slow lint format benchmark
+
+demo: .venv/installed  ## train on a built-in synthetic market
+	$(BIN)/btprep train
+
+test: .venv/installed-dev lint  ## linters, tests and notebooks
+	$(BIN)/pytest --nbmake -n 2 --dist loadfile
+
+test-slow: .venv/installed-dev  ## full-size checks of learning, memory and installing
+	$(BIN)/pytest -m slow
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+benchmark: .venv/installed $(PEERS)/installed
+	$(BIN)/python benchmarks/training.py $(PEERS)/bin/python
+	$(BIN)/python benchmarks/memory.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("btprep needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: setup.cfg | $(BIN)/python
+	$(BIN)/pip install --quiet -e .
+	touch $@
+
+.venv/installed-dev: setup.cfg | $(BIN)/python
+	$(BIN)/pip install --quiet -e '.[dev]'
+	touch $@ .venv/installed
+
+$(PEERS)/installed:
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet torch==2.13.0
+	$(PEERS)/bin/pip install --quiet sb3-contrib gym-trading-env
+	touch $@
