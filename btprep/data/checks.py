@@ -136,7 +136,9 @@ class _Checker:
     def _check_within_range(self, name: str) -> None:
         """Real data has a few such bars, as when the close is a settlement price. Many mean wrong names."""
         price, high, low = self._column(name), self._column("high"), self._column("low")
-        outside = (price > high * (1 + _ROUNDING)) | (price < low * (1 - _ROUNDING))
+        outside = (price > high) | (price < low)
+        if outside.any():
+            outside = (price > high * (1 + _ROUNDING)) | (price < low * (1 - _ROUNDING))
         if not (count := int(outside.sum())):
             return
         line = self.rows.line(outside)
@@ -201,7 +203,9 @@ class _Checker:
         default = read_zone(zone_in_name(heading)) or find_zone(self.options.timezone)
         masks = {name: mask for name in times.zones.categories if (mask := times.zones == name).any()}
         if list(masks) == [""] and default is None:
-            return pd.DatetimeIndex(times.wall, name="time")
+            return pd.DatetimeIndex(times.wall, name="time", copy=False)
+        if list(masks) == ["UTC"]:
+            return pd.DatetimeIndex(times.wall.view(np.int64), dtype="datetime64[us, UTC]", name="time", copy=False)
         utc = np.empty_like(times.wall)
         for name, mask in masks.items():
             if (zone := read_zone(name) or default) is None:

@@ -89,8 +89,8 @@ def is_stamp(cell: str, date_format: str = "auto") -> bool:
         return False
     if re.fullmatch(r"-?\d+(?:[.,]\d+)?(?:[eE]\+?\d+)?", cell):
         size = abs(float(cell.replace(",", ".")))
-        if date_format in COUNTED_TIMES or size >= 10**7 or SERIAL_DAYS[0] <= size <= SERIAL_DAYS[1]:
-            return True
+        counted = date_format in COUNTED_TIMES or size >= 10**7 or SERIAL_DAYS[0] <= size <= SERIAL_DAYS[1]
+        return counted or ("%" in date_format and _fits(cell, date_format))
     return is_written_date(cell) or ("%" in date_format and _fits(cell, date_format))
 
 

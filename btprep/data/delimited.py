@@ -1,36 +1,36 @@
-"""A table in delimited text, read a block at a time so that the text is never all in memory."""
+"""A table in delimited text, parsed a block at a time so that the text is never all in memory."""
 
 import csv
-import io
 import itertools
-from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager
-from typing import Any, TextIO
+import os
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 
+from btprep.data.blocks import Block, cut_into_blocks
 from btprep.data.layout import date_position, find_layout, split_line
 from btprep.data.numbers import BLANKS
-from btprep.data.options import ReadOptions, option
+from btprep.data.options import ReadOptions
 from btprep.data.report import quoted
-from btprep.data.table import Table, sample_rows
+from btprep.data.table import T, Table, sample_rows
 from btprep.errors import DataError
 
-MAX_LINE = 2**17
-BLOCK = 2**22
 _MAX_BLOCK_CELLS = 2**24
+_THREADS = min(4, os.cpu_count() or 1)
 
 
 class TextTable(Table):
-    def __init__(
-        self, open_text: Callable[[], AbstractContextManager[TextIO]], origin: str, options: ReadOptions, **facts: Any
-    ) -> None:
-        self._open_text, self.origin, self._date_format = open_text, origin, options.date_format
-        head = next(self._texts(1), (1, ""))[1]
-        if not head.strip():
-            raise DataError(f"{origin} is empty.")
-        lines = head.split("\n")
+    """`chunks` gives the text from its start, in UTF-8, each time it is called."""
+
+    def __init__(self, chunks: Callable[[], Iterable[bytes]], origin: str, options: ReadOptions, **facts: Any) -> None:
+        self._chunks, self.origin, self._date_format = chunks, origin, options.date_format
+        lines = self._head()
         layout = find_layout(lines, origin, options)
         self._separator, self._first_line = layout.separator, layout.first_line
         self.names, self.symbols = layout.names, layout.symbols
@@ -41,86 +41,74 @@ class TextTable(Table):
             "first_line": layout.first_line,
         }
 
-    def blocks(self, as_text: Collection[int], decimal: str) -> Iterator[pd.DataFrame]:
-        for line, text in self._texts(self._first_line):
-            block = self._parse_quickly(line, text, as_text, decimal)
-            yield self._parse_slowly(line, text) if block is None else block
+    def map(self, convert: Callable[[pd.DataFrame], T], numbers: Collection[int], decimal: str) -> Iterator[T]:
+        def work(block: Block) -> T:
+            for typed in (numbers, ()):
+                if (cells := self._parse_quickly(block, typed, decimal)) is not None:
+                    return convert(cells)
+            return convert(self._parse_slowly(block))
+
+        jobs: deque[Future[T]] = deque()
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for block in self._blocks():
+                jobs.append(pool.submit(work, block.from_line(self._first_line)))
+                if len(jobs) > _THREADS:  # or reading would run ahead, and hold all the text
+                    yield jobs.popleft().result()
+            yield from (job.result() for job in jobs)
 
     def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
         wanted = np.sort(list(lines))
-        for first, text in self._texts(1):
-            count = np.searchsorted(wanted, first + text.count("\n"))
-            texts = text.split("\n") if count else []
+        for block in self._blocks():
+            count = np.searchsorted(wanted, block.first_line + block.length)
+            texts = block.lines() if count else []
             for line in wanted[:count].tolist():
-                yield line, self._padded(split_line(texts[line - first], self._separator))
+                yield line, self._padded(split_line(texts[line - block.first_line], self._separator))
             if not len(wanted := wanted[count:]):
                 return
 
-    def _texts(self, line: int) -> Iterator[tuple[int, str]]:
-        """Blocks of whole lines from this line on, each with the number of its first."""
-        with self._open_text() as stream:
-            for _ in range(line - 1):
-                stream.readline()
-            while text := stream.read(BLOCK) + stream.readline(MAX_LINE + 1):
-                if '"' in text and text.count('"') % 2:  # the cut may be inside a note of several lines
-                    text += _rest_of_quote(stream)
-                self._refuse_unreadable(line, text)
-                text += "" if text.endswith("\n") else "\n"
-                yield line, text.replace("\ufeff", "").replace("\x1a", "")  # left where files were joined
-                line += text.count("\n")
+    def _blocks(self) -> Iterator[Block]:
+        return cut_into_blocks(self._chunks(), self.origin)
 
-    def _refuse_unreadable(self, line: int, text: str) -> None:
-        if (at := text.find("\0")) >= 0:
-            where = self.at(line + text.count("\n", 0, at))
-            raise DataError(
-                f"{where} has zero bytes, so the file is binary or damaged. If it is packed, give it the right "
-                f"extension, such as .gz. If it is text, name its encoding, as with {option('encoding', 'utf-16-le')}."
-            )
-        start = 0
-        while len(text) - start > MAX_LINE:
-            if (end := text.rfind("\n", start, start + MAX_LINE + 1)) < 0:
-                where = self.at(line + text.count("\n", 0, start))
-                raise DataError(f"{where} is longer than the limit of {MAX_LINE:,} characters. Put one bar on a line.")
-            start = end + 1
+    def _head(self) -> list[str]:
+        lines = next((block.lines() for block in self._blocks()), [])
+        if not any(map(str.strip, lines)):
+            raise DataError(f"{self.origin} is empty.")
+        return lines
 
     def _sample(self, lines: list[str]) -> dict[int, list[str]]:
         """The first bars, and more from all over the first block."""
         first, count = self._first_line, sample_rows(len(self.names))
-        numbers = {*range(first, min(first + 20, len(lines))), *np.linspace(first, len(lines), count).astype(int)}
+        numbers = {*range(first, min(first + 20, len(lines) + 1)), *np.linspace(first, len(lines), count).astype(int)}
         rows = {int(line): split_line(lines[line - 1], self._separator) for line in sorted(numbers)}
         bars = {line: row for line, row in rows.items() if date_position(row, self._date_format) is not None}
         for line, row in bars.items():
             self._refuse_surplus(line, row)
         return {line: self._padded(row) for line, row in (bars or rows).items()}
 
-    def _parse_quickly(self, line: int, text: str, as_text: Collection[int], decimal: str) -> pd.DataFrame | None:
-        """The block with its plain numbers converted, or None unless every line is one row that fits."""
-        width, count = len(self.names) + 1, text.count("\n")  # one to spare, for a separator that ends each line
-        if width * count > _MAX_BLOCK_CELLS or decimal == self._separator:
-            return None
-        # pandas takes the width from the first row, so it is given one of the right width.
-        ruler = self._separator.join(map(str, range(width))) + "\n"
+    def _parse_quickly(self, block: Block, numbers: Collection[int], decimal: str) -> pd.DataFrame | None:
+        """The cells, or None unless every line is one row of the right width whose `numbers` are plain."""
+        if self._separator == " " or (b'"' in block.data and b' "' in block.data):
+            return None  # Arrow does not skip the spaces before a cell
+        width, end = len(self.names), self._separator.encode()
+        trailing = block.data[-3:].rstrip(b"\r\n").endswith(end) and block.data.count(end) == width * block.length
+        names = list(map(str, range(width + trailing)))
+        types = {name: pa.float64() if int(name) in numbers else pa.large_string() for name in names}
         try:
-            block = pd.read_csv(
-                io.BytesIO((ruler + ruler + text).encode()),
-                sep=self._separator,
-                decimal=decimal,
-                dtype={str(at): "str" for at in as_text},
-                na_values={str(at): [""] if at in as_text else BLANKS for at in range(width)},
-                keep_default_na=False,
-                skipinitialspace=True,
-                skip_blank_lines=False,
-                low_memory=False,
-            ).iloc[1:]
-        except (pd.errors.ParserError, OverflowError):
+            cells = pyarrow.csv.read_csv(
+                pa.py_buffer(block.data),
+                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block.data) + 1),
+                pyarrow.csv.ParseOptions(delimiter=self._separator, ignore_empty_lines=False),
+                pyarrow.csv.ConvertOptions(column_types=types, null_values=BLANKS, decimal_point=decimal),
+            ).to_pandas(split_blocks=True, use_threads=False)
+        except pa.ArrowInvalid:
             return None
-        if len(block) != count or block.iloc[:, -1].notna().any():
+        if len(cells) != block.length or (trailing and (cells.pop(names[-1]) != "").any()):
             return None
-        return block.iloc[:, :-1].set_axis(range(width - 1), axis=1).set_axis(range(line, line + count))
+        return cells.set_axis(range(width), axis=1).set_axis(range(block.first_line, block.first_line + block.length))
 
-    def _parse_slowly(self, first: int, text: str) -> pd.DataFrame:
-        """The block as text, whatever the shape of its rows."""
-        lines = (line.strip(" ") + "\n" for line in text.split("\n")[:-1])
+    def _parse_slowly(self, block: Block) -> pd.DataFrame:
+        """The cells as text, whatever the shape of their rows."""
+        first, lines = block.first_line, (line.strip(" ") + "\n" for line in block.lines())
         reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True)
         rows, line = {}, first
         try:
@@ -152,12 +140,3 @@ class TextTable(Table):
 
     def _padded(self, row: list[str]) -> list[str]:
         return row[: len(self.names)] + [""] * (len(self.names) - len(row))
-
-
-def _rest_of_quote(stream: TextIO) -> str:
-    rest = ""
-    while len(rest) < MAX_LINE and (line := stream.readline(MAX_LINE + 1)):
-        rest += line
-        if line.count('"') % 2:
-            break
-    return rest

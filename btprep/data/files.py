@@ -1,19 +1,20 @@
 """From paths to tables: finding files, unpacking them, and the limits on their size."""
 
+import codecs
 import glob
-import io
 import os
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TextIO
+from typing import IO
 
 import pandas as pd
 import pyarrow.parquet as pq
 from bs4 import UnicodeDammit
 from pandas.io.common import get_handle
 
+from btprep.data import blocks
 from btprep.data.delimited import TextTable
 from btprep.data.options import ReadOptions, option
 from btprep.data.report import Report, listed
@@ -44,7 +45,7 @@ def open_table(path: Path, options: ReadOptions) -> Table:
         if path.suffix.lower() in _WORKBOOKS:
             return _workbook_table(path, options)
         encoding = _measure_text(path, options)
-    return TextTable(lambda: _open_text(path, encoding), str(path), options, encoding=encoding)
+    return TextTable(lambda: _utf8_chunks(path, encoding), str(path), options, encoding=encoding)
 
 
 def _expand(name: str, report: Report) -> list[Path]:
@@ -131,10 +132,10 @@ def _measure_text(path: Path, options: ReadOptions) -> str:
     return UnicodeDammit(head, user_encodings=["utf-8", "cp1252", "latin-1"]).original_encoding or "utf-8"
 
 
-@contextmanager
-def _open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+def _utf8_chunks(path: Path, encoding: str) -> Iterator[bytes]:
     with _blamed_on(path), _open_bytes(path) as stream:
-        yield io.TextIOWrapper(stream, encoding, errors="replace")
+        chunks = iter(lambda: stream.read(blocks.BLOCK_BYTES), b"")
+        yield from chunks if encoding == "utf-8" else map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
 
 
 def _parquet_table(path: Path) -> Table:
@@ -171,4 +172,4 @@ def _sheet_table(sheet: pd.DataFrame, origin: str, options: ReadOptions) -> Tabl
     pasted = sheet.shape[1] == 1  # whole lines of CSV in the first column
     cells = sheet.map(lambda cell: str(cell).replace("\n", " "))
     text = "\n".join(cells[0]) if pasted else cells.to_csv(sep="\t", header=False, index=False, lineterminator="\n")
-    return TextTable(lambda: nullcontext(io.StringIO(text, newline=None)), origin, options)
+    return TextTable(lambda: [text.encode()], origin, options)

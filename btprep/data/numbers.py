@@ -1,5 +1,6 @@
 """Numbers as people and vendors write them: 1.201,50, $1,201.50, 3.10K."""
 
+import functools
 import re
 import unicodedata
 from collections import Counter
@@ -83,6 +84,7 @@ def to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     return values
 
 
+@functools.lru_cache(maxsize=8192)
 def _decimal_marks(cell: str) -> str:
     """The decimal marks with which the cell is a number: none, one or both."""
     text = re.sub(_DRESS, r"\1", unicodedata.normalize("NFKC", cell[:100]).replace("\u2212", "-")).strip()

@@ -1,10 +1,14 @@
 """From a table's cells to rows of times and numbers, one set for each symbol. Titles and footers end here."""
 
 import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from btprep.data.columns import Columns, find_columns
 from btprep.data.dates import ORDERS
@@ -13,9 +17,12 @@ from btprep.data.names import PRICES, price_role, ranked_role
 from btprep.data.numbers import is_number, to_numbers
 from btprep.data.options import ReadOptions, option
 from btprep.data.report import Report, quoted
+from btprep.data.stamps import as_labels
 from btprep.data.table import Table
-from btprep.data.times import Times, read_times
+from btprep.data.times import Times, condense, read_times
 from btprep.errors import DataError
+
+_Converted: TypeAlias = tuple[pd.Index, dict[str, np.ndarray], dict[str, pa.Array]]  # lines, values, times and symbol
 
 
 @dataclass(frozen=True)
@@ -77,31 +84,44 @@ def _side_by_side(table: Table, options: ReadOptions) -> dict[str, list[int]]:
 
 
 def _convert(table: Table, columns: Columns, symbol: str, options: ReadOptions) -> tuple[Rows, pd.Series | None]:
-    labels = [at for at in (columns.date, columns.clock, columns.symbol) if at is not None]
-    as_text = [at for at in labels if at != columns.date or not columns.counted_dates]
-    label_blocks, value_blocks = [], []
-    for block in table.blocks(as_text, columns.decimal):
-        block = _without_empty_rows(block, columns.date)
+    def convert(cells: pd.DataFrame) -> _Converted:
+        cells = _without_empty_rows(cells, columns.date)
+        dates = cells[columns.date]
         if columns.counted_dates:
-            block = block.copy(deep=False)
-            block[columns.date] = to_numbers(block[columns.date], columns.decimal)
-        values = {name: to_numbers(block[at], columns.decimal) for name, at in columns.numbers.items()}
-        value_blocks.append(pd.DataFrame(values, block.index))
-        label_blocks.append(block[labels].copy())
-    values, cells = pd.concat(value_blocks), pd.concat(label_blocks)
-    del value_blocks, label_blocks
+            dates = pd.Series(to_numbers(dates, columns.decimal), copy=False)
+        labels = condense(dates, cells.get(columns.clock), options.date_format)
+        if columns.symbol is not None:
+            labels["symbol"] = as_labels(cells[columns.symbol])
+        values = {name: to_numbers(cells[at], columns.decimal) for name, at in columns.numbers.items()}
+        return cells.index, values, labels
+
+    numbers = {*columns.numbers.values(), *([columns.date] if columns.counted_dates else [])}
+    values, labels = _stack(table.map(convert, numbers, columns.decimal))
     if values.empty:
         raise DataError(f"{table.origin} has no bars.")
-    times = read_times(cells[columns.date], cells.get(columns.clock), table, options)
-    return Rows(table, columns, symbol, times, values), cells.get(columns.symbol)
+    return Rows(table, columns, symbol, read_times(labels, table, options), values), labels.get("symbol")
+
+
+def _stack(blocks: Iterable[_Converted]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Each column of values grows in place, so that no value is ever held twice."""
+    indexes, labels, buffers = [], [], defaultdict[str, bytearray](bytearray)
+    for index, block_values, block_labels in blocks:
+        indexes.append(index)
+        labels.append(pa.table(block_labels))
+        for name, column in block_values.items():
+            buffers[name] += np.ascontiguousarray(column).data
+    lines = indexes[0].append(indexes[1:])
+    values = pd.DataFrame({name: np.frombuffer(buffer) for name, buffer in buffers.items()}, lines, copy=False)
+    return values, pa.concat_tables(labels).to_pandas().set_axis(lines)
 
 
 def _without_empty_rows(block: pd.DataFrame, date: int) -> pd.DataFrame:
-    undated = block[block[date].isna() | (block[date].dtype.kind == "O" and block[date] == "")]
-    if undated.empty:
+    dates = block[date]
+    undated = ~(dates >= "!") if dates.dtype == "str" else dates.isna()  # empty, or begun with a space
+    if not undated.any():
         return block
-    empty = undated.astype("str").fillna("").apply(lambda column: column.str.strip() == "").all(axis=1)
-    return block.drop(undated.index[empty])
+    blank = block[undated].astype("str").fillna("").apply(lambda column: column.str.strip() == "")
+    return block.drop(blank.index[blank.all(axis=1)])
 
 
 def _find_notes(rows: Rows, report: Report) -> np.ndarray:
@@ -141,11 +161,11 @@ def _usual_order(roles: list[str | None]) -> list[str | None]:
     return [role and next(usual, None) for role in roles]
 
 
-def _by_symbol(rows: Rows, cells: pd.Series) -> list[Rows]:
-    symbols = cells.astype("str").fillna("").str.strip()
-    groups = symbols.groupby(symbols, sort=False).indices
-    if len(groups) == 1 or (len(groups) == 2 and "" in groups):
-        return [dataclasses.replace(rows, symbol=max(groups))]
+def _by_symbol(rows: Rows, symbols: pd.Series) -> list[Rows]:
+    named = [symbol for symbol in symbols.unique() if symbol]
+    if len(named) <= 1:
+        return [dataclasses.replace(rows, symbol="".join(named))]
+    groups = symbols.groupby(symbols, observed=True).indices
     if "" in groups:
         raise DataError(
             f"{rows.table.at(symbols.index[groups[''][0]])} has no symbol, and the file has several. "

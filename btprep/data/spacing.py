@@ -9,7 +9,7 @@ from btprep.errors import DataError
 
 def instants(index: pd.DatetimeIndex) -> np.ndarray:
     """The times as datetime64, in UTC if they have a zone."""
-    return (index if index.tz is None else index.tz_convert(None)).to_numpy()
+    return index.asi8.view(f"datetime64[{index.unit}]")
 
 
 def bar_size(bars: pd.DataFrame) -> pd.Timedelta:

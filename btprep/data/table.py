@@ -1,8 +1,8 @@
 """A table of cells whose meaning is not yet known, and the simplest kind: a DataFrame."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,9 @@ from btprep.data.names import price_role
 from btprep.errors import DataError
 
 MAX_COLUMNS = 10_000
-SAMPLE_CELLS = 5_000
+SAMPLE_CELLS = 3_000
+
+T = TypeVar("T")
 
 
 class Table(ABC):
@@ -27,8 +29,11 @@ class Table(ABC):
     """How the file was laid out, for `btprep inspect`."""
 
     @abstractmethod
-    def blocks(self, as_text: Collection[int], decimal: str) -> Iterator[pd.DataFrame]:
-        """Every row, indexed by line number, with the columns numbered from 0."""
+    def map(self, convert: Callable[[pd.DataFrame], T], numbers: Collection[int], decimal: str) -> Iterator[T]:
+        """Convert all the rows, a block at a time. A block is indexed by line number and by position.
+
+        The columns at `numbers` may come already parsed, with this decimal mark.
+        """
 
     @abstractmethod
     def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
@@ -62,8 +67,8 @@ class FrameTable(Table):
         self.sample = dict(self.rows(sorted({*picks.tolist(), *self._frame.index[:20]})))
         self.facts = {}
 
-    def blocks(self, as_text: Collection[int], decimal: str) -> Iterator[pd.DataFrame]:
-        yield self._frame
+    def map(self, convert: Callable[[pd.DataFrame], T], numbers: Collection[int], decimal: str) -> Iterator[T]:
+        yield convert(self._frame)
 
     def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
         for line, *cells in self._frame.loc[list(lines)].itertuples(name=None):
