@@ -61,7 +61,8 @@ def _last_line_end(data: bytes) -> int:
     """Just past the last line end, or a little earlier if that is inside a quoted note of several lines."""
 
     def end_before(stop: int) -> int:
-        return data.rfind(b"\n", 0, stop) + 1 or data.rfind(b"\r", 0, stop - 1) + 1
+        feed = data.rfind(b"\n", 0, stop) + 1
+        return max(feed, data.rfind(b"\r", feed, stop - 1) + 1)
 
     cut = end_before(len(data))
     if b'"' in data and np.count_nonzero(np.frombuffer(data, np.uint8, cut) == _QUOTE) % 2:

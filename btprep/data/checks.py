@@ -66,7 +66,8 @@ class _Checker:
 
     def _drop(self, mask: np.ndarray, reason: str) -> None:
         if mask.all():
-            raise DataError(f"{self.table.origin} has only rows {reason}.")
+            whose = f" for {self.rows.symbol!r}" if self.rows.symbol else ""
+            raise DataError(f"{self.table.origin} has only rows {reason}{whose}.")
         if mask.any():
             self.report.drop(int(mask.sum()), reason, self.table.at(self.rows.line(mask)))
             self.rows = self.rows.without(mask)
@@ -99,9 +100,13 @@ class _Checker:
     def _drop_unpriced(self) -> None:
         blanks = {name: np.isnan(self._column(name)) for name in self.rows.values.columns.intersection(PRICES)}
         self._drop(np.logical_and.reduce(list(blanks.values())), "with no prices")
-        if absent := [name for name, blank in blanks.items() if blank.all() and name != "close"]:
-            self.rows = dataclasses.replace(self.rows, values=self.rows.values.drop(columns=absent))
-            self.report.warnings.append(f"{self.table.origin}: every {' and '.join(absent)} is blank; using the close.")
+        empty = [name for name, blank in blanks.items() if blank.all() and name != "close"]
+        self.rows = dataclasses.replace(self.rows, values=self.rows.values.drop(columns=empty))
+        if len(blanks) > 1 and (absent := [name for name in PRICES if name not in self.rows.values]):
+            self.report.warnings.append(
+                f"{self.table.origin} has no {' or '.join(absent)}, so each bar's other prices stand in. "
+                f"If a column has it, name that, as with {option('columns', {absent[0]: 2})}."
+            )
 
     def _check_price(self, name: str) -> None:
         prices = self._column(name)
@@ -114,6 +119,8 @@ class _Checker:
     def _explain_value(self, line: int, name: str, rule: str) -> str:
         fault = f"{name} is {self.rows.cell(line, name)} at {self.rows.stamp(line)}, but {rule}."
         columns = self.rows.columns
+        if "\ufffd" in fault:
+            return f"{fault} If the file is in another encoding, name it, as with {option('encoding', 'cp1252')}."
         if np.isinf(self.rows.values[name][line]) and is_number(self.table.cell(line, columns.numbers[name])):
             other = "," if columns.decimal == "." else "."
             return f"{fault} The decimal mark was read as {columns.decimal!r}; the other is {option('decimal', other)}."

@@ -8,7 +8,16 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.dates import is_clock, is_stamp, read_clock
-from btprep.data.names import PRICES, identifier, is_index_name, is_time_name, names_an_end, ranked_role
+from btprep.data.names import (
+    PRICES,
+    identifier,
+    is_clock_name,
+    is_index_name,
+    is_time_name,
+    names_another_time,
+    names_prices,
+    ranked_role,
+)
 from btprep.data.numbers import find_decimal, is_blank, is_number, to_numbers
 from btprep.data.options import ROLES, ReadOptions, option
 from btprep.data.report import listed, quoted
@@ -59,7 +68,7 @@ class _Finder:
         self._take_volume(decimal)
         self._require_close(numeric)
         numbers = {role: at for role in ROLES[3:] if (at := self.roles[role]) is not None}
-        numbers |= self._extras([at for at in numeric if at > date or not is_index_name(self.names[at])])
+        numbers |= self._extras([at for at in numeric if not self._is_bookkeeping(at, date)])
         counted = self._mostly(is_number, date) and "%" not in self.options.date_format
         return Columns(date, clock, self.roles["symbol"], numbers, decimal, counted, by_position)
 
@@ -123,22 +132,21 @@ class _Finder:
         def merit(at: int) -> tuple[bool, int]:
             clock = self._clock_for(at)
             stamps = {(row[at], clock is not None and row[clock]) for row in self.table.sample.values()}
-            return not names_an_end(self.names[at]), len(stamps)
+            return not names_another_time(self.names[at]), len(stamps)
 
         return max(candidates, key=merit)
 
     def _is_clock_beside_date(self, at: int, dated: list[int]) -> bool:
         """A time such as 013000 could pass for a spreadsheet's day number."""
-        return any(other != at and not self._mostly(_is_short_number, other) for other in dated) and self._mostly(
-            _is_short_number, at
-        )
+        short = [each for each in dated if self._mostly(_is_short_number, each)]
+        return at in short and short != dated
 
     def _clock_for(self, date: int) -> int | None:
         if self._mostly(lambda cell: re.search(r"(?<!\d)(?!00:00)\d\d?:\d\d|\d{9}", cell[:16]), date):
             return None
         for at in sorted(self._free(), key=lambda at: abs(at - date - 0.5)):
-            named = is_time_name(self.names[at]) and not re.search("day|month|period", self.names[at].lower())
-            if at != date and self._mostly(is_clock, at):
+            named = is_clock_name(self.names[at])
+            if at != date and (named or abs(at - date) == 1 or not self.names[at]) and self._mostly(is_clock, at):
                 return at
             if at != date and self._mostly(_is_short_number, at) and (named or self._spells_clock(at, date)):
                 return at
@@ -192,6 +200,8 @@ class _Finder:
         self.roles.setdefault("volume", next(iter(traded + named), None))
 
     def _require_close(self, numeric: list[int]) -> None:
+        if len(numeric) > 2 and not (self.headerless or self.options.columns or names_prices(self.names)):
+            self.roles["close"] = None
         if self.roles["close"] is not None:
             return
         free = [at for at in numeric if at in self._free() and self.cells[at] and not self._counts_rows(at)]
@@ -203,11 +213,18 @@ class _Finder:
             example = _EXAMPLE if len(free) > 3 else {"close": free[0] + 1 if free else 2}
             raise DataError(
                 f"{self.table.origin}: none of {self._listing()} is clearly the close. "
-                f"Say which column is which, by name or number, as with {option('columns', example)}."
+                f"Say which column is which, by name or number, as with {option('columns', example)}. "
+                f"If each holds one symbol's closes, set symbol (--symbol) or {option('all_symbols')}."
             )
 
     def _counts_rows(self, at: int) -> bool:
         return at == 0 and is_index_name(self.names[at])
+
+    def _is_bookkeeping(self, at: int, date: int) -> bool:
+        """Whether the column is a saved row number, or an unnamed epoch for the bar's end."""
+        row = next(iter(self.table.sample.values()))
+        ends = len(row[at]) == len(row[date]) >= 10 and row[at][:3] == row[date][:3] and row[at].isdecimal()
+        return is_index_name(self.names[at]) and (at < date or ends)
 
     def _extras(self, numeric: list[int]) -> dict[str, int]:
         extras: dict[str, int] = {}

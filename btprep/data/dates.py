@@ -2,12 +2,13 @@
 
 import datetime as dt
 import re
+import unicodedata
 
 from btprep.data.options import COUNTED_TIMES, find_zone
 
 ORDERS = {"dmy": "day-first", "mdy": "month-first", "ymd": "year-first"}
 STAMP = r"^(?P<day>\d{8}|\d+[-/.]\d+[-/.]\d+\.?|[^:]*[^:\s,])(?:[T\s_,-]+(?P<clock>.*))?$"
-SERIAL_DAYS = (10_000, 80_000)  # as spreadsheets count them: 1927 to 2119
+SERIAL_DAYS = (10_000, 50_000)  # as spreadsheets count them: 1927 to 2036
 
 _MONTHS = (
     "jan january januar janv janvier ene enero gen",
@@ -87,15 +88,18 @@ def is_stamp(cell: str, date_format: str = "auto") -> bool:
     """Whether the cell could be a date, with or without a time of day."""
     if len(cell) > 80 or not re.search(r"\d", cell):
         return False
+    if re.fullmatch(r"\d{1,3}(?:[,.\s]\d{3}){3,}", cell):  # an epoch that a spreadsheet gave thousands marks
+        return True
     if re.fullmatch(r"-?\d+(?:[.,]\d+)?(?:[eE]\+?\d+)?", cell):
         size = abs(float(cell.replace(",", ".")))
-        counted = date_format in COUNTED_TIMES or size >= 10**7 or SERIAL_DAYS[0] <= size <= SERIAL_DAYS[1]
+        serial = SERIAL_DAYS[0] <= size <= SERIAL_DAYS[1] and cell[0] not in "-0"
+        counted = date_format in COUNTED_TIMES or size >= 10**7 or serial
         return counted or ("%" in date_format and _fits(cell, date_format))
     return is_written_date(cell) or ("%" in date_format and _fits(cell, date_format))
 
 
 def is_written_date(cell: str) -> bool:
-    match = re.match(STAMP, cell[:80])
+    match = re.match(STAMP, unicodedata.normalize("NFKC", cell[:80]))
     return bool(match and any(read_day(match["day"], order) for order in ORDERS) and read_clock(match["clock"] or ""))
 
 

@@ -21,7 +21,7 @@ from btprep.data.report import quoted
 from btprep.data.table import T, Table, sample_rows
 from btprep.errors import DataError
 
-_MAX_BLOCK_CELLS = 2**24
+_MAX_EMPTY_CELLS = 2**23  # in a block
 _THREADS = min(4, os.cpu_count() or 1)
 
 
@@ -34,12 +34,12 @@ class TextTable(Table):
         layout = find_layout(lines, origin, options)
         self._separator, self._first_line = layout.separator, layout.first_line
         self.names, self.symbols = layout.names, layout.symbols
-        self.sample = self._sample(lines)
         self.facts = facts | {
             "separator": layout.separator,
             "header_line": layout.header_line,
             "first_line": layout.first_line,
         }
+        self.sample = self._sample(lines)
 
     def map(self, convert: Callable[[pd.DataFrame], T], numbers: Collection[int], decimal: str) -> Iterator[T]:
         def work(block: Block) -> T:
@@ -51,6 +51,7 @@ class TextTable(Table):
         jobs: deque[Future[T]] = deque()
         with ThreadPoolExecutor(_THREADS) as pool:
             for block in self._blocks():
+                self._refuse_hollow(block)
                 jobs.append(pool.submit(work, block.from_line(self._first_line)))
                 if len(jobs) > _THREADS:  # or reading would run ahead, and hold all the text
                     yield jobs.popleft().result()
@@ -117,12 +118,15 @@ class TextTable(Table):
                     self._refuse_open_quote(line, row)
                     self._refuse_surplus(line, row)
                     rows[line] = self._padded(row)
-                if len(rows) * len(self.names) > _MAX_BLOCK_CELLS:
-                    raise DataError(f"{self.at(line)}: most lines up to here have far fewer cells than the header.")
                 line = first + reader.line_num
         except csv.Error:
             raise DataError(f"{self.at(line)} opens a quote that is never closed. Remove it or close it.") from None
         return pd.DataFrame(list(rows.values()), pd.Index(list(rows), "int64"), range(len(self.names)), "str")
+
+    def _refuse_hollow(self, block: Block) -> None:
+        """Short lines are padded to the table's width, which could take all the memory there is."""
+        if block.length * len(self.names) > max(len(block.data), _MAX_EMPTY_CELLS):
+            raise DataError(f"{self.at(block.first_line)} begins {block.length:,} nearly empty lines. Remove them.")
 
     def _refuse_open_quote(self, line: int, row: list[str]) -> None:
         """A note may run over lines, but a stray quote must not swallow bars."""
@@ -135,7 +139,7 @@ class TextTable(Table):
             raise DataError(
                 f"{self.at(line)} has {len(row)} cells, but the table has {len(self.names)} columns: "
                 f"{quoted(self._separator.join(row))}. Name every column, and put a cell in quotes "
-                f"if it holds {self._separator!r}."
+                f"if it holds {self._separator!r}. If the wrong line was taken for the header, set header_line."
             )
 
     def _padded(self, row: list[str]) -> list[str]:

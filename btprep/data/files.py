@@ -3,6 +3,7 @@
 import codecs
 import glob
 import os
+import re
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -150,11 +151,12 @@ def _workbook_table(path: Path, options: ReadOptions) -> Table:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             _refuse_too_large(path, sum(member.file_size for member in archive.infolist()))
+            _refuse_too_large(path, max((_grid_bytes(archive, name) for name in archive.namelist()), default=0))
     with pd.ExcelFile(path, engine="calamine") as book:
         if options.sheet != "auto" and options.sheet not in book.sheet_names:
             raise DataError(f"{path} has no sheet {options.sheet!r}. {suggest(options.sheet, book.sheet_names)}")
         names = book.sheet_names if options.sheet == "auto" else [options.sheet]
-        sheets = book.parse(names, header=None, dtype=object, na_filter=False)
+        sheets = pd.read_excel(book, names, header=None, dtype=object, na_filter=False)
     tables, errors = {}, []
     for name, sheet in sheets.items():
         try:
@@ -166,6 +168,16 @@ def _workbook_table(path: Path, options: ReadOptions) -> Table:
     if not tables:
         raise errors[0]
     return tables.popitem()[1]
+
+
+def _grid_bytes(archive: zipfile.ZipFile, name: str) -> int:
+    """A sheet is loaded as a full grid, so one stray cell in the far corner of a small file can fill the memory."""
+    with archive.open(name) as stream:
+        corner = re.search(rb'<dimension ref="\w+:([A-Z]{1,3})(\d{1,7})"', stream.read(4096))
+    if not corner:
+        return 0
+    columns = sum((letter - 64) * 26**place for place, letter in enumerate(reversed(corner[1])))
+    return 8 * columns * int(corner[2])
 
 
 def _sheet_table(sheet: pd.DataFrame, origin: str, options: ReadOptions) -> Table:

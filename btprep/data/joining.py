@@ -95,15 +95,23 @@ def _without_repeats(
     differs = differences.any(axis=1)
     if differs.any() and options.repeats == "refuse":
         at = differs.argmax()
-        row, column = repeats[at], differences[at].argmax()
+        row, close = repeats[at], bars.columns.get_loc("close")
+        column = close if differences[at, close] else differences[at].argmax()
         raise DataError(
             f"{bars.index[row].isoformat()} comes twice with different values: {bars.columns[column]} is "
             f"{earlier[at, column]} at {where(row - 1)} and {later[at, column]} at {where(row)}. "
             f"To keep one, set {option('repeats', 'first')} or {option('repeats', 'last')}."
-            + (f" Or are they different instruments? {_SEPARATE}" if several else "")
+            + (f" Or are they different instruments? {_SEPARATE}" if several else _clock_hint(bars.index[row]))
         )
     dropped = repeats - 1 if options.repeats == "last" else repeats
     for rows, reason in ((dropped[~differs], "repeated exactly"), (dropped[differs], "with the time of another")):
         if len(rows):
             report.drop(len(rows), reason, where(rows[0]))
     return bars.iloc[np.delete(np.arange(len(bars)), dropped)]
+
+
+def _clock_hint(time: pd.Timestamp) -> str:
+    """Clocks go back early on a Sunday, and an hour comes twice."""
+    if time.tz is None and time.day_name() == "Sunday" and 1 <= time.hour <= 3:
+        return f" If the clocks went back then, give the zone, as with {option('timezone', 'America/New_York')}."
+    return ""

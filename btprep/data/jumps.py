@@ -44,6 +44,6 @@ def warn_of_splits(bars: pd.DataFrame, name: str, report: Report) -> None:
     if likely.any():
         at = suspects[likely][0]
         report.warnings.append(
-            f"{name} seems to have {counted(int(likely.sum()), 'unadjusted split')}: at "
+            f"The prices of {name!r} seem to have {counted(int(likely.sum()), 'unadjusted split')}: at "
             f"{bars.index[at + 1].isoformat()} the price goes from {close[at]:g} to {opens[at + 1]:g}. {cure}"
         )

@@ -13,8 +13,7 @@ from btprep.data.report import quoted
 from btprep.data.table import refuse_too_wide
 from btprep.errors import DataError
 
-SEARCHED_LINES = 200
-
+_SEARCHED_LINES = 200
 _SEPARATORS = "\t;|, "  # in a tie, the one that is least often part of a cell
 
 
@@ -31,7 +30,7 @@ class Layout:
 def find_layout(lines: list[str], origin: str, options: ReadOptions) -> Layout:
     """The layout of a file that begins with these lines."""
     given = options.header_line
-    lines = lines[: SEARCHED_LINES + (0 if given == "auto" else given)]
+    lines = lines[: _SEARCHED_LINES + (0 if given == "auto" else given)]
     if isinstance(given, int) and given > len(lines):
         raise DataError(f"{origin}: header_line is {given}, but there is no such line at the top of the file.")
     separator, rows, bars = _best_separator(lines, origin, options)
@@ -39,14 +38,19 @@ def find_layout(lines: list[str], origin: str, options: ReadOptions) -> Layout:
     first = bars[0]
     # A damaged first bar must meet the same checks as any other, and not pass for a title.
     for at in range(bars[0] - 1, header, -1):
-        if _is_damaged_bar(rows[at], rows[bars[0]]):
+        if _is_damaged_bar(rows[at], rows[bars[0]]) or (header >= 0 and re.match(r"\d", "".join(rows[at]))):
             first = at
+    for at in range(first if given == "auto" else 0):
+        refuse_foreign_bar(lines[at], f"{origin}, line {at + 1}")
     width = max(_filled(rows[at]) for at in bars)
     if header < 0:
         return Layout(separator, 0, first + 1, [""] * width, [""] * width)
-    names = _align(rows[header], rows[bars[0]])
-    symbols = _find_symbols(rows[max(header - 1, 0) : first], names)
-    return Layout(separator, header + 1, first + 1, names, symbols)
+    date = date_position(rows[bars[0]], options.date_format) or 0
+    if symbols := _find_symbols(rows[header], rows[max(header - 1, 0) : first], date, width):
+        names = _replaced(_unmerged(rows[header]), date, "Date")[: len(symbols)]
+    else:
+        names = _align(rows[header], rows[bars[0]])
+    return Layout(separator, header + 1, first + 1, names, symbols or [""] * len(names))
 
 
 def split_line(line: str, separator: str) -> list[str]:
@@ -56,10 +60,21 @@ def split_line(line: str, separator: str) -> list[str]:
 
 def date_position(row: list[str], date_format: str = "auto") -> int | None:
     """Where the date is, if the row looks like a bar: it has a date, and a number beside."""
-    row = row[:50] + row[50:][-5:]
-    stamps = [at for at, cell in enumerate(row) if is_stamp(cell, date_format)]
+    stamps = [at for at, cell in enumerate(row) if not 50 < at < len(row) - 5 and is_stamp(cell, date_format)]
     date = min(stamps, key=lambda at: is_number(row[at]), default=None)
     return date if date is not None and any(is_number(cell) for at, cell in enumerate(row) if at != date) else None
+
+
+def refuse_foreign_bar(line: str, where: str) -> None:
+    """A line that is to be passed over as text must not be a bar in some other layout."""
+    for separator in _SEPARATORS:
+        cells = [cell for cell in split_line(line, separator) if cell]
+        dated = any(is_written_date(cell) or re.fullmatch(r"\d{10,}", cell) for cell in cells)
+        if dated and date_position(cells) is not None and sum(map(_is_value, cells)) > 0.7 * len(cells):
+            raise DataError(
+                f"{where} looks like a bar, but is laid out unlike the others: {quoted(line)}. Keep each layout in a "
+                "file of its own, or give header_line (--header-line) to pass over all that is above the header."
+            )
 
 
 def _best_separator(lines: list[str], origin: str, options: ReadOptions) -> tuple[str, list[list[str]], list[int]]:
@@ -85,6 +100,8 @@ def _why_no_bars(lines: list[str], origin: str) -> str:
     if kind := {"<!": "a web page", "<h": "a web page", "<?": "XML", '{"': "JSON", "[{": "JSON"}.get(start[:2].lower()):
         return f"{origin} is {kind}, not a table of bars. It begins {quoted(start)}. Export the prices as CSV."
     numbered = [(number, line) for number, line in enumerate(lines, 1) if len(re.findall(r"\d+", line)) > 1]
+    if all(line.startswith('"') and len(split_line(line, ",")) == 1 and "," in line for line in lines if line):
+        return f"{origin} has each whole line in quotes, as when a spreadsheet holds it in one column. Remove them."
     if not numbered:
         return f"{origin} has no bars: no line near its top has a date and a price. It begins {quoted(start)}."
     number, line = numbered[len(numbered) > 2]
@@ -104,23 +121,22 @@ def _find_header(above: list[list[str]], bar: list[str], options: ReadOptions) -
             return 0
         known = {name for name in row if ranked_role(name) or is_time_name(name) or identifier(name) in given}
         full = abs(_filled(row) - _filled(bar)) <= 1 and all(row[1 : _filled(row)]) and not any(map(_is_value, row))
-        return 2 * len(known) + full if full or (len(known) > 1 and _filled(row) > _filled(bar) // 2) else 0
+        telling = any(map(price_role, known)) and (any(map(is_time_name, known)) or _filled(row) > _filled(bar) // 2)
+        return 2 * len(known) + full if full or (len(known) > 1 and telling) else 0
 
     best, at = max(((score(row), at) for at, row in enumerate(above)), default=(0, -1))
     return at if best else -1
 
 
 def _is_damaged_bar(row: list[str], bar: list[str]) -> bool:
-    if [cell for cell in row if cell] == [str(count) for count in range(sum(map(bool, row)))]:
-        return False  # the names that pandas gives to columns without any
+    cells = [cell for cell in row if cell]
+    if cells == [str(count) for count in range(len(cells))]:
+        return False  # blank, or the names that pandas gives to columns without any
     pairs = [(cell, model) for cell, model in zip(row, bar, strict=False) if _is_value(model)]
     dated = any(is_written_date(model) and is_written_date(cell) for cell, model in pairs)
-    alike = sum(_is_value(cell) for cell, _ in pairs)
-    return (
-        (dated and len(row) > 1)
-        or alike > len(pairs) / 2
-        or all(re.fullmatch(r"\d[\d\W]*", cell) for cell in row or "-")
-    )
+    alike = sum(_is_value(cell) for cell, _ in pairs) > len(pairs) / 2
+    wide = _filled(row) > _filled(bar) // 2
+    return (wide and (dated or alike)) or all(re.fullmatch(r"\d[\d\W]*", cell) for cell in cells)
 
 
 def _align(header: list[str], bar: list[str]) -> list[str]:
@@ -139,16 +155,29 @@ def _suit(names: list[str], bar: list[str]) -> bool:
     )
 
 
-def _find_symbols(near: list[list[str]], names: list[str]) -> list[str]:
-    """The symbol over each column, from a second row of names beside the header, as yfinance writes."""
-    prices = [role for role in map(price_role, names[1:]) if role]
+def _find_symbols(header: list[str], near: list[list[str]], date: int, width: int) -> list[str]:
+    """The symbol over each column, if a row beside the header gives them, as yfinance writes."""
+    prices = [role for at, name in enumerate(header) if at != date and (role := price_role(name))]
     for row in near:
-        symbols = ["", *row[1 : len(names)]]
-        if len(symbols) < len(names) or not all(symbols[1:]) or symbols[1:] == names[1:]:
+        if row == header or not date < len(header) == len(row):
             continue
-        if row[0].lower() in ("ticker", "symbol", "symbols") or len(set(prices)) < len(prices):
-            return symbols
-    return [""] * len(names)
+        symbols = _replaced(_unmerged(row), date, "")
+        repeated = len(set(prices)) < len(prices) and len(set(symbols) - {""}) > 1
+        if repeated or row[date].lower() in ("ticker", "symbols"):
+            return symbols[: max(_filled(header), _filled(row), width)]
+    return []
+
+
+def _unmerged(row: list[str]) -> list[str]:
+    """A spreadsheet has the text of merged cells only in the first."""
+    cells: list[str] = []
+    for cell in row:
+        cells.append(cell or "".join(cells[-1:]))
+    return cells
+
+
+def _replaced(row: list[str], at: int, cell: str) -> list[str]:
+    return [*row[:at], cell, *row[at + 1 :]]
 
 
 def _is_value(cell: str) -> bool:

@@ -9,10 +9,10 @@ PRICES = ("open", "high", "low", "close")
 # Best first: with both "Close" and "Last", the close is "Close". Spelled as `_words` leaves them, and joined.
 _SPELLINGS = {
     "open": "open o opening first eroffnung eroffnungskurs erster ouverture ouv apertura abertura otwarcie "
-    "открытие откр 开盘 开盘价 始値",
+    "adjopen открытие откр 开盘 开盘价 始値",
     "high": "high h hi highest max hoch hochstkurs plushaut haut maximo maxima massimo najwyzszy "
-    "максимум макс 最高 最高价 高値",
-    "low": "low l lo lowest min tief tiefstkurs plusbas bas minimo minima najnizszy минимум мин 最低 最低价 安値",
+    "adjhigh максимум макс 最高 最高价 高値",
+    "low": "low l lo lowest min tief tiefstkurs plusbas bas minimo minima najnizszy adjlow минимум мин 最低 最低价 安値",
     "close": "close c closing closelast last latest settle settlement schluss schlusskurs zuletzt cloture dernier "
     "cierre ultimo fechamento chiusura zamkniecie закрытие 收盘 收盘价 終値 price kurs цена",
     "volume": "volume vol v realvolume volumefrom basevolume totalvolume volumen volumi wolumen объем 成交量 出来高 "
@@ -65,8 +65,25 @@ def price_role(name: str) -> str | None:
     return role if role in PRICES else None
 
 
+def names_prices(names: list[str]) -> bool:
+    """Whether these are the names of a bar's prices. C, O or LOW alone could as well be a symbol."""
+    closes = [name for name in names if (ranked_role(name) or ("",))[0] in ("close", "adj_close")]
+    return any(len(name) > 1 for name in closes) or set(map(price_role, names)) >= set(PRICES)
+
+
 def is_time_name(name: str) -> bool:
     return bool(_TIME_WORDS.search(" ".join(_words(name))))
+
+
+def is_clock_name(name: str) -> bool:
+    """Whether the name says "time of day" and no more, unlike "time to expiry"."""
+    words = " ".join(_words(name))
+    return bool(re.fullmatch(r"(?:time|hour|zeit|uhrzeit|czas|hora|heure|ora|время|时间)(?: \w+t| utc)?", words))
+
+
+def names_another_time(name: str) -> bool:
+    """Whether the name is that of some time other than the bar's start."""
+    return names_an_end(name) or bool(re.search("high|low|updat|modif|creat|expir", name.lower()))
 
 
 def names_an_end(name: str) -> bool:

@@ -40,8 +40,8 @@ _DRESS = rf"^\s*(-?){_CURRENCY}\s*|\s*(?:{_CURRENCY}|%)\s*$"
 _POWERS = {"[kK]": "e3", "M": "e6", "B": "e9"}
 _GROUP_MARKS = {".": "[,' \u2019]", ",": "[.' \u2019]"}
 _NUMBER = {
-    decimal: rf"[-+]?(?:(?:[1-9][0-9]{{0,2}}(?:{mark}[0-9]{{2,3}})*{mark}[0-9]{{3}}|[0-9]+)(?:[{decimal}][0-9]*)?"
-    rf"|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+| ?[kKMB])?"
+    decimal: rf"[-+]?(?:(?:[0-9]+(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+| ?[kKMB])?"
+    rf"|[1-9][0-9]{{0,2}}(?:{mark}[0-9]{{2,3}})*{mark}[0-9]{{3}}(?:[{decimal}][0-9]*)?(?: ?[kKMB])?)"
     for decimal, mark in _GROUP_MARKS.items()
 }
 
@@ -60,11 +60,13 @@ def find_decimal(table: Table, positions: list[int]) -> str:
     votes = Counter(_decimal_marks(cell) for _, cell in cells)
     if votes["."] or votes[","]:
         return "." if votes["."] >= votes[","] else ","
+    # Prices with three decimals are common, so a point is in doubt only where a decimal comma is to be expected.
+    doubtful = r"\d[,.]\d" if table.facts.get("separator") == ";" else r"\d,\d"
     for line, cell in cells:
-        if "," in cell and is_number(cell):
+        if re.search(doubtful, cell) and is_number(cell):
             raise DataError(
-                f"{table.at(line)}: the comma in {quoted(cell)} could mark thousands or decimals. "
-                f"Set {option('decimal', '.')} for thousands, or {option('decimal', ',')}."
+                f"{table.at(line)}: the mark in {quoted(cell)} could be for thousands or for decimals. "
+                f"Give the decimal mark: {option('decimal', '.')} or {option('decimal', ',')}."
             )
     return "."
 

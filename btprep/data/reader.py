@@ -38,7 +38,7 @@ def read_bars(source: Source | Iterable[Source], **options: Any) -> pd.DataFrame
     """
     settings = ReadOptions(**options)
     series, report = read_series(source, settings)
-    for message in report.warnings:
+    for message in dict.fromkeys(report.warnings):
         warnings.warn(message, BtprepWarning, stacklevel=2)
     return series if settings.all_symbols else series.popitem()[1]
 

@@ -1,8 +1,9 @@
 """From a table's cells to rows of times and numbers, one set for each symbol. Titles and footers end here."""
 
 import dataclasses
+import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -12,8 +13,8 @@ import pyarrow as pa
 
 from btprep.data.columns import Columns, find_columns
 from btprep.data.dates import ORDERS
-from btprep.data.layout import date_position
-from btprep.data.names import PRICES, price_role, ranked_role
+from btprep.data.layout import date_position, refuse_foreign_bar
+from btprep.data.names import PRICES, names_prices, price_role, ranked_role
 from btprep.data.numbers import is_number, to_numbers
 from btprep.data.options import ReadOptions, option
 from btprep.data.report import Report, quoted
@@ -22,6 +23,7 @@ from btprep.data.table import Table
 from btprep.data.times import Times, condense, read_times
 from btprep.errors import DataError
 
+_MAX_NOTES = 20_000
 _Converted: TypeAlias = tuple[pd.Index, dict[str, np.ndarray], dict[str, pa.Array]]  # lines, values, times and symbol
 
 
@@ -56,50 +58,58 @@ class Rows:
 
 
 def read_rows(table: Table, options: ReadOptions, report: Report) -> list[Rows]:
+    groups = _side_by_side(table, options)
     found = []
-    for symbol, positions in _side_by_side(table, options).items():
-        columns = find_columns(table, positions, options)
-        rows, symbols = _convert(table, columns, symbol, options)
+    for (symbol, columns), blocks in zip(groups.items(), _convert(table, list(groups.values()), options), strict=True):
+        values, labels = _stack(blocks)
+        if values.empty:
+            raise DataError(f"{table.origin} has no bars.")
+        rows = Rows(table, columns, symbol, read_times(labels, table, options), values)
         notes = _find_notes(rows, report)
         rows = rows.without(notes)
-        found += [rows] if symbols is None else _by_symbol(rows, symbols[~notes])
+        found += _by_symbol(rows, labels["symbol"][~notes]) if "symbol" in labels else [rows]
     report.files.append(_describe(found[0]))
     return found
 
 
-def _side_by_side(table: Table, options: ReadOptions) -> dict[str, list[int]]:
+def _side_by_side(table: Table, options: ReadOptions) -> dict[str, Columns]:
     """Each symbol's columns, in a table with a set for each, or with a column of closes named after each."""
     everything = list(range(len(table.names)))
-    symbols = list(dict.fromkeys(filter(None, table.symbols)))
-    if symbols:
-        picked = [symbol for symbol in symbols if symbol.casefold() == options.symbol.casefold()] or symbols
-        return {each: [at for at in everything if table.symbols[at] in ("", each)] for each in picked}
-    if (options.symbol or options.all_symbols) and not options.columns and not any(map(ranked_role, table.names)):
+    if symbols := [each for each, name in zip(table.symbols, table.names, strict=True) if each and ranked_role(name)]:
+        return {
+            each: find_columns(table, [at for at in everything if table.symbols[at] in ("", each)], options)
+            for each in dict.fromkeys(symbols)
+        }
+    if (options.symbol or options.all_symbols) and not options.columns and not names_prices(table.names):
         date = date_position(next(iter(table.sample.values())), options.date_format)
         priced = [at for at in everything if at != date and any(is_number(row[at]) for row in table.sample.values())]
-        shared = [at for at in everything if at not in priced]
-        if len(priced) > 1 and all(table.names[at] for at in priced):
-            return {table.names[at]: sorted([*shared, at]) for at in priced}
-    return {"": everything}
+        if date is not None and len(priced) > 1 and all(table.names[at] for at in priced):
+            given = {at: options.model_copy(update={"columns": {"close": at + 1, "date": date + 1}}) for at in priced}
+            return {table.names[at]: find_columns(table, sorted([date, at]), given[at]) for at in priced}
+    return {"": find_columns(table, everything, options)}
 
 
-def _convert(table: Table, columns: Columns, symbol: str, options: ReadOptions) -> tuple[Rows, pd.Series | None]:
-    def convert(cells: pd.DataFrame) -> _Converted:
-        cells = _without_empty_rows(cells, columns.date)
-        dates = cells[columns.date]
-        if columns.counted_dates:
-            dates = pd.Series(to_numbers(dates, columns.decimal), copy=False)
-        labels = condense(dates, cells.get(columns.clock), options.date_format)
-        if columns.symbol is not None:
-            labels["symbol"] = as_labels(cells[columns.symbol])
-        values = {name: to_numbers(cells[at], columns.decimal) for name, at in columns.numbers.items()}
-        return cells.index, values, labels
+def _convert(table: Table, groups: list[Columns], options: ReadOptions) -> list[Iterator[_Converted]]:
+    """The converted blocks of each group of columns. However many groups there are, the table is parsed once."""
+    converters = [functools.partial(_convert_block, columns, options.date_format) for columns in groups]
+    decimal = groups[0].decimal
+    numbers = {at for columns in groups if columns.decimal == decimal for at in columns.numbers.values()}
+    numbers |= {groups[0].date} if groups[0].counted_dates else set()
+    if len(groups) == 1:
+        return [table.map(converters[0], numbers, decimal)]
+    blocks = list(table.map(lambda cells: cells, numbers, decimal))
+    return [map(convert, blocks) for convert in converters]
 
-    numbers = {*columns.numbers.values(), *([columns.date] if columns.counted_dates else [])}
-    values, labels = _stack(table.map(convert, numbers, columns.decimal))
-    if values.empty:
-        raise DataError(f"{table.origin} has no bars.")
-    return Rows(table, columns, symbol, read_times(labels, table, options), values), labels.get("symbol")
+
+def _convert_block(columns: Columns, date_format: str, cells: pd.DataFrame) -> _Converted:
+    cells = _without_empty_rows(cells, columns.date)
+    dates = cells[columns.date]
+    if columns.counted_dates:
+        dates = pd.Series(to_numbers(dates, columns.decimal), copy=False)
+    labels = condense(dates, cells.get(columns.clock), date_format)
+    if columns.symbol is not None:
+        labels["symbol"] = as_labels(cells[columns.symbol])
+    return cells.index, {name: to_numbers(cells[at], columns.decimal) for name, at in columns.numbers.items()}, labels
 
 
 def _stack(blocks: Iterable[_Converted]) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -120,8 +130,9 @@ def _without_empty_rows(block: pd.DataFrame, date: int) -> pd.DataFrame:
     undated = ~(dates >= "!") if dates.dtype == "str" else dates.isna()  # empty, or begun with a space
     if not undated.any():
         return block
-    blank = block[undated].astype("str").fillna("").apply(lambda column: column.str.strip() == "")
-    return block.drop(blank.index[blank.all(axis=1)])
+    for _, cells in block.items():
+        undated &= cells.fillna("").str.strip() == "" if cells.dtype == "str" else cells.isna()
+    return block[~undated]
 
 
 def _find_notes(rows: Rows, report: Report) -> np.ndarray:
@@ -133,10 +144,16 @@ def _find_notes(rows: Rows, report: Report) -> np.ndarray:
     priced = np.isfinite(rows.values.filter(PRICES).to_numpy()).any(axis=1)
     below = np.arange(len(lines)) > np.flatnonzero(~undated)[-1]
     notes = undated & (~priced | below)
+    if notes.sum() > _MAX_NOTES:
+        raise DataError(
+            f"{table.at(rows.line(notes))} is the first of {notes.sum():,} lines that are not bars, "
+            f"and the limit is {_MAX_NOTES:,}. Remove them."
+        )
     for line, cells in table.rows(lines[notes]):
         _refuse_other_header(table, line, cells)
-        at = lines.get_loc(line)
-        if priced[at] and cells[rows.columns.date][:1].isdigit():
+        if not priced[at := lines.get_loc(line)]:
+            refuse_foreign_bar(",".join(filter(None, cells)), table.at(line))
+        elif cells[rows.columns.date][:1].isdigit():
             notes[at] = False  # a last bar with a faulty date, and no row of totals
     if notes.any():
         line, cells = next(table.rows([rows.line(notes)]))

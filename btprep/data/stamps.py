@@ -21,7 +21,7 @@ def as_labels(column: pd.Series) -> pa.DictionaryArray:
     """Cells that take few values, such as symbols."""
     if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all():
         column = column.map("{:.0f}".format, na_action="ignore")
-    return _coded(pc.utf8_trim_whitespace(_as_text(column)))
+    return _coded(_tidy(_as_text(column)))
 
 
 def _split_by_place(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryArray] | None:
@@ -41,7 +41,7 @@ def _split_by_place(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryAr
 
 
 def _split_by_pattern(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryArray]:
-    parts = pc.extract_regex(pc.utf8_trim_whitespace(text), STAMP)
+    parts = pc.extract_regex(_tidy(text), STAMP)
     days, clocks = (_coded(pc.struct_field(parts, name).fill_null("")) for name in ("day", "clock"))
     return days, clocks
 
@@ -49,6 +49,12 @@ def _split_by_pattern(text: pa.Array) -> tuple[pa.DictionaryArray, pa.Dictionary
 def _as_text(column: pd.Series) -> pa.Array:
     text = pa.array(column.astype("str"), pa.large_string())
     return (text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text).fill_null("")
+
+
+def _tidy(text: pa.Array) -> pa.Array:
+    """Without spaces at the ends, and with plain ones for no-break spaces."""
+    plain = pc.all(pc.string_is_ascii(text)).as_py()
+    return pc.utf8_trim_whitespace(text if plain else pc.utf8_normalize(text, "NFKC"))
 
 
 def _coded(text: pa.Array) -> pa.DictionaryArray:

@@ -93,7 +93,7 @@ def _from_numbers(values: np.ndarray, unit: str) -> Times:
     known = values
     if not (finite := np.isfinite(values)).all():
         values, known = np.where(finite, values, np.nan), values[finite]
-    typical = np.median(np.abs(known[:: len(known) // 1000 + 1])) if len(known) else 0
+    typical = np.quantile(np.abs(known[:: len(known) // 1000 + 1]), 0.75, method="nearest") if len(known) else 0
     if unit == "excel" or (unit not in COUNTED_TIMES and SERIAL_DAYS[0] <= typical <= SERIAL_DAYS[1]):
         seconds = np.round((values - 25_569) * 86_400)  # a spreadsheet's day 25,569 is 1970-01-01
         return _in_zone(_instants(seconds * 1e6), "", "spreadsheet day numbers")
