@@ -12,7 +12,8 @@ _SPELLINGS = {
     "adjopen открытие откр 开盘 开盘价 始値",
     "high": "high h hi highest max hoch hochstkurs plushaut haut maximo maxima massimo najwyzszy "
     "adjhigh максимум макс 最高 最高价 高値",
-    "low": "low l lo lowest min tief tiefstkurs plusbas bas minimo minima najnizszy adjlow минимум мин 最低 最低价 安値",
+    "low": "low l lo lowest min tief tiefstkurs plusbas bas minimo minima najnizszy "
+    "adjlow минимум мин 最低 最低价 安値",
     "close": "close c closing closelast last latest settle settlement schluss schlusskurs zuletzt cloture dernier "
     "cierre ultimo fechamento chiusura zamkniecie закрытие 收盘 收盘价 終値 price kurs цена",
     "volume": "volume vol v realvolume volumefrom basevolume totalvolume volumen volumi wolumen объем 成交量 出来高 "

@@ -1,0 +1,170 @@
+"""The spellings of numbers and times."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from btprep.data import read_bars, stamps
+from btprep.data.numbers import is_number, to_numbers
+from btprep.errors import BtprepWarning, DataError
+
+NUMBERS = {
+    ".": {
+        **{"1,201.5": 1201.5, "1'201.5": 1201.5, "1\u202f201.5": 1201.5, "12,34,567": 1234567, ".5": 0.5, "2e-8": 2e-8},
+        **{"US$ 5": 5, "-$5": -5, "5 USD": 5, "\u22120.5%": -0.5, "3.10K": 3100, "8.2 M": 8.2e6, "1.07B": 1.07e9},
+        **{"\uff11\uff12": 12, "null": np.nan, "-": np.nan, " ": np.nan},
+        **dict.fromkeys(["1,5", "0,123", "1,2345", "1.2.3", "about 5", "5 5", "#REF!", "inf", "0x10"], np.inf),
+    },
+    ",": {"1.201,5": 1201.5, "1 201,5 €": 1201.5, "1.500": 1500, "1,5E+03": 1500, "1.5": np.inf, "1.500E+03": np.inf},
+}
+
+
+@pytest.mark.parametrize("decimal", NUMBERS)
+def test_numbers_are_read_exactly_or_not_at_all(decimal):
+    cells, values = zip(*NUMBERS[decimal].items(), strict=True)
+    np.testing.assert_array_equal(to_numbers(pd.Series(cells), decimal), values)
+    assert all(is_number(cell) for cell, value in NUMBERS[decimal].items() if np.isfinite(value))
+
+
+@pytest.mark.parametrize(("separator", "cell"), [(";", "1,201"), (";", "1.201"), (",", '"1,201"')])
+def test_a_mark_that_could_be_either_is_not_guessed(separator, cell, save):
+    path = save(f"Date{separator}Close\n2024-03-11{separator}{cell}\n")
+    with pytest.raises(DataError, match=r"line 2: the mark in '1.201'.*--decimal"):
+        read_bars(path)
+    assert {read_bars(path, decimal=mark)["close"].item() for mark in ".,"} == {1201, 1.201}
+
+
+def test_three_decimals_are_decimals_where_points_are_usual(save):
+    assert read_bars(save("Date\tClose\n2024-03-11\t110.123\n"))["close"].item() == 110.123
+
+
+@pytest.fixture
+def times(save):
+    def times(*cells, header="Date", **options):
+        path = save("\n".join([f"{header};Close", *(f"{cell};5" for cell in cells)]))
+        return [time.isoformat() for time in read_bars(path, **options).index]
+
+    return times
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *["2024-03-13T21:30", "2024/3/13 21:30:00.000", "20240313 2130", "20240313-21:30:00", "20240313213000"],
+        *["202403132130", "13.03.2024 21.30", "3/13/24 9:30\u202fPM", "13-Mar-24 9:30 p.m.", "13. März 2024, 21:30"],
+        *["Wed, March 13th, 2024 21:30", "2024年3月13日 21:30", "45364.8958333333"],
+    ],
+)
+def test_the_usual_spellings_of_a_time(cell, times):
+    assert times(cell) == ["2024-03-13T21:30:00"]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *["2024-03-13T21:30:00Z", "2024-03-14 03:00+05:30", "2024-03-13 17:30 EDT", "2024-03-13 18:30 GMT-3"],
+        *["2024-03-13 22:30 Europe/Paris", "Wed Mar 13 2024 22:30:00 GMT+0100 (Central European Time)"],
+        *["1710365400", "1710365400.0", "1710365400000", "1710365400000000", "1710365400000000000", "1,710,365,400"],
+    ],
+)
+def test_a_time_with_a_zone_is_given_in_utc_whatever_the_option_says(cell, times):
+    assert times(cell) == times(cell, timezone="Asia/Tokyo") == ["2024-03-13T21:30:00+00:00"]
+
+
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_epochs_keep_their_unit_through_1970(scale, times):
+    days = [-15_000, -1, 0, 20, 19_000]
+    assert times(*(day * 86_400 * scale for day in days)) == [
+        time.isoformat() for time in pd.to_datetime(days, unit="D", utc=True)
+    ]
+
+
+def test_a_spreadsheet_may_strip_zeros_and_midnights(times):
+    expected = ["2024-03-13T00:00:00", "2024-03-13T00:05:00", "2024-03-13T09:30:00"]
+    assert times("20240313;0", "20240313;500", "20240313;93000", header="Date;Time") == expected
+    assert times("20240313;0", "20240313;5", "20240313;930", header="Date;Time") == expected
+    assert times("3/13/2024", "3/13/2024 0:05", "3/13/2024 9:30") == expected
+
+
+def test_a_time_of_something_else_is_not_the_bars(times):
+    assert times("2024-03-13;9", header="Date;time_to_expiry") == ["2024-03-13T00:00:00"]
+    assert times("2024-05-01 10:00;2024-03-13", header="update_time;Date") == ["2024-03-13T00:00:00"]
+
+
+def test_one_late_date_settles_the_order_of_all(times):
+    assert times("01/02/2024", "02/02/2024", "13/02/2024")[0] == "2024-02-01T00:00:00"
+    assert times("01/02/2024", "01/03/2024", "01/13/2024")[0] == "2024-01-02T00:00:00"
+
+
+def test_the_order_in_which_dates_run_one_way_is_the_one(times):
+    assert times("11/01/2024", "12/01/2024", "01/02/2024")[0] == "2024-01-11T00:00:00"
+
+
+@pytest.mark.parametrize(("order", "first"), [("dmy", "2003-02-01"), ("mdy", "2003-01-02"), ("ymd", "2001-02-03")])
+def test_date_order_settles_what_nothing_else_does(order, first, times):
+    with pytest.raises(DataError, match=f"all fit '01/02/03'.*--date-order {order}"):
+        times("01/02/03", "01/02/04")
+    assert times("01/02/03", "01/02/04", date_order=order)[0].startswith(first)
+
+
+def test_dates_in_two_orders_are_refused(times):
+    with pytest.raises(DataError, match=r"line 2: '13/03/2024' cannot be month-first.*'03/14/2024'.*line 3"):
+        times("13/03/2024", "03/14/2024")
+
+
+@pytest.mark.parametrize(
+    ("cell", "date_format", "expected"),
+    [
+        ("050301", "%y%m%d", "2005-03-01T00:00:00"),
+        ("01032024", "%d%m%Y", "2024-03-01T00:00:00"),
+        ("60", "s", "1970-01-01T00:01:00+00:00"),
+    ],
+)
+def test_an_unusual_date_needs_its_format(cell, date_format, expected, times):
+    with pytest.raises(DataError, match=f"line 2.*{cell}.*--date-format"):
+        times(cell)
+    assert times(cell, date_format=date_format) == [expected]
+
+
+def test_a_format_may_span_two_columns(times):
+    assert times("2024_073;21h", header="Date;Time", date_format="%Y_%j %Hh", columns={"time": 2}) == [
+        "2024-03-13T21:00:00"
+    ]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_the_hour_that_comes_twice_is_told_apart_by_order(step, times):
+    cells = [f"2023-11-05 {hour}:30" for hour in (0, 1, 1, 2)][::step]
+    assert times(*cells, timezone="America/New_York") == [f"2023-11-05T0{hour}:30:00+00:00" for hour in (4, 5, 6, 7)]
+
+
+@pytest.mark.parametrize("cell", ["2024-03-10 02:30", "2024-11-03 01:30"])
+def test_a_time_that_the_clocks_skip_or_repeat_is_not_guessed(cell, times):
+    with pytest.raises(DataError, match=f"line 3: '{cell}' is skipped or repeated"):
+        times("2024-01-01 00:00", cell, timezone="America/New_York")
+    assert len(times("2024-01-01 00:00", cell, timezone="-05:00")) == 2
+
+
+@pytest.mark.parametrize("cell", ["2024-01-02 10:00 CST", "2024-01-02 10:00"])
+def test_an_unclear_zone_needs_the_option(cell, times):
+    with pytest.raises(DataError, match=f"line 3: '{cell}' names .*--timezone"):
+        times("2024-01-01 00:00Z", cell)
+    assert times("2024-01-01 00:00Z", cell, timezone="America/Chicago")[1] == "2024-01-02T16:00:00+00:00"
+
+
+def test_times_at_the_end_move_back_one_bar(times):
+    cells = ["2024-01-02 09:35", "2024-01-02 09:40", "2024-01-03 09:35"]
+    assert times(*cells, times_at_end=True) == ["2024-01-02T09:30:00", "2024-01-02T09:35:00", "2024-01-03T09:30:00"]
+    with pytest.warns(BtprepWarning, match="'close_time' was read as each bar's start.*--times-at-end"):
+        times(*cells, header="close_time")
+
+
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%Y-%m-%dT%H:%M:%SZ", "%Y%m%d  %H%M%S", "%b %d, %Y, %I:%M %p"])
+def test_cutting_stamps_by_place_equals_cutting_by_pattern(spelling):
+    text = stamps._as_text(pd.Series(pd.date_range("2023-12-30", periods=500, freq="317min").strftime(spelling)))
+    quick, slow = stamps._split_by_place(text), stamps._split_by_pattern(text)
+    assert [part.to_pylist() for part in quick] == [part.to_pylist() for part in slow]
+
+
+def test_stamps_of_one_length_may_still_differ_in_shape(times):
+    assert times("1/13/2024 9:00", "2/1/2024 10:00") == ["2024-01-13T09:00:00", "2024-02-01T10:00:00"]
