@@ -8,7 +8,7 @@ import tensorflow as tf
 from btprep.errors import ConfigError
 from btprep.layers import arguments
 from btprep.layers.arguments import Periods
-from btprep.layers.base import CausalLayer, Channel, State
+from btprep.layers.base import CausalLayer, Channel, State, Step, stateful
 from btprep.layers.maths.shapes import Size, interleave, newest, size
 
 Result: TypeAlias = tf.Tensor | Sequence[tf.Tensor]  # one tensor for each of a layer's `parts`
@@ -69,7 +69,8 @@ class Rolling(Bank):
     def initial_state(self, batch_size: Size) -> State:
         return self._zeros(batch_size, width=1), self._zeros(batch_size, rows=self.warmup)
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    @stateful
+    def step(self, x: tf.Tensor, state: State) -> Step:
         begun, history = state
         series = tf.concat([tf.where(begun > 0, history, x[:, :1]), x], axis=1)
         results = [self.compute(series[:, self.warmup - self.reach(period) :], period) for period in self._periods]

@@ -1,8 +1,9 @@
 """The contract that every preprocessing layer keeps."""
 
+import functools
 import inspect
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import keras
 import numpy as np
@@ -13,7 +14,10 @@ from btprep.layers.maths.guards import rounded
 from btprep.layers.maths.shapes import Size, size
 
 State = Any  # tensors in nested tuples, each with the batch axis first
+Step: TypeAlias = tuple[tf.Tensor, State]
+Layer = TypeVar("Layer", bound="CausalLayer")
 
+TIME = "time"  # the column that holds each bar's start, in epoch seconds
 POSITIVE = "positive values (diff, returns and signed_log take any)"
 
 
@@ -64,8 +68,8 @@ class CausalLayer(keras.layers.Layer):
         """The state before the first bar. The layer must be built."""
         return ()
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-        """Advances by one bar or more, and returns their outputs and the new state."""
+    def step(self, x: tf.Tensor, state: State) -> Step:
+        """Advances by any number of bars, and returns their outputs and the new state."""
         raise NotImplementedError(f"{type(self).__name__} must define step(x, state).")
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
@@ -128,6 +132,19 @@ class CausalLayer(keras.layers.Layer):
         if not self.built:
             raise ConfigError(f"{type(self).__name__} has no state yet. Call it, or build((None, None, channels)).")
         return tf.zeros([batch_size, rows, width or self._width], self.compute_dtype)
+
+
+def stateful(step: Callable[[Layer, tf.Tensor, State], Step]) -> Callable[[Layer, tf.Tensor, State], Step]:
+    """Lets a `step` that keeps its last row take no bars at all, and arrays of any type."""
+
+    @functools.wraps(step)
+    def guarded(layer: Layer, x: tf.Tensor, state: State) -> Step:
+        x = tf.cast(x, layer.compute_dtype)
+        if x.shape[1] == 0:
+            return tf.zeros([size(x, 0), 0, layer.compute_output_shape(x.shape)[2]], x.dtype), state
+        return step(layer, x, state)
+
+    return guarded
 
 
 def constructor(kind: type[CausalLayer]) -> inspect.Signature:

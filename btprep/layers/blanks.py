@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from btprep.layers import arguments
-from btprep.layers.base import CausalLayer, State
+from btprep.layers.base import CausalLayer, State, Step, stateful
 from btprep.layers.maths import scans
 from btprep.layers.maths.guards import constant
 from btprep.layers.maths.shapes import Size, row_numbers, take
@@ -29,7 +29,8 @@ class ForwardFill(CausalLayer):
     def initial_state(self, batch_size: Size) -> State:
         return self._zeros(batch_size) + self.default, self._zeros(batch_size)
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    @stateful
+    def step(self, x: tf.Tensor, state: State) -> Step:
         held, age = state
         series = tf.concat([held, x], axis=1)
         sources = scans.latest(~tf.math.is_nan(series))[:, 1:]

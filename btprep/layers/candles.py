@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 
 from btprep.layers.banks import Result, Rolling
-from btprep.layers.base import CausalLayer, State
+from btprep.layers.base import CausalLayer, State, Step
 from btprep.layers.maths import windows
 from btprep.layers.maths.guards import divide, log, root
 from btprep.layers.registry import register
@@ -18,7 +18,7 @@ class CandleShape(CausalLayer):
     columns = ("open", "high", "low", "close")
     parts = ("body", "upper", "lower")
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    def step(self, x: tf.Tensor, state: State) -> Step:
         open_, high, low, close = tf.split(x, 4, axis=2)
         lengths = [close - open_, high - tf.maximum(open_, close), tf.minimum(open_, close) - low]
         return divide(tf.concat(lengths, axis=2), high - low), state

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from btprep.errors import ConfigError
-from btprep.layers.base import CausalLayer
+from btprep.layers.base import TIME, CausalLayer
 
 SPIKE = 1e3
 
@@ -27,7 +27,7 @@ def example_input(columns: Sequence[str], rows: int) -> np.ndarray:
         "low": np.minimum(open_, close) * rng.uniform(0.99, 1, close.shape),
         "close": close,
         "volume": rng.lognormal(7, 1, close.shape),
-        "time": 1.6e9 + np.cumsum(rng.uniform(1, 2, close.shape) * 86_400, axis=1).round(),
+        TIME: 1.6e9 + np.cumsum(rng.uniform(1, 2, close.shape) * 86_400, axis=1).round(),
     }
     return np.stack([known[name] if name in known else walk() for name in columns], axis=2)
 
@@ -42,7 +42,7 @@ def input_columns(layer: keras.Layer) -> list[str]:
 
 def disturbances(x: np.ndarray, row: int, columns: Sequence[str]) -> dict[str, np.ndarray]:
     """Copies of x that differ from `row` on, by what they hold there. The time runs on as before."""
-    values = np.array([name != "time" for name in columns])
+    values = np.array([name != TIME for name in columns])
     later, first = np.arange(x.shape[1])[:, None] >= row, np.arange(x.shape[1])[:, None] == row
     return {
         "flat prices": np.where(later & values, 0.1, x),

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from btprep.layers import arguments
 from btprep.layers.banks import Result, Rolling
-from btprep.layers.base import CausalLayer, State
+from btprep.layers.base import CausalLayer, State, Step
 from btprep.layers.maths import scans
 from btprep.layers.maths.guards import constant
 from btprep.layers.maths.shapes import previous
@@ -26,7 +26,7 @@ class TimeOfDay(CausalLayer):
     columns = ("time",)
     parts = ("sin", "cos")
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    def step(self, x: tf.Tensor, state: State) -> Step:
         return _on_circle(x, DAY), state
 
 
@@ -37,7 +37,7 @@ class TimeOfWeek(CausalLayer):
     columns = ("time",)
     parts = ("sin", "cos")
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    def step(self, x: tf.Tensor, state: State) -> Step:
         return _on_circle(x, 7 * DAY), state
 
 

@@ -9,7 +9,7 @@ from btprep.errors import ConfigError
 from btprep.layers import arguments
 from btprep.layers.arguments import Periods
 from btprep.layers.banks import Result, Rolling
-from btprep.layers.base import POSITIVE, CausalLayer, Channel, State
+from btprep.layers.base import POSITIVE, CausalLayer, Channel, State, Step
 from btprep.layers.maths import guards, windows
 from btprep.layers.registry import register
 
@@ -103,7 +103,7 @@ class Wavelet(Rolling):
 class BankDifference(CausalLayer):
     """Each channel less the next one, `[B, N, C] -> [B, N, C - 1]`: fast less slow, on a bank of averages."""
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    def step(self, x: tf.Tensor, state: State) -> Step:
         return x[..., :-1] - x[..., 1:], state
 
     def _channels(self, width: int) -> list[Channel]:

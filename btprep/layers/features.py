@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from btprep.errors import BtprepWarning, ConfigError
 from btprep.layers import traps
-from btprep.layers.base import CausalLayer, Channel, State
+from btprep.layers.base import CausalLayer, Channel, State, Step, stateful
 from btprep.layers.causality import refuse_look_ahead
 from btprep.layers.expressions import passes
 from btprep.layers.expressions.faults import refuse_non_finite
@@ -62,7 +62,8 @@ class Features(CausalLayer):
         self._ensure_built()
         return initial_state(self._program.nodes, batch_size, self.compute_dtype)
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    @stateful
+    def step(self, x: tf.Tensor, state: State) -> Step:
         values, state = run(self._program.nodes, {self._program.source: x}, state)
         return gather(self._program.outputs, values), state
 

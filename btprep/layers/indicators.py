@@ -8,7 +8,7 @@ import tensorflow as tf
 from btprep.layers import arguments
 from btprep.layers.arguments import Periods
 from btprep.layers.banks import Result, Rolling
-from btprep.layers.base import CausalLayer, State
+from btprep.layers.base import CausalLayer, State, Step, stateful
 from btprep.layers.maths import windows
 from btprep.layers.maths.guards import constant, divide, root
 from btprep.layers.maths.shapes import Size, previous
@@ -140,7 +140,8 @@ class OBV(CausalLayer):
         zeros = self._zeros(batch_size, width=1)
         return zeros, zeros, zeros
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    @stateful
+    def step(self, x: tf.Tensor, state: State) -> Step:
         begun, last_close, total = state
         close, volume = tf.split(x, 2, axis=2)
         last_close = tf.where(begun > 0, last_close, constant(-math.inf, x))  # the first bar counts as a rise

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from btprep.layers import arguments
-from btprep.layers.base import POSITIVE, CausalLayer, State
+from btprep.layers.base import POSITIVE, CausalLayer, State, Step
 from btprep.layers.maths import guards
 from btprep.layers.registry import register
 
@@ -16,7 +16,7 @@ class Log(CausalLayer):
 
     _needs = POSITIVE
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    def step(self, x: tf.Tensor, state: State) -> Step:
         return guards.log(x), state
 
 
@@ -24,7 +24,7 @@ class Log(CausalLayer):
 class SignedLog(CausalLayer):
     """sign(x) * log(1 + |x|), which tames a heavy tail on either side of 0."""
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    def step(self, x: tf.Tensor, state: State) -> Step:
         sign = 1 - 2 * tf.cast(x < 0, x.dtype)  # tf.sign would make the gradient at 0 vanish
         return sign * tf.math.log1p(sign * x), state
 
@@ -33,7 +33,7 @@ class SignedLog(CausalLayer):
 class Squash(CausalLayer):
     """tanh(x), which lies between -1 and 1."""
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    def step(self, x: tf.Tensor, state: State) -> Step:
         return tf.tanh(x), state
 
 
@@ -41,7 +41,7 @@ class Squash(CausalLayer):
 class Abs(CausalLayer):
     """|x|."""
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    def step(self, x: tf.Tensor, state: State) -> Step:
         return tf.abs(x), state
 
 
@@ -54,5 +54,5 @@ class Clip(CausalLayer):
         self.low = arguments.number(self, "low", low)
         self.high = arguments.number(self, "high", high, above=self.low)
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    def step(self, x: tf.Tensor, state: State) -> Step:
         return tf.minimum(tf.maximum(x, guards.constant(self.low, x)), guards.constant(self.high, x)), state

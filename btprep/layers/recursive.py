@@ -10,7 +10,7 @@ import tensorflow as tf
 from btprep.layers import arguments
 from btprep.layers.arguments import Periods
 from btprep.layers.banks import Bank, Result
-from btprep.layers.base import State
+from btprep.layers.base import State, Step, stateful
 from btprep.layers.maths import smoothing
 from btprep.layers.maths.guards import constant
 from btprep.layers.maths.shapes import Size, previous, size
@@ -80,7 +80,8 @@ class Recursive(Bank):
         zeros = self._zeros(batch_size, width=len(self._groups(self._width)))
         return seen, last, (((zeros, zeros),) * self._averages,) * len(self._periods)
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    @stateful
+    def step(self, x: tf.Tensor, state: State) -> Step:
         seen, last, bank = state
         waits = np.array(self._input_warmups[: len(self._groups(x.shape[2]))], float)
         age = Age(seen - constant(waits, x), -int(waits.max()))

@@ -2,6 +2,7 @@
 
 import keyword
 from collections.abc import Callable
+from importlib.metadata import entry_points
 from typing import TypeVar
 
 import keras
@@ -35,6 +36,10 @@ def register(name: str) -> Callable[[Kind], Kind]:
 
 
 def find(name: str) -> type[CausalLayer]:
+    """A registered layer, or one that an installed package offers under the entry point group "btprep.layers"."""
+    if name not in FUNCTIONS:
+        for offer in entry_points(group="btprep.layers", name=name):
+            register(name)(offer.load())
     if name not in FUNCTIONS:
         raise ConfigError(
             f"There is no function {name!r}. {suggest(name, [*FUNCTIONS, COLUMN_FUNCTION])} "

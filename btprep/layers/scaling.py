@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from btprep.errors import DataError
 from btprep.layers.banks import Result, Rolling
-from btprep.layers.base import CausalLayer, State
+from btprep.layers.base import CausalLayer, State, Step
 from btprep.layers.maths import windows
 from btprep.layers.maths.guards import divide, root
 from btprep.layers.recursive import Exponential, Smoother
@@ -93,7 +93,7 @@ class Standardiser(CausalLayer):
         self.std.assign(stds)
         self.count.assign(counts.min())
 
-    def step(self, x: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    def step(self, x: tf.Tensor, state: State) -> Step:
         return divide(x - self.mean, tf.convert_to_tensor(self.std)), state
 
 

@@ -6,14 +6,14 @@ import warnings
 import tensorflow as tf
 
 from btprep.errors import BtprepWarning
-
-_REARRANGING = {"Identity", "EnsureShape", "ExpandDims", "Reshape", "Squeeze", "StridedSlice", "ConcatV2", "GatherV2"}
+from btprep.layers.maths.shapes import origin
 
 
 def warn_of_float32(x: tf.Tensor) -> None:
     """Keras casts arrays down in `fit` and `predict`, and a float64 Input casts them back, so the graph must tell."""
-    while tf.is_symbolic_tensor(x) and x.dtype == tf.float64 and x.op.type in {"Cast", *_REARRANGING}:
-        x = x.op.inputs[0]
+    x = origin(x)
+    if tf.is_symbolic_tensor(x) and x.op.type == "Cast":
+        x = min(x, x.op.inputs[0], key=lambda each: each.dtype.size)
     if x.dtype.is_floating and x.dtype != tf.float64:
         warnings.warn(
             f"The bars reached Features as {x.dtype.name}, which rounds off small moves and times. Keras does this to "

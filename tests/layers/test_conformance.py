@@ -112,6 +112,27 @@ def test_float32_on_request(make):
     assert layer(testing._input_for(layer)).dtype == tf.float32
 
 
+@each_case
+def test_a_chunk_of_no_bars_changes_nothing(make):
+    layer = make()
+    x = testing._input_for(layer)
+    whole = layer(x)
+    _, state = layer.step(x[:, :50], layer.initial_state(2))
+    nothing, state = layer.step(x[:, :0], state)
+    np.testing.assert_allclose(np.concatenate([nothing, layer.step(x[:, 50:], state)[0]], 1), whole[:, 50:], atol=1e-9)
+
+
+@pytest.mark.slow
+@each_case
+def test_a_compiled_single_bar_step_equals_one_pass(make):
+    layer = make()
+    x = testing._input_for(layer)
+    whole, step, state = layer(x), tf.function(layer.step, jit_compile=True), layer.initial_state(2)
+    for row in range(x.shape[1]):
+        y, state = step(x[:, row : row + 1], state)
+        np.testing.assert_allclose(y[:, 0], whole[:, row], atol=1e-9)
+
+
 @pytest.mark.slow
 @each_case
 def test_gradients_under_xla_equal_finite_differences(make):

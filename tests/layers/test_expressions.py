@@ -182,3 +182,18 @@ def test_an_input_of_the_wrong_shape_is_refused(layer, shape, message):
 def test_unusable_bars_are_refused(bars, spoil, expression, message):
     with pytest.raises(DataError, match=message):
         compute_features(spoil(bars), expression)
+
+
+def test_a_pattern_never_takes_the_time(bars):
+    assert list(compute_features(bars, "col('*e')").columns) == ["close", "volume"]
+
+
+def test_an_installed_package_can_offer_a_function(tmp_path, monkeypatch):
+    (tmp_path / "offered.py").write_text(
+        "from btprep.layers import Rolling\nclass Twice(Rolling):\n    def compute(self, x, period): return 2 * x\n"
+    )
+    (about := tmp_path / "offered-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: offered\nVersion: 1\n")
+    (about / "entry_points.txt").write_text("[btprep.layers]\ntwice = offered:Twice\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert compute_features(pd.DataFrame({"close": [4.0]}), "twice(close, 1)").iloc[0, 0] == 8

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from btprep.errors import ConfigError, suggest
-from btprep.layers.base import CausalLayer, Channel, constructor
+from btprep.layers.base import TIME, CausalLayer, Channel, constructor
 from btprep.layers.expressions.syntax import Arithmetic, Call, Column, Series
 from btprep.layers.maths import guards
+from btprep.layers.registry import is_stock
 
 MAX_CHANNELS = 4_096
 MAX_HISTORY = 100_000_000  # values that one layer holds
@@ -30,6 +31,7 @@ class Node:
     inputs: Sequence["Node"]
     combine: Callable[..., tf.Tensor]
     layer: CausalLayer | None = None
+    may_fail: bool = False  # on finite input
 
     @property
     def width(self) -> int:
@@ -72,8 +74,9 @@ class Graph:
     def _matches(self, column: Column) -> list[str]:
         if column.name in self.columns:
             return [column.name]
-        if column.quoted and (names := [name for name in self.columns if fnmatch.fnmatchcase(name, column.name)]):
-            return names
+        matches = [name for name in self.columns if name != TIME and fnmatch.fnmatchcase(name, column.name)]
+        if column.quoted and matches:
+            return matches
         raise ConfigError(f"There is no column {column.name!r}. {suggest(column.name, self.columns)}")
 
     def _pick(self, node: Node, channels: list[int]) -> Node:
@@ -117,6 +120,7 @@ def _apply(call: Call, inputs: list[Node]) -> Node:
         inputs=inputs,
         combine=combine,
         layer=layer,
+        may_fail=bool(layer._needs) or not is_stock(type(layer)),
     )
 
 
@@ -136,6 +140,7 @@ def _arithmetic(symbol: str, terms: list[Node | float]) -> Node:
         lookback=max(node.lookback for node in inputs),
         inputs=inputs,
         combine=combine,
+        may_fail=symbol == "**",
     )
 
 

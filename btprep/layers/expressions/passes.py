@@ -10,13 +10,13 @@ import pandas as pd
 import tensorflow as tf
 
 from btprep.errors import DataError, suggest
+from btprep.layers.base import TIME
 from btprep.layers.expressions.faults import refuse_non_finite
 from btprep.layers.expressions.nodes import Node
 from btprep.layers.expressions.program import Program, Values, initial_state, run
 
-TIME = "time"
-CHUNK_VALUES = 2**21  # in all the nodes together
-MIN_CHUNK_ROWS, MAX_CHUNK_ROWS = 2**10, 2**17
+CHUNK_VALUES = 2**23  # in all the nodes together
+MIN_CHUNK_ROWS, MAX_CHUNK_ROWS = 2**10, 2**18
 
 
 def available_columns(bars: pd.DataFrame) -> list[str]:

@@ -87,11 +87,11 @@ def run(nodes: Sequence[Node], given: Values, state: State) -> tuple[Values, Sta
     seen, states = state
     values, new_states = dict(given), []
     for node, own in zip(nodes, states, strict=True):
-        value = node.combine(*(values[each] for each in node.inputs))
+        value = node.combine(*(rounded(values[each]) for each in node.inputs))
         if node.layer:
             value, own = node.layer.step(value, own)
             _check_width(node, value)
-        values[node] = _finite_in_warmup(rounded(value), seen, node)
+        values[node] = _finite_in_warmup(value, seen, node) if node.may_fail else value
         new_states.append(own)
     rows = size(next(iter(given.values())), 1)
     return values, (seen + tf.cast(rows, seen.dtype), tuple(new_states))

@@ -10,7 +10,7 @@ from typing import Any
 
 from btprep.errors import ConfigError, suggest
 from btprep.layers import registry
-from btprep.layers.base import CausalLayer, constructor
+from btprep.layers.base import TIME, CausalLayer, constructor
 
 MAX_LENGTH = 2_000
 MAX_DEPTH = 100
@@ -178,7 +178,7 @@ def _call(node: ast.Call, asset: str, name: str, depth: int) -> Call:
         bound = constructor(kind).bind(*map(_literal, node.args[arity:]), **keywords)
     except TypeError as error:
         raise ConfigError(f"{name} has the wrong arguments ({error}). {usage}") from None
-    columns = [Column(column if column == "time" else asset + column) for column in kind.columns]
+    columns = [Column(column if column == TIME else asset + column) for column in kind.columns]
     return Call(
         asset + name, kind(**bound.arguments), inputs or columns, [*bound.arguments.items()], frozenset(keywords)
     )

@@ -6,6 +6,8 @@ Each hides the bad points from the inner function too, since a gradient of 0 tim
 import numpy as np
 import tensorflow as tf
 
+from btprep.layers.maths.shapes import origin
+
 
 def divide(a: tf.Tensor, b: tf.Tensor, otherwise: float | tf.Tensor = 0.0) -> tf.Tensor:
     """a / b, or `otherwise` where b is 0. There is no epsilon, so the result does not depend on the units."""
@@ -39,7 +41,10 @@ def rounded(x: tf.Tensor) -> tf.Tensor:
     XLA fuses a product into the subtraction after it and skips the rounding, so that a * b - a * b is not 0.
     A flat series would then seem to move, and a z-score would blow that up to full size.
     """
-    return x if tf.executing_eagerly() else tf.where(tf.math.is_finite(x), x, x + x)
+    source = origin(x)
+    if not tf.is_symbolic_tensor(source) or source.op.type == "Placeholder":
+        return x
+    return tf.where(tf.math.is_finite(x), x, x + x)
 
 
 def constant(value: float | np.ndarray | tf.Tensor, like: tf.Tensor) -> tf.Tensor:

@@ -6,6 +6,8 @@ import tensorflow as tf
 
 Size: TypeAlias = int | tf.Tensor
 
+_REARRANGING = {"Identity", "EnsureShape", "ExpandDims", "Reshape", "Squeeze", "StridedSlice", "GatherV2"}
+
 
 def size(x: tf.Tensor, axis: int) -> Size:
     known = x.shape[axis]
@@ -27,6 +29,13 @@ def delay(x: tf.Tensor, lag: int) -> tf.Tensor:
     return tf.pad(x, [[0, 0], [lag, 0], [0, 0]])[:, : size(x, 1)]
 
 
+def overwrite(x: tf.Tensor, head: tf.Tensor) -> tf.Tensor:
+    """x with `head` for its first rows. A concatenation of short and long can take XLA ten times as long."""
+    rows = tf.range(size(head, 1))[:, None]
+    swapped = tf.tensor_scatter_nd_update(tf.transpose(x, [1, 0, 2]), rows, tf.transpose(head, [1, 0, 2]))
+    return tf.transpose(swapped, [1, 0, 2])
+
+
 def take(x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     """x[b, rows[b, n, c], c]."""
     taken = tf.gather(tf.transpose(x, [0, 2, 1]), tf.transpose(rows, [0, 2, 1]), batch_dims=2)
@@ -45,3 +54,10 @@ def interleave(parts: list[tf.Tensor], groups: int) -> tf.Tensor:
     rows = [size(parts[0], 0), size(parts[0], 1)]
     grouped = [tf.reshape(part, [*rows, groups, part.shape[2] // groups]) for part in parts]
     return tf.reshape(tf.concat(grouped, axis=3), [*rows, sum(part.shape[2] for part in parts)])
+
+
+def origin(x: tf.Tensor) -> tf.Tensor:
+    """While tracing, the tensor of which x is only a selection or a rearrangement."""
+    while tf.is_symbolic_tensor(x) and x.op.type in _REARRANGING:
+        x = x.op.inputs[0]
+    return x

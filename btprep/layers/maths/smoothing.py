@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from btprep.layers.maths.guards import constant
 from btprep.layers.maths.scans import decaying_sum
-from btprep.layers.maths.shapes import previous, row_numbers
+from btprep.layers.maths.shapes import delay, overwrite, previous, row_numbers
 
 FORGOTTEN = 1e-7
 
@@ -33,12 +33,11 @@ def gap(x: tf.Tensor, state: Average, age: Age, period: int, decay: float | tf.T
     """
     last, first_gap = state
     decay = constant(decay, x)
-    young = period - age.least  # no later row of a chunk can be part of the seed
-    head, tail = x[:, :young] - previous(x[:, :young], last), x[:, young:] - x[:, young - 1 : -1]
-    ages = age.rows + row_numbers(head)
-    seeds = _gap_from_running_mean(head, first_gap, ages)
-    drive = tf.where(ages < period, seeds - decay * previous(seeds, first_gap), decay * head)
-    gaps = decaying_sum(tf.concat([drive, decay * tail], axis=1), decay, first_gap)
+    young = x[:, : period - age.least]  # no later row of a chunk can be part of the seed
+    changes, ages = young - previous(young, last), age.rows + row_numbers(young)
+    seeds = _gap_from_running_mean(changes, first_gap, ages)
+    head = tf.where(ages < period, seeds - decay * previous(seeds, first_gap), decay * changes)
+    gaps = decaying_sum(overwrite(decay * (x - delay(x, 1)), head), decay, first_gap)
     return gaps, (x[:, -1:], gaps[:, -1:])
 
 

@@ -13,6 +13,8 @@ import tensorflow as tf
 from btprep.layers.maths.guards import constant, divide, root
 from btprep.layers.maths.shapes import Size, newest, size
 
+HALVINGS = 2
+
 
 class Blocks(NamedTuple):
     """The window that ends at `newer[:, k, j]` holds `older[:, k, j + 1:]` and `newer[:, k, :j + 1]`."""
@@ -42,13 +44,32 @@ class Blocks(NamedTuple):
         return Blocks(self.older * other.older, self.newer * other.newer, self.rows)
 
     def means(self) -> tf.Tensor:
-        sums = tf.cumsum(self.older, axis=2, exclusive=True, reverse=True) + tf.cumsum(self.newer, axis=2)
-        return sums / self.newer.shape[2]
+        return _sums(self.older, self.newer) / self.newer.shape[2]
 
     def series(self, values: tf.Tensor) -> tf.Tensor:
         """[B, K, period, C] -> [B, N, C]."""
         shape = [size(values, 0), size(values, 1) * values.shape[2], values.shape[3]]
         return tf.reshape(values, shape)[:, : self.rows]
+
+
+def _sums(older: tf.Tensor, newer: tf.Tensor, halvings: int = 0) -> tf.Tensor:
+    """sum(older[j + 1:]) + sum(newer[:j + 1]) along axis 2, or without newer[j] once the rows have been halved.
+
+    XLA's running sum takes 16 additions a row, so it is left with the sums of pairs of pairs.
+    """
+    batch, count, rows, channels = (size(newer, axis) for axis in range(4))
+    if halvings == HALVINGS or rows < 6:
+        return tf.cumsum(older, axis=2, exclusive=True, reverse=True) + tf.cumsum(newer, axis=2, exclusive=halvings > 0)
+
+    def pairs(x: tf.Tensor) -> list[tf.Tensor]:
+        even = tf.pad(x, [[0, 0], [0, 0], [0, 1], [0, 0]]) if rows % 2 else x
+        return tf.unstack(tf.reshape(even, [batch, count, (rows + 1) // 2, 2, channels]), axis=3)
+
+    (old_0, old_1), (new_0, new_1) = pairs(older), pairs(newer)
+    others = _sums(old_0 + old_1, new_0 + new_1, halvings + 1)
+    own = [old_1, new_0] if halvings else [old_1 + new_0, new_0 + new_1]
+    sums = tf.reshape(tf.stack([others + each for each in own], axis=3), [batch, count, rows + rows % 2, channels])
+    return sums[:, :, :rows] if rows % 2 else sums
 
 
 def mean(x: tf.Tensor, period: int) -> tf.Tensor:
