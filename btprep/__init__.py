@@ -15,10 +15,10 @@ _HOMES = {
     "algorithms": ["PPO", "Schedule"],
     "data": ["read_bars", "split", "synthetic"],
     "errors": ["BtprepError", "BtprepWarning", "ConfigError", "DataError", "RunError", "TrainingError"],
-    "evaluation": ["Result"],
+    "evaluation": ["Readout", "Result"],
     "layers": ["compute_features"],
     "market": ["Market"],
-    "policies": ["RecurrentPolicy"],
+    "policies": ["AccountStream", "FeedForwardPolicy", "Policy", "RecurrentPolicy", "Stream"],
     "training": ["Progress"],
     "workers": ["Workers"],
 }
@@ -34,10 +34,10 @@ if TYPE_CHECKING:
     from btprep.data import split as split
     from btprep.data import synthetic as synthetic
     from btprep.errors import *  # noqa: F403
-    from btprep.evaluation import Result as Result
+    from btprep.evaluation import *  # noqa: F403
     from btprep.layers import compute_features as compute_features
     from btprep.market import Market as Market
-    from btprep.policies import RecurrentPolicy as RecurrentPolicy
+    from btprep.policies import *  # noqa: F403
     from btprep.training import Progress as Progress
     from btprep.workers import Workers as Workers
 

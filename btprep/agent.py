@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,16 +14,18 @@ import pandas as pd
 from btprep.algorithms import PPO
 from btprep.data import as_bars, bar_size
 from btprep.data.fingerprint import fingerprint
-from btprep.errors import BtprepWarning, ConfigError, DataError, RunError
-from btprep.evaluation import Result
+from btprep.errors import BtprepWarning, ConfigError, RunError
+from btprep.evaluation import Readout, Result
 from btprep.evaluation.backtest import Backtester
 from btprep.layers.scales import warn_of_bad_scales
 from btprep.market import Market
-from btprep.policies import RecurrentPolicy
+from btprep.policies import Policy, RecurrentPolicy, Stream
 from btprep.policies.sources import IndexedSource, require_columns
 from btprep.runs import open_run, write_run
 from btprep.training import checks, state, threads
+from btprep.training.modes import warn_of_dropout
 from btprep.training.monitors import progress_bar, tensorboard_logs
+from btprep.training.saveable import check_saveable
 from btprep.training.seeding import keras_seeded, redraw_initialisers
 from btprep.training.trainer import Callback, Trainer
 from btprep.workers import Workers
@@ -37,22 +40,21 @@ class Agent:
 
     def __init__(
         self,
-        policy: RecurrentPolicy | None = None,
+        policy: Policy | None = None,
         market: Market | None = None,
         algorithm: PPO | None = None,
         workers: Workers | None = None,
         seed: int = 0,
     ) -> None:
-        self._policy = _or_default("policy", policy, RecurrentPolicy)
-        self._market = _or_default("market", market, Market)
-        self._algorithm = _or_default("algorithm", algorithm, PPO)
-        self._workers = _or_default("workers", workers, Workers)
+        self._policy = RecurrentPolicy() if policy is None else _checked("policy", policy, Policy)
+        self._market = _checked("market", market or Market(), Market)
+        self._algorithm = _checked("algorithm", algorithm or PPO(), PPO)
+        self._workers = _checked("workers", workers or Workers(), Workers)
         self._seed = _whole_number("seed", seed)
         checks.check_minibatches(self._algorithm, self._workers)
         threads.ask_for_threads(self._workers.tensorflow_threads)
         self._bar_size: pd.Timedelta | None = None
         self._trainer: Trainer | None = None
-        self._backtester: Backtester | None = None
 
     # Compiled functions hold the parts, so the parts cannot be swapped. To change one, give the policy to a new Agent.
     policy = property(lambda self: self._policy)
@@ -103,12 +105,19 @@ class Agent:
         `history` holds earlier bars, which warm up the features and are not traded. Without it, the first bars do.
         `engine` is "simulator", or "backtrader" to have a real Cerebro fill the orders and keep the account.
         """
-        bars = as_bars(bars)
-        if not len(bars):
-            raise DataError("There are no bars to trade. Hold some out with split(bars, test=0.2).")
-        self._meet(bars)
-        self._backtester = self._backtester or Backtester(self._policy, self._market)
-        return self._backtester(bars, None if history is None or not len(history) else as_bars(history), engine)
+        bars = self._meet(as_bars(bars))
+        return self._backtester(bars, history, engine)
+
+    def read_out(self, bars: pd.DataFrame, history: pd.DataFrame | None = None) -> Readout:
+        """The features, encodings, action probabilities and values behind each decision of that `backtest`."""
+        bars = self._meet(as_bars(bars))
+        return self._backtester.read_out(bars, history)
+
+    def summary(self, bars: pd.DataFrame | None = None) -> None:
+        """Print the policy's stages. Until the agent has seen some bars, it needs `bars` to know its shapes."""
+        if bars is not None:
+            self._meet(as_bars(bars))
+        self._policy.summary()
 
     def save(self, path: str | PathLike) -> None:
         """Write all that it needs to trade and to train on, to the folder `path`, in place of any earlier save."""
@@ -124,13 +133,17 @@ class Agent:
         }
         write_run(Path(path), self._policy, manifest, state.to_arrays(self._trainer) if self._trainer else {})
 
-    def _meet(self, bars: pd.DataFrame) -> None:
+    @cached_property
+    def _backtester(self) -> Backtester:
+        return Backtester(self._policy, self._market)
+
+    def _meet(self, bars: pd.DataFrame) -> pd.DataFrame:
         """Build the policy for the first bars that it sees, and check later ones against them."""
         if not self._policy.built:
             checks.check_weights_fit(self._policy)
             with keras_seeded(self._seed):
                 redraw_initialisers(self._policy)
-                self._policy.build_for(list(bars.columns), len(self._market.positions))
+                self._policy.build_for(list(bars.columns), self._market.choices)
         checks.check_actions(self._policy, self._market)
         require_columns(self._policy, bars)
         if self._bar_size is not None and len(bars) > 2 and (size := bar_size(bars)) != self._bar_size:
@@ -140,18 +153,23 @@ class Agent:
                 BtprepWarning,
                 stacklevel=3,
             )
+        return bars
 
     def _prepare_training(self, bars: pd.DataFrame) -> IndexedSource:
         self._meet(bars)
         checks.check_enough_bars(self._policy, self._algorithm, len(bars))
         checks.check_round_fits(self._policy, self._algorithm, self._workers, len(bars))
+        if self._trainer is None:
+            with keras_seeded(self._seed):
+                check_saveable(self._policy)
+            warn_of_dropout(self._policy)
         threads.warn_of_other_threads(self._workers.tensorflow_threads)
-        features = [stream.features for stream in self._policy.streams.values()]
-        for each in features:
-            each.adapt(bars)
+        for stream in self._policy.market_streams().values():
+            stream.features.adapt(bars)
         source = IndexedSource(self._policy, bars)
-        for each in features:
-            warn_of_bad_scales(each, bars)
+        for stream in self._policy.streams.values():
+            if isinstance(stream, Stream) and stream.preprocessor is None:  # a preprocessor may be there to scale
+                warn_of_bad_scales(stream.features, bars)
         self._bar_size = bar_size(bars)
         return source
 
@@ -176,11 +194,9 @@ def load(path: str | PathLike, custom_objects: Mapping[str, Any] | None = None) 
     return agent
 
 
-def _or_default(name: str, part: Part | None, kind: type[Part]) -> Part:
-    if part is None:
-        return kind()
+def _checked(name: str, part: Part, kind: type[Part]) -> Part:
     if not isinstance(part, kind):
-        raise ConfigError(f"{name} must be made by btprep.{kind.__name__}(...), but it is {part!r}.")
+        raise ConfigError(f"{name} must be a btprep.{kind.__name__}, but it is {part!r}.")
     return part
 
 

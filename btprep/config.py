@@ -1,6 +1,5 @@
 """A TOML file as an agent. Each table holds the arguments of the Python class of the same name."""
 
-import inspect
 import json
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -13,23 +12,19 @@ from pydantic import Field
 from btprep.data import ReadOptions
 from btprep.errors import ConfigError
 from btprep.market import Market
-from btprep.plugins import load_encoder
-from btprep.settings import Settings, refuse_unknown
+from btprep.plugins import Named
+from btprep.settings import Settings
 
 if TYPE_CHECKING:
-    import keras
-
     from btprep.agent import Agent
-    from btprep.policies import RecurrentPolicy
 
 MAX_BYTES = 1_000_000
-DEFAULT_ENCODER = "causal_conv"
 
 Table = dict[str, Any]
 Whole = Annotated[int, Field(ge=0)]
 
 
-class Config(Settings):
+class Config(Settings, title="The config"):
     """A table stays as written until it is needed, since checking some of them loads TensorFlow."""
 
     seed: Whole = 0
@@ -58,24 +53,30 @@ def read_config(path: Path) -> Config:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"The config {path} is not valid TOML: {error}. `btprep init` shows the form.") from error
     for key in [key for key in tables if key not in Config.model_fields]:
-        for table, kind in _tables().items():
-            if key in kind.model_fields:
+        for table, kinds in _tables().items():
+            if any(key in kind.model_fields for kind in kinds):
                 raise ConfigError(f"In the config {path}, {key} belongs under [{table}].")
     return Config(**tables)
 
 
-def make_agent(config: Config, donor: "Agent | None" = None) -> "Agent":
-    """With a `donor`, the agent takes its policy, and its settings wherever the config gives none."""
+def make_agent(config: Config, donor: "Agent | None" = None, code: Named | None = None) -> "Agent":
+    """With a `donor`, the agent takes its policy, and its settings wherever the config gives none.
+
+    `code` holds the user's own classes and functions, which the config may name.
+    """
     from btprep.agent import Agent
     from btprep.algorithms import PPO
+    from btprep.policies.tables import design_of, policy_from
+    from btprep.training.seeding import keras_seeded
     from btprep.workers import Workers
 
     parts = {}
     for name, kind in {"market": Market, "algorithm": PPO, "workers": Workers}.items():
         inherited = getattr(donor, name).model_dump() if donor else {}
         parts[name] = kind(**inherited | getattr(config, name))
-    policy = _make_policy(config.policy)
-    if donor and config.policy and _design_of(policy) != _design_of(donor.policy):
+    with keras_seeded(config.seed):  # a user's function may build its model at once
+        policy = policy_from(config.policy, code or {})
+    if donor and config.policy and design_of(policy) != design_of(donor.policy):
         raise ConfigError(
             "The config's [policy] differs from that of the run whose weights it would start from. "
             "Leave the table out to use that run's."
@@ -83,56 +84,32 @@ def make_agent(config: Config, donor: "Agent | None" = None) -> "Agent":
     return Agent(donor.policy if donor else policy, **parts, seed=config.seed)
 
 
-def _make_policy(table: Table) -> "RecurrentPolicy":
-    from btprep.policies import RecurrentPolicy
-    from btprep.policies.settings import PolicySettings
-
-    refuse_unknown(table, [*PolicySettings.model_fields, "encoder"], "[policy]")
-    return RecurrentPolicy(**table | ({"encoder": _make_encoder(table["encoder"])} if "encoder" in table else {}))
-
-
-def _make_encoder(table: Table | str) -> "keras.Layer":
-    from btprep.encoders import CausalConv
-
-    if not isinstance(table, dict | str):
-        raise ConfigError(f'encoder is {table!r}, but must be a table, as in {{ name = "causal_conv", window = 64 }}.')
-    arguments = {"name": table} if isinstance(table, str) else dict(table)
-    name = str(arguments.pop("name", DEFAULT_ENCODER))
-    kind = CausalConv if name == DEFAULT_ENCODER else load_encoder(name, also_known=[DEFAULT_ENCODER])
-    named = [key for key, p in inspect.signature(kind).parameters.items() if p.kind is not p.VAR_KEYWORD]
-    refuse_unknown(arguments, named, f"The encoder {name!r}")
-    return kind(**arguments)
-
-
-def _design_of(policy: "RecurrentPolicy") -> tuple:
-    encoder = policy.streams["market"].encoder
-    return policy.settings, type(encoder), encoder.get_config() | {"name": None}
-
-
 def template() -> str:
     """A config with every setting at its default, under its description."""
+    from btprep.policies.tables import BUILT_IN
+
     lines = ["# Use it with `btprep train DATA --config FILE`. Any key may be left out.", "", *_lines_of(Config)]
-    for name, kind in _tables().items():
-        lines += ["", f"[{name}]"]
-        if name == "policy.encoder":
-            lines += ["# This, or a name that an installed package offers.", f'name = "{DEFAULT_ENCODER}"']
-        lines += _lines_of(kind)
+    for table, kinds in _tables().items():
+        lines += ["", f"[{table}]"]
+        if names := [json.dumps(name) for name in BUILT_IN.get(table.rpartition(".")[2], ())]:
+            lines += [f"# {', '.join(names)}, a name that a package offers, or one from --code.", f"name = {names[0]}"]
+        lines += [line for kind in kinds for line in _lines_of(kind)]
     return "\n".join(lines) + "\n"
 
 
-def _tables() -> Mapping[str, type[Settings]]:
+def _tables() -> Mapping[str, list[type[Settings]]]:
     from btprep.algorithms import PPO
     from btprep.encoders.causal_conv import CausalConvSettings
-    from btprep.policies.settings import PolicySettings
+    from btprep.policies.settings import CellSettings, PolicySettings, StreamSettings
     from btprep.workers import Workers
 
     return {
-        "data": ReadOptions,
-        "policy": PolicySettings,
-        "policy.encoder": CausalConvSettings,
-        "market": Market,
-        "algorithm": PPO,
-        "workers": Workers,
+        "data": [ReadOptions],
+        "policy": [StreamSettings, CellSettings, PolicySettings],
+        "policy.encoder": [CausalConvSettings],
+        "market": [Market],
+        "algorithm": [PPO],
+        "workers": [Workers],
     }
 
 

@@ -1,5 +1,6 @@
 """The few shapes of graph that the rest is made of, each in the form that XLA runs fastest."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,30 @@ Nest = Any  # tensors in tuples and dicts
 
 def dense(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """x @ kernel over the last axis, as one flat matmul."""
-    flat = tf.reshape(x, [-1, x.shape[-1]]) @ kernel
-    return tf.reshape(flat, tf.concat([tf.shape(x)[:-1], [kernel.shape[1]]], axis=0))
+    return map_rows(lambda rows: rows @ kernel, x)
+
+
+def map_rows(function: Callable[..., tf.Tensor], *xs: tf.Tensor) -> tf.Tensor:
+    """Apply a function of matrices to arrays [..., C] that have the same leading axes."""
+    leading = _sizes(xs[0])[:-1]
+    y = function(*(tf.reshape(x, [math.prod(leading), x.shape[-1]]) for x in xs))
+    return tf.reshape(y, [*leading, y.shape[-1]])
+
+
+def fold(x: tf.Tensor, axis: int = 0) -> tf.Tensor:
+    """[B, A] -> [B * A], at `axis`: each asset becomes a sequence of its own."""
+    sizes = _sizes(x)
+    return tf.reshape(x, [*sizes[:axis], sizes[axis] * sizes[axis + 1], *sizes[axis + 2 :]])
+
+
+def unfold(x: tf.Tensor, assets: int, axis: int = 0) -> tf.Tensor:
+    sizes = _sizes(x)
+    return tf.reshape(x, [*sizes[:axis], sizes[axis] // assets, assets, *sizes[axis + 1 :]])
+
+
+def _sizes(x: tf.Tensor) -> list[Any]:
+    """Numbers where the graph knows them, since a reshape cannot work out a -1 beside an axis of size 0."""
+    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
 
 def swap_time(nest: Nest) -> Nest:
@@ -38,7 +61,7 @@ def scan(
         row = length - 1 - count if reverse else count
         return row, *step(carry, tf.nest.map_structure(lambda x: x[row], xs))
 
-    if static and first.shape[0] is not None:
+    if first.shape[0] == 1 or (static and first.shape[0] is not None):
         ys = [None] * length
         for count in range(length):
             row, carry, ys[row] = step_at(count, carry)

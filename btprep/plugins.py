@@ -1,29 +1,54 @@
-"""Encoders that installed packages offer by name, through the entry point group `btprep.encoders`."""
+"""Parts chosen by name: from a Python file that the user points to, or from an installed package's entry points."""
 
-from collections.abc import Iterable
-from importlib.metadata import entry_points
+import runpy
+from collections.abc import Callable, Iterable, Mapping
+from importlib.machinery import PathFinder
+from importlib.metadata import EntryPoint, entry_points
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 from btprep.errors import ConfigError, suggest
 
-GROUP = "btprep.encoders"
+GROUPS = {"encoder": "btprep.encoders", "preprocessor": "btprep.preprocessors", "policy": "btprep.policies"}
+
+Named = Mapping[str, Callable[..., Any]]
 
 
-def load_encoder(name: str, also_known: Iterable[str] = ()) -> type:
-    offered = entry_points(group=GROUP)
+def find(role: str, name: str, known: Named) -> Callable[..., Any]:
+    """The `role` called `name`, among those `known` or else from an entry point."""
+    if name in known:
+        return known[name]
+    offered = entry_points(group=GROUPS[role])
     if name not in offered.names:
-        hint = suggest(name, [*offered.names, *also_known])
-        raise ConfigError(f"No installed package offers an encoder named {name!r}. {hint}")
-    entry = offered[name]
-    try:
-        return entry.load()
-    except (ImportError, AttributeError) as error:
         raise ConfigError(
-            f"The encoder {name!r} should be {entry.value}, but importing that failed: {error}. If a module of your "
-            f"own is called {entry.module.partition('.')[0]}, it hides the installed one: rename it."
-        ) from error
+            f"There is no {role} named {name!r}. {suggest(name, [*known, *offered.names])} "
+            "Install the package that offers it, or if it is your own, pass its file with --code."
+        )
+    _refuse_clash(offered[name])
+    return offered[name].load()
 
 
-def names_offering(classes: Iterable[type]) -> list[str]:
-    """The entry points that give any of `classes`, found without importing any."""
-    paths = {f"{cls.__module__}:{cls.__qualname__}" for cls in classes}
-    return sorted({entry.name for entry in entry_points(group=GROUP) if entry.value in paths})
+def names_offering(classes: Iterable[type]) -> dict[str, list[str]]:
+    """For each role, the entry points that give any of `classes`. None is imported to find out."""
+    paths = {f"{kind.__module__}:{kind.__qualname__}" for kind in classes}
+    found = {role: {x.name for x in entry_points(group=group) if x.value in paths} for role, group in GROUPS.items()}
+    return {role: sorted(names) for role, names in found.items() if names}
+
+
+def run_file(path: Path) -> Named:
+    """The classes and functions that a Python file defines or imports."""
+    if not path.is_file():
+        raise ConfigError(f"There is no Python file {path}. --code takes the file that defines your classes.")
+    return {name: x for name, x in runpy.run_path(str(path)).items() if callable(x) and not name.startswith("_")}
+
+
+def _refuse_clash(entry: EntryPoint) -> None:
+    """Before importing, since what hides the package is the user's code and was not asked for."""
+    package, _, inside = entry.module.partition(".")
+    spec = find_spec(package)
+    if spec and inside and not PathFinder.find_spec(inside.partition(".")[0], spec.submodule_search_locations or []):
+        raise ConfigError(
+            f"{entry.name!r} lives in the installed package {package!r}, but {spec.origin or package} has the same "
+            "name and hides it. Rename that, or run from another folder."
+        )

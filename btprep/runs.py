@@ -18,7 +18,7 @@ import numpy as np
 from btprep import __version__
 from btprep.errors import RunError
 from btprep.files import replacing
-from btprep.plugins import load_encoder, names_offering
+from btprep.plugins import find, names_offering
 
 if TYPE_CHECKING:
     import keras
@@ -67,16 +67,16 @@ class SavedRun:
     def load_policy(self, custom_objects: Mapping[str, Any] | None) -> "keras.Model":
         import keras  # here, so that a missing run is reported without waiting for TensorFlow
 
-        offered = {
-            keras.saving.get_registered_name(cls): cls for cls in map(load_encoder, self.manifest["entry_points"])
-        }
+        classes = [find(role, name, {}) for role, names in self.manifest["entry_points"].items() for name in names]
+        offered = {keras.saving.get_registered_name(kind): kind for kind in classes}
         known = offered | dict(custom_objects or {})
         try:
             return keras.saving.load_model(self._file, custom_objects=known, compile=False, safe_mode=True)
         except (TypeError, ValueError) as error:
             raise RunError(
-                f"The policy in {self._folder} cannot be rebuilt. {_first_cause(error)} No code is taken from a run: "
-                "if it has a class of your own, pass that as btprep.load(path, custom_objects={'Name': Name})."
+                f"The policy in {self._folder} cannot be rebuilt. {first_cause(error)} No code is taken from a run: "
+                "if it has a class of your own, pass that as btprep.load(path, custom_objects={'Name': Name}), or "
+                "give the command its file with --code."
             ) from error
 
 
@@ -87,12 +87,12 @@ def open_run(folder: Path) -> Iterator[SavedRun]:
     with tempfile.TemporaryDirectory() as scratch:
         try:
             yield SavedRun(Path(shutil.copyfile(folder / AGENT_FILE, Path(scratch, AGENT_FILE))), folder)
-        except (OSError, EOFError, zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
+        except (OSError, EOFError, zipfile.BadZipFile, AttributeError, KeyError, TypeError, ValueError) as error:
             raise RunError(f"Cannot read the run in {folder}: {error}") from error
 
 
-def _first_cause(error: BaseException) -> str:
+def first_cause(error: BaseException) -> str:
     """Keras wraps an error once for each layer around it, with a page of config each time."""
     while error.__context__ is not None:
         error = error.__context__
-    return str(error).partition(". ")[0].rstrip(".") + "."
+    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") + "."

@@ -1,6 +1,7 @@
 """The base of every group of settings: frozen, checked when made, and strict about unknown keys."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 import pydantic
@@ -17,7 +18,7 @@ class Settings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     def __init__(self, /, **values: Any) -> None:
-        owner = type(self).__name__
+        owner = self.model_config.get("title") or type(self).__name__
         refuse_unknown(values, type(self).model_fields, owner)
         try:
             super().__init__(**values)
@@ -30,6 +31,20 @@ def refuse_unknown(keys: Iterable[str], known: Iterable[str], owner: str) -> Non
     for key in keys:
         if key not in known:
             raise ConfigError(f"{owner} has no setting {key!r}. {suggest(key, known)}")
+
+
+def arguments_of(make: Callable[..., Any]) -> list[str]:
+    """The named arguments of a function or class, with those that a class hands on to its bases outside Keras."""
+    chain = [kind.__init__ for kind in make.__mro__] if isinstance(make, type) else [make]  # type: ignore[misc]
+    names: dict[str, None] = {}
+    for function in chain:
+        if getattr(function, "__module__", "").startswith("keras."):
+            break
+        parameters = inspect.signature(function).parameters.values()
+        names |= dict.fromkeys(x.name for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL))
+        if not any(x.kind is x.VAR_KEYWORD for x in parameters):
+            break
+    return [name for name in names if name != "self"]
 
 
 def _explain(owner: str, error: pydantic.ValidationError) -> str:

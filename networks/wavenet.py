@@ -1,6 +1,6 @@
 """Gated, dilated causal convolutions on a residual path, after WaveNet (van den Oord et al., 2016).
 
-policy = bp.RecurrentPolicy(encoder=WaveNet(window=64))     # in a config: encoder = { name = "wavenet" }
+In a config: encoder = { name = "wavenet", window = 128 }
 """
 
 from typing import Any
@@ -39,6 +39,3 @@ class WaveNet(keras.layers.Layer):
             signal, opening = tf.split(gate(tf.concat([older, newer], axis=-1)), 2, axis=-1)
             x = newer + tf.tanh(signal) * tf.sigmoid(opening)
         return x
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"window": self.window, "filters": self.filters}

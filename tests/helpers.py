@@ -4,12 +4,18 @@ import subprocess
 import sys
 
 import numpy as np
+import tensorflow as tf
 
 import btprep as bp
 from btprep.encoders import CausalConv
+from btprep.policies.sources import IndexedSource
+from btprep.replay import SequenceReplay
+from btprep.workers.actor import Actor, Envs
+from btprep.workers.pool import WorkerPool
+from btprep.workers.rollout import Rollout
 
 BARS = bp.synthetic.autocorrelated(1200, correlation=0.3, seed=1)
-ROUND = 4 * 8
+UNROLL, ROUND = 8, 4 * 8
 SMALL_CONFIG = """
 [policy]
 features = ["zscore(diff(log(close)), 8)"]
@@ -46,11 +52,33 @@ def lively(agent, bars=BARS):
     rng = np.random.default_rng(0)
     for weight in agent.fit(bars, 0).policy.trainable_weights:
         weight.assign(rng.normal(0, 0.7, weight.shape) * (len(weight.shape) > 1 or 0.2))
+    agent.policy.head.kernel.assign(4 * agent.policy.head.kernel)  # enough to overcome its inertia
     return agent
 
 
 def weights_of(agent):
     return np.concatenate([weight.ravel() for weight in agent.policy.get_weights()])
+
+
+def collect(rollout, actor, envs=4, threads=1, rounds=1):
+    replay, state = SequenceReplay(UNROLL, envs), Envs.unplaced(rollout, envs)
+    records = []
+    with WorkerPool(actor, replay, threads) as pool:
+        for step in range(rounds):
+            state = pool.collect(state, step)
+            records.append(replay.newest(UNROLL).data)
+    return {name: np.concatenate([record[name] for record in records], axis=1) for name in records[0]}
+
+
+def assert_ratio_starts_at_one(agent):
+    """On a rollout that starts with a memory, and in which an episode ends."""
+    policy, market = agent.policy, agent.market.model_copy(update={"episode_bars": 10})
+    rollout, source = Rollout(policy, market, episodes=True), IndexedSource(policy, BARS)
+    record = {name: x[:, UNROLL:] for name, x in collect(rollout, Actor(rollout, source, UNROLL, 0), rounds=2).items()}
+    seen = tf.nest.map_structure(tf.constant, source.observations(record))
+    decision, _ = policy.unroll(policy.encode(seen.stretches), seen.situations, seen.memory)
+    np.testing.assert_allclose(decision.log_prob(record["action"]), record["log_prob"], atol=2e-5, rtol=1e-5)
+    np.testing.assert_allclose(decision.value, record["value"], atol=2e-5, rtol=1e-5)
 
 
 def share_of_the_best_rule(result, bars, correlation):
@@ -63,3 +91,12 @@ def run_python(code, *arguments, **options):
     done = subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def decide(agent):
+    """The log-probabilities and values of five steps on raw bars, with nothing to compile."""
+    policy = agent.policy
+    specs = policy.input_specs(policy.warmup + 5, steps=5)
+    inputs = {name: tf.zeros([1, *spec.shape[1:]], spec.dtype) for name, spec in specs.items()}
+    inputs["bars"] = BARS[list(policy.columns)].to_numpy()[None, None, : policy.warmup + 5]
+    return [x.numpy().tolist() for x in policy(inputs)[0]]

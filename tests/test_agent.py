@@ -145,12 +145,12 @@ def with_close(value):
         (lambda: small_agent().fit(BARS, steps=-1), "steps is -1"),
         (lambda: small_agent(seed=1.5), "seed is 1.5"),
         (lambda: small_agent(minibatches=5), "envs is 4"),
-        (lambda: bp.Agent(market={"fee": 0}), r"btprep.Market\("),
+        (lambda: bp.Agent(market={"fee": 0}), "a btprep.Market"),
         (lambda: small_agent(workers=bp.Workers(envs=10**10)).fit(BARS), "fewer environments"),
         (lambda: small_agent(small_policy(units=[10**6])).fit(BARS), "fewer units"),
         (lambda: small_agent(small_policy(encoder=CausalConv(5, filters=10**6))).fit(BARS), "filters"),
         (lambda: small_agent().save("never-written"), "Call fit first"),
-        (lambda: bp.Agent(small_agent().fit(BARS, 0).policy, bp.Market(positions=[0, 1])).fit(BARS), "among 3"),
+        (lambda: bp.Agent(small_agent().fit(BARS, 0).policy, bp.Market(positions=[0, 1])).fit(BARS), "for 3 positions"),
         (
             lambda: (
                 small_agent(small_policy(features=["x"])).fit(BARS.assign(x=np.sin(BARS.close * 99)), 0).backtest(BARS)

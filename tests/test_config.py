@@ -5,6 +5,7 @@ import pytest
 import btprep as bp
 from btprep.config import Config, make_agent, read_config, template
 from btprep.data import ReadOptions
+from btprep.plugins import run_file
 from tests.helpers import SMALL_CONFIG
 
 
@@ -77,3 +78,26 @@ def test_a_donor_gives_its_policy_and_the_settings_that_the_config_leaves_out(ag
 def test_a_mistake_is_named(agent_from, text, message):
     with pytest.raises(bp.ConfigError, match=message):
         agent_from(text)
+
+
+def test_streams_nested_encoders_and_the_users_own_classes_are_made_by_name(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import keras\ndef smooth(width): return keras.layers.Conv1D(2, width, padding='causal')"
+    )
+    (tmp_path / "config.toml").write_text("""
+[policy]
+name = "feed_forward"
+[policy.streams.prices]
+preprocessor = { name = "smooth", width = 7 }
+encoder = { name = "revin", encoder = { name = "mlp", window = 6 } }
+[policy.streams.history]
+series = ["drawdown"]
+window = 4
+""")
+    config = read_config(tmp_path / "config.toml")
+    with pytest.raises(bp.ConfigError, match=r"no preprocessor named 'smooth'.*--code"):
+        make_agent(config)
+    policy = make_agent(config, code=run_file(tmp_path / "own.py")).policy
+    prices, history = policy.streams["prices"], policy.streams["history"]
+    assert (type(policy), prices.preprocessor.kernel_size, prices.window) == (bp.FeedForwardPolicy, (7,), 6)
+    assert (history.series, history.window) == (("drawdown",), 4)

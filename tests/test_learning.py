@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import btprep as bp
+from benchmarks.models import MODELS, measure
 from btprep.config import make_agent, read_config
 from tests.helpers import share_of_the_best_rule
 
@@ -26,7 +27,7 @@ def shares_found(agent, correlation, steps):
 
 
 def test_it_finds_a_planted_edge():
-    assert min(shares_found(bp.Agent(market=bp.Market(fee=0)), -0.3, steps=120_000)) >= 0.8
+    assert min(shares_found(bp.Agent(market=bp.Market(fee=0)), -0.3, steps=200_000)) >= 0.8
 
 
 @pytest.mark.slow
@@ -69,3 +70,9 @@ def test_with_fees_on_a_random_walk_it_stops_trading(fee):
     print(f"fee {fee}: traded at {traded.iloc[0]:.1%} of steps, then {traded.iloc[-1]:.1%}; {trades} trades held out")
     assert traded.iloc[-1] < traded.iloc[0] / 4
     assert trades < len(test) / 200
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_finds_a_planted_edge(name):
+    assert measure(name)["share"] >= 0.6

@@ -110,7 +110,12 @@ def test_loading_runs_no_code_from_the_run(run, tmp_path, monkeypatch, way):
     monkeypatch.syspath_prepend(tmp_path)
 
     def policy_with(**changes):
-        return lambda content: json_with(config=json.loads(content)["config"] | changes)(content)
+        def change(content):
+            policy = json.loads(content)
+            policy["config"]["streams"]["market"]["config"].update(changes)
+            return json.dumps(policy)
+
+        return change
 
     with pytest.warns(UserWarning, match="lambda"):
         as_lambda = keras.saving.serialize_keras_object(lambda x, path=str(marker): Path(path).touch())
@@ -119,7 +124,7 @@ def test_loading_runs_no_code_from_the_run(run, tmp_path, monkeypatch, way):
     planted = {"module": "planted", "class_name": "Planted", "config": {}, "registered_name": "Planted"}
     tampering = {
         "module": ("config.json", policy_with(encoder=planted)),
-        "entry point": ("btprep.json", json_with(entry_points=["planted:Planted"])),
+        "entry point": ("btprep.json", json_with(entry_points={"encoder": ["planted:Planted"]})),
         "lambda": ("config.json", policy_with(encoder=as_lambda)),
         "pickle": ("training.npz", lambda _: pickled.getvalue()),
         "expression": ("config.json", policy_with(features=[code])),

@@ -11,7 +11,7 @@ from btprep.algorithms.adam import Adam, Descent, Terms
 from btprep.algorithms.returns import RewardScale, advantages
 from btprep.algorithms.schedules import NonNegative, Schedule, value_at
 from btprep.compiling import Compiled, to_tensors
-from btprep.policies import RecurrentPolicy
+from btprep.policies import Policy
 from btprep.policies.heads import Decision
 from btprep.policies.sources import IndexedSource, Observations
 from btprep.replay import SequenceReplay
@@ -82,7 +82,7 @@ def ppo_loss(decision: Decision, targets: Targets, settings: PPO, entropy_weight
 
 
 class PPOLearner:
-    def __init__(self, settings: PPO, policy: RecurrentPolicy) -> None:
+    def __init__(self, settings: PPO, policy: Policy) -> None:
         self._settings, self._policy = settings, policy
         self._reward_scale = RewardScale()
         self._adam = Adam(policy.trainable_weights, settings.max_gradient_norm)

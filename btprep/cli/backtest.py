@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from btprep.cli.reading import with_read_options
-from btprep.cli.terminal import AsJson, describe, load_tensorflow
+from btprep.cli.terminal import AsJson, Code, describe, load_code
 from btprep.errors import ConfigError, DataError
 from btprep.files import replacing
 
@@ -19,6 +19,7 @@ def backtest(
     start: Annotated[str | None, typer.Option(help="The date to trade from. Earlier bars are history.")] = None,
     engine: Annotated[str, typer.Option(help="What fills the orders: simulator or backtrader.")] = "simulator",
     csv: Annotated[Path | None, typer.Option(help="Write each bar's time, target and equity here.")] = None,
+    code: Code = None,
     as_json: AsJson = False,
     *,
     reading: dict[str, Any],
@@ -35,10 +36,10 @@ def backtest(
     history, bars = split_at(bars, start) if start else (None, bars)
     if history is not None and not len(bars):
         raise DataError(f"--start {start} is after the last bar, at {history.index[-1].isoformat()}. Start earlier.")
-    load_tensorflow()
+    own = load_code(code)
     from btprep.agent import load
 
-    result = load(run).backtest(bars, history, engine=engine)
+    result = load(run, own).backtest(bars, history, engine=engine)
     if csv:
         with replacing(csv) as draft:
             result.frame[["target", "equity"]].rename(lambda time: time.isoformat()).to_csv(draft)

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from btprep.plugins import Named, run_file
+
 if TYPE_CHECKING:
     from btprep.evaluation import Result
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Code = Annotated[Path | None, typer.Option(help="A Python file to run, with your own encoders, policies or layers.")]
 
 
 def say(text: str) -> None:
@@ -28,6 +31,12 @@ def load_tensorflow() -> None:
     finally:
         os.dup2(kept, 2)
         os.close(kept)
+
+
+def load_code(path: Path | None) -> Named:
+    """TensorFlow, and then what the user's file defines."""
+    load_tensorflow()
+    return run_file(path) if path else {}
 
 
 def describe(title: str, result: "Result") -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from btprep.cli.reading import with_read_options
-from btprep.cli.terminal import AsJson, describe, load_tensorflow, say
+from btprep.cli.terminal import AsJson, Code, describe, load_code, say
 from btprep.errors import ConfigError, RunError
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ def train(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Finish the run in --out.")] = False,
     donor: Annotated[Path | None, typer.Option("--from", help="Start a new run from this run's weights.")] = None,
+    code: Code = None,
     as_json: AsJson = False,
     *,
     reading: dict[str, Any],
@@ -41,10 +42,10 @@ def train(
     folder = _choose_folder(out, resume, donor)
     job = _plan(data or [], config, {"steps": steps, "seed": seed, "test": test}, reading, folder if resume else None)
     job, train_bars, test_bars = job.load_bars()
-    load_tensorflow()
+    own = load_code(code)
     from btprep.agent import load
 
-    agent = load(folder) if resume else make_agent(job.config, load(donor) if donor else None)
+    agent = load(folder, own) if resume else make_agent(job.config, load(donor, own) if donor else None, own)
     where = "" if job.files else " of a synthetic market with a planted pattern"
     say(f"Training on {len(train_bars):,} bars{where}, with {len(test_bars):,} held out.")
     try:

@@ -5,5 +5,6 @@ An encoder is any Keras layer `[B, W, C] -> [B, D]`. One that also has `encode_s
 """
 
 from btprep.encoders.causal_conv import CausalConv
+from btprep.encoders.series import SeriesEncoder
 
-__all__ = ["CausalConv"]
+__all__ = ["CausalConv", "SeriesEncoder"]

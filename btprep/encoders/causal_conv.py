@@ -11,7 +11,7 @@ from btprep.graphs import dense
 from btprep.settings import Count, Settings
 
 
-class CausalConvSettings(Settings):
+class CausalConvSettings(Settings, title="CausalConv"):
     window: Annotated[Count, Field(le=1_000_000)] = 32
     """The bars of features behind each decision."""
     filters: Count = 32
@@ -37,6 +37,7 @@ class CausalConv(keras.layers.Layer):
         self.levels = self._depth + len(self._trees) - 1
 
     def build(self, input_shape: tuple[Any, ...]) -> None:
+        self.input_spec = keras.InputSpec(axes={-1: input_shape[-1]})
         self.kernels, self.biases = [], []
         for level in range(self.levels):
             # Residual levels start small, so that a deep tree starts close to its first level.

@@ -1,5 +1,6 @@
 """Backtests, and their results beside a baseline."""
 
+from btprep.evaluation.readout import Readout
 from btprep.evaluation.result import Result
 
-__all__ = ["Result"]
+__all__ = ["Readout", "Result"]

@@ -3,23 +3,21 @@
 All are bounded, because a backtest runs for longer than any episode that the policy was trained on.
 """
 
-from collections.abc import Sequence
 from types import ModuleType
-from typing import Literal
+from typing import Literal, get_args
 
 from btprep.market.broker import Account, Array, floored, total
 from btprep.market.settings import Market
 
 AccountSeries = Literal["position", "exposure", "unrealised", "realised", "drawdown", "bars_held"]
+ACCOUNT_SERIES: tuple[AccountSeries, ...] = get_args(AccountSeries)
 
 BOUND = 4.0
 LEAST_VOLATILITY = 1e-9  # volatility is a return, so this guard is relative to the price
 
 
-def observe(
-    xp: ModuleType, market: Market, account: Account, close: Array, volatility: Array, names: Sequence[AccountSeries]
-) -> Array:
-    """The last net return, then the named series: [B, A, 1 + len(names)].
+def observe(xp: ModuleType, market: Market, account: Account, close: Array, volatility: Array) -> Array:
+    """The last net return, then each of `ACCOUNT_SERIES`: [B, A, 7].
 
     A profit or loss is measured against the move that `volatility`, per bar, makes usual over the same time.
     """
@@ -35,5 +33,5 @@ def observe(
         "drawdown": (1 - equity / account.peak) / over_episode,
         "bars_held": account.bars_held / (account.bars_held + 32),
     }
-    seen = xp.stack([account.last_return / volatility, *(series[name] for name in names)], axis=-1)
+    seen = xp.stack([account.last_return / volatility, *(series[name] for name in ACCOUNT_SERIES)], axis=-1)
     return BOUND * xp.tanh(seen / BOUND)

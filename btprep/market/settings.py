@@ -14,6 +14,8 @@ class Market(Settings):
 
     positions: tuple[Annotated[float, Field(ge=-100, le=100)], ...] = (-1.0, 0.0, 1.0)
     """The targets to choose from, as fractions of equity. Negative is short."""
+    continuous: bool = False
+    """Allow any target from the lowest of `positions` to the highest."""
     fee: Cost = 0.0001
     """The share of each fill's value that is paid as commission."""
     slippage: Cost = 0.0
@@ -24,6 +26,11 @@ class Market(Settings):
     """The length of a training episode. A backtest is always one episode."""
     ruin: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """Once equity falls to this share of the starting cash, the position is closed and trading ends."""
+
+    @property
+    def choices(self) -> int | None:
+        """How many targets there are to choose from, unless they are continuous."""
+        return None if self.continuous else len(self.positions)
 
     @field_validator("positions")
     @classmethod

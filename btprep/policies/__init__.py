@@ -1,5 +1,8 @@
-"""Policies: named streams of features, then a recurrent core, then a head."""
+"""Policies: named streams of features, then a core, then a head."""
 
-from btprep.policies.recurrent import RecurrentPolicy
+from btprep.policies.account_streams import AccountStream
+from btprep.policies.classes import FeedForwardPolicy, RecurrentPolicy
+from btprep.policies.policy import Policy
+from btprep.policies.streams import Stream
 
-__all__ = ["RecurrentPolicy"]
+__all__ = ["AccountStream", "FeedForwardPolicy", "Policy", "RecurrentPolicy", "Stream"]

@@ -11,8 +11,18 @@ import tensorflow as tf
 
 from btprep.graphs import Nest, dense, scan
 
+USUAL_ACTIVATIONS = keras.activations.tanh, keras.activations.sigmoid
+
 State = tuple[tf.Tensor, ...]  # the first part is the output
 Gates = Callable[[tf.Tensor, tf.Tensor, State], State]
+
+
+def fused_form_of(cell: keras.Layer) -> Callable[..., tuple[State, tf.Tensor]] | None:
+    """For a stock cell with its usual activations and biases."""
+    fused = {keras.layers.LSTMCell: unroll_lstm, keras.layers.GRUCell: unroll_gru}.get(type(cell))
+    if fused is None or not (cell.use_bias and getattr(cell, "reset_after", True)):
+        return None
+    return fused if (cell.activation, cell.recurrent_activation) == USUAL_ACTIVATIONS else None
 
 
 def unroll_lstm(cell: keras.layers.LSTMCell, xs: tf.Tensor, state: State, keep: tf.Tensor) -> tuple[State, tf.Tensor]:

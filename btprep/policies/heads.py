@@ -1,8 +1,11 @@
-"""From the core's output to a choice and a value."""
+"""From the core's output to a choice and a value. There is a head for a few positions, and one for any amount."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from btprep.graphs import dense
@@ -11,15 +14,19 @@ from btprep.graphs import dense
 # and learns to stay flat before it has held a position for long enough to see one pay.
 INERTIA = 3.0
 
+# A Gaussian's mean may pass the limits, -1 and 1, by a little, so that the most likely action can reach them.
+MEAN_LIMIT = 1.25
+LOG_ROOT_TAU = math.log(math.tau) / 2
 
-class Decision(NamedTuple):
-    """A distribution over each asset's actions, and the value of the state."""
+
+class Categorical(NamedTuple):
+    """A distribution over each asset's actions, and the value of the state. Actions are [..., A]."""
 
     log_probs: tf.Tensor  # [..., A, actions]
     value: tf.Tensor  # [...]
 
     def choose(self, noise: tf.Tensor) -> tf.Tensor:
-        """A sample if `noise` is Gumbel's, or the most likely action if it is zero: [..., A]."""
+        """A sample, given the head's noise, or the most likely action, given zeros."""
         return tf.argmax(self.log_probs + noise, axis=-1, output_type=tf.int32)
 
     def log_prob(self, action: tf.Tensor) -> tf.Tensor:
@@ -28,20 +35,98 @@ class Decision(NamedTuple):
     def entropy(self) -> tf.Tensor:
         return -tf.reduce_sum(self.log_probs * tf.exp(self.log_probs), axis=[-2, -1])
 
+    def table(self, positions: Sequence[float]) -> dict[Any, np.ndarray]:
+        return {position: np.exp(self.log_probs[..., index]) for index, position in enumerate(positions)}
 
-class CategoricalHead(keras.layers.Layer):
-    """[..., A, D] -> a `Decision`. All assets share its weights, and their values are averaged."""
 
-    def __init__(self, actions: int, **kwargs: Any) -> None:
+class Gaussian(NamedTuple):
+    mean: tf.Tensor  # [..., A]
+    log_std: tf.Tensor  # [..., A]
+    value: tf.Tensor
+
+    def choose(self, noise: tf.Tensor) -> tf.Tensor:
+        return self.mean + tf.exp(self.log_std) * noise[..., 0]
+
+    def log_prob(self, action: tf.Tensor) -> tf.Tensor:
+        distance = (action - self.mean) * tf.exp(-self.log_std)
+        return -tf.reduce_sum(distance**2 / 2 + self.log_std + LOG_ROOT_TAU, axis=-1)
+
+    def entropy(self) -> tf.Tensor:
+        return tf.reduce_sum(self.log_std + LOG_ROOT_TAU + 0.5, axis=-1)
+
+    def table(self, positions: Sequence[float]) -> dict[Any, np.ndarray]:
+        middle, half = (max(positions) + min(positions)) / 2, (max(positions) - min(positions)) / 2
+        return {"mean": middle + half * self.mean, "std": half * np.exp(self.log_std)}
+
+
+Decision = Categorical | Gaussian
+
+
+class LinearHead(keras.layers.Layer):
+    """All assets share its weights, and their values are averaged."""
+
+    def __init__(self, size: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.actions = actions
+        self.size = size
 
-    def build(self, input_shape: tuple[int | None, ...]) -> None:
-        near_uniform = keras.initializers.VarianceScaling(1e-4)
-        self.kernel = self.add_weight((input_shape[-1], self.actions + 1), near_uniform, name="kernel")
-        self.bias = self.add_weight((self.actions + 1,), "zeros", name="bias")
+    def build(self, actor_shape: tuple[int | None, ...]) -> None:
+        near_zero = keras.initializers.VarianceScaling(1e-4)
+        self.kernel = self.add_weight((actor_shape[-1], self.size + 1), near_zero, name="kernel")
+        self.bias = self.add_weight((self.size + 1,), "zeros", name="bias")
 
-    def call(self, x: tf.Tensor, last_action: tf.Tensor) -> Decision:
-        outputs = dense(x, self.kernel) + self.bias
-        logits = outputs[..., :-1] + INERTIA * tf.one_hot(last_action, self.actions)
-        return Decision(tf.nn.log_softmax(logits), tf.reduce_mean(outputs[..., -1], axis=-1))
+    def _project(self, actor: tf.Tensor, critic: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+        """[..., A, D] -> the distribution's parameters [..., A, size], and the value [...]."""
+        outputs = dense(actor, self.kernel) + self.bias
+        values = outputs if critic is None else dense(critic, self.kernel) + self.bias
+        return outputs[..., :-1], tf.reduce_mean(values[..., -1], axis=-1)
+
+
+class CategoricalHead(LinearHead):
+    """An action is the index of one of `size` positions."""
+
+    no_action = np.int32(-1)
+
+    def call(self, actor: tf.Tensor, critic: tf.Tensor | None, last_action: tf.Tensor) -> Categorical:
+        logits, value = self._project(actor, critic)
+        return Categorical(tf.nn.log_softmax(logits + INERTIA * self.as_input(last_action)), value)
+
+    def as_input(self, action: tf.Tensor) -> tf.Tensor:
+        return tf.one_hot(action, self.size)
+
+    def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.gumbel(size=(*shape, self.size))
+
+    def target(self, action: tf.Tensor, positions: Sequence[float]) -> tf.Tensor:
+        return tf.gather(tf.constant(positions, tf.float64), action)
+
+
+class GaussianHead(LinearHead):
+    """An action from -1 to 1 spans the lowest position to the highest. One beyond those is clipped."""
+
+    no_action = np.float32(0)
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(size=1, **kwargs)
+
+    def build(self, actor_shape: tuple[int | None, ...]) -> None:
+        super().build(actor_shape)
+        self.log_std = self.add_weight((), keras.initializers.Constant(math.log(0.5)), name="log_std")
+
+    def call(self, actor: tf.Tensor, critic: tf.Tensor | None, last_action: tf.Tensor) -> Gaussian:
+        outputs, value = self._project(actor, critic)
+        mean = MEAN_LIMIT * tf.tanh(outputs[..., 0])
+        return Gaussian(mean, self.log_std + tf.zeros_like(mean), value)
+
+    def as_input(self, action: tf.Tensor) -> tf.Tensor:
+        return tf.clip_by_value(action, -1, 1)[..., None]
+
+    def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.standard_normal((*shape, 1))
+
+    def target(self, action: tf.Tensor, positions: Sequence[float]) -> tf.Tensor:
+        share = (tf.cast(tf.clip_by_value(action, -1, 1), tf.float64) + 1) / 2
+        return min(positions) + share * (max(positions) - min(positions))
+
+
+def head_for(choices: int | None) -> CategoricalHead | GaussianHead:
+    return GaussianHead(name="head") if choices is None else CategoricalHead(choices, name="head")

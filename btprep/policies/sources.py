@@ -8,7 +8,7 @@ import pandas as pd
 
 from btprep.errors import DataError
 from btprep.market.broker import Bar
-from btprep.policies.recurrent import PRICES, RecurrentPolicy, Situation
+from btprep.policies.policy import PRICES, Policy, Situation
 
 
 class Observations(NamedTuple):
@@ -22,17 +22,16 @@ class Observations(NamedTuple):
 class IndexedSource:
     """One data set, with everything that has no trainable weight upstream computed once. Arrays are [N, A, ...]."""
 
-    def __init__(self, policy: RecurrentPolicy, bars: pd.DataFrame) -> None:
+    def __init__(self, policy: Policy, bars: pd.DataFrame) -> None:
         require_columns(policy, bars)
         self.times = bars.index
         self.first = policy.warmup
         self._prices = Bar(*(bars[name].to_numpy()[:, None] for name in PRICES))
         self._volatility = policy.volatility.precompute(bars)
-        self._reach = {name: stream.reach for name, stream in policy.streams.items()}
+        self._reach = {name: stream.reach for name, stream in policy.market_streams().items()}
         self._caches = {
-            # What is still to pass through a trainable layer may be a raw price, which needs float64.
-            name: stream.features.precompute(bars).astype("float64" if stream.features.lead_in else "float32")[:, None]
-            for name, stream in policy.streams.items()
+            name: stream.features.precompute(bars).astype(stream.cache_dtype, copy=False)[:, None]
+            for name, stream in policy.market_streams().items()
         }
 
     def __len__(self) -> int:
@@ -57,7 +56,7 @@ class IndexedSource:
         return Observations(self.stretches(bars[:, 0], bars.shape[1]), situations, records["memory"][:, 0])
 
 
-def require_columns(policy: RecurrentPolicy, bars: pd.DataFrame) -> None:
+def require_columns(policy: Policy, bars: pd.DataFrame) -> None:
     missing = [name for name in policy.columns if name not in bars]
     if missing:
         raise DataError(

@@ -1,56 +1,180 @@
-"""A market stream: features along the bars, then an encoder over windows of them."""
+"""A stream of the market: features along the bars, an optional preprocessor, then an encoder over windows."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from btprep.encoders import CausalConv, probes
 from btprep.encoders.windows import encode_windows
 from btprep.errors import ConfigError
 from btprep.layers import Features
+from btprep.layers.causality import example_input
+from btprep.policies.parts import clone, explained, is_btprep, require_layer, warn
+from btprep.policies.preprocessors import build_preprocessor, check_preprocessor
+from btprep.policies.settings import FEATURES, StreamSettings
+from btprep.settings import arguments_of, refuse_unknown
 
 
-class Stream(keras.layers.Layer):
-    """Raw columns [B, N, C] -> encodings [B, N - W + 1, D]."""
+class Plan(NamedTuple):
+    """What the checks found out about a stream. It is saved, so a loaded policy runs exactly as it was trained."""
 
-    def __init__(self, expressions: Sequence[str], encoder: keras.Layer, window: int, **kwargs: Any) -> None:
+    lookback: int = 0  # the preprocessor's
+    along_series: bool = False
+    xla: bool = True
+
+
+class WindowStream(keras.layers.Layer):
+    """What every stream ends with: an encoder, over windows of `window` rows."""
+
+    def __init__(self, encoder: keras.Layer | None, window: int | None, **kwargs: Any) -> None:
+        refuse_unknown(kwargs, [*arguments_of(type(self)), "name", "dtype", "trainable"], type(self).__name__)
         super().__init__(autocast=False, **kwargs)
-        self.expressions, self.encoder, self.window = tuple(expressions), encoder, window
-
-    def build_for(self, columns: Sequence[str]) -> None:
-        self.features = Features(self.expressions, columns, name="features")
-        self.features(keras.Input((None, len(columns)), dtype="float64"))
-        windows = keras.Input((self.window, len(self.features.channel_names)))
-        shape = list(getattr(self.encoder(windows), "shape", ()))
-        if len(shape) != 2 or shape[1] is None:
+        if encoder is None:
+            encoder = CausalConv() if window is None else CausalConv(window)
+        require_layer("encoder", encoder)
+        own = getattr(encoder, "window", 0)
+        if not own and not window:
             raise ConfigError(
-                f"The encoder {self.encoder.name!r} must turn [B, {self.window}, {windows.shape[2]}] into [B, D], "
-                f"but it gives {shape}. End it with pooling or Flatten."
+                f"The encoder {probes.describe(encoder)} has no window of its own. It must turn [B, W, C] into [B, D]: "
+                "say how many bars W is, as in window=128."
             )
-        self.width = shape[1]
+        if own and window and own != window:
+            raise ConfigError(f"window is {window}, but the encoder has window={own}. Give it only to the encoder.")
+        self.encoder = encoder
+        self.window: int = window or own
+
+    def _build_encoder(self, channels: int) -> None:
+        wanted = f"must turn [B, {self.window}, {channels}] into [B, D]"
+        windows = probes.noise(channels)(self.window)
+        with explained(self.encoder, f"{wanted}, but fails on that input"):
+            encodings = self.encoder(keras.Input(windows.shape[1:]) if is_btprep(self.encoder) else windows)
+        shape = list(getattr(encodings, "shape", ()))
+        shape[:1] = ["B" if size in (None, len(windows)) else size for size in shape[:1]]
+        if len(shape) != 2 or shape[0] != "B":
+            given = ", ".join(map(str, shape))
+            raise ConfigError(
+                f"The encoder {probes.describe(self.encoder)} {wanted}, but gives [{given}]. End it with "
+                "pooling or Flatten, or if it is causal, wrap it in btprep.encoders.SeriesEncoder."
+            )
+        self.channels, self.width = channels, shape[1]
+
+    def _compiles(self, network: probes.Network, examples: probes.Examples, rows: int) -> bool:
+        fault = None if is_btprep(self) else probes.xla_fault(network, examples(rows), self.trainable_weights)
+        if fault:
+            warn(f"XLA cannot compile the stream of {probes.describe(self.encoder)}, so training is slower: {fault}.")
+        return not fault
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "WindowStream":
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+@keras.saving.register_keras_serializable(package="btprep")
+class Stream(WindowStream):
+    """One view of the market.
+
+    Args:
+        features: expressions over the bars' columns.
+        encoder: any Keras layer from `[B, W, C]` to `[B, D]`. The default is a `CausalConv`.
+        window: `W`, for an encoder that has no `window` of its own.
+        preprocessor: any causal Keras layer, `[B, N, C] -> [B, N, C']`, between the features and the encoder.
+    """
+
+    def __init__(
+        self,
+        features: Sequence[str] = FEATURES,
+        encoder: keras.Layer | None = None,
+        *,
+        window: int | None = None,
+        preprocessor: keras.Layer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        settings = StreamSettings(features=features, window=window)
+        super().__init__(encoder, settings.window, **kwargs)
+        if preprocessor is not None:
+            require_layer("preprocessor", preprocessor)
+        self.expressions, self.preprocessor = settings.features, preprocessor
+
+    def build_for(self, columns: Sequence[str], plan: Plan | None) -> None:
+        """Create the weights, and without a `plan`, check the user's parts and make one."""
+        self.features = Features(self.expressions, columns, name="features")
+        channels = self.features(keras.Input((None, len(columns)), dtype="float64")).shape[2]
+        if self.preprocessor is not None:
+            channels = build_preprocessor(self.preprocessor, channels, self._example_features)
+        self._build_encoder(channels)
+        if plan is None:
+            lookback = 0 if self.preprocessor is None else check_preprocessor(self.preprocessor, self._example_features)
+            self.plan = Plan(lookback, self._may_run_along_series())
+            plan = self.plan._replace(
+                xla=self._compiles(self._encode_features, self._example_features, lookback + self.window + 1)
+            )
+        self.plan = plan
         self.built = True
 
     @property
     def reach(self) -> int:
         """The cached rows that `encode` needs before its first step."""
-        return self.features.lead_in + self.window - 1
+        return self.features.lead_in + self.plan.lookback + self.window - 1
 
     @property
     def warmup(self) -> int:
-        """The bars before the first whose window holds no warm-up."""
-        return max(self.features.warmup + self.window - 1, self.reach)
+        """The bars before the first whose encoding owes nothing to a warm-up."""
+        return self.reach + max(self.features.warmup - self.features.lead_in, 0)
+
+    @property
+    def cache_dtype(self) -> str:
+        """What has yet to pass through another layer may be a raw price, which float32 cannot hold."""
+        return "float64" if self.features.lead_in or self.preprocessor is not None else "float32"
 
     def call(self, columns: tf.Tensor) -> tf.Tensor:
-        return self._encode_channels(self.features(columns))
+        """Raw columns [B, N, C] -> encodings [B, N - lookback - W + 1, D]."""
+        return self._encode_features(self.features(columns))
 
     def encode(self, cached: tf.Tensor) -> tf.Tensor:
         """`call`, from a stretch of what the features cached: [B, reach + T, K] -> [B, T, D]."""
-        return self._encode_channels(self.features.finish(cached)[:, self.features.lead_in :])
+        return self._encode_features(self._finish(cached))
 
-    def _encode_channels(self, channels: tf.Tensor) -> tf.Tensor:
-        channels = tf.cast(channels, tf.float32)
+    def train_statistics(self, cached: tf.Tensor) -> None:
+        """Show batch normalisation the last window of each stretch."""
+        self.encoder(self._preprocess(self._finish(cached), training=True)[:, -self.window :], training=True)
+
+    def copy(self, clones: dict[int, keras.Layer]) -> "Stream":
+        preprocessor = None if self.preprocessor is None else clone(self.preprocessor, clones)
+        return Stream(self.expressions, clone(self.encoder, clones), window=self.window, preprocessor=preprocessor)
+
+    def get_config(self) -> dict[str, Any]:
+        parts = {"encoder": self.encoder, "preprocessor": self.preprocessor}
+        return {"name": self.name, "features": list(self.expressions), "window": self.window, **parts}
+
+    def _finish(self, cached: tf.Tensor) -> tf.Tensor:
+        return self.features.finish(cached)[:, self.features.lead_in :]
+
+    def _preprocess(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+        if self.preprocessor is not None:
+            with tf.name_scope("preprocessor"):
+                x = self.preprocessor(x, training=training)[:, self.plan.lookback :]
+        return tf.cast(x, tf.float32)
+
+    def _encode_features(self, x: tf.Tensor) -> tf.Tensor:
+        x = self._preprocess(x)
         with tf.name_scope("encoder"):
-            if hasattr(self.encoder, "encode_series"):
-                return self.encoder.encode_series(channels)
-            return encode_windows(self.encoder, channels, self.window)
+            x = (
+                self.encoder.encode_series(x)
+                if self.plan.along_series
+                else encode_windows(self.encoder, x, self.window)
+            )
+        return tf.cast(x, tf.float32)
+
+    def _example_features(self, rows: int) -> np.ndarray:
+        bars = example_input(self.features.columns, self.features.warmup + rows)
+        return np.nan_to_num(self.features.step(tf.constant(bars), self.features.initial_state(2))[0][:, -rows:])
+
+    def _may_run_along_series(self) -> bool:
+        if not hasattr(self.encoder, "encode_series") or type(self.encoder) is CausalConv:
+            return hasattr(self.encoder, "encode_series")
+        if fault := probes.fast_path_fault(self.encoder, self.window, probes.noise(self.channels)):
+            warn(f"The encoder {probes.describe(self.encoder)} will run on each window, which is slower: {fault}.")
+        return not fault

@@ -95,7 +95,8 @@ class SequenceReplay:
     def _gather(self, envs: np.ndarray, ages: np.ndarray, length: int) -> Sequences:
         steps = (self._written[envs] - ages)[:, None] + np.arange(-length, 0)
         flat = envs[:, None] * self.capacity + steps % self.capacity
-        return Sequences({name: x.reshape(-1, *x.shape[2:]).take(flat, axis=0) for name, x in self._fields.items()})
+        slots = self.envs * self.capacity
+        return Sequences({name: x.reshape(slots, *x.shape[2:]).take(flat, axis=0) for name, x in self._fields.items()})
 
     def _allocate(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         self._check_room(step_bytes=sum(x[:1, :1].nbytes for x in arrays.values()))

@@ -5,7 +5,7 @@ from btprep.encoders import CausalConv
 from btprep.errors import ConfigError, DataError
 from btprep.market import Market
 from btprep.memory import require_memory
-from btprep.policies import RecurrentPolicy
+from btprep.policies import Policy
 from btprep.policies.streams import Stream
 from btprep.workers import Workers
 
@@ -21,15 +21,15 @@ def check_minibatches(algorithm: PPO, workers: Workers) -> None:
         )
 
 
-def check_actions(policy: RecurrentPolicy, market: Market) -> None:
-    if policy.head.actions != len(market.positions):
+def check_actions(policy: Policy, market: Market) -> None:
+    if policy.choices != market.choices:
+        built, offered = (f"{n} positions" if n else "a continuous position" for n in (policy.choices, market.choices))
         raise ConfigError(
-            f"The policy was built to choose among {policy.head.actions} positions, but the market offers "
-            f"{list(market.positions)}. Offer as many as before, or start from a new policy."
+            f"The policy was built for {built}, but the market has {offered}. Keep to that, or start a new policy."
         )
 
 
-def check_weights_fit(policy: RecurrentPolicy) -> None:
+def check_weights_fit(policy: Policy) -> None:
     """Before the policy is built, since building is what would use the memory."""
     trees = [stream.encoder for stream in policy.streams.values() if isinstance(stream.encoder, CausalConv)]
     weights = sum(3 * units**2 for units in policy.settings.units)
@@ -37,7 +37,7 @@ def check_weights_fit(policy: RecurrentPolicy) -> None:
     require_memory(FLOAT * COPIES_OF_A_WEIGHT * weights, "Training the policy's weights", "Use fewer units or filters.")
 
 
-def check_enough_bars(policy: RecurrentPolicy, algorithm: PPO, bars: int) -> None:
+def check_enough_bars(policy: Policy, algorithm: PPO, bars: int) -> None:
     needed = policy.warmup + algorithm.unroll + 1
     if bars < needed:
         raise DataError(
@@ -47,10 +47,10 @@ def check_enough_bars(policy: RecurrentPolicy, algorithm: PPO, bars: int) -> Non
         )
 
 
-def check_round_fits(policy: RecurrentPolicy, algorithm: PPO, workers: Workers, bars: int) -> None:
-    envs, steps, streams = workers.envs, algorithm.unroll, policy.streams.values()
+def check_round_fits(policy: Policy, algorithm: PPO, workers: Workers, bars: int) -> None:
+    envs, steps, streams = workers.envs, algorithm.unroll, policy.market_streams().values()
     cached = bars * sum(len(stream.features.channel_names) for stream in streams)
-    stored = 4 * envs * steps * (policy.core.memory_size + 32)  # by the rollout, the replay and the learner
+    stored = 4 * envs * steps * (policy.memory_size + 32)  # by the rollout, the replay and the learner
     encoding = sum(envs * _floats_to_encode(stream, steps) for stream in streams)
     require_memory(
         FLOAT * (cached + stored + encoding),
@@ -61,5 +61,5 @@ def check_round_fits(policy: RecurrentPolicy, algorithm: PPO, workers: Workers, 
 
 def _floats_to_encode(stream: Stream, steps: int) -> int:
     """For one sequence: its features and a few layers of the encoder, at each position that the encoder visits."""
-    positions = stream.reach + steps if hasattr(stream.encoder, "encode_series") else stream.window * steps
+    positions = stream.reach + steps if stream.plan.along_series else stream.window * steps
     return positions * (2 * len(stream.features.channel_names) + 4 * getattr(stream.encoder, "filters", 0))

@@ -8,7 +8,7 @@ import rich.console
 import rich.progress
 import tensorflow as tf
 
-from btprep.policies import RecurrentPolicy
+from btprep.policies import Policy
 from btprep.training.trainer import Callback, Progress
 
 LINES_IN_A_LOG = 10
@@ -48,7 +48,7 @@ def _describe(progress: Progress) -> str:
 
 
 @contextmanager
-def tensorboard_logs(folder: Path, policy: RecurrentPolicy) -> Iterator[Callback]:
+def tensorboard_logs(folder: Path, policy: Policy) -> Iterator[Callback]:
     """The model's graph, and then each round's metrics."""
     writer = tf.summary.create_file_writer(str(folder))
 
@@ -66,6 +66,6 @@ def tensorboard_logs(folder: Path, policy: RecurrentPolicy) -> Iterator[Callback
         writer.close()
 
 
-def _graph_of(policy: RecurrentPolicy) -> tf.Graph:
+def _graph_of(policy: Policy) -> tf.Graph:
     specs = policy.input_specs(bars=policy.warmup + 1, steps=1)
     return tf.function(lambda inputs: policy(inputs), autograph=False).get_concrete_function(specs).graph

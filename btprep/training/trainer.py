@@ -12,10 +12,11 @@ import tensorflow as tf
 from btprep.algorithms.ppo import PPO, PPOLearner
 from btprep.errors import TrainingError
 from btprep.market import Market
-from btprep.policies import RecurrentPolicy
+from btprep.policies import Policy
 from btprep.policies.sources import IndexedSource
 from btprep.randomness import Purpose, stream
 from btprep.replay import SequenceReplay
+from btprep.training.modes import MovingStatistics
 from btprep.workers import Workers
 from btprep.workers.actor import Actor, Envs
 from btprep.workers.pool import WorkerPool
@@ -47,11 +48,12 @@ class Position(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, policy: RecurrentPolicy, market: Market, algorithm: PPO, workers: Workers, seed: int) -> None:
+    def __init__(self, policy: Policy, market: Market, algorithm: PPO, workers: Workers, seed: int) -> None:
         self._unroll, self._workers, self._seed = algorithm.unroll, workers, seed
         self._rollout = Rollout(policy, market, episodes=True)
         self.learner = PPOLearner(algorithm, policy)
         self.position = Position(0, 0, Envs.unplaced(self._rollout, workers.envs), fingerprint="")
+        self._statistics = MovingStatistics(policy)
         self.curve: list[dict[str, float]] = []
         self._variables = [*policy.weights, *self.learner.variables]
         self._read_variables = tf.function(
@@ -79,12 +81,14 @@ class Trainer:
         began, before = time.perf_counter(), self.position
         envs = pool.collect(before.envs, before.steps)
         losses = self.learner.learn(replay, source, before.steps, stream(self._seed, Purpose.LEARNING, before.steps))
+        records = replay.newest(self._unroll).data
+        if self._statistics.variables:
+            self._statistics.update(source.observations(records))
         if not all(np.isfinite(x).all() for x in [*losses.values(), *self._read_variables()]):
             raise TrainingError(
                 f"The loss or the weights stopped being finite after {before.steps:,} steps. The agent is as it was "
                 "before that round. Lower the learning rate, and check that the features stay near unit scale."
             )
-        records = replay.newest(self._unroll).data
         counted, taken = ~records["final"], records["final"].size
         metrics = {name: float(records[name][counted].sum() / max(counted.sum(), 1)) for name in ("reward", "traded")}
         speed = taken / (time.perf_counter() - began)

@@ -34,8 +34,8 @@ class Actor:
         """One rollout of the environments numbered `indices`, when the agent has taken `step` steps."""
         rngs = [stream(self._seed, Purpose.ACTING, index, step) for index in indices]
         envs = self._place(envs, rngs)
-        shape = self._unroll, envs.traders.memory.shape[1], self._rollout.policy.head.actions
-        noise = np.stack([rng.gumbel(size=shape) for rng in rngs], dtype=np.float32)
+        shape = self._unroll, envs.traders.memory.shape[1]
+        noise = np.stack([self._rollout.policy.head.noise(rng, shape) for rng in rngs], dtype=np.float32)
         traders, steps, last_value = self._rollout(self._source, envs.bar, envs.traders, noise)
         return Envs(envs.bar + self._unroll, steps.final.any(axis=1), traders), _record(envs, steps, last_value)
 
@@ -57,8 +57,8 @@ def _record(envs: Envs, steps: Steps, last_value: np.ndarray) -> Record:
         "memory": steps.memory,
         "action": steps.action,
         "log_prob": steps.log_prob,
-        "value": steps.value,
-        "next_value": np.column_stack([steps.value[:, 1:], last_value]),
+        "value": steps.decision.value,
+        "next_value": np.column_stack([steps.decision.value[:, 1:], last_value]),
         "reward": rewards(steps.after),
         "terminated": steps.after.ruined[..., 0],
         "final": steps.final,

@@ -13,7 +13,7 @@ from btprep.market.broker import Account, Array, Bar, Fill, open_accounts, trade
 from btprep.market.episodes import is_over
 from btprep.market.series import observe
 from btprep.policies.heads import Decision
-from btprep.policies.recurrent import NO_ACTION, RecurrentPolicy, Situation
+from btprep.policies.policy import Policy, Situation
 from btprep.policies.sources import IndexedSource
 
 
@@ -32,7 +32,7 @@ class Steps(NamedTuple):
     memory: Array
     action: Array
     log_prob: Array
-    value: Array
+    decision: Decision
     equity: Array  # at this close
     final: Array  # the episode had already ended, so this observation is only there for its value
     fill: Fill
@@ -42,18 +42,20 @@ class Steps(NamedTuple):
 class Rollout:
     """With `episodes`, an account restarts on the bar after its episode's final observation."""
 
-    def __init__(self, policy: RecurrentPolicy, market: Market, *, episodes: bool) -> None:
+    def __init__(self, policy: Policy, market: Market, *, episodes: bool) -> None:
         self.policy, self.market, self._episodes = policy, market, episodes
         self._compiled = Compiled(self._run, xla=policy.xla)
 
     def new_traders(self, count: int, assets: int = 1) -> Traders:
-        memory = np.zeros((count, assets, self.policy.core.memory_size), np.float32)
-        return Traders(open_accounts(self.market, count, assets), memory, np.full((count, assets), NO_ACTION, np.int32))
+        memory = np.zeros((count, assets, self.policy.memory_size), np.float32)
+        return Traders(
+            open_accounts(self.market, count, assets), memory, np.full((count, assets), self.policy.head.no_action)
+        )
 
     def __call__(
         self, source: IndexedSource, first: np.ndarray, traders: Traders, noise: np.ndarray
     ) -> tuple[Traders, Steps, np.ndarray]:
-        """Step from the bars `first` [B], once for each row of `noise` [B, T, A, actions].
+        """Step from the bars `first` [B], once for each row of `noise` [B, T, A, ...].
 
         Returns the traders afterwards, the steps, and the value of where the traders then stand.
         """
@@ -69,10 +71,10 @@ class Rollout:
         return traders, swap_time(steps), decision.value
 
     def _step(self, traders: Traders, row: Nest) -> tuple[Traders, Steps]:
-        (encoding, close, volatility), next_bar, noise = row
-        situation, decision, memory = self.decide(traders, encoding, close, volatility)
+        (encodings, close, volatility), next_bar, noise = row
+        situation, decision, memory = self.decide(traders, encodings, close, volatility)
         action = decision.choose(noise)
-        target = tf.gather(tf.constant(self.market.positions, tf.float64), action)
+        target = self.policy.head.target(action, self.market.positions)
         account, fill = trade(tnp, self.market, traders.account, target, close, next_bar)
         final = is_over(self.market, traders.account)[:, 0] & self._episodes
         step = Steps(
@@ -80,7 +82,7 @@ class Rollout:
             memory=traders.memory,
             action=action,
             log_prob=decision.log_prob(action),
-            value=decision.value,
+            decision=decision,
             equity=traders.account.equity,
             final=final,
             fill=fill,
@@ -89,12 +91,14 @@ class Rollout:
         return restart(tnp, final, self.new_traders(1, action.shape[1]), Traders(account, memory, action)), step
 
     def decide(
-        self, traders: Traders, encoding: tf.Tensor, close: tf.Tensor, volatility: tf.Tensor
+        self, traders: Traders, encodings: Nest, close: tf.Tensor, volatility: tf.Tensor
     ) -> tuple[Situation, Decision, tf.Tensor]:
         """The policy's step at one close: what it saw, what it made of that, and its next memory."""
-        seen = observe(tnp, self.market, traders.account, close, volatility, self.policy.settings.account)
+        seen = observe(tnp, self.market, traders.account, close, volatility)
         situation = Situation(tf.cast(seen, tf.float32), traders.last_action, start=traders.account.age[:, 0] == 0)
-        return situation, *self.policy.step(encoding, situation, traders.memory)
+        encodings, situations = tf.nest.map_structure(lambda x: x[:, None], (encodings, situation))
+        decisions, memory = self.policy.unroll(encodings, situations, traders.memory)
+        return situation, tf.nest.map_structure(lambda x: x[:, 0], decisions), memory
 
 
 def restart(xp: Nest, where: Array, fresh: Traders, traders: Traders) -> Traders:

@@ -4,13 +4,13 @@ import tensorflow as tf
 
 import btprep as bp
 from btprep.algorithms.ppo import Targets, ppo_loss
-from btprep.policies.heads import Decision
+from btprep.policies.heads import Categorical
 from tests.helpers import BARS, small_agent, weights_of
 
 
 def test_the_loss_matches_a_worked_example():
     # Ratios of 1.5 and 0.5, each with an advantage of either sign, and then a final observation that must not count.
-    decision = Decision(tf.math.log([[[[0.75, 0.25]]] * 5]), value=tf.constant([[1.0, 1, 1, 1, 1]]))
+    decision = Categorical(tf.math.log([[[[0.75, 0.25]]] * 5]), value=tf.constant([[1.0, 1, 1, 1, 1]]))
     targets = Targets(
         action=tf.constant([[[0], [0], [1], [1], [0]]]),
         log_prob=tf.math.log([[0.5] * 5]),

@@ -142,3 +142,15 @@ def test_a_mistake_exits_with_one_message_and_touches_no_file(trained, btprep, f
     assert (status, printed, said.count("error: ")) == (2, "", 1)
     assert message in said.splitlines()[-1]
     assert files() == before
+
+
+def test_a_class_from_the_users_file_trains_and_must_be_passed_again_to_load(btprep, folder):
+    (folder / "own.py").write_text(
+        "import keras\nclass Last(keras.layers.Layer):\n    def call(self, x): return x[:, -1]"
+    )
+    (folder / "own.toml").write_text(SMALL_CONFIG.replace("{ window = 5, filters = 4 }", "'Last'\nwindow = 2"))
+    options = ["--config", "own.toml", "--steps", 1, "--test", 0, "--out", "own"]
+    assert btprep("train", "bars.csv", *options, "--code", "own.py")[0] == 0
+    status, _, said = btprep("backtest", "own", "bars.csv")
+    assert (status, "'Last'" in said, "--code" in said) == (2, True, True)
+    assert btprep("backtest", "own", "bars.csv", "--code", "own.py")[0] == 0

@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 import btprep.layers as bl
-from btprep import testing
 from btprep.layers.causality import example_input, input_columns
 from btprep.layers.registry import FUNCTIONS, is_stock
+from btprep.testing import layers as testing
 
 
 def changed(layer):

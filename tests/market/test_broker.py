@@ -11,7 +11,6 @@ from btprep.market.cerebro import run_cerebro
 from btprep.market.series import observe
 
 REAL = read_bars(sp500.load())
-SERIES = ["position", "exposure", "unrealised", "realised", "drawdown", "bars_held"]
 
 
 def bars_of(opens, closes):
@@ -100,7 +99,7 @@ def test_the_simulator_keeps_the_same_account_as_backtrader(seed, fee, slippage,
 def seen_at_the_end(bars, cash, volatility=0.01):
     market = Market(cash=cash)
     account = simulate(market, bars, [1] * 10 + [-1] * len(bars))[-1]
-    return observe(np, market, account, bars.close.iloc[-1], np.full((1, 1), volatility), SERIES)[0, 0]
+    return observe(np, market, account, bars.close.iloc[-1], np.full((1, 1), volatility))[0, 0]
 
 
 def test_the_account_looks_the_same_at_any_price_and_cash():

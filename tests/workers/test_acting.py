@@ -2,33 +2,18 @@ import threading
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import btprep as bp
 from btprep.policies.sources import IndexedSource
-from btprep.replay import SequenceReplay
-from btprep.workers.actor import Actor, Envs
-from btprep.workers.pool import WorkerPool
+from btprep.workers.actor import Actor
 from btprep.workers.rollout import Rollout
-from tests.helpers import BARS, lively, small_agent, small_policy
-
-UNROLL = 8
+from tests.helpers import BARS, UNROLL, assert_ratio_starts_at_one, collect, lively, small_agent, small_policy
 
 
 def acting(bars=BARS, policy=None, **market):
     agent = lively(small_agent(policy, market=bp.Market(**market)), bars)
     rollout, source = Rollout(agent.policy, agent.market, episodes=True), IndexedSource(agent.policy, bars)
     return rollout, source, Actor(rollout, source, UNROLL, seed=0)
-
-
-def collect(rollout, actor, envs=4, threads=1, rounds=1):
-    replay, state = SequenceReplay(UNROLL, envs), Envs.unplaced(rollout, envs)
-    records = []
-    with WorkerPool(actor, replay, threads) as pool:
-        for step in range(rounds):
-            state = pool.collect(state, step)
-            records.append(replay.newest(UNROLL).data)
-    return {name: np.concatenate([record[name] for record in records], axis=1) for name in records[0]}
 
 
 @pytest.fixture(scope="module")
@@ -68,14 +53,11 @@ def test_the_first_reward_is_the_next_bars_return_net_of_the_fee(records):
     )
 
 
-@pytest.mark.parametrize("changes", [{}, {"cell": "gru", "units": [6, 5]}, {"static_graph": True}])
+@pytest.mark.parametrize(
+    "changes", [{}, {"cell": "gru", "units": [6, 5], "separate_critic": True}, {"static_graph": True}]
+)
 def test_learning_sees_what_acting_saw_so_the_ratio_starts_at_one(changes):
-    rollout, source, actor = acting(policy=small_policy(**changes), episode_bars=10)
-    record = {name: x[:, UNROLL:] for name, x in collect(rollout, actor, rounds=2).items()}
-    seen = tf.nest.map_structure(tf.constant, source.observations(record))
-    decision, _ = rollout.policy.unroll(rollout.policy.encode(seen.stretches), seen.situations, seen.memory)
-    np.testing.assert_allclose(decision.log_prob(record["action"]), record["log_prob"], atol=1e-5)
-    np.testing.assert_allclose(decision.value, record["value"], atol=1e-5)
+    assert_ratio_starts_at_one(lively(small_agent(small_policy(**changes))))
 
 
 def test_ruin_terminates_an_episode():

@@ -16,10 +16,10 @@ def inputs_for(policy, assets, steps=6):
     return {
         "bars": np.stack([frame[list(policy.columns)] for frame in frames])[None],
         "time": np.zeros((1, assets, count)),
-        "account": rng.normal(size=(1, steps, assets, policy.account_size)).astype("float32"),
+        "account": rng.normal(size=(1, steps, assets, 7)).astype("float32"),
         "last_action": rng.integers(3, size=(1, steps, assets), dtype="int32"),
         "start": np.arange(steps)[None] == 3,
-        "memory": rng.normal(size=(1, assets, policy.core.memory_size)).astype("float32"),
+        "memory": rng.normal(size=(1, assets, policy.memory_size)).astype("float32"),
     }
 
 
@@ -51,7 +51,7 @@ def test_assets_run_apart_with_log_probabilities_summed_and_values_averaged():
 
 def test_the_model_keeps_the_prices_and_only_the_other_columns_that_it_reads():
     policy = small_policy(features=["zscore(flow, 8)"])
-    policy.build_for(["open", "high", "low", "close", "volume", "flow", "spare"], actions=3)
+    policy.build_for(["open", "high", "low", "close", "volume", "flow", "spare"], choices=3)
     assert policy.columns == ("open", "high", "low", "close", "flow")
 
 
@@ -61,7 +61,7 @@ def test_the_model_keeps_the_prices_and_only_the_other_columns_that_it_reads():
         ({"features": ["zscor(close, 8)"]}, "Did you mean 'zscore'"),
         ({"features": ["zscore(clsoe, 8)"]}, "Did you mean 'close'"),
         ({"features": []}, "features"),
-        ({"cell": "rnn"}, "'lstm' or 'gru'"),
+        ({"cell": "rnn"}, "'lstm', 'gru'"),
         ({"units": [0]}, "units"),
         ({"unit": [8]}, "Did you mean 'units'"),
         ({"account": ["profit"]}, "unrealised"),

@@ -1,4 +1,4 @@
-"""Checks of your own parts: the same that btprep's own must pass."""
+"""The check of a preprocessing layer."""
 
 import itertools
 import json
@@ -19,8 +19,6 @@ from btprep.errors import BtprepWarning
 from btprep.layers import CausalLayer
 from btprep.layers.causality import agree, disturbances, example_input, input_columns, look_ahead
 from btprep.layers.registry import is_stock
-
-__all__ = ["check_layer"]
 
 _SINGLE_BARS = 150
 _IN_NEW_PROCESS = "BTPREP_CHECKING_RELOAD"

@@ -1,0 +1,69 @@
+"""The policy classes. They differ only in their cells."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from btprep.errors import ConfigError
+from btprep.policies.cells import DenseCell, LayerNormLSTMCell
+from btprep.policies.parts import clone, require_layer
+from btprep.policies.policy import Policy
+from btprep.policies.settings import CellSettings
+
+CELLS = {"lstm": keras.layers.LSTMCell, "gru": keras.layers.GRUCell, "layer_norm_lstm": LayerNormLSTMCell}
+
+
+@keras.saving.register_keras_serializable(package="btprep")
+class RecurrentPolicy(Policy):
+    """A `Policy` whose core is a stack of recurrent cells. See `Policy` for the other arguments.
+
+    `cell` is "lstm", "gru" or "layer_norm_lstm", with one cell for each of `units`. It may also be any Keras RNN cell,
+    or a list of them, as a pattern: the policy trains its own copy.
+    """
+
+    def __init__(
+        self,
+        features: Sequence[str] | None = None,
+        encoder: keras.Layer | None = None,
+        *,
+        cell: str | keras.Layer | Sequence[keras.Layer] = "lstm",
+        **settings: Any,
+    ) -> None:
+        super().__init__(features, encoder, **settings)
+        if isinstance(cell, str):
+            self._cell: Any = CellSettings(cell=cell).cell
+            return
+        cells = list(cell) if isinstance(cell, Sequence) else [cell]
+        for each in cells or [cell]:
+            require_layer("cell", each)
+        if "units" in settings:
+            raise ConfigError("units goes with a cell's name. A Keras cell has its own size, so leave units out.")
+        self._cell = _Patterns(cells)
+
+    def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
+        if isinstance(self._cell, str):
+            return [CELLS[self._cell](width) for width in units]
+        return [clone(cell, {}) for cell in self._cell.cells]
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        if isinstance(self._cell, str):
+            return config | {"cell": self._cell}
+        del config["units"]
+        return config | {"cell": self._cell.cells}
+
+
+class _Patterns:
+    """Holds cells where Keras does not track them, since they are no part of the model."""
+
+    def __init__(self, cells: list[keras.Layer]) -> None:
+        self.cells = cells
+
+
+@keras.saving.register_keras_serializable(package="btprep")
+class FeedForwardPolicy(Policy):
+    """A `Policy` whose core is dense layers of the widths `units`. It remembers nothing but its windows."""
+
+    def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
+        return [DenseCell(width, activation="tanh") for width in units]

@@ -1,0 +1,236 @@
+"""A policy: one Keras model from raw bars to a decision."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from btprep.errors import ConfigError
+from btprep.graphs import fold, map_rows, swap_time, unfold
+from btprep.layers import Features
+from btprep.layers.features import columns_used
+from btprep.market.series import ACCOUNT_SERIES, AccountSeries
+from btprep.policies.account_streams import AccountStream, pick
+from btprep.policies.core import Core
+from btprep.policies.heads import Decision, head_for
+from btprep.policies.settings import ACCOUNT, UNITS, PolicySettings
+from btprep.policies.streams import Plan, Stream
+from btprep.policies.summary import summarise
+from btprep.policies.trunk import Trunk
+from btprep.settings import arguments_of, refuse_unknown
+
+PRICES = ("open", "high", "low", "close")
+VOLATILITY = "sma(diff(log(close)) ** 2, 32) ** 0.5"
+SEEN = 1 + len(ACCOUNT_SERIES)
+STREAM_KEYS = ("features", "encoder", "window", "preprocessor")
+
+Streams = Mapping[str, Stream | AccountStream]
+
+
+class Situation(NamedTuple):
+    """What the policy knows apart from the market, at one step [B, ...] or at many [B, T, ...]."""
+
+    account: tf.Tensor  # [..., A, SEEN] from `market.series.observe`
+    last_action: tf.Tensor  # [..., A]
+    start: tf.Tensor  # [...] true on an episode's first step
+
+
+class Policy(keras.Model):
+    """Named streams, then a core, then a head. It has no weights until an `Agent` first gives it bars.
+
+    A subclass writes `make_cells`, and may change what they see in `join`.
+
+    Args:
+        features, encoder, window, preprocessor: the arguments of a `Stream`, for a policy that has only one.
+        streams: in place of those, a mapping from names to `Stream`s and `AccountStream`s.
+        units: the width of each layer of the core.
+        account: the account's series that the core sees, beside the last action and return.
+        separate_critic: give the value function its own copy of the streams and the core.
+        static_graph: unroll as a static graph in place of a compiled loop.
+    """
+
+    def __init__(
+        self,
+        features: Sequence[str] | None = None,
+        encoder: keras.Layer | None = None,
+        *,
+        window: int | None = None,
+        preprocessor: keras.Layer | None = None,
+        streams: Streams | None = None,
+        units: Sequence[int] = UNITS,
+        account: Sequence[AccountSeries] = ACCOUNT,
+        separate_critic: bool = False,
+        static_graph: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        refuse_unknown(kwargs, [*arguments_of(type(self)), "name", "dtype", "trainable"], type(self).__name__)
+        super().__init__(**{"name": "policy", "autocast": False} | kwargs)
+        self.settings = PolicySettings(
+            units=units, account=account, separate_critic=separate_critic, static_graph=static_graph
+        )
+        only = dict(zip(STREAM_KEYS, (features, encoder, window, preprocessor), strict=True))
+        self.streams = _named_streams(streams, {key: value for key, value in only.items() if value is not None})
+
+    def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
+        """The core, as new Keras RNN cells, for streams that give `encoding_width` channels in all."""
+        raise NotImplementedError(f"{type(self).__name__} must define make_cells(units, encoding_width).")
+
+    def join(
+        self, encoding: tf.Tensor, last_return: tf.Tensor, account: tf.Tensor, last_action: tf.Tensor
+    ) -> tf.Tensor:
+        """The first cell's input, from the streams' encodings and the situation. Each is [B, channels]."""
+        return tf.concat([encoding, last_return, account, last_action], axis=-1)
+
+    def summary(self) -> None:
+        """Print each stage with its output's shape, its weights, its warm-up and how it runs."""
+        if not self.built:
+            raise ConfigError("The policy's shapes depend on the bars. Call agent.summary(bars), or fit it first.")
+        summarise(self)
+
+    # What follows is for btprep's other parts.
+
+    def build_for(self, available: Sequence[str], choices: int | None, plans: Mapping[str, Plan] | None = None) -> None:
+        """Create the weights. Of the `available` columns, the model keeps the prices and those that it reads."""
+        expressions = [text for stream in _of_market(self.streams).values() for text in stream.expressions]
+        read = columns_used(expressions, [*available, "time"])
+        self.columns, self.choices = tuple(name for name in available if name in (*PRICES, *read)), choices
+        self.volatility = Features([VOLATILITY], ["close"], name="volatility")
+        self.volatility(keras.Input((None, 1), dtype="float64"))
+        self.head = head_for(choices)
+
+        trunks, clones = {"trunk": self.streams}, dict[int, keras.Layer]()
+        if self.settings.separate_critic:
+            trunks["critic"] = {f"critic-{name}": stream.copy(clones) for name, stream in self.streams.items()}
+        self.trunks = [self._build_trunk(name, streams, plans or {}) for name, streams in trunks.items()]
+        self.head.build((None, self.trunks[0].core.widths[-1]))
+        self.built = True
+
+    def _build_trunk(self, name: str, streams: Streams, plans: Mapping[str, Plan]) -> Trunk:
+        for key, stream in streams.items():
+            stream.build_for([*self.columns, "time"], plans.get(key))
+        encoding = tf.zeros([1, 1, sum(stream.width for stream in streams.values())])
+        core = Core(
+            self.make_cells(self.settings.units, encoding.shape[-1]), static=self.settings.static_graph, name="core"
+        )
+        core.build(self._joined(encoding, tf.zeros([1, 1, SEEN]), tf.fill([1, 1], self.head.no_action)).shape)
+        return Trunk(streams, core, name=name)
+
+    def all_streams(self) -> Streams:
+        return {name: stream for trunk in self.trunks for name, stream in trunk.streams.items()}
+
+    def market_streams(self) -> dict[str, Stream]:
+        return _of_market(self.all_streams())
+
+    @property
+    def memory_size(self) -> int:
+        return sum(trunk.memory_size for trunk in self.trunks)
+
+    @property
+    def warmup(self) -> int:
+        """The bars that pass before the first decision."""
+        return max(self.volatility.warmup, *(stream.warmup for stream in self.market_streams().values()))
+
+    @property
+    def xla(self) -> bool:
+        # XLA takes a minute over a static unroll, and then runs it slowly.
+        return not self.settings.static_graph and all(stream.plan.xla for stream in self.all_streams().values())
+
+    def call(self, inputs: Mapping[str, tf.Tensor]) -> tuple[Decision, tf.Tensor]:
+        """The whole model with nothing cached, on the inputs of `input_specs`. It decides on the last T of N bars."""
+        columns = fold(tf.concat([inputs["bars"], inputs["time"][..., None]], axis=-1))
+        steps, assets = inputs["start"].shape[1], inputs["bars"].shape[1]
+        encodings = {
+            name: _by_asset(stream(columns)[:, -steps:], assets) for name, stream in self.market_streams().items()
+        }
+        return self.unroll(encodings, Situation(*(inputs[name] for name in Situation._fields)), inputs["memory"])
+
+    def input_specs(self, bars: int, steps: int, assets: int = 1) -> dict[str, tf.TensorSpec]:
+        specs = {
+            "bars": ([assets, bars, len(self.columns)], tf.float64),
+            "time": ([assets, bars], tf.float64),
+            "account": ([steps, assets, SEEN], tf.float32),
+            "last_action": ([steps, assets], self.head.no_action.dtype),
+            "start": ([steps], tf.bool),
+            "memory": ([assets, self.memory_size], tf.float32),
+        }
+        return {name: tf.TensorSpec([None, *shape], dtype, name) for name, (shape, dtype) in specs.items()}
+
+    def encode(self, stretches: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        """The market's side of T steps, from each stream's cache: [B, A, reach + T, K] -> [B, T, A, D]."""
+        streams = self.market_streams()
+        return {name: _by_asset(streams[name].encode(fold(x)), assets=x.shape[1]) for name, x in stretches.items()}
+
+    def unroll(
+        self, encodings: Mapping[str, tf.Tensor], situations: Situation, memory: tf.Tensor
+    ) -> tuple[Decision, tf.Tensor]:
+        """The decisions at T steps and the next memory [B, A, S]. Acting runs it with T = 1."""
+        assets, situations = memory.shape[1], swap_time(situations)
+        encodings = {name: fold(swap_time(x), axis=1) for name, x in encodings.items()}
+        seen, last_action = fold(situations.account, axis=1), fold(situations.last_action, axis=1)
+        keep = 1 - tf.cast(tf.repeat(situations.start, assets, axis=1), tf.float32)[..., None]
+
+        def run(trunk: Trunk, memory: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            outputs, memory = trunk.unroll(encodings, seen, lambda x: self._joined(x, seen, last_action), memory, keep)
+            return unfold(outputs, assets, axis=1), unfold(memory, assets)
+
+        (actor, *critic), memories = zip(*map(run, self.trunks, self._split(memory)), strict=True)
+        decisions = self.head(actor, critic[0] if critic else None, situations.last_action)
+        return swap_time(decisions), tf.concat(memories, axis=-1)
+
+    def train_statistics(self, stretches: Mapping[str, tf.Tensor], memory: tf.Tensor) -> None:
+        """Run the streams in training mode, so that batch normalisation follows its inputs."""
+        for name, stream in self.market_streams().items():
+            stream.train_statistics(fold(stretches[name]))
+        for trunk, of_trunk in zip(self.trunks, self._split(memory), strict=True):
+            for name, of_stream in trunk.split(of_trunk)[0].items():
+                trunk.streams[name].train_statistics(of_stream)
+
+    def _split(self, memory: tf.Tensor) -> list[tf.Tensor]:
+        return tf.split(fold(memory), [trunk.memory_size for trunk in self.trunks], axis=-1)
+
+    def _joined(self, encoding: tf.Tensor, seen: tf.Tensor, last_action: tf.Tensor) -> tf.Tensor:
+        parts = encoding, seen[..., :1], pick(seen, self.settings.account), self.head.as_input(last_action)
+        return map_rows(self.join, *parts)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "streams": dict(self.streams), **self.settings.model_dump(mode="json")}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Policy":
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        if not self.built:
+            return None
+        plans = {name: stream.plan._asdict() for name, stream in self.all_streams().items()}
+        return {"columns": list(self.columns), "choices": self.choices, "plans": plans}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self.build_for(config["columns"], config["choices"], {k: Plan(**plan) for k, plan in config["plans"].items()})
+
+
+def _named_streams(streams: Streams | None, only: dict[str, Any]) -> dict[str, Stream | AccountStream]:
+    if streams is None:
+        return {"market": Stream(**only, name="market")}
+    if only:
+        raise ConfigError(f"The policy has streams, so {next(iter(only))} belongs to one of them: Stream(...).")
+    named = dict(streams) if isinstance(streams, Mapping) else {}
+    sound = all(str(name).isidentifier() and isinstance(x, Stream | AccountStream) for name, x in named.items())
+    if not sound or not _of_market(named) or len(set(map(id, named.values()))) < len(named):
+        raise ConfigError(
+            'streams must map plain names to different streams, one or more of the market, as in {"fast": '
+            f'Stream(...), "history": AccountStream(...)}}, but it is {streams!r}.'
+        )
+    for name, stream in named.items():
+        stream.name = name
+    return named
+
+
+def _of_market(streams: Streams) -> dict[str, Stream]:
+    return {name: stream for name, stream in streams.items() if isinstance(stream, Stream)}
+
+
+def _by_asset(encodings: tf.Tensor, assets: int) -> tf.Tensor:
+    """[B * A, T, D] -> [B, T, A, D]."""
+    return tf.transpose(unfold(encodings, assets), [0, 2, 1, 3])

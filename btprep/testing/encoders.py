@@ -1,0 +1,66 @@
+"""The check of an encoder."""
+
+import warnings
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from btprep.encoders import probes
+from btprep.errors import BtprepWarning, ConfigError
+from btprep.policies import RecurrentPolicy
+from btprep.training.modes import warn_of_dropout
+from btprep.training.saveable import check_saveable
+
+
+def check_encoder(encoder: keras.Layer, window: int | None = None, channels: int = 3) -> None:
+    """Raises an AssertionError that says what is wrong with `encoder`, if anything is.
+
+    It must turn `[B, window, channels]` into `[B, D]`; treat each window on its own, the same way every time; give
+    finite values and gradients on flat and large inputs; and be the same after saving and loading. So must it have none
+    of the faults that an agent only warns of: dropout, an operation that XLA lacks, or an `encode_series` that differs
+    from encoding each window.
+
+    It builds the encoder, so train a new one or give the `channels` that your features have.
+    """
+    columns = [f"x{index}" for index in range(channels)]
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", BtprepWarning)
+            policy = RecurrentPolicy([f"diff(log({name})) * 100" for name in columns], encoder, window=window)
+            policy.build_for(["close", *columns], choices=2)
+            warn_of_dropout(policy)
+        x = probes.noise(channels)(policy.streams["market"].window)
+        faults = [f"{probes.describe(encoder)} {fault}." for fault in _faults(encoder, x)]
+        faults += [str(warning.message) for warning in caught if warning.category is BtprepWarning]
+        if not faults:
+            check_saveable(policy)
+    except ConfigError as error:
+        raise AssertionError(str(error)) from error
+    if faults:
+        raise AssertionError("\n".join(faults))
+
+
+def _faults(encoder: keras.Layer, x: np.ndarray) -> list[str]:
+    y, faults = np.asarray(encoder(x)), []
+    if not np.array_equal(encoder(x), y, equal_nan=True):
+        faults.append("gives another result when it is called again")
+    elif probes.mixes_batch(encoder, x):
+        faults.append("mixes the windows of a batch, so a decision would depend on later bars")
+    for name, values in {
+        "ordinary inputs": x,
+        "zeros": 0 * x,
+        "a flat window": 0 * x + 1,
+        "large inputs": 100 * x,
+    }.items():
+        inputs = tf.constant(values)
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            outputs = encoder(inputs)
+        gradients = tape.gradient(outputs, [inputs, *encoder.trainable_weights])
+        if not np.isfinite(outputs).all():
+            faults.append(f"is not finite on {name}")
+        elif not all(np.isfinite(tf.convert_to_tensor(each)).all() for each in gradients if each is not None):
+            faults.append(f"has a gradient that is not finite on {name}")
+    pairs = zip(encoder.trainable_weights, gradients[1:], strict=True)
+    return faults + [f"gives no gradient to its weight {weight.path}" for weight, each in pairs if each is None]

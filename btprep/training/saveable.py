@@ -1,0 +1,58 @@
+"""A rehearsal of saving and loading, so that a policy that would be lost is found before it is trained."""
+
+import tempfile
+import warnings
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from btprep.encoders.probes import describe
+from btprep.errors import ConfigError
+from btprep.graphs import Nest
+from btprep.layers.causality import example_input
+from btprep.policies import Policy
+from btprep.policies.parts import custom_objects_of, is_btprep
+from btprep.runs import first_cause
+
+WAY_OUT = (
+    "Write it as a Keras layer, with no lambda, that makes its weights and sublayers in __init__ or build, and whose "
+    "get_config returns the arguments of its constructor."
+)
+
+
+def check_saveable(policy: Policy) -> None:
+    streams = policy.streams.values()
+    held = [part for x in streams for part in (x.encoder, getattr(x, "preprocessor", None)) if part is not None]
+    own = {*custom_objects_of(policy).values()}
+    if all(map(is_btprep, held)) and all(x.__module__.startswith("btprep.") for x in own):
+        return
+    suspects = ", ".join(describe(part) for part in held if not is_btprep(part)) or describe(policy)
+    inputs = _example_inputs(policy)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        expected = policy(inputs)
+        try:
+            found = reloaded(policy)(inputs)
+        except Exception as error:  # whatever the user's code raises
+            raise ConfigError(f"The policy with {suspects} cannot be saved. {first_cause(error)} {WAY_OUT}") from error
+    if not all(
+        np.allclose(a, b, atol=1e-6, equal_nan=True)
+        for a, b in zip(*map(tf.nest.flatten, (found, expected)), strict=True)
+    ):
+        raise ConfigError(f"The policy with {suspects} would decide differently after saving and loading. {WAY_OUT}")
+
+
+def reloaded(model: keras.Model) -> keras.Model:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.keras")
+        model.save(path)
+        return keras.saving.load_model(path, custom_objects_of(model), compile=False, safe_mode=True)
+
+
+def _example_inputs(policy: Policy) -> Nest:
+    rows = policy.warmup + 2
+    inputs = {name: tf.ones([2, *spec.shape[1:]], spec.dtype) for name, spec in policy.input_specs(rows, 2).items()}
+    columns = tf.constant(example_input([*policy.columns, "time"], rows)[:, None])
+    return inputs | {"bars": columns[..., :-1], "time": columns[..., -1]}

@@ -1,0 +1,49 @@
+"""Pretrains any encoder on bars alone, by teaching it to keep what is needed to redraw its window.
+
+pretrain(encoder, train, features)
+policy = bp.RecurrentPolicy(features, encoder)      # a built encoder keeps its weights, and trains on
+"""
+
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+import pandas as pd
+
+import btprep as bp
+
+
+def pretrain(
+    encoder: keras.Layer,
+    bars: pd.DataFrame,
+    features: Sequence[str],
+    *,
+    window: int | None = None,
+    updates: int = 1000,
+    batch_size: int = 256,
+    half_life: float = 4,
+    seed: int = 0,
+) -> np.ndarray:
+    """Returns the error of each update, as a share of the features' variance. Give it the training bars only.
+
+    A bar counts half as much as the one `half_life` bars after it, or a small code would spend itself on old bars.
+    """
+    table = bp.compute_features(bars, features).dropna().to_numpy("float32")
+    window = window or getattr(encoder, "window", None)
+    if not window or len(table) < window:
+        raise bp.DataError(f"Pretraining needs a window, and at least as many bars: it has {window} and {len(table)}.")
+    windows = np.lib.stride_tricks.sliding_window_view(table, window, axis=0).swapaxes(1, 2)
+    weight = 0.5 ** (np.arange(window)[::-1] / half_life)
+
+    decoder = keras.layers.Dense(windows[0].size, kernel_initializer=keras.initializers.GlorotUniform(seed))
+    model = keras.Sequential(
+        [keras.Input(windows.shape[1:]), encoder, decoder, keras.layers.Reshape(windows.shape[1:])]
+    )
+    model.compile(keras.optimizers.Adam(3e-3), "mse", jit_compile=True)
+    weights, rng = np.tile(weight / weight.mean(), (batch_size, 1)), np.random.default_rng(seed)
+    errors = []
+    for _ in range(updates):
+        batch = windows[rng.integers(len(windows), size=batch_size)]
+        model.reset_metrics()
+        errors.append(model.train_on_batch(batch, batch, sample_weight=weights))
+    return np.array(errors) / table.var(axis=0).mean()

@@ -1,0 +1,24 @@
+"""Dense layers over the flattened window: the baseline that other encoders should beat.
+
+In a config: encoder = { name = "mlp", window = 16, units = [64, 32] }
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+@keras.saving.register_keras_serializable(package="networks")
+class MLP(keras.layers.Layer):
+    def __init__(self, window: int = 32, units: Sequence[int] = (32,), **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.window = window
+        self.stack = keras.Sequential([keras.layers.Flatten(), *(keras.layers.Dense(n, "elu") for n in units)])
+
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
+        self.stack.build(input_shape)
+
+    def call(self, windows: tf.Tensor) -> tf.Tensor:
+        return self.stack(windows)
