@@ -51,7 +51,7 @@ def lively(agent, bars=BARS):
     """Built, with weights large enough that every input sways its decisions."""
     rng = np.random.default_rng(0)
     for weight in agent.fit(bars, 0).policy.trainable_weights:
-        weight.assign(rng.normal(0, 0.7, weight.shape) * (len(weight.shape) > 1 or 0.2))
+        weight.assign_add(rng.normal(0, 0.7 if "kernel" in weight.name else 0.1, weight.shape))
     agent.policy.head.kernel.assign(4 * agent.policy.head.kernel)  # enough to overcome its inertia
     return agent
 

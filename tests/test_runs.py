@@ -14,7 +14,7 @@ import pytest
 
 import btprep as bp
 from btprep.data.fingerprint import fingerprint
-from tests.helpers import BARS, ROUND, run_python, small_agent, small_policy, weights_of
+from tests.helpers import BARS, ROUND, decide, run_python, small_agent, small_policy, weights_of
 
 SAMPLE = Path(__file__).parent / "samples" / "run-1"
 SCHEDULES = {
@@ -59,9 +59,18 @@ def test_a_run_of_format_1_opens_whole():
     expected, bars = json.loads((SAMPLE / "expected.json").read_text()), bp.read_bars(SAMPLE / "bars.csv")
     agent = bp.load(SAMPLE)
     assert agent.backtest(bars).frame.target.tolist() == expected["targets"]
+    assert agent.read_out(bars).values.tolist() == pytest.approx(expected["values"], abs=1e-4)
     assert agent._trainer.position.fingerprint == fingerprint(bars)
     curve = agent.fit(bars, 2 * ROUND).learning_curve
     assert curve["loss"].tolist() == pytest.approx(expected["losses_after_two_more_rounds"], rel=1e-3)
+
+
+def test_a_run_of_format_1_with_every_kind_of_part_decides_as_it_did():
+    folder = SAMPLE.with_name("parts-1")
+    for found, expected in zip(
+        decide(bp.load(folder)), json.loads((folder / "expected.json").read_text()), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 def test_the_file_is_a_keras_model_and_the_saved_thread_count_applies_in_a_new_process(run):

@@ -1,8 +1,10 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -89,6 +91,12 @@ def test_ctrl_c_saves_a_run_that_resumes_to_the_weights_of_an_unbroken_one(btpre
 def test_resuming_a_finished_run_with_the_same_command_trains_no_more(trained, btprep):
     _, printed, _ = btprep(*TRAIN, "--steps", 640, "--out", "run", "--json", "--resume")
     assert json.loads(printed) == trained[0]
+
+
+def test_a_job_of_format_1_resumes(btprep, folder):
+    run = shutil.copytree(Path(__file__).parents[1] / "samples" / "run-1", folder / "old")
+    status, printed, _ = btprep("train", run / "bars.csv", "--resume", "--out", run, "--json")
+    assert (status, json.loads(printed)["steps"]) == (0, 640)
 
 
 def test_from_starts_a_new_run_with_anothers_weights(trained, btprep, folder):
