@@ -27,6 +27,18 @@ def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
     return (frame if frame.index.tz is None else frame.tz_convert("UTC")).rename_axis("time")
 
 
+def absent_columns(bars: pd.DataFrame) -> list[str]:
+    """Those of the five columns that hold only what the reader puts in place of a missing one."""
+    opens, high, low, close, volume = (bars[name].to_numpy() for name in COLUMNS)
+    stand_ins = {
+        "open": opens == close,
+        "high": high == np.maximum(opens, close),
+        "low": low == np.minimum(opens, close),
+        "volume": volume == 0,
+    }
+    return [name for name, alike in stand_ins.items() if alike.all()]
+
+
 def _has_the_form(frame: pd.DataFrame) -> bool:
     return (
         isinstance(frame, pd.DataFrame)

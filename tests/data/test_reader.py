@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from arch.data import sp500
 
-from btprep.data import ReadOptions, as_bars, bar_size, read_bars
+from btprep.data import ReadOptions, absent_columns, as_bars, bar_size, read_bars
 from btprep.errors import BtprepWarning, ConfigError, DataError
 
 HEADER = "Date,Open,High,Low,Close,Volume\n"
@@ -33,6 +33,11 @@ def assert_same(found, expected):
 def test_a_close_alone_stands_in_for_its_own_bar(save):
     bars = read_bars(save("observation_date,SP500\n2024-03-11,5\n2024-03-12,6\n"))
     assert bars.to_numpy().tolist() == [[5, 5, 5, 5, 0], [6, 6, 6, 6, 0]]
+
+
+@pytest.mark.parametrize("missing", [[], ["volume"], ["open", "high", "low"]])
+def test_columns_that_were_filled_in_can_be_told_from_real_ones(missing, bars):
+    assert absent_columns(read_bars(bars.drop(columns=missing))) == missing
 
 
 def test_a_missing_low_is_told(save):
