@@ -153,7 +153,8 @@ class _Checker:
         fault = (
             f"{self.table.at(line)}: {name} {cells[name]} is not between low {cells['low']} and high {cells['high']}"
         )
-        if count > max(1, np.count_nonzero((high != low) | outside) / 2):
+        confirmed = {"high", "low"} <= self.options.columns.keys()
+        if not confirmed and count > max(1, np.count_nonzero((high != low) | outside) / 2):
             raise DataError(f"{fault}, as in {count:,} of {len(price):,} bars. {_RELABEL}")
         wild = (price > high * 2) | (price < low / 2)
         if self.options.bad_bars == "drop" or wild.any():
@@ -207,7 +208,8 @@ class _Checker:
     def _settle_zones(self) -> pd.DatetimeIndex:
         times, columns = self.rows.times, self.rows.columns
         heading = " ".join(self.table.names[at] for at in (columns.date, columns.clock) if at is not None)
-        default = read_zone(zone_in_name(heading)) or find_zone(self.options.timezone)
+        headed = read_zone(zone_in_name(heading))  # "EST" there may well mean New York, so the option comes first
+        default = headed if headed is dt.UTC else find_zone(self.options.timezone) or headed
         masks = {name: mask for name in times.zones.categories if (mask := times.zones == name).any()}
         if list(masks) == [""] and default is None:
             return pd.DatetimeIndex(times.wall, name="time", copy=False)
@@ -268,9 +270,9 @@ def _complete(values: pd.DataFrame) -> pd.DataFrame:
     if "open" not in values:
         values = values.assign(open=values["close"])
     if "high" not in values:
-        values = values.assign(high=np.maximum(values["open"], values["close"]))
+        values = values.assign(high=values.filter(PRICES).max(axis=1))
     if "low" not in values:
-        values = values.assign(low=np.minimum(values["open"], values["close"]))
+        values = values.assign(low=values.filter(PRICES).min(axis=1))
     if "volume" not in values:
         values = values.assign(volume=0.0)
     return values[[*COLUMNS, *values.columns.difference(COLUMNS, sort=False)]]

@@ -80,8 +80,9 @@ def read_zone(name: str) -> dt.tzinfo | None:
 
 def zone_in_name(name: str) -> str:
     """The zone that a column's name gives, as in "Gmt time" or "Time (Europe/Athens)"."""
-    words = re.findall(r"(?i:utc|gmt)(?:[-+][\d:]+)?|[A-Z][a-z]+/[A-Za-z_]+|\b[A-Z]{2,4}\b", name)
-    return next((word for word in words if word.endswith("T") or len(word) > 2 if read_zone(word)), "")
+    words = re.findall(r"(?i:utc|gmt)(?:[-+][\d:]+)?|[A-Z][a-z]+/\w+|\b[A-Z]{1,3}T\b|(?<=\()[a-z]{1,3}t\b", name)
+    words = [word if "/" in word else word.upper() for word in words]
+    return next(filter(read_zone, words), "")
 
 
 def is_stamp(cell: str, date_format: str = "auto") -> bool:

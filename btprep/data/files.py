@@ -130,6 +130,7 @@ def _measure_text(path: Path, options: ReadOptions) -> str:
         _refuse_too_large(path, _size_limit(path) + len(stream.read(1)))
     if options.encoding != "auto":
         return options.encoding
+    head += b"\n\n"  # it logs a complaint about text that is empty
     return UnicodeDammit(head, user_encodings=["utf-8", "cp1252", "latin-1"]).original_encoding or "utf-8"
 
 

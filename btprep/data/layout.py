@@ -31,8 +31,8 @@ def find_layout(lines: list[str], origin: str, options: ReadOptions) -> Layout:
     """The layout of a file that begins with these lines."""
     given = options.header_line
     lines = lines[: _SEARCHED_LINES + (0 if given == "auto" else given)]
-    if isinstance(given, int) and given > len(lines):
-        raise DataError(f"{origin}: header_line is {given}, but there is no such line at the top of the file.")
+    if given not in ("auto", 0) and not re.search(r"\w", "".join(lines[int(given) - 1 : int(given)])):
+        raise DataError(f"{origin}: header_line is {given}, but that line has no names. Lines count from 1.")
     separator, rows, bars = _best_separator(lines, origin, options)
     header = _find_header(rows[: bars[0]], rows[bars[0]], options) if given == "auto" else given - 1
     first = bars[0]

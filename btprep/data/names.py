@@ -98,7 +98,12 @@ def is_index_name(name: str) -> bool:
 
 def identifier(name: str) -> str:
     """The name as a feature expression can use it: "Adj Close" is adj_close."""
-    return re.sub(r"^(?=\d)", "_", re.sub(r"\W+", "_", name.lower()).strip("_"))
+    return re.sub(r"^(?=\d)", "_", re.sub(r"\W+", "_", folded(name)).strip("_"))
+
+
+def folded(name: str) -> str:
+    """One spelling for names that differ only in case, or in how an accent or a space is encoded."""
+    return unicodedata.normalize("NFKC", name).lower()
 
 
 def _words(name: str) -> list[str]:

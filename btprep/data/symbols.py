@@ -7,6 +7,7 @@ from pathlib import Path
 
 from btprep.data.dates import MONTH_NUMBERS
 from btprep.data.files import SUFFIXES
+from btprep.data.names import folded
 from btprep.data.options import ReadOptions, option
 from btprep.data.report import Report, listed
 from btprep.data.rows import Rows
@@ -48,9 +49,9 @@ def choose_series(found: list[tuple[str, Rows]], options: ReadOptions, report: R
 
 
 def _pick(series: dict[str, list[Rows]], symbol: str) -> dict[str, list[Rows]]:
-    exact = [name for name in series if name == symbol] or [name for name in series if name.lower() == symbol.lower()]
+    exact = [name for name in series if name == symbol] or [name for name in series if folded(name) == folded(symbol)]
     in_file_name = [
-        name for name in series if not series[name][0].symbol and f"_{symbol.lower()}_" in f"_{name.lower()}_"
+        name for name in series if not series[name][0].symbol and f"_{folded(symbol)}_" in f"_{folded(name)}_"
     ]
     matches = exact or in_file_name
     if len(matches) != 1:

@@ -71,6 +71,19 @@ def test_a_time_with_a_zone_is_given_in_utc_whatever_the_option_says(cell, times
     assert times(cell) == times(cell, timezone="Asia/Tokyo") == ["2024-03-13T21:30:00+00:00"]
 
 
+@pytest.mark.parametrize(
+    ("header", "zone", "hour"),
+    [
+        ("time (eet)", "", "09"),
+        ("Time (EST)", "", "17"),
+        ("Time (EST)", "US/Eastern", "16"),
+        ("Gmt time", "Asia/Tokyo", "12"),
+    ],
+)
+def test_the_header_may_name_the_zone(header, zone, hour, times):
+    assert times("2024-07-01 12:00", header=header, timezone=zone) == [f"2024-07-01T{hour}:00:00+00:00"]
+
+
 @pytest.mark.parametrize("scale", [1, 1000])
 def test_epochs_keep_their_unit_through_1970(scale, times):
     days = [-15_000, -1, 0, 20, 19_000]

@@ -45,6 +45,16 @@ def test_a_missing_low_is_told(save):
         assert read_bars(save(HEADER.replace("Low", "Lwo") + ROWS))["low"].tolist() == [100, 101, 102]
 
 
+def test_a_stand_in_high_is_never_below_the_low(save):
+    with pytest.warns(BtprepWarning, match="has no open or high"):
+        assert read_bars(save("Date,Low,Close\n2024-03-11,6,5\n"))["high"].item() == 6
+
+
+def test_a_name_matches_however_its_accent_is_encoded(save):
+    path = save("Date,Symbol,A,Cl\xf4t\n2024-03-11,Nestl\xe9 SA,1,5\n2024-03-11,X,1,6\n")
+    assert read_bars(path, symbol="nestle\u0301\xa0sa", columns={"close": "Clo\u0302t"})["close"].item() == 5
+
+
 def test_the_plainest_name_wins_and_the_rest_are_extras(save):
     bars = read_bars(save("Date,Prev Close,Last,Close,Open Interest,52 Week High,Note\n2024-03-11,1,2,3,4,5,x\n"))
     assert bars.iloc[0].to_dict() == {
@@ -80,6 +90,14 @@ def test_open_and_close_swapped_do_not_pass_unnoticed(index, save):
 def test_a_close_that_is_mostly_out_of_range_is_mislabelled(save):
     with pytest.raises(DataError, match=r"line 2: close '10' is not between.*mislabelled"):
         read_bars(save("Date,Open,High,Low,Volume,Close\n" + ROWS), bad_bars="drop")
+
+
+def test_settlement_prices_out_of_range_are_kept_once_the_columns_are_confirmed(save):
+    path = save("Date,Price,Open,High,Low\n2024-03-11,101,100,100,100\n2024-03-12,102,101,101,101\n")
+    with pytest.raises(DataError, match="mislabelled"):
+        read_bars(path)
+    with pytest.warns(BtprepWarning, match="Kept 2 such bars"):
+        assert read_bars(path, columns={"high": "High", "low": "Low"})["close"].tolist() == [101, 102]
 
 
 def test_a_rare_close_just_out_of_range_is_kept_and_told(save):
@@ -158,6 +176,12 @@ def test_the_layout_can_be_given(save):
     path = save("Date:Low\n2020-01-01:1\nPäivä:Hinta\n2024-03-11:5\n", encoding="mac-roman")
     bars = read_bars(path, separator=":", header_line=3, encoding="mac-roman", columns={"date": "Päivä"})
     assert bars["close"].to_dict() == {pd.Timestamp("2024-03-11"): 5}
+
+
+@pytest.mark.parametrize("line", [1, 99])
+def test_a_header_line_with_no_names_is_refused(line, save):
+    with pytest.raises(DataError, match=f"header_line is {line}, but"):
+        read_bars(save("\n" + HEADER + ROWS), header_line=line)
 
 
 @pytest.mark.parametrize(("keep", "close"), [("first", 102), ("last", 103)])
