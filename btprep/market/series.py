@@ -29,7 +29,7 @@ def observe(xp: ModuleType, market: Market, account: Account, close: Array, vola
         "position": account.target,
         "exposure": account.size * close / equity,
         "unrealised": open_profit / equity / over_trade,
-        "realised": ((account.equity - total(xp, open_profit)) / market.cash - 1) / over_episode,
+        "realised": (account.equity - total(xp, open_profit) - market.cash) / market.cash / over_episode,
         "drawdown": (1 - equity / account.peak) / over_episode,
         "bars_held": account.bars_held / (account.bars_held + 32),
     }
