@@ -1,7 +1,9 @@
 """A faster way to train Keras's LSTM and GRU cells, over the same weights.
 
-Only what is truly sequential stays in the loops. The inputs are projected before the forward one, and the recurrent
-kernel's gradient is one matmul after the backward one.
+Only what is truly sequential stays in the loops. The inputs are projected before the forward loop, every gate's slope
+is found before the backward loop, and the recurrent kernel's gradient is one matmul after it.
+
+Arrays are time-first. `keep` [T, B, 1] is 0 where the state restarts. A name that starts with `d` is a gradient.
 """
 
 from collections.abc import Callable
@@ -13,8 +15,7 @@ from btprep.graphs import Nest, dense, scan
 
 USUAL_ACTIVATIONS = keras.activations.tanh, keras.activations.sigmoid
 
-State = tuple[tf.Tensor, ...]  # the first part is the output
-Gates = Callable[[tf.Tensor, tf.Tensor, State], State]
+State = tuple[tf.Tensor, ...]
 
 
 def fused_form_of(cell: keras.Layer) -> Callable[..., tuple[State, tf.Tensor]] | None:
@@ -26,65 +27,98 @@ def fused_form_of(cell: keras.Layer) -> Callable[..., tuple[State, tf.Tensor]] |
 
 
 def unroll_lstm(cell: keras.layers.LSTMCell, xs: tf.Tensor, state: State, keep: tf.Tensor) -> tuple[State, tf.Tensor]:
-    """The last state and the outputs, for `xs` [T, B, D]. `keep` [T, B, 1] is 0 where the state restarts."""
-    projected = dense(xs, cell.kernel) + cell.bias
-    return _unroll(_lstm_gates, projected, state, keep, cell.recurrent_kernel, tf.zeros_like(cell.bias))
+    """The last state and the outputs, for `xs` [T, B, D]."""
+    zs = dense(xs, cell.kernel) + cell.bias
+    hs, last_c = _lstm(zs, tf.convert_to_tensor(cell.recurrent_kernel), keep, *state)
+    return (hs[-1], last_c), hs
 
 
 def unroll_gru(cell: keras.layers.GRUCell, xs: tf.Tensor, state: State, keep: tf.Tensor) -> tuple[State, tf.Tensor]:
     input_bias, recurrent_bias = tf.unstack(cell.bias)
-    projected = dense(xs, cell.kernel) + input_bias
-    return _unroll(_gru_gates, projected, state, keep, cell.recurrent_kernel, recurrent_bias)
+    zs = dense(xs, cell.kernel) + input_bias
+    hs = _gru(zs, tf.convert_to_tensor(cell.recurrent_kernel), recurrent_bias, keep, *state)
+    return (hs[-1],), hs
 
 
-def _lstm_gates(from_input: tf.Tensor, from_state: tf.Tensor, state: State) -> State:
-    admit, forget, candidate, emit = tf.split(from_input + from_state, 4, axis=-1)
-    c = tf.sigmoid(forget) * state[1] + tf.sigmoid(admit) * tf.tanh(candidate)
-    return tf.sigmoid(emit) * tf.tanh(c), c
+@tf.custom_gradient
+def _lstm(zs: tf.Tensor, kernel: tf.Tensor, keep: tf.Tensor, h0: tf.Tensor, c0: tf.Tensor) -> tuple[State, Callable]:
+    def forward(state: State, row: Nest) -> tuple[State, Nest]:
+        (h, c), (z, kept) = state, row
+        admit, forget, new, emit = tf.split(z + (h * kept) @ kernel, 4, axis=-1)
+        admit, forget, new, emit = tf.sigmoid(admit), tf.sigmoid(forget), tf.tanh(new), tf.sigmoid(emit)
+        c = forget * c * kept + admit * new
+        h = emit * tf.tanh(c)
+        return (h, c), (h, c, _join(admit, forget, new, emit))
+
+    (_, last_c), (hs, cs, gates) = scan(forward, (h0, c0), (zs, keep))
+
+    def gradient(dhs: tf.Tensor, d_last_c: tf.Tensor) -> State:
+        admit, forget, new, emit = tf.split(gates, 4, axis=-1)
+        squashed, transposed = tf.tanh(cs), tf.transpose(kernel)
+        slopes = _join(  # of c for the first three gates, and of h for the last
+            new * admit * (1 - admit),
+            _before(c0, cs, keep) * forget * (1 - forget),
+            admit * (1 - new**2),
+            squashed * emit * (1 - emit),
+        )
+
+        def backward(d_state: State, row: Nest) -> tuple[State, tf.Tensor]:
+            d_output, slope, h_by_c, c_by_c, kept = row
+            dh = d_state[0] + d_output
+            dc = d_state[1] + dh * h_by_c
+            dz = slope * _join(dc, dc, dc, dh)
+            return (dz @ transposed * kept, dc * c_by_c), dz
+
+        rows = dhs, slopes, emit * (1 - squashed**2), forget * keep, keep
+        d_first, dzs = scan(backward, (tf.zeros_like(h0), d_last_c), rows, reverse=True)
+        return dzs, _kernel_gradient(_before(h0, hs, keep), dzs), None, *d_first
+
+    return (hs, last_c), gradient
 
 
-def _gru_gates(from_input: tf.Tensor, from_state: tf.Tensor, state: State) -> State:
-    (x_update, x_reset, x_new), (h_update, h_reset, h_new) = (tf.split(z, 3, axis=-1) for z in (from_input, from_state))
-    update, reset = tf.sigmoid(x_update + h_update), tf.sigmoid(x_reset + h_reset)
-    return (update * state[0] + (1 - update) * tf.tanh(x_new + reset * h_new),)
+@tf.custom_gradient
+def _gru(
+    zs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, keep: tf.Tensor, h0: tf.Tensor
+) -> tuple[tf.Tensor, Callable]:
+    def forward(h: tf.Tensor, row: Nest) -> tuple[tf.Tensor, Nest]:
+        z, kept = row
+        z_hold, z_reset, z_new = tf.split(z, 3, axis=-1)
+        h_hold, h_reset, h_new = tf.split((h * kept) @ kernel + bias, 3, axis=-1)
+        hold, reset = tf.sigmoid(z_hold + h_hold), tf.sigmoid(z_reset + h_reset)
+        new = tf.tanh(z_new + reset * h_new)
+        h = hold * h * kept + (1 - hold) * new
+        return h, (h, _join(hold, reset, new, h_new))
+
+    _, (hs, gates) = scan(forward, h0, (zs, keep))
+
+    def gradient(dhs: tf.Tensor) -> State:
+        hold, reset, new, h_new = tf.split(gates, 4, axis=-1)
+        before, transposed = _before(h0, hs, keep), tf.transpose(kernel)
+        by_hold, by_new = (before - new) * hold * (1 - hold), (1 - hold) * (1 - new**2)
+        by_reset = by_new * h_new * reset * (1 - reset)
+
+        def backward(dh: tf.Tensor, row: Nest) -> tuple[tf.Tensor, Nest]:
+            d_output, slope, h_by_h, kept = row
+            dh += d_output
+            d_recurrent = slope * _join(dh, dh, dh)
+            return (d_recurrent @ transposed + dh * h_by_h) * kept, (dh, d_recurrent)
+
+        rows = dhs, _join(by_hold, by_reset, by_new * reset), hold, keep
+        dh0, (totals, d_recurrents) = scan(backward, tf.zeros_like(h0), rows, reverse=True)
+        dzs = _join(by_hold * totals, by_reset * totals, by_new * totals)
+        return dzs, _kernel_gradient(before, d_recurrents), tf.reduce_sum(d_recurrents, axis=[0, 1]), None, dh0
+
+    return hs, gradient
 
 
-def _unroll(
-    gates: Gates, projected: tf.Tensor, state: State, keep: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor
-) -> tuple[State, tf.Tensor]:
-    @tf.custom_gradient
-    def run(projected: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, *first: tf.Tensor) -> tuple[State, Callable]:
-        def forward(state: State, row: Nest) -> tuple[State, Nest]:
-            from_input, kept = row
-            before = tuple(part * kept for part in state)
-            from_state = before[0] @ kernel + bias
-            after = gates(from_input, from_state, before)
-            return after, (after[0], from_state, before)
-
-        last, (outputs, from_states, befores) = scan(forward, first, (projected, keep))
-
-        def gradient(d_outputs: tf.Tensor, *d_last: tf.Tensor) -> State:
-            transposed = tf.transpose(kernel)
-
-            def backward(d_after: State, row: Nest) -> tuple[State, Nest]:
-                d_output, kept, inputs = row
-                d_input, d_state, d_before = _pull_back(gates, inputs, (d_after[0] + d_output, *d_after[1:]))
-                d_before = (d_before[0] + d_state @ transposed, *d_before[1:])
-                return tuple(part * kept for part in d_before), (d_input, d_state)
-
-            rows = d_outputs, keep, (projected, from_states, befores)
-            d_first, (d_projected, d_states) = scan(backward, d_last, rows, reverse=True)
-            h, d = (tf.reshape(x, [-1, x.shape[-1]]) for x in (befores[0], d_states))
-            return d_projected, tf.matmul(h, d, transpose_a=True), tf.reduce_sum(d, axis=0), *d_first
-
-        return (outputs, *last), gradient
-
-    outputs, *last = run(projected, tf.convert_to_tensor(kernel), bias, *state)
-    return tuple(last), outputs
+def _join(*parts: tf.Tensor) -> tf.Tensor:
+    return tf.concat(parts, axis=-1)
 
 
-def _pull_back(gates: Gates, inputs: Nest, d_after: State) -> Nest:
-    with tf.GradientTape() as tape:
-        tape.watch(inputs)
-        after = gates(*inputs)
-    return tape.gradient(after, inputs, output_gradients=d_after, unconnected_gradients="zero")
+def _before(first: tf.Tensor, afters: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
+    """The state that each step started from."""
+    return tf.concat([first[None], afters[:-1]], axis=0) * keep
+
+
+def _kernel_gradient(inputs: tf.Tensor, d_outputs: tf.Tensor) -> tf.Tensor:
+    return tf.matmul(*(tf.reshape(x, [-1, x.shape[-1]]) for x in (inputs, d_outputs)), transpose_a=True)
