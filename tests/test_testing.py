@@ -100,8 +100,9 @@ def test_a_fault_is_caught(layer, fault):
         check_layer(layer)
 
 
-def test_a_causal_keras_layer_passes():
-    check_layer(keras.layers.Conv1D(2, 3, padding="causal"), reload=False)
+def test_a_causal_keras_model_passes():
+    layers = [SMA(2), keras.layers.Conv1D(2, 3, padding="causal"), keras.layers.GRU(2, return_sequences=True)]
+    check_layer(keras.Sequential([keras.Input((None, 3), dtype="float64"), *layers]), reload=False)
 
 
 def test_a_users_module_that_checks_its_own_layer_passes_in_a_new_process(tmp_path, monkeypatch):
