@@ -1,5 +1,6 @@
 """Callbacks that show training as it goes: a progress bar, and TensorBoard logs."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,9 @@ LINES_IN_A_LOG = 10
 @contextmanager
 def progress_bar(done: int, goal: int) -> Iterator[Callback]:
     """A live bar on standard error, or a few plain lines where that is no terminal."""
-    console = rich.console.Console(stderr=True, force_jupyter=False, highlight=False)
+    console = rich.console.Console(
+        stderr=True, force_terminal=sys.stderr.isatty(), force_jupyter=False, highlight=False
+    )
     columns = (
         rich.progress.BarColumn(),
         "{task.description}",
