@@ -23,9 +23,14 @@ format: .venv/installed-dev
 	$(BIN)/ruff check --fix
 	$(BIN)/ruff format
 
-benchmark: .venv/installed $(PEERS)/installed
+benchmark: .venv/installed-dev $(PEERS)/installed
 	$(BIN)/python benchmarks/training.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/models.py --paths
+	$(BIN)/python benchmarks/layers.py
+	$(BIN)/python benchmarks/forecaster.py
+	$(BIN)/python benchmarks/reading.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("btprep needs Python 3.11 or later: make PYTHON=python3.11")'

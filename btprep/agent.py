@@ -1,6 +1,5 @@
 """The agent joins a policy, a market and a learner."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -12,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from btprep.algorithms import PPO
-from btprep.data import as_bars, bar_size
+from btprep.data import as_bars
 from btprep.data.fingerprint import fingerprint
-from btprep.errors import BtprepWarning, ConfigError, RunError
+from btprep.errors import ConfigError, RunError
 from btprep.evaluation import Readout, Result
 from btprep.evaluation.backtest import Backtester
 from btprep.layers.scales import warn_of_bad_scales
@@ -23,6 +22,7 @@ from btprep.policies import Policy, RecurrentPolicy, Stream
 from btprep.policies.sources import IndexedSource, require_columns
 from btprep.runs import open_run, write_run
 from btprep.training import checks, state, threads
+from btprep.training.familiar import Familiar
 from btprep.training.modes import warn_of_dropout
 from btprep.training.monitors import progress_bar, tensorboard_logs
 from btprep.training.saveable import check_saveable
@@ -53,7 +53,7 @@ class Agent:
         self._seed = _whole_number("seed", seed)
         checks.check_minibatches(self._algorithm, self._workers)
         threads.ask_for_threads(self._workers.tensorflow_threads)
-        self._bar_size: pd.Timedelta | None = None
+        self._familiar: Familiar | None = None
         self._trainer: Trainer | None = None
 
     # Compiled functions hold the parts, so the parts cannot be swapped. To change one, give the policy to a new Agent.
@@ -129,7 +129,7 @@ class Agent:
             "algorithm": self._algorithm.model_dump(mode="json"),
             "workers": self._workers.model_dump(mode="json")
             | {"tensorflow_threads": self._workers.tensorflow_threads or threads.tensorflow_threads()},
-            "bar_seconds": None if self._bar_size is None else self._bar_size.total_seconds(),
+            "bars": self._familiar and self._familiar.model_dump(mode="json"),
         }
         write_run(Path(path), self._policy, manifest, state.to_arrays(self._trainer) if self._trainer else {})
 
@@ -146,13 +146,8 @@ class Agent:
                 self._policy.build_for(list(bars.columns), self._market.choices)
         checks.check_actions(self._policy, self._market)
         require_columns(self._policy, bars)
-        if self._bar_size is not None and len(bars) > 2 and (size := bar_size(bars)) != self._bar_size:
-            warnings.warn(
-                f"The agent was trained on bars of {self._bar_size}, but these are {size} apart. "
-                "Its periods count bars, so they now span other lengths of time.",
-                BtprepWarning,
-                stacklevel=3,
-            )
+        if self._familiar:
+            self._familiar.compare(bars, self._policy.columns_read)
         return bars
 
     def _prepare_training(self, bars: pd.DataFrame) -> IndexedSource:
@@ -170,7 +165,7 @@ class Agent:
         for stream in self._policy.streams.values():
             if isinstance(stream, Stream) and stream.preprocessor is None:  # a preprocessor may be there to scale
                 warn_of_bad_scales(stream.features, bars)
-        self._bar_size = bar_size(bars)
+        self._familiar = Familiar.of(bars)
         return source
 
     def _new_trainer(self) -> Trainer:
@@ -186,8 +181,7 @@ def load(path: str | PathLike, custom_objects: Mapping[str, Any] | None = None) 
         with keras_seeded(saved["seed"]):
             policy = run.load_policy(custom_objects)
         agent = Agent(policy, Market(**saved["market"]), PPO(**saved["algorithm"]), workers, saved["seed"])
-        if saved["bar_seconds"] is not None:
-            agent._bar_size = pd.Timedelta(seconds=saved["bar_seconds"])
+        agent._familiar = saved["bars"] and Familiar(**saved["bars"])
         if run.arrays:
             agent._trainer = agent._new_trainer()
             state.restore(agent._trainer, run.arrays)

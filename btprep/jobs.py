@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 JOB_FILE, LOGS = "job.json", "logs"
 CHECKPOINT_SECONDS = 30
+MEANING = "adjusted", "timezone", "times_at_end"
 
 
 class Job(Settings):
@@ -84,6 +85,19 @@ class Job(Settings):
             )
         finally:
             agent.save(folder)
+
+
+def absolute(files: list[str]) -> tuple[str, ...]:
+    """So that a run resumes from any folder. An address is left for the reader to refuse."""
+    return tuple(file if "://" in file else str(Path(file).expanduser().absolute()) for file in files)
+
+
+def inherited_options(folder: Path, files: list[str]) -> dict[str, Any]:
+    """The run's reading options: all for its own files, and for others those that change what the bars mean."""
+    if not (folder / JOB_FILE).exists():
+        return {}
+    job = Job.read(folder)
+    return {key: x for key, x in job.config.data.items() if key in MEANING or absolute(files) == job.files}
 
 
 def read_series(files: list[str], options: dict[str, Any]) -> pd.DataFrame:

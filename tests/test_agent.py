@@ -142,6 +142,7 @@ def with_close(value):
         (lambda: small_agent().fit(BARS[:40]), "needs 41 bars"),
         (lambda: small_agent().fit(with_close(np.nan)), "01:00"),
         (lambda: small_agent().fit(with_close(-3)), "01:00"),
+        (lambda: small_agent(small_policy(features=["close ** 30"])).fit(BARS), "too large for a network"),
         (lambda: small_agent().fit(BARS, steps=-1), "steps is -1"),
         (lambda: small_agent(seed=1.5), "seed is 1.5"),
         (lambda: small_agent(minibatches=5), "envs is 4"),

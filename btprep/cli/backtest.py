@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from btprep.cli.reading import with_read_options
-from btprep.cli.terminal import AsJson, Code, describe, load_code
+from btprep.cli.terminal import AsJson, Code, describe, load_code, say
 from btprep.errors import ConfigError, DataError
 from btprep.files import replacing
 
@@ -26,13 +26,16 @@ def backtest(
 ) -> None:
     """Trade some bars once with a trained agent."""
     from btprep.data import split_at
-    from btprep.jobs import read_series
+    from btprep.jobs import inherited_options, read_series
     from btprep.runs import require_run
 
     require_run(run)
     if csv and csv.resolve() in [Path(file).resolve() for file in data]:
         raise ConfigError(f"--csv would overwrite the price file {csv}. Name another file.")
-    bars = read_series(data, reading)
+    inherited = {key: value for key, value in inherited_options(run, data).items() if key not in reading}
+    if inherited:
+        say(f"Reading with the run's options: {', '.join(f'{key}={value}' for key, value in inherited.items())}.")
+    bars = read_series(data, inherited | reading)
     history, bars = split_at(bars, start) if start else (None, bars)
     if history is not None and not len(bars):
         raise DataError(f"--start {start} is after the last bar, at {history.index[-1].isoformat()}. Start earlier.")

@@ -81,12 +81,12 @@ def _plan(
 ) -> "Job":
     """Flags are laid over the config file."""
     from btprep.config import Config, read_config
-    from btprep.jobs import Job
+    from btprep.jobs import Job, absolute
 
     given = read_config(config).model_dump(exclude_unset=True) if config else {}
     given |= {key: value for key, value in flags.items() if value is not None}
     asked = Config(**given | {"data": given.get("data", {}) | reading})
-    files = tuple(str(Path(file).expanduser().absolute()) for file in data)
+    files = absolute(data)
     return Job.read(resuming).resumed(files, asked) if resuming else Job(files=files, config=asked)
 
 

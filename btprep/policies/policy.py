@@ -93,7 +93,7 @@ class Policy(keras.Model):
     def build_for(self, available: Sequence[str], choices: int | None, plans: Mapping[str, Plan] | None = None) -> None:
         """Create the weights. Of the `available` columns, the model keeps the prices and those that it reads."""
         expressions = [text for stream in _of_market(self.streams).values() for text in stream.expressions]
-        read = columns_used(expressions, [*available, "time"])
+        self.columns_read = read = tuple(columns_used(expressions, [*available, "time"]))
         self.columns, self.choices = tuple(name for name in available if name in (*PRICES, *read)), choices
         self.volatility = Features([VOLATILITY], ["close"], name="volatility")
         self.volatility(keras.Input((None, 1), dtype="float64"))

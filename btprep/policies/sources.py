@@ -9,6 +9,9 @@ import pandas as pd
 from btprep.errors import DataError
 from btprep.market.broker import Bar
 from btprep.policies.policy import PRICES, Policy, Situation
+from btprep.policies.streams import Stream
+
+LARGEST_FEATURE = 1e18  # its square still fits in float32
 
 
 class Observations(NamedTuple):
@@ -29,10 +32,7 @@ class IndexedSource:
         self._prices = Bar(*(bars[name].to_numpy()[:, None] for name in PRICES))
         self._volatility = policy.volatility.precompute(bars)
         self._reach = {name: stream.reach for name, stream in policy.market_streams().items()}
-        self._caches = {
-            name: stream.features.precompute(bars).astype(stream.cache_dtype, copy=False)[:, None]
-            for name, stream in policy.market_streams().items()
-        }
+        self._caches = {name: _cache(stream, bars) for name, stream in policy.market_streams().items()}
 
     def __len__(self) -> int:
         return len(self.times)
@@ -63,6 +63,17 @@ def require_columns(policy: Policy, bars: pd.DataFrame) -> None:
             f"The policy reads the column {missing[0]!r}, but these bars have only {', '.join(bars.columns)}. "
             "Use bars with the columns that it was trained on."
         )
+
+
+def _cache(stream: Stream, bars: pd.DataFrame) -> np.ndarray:
+    values = stream.features.precompute(bars)
+    if stream.cache_dtype == "float32" and max(values.max(), -values.min()) > LARGEST_FEATURE:
+        row, channel = np.argwhere(np.abs(values) > LARGEST_FEATURE)[0]
+        raise DataError(
+            f"The feature {stream.features.channel_names[channel]!r} is {values[row, channel]:.3g} at "
+            f"{bars.index[row].isoformat()}, too large for a network. Bound it, as in clip(..., -10, 10)."
+        )
+    return values.astype(stream.cache_dtype, copy=False)[:, None]
 
 
 def _cut(series: np.ndarray, first: np.ndarray, length: int) -> np.ndarray:

@@ -99,6 +99,15 @@ def test_a_job_of_format_1_resumes(btprep, folder):
     assert (status, json.loads(printed)["steps"]) == (0, 640)
 
 
+def test_a_backtest_reads_times_as_its_run_did_unless_told_otherwise(btprep, folder):
+    btprep(*TRAIN, "--timezone", "-05:00", "--steps", 0, "--test", 0, "--out", "zoned")
+    shutil.copy(folder / "bars.csv", folder / "newer.csv")
+    _, printed, said = btprep("backtest", "zoned", "newer.csv", "--json")
+    assert (json.loads(printed)["end"], "timezone=-05:00" in said) == ("2020-01-02T00:59:00+00:00", True)
+    _, printed, _ = btprep("backtest", "zoned", "newer.csv", "--json", "--timezone", "UTC")
+    assert json.loads(printed)["end"] == "2020-01-01T19:59:00+00:00"
+
+
 def test_from_starts_a_new_run_with_anothers_weights(trained, btprep, folder):
     _, printed, _ = btprep("train", "bars.csv", "--from", "run", "--steps", 0, "--test", 0, "--out", "heir", "--json")
     assert json.loads(printed) == {"run": "heir", "steps": 0, "steps_per_second": None, "test": None}

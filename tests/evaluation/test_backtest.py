@@ -84,6 +84,13 @@ def test_the_plot_shows_both_returns_and_the_target(result):
     np.testing.assert_array_equal(bottom.lines[0].get_ydata(), result.frame.target)
 
 
+def test_a_column_that_the_reader_had_to_fill_in_counts_as_missing():
+    agent = small_agent(small_policy(features=["zscore(volume, 8)", "atr(8) / close * 100"])).fit(REAL, 0)
+    for bars, column in [(REAL.drop(columns="volume"), "volume"), (REAL[["close", "volume"]], "high")]:
+        with pytest.raises(bp.DataError, match=f"reads the column '{column}'"):
+            agent.backtest(bars)
+
+
 def test_another_bar_size_is_a_warning(agent):
     with pytest.warns(bp.BtprepWarning, match="trained on bars of 1 day"):
         agent.backtest(bp.synthetic.sine(100))

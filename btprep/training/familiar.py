@@ -1,0 +1,49 @@
+"""What an agent remembers of its training bars, to notice when new ones are of another kind."""
+
+import warnings
+from collections.abc import Collection
+from typing import Self
+
+import pandas as pd
+
+from btprep.data import absent_columns, bar_size
+from btprep.data.spacing import in_words
+from btprep.errors import BtprepWarning, DataError
+from btprep.settings import Settings
+
+FEWEST_TO_JUDGE = 10
+
+
+class Familiar(Settings):
+    bar_seconds: float
+    zoned: bool
+    absent: tuple[str, ...]
+    """The standard columns that held nothing of their own."""
+
+    @classmethod
+    def of(cls, bars: pd.DataFrame) -> Self:
+        absent = absent_columns(bars)
+        if "open" not in absent:  # bars with no wicks are still bars
+            absent = [name for name in absent if name == "volume"]
+        return cls(bar_seconds=bar_size(bars).total_seconds(), zoned=bars.index.tz is not None, absent=tuple(absent))
+
+    def compare(self, bars: pd.DataFrame, read: Collection[str]) -> None:
+        """`read` are the columns that the features use."""
+        if len(bars) < FEWEST_TO_JUDGE:
+            return
+        new = self.of(bars)
+        lost = [name for name in new.absent if name in read and name not in self.absent]
+        if lost and bars["close"].min() < bars["close"].max():  # a market that stood still lacks nothing
+            raise DataError(
+                f"The policy reads the column {lost[0]!r}, but these bars have no {lost[0]} of their own. "
+                "Use bars with the columns that it was trained on."
+            )
+        if new.bar_seconds != self.bar_seconds:
+            before, now = (in_words(pd.Timedelta(seconds=x.bar_seconds)) for x in (self, new))
+            _warn(f"The agent was trained on bars of {before}, but these are {now} apart. Its periods count bars.")
+        if "time" in read and new.zoned != self.zoned:
+            _warn("The policy reads the time, but of these bars and its training bars only one set has a time zone.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, BtprepWarning, stacklevel=5)
