@@ -88,8 +88,9 @@ class Agent:
         After an error or Ctrl-C, the agent is as it was when its last whole round ended.
         """
         steps, bars = _whole_number("steps", steps), as_bars(bars)
-        source = self._prepare_training(bars)
-        trainer = self._trainer = self._trainer or self._new_trainer()
+        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+            raise ConfigError(f"callbacks must be a list of functions, but it is {callbacks!r}.")
+        source, trainer = self._prepare_training(bars), self._current_trainer()
         with ExitStack() as stack:
             monitors = []
             if logs is not None:
@@ -130,8 +131,10 @@ class Agent:
             "workers": self._workers.model_dump(mode="json")
             | {"tensorflow_threads": self._workers.tensorflow_threads or threads.tensorflow_threads()},
             "bars": self._familiar and self._familiar.model_dump(mode="json"),
+            "trainable": [weight.trainable for weight in self._policy.weights],
         }
-        write_run(Path(path), self._policy, manifest, state.to_arrays(self._trainer) if self._trainer else {})
+        arrays = state.to_arrays(self._current_trainer()) if self._trainer else {}
+        write_run(Path(path), self._policy, manifest, arrays)
 
     @cached_property
     def _backtester(self) -> Backtester:
@@ -140,6 +143,7 @@ class Agent:
     def _meet(self, bars: pd.DataFrame) -> pd.DataFrame:
         """Build the policy for the first bars that it sees, and check later ones against them."""
         if not self._policy.built:
+            checks.check_precision()
             checks.check_weights_fit(self._policy)
             with keras_seeded(self._seed):
                 redraw_initialisers(self._policy)
@@ -168,8 +172,16 @@ class Agent:
         self._familiar = Familiar.of(bars)
         return source
 
-    def _new_trainer(self) -> Trainer:
-        return Trainer(self._policy, self._market, self._algorithm, self._workers, self._seed)
+    def _current_trainer(self) -> Trainer:
+        """Freezing or thawing a layer changes what there is to optimise, so the learner then starts afresh."""
+        old = self._trainer
+        if old and old.trainable == [weight.trainable for weight in self._policy.weights]:
+            return old
+        new = Trainer(self._policy, self._market, self._algorithm, self._workers, self._seed)
+        if old:
+            new.position, new.curve = old.position, old.curve
+        self._trainer = new
+        return new
 
 
 def load(path: str | PathLike, custom_objects: Mapping[str, Any] | None = None) -> Agent:
@@ -180,11 +192,12 @@ def load(path: str | PathLike, custom_objects: Mapping[str, Any] | None = None) 
         threads.ask_for_threads(workers.tensorflow_threads)
         with keras_seeded(saved["seed"]):
             policy = run.load_policy(custom_objects)
+        for weight, trainable in zip(policy.weights, saved["trainable"], strict=True):
+            weight.trainable = trainable
         agent = Agent(policy, Market(**saved["market"]), PPO(**saved["algorithm"]), workers, saved["seed"])
         agent._familiar = saved["bars"] and Familiar(**saved["bars"])
         if run.arrays:
-            agent._trainer = agent._new_trainer()
-            state.restore(agent._trainer, run.arrays)
+            state.restore(agent._current_trainer(), run.arrays)
     return agent
 
 

@@ -1,8 +1,11 @@
 """A job is what `btprep train` was asked to do. It is kept in the run's folder, so that the run can be resumed."""
 
 import json
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -61,6 +64,11 @@ class Job(Settings):
         given["data"] = self.config.data | asked.data
         return self.model_copy(update={"files": files or self.files, "config": Config(**saved | given)})
 
+    def config_after(self, donor: Path) -> Config:
+        """For a start from `donor`'s weights: a [policy] that only repeats the donor's own table says nothing new."""
+        repeated = (donor / JOB_FILE).exists() and Job.read(donor).config.policy == self.config.policy
+        return self.config.model_copy(update={"policy": {}}) if repeated else self.config
+
     def load_bars(self) -> tuple[Self, pd.DataFrame, pd.DataFrame]:
         """The job with its fingerprint, the training bars and the test bars."""
         bars = read_series(list(self.files), self.config.data) if self.files else synthetic.autocorrelated()
@@ -76,15 +84,16 @@ class Job(Settings):
     def train(self, agent: "Agent", bars: pd.DataFrame, folder: Path) -> None:
         """Take the agent to the job's total of steps, saving it as it goes and however it stops."""
         agent.fit(bars, 0)  # checks and builds, so that a mistake leaves no folder behind
+        steps, save = max(self.config.steps - agent.steps, 0), partial(agent.save, folder)
         self.write(folder)
-        try:
-            agent.save(folder)
-            steps = max(self.config.steps - agent.steps, 0)
-            agent.fit(
-                bars, steps, callbacks=[_every(CHECKPOINT_SECONDS, lambda: agent.save(folder))], logs=folder / LOGS
-            )
-        finally:
-            agent.save(folder)
+        with _only_one_ctrl_c():
+            try:
+                save()
+                agent.fit(bars, steps, callbacks=[_every(CHECKPOINT_SECONDS, save)], logs=folder / LOGS)
+                save()
+            except BaseException:
+                save()
+                raise
 
 
 def absolute(files: list[str]) -> tuple[str, ...]:
@@ -105,6 +114,22 @@ def read_series(files: list[str], options: dict[str, Any]) -> pd.DataFrame:
     if isinstance(bars, dict):
         raise DataError(f"An agent trades one instrument, but the data has {', '.join(bars)}. Pick one with --symbol.")
     return bars
+
+
+@contextmanager
+def _only_one_ctrl_c() -> Iterator[None]:
+    """The first interrupts as usual. Later ones are ignored, so that impatience does not cost the last save."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    usual = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) is interrupt:  # otherwise the process is on its way out
+            signal.signal(signal.SIGINT, usual)
 
 
 def _every(seconds: float, action: Callable[[], None]) -> Callable[[object], None]:

@@ -1,6 +1,7 @@
 """Parts chosen by name: from a Python file that the user points to, or from an installed package's entry points."""
 
 import runpy
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from importlib.machinery import PathFinder
 from importlib.metadata import EntryPoint, entry_points
@@ -40,6 +41,9 @@ def run_file(path: Path) -> Named:
     """The classes and functions that a Python file defines or imports."""
     if not path.is_file():
         raise ConfigError(f"There is no Python file {path}. --code takes the file that defines your classes.")
+    sys.path.append(
+        str(path.parent.absolute())
+    )  # so that it can import its neighbours; last, so that they hide nothing
     return {name: x for name, x in runpy.run_path(str(path)).items() if callable(x) and not name.startswith("_")}
 
 

@@ -95,4 +95,4 @@ def first_cause(error: BaseException) -> str:
     """Keras wraps an error once for each layer around it, with a page of config each time."""
     while error.__context__ is not None:
         error = error.__context__
-    return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") + "."
+    return str(error).strip().replace("\n", " ").partition(". ")[0][:300].rstrip(".") + "."

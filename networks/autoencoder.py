@@ -28,10 +28,10 @@ def pretrain(
 
     A bar counts half as much as the one `half_life` bars after it, or a small code would spend itself on old bars.
     """
+    policy = bp.RecurrentPolicy(features, encoder, window=window)
+    bp.Agent(policy, seed=seed).fit(bars, steps=0)  # checks the encoder, and seeds and builds it
     table = bp.compute_features(bars, features).dropna().to_numpy("float32")
-    window = window or getattr(encoder, "window", None)
-    if not window or len(table) < window:
-        raise bp.DataError(f"Pretraining needs a window, and at least as many bars: it has {window} and {len(table)}.")
+    window = window or encoder.window
     windows = np.lib.stride_tricks.sliding_window_view(table, window, axis=0).swapaxes(1, 2)
     weight = 0.5 ** (np.arange(window)[::-1] / half_life)
 

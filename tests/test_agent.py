@@ -79,9 +79,10 @@ def test_other_bars_restart_the_environments_and_nothing_compiles_again():
     assert list(agent.learning_curve["learning_rate"]) == pytest.approx([0.01, 0.0075, 0.005])
 
 
+@pytest.mark.filterwarnings("error::btprep.BtprepWarning")
 def test_callbacks_and_tensorboard_see_every_round_and_the_graph_is_named(tmp_path):
     seen = []
-    agent = small_agent().fit(BARS, 2 * ROUND, callbacks=[seen.append], logs=tmp_path)
+    agent = small_agent(bp.RecurrentPolicy()).fit(BARS, 2 * ROUND, callbacks=[seen.append], logs=tmp_path)
     assert [(progress.steps, progress.goal) for progress in seen] == [(32, 64), (64, 64)]
     assert [progress.metrics["loss"] for progress in seen] == list(agent.learning_curve["loss"])
     events = EventAccumulator(str(tmp_path)).Reload()
@@ -144,6 +145,7 @@ def with_close(value):
         (lambda: small_agent().fit(with_close(-3)), "01:00"),
         (lambda: small_agent(small_policy(features=["close ** 30"])).fit(BARS), "too large for a network"),
         (lambda: small_agent().fit(BARS, steps=-1), "steps is -1"),
+        (lambda: small_agent().fit(BARS, callbacks=print), "a list of functions"),
         (lambda: small_agent(seed=1.5), "seed is 1.5"),
         (lambda: small_agent(minibatches=5), "envs is 4"),
         (lambda: bp.Agent(market={"fee": 0}), "a btprep.Market"),

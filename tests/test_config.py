@@ -67,6 +67,8 @@ def test_a_donor_gives_its_policy_and_the_settings_that_the_config_leaves_out(ag
         ("[policy]\ncel = 'gru'", "Did you mean 'cell'"),
         ("[policy]\nencoder = { windw = 8 }", "Did you mean 'window'"),
         ("[policy]\nencoder = 'causalconv'", "Did you mean 'causal_conv'"),
+        ("[policy]\nencoder = { name = 'transformer', patch = 0 }", "'transformer' cannot be made with {'patch': 0}"),
+        ("[policy]\npreprocessor = { width = 3 }", "needs a name"),
         ("[policy]\nencoder = 5", "must be a table"),
         ("[workers]\nenvs = 'many'", "envs = 'many'"),
         ("market = 3", "market = 3"),

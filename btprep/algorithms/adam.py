@@ -11,6 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from btprep.errors import ConfigError
+
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-5
 
 Terms = dict[str, tf.Tensor]  # scalars, among them "loss"
@@ -35,6 +37,10 @@ def adam_step(before: Descent, gradient: tf.Tensor, learning_rate: tf.Tensor, ma
 
 class Adam:
     def __init__(self, weights: Sequence[keras.Variable], max_norm: float) -> None:
+        if not weights:
+            raise ConfigError(
+                "Every weight of the policy is frozen. Set trainable = True on the parts that should learn."
+            )
         self._weights, self._max_norm = list(weights), max_norm
         self._sizes = [int(np.prod(weight.shape)) for weight in weights]
         shapes = {"mean": [sum(self._sizes)], "square": [sum(self._sizes)], "updates": []}

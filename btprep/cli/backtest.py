@@ -26,11 +26,13 @@ def backtest(
 ) -> None:
     """Trade some bars once with a trained agent."""
     from btprep.data import split_at
+    from btprep.data.files import find_files
+    from btprep.data.report import Report
     from btprep.jobs import inherited_options, read_series
     from btprep.runs import require_run
 
     require_run(run)
-    if csv and csv.resolve() in [Path(file).resolve() for file in data]:
+    if csv and csv.resolve() in [file.resolve() for file in find_files(data, Report())]:
         raise ConfigError(f"--csv would overwrite the price file {csv}. Name another file.")
     inherited = {key: value for key, value in inherited_options(run, data).items() if key not in reading}
     if inherited:

@@ -1,6 +1,8 @@
 """`btprep train`"""
 
 import json
+import os
+import shlex
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -45,13 +47,18 @@ def train(
     own = load_code(code)
     from btprep.agent import load
 
-    agent = load(folder, own) if resume else make_agent(job.config, load(donor, own) if donor else None, own)
+    if resume:
+        agent = load(folder, own)
+    elif donor:
+        agent = make_agent(job.config_after(donor), load(donor, own), own)
+    else:
+        agent = make_agent(job.config, code=own)
     where = "" if job.files else " of a synthetic market with a planted pattern"
     say(f"Training on {len(train_bars):,} bars{where}, with {len(test_bars):,} held out.")
     try:
         job.train(agent, train_bars, folder)
     except KeyboardInterrupt:
-        _tell_how_to_resume(agent, folder)
+        _tell_how_to_resume(agent, folder, code)
         raise
     say(f"Saved the run in {folder}. To see its curves: tensorboard --logdir {folder}")
 
@@ -70,7 +77,7 @@ def _choose_folder(out: Path | None, resume: bool, donor: Path | None) -> Path:
         raise ConfigError("--resume finishes the run in --out, so it needs --out and cannot go with --from.")
     if donor:
         require_run(donor)
-    folder = out or Path("runs", time.strftime("%Y%m%d-%H%M%S"))
+    folder = out or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     if holds_run(folder) and not resume:
         raise RunError(f"{folder} already holds a run. Add --resume to finish it, or choose another --out.")
     return folder
@@ -90,11 +97,12 @@ def _plan(
     return Job.read(resuming).resumed(files, asked) if resuming else Job(files=files, config=asked)
 
 
-def _tell_how_to_resume(agent: "Agent", folder: Path) -> None:
+def _tell_how_to_resume(agent: "Agent", folder: Path, code: Path | None) -> None:
     from btprep.runs import holds_run
 
     if holds_run(folder):
-        say(f"Stopped and saved at {agent.steps:,} steps. To go on: btprep train --resume --out {folder}")
+        command = ["btprep", "train", "--resume", "--out", str(folder), *(["--code", str(code)] if code else [])]
+        say(f"Stopped and saved at {agent.steps:,} steps. To go on: {shlex.join(command)}")
 
 
 def _speed_of(agent: "Agent") -> float | None:

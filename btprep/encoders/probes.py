@@ -14,6 +14,7 @@ from btprep.errors import BtprepWarning
 from btprep.layers import CausalLayer
 
 TOLERANCE = 1e-5  # of the largest output: above float32's rounding, and what training and backtests must agree to
+MAX_ROWS = 2**17
 
 Network = Callable[[tf.Tensor], tf.Tensor]
 Examples = Callable[[int], np.ndarray]  # from a count of rows to a plausible input, [B, rows, C]
@@ -57,53 +58,57 @@ def look_ahead(layer: keras.Layer, x: np.ndarray) -> str | None:
     return describe(layer)
 
 
-def mixes_batch(layer: keras.Layer, x: np.ndarray) -> bool:
-    """Whether one item's output depends on the others in its batch."""
+def batch_fault(layer: keras.Layer, x: np.ndarray) -> str | None:
+    """How one item's output depends on more than that item, if it does."""
     with as_if_trained(layer):
-        whole, beside_others = (np.asarray(layer(batch))[0] for batch in (x, np.concatenate([x[:1], 3 * x[1:]])))
-    return not np.allclose(whole, beside_others, rtol=0, atol=TOLERANCE * np.abs(whole).max(), equal_nan=True)
+        batches = x, x, np.concatenate([x[:1], 3 * x[1:]])
+        first, again, beside_others = (np.asarray(layer(batch)) for batch in batches)
+    if not np.allclose(first, again, rtol=TOLERANCE, atol=0, equal_nan=True):
+        return "gives another result when it is called again. Draw nothing at random"
+    if not np.allclose(first[0], beside_others[0], rtol=100 * TOLERANCE, atol=TOLERANCE / 10, equal_nan=True):
+        return "mixes the items of a batch, which hold later bars. Check the axis of each mean and sum"
+    return None
 
 
-def measure_lookback(layer: keras.Layer, examples: Examples, limit: int) -> float:
-    """The rows after which a stretch equals a full pass, or infinity if that is not within `limit`."""
-    parts = layer._flatten_layers()
-    if any(
-        isinstance(part, keras.layers.RNN) for part in parts
-    ):  # it can learn to remember for longer than it does now
-        return math.inf
+def rows_to_probe(layer: keras.Layer, at_least: int) -> int:
+    """Enough to cover every path through the layers whose reach is known."""
+    known = _known_lookback(layer)
+    return at_least if math.isinf(known) else min(max(at_least, 4 * int(known)), MAX_ROWS)
+
+
+def measure_lookback(layer: keras.Layer, x: np.ndarray) -> float:
+    """The rows after which a stretch equals a full pass, or infinity if that is not within half of `x`."""
+    cut = x.shape[1] // 4 + 1
+    with as_if_trained(layer):
+        unsettled = _rows_that_differ(np.asarray(layer(x[:, cut:])), np.asarray(layer(x))[:, cut:])
+    measured = int(unsettled.max(initial=-1)) + 1
     # An experiment can miss a faint path that training will strengthen, so known layers are taken at their word.
-    known, rows = sum(map(_known_lookback, parts)), 256
-    with as_if_trained(layer):
-        while known <= limit and rows <= 4 * limit:
-            x, cut = examples(rows), rows // 4 + 1
-            unsettled = _rows_that_differ(np.asarray(layer(x[:, cut:])), np.asarray(layer(x))[:, cut:])
-            measured = int(unsettled.max(initial=-1)) + 1
-            if max(known, measured) < rows // 4:
-                return max(known, measured)
-            rows *= 2
-    return math.inf
+    return max(measured, _known_lookback(layer)) if measured <= x.shape[1] // 2 else math.inf
 
 
 def fast_path_fault(encoder: keras.Layer, window: int, examples: Examples) -> str | None:
     """Why `encode_series` cannot stand in for encoding each window, if it cannot."""
-    x, middle = tf.constant(examples(window + 8), tf.float32), 4
+    if math.isinf(_known_lookback(encoder)):
+        return "it is recurrent, so it can learn to reach back further than the window"
+    margin = rows_to_probe(encoder, min(4 * window, 1024))  # on both sides of the window whose encoding is traced
+    x = tf.constant(examples(window + 2 * margin), tf.float32)
     with as_if_trained(encoder):
-        slow = encode_windows(encoder, x, window).numpy()
+        slow = encode_windows(encoder, x[:, margin : margin + window + 3], window).numpy()
         try:
             with tf.GradientTape() as tape:
                 tape.watch(x)
                 fast = encoder.encode_series(x)
-                one = fast[:, middle] ** 2
+                traced = fast[:, margin : margin + 1] ** 2
         except Exception as error:  # whatever the user's code raises
             return f"it cannot run on more bars than one window ({headline(error)})"
-        if fast.shape != slow.shape:
-            return f"it turns {x.shape.as_list()} into {fast.shape.as_list()}, not {list(slow.shape)}"
-        pull = np.abs(tf.convert_to_tensor(tape.gradient(one, x, unconnected_gradients="zero"))).max(axis=(0, 2))
-    if pull[middle + window :].max() > 1e-7 * pull.max():
+        if fast.shape != (expected := [len(slow), 2 * margin + 1, slow.shape[2]]):
+            return f"it turns {x.shape.as_list()} into {fast.shape.as_list()}, not {expected}"
+        pull = np.abs(tf.convert_to_tensor(tape.gradient(traced, x, unconnected_gradients="zero"))).max(axis=(0, 2))
+    if pull[-margin:].max() > 1e-7 * pull.max():
         return "it looks at later bars"
-    if pull[:middle].max() > 1e-7 * pull.max():
+    if pull[:margin].max() > 1e-7 * pull.max():
         return f"it reaches back further than the window of {window} bars"
-    if len(_rows_that_differ(fast.numpy(), slow)):
+    if len(_rows_that_differ(fast[:, margin : margin + 4].numpy(), slow)):
         return "its output depends on where the window starts, as with a position embedding"
     return None
 
@@ -136,12 +141,18 @@ def _sees_later_rows(layer: keras.Layer, x: np.ndarray) -> bool:
 
 
 def _rows_that_differ(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(~np.isclose(a, b, rtol=0, atol=TOLERANCE * np.abs(b).max(), equal_nan=True).all(axis=(0, 2)))
+    """Each channel is judged on its own scale, so that a raw volume cannot hide a change in a return."""
+    largest = np.abs(b).max(axis=(0, 1))
+    allowed = TOLERANCE * np.maximum(largest, np.minimum(largest.max(), 1) / 10)  # a quiet channel still rounds
+    return np.flatnonzero((np.abs(a - b) > allowed).any(axis=(0, 2)))
 
 
 def _known_lookback(layer: keras.Layer) -> float:
+    """An upper bound over the layers whose reach is known. A recurrent one may learn to remember for any time."""
     if isinstance(layer, CausalLayer):
         return layer.lookback
-    if isinstance(layer, keras.layers.Conv1D):
+    if isinstance(layer, keras.layers.RNN):
+        return math.inf
+    if isinstance(layer, keras.layers.Conv1D | keras.layers.DepthwiseConv1D | keras.layers.SeparableConv1D):
         return (layer.kernel_size[0] - 1) * layer.dilation_rate[0]
-    return 0
+    return sum(map(_known_lookback, layer._flatten_layers(include_self=False, recursive=False)))

@@ -33,6 +33,8 @@ class AccountStream(WindowStream):
 
     def build_for(self, columns: Sequence[str], plan: Plan | None) -> None:
         self._build_encoder(len(self.series))
+        if plan is None:
+            self._check_encoder()
         self.plan = plan or Plan(xla=self._compiles(self.encoder, probes.noise(self.channels), self.window))
         self.built = True
 

@@ -1,6 +1,7 @@
 """The policy classes. They differ only in their cells."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -34,31 +35,26 @@ class RecurrentPolicy(Policy):
         if isinstance(cell, str):
             self._cell: Any = CellSettings(cell=cell).cell
             return
-        cells = list(cell) if isinstance(cell, Sequence) else [cell]
+        if isinstance(cell, keras.layers.RNN):
+            raise ConfigError(f"{type(cell).__name__} is a whole RNN, but the policy needs its cell. Pass its .cell.")
+        cells = list(cell) if isinstance(cell, Sequence) else list(getattr(cell, "cells", [cell]))
         for each in cells or [cell]:
             require_layer("cell", each)
         if "units" in settings:
             raise ConfigError("units goes with a cell's name. A Keras cell has its own size, so leave units out.")
-        self._cell = _Patterns(cells)
+        self._cell = SimpleNamespace(cells=cells)  # out of Keras's sight, since they are no part of the model
 
     def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
         if isinstance(self._cell, str):
             return [CELLS[self._cell](width) for width in units]
         return [clone(cell, {}) for cell in self._cell.cells]
 
-    def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
+    def _settings_to_save(self) -> dict[str, Any]:
+        config = super()._settings_to_save()
         if isinstance(self._cell, str):
             return config | {"cell": self._cell}
         del config["units"]
         return config | {"cell": self._cell.cells}
-
-
-class _Patterns:
-    """Holds cells where Keras does not track them, since they are no part of the model."""
-
-    def __init__(self, cells: list[keras.Layer]) -> None:
-        self.cells = cells
 
 
 @keras.saving.register_keras_serializable(package="btprep")

@@ -34,11 +34,12 @@ class Core(keras.layers.Layer):
 
     def unroll(self, xs: tf.Tensor, memory: tf.Tensor, keep: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The outputs for `xs` [T, B, D], and the next memory. `keep` [T, B, 1] is 0 where the state restarts."""
-        parts, states = iter(tf.split(memory, [*tf.nest.flatten(self.state_sizes), 0], axis=-1)), [memory[:, :0]]
+        parts = iter(tf.split(memory, tf.nest.flatten(self.state_sizes), axis=-1) if self.memory_size else ())
+        states: State = ()
         for cell, sizes in zip(self.cells, self.state_sizes, strict=True):
             state, xs = self._unroll_cell(cell, xs, tuple(next(parts) for _ in sizes), keep)
             states += state
-        return xs, tf.concat(states, axis=-1)
+        return xs, tf.concat(states, axis=-1) if states else memory
 
     def _unroll_cell(self, cell: keras.Layer, xs: tf.Tensor, state: State, keep: tf.Tensor) -> tuple[State, tf.Tensor]:
         if not state:  # no step depends on another, so all run at once

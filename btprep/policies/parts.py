@@ -11,6 +11,8 @@ import keras
 from btprep.encoders.probes import describe, headline
 from btprep.errors import BtprepError, BtprepWarning, ConfigError
 
+KERAS_KEYS = "name", "trainable", "dtype"
+
 
 def require_layer(role: str, part: object) -> None:
     if not isinstance(part, keras.Layer):
@@ -33,21 +35,37 @@ def custom_objects_of(layer: keras.Layer) -> dict[str, Any]:
     return {keras.saving.get_registered_name(x): x for x in found if not x.__module__.startswith("keras.")}
 
 
+def acceptable(config: Any) -> Any:
+    """A saved config, less the keys that Keras adds for itself, wherever a user's constructor does not take them."""
+    if isinstance(config, list):
+        return list(map(acceptable, config))
+    if not isinstance(config, dict):
+        return config
+    config = {key: acceptable(value) for key, value in config.items()}
+    name = config.get("registered_name")
+    kind = keras.saving.get_registered_object(name) if isinstance(name, str) else None
+    if isinstance(kind, type) and isinstance(config.get("config"), dict):
+        parameters = inspect.signature(kind.__init__).parameters  # type: ignore[misc]
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            config["config"] = {k: x for k, x in config["config"].items() if k in parameters or k not in KERAS_KEYS}
+    return config
+
+
 def clone(layer: keras.Layer, clones: dict[int, keras.Layer]) -> keras.Layer:
     """The same design with new weights. `clones` remembers it, so that what was shared stays shared."""
     if id(layer) not in clones:
-        config = keras.saving.serialize_keras_object(layer)
-        with explained(layer, "cannot be copied for the critic"):
-            clones[id(layer)] = keras.saving.deserialize_keras_object(config, custom_objects_of(layer))
+        with explained(layer, "cannot be copied"), keras.saving.custom_object_scope(custom_objects_of(layer)):
+            config = acceptable(keras.saving.serialize_keras_object(layer))
+            clones[id(layer)] = keras.saving.deserialize_keras_object(config)
     return clones[id(layer)]
 
 
 @contextmanager
-def explained(layer: keras.Layer, fault: str) -> Iterator[None]:
+def explained(part: keras.Layer | str, fault: str) -> Iterator[None]:
     """Turns whatever the user's layer raises into one line that names it. The traceback stays attached."""
     try:
         yield
     except BtprepError:
         raise
     except Exception as error:
-        raise ConfigError(f"{describe(layer)} {fault}: {headline(error)}.") from error
+        raise ConfigError(f"{part if isinstance(part, str) else describe(part)} {fault}: {headline(error)}.") from error

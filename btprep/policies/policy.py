@@ -1,7 +1,9 @@
 """A policy: one Keras model from raw bars to a decision."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Self
 
 import keras
 import tensorflow as tf
@@ -14,6 +16,7 @@ from btprep.market.series import ACCOUNT_SERIES, AccountSeries
 from btprep.policies.account_streams import AccountStream, pick
 from btprep.policies.core import Core
 from btprep.policies.heads import Decision, head_for
+from btprep.policies.parts import KERAS_KEYS, acceptable
 from btprep.policies.settings import ACCOUNT, UNITS, PolicySettings
 from btprep.policies.streams import Plan, Stream
 from btprep.policies.summary import summarise
@@ -50,6 +53,11 @@ class Policy(keras.Model):
         static_graph: unroll as a static graph in place of a compiled loop.
     """
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        policy = super().__new__(cls)
+        object.__setattr__(policy, "_given", SimpleNamespace(args=list(args), kwargs=kwargs))
+        return policy
+
     def __init__(
         self,
         features: Sequence[str] | None = None,
@@ -64,7 +72,7 @@ class Policy(keras.Model):
         static_graph: bool = False,
         **kwargs: Any,
     ) -> None:
-        refuse_unknown(kwargs, [*arguments_of(type(self)), "name", "dtype", "trainable"], type(self).__name__)
+        refuse_unknown(kwargs, [*arguments_of(type(self)), *KERAS_KEYS], type(self).__name__)
         super().__init__(**{"name": "policy", "autocast": False} | kwargs)
         self.settings = PolicySettings(
             units=units, account=account, separate_critic=separate_critic, static_graph=static_graph
@@ -99,10 +107,12 @@ class Policy(keras.Model):
         self.volatility(keras.Input((None, 1), dtype="float64"))
         self.head = head_for(choices)
 
-        trunks, clones = {"trunk": self.streams}, dict[int, keras.Layer]()
+        self.trunks = [self._build_trunk("trunk", self.streams, plans or {})]
         if self.settings.separate_critic:
-            trunks["critic"] = {f"critic-{name}": stream.copy(clones) for name, stream in self.streams.items()}
-        self.trunks = [self._build_trunk(name, streams, plans or {}) for name, streams in trunks.items()]
+            clones = dict[int, keras.Layer]()
+            copies = {f"critic-{name}": stream.copy(clones) for name, stream in self.streams.items()}
+            same_plans = {copy: stream.plan for copy, stream in zip(copies, self.streams.values(), strict=True)}
+            self.trunks.append(self._build_trunk("critic", copies, same_plans))
         self.head.build((None, self.trunks[0].core.widths[-1]))
         self.built = True
 
@@ -170,12 +180,13 @@ class Policy(keras.Model):
         seen, last_action = fold(situations.account, axis=1), fold(situations.last_action, axis=1)
         keep = 1 - tf.cast(tf.repeat(situations.start, assets, axis=1), tf.float32)[..., None]
 
-        def run(trunk: Trunk, memory: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            outputs, memory = trunk.unroll(encodings, seen, lambda x: self._joined(x, seen, last_action), memory, keep)
-            return unfold(outputs, assets, axis=1), unfold(memory, assets)
-
-        (actor, *critic), memories = zip(*map(run, self.trunks, self._split(memory)), strict=True)
-        decisions = self.head(actor, critic[0] if critic else None, situations.last_action)
+        join = partial(self._joined, seen=seen, last_action=last_action)
+        outputs, memories = [], []
+        for trunk, before in zip(self.trunks, self._split(memory), strict=True):
+            output, after = trunk.unroll(encodings, seen, join, before, keep)
+            outputs.append(unfold(output, assets, axis=1))
+            memories.append(unfold(after, assets))
+        decisions = self.head(outputs[0], outputs[1] if self.settings.separate_critic else None, situations.last_action)
         return swap_time(decisions), tf.concat(memories, axis=-1)
 
     def train_statistics(self, stretches: Mapping[str, tf.Tensor], memory: tf.Tensor) -> None:
@@ -194,16 +205,23 @@ class Policy(keras.Model):
         return map_rows(self.join, *parts)
 
     def get_config(self) -> dict[str, Any]:
-        return {"name": self.name, "streams": dict(self.streams), **self.settings.model_dump(mode="json")}
+        kind = type(self)
+        if kind.get_config is Policy.get_config and not kind.__init__.__module__.startswith("btprep."):
+            return {"given": vars(self._given)}  # a subclass's own constructor takes only its own arguments
+        return {"name": self.name, "streams": dict(self.streams), **self._settings_to_save()}
+
+    def _settings_to_save(self) -> dict[str, Any]:
+        return self.settings.model_dump(mode="json")
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Policy":
-        return cls(**keras.saving.deserialize_keras_object(config))
+        config = keras.saving.deserialize_keras_object(acceptable(config))
+        return cls(*config["given"]["args"], **config["given"]["kwargs"]) if "given" in config else cls(**config)
 
     def get_build_config(self) -> dict[str, Any] | None:
         if not self.built:
             return None
-        plans = {name: stream.plan._asdict() for name, stream in self.all_streams().items()}
+        plans = {name: stream.plan._asdict() for name, stream in self.streams.items()}
         return {"columns": list(self.columns), "choices": self.choices, "plans": plans}
 
     def build_from_config(self, config: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from btprep.encoders import probes
 from btprep.errors import BtprepWarning, ConfigError
 from btprep.policies.parts import explained, warn
 
-MAX_LOOKBACK = 8192  # of one that does not declare its own
+PROBED_ROWS = 4096
 
 
 def build_preprocessor(preprocessor: keras.Layer, channels: int, examples: probes.Examples) -> int:
@@ -35,23 +35,20 @@ def build_preprocessor(preprocessor: keras.Layer, channels: int, examples: probe
 
 def check_preprocessor(preprocessor: keras.Layer, examples: probes.Examples) -> int:
     """Refuses one that cannot run along the series. Returns its lookback."""
-    name, x = probes.describe(preprocessor), examples(128)
+    name, x = probes.describe(preprocessor), examples(probes.rows_to_probe(preprocessor, PROBED_ROWS))
     if culprit := probes.look_ahead(preprocessor, x):
         raise ConfigError(
             f"The preprocessor looks ahead: the output of {culprit} depends on later bars. A row may depend on "
             'earlier rows only: use padding="causal", and mask any attention.'
         )
-    if probes.mixes_batch(preprocessor, x):
-        raise ConfigError(
-            f"The preprocessor {name} mixes the series of a batch, which come from different times. "
-            "Treat each on its own."
-        )
+    if fault := probes.batch_fault(preprocessor, x):
+        raise ConfigError(f"The preprocessor {name} {fault}.")
     lookback = getattr(preprocessor, "lookback", None)
     if lookback is None:
-        lookback = probes.measure_lookback(preprocessor, examples, MAX_LOOKBACK)
+        lookback = probes.measure_lookback(preprocessor, x)
     if math.isinf(lookback):
         raise ConfigError(
-            f"The preprocessor {name} is recurrent, or still depends on where its input began after {MAX_LOOKBACK:,} "
+            f"The preprocessor {name} is recurrent, or still depends on where its input began after {x.shape[1] // 2:,} "
             "bars. Training runs it on stretches of bars, so put it in the encoder, or say how many bars it needs: "
             "preprocessor.lookback = 256."
         )

@@ -1,6 +1,7 @@
 """A stream of the market: features along the bars, an optional preprocessor, then an encoder over windows."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -12,7 +13,7 @@ from btprep.encoders.windows import encode_windows
 from btprep.errors import ConfigError
 from btprep.layers import Features
 from btprep.layers.causality import example_input
-from btprep.policies.parts import clone, explained, is_btprep, require_layer, warn
+from btprep.policies.parts import KERAS_KEYS, clone, explained, is_btprep, require_layer, warn
 from btprep.policies.preprocessors import build_preprocessor, check_preprocessor
 from btprep.policies.settings import FEATURES, StreamSettings
 from btprep.settings import arguments_of, refuse_unknown
@@ -30,7 +31,7 @@ class WindowStream(keras.layers.Layer):
     """What every stream ends with: an encoder, over windows of `window` rows."""
 
     def __init__(self, encoder: keras.Layer | None, window: int | None, **kwargs: Any) -> None:
-        refuse_unknown(kwargs, [*arguments_of(type(self)), "name", "dtype", "trainable"], type(self).__name__)
+        refuse_unknown(kwargs, [*arguments_of(type(self)), *KERAS_KEYS], type(self).__name__)
         super().__init__(autocast=False, **kwargs)
         if encoder is None:
             encoder = CausalConv() if window is None else CausalConv(window)
@@ -52,14 +53,17 @@ class WindowStream(keras.layers.Layer):
         with explained(self.encoder, f"{wanted}, but fails on that input"):
             encodings = self.encoder(keras.Input(windows.shape[1:]) if is_btprep(self.encoder) else windows)
         shape = list(getattr(encodings, "shape", ()))
-        shape[:1] = ["B" if size in (None, len(windows)) else size for size in shape[:1]]
-        if len(shape) != 2 or shape[0] != "B":
-            given = ", ".join(map(str, shape))
+        if len(shape) != 2 or shape[0] not in (None, len(windows)):
             raise ConfigError(
-                f"The encoder {probes.describe(self.encoder)} {wanted}, but gives [{given}]. End it with "
-                "pooling or Flatten, or if it is causal, wrap it in btprep.encoders.SeriesEncoder."
+                f"The encoder {probes.describe(self.encoder)} {wanted}, but it turns {list(windows.shape)} into {shape}. "
+                "End it with pooling or Flatten, or if it is causal, wrap it in btprep.encoders.SeriesEncoder."
             )
         self.channels, self.width = channels, shape[1]
+
+    def _check_encoder(self) -> None:
+        windows = probes.noise(self.channels)(self.window)
+        if not is_btprep(self.encoder) and (fault := probes.batch_fault(self.encoder, windows)):
+            raise ConfigError(f"The encoder {probes.describe(self.encoder)} {fault}.")
 
     def _compiles(self, network: probes.Network, examples: probes.Examples, rows: int) -> bool:
         fault = None if is_btprep(self) else probes.xla_fault(network, examples(rows), self.trainable_weights)
@@ -105,13 +109,7 @@ class Stream(WindowStream):
         if self.preprocessor is not None:
             channels = build_preprocessor(self.preprocessor, channels, self._example_features)
         self._build_encoder(channels)
-        if plan is None:
-            lookback = 0 if self.preprocessor is None else check_preprocessor(self.preprocessor, self._example_features)
-            self.plan = Plan(lookback, self._may_run_along_series())
-            plan = self.plan._replace(
-                xla=self._compiles(self._encode_features, self._example_features, lookback + self.window + 1)
-            )
-        self.plan = plan
+        self.plan = plan or self._make_plan()
         self.built = True
 
     @property
@@ -131,15 +129,17 @@ class Stream(WindowStream):
 
     def call(self, columns: tf.Tensor) -> tf.Tensor:
         """Raw columns [B, N, C] -> encodings [B, N - lookback - W + 1, D]."""
-        return self._encode_features(self.features(columns))
+        with tf.name_scope("features"):
+            channels, _ = self.features.step(columns, self.features.initial_state(tf.shape(columns)[0]))
+        return self._encode_features(channels, self.plan)
 
     def encode(self, cached: tf.Tensor) -> tf.Tensor:
         """`call`, from a stretch of what the features cached: [B, reach + T, K] -> [B, T, D]."""
-        return self._encode_features(self._finish(cached))
+        return self._encode_features(self._finish(cached), self.plan)
 
     def train_statistics(self, cached: tf.Tensor) -> None:
         """Show batch normalisation the last window of each stretch."""
-        self.encoder(self._preprocess(self._finish(cached), training=True)[:, -self.window :], training=True)
+        self.encoder(self._preprocess(self._finish(cached), self.plan, training=True)[:, -self.window :], training=True)
 
     def copy(self, clones: dict[int, keras.Layer]) -> "Stream":
         preprocessor = None if self.preprocessor is None else clone(self.preprocessor, clones)
@@ -152,29 +152,32 @@ class Stream(WindowStream):
     def _finish(self, cached: tf.Tensor) -> tf.Tensor:
         return self.features.finish(cached)[:, self.features.lead_in :]
 
-    def _preprocess(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+    def _preprocess(self, x: tf.Tensor, plan: Plan, training: bool = False) -> tf.Tensor:
         if self.preprocessor is not None:
             with tf.name_scope("preprocessor"):
-                x = self.preprocessor(x, training=training)[:, self.plan.lookback :]
+                x = self.preprocessor(x, training=training)[:, plan.lookback :]
         return tf.cast(x, tf.float32)
 
-    def _encode_features(self, x: tf.Tensor) -> tf.Tensor:
-        x = self._preprocess(x)
+    def _encode_features(self, x: tf.Tensor, plan: Plan) -> tf.Tensor:
+        x = self._preprocess(x, plan)
         with tf.name_scope("encoder"):
-            x = (
-                self.encoder.encode_series(x)
-                if self.plan.along_series
-                else encode_windows(self.encoder, x, self.window)
-            )
+            x = self.encoder.encode_series(x) if plan.along_series else encode_windows(self.encoder, x, self.window)
         return tf.cast(x, tf.float32)
 
     def _example_features(self, rows: int) -> np.ndarray:
         bars = example_input(self.features.columns, self.features.warmup + rows)
         return np.nan_to_num(self.features.step(tf.constant(bars), self.features.initial_state(2))[0][:, -rows:])
 
-    def _may_run_along_series(self) -> bool:
-        if not hasattr(self.encoder, "encode_series") or type(self.encoder) is CausalConv:
-            return hasattr(self.encoder, "encode_series")
+    def _make_plan(self) -> Plan:
+        self._check_encoder()
+        lookback = 0 if self.preprocessor is None else check_preprocessor(self.preprocessor, self._example_features)
+        plan = Plan(lookback, hasattr(self.encoder, "encode_series") and self._fast_path_is_sound())
+        network = partial(self._encode_features, plan=plan)
+        return plan._replace(xla=self._compiles(network, self._example_features, lookback + self.window + 1))
+
+    def _fast_path_is_sound(self) -> bool:
+        if type(self.encoder) is CausalConv:
+            return True
         if fault := probes.fast_path_fault(self.encoder, self.window, probes.noise(self.channels)):
             warn(f"The encoder {probes.describe(self.encoder)} will run on each window, which is slower: {fault}.")
         return not fault

@@ -9,6 +9,7 @@ from btprep.encoders import CausalConv
 from btprep.errors import ConfigError
 from btprep.plugins import Named, find
 from btprep.policies import AccountStream, FeedForwardPolicy, Policy, RecurrentPolicy, Stream
+from btprep.policies.parts import explained
 from btprep.settings import arguments_of, refuse_unknown
 
 BUILT_IN: dict[str, Named] = {  # the first of each is the default
@@ -36,7 +37,11 @@ def design_of(policy: Policy) -> Any:
 
 def _part(role: str, table: object, code: Named) -> Any:
     arguments = {"name": table} if isinstance(table, str) else _as_table(role, table)
-    name = str(arguments.pop("name", next(iter(BUILT_IN[role]), "")))
+    if "name" not in arguments and not BUILT_IN[role]:
+        raise ConfigError(
+            f'The {role} needs a name, as in {{ name = "MyLayer" }}, of a class in the file given to --code.'
+        )
+    name = str(arguments.pop("name", None) or next(iter(BUILT_IN[role]), ""))
     return _call(find(role, name, {**code, **BUILT_IN[role]}), arguments, code, f"The {role} {name!r}")
 
 
@@ -52,10 +57,8 @@ def _call(make: Callable[..., Any], arguments: dict[str, Any], code: Named, owne
     if "streams" in arguments:
         tables = _as_table("streams", arguments["streams"])
         arguments["streams"] = {name: _stream(name, table, code) for name, table in tables.items()}
-    try:
+    with explained(owner, f"cannot be made with {arguments}"):
         return make(**arguments)
-    except TypeError as error:
-        raise ConfigError(f"{owner} cannot be made from the config: {error}.") from error
 
 
 def _as_table(what: str, table: object) -> dict[str, Any]:

@@ -42,11 +42,7 @@ def check_encoder(encoder: keras.Layer, window: int | None = None, channels: int
 
 
 def _faults(encoder: keras.Layer, x: np.ndarray) -> list[str]:
-    y, faults = np.asarray(encoder(x)), []
-    if not np.array_equal(encoder(x), y, equal_nan=True):
-        faults.append("gives another result when it is called again")
-    elif probes.mixes_batch(encoder, x):
-        faults.append("mixes the windows of a batch, so a decision would depend on later bars")
+    faults = []
     for name, values in {
         "ordinary inputs": x,
         "zeros": 0 * x,

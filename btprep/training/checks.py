@@ -1,5 +1,7 @@
 """What must hold before the first step. Memory is estimated low: only what cannot fit is refused."""
 
+import keras
+
 from btprep.algorithms import PPO
 from btprep.encoders import CausalConv
 from btprep.errors import ConfigError, DataError
@@ -18,6 +20,14 @@ def check_minibatches(algorithm: PPO, workers: Workers) -> None:
         raise ConfigError(
             f"minibatches is {algorithm.minibatches}, but each takes at least one environment's sequence and envs is "
             f"{workers.envs}. Use fewer minibatches or more environments."
+        )
+
+
+def check_precision() -> None:
+    if keras.config.dtype_policy().name != "float32":
+        raise ConfigError(
+            f"Keras's global dtype policy is {keras.config.dtype_policy().name}, but an agent needs float32. "
+            'Call keras.config.set_dtype_policy("float32") before making its policy.'
         )
 
 

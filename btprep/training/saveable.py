@@ -17,8 +17,8 @@ from btprep.policies.parts import custom_objects_of, is_btprep
 from btprep.runs import first_cause
 
 WAY_OUT = (
-    "Write it as a Keras layer, with no lambda, that makes its weights and sublayers in __init__ or build, and whose "
-    "get_config returns the arguments of its constructor."
+    "Derive each class from keras.layers.Layer, whose arguments Keras remembers; a keras.Model with arguments needs a "
+    "get_config that returns them. Make weights with add_weight, in __init__ or build, and use no lambda."
 )
 
 
@@ -28,7 +28,14 @@ def check_saveable(policy: Policy) -> None:
     own = {*custom_objects_of(policy).values()}
     if all(map(is_btprep, held)) and all(x.__module__.startswith("btprep.") for x in own):
         return
-    suspects = ", ".join(describe(part) for part in held if not is_btprep(part)) or describe(policy)
+    for layer in policy._flatten_layers():
+        if loose := [name for name, value in vars(layer).items() if isinstance(value, tf.Variable)]:
+            raise ConfigError(
+                f"{describe(layer)} keeps a tf.Variable in {loose[0]!r}, which Keras 3 neither trains nor saves. "
+                "Make it with self.add_weight."
+            )
+    names = sorted(x.__name__ for x in own if not x.__module__.startswith("btprep."))
+    suspects = ", ".join(names or [describe(part) for part in held if not is_btprep(part)])
     inputs = _example_inputs(policy)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -51,6 +51,7 @@ class Trainer:
     def __init__(self, policy: Policy, market: Market, algorithm: PPO, workers: Workers, seed: int) -> None:
         self._unroll, self._workers, self._seed = algorithm.unroll, workers, seed
         self._rollout = Rollout(policy, market, episodes=True)
+        self.trainable = [weight.trainable for weight in policy.weights]
         self.learner = PPOLearner(algorithm, policy)
         self.position = Position(0, 0, Envs.unplaced(self._rollout, workers.envs), fingerprint="")
         self._statistics = MovingStatistics(policy)

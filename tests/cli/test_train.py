@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -77,6 +78,8 @@ def test_ctrl_c_saves_a_run_that_resumes_to_the_weights_of_an_unbroken_one(btpre
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as child:
         next(line for line in child.stderr if "steps/s" in line)
         child.send_signal(signal.SIGINT)
+        time.sleep(0.02)
+        child.send_signal(signal.SIGINT)  # this one lands in the save
         assert "--resume" in child.stderr.read()
     assert child.returncode == 130
     stopped_at = bp.load(folder / "stopped").steps
@@ -147,6 +150,7 @@ def test_init_writes_what_it_would_print(btprep, folder):
         ("backtest run few.csv", "need 32 bars"),
         ("backtest run bars.csv --start 2030-01-01", "2030"),
         ("backtest run bars.csv --csv bars.csv", "overwrite"),
+        ("backtest run ba*.csv --csv bars.csv", "overwrite"),
         ("init small.toml", "already exists"),
     ],
 )

@@ -86,6 +86,7 @@ def test_only_the_second_of_the_stacked_lstms_sees_the_account_and_only_the_firs
 def test_pretraining_lowers_the_error_and_the_agent_keeps_the_weights():
     encoder = CausalConv(8, filters=16)
     errors = pretrain(encoder, BARS, FEATURES, updates=150)
+    assert pretrain(CausalConv(8, filters=16), BARS, FEATURES, updates=1)[0] == errors[0]
     assert errors[-10:].mean() < 0.2 * errors[0]
     pretrained = encoder.get_weights()[0]
     bp.Agent(bp.RecurrentPolicy(FEATURES, encoder)).fit(BARS, 0)

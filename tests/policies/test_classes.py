@@ -8,7 +8,7 @@ from scipy import stats
 import btprep as bp
 from btprep.encoders import CausalConv
 from btprep.policies.heads import Gaussian
-from tests.helpers import BARS, ROUND, assert_ratio_starts_at_one, lively, small_agent, small_policy, weights_of
+from tests.helpers import BARS, ROUND, assert_ratio_starts_at_one, decide, lively, small_agent, small_policy, weights_of
 
 FEATURES = ["zscore(diff(log(close)), 8)"]
 
@@ -16,6 +16,11 @@ FEATURES = ["zscore(diff(log(close)), 8)"]
 class MarketOnly(bp.FeedForwardPolicy):
     def join(self, encoding, last_return, account, last_action):
         return encoding
+
+
+class Preset(bp.RecurrentPolicy):
+    def __init__(self, width, **settings):
+        super().__init__(FEATURES, CausalConv(4, width), cell="gru", **settings)
 
 
 def several_streams(**settings):
@@ -95,6 +100,12 @@ def test_a_subclass_overrides_one_stage(tmp_path):
     np.testing.assert_array_equal(weights_of(bp.load(tmp_path, {"MarketOnly": MarketOnly})), weights_of(agent))
 
 
+def test_a_subclass_with_its_own_constructor_reloads(tmp_path):
+    agent = lively(small_agent(Preset(3, units=[2])))
+    agent.save(tmp_path)
+    assert decide(bp.load(tmp_path, {"Preset": Preset})) == decide(agent)
+
+
 def test_the_read_out_explains_the_backtest():
     agent = lively(small_agent())
     readout, frame = agent.read_out(BARS), agent.backtest(BARS).frame
@@ -130,7 +141,8 @@ def test_the_summary_has_each_stage_with_its_shape_weights_warm_up_and_path(caps
         (lambda: bp.RecurrentPolicy(streams=[bp.Stream()]), "must map"),
         (lambda: bp.RecurrentPolicy(streams={"a": bp.Stream(windw=3)}), "Did you mean 'window'"),
         (lambda: bp.RecurrentPolicy(cell=keras.layers.GRUCell(3), units=[4]), "leave units out"),
-        (lambda: bp.RecurrentPolicy(cell=keras.layers.GRU(3)), "must be a Keras RNN cell"),
+        (lambda: bp.RecurrentPolicy(cell=keras.layers.GRU(3)), "Pass its .cell"),
+        (lambda: bp.RecurrentPolicy(cell=keras.layers.Dense(3)), "must be a Keras RNN cell"),
         (lambda: bp.FeedForwardPolicy(cell="gru"), "no setting 'cell'"),
         (
             lambda: bp.RecurrentPolicy(

@@ -61,6 +61,32 @@ class Forgetful(keras.layers.Layer):
         return {"name": self.name}
 
 
+class Loose(keras.layers.Layer):
+    def build(self, shape):
+        self.gain = tf.Variable(1.0)
+
+    def call(self, x):
+        return x[:, -1] * self.gain
+
+
+class Subclassed(keras.Model):
+    def __init__(self, units=2):
+        super().__init__()
+        self.dense = Dense(units)
+
+    def call(self, x):
+        return self.dense(x[:, -1])
+
+
+class NoKeywords(keras.layers.Layer):
+    def __init__(self, units):
+        super().__init__()
+        self.dense = Dense(units)
+
+    def call(self, x):
+        return self.dense(x[:, -1])
+
+
 def stack(*layers):
     return keras.Sequential(layers)
 
@@ -99,12 +125,27 @@ def test_an_encoder_that_xla_cannot_compile_still_trains_and_reloads(tmp_path):
     [
         (lambda: keras.layers.Lambda(lambda x: x[:, -1]), "cannot be saved"),
         (lambda: Forgetful(gain=9), "decide differently after saving"),
+        (lambda: stack(Flatten(), Apply("across the batch")), "mixes the items of a batch"),
+        (Loose, "add_weight"),
+        (lambda: Subclassed(3), "Subclassed cannot be saved.*get_config"),
         (lambda: stack(keras.Input((7, 1)), Flatten(), Dense(2)), r"must turn \[B, 5, 1\] into \[B, D\], but fails"),
     ],
 )
 def test_an_unusable_encoder_is_reported_before_training(encoder, message):
     with pytest.raises(bp.ConfigError, match=message):
         built(encoder=encoder(), window=5)
+
+
+@pytest.mark.filterwarnings("ignore:`build")
+@pytest.mark.parametrize("make", [Subclassed, lambda: NoKeywords(3)])
+def test_a_plain_subclass_reloads_even_when_frozen_between_fits(make, tmp_path):
+    encoder = make()
+    agent = small_agent(small_policy(encoder=encoder, window=5)).fit(BARS, ROUND)
+    encoder.trainable, before = False, encoder.get_weights()[0]
+    agent.save(tmp_path)
+    loaded = bp.load(tmp_path, {type(encoder).__name__: type(encoder)}).fit(BARS, ROUND)
+    assert loaded.steps == 2 * ROUND
+    np.testing.assert_array_equal(loaded.policy.streams["market"].encoder.get_weights()[0], before)
 
 
 def test_a_mixed_preprocessor_gets_raw_float64_prices_trains_and_keeps_the_fast_path(tmp_path):
@@ -132,7 +173,7 @@ def test_a_mixed_preprocessor_gets_raw_float64_prices_trains_and_keeps_the_fast_
         (lambda: Dense(2), 0),
         (lambda: SMA(300), 299),
         (lambda: causal(1, 2, 200, kernel_initializer="zeros"), 203),
-        (lambda: stack(keras.layers.ZeroPadding1D((90, 0)), keras.layers.Cropping1D((0, 90))), 90),
+        (lambda: stack(keras.layers.ZeroPadding1D((900, 0)), keras.layers.Cropping1D((0, 900))), 900),
         (lambda: EMA(10), EMA(10).lookback),
     ],
 )
@@ -151,7 +192,14 @@ def test_a_recurrent_preprocessor_needs_a_declared_lookback():
     with pytest.raises(bp.ConfigError, match="lookback = 256"):
         built(preprocessor=preprocessor)
     preprocessor.lookback = 40
-    assert built(preprocessor=preprocessor).plan.lookback == 40
+    assert built(preprocessor=preprocessor, separate_critic=True).plan.lookback == 40
+
+
+def test_a_large_channel_does_not_hide_a_look_ahead_in_a_small_one():
+    x = keras.Input((None, 2))
+    both = keras.layers.Concatenate()([Conv1D(2, 3, padding="same", name="peek")(x[..., :1]), x[..., 1:]])
+    with pytest.raises(bp.ConfigError, match="'peek'"):
+        built(features=["diff(log(close))", "volume * 1000"], preprocessor=keras.Model(x, both))
 
 
 @pytest.mark.parametrize(
@@ -160,7 +208,7 @@ def test_a_recurrent_preprocessor_needs_a_declared_lookback():
         (lambda: stack(Dense(2), Conv1D(2, 3, padding="same", name="peek"), Dense(2)), "looks ahead.*Conv1D 'peek'"),
         (lambda: Conv1D(2, 2, padding="same", kernel_initializer="zeros", name="later"), "looks ahead.*'later'"),
         (lambda: stack(causal(1), Apply("centre", name="whole")), "looks ahead.*Apply 'whole'"),
-        (lambda: Apply("across the batch"), "mixes the series of a batch"),
+        (lambda: Apply("across the batch"), "mixes the items of a batch"),
         (lambda: Conv1D(2, 3), "Keep every row"),
     ],
 )
@@ -182,6 +230,8 @@ def test_a_wrapped_causal_model_gets_the_fast_path(padding):
     [
         (lambda: causal(1, 2, 5), "further than the window"),
         (lambda: causal(1, 2, 5, kernel_initializer="zeros"), "further than the window"),
+        (lambda: causal(1, 4, 64), "further than the window"),
+        (lambda: keras.layers.GRU(2, return_sequences=True), "recurrent"),
         (Attend, "further than the window"),
         (lambda: stack(Apply("position"), Dense(2)), "position embedding"),
         (lambda: causal(2, padding="same"), "later bars"),
@@ -198,8 +248,8 @@ def test_one_that_would_differ_runs_per_window_and_says_why(model, reason):
 @pytest.mark.parametrize(
     ("encoder", "message"),
     [
-        (lambda: Dense(3), r"into \[B, D\], but gives \[B, 6, 3\]"),
-        (lambda: stack(Flatten(), Apply("across the batch")), "mixes the windows"),
+        (lambda: Dense(3), r"into \[B, D\], but it turns \[4, 6, 3\] into \[4, 6, 3\]"),
+        (lambda: stack(Flatten(), Apply("across the batch")), "mixes the items"),
         (lambda: stack(Flatten(), Apply("random")), "another result"),
         (lambda: stack(Flatten(), Apply("log")), "not finite on zeros"),
         (lambda: stack(Flatten(), Apply("root")), "gradient that is not finite on zeros"),
