@@ -55,8 +55,8 @@ class WindowStream(keras.layers.Layer):
         shape = list(getattr(encodings, "shape", ()))
         if len(shape) != 2 or shape[0] not in (None, len(windows)):
             raise ConfigError(
-                f"The encoder {probes.describe(self.encoder)} {wanted}, but it turns {list(windows.shape)} into {shape}. "
-                "End it with pooling or Flatten, or if it is causal, wrap it in btprep.encoders.SeriesEncoder."
+                f"The encoder {probes.describe(self.encoder)} {wanted}, but it turns {list(windows.shape)} into "
+                f"{shape}. End it with pooling or Flatten, or wrap a causal model in btprep.encoders.SeriesEncoder."
             )
         self.channels, self.width = channels, shape[1]
 
