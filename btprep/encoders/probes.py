@@ -14,7 +14,7 @@ from btprep.errors import BtprepWarning
 from btprep.layers import CausalLayer
 
 TOLERANCE = 1e-5  # of the largest output: above float32's rounding, and what training and backtests must agree to
-MAX_ROWS = 2**17
+MAX_ROWS, RECURRENT_ROWS = 2**17, 64  # a recurrent layer is slow to probe, and has no reach to cover
 
 Network = Callable[[tf.Tensor], tf.Tensor]
 Examples = Callable[[int], np.ndarray]  # from a count of rows to a plausible input, [B, rows, C]
@@ -73,7 +73,7 @@ def batch_fault(layer: keras.Layer, x: np.ndarray) -> str | None:
 def rows_to_probe(layer: keras.Layer, at_least: int) -> int:
     """Enough to cover every path through the layers whose reach is known."""
     known = _known_lookback(layer)
-    return at_least if math.isinf(known) else min(max(at_least, 4 * int(known)), MAX_ROWS)
+    return RECURRENT_ROWS if math.isinf(known) else min(max(at_least, 4 * int(known)), MAX_ROWS)
 
 
 def measure_lookback(layer: keras.Layer, x: np.ndarray) -> float:

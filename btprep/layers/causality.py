@@ -67,7 +67,8 @@ def look_ahead(run: Callable[[np.ndarray], np.ndarray], x: np.ndarray, columns: 
 def agree(a: np.ndarray, b: np.ndarray, whole: np.ndarray, tolerance: float = 1e-9) -> np.ndarray:
     """Where two outputs are equal, to `tolerance` of each channel's spread in `whole`, or to within rounding."""
     finite = np.where(np.isfinite(whole), whole, 0 if np.isnan(whole).all() else np.nanmedian(whole))
-    rounding = 100 * np.finfo(whole.dtype).eps * np.abs(finite).max(axis=(0, 1))
+    least = 0 if whole.dtype == np.float64 else 1  # a float32 network rounds at unit scale even if its output is small
+    rounding = 100 * np.finfo(whole.dtype).eps * np.maximum(np.abs(finite).max(axis=(0, 1)), least)
     return np.isclose(a, b, rtol=0, atol=tolerance * np.ptp(finite, axis=(0, 1)) + rounding, equal_nan=True)
 
 

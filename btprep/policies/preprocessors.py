@@ -49,7 +49,7 @@ def check_preprocessor(preprocessor: keras.Layer, examples: probes.Examples) -> 
     if math.isinf(lookback):
         raise ConfigError(
             f"The preprocessor {name} is recurrent, or still depends on where its input began after "
-            f"{x.shape[1] // 2:,} bars. Training runs it on stretches of bars, so put it in the encoder, or say how "
+            f"{PROBED_ROWS // 2:,} bars. Training runs it on stretches of bars, so put it in the encoder, or say how "
             "many bars it needs: preprocessor.lookback = 256."
         )
     takes_prices = np.abs(x).mean(axis=(0, 1)).max() > 10
