@@ -11,7 +11,7 @@ test: .venv/installed-dev lint  ## linters, tests and notebooks
 	$(BIN)/pytest --nbmake -n 2 --dist loadfile
 
 test-slow: .venv/installed-dev  ## full-size checks of learning, memory and installing
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n 2
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
