@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 JOB_FILE, LOGS = "job.json", "logs"
-CHECKPOINT_SECONDS = 30
-MEANING = "adjusted", "timezone", "times_at_end"
+CHECKPOINT_SECONDS, SECONDS_TO_STOP = 30, 5
+MEANING = "adjusted", "timezone", "times_at_end"  # the options that change what bars mean, not how a file is laid out
 
 
 class Job(Settings):
@@ -86,7 +86,7 @@ class Job(Settings):
         agent.fit(bars, 0)  # checks and builds, so that a mistake leaves no folder behind
         steps, save = max(self.config.steps - agent.steps, 0), partial(agent.save, folder)
         self.write(folder)
-        with _only_one_ctrl_c():
+        with _patient_ctrl_c():
             try:
                 save()
                 agent.fit(bars, steps, callbacks=[_every(CHECKPOINT_SECONDS, save)], logs=folder / LOGS)
@@ -117,18 +117,21 @@ def read_series(files: list[str], options: dict[str, Any]) -> pd.DataFrame:
 
 
 @contextmanager
-def _only_one_ctrl_c() -> Iterator[None]:
-    """The first interrupts as usual. Later ones are ignored, so that impatience does not cost the last save."""
+def _patient_ctrl_c() -> Iterator[None]:
+    """The first interrupts as usual. Those just after it are ignored, so that impatience does not cost the save."""
+    deaf_until = 0.0
 
     def interrupt(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        raise KeyboardInterrupt
+        nonlocal deaf_until
+        if time.monotonic() > deaf_until:
+            deaf_until = time.monotonic() + SECONDS_TO_STOP
+            raise KeyboardInterrupt
 
     usual = signal.signal(signal.SIGINT, interrupt)
     try:
         yield
     finally:
-        if signal.getsignal(signal.SIGINT) is interrupt:  # otherwise the process is on its way out
+        if not deaf_until:  # otherwise the process is on its way out
             signal.signal(signal.SIGINT, usual)
 
 

@@ -9,6 +9,7 @@ import pydantic
 from btprep.errors import ConfigError, suggest
 
 Count = Annotated[int, pydantic.Field(ge=1, strict=True)]
+Window = Annotated[Count, pydantic.Field(le=1_000_000)]
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 

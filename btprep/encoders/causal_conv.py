@@ -1,18 +1,17 @@
 """A tree of convolutions over a window, which is also a dilated convolution along the series."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import keras
 import tensorflow as tf
-from pydantic import Field
 
 from btprep.errors import ConfigError
 from btprep.graphs import dense
-from btprep.settings import Count, Settings
+from btprep.settings import Count, Settings, Window
 
 
 class CausalConvSettings(Settings, title="CausalConv"):
-    window: Annotated[Count, Field(le=1_000_000)] = 32
+    window: Window = 32
     """The bars of features behind each decision."""
     filters: Count = 32
     """The width of each level of the encoder, and of its output."""

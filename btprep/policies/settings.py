@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from btprep.layers.features import check_expressions
 from btprep.market.series import ACCOUNT_SERIES, AccountSeries
-from btprep.settings import Count, Settings
+from btprep.settings import Count, Settings, Window
 
 FEATURES = ("diff(log(close)) / sma(diff(log(close)) ** 2, 64) ** 0.5", "(close - ema(close, [8, 32])) / atr(32) / 4")
 ACCOUNT: tuple[AccountSeries, ...] = ("position", "exposure", "unrealised", "bars_held")
@@ -25,13 +25,13 @@ OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(lambda x: (x,) if isinst
 class StreamSettings(Settings, title="The policy"):
     features: Annotated[OneOrMore[str], Field(min_length=1), AfterValidator(_parsed)] = FEATURES
     """Expressions over the bars' columns. They should not depend on the scale of the price."""
-    window: Count | None = None
+    window: Window | None = None
     """The bars behind each decision, for an encoder that has no window of its own."""
 
 
 class AccountStreamSettings(Settings, title="The policy"):
     series: Annotated[OneOrMore[AccountSeries], Field(min_length=1)] = ACCOUNT_SERIES
-    window: Count | None = None
+    window: Window | None = None
 
 
 class PolicySettings(Settings, title="The policy"):

@@ -41,17 +41,15 @@ def check_saveable(policy: Policy) -> None:
         warnings.simplefilter("ignore")
         expected = policy(inputs)
         try:
-            found = reloaded(policy)(inputs)
+            found = _reloaded(policy)(inputs)
         except Exception as error:  # whatever the user's code raises
             raise ConfigError(f"The policy with {suspects} cannot be saved. {first_cause(error)} {WAY_OUT}") from error
-    if not all(
-        np.allclose(a, b, atol=1e-6, equal_nan=True)
-        for a, b in zip(*map(tf.nest.flatten, (found, expected)), strict=True)
-    ):
+    pairs = zip(tf.nest.flatten(found), tf.nest.flatten(expected), strict=True)
+    if not all(np.allclose(a, b, atol=1e-6, equal_nan=True) for a, b in pairs):
         raise ConfigError(f"The policy with {suspects} would decide differently after saving and loading. {WAY_OUT}")
 
 
-def reloaded(model: keras.Model) -> keras.Model:
+def _reloaded(model: keras.Model) -> keras.Model:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.keras")
         model.save(path)
