@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data import as_bars
+from btprep.data.history import with_history
 from btprep.errors import ConfigError, DataError, suggest
 from btprep.evaluation.engines import Engines
 from btprep.evaluation.readout import Readout
@@ -63,11 +64,4 @@ class Backtester:
     def _join(self, history: pd.DataFrame, bars: pd.DataFrame) -> pd.DataFrame:
         for part in (history, bars):
             require_columns(self.policy, part)
-        if (history.index.tz is None) != (bars.index.tz is None):
-            raise DataError("Of the history and the bars, only one has a time zone. Read both with the same options.")
-        if history.index[-1] >= bars.index[0]:
-            raise DataError(
-                f"The history runs to {history.index[-1].isoformat()}, but the bars start at "
-                f"{bars.index[0].isoformat()}. History must end before them: cut one series in two with split."
-            )
-        return pd.concat([history, bars])
+        return with_history(history, bars)

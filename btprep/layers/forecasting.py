@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from btprep.data.history import with_history
 from btprep.errors import ConfigError, DataError
 from btprep.layers import arguments
 from btprep.layers.expressions.passes import as_array, check_frame
@@ -166,6 +167,4 @@ def _joined(history: pd.DataFrame | None, bars: pd.DataFrame) -> pd.DataFrame:
     if history is None:
         return bars
     check_frame(history)
-    if len(history) and len(bars) and history.index[-1] >= bars.index[0]:
-        raise DataError(f"The history runs to {history.index[-1]}, but must end before the bars, at {bars.index[0]}.")
-    return pd.concat([history, bars])
+    return with_history(history, bars)

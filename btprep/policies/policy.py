@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import keras
 import tensorflow as tf
 
+from btprep.data.names import PRICES
 from btprep.errors import ConfigError
 from btprep.graphs import fold, map_rows, swap_time, unfold
 from btprep.layers import Features
@@ -23,7 +24,6 @@ from btprep.policies.summary import summarise
 from btprep.policies.trunk import Trunk
 from btprep.settings import arguments_of, refuse_unknown
 
-PRICES = ("open", "high", "low", "close")
 VOLATILITY = "sma(diff(log(close)) ** 2, 32) ** 0.5"
 SEEN = 1 + len(ACCOUNT_SERIES)
 STREAM_KEYS = ("features", "encoder", "window", "preprocessor")

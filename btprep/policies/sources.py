@@ -8,7 +8,7 @@ import pandas as pd
 
 from btprep.errors import DataError
 from btprep.market.broker import Bar
-from btprep.policies.policy import PRICES, Policy, Situation
+from btprep.policies.policy import Policy, Situation
 from btprep.policies.streams import Stream
 
 LARGEST_FEATURE = 1e18  # its square still fits in float32
@@ -29,7 +29,7 @@ class IndexedSource:
         require_columns(policy, bars)
         self.times = bars.index
         self.first = policy.warmup
-        self._prices = Bar(*(bars[name].to_numpy()[:, None] for name in PRICES))
+        self._prices = Bar(*(bars[name].to_numpy()[:, None] for name in Bar._fields))
         self._volatility = policy.volatility.precompute(bars)
         self._reach = {name: stream.reach for name, stream in policy.market_streams().items()}
         self._caches = {name: _cache(stream, bars) for name, stream in policy.market_streams().items()}
