@@ -14,7 +14,7 @@ from btprep.errors import ConfigError
 from btprep.market import Market
 from btprep.market.settings import market_from
 from btprep.plugins import Named
-from btprep.settings import Settings
+from btprep.settings import DEFAULT_STEPS, Settings
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
@@ -30,7 +30,7 @@ class Config(Settings, title="The config"):
 
     seed: Whole = 0
     """The same seed, settings and bars give the same weights."""
-    steps: Whole = 300_000
+    steps: Whole = DEFAULT_STEPS
     """How long to train, over all environments."""
     test: Any = 0.2
     """The bars held out at the end: a fraction (0 for none), a date, or a duration such as "90D"."""

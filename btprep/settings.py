@@ -8,6 +8,8 @@ import pydantic
 
 from btprep.errors import ConfigError, suggest
 
+DEFAULT_STEPS = 300_000
+
 Count = Annotated[int, pydantic.Field(ge=1, strict=True)]
 Window = Annotated[Count, pydantic.Field(le=1_000_000)]
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
