@@ -50,7 +50,7 @@ def predict(
         say(f"Reading with the run's options: {', '.join(f'{key}={value}' for key, value in inherited.items())}.")
     own = load_code(code)
     from btprep.agent import load
-    from btprep.live.predicting import Predictor, needs_symbols
+    from btprep.live.predicting import Predictor
     from btprep.live.saving import identity, read_state
 
     agent, asked = load(run, own), split_symbols(symbols)
@@ -58,7 +58,7 @@ def predict(
         take_over = None  # an earlier start has done it
     trader = agent.live(state if resuming and not take_over else None, symbols=asked, take_over=take_over)
     given = inherited | reading
-    given = given if given.get("symbol") or not needs_symbols(trader) else {SEVERAL: True} | given
+    given = given if given.get("symbol") or not trader.intake.needs_symbols else {SEVERAL: True} | given
     options, warn = ReadOptions(**given), partial(warnings.warn, category=BtprepWarning)
     predictor = Predictor(trader, state, options, skip_seen, partial(print, flush=True), warn)
     if history:

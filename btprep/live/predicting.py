@@ -21,6 +21,7 @@ from btprep.data.spacing import epoch_seconds
 from btprep.data.table import Table, with_names
 from btprep.errors import DataError
 from btprep.live.desk import RefusedBar
+from btprep.live.intake import Intake
 from btprep.live.trader import Trader
 
 BATCH = 1024  # bars of a file from one save to the next
@@ -43,29 +44,33 @@ class Predictor:
     write: Callable[[str], None]
     warn: Callable[[str], None]
 
+    @property
+    def _intake(self) -> Intake:
+        return self.trader.intake
+
     def catch_up(self, files: list[str]) -> None:
         """Warm up on those of the bars that are new to the trader, so that one command serves every restart."""
         history, tables = self._read(files, names=())
-        self.trader.warm_up({symbol: x[epoch_seconds(x.index) > self.trader._seen] for symbol, x in history.items()})
-        self.trader._names = self.trader._names or _header_of(tables)
+        self.trader.warm_up({symbol: x[epoch_seconds(x.index) > self._intake.seen] for symbol, x in history.items()})
+        self._intake.names = self._intake.names or _header_of(tables)
 
     def run_files(self, files: list[str]) -> None:
         """The reader's stand-ins for absent columns are left out, for the trader to judge whether they will do."""
-        instruments, tables = self._read(files, self.trader._names)
-        roster = self.trader._open(instruments).roster
-        self.trader._meet(instruments)
-        self.trader._names = _header_of(tables) or self.trader._names
+        instruments, tables = self._read(files, self._intake.names)
+        roster = self._intake.fix_symbols(instruments)
+        self._intake.check_series(roster, instruments)
+        self._intake.names = _header_of(tables) or self._intake.names
         given = {name for table in tables for x in column_groups(table, self.options).values() for name in x.numbers}
         wanted = {symbol: x for symbol, x in instruments.items() if roster.find(symbol) is not None}
         moments = _moments({symbol: x[[name for name in x if name in given]] for symbol, x in wanted.items()})
         self._run(iter(lambda: list(islice(moments, BATCH)), []))
 
     def run_pipe(self, chunks: Iterable[bytes]) -> None:
-        pipe = Pipe(self.options, self.warn, self.trader._names)
+        pipe = Pipe(self.options, self.warn, self._intake.names)
 
         def batches() -> Iterator[list[Line]]:
             for lines in pipe.read(chunks):
-                self.trader._names = pipe.names
+                self._intake.names = pipe.names
                 yield lines
 
         gathered = self._by_time(batches()) if self.options.all_symbols else _one_by_one(batches())
@@ -74,7 +79,7 @@ class Predictor:
     @property
     def _early(self) -> pd.Timedelta:
         """From a bar's written time back to its start. One bar cannot show its size, so it is that of training."""
-        return pd.Timedelta(seconds=self.trader._familiar.bar_seconds * self.options.times_at_end)
+        return pd.Timedelta(seconds=self._intake.familiar.bar_seconds * self.options.times_at_end)
 
     def _read(self, files: list[str], names: Sequence[str]) -> tuple[Instruments, list[Table]]:
         options = self.options.model_copy(update={"times_at_end": False})
@@ -99,7 +104,7 @@ class Predictor:
                 if answers:
                     self._save()
                     self._deliver(answers)
-        if self.skip_seen and -math.inf < latest < self.trader._seen:
+        if self.skip_seen and -math.inf < latest < self._intake.seen:
             self.warn(f"Every bar was passed over, since the state is already at {self.trader.time}.")
 
     def _deliver(self, answers: list[str]) -> None:
@@ -115,7 +120,7 @@ class Predictor:
 
     def _answer(self, moment: Moment) -> list[str]:
         trader, time = self.trader, moment.time
-        seen = time.timestamp() <= trader._seen and (time.tz is not None) == trader._zoned
+        seen = self._intake.has_seen(time)
         if seen and self.skip_seen:
             return []
         try:
@@ -132,12 +137,12 @@ class Predictor:
 
     def _by_time(self, batches: Iterable[list[Line]]) -> Iterator[list[list[Line]]]:
         """A time is answered once every symbol's bar for it has come, or else at the next time's first, or the end."""
-        roster = self.trader._open([x for x in self.trader._familiar.symbols if x != NAMELESS]).roster
+        roster = self._intake.fix_symbols([x for x in self._intake.familiar.symbols if x != NAMELESS])
         waiting: dict[int, Line] = {}
         for batch in batches:
             whole: list[list[Line]] = []
             for line in batch:
-                for at in self.trader._placed(roster, {line.symbol: line}):
+                for at in self._intake.place(roster, {line.symbol: line}):
                     if at in waiting or any(other.time != line.time for other in waiting.values()):
                         whole, waiting = [*whole, [*waiting.values()]], {}
                     waiting[at] = line
@@ -149,14 +154,6 @@ class Predictor:
     def _save(self) -> None:
         if self.state:
             self.trader.save(self.state)
-
-
-def needs_symbols(trader: Trader) -> bool:
-    """Whether its bars must come by symbol."""
-    if trader._desk:
-        return trader._desk.roster.traded != (NAMELESS,)
-    market, borrows = trader._market, any("." in name for name in trader._policy.columns)
-    return bool(trader._asked or market.pair or market.portfolio or market.symbols or borrows)
 
 
 def _header_of(tables: list[Table]) -> tuple[str, ...]:

@@ -85,7 +85,7 @@ class AgentStrategy(bt.Strategy):
         return feeds
 
     def _traded_feeds(self) -> dict[str, bt.DataBase]:
-        roster = self._trader._open(self._feeds).roster
+        roster = self._trader.intake.fix_symbols(self._feeds)
         if len(roster.accounts) > 1:
             raise ConfigError(
                 "The agent trades each instrument in an account of its own, but a Cerebro has one broker. "
@@ -110,7 +110,8 @@ class AgentStrategy(bt.Strategy):
             del bar["volume"]
         when = pd.Timestamp(bt.num2date(feed.datetime[0]))  # in UTC if the feed has a zone
         when = when.normalize() if when.time() > END_OF_DAY else when.round("ms")  # its floats are not exact
-        zoned = self.p.agent._familiar.zoned if self._trader._zoned is None else self._trader._zoned
+        intake = self._trader.intake
+        zoned = intake.familiar.zoned if intake.zoned is None else intake.zoned
         return bar | {"time": when.tz_localize(UTC) if zoned else when}
 
     def _order(self, symbol: str, held: float, wanted: float) -> None:

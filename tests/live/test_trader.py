@@ -143,6 +143,13 @@ def test_bad_bars_of_a_portfolio_are_refused(bars, message):
         trader.step(bars)
 
 
+def test_a_portfolios_bars_that_open_during_each_other_are_refused_as_in_a_backtest():
+    agent, offset = several("portfolio"), STOCKS | {"ndx": STOCKS["ndx"].shift(freq="6h")}
+    for feed in (agent.backtest, agent.live().warm_up, lambda bars: stepped(agent.live(), rows_of(bars))):
+        with pytest.raises(bp.DataError, match=f"ndx at {offset['ndx'].index[0].isoformat()} opens during that of spx"):
+            feed(offset)
+
+
 def test_bars_of_another_size_get_a_warning():
     hourly = DAILY[:40].set_axis(pd.date_range("2024-01-01", periods=40, freq="h"))
     with pytest.warns(bp.BtprepWarning, match="bars of 1 day, but these are 1 hour apart"):
