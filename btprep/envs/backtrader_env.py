@@ -13,7 +13,7 @@ from btprep.envs.strategies import Readings, reward_of
 from btprep.envs.trading import TradingEnv
 from btprep.errors import ConfigError
 from btprep.market.broker import open_accounts
-from btprep.market.cerebro import Desk
+from btprep.market.cerebro import Clerk
 from btprep.market.reel import Reel
 from btprep.market.rewards import rewards
 from btprep.market.tape import Tape
@@ -70,26 +70,26 @@ class Backtrader:
         first = _lead_in_from(tape, start, self._lead_in) if self._lead_in else start
         with timer("backtrader"):
             self._cerebro = cerebro = SteppedCerebro(market, tape, range(first, stop), self._make_strategy)
-            self.strategy, self._desk = cerebro.strategy, Desk(cerebro.strategy, market, tape)
+            self.strategy, self._clerk = cerebro.strategy, Clerk(cerebro.strategy, market, tape)
             while cerebro.row < start:
                 cerebro.cancel_orders()  # an episode starts flat, whatever the strategy did before it
                 cerebro.advance()
                 if start - cerebro.row < self._readings.rows:
                     self._readings.take(cerebro.strategy)
-        self.account = self._desk.account
+        self.account = self._clerk.account
 
     def trade(self, which: np.ndarray, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         cerebro, before = self._cerebro, self.account
         assert cerebro is not None
         with timer("backtrader"):
-            self._desk.order(cerebro.row, positions)
+            self._clerk.order(cerebro.row, positions)
             cerebro.advance()
-            fill = self._desk.settle(cerebro.row)
+            fill = self._clerk.settle(cerebro.row)
             self._readings.take(cerebro.strategy)
             own_reward = reward_of(cerebro.strategy)
         if cerebro.asked_to_stop:
-            self._desk.account = self._desk.account._replace(halted=np.ones((1, 1), bool))
-        self.account = self._desk.account
+            self._clerk.account = self._clerk.account._replace(halted=np.ones((1, 1), bool))
+        self.account = self._clerk.account
         return rewards(self._market, before, self.account, fill) if own_reward is None else np.array([own_reward])
 
     def close(self) -> None:

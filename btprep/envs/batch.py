@@ -111,9 +111,18 @@ class Batch:
         return reward
 
     def _liquidate(self, halted: np.ndarray, positions: np.ndarray) -> np.ndarray | float:
-        """A halted account orders nothing but its exit. That takes one more bar, which the last step pays for."""
-        leaving = halted & self.engine.account.size.any(axis=1) & (self._rows < self._ends)
-        return self._trade(leaving, positions) if leaving.any() else 0.0
+        """A halted account orders nothing but its exit. The last step pays for the bars that this takes."""
+        until = self._rows.copy()
+        for env in np.flatnonzero(halted & self.engine.account.size.any(axis=1)).tolist():
+            until[env] += self._bars_to_leave(env)
+        return sum((self._trade(self._rows < until, positions) for _ in range((until - self._rows).max())), 0.0)
+
+    def _bars_to_leave(self, env: int) -> int:
+        """Until each asset that is held has had a bar. It does not wait for one that has none left in the episode."""
+        account, row = self.engine.account, self._rows[env]
+        left = self._market.episode_bars + self._market.decide_every - int(account.age[env, 0])
+        ahead = self._reel.bars.present[row + 1 : min(row + left, self._ends[env]) + 1, account.size[env] != 0]
+        return int(ahead.argmax(axis=0).max()) + 1 if len(ahead) else 0
 
     def _leave_trail(self, which: np.ndarray) -> None:
         if self._rendering:

@@ -40,7 +40,7 @@ def make_cerebro(market: Market, tape: Tape, rows: range) -> bt.Cerebro:
     return cerebro
 
 
-class Desk:
+class Clerk:
     """Joins btprep's rules to a strategy in such a Cerebro. Call `order` at a close, and `settle` at the next."""
 
     def __init__(self, strategy: bt.Strategy, market: Market, tape: Tape) -> None:
@@ -76,15 +76,15 @@ class Desk:
 
 class _Follower(bt.Strategy):
     def __init__(self, market: Market, tape: Tape, first: int, decide: Decide) -> None:
-        self.desk, self.row, self.decide = Desk(self, market, tape), first, decide
+        self.clerk, self.row, self.decide = Clerk(self, market, tape), first, decide
         self.entries: list[Ledger] = []
 
     def next(self) -> None:
         if self.entries:
-            fill = self.desk.settle(self.row)
-            self.entries[-1] = Ledger(self.desk.account, fill)
-        self.desk.order(self.row, self.decide(self.row, self.desk.account))
-        self.entries.append(Ledger(self.desk.account, Fill(*np.zeros((2, *self.desk.account.size.shape)))))
+            fill = self.clerk.settle(self.row)
+            self.entries[-1] = Ledger(self.clerk.account, fill)
+        self.clerk.order(self.row, self.decide(self.row, self.clerk.account))
+        self.entries.append(Ledger(self.clerk.account, Fill(*np.zeros((2, *self.clerk.account.size.shape)))))
         self.row += 1
 
     prenext = next  # some assets have yet to list

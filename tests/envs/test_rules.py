@@ -120,6 +120,13 @@ class TestWhereBacktraderAloneGoesWrong:
         assert (last.terminated, last.info["size"][0]) == (True, 0)
         assert (last.info["equity"], last.reward) == pytest.approx((-600, -1.6))
 
+    def test_the_exit_waits_for_an_asset_that_lacks_a_bar_but_not_for_one_that_has_ended(self, name):
+        flat = bars_of([100, 100, 100, 100, 100, 110, 900])
+        bars = {"a": bars_of([100, 100, 500, 500, 500, 500, 500]), "b": flat.drop(flat.index[3:5]), "c": flat[:3]}
+        last = from_the_top(make(name, bars, {"cash": 300, "fee": 0, "portfolio": True}), [[SHORT] * 3] * 6)[-1]
+        assert (last.terminated, last.info["time"], last.info["size"].tolist()) == (True, flat.index[5], [0, 0, -1])
+        assert last.info["equity"] == pytest.approx(300 - 400 - 10)
+
     def test_ruin_on_the_last_bar_still_terminates(self, name):
         assert from_the_top(make(name, bars_of([100, 100, 250])), [SHORT] * 2)[-1].terminated
 
