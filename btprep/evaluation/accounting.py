@@ -7,6 +7,7 @@ import pandas as pd
 
 from btprep.data.aligning import NAMELESS
 from btprep.data.spacing import epoch_seconds
+from btprep.evaluation.breakdown import units_bought_and_held
 from btprep.evaluation.result import Result
 from btprep.market import Market, hours
 from btprep.market.broker import Account, Bar, Costs, Fill, costs, fill_at, floored, is_ruined, open_accounts
@@ -69,10 +70,8 @@ def _trades(
 
 
 def _buy_and_hold(market: Market, bars: Bar) -> np.ndarray:
-    """An equal share of the cash goes into each asset, ordered at its first close, at the same costs."""
-    own_bars = np.cumsum(bars.present, axis=0)
-    first_close = np.take_along_axis(bars.close, np.argmax(bars.present, axis=0)[None], axis=0)
-    size = (own_bars > 1) * market.cash / first_close / first_close.size
+    """Its equity, at the same costs."""
+    size = units_bought_and_held(market.cash, bars.close, bars.present)
     bought = np.diff(size, axis=0, prepend=0)
     fill = fill_at(np, bought, bars)
     paid = costs(np, open_accounts(market, 1)._replace(size=size - bought), fill, bars)

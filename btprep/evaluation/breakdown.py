@@ -37,16 +37,22 @@ def break_down(result: "Result") -> Breakdown:
     units = result.exposures.to_numpy() * basis[:, None] / closes
     return Breakdown(
         legs=[leg for asset in zip(units.T, opens.T, closes.T, strict=True) for leg in _legs(equity, *asset)],
-        costs=_share(result.costs.to_numpy()[1:].sum(axis=1), equity[:-1]),
-        fees=_share(result.costs["fee"].to_numpy()[1:], equity[:-1]),
-        traded=_share(traded[1:], equity[:-1]),
-        exposure=_share(np.nansum(np.abs(units[1:] * closes[:-1]), axis=1), equity[:-1]),
+        costs=share_of(result.costs.to_numpy()[1:].sum(axis=1), equity[:-1]),
+        fees=share_of(result.costs["fee"].to_numpy()[1:], equity[:-1]),
+        traded=share_of(traded[1:], equity[:-1]),
+        exposure=share_of(np.nansum(np.abs(units[1:] * closes[:-1]), axis=1), equity[:-1]),
     )
+
+
+def units_bought_and_held(cash: float, closes: np.ndarray, present: np.ndarray) -> np.ndarray:
+    """[N, A] at each close. An equal share of the cash goes into each asset, ordered at the close of its first bar."""
+    first_close = np.take_along_axis(closes, np.argmax(present, axis=0)[None], axis=0)
+    return np.where(np.cumsum(present, axis=0) > 1, cash / first_close / first_close.size, 0)
 
 
 def returns_of(equity: np.ndarray) -> np.ndarray:
     """[N + 1] -> [N]. An account with nothing left has no further returns."""
-    return _share(np.diff(equity), equity[:-1])
+    return share_of(np.diff(equity), equity[:-1])
 
 
 def _legs(equity: np.ndarray, units: np.ndarray, opens: np.ndarray, closes: np.ndarray) -> Iterator[Leg]:
@@ -54,8 +60,8 @@ def _legs(equity: np.ndarray, units: np.ndarray, opens: np.ndarray, closes: np.n
     last, start = closes[:-1][rows], equity[:-1][rows]
     for held, change in [(units[:-1], opens[1:] - closes[:-1]), (units[1:], closes[1:] - opens[1:])]:
         if change[rows].any():
-            yield Leg(rows, _share(held[rows] * last, start), change[rows] / last)
+            yield Leg(rows, share_of(held[rows] * last, start), change[rows] / last)
 
 
-def _share(money: np.ndarray, equity: np.ndarray) -> np.ndarray:
+def share_of(money: np.ndarray, equity: np.ndarray) -> np.ndarray:
     return np.divide(money, equity, out=np.zeros(len(equity)), where=equity > 0)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from btprep.evaluation.breakdown import Breakdown, break_down, returns_of
+from btprep.evaluation.breakdown import Breakdown, break_down, returns_of, share_of, units_bought_and_held
 from btprep.evaluation.timing import growth_of, random_timings
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def statistics(result: "Result") -> pd.DataFrame:
     columns = {
         "agent": figures(frame["equity"].to_numpy(), bars),
         "flat": performance(np.ones(len(frame)), years) | {"turnover": 0, "exposure": 0},
-        "buy_and_hold": performance(frame["buy_and_hold"].to_numpy(), years) | {"turnover": 1 / years, "exposure": 1},
+        "buy_and_hold": performance(frame["buy_and_hold"].to_numpy(), years) | _holding(result, years),
         "random_timing": draws.quantile(0.5, interpolation="lower").to_dict(),
     }
     table = pd.DataFrame(columns)
@@ -81,6 +81,14 @@ def break_even_fee(equity: np.ndarray, bars: Breakdown) -> float:
         if fee < 0 or abs(step) <= 1e-6 * fee:
             break
     return fee
+
+
+def _holding(result: "Result", years: float) -> Figures:
+    """Buy-and-hold's turnover and exposure, measured as the agent's are. Cash waits idle for an asset to list."""
+    equity, opens, closes = result.frame["buy_and_hold"].to_numpy(), result.opens.to_numpy(), result.closes.to_numpy()
+    units = units_bought_and_held(result.market.cash, closes, np.isfinite(opens))
+    traded, held = (np.nansum(x, axis=1) for x in (np.diff(units, axis=0) * opens[1:], units[1:] * closes[:-1]))
+    return {"turnover": share_of(traded, equity[:-1]).sum() / years, "exposure": _mean(share_of(held, equity[:-1]))}
 
 
 def _mean(x: np.ndarray) -> float:

@@ -69,7 +69,7 @@ class Verdict:
         """The sentence and the figures, ready for JSON."""
         return strict({"sentence": str(self), "edge": self.edge, **asdict(self)})
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         who = "the agent returned" if self.backtests == 1 else f"the {self.backtests:,} backtests averaged"
         outcome = f"{who} {percent(self.total_return.value)} after costs"
         in_full = outcome + self._interval(self.total_return)
@@ -94,9 +94,6 @@ class Verdict:
             case "trained_on":
                 share = "all" if self.trained_on == 1 else percent(self.trained_on, sign="")
                 return f"Not a fair test: {in_full}, but {share} of these bars were trained on."
-
-    def __repr__(self) -> str:
-        return f"Verdict({str(self)!r})"
 
     def _interval(self, estimate: Estimate) -> str:
         if np.isnan(estimate.low):

@@ -35,6 +35,12 @@ def number(x: float) -> str:
     return format(x, ".2g" if size < 0.01 else ".2f" if size < 100 else ",.0f" if size < 1e12 else ".1e")
 
 
+def time_format(*times: pd.DatetimeIndex) -> Callable[[pd.Timestamp], str]:
+    """ISO 8601, and the date alone where all these times are at midnight, as those of daily bars are."""
+    daily = all(x.is_normalized for x in times)
+    return lambda time: (time.date() if daily else time).isoformat()
+
+
 STRATEGIES = {"agent": "agent", "flat": "flat", "buy_and_hold": "buy and hold", "random_timing": "random timing"}
 STATISTICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "total_return": ("return", percent),
@@ -76,25 +82,26 @@ def extent(results: Mapping[str, "Result"]) -> str:
     """How many bars were tested, and when."""
     times = [result.frame.index for result in results.values()]
     count = counted(sum(map(len, times)), "bar") + (f" of {len(times):,} instruments" if len(times) > 1 else "")
-    return f"{count}, {min(x[0] for x in times).isoformat()} to {max(x[-1] for x in times).isoformat()}"
+    written = time_format(*times)
+    return f"{count}, {written(min(x[0] for x in times))} to {written(max(x[-1] for x in times))}"
 
 
 def events(results: Mapping[str, "Result"]) -> Iterator[str]:
     """A sentence for each thing that took trading out of the agent's hands."""
     for symbol, result in results.items():
-        about = f"{symbol}: " if symbol else ""
+        about, written = f"{symbol}: " if symbol else "", time_format(result.frame.index)
         if result.ruined_at:
-            yield f"{about}The account was ruined at {result.ruined_at.isoformat()}, and stayed flat from then on."
+            yield f"{about}The account was ruined at {written(result.ruined_at)}, and stayed flat from then on."
         elif result.halted_at:
-            yield f"{about}A limit on drawdown or profit ended trading at {result.halted_at.isoformat()}."
+            yield f"{about}A limit on drawdown or profit ended trading at {written(result.halted_at)}."
         if len(result.carried):
             yield (
                 f"{about}A position was carried past the trading hours {counted(len(result.carried), 'time')}, for "
-                f"want of a bar to leave on, first after {result.carried[0].isoformat()}."
+                f"want of a bar to leave on, first after {written(result.carried[0])}."
             )
         for asset in result.opens.columns[result.opens.iloc[-1].isna() & (result.exposures.iloc[-1] != 0)]:
             last = result.opens[asset].last_valid_index()
-            yield f"{asset} has no bar after {last.isoformat()}, so the position in it stands at that last close."
+            yield f"{asset} has no bar after {written(last)}, so the position in it stands at that last close."
 
 
 def by_symbol(found: "Result | dict[str, Result]") -> dict[str, "Result"]:

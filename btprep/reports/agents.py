@@ -74,8 +74,8 @@ def _settings(agent: "Agent", bars: Bars, files: Sequence[str]) -> Markup:
 
 def _changes(settings: Settings, always: set[str]) -> str:
     """Those that differ from the defaults."""
-    shown = always | set(settings.model_dump(exclude_defaults=True))
-    return ", ".join(f"{name} = {x}" for name, x in settings.model_dump(mode="json").items() if name in shown)
+    given, usual = (x.model_dump(mode="json") for x in (settings, type(settings)()))
+    return ", ".join(f"{name} = {x}" for name, x in given.items() if name in always or x != usual[name])
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from btprep.data.aligning import Bars, as_instruments
 from btprep.evaluation import Result
+from btprep.evaluation.wording import time_format
 from btprep.reports import charts, page
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ def features(agent: "Agent", results: dict[str, Result], bars: Bars, history: Ba
         parts.append(page.grid(*(_channel(label, x) for label, x in shown.iloc[:, :MOST_CHANNELS].items())))
         if shown.shape[1] > MOST_CHANNELS:
             parts.append(page.note(f"These are the first {MOST_CHANNELS} of {shown.shape[1]:,} channels."))
-    where = f"The last {rows:,} bars{f' of {symbol}' if symbol else ''}, to {view.index[-1].isoformat()}."
+    where = f"The last {rows:,} bars{f' of {symbol}' if symbol else ''}, to {time_format(view.index)(view.index[-1])}."
     return page.section("Features, as the encoder saw them", *parts, page.note(where))
 
 

@@ -10,10 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from btprep import __version__
-from btprep.evaluation.wording import UNDEFINED, number, percent
+from btprep.evaluation.wording import UNDEFINED, number
 from btprep.files import replacing
-
-__all__ = ["Page", "details", "facts", "grid", "money", "note", "number", "percent", "section", "table"]
 
 Format = Callable[[Any], str]
 
@@ -70,11 +68,11 @@ def facts(values: Mapping[str, str]) -> Markup:
     return part("facts", values)
 
 
-def table(frame: pd.DataFrame, formats: Mapping[str, Format] | None = None, index: bool = True) -> Markup:
-    """`formats` turns a column's values into text. Without one, numbers are rounded and times are ISO 8601."""
+def table(frame: pd.DataFrame, formats: Mapping[str, Format] | None = None) -> Markup:
+    """`formats` turns a column's values into text. Without one, numbers are rounded."""
     columns = [map((formats or {}).get(name, _plain), values) for name, values in frame.items()]
-    labels = [_plain(label) for label in frame.index] if index else None
-    return part("table", frame.index.name or "", list(frame.columns), labels, list(zip(*columns, strict=True)))
+    rows = zip(frame.index, zip(*columns, strict=True), strict=True)
+    return part("table", frame.index.name or "", list(frame.columns), list(rows))
 
 
 def money(amount: float) -> str:
@@ -83,6 +81,4 @@ def money(amount: float) -> str:
 
 
 def _plain(value: object) -> str:
-    if isinstance(value, pd.Timestamp):
-        return value.isoformat()
     return UNDEFINED if value is None else number(value) if isinstance(value, float) else str(value)

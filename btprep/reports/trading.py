@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from btprep.data.report import counted
 from btprep.evaluation import Result
-from btprep.evaluation.wording import number, percent
+from btprep.evaluation.wording import number, percent, time_format
 from btprep.reports import charts, page
 
 MOST_ASSETS, CLOSE_UP_BARS, LISTED_TRADES = 6, 150, 50
@@ -32,7 +32,7 @@ def trades(result: Result) -> Markup:
         "Sales": f"{(fills['size'] < 0).sum():,}",
         "Bars for each trade": number(len(result.frame) / len(fills)),
     }
-    listed = fills.tail(LISTED_TRADES).rename_axis("time")
+    listed = fills.tail(LISTED_TRADES).rename(time_format(result.frame.index)).rename_axis("time")
     formats = {"size": "{:+,.6g}".format, "price": "{:,.8g}".format, "fee": page.money}
     listing = page.details(f"A table of the last {counted(len(listed), 'trade')}", page.table(listed, formats))
     return page.section("Trades", page.facts(facts), _close_up(result), listing)

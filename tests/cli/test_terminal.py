@@ -31,5 +31,5 @@ def test_several_symbols_get_a_row_each_their_mishaps_and_one_verdict(result):
     assert [line.split()[0] for line in lines[2:5]] == list(found)
     assert lines[5].startswith("halted: A limit on drawdown or profit ended trading at 2020-01-02T09:19:00")
     assert lines[6].startswith("carried: A position was carried past the trading hours 2 times")
-    assert lines[7].startswith(f"x: The account was ruined at {ruined.ruined_at.isoformat()}")
+    assert lines[7].startswith(f"x: The account was ruined at {ruined.ruined_at.date()},")
     assert lines[8:] == [summarise(found)["verdict"]["sentence"]] == ["No edge: an account was ruined."]

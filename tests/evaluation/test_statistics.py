@@ -7,7 +7,9 @@ import pytest
 
 from btprep.evaluation.breakdown import break_down
 from btprep.evaluation.timing import growth_of, lead_by_bar, lead_without_hindsight, moved
+from btprep.market import Market
 from tests.evaluation.strategies import bars_from, clustered, coin, drifting, level, momentum, trade
+from tests.market import markets
 
 
 def example(count=600, freq="B", fee=0.0005, rule=momentum, seed=0):
@@ -50,6 +52,18 @@ def test_turnover_and_exposure_in_a_worked_example():
     agent = trade(bars_from(np.zeros(5)), [1, -0.5, -0.5, 0, 0]).statistics()["agent"]
     assert agent["turnover"] == pytest.approx(3 / 4 * 365.25)
     assert agent["exposure"] == pytest.approx(2 / 4)
+
+
+def test_buy_and_holds_are_those_of_an_agent_that_is_always_long():
+    table = example(rule=lambda rng, close: np.ones(len(close))).statistics().loc[["turnover", "exposure"]]
+    np.testing.assert_allclose(table["buy_and_hold"], table["agent"], rtol=1e-9)
+
+
+def test_buy_and_hold_keeps_cash_for_an_asset_that_has_yet_to_list():
+    """Half is held over four bars, and the other half over the last."""
+    bars = {"early": markets.bars_of([10] * 5), "late": markets.bars_of([20] * 5)[3:]}
+    table = markets.trade(Market(portfolio=True, fee=0), bars, np.zeros((5, 2))).statistics()["buy_and_hold"]
+    assert (table["exposure"], table["turnover"]) == pytest.approx((2.5 / 4, 1 / 4 * 365.25))
 
 
 def now_and_then(rng, close):

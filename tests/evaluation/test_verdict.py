@@ -105,7 +105,7 @@ def test_it_says_when_the_bars_were_trained_on(share, words):
 
 def test_it_says_when_there_is_nothing_to_judge():
     bars = bp.synthetic.random_walk(100)
-    assert str(trade(bars, np.zeros(100)).verdict()) == "Nothing to judge: the agent never traded."
+    assert repr(trade(bars, np.zeros(100)).verdict()) == "Nothing to judge: the agent never traded."
     assert planted(30).verdict().finding == "few_bars"
     assert trade(bars_from(np.full(100, 0.02)), np.full(100, -1)).verdict().finding == "ruin"
 

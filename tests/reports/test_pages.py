@@ -10,6 +10,7 @@ import pytest
 from bs4 import BeautifulSoup
 
 import btprep as bp
+from btprep.evaluation.wording import extent
 from btprep.reports import charts, page, sections, trading
 from tests.evaluation.strategies import bars_from, level, trade
 
@@ -73,6 +74,19 @@ def test_there_is_a_page_whatever_happened(returns, targets, words):
     shown = read(page.Page("", "", parts).html).body
     assert words in shown.select_one(".verdict").text
     assert "nan" not in shown.text
+
+
+@pytest.mark.parametrize(
+    ("freq", "first", "second", "last"),
+    [
+        ("D", "2001-01-01", "2001-01-02", "2001-01-03"),
+        ("12h", "2001-01-01T00:00:00", "2001-01-01T12:00:00", "2001-01-02T00:00:00"),
+    ],
+)
+def test_only_daily_bars_are_shown_by_their_dates(freq, first, second, last):
+    result = trade(bars_from(np.zeros(3), freq), [1, 0, 0])
+    assert extent({"": result}) == f"3 bars, {first} to {last}"
+    assert [row.th.text for row in read(trading.trades(result)).tbody("tr")] == [second, last]
 
 
 def test_the_statistics_on_the_page_are_the_results_own():

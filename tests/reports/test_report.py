@@ -19,6 +19,7 @@ from btprep.evaluation.timing import growth_of
 from btprep.reports import learning
 from btprep.reports.agents import page_of
 from tests.helpers import BARS, lively, small_agent, small_policy
+from tests.market import markets
 
 SYMBOL, COLUMN, FILE = "<b class=ours>$x_$</b>", "<img class=ours src=/column>", "<script class=ours src=/file>.csv"
 HEADINGS = [
@@ -80,6 +81,11 @@ def test_the_page_has_the_verdict_and_every_section(portfolio):
     assert [heading.text for heading in read(page)("h2")] == HEADINGS
 
 
+def test_the_settings_are_those_that_differ_from_the_defaults(portfolio):
+    market = read(portfolio[1]).find("dt", string="Market").find_next("dd").text
+    assert set(re.findall(r"(\w+) = ", market)) == {"positions", "portfolio", *COSTS}
+
+
 def test_the_page_refers_to_nothing_outside_itself_and_keeps_names_as_text(portfolio):
     shown = read(portfolio[1])
     links = [tag[name] for name in ("src", "href") for tag in shown.select(f"[{name}]")]
@@ -118,7 +124,8 @@ def browse(port, folder):
 def test_a_pair_has_both_legs_on_the_page():
     bars = {"first": BARS[:300], "second": OTHER[:300]}
     policy = small_policy(features=["zscore(close - 0.5 * second.close, 8)"])
-    page = lively(small_agent(policy, market=bp.Market(pair=tuple(bars), hedge_ratio=0.5)), bars).report(bars)
+    agent = small_agent(policy, market=bp.Market(pair=tuple(bars), hedge_ratio=0.5)).fit(bars, 0)
+    page = page_of(agent, markets.trade(agent.market, bars, np.arange(300) // 20 % 3 - 1), bars, history=None)
     assert {x.text.partition(".")[0] for x in read(page)("figcaption") if "The close" in x.text} == set(bars)
 
 
@@ -126,14 +133,13 @@ def test_the_features_shown_are_what_the_encoder_is_given():
     preprocessor = keras.layers.Conv1D(2, 3, padding="causal")
     agent = lively(small_agent(small_policy(preprocessor=preprocessor)))
     history, bars = {"early": OTHER[:500], SYMBOL: BARS[:900]}, {"early": OTHER[500:600], SYMBOL: BARS[900:]}
-    results = agent.backtest(bars, history)
     ((name, stream),) = agent.policy.market_streams().items()
     symbol, view = learning._view_of_one(agent, bars, history)
     encoded = stream.encoder.encode_series(learning._encoder_input(stream, view, 50).to_numpy()[None])[0]
     expected = agent.read_out(bars, history)[symbol].encodings[name][-len(encoded) :]
     np.testing.assert_allclose(encoded, expected, atol=1e-5, rtol=1e-5)
 
-    shown = read(page_of(agent, results, bars, history))
+    shown = read(agent.report(bars, history))
     assert (
         [row.th.text for row in shown.tbody("tr")]
         == [x.text for x in shown.select("main > section > details > summary")]
