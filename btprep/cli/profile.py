@@ -49,7 +49,6 @@ def profile(
     options = Options(**given | ({} if rounds is None else {"rounds": rounds}))
     agent = make_agent(job.config, code=own)
     (_, bars, _), cost = cost_of(job.load_bars)
-    say("Profiling. Each stage is compiled first, which takes a while.")
     found = profile_read(agent, job.split_off_validation(bars)[0], cost, options)
     print(json.dumps(found.summary()) if as_json else found)
     if plot:

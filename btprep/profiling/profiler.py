@@ -1,5 +1,6 @@
 """Profiles copies of an agent: as it is, and with each scanned setting changed in turn."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,20 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from btprep.algorithms import DQN
 from btprep.data import read_bars
 from btprep.data.aligning import as_instruments
 from btprep.errors import ConfigError
-from btprep.market import Market
-from btprep.policies.sources import tapes_for
-from btprep.profiling import apart, trials
-from btprep.profiling.copies import copy_of, take_weights, windows_of
+from btprep.profiling.copies import windows_of
 from btprep.profiling.peaks import Cost, cost_of
-from btprep.profiling.result import Profile, table_of
+from btprep.profiling.result import Profile
+from btprep.profiling.subjects import Subject
 from btprep.settings import Count, Settings, Window
-from btprep.training.environments import is_meant, made_by
+from btprep.training.environments import is_meant
 from btprep.workers.settings import Threads
-from btprep.workers.spaces import spaces_of
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
@@ -35,14 +32,14 @@ class Options(Settings, title="profile"):
     window: Annotated[tuple[Window, ...], AT_MOST] = ()
     episode_bars: Annotated[tuple[Count, ...], AT_MOST] = ()
     threads: Annotated[tuple[Threads, ...], AT_MOST] = ()
+    progress: bool = True
 
 
-class Subject(NamedTuple):
-    """A copy of the agent that does one thing at a time, and all that does not depend on the threads."""
+class Case(NamedTuple):
+    """What one profile is of. Cases that differ only in their threads share a subject."""
 
-    agent: "Agent"
-    setup: trials.Setup
-    fused: dict[str, Cost]
+    subject: Subject
+    threads: int
 
 
 def profile(
@@ -53,6 +50,7 @@ def profile(
     window: Sequence[int] = (),
     episode_bars: Sequence[int] = (),
     threads: Sequence[int] = (),
+    progress: bool = True,
 ) -> Profile:
     """The time and peak memory of each stage of training. It trains copies, so the agent stays as it is.
 
@@ -60,8 +58,9 @@ def profile(
         bars: what `fit` takes, or price files to read.
         rounds: how many rounds of training to time.
         window, episode_bars, threads: values to scan. Each gets a profile of its own, with all else as it is.
+        progress: whether to say on standard error which profile is being made.
     """
-    options = Options(rounds=rounds, window=window, episode_bars=episode_bars, threads=threads)
+    options = Options(rounds=rounds, window=window, episode_bars=episode_bars, threads=threads, progress=progress)
     if is_meant(bars):
         return profile_read(agent, bars, None, options)
     read = read_bars if isinstance(bars, str | PathLike | list) else as_instruments
@@ -75,64 +74,25 @@ def profile_read(agent: "Agent", bars: Any, reading: Cost | None, options: Optio
             "episode_bars cannot be scanned, since an environment ends its own episodes. Profile a function that makes "
             "it with each length."
         )
+    own = Case(Subject(agent, bars), agent.workers.threads)
+    scans = _scans(agent, bars, own, options)  # before anything is timed, so that a bad value is refused at once
+    labels = {case: f"{name} = {x:,}" for name, scan in scans.items() for x, case in scan.items() if case != own}
+    found: dict[Case, Profile] = {}
+    for case, label in ({own: "the agent as it is"} | labels).items():
+        if options.progress:
+            count = f" ({len(found) + 1} of {len(labels) + 1})" if labels else ""
+            print(f"Profiling {label}{count}. Most of the wait is for compiling.", file=sys.stderr, flush=True)
+        found[case] = case.subject.measure(case.threads, options.rounds, reading)
+    return replace(found[own], scans={name: {x: found[scan[x]] for x in scan} for name, scan in scans.items() if scan})
 
-    def timed(subject: Subject, threads: int = agent.workers.threads) -> Profile:
-        workers, serial = agent.workers.model_copy(update={"threads": threads}), subject.agent
-        parts = serial.policy, serial.market, serial.algorithm, workers, serial.seed
-        trained = serial if workers == serial.workers else type(agent)(*parts)
-        rounds = trials.time_rounds(trained, bars, options.rounds)
-        table = table_of(reading, subject.setup, rounds, subject.fused)
-        return Profile(table, trials.steps_in_a_round(agent), rounds.seconds, rounds.stages.get("fused", 0.0))
 
-    # All are built first, so that a value that cannot work is refused before anything is timed.
-    own = _built(agent, bars)
-    present = {"window": windows_of(own[0].policy), "episode_bars": {agent.market.episode_bars}}
-    others = {
-        (name, value): _built(agent, bars, **{name: value})
-        for name in present
-        for value in getattr(options, name)
-        if {value} != present[name]
+def _scans(agent: "Agent", bars: Any, own: Case, options: Options) -> dict[str, dict[int, Case]]:
+    def changed(**setting: int) -> Case:
+        return own._replace(subject=Subject(agent, bars, **setting))
+
+    windows, length = windows_of(own.subject.serial.policy), agent.market.episode_bars
+    return {
+        "window": {x: own if {x} == windows else changed(window=x) for x in options.window},
+        "episode_bars": {x: own if x == length else changed(episode_bars=x) for x in options.episode_bars},
+        "threads": {x: own._replace(threads=x) for x in options.threads},
     }
-    subject = _study(*own, bars)
-    found = timed(subject)
-    changed = {key: timed(_study(*copy, bars)) for key, copy in others.items()}
-    changed |= {("threads", n): timed(subject, n) for n in options.threads if n != agent.workers.threads}
-    scans = {name: getattr(options, name) for name in (*present, "threads")}
-    return replace(found, scans={k: {x: changed.get((k, x), found) for x in xs} for k, xs in scans.items() if xs})
-
-
-def _built(
-    agent: "Agent", bars: Any, window: int | None = None, episode_bars: int | None = None
-) -> tuple["Agent", dict[str, float]]:
-    market = agent.market.model_copy(update={"episode_bars": episode_bars or agent.market.episode_bars})
-    workers = agent.workers.model_copy(update={"threads": 1, "asynchronous": False, "processes": False})
-    unchosen = market == Market()  # then an environment's own market applies
-    copy = type(agent)(
-        copy_of(agent.policy, window), None if unchosen else market, agent.algorithm, workers, agent.seed
-    )
-    building = trials.build(copy, bars)
-    take_weights(copy.policy, agent.policy)
-    return copy, building
-
-
-def _study(agent: "Agent", building: dict[str, float], bars: Any) -> Subject:
-    setup, policy, market = trials.watch(agent, bars, building), agent.policy, agent.market
-    tape = None if callable(bars) else tapes_for(policy, market, bars)[0]
-    load = apart.Workload(
-        envs=agent.workers.envs,
-        steps=agent.algorithm.unroll,
-        positions=len(tape.views) if tape else _positions_in(bars),
-        stride=market.decide_every,
-        stored=tape is None,
-        updates=int(setup.gauges["updates"]["last"]),
-        batch=int(setup.gauges["batch_size"]["last"]),
-        passes=2 if isinstance(agent.algorithm, DQN) else 1,  # the other is the target network's
-    )
-    fused = apart.policy_costs(policy, load)
-    return Subject(agent, setup, fused | ({"broker": apart.broker_cost(market, tape.bars, load)} if tape else {}))
-
-
-def _positions_in(make_env: Any) -> int:
-    with made_by(make_env) as env:
-        spaces = spaces_of(env)
-        return spaces.view([spaces.blank()]).rows.shape[1]

@@ -1,6 +1,8 @@
+import io
 import json
 import sys
 import time
+from contextlib import redirect_stderr
 from functools import partial
 
 import backtrader as bt
@@ -124,12 +126,20 @@ def test_scans_change_one_setting_each_and_leave_a_trained_agent_as_it_was(monke
 
 @pytest.fixture(scope="module")
 def profiled():
+    """The first instrument has no bars, as when it lists after the training bars end."""
     agent = one_thread()
-    return agent, agent.profile(BARS, rounds=2, threads=[1, 2])
+    with redirect_stderr(io.StringIO()) as said:
+        profile = agent.profile({"unlisted": BARS[:0], "listed": BARS}, rounds=2, threads=[1, 2])
+    return agent, profile, said.getvalue()
+
+
+def test_each_profile_is_announced_and_the_agents_own_is_made_once(profiled):
+    said = [line.partition(".")[0] for line in profiled[2].splitlines()]
+    assert said == ["Profiling the agent as it is (1 of 2)", "Profiling threads = 2 (2 of 2)"]
 
 
 def test_every_stage_has_a_row_and_the_fused_ones_say_so(profiled):
-    agent, profile = profiled
+    agent, profile, _ = profiled
     table = profile.table
     assert list(table.index[table.fused]) == FUSED
     assert (table.once[["reading data", "preprocessing", "compiling"]] > 0).all()
@@ -141,7 +151,7 @@ def test_every_stage_has_a_row_and_the_fused_ones_say_so(profiled):
 
 
 def test_the_summary_is_strict_json_and_the_plot_has_a_row_for_each_scan(profiled):
-    _, profile = profiled
+    profile = profiled[1]
     summary = json.loads(json.dumps(profile.summary(), allow_nan=False))
     assert summary["stages"]["broker"]["per_round"] == profile.table.per_round["broker"]
     assert [point["value"] for point in summary["scans"]["threads"]] == [1, 2]
@@ -177,7 +187,16 @@ def command(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_the_command_prints_json_and_draws(command, tmp_path):
+@pytest.mark.parametrize("afresh", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_command_prints_json_and_draws(command, tmp_path, monkeypatch, profiled, afresh):
+    def made_earlier(agent, bars, reading, options):
+        assert (trials.steps_in_a_round(agent), options.rounds) == (ROUND, 1)
+        assert reading.seconds > 0
+        assert bars.index[0] == BARS.index[0]
+        return profiled[1]
+
+    if not afresh:
+        monkeypatch.setattr("btprep.profiling.profiler.profile_read", made_earlier)
     BARS.to_csv(tmp_path / "bars.csv")
     (tmp_path / "small.toml").write_text(SMALL_CONFIG + "threads = 1")
     status, out, err = command("bars.csv", "--config", "small.toml", "--rounds", "1", "--json", "--plot", "p.png")
