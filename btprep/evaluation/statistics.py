@@ -1,5 +1,6 @@
 """A result's statistics, net of costs, beside those of three baselines."""
 
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -86,7 +87,10 @@ def break_even_fee(equity: np.ndarray, bars: Breakdown) -> float:
 def _holding(result: "Result", years: float) -> Figures:
     """Buy-and-hold's turnover and exposure, measured as the agent's are. Cash waits idle for an asset to list."""
     equity, opens, closes = result.frame["buy_and_hold"].to_numpy(), result.opens.to_numpy(), result.closes.to_numpy()
-    units = units_bought_and_held(result.market.cash, closes, np.isfinite(opens))
+    joins = np.isnan(opens).all(axis=1)  # a stitched result has no open where a part begins, and there it buys afresh
+    present = np.isfinite(np.where(joins[:, None], closes, opens))
+    parts = pairwise([0, *np.flatnonzero(joins[1:]) + 1, len(equity)])
+    units = np.concatenate([units_bought_and_held(equity[a], closes[a:b], present[a:b]) for a, b in parts])
     traded, held = (np.nansum(x, axis=1) for x in (np.diff(units, axis=0) * opens[1:], units[1:] * closes[:-1]))
     return {"turnover": share_of(traded, equity[:-1]).sum() / years, "exposure": _mean(share_of(held, equity[:-1]))}
 

@@ -34,6 +34,13 @@ def test_positions_and_costs_explain_the_curve_across_the_joins(parts):
         np.testing.assert_allclose(growth_of(break_down(whole)), whole.frame["equity"] / CASH, rtol=1e-10)
 
 
+def test_buy_and_hold_buys_afresh_in_each_part_as_an_agent_that_is_always_long_does():
+    bars = bars_from(drifting(np.random.default_rng(0), 200), gaps=0.3)
+    whole = stitch([trade(part, np.ones(100), fee=0.001) for part in (bars[:100], bars[100:])])
+    table = whole.statistics().loc[["turnover", "exposure"]]
+    np.testing.assert_allclose(table["buy_and_hold"], table["agent"], rtol=1e-9)
+
+
 @pytest.mark.filterwarnings("error")
 def test_nothing_follows_a_total_loss(parts):
     wiped_out = trade(bars_from(np.r_[np.zeros(50), 3.0, np.zeros(49)]), np.full(100, -1))
