@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,12 +14,12 @@ import tensorflow as tf
 from btprep.policies import Policy
 from btprep.training.trainer import Callback, Progress
 
-LINES_IN_A_LOG = 10
+SECONDS_BETWEEN_LINES = 10.0
 
 
 @contextmanager
 def progress_bar(done: int, goal: int) -> Iterator[Callback]:
-    """A live bar on standard error, or a few plain lines where that is no terminal."""
+    """A live bar on standard error, or plain lines where that is no terminal: two for a short fit, and ten at most."""
     console = rich.console.Console(
         stderr=True, force_terminal=sys.stderr.isatty(), force_jupyter=False, highlight=False
     )
@@ -30,14 +31,14 @@ def progress_bar(done: int, goal: int) -> Iterator[Callback]:
     with rich.progress.Progress(
         *columns, console=console, disable=not console.is_terminal, redirect_stdout=False
     ) as bar:
-        task, lines = bar.add_task("compiling", completed=done, total=goal), 0
+        task, tenths_told, quiet_until = bar.add_task("compiling", completed=done, total=goal), 0, 0.0
 
         def show(progress: Progress) -> None:
-            nonlocal lines
+            nonlocal tenths_told, quiet_until
             bar.update(task, completed=progress.steps, description=_describe(progress))
-            due = LINES_IN_A_LOG * (progress.steps - done) // (goal - done)
-            if bar.disable and due > lines:
-                lines = due
+            tenths = 10 * (progress.steps - done) // (goal - done)
+            if bar.disable and tenths > tenths_told and (tenths == 10 or time.monotonic() >= quiet_until):
+                tenths_told, quiet_until = tenths, time.monotonic() + SECONDS_BETWEEN_LINES
                 console.print(_describe(progress), soft_wrap=True)
 
         yield show
@@ -50,7 +51,7 @@ def _describe(progress: Progress) -> str:
 
 def _gain(metrics: dict[str, float]) -> str:
     if "traded" in metrics:
-        return f"return {1e4 * metrics['reward']:+.2f} bp/bar"
+        return f"reward {1e4 * metrics['reward']:+.2f} bp a step"
     if math.isnan(metrics.get("episode_return", math.nan)):
         return f"reward {metrics['reward']:+.3g} a step"
     return f"reward {metrics['episode_return']:+.4g} an episode"
