@@ -43,12 +43,8 @@ def check_encoder(encoder: keras.Layer, window: int | None = None, channels: int
 
 def _faults(encoder: keras.Layer, x: np.ndarray) -> list[str]:
     faults = []
-    for name, values in {
-        "ordinary inputs": x,
-        "zeros": 0 * x,
-        "a flat window": 0 * x + 1,
-        "large inputs": 100 * x,
-    }.items():
+    cases = {"ordinary inputs": x, "zeros": 0 * x, "a flat window": 0 * x + 1, "large inputs": 100 * x}
+    for name, values in cases.items():
         inputs = tf.constant(values)
         with tf.GradientTape() as tape:
             tape.watch(inputs)

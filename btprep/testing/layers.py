@@ -49,7 +49,7 @@ def check_layer(layer: keras.Layer, x: np.ndarray | None = None, *, reload: bool
         return
     x = _input_for(layer) if x is None else np.asarray(x, np.float64)
     y = _run(layer, x)
-    checks = [_check_shape, _check_causal, _check_finite, _check_compiled]
+    checks = [_check_shape, _check_causal, _check_finite, _check_xla, _check_any_length]
     if isinstance(layer, CausalLayer):
         checks += [_check_lookback, _check_steps]
     for check in checks:
@@ -112,16 +112,19 @@ def _check_finite(layer: keras.Layer, x: np.ndarray, y: np.ndarray) -> None:
         _require(layer, finite, f"has a gradient that is not finite on {name}")
 
 
-def _check_compiled(layer: keras.Layer, x: np.ndarray, y: np.ndarray) -> None:
-    any_length = [tf.TensorSpec([None, None, x.shape[2]], tf.float64)]
-    ways: dict[str, Callable[[np.ndarray], tf.Tensor]] = {
-        "under XLA": tf.function(layer, jit_compile=True),
-        "in a graph for inputs of any length": tf.function(layer, input_signature=any_length),
-    }
+def _check_xla(layer: keras.Layer, x: np.ndarray, y: np.ndarray) -> None:
+    _check_graph(layer, x, y, tf.function(layer, jit_compile=True), "under XLA")
+
+
+def _check_any_length(layer: keras.Layer, x: np.ndarray, y: np.ndarray) -> None:
+    graph = tf.function(layer, input_signature=[tf.TensorSpec([None, None, x.shape[2]], tf.float64)])
+    _check_graph(layer, x, y, graph, "in a graph for inputs of any length")
+
+
+def _check_graph(layer: keras.Layer, x: np.ndarray, y: np.ndarray, graph: Callable, way: str) -> None:
     flat = disturbances(x, 0, _columns(layer, x))["flat prices"]
-    for way, compiled in ways.items():
-        _require_equal(layer, compiled(x), y, way)
-        _require(layer, agree(compiled(flat), _run(layer, flat), y).all(), f"differs on flat prices {way}")
+    _require_equal(layer, graph(x), y, way)
+    _require(layer, agree(graph(flat), _run(layer, flat), y).all(), f"differs on flat prices {way}")
 
 
 def _check_lookback(layer: CausalLayer, x: np.ndarray, y: np.ndarray) -> None:

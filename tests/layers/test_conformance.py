@@ -88,8 +88,16 @@ def test_every_public_layer_has_a_case_and_a_name_in_expressions():
 
 
 @each_case
-def test_conforms(make):
+def test_conforms(make, monkeypatch):
+    monkeypatch.setattr(testing, "_check_any_length", lambda *_: None)  # the next test has it
     testing.check_layer(make(), reload=False)
+
+
+@pytest.mark.parametrize("name", [x if x == "Features" else pytest.param(x, marks=pytest.mark.slow) for x in CASES])
+def test_a_graph_for_any_length_gives_the_same(name):
+    layer = CASES[name]()
+    x = testing._input_for(layer)
+    testing._check_any_length(layer, x, testing._run(layer, x))
 
 
 def test_every_layer_is_unchanged_in_a_new_process():

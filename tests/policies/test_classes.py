@@ -33,19 +33,21 @@ def several_streams(**settings):
     return bp.RecurrentPolicy(streams=streams, units=[5], **settings)
 
 
-AGENTS = {
-    "feed-forward": lambda: small_agent(bp.FeedForwardPolicy(FEATURES, window=5, units=[6, 4])),
-    "streams and a critic": lambda: small_agent(several_streams(cell="layer_norm_lstm", separate_critic=True)),
-    "a Keras cell and a continuous position": lambda: small_agent(
-        bp.RecurrentPolicy(FEATURES, window=5, cell=keras.layers.SimpleRNNCell(5)),
-        market=bp.Market(positions=[-0.5, 2], continuous=True),
+KINDS = {
+    "feed-forward": (lambda: bp.FeedForwardPolicy(FEATURES, window=5, units=[6, 4]), {}),
+    "streams and a critic": (lambda: several_streams(cell="layer_norm_lstm", separate_critic=True), {}),
+    "a Keras cell and a continuous position": (
+        lambda: bp.RecurrentPolicy(FEATURES, window=5, cell=keras.layers.SimpleRNNCell(5)),
+        {"positions": [-0.5, 2], "continuous": True},
     ),
 }
 
 
-@pytest.mark.parametrize("make", AGENTS.values(), ids=AGENTS)
-def test_each_kind_trains_every_weight_reloads_and_agrees_with_backtrader(make, tmp_path):
-    agent = lively(make())
+@pytest.mark.parametrize(("make", "market"), KINDS.values(), ids=KINDS)
+def test_each_kind_trains_every_weight_reloads_and_agrees_with_backtrader(make, market, tmp_path):
+    # With the ratio check's episodes and threads, the two rollouts are one graph, which is compiled once.
+    market, workers = bp.Market(episode_bars=10, **market), bp.Workers(envs=4, threads=1)
+    agent = lively(small_agent(make(), market=market, workers=workers))
     assert_ratio_starts_at_one(agent)
     before = agent.policy.get_weights()
     agent.fit(BARS, 2 * ROUND).save(tmp_path)

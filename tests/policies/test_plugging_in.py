@@ -8,13 +8,16 @@ import tensorflow as tf
 from keras.layers import BatchNormalization, Conv1D, Dense, Dropout, Flatten
 
 import btprep as bp
-from btprep.encoders import SeriesEncoder
+from btprep.encoders import SeriesEncoder, probes
 from btprep.encoders.windows import encode_windows
 from btprep.layers import EMA, SMA, Difference, Log, ZScore
 from btprep.testing import check_encoder
-from tests.helpers import BARS, ROUND, assert_ratio_starts_at_one, lively, small_agent, small_policy
+from tests.helpers import BARS, ROUND, assert_ratio_starts_at_one, small_agent, small_policy
 
 pytestmark = pytest.mark.filterwarnings("error::btprep.BtprepWarning")
+
+# The two rollouts are then one graph, which is compiled once.
+AS_IN_THE_RATIO_CHECK = {"market": bp.Market(episode_bars=10), "workers": bp.Workers(envs=4, threads=1)}
 
 
 class Apply(keras.layers.Layer):
@@ -101,10 +104,24 @@ def built(**changes):
     return small_agent(small_policy(**changes)).fit(BARS, 0).policy.streams["market"]
 
 
+@pytest.fixture
+def probed(monkeypatch):
+    """A stream with its plan, without the seconds that an agent takes to try XLA and to rehearse a save."""
+    monkeypatch.setattr(probes, "xla_fault", lambda *_: None)
+
+    def probed(features=("zscore(diff(log(close)), 8)",), **parts):
+        stream = bp.Stream(features, **parts)
+        stream.build_for(["close", "time"], plan=None)
+        return stream
+
+    return probed
+
+
 def test_dropout_is_off_and_batch_norm_moves_between_rounds_so_the_ratio_starts_at_one():
     norm = BatchNormalization(momentum=0.5)
     encoder = stack(Flatten(), Dropout(0.9), norm, Dense(4))
-    agent = small_agent(small_policy(features=["zscore(diff(log(close)), 8) / 10 + 1"], encoder=encoder, window=5))
+    policy = small_policy(features=["zscore(diff(log(close)), 8) / 10 + 1"], encoder=encoder, window=5)
+    agent = small_agent(policy, **AS_IN_THE_RATIO_CHECK)
     with pytest.warns(bp.BtprepWarning, match="switched off in Dropout"):
         agent.fit(BARS, 6 * ROUND)
     np.testing.assert_allclose(norm.moving_mean, 1, atol=0.15)
@@ -137,20 +154,22 @@ def test_an_unusable_encoder_is_reported_before_training(encoder, message):
 
 
 @pytest.mark.filterwarnings("ignore:`build")
-@pytest.mark.parametrize("make", [Subclassed, lambda: NoKeywords(3)])
-def test_a_plain_subclass_reloads_even_when_frozen_between_fits(make, tmp_path):
-    encoder = make()
-    agent = small_agent(small_policy(encoder=encoder, window=5)).fit(BARS, ROUND)
-    encoder.trainable, before = False, encoder.get_weights()[0]
+def test_plain_subclasses_reload_even_when_frozen_between_fits(tmp_path):
+    encoders = {"model": Subclassed(), "layer": NoKeywords(3)}
+    streams = {name: bp.Stream(["diff(log(close)) * 1000"], x, window=5) for name, x in encoders.items()}
+    agent = small_agent(bp.FeedForwardPolicy(streams=streams, units=[4])).fit(BARS, ROUND)
+    for encoder in encoders.values():
+        encoder.trainable = False
     agent.save(tmp_path)
-    loaded = bp.load(tmp_path, {type(encoder).__name__: type(encoder)}).fit(BARS, ROUND)
+    loaded = bp.load(tmp_path, {"Subclassed": Subclassed, "NoKeywords": NoKeywords}).fit(BARS, ROUND)
     assert loaded.steps == 2 * ROUND
-    np.testing.assert_array_equal(loaded.policy.streams["market"].encoder.get_weights()[0], before)
+    for name, encoder in encoders.items():
+        np.testing.assert_equal(loaded.policy.streams[name].encoder.get_weights(), encoder.get_weights())
 
 
 def test_a_mixed_preprocessor_gets_raw_float64_prices_trains_and_keeps_the_fast_path(tmp_path):
     preprocessor = stack(Log(), Difference(1), ZScore(8), Conv1D(3, 3, padding="causal", dilation_rate=2))
-    agent = small_agent(small_policy(features=["close"], preprocessor=preprocessor))
+    agent = small_agent(small_policy(features=["close"], preprocessor=preprocessor), **AS_IN_THE_RATIO_CHECK)
     tiny_moves = BARS.assign(**{name: BARS[name] + 1e7 for name in ("open", "high", "low", "close")})
     stream = agent.fit(tiny_moves, 0).policy.streams["market"]
     assert (stream.plan.lookback, stream.plan.along_series) == (1 + 7 + 4, True)
@@ -177,14 +196,14 @@ def test_a_mixed_preprocessor_gets_raw_float64_prices_trains_and_keeps_the_fast_
         (lambda: EMA(10), EMA(10).lookback),
     ],
 )
-def test_a_preprocessors_lookback_is_declared_or_measured(preprocessor, lookback):
-    assert built(preprocessor=preprocessor()).plan.lookback == lookback
+def test_a_preprocessors_lookback_is_declared_or_measured(preprocessor, lookback, probed):
+    assert probed(preprocessor=preprocessor()).plan.lookback == lookback
 
 
-def test_a_float32_input_is_a_warning_only_in_front_of_raw_prices():
-    built(preprocessor=stack(keras.Input((None, 1)), ZScore(4)))
+def test_a_float32_input_is_a_warning_only_in_front_of_raw_prices(probed):
+    probed(preprocessor=stack(keras.Input((None, 1)), ZScore(4)))
     with pytest.warns(bp.BtprepWarning, match='dtype="float64"'):
-        built(features=["close"], preprocessor=stack(keras.Input((None, 1)), ZScore(4)))
+        probed(features=["close"], preprocessor=stack(keras.Input((None, 1)), ZScore(4)))
 
 
 def test_a_recurrent_preprocessor_needs_a_declared_lookback():
@@ -238,10 +257,13 @@ def test_a_wrapped_causal_model_gets_the_fast_path(padding):
         (lambda: stack(keras.Input((8, 1)), keras.layers.Reshape((8, 1))), "cannot run on more bars"),
     ],
 )
-def test_one_that_would_differ_runs_per_window_and_says_why(model, reason):
+def test_one_that_would_differ_runs_per_window_and_says_why(model, reason, probed):
     with pytest.warns(bp.BtprepWarning, match=reason):
-        stream = lively(small_agent(small_policy(encoder=SeriesEncoder(model(), window=8)))).policy.streams["market"]
-    x = np.random.default_rng(0).normal(size=(2, 20, 1)).astype("float32")
+        stream = probed(encoder=SeriesEncoder(model(), window=8))
+    rng = np.random.default_rng(0)
+    for weight in stream.trainable_weights:
+        weight.assign_add(rng.normal(0, 0.7, weight.shape))
+    x = rng.normal(size=(2, 20, 1)).astype("float32")
     np.testing.assert_allclose(stream.encode(x)[:, 3], stream.encoder.model(x[:, 3:11])[:, -1], atol=1e-5)
 
 
