@@ -45,8 +45,12 @@ def as_if_trained(layer: keras.Layer) -> Iterator[None]:
         yield
 
 
-def look_ahead(layer: keras.Layer, x: np.ndarray) -> str | None:
-    """Names the layer, or the part of it, whose output depends on a later row, if there is one."""
+def part_that_looks_ahead(layer: keras.Layer, x: np.ndarray) -> str | None:
+    """Names the layer, or the part of it, whose output depends on a later row, if there is one.
+
+    This is for networks. `layers.causality.look_ahead` is for indicators: it is exact, and plants spikes and NaNs,
+    which masked attention lets through to earlier rows though it learns nothing from later ones.
+    """
     with as_if_trained(layer):
         if not _sees_later_rows(layer, x):
             return None

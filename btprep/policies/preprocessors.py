@@ -36,7 +36,7 @@ def build_preprocessor(preprocessor: keras.Layer, channels: int, examples: probe
 def check_preprocessor(preprocessor: keras.Layer, examples: probes.Examples) -> int:
     """Refuses one that cannot run along the series. Returns its lookback."""
     name, x = probes.describe(preprocessor), examples(probes.rows_to_probe(preprocessor, PROBED_ROWS))
-    if culprit := probes.look_ahead(preprocessor, x):
+    if culprit := probes.part_that_looks_ahead(preprocessor, x):
         raise ConfigError(
             f"The preprocessor looks ahead: the output of {culprit} depends on later bars. A row may depend on "
             'earlier rows only: use padding="causal", and mask any attention.'
