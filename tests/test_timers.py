@@ -2,6 +2,7 @@ import json
 import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -138,3 +139,10 @@ def test_a_summary_can_be_taken_midway_and_is_strict_json():
 def test_a_decorator_without_a_name_is_refused():
     with pytest.raises(TypeError, match='@timer\\("name"\\)'):
         timer(print)
+
+
+def test_a_saved_summary_of_format_1_merges_and_is_written_again_as_it_was():
+    saved = json.loads((Path(__file__).parent / "samples" / "timers-1.json").read_text())
+    with timers.record() as recording:
+        timers.merge(saved, parallel=False)
+    assert recording.summary() | {"seconds": saved["seconds"]} == saved
