@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, overload
 
 import gymnasium as gym
 import numpy as np
@@ -14,30 +14,25 @@ import pandas as pd
 
 from btprep import timers
 from btprep.algorithms import PPO
-from btprep.algorithms.choice import Algorithm, algorithm_from
+from btprep.algorithms.choice import Algorithm
 from btprep.data.aligning import Bars, Instruments, as_instruments
 from btprep.data.fingerprint import fingerprint
 from btprep.errors import ConfigError, RunError
-from btprep.evaluation import Result
-from btprep.evaluation.audit import Audit
-from btprep.evaluation.backtest import Backtester, for_each
+from btprep.evaluation import Audit, Readout, Result
+from btprep.evaluation.backtest import Backtester, Each, for_each
 from btprep.live import Trader
 from btprep.live.export import export
 from btprep.market import Market
-from btprep.market.checks import require_a_choice
-from btprep.market.settings import market_from
-from btprep.market.tape import available_columns, traded_symbols
 from btprep.policies import Policy, RecurrentPolicy
-from btprep.policies.sources import require_columns, tapes_for
-from btprep.runs import open_run, write_run, write_timers
-from btprep.training import checks, environments, state, threads
+from btprep.runs import write_timers
+from btprep.settings import DEFAULT_STEPS
+from btprep.training import checks, environments, threads
+from btprep.training.bars import familiar_with, meet_bars, tapes_to_train_on, traded, training_source
 from btprep.training.familiar import Familiar
-from btprep.training.modes import warn_of_dropout
 from btprep.training.monitors import progress_bar, tensorboard_logs
-from btprep.training.preparing import training_source
-from btprep.training.saveable import check_saveable
-from btprep.training.seeding import keras_seeded, redraw_initialisers
-from btprep.training.sketches import Sketch, share_covered
+from btprep.training.parts import Parts, whole_number
+from btprep.training.saving import SavedAgent
+from btprep.training.sketches import note_learnt_from, share_covered
 from btprep.training.trainer import Callback, Trainer
 from btprep.training.validation import Validation
 from btprep.workers import Workers
@@ -50,13 +45,12 @@ if TYPE_CHECKING:
     from btprep.profiling import Profile
     from btprep.reports import Page
 
-DEFAULT_STEPS = 300_000
-
-Part = TypeVar("Part")
-
 
 class Agent:
-    """A policy that learns to trade a market. The same seed, settings and bars give the same weights."""
+    """A policy that learns to trade a market. The same seed, settings and bars give the same weights.
+
+    Compiled functions hold its parts, so they cannot be swapped. To change one, give the policy to a new Agent.
+    """
 
     def __init__(
         self,
@@ -66,25 +60,39 @@ class Agent:
         workers: Workers | None = None,
         seed: int = 0,
     ) -> None:
-        self._policy = RecurrentPolicy() if policy is None else _checked("policy", policy, Policy)
-        self._market = _checked("market", market or Market(), Market)
-        self._chose_market = market is not None
-        self._algorithm = _checked("algorithm", algorithm or PPO(), *get_args(Algorithm))
-        self._workers = _checked("workers", workers or Workers(), Workers)
-        self._seed = _whole_number("seed", seed)
-        checks.check_minibatches(self._algorithm, self._workers)
-        threads.ask_for_threads(self._workers.tensorflow_threads)
+        self._parts = Parts(
+            RecurrentPolicy() if policy is None else policy,
+            Market() if market is None else market,
+            PPO() if algorithm is None else algorithm,
+            Workers() if workers is None else workers,
+            seed,
+        ).checked()
+        threads.ask_for_threads(self.workers.tensorflow_threads)
+        self._market_is_settled = market is not None  # until it is, an environment may bring its own
         self._familiar: Familiar | None = None
         self._trainer: Trainer | None = None
         self._validation = Validation()
         self._recording: timers.Recording | None = None  # of the last fit that trained
 
-    # Compiled functions hold the parts, so the parts cannot be swapped. To change one, give the policy to a new Agent.
-    policy = property(lambda self: self._policy)
-    market = property(lambda self: self._market)
-    algorithm = property(lambda self: self._algorithm)
-    workers = property(lambda self: self._workers)
-    seed = property(lambda self: self._seed)
+    @property
+    def policy(self) -> Policy:
+        return self._parts.policy
+
+    @property
+    def market(self) -> Market:
+        return self._parts.market
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return self._parts.algorithm
+
+    @property
+    def workers(self) -> Workers:
+        return self._parts.workers
+
+    @property
+    def seed(self) -> int:
+        return self._parts.seed
 
     @property
     def steps(self) -> int:
@@ -118,37 +126,44 @@ class Agent:
         Each of `callbacks` is called with a `Progress` after every round, and `logs` is a folder for TensorBoard.
         After an error or Ctrl-C, the agent is as it was when its last whole round ended.
         """
-        steps = _whole_number("steps", steps)
+        steps = whole_number("steps", steps)
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise ConfigError(f"callbacks must be a list of functions, but it is {callbacks!r}.")
         with timers.record(all_threads=False) as recording, ExitStack() as stack:
-            world, trainer = self._world_of(bars), self._current_trainer()
-            bars = world.bars if isinstance(world, GymWorld) else as_instruments(bars)
-            held_out = {} if validation is None else self._meet(validation)
-            self._recording, monitors = recording if steps else self._recording, []
+            given: Any = bars if environments.is_meant(bars) else as_instruments(bars)
+            world, trainer = self._world_of(given), self._current_trainer()
+            training = world.bars if isinstance(world, GymWorld) else given
+            familiar = familiar_with(self.market, training) if training else self._familiar
+            held_out = {} if validation is None else self._meet(validation, like=familiar)
+            rounds = range(self.steps, self.steps + trainer.whole_rounds(steps), trainer.whole_rounds(1))
+            monitors = []
             if held_out:
-                rounds = range(self.steps, self.steps + steps, trainer.whole_rounds(1))
-                keeping = self._validation.keeping_the_best(self._backtester, bars, held_out, rounds)
+                keeping = self._validation.keeping_the_best(self._backtester, training, held_out, rounds)
                 monitors.append(stack.enter_context(keeping))
-            elif steps:
-                self._validation = Validation()
-            if bars:
-                self._remember(bars, learning=[*bars.values(), *held_out.values()] if steps else [])
             if logs is not None:
-                monitors.append(stack.enter_context(tensorboard_logs(Path(logs), self._policy)))
+                monitors.append(stack.enter_context(tensorboard_logs(Path(logs), self.policy)))
             if progress and steps:
-                monitors.append(stack.enter_context(progress_bar(self.steps, self.steps + trainer.whole_rounds(steps))))
+                monitors.append(stack.enter_context(progress_bar(rounds.start, rounds.stop)))
+            self._familiar = familiar  # only now, so that bars that were refused leave no trace
+            if steps:
+                self._recording = recording
+                self._validation = self._validation if held_out else Validation()
+                note_learnt_from(self.policy, [*training.values(), *held_out.values()])
             trainer.run(world, steps, [*monitors, *callbacks])
         return self
 
     def play(self, env: gym.Env | MakeEnv, episodes: int = 10, *, seed: int = 0) -> np.ndarray:
         """The total reward of each of `episodes` episodes, taking the most likely actions. Episode n has `seed + n`."""
-        first = _whole_number("seed", seed)
-        seeds = range(first, first + _whole_number("episodes", episodes))
+        first = whole_number("seed", seed)
+        seeds = range(first, first + whole_number("episodes", episodes))
         with nullcontext(env) if isinstance(env, gym.Env) else environments.made_by(env) as made:
-            return environments.play(self._policy, self._meet_env(made), made, seeds)
+            return environments.play(self.policy, self._meet_env(made), made, seeds)
 
-    def backtest(self, bars: Bars, history: Bars | None = None, *, engine: str = "simulator") -> Any:
+    @overload
+    def backtest(self, bars: Instruments, history: Bars | None = ..., *, engine: str = ...) -> Each[Result]: ...
+    @overload
+    def backtest(self, bars: pd.DataFrame, history: Bars | None = ..., *, engine: str = ...) -> Result: ...
+    def backtest(self, bars: Bars, history: Bars | None = None, *, engine: str = "simulator") -> Each[Result]:
         """Trade `bars` once, taking the most likely action at each close, for a `Result`.
 
         Several instruments give `{symbol: Result}`, unless the market holds them as a portfolio or a pair.
@@ -158,7 +173,11 @@ class Agent:
         bars = self._meet(bars)
         return for_each(self._marked, self._backtester(bars, history, engine))
 
-    def audit(self, bars: Bars, history: Bars | None = None) -> Any:
+    @overload
+    def audit(self, bars: Instruments, history: Bars | None = ...) -> Each[Audit]: ...
+    @overload
+    def audit(self, bars: pd.DataFrame, history: Bars | None = ...) -> Audit: ...
+    def audit(self, bars: Bars, history: Bars | None = None) -> Each[Audit]:
         """That `backtest` through both engines: an `Audit`, which names the first bar at which they differ."""
 
         def marked(audit: Audit) -> Audit:
@@ -167,7 +186,11 @@ class Agent:
         bars = self._meet(bars)
         return for_each(marked, self._backtester.audit(bars, history))
 
-    def read_out(self, bars: Bars, history: Bars | None = None) -> Any:
+    @overload
+    def read_out(self, bars: Instruments, history: Bars | None = ...) -> Each[Readout]: ...
+    @overload
+    def read_out(self, bars: pd.DataFrame, history: Bars | None = ...) -> Readout: ...
+    def read_out(self, bars: Bars, history: Bars | None = None) -> Each[Readout]:
         """A `Readout` of the features, encodings, probabilities and values behind each decision of that `backtest`."""
         bars = self._meet(bars)
         return self._backtester.read_out(bars, history)
@@ -195,121 +218,72 @@ class Agent:
 
         `take_over` is any agent's trader or state, whose account goes on. `symbols` names those to trade, of several.
         """
-        checks.check_trades(self._policy)
-        return Trader(self._policy, self._market, self._familiar, state, symbols=symbols, take_over=take_over)
+        checks.check_trades(self.policy)
+        return Trader(self.policy, self.market, self._familiar, state, symbols=symbols, take_over=take_over)
 
     def export(self, path: str | PathLike, *, symbols: Sequence[str] | None = None) -> None:
         """Write a SavedModel, from raw bars to a decision, to the folder `path`. It runs without btprep."""
-        checks.check_trades(self._policy)
-        export(self._policy, self._market, self._familiar, Path(path), symbols)
+        checks.check_trades(self.policy)
+        export(self.policy, self.market, self._familiar, Path(path), symbols)
 
     def summary(self, bars: Bars | None = None) -> None:
         """Print the policy's stages. Until the agent has seen some bars, it needs `bars` to know its shapes."""
         if bars is not None:
             self._meet(bars)
-        self._policy.summary()
+        self.policy.summary()
 
     def save(self, path: str | PathLike) -> None:
         """Write all that it needs to trade and to train on, to the folder `path`, in place of any earlier save."""
-        if not self._policy.built:
+        if not self.policy.built:
             raise RunError("The agent has seen no bars, so it has no weights to save. Call fit first.")
-        manifest = {
-            "seed": self._seed,
-            "market": self._market.model_dump(mode="json"),
-            "algorithm": self._algorithm.model_dump(mode="json"),
-            "workers": self._workers.model_dump(mode="json")
-            | {"tensorflow_threads": self._workers.tensorflow_threads or threads.tensorflow_threads()},
-            "bars": self._familiar and self._familiar.model_dump(mode="json"),
-            "learnt_from": [sketch.model_dump(mode="json") for sketch in self._policy.learnt_from],
-            "trainable": [weight.trainable for weight in self._policy.weights],
-        }
-        arrays = state.to_arrays(self._current_trainer()) if self._trainer else {}
-        write_run(Path(path), self._policy, manifest, arrays | self._validation.to_arrays())
+        trainer = self._current_trainer() if self._trainer else None
+        SavedAgent(self._parts, self._familiar, trainer, self._validation).write(Path(path))
         if self._recording:
             write_timers(Path(path), self._recording.summary())
 
     @cached_property
     def _backtester(self) -> Backtester:
-        return Backtester(self._policy, self._market)
+        return Backtester(self.policy, self.market)
 
-    def _meet(self, given: Bars) -> Instruments:
-        """Build the policy for the first bars that it sees, and check later ones against them."""
+    def _meet(self, given: Bars, like: Familiar | None = None) -> Instruments:
+        """Build the policy if these are its first bars, and check them against it and its training bars."""
         bars = as_instruments(given)
-        available = available_columns(self._market, bars)
-        if not self._policy.built:
-            self._build(available, self._market.choices)
-        checks.check_actions(self._policy, self._market)
-        checks.check_head(self._policy, self._algorithm)
-        require_columns(self._policy, available)
-        if self._familiar:
-            self._familiar.compare(self._traded(bars), self._policy.columns_read)
+        meet_bars(self._parts, bars)
+        self._market_is_settled = True
+        if familiar := like or self._familiar:
+            familiar.compare(traded(self.market, bars).values(), self.policy.columns_read)
         return bars
 
     def _meet_env(self, env: gym.Env) -> Spaces:
-        """The same for an environment. An agent that was given no market takes that of its first, if it has one."""
-        spaces = spaces_of(env)
-        if not self._policy.built:
-            self._market = self._market if self._chose_market else spaces.market or self._market
-            self._build(
-                environments.offer_columns(self._policy, self._market, spaces), spaces.choices, spaces.action_size
-            )
-        environments.check_spaces(self._policy, self._market, spaces)
-        checks.check_head(self._policy, self._algorithm)
-        return spaces_of(env, self._policy.warmup)
-
-    def _build(self, available: Sequence[str], choices: int | None, action_size: int | None = None) -> None:
-        checks.check_precision()
-        checks.check_weights_fit(self._policy)
-        with keras_seeded(self._seed):
-            redraw_initialisers(self._policy)
-            self._policy.build_for(available, choices, head=self._algorithm.head, action_size=action_size)
+        offered = None if self._market_is_settled else spaces_of(env).market
+        parts = self._parts._replace(market=offered or self.market)
+        spaces = environments.meet(parts, env)
+        self._parts, self._market_is_settled = parts, True
+        return spaces
 
     def _world_of(self, given: Any) -> World:
         """Check that it can train on these bars or environments, and make them ready for that."""
         if environments.is_meant(given):
             with environments.made_by(given) as env:
                 spaces = self._meet_env(env)
-                self._check_trainable()
-                return environments.gym_world(
-                    self._policy, self._algorithm, self._workers, self._seed, given, env, spaces
-                )
+                self._parts.check_trainable(first_time=self._trainer is None)
+                return environments.gym_world(self._parts, given, env, spaces)
         bars = self._meet(given)
-        tapes = tapes_for(self._policy, self._market, bars)
-        checks.check_enough_bars(self._policy, self._algorithm, self._market, tapes)
-        checks.check_round_fits(self._policy, self._algorithm, self._workers, self._market, tapes)
-        require_a_choice(self._market, tapes)
-        self._check_trainable()
-        source = training_source(self._policy, self._market, bars, tapes)
+        tapes = tapes_to_train_on(self._parts, bars)
+        self._parts.check_trainable(first_time=self._trainer is None)
+        source = training_source(self.policy, self.market, bars, tapes)
         return BarWorld(self._current_trainer().rollout, source, fingerprint(bars))
-
-    def _check_trainable(self) -> None:
-        if self._trainer is None:
-            checks.check_replay_fits(self._policy, self._algorithm, self._workers)
-            with keras_seeded(self._seed):
-                check_saveable(self._policy)
-            warn_of_dropout(self._policy)
-        threads.warn_of_other_threads(self._workers.tensorflow_threads)
-
-    def _remember(self, bars: Instruments, learning: list[pd.DataFrame]) -> None:
-        sketches = [Sketch.of(frame) for frame in learning if len(frame)]
-        self._policy.learnt_from = tuple(dict.fromkeys([*self._policy.learnt_from, *sketches]))
-        self._familiar = Familiar.of(self._traded(bars)).model_copy(
-            update={"symbols": tuple(traded_symbols(self._market, bars))}
-        )
 
     def _marked(self, result: Result) -> Result:
         closes = result.closes.where(result.opens.notna())
-        return replace(result, trained_on=share_covered(self._policy.learnt_from, closes))
-
-    def _traded(self, bars: Instruments) -> list[pd.DataFrame]:
-        return [bars[symbol] for symbol in traded_symbols(self._market, bars)]
+        return replace(result, trained_on=share_covered(self.policy.learnt_from, closes))
 
     def _current_trainer(self) -> Trainer:
         """Freezing or thawing a layer changes what there is to optimise, so the learner then starts afresh."""
         old = self._trainer
-        if old and old.trainable == [weight.trainable for weight in self._policy.weights]:
+        if old and old.trainable == [weight.trainable for weight in self.policy.weights]:
             return old
-        new = Trainer(self._policy, self._market, self._algorithm, self._workers, self._seed)
+        new = Trainer(*self._parts)
         if old:
             new.position, new.curve, new.learner.replay = old.position, old.curve, old.learner.replay
         self._trainer = new
@@ -318,32 +292,7 @@ class Agent:
 
 def load(path: str | PathLike, custom_objects: Mapping[str, Any] | None = None) -> Agent:
     """The agent saved in the folder `path`. `custom_objects` maps names to any classes of your own in its policy."""
-    with open_run(Path(path)) as run:
-        saved = run.manifest
-        workers = Workers(**saved["workers"])
-        threads.ask_for_threads(workers.tensorflow_threads)
-        with keras_seeded(saved["seed"]):
-            policy = run.load_policy(custom_objects)
-        for weight, trainable in zip(policy.weights, saved["trainable"], strict=True):
-            weight.trainable = trainable
-        policy.learnt_from = tuple(Sketch(**sketch) for sketch in saved.get("learnt_from", ()))
-        market = market_from(saved["market"], custom_objects or {})
-        agent = Agent(policy, market, algorithm_from(saved["algorithm"]), workers, saved["seed"])
-        agent._familiar = saved["bars"] and Familiar(**saved["bars"])
-        agent._validation = Validation.from_arrays(run.arrays, len(policy.weights))
-        if run.arrays:
-            state.restore(agent._current_trainer(), run.arrays)
+    saved = SavedAgent.read(Path(path), custom_objects or {})
+    agent = Agent(*saved.parts)
+    agent._familiar, agent._trainer, agent._validation = saved.familiar, saved.trainer, saved.validation
     return agent
-
-
-def _checked(name: str, part: Part, *kinds: type) -> Part:
-    if not isinstance(part, kinds):
-        wanted = " or ".join(f"btprep.{kind.__name__}" for kind in kinds)
-        raise ConfigError(f"{name} must be a {wanted}, but it is {part!r}.")
-    return part
-
-
-def _whole_number(name: str, value: float) -> int:
-    if not isinstance(value, int | float | np.number) or not value >= 0 or value % 1 != 0:
-        raise ConfigError(f"{name} is {value!r}, but must be a whole number, 0 or more.")
-    return int(value)

@@ -2,6 +2,7 @@ import random
 import signal
 import threading
 import time
+from unittest import mock
 
 import keras
 import numpy as np
@@ -133,6 +134,12 @@ def test_a_loss_that_stops_being_finite_keeps_the_last_good_weights():
     np.testing.assert_array_equal(weights_of(agent), good[-1])
 
 
+def test_bars_that_need_mending_are_read_once():
+    with mock.patch("btprep.data.bars.read_bars", wraps=bp.read_bars) as read:
+        small_agent().fit(BARS.rename(columns=str.title), 0)
+    assert read.call_count == 1
+
+
 def with_close(value):
     return BARS.assign(close=BARS.close.mask(BARS.index == pd.Timestamp("2020-01-01 01:00"), value))
 
@@ -149,6 +156,7 @@ def with_close(value):
         (lambda: small_agent(seed=1.5), "seed is 1.5"),
         (lambda: small_agent(minibatches=5), "envs is 4"),
         (lambda: bp.Agent(market={"fee": 0}), "a btprep.Market"),
+        (lambda: bp.Agent(None, BARS), "a btprep.Market"),
         (lambda: small_agent(workers=bp.Workers(envs=10**10)).fit(BARS), "fewer environments"),
         (lambda: small_agent(small_policy(units=[10**6])).fit(BARS), "fewer units"),
         (lambda: small_agent(small_policy(encoder=CausalConv(5, filters=10**6))).fit(BARS), "filters"),

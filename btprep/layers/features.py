@@ -76,6 +76,11 @@ class Features(CausalLayer):
             refuse_non_finite(self._program, values, range(x.shape[1]))
         return gather(self._program.outputs, values)
 
+    @property
+    def fitted(self) -> bool:
+        """Whether `adapt` has nothing left to do."""
+        return not self._unfitted()
+
     def adapt(self, bars: pd.DataFrame | list[pd.DataFrame]) -> None:
         """Fits the standardisers that are not yet fitted. Give it training bars only, of one instrument or more."""
         for node in self._unfitted():
@@ -86,6 +91,13 @@ class Features(CausalLayer):
         """All that has no trainable weight upstream, float64 `[N, K]`, for `finish` to complete."""
         self._ensure_usable()
         return passes.table(self._program, self._program.split.cached, bars)
+
+    def precompute_step(self, x: tf.Tensor, state: State) -> Step:
+        """`precompute` for rows that arrive a few at a time, `[B, n, K]`. The state is that of `step`."""
+        with tf.init_scope():
+            self._ensure_usable()
+        values, state = run(self._program.nodes, {self._program.source: x}, state)
+        return gather(self._program.split.cached, values), state
 
     def finish(self, stretch: tf.Tensor) -> tf.Tensor:
         """Rows of `precompute`, `[B, n, K]`, to the channels. They equal a full pass from row `lead_in` on."""
@@ -131,7 +143,7 @@ def compute_features(bars: pd.DataFrame, expressions: str | Sequence[str] | Feat
     Pass a `Features` layer in place of expressions to see it with its fitted and trained weights.
     """
     features = expressions if isinstance(expressions, Features) else features_for(bars, expressions)
-    if features is not expressions and features._unfitted():
+    if features is not expressions and not features.fitted:
         warnings.warn(
             "standardise was fitted on all of these bars, so early rows reflect later ones. "
             "To fit it on the training bars alone, adapt a Features layer and pass that.",
@@ -148,7 +160,7 @@ def compute_features(bars: pd.DataFrame, expressions: str | Sequence[str] | Feat
 def one_channel(bars: pd.DataFrame, expression: str) -> np.ndarray:
     """An expression that stands for a number at each bar, such as a hedge ratio: `[N]`, NaN during its warm-up."""
     features = features_for(bars, expression)
-    if len(features.channel_names) != 1 or features._unfitted() or features.weights:
+    if len(features.channel_names) != 1 or not features.fitted or features.weights:
         raise ConfigError(
             f"{expression!r} must give one number at each bar, and have nothing to fit or learn. "
             "Use one period, and zscore in place of standardise."

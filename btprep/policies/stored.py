@@ -13,13 +13,13 @@ WINDOW = "window."  # with a stream's name, the field of a record that holds its
 
 
 class StoredObservations(NamedTuple):
-    windows: dict[str, np.ndarray]  # [B, T * A, reach + 1, K], since each is encoded on its own, as an asset is
+    stretches: dict[str, np.ndarray]  # [B, T * A, reach + 1, K]: each window is encoded on its own, as an asset is
     situations: Situation
     memory: np.ndarray  # [B, A, S] before the first step
 
     def encodings(self, policy: Policy) -> dict[str, tf.Tensor]:
         assets = self.memory.shape[1]
-        return {name: unfold(fold(x, axis=1), assets, axis=1) for name, x in policy.encode(self.windows).items()}
+        return {name: unfold(fold(x, axis=1), assets, axis=1) for name, x in policy.encode(self.stretches).items()}
 
 
 class StoredSource:

@@ -14,7 +14,6 @@ from btprep.errors import ConfigError
 from btprep.layers import Features
 from btprep.layers.base import State, Step
 from btprep.layers.causality import example_input
-from btprep.layers.expressions.program import gather, run
 from btprep.policies.parts import KERAS_KEYS, clone, explained, is_btprep, require_layer, warn
 from btprep.policies.preprocessors import build_preprocessor, check_preprocessor
 from btprep.policies.settings import FEATURES, StreamSettings
@@ -157,11 +156,8 @@ class Stream(WindowStream):
 
     def cache_step(self, columns: tf.Tensor, state: State) -> Step:
         """What the features cache, for rows that arrive a few at a time. `state` is as for their `step`."""
-        with tf.init_scope():
-            self.features._ensure_usable()
-        program = self.features._program
-        values, state = run(program.nodes, {program.source: columns}, state)
-        return tf.cast(gather(program.split.cached, values), self.cache_dtype), state
+        cached, state = self.features.precompute_step(columns, state)
+        return tf.cast(cached, self.cache_dtype), state
 
     def train_statistics(self, cached: tf.Tensor) -> None:
         """Show batch normalisation the last window of each stretch."""

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import keras
 
-from btprep.algorithms import DQN, VTrace
 from btprep.algorithms.choice import Algorithm
 from btprep.encoders import CausalConv
 from btprep.errors import ConfigError, DataError
@@ -20,8 +19,8 @@ COPIES_OF_A_WEIGHT = 7  # itself, its gradient, Adam's two moments, and all but 
 
 
 def check_minibatches(algorithm: Algorithm, workers: Workers) -> None:
-    replayed = algorithm.sequences_replayed(workers.envs) if isinstance(algorithm, VTrace) else 0
-    if not isinstance(algorithm, DQN) and algorithm.minibatches > workers.envs + replayed:
+    replayed = algorithm.sequences_replayed(workers.envs) if hasattr(algorithm, "sequences_replayed") else 0
+    if hasattr(algorithm, "minibatches") and algorithm.minibatches > workers.envs + replayed:
         raise ConfigError(
             f"minibatches is {algorithm.minibatches}, but each takes at least one sequence, and a round has "
             f"{workers.envs + replayed} as envs is {workers.envs}. Use fewer minibatches or more environments."
@@ -35,13 +34,6 @@ def check_head(policy: Policy, algorithm: Algorithm) -> None:
             f"The policy's head was built for {built}, and means nothing to {type(algorithm).__name__}. Keep to "
             f"{built}, or start a new policy, which may be given the same encoder."
         )
-
-
-def check_auxiliary(algorithm: Algorithm, source: object) -> None:
-    tasks = {} if isinstance(algorithm, DQN) else algorithm.auxiliary.weights_at(0)
-    for task in ("return_prediction", "oracle"):
-        if task in tasks and not hasattr(source, "returns_ahead"):
-            raise ConfigError(f"{task} needs the bars ahead, which an environment does not show. Set it to 0.")
 
 
 def check_replay_fits(policy: Policy, algorithm: Algorithm, workers: Workers) -> None:

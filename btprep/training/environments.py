@@ -24,17 +24,17 @@ from btprep.market import Market
 from btprep.market.tape import available_columns
 from btprep.memory import require_memory
 from btprep.policies import AccountStream, Policy
+from btprep.policies.heads import head_for
 from btprep.policies.sources import tapes_for
-from btprep.policies.stored import StoredSource
 from btprep.randomness import Purpose, stream
-from btprep.training.checks import check_auxiliary
-from btprep.training.preparing import training_source
-from btprep.workers import Workers
+from btprep.training.bars import training_source
+from btprep.training.checks import check_head
+from btprep.training.parts import Parts
 from btprep.workers.gyms import GymWorld
 from btprep.workers.herds import Herd, MakeEnv
 from btprep.workers.player import Player
-from btprep.workers.processes import pack
-from btprep.workers.spaces import FlatSpaces, Spaces
+from btprep.workers.processes import for_children
+from btprep.workers.spaces import FlatSpaces, Spaces, spaces_of
 
 FILTERS = 64
 SAMPLE_STEPS = 2_000
@@ -63,41 +63,23 @@ def made_by(make_env: MakeEnv) -> Iterator[gym.Env]:
         yield env
 
 
-def offer_columns(policy: Policy, market: Market, spaces: Spaces) -> list[str]:
-    """The columns to build a policy on. Outside a market, it is first given defaults that suit them."""
-    columns = [name for name in spaces.columns if name != TIME]
-    if not isinstance(spaces, FlatSpaces):
-        _check_market(market, spaces.market)
-        return list(dict.fromkeys([*PRICES, *columns]))
-    if any(isinstance(each, AccountStream) for each in policy.streams.values()):
-        raise ConfigError("The policy has an AccountStream, but this environment has no account. Leave it out.")
-    for each in policy.streams.values():
-        each.default_to(spaces.plain_features(), CausalConv(window=1, filters=FILTERS))
-    return columns
-
-
-def check_spaces(policy: Policy, market: Market, spaces: Spaces) -> None:
-    if (policy.choices, policy.action_size) != (spaces.choices, spaces.action_size):
-        raise ConfigError(
-            f"The policy was built for {_actions_of(policy)}, but the environment has {_actions_of(spaces)}. "
-            "Keep to that, or start a new policy."
-        )
+def meet(parts: Parts, env: gym.Env) -> Spaces:
+    """Build the policy for the first environment that it sees, and check that it suits any later one."""
+    policy, spaces = parts.policy, spaces_of(env)
     if spaces.market:
-        _check_market(market, spaces.market)
-    for name in policy.columns_read:
-        if name not in spaces.columns:
-            raise ConfigError(
-                f"The policy reads the column {name!r}, which the environment's observations lack. "
-                f"{suggest(name, spaces.columns)}"
-            )
+        _check_market(parts.market, spaces.market)
+    if not policy.built:
+        _build(parts, spaces)
+    _check_spaces(policy, spaces)
+    check_head(policy, parts.algorithm)
+    return spaces_of(env, policy.warmup)
 
 
-def gym_world(
-    policy: Policy, algorithm: Algorithm, workers: Workers, seed: int, make_env: MakeEnv, env: gym.Env, spaces: Spaces
-) -> GymWorld:
+def gym_world(parts: Parts, make_env: MakeEnv, env: gym.Env, spaces: Spaces) -> GymWorld:
     """`env` is one that `make_env` made, to be looked at."""
-    check_auxiliary(algorithm, StoredSource())
-    packed = pack(make_env, spaces, env.spec.id if env.spec else "") if workers.processes else None
+    policy, _, algorithm, workers, seed = parts
+    _check_auxiliary(algorithm)
+    pickled = for_children(make_env, spaces, env.spec.id if env.spec else "") if workers.processes else None
     bars: Instruments = env.unwrapped.bars if spaces.market else {}  # type: ignore[attr-defined]
     _fit_features(policy, spaces, env, bars, seed)
     player = Player(policy, spaces)
@@ -107,7 +89,7 @@ def gym_world(
         f"Keeping the observations of {steps:,} steps",
         "Use fewer environments, a shorter unroll or window, fewer features or a smaller replay.",
     )
-    return GymWorld(make_env, spaces, player, packed, _fingerprint(make_env, env, bars), bars)
+    return GymWorld(make_env, spaces, player, pickled, _fingerprint(make_env, env, bars), bars)
 
 
 def play(policy: Policy, spaces: Spaces, env: gym.Env, seeds: Sequence[int]) -> np.ndarray:
@@ -120,6 +102,44 @@ def play(policy: Policy, spaces: Spaces, env: gym.Env, seeds: Sequence[int]) -> 
             arrival = herd.step(decided["action"])
             returns[episode] += arrival.reward[0]
     return returns
+
+
+def _build(parts: Parts, spaces: Spaces) -> None:
+    columns = [name for name in spaces.columns if name != TIME]
+    if isinstance(spaces, FlatSpaces):
+        head_for(spaces.choices, parts.algorithm.head)  # for its refusal, while the policy is still as it was given
+        _give_defaults(parts.policy, spaces)
+    else:
+        columns = list(dict.fromkeys([*PRICES, *columns]))
+    parts.build(columns, spaces.choices, spaces.action_size)
+
+
+def _give_defaults(policy: Policy, spaces: FlatSpaces) -> None:
+    """Those for bars mean nothing outside a market."""
+    if any(isinstance(each, AccountStream) for each in policy.streams.values()):
+        raise ConfigError("The policy has an AccountStream, but this environment has no account. Leave it out.")
+    for each in policy.streams.values():
+        each.default_to(spaces.plain_features(), CausalConv(window=1, filters=FILTERS))
+
+
+def _check_spaces(policy: Policy, spaces: Spaces) -> None:
+    if (policy.choices, policy.action_size) != (spaces.choices, spaces.action_size):
+        raise ConfigError(
+            f"The policy was built for {_actions_of(policy)}, but the environment has {_actions_of(spaces)}. "
+            "Keep to that, or start a new policy."
+        )
+    for name in policy.columns_read:
+        if name not in spaces.columns:
+            raise ConfigError(
+                f"The policy reads the column {name!r}, which the environment's observations lack. "
+                f"{suggest(name, spaces.columns)}"
+            )
+
+
+def _check_auxiliary(algorithm: Algorithm) -> None:
+    for task in ("return_prediction", "oracle"):
+        if hasattr(algorithm, "auxiliary") and getattr(algorithm.auxiliary, task):
+            raise ConfigError(f"{task} needs the bars ahead, which an environment does not show. Set it to 0.")
 
 
 def _check_market(own: Market, offered: Market) -> None:
@@ -156,7 +176,7 @@ def _fit_features(policy: Policy, spaces: Spaces, env: gym.Env, bars: Instrument
     """On the environment's bars if they hold every column, and otherwise on what random actions show."""
     if spaces.market and {*policy.columns} <= {*available_columns(spaces.market, bars)}:
         training_source(policy, spaces.market, bars, tapes_for(policy, spaces.market, bars))
-    elif unfitted := [each.features for each in policy.market_streams().values() if each.features._unfitted()]:
+    elif unfitted := [each.features for each in policy.market_streams().values() if not each.features.fitted]:
         episodes = [_as_frame(rows, policy, spaces) for rows in _random_episodes(policy, spaces, env, seed)]
         for features in unfitted:
             features.adapt(episodes)
@@ -167,12 +187,11 @@ def _random_episodes(policy: Policy, spaces: Spaces, env: gym.Env, seed: int) ->
     herd, rng = _alone(env, spaces), stream(seed, Purpose.ACTING)
     arrivals = [herd.reset([int(rng.integers(2**31))])]
     shape = SAMPLE_STEPS, 1, spaces.action_size or arrivals[0].view.rows.shape[1]
-    arrivals += map(
-        herd.step, rng.integers(policy.choices, size=shape) if policy.choices else rng.uniform(-1, 1, shape)
-    )
+    actions = rng.integers(policy.choices, size=shape) if policy.choices else rng.uniform(-1, 1, shape)
+    arrivals += map(herd.step, actions)
     for first, end in pairwise([*np.flatnonzero([x.start[0] for x in arrivals]), len(arrivals)]):
-        parts = [arrivals[first].history, *(x.view.rows for x in arrivals[first:end])]
-        yield from np.concatenate([x for x in parts if x is not None], axis=2)[0]
+        rows = [arrivals[first].history, *(x.view.rows for x in arrivals[first:end])]
+        yield from np.concatenate([x for x in rows if x is not None], axis=2)[0]
 
 
 def _as_frame(rows: np.ndarray, policy: Policy, spaces: Spaces) -> pd.DataFrame:

@@ -22,13 +22,14 @@ class Familiar(Settings):
     """Those that it last trained to trade."""
 
     @classmethod
-    def of(cls, frames: Iterable[pd.DataFrame]) -> Self:
+    def of(cls, frames: Iterable[pd.DataFrame], symbols: Iterable[str] = ()) -> Self:
         longest, *others = sorted(frames, key=len, reverse=True)
         judged = [longest, *(bars for bars in others if len(bars) >= FEWEST_TO_JUDGE)]
         return cls(
             bar_seconds=bar_size(longest).total_seconds(),
             zoned=longest.index.tz is not None,
             absent=tuple(dict.fromkeys(name for bars in judged for name in _absent(bars))),
+            symbols=tuple(symbols),
         )
 
     def compare(self, frames: Collection[pd.DataFrame], read: Collection[str]) -> None:

@@ -34,7 +34,7 @@ class MovingStatistics:
         self._policy, self._next_values = policy, Compiled(self._look, xla=False)
 
     def update(self, seen: Observations) -> None:
-        for variable, value in zip(self.variables, self._next_values(seen[0], seen.memory), strict=True):
+        for variable, value in zip(self.variables, self._next_values(seen.stretches, seen.memory), strict=True):
             variable.assign(value)
 
     def _look(self, stretches: dict[str, tf.Tensor], memory: tf.Tensor) -> list[tf.Tensor]:

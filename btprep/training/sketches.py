@@ -1,12 +1,13 @@
 """Knowing again the bars that a policy has learnt from, so that a test on them is not taken for a fair one."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from btprep.data.spacing import epoch_seconds
+from btprep.policies import Policy
 from btprep.settings import Settings
 
 MARKS = 128
@@ -38,6 +39,11 @@ class Sketch(Settings):
         else:
             same = bool(np.median(np.abs(np.diff(ours - theirs))) <= ALIKE * np.median(np.abs(np.diff(ours))))
         return (times >= marks[0]) & (times <= marks[-1]) & same
+
+
+def note_learnt_from(policy: Policy, frames: Iterable[pd.DataFrame]) -> None:
+    sketches = [Sketch.of(bars) for bars in frames if len(bars)]
+    policy.learnt_from = tuple(dict.fromkeys([*policy.learnt_from, *sketches]))
 
 
 def share_covered(sketches: Collection[Sketch], closes: pd.DataFrame) -> float:

@@ -14,7 +14,7 @@ from btprep.graphs import Nest
 from btprep.policies.stored import StoredSource
 from btprep.randomness import Purpose, stream
 from btprep.workers.actor import Record
-from btprep.workers.herds import Arrival, Herd, MakeEnv
+from btprep.workers.herds import Arrival, Herd, MakeEnv, each_new
 from btprep.workers.lanes import Lane, result_of
 from btprep.workers.player import Player
 from btprep.workers.processes import RemoteHerd
@@ -28,7 +28,7 @@ class GymWorld(NamedTuple):
     make_env: MakeEnv
     spaces: Spaces
     player: Player
-    packed: bytes | None  # for worker processes, if there are to be any
+    pickled: bytes | None  # for worker processes, if there are to be any
     fingerprint: str
     bars: Instruments  # those that the environment trades, if it is one of btprep's
     source: StoredSource = StoredSource()
@@ -39,20 +39,21 @@ class GymWorld(NamedTuple):
     @contextmanager
     def actor(self, acting: Acting) -> Iterator["StoringActor"]:
         shares: dict[range, Share] = {}
+        make_env = each_new(self.make_env)
         try:
             for indices in acting.shares:
-                shares[indices] = Share(self._herd(indices, acting.stopping), self.player, indices, acting)
+                shares[indices] = Share(self._herd(make_env, indices, acting.stopping), self.player, indices, acting)
             opening = (share.lane.submit(share.herd.open) for share in shares.values())
             # Threads take turns, so that `make_env` is called in order and need not be safe for threads.
-            for opened in list(opening) if self.packed else opening:
+            for opened in list(opening) if self.pickled else opening:
                 result_of(opened, acting.stopping)
             yield StoringActor(shares, self.player, acting.stopping)
         finally:
             acting.stopping.set()
             _close(list(shares.values()))
 
-    def _herd(self, indices: range, stopping: threading.Event) -> Herd | RemoteHerd:
-        return RemoteHerd(self.packed, indices) if self.packed else Herd(self.make_env, self.spaces, indices, stopping)
+    def _herd(self, make_env: MakeEnv, indices: range, stopping: threading.Event) -> Herd | RemoteHerd:
+        return RemoteHerd(self.pickled, indices) if self.pickled else Herd(make_env, self.spaces, indices, stopping)
 
 
 class Share:
@@ -65,20 +66,22 @@ class Share:
         self.lane = Lane()
 
     def roll_out(self, step: int) -> Record:
-        acting, jump = self._acting, self._arrival is None
+        acting, is_first = self._acting, self._arrival is None
         rngs = [stream(acting.seed, Purpose.ACTING, index, step) for index in self._indices]
         shape = acting.unroll, self._player.action_size
         noise = np.stack([acting.noise(rng, shape, step) for rng in rngs], axis=1, dtype=np.float32)
-        arrival, steps = self._arrival or self.herd.reset([int(rng.integers(2**31)) for rng in rngs]), []
+        arrival = self._arrival or self.herd.reset([int(rng.integers(2**31)) for rng in rngs])
+        steps = []
         for row in noise:
             self._minds, decided = self._decide(arrival, row)
             before, arrival = arrival, self.herd.step(decided["action"])
             steps.append(decided | {"final": before.final} | self._outcome(arrival))
         self._arrival = arrival
         record = {name: np.stack([each[name] for each in steps], axis=1) for name in steps[0]}
-        record["next_value"] = np.column_stack([record["value"][:, 1:], self._decide(arrival, noise[-1])[1]["value"]])
+        _, following = self._decide(arrival, noise[-1])  # only for its value: the next rollout decides again
+        record["next_value"] = np.column_stack([record["value"][:, 1:], following["value"]])
         record["jump"] = np.zeros_like(record["start"])
-        record["jump"][:, 0] = jump
+        record["jump"][:, 0] = is_first
         return record
 
     def _decide(self, arrival: Arrival, noise: np.ndarray) -> tuple[Nest, Record]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from btprep.errors import DataError
+from btprep.errors import ConfigError, DataError
 from btprep.timers import timer
 from btprep.workers.spaces import Spaces, View
 
@@ -26,6 +26,23 @@ class Arrival(NamedTuple):
     final: np.ndarray  # the episode has ended, so the next step ignores its action and starts another
     reward: np.ndarray
     terminated: np.ndarray
+
+
+def each_new(make_env: MakeEnv) -> MakeEnv:
+    """`make_env`, held to giving another environment each time. Copies of one would step it in turn, unnoticed."""
+    made: dict[int, gym.Env] = {}  # it holds them, so that no id is used again
+
+    def make() -> gym.Env:
+        env = make_env()
+        if id(env.unwrapped) in made:
+            raise ConfigError(
+                f"The function returned the same {env.unwrapped} twice, but each environment needs episodes of its "
+                "own. Make it inside the function, as in lambda: gymnasium.make(...)."
+            )
+        made[id(env.unwrapped)] = env.unwrapped
+        return env
+
+    return make
 
 
 class Herd:
@@ -62,9 +79,8 @@ class Herd:
             self._observations[row], _ = self._envs[row].reset(seed=seeds[row])
 
         def step(row: int) -> None:
-            self._observations[row], reward[row], terminated[row], truncated[row], _ = self._envs[row].step(
-                actions[row]
-            )
+            self._observations[row], paid, terminated[row], truncated[row], _ = self._envs[row].step(actions[row])
+            reward[row] = paid.item() if isinstance(paid, np.ndarray) else paid  # a Box(1) action often gives one
             if not math.isfinite(reward[row]):
                 raise DataError(f"The environment gave a reward of {reward[row]}. Every reward must be finite.")
 

@@ -23,7 +23,7 @@ from btprep.workers.herds import Arrival
 from btprep.workers.rollout import restart
 from btprep.workers.spaces import Spaces, View
 
-Packed = Nest  # the arrays of B environments side by side, float64 [B, M]
+Flat = Nest  # the arrays of B environments side by side, float64 [B, M]
 
 
 class Track(NamedTuple):
@@ -64,7 +64,7 @@ class Player:
     def bytes_in_a_record(self) -> int:
         return sum(x.numpy().nbytes for x in [self._fresh.memory, *(x.window for x in self._fresh.tracks.values())])
 
-    def new_minds(self, count: int) -> Packed:
+    def new_minds(self, count: int) -> Flat:
         return tf.repeat(_pack(tnp, self._fresh, 1), count, axis=0)
 
     def no_noise(self, count: int) -> np.ndarray:
@@ -77,7 +77,7 @@ class Player:
         self._run(self.new_minds(count), history, *tf.nest.map_structure(lambda x: x.repeat(count, 0), self._inputs))
 
     @timer("inference")
-    def __call__(self, minds: Packed, arrival: Arrival, noise: np.ndarray, indices: range) -> tuple[Packed, Record]:
+    def __call__(self, minds: Flat, arrival: Arrival, noise: np.ndarray, indices: range) -> tuple[Flat, Record]:
         """The decisions of the environments numbered `indices`, and all that is needed to make them again: [B, ...]."""
         minds, made = self._run(minds, arrival.history, arrival.view, arrival.start, noise)
         record = {name: x.numpy() for name, x in made.items()}
@@ -85,7 +85,7 @@ class Player:
             _refuse_wild(stream, record[WINDOW + name], indices)
         return minds, record | {"account": arrival.view.account, "forced": arrival.view.forced, "start": arrival.start}
 
-    def _run(self, minds: Packed, history: np.ndarray | None, view: View, start: np.ndarray, noise: np.ndarray) -> Nest:
+    def _run(self, minds: Flat, history: np.ndarray | None, view: View, start: np.ndarray, noise: np.ndarray) -> Nest:
         if history is not None:
             minds = self._compiled_catch_up(minds, history, start)
         return self._compiled_step(minds, _pack(np, (view, start, noise), len(start)))
@@ -100,7 +100,7 @@ class Player:
         last_action = tf.fill([1, policy.action_size or assets], policy.head.no_action)
         return Minds({name: track(stream) for name, stream in self._streams.items()}, memory, last_action)
 
-    def _catch_up(self, packed: Packed, history: tf.Tensor, start: tf.Tensor) -> Packed:
+    def _catch_up(self, packed: Flat, history: tf.Tensor, start: tf.Tensor) -> Flat:
         """Where an episode starts, the streams first run over the rows that came before it."""
         minds = _unpack(packed, self._fresh)
         caught_up = minds._replace(tracks=self._follow(minds.tracks, history, start))
@@ -118,7 +118,7 @@ class Player:
 
         return {name: follow(stream, tracks[name]) for name, stream in self._streams.items()}
 
-    def _step(self, packed: Packed, inputs: Packed) -> tuple[Packed, Nest]:
+    def _step(self, packed: Flat, inputs: Flat) -> tuple[Flat, Nest]:
         minds, (view, start, noise) = _unpack(packed, self._fresh), _unpack(inputs, self._inputs)
         policy, no_action = self._policy, self._policy.head.no_action
         tracks = self._follow(minds.tracks, view.rows, start & (self._history is None))
@@ -135,13 +135,13 @@ class Player:
         return _pack(tnp, Minds(tracks, memory, kept), start.shape[0]), record
 
 
-def _pack(xp: ModuleType, nest: Nest, count: int) -> Packed:
+def _pack(xp: ModuleType, nest: Nest, count: int) -> Flat:
     """Calling a compiled function holds the GIL for each argument, which costs more than a small step's sums."""
     rows = [xp.reshape(x, (count, math.prod(x.shape) // count)) for x in tf.nest.flatten(nest)]
     return xp.concatenate([xp.asarray(x, np.float64) for x in rows], axis=1)
 
 
-def _unpack(packed: Packed, of_one: Nest) -> Nest:
+def _unpack(packed: Flat, of_one: Nest) -> Nest:
     """`of_one` has the shapes and types for a single environment."""
     examples = tf.nest.flatten(of_one)
     parts = zip(tf.split(packed, [math.prod(x.shape) for x in examples], axis=1), examples, strict=True)

@@ -12,6 +12,7 @@ import threading
 import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from subprocess import PIPE
 from typing import Any, BinaryIO
 
 import cloudpickle
@@ -20,18 +21,18 @@ import numpy as np
 
 from btprep import timers
 from btprep.errors import ConfigError, TrainingError
-from btprep.workers.herds import Arrival, Herd, MakeEnv
+from btprep.workers.herds import Arrival, Herd, MakeEnv, each_new
 from btprep.workers.spaces import Spaces
 
 # Ctrl-C reaches every process of a terminal, but the parent decides when its children end.
 CHILD = f"import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); from {__name__} import serve; serve()"
 
 
-def pack(make_env: MakeEnv, spaces: Spaces, spec_id: str) -> bytes:
+def for_children(make_env: MakeEnv, spaces: Spaces, spec_id: str) -> bytes:
     """All that a child needs. That includes the registration of `spec_id`, which the user's script may have made."""
     try:
         return cloudpickle.dumps((make_env, spaces, gym.registry.get(spec_id)))
-    except (pickle.PicklingError, TypeError) as error:
+    except Exception as error:  # whatever the user's objects raise
         raise ConfigError(
             f"The function that makes the environment cannot be sent to a process: {error}. Open files, locks and "
             "connections inside it, or leave out processes=True."
@@ -39,15 +40,14 @@ def pack(make_env: MakeEnv, spaces: Spaces, spec_id: str) -> bytes:
 
 
 class RemoteHerd:
-    def __init__(self, packed: bytes, indices: range) -> None:
-        self._packed, self._indices = packed, indices
+    def __init__(self, pickled: bytes, indices: range) -> None:
+        self._pickled, self._indices = pickled, indices
         paths = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-        self._child: Any = subprocess.Popen(
-            [sys.executable, "-c", CHILD], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | paths
-        )
+        command = [sys.executable, "-P", "-c", CHILD]  # -P, or files in the current folder would hide modules
+        self._child: Any = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=os.environ | paths)
 
     def open(self) -> None:
-        self._ask("open", self._packed, self._indices)
+        self._ask("open", self._pickled, self._indices)
 
     def reset(self, seeds: Sequence[int | None]) -> Arrival:
         return self._ask("reset", seeds)
@@ -66,7 +66,7 @@ class RemoteHerd:
         try:
             _send(self._child.stdin, request)
             answer, summary = pickle.load(self._child.stdout)
-        except (EOFError, OSError):
+        except (EOFError, OSError, pickle.UnpicklingError):
             raise TrainingError(
                 f"The process of environments {self._indices[0]} to {self._indices[-1]} ended with status "
                 f"{self._child.wait()}. To look into it, train without processes=True."
@@ -80,25 +80,26 @@ class RemoteHerd:
 def serve() -> None:
     """Answer the parent's requests until it stops asking, or dies."""
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # so that what an environment prints is no part of an answer
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that what an environment reads is no part of a request
+    os.dup2(2, 1)  # and what it prints, of an answer
     with suppress(EOFError, BrokenPipeError), requests, answers, ExitStack() as stack:
         while True:
             method, *arguments = pickle.load(requests)
             with timers.record() as recording:
                 try:
                     if method == "open":
-                        herd, arguments = stack.enter_context(closing(_unpack(*arguments))), []
+                        herd, arguments = stack.enter_context(closing(_herd_from(*arguments))), []
                     answer = getattr(herd, method)(*arguments)
                 except Exception as error:
                     answer = _portable(error)
             _send(answers, (answer, recording.summary()))
 
 
-def _unpack(packed: bytes, indices: range) -> Herd:
-    make_env, spaces, spec = pickle.loads(packed)
+def _herd_from(pickled: bytes, indices: range) -> Herd:
+    make_env, spaces, spec = pickle.loads(pickled)
     if spec:
         gym.registry.setdefault(spec.id, spec)
-    return Herd(make_env, spaces, indices, threading.Event())
+    return Herd(each_new(make_env), spaces, indices, threading.Event())
 
 
 def _portable(error: Exception) -> Exception:

@@ -120,11 +120,17 @@ Spaces = FlatSpaces | BarSpaces
 
 def spaces_of(env: gym.Env, warmup: int = 0) -> Spaces:
     """One of btprep's environments counts as any other if it gives features, or a wrapper has changed its spaces."""
-    inner, observations = env.unwrapped, env.observation_space
-    raw = isinstance(observations, Dict) and set(observations) == set(BAR_KEYS)
-    if raw and isinstance(getattr(inner, "market", None), Market) and env.action_space == inner.action_space:
-        return BarSpaces(env, warmup)
-    return FlatSpaces(env)
+    return BarSpaces(env, warmup) if _shows_bars(env) else FlatSpaces(env)
+
+
+def _shows_bars(env: Any) -> bool:
+    inner, seen = env.unwrapped, env.observation_space
+    if not isinstance(getattr(inner, "market", None), Market) or env.action_space != inner.action_space:
+        return False
+    if not all(isinstance(space, Dict) and set(space) == set(BAR_KEYS) for space in (seen, inner.observation_space)):
+        return False
+    # Only the ranks of the spaces are compared, since a wrapper may have kept them from before the window widened.
+    return all(len(seen[key].shape) == len(inner.observation_space[key].shape) for key in BAR_KEYS)
 
 
 def _require_alike(spaces: tuple[gym.Space, gym.Space], first: tuple[gym.Space, gym.Space]) -> None:

@@ -133,6 +133,20 @@ def trading(**market):
     return lambda: gym.make("btprep/Trading-v0", bars=BARS, market=bp.Market(**market))
 
 
+def test_a_policy_that_is_handed_on_takes_the_market_of_its_first_environment():
+    policy = small_agent().fit(BARS, 0).policy
+    assert bp.Agent(policy).fit(trading(fee=0.01), 0).fit(trading(fee=0.02), 0).market.fee == 0.01
+
+
+def test_a_refused_environment_leaves_nothing_behind():
+    agent = bp.Agent(algorithm=bp.DQN())
+    for make_env in (mixed, trading(continuous=True)):
+        with pytest.raises(bp.ConfigError, match="DQN chooses among a few actions"):
+            agent.fit(make_env)
+    assert agent.market == bp.Market()
+    assert agent.policy.streams["market"].expressions == bp.Stream().expressions
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -141,7 +155,6 @@ def trading(**market):
         (lambda: bp.Agent().fit(lambda: gym.make_vec("CartPole-v1", 2)), r"must make one gymnasium.Env.*envs="),
         (lambda: bp.Agent(bp.RecurrentPolicy(["obs_9"])).fit(cartpole), "no column 'obs_9'. Did you mean"),
         (lambda: bp.Agent(bp.RecurrentPolicy(["time"])).fit(cartpole), "'time', which the environment's observations"),
-        (lambda: bp.Agent(algorithm=bp.DQN()).fit(mixed), "DQN chooses among a few actions"),
         (lambda: bp.Agent(algorithm=bp.PPO(auxiliary={"oracle": 1})).fit(Spaced), "oracle needs the bars ahead"),
         (lambda: bp.Agent().fit(Spaced, 0).fit(mixed), "a choice of 2 actions, but .* actions of 2 numbers"),
         (lambda: bp.Agent().fit(cartpole, 0).play(Spaced), "reads the column 'obs_2'"),

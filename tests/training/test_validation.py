@@ -69,3 +69,8 @@ def test_unfit_validation_bars_are_refused_before_any_step(bars, message):
     with pytest.raises(bp.DataError, match=message):
         agent.fit(TRAIN, STEPS, validation=bars)
     assert agent.steps == 0
+
+
+def test_validation_bars_of_another_size_are_a_warning_on_the_first_fit():
+    with pytest.warns(bp.BtprepWarning, match="but these are .* apart"):
+        hasty().fit(TRAIN, 0, validation=VALIDATION[::2])

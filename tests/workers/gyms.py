@@ -60,14 +60,14 @@ class Spaced(gym.Env):
 
 
 class Spy(Spaced):
-    """It prints, times itself, and writes down which process it was in and whether that had TensorFlow."""
+    """It reads and prints, times itself, and writes down which process it was in and whether that had TensorFlow."""
 
     def __init__(self, folder):
         super().__init__()
         self.folder = folder
 
     def step(self, action):
-        print("noise")
+        print("noise", sys.stdin.read())
         with timer("spying"):
             return super().step(action)
 

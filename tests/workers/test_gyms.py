@@ -157,6 +157,12 @@ def test_an_error_reaches_the_caller_at_once_with_the_environments_index(process
     assert not psutil.Process().children()
 
 
+def test_one_environment_given_to_several_threads_is_refused():
+    env = Spaced()
+    with pytest.raises(bp.ConfigError, match="the same <Spaced instance> twice"):
+        plain_agent(threads=4).fit(lambda: gym.wrappers.TimeLimit(env, 5), 32, progress=False)
+
+
 def test_an_observation_that_is_not_finite_is_refused():
     def make_env():
         return gym.wrappers.TransformObservation(Spaced(), lambda x: x * np.nan, None)

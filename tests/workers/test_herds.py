@@ -1,7 +1,10 @@
+import ctypes
 import os
+import sys
 import threading
 from contextlib import closing, contextmanager
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -10,7 +13,7 @@ import pytest
 import btprep as bp
 from btprep import timers
 from btprep.workers.herds import Herd
-from btprep.workers.processes import RemoteHerd, pack
+from btprep.workers.processes import RemoteHerd, for_children
 from btprep.workers.spaces import spaces_of
 from tests.helpers import run_python
 from tests.workers.gyms import Counter, Spaced, Spy, Troubled
@@ -23,7 +26,7 @@ def herd_of(make_env, remote, spec_id=""):
     """Environments 6 and 7, with their numbers for seeds."""
     spaces, indices = spaces_of(make_env()), range(6, 8)
     if remote:
-        herd = RemoteHerd(pack(make_env, spaces, spec_id), indices)
+        herd = RemoteHerd(for_children(make_env, spaces, spec_id), indices)
     else:
         herd = Herd(make_env, spaces, indices, threading.Event())
     with closing(herd):
@@ -47,7 +50,10 @@ def test_no_step_leads_from_one_episode_into_the_next(make_env, remote):
     assert [x.reward[0] for x in arrivals] == [0, 1, 1, 0, 1]
 
 
-def test_a_process_times_itself_may_print_and_closes_its_environments(tmp_path, monkeypatch):
+def test_a_process_times_itself_may_read_and_print_and_closes_its_environments(tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))
+    Path("gymnasium.py").write_text("raise SystemExit('a file that the parent would never import')")
+    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))
     monkeypatch.setitem(gym.registry, "Spy-v0", gym.envs.registration.EnvSpec("Spy-v0", partial(Spy, tmp_path)))
     with timers.record() as recording, herd_of(lambda: gym.make("Spy-v0"), True, "Spy-v0") as herd:
         run(herd, 3)
@@ -77,10 +83,21 @@ def test_a_process_that_dies_is_reported():
         run(herd, 3)
 
 
-def test_a_function_that_cannot_be_sent_is_refused():
-    lock = threading.Lock()
-    with pytest.raises(bp.ConfigError, match=r"cannot be sent to a process.*lock"):
-        pack(lambda: lock and Spaced(), spaces_of(Spaced()), "")
+@pytest.mark.parametrize(("held", "name"), [(threading.Lock(), "lock"), (ctypes.pointer(ctypes.c_int()), "pointers")])
+def test_a_function_that_cannot_be_sent_is_refused(held, name):
+    with pytest.raises(bp.ConfigError, match=f"cannot be sent to a process.*{name}"):
+        for_children(lambda: held and Spaced(), spaces_of(Spaced()), "")
+
+
+def test_a_process_refuses_one_environment_given_twice():
+    env = Spaced()
+    with pytest.raises(bp.ConfigError, match="the same <Spaced instance> twice"), herd_of(lambda: env, remote=True):
+        pass
+
+
+def test_a_reward_may_be_an_array_of_one_number():
+    with herd_of(lambda: gym.wrappers.TransformReward(Counter(), lambda r: np.array([3 * r])), remote=False) as herd:
+        assert run(herd, 1)[1].reward.tolist() == [3, 3]
 
 
 def test_a_reward_that_is_not_finite_is_refused():

@@ -86,4 +86,7 @@ def test_only_raw_bars_count_as_a_market():
 
     assert isinstance(spaces_of(gym.wrappers.TimeLimit(make(), 5)), BarSpaces)
     assert isinstance(spaces_of(gym.wrappers.FlattenObservation(make())), FlatSpaces)
+    assert isinstance(spaces_of(gym.wrappers.FrameStackObservation(make(), 2)), FlatSpaces)
     assert isinstance(spaces_of(make(features=["diff(log(close))"])), FlatSpaces)
+    pinned = gym.wrappers.TransformObservation(inner := make(), lambda x: x, inner.observation_space)
+    assert [type(spaces_of(pinned, warmup=9)) for _ in range(2)] == [BarSpaces] * 2
