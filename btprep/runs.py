@@ -61,23 +61,18 @@ class SavedRun:
         with zipfile.ZipFile(file) as archive:
             if damaged := archive.testzip():
                 raise ValueError(f"{damaged} fails its checksum")
-            self.manifest: dict[str, Any] = json.loads(archive.read(MANIFEST))
-            if self.manifest["format"] > FORMAT:
-                raise RunError(
-                    f"The run in {folder} has format {self.manifest['format']}, but this btprep reads up to {FORMAT}. "
-                    f"Upgrade to btprep {self.manifest['btprep']} or later."
-                )
+            self.manifest = _manifest_in(archive, folder)
             with archive.open(ARRAYS) as member:
                 self.arrays: dict[str, np.ndarray] = dict(np.load(member, allow_pickle=False))
         if self.manifest["format"] == 1 and self.arrays:
             self.arrays = _from_format_1(self.arrays)
 
-    def load_policy(self, custom_objects: Mapping[str, Any] | None) -> "keras.Model":
+    def load_policy(self, custom_objects: Mapping[str, Any]) -> "keras.Model":
         import keras  # here, so that a missing run is reported without waiting for TensorFlow
 
         classes = [find(role, name, {}) for role, names in self.manifest["entry_points"].items() for name in names]
         offered = {keras.saving.get_registered_name(kind): kind for kind in classes}
-        known = offered | dict(custom_objects or {})
+        known = offered | dict(custom_objects)
         try:
             return keras.saving.load_model(self._file, custom_objects=known, compile=False, safe_mode=True)
         except (TypeError, ValueError) as error:
@@ -91,17 +86,32 @@ class SavedRun:
 @contextmanager
 def open_run(folder: Path) -> Iterator[SavedRun]:
     """The run as it stands now, even if training saves over it meanwhile. A fault in the block counts as damage."""
-    require_run(folder)
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            yield SavedRun(Path(shutil.copyfile(folder / AGENT_FILE, Path(scratch, AGENT_FILE))), folder)
-        except (OSError, EOFError, zipfile.BadZipFile, AttributeError, KeyError, TypeError, ValueError) as error:
-            raise RunError(f"Cannot read the run in {folder}: {error}") from error
+    with _reading(folder), tempfile.TemporaryDirectory() as scratch:
+        yield SavedRun(Path(shutil.copyfile(folder / AGENT_FILE, Path(scratch, AGENT_FILE))), folder)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    with open_run(folder) as run:
-        return run.manifest
+    with _reading(folder), zipfile.ZipFile(folder / AGENT_FILE) as archive:
+        return _manifest_in(archive, folder)
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    require_run(folder)
+    try:
+        yield
+    except (OSError, EOFError, zipfile.BadZipFile, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise RunError(f"Cannot read the run in {folder}: {error}") from error
+
+
+def _manifest_in(archive: zipfile.ZipFile, folder: Path) -> dict[str, Any]:
+    manifest = json.loads(archive.read(MANIFEST))
+    if manifest["format"] > FORMAT:
+        raise RunError(
+            f"The run in {folder} has format {manifest['format']}, but this btprep reads up to {FORMAT}. "
+            f"Upgrade to btprep {manifest['btprep']} or later."
+        )
+    return manifest
 
 
 def _from_format_1(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
