@@ -13,13 +13,16 @@ from btprep.errors import RunError
 def replacing(path: Path) -> Iterator[Path]:
     """A draft to write to, which takes the place of `path` if the block ends without an error."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
+        if path.exists() and not path.is_file():  # a device or a pipe would be replaced, and not written to
+            raise RunError(f"Cannot write {path}: it is a folder, a device or a pipe. Name a file.")
+        target = Path(os.path.realpath(path))  # a link stays, and leads to the new file
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
             draft = Path(folder, path.name)
             yield draft
             with draft.open("r+b") as written:
                 os.fsync(written.fileno())
-            draft.replace(path)
+            draft.replace(target)
     except OSError as error:
         raise RunError(
             f"Cannot write {path}: {error.strerror or error}. Choose another place, or make room."
