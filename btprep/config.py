@@ -1,4 +1,4 @@
-"""A TOML file as an agent. Each table holds the arguments of the Python class of the same name."""
+"""A TOML file as an agent. Its tables hold the options of `read_bars`, and the arguments of the agent's parts."""
 
 import json
 import tomllib
@@ -51,8 +51,9 @@ def read_config(path: Path) -> Config:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}. `btprep init` writes one.") from error
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"The config {path} is over {MAX_BYTES:,} bytes long. Check that it is the file you meant.")
+    text = UnicodeDammit(raw or b"\n", user_encodings=["utf-8", "cp1252"]).unicode_markup  # it complains of no text
     try:
-        tables = tomllib.loads(UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"]).unicode_markup or "")
+        tables = tomllib.loads(text or "")
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"The config {path} is not valid TOML: {error}. `btprep init` shows the form.") from error
     for key in [key for key in tables if key not in Config.model_fields]:
@@ -90,6 +91,7 @@ def make_agent(config: Config, donor: "Agent | None" = None, code: Named | None 
 
 def template() -> str:
     """A config with every setting at its default, under its description."""
+    from btprep.algorithms.choice import ALGORITHMS
     from btprep.policies.tables import BUILT_IN
 
     lines = ["# Use it with `btprep train DATA --config FILE`. Any key may be left out.", "", *_lines_of(Config)]
@@ -97,7 +99,12 @@ def template() -> str:
         lines += ["", f"[{table}]"]
         if names := [json.dumps(name) for name in BUILT_IN.get(table.rpartition(".")[2], ())]:
             lines += [f"# {', '.join(names)}, a name that a package offers, or one from --code.", f"name = {names[0]}"]
-        lines += [line for kind in kinds for line in _lines_of(kind)]
+        if table == "algorithm":
+            lines += ["# These keys are PPO's. The other learners' are at the end of this file."]
+        # Once it is set, even to its default, a reading option overrules what the market or a run asks for.
+        lines += [line for kind in kinds for line in _lines_of(kind, commented=table == "data")]
+    for kind in list(ALGORITHMS.values())[1:]:
+        lines += ["", f"# For {kind.__name__}, put these under [algorithm].", *_lines_of(kind, commented=True)]
     return "\n".join(lines) + "\n"
 
 
@@ -118,9 +125,16 @@ def _tables() -> Mapping[str, list[type[Settings]]]:
     }
 
 
-def _lines_of(kind: type[Settings]) -> Iterator[str]:
+def _lines_of(kind: type[Settings], *, commented: bool = False) -> Iterator[str]:
     for key, field in kind.model_fields.items():
         if field.description:
             yield f"# {' '.join(field.description.split())}"
             value = field.get_default(call_default_factory=True)
-            yield f"# {key} =" if value is None else f"{key} = {json.dumps(value)}"
+            line = f"{key} =" if value is None else f"{key} = {_as_toml(value)}"
+            yield f"# {line}" if commented or value is None else line
+
+
+def _as_toml(value: Any) -> str:
+    if isinstance(value, Settings):
+        return f"{{ {', '.join(f'{key} = {_as_toml(inner)}' for key, inner in value)} }}"
+    return json.dumps(value)

@@ -1,3 +1,5 @@
+import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -31,11 +33,20 @@ def settings_of(agent):
     )
 
 
-def test_the_template_and_an_empty_file_both_give_the_defaults(agent_from, tmp_path):
+def test_the_template_and_an_empty_file_both_give_the_defaults(agent_from, tmp_path, caplog):
     assert settings_of(agent_from("")) == settings_of(agent_from(template())) == settings_of(bp.Agent())
+    assert not caplog.records
     written = read_config(tmp_path / "config.toml")
-    assert ReadOptions(**written.data) == ReadOptions()
+    assert written.data == {}  # or `all_symbols = false` would keep a portfolio from being read by symbol
     assert (written.steps, written.test) == (Config().steps, Config().test)
+
+
+@pytest.mark.parametrize(("start", "kind"), [("[data]", ReadOptions), ("For VTrace", bp.VTrace), ("For DQN", bp.DQN)])
+def test_the_templates_commented_keys_are_the_defaults(start, kind):
+    section = template().partition(start)[2].partition("\n\n")[0]
+    table = tomllib.loads("\n".join(re.findall(r"^# (\w+ = .+)", section, re.MULTILINE)))
+    assert kind(**table) == kind()
+    assert set(re.findall(r"^# (\w+) =", section, re.MULTILINE)) == kind.model_fields.keys() - {"auxiliary"}
 
 
 def test_the_benchmarks_config_loads():
