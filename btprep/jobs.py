@@ -1,18 +1,17 @@
 """A job is what `btprep train` was asked to do. It is kept in the run's folder, so that the run can be resumed."""
 
 import json
-import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from btprep.config import Config
-from btprep.data import read_bars, split, synthetic
-from btprep.data.aligning import Bars, count_bars
+from btprep.config import Config, Table
+from btprep.data import read_bars, synthetic
+from btprep.data.aligning import Bars
 from btprep.data.fingerprint import fingerprint
+from btprep.data.splitting import read_cut, split, split_off_validation
 from btprep.errors import ConfigError, DataError, RunError
 from btprep.files import replacing
 from btprep.runs import read_manifest, require_run
@@ -24,9 +23,18 @@ if TYPE_CHECKING:
 
 FORMAT = 2
 JOB_FILE, LOGS = "job.json", "logs"
-CHECKPOINT_SECONDS, SECONDS_TO_STOP = 30, 5
-MEANING = "adjusted", "timezone", "times_at_end"  # the options that change what bars mean, not how a file is laid out
-SEVERAL = "all_symbols"
+CHECKPOINT_SECONDS = 30
+FOR_ANY_FILE = "adjusted", "timezone", "times_at_end", "all_symbols"  # what bars mean, not how a file is laid out
+
+
+class Parts(NamedTuple):
+    """A job's bars."""
+
+    training: Bars
+    validation: Bars | None
+    test: Bars
+    history: Bars
+    """All that is before the test."""
 
 
 class Job(Settings):
@@ -34,7 +42,7 @@ class Job(Settings):
     """Absolute paths or patterns; none for the built-in synthetic market."""
     config: Config
     fingerprint: str | None = None
-    """Of the training bars, once they have been read."""
+    """Of the bars before the test, once they have been read."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -46,7 +54,8 @@ class Job(Settings):
             return cls(**saved)
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise RunError(
-                f"Cannot resume {folder} without its {JOB_FILE}: {error}. To train on from its weights, use --from."
+                f"Cannot read {folder / JOB_FILE}: {error}. Without that file a run cannot resume, but it can trade, "
+                "and --from can train on from its weights."
             ) from error
 
     def write(self, folder: Path) -> None:
@@ -56,20 +65,24 @@ class Job(Settings):
     def resumed(self, files: tuple[str, ...], asked: Config) -> Self:
         """The same job, perhaps with more steps or with its files moved. Anything else that is asked must agree."""
         given, saved = asked.model_dump(mode="json", exclude_unset=True), self.config.model_dump(mode="json")
-        for key, value in given.items():
-            if (
-                key not in ("steps", "test", "data") and str(value) != str(saved[key]) and value != saved[key]
-            ):  # other bars show in the fingerprint
+        for key in sorted(given.keys() - {"steps", "test", "data"}):  # other bars show in the fingerprint
+            if read_cut(given[key]) != read_cut(saved[key]):  # a flag is text, where a config may have a number
                 raise ConfigError(
-                    f"The run was started with {key} = {saved[key]!r}, so it cannot resume with {value!r}. "
+                    f"The run was started with {key} = {saved[key]!r}, so it cannot resume with {given[key]!r}. "
                     "Leave that out, or start a new run from its weights with --from."
                 )
         given["data"] = self.config.data | asked.data
         return self.model_copy(update={"files": files or self.files, "config": Config(**saved | given)})
 
     def reading_like(self, donor: Path) -> Self:
-        config = self.config.model_copy(update={"data": donors_options(donor) | self.config.data})
-        return self.model_copy(update={"config": config})
+        """For a start from `donor`'s weights: with the reading options that go with the market which it inherits."""
+        market, options = read_manifest(donor)["market"], inherited_options(donor, [])
+        data: Table = {}
+        if market.get("hours") and "timezone" in options:
+            data["timezone"] = options["timezone"]
+        if _names_several(market) or options.get("all_symbols"):
+            data["all_symbols"] = True
+        return self.model_copy(update={"config": self.config.model_copy(update={"data": data | self.config.data})})
 
     def config_after(self, donor: Path) -> Config:
         """For a start from `donor`'s weights: a [policy] that only repeats the donor's own table says nothing new."""
@@ -77,42 +90,35 @@ class Job(Settings):
         return self.config.model_copy(update={"policy": {}}) if repeated else self.config
 
     @timer("reading data")
-    def load_bars(self) -> tuple[Self, Bars, Bars]:
-        """The job with its fingerprint, the bars before the test, and the test bars."""
+    def load_bars(self) -> Parts:
         files, config = list(self.files), self.config
-        bars = read_series(files, config.data, config.market) if files else synthetic.autocorrelated()
-        train, test = split(bars, self.config.test)
-        found = fingerprint(train)
+        bars = read_for_market(files, config.data, config.market) if files else synthetic.autocorrelated()
+        history, test = split(bars, config.test)
+        return Parts(*split_off_validation(history, config.validation), test, history)
+
+    def bound_to(self, parts: Parts) -> Self:
+        """The job with the fingerprint of these bars. One that has had others is refused."""
+        found = fingerprint(parts.history)
         if self.fingerprint not in (None, found):
             raise DataError(
                 "These are not the bars that the run was training on. Resume with the same files and the same test "
                 "split, or start a new run from its weights with --from."
             )
-        return self.model_copy(update={"fingerprint": found}), train, test
+        return self.model_copy(update={"fingerprint": found})
 
-    def split_off_validation(self, bars: Bars) -> tuple[Bars, Bars | None]:
-        try:
-            training, held_out = split(bars, self.config.validation)
-        except (ConfigError, DataError) as error:
-            raise type(error)(str(error).replace("test", "validation", 1).replace("no test", "none")) from None
-        return training, held_out if count_bars(held_out) else None
-
-    def train(self, agent: "Agent", bars: Bars, folder: Path) -> None:
+    def train(self, agent: "Agent", parts: Parts, folder: Path) -> None:
         """Take the agent to the job's total of steps, saving it as it goes and however it stops."""
-        bars, held_out = self.split_off_validation(bars)
-        agent.fit(bars, 0)  # checks and builds, so that a mistake leaves no folder behind
+        agent.fit(parts.training, 0)  # checks and builds, so that a mistake leaves no folder behind
         steps, save = max(self.config.steps - agent.steps, 0), partial(agent.save, folder)
+        checkpoint = _every(CHECKPOINT_SECONDS, save)
         self.write(folder)
-        with _patient_ctrl_c():
-            try:
-                save()
-                agent.fit(
-                    bars, steps, validation=held_out, callbacks=[_every(CHECKPOINT_SECONDS, save)], logs=folder / LOGS
-                )
-                save()
-            except BaseException:
-                save()
-                raise
+        try:
+            save()
+            agent.fit(parts.training, steps, validation=parts.validation, callbacks=[checkpoint], logs=folder / LOGS)
+            save()
+        except BaseException:  # not `finally`, since Ctrl-C may come in that last save
+            save()
+            raise
 
 
 def absolute(files: list[str]) -> tuple[str, ...]:
@@ -120,48 +126,23 @@ def absolute(files: list[str]) -> tuple[str, ...]:
     return tuple(file if "://" in file else str(Path(file).expanduser().absolute()) for file in files)
 
 
-def inherited_options(folder: Path, files: list[str]) -> dict[str, Any]:
+def inherited_options(folder: Path, files: list[str]) -> Table:
     """The run's reading options: all for its own files, and for others those that change what the bars mean."""
     if not (folder / JOB_FILE).exists():
         return {}
     job = Job.read(folder)
-    return {key: x for key, x in job.config.data.items() if key in (*MEANING, SEVERAL) or absolute(files) == job.files}
+    own = absolute(files) == job.files
+    return {key: value for key, value in job.config.data.items() if own or key in FOR_ANY_FILE}
 
 
-def donors_options(folder: Path) -> dict[str, Any]:
-    """The reading options that go with the market which a new run inherits."""
-    market, options = read_manifest(folder)["market"], inherited_options(folder, [])
-    kept = {"timezone": options["timezone"]} if market.get("hours") and "timezone" in options else {}
-    return kept | ({SEVERAL: True} if _names_several(market) or options.get(SEVERAL) else {})
-
-
-def read_series(files: list[str], options: dict[str, Any], market: Mapping[str, Any] | None = None) -> Any:
+def read_for_market(files: list[str], options: Table, market: Mapping[str, Any]) -> Bars:
     """One series, or `{symbol: DataFrame}` if the options ask for that or the `market` table names several assets."""
-    wanted = options.get(SEVERAL, _names_several(market or {}))
-    return read_bars(files, **options | {SEVERAL: bool(wanted) and not (options.get("symbol") or options.get("join"))})
+    several = options.get("all_symbols", _names_several(market)) and not (options.get("symbol") or options.get("join"))
+    return read_bars(files, **options | {"all_symbols": bool(several)})
 
 
 def _names_several(market: Mapping[str, Any]) -> bool:
     return any(market.get(key) for key in ("portfolio", "pair", "symbols"))
-
-
-@contextmanager
-def _patient_ctrl_c() -> Iterator[None]:
-    """The first interrupts as usual. Those just after it are ignored, so that impatience does not cost the save."""
-    deaf_until = 0.0
-
-    def interrupt(*_: object) -> None:
-        nonlocal deaf_until
-        if time.monotonic() > deaf_until:
-            deaf_until = time.monotonic() + SECONDS_TO_STOP
-            raise KeyboardInterrupt
-
-    usual = signal.signal(signal.SIGINT, interrupt)
-    try:
-        yield
-    finally:
-        if not deaf_until:  # otherwise the process is on its way out
-            signal.signal(signal.SIGINT, usual)
 
 
 def _every(seconds: float, action: Callable[[], None]) -> Callable[[object], None]:

@@ -41,9 +41,8 @@ def run_file(path: Path) -> Named:
     """The classes and functions that a Python file defines or imports."""
     if not path.is_file():
         raise ConfigError(f"There is no Python file {path}. --code takes the file that defines your classes.")
-    sys.path.append(
-        str(path.parent.absolute())
-    )  # so that it can import its neighbours; last, so that they hide nothing
+    # So that it can import its neighbours. They come last, and hide nothing.
+    sys.path.append(str(path.parent.absolute()))
     return {name: x for name, x in runpy.run_path(str(path)).items() if callable(x) and not name.startswith("_")}
 
 

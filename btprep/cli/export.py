@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
-from btprep.cli.predict import Symbols, split_symbols
-from btprep.cli.terminal import Code, load_code, say
+from btprep.cli.arguments import Code, Run, Symbols, split_symbols
+from btprep.cli.loading import load_agent
+from btprep.cli.terminal import say
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="The folder of a trained agent.")],
-    out: Annotated[Path | None, typer.Option(help="The folder to write. The default is RUN/export.")] = None,
+    run: Run,
+    out: Annotated[Path | None, typer.Option(help="The folder to write.", show_default="RUN/export")] = None,
     symbols: Symbols = None,
     code: Code = None,
 ) -> None:
@@ -19,8 +20,6 @@ def export(
     from btprep.runs import require_run
 
     require_run(run)
-    own, out = load_code(code), out or run / "export"
-    from btprep.agent import load
-
-    load(run, own).export(out, symbols=split_symbols(symbols))
+    out = out or run / "export"
+    load_agent(run, code).export(out, symbols=split_symbols(symbols))
     say(f"Saved the model in {out}. Open it with tf.saved_model.load.")

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from btprep.cli.terminal import load_tensorflow, say
+from btprep.cli.loading import load_tensorflow
+from btprep.cli.terminal import say
 from btprep.errors import ConfigError
 from btprep.files import replacing
 

@@ -2,22 +2,16 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
+from btprep.cli.arguments import AsJson, Data
 from btprep.cli.reading import with_read_options
 from btprep.data.options import ReadOptions
 from btprep.data.report import counted
 
 
 @with_read_options
-def inspect(
-    data: Annotated[list[str], typer.Argument(help="Price files, folders or globs.", show_default=False)],
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    *,
-    reading: dict[str, Any],
-) -> None:
+def inspect(data: Data, as_json: AsJson = False, *, reading: dict[str, Any]) -> None:
     """Show how price files are read: columns, dropped rows, bar size, gaps and suspicious jumps."""
     from btprep.data.survey import survey  # pandas is slow to load, and --help does not need it
 

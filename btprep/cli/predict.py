@@ -8,19 +8,19 @@ from typing import Annotated, Any
 
 import typer
 
+from btprep.cli.arguments import Code, Run, Symbols, split_symbols
+from btprep.cli.loading import laid_over, load_agent
 from btprep.cli.reading import with_read_options
-from btprep.cli.terminal import Code, load_code, say
+from btprep.cli.terminal import say
 from btprep.data.options import ReadOptions
 from btprep.errors import BtprepWarning, ConfigError
 
 CHUNK_BYTES = 2**16
 
-Symbols = Annotated[str | None, typer.Option(help="Which of several instruments to trade, as in eth,btc.")]
-
 
 @with_read_options
 def predict(
-    run: Annotated[Path, typer.Argument(help="The folder of a trained agent.")],
+    run: Run,
     data: Annotated[list[str] | None, typer.Argument(help="Price files. With none, or -, standard input.")] = None,
     state: Annotated[Path | None, typer.Option(help="Go on from this file, and keep it. It is made if absent.")] = None,
     history: Annotated[list[str] | None, typer.Option(help="Earlier bars to warm up on, which get no answer.")] = None,
@@ -33,32 +33,29 @@ def predict(
 ) -> None:
     """Print a JSON line with the target position for each bar of a file or a pipe."""
     from btprep.data.files import find_files
-    from btprep.data.report import Report
-    from btprep.jobs import SEVERAL, inherited_options
+    from btprep.jobs import inherited_options
     from btprep.runs import require_run
 
     require_run(run)
     files = [] if data in (None, ["-"]) else data or []
-    find_files(files, Report())  # so that a wrong path is refused before TensorFlow loads
+    find_files(files)  # so that a wrong path is refused before TensorFlow loads
     resuming = state is not None and state.exists()
     if resuming and take_over and state != take_over:
         raise ConfigError(f"{state} has an account of its own. Leave out --take-over, or name a new state file.")
-    inherited = {key: value for key, value in inherited_options(run, files).items() if key not in reading}
+    inherited = inherited_options(run, files)
     if not files or reading.get("symbol") or reading.get("join"):
-        inherited.pop(SEVERAL, None)
-    if inherited:
-        say(f"Reading with the run's options: {', '.join(f'{key}={value}' for key, value in inherited.items())}.")
-    own = load_code(code)
-    from btprep.agent import load
+        inherited.pop("all_symbols", None)
+    given = laid_over(inherited, reading)
+    agent = load_agent(run, code)
     from btprep.live.predicting import Predictor
     from btprep.live.saving import identity, read_state
 
-    agent, asked = load(run, own), split_symbols(symbols)
     if state and resuming and read_state(state).header.agent == identity(agent.policy, agent.market):
         take_over = None  # an earlier start has done it
-    trader = agent.live(state if resuming and not take_over else None, symbols=asked, take_over=take_over)
-    given = inherited | reading
-    given = given if given.get("symbol") or not trader.intake.needs_symbols else {SEVERAL: True} | given
+    saved = state if resuming and not take_over else None
+    trader = agent.live(saved, symbols=split_symbols(symbols), take_over=take_over)
+    if trader.intake.needs_symbols and not given.get("symbol"):
+        given.setdefault("all_symbols", True)
     options, warn = ReadOptions(**given), partial(warnings.warn, category=BtprepWarning)
     predictor = Predictor(trader, state, options, skip_seen, partial(print, flush=True), warn)
     if history:
@@ -69,7 +66,3 @@ def predict(
         if sys.stdin.isatty():
             say("Reading bars from standard input, one to a line. End with Ctrl-D.")
         predictor.run_pipe(iter(partial(sys.stdin.buffer.read1, CHUNK_BYTES), b""))  # type: ignore[union-attr]
-
-
-def split_symbols(text: str | None) -> list[str] | None:
-    return None if text is None else [symbol.strip() for symbol in text.split(",") if symbol.strip()]

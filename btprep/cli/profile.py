@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic
+from btprep.cli.loading import load_code, plan_job
 from btprep.cli.reading import with_read_options
-from btprep.cli.terminal import AsJson, Code, load_code, say
-from btprep.cli.train import plan_job
+from btprep.cli.terminal import say
 from btprep.errors import ConfigError
 from btprep.files import replacing
 
@@ -21,10 +22,8 @@ def _scan(what: str, example: str) -> Any:
 
 @with_read_options
 def profile(
-    data: Annotated[
-        list[str] | None, typer.Argument(help="Price files, folders or patterns. The default is a synthetic market.")
-    ] = None,
-    config: Annotated[Path | None, typer.Option(help="A TOML file of settings, as `btprep init` writes.")] = None,
+    data: DataOrSynthetic = None,
+    config: ConfigFile = None,
     rounds: Annotated[int | None, typer.Option(help="The rounds of training to time.", show_default="16")] = None,
     window: Annotated[str | None, _scan("the encoder's window", "32,128,512")] = None,
     episode_bars: Annotated[str | None, _scan("the length of an episode", "64,1024")] = None,
@@ -40,7 +39,7 @@ def profile(
         raise ConfigError(f"--plot is {plot}, but its name must end in one of {', '.join(PICTURES)}.")
     scans = {"window": window, "episode_bars": episode_bars, "threads": threads}
     given: dict[str, Any] = {name: _numbers(name, text) for name, text in scans.items() if text is not None}
-    job = plan_job(data or [], config, {}, reading, resuming=None)
+    job = plan_job(data, config, reading)
     own = load_code(code)
     from btprep.config import make_agent
     from btprep.profiling.peaks import cost_of
@@ -48,8 +47,8 @@ def profile(
 
     options = Options(**given | ({} if rounds is None else {"rounds": rounds}))
     agent = make_agent(job.config, code=own)
-    (_, bars, _), cost = cost_of(job.load_bars)
-    found = profile_read(agent, job.split_off_validation(bars)[0], cost, options)
+    parts, cost = cost_of(job.load_bars)
+    found = profile_read(agent, parts.training, cost, options)
     print(json.dumps(found.summary()) if as_json else found)
     if plot:
         with replacing(plot) as draft:

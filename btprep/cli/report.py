@@ -6,20 +6,21 @@ from typing import Annotated, Any
 
 import typer
 
+from btprep.cli.arguments import AsJson, Code, Run, Start
+from btprep.cli.loading import load_agent, read_as_run_did
 from btprep.cli.reading import with_read_options
-from btprep.cli.terminal import AsJson, Code, describe, load_code, say, summarise
-from btprep.cli.testing_bars import read_for
+from btprep.cli.terminal import describe, say, summarise
 from btprep.errors import ConfigError, DataError
 
 
 @with_read_options
 def report(
-    run: Annotated[Path, typer.Argument(help="The folder of a trained agent.")],
+    run: Run,
     data: Annotated[
         list[str] | None, typer.Argument(help="Price files, folders or patterns.", show_default="the bars held out")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The page to write.", show_default="RUN/report.html")] = None,
-    start: Annotated[str | None, typer.Option(help="The date to trade from. Earlier bars are history.")] = None,
+    start: Start = None,
     code: Code = None,
     as_json: AsJson = False,
     *,
@@ -36,14 +37,12 @@ def report(
     if data or start or reading:
         if not files:
             raise ConfigError("The run has no price files for --start or a reading option to apply to. Name some.")
-        history, bars = read_for(run, files, start, reading)
+        history, bars = read_as_run_did(run, files, start, reading)
     else:
         history, bars = _held_out(run)
-    own = load_code(code)
-    from btprep.agent import load
+    agent = load_agent(run, code)
     from btprep.reports.agents import page_of
 
-    agent = load(run, own)
     found = agent.backtest(bars, history)
     names = [Path(file).name for file in files]  # a page gets passed on, and need not say where its author keeps things
     title = f"Backtest of {run.resolve().name}{'' if files else ', on a synthetic market'}"
@@ -62,18 +61,19 @@ def _own_files(run: Path) -> list[str]:
 
 def _held_out(run: Path) -> tuple[Any, Any]:
     from btprep.data.aligning import count_bars
+    from btprep.data.fingerprint import fingerprint
     from btprep.jobs import Job
 
     job = Job.read(run)
     try:
-        now, history, bars = job.model_copy(update={"fingerprint": None}).load_bars()
+        parts = job.load_bars()
     except DataError as error:
         raise DataError(f"Cannot read the run's own bars. {error} {_name_them(run)}") from error
-    if not count_bars(bars):
+    if not count_bars(parts.test):
         raise DataError(f"The run held out no bars. {_name_them(run)}")
-    if now.fingerprint != job.fingerprint:
+    if fingerprint(parts.history) != job.fingerprint:
         raise DataError(f"The run's price files have changed, so the bars it held out are unknown. {_name_them(run)}")
-    return history, bars
+    return parts.history, parts.test
 
 
 def _name_them(run: Path) -> str:

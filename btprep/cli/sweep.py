@@ -9,9 +9,12 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from btprep.cli.arguments import AsJson, Code, ConfigFile, Data
+from btprep.cli.loading import load_code
 from btprep.cli.reading import with_read_options
-from btprep.cli.terminal import AsJson, Code, load_code, say
+from btprep.cli.terminal import say
 from btprep.errors import ConfigError, TrainingError
+from btprep.settings import DEFAULT_STEPS
 
 ADDRESS = re.compile(r"auto|local|ray://.+|[^/\\]+:\d+")
 
@@ -31,8 +34,8 @@ def _fold_option(text: str, default: str | bool = False, *names: str) -> Any:
 
 @with_read_options
 def sweep(
-    data: Annotated[list[str], typer.Argument(help="Price files, folders or patterns.")],
-    config: Annotated[Path | None, typer.Option(help="A TOML file of settings, as `btprep init` writes.")] = None,
+    data: Data,
+    config: ConfigFile = None,
     vary: Annotated[
         list[str] | None,
         typer.Option(
@@ -43,7 +46,7 @@ def sweep(
     ] = None,
     draws: Annotated[int | None, typer.Option(help="Try this many settings at random, in place of all.")] = None,
     seeds: Annotated[int, typer.Option(help="How many seeds, counting up from the config's.")] = 3,
-    steps: Annotated[int | None, typer.Option(help="Each trial's steps.", show_default="300000")] = None,
+    steps: Annotated[int | None, typer.Option(help="Each trial's steps.", show_default=str(DEFAULT_STEPS))] = None,
     out: Annotated[Path | None, typer.Option(help="The folder to resume from.", show_default="one in runs/")] = None,
     folds: Annotated[int | None, _fold_option("How many.", "5, or with --train and --test all that fit")] = None,
     train: Annotated[str | None, _fold_option("What a fold learns from: bars, or a duration such as 1y.")] = None,
@@ -66,7 +69,7 @@ def sweep(
     """Train and test over walk-forward folds, seeds and settings, and judge the whole."""
     from btprep import sweeps
     from btprep.config import Config, read_config
-    from btprep.jobs import read_series
+    from btprep.jobs import read_for_market
     from btprep.sweeps.folder import REPORT
     from btprep.sweeps.recipes import Recipe
 
@@ -74,7 +77,7 @@ def sweep(
     given = {name: length for name, length in lengths.items() if length is not None}
     walk = sweeps.Folds(folds, expand=expand, warm_start=warm_start, **given)
     settings, base = _read_settings(vary or []), read_config(config) if config else Config()
-    bars = read_series(data, base.data | reading, base.market)
+    bars = read_for_market(data, base.data | reading, base.market)
     recipe = Recipe(base, load_code(code) if code else {})
     try:
         result = sweeps.sweep(

@@ -1,43 +1,15 @@
 """What the commands print. Results go to standard output, and everything else to standard error."""
 
-import importlib
-import os
 import sys
 import textwrap
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
-
-from btprep.plugins import Named, run_file
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from btprep.evaluation import Result
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-Code = Annotated[Path | None, typer.Option(help="A Python file to run, with your own encoders, policies or layers.")]
-
 
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
-
-
-def load_tensorflow() -> None:
-    """Without its banner, which it writes straight to the file descriptor before any log level applies."""
-    kept = os.dup(2)
-    try:
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        importlib.import_module("tensorflow")
-    finally:
-        os.dup2(kept, 2)
-        os.close(kept)
-
-
-def load_code(path: Path | None) -> Named:
-    """TensorFlow, and then what the user's file defines."""
-    load_tensorflow()
-    return run_file(path) if path else {}
 
 
 def summarise(found: "Result | dict[str, Result]") -> dict[str, Any]:

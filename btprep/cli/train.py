@@ -3,28 +3,36 @@
 import json
 import os
 import shlex
+import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic
+from btprep.cli.loading import load_agent, load_code, plan_job
 from btprep.cli.reading import with_read_options
-from btprep.cli.terminal import AsJson, Code, describe, load_code, say, summarise
+from btprep.cli.terminal import describe, say, summarise
 from btprep.errors import ConfigError, RunError
+from btprep.settings import DEFAULT_STEPS
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
-    from btprep.jobs import Job
+    from btprep.jobs import Job, Parts
+
+SECONDS_TO_STOP = 5
 
 
 @with_read_options
 def train(
-    data: Annotated[
-        list[str] | None, typer.Argument(help="Price files, folders or patterns. The default is a synthetic market.")
+    data: DataOrSynthetic = None,
+    config: ConfigFile = None,
+    steps: Annotated[
+        int | None, typer.Option(help="The run's total of steps.", show_default=str(DEFAULT_STEPS))
     ] = None,
-    config: Annotated[Path | None, typer.Option(help="A TOML file of settings, as `btprep init` writes.")] = None,
-    steps: Annotated[int | None, typer.Option(help="The run's total of steps.", show_default="300000")] = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same weights.", show_default="0")] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder.", show_default="a new one in runs/")] = None,
     test: Annotated[
@@ -42,26 +50,23 @@ def train(
     reading: dict[str, Any],
 ) -> None:
     """Train an agent, save it, and test it on the bars held out."""
-    from btprep.config import make_agent
     from btprep.data.aligning import count_bars
+    from btprep.jobs import Job
 
     folder = _choose_folder(out, resume, donor)
-    flags = {"steps": steps, "seed": seed, "test": test, "validation": validation}
-    job = plan_job(data or [], config, flags, reading, folder if resume else None)
-    job, train_bars, test_bars = (job.reading_like(donor) if donor else job).load_bars()
-    announcement = _announce(job, train_bars, test_bars)
-    own = load_code(code)
-    from btprep.agent import load
-
+    job = plan_job(data, config, reading, steps=steps, seed=seed, test=test, validation=validation)
     if resume:
-        agent = load(folder, own)
+        job = Job.read(folder).resumed(job.files, job.config)
     elif donor:
-        agent = make_agent(job.config_after(donor), load(donor, own), own)
-    else:
-        agent = make_agent(job.config, code=own)
-    say(announcement)
+        job = job.reading_like(donor)
+    parts = job.load_bars()
+    job = job.bound_to(parts)
+    agent = load_agent(folder, code) if resume else _new_agent(job, donor, code)
+
+    _announce(job, parts)
     try:
-        job.train(agent, train_bars, folder)
+        with _one_ctrl_c():
+            job.train(agent, parts, folder)
     except KeyboardInterrupt:
         _tell_how_to_resume(agent, folder, code)
         raise
@@ -69,7 +74,7 @@ def train(
     if len(checks := agent.validation_curve):
         say(f"Kept the weights of step {checks[::-1].idxmax():,}, which returned {checks.max():+.2%} in validation.")
 
-    result = agent.backtest(test_bars, history=train_bars) if count_bars(test_bars) else None
+    result = agent.backtest(parts.test, parts.history) if count_bars(parts.test) else None
     if as_json:
         report = {"run": str(folder), "steps": agent.steps, "steps_per_second": _speed_of(agent)}
         print(json.dumps(report | {"test": summarise(result) if result else None}))
@@ -90,29 +95,41 @@ def _choose_folder(out: Path | None, resume: bool, donor: Path | None) -> Path:
     return folder
 
 
-def plan_job(
-    data: list[str], config: Path | None, flags: dict[str, Any], reading: dict[str, Any], resuming: Path | None
-) -> "Job":
-    """Flags are laid over the config file."""
-    from btprep.config import Config, read_config
-    from btprep.jobs import Job, absolute
+def _new_agent(job: "Job", donor: Path | None, code: Path | None) -> "Agent":
+    own = load_code(code)
+    from btprep.agent import load
+    from btprep.config import make_agent
 
-    given = read_config(config).model_dump(exclude_unset=True) if config else {}
-    given |= {key: value for key, value in flags.items() if value is not None}
-    asked = Config(**given | {"data": given.get("data", {}) | reading})
-    files = absolute(data)
-    return Job.read(resuming).resumed(files, asked) if resuming else Job(files=files, config=asked)
+    return make_agent(job.config_after(donor), load(donor, own), own) if donor else make_agent(job.config, code=own)
 
 
-def _announce(job: "Job", before_test: Any, test: Any) -> str:
+def _announce(job: "Job", parts: "Parts") -> None:
     from btprep.data.aligning import count_bars
 
-    training, validation = job.split_off_validation(before_test)
     where = "" if job.files else " of a synthetic market with a planted pattern"
-    if isinstance(training, dict):
-        where = f" of {len(training):,} instruments"
-    checking = "" if validation is None else f"{count_bars(validation):,} for validation and "
-    return f"Training on {count_bars(training):,} bars{where}, with {checking}{count_bars(test):,} held out."
+    if isinstance(parts.training, dict):
+        where = f" of {len(parts.training):,} instruments"
+    checking = "" if parts.validation is None else f"{count_bars(parts.validation):,} for validation and "
+    say(f"Training on {count_bars(parts.training):,} bars{where}, with {checking}{count_bars(parts.test):,} held out.")
+
+
+@contextmanager
+def _one_ctrl_c() -> Iterator[None]:
+    """The first interrupts as usual. Those just after it are ignored, while its round is undone and the run saved."""
+    deaf_until = 0.0
+
+    def interrupt(*_: object) -> None:
+        nonlocal deaf_until
+        if time.monotonic() > deaf_until:
+            deaf_until = time.monotonic() + SECONDS_TO_STOP
+            raise KeyboardInterrupt
+
+    usual = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        if not deaf_until:  # otherwise the process is on its way out
+            signal.signal(signal.SIGINT, usual)
 
 
 def _tell_how_to_resume(agent: "Agent", folder: Path, code: Path | None) -> None:

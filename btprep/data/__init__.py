@@ -6,24 +6,13 @@ from typing import TYPE_CHECKING, Any
 from btprep.data.options import ReadOptions as ReadOptions
 
 if TYPE_CHECKING:
-    from btprep.data.bars import absent_columns as absent_columns
-    from btprep.data.bars import as_bars as as_bars
     from btprep.data.reader import read_bars
-    from btprep.data.spacing import bar_size as bar_size
     from btprep.data.splitting import split
-    from btprep.data.splitting import split_at as split_at
 
 __all__ = ["read_bars", "split"]
 
 # Loaded on first use, so that `btprep --help` can list the options without waiting for pandas.
-_HOMES = {
-    "absent_columns": "bars",
-    "as_bars": "bars",
-    "bar_size": "spacing",
-    "read_bars": "reader",
-    "split": "splitting",
-    "split_at": "splitting",
-}
+_HOMES = {"read_bars": "reader", "split": "splitting"}
 
 
 def __getattr__(name: str) -> Any:

@@ -19,7 +19,7 @@ from btprep.data.names import (
     ranked_role,
 )
 from btprep.data.numbers import find_decimal, is_blank, is_number, to_numbers
-from btprep.data.options import ROLES, ReadOptions, option
+from btprep.data.options import NUMBER_ROLES, ROLES, ReadOptions, option
 from btprep.data.report import listed, quoted
 from btprep.data.table import Table
 from btprep.errors import DataError, suggest
@@ -67,7 +67,7 @@ class _Finder:
             self._take_by_position([at for at in numeric if at > date] or numeric, decimal)
         self._take_volume(decimal)
         self._require_close(numeric)
-        numbers = {role: at for role in ROLES[3:] if (at := self.roles[role]) is not None}
+        numbers = {role: at for role in NUMBER_ROLES if (at := self.roles[role]) is not None}
         numbers |= self._extras([at for at in numeric if not self._is_bookkeeping(at, date)])
         counted = self._mostly(is_number, date) and "%" not in self.options.date_format
         return Columns(date, clock, self.roles["symbol"], numbers, decimal, counted, by_position)

@@ -122,8 +122,10 @@ def _with_month_name(text: str) -> tuple[str, str, str] | None:
 
 def _full_year(text: str) -> int:
     """A year of two digits is the latest such year that is not after the next."""
-    latest = dt.date.today().year + 1
-    return int(text) if len(text) == 4 else latest - (latest - int(text)) % 100 if len(text) == 2 else 0
+    if len(text) == 2:
+        latest = dt.date.today().year + 1
+        return latest - (latest - int(text)) % 100
+    return int(text) if len(text) == 4 else 0
 
 
 def _fits(cell: str, date_format: str) -> bool:

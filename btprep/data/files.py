@@ -31,9 +31,9 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".gz", ".bz2", ".xz", ".zip", ".zst", ".tar", *_PARQUET, *_WORKBOOKS)
 
 
-def find_files(names: Iterable[str | os.PathLike[str]], report: Report) -> list[Path]:
-    """The files that these paths, folders and globs name, each once."""
-    paths = [path for name in names for path in _expand(os.fspath(name), report)]
+def find_files(names: Iterable[str | os.PathLike[str]], report: Report | None = None) -> list[Path]:
+    """The files that these paths, folders and patterns name, each once."""
+    paths = [path for name in names for path in _expand(os.fspath(name), report or Report())]
     return list({path.resolve(): path for path in paths}.values())
 
 

@@ -13,27 +13,8 @@ from btprep.data.report import quoted
 from btprep.data.table import Table
 from btprep.errors import DataError
 
-BLANKS = frozenset(
-    spelling
-    for word in (
-        "",
-        "-",
-        "--",
-        ".",
-        "NaN",
-        "NaT",
-        "Null",
-        "None",
-        "NA",
-        "N/A",
-        "#N/A",
-        "<NA>",
-        "\\N",
-        "\u2013",
-        "\u2014",
-    )
-    for spelling in (word, word.lower(), word.upper())
-)
+_BLANK_WORDS = "", "-", "--", "\u2013", "\u2014", ".", "NaN", "NaT", "Null", "None", "NA", "N/A", "#N/A", "<NA>", "\\N"
+BLANKS = frozenset(spelling for word in _BLANK_WORDS for spelling in (word, word.lower(), word.upper()))
 
 _CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₽₩₺₿]|USDT?|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR|zł|kr\.?)"
 _DRESS = rf"^\s*(-?){_CURRENCY}\s*|\s*(?:{_CURRENCY}|%)\s*$"

@@ -11,7 +11,8 @@ import pydantic
 from btprep.errors import suggest
 from btprep.settings import Settings
 
-ROLES = ("date", "time", "symbol", "open", "high", "low", "close", "volume", "adj_close")
+NUMBER_ROLES = ("open", "high", "low", "close", "volume", "adj_close")
+ROLES = ("date", "time", "symbol", *NUMBER_ROLES)
 COUNTED_TIMES = ("s", "ms", "us", "ns", "excel")
 
 _OFFSET = re.compile(r"(?:UTC|GMT)? ?([-+])([01]?\d):?([0-5]\d)?", re.IGNORECASE)

@@ -30,6 +30,7 @@ from btprep.data.times import UnsettledOrder
 from btprep.errors import DataError
 
 ORIGIN = "Standard input"
+_FIGURES = re.compile(r"(?<![^\W\d])\d+\W+\d")  # two numbers side by side, which no header has
 
 Lines = dict[int, str]  # by line number
 
@@ -57,18 +58,15 @@ class Pipe:
         """The bars of each chunk, without waiting for the next. Those before a faulty line come before its error."""
         waiting: Lines = {}
         for lines in _lines(chunks, self._options, self._warn):
+            if self._table:
+                yield from self._read(lines)
+                continue
             waiting |= lines
-            if self._table or len(waiting) > SEARCHED_LINES or any(map(self._could_be_bar, lines.values())):
-                yield from self._read(waiting if self._table else self._open(waiting))
+            if len(waiting) > SEARCHED_LINES or any(could_be_bar(line, self._options) for line in lines.values()):
+                yield from self._read(self._open(waiting))
                 waiting = {}
-        if any(map(self._has_figures, waiting.values())):  # to be refused: only a header may come without bars
+        if any(map(_FIGURES.search, waiting.values())):  # to be refused: only a header may come without bars
             yield from self._read(self._open(waiting))
-
-    def _could_be_bar(self, line: str) -> bool:
-        return could_be_bar(line, self._options)
-
-    def _has_figures(self, line: str) -> bool:
-        return bool(re.search(r"(?<![^\W\d])\d+\W+\d", line))
 
     def _open(self, lines: Lines) -> Lines:
         """Settle the layout, and return the lines from the first bar on."""
@@ -107,9 +105,8 @@ class Pipe:
                 self._settle(date_order=rows.times.spelling)
         self._latest |= {symbol: (part.lines[-1], texts[part.lines[-1]]) for symbol, part in parts}
         self._say(report)
-        return sorted(
-            (x for symbol, part in parts for x in _bars(symbol, part) if x.number in lines), key=lambda x: x[0]
-        )
+        bars = [bar for symbol, part in parts for bar in _bars(symbol, part) if bar.number in lines]
+        return sorted(bars, key=lambda bar: bar.number)
 
     def _with_decimal(self, table: "_Arrivals") -> dict[str, Columns]:
         """Whole numbers show no decimal mark, so it stays open until a cell does."""
@@ -174,9 +171,8 @@ def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], 
 
 def _bars(symbol: str, part: Part) -> Iterator[Line]:
     """With only the columns that the input has, and no stand-ins for the rest."""
-    for number, time, values in zip(
-        part.lines, part.bars.index, part.bars[part.given].to_numpy().tolist(), strict=True
-    ):
+    rows = part.bars[part.given].to_numpy().tolist()
+    for number, time, values in zip(part.lines, part.bars.index, rows, strict=True):
         yield Line(number, symbol, time, dict(zip(part.given, values, strict=True)))
 
 

@@ -28,7 +28,7 @@ _WHOLE = (str, bytes, dict, io.IOBase, pd.DataFrame, pd.Series)  # iterable, but
 
 
 def read_bars(source: Source | Iterable[Source], **options: Any) -> pd.DataFrame | dict[str, pd.DataFrame]:
-    """Read price bars from a file, a glob, a folder, a DataFrame, or a list of those.
+    """Read price bars from a file, a pattern, a folder, a DataFrame, or a list of those.
 
     The result has a rising index named `time`, then float64 `open`, `high`, `low`, `close`, `volume` and any other
     columns of numbers. With `all_symbols=True` it is a `{symbol: DataFrame}`. The layout is worked out from the

@@ -3,19 +3,21 @@
 import datetime as dt
 import numbers
 import re
+from collections.abc import Mapping
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.aligning import all_times, as_instruments
+from btprep.data.aligning import all_times, as_instruments, count_bars
 from btprep.data.bars import as_bars
 from btprep.data.dates import ORDERS, STAMP, read_clock, read_day, read_zone
 from btprep.errors import ConfigError, DataError
 
-Bars = TypeVar("Bars", pd.DataFrame, dict[str, pd.DataFrame])
+SomeBars = TypeVar("SomeBars", pd.DataFrame, dict[str, pd.DataFrame])
 Date = str | dt.date | np.datetime64
 Duration: TypeAlias = dt.timedelta | np.timedelta64 | pd.DateOffset
+Cut: TypeAlias = float | Date | Duration
 
 _UNITS = {
     "years": "[yY]|yrs?|years?",
@@ -28,34 +30,22 @@ _UNITS = {
 }
 
 
-def split(bars: Bars, test: float | Date | Duration = 0.2) -> tuple[Bars, Bars]:
+def split(bars: SomeBars, test: Cut = 0.2) -> tuple[SomeBars, SomeBars]:
     """Split bars into an earlier part to train on and a later part to test on.
 
     `test` is the fraction of the bars to hold out (0 for none), the date on which they start, or how long they last,
     such as "30D" or "6 months". All the symbols of a dict are cut at the same moment.
     """
-    bars = _checked(bars)
-    times = _all_times(bars)
-    given, test = test, _from_text(test) if isinstance(test, str) else test
-    if isinstance(test, Duration):
-        count = _count_before_last(times, test)
-    elif _is_date(test):
-        count = int((times < _moment(test, times)).sum())
-    elif isinstance(test, numbers.Real) and 0 <= float(test) < 1:
-        if test == 0:
-            return _cut(bars, None)
-        count = len(times) - max(1, round(len(times) * float(test)))
-    else:
-        raise _unusable(given)
-    if not 0 < count < len(times):
-        raise DataError(
-            f"test={given} leaves no bars to {'test' if count else 'train'} on: the data has {len(times):,}, from "
-            f"{times[0].isoformat()} to {times[-1].isoformat()}. Choose a cut between those, or 0 for no test."
-        )
-    return _cut(bars, times[count])
+    return _hold_out(bars, test, "test")
 
 
-def split_at(bars: Bars, date: Date) -> tuple[Bars, Bars]:
+def split_off_validation(bars: SomeBars, validation: Cut) -> tuple[SomeBars, SomeBars | None]:
+    """As `split`, but with None in place of no bars, as `fit` takes them."""
+    training, held_out = _hold_out(bars, validation, "validation")
+    return training, held_out if count_bars(held_out) else None
+
+
+def split_at(bars: SomeBars, date: Date) -> tuple[SomeBars, SomeBars]:
     """The bars before a date, and those from it on. Either may be empty.
 
     A date with no zone is read in the bars' zone. If the bars have none, the date's own zone is ignored.
@@ -67,18 +57,63 @@ def split_at(bars: Bars, date: Date) -> tuple[Bars, Bars]:
     return _cut(bars, _moment(moment, _all_times(bars)))
 
 
-def _checked(bars: Bars) -> Bars:
-    return as_instruments(bars) if isinstance(bars, dict) else as_bars(bars)
+def read_cut(given: Cut) -> Cut:
+    """Text as the date, fraction or duration that it spells. Anything else stays as it is."""
+    if not isinstance(given, str):
+        return given
+    readings = (read(given.strip()) for read in (_read_date, read_fraction, read_duration))
+    return next((cut for cut in readings if cut is not None), given)
 
 
-def _all_times(bars: Bars) -> pd.DatetimeIndex:
+def read_fraction(text: str) -> float | None:
+    number = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(%?)", text)
+    return float(number[1]) / (100 if number[2] else 1) if number else None
+
+
+def read_duration(text: str) -> pd.DateOffset | None:
+    for unit, spellings in _UNITS.items():
+        if length := re.fullmatch(rf"(\d{{1,6}}) ?(?:{spellings})", text):
+            return pd.DateOffset(**{unit: int(length[1])})
+    return None
+
+
+def _hold_out(bars: SomeBars, given: Cut, name: str) -> tuple[SomeBars, SomeBars]:
+    """`name` is what the user calls the later part."""
+    bars, cut = _checked(bars), read_cut(given)
+    times = _all_times(bars)
+    if isinstance(cut, Duration):
+        count = _count_before_last(times, cut)
+    elif _is_date(cut):
+        count = int((times < _moment(cut, times)).sum())
+    elif isinstance(cut, numbers.Real) and 0 <= float(cut) < 1:
+        if cut == 0:
+            return _cut(bars, None)
+        count = len(times) - max(1, round(len(times) * float(cut)))
+    else:
+        raise ConfigError(
+            f"{name} cannot be {given!r}. Give a fraction below 1 such as 0.2, a date such as 2024-03-31, "
+            "or a duration such as 30D, 6M or 12h."
+        )
+    if not 0 < count < len(times):
+        raise DataError(
+            f"{name}={given} leaves no bars to {'test' if count else 'train'} on: the data has {len(times):,}, from "
+            f"{times[0].isoformat()} to {times[-1].isoformat()}. Choose a cut between those, or 0 for no {name}."
+        )
+    return _cut(bars, times[count])
+
+
+def _checked(bars: SomeBars) -> SomeBars:
+    return as_instruments(bars) if isinstance(bars, Mapping) else as_bars(bars)
+
+
+def _all_times(bars: SomeBars) -> pd.DatetimeIndex:
     times = all_times(bars.values() if isinstance(bars, dict) else [bars])
     if not len(times):
         raise DataError("There are no bars to split.")
     return times
 
 
-def _cut(bars: Bars, moment: pd.Timestamp | None) -> tuple[Bars, Bars]:
+def _cut(bars: SomeBars, moment: pd.Timestamp | None) -> tuple[SomeBars, SomeBars]:
     if isinstance(bars, dict):
         pairs = {symbol: _cut(frame, moment) for symbol, frame in bars.items()}
         return {symbol: pair[0] for symbol, pair in pairs.items()}, {symbol: pair[1] for symbol, pair in pairs.items()}
@@ -102,24 +137,6 @@ def _moment(date: object, times: pd.DatetimeIndex) -> pd.Timestamp:
     return moment.tz_convert(times.tz) if moment.tz and times.tz else moment.tz_localize(times.tz)
 
 
-def _from_text(text: str) -> float | Date | Duration:
-    text = text.strip()
-    if date := _read_date(text):
-        return date
-    if share := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(%?)", text):
-        return float(share[1]) / (100 if share[2] else 1)
-    if (duration := read_duration(text)) is None:
-        raise _unusable(text)
-    return duration
-
-
-def read_duration(text: str) -> pd.DateOffset | None:
-    for unit, spellings in _UNITS.items():
-        if length := re.fullmatch(rf"(\d{{1,6}}) ?(?:{spellings})", text):
-            return pd.DateOffset(**{unit: int(length[1])})
-    return None
-
-
 def _read_date(text: str) -> pd.Timestamp | None:
     stamp = re.match(STAMP, f"{text}-01" if re.fullmatch(r"\d{4}", text) else text.strip())
     days = {read_day(stamp["day"], order) for order in ORDERS} - {None} if stamp else set()
@@ -128,10 +145,3 @@ def _read_date(text: str) -> pd.Timestamp | None:
         return None
     wall = pd.Timestamp(days.pop()) + pd.Timedelta(microseconds=clock[0])
     return wall.tz_localize(read_zone(clock[1]), ambiguous=True, nonexistent="shift_forward")
-
-
-def _unusable(test: object) -> ConfigError:
-    return ConfigError(
-        f"test cannot be {test!r}. Give a fraction below 1 such as 0.2, a date such as 2024-03-31, "
-        "or a duration such as 30D, 6M or 12h."
-    )

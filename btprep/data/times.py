@@ -41,10 +41,10 @@ def condense(dates: pd.Series, clocks: pd.Series | None, date_format: str) -> di
     """One block's times in the few compact columns that `read_times` takes. It needs no other block."""
     if "%" in date_format and dates.dtype.kind != "M":
         return {"instant": pa.array(_by_format([dates] if clocks is None else [dates, clocks], date_format))}
-    if dates.dtype.kind in "Miuf":
-        columns = {
-            "instant" if dates.dtype.kind == "M" else "number": pa.array(dates, from_pandas=dates.dtype.kind == "M")
-        }
+    if dates.dtype.kind == "M":
+        columns = {"instant": pa.array(dates, from_pandas=True)}
+    elif dates.dtype.kind in "iuf":
+        columns = {"number": pa.array(dates, from_pandas=False)}
     else:
         columns = dict(zip(("day", "clock"), split_stamps(dates), strict=True))
     return columns if clocks is None else columns | {"clock_apart": as_labels(clocks)}

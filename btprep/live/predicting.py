@@ -15,7 +15,6 @@ from btprep.data.files import find_files, open_table
 from btprep.data.options import ReadOptions, option
 from btprep.data.pipe import ORIGIN, Line, Pipe
 from btprep.data.reader import read_series
-from btprep.data.report import Report
 from btprep.data.rows import column_groups
 from btprep.data.spacing import epoch_seconds
 from btprep.data.table import Table, with_names
@@ -86,7 +85,7 @@ class Predictor:
         series, report = read_series(files, options, names)
         for message in dict.fromkeys(report.warnings):
             self.warn(message)
-        tables = [with_names(open_table(path, options), names, options) for path in find_files(files, Report())]
+        tables = [with_names(open_table(path, options), names, options) for path in find_files(files)]
         shifted = {symbol: bars.set_axis(bars.index - self._early) for symbol, bars in series.items()}
         return as_instruments(shifted if options.all_symbols else shifted.popitem()[1]), tables
 

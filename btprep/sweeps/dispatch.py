@@ -1,15 +1,11 @@
 """Handing trials to a pool, and keeping each outcome as it arrives."""
 
 import queue
-import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
-
-import rich.console
-import rich.progress
 
 from btprep.data.aligning import count_bars
 from btprep.errors import BtprepWarning, ConfigError, DataError
@@ -22,8 +18,6 @@ from btprep.sweeps.pools import Pool
 from btprep.sweeps.trials import Fault, Task, in_a_line, rehearse, run_trial, with_warnings
 
 POLL_SECONDS = 0.1  # on Windows, a wait without a timeout cannot be interrupted
-LINES_IN_A_LOG = 20
-HOUR = 3600  # trials end too seldom for the bar's usual half minute to give a speed
 
 
 class Dispatcher:
@@ -119,31 +113,6 @@ class Dispatcher:
     def _raise_any_mistake(self, trial: Trial, fault: Fault) -> None:
         if mistake := fault.mistake:
             setting = in_words(self._plan.settings[trial.setting])
-            where = [f"in fold {trial.fold}"] * isinstance(mistake, DataError) + [f"with {setting}"] * bool(setting)
-            raise type(mistake)(" ".join(["The sweep cannot train", *where]) + f". {mistake}")
-
-
-@contextmanager
-def progress_bar(done: int, total: int, *, shown: bool) -> Iterator[Callable[[bool], None]]:
-    """A live bar on standard error, or a few plain lines where that is no terminal."""
-    console = rich.console.Console(
-        stderr=True, force_terminal=sys.stderr.isatty(), force_jupyter=False, quiet=not shown
-    )
-    columns = (
-        rich.progress.BarColumn(),
-        "{task.description}",
-        rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
-    )
-    options: dict[str, Any] = {"disable": not console.is_terminal, "redirect_stdout": False}
-    with rich.progress.Progress(*columns, console=console, speed_estimate_period=HOUR, **options) as bar:
-        task, failures = bar.add_task(f"{done:,}/{total:,} trials", completed=done, total=total), 0
-
-        def advance(failed: bool) -> None:
-            nonlocal done, failures
-            done, failures = done + 1, failures + failed
-            text = f"{done:,}/{total:,} trials" + f", {failures:,} failed" * bool(failures)
-            bar.update(task, advance=1, description=text)
-            if bar.disable and LINES_IN_A_LOG * done // total > LINES_IN_A_LOG * (done - 1) // total:
-                console.print(text, highlight=False)
-
-        yield advance
+            in_fold = f" in fold {trial.fold}" if isinstance(mistake, DataError) else ""
+            with_setting = f" with {setting}" if setting else ""
+            raise type(mistake)(f"The sweep cannot train{in_fold}{with_setting}. {mistake}")

@@ -8,7 +8,7 @@ import pandas as pd
 from pydantic import BeforeValidator, Field
 
 from btprep.data.aligning import Instruments
-from btprep.data.splitting import read_duration
+from btprep.data.splitting import read_duration, read_fraction
 from btprep.errors import ConfigError, DataError
 from btprep.settings import Count, Settings
 
@@ -32,9 +32,9 @@ def _some_length(given: Any) -> int | str | None:
     return given and _length(given)
 
 
-def _length_or_share(given: Any) -> int | str | float:
-    is_share = isinstance(given, float | str) and str(given).lstrip("0").startswith(".")
-    return float(given) if is_share else _length(given)
+def _length_or_fraction(given: Any) -> int | str | float:
+    fraction = read_fraction(given.strip()) if isinstance(given, str) else given
+    return fraction if isinstance(fraction, float) and 0 <= fraction < 1 else _length(given)
 
 
 class Span(NamedTuple):
@@ -71,7 +71,7 @@ class Folds(Settings):
     """The length of a test period. A duration follows the calendar."""
     gap: Annotated[int | str, BeforeValidator(_length)] = 0
     """The length before each test period that is neither learnt from nor traded."""
-    validation: Annotated[int | str | float, BeforeValidator(_length_or_share)] = 0.2
+    validation: Annotated[int | str | float, BeforeValidator(_length_or_fraction)] = 0.2
     """The last part of what a fold learns from, kept for choosing among settings: a fraction or a length."""
     expand: bool | None = None
     """Whether every fold learns from the first bar on. The default is to slide if `train` is given."""
@@ -84,7 +84,7 @@ class Folds(Settings):
     def lay_out(self, times: pd.DatetimeIndex, *, validated: bool) -> list[Fold]:
         """Unless `validated`, there is nothing to choose, and the validation bars are trained on too."""
         if validated and not self.validation:
-            raise ConfigError("validation is 0, but settings are chosen on validation bars. Give it a share, as 0.2.")
+            raise ConfigError("validation is 0, but settings are chosen on validation bars. Give a fraction, as 0.2.")
         edges = self._equal_edges(times) if self.test is None else self._regular_edges(times, self.test)
         expand = self.train is None if self.expand is None else self.expand
         reach = self.train or _back(times, edges[0], self.gap)

@@ -102,12 +102,12 @@ class Sweep:
     def describe_failures(self) -> str:
         if not self._failed:
             return ""
-        holes = sum(trial.setting == self._chosen[trial.fold] for trial in self._failed)
+        holes = sum(map(self._is_chosen, self._failed))
+        lack = f"The curves and the verdict lack {counted(holes, 'test period')}. " if holes else ""
+        first = self._failed[0]
         return (
             f"{len(self._failed):,} of {counted(len(self._records), 'trial')} failed, and will be tried again if the "
-            "sweep is. "
-            + f"The curves and the verdict lack {counted(holes, 'test period')}. " * bool(holes)
-            + f"The first was {self._name(self._failed[0])}: {self._records[self._failed[0]].error}"
+            f"sweep is. {lack}The first was {self._name(first)}: {self._records[first].error}"
         )
 
     def __str__(self) -> str:
@@ -123,6 +123,9 @@ class Sweep:
         plan = self._plan
         records = [[self._records[Trial(fold, seed, n)] for seed in plan.seeds] for n in range(len(plan.settings))]
         return [[record.validation[SCORE] for record in row if record.validation] for row in records]
+
+    def _is_chosen(self, trial: Trial) -> bool:
+        return trial.setting == self._chosen[trial.fold]
 
     def _stitch(self, seed: int, folder: SweepFolder) -> Results:
         parts = defaultdict(list)
@@ -150,7 +153,7 @@ class Sweep:
             validation, test = record.validation or {}, record.test or {}
             return {
                 **trial._asdict(),
-                "chosen": trial.setting == self._chosen[trial.fold],
+                "chosen": self._is_chosen(trial),
                 "validation_sharpe": validation.get("sharpe"),
                 "test_sharpe": test.get("sharpe"),
                 "test_return": test.get("total_return"),
@@ -170,9 +173,9 @@ class Sweep:
 
     def _entry(self, trial: Trial) -> dict[str, Any]:
         told = {key: value for key, value in vars(self._records[trial]).items() if key != "traceback"}
-        chosen = trial.setting == self._chosen[trial.fold]
-        return trial._asdict() | {"settings": self._plan.settings[trial.setting], "chosen": chosen} | told
+        settings = self._plan.settings[trial.setting]
+        return trial._asdict() | {"settings": settings, "chosen": self._is_chosen(trial)} | told
 
     def _name(self, trial: Trial) -> str:
         setting = in_words(self._plan.settings[trial.setting])
-        return f"fold {trial.fold}, seed {trial.seed}" + f", {setting}" * bool(setting)
+        return f"fold {trial.fold}, seed {trial.seed}" + (f", {setting}" if setting else "")

@@ -17,12 +17,13 @@ from btprep.errors import BtprepWarning
 from btprep.settings import Count, Settings
 from btprep.sweeps import own_code
 from btprep.sweeps.cluster import LOCAL, ray_pool, require_ray
-from btprep.sweeps.dispatch import Dispatcher, progress_bar
+from btprep.sweeps.dispatch import Dispatcher
 from btprep.sweeps.folder import REPORT, SUMMARY, SweepFolder
 from btprep.sweeps.folds import Folds
 from btprep.sweeps.local import LocalPool, usual_jobs
 from btprep.sweeps.plans import Plan, make_plan
 from btprep.sweeps.pools import Pool
+from btprep.sweeps.progress import progress_bar
 from btprep.sweeps.recipes import Recipe
 from btprep.sweeps.result import Sweep
 from btprep.sweeps.trials import Supplies

@@ -1,20 +1,19 @@
 """A sweep's tables as people read them, in the terminal and in the report alike."""
 
 from collections.abc import Callable
-from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from btprep.data.report import counted
-from btprep.evaluation.wording import number, percent
+from btprep.evaluation.wording import number, percent, time_format
 
 if TYPE_CHECKING:
     from btprep.sweeps.result import Sweep
 
 COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "test_from": ("test from", methodcaller("isoformat")),
-    "test_to": ("to", methodcaller("isoformat")),
+    "test_from": ("test from", str),
+    "test_to": ("to", str),
     "validation_sharpe": ("validation Sharpe", number),
     "test_sharpe": ("test Sharpe", number),
     "test_return": ("test return", percent),
@@ -30,8 +29,9 @@ def for_people(table: pd.DataFrame, sweep: "Sweep") -> pd.DataFrame:
     """As text, without the columns that mean nothing when there was one setting."""
     if len(sweep.settings) == 1:
         table = table.drop(columns=["setting", "validation_sharpe"], errors="ignore")
-    if "test_from" in table and all(time == time.normalize() for time in [*table["test_from"], *table["test_to"]]):
-        table = table.assign(**{name: table[name].dt.date for name in ("test_from", "test_to")})
+    if "test_from" in table:
+        ends = table[["test_from", "test_to"]]
+        table = table.assign(**ends.map(time_format(*(pd.DatetimeIndex(ends[name]) for name in ends))))
     texts = {name: values.map(COLUMNS.get(name, (name, str))[1]) for name, values in table.items()}
     return pd.DataFrame(texts).rename(columns={name: label for name, (label, _) in COLUMNS.items()})
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from btprep.data.aligning import NAMELESS, Instruments
+from btprep.data.splitting import split_off_validation
 from btprep.errors import BtprepError, BtprepWarning, ConfigError
 from btprep.evaluation.statistics import YEAR, performance
-from btprep.jobs import Job
 from btprep.sweeps.folds import Fold, Span
 from btprep.sweeps.grid import Setting
 from btprep.sweeps.outcomes import Outcome, Results
@@ -98,10 +98,10 @@ def _prepare(supplies: Supplies, task: Task) -> tuple["Agent", int, Any, Any]:
     recipe = pickle.loads(supplies.recipe)
     random.seed(task.seed)  # the process is the sweep's own, and the user's function may draw from either generator
     np.random.seed(task.seed)  # noqa: NPY002
-    agent, job = recipe.make(task.setting, task.seed), Job(files=(), config=recipe.configure(task.setting, task.seed))
+    agent, config = recipe.make(task.setting, task.seed), recipe.configure(task.setting, task.seed)
     if agent.workers.tensorflow_threads not in (None, 1):
         raise ConfigError("A trial has one TensorFlow thread, on any machine. Leave tensorflow_threads out.")
-    return agent, job.config.steps, *job.split_off_validation(task.fold.train.cut(supplies.bars))
+    return agent, config.steps, *split_off_validation(task.fold.train.cut(supplies.bars), config.validation)
 
 
 def _train(supplies: Supplies, task: Task, start: list[np.ndarray]) -> "Agent":

@@ -6,9 +6,9 @@ from typing import Self
 
 import pandas as pd
 
-from btprep.data import absent_columns, bar_size
 from btprep.data.aligning import FEWEST_TO_JUDGE
-from btprep.data.spacing import in_words
+from btprep.data.bars import absent_columns
+from btprep.data.spacing import bar_size, in_words
 from btprep.errors import BtprepWarning, DataError
 from btprep.settings import Settings
 

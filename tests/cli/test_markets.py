@@ -1,38 +1,33 @@
 """Whole jobs from a config file, on files as vendors write them."""
 
 import json
-import sys
-import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import btprep as bp
-from btprep.cli import main
+from tests.cli.commands import btprep
 from tests.helpers import SMALL_CONFIG
 from tests.market.markets import REAL
 
 
+def command(*arguments):
+    status, printed, said = btprep(*arguments, "--json")
+    assert status == 0, said
+    return json.loads(printed)
+
+
 @pytest.fixture
-def job(tmp_path, monkeypatch, capsys):
+def job(tmp_path, monkeypatch):
     """Train on the files with these lines under [market], then audit the run on all its bars."""
     monkeypatch.chdir(tmp_path)
-
-    def command(*arguments):
-        monkeypatch.setattr(sys, "argv", ["btprep", *arguments, "--json"])
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
-            main()
-        printed, said = capsys.readouterr()
-        assert stop.value.code == 0, said
-        return json.loads(printed)
 
     def run(files, market, *options, more=""):
         (tmp_path / "job.toml").write_text(SMALL_CONFIG.replace("[market]", f"[market]\n{market}") + more)
         trained = command("train", files, "--config", "job.toml", "--steps", "64", "--out", "run", *options)
         return trained, command("backtest", "run", files, "--audit", "--csv", "out.csv"), pd.read_csv("out.csv")
 
-    run.command = command
     return run
 
 
@@ -83,5 +78,5 @@ def test_thirty_daily_stocks_that_list_and_delist_at_different_dates(job, tmp_pa
     assert all(audit["agrees"] for audit in ([report["audit"]] if market else report["audit"].values()))
 
     two = [f"stocks/{symbol}.csv" for symbol in symbols[:2]]  # other files are read as the run read its own
-    assert job.command("train", *two, "--from", "run", "--steps", "0", "--test", "0", "--out", "next")["steps"] == 0
-    assert market or list(job.command("backtest", "run", *two)["symbols"]) == symbols[:2]
+    assert command("train", *two, "--from", "run", "--steps", "0", "--test", "0", "--out", "next")["steps"] == 0
+    assert market or list(command("backtest", "run", *two)["symbols"]) == symbols[:2]

@@ -1,14 +1,12 @@
-import io
 import json
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from btprep.cli import main
+from tests.cli.commands import btprep
 from tests.live.agents import DAILY, STOCKS, assert_same, backtested, several, single
 
 RUN = Path(__file__).parents[1] / "samples" / "run-1"
@@ -16,18 +14,14 @@ BARS = DAILY[["close", "high", "low", "open", "volume"]]
 
 
 @pytest.fixture
-def predict(tmp_path, monkeypatch, capsys):
+def predict(tmp_path, monkeypatch):
     """The command, in this process and on an agent that is already compiled: its status, answers and errors."""
 
     def run(*arguments, stdin="", agent=single):
         monkeypatch.chdir(tmp_path)
         monkeypatch.setattr("btprep.agent.load", lambda *_: agent())
-        monkeypatch.setattr(sys, "argv", ["btprep", "predict", str(RUN), *arguments])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
-            main()
-        out, said = capsys.readouterr()
-        return stop.value.code, list(map(json.loads, out.splitlines())), said
+        status, printed, said = btprep("predict", RUN, *arguments, stdin=stdin)
+        return status, list(map(json.loads, printed.splitlines())), said
 
     return run
 

@@ -1,24 +1,13 @@
 import json
 import shutil
-import sys
-import warnings
 
 import pytest
 from bs4 import BeautifulSoup
 
-from btprep.cli import main
+from tests.cli.commands import btprep
 from tests.helpers import BARS, SMALL_CONFIG
 
 FILE = "<b>bars & more.csv"
-
-
-def btprep(*arguments):
-    """The command, in this process: its exit status."""
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
-        patch.setattr(sys, "argv", ["btprep", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-    return stop.value.code
 
 
 @pytest.fixture(scope="module")
@@ -27,15 +16,14 @@ def trained(tmp_path_factory):
     BARS.to_csv(folder / FILE)
     (folder / "small.toml").write_text(SMALL_CONFIG)
     options = "--config", folder / "small.toml", "--steps", 320, "--validation", 0.1, "--out", folder / "run"
-    assert btprep("train", folder / FILE, *options) == 0
+    assert btprep("train", folder / FILE, *options).status == 0
     return folder
 
 
 @pytest.fixture
-def run(trained, tmp_path, monkeypatch, capsys):
+def run(trained, tmp_path, monkeypatch):
     """A copy to spoil, as `run` in the current folder."""
     monkeypatch.chdir(tmp_path)
-    capsys.readouterr()
     return shutil.copytree(trained / "run", tmp_path / "run")
 
 
@@ -43,18 +31,18 @@ def text_of(path):
     return BeautifulSoup(path.read_bytes(), "html.parser").body.text
 
 
-def test_it_reports_on_the_held_out_bars_and_ends_with_the_verdict(run, capsys):
-    assert btprep("report", "run") == 0
-    printed, shown = capsys.readouterr().out, text_of(run / "report.html")
-    assert printed.startswith("Backtest: 240 bars")
+def test_it_reports_on_the_held_out_bars_and_ends_with_the_verdict(run):
+    status, printed, _ = btprep("report", "run")
+    shown = text_of(run / "report.html")
+    assert (status, printed.startswith("Backtest: 240 bars")) == (0, True)
     assert all(words in shown for words in (printed.splitlines()[-1], FILE, "Reward", "validation bars"))
     assert "trained on" not in printed
 
 
-def test_it_says_when_the_bars_were_trained_on(run, capsys):
-    assert btprep("report", "run", "--start", BARS.index[720].isoformat(), "--out", "page.html", "--json") == 0
-    found = json.loads(capsys.readouterr().out)
-    assert (found["report"], found["bars"], found["verdict"]["trained_on"]) == ("page.html", 480, 0.5)
+def test_it_says_when_the_bars_were_trained_on(run):
+    status, printed, _ = btprep("report", "run", "--start", BARS.index[720].isoformat(), "--out", "page.html", "--json")
+    found = json.loads(printed)
+    assert (status, found["report"], found["bars"], found["verdict"]["trained_on"]) == (0, "page.html", 480, 0.5)
     assert "50.0% of these bars were trained on" in text_of(run.parent / "page.html")
 
 
@@ -76,8 +64,8 @@ def change(run, key, value):
         (lambda run: None, ["--out", "run"], "would overwrite run,"),
     ],
 )
-def test_a_mistake_gets_one_clear_message_and_no_page(run, capsys, spoil, arguments, words):
+def test_a_mistake_gets_one_clear_message_and_no_page(run, spoil, arguments, words):
     spoil(run)
-    assert btprep("report", "run", *arguments) == 2
-    assert words in capsys.readouterr().err
+    status, _, said = btprep("report", "run", *arguments)
+    assert (status, words in said) == (2, True), said
     assert not list(run.parent.rglob("*.html"))

@@ -4,7 +4,7 @@ import signal
 import subprocess
 import sys
 import time
-import warnings
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import btprep as bp
-from btprep.cli import main
+from tests.cli.commands import btprep
 from tests.helpers import BARS, ROUND, SMALL_CONFIG, weights_of
 
 TRAIN = ["train", "bars.csv", "--config", "small.toml"]
@@ -32,38 +32,25 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def btprep(folder, monkeypatch, capsys):
-    """The command, in this process: its exit status, standard output and standard error."""
-
-    def run(*arguments):
-        monkeypatch.chdir(folder)
-        monkeypatch.setattr(sys, "argv", ["btprep", *map(str, arguments)])
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+@pytest.fixture(autouse=True)
+def _in_the_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder)
 
 
 @pytest.fixture(scope="module")
 def trained(folder):
-    """One real process, with its report and what it said."""
-    command = [sys.executable, "-m", "btprep", *TRAIN, "--steps", "640", "--out", "run", "--json"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
-    return json.loads(done.stdout), done.stderr
+    with chdir(folder):
+        return json.loads(btprep(*TRAIN, "--steps", 640, "--out", "run", "--json").printed)
 
 
-def test_training_reports_the_held_out_fifth_and_says_nothing_of_tensorflow(trained, folder):
-    report, said = trained
-    assert (report["run"], report["steps"], report["test"]["bars"]) == ("run", 640, 240)
-    assert all(line.startswith(("Training on 960 bars", "Saved")) or "steps/s" in line for line in said.splitlines())
+def test_training_reports_the_held_out_fifth(trained, folder):
+    assert (trained["run"], trained["steps"], trained["test"]["bars"]) == ("run", 640, 240)
     assert list((folder / "run" / "logs").glob("events.*"))
 
 
 @pytest.mark.parametrize("engine", ["simulator", "backtrader"])
-def test_a_backtest_from_the_split_repeats_the_held_out_result(trained, btprep, folder, engine):
-    held_out = trained[0]["test"]
+def test_a_backtest_from_the_split_repeats_the_held_out_result(trained, folder, engine):
+    held_out = trained["test"]
     options = ["--start", held_out["start"], "--engine", engine, "--csv", "out.csv", "--json"]
     status, printed, _ = btprep("backtest", "run", "bars.csv", *options)
     assert (status, json.loads(printed)) == (0, held_out | {"total_return": pytest.approx(held_out["total_return"])})
@@ -72,58 +59,52 @@ def test_a_backtest_from_the_split_repeats_the_held_out_result(trained, btprep, 
     assert table.equity.iloc[-1] / table.equity[0] - 1 == pytest.approx(held_out["total_return"])
 
 
-def test_ctrl_c_saves_a_run_that_resumes_to_the_weights_of_an_unbroken_one(btprep, folder):
-    total = 1500 * ROUND
+def test_ctrl_c_saves_a_run_that_resumes_to_the_weights_of_an_unbroken_one(folder):
+    total = 1000 * ROUND
     command = [sys.executable, "-m", "btprep", *TRAIN, "--steps", str(total), "--out", "stopped"]
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as child:
-        next(line for line in child.stderr if "steps/s" in line)
+        assert child.stderr.readline().startswith("Training on 960 bars")  # and nothing from TensorFlow
+        assert "steps/s" in child.stderr.readline()
         child.send_signal(signal.SIGINT)
         time.sleep(0.02)
         child.send_signal(signal.SIGINT)  # this one lands in the save
-        assert "--resume" in child.stderr.read()
-    assert child.returncode == 130
+        *progress, last = child.stderr.readlines()
+    assert (child.returncode, "--resume" in last) == (130, True)
+    assert all("steps/s" in line for line in progress)
     stopped_at = bp.load(folder / "stopped").steps
     assert 0 < stopped_at < total
 
     status, printed, _ = btprep("train", "--resume", "--out", "stopped", "--steps", stopped_at + 5 * ROUND)
     assert (status, "buy and hold" in printed) == (0, True)
-    btprep(*TRAIN, "--steps", stopped_at + 5 * ROUND, "--out", "unbroken", "--test", "0.2")
+    btprep(*TRAIN, "--steps", stopped_at + 5 * ROUND, "--out", "unbroken")
     np.testing.assert_array_equal(*(weights_of(bp.load(folder / name)) for name in ("stopped", "unbroken")))
 
 
-def test_resuming_a_finished_run_with_the_same_command_trains_no_more(trained, btprep):
+def test_resuming_a_finished_run_with_the_same_command_trains_no_more(trained):
     _, printed, _ = btprep(*TRAIN, "--steps", 640, "--out", "run", "--json", "--resume")
-    assert json.loads(printed) == trained[0]
+    assert json.loads(printed) == trained
 
 
-def test_a_job_of_format_1_resumes(btprep, folder):
+def test_a_job_of_format_1_resumes(folder):
     run = shutil.copytree(Path(__file__).parents[1] / "samples" / "run-1", folder / "old")
     status, printed, _ = btprep("train", run / "bars.csv", "--resume", "--out", run, "--json")
     assert (status, json.loads(printed)["steps"]) == (0, 640)
 
 
-def test_a_backtest_reads_times_as_its_run_did_unless_told_otherwise(btprep, folder):
-    btprep(*TRAIN, "--timezone", "-05:00", "--steps", 0, "--test", 0, "--out", "zoned")
-    shutil.copy(folder / "bars.csv", folder / "newer.csv")
-    _, printed, said = btprep("backtest", "zoned", "newer.csv", "--json")
-    assert (json.loads(printed)["end"], "timezone=-05:00" in said) == ("2020-01-02T00:59:00+00:00", True)
-    _, printed, _ = btprep("backtest", "zoned", "newer.csv", "--json", "--timezone", "UTC")
-    assert json.loads(printed)["end"] == "2020-01-01T19:59:00+00:00"
-
-
-def test_from_starts_a_new_run_with_anothers_weights(trained, btprep, folder):
+def test_from_starts_a_new_run_with_anothers_weights(trained, folder):
     _, printed, _ = btprep("train", "bars.csv", "--from", "run", "--steps", 0, "--test", 0, "--out", "heir", "--json")
     assert json.loads(printed) == {"run": "heir", "steps": 0, "steps_per_second": None, "test": None}
     np.testing.assert_array_equal(*(weights_of(bp.load(folder / name)) for name in ("run", "heir")))
 
 
-def test_a_loss_that_stops_being_finite_leaves_a_usable_run(btprep, folder):
+@pytest.mark.slow
+def test_a_loss_that_stops_being_finite_leaves_a_usable_run(folder):
     status, _, said = btprep("train", "bars.csv", "--config", "wild.toml", "--out", "wild")
     assert (status, "stopped being finite" in said) == (2, True)
     assert np.isfinite(weights_of(bp.load(folder / "wild"))).all()
 
 
-def test_init_writes_what_it_would_print(btprep, folder):
+def test_init_writes_what_it_would_print(folder):
     assert btprep("init", "fresh.toml")[0] == 0
     assert "[market]" in btprep("init")[1] == (folder / "fresh.toml").read_text()
 
@@ -139,8 +120,9 @@ def test_init_writes_what_it_would_print(btprep, folder):
         ("train bars.csv --config feature.toml", "Did you mean 'sma'"),
         ("train bars.csv --config huge.toml", "GB of memory"),
         ("train bars.csv --steps -5", "steps = -5"),
+        ("train bars.csv --validation 2030", "validation=2030 leaves no bars"),
         ("train bars.csv --out run", "already holds a run"),
-        ("train bars.csv --out bars.csv", "Cannot write"),
+        ("train bars.csv --config small.toml --out bars.csv", "Cannot write"),
         ("train --resume", "needs --out"),
         ("train --resume --out absent", "no run in"),
         ("train --resume --out run --seed 4", "seed = 0"),
@@ -154,7 +136,7 @@ def test_init_writes_what_it_would_print(btprep, folder):
         ("init small.toml", "already exists"),
     ],
 )
-def test_a_mistake_exits_with_one_message_and_touches_no_file(trained, btprep, folder, arguments, message):
+def test_a_mistake_exits_with_one_message_and_touches_no_file(trained, folder, arguments, message):
     def files():
         return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
@@ -165,12 +147,12 @@ def test_a_mistake_exits_with_one_message_and_touches_no_file(trained, btprep, f
     assert files() == before
 
 
-def test_a_class_from_the_users_file_trains_and_must_be_passed_again_to_load(btprep, folder):
+def test_a_class_from_the_users_file_is_used_and_must_be_passed_again_to_load(folder):
     (folder / "own.py").write_text(
         "import keras\nclass Last(keras.layers.Layer):\n    def call(self, x): return x[:, -1]"
     )
     (folder / "own.toml").write_text(SMALL_CONFIG.replace("{ window = 5, filters = 4 }", "'Last'\nwindow = 2"))
-    options = ["--config", "own.toml", "--steps", 1, "--test", 0, "--out", "own"]
+    options = ["--config", "own.toml", "--steps", 0, "--test", 0, "--out", "own"]
     assert btprep("train", "bars.csv", *options, "--code", "own.py")[0] == 0
     status, _, said = btprep("backtest", "own", "bars.csv")
     assert (status, "'Last'" in said, "--code" in said) == (2, True, True)

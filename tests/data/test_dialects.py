@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from btprep.data import as_bars, blocks, read_bars
+from btprep.data import blocks, read_bars
+from btprep.data.bars import as_bars
 from btprep.data.delimited import TextTable
 from btprep.errors import BtprepWarning, DataError
 

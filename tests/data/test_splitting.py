@@ -1,10 +1,11 @@
 import datetime as dt
+from types import MappingProxyType
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from btprep.data import split, split_at
+from btprep.data.splitting import split, split_at, split_off_validation
 from btprep.errors import ConfigError, DataError
 
 
@@ -30,8 +31,9 @@ def test_the_last_bars_are_held_out(test, held_out, tz):
     pd.testing.assert_frame_equal(pd.concat([train, held]), bars, check_freq=False)
 
 
-def test_all_symbols_are_cut_at_one_moment():
-    train, test = split({"old": days(), "new": days("2024-03-01", 40), "gone": days(count=10)}, 0.2)
+@pytest.mark.parametrize("mapping", [dict, MappingProxyType])
+def test_all_symbols_are_cut_at_one_moment(mapping):
+    train, test = split(mapping({"old": days(), "new": days("2024-03-01", 40), "gone": days(count=10)}), 0.2)
     assert {symbol: len(bars) for symbol, bars in train.items()} == {"old": 80, "new": 20, "gone": 10}
     assert test["old"].index[0] == test["new"].index[0] == pd.Timestamp("2024-03-21")
     assert test["gone"].empty
@@ -50,6 +52,15 @@ def test_an_unclear_cut_is_refused(test):
 def test_a_cut_outside_the_data_is_refused(test, part):
     with pytest.raises(DataError, match=f"no bars to {part} on.*2024-01-01T00:00:00 to 2024-04-09"):
         split(days(), test)
+
+
+def test_validation_is_cut_in_the_same_way_under_its_own_name():
+    assert [len(part) for part in split_off_validation(days(), "30D")] == [70, 30]
+    assert split_off_validation(days(), 0)[1] is None
+    with pytest.raises(ConfigError, match=r"^validation cannot be 'latest'"):
+        split_off_validation(days(), "latest")
+    with pytest.raises(DataError, match=r"^validation=5Y leaves no bars to train on.* 0 for no validation"):
+        split_off_validation(days(), "5Y")
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_by_count(folds, expected):
     assert rows(folds) == expected
 
 
-@pytest.mark.parametrize("validation", [0.2, "0.2", 10, "10", "10D"])
+@pytest.mark.parametrize("validation", [0.2, "0.2", "20%", 10, "10", "10D"])
 def test_validation_is_the_end_of_what_a_fold_learns_from(validation):
     folds = bp.Folds(1, train=50, gap=3, validation=validation)
     assert rows(folds, validated=True) == [[(0, 40), (40, 50), (53, 100)]]

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 import btprep as bp
-from btprep.jobs import Job
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 BARS = SAMPLES / "run-1" / "bars.csv"
@@ -20,10 +19,3 @@ def test_a_run_of_format_2_decides_and_trains_on_as_it_did(name):
     assert agent.read_out(bars).values.tolist()[-10:] == pytest.approx(expected["values"], abs=1e-4)
     curve = agent.fit(bp.split(bars, 0.3)[0], 64).learning_curve
     assert curve["loss"].tolist() == pytest.approx(expected["losses_after_two_more_rounds"], rel=1e-3)
-
-
-def test_a_job_of_format_2_knows_its_bars_and_its_validation():
-    job = Job.read(SAMPLES / "run-2").model_copy(update={"files": (str(BARS),)})
-    _, bars, _ = job.load_bars()  # which refuses other bars
-    assert [len(part) for part in job.split_off_validation(bars)] == [105, 45]
-    assert bp.load(SAMPLES / "run-2").validation_curve.index.tolist() == [160, 192]

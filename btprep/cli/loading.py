@@ -1,0 +1,75 @@
+"""What the commands load. Bars and jobs come first, so that a mistake in them need not wait for TensorFlow."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from btprep.cli.terminal import say
+from btprep.errors import DataError
+from btprep.plugins import Named, run_file
+
+if TYPE_CHECKING:
+    from btprep.agent import Agent
+    from btprep.data.aligning import Bars
+    from btprep.jobs import Job
+
+
+def plan_job(data: list[str] | None, config: Path | None, reading: dict[str, Any], **flags: Any) -> "Job":
+    """Flags are laid over the config file."""
+    from btprep.config import Config, read_config
+    from btprep.jobs import Job, absolute
+
+    given = read_config(config).model_dump(exclude_unset=True) if config else {}
+    given |= {key: value for key, value in flags.items() if value is not None}
+    return Job(files=absolute(data or []), config=Config(**given | {"data": given.get("data", {}) | reading}))
+
+
+def read_as_run_did(
+    run: Path, data: list[str], start: str | None, reading: dict[str, Any]
+) -> "tuple[Bars | None, Bars]":
+    """The history, if `start` leaves one, and the bars to trade."""
+    from btprep.data.aligning import all_times, as_instruments, count_bars
+    from btprep.data.splitting import split_at
+    from btprep.jobs import inherited_options, read_for_market
+    from btprep.runs import read_manifest
+
+    options = laid_over(inherited_options(run, data), reading)
+    bars = read_for_market(data, options, read_manifest(run)["market"])
+    history, traded = split_at(bars, start) if start else (None, bars)
+    if not count_bars(traded):
+        last = all_times(as_instruments(bars).values())[-1]
+        raise DataError(f"--start {start} is after the last bar, at {last.isoformat()}. Start earlier.")
+    return history, traded
+
+
+def laid_over(inherited: dict[str, Any], reading: dict[str, Any]) -> dict[str, Any]:
+    """The reading flags over a run's options. The user is told of those that stand."""
+    if standing := [f"{key}={value}" for key, value in inherited.items() if key not in reading]:
+        say(f"Reading with the run's options: {', '.join(standing)}.")
+    return inherited | reading
+
+
+def load_agent(run: Path, code: Path | None) -> "Agent":
+    own = load_code(code)
+    from btprep.agent import load
+
+    return load(run, own)
+
+
+def load_code(path: Path | None) -> Named:
+    """TensorFlow, and then what the user's file defines."""
+    load_tensorflow()
+    return run_file(path) if path else {}
+
+
+def load_tensorflow() -> None:
+    """Without its banner, which it writes straight to the file descriptor before any log level applies."""
+    kept = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        importlib.import_module("tensorflow")
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
