@@ -6,33 +6,35 @@ from typing import Any
 
 import tensorflow as tf
 
+from btprep.gradients import matmul
+
 Nest = Any  # tensors in tuples and dicts
 
 
 def dense(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """x @ kernel over the last axis, as one flat matmul."""
-    return map_rows(lambda rows: rows @ kernel, x)
+    return map_rows(lambda rows: matmul(rows, kernel), x)
 
 
 def map_rows(function: Callable[..., tf.Tensor], *xs: tf.Tensor) -> tf.Tensor:
     """Apply a function of matrices to arrays [..., C] that have the same leading axes."""
-    leading = _sizes(xs[0])[:-1]
+    leading = sizes_of(xs[0])[:-1]
     y = function(*(tf.reshape(x, [math.prod(leading), x.shape[-1]]) for x in xs))
     return tf.reshape(y, [*leading, y.shape[-1]])
 
 
 def fold(x: tf.Tensor, axis: int = 0) -> tf.Tensor:
     """[B, A] -> [B * A], at `axis`: each asset becomes a sequence of its own."""
-    sizes = _sizes(x)
+    sizes = sizes_of(x)
     return tf.reshape(x, [*sizes[:axis], sizes[axis] * sizes[axis + 1], *sizes[axis + 2 :]])
 
 
 def unfold(x: tf.Tensor, assets: int, axis: int = 0) -> tf.Tensor:
-    sizes = _sizes(x)
+    sizes = sizes_of(x)
     return tf.reshape(x, [*sizes[:axis], sizes[axis] // assets, assets, *sizes[axis + 1 :]])
 
 
-def _sizes(x: tf.Tensor) -> list[Any]:
+def sizes_of(x: tf.Tensor) -> list[Any]:
     """Numbers where the graph knows them, since a reshape cannot work out a -1 beside an axis of size 0."""
     return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
 

@@ -5,8 +5,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from btprep.encoders.merges import add_merges, merge
 from btprep.errors import ConfigError
-from btprep.graphs import dense
+from btprep.graphs import fold, sizes_of, swap_time
 from btprep.settings import Count, Settings, Window
 
 
@@ -65,10 +66,13 @@ class CausalConv(keras.layers.Layer):
         if steps is not None and steps < 1:
             raise ConfigError(f"The series has {series.shape[1]} bars, fewer than one window of {self.window}.")
 
-        x, level = tf.transpose(series, [1, 0, 2]), 0  # time first, so that shifting is a contiguous slice
+        # Time first and flat, so that a shift is a contiguous slice. XLA would recompute each level across a reshape.
+        batch, level = sizes_of(series)[0], 0
+        x = fold(swap_time(series))
         while level < self._depth and (steps is None or 2**level < steps):
-            x = self._merge(level, x[: -(2**level)], x[2**level :])
+            x = self._merge_along(level, x, gap=2**level * batch)
             level += 1
+        x = tf.reshape(x, [sizes_of(series)[1] - 2**level + 1, batch, x.shape[-1]])
 
         # Past this dilation most positions feed no output. Keep the blocks that do, and merge those in pairs.
         blocks = tf.concat([self._blocks(x[first:], 2**level, tf.shape(series)[1]) for first in self._trees], axis=0)
@@ -87,8 +91,13 @@ class CausalConv(keras.layers.Layer):
         return tf.reshape(padded, [count, stride, -1, x.shape[-1]])[:, :steps]
 
     def _merge(self, level: int, older: tf.Tensor, newer: tf.Tensor) -> tf.Tensor:
-        merged = tf.nn.elu(dense(tf.concat([older, newer], axis=-1), self.kernels[level]) + self.biases[level])
+        merged = merge(older, newer, self.kernels[level], self.biases[level])
         return newer + merged if level else merged
+
+    def _merge_along(self, level: int, x: tf.Tensor, gap: int | tf.Tensor) -> tf.Tensor:
+        if level == 0:
+            return self._merge(level, x[:-gap], x[gap:])
+        return add_merges(x, gap, self.kernels[level], self.biases[level])
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, int]:
         return input_shape[0], self.filters

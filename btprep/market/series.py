@@ -38,4 +38,10 @@ def observe(xp: ModuleType, market: Market, account: Account, close: Array, vola
         "bars_held": bars_held / (bars_held + 32),
     }
     seen = xp.stack([account.last_return / over_bar, *(series[name] for name in ACCOUNT_SERIES)], axis=-1)
-    return BOUND * xp.tanh(seen / BOUND)
+    return BOUND * _tanh(xp, seen / BOUND)
+
+
+def _tanh(xp: ModuleType, x: Array) -> Array:
+    """TensorFlow's own, in float64, keeps every graph that uses it in memory for ever."""
+    less_one = xp.expm1(-2 * abs(x))
+    return xp.sign(x) * -less_one / (less_one + 2)

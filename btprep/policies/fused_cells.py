@@ -11,6 +11,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
+from btprep.gradients import kernel_gradient, with_gradient
 from btprep.graphs import Nest, dense, scan
 
 USUAL_ACTIVATIONS = keras.activations.tanh, keras.activations.sigmoid
@@ -29,18 +30,18 @@ def fused_form_of(cell: keras.Layer) -> Callable[..., tuple[State, tf.Tensor]] |
 def unroll_lstm(cell: keras.layers.LSTMCell, xs: tf.Tensor, state: State, keep: tf.Tensor) -> tuple[State, tf.Tensor]:
     """The last state and the outputs, for `xs` [T, B, D]."""
     zs = dense(xs, cell.kernel) + cell.bias
-    hs, last_c = _lstm(zs, tf.convert_to_tensor(cell.recurrent_kernel), keep, *state)
+    hs, last_c = _lstm(zs, cell.recurrent_kernel, keep, *state)
     return (hs[-1], last_c), hs
 
 
 def unroll_gru(cell: keras.layers.GRUCell, xs: tf.Tensor, state: State, keep: tf.Tensor) -> tuple[State, tf.Tensor]:
     input_bias, recurrent_bias = tf.unstack(cell.bias)
     zs = dense(xs, cell.kernel) + input_bias
-    hs = _gru(zs, tf.convert_to_tensor(cell.recurrent_kernel), recurrent_bias, keep, *state)
+    hs = _gru(zs, cell.recurrent_kernel, recurrent_bias, keep, *state)
     return (hs[-1],), hs
 
 
-@tf.custom_gradient
+@with_gradient
 def _lstm(zs: tf.Tensor, kernel: tf.Tensor, keep: tf.Tensor, h0: tf.Tensor, c0: tf.Tensor) -> tuple[State, Callable]:
     def forward(state: State, row: Nest) -> tuple[State, Nest]:
         (h, c), (z, kept) = state, row
@@ -71,12 +72,12 @@ def _lstm(zs: tf.Tensor, kernel: tf.Tensor, keep: tf.Tensor, h0: tf.Tensor, c0: 
 
         rows = dhs, slopes, emit * (1 - squashed**2), forget * keep, keep
         d_first, dzs = scan(backward, (tf.zeros_like(h0), d_last_c), rows, reverse=True)
-        return dzs, _kernel_gradient(_before(h0, hs, keep), dzs), None, *d_first
+        return dzs, kernel_gradient(_before(h0, hs, keep), dzs), None, *d_first
 
     return (hs, last_c), gradient
 
 
-@tf.custom_gradient
+@with_gradient
 def _gru(
     zs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, keep: tf.Tensor, h0: tf.Tensor
 ) -> tuple[tf.Tensor, Callable]:
@@ -106,7 +107,7 @@ def _gru(
         rows = dhs, _join(by_hold, by_reset, by_new * reset), hold, keep
         dh0, (totals, d_recurrents) = scan(backward, tf.zeros_like(h0), rows, reverse=True)
         dzs = _join(by_hold * totals, by_reset * totals, by_new * totals)
-        return dzs, _kernel_gradient(before, d_recurrents), tf.reduce_sum(d_recurrents, axis=[0, 1]), None, dh0
+        return dzs, kernel_gradient(before, d_recurrents), tf.reduce_sum(d_recurrents, axis=[0, 1]), None, dh0
 
     return hs, gradient
 
@@ -118,7 +119,3 @@ def _join(*parts: tf.Tensor) -> tf.Tensor:
 def _before(first: tf.Tensor, afters: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
     """The state that each step started from."""
     return tf.concat([first[None], afters[:-1]], axis=0) * keep
-
-
-def _kernel_gradient(inputs: tf.Tensor, d_outputs: tf.Tensor) -> tf.Tensor:
-    return tf.matmul(*(tf.reshape(x, [-1, x.shape[-1]]) for x in (inputs, d_outputs)), transpose_a=True)
