@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import math
+import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
@@ -10,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import psutil
 import tensorflow as tf
 
 from btprep.graphs import Nest
@@ -32,8 +34,9 @@ class Compiled:
     that thread, which is harmless only because the function changes nothing.
     """
 
-    def __init__(self, function: Callable[..., Nest], *, xla: bool) -> None:
-        self._function, self._xla = function, xla
+    def __init__(self, function: Callable[..., Nest], *, xla: bool, xla_inside: bool = False) -> None:
+        """`xla_inside` is for a plain graph that calls functions which XLA compiles."""
+        self._function, self._xla, self._xla_inside = function, xla, xla_inside
         self._ready: dict[tuple, Any] = {}
 
     def __call__(self, *args: Nest) -> Nest:
@@ -47,7 +50,7 @@ class Compiled:
             flat = tf.function(
                 lambda *xs: self._function(*tf.nest.pack_sequence_as(args, xs)), jit_compile=self._xla, autograph=False
             ).get_concrete_function(*arrays)
-            flat = _shared(flat) if self._xla else flat
+            flat = _shared(flat) if self._xla or self._xla_inside else flat
             result = flat(*arrays)
             self._ready[layout] = flat
             return result
@@ -106,6 +109,17 @@ def _unpack(xp: ModuleType, packs: list[Any], layout: Layout) -> list[Any]:
         start, taken[kind] = taken[kind], taken[kind] + math.prod(shape)
         arrays.append(xp.reshape(by_type[kind][start : taken[kind]], shape))
     return arrays
+
+
+def tensorflow_threads() -> int:
+    """The threads that TensorFlow has for one operation. Their number changes the order of its sums."""
+    chosen = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
+    return chosen or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count())
+
+
+def cores() -> int:
+    """How many compiled calls can usefully run at once. A GPU takes them one at a time."""
+    return 1 if tf.config.get_visible_devices("GPU") else tensorflow_threads()
 
 
 def to_tensors(nest: Nest) -> Nest:

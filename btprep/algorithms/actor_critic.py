@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import tensorflow as tf
 
-from btprep.algorithms.adam import Descent, Terms
+from btprep.algorithms.adam import Terms
 from btprep.algorithms.auxiliary import Auxiliary, AuxiliaryTasks
-from btprep.algorithms.learner import Learner, Lesson, Records, means_of, replay_for, rows_of
+from btprep.algorithms.learner import Learner, Lesson, Records, means_of, replay_for
 from btprep.algorithms.schedules import Schedule, value_at
 from btprep.graphs import Nest
 from btprep.market import Market
@@ -38,7 +38,9 @@ class Rates(NamedTuple):
 class ActorCritic(Learner):
     def __init__(self, settings: ActorCriticSettings, policy: Policy, market: Market, envs: int) -> None:
         self._auxiliary = AuxiliaryTasks(settings.auxiliary, policy, market, settings.discount)
-        super().__init__(policy, settings.max_gradient_norm, self._auxiliary.weights)
+        super().__init__(
+            policy, settings.max_gradient_norm, self._auxiliary.weights, shards=not settings.auxiliary.tasks
+        )
         self._settings: Any = settings
         self.variables += self._auxiliary.scales
         if steps := settings.steps_kept(envs):
@@ -53,8 +55,8 @@ class ActorCritic(Learner):
         exercises = self._auxiliary.exercises(sequences, source, self.replay, scale, rng)
         rates = value_at(settings.learning_rate, step), value_at(settings.entropy, step)
         batch = source.observations(sequences), self._targets(sequences), exercises
-        descent, reports = self._descend(picks, batch, Rates(*rates, settings.auxiliary.weights_at(step)))
-        return Lesson(descent, means_of(reports) | {"learning_rate": rates[0], "entropy_weight": rates[1]})
+        descent, terms = self._descend(picks, batch, Rates(*rates, settings.auxiliary.weights_at(step)))
+        return Lesson(descent, means_of(terms) | {"learning_rate": rates[0], "entropy_weight": rates[1]})
 
     def _sequences(self, records: Records, rng: np.random.Generator) -> tuple[Records, int]:
         """What to learn from in this round, and how many times over."""
@@ -63,17 +65,13 @@ class ActorCritic(Learner):
     def _targets(self, sequences: Records) -> Nest:
         raise NotImplementedError
 
-    def _loss(self, decision: Distribution, targets: Nest, entropy_weight: tf.Tensor) -> Terms:
+    def _main_loss(self, decision: Distribution, targets: Nest, entropy_weight: tf.Tensor) -> Terms:
         raise NotImplementedError
 
-    def _update(self, descent: Descent, picked: tf.Tensor, batch: Nest, rates: Rates) -> tuple[Descent, Terms]:
-        seen, targets, exercises = rows_of(batch, picked)
-
-        def loss() -> Terms:
-            decision, outputs, _ = self._policy.think(seen.encodings(self._policy), seen.situations, seen.memory)
-            terms = self._loss(decision, targets, rates.entropy_weight)
-            for task, term in self._auxiliary.losses(decision, outputs, exercises).items():
-                terms |= {f"{task}_loss": term, "loss": terms["loss"] + rates.auxiliary_weights[task] * term}
-            return terms
-
-        return self._adam.update(descent, loss, rates.learning_rate)
+    def _loss(self, sequences: Nest, rates: Rates) -> Terms:
+        seen, targets, exercises = sequences
+        decision, outputs, _ = self._policy.think(seen.encodings(self._policy), seen.situations, seen.memory)
+        terms = self._main_loss(decision, targets, rates.entropy_weight)
+        for task, term in self._auxiliary.losses(decision, outputs, exercises).items():
+            terms |= {f"{task}_loss": term, "loss": terms["loss"] + rates.auxiliary_weights[task] * term}
+        return terms

@@ -1,6 +1,6 @@
 """Adam on one flat vector of weights, as a pure function.
 
-An update is then a single compiled call with a few arguments, however many layers there are. It changes no variable, so
+An update then has a few arguments, however many layers there are. It changes no variable, so
 the policy's weights move once a round, in `commit`.
 """
 
@@ -48,13 +48,16 @@ class Adam:
         self.begin = tf.function(self._read, autograph=False).get_concrete_function()
         self.commit = tf.function(self._write, autograph=False).get_concrete_function(self.begin())
 
-    def update(self, before: Descent, loss: Callable[[], Terms], learning_rate: tf.Tensor) -> tuple[Descent, Terms]:
-        """One step down `loss`, which is evaluated as if the layers held `before.weights`."""
+    def slope(self, weights: tf.Tensor, loss: Callable[[], Terms]) -> tuple[tf.Tensor, Terms]:
+        """The gradient of `loss`, which is evaluated as if the layers held `weights`, and its terms."""
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(before.weights)
-            with self.holding(before.weights):
+            tape.watch(weights)
+            with self.holding(weights):
                 terms = loss()
-        return adam_step(before, tape.gradient(terms["loss"], before.weights), learning_rate, self._max_norm), terms
+        return tape.gradient(terms["loss"], weights), terms
+
+    def step(self, before: Descent, gradient: tf.Tensor, learning_rate: tf.Tensor) -> Descent:
+        return adam_step(before, gradient, learning_rate, self._max_norm)
 
     def holding(self, flat: tf.Tensor) -> keras.StatelessScope:
         """A block in which the layers act as if they held the weights `flat`."""

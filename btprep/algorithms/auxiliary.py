@@ -8,9 +8,10 @@ import tensorflow as tf
 from pydantic import Field
 
 from btprep.algorithms.adam import Terms
-from btprep.algorithms.learner import STATE, Records, weighted_means
+from btprep.algorithms.learner import STATE, Records
 from btprep.algorithms.returns import RewardScale
 from btprep.algorithms.schedules import NonNegative
+from btprep.algorithms.updates import weighted_means
 from btprep.graphs import Nest, dense
 from btprep.market import Market
 from btprep.policies import Policy
@@ -40,8 +41,12 @@ class Auxiliary(Settings):
     oracle_steps: Count = 100_000
     """The agent's steps over which the oracle's weight falls to 0."""
 
+    @property
+    def tasks(self) -> list[str]:
+        return [task for task in TASKS if getattr(self, task)]
+
     def weights_at(self, step: int) -> dict[str, float]:
-        weights = {task: getattr(self, task) for task in TASKS if getattr(self, task)}
+        weights = {task: getattr(self, task) for task in self.tasks}
         return weights | ({"oracle": self.oracle * max(1 - step / self.oracle_steps, 0.0)} if self.oracle else {})
 
     def steps_kept(self, steps_in_a_round: int) -> int:

@@ -8,20 +8,10 @@ import numpy as np
 import tensorflow as tf
 from pydantic import Field, model_validator
 
-from btprep.algorithms.adam import Descent, Terms
-from btprep.algorithms.learner import (
-    STATE,
-    Learner,
-    Lesson,
-    Positive,
-    Records,
-    TwoOrMore,
-    means_of,
-    replay_for,
-    rows_of,
-    weighted_means,
-)
+from btprep.algorithms.adam import Terms
+from btprep.algorithms.learner import STATE, Learner, Lesson, Positive, Records, TwoOrMore, means_of, replay_for
 from btprep.algorithms.schedules import NonNegative, Schedule, value_at
+from btprep.algorithms.updates import weighted_means
 from btprep.graphs import Nest
 from btprep.market import Market
 from btprep.policies import Policy
@@ -83,6 +73,13 @@ class DQN(Settings):
         return self
 
 
+class Rates(NamedTuple):
+    """The scheduled settings' values for one round."""
+
+    learning_rate: float
+    epsilon: float
+
+
 class Targets(NamedTuple):
     action: tf.Tensor  # [B, T, A]
     ahead: NStep  # whose `valid` steps are those to learn from
@@ -119,7 +116,7 @@ class DQNLearner(Learner):
         super().__init__(policy, settings.max_gradient_norm)
         self._settings, self.replay = settings, replay_for(settings.replay_steps, envs, settings.unroll)
         self._burn_in = settings.unroll // 4 if settings.burn_in is None else settings.burn_in
-        self._updates = math.ceil(settings.replay_ratio * envs / settings.batch_size)
+        self._minibatches = math.ceil(settings.replay_ratio * envs / settings.batch_size)
         # Sequences overlap by half, so that the steps of one's burn-in are learnt from in another.
         stride = 1 if settings.unroll % 2 else settings.unroll // 2
         self._sampler = Prioritised(
@@ -137,29 +134,29 @@ class DQNLearner(Learner):
         settings, scale, burn_in = self._settings, self._take_in(records, self._settings.discount), self._burn_in
         if not (start := self._adam.begin()).updates:  # the policy may have been given weights since it was built
             self._target.assign(start.weights)
-        rows = np.arange(self._updates * settings.batch_size)
+        rows = np.arange(self._minibatches * settings.batch_size)
         with timer("sampling"):
             length = settings.unroll - burn_in
             drawn = self.replay.sample(rows.size, length, rng, burn_in=burn_in, state=STATE, sampler=self._sampler)
-        rates = {name: value_at(getattr(settings, name), step) for name in ("learning_rate", "epsilon")}
+        rates = Rates(value_at(settings.learning_rate, step), value_at(settings.epsilon, step))
         batch = source.observations(drawn.data), targets_of(drawn, scale, settings)
-        descent, reports = self._descend(np.split(rows, self._updates), batch, rates["learning_rate"])
-        priorities = np.concatenate([terms.pop("priority") for terms in reports])
+        descent, terms = self._descend(np.split(rows, self._minibatches), batch, rates)
+        priorities = terms.pop("priority")
         if np.isfinite(priorities).all():  # otherwise the loss is not either, and the trainer says so
             with timer("sampling"):
                 self.replay.update_priorities(drawn.keys, priorities)
-        return Lesson(descent, means_of(reports) | rates)
+        return Lesson(descent, means_of(terms) | rates._asdict())
 
     def commit(self, lesson: Lesson) -> None:
         super().commit(lesson)
         self._target.assign_add(self._settings.target_rate * (lesson.descent.weights - self._target))
 
-    def _update(self, descent: Descent, picked: tf.Tensor, batch: Nest, rates: tf.Tensor) -> tuple[Descent, Terms]:
-        seen, targets = rows_of(batch, picked)
+    def _loss(self, sequences: Nest, rates: Rates) -> Terms:
+        seen, targets = sequences
 
         def values() -> ActionValues:
             return self._policy.think(seen.encodings(self._policy), seen.situations, seen.memory)[0]
 
         with self._adam.holding(self._target.value):
             target = values()
-        return self._adam.update(descent, lambda: dqn_loss(values(), target, targets), rates)
+        return dqn_loss(values(), target, targets)

@@ -1,16 +1,16 @@
 """What every learner has in common: a round of updates on minibatches of whole sequences."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 from pydantic import Field
 
 from btprep.algorithms.adam import Adam, Descent, Terms
 from btprep.algorithms.returns import RewardScale, running_returns
-from btprep.compiling import Compiled, to_numpy, to_tensors
+from btprep.algorithms.updates import Updates
+from btprep.compiling import cores
 from btprep.graphs import Nest
 from btprep.policies import Policy
 from btprep.replay import SequenceReplay
@@ -36,10 +36,13 @@ class Learner:
 
     replay: SequenceReplay | None = None
 
-    def __init__(self, policy: Policy, max_gradient_norm: float, own_weights: Sequence[keras.Variable] = ()) -> None:
+    def __init__(
+        self, policy: Policy, max_gradient_norm: float, own_weights: Sequence[keras.Variable] = (), shards: bool = True
+    ) -> None:
+        """`shards` is false for a loss whose terms are means over different steps, as its shards would not add up."""
         self._policy, self._reward_scale = policy, RewardScale()
         self._adam = Adam([*policy.trainable_weights, *own_weights], max_gradient_norm)
-        self._compiled_update = Compiled(self._update, xla=policy.xla)
+        self._updates = Updates(self._adam, self._loss, cores=cores() if shards else 1, xla=policy.xla)
         # All of its state, beside the policy's weights and the replay. The order is part of the run format.
         self.variables = [self._reward_scale.sums, *self._adam.variables, *own_weights]
 
@@ -58,8 +61,8 @@ class Learner:
         if self.replay is not None:
             self.replay = SequenceReplay(self.replay.capacity, self.replay.envs)
 
-    def _update(self, descent: Descent, picked: tf.Tensor, batch: Nest, rates: Nest) -> tuple[Descent, Terms]:
-        """One step down the loss of the sequences of `batch` that are `picked`."""
+    def _loss(self, sequences: Nest, rates: Nest) -> Terms:
+        """The loss and its terms, from `weighted_means`, on some rows of the batch that `_descend` was given."""
         raise NotImplementedError
 
     def _take_in(self, records: Records, discount: float) -> float:
@@ -73,15 +76,11 @@ class Learner:
         return self._reward_scale.update(sizes[~records["final"]])
 
     @timer("update")
-    def _descend(self, picks: Sequence[np.ndarray], batch: Nest, rates: Nest) -> tuple[Descent, list[Terms]]:
-        """An update for each of `picks`, and what each reports."""
+    def _descend(self, picks: Sequence[np.ndarray], batch: Nest, rates: Nest) -> tuple[Descent, Terms]:
+        """An update for each of `picks`, at `rates.learning_rate`, and all the values of each term."""
         gauge("updates", len(picks))
         gauge("batch_size", len(picks[0]))
-        descent, arguments, reports = self._adam.begin(), to_tensors((batch, rates)), []
-        for picked in picks:
-            descent, terms = self._compiled_update(descent, picked, *arguments)
-            reports.append(terms)
-        return descent, to_numpy(reports)
+        return self._updates(picks, batch, rates)
 
 
 def replay_for(steps: int, envs: int, unroll: int) -> SequenceReplay:
@@ -89,14 +88,5 @@ def replay_for(steps: int, envs: int, unroll: int) -> SequenceReplay:
     return SequenceReplay(unroll * -(-steps // (envs * unroll)), envs)
 
 
-def rows_of(nest: Nest, picked: tf.Tensor) -> Nest:
-    return tf.nest.map_structure(lambda x: tf.gather(x, picked), nest)
-
-
-def weighted_means(terms: Mapping[str, tf.Tensor], weight: tf.Tensor) -> Terms:
-    weight = weight / tf.maximum(tf.reduce_sum(weight), 1)
-    return {name: tf.reduce_sum(weight * term) for name, term in terms.items()}
-
-
-def means_of(reports: Sequence[Terms]) -> dict[str, float]:
-    return {name: float(np.mean([terms[name] for terms in reports])) for name in reports[0]}
+def means_of(terms: Terms) -> dict[str, float]:
+    return {name: float(np.mean(values)) for name, values in terms.items()}

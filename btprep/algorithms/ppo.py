@@ -8,9 +8,10 @@ import tensorflow as tf
 from btprep.algorithms.actor_critic import ActorCritic
 from btprep.algorithms.adam import Terms
 from btprep.algorithms.auxiliary import Auxiliary
-from btprep.algorithms.learner import Positive, Records, weighted_means
+from btprep.algorithms.learner import Positive, Records
 from btprep.algorithms.returns import advantages
 from btprep.algorithms.schedules import NonNegative, Schedule
+from btprep.algorithms.updates import weighted_means
 from btprep.policies.heads import Distribution, HeadKind
 from btprep.settings import Count, Fraction, Settings
 
@@ -83,5 +84,5 @@ class PPOLearner(ActorCritic):
         floats = advantage, advantage + sequences["value"], ~sequences["final"]
         return Targets(sequences["action"], sequences["log_prob"], *(x.astype(np.float32) for x in floats))
 
-    def _loss(self, decision: Distribution, targets: Targets, entropy_weight: tf.Tensor) -> Terms:
+    def _main_loss(self, decision: Distribution, targets: Targets, entropy_weight: tf.Tensor) -> Terms:
         return ppo_loss(decision, targets, self._settings, entropy_weight)

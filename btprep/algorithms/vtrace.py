@@ -9,8 +9,9 @@ from pydantic import Field
 from btprep.algorithms.actor_critic import ActorCritic
 from btprep.algorithms.adam import Terms
 from btprep.algorithms.auxiliary import Auxiliary
-from btprep.algorithms.learner import STATE, Positive, Records, TwoOrMore, weighted_means
+from btprep.algorithms.learner import STATE, Positive, Records, TwoOrMore
 from btprep.algorithms.schedules import NonNegative, Schedule
+from btprep.algorithms.updates import weighted_means
 from btprep.graphs import scan, swap_time
 from btprep.policies.heads import Distribution, HeadKind
 from btprep.replay import n_step_returns
@@ -118,5 +119,5 @@ class VTraceLearner(ActorCritic):
     def _targets(self, sequences: Records) -> Transitions:
         return transitions_of(sequences, self._settings.discount)
 
-    def _loss(self, decision: Distribution, targets: Transitions, entropy_weight: tf.Tensor) -> Terms:
+    def _main_loss(self, decision: Distribution, targets: Transitions, entropy_weight: tf.Tensor) -> Terms:
         return vtrace_loss(decision, targets, self._settings, entropy_weight)

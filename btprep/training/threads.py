@@ -1,17 +1,11 @@
 """TensorFlow's thread count changes the order of its sums, so a run records it and asks for it again."""
 
-import os
 import warnings
 
-import psutil
 import tensorflow as tf
 
+from btprep.compiling import tensorflow_threads
 from btprep.errors import BtprepWarning
-
-
-def tensorflow_threads() -> int:
-    chosen = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
-    return chosen or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count())
 
 
 def ask_for_threads(count: int | None) -> None:

@@ -19,7 +19,8 @@ def test_flat_adam_follows_keras_and_moves_the_weights_only_on_commit():
 
     descent = adam.begin()
     for _ in range(30):
-        descent, _ = adam.update(descent, lambda: {"loss": tf.reduce_mean((ours(x) - 1) ** 2)}, 0.05)
+        gradient, _ = adam.slope(descent.weights, lambda: {"loss": tf.reduce_mean((ours(x) - 1) ** 2)})
+        descent = adam.step(descent, gradient, 0.05)
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean((theirs(x) - 1) ** 2)
         reference.apply(tape.gradient(loss, theirs.trainable_weights), theirs.trainable_weights)

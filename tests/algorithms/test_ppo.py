@@ -26,13 +26,13 @@ def test_the_loss_matches_a_worked_example():
 
 def test_each_epoch_visits_every_sequence_once_in_uneven_minibatches():
     agent = small_agent(workers=bp.Workers(envs=5, threads=1), epochs=3, minibatches=2).fit(BARS, 0)
-    visits = []
+    learner, visits = agent._trainer.learner, []
 
-    def note(descent, picked, *_):
-        visits.append(picked)
-        return descent, {"loss": tf.zeros(())}
+    def note(picks, *_):
+        visits.extend(picks)
+        return learner._adam.begin(), {"loss": np.zeros(1)}
 
-    agent._trainer.learner._compiled_update = note
+    learner._updates = note
     agent.fit(BARS, 1)
     assert [len(picked) for picked in visits] == [3, 2] * 3
     assert np.sort(np.concatenate(visits).reshape(3, 5)).tolist() == [[0, 1, 2, 3, 4]] * 3

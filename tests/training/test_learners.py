@@ -80,7 +80,7 @@ def test_a_run_keeps_its_timers_and_replays_the_set_share_of_steps(trained):
 def test_other_bars_empty_the_replay_and_nothing_compiles_again(trained):
     agent = trained[0].fit({symbol: bars.iloc[:300] for symbol, bars in PORTFOLIO.items()}, ROUND)
     assert len(agent._trainer.learner.replay) == ROUND
-    assert len(agent._trainer.learner._compiled_update._ready) == 1
+    assert len(agent._trainer.learner._updates._compiled._ready) == 1
 
 
 def test_flat_prices_leave_the_weights_finite(trained):
