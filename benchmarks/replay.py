@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from btprep.randomness import Purpose, stream
+from btprep.randomness import Purpose, rng_for
 from btprep.replay import Prioritised, RewardBalanced, SequenceReplay, Uniform
 
 BATCH, LENGTH, ENVS = 256, 80, 16
@@ -65,7 +65,7 @@ def streams() -> None:
     shared, lock = np.random.default_rng(0), threading.Lock()
 
     def own(env: int, step: int, size: int) -> None:
-        stream(0, Purpose.ACTING, env, step).gumbel(size=size)
+        rng_for(0, Purpose.ACTING, env, step).gumbel(size=size)
 
     def locked(env: int, step: int, size: int) -> None:
         with lock:

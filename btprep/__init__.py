@@ -8,8 +8,9 @@ from btprep.envs import registration as _registration
 
 __version__ = "0.1.0"
 
-# Read once, as TensorFlow loads. A level that the user has set stands.
+# Read once, as TensorFlow loads. What the user has set stands.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # its banner ignores the log level, and XLA has no use for it
 
 _registration.register_with_gymnasium()
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
@@ -42,6 +43,15 @@ def sizes_of(x: tf.Tensor) -> list[Any]:
 def swap_time(nest: Nest) -> Nest:
     """[B, T, ...] <-> [T, B, ...]. Arrays are batch-first, except around a `scan`."""
     return tf.nest.map_structure(lambda x: tf.transpose(x, [1, 0, *range(2, len(x.shape))]), nest)
+
+
+def restart(xp: ModuleType, where: Nest, fresh: Nest, old: Nest) -> Nest:
+    """`fresh` for the rows marked in `where`, and `old` for the others."""
+
+    def pick(new: Nest, kept: Nest) -> Nest:
+        return xp.where(xp.reshape(where, [*where.shape] + [1] * (len(kept.shape) - len(where.shape))), new, kept)
+
+    return tf.nest.map_structure(pick, fresh, old)
 
 
 def scan(

@@ -11,5 +11,5 @@ class Purpose(IntEnum):
     LEARNING = 2
 
 
-def stream(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:
+def rng_for(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *key)))

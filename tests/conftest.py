@@ -1,6 +1,12 @@
+import gc
 import random
 
 import pytest
+
+
+def pytest_collection_finish():
+    """Or each full collection would search all of TensorFlow's modules again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

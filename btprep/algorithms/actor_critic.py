@@ -7,12 +7,13 @@ import tensorflow as tf
 
 from btprep.algorithms.adam import Terms
 from btprep.algorithms.auxiliary import Auxiliary, AuxiliaryTasks
-from btprep.algorithms.learner import Learner, Lesson, Records, means_of, replay_for
+from btprep.algorithms.learner import Learner, Lesson, means_of, replay_for
 from btprep.algorithms.schedules import Schedule, value_at
 from btprep.graphs import Nest
 from btprep.market import Market
 from btprep.policies import Policy
 from btprep.policies.heads import Distribution
+from btprep.policies.seen import Records, Source, decide_again
 
 
 class ActorCriticSettings(Protocol):
@@ -46,7 +47,7 @@ class ActorCritic(Learner):
         if steps := settings.steps_kept(envs):
             self.replay = replay_for(steps, envs, settings.unroll)
 
-    def learn(self, records: Records, source: Any, step: int, rng: np.random.Generator) -> Lesson:
+    def learn(self, records: Records, source: Source, step: int, rng: np.random.Generator) -> Lesson:
         settings, scale = self._settings, self._take_in(records, self._settings.discount)
         sequences, passes = self._sequences(records, rng)
         sequences = sequences | {"reward": sequences["reward"] / scale}
@@ -70,7 +71,7 @@ class ActorCritic(Learner):
 
     def _loss(self, sequences: Nest, rates: Rates) -> Terms:
         seen, targets, exercises = sequences
-        decision, outputs, _ = self._policy.think(seen.encodings(self._policy), seen.situations, seen.memory)
+        decision, outputs = decide_again(self._policy, seen)
         terms = self._main_loss(decision, targets, rates.entropy_weight)
         for task, term in self._auxiliary.losses(decision, outputs, exercises).items():
             terms |= {f"{task}_loss": term, "loss": terms["loss"] + rates.auxiliary_weights[task] * term}

@@ -8,7 +8,7 @@ import tensorflow as tf
 from pydantic import Field
 
 from btprep.algorithms.adam import Terms
-from btprep.algorithms.learner import STATE, Records
+from btprep.algorithms.learner import STATE
 from btprep.algorithms.returns import RewardScale
 from btprep.algorithms.schedules import NonNegative
 from btprep.algorithms.updates import weighted_means
@@ -16,6 +16,7 @@ from btprep.graphs import Nest, dense
 from btprep.market import Market
 from btprep.policies import Policy
 from btprep.policies.heads import Distribution
+from btprep.policies.seen import Records, decide_again
 from btprep.replay import NStep, RewardBalanced, SequenceReplay, Uniform, n_step_returns
 from btprep.settings import Count, Settings
 from btprep.timers import timer
@@ -128,7 +129,7 @@ class AuxiliaryTasks:
         terms = {}
         if "value_replay" in exercises:
             seen, ahead = exercises["value_replay"]
-            terms["value_replay"] = value_replay_loss(self._think(seen)[0].value, ahead)
+            terms["value_replay"] = value_replay_loss(decide_again(self._policy, seen)[0].value, ahead)
         if "reward_prediction" in exercises:
             seen, action, reward = exercises["reward_prediction"]
             terms["reward_prediction"] = reward_prediction_loss(self._sign_logits(seen, action), reward)
@@ -141,12 +142,9 @@ class AuxiliaryTasks:
 
     def _sign_logits(self, seen: Nest, action: tf.Tensor) -> tf.Tensor:
         """A reward's sign depends on the action as much as on the market, so each action has its own prediction."""
-        by_action = self._predict("reward_prediction", self._think(seen)[1][:, -1])
+        by_action = self._predict("reward_prediction", decide_again(self._policy, seen)[1][:, -1])
         taken = _with_ones(self._policy.head.as_input(action))
         return tf.einsum("bak,baks->bs", taken, tf.reshape(by_action, [*taken.shape, SIGNS]))
-
-    def _think(self, seen: Nest) -> tuple[Distribution, tf.Tensor, tf.Tensor]:
-        return self._policy.think(seen.encodings(self._policy), seen.situations, seen.memory)
 
     def _predict(self, task: str, outputs: tf.Tensor) -> tf.Tensor:
         return dense(_with_ones(outputs), self._kernels[task])

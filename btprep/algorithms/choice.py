@@ -11,8 +11,8 @@ from btprep.errors import ConfigError
 
 Algorithm = PPO | VTrace | DQN
 
-ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "vtrace": VTrace, "dqn": DQN}
-LEARNERS: dict[str, Callable[..., Learner]] = {"ppo": PPOLearner, "vtrace": VTraceLearner, "dqn": DQNLearner}
+LEARNERS: dict[type[Algorithm], Callable[..., Learner]] = {PPO: PPOLearner, VTrace: VTraceLearner, DQN: DQNLearner}
+ALGORITHMS = {settings.model_fields["name"].default: settings for settings in LEARNERS}
 
 
 def algorithm_from(table: Mapping[str, Any]) -> Algorithm:

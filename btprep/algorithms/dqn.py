@@ -1,7 +1,7 @@
 """Recurrent, double, duelling Q-learning on prioritised sequences, after R2D2 (Kapturowski and others, 2019)."""
 
 import math
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import keras
 import numpy as np
@@ -9,13 +9,14 @@ import tensorflow as tf
 from pydantic import Field, model_validator
 
 from btprep.algorithms.adam import Terms
-from btprep.algorithms.learner import STATE, Learner, Lesson, Positive, Records, TwoOrMore, means_of, replay_for
+from btprep.algorithms.learner import STATE, Learner, Lesson, Positive, TwoOrMore, means_of, replay_for
 from btprep.algorithms.schedules import NonNegative, Schedule, value_at
 from btprep.algorithms.updates import weighted_means
 from btprep.graphs import Nest
 from btprep.market import Market
 from btprep.policies import Policy
 from btprep.policies.heads import ActionValues, HeadKind
+from btprep.policies.seen import Records, Source, decide_again
 from btprep.replay import NStep, Prioritised, SequenceReplay, Sequences, n_step_returns
 from btprep.settings import Count, Fraction, Settings
 from btprep.timers import timer
@@ -129,7 +130,7 @@ class DQNLearner(Learner):
         at_random = rng.random((*shape, 1)) < value_at(self._settings.epsilon, step)
         return OVERWHELMING * at_random * self._policy.head.noise(rng, shape)
 
-    def learn(self, records: Records, source: Any, step: int, rng: np.random.Generator) -> Lesson:
+    def learn(self, records: Records, source: Source, step: int, rng: np.random.Generator) -> Lesson:
         """All of the round's sequences are drawn at once, so priorities change between rounds only."""
         settings, scale, burn_in = self._settings, self._take_in(records, self._settings.discount), self._burn_in
         if not (start := self._adam.begin()).updates:  # the policy may have been given weights since it was built
@@ -153,10 +154,6 @@ class DQNLearner(Learner):
 
     def _loss(self, sequences: Nest, rates: Rates) -> Terms:
         seen, targets = sequences
-
-        def values() -> ActionValues:
-            return self._policy.think(seen.encodings(self._policy), seen.situations, seen.memory)[0]
-
         with self._adam.holding(self._target.value):
-            target = values()
-        return dqn_loss(values(), target, targets)
+            target, _ = decide_again(self._policy, seen)
+        return dqn_loss(decide_again(self._policy, seen)[0], target, targets)

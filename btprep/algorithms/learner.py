@@ -1,7 +1,7 @@
 """What every learner has in common: a round of updates on minibatches of whole sequences."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import keras
 import numpy as np
@@ -13,11 +13,11 @@ from btprep.algorithms.updates import Updates
 from btprep.compiling import cores
 from btprep.graphs import Nest
 from btprep.policies import Policy
+from btprep.policies.seen import Records, Source
 from btprep.replay import SequenceReplay
 from btprep.settings import Count
 from btprep.timers import gauge, timer
 
-Records = dict[str, np.ndarray]  # [B, T, ...]
 Positive = Annotated[float, Field(gt=0)]
 TwoOrMore = Annotated[Count, Field(ge=2)]
 
@@ -50,7 +50,7 @@ class Learner:
         """What makes the actors try other actions."""
         return self._policy.head.noise(rng, shape)
 
-    def learn(self, records: Records, source: Any, step: int, rng: np.random.Generator) -> Lesson:
+    def learn(self, records: Records, source: Source, step: int, rng: np.random.Generator) -> Lesson:
         """One round of updates, given the newest rollout of every environment."""
         raise NotImplementedError
 
@@ -72,7 +72,7 @@ class Learner:
                 self.replay.add(records)
             gauge("replay_steps", len(self.replay))
         # A market's rewards all but cancel. Others may add up to values whose loss would drown the policy's.
-        sizes = running_returns(records, discount) if self._policy.action_size else records["reward"]
+        sizes = records["reward"] if self._policy.is_for_market else running_returns(records, discount)
         return self._reward_scale.update(sizes[~records["final"]])
 
     @timer("update")

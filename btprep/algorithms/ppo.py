@@ -8,11 +8,12 @@ import tensorflow as tf
 from btprep.algorithms.actor_critic import ActorCritic
 from btprep.algorithms.adam import Terms
 from btprep.algorithms.auxiliary import Auxiliary
-from btprep.algorithms.learner import Positive, Records
+from btprep.algorithms.learner import Positive
 from btprep.algorithms.returns import advantages
 from btprep.algorithms.schedules import NonNegative, Schedule
 from btprep.algorithms.updates import weighted_means
 from btprep.policies.heads import Distribution, HeadKind
+from btprep.policies.seen import Records
 from btprep.settings import Count, Fraction, Settings
 
 

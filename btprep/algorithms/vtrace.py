@@ -9,11 +9,12 @@ from pydantic import Field
 from btprep.algorithms.actor_critic import ActorCritic
 from btprep.algorithms.adam import Terms
 from btprep.algorithms.auxiliary import Auxiliary
-from btprep.algorithms.learner import STATE, Positive, Records, TwoOrMore
+from btprep.algorithms.learner import STATE, Positive, TwoOrMore
 from btprep.algorithms.schedules import NonNegative, Schedule
 from btprep.algorithms.updates import weighted_means
 from btprep.graphs import scan, swap_time
 from btprep.policies.heads import Distribution, HeadKind
+from btprep.policies.seen import Records
 from btprep.replay import n_step_returns
 from btprep.settings import Count, Fraction, Settings
 from btprep.timers import timer

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from btprep.cli.loading import load_tensorflow
 from btprep.cli.terminal import say
 from btprep.errors import ConfigError
 from btprep.files import replacing
@@ -19,7 +18,6 @@ def init(
 
     if file is not None and file.exists():
         raise ConfigError(f"{file} already exists. Name another file, or delete that one first.")
-    load_tensorflow()
     if file is None:
         print(template(), end="")
         return

@@ -1,7 +1,8 @@
 """What the commands load. Bars and jobs come first, so that a mistake in them need not wait for TensorFlow."""
 
+import gc
 import importlib
-import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,12 +65,9 @@ def load_code(path: Path | None) -> Named:
 
 
 def load_tensorflow() -> None:
-    """Without its banner, which it writes straight to the file descriptor before any log level applies."""
-    kept = os.dup(2)
-    try:
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
+    """It makes a million lasting objects. Searching them for garbage, over and over, is a fifth of its import."""
+    if "tensorflow" not in sys.modules:
+        gc.disable()
         importlib.import_module("tensorflow")
-    finally:
-        os.dup2(kept, 2)
-        os.close(kept)
+        gc.freeze()
+        gc.enable()

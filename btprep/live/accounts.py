@@ -3,11 +3,11 @@
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
+from btprep.graphs import restart
 from btprep.live.state import Book
 from btprep.market import Market
 from btprep.market.broker import Account, Bar, Holdings, floored, mark, per_position, settle, total
 from btprep.market.orders import is_forced, side_held
-from btprep.workers.rollout import restart
 
 
 def staked(market: Market, book: Book) -> Market:

@@ -12,6 +12,7 @@ from tensorflow.experimental import numpy as tnp
 
 from btprep.compiling import to_numpy
 from btprep.data.names import PRICES
+from btprep.graphs import restart
 from btprep.layers import Features
 from btprep.live.accounts import settle_book, staked
 from btprep.live.checks import Check, all_sound, check_bars
@@ -24,7 +25,7 @@ from btprep.market.orders import order
 from btprep.market.terms import TERMS, is_sound
 from btprep.policies import Policy
 from btprep.policies.sources import LARGEST_FEATURE
-from btprep.workers.rollout import Rollout, Sight, Traders, restart
+from btprep.workers.rollout import Rollout, Sight, Traders
 
 VOLATILITY, HEDGE = "the volatility", "the hedge ratio"  # no stream can have such a name
 
@@ -163,7 +164,7 @@ class Stepper:
         (book, mind), ready = seen.state, self._ready(seen.state.mind)
         market = staked(self._market, book)
         encodings = {
-            name: tf.reshape(x._encode_features(mind.windows[name], x.plan), [*ready.shape, x.width])
+            name: tf.reshape(x.encode_features(mind.windows[name]), [*ready.shape, x.width])
             for name, x in self._streams.items()
         }
         # A window that is not yet full may give NaN, which the policy's own mask would let through.

@@ -147,13 +147,18 @@ class Policy(keras.Model):
         return _of_market(self.all_streams())
 
     @property
+    def is_for_market(self) -> bool:
+        """False for one that was built for a Gymnasium environment with no market."""
+        return self.action_size is None
+
+    @property
     def memory_size(self) -> int:
         return sum(trunk.memory_size for trunk in self.trunks)
 
     @property
     def warmup(self) -> int:
         """The bars that pass before the first decision."""
-        of_account = 0 if self.action_size else self.volatility.warmup
+        of_account = self.volatility.warmup if self.is_for_market else 0
         return max(of_account, *(stream.warmup for stream in self.market_streams().values()))
 
     @property
@@ -198,10 +203,10 @@ class Policy(keras.Model):
         self, encodings: Mapping[str, tf.Tensor], situations: Situation, memory: tf.Tensor
     ) -> tuple[Decision, tf.Tensor]:
         """The decisions at T steps and the next memory [B, A, S]. Acting runs it with T = 1."""
-        decisions, _, memory = self.think(encodings, situations, memory)
+        decisions, _, memory = self.unroll_with_outputs(encodings, situations, memory)
         return decisions, memory
 
-    def think(
+    def unroll_with_outputs(
         self, encodings: Mapping[str, tf.Tensor], situations: Situation, memory: tf.Tensor
     ) -> tuple[Any, tf.Tensor, tf.Tensor]:
         """`unroll`, with the core's outputs [B, T, A, D] between its two results. It is for learners."""
@@ -254,9 +259,13 @@ class Policy(keras.Model):
             return None
         plans = {name: stream.plan._asdict() for name, stream in self.streams.items()}
         actions = {"choices": self.choices, "head": self.head.kind, "action_size": self.action_size}
-        return {"columns": list(self.columns), "plans": plans, **actions}
+        # A subclass is rebuilt from its own arguments, which say nothing of the defaults that an environment gave it.
+        features = {} if self.is_for_market else {name: list(x.expressions) for name, x in self.streams.items()}
+        return {"columns": list(self.columns), "plans": plans, "features": features, **actions}
 
     def build_from_config(self, config: dict[str, Any]) -> None:
+        for name, features in config.get("features", {}).items():
+            _of_market(self.streams)[name].default_to(features)
         plans = {name: Plan(**plan) for name, plan in config["plans"].items()}
         head, action_size = config.get("head", "policy"), config.get("action_size")
         self.build_for(config["columns"], config["choices"], plans, head, action_size)

@@ -1,7 +1,6 @@
 """A stream of the market: features along the bars, an optional preprocessor, then an encoder over windows."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -18,6 +17,8 @@ from btprep.policies.parts import KERAS_KEYS, clone, explained, is_btprep, requi
 from btprep.policies.preprocessors import build_preprocessor, check_preprocessor
 from btprep.policies.settings import FEATURES, StreamSettings
 from btprep.settings import arguments_of, refuse_unknown
+
+PLAIN_FILTERS = 64
 
 
 class Plan(NamedTuple):
@@ -104,13 +105,13 @@ class Stream(WindowStream):
         self.expressions, self.preprocessor = settings.features, preprocessor
         self.chose_encoder = encoder is not None or window is not None
 
-    def default_to(self, features: Sequence[str], encoder: keras.Layer) -> None:
-        """Before it is built, put these in place of the defaults for bars, where the user has chosen nothing."""
+    def default_to(self, features: Sequence[str]) -> None:
+        """Before it is built, replace the defaults for bars with those for a plain Gymnasium environment."""
         if self.expressions == FEATURES:
             self.expressions = tuple(features)
         if not self.chose_encoder:
             del self.encoder  # or Keras goes on counting it as a layer
-            self.encoder, self.window = encoder, encoder.window
+            self.encoder, self.window = CausalConv(window=1, filters=PLAIN_FILTERS), 1
 
     def build_for(self, columns: Sequence[str], plan: Plan | None) -> None:
         """Create the weights, and without a `plan`, check the user's parts and make one."""
@@ -141,18 +142,32 @@ class Stream(WindowStream):
         """Raw columns [B, N, C] -> encodings [B, N - lookback - W + 1, D]."""
         with tf.name_scope("features"):
             channels, _ = self.features.step(columns, self.features.initial_state(tf.shape(columns)[0]))
-        return self._encode_features(channels, self.plan)
+        return self.encode_features(channels)
 
     def encode(self, cached: tf.Tensor) -> tf.Tensor:
         """`call`, from a stretch of what the features cached: [B, reach + T, K] -> [B, T, D]."""
-        return self.encode_channels(self.preprocess(cached))
+        return self.encode_features(self.finish_features(cached))
 
-    def preprocess(self, cached: tf.Tensor) -> tf.Tensor:
-        """The first half of `encode`, which gives the encoder's channels, [B, W - 1 + T, C]."""
-        return self._preprocess(self._finish(cached), self.plan)
+    def finish_features(self, cached: tf.Tensor) -> tf.Tensor:
+        """The trainable part of the features, which cannot be cached: [B, N, K] -> [B, N - lead_in, C]."""
+        return self.features.finish(cached)[:, self.features.lead_in :]
+
+    def encode_features(self, features: tf.Tensor) -> tf.Tensor:
+        return self.encode_channels(self.preprocess(features))
+
+    def preprocess(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """Features [B, N, C] -> the encoder's channels [B, N - lookback, C']."""
+        if self.preprocessor is not None:
+            with tf.name_scope("preprocessor"):
+                x = self.preprocessor(x, training=training)[:, self.plan.lookback :]
+        return tf.cast(x, tf.float32)
 
     def encode_channels(self, x: tf.Tensor) -> tf.Tensor:
-        return self._encode(x, self.plan)
+        """[B, N, C'] -> [B, N - W + 1, D]."""
+        with tf.name_scope("encoder"):
+            if self.plan.along_series:
+                return tf.cast(self.encoder.encode_series(x), tf.float32)
+            return tf.cast(encode_windows(self.encoder, x, self.window), tf.float32)
 
     def cache_step(self, columns: tf.Tensor, state: State) -> Step:
         """What the features cache, for rows that arrive a few at a time. `state` is as for their `step`."""
@@ -161,7 +176,8 @@ class Stream(WindowStream):
 
     def train_statistics(self, cached: tf.Tensor) -> None:
         """Show batch normalisation the last window of each stretch."""
-        self.encoder(self._preprocess(self._finish(cached), self.plan, training=True)[:, -self.window :], training=True)
+        channels = self.preprocess(self.finish_features(cached), training=True)
+        self.encoder(channels[:, -self.window :], training=True)
 
     def copy(self, clones: dict[int, keras.Layer]) -> "Stream":
         preprocessor = None if self.preprocessor is None else clone(self.preprocessor, clones)
@@ -171,23 +187,6 @@ class Stream(WindowStream):
         parts = {"encoder": self.encoder, "preprocessor": self.preprocessor}
         return {"name": self.name, "features": list(self.expressions), "window": self.window, **parts}
 
-    def _finish(self, cached: tf.Tensor) -> tf.Tensor:
-        return self.features.finish(cached)[:, self.features.lead_in :]
-
-    def _preprocess(self, x: tf.Tensor, plan: Plan, training: bool = False) -> tf.Tensor:
-        if self.preprocessor is not None:
-            with tf.name_scope("preprocessor"):
-                x = self.preprocessor(x, training=training)[:, plan.lookback :]
-        return tf.cast(x, tf.float32)
-
-    def _encode_features(self, x: tf.Tensor, plan: Plan) -> tf.Tensor:
-        return self._encode(self._preprocess(x, plan), plan)
-
-    def _encode(self, x: tf.Tensor, plan: Plan) -> tf.Tensor:
-        with tf.name_scope("encoder"):
-            x = self.encoder.encode_series(x) if plan.along_series else encode_windows(self.encoder, x, self.window)
-        return tf.cast(x, tf.float32)
-
     def _example_features(self, rows: int) -> np.ndarray:
         bars = example_input(self.features.columns, self.features.warmup + rows)
         return np.nan_to_num(self.features.step(tf.constant(bars), self.features.initial_state(2))[0][:, -rows:])
@@ -195,9 +194,10 @@ class Stream(WindowStream):
     def _make_plan(self) -> Plan:
         self._check_encoder()
         lookback = 0 if self.preprocessor is None else check_preprocessor(self.preprocessor, self._example_features)
-        plan = Plan(lookback, hasattr(self.encoder, "encode_series") and self._fast_path_is_sound())
-        network = partial(self._encode_features, plan=plan)
-        return plan._replace(xla=self._compiles(network, self._example_features, lookback + self.window + 1))
+        # The last check runs the stream, which follows the plan so far.
+        self.plan = Plan(lookback, hasattr(self.encoder, "encode_series") and self._fast_path_is_sound())
+        xla = self._compiles(self.encode_features, self._example_features, lookback + self.window + 1)
+        return self.plan._replace(xla=xla)
 
     def _fast_path_is_sound(self) -> bool:
         if type(self.encoder) is CausalConv:

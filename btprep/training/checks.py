@@ -50,7 +50,7 @@ def check_precision() -> None:
 
 
 def check_trades(policy: Policy) -> None:
-    if policy.built and policy.action_size:
+    if policy.built and not policy.is_for_market:
         raise ConfigError(
             "The policy was built for an environment that is not a market, so it cannot trade bars. Run it with "
             "agent.play(env), or train a new one on bars or on btprep's environments with raw observations."

@@ -17,7 +17,6 @@ from btprep.algorithms.choice import Algorithm
 from btprep.data.aligning import Instruments
 from btprep.data.fingerprint import fingerprint
 from btprep.data.names import PRICES
-from btprep.encoders import CausalConv
 from btprep.errors import ConfigError, suggest
 from btprep.layers.base import TIME
 from btprep.market import Market
@@ -26,7 +25,7 @@ from btprep.memory import require_memory
 from btprep.policies import AccountStream, Policy
 from btprep.policies.heads import head_for
 from btprep.policies.sources import tapes_for
-from btprep.randomness import Purpose, stream
+from btprep.randomness import Purpose, rng_for
 from btprep.training.bars import training_source
 from btprep.training.checks import check_head
 from btprep.training.parts import Parts
@@ -36,7 +35,6 @@ from btprep.workers.player import Player
 from btprep.workers.processes import for_children
 from btprep.workers.spaces import FlatSpaces, Spaces, spaces_of
 
-FILTERS = 64
 SAMPLE_STEPS = 2_000
 COPIES_OF_A_ROUND = 4  # the actor's steps and its record, the pool's, and the learner's
 MEANINGS = "positions", "continuous", "decide_every", "portfolio", "pair"  # of a market's actions and observations
@@ -119,7 +117,7 @@ def _give_defaults(policy: Policy, spaces: FlatSpaces) -> None:
     if any(isinstance(each, AccountStream) for each in policy.streams.values()):
         raise ConfigError("The policy has an AccountStream, but this environment has no account. Leave it out.")
     for each in policy.streams.values():
-        each.default_to(spaces.plain_features(), CausalConv(window=1, filters=FILTERS))
+        each.default_to(spaces.plain_features())
 
 
 def _check_spaces(policy: Policy, spaces: Spaces) -> None:
@@ -184,7 +182,7 @@ def _fit_features(policy: Policy, spaces: Spaces, env: gym.Env, bars: Instrument
 
 def _random_episodes(policy: Policy, spaces: Spaces, env: gym.Env, seed: int) -> Iterator[np.ndarray]:
     """The rows [N, C] of each asset in each episode."""
-    herd, rng = _alone(env, spaces), stream(seed, Purpose.ACTING)
+    herd, rng = _alone(env, spaces), rng_for(seed, Purpose.ACTING)
     arrivals = [herd.reset([int(rng.integers(2**31))])]
     shape = SAMPLE_STEPS, 1, spaces.action_size or arrivals[0].view.rows.shape[1]
     actions = rng.integers(policy.choices, size=shape) if policy.choices else rng.uniform(-1, 1, shape)

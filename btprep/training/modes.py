@@ -14,7 +14,7 @@ from btprep.compiling import Compiled
 from btprep.encoders.probes import describe
 from btprep.errors import BtprepWarning
 from btprep.policies import Policy
-from btprep.policies.sources import Observations
+from btprep.policies.seen import Seen
 
 
 def warn_of_dropout(policy: Policy) -> None:
@@ -33,7 +33,7 @@ class MovingStatistics:
         self.variables = [v for layer in normalisers for v in (layer.moving_mean, layer.moving_variance)]
         self._policy, self._next_values = policy, Compiled(self._look, xla=False)
 
-    def update(self, seen: Observations) -> None:
+    def update(self, seen: Seen) -> None:
         for variable, value in zip(self.variables, self._next_values(seen.stretches, seen.memory), strict=True):
             variable.assign(value)
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import keras
 
-from btprep.randomness import Purpose, stream
+from btprep.randomness import Purpose, rng_for
 
 _borrowing = threading.RLock()
 
@@ -20,7 +20,7 @@ def keras_seeded(seed: int) -> Iterator[None]:
     """
     with _borrowing:
         state = random.getstate()
-        random.seed(int(stream(seed, Purpose.WEIGHTS).integers(2**63)))
+        random.seed(int(rng_for(seed, Purpose.WEIGHTS).integers(2**63)))
         try:
             yield
         finally:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from btprep.algorithms.choice import LEARNERS, Algorithm
-from btprep.algorithms.learner import Records
+from btprep.algorithms.choice import ALGORITHMS, LEARNERS, Algorithm
 from btprep.errors import TrainingError
 from btprep.graphs import Nest
 from btprep.market import Market
 from btprep.policies import Policy
-from btprep.randomness import Purpose, stream
+from btprep.policies.seen import Records
+from btprep.randomness import Purpose, rng_for
 from btprep.timers import timer
 from btprep.training.modes import MovingStatistics
 from btprep.workers import Workers
@@ -41,7 +41,7 @@ class Progress:
 Callback = Callable[[Progress], object]
 
 
-class Position(NamedTuple):
+class Milestone(NamedTuple):
     """How far training has come. It is replaced in one assignment, so that an interrupt cannot leave half of it."""
 
     steps: int
@@ -55,8 +55,8 @@ class Trainer:
         self._unroll, self._workers, self._seed = algorithm.unroll, workers, seed
         self.rollout = Rollout(policy, market, episodes=True)
         self.trainable = [weight.trainable for weight in policy.weights]
-        self.learner = LEARNERS[algorithm.name](algorithm, policy, market, workers.envs)
-        self.position = Position(0, 0, envs=(), fingerprint="")
+        self.learner = LEARNERS[ALGORITHMS[algorithm.name]](algorithm, policy, market, workers.envs)
+        self.position = Milestone(0, 0, envs=(), fingerprint="")
         self._statistics, self._gate = MovingStatistics(policy), Gate()
         self.curve: list[dict[str, float]] = []
         self._variables = [*policy.weights, *self.learner.variables]
@@ -90,7 +90,7 @@ class Trainer:
         began, before = time.perf_counter(), self.position
         with timer("act"):
             envs, records = next(rollouts)
-        rng = stream(self._seed, Purpose.LEARNING, before.steps)
+        rng = rng_for(self._seed, Purpose.LEARNING, before.steps)
         with timer("learn"):
             lesson = self.learner.learn(records, world.source, before.steps, rng)
         self._gate.shut()

@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from btprep.graphs import restart
 from btprep.market.broker import Account, Fill
 from btprep.market.episodes import Starts
 from btprep.market.rewards import rewards
+from btprep.policies.seen import Records
 from btprep.policies.sources import IndexedSource
-from btprep.randomness import Purpose, stream
+from btprep.randomness import Purpose, rng_for
 from btprep.timers import timer
-from btprep.workers.rollout import Rollout, Steps, Traders, restart
+from btprep.workers.rollout import Rollout, Steps, Traders
 
-Record = dict[str, np.ndarray]
 Noise = Callable[[np.random.Generator, tuple[int, ...], int], np.ndarray]  # of this shape, at this count of steps
 
 
@@ -42,9 +43,9 @@ class Actor:
         self._starts = Starts(rollout.market, source.times, source.spans, self._length)
         self._fresh = rollout.new_traders(1, source.assets)
 
-    def act(self, envs: Envs, indices: range, step: int) -> tuple[Envs, Record]:
+    def act(self, envs: Envs, indices: range, step: int) -> tuple[Envs, Records]:
         """One rollout of the environments numbered `indices`, when the agent has taken `step` steps."""
-        rngs = [stream(self._seed, Purpose.ACTING, index, step) for index in indices]
+        rngs = [rng_for(self._seed, Purpose.ACTING, index, step) for index in indices]
         envs = self._place(envs, indices, rngs)
         shape = self._unroll, envs.traders.memory.shape[1]
         noise = np.stack([self._noise(rng, shape, step) for rng in rngs], dtype=np.float32)
@@ -59,7 +60,7 @@ class Actor:
             bar[row] = self._starts.choose(rngs[row], indices[row], last=bar[row])
         return Envs(bar, moving, restart(np, moving, self._fresh, envs.traders) if moving.any() else envs.traders)
 
-    def _record(self, envs: Envs, steps: Steps, last_value: np.ndarray) -> Record:
+    def _record(self, envs: Envs, steps: Steps, last_value: np.ndarray) -> Records:
         offsets, value = np.arange(0, self._length, self._source.stride), steps.choice.decision.value
         after, fill = steps.ledger
         return {

@@ -11,9 +11,9 @@ import numpy as np
 
 from btprep.data.aligning import Instruments
 from btprep.graphs import Nest
+from btprep.policies.seen import Records
 from btprep.policies.stored import StoredSource
-from btprep.randomness import Purpose, stream
-from btprep.workers.actor import Record
+from btprep.randomness import Purpose, rng_for
 from btprep.workers.herds import Arrival, Herd, MakeEnv, each_new
 from btprep.workers.lanes import Lane, result_of
 from btprep.workers.player import Player
@@ -65,9 +65,9 @@ class Share:
         self._arrival: Arrival | None = None
         self.lane = Lane()
 
-    def roll_out(self, step: int) -> Record:
+    def roll_out(self, step: int) -> Records:
         acting, is_first = self._acting, self._arrival is None
-        rngs = [stream(acting.seed, Purpose.ACTING, index, step) for index in self._indices]
+        rngs = [rng_for(acting.seed, Purpose.ACTING, index, step) for index in self._indices]
         shape = acting.unroll, self._player.action_size
         noise = np.stack([acting.noise(rng, shape, step) for rng in rngs], axis=1, dtype=np.float32)
         arrival = self._arrival or self.herd.reset([int(rng.integers(2**31)) for rng in rngs])
@@ -84,13 +84,13 @@ class Share:
         record["jump"][:, 0] = is_first
         return record
 
-    def _decide(self, arrival: Arrival, noise: np.ndarray) -> tuple[Nest, Record]:
+    def _decide(self, arrival: Arrival, noise: np.ndarray) -> tuple[Nest, Records]:
         if self._acting.stopping.is_set():
             raise CancelledError
         with self._acting.reading():
             return self._player(self._minds, arrival, noise, self._indices)
 
-    def _outcome(self, arrival: Arrival) -> Record:
+    def _outcome(self, arrival: Arrival) -> Records:
         self._returns = np.where(arrival.start, 0, self._returns + arrival.reward)
         whole = np.where(arrival.final, self._returns, np.nan)
         return {"reward": arrival.reward, "terminated": arrival.terminated, "episode_return": whole}
@@ -104,7 +104,7 @@ class StoringActor(NamedTuple):
     def warm_up(self, envs: Nest, indices: range) -> None:
         self.player.compile_for(len(indices))
 
-    def act(self, envs: Nest, indices: range, step: int) -> tuple[Nest, Record]:
+    def act(self, envs: Nest, indices: range, step: int) -> tuple[Nest, Records]:
         share = self.shares[indices]
         return envs, result_of(share.lane.submit(partial(share.roll_out, step)), self.stopping)
 

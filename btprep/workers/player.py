@@ -10,17 +10,16 @@ from tensorflow.experimental import numpy as tnp
 
 from btprep.compiling import Compiled
 from btprep.errors import DataError
-from btprep.graphs import Nest, fold, unfold
+from btprep.graphs import Nest, fold, restart, unfold
 from btprep.layers.base import TIME
 from btprep.policies.parts import is_btprep
 from btprep.policies.policy import Policy, Situation
+from btprep.policies.seen import Records
 from btprep.policies.sources import LARGEST_FEATURE
 from btprep.policies.stored import WINDOW, StoredObservations
 from btprep.policies.streams import Stream
 from btprep.timers import timer
-from btprep.workers.actor import Record
 from btprep.workers.herds import Arrival
-from btprep.workers.rollout import restart
 from btprep.workers.spaces import Spaces, View
 
 Flat = Nest  # the arrays of B environments side by side, float64 [B, M]
@@ -77,7 +76,7 @@ class Player:
         self._run(self.new_minds(count), history, *tf.nest.map_structure(lambda x: x.repeat(count, 0), self._inputs))
 
     @timer("inference")
-    def __call__(self, minds: Flat, arrival: Arrival, noise: np.ndarray, indices: range) -> tuple[Flat, Record]:
+    def __call__(self, minds: Flat, arrival: Arrival, noise: np.ndarray, indices: range) -> tuple[Flat, Records]:
         """The decisions of the environments numbered `indices`, and all that is needed to make them again: [B, ...]."""
         minds, made = self._run(minds, arrival.history, arrival.view, arrival.start, noise)
         record = {name: x.numpy() for name, x in made.items()}

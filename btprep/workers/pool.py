@@ -13,7 +13,7 @@ import tensorflow as tf
 from btprep import timers
 from btprep.compiling import POLL_SECONDS
 from btprep.graphs import Nest
-from btprep.workers.actor import Record
+from btprep.policies.seen import Records
 from btprep.workers.worlds import AnyActor
 
 Round = list[Future]  # for each share, its environments after a rollout, and the record of that rollout
@@ -42,7 +42,7 @@ class ActorPool:
         for thread in self._threads:
             thread.shutdown()
 
-    def rounds(self, envs: Nest, steps: range, ahead: int = 0) -> Iterator[tuple[Nest, Record]]:
+    def rounds(self, envs: Nest, steps: range, ahead: int = 0) -> Iterator[tuple[Nest, Records]]:
         """For each of `steps`, one rollout of every environment, and where they then stand.
 
         While the caller holds one round, each thread goes on at its own pace with up to `ahead` more. A worker's error
@@ -72,7 +72,7 @@ class ActorPool:
             ]
             yield last
 
-    def _work(self, before: Future, share: range, step: int, number: int) -> tuple[Nest, Record]:
+    def _work(self, before: Future, share: range, step: int, number: int) -> tuple[Nest, Records]:
         envs, _ = before.result()
         timers.gauge("staleness", number - self._rounds_done)
         try:

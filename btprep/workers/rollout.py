@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep.compiling import Packed
-from btprep.graphs import Nest, scan, swap_time
+from btprep.graphs import Nest, restart, scan, swap_time
 from btprep.market import Market
 from btprep.market.broker import Account, Array, Bar, open_accounts, settle
 from btprep.market.episodes import is_over
@@ -34,6 +34,16 @@ class Sight(NamedTuple):
     encodings: Nest  # for each stream, [B, A, D]
     volatility: Array  # [B, A]
     bar: Bar
+
+
+class Given(NamedTuple):
+    """All that one step needs from outside the loop. It lasts for k bars."""
+
+    encodings: Nest
+    volatility: Array
+    closes: Bar  # [k, B, A] the bars at whose closes orders are placed. The policy decides at the first.
+    following: Bar  # [k, B, A] the bars over which those orders settle
+    noise: Array
 
 
 class Choice(NamedTuple):
@@ -95,36 +105,30 @@ class Rollout:
         count, stride = noise.shape[1], self.market.decide_every
         encodings = self.policy.encode(stretches, count + 1)
         encodings, volatility, bars, noise = swap_time((encodings, volatility, bars, noise))
-        closes_and_next = _rows(bars, np.s_[:-1]), _rows(bars, np.s_[1:])
-        by_step = tf.nest.map_structure(lambda x: tf.reshape(x, [count, stride, *x.shape[1:]]), closes_and_next)
-        rows = *_rows((encodings, volatility), np.s_[:-1]), by_step, noise
-        traders, steps = scan(self._step, traders, rows, static=self.policy.settings.static_graph)
+
+        def by_step(rows: Bar) -> Bar:
+            return tf.nest.map_structure(lambda x: tf.reshape(x, [count, stride, *x.shape[1:]]), rows)
+
+        closes, following = by_step(_rows(bars, np.s_[:-1])), by_step(_rows(bars, np.s_[1:]))
+        given = Given(_rows(encodings, np.s_[:-1]), volatility[:-1], closes, following, noise)
+        traders, steps = scan(self._step, traders, given, static=self.policy.settings.static_graph)
         _, last = self.choose(traders, _rows(Sight(encodings, volatility, bars), -1), noise[-1])
         return traders, swap_time(steps), last.decision.value
 
-    def _step(self, traders: Traders, row: Nest) -> tuple[Traders, Steps]:
-        encodings, volatility, bars, noise = row
-        chosen, choice = self.choose(traders, Sight(encodings, volatility, _rows(bars[0], 0)), noise)
+    def _step(self, traders: Traders, given: Given) -> tuple[Traders, Steps]:
+        sight = Sight(given.encodings, given.volatility, _rows(given.closes, 0))
+        chosen, choice = self.choose(traders, sight, given.noise)
 
-        def trade(account: Account, close_and_next: tuple[Bar, Bar]) -> tuple[Account, Ledger]:
-            close, following = close_and_next
+        def trade(account: Account, bars: tuple[Bar, Bar]) -> tuple[Account, Ledger]:
+            close, following = bars
             ordered = order(tnp, self.market, account, choice.position, close)
             entry = Ledger(*settle(tnp, self.market, ordered, following))
             return entry.after, entry
 
-        account, ledger = scan(trade, traders.account, bars)
+        account, ledger = scan(trade, traders.account, (given.closes, given.following))
         final = is_over(self.market, traders.account)[:, 0] & self._episodes
         step = Steps(choice, traders.memory, choice.decision.log_prob(choice.action), final, swap_time(ledger))
         return restart(tnp, final, self.new_traders(1, account.size.shape[1]), chosen._replace(account=account)), step
-
-
-def restart(xp: Nest, where: Array, fresh: Nest, old: Nest) -> Nest:
-    """`fresh` for the rows marked in `where`, and `old` for the others."""
-
-    def pick(new: Array, kept: Array) -> Array:
-        return xp.where(xp.reshape(where, [*where.shape] + [1] * (len(kept.shape) - len(where.shape))), new, kept)
-
-    return tf.nest.map_structure(pick, fresh, old)
 
 
 def _rows(nest: Nest, index: Nest) -> Nest:

@@ -3,11 +3,12 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from btprep.graphs import Nest
+from btprep.policies.seen import Records, Source
 from btprep.policies.sources import IndexedSource
-from btprep.workers.actor import Actor, Envs, Noise, Record
+from btprep.workers.actor import Actor, Envs, Noise
 from btprep.workers.rollout import Rollout
 
 
@@ -26,14 +27,13 @@ class AnyActor(Protocol):
     def warm_up(self, envs: Nest, indices: range) -> None:
         """Compile for a share of this size, and change nothing."""
 
-    def act(self, envs: Nest, indices: range, step: int) -> tuple[Nest, Record]:
+    def act(self, envs: Nest, indices: range, step: int) -> tuple[Nest, Records]:
         """One rollout of a share. The calls for a share come in order, all on one thread."""
 
 
 class World(Protocol):
     @property
-    def source(self) -> Any:
-        """Its `observations(records)` are the policy's inputs."""
+    def source(self) -> Source: ...
 
     @property
     def fingerprint(self) -> str:
@@ -68,6 +68,6 @@ class BarActor(NamedTuple):
     def warm_up(self, envs: Envs, indices: range) -> None:
         self.actor.act(envs, indices, 0)
 
-    def act(self, envs: Envs, indices: range, step: int) -> tuple[Envs, Record]:
+    def act(self, envs: Envs, indices: range, step: int) -> tuple[Envs, Records]:
         with self.reading():
             return self.actor.act(envs, indices, step)

@@ -29,6 +29,18 @@ def test_a_policy_given_nothing_reads_every_column_of_the_latest_observation():
     assert len(stream.features.channel_names) == 4
 
 
+def test_a_subclass_with_its_own_arguments_keeps_those_defaults_when_loaded(tmp_path):
+    class Small(bp.RecurrentPolicy):
+        def __init__(self, width):
+            super().__init__(cell="gru", units=[width])
+
+    agent = bp.Agent(Small(3)).fit(cartpole, 0)
+    agent.save(tmp_path)
+    loaded = bp.load(tmp_path, custom_objects={"Small": Small})
+    assert loaded.policy.streams["market"].expressions == agent.policy.streams["market"].expressions
+    np.testing.assert_array_equal(weights_of(loaded), weights_of(agent))
+
+
 def test_an_agent_plays_and_trains_on_alike_after_saving_and_loading(tmp_path):
     agent = small_agent(bp.RecurrentPolicy(units=[4])).fit(mixed, 32, progress=False, logs=tmp_path / "logs")
     agent.save(tmp_path)

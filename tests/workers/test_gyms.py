@@ -17,7 +17,7 @@ from gymnasium.spaces import Box
 
 import btprep as bp
 from btprep.algorithms.returns import advantages
-from btprep.randomness import Purpose, stream
+from btprep.randomness import Purpose, rng_for
 from btprep.workers.pool import ActorPool, shares_of
 from btprep.workers.worlds import Acting
 from tests.helpers import small_agent, small_policy, weights_of
@@ -41,7 +41,7 @@ def collect(agent, make_env, rounds=2, unroll=8):
 
 
 def first_seed(index):
-    rng = stream(0, Purpose.ACTING, index, 0)
+    rng = rng_for(0, Purpose.ACTING, index, 0)
     rng.gumbel(size=(8, 1, 2))
     return int(rng.integers(2**31))
 
