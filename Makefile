@@ -25,7 +25,8 @@ format: .venv/installed-dev
 
 benchmark: .venv/installed-dev $(PEERS)/installed
 	$(BIN)/python benchmarks/training.py $(PEERS)/bin/python
-	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/starting.py
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/models.py --paths
 	$(BIN)/python benchmarks/layers.py
@@ -55,5 +56,5 @@ $(BIN)/python:
 $(PEERS)/installed:
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet torch==2.13.0
-	$(PEERS)/bin/pip install --quiet sb3-contrib gym-trading-env
+	$(PEERS)/bin/pip install --quiet sb3-contrib gym-trading-env jax optax
 	touch $@
