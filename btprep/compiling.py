@@ -1,12 +1,8 @@
 """Compiled functions that are cheap to call and that Ctrl-C can interrupt while they compile."""
 
-import copy
-import hashlib
 import math
 import os
-import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -15,16 +11,11 @@ import psutil
 import tensorflow as tf
 
 from btprep.graphs import Nest
+from btprep.sharing import shared
 from btprep.timers import timer
-
-POLL_SECONDS = 0.1  # on Windows, a wait without a timeout cannot be interrupted
-GRAPHS_KEPT = 64
-LABELS = "_class", "_gradient_op_type", "_user_specified_name"  # attributes that hold names and change no value
+from btprep.waiting import on_daemon_thread
 
 Layout = tuple[tuple[str, tuple[int, ...]], ...]  # the type and shape of each array
-
-_graphs: dict[str, Any] = {}  # by digest, the most recently used last
-_graphs_lock = threading.Lock()
 
 
 class Compiled:
@@ -50,12 +41,13 @@ class Compiled:
             flat = tf.function(
                 lambda *xs: self._function(*tf.nest.pack_sequence_as(args, xs)), jit_compile=self._xla, autograph=False
             ).get_concrete_function(*arrays)
-            flat = _shared(flat) if self._xla or self._xla_inside else flat
+            flat = shared(flat) if self._xla or self._xla_inside else flat
             result = flat(*arrays)
             self._ready[layout] = flat
             return result
 
-        return _on_daemon_thread(compile_and_run)
+        with timer("compiling"):
+            return on_daemon_thread(compile_and_run, "btprep-compile")
 
 
 class Packed:
@@ -128,64 +120,3 @@ def to_tensors(nest: Nest) -> Nest:
 
 def to_numpy(nest: Nest) -> Nest:
     return tf.nest.map_structure(lambda x: x.numpy(), nest)
-
-
-def _shared(traced: Any) -> Any:
-    """The concrete function `traced`, as the first one with the same graph, run on `traced`'s own variables.
-
-    XLA knows a function by its name, which is new at each trace. So without this, every agent would compile afresh.
-    """
-    library = {function.signature.name: function for function in traced.graph.as_graph_def().library.function}
-    shapes = [tf.raw_ops.VariableShape(input=x).numpy() for x in traced.captured_inputs if x.dtype == tf.resource]
-    key = f"{_digest(traced.function_def, library)} {shapes} {traced.function_type.output}"
-    with _graphs_lock:
-        first = _graphs[key] = _graphs.pop(key, traced)
-        if len(_graphs) > GRAPHS_KEPT:
-            del _graphs[next(iter(_graphs))]
-    twin = copy.copy(first)
-    twin.set_external_captures(traced.captured_inputs)
-    return twin
-
-
-def _digest(function: Any, library: Mapping[str, Any]) -> str:
-    """Of all that a FunctionDef computes: its operations, constants, shapes and wiring, but none of its names."""
-    inputs, nodes = function.signature.input_arg, function.node_def
-    places = {part.name: place for place, part in enumerate([*inputs, *nodes])}
-
-    def wire(source: str) -> tuple:
-        name, _, output = source.removeprefix("^").partition(":")
-        return source.startswith("^"), places[name], output
-
-    def attributes(owner: Any) -> list:
-        return [(key, value(owner.attr[key])) for key in sorted(owner.attr) if key not in LABELS]
-
-    def value(attribute: Any) -> object:
-        called = [attribute.func] if attribute.HasField("func") else attribute.list.func
-        return [(_digest(library[x.name], library), attributes(x)) for x in called] or attribute.SerializeToString()
-
-    parts = (
-        attributes(function),
-        [(x.type, attributes(function.arg_attr[place])) for place, x in enumerate(inputs)],
-        [(node.op, node.device, list(map(wire, node.input)), attributes(node)) for node in nodes],
-        [wire(function.ret[x.name]) for x in function.signature.output_arg],
-        sorted(map(wire, function.control_ret.values())),
-    )
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-@timer("compiling")
-def _on_daemon_thread(work: Callable[[], Any]) -> Any:
-    outcome: Future = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, name="btprep-compile", daemon=True)
-    thread.start()
-    while not outcome.done():
-        wait([outcome], timeout=POLL_SECONDS)
-    thread.join()
-    return outcome.result()

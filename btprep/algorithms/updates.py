@@ -11,8 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from btprep.algorithms.adam import Adam, Descent, Terms
-from btprep.compiling import POLL_SECONDS, Compiled, to_numpy, to_tensors
+from btprep.compiling import Compiled, to_numpy, to_tensors
 from btprep.graphs import Nest
+from btprep.waiting import POLL_SECONDS
 
 SMALLEST_SHARD = 4  # sequences. With fewer, a step of the cell is nearly all overhead.
 COUNT = "count"  # the term that says how many steps the others are means of

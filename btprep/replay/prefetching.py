@@ -9,8 +9,8 @@ from typing import TypeVar
 from btprep import timers
 from btprep.errors import ConfigError
 from btprep.replay.counts import check_counts
+from btprep.waiting import POLL_SECONDS
 
-POLL_SECONDS = 0.1  # on Windows, a wait without a timeout cannot be interrupted
 DEEPEST = 1000
 
 Batch = TypeVar("Batch")

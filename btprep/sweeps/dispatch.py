@@ -16,8 +16,7 @@ from btprep.sweeps.outcomes import Outcome, Record
 from btprep.sweeps.plans import Plan, Trial
 from btprep.sweeps.pools import Pool
 from btprep.sweeps.trials import Fault, Task, in_a_line, rehearse, run_trial, with_warnings
-
-POLL_SECONDS = 0.1  # on Windows, a wait without a timeout cannot be interrupted
+from btprep.waiting import POLL_SECONDS
 
 
 class Dispatcher:

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from btprep.compiling import POLL_SECONDS
 from btprep.timers import timer
+from btprep.waiting import POLL_SECONDS
 
 
 class Gate:

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from btprep import timers
-from btprep.compiling import POLL_SECONDS
+from btprep.waiting import POLL_SECONDS
 
 
 class Lane:

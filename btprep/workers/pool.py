@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from btprep import timers
-from btprep.compiling import POLL_SECONDS
 from btprep.graphs import Nest
 from btprep.policies.seen import Records
+from btprep.waiting import POLL_SECONDS
 from btprep.workers.worlds import AnyActor
 
 Round = list[Future]  # for each share, its environments after a rollout, and the record of that rollout
