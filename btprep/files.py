@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from btprep.errors import RunError
@@ -13,8 +13,10 @@ from btprep.errors import RunError
 def replacing(path: Path) -> Iterator[Path]:
     """A draft to write to, which takes the place of `path` if the block ends without an error."""
     try:
-        if path.exists() and not path.is_file():  # a device or a pipe would be replaced, and not written to
-            raise RunError(f"Cannot write {path}: it is a folder, a device or a pipe. Name a file.")
+        if path.exists() and (not path.is_file() or _is_printed_to(path)):  # it would be replaced, and not written to
+            raise RunError(
+                f"Cannot write {path}: it is a folder, a device, a pipe or this program's output. Name a file."
+            )
         target = Path(os.path.realpath(path))  # a link stays, and leads to the new file
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
@@ -27,3 +29,10 @@ def replacing(path: Path) -> Iterator[Path]:
         raise RunError(
             f"Cannot write {path}: {error.strerror or error}. Choose another place, or make room."
         ) from error
+
+
+def _is_printed_to(path: Path) -> bool:
+    """As /dev/stdout is, when the output goes to a log."""
+    with suppress(OSError):  # a service may have neither
+        return any(os.path.samestat(path.stat(), os.fstat(descriptor)) for descriptor in (1, 2))
+    return False

@@ -27,7 +27,7 @@ CHECKPOINT_SECONDS = 30
 FOR_ANY_FILE = "adjusted", "timezone", "times_at_end", "all_symbols"  # what bars mean, not how a file is laid out
 
 
-class Parts(NamedTuple):
+class JobBars(NamedTuple):
     """A job's bars."""
 
     training: Bars
@@ -90,15 +90,15 @@ class Job(Settings):
         return self.config.model_copy(update={"policy": {}}) if repeated else self.config
 
     @timer("reading data")
-    def load_bars(self) -> Parts:
+    def load_bars(self) -> JobBars:
         files, config = list(self.files), self.config
         bars = read_for_market(files, config.data, config.market) if files else synthetic.autocorrelated()
         history, test = split(bars, config.test)
-        return Parts(*split_off_validation(history, config.validation), test, history)
+        return JobBars(*split_off_validation(history, config.validation), test, history)
 
-    def bound_to(self, parts: Parts) -> Self:
+    def bound_to(self, cut: JobBars) -> Self:
         """The job with the fingerprint of these bars. One that has had others is refused."""
-        found = fingerprint(parts.history)
+        found = fingerprint(cut.history)
         if self.fingerprint not in (None, found):
             raise DataError(
                 "These are not the bars that the run was training on. Resume with the same files and the same test "
@@ -106,15 +106,15 @@ class Job(Settings):
             )
         return self.model_copy(update={"fingerprint": found})
 
-    def train(self, agent: "Agent", parts: Parts, folder: Path) -> None:
+    def train(self, agent: "Agent", cut: JobBars, folder: Path) -> None:
         """Take the agent to the job's total of steps, saving it as it goes and however it stops."""
-        agent.fit(parts.training, 0)  # checks and builds, so that a mistake leaves no folder behind
+        agent.fit(cut.training, 0)  # checks and builds, so that a mistake leaves no folder behind
         steps, save = max(self.config.steps - agent.steps, 0), partial(agent.save, folder)
         checkpoint = _every(CHECKPOINT_SECONDS, save)
         self.write(folder)
         try:
             save()
-            agent.fit(parts.training, steps, validation=parts.validation, callbacks=[checkpoint], logs=folder / LOGS)
+            agent.fit(cut.training, steps, validation=cut.validation, callbacks=[checkpoint], logs=folder / LOGS)
             save()
         except BaseException:  # not `finally`, since Ctrl-C may come in that last save
             save()

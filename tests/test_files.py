@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -32,3 +34,14 @@ def test_what_is_not_a_file_is_not_replaced(tmp_path, make):
     with pytest.raises(RunError, match="Name a file"):
         write(tmp_path / "a", "text")
     assert not (tmp_path / "a").is_file()
+
+
+def test_the_log_that_output_goes_to_is_not_replaced(tmp_path):
+    log, code = (
+        tmp_path / "log",
+        "import sys, pathlib, btprep.files as f\nwith f.replacing(pathlib.Path(sys.argv[1])) as x: x.touch()",
+    )
+    log.write_text("earlier")
+    with log.open("a") as output:
+        done = subprocess.run([sys.executable, "-c", code, log], stdout=output, stderr=subprocess.PIPE, text=True)
+    assert ("this program's output" in done.stderr, log.read_text()) == (True, "earlier")

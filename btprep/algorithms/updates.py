@@ -4,6 +4,7 @@ XLA spreads only large operations over its threads, and a recurrent cell has non
 whole sequences, which are differentiated side by side. Their gradients, weighted by their steps, add up to its own.
 """
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
@@ -13,8 +14,8 @@ import tensorflow as tf
 from btprep.algorithms.adam import Adam, Descent, Terms
 from btprep.compiling import Compiled, to_numpy, to_tensors
 from btprep.graphs import Nest
-from btprep.waiting import POLL_SECONDS
 
+LONGEST_CALL = 0.25  # seconds, since Ctrl-C is noticed only between calls
 SMALLEST_SHARD = 4  # sequences. With fewer, a step of the cell is nearly all overhead.
 COUNT = "count"  # the term that says how many steps the others are means of
 
@@ -29,36 +30,38 @@ class Updates:
         self._adam, self._loss, self._cores = adam, loss, cores
         self._slope = tf.function(self._shard_slope, jit_compile=xla, autograph=False)
         self._step = tf.function(self._joint_step, jit_compile=xla, autograph=False)
-        self._compiled = Compiled(self._run_for_a_moment, xla=False, xla_inside=xla)
+        self._compiled = Compiled(self._run, xla=False, xla_inside=xla)
+        self._at_once = 1  # updates in a call. It follows their speed, and changes no result.
 
     def __call__(self, picks: Sequence[np.ndarray], batch: Nest, rates: Nest) -> tuple[Descent, Terms]:
         """A step down the loss for each of `picks`, which are rows of `batch`. Each term's values come in one array."""
         descent, arguments, reports = self._adam.begin(), to_tensors((batch, rates)), []
         for _, of_one_size in groupby(picks, len):
-            rows, done = np.stack(list(of_one_size)), 0
-            while done < len(rows):
-                reached, descent, terms = self._compiled(done, descent, rows, *arguments)
+            rows, first = np.stack(list(of_one_size)), 0
+            while first < len(rows):
+                end, began = min(first + self._at_once, len(rows)), time.perf_counter()
+                descent, terms = self._compiled(descent, rows, first, end, *arguments)
                 reports.append(to_numpy(terms))
-                done = int(reached)
+                self._at_once = max(int((end - first) * LONGEST_CALL / (time.perf_counter() - began)), 1)
+                first = end
         return descent, {name: np.concatenate([x[name].ravel() for x in reports]) for name in reports[0]}
 
-    def _run_for_a_moment(self, first: tf.Tensor, descent: Descent, picks: tf.Tensor, batch: Nest, rates: Nest) -> Nest:
-        """Updates from `first` on. It returns early if they are slow, since only Python can notice Ctrl-C."""
-        deadline, shards = tf.timestamp() + POLL_SECONDS, shard_count(picks.shape[1], self._cores)
+    def _run(
+        self, descent: Descent, picks: tf.Tensor, first: tf.Tensor, end: tf.Tensor, batch: Nest, rates: Nest
+    ) -> Nest:
+        """The updates for `picks[first:end]`."""
+        shards = shard_count(picks.shape[1], self._cores)
 
         def update(index: tf.Tensor, descent: Descent, reports: Nest) -> Nest:
             slopes = [self._slope(descent.weights, rows, batch, rates) for rows in tf.split(picks[index], shards)]
             descent, terms = self._step(descent, slopes, rates.learning_rate)
             return index + 1, descent, {name: x.write(index - first, terms[name]) for name, x in reports.items()}
 
-        def go_on(index: tf.Tensor, *_: Nest) -> tf.Tensor:
-            return (index == first) | ((index < picks.shape[0]) & (tf.timestamp() < deadline))
-
         example = self._slope.get_concrete_function(descent.weights, tf.split(picks[0], shards)[0], batch, rates)
         names = [name for name in example.structured_outputs[1] if name != COUNT]
-        reports = {name: tf.TensorArray(tf.float32, 0, dynamic_size=True) for name in names}
-        done, descent, reports = tf.while_loop(go_on, update, (first, descent, reports), parallel_iterations=1)
-        return done, descent, {name: x.stack() for name, x in reports.items()}
+        start = first, descent, {name: tf.TensorArray(tf.float32, end - first) for name in names}
+        _, descent, reports = tf.while_loop(lambda index, *_: index < end, update, start, parallel_iterations=1)
+        return descent, {name: x.stack() for name, x in reports.items()}
 
     def _shard_slope(self, weights: tf.Tensor, rows: tf.Tensor, batch: Nest, rates: Nest) -> Slope:
         sequences = tf.nest.map_structure(lambda x: tf.gather(x, rows), batch)

@@ -68,6 +68,8 @@ def load_tensorflow() -> None:
     """It makes a million lasting objects. Searching them for garbage, over and over, is a fifth of its import."""
     if "tensorflow" not in sys.modules:
         gc.disable()
-        importlib.import_module("tensorflow")
-        gc.freeze()
-        gc.enable()
+        try:
+            importlib.import_module("tensorflow")
+            gc.freeze()
+        finally:
+            gc.enable()

@@ -21,7 +21,7 @@ from btprep.settings import DEFAULT_STEPS
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
-    from btprep.jobs import Job, Parts
+    from btprep.jobs import Job, JobBars
 
 SECONDS_TO_STOP = 5
 
@@ -59,14 +59,14 @@ def train(
         job = Job.read(folder).resumed(job.files, job.config)
     elif donor:
         job = job.reading_like(donor)
-    parts = job.load_bars()
-    job = job.bound_to(parts)
+    cut = job.load_bars()
+    job = job.bound_to(cut)
     agent = load_agent(folder, code) if resume else _new_agent(job, donor, code)
 
-    _announce(job, parts)
+    _announce(job, cut)
     try:
         with _one_ctrl_c():
-            job.train(agent, parts, folder)
+            job.train(agent, cut, folder)
     except KeyboardInterrupt:
         _tell_how_to_resume(agent, folder, code)
         raise
@@ -74,7 +74,7 @@ def train(
     if len(checks := agent.validation_curve):
         say(f"Kept the weights of step {checks[::-1].idxmax():,}, which returned {checks.max():+.2%} in validation.")
 
-    result = agent.backtest(parts.test, parts.history) if count_bars(parts.test) else None
+    result = agent.backtest(cut.test, cut.history) if count_bars(cut.test) else None
     if as_json:
         report = {"run": str(folder), "steps": agent.steps, "steps_per_second": _speed_of(agent)}
         print(json.dumps(report | {"test": summarise(result) if result else None}))
@@ -103,14 +103,14 @@ def _new_agent(job: "Job", donor: Path | None, code: Path | None) -> "Agent":
     return make_agent(job.config_after(donor), load(donor, own), own) if donor else make_agent(job.config, code=own)
 
 
-def _announce(job: "Job", parts: "Parts") -> None:
+def _announce(job: "Job", cut: "JobBars") -> None:
     from btprep.data.aligning import count_bars
 
     where = "" if job.files else " of a synthetic market with a planted pattern"
-    if isinstance(parts.training, dict):
-        where = f" of {len(parts.training):,} instruments"
-    checking = "" if parts.validation is None else f"{count_bars(parts.validation):,} for validation and "
-    say(f"Training on {count_bars(parts.training):,} bars{where}, with {checking}{count_bars(parts.test):,} held out.")
+    if isinstance(cut.training, dict):
+        where = f" of {len(cut.training):,} instruments"
+    checking = "" if cut.validation is None else f"{count_bars(cut.validation):,} for validation and "
+    say(f"Training on {count_bars(cut.training):,} bars{where}, with {checking}{count_bars(cut.test):,} held out.")
 
 
 @contextmanager

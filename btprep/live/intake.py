@@ -77,7 +77,10 @@ class Intake:
         if traded := {roster.symbols[at]: x for at, x in frames.items() if at < len(roster.traded)}:
             self.familiar.compare(traded.values(), self._policy.columns_read)
             if self._market.portfolio or self._market.pair:
-                require_same_starts(traded)
+                try:
+                    require_same_starts(traded)
+                except DataError as error:
+                    warnings.warn(str(error), BtprepWarning, stacklevel=3)
         return frames
 
     def check_time(self, roster: Roster, time: pd.Timestamp, rows: Collection[int]) -> None:
@@ -125,12 +128,13 @@ class Intake:
         return pd.Timestamp(round(seconds * 1e6), unit="us", tz="UTC" if self.zoned else None)
 
     def _check_start(self, roster: Roster, time: pd.Timestamp, assets: list[int]) -> None:
-        """`require_same_starts`, for one time."""
+        """`require_same_starts`, for one time. It only warns, as a trader with positions should go on answering."""
         last, start = max(self._starts.items(), key=lambda item: item[1])
         early = time.timestamp() - start < SHORTEST_BAR * self.familiar.bar_seconds
         if early and assets and all(self._starts.get(at) != start for at in assets):
-            raise DataError(
-                f"The bar of {roster.symbols[assets[0]]} at {time.isoformat()} opens during that of "
-                f"{roster.symbols[last]} at {self.timestamp(start).isoformat()}, so they cannot share an account. "
-                "Give bars of one period the same time, in one step."
+            warnings.warn(
+                f"A bar of {roster.symbols[assets[0]]} opens during that of {roster.symbols[last]}, so they cannot "
+                "share an account. Give bars of one period the same time, in one step.",
+                BtprepWarning,
+                stacklevel=4,
             )

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy import log, maximum, minimum, sign, sqrt, tanh, where
+from numpy import expm1, log, maximum, minimum, sign, sqrt, where
 
-__all__ = ["log", "maximum", "minimum", "ones_like", "sign", "sqrt", "stack", "sum", "tanh", "where", "zeros_like"]
+__all__ = ["expm1", "log", "maximum", "minimum", "ones_like", "sign", "sqrt", "stack", "sum", "where", "zeros_like"]
 
 
 def __getattr__(name: str) -> Any:

@@ -74,8 +74,9 @@ def _settings(agent: "Agent", bars: Bars, files: Sequence[str]) -> Markup:
 
 def _changes(settings: Settings, always: set[str]) -> str:
     """Those that differ from the defaults."""
-    given, usual = (x.model_dump(mode="json") for x in (settings, type(settings)()))
-    return ", ".join(f"{name} = {x}" for name, x in given.items() if name in always or x != usual[name])
+    stock = next(kind for kind in type(settings).__mro__ if kind.__module__.startswith("btprep."))
+    given, usual = (x.model_dump(mode="json") for x in (settings, stock()))
+    return ", ".join(f"{name} = {x}" for name, x in given.items() if name in always or x != usual.get(name))
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework.config import disable_op_determinism
 
 import btprep as bp
 from btprep.algorithms import learner, updates
@@ -41,7 +42,7 @@ def plainly():
 
 @pytest.mark.parametrize(("cores", "seconds", "xla"), [(1, 60, False), (4, 60, True), (2, 0, False)])
 def test_shards_with_unequal_counts_add_up_to_the_plain_update(monkeypatch, cores, seconds, xla):
-    monkeypatch.setattr(updates, "POLL_SECONDS", seconds)
+    monkeypatch.setattr(updates, "LONGEST_CALL", seconds)
     model, sizes = linear_model(), set()
 
     def loss(sequences, _):
@@ -58,9 +59,9 @@ def test_shards_with_unequal_counts_add_up_to_the_plain_update(monkeypatch, core
         np.testing.assert_allclose(ours, plain, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("seconds", "calls"), [(60, 1), (0, 3)])
+@pytest.mark.parametrize(("seconds", "calls"), [(6000, 2), (0, 3)])
 def test_slow_updates_return_to_python_one_by_one(monkeypatch, seconds, calls):
-    monkeypatch.setattr(updates, "POLL_SECONDS", seconds)
+    monkeypatch.setattr(updates, "LONGEST_CALL", seconds)
     model, made = linear_model(), []
     adam = Adam(model.trainable_weights, max_norm=1)
     run = Updates(adam, lambda x, _: weighted_means({"loss": model(x)}, tf.ones(1)), cores=1, xla=False)
@@ -92,3 +93,14 @@ def test_an_agent_learns_the_same_on_one_core_and_on_two(monkeypatch, algorithm)
     np.testing.assert_allclose(weights_of(one), weights_of(two), atol=2e-5)
     curves = (agent.learning_curve.drop(columns="steps_per_second") for agent in (one, two))
     np.testing.assert_allclose(*curves, rtol=1e-3, atol=1e-6)
+
+
+def test_it_runs_under_tensorflows_op_determinism():
+    model = linear_model()
+    adam = Adam(model.trainable_weights, max_norm=1)
+    run = Updates(adam, lambda x, _: weighted_means({"loss": model(x)}, tf.ones(1)), cores=2, xla=True)
+    tf.config.experimental.enable_op_determinism()
+    try:
+        assert run([np.arange(8)] * 3, X, Rates(0.1))[0].updates == 3
+    finally:
+        disable_op_determinism()

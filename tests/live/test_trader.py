@@ -143,10 +143,10 @@ def test_bad_bars_of_a_portfolio_are_refused(bars, message):
         trader.step(bars)
 
 
-def test_a_portfolios_bars_that_open_during_each_other_are_refused_as_in_a_backtest():
+def test_a_portfolios_bars_that_open_during_each_other_get_a_warning():
     agent, offset = several("portfolio"), STOCKS | {"ndx": STOCKS["ndx"].shift(freq="6h")}
-    for feed in (agent.backtest, agent.live().warm_up, lambda bars: stepped(agent.live(), rows_of(bars))):
-        with pytest.raises(bp.DataError, match=f"ndx at {offset['ndx'].index[0].isoformat()} opens during that of spx"):
+    for feed in (agent.live().warm_up, lambda bars: stepped(agent.live(), rows_of(bars))):
+        with pytest.warns(bp.BtprepWarning, match="opens during that of"):
             feed(offset)
 
 
