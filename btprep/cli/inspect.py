@@ -42,7 +42,7 @@ def _file_rows(file: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "columns", ", ".join(f"{role} = {name}" for role, name in file["columns"].items())
     if file["unused_columns"]:
         yield "unused", ", ".join(file["unused_columns"])
-    yield "times", file["times"]
+    yield "times", "written as dates, with any time of day" if file["times"] == "dates" else file["times"]
 
 
 def _series_rows(series: dict[str, Any]) -> Iterator[tuple[str, str]]:

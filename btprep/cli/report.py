@@ -45,7 +45,7 @@ def report(
 
     found = agent.backtest(bars, history)
     names = [Path(file).name for file in files]  # a page gets passed on, and need not say where its author keeps things
-    title = f"Backtest of {run.resolve().name}{'' if files else ', on a synthetic market'}"
+    title = f"Backtest of the run {run.resolve().name}{'' if files else ', on a synthetic market'}"
     page_of(agent, found, bars, history, title, names).save(out)
     say(f"Wrote {out}")
     print(json.dumps({"report": str(out), **summarise(found)}) if as_json else describe("Backtest", found))

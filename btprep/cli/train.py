@@ -21,6 +21,7 @@ from btprep.settings import DEFAULT_STEPS
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
+    from btprep.evaluation import Result
     from btprep.jobs import Job, JobBars
 
 SECONDS_TO_STOP = 5
@@ -80,6 +81,14 @@ def train(
         print(json.dumps(report | {"test": summarise(result) if result else None}))
     elif result:
         print(describe("Held out", result))
+        _advise_if_brief(agent, result, folder)
+
+
+def _advise_if_brief(agent: "Agent", result: "Result | dict[str, Result]", folder: Path) -> None:
+    results = result.values() if isinstance(result, dict) else [result]
+    if agent.steps < DEFAULT_STEPS and all(len(each.trades) <= 1 for each in results):
+        more = f"--resume --out {shlex.quote(str(folder))} --steps {DEFAULT_STEPS}"
+        say(f"A briefly trained agent often keeps one position. To train it further, use {more}")
 
 
 def _choose_folder(out: Path | None, resume: bool, donor: Path | None) -> Path:

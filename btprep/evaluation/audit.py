@@ -56,7 +56,7 @@ class Audit:
                 f"The engines first differ at {self.first_difference.isoformat()}, where the simulator has {ours}, "
                 f"and backtrader has {theirs}."
             )
-        return f"{finding} backtrader cannot express these, so both use btprep's rule: {', '.join(self.unchecked)}."
+        return f"{finding} Not checked, since backtrader has no such rules: {', '.join(self.unchecked)}."
 
 
 def compare(simulator: Result, backtrader: Result) -> Audit:

@@ -27,7 +27,10 @@ class Starts:
         for span in spans:
             steps_on[span.start : max(span.stop - 1, 0)] = True
         if market.max_gap:
-            steps_on[:-1] &= times[1:] - times[:-1] <= pd.Timedelta(market.max_gap)
+            short = times[1:] - times[:-1] <= pd.Timedelta(market.max_gap)
+            if steps_on.any() and not short[steps_on[:-1]].any():
+                raise DataError(f"max_gap={market.max_gap!r} is shorter than one bar. Lengthen it, or leave it out.")
+            steps_on[:-1] &= short
         self._stops = np.flatnonzero(~steps_on)
         self._rows = np.flatnonzero(self.room(np.arange(len(times))) >= length)
         if not len(self._rows):

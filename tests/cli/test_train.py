@@ -48,6 +48,10 @@ def test_training_reports_the_held_out_fifth(trained, folder):
     assert list((folder / "run" / "logs").glob("events.*"))
 
 
+def test_an_untrained_agent_that_keeps_one_position_gets_advice():
+    assert "--resume --out 'no steps' --steps 300000" in btprep(*TRAIN, "--steps", 0, "--out", "no steps")[2]
+
+
 @pytest.mark.parametrize("engine", ["simulator", "backtrader"])
 def test_a_backtest_from_the_split_repeats_the_held_out_result(trained, folder, engine):
     held_out = trained["test"]

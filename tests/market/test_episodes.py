@@ -23,6 +23,8 @@ def test_no_episode_crosses_a_gap_longer_than_the_limit():
     assert set(drawn(Starts(Market(max_gap="3D"), DAYS, [range(20)], length=3))) == set(range(17))
     with pytest.raises(DataError, match=r"6 bars in a row.*max_gap='2D'"):
         Starts(Market(max_gap="2D"), DAYS, [range(20)], length=5)
+    with pytest.raises(DataError, match="max_gap='6h' is shorter than one bar"):
+        Starts(Market(max_gap="6h"), DAYS, [range(20)], length=3)
 
 
 def test_ordered_episodes_begin_spread_out_and_go_on_from_where_they_ended():
