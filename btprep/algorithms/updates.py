@@ -4,6 +4,7 @@ XLA spreads only large operations over its threads, and a recurrent cell has non
 whole sequences, which are differentiated side by side. Their gradients, weighted by their steps, add up to its own.
 """
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
@@ -16,7 +17,9 @@ from btprep.compiling import Compiled, to_numpy, to_tensors
 from btprep.graphs import Nest
 
 LONGEST_CALL = 0.25  # seconds, since Ctrl-C is noticed only between calls
-SMALLEST_SHARD = 4  # sequences. With fewer, a step of the cell is nearly all overhead.
+# Sequences in a shard. With fewer, a step of the cell is nearly all overhead; with more, it outgrows the caches.
+SMALLEST_SHARD, LARGEST_SHARD = 4, 16
+MOST_SHARDS = 64  # each is a call in the graph
 COUNT = "count"  # the term that says how many steps the others are means of
 
 Loss = Callable[[Nest, Nest], Terms]  # of some sequences, at the round's rates
@@ -80,8 +83,9 @@ class Updates:
 
 
 def shard_count(sequences: int, cores: int) -> int:
-    """Shards are equal, so that one compilation serves them all."""
-    most = min(cores, sequences // SMALLEST_SHARD)
+    """Shards are equal, so that one compilation serves them all. With `cores=1` a minibatch stays whole."""
+    turns = math.ceil(sequences / (cores * LARGEST_SHARD)) if cores > 1 else 1
+    most = min(cores * turns, sequences // SMALLEST_SHARD, MOST_SHARDS)
     return next((count for count in range(most, 1, -1) if sequences % count == 0), 1)
 
 

@@ -71,7 +71,17 @@ def test_slow_updates_return_to_python_one_by_one(monkeypatch, seconds, calls):
 
 
 def test_shards_are_equal_and_never_tiny():
-    assert [shard_count(sequences, cores=2) for sequences in (1, 7, 8, 9, 16)] == [1, 1, 2, 1, 2]
+    assert [shard_count(sequences, cores=2) for sequences in (1, 7, 8, 9, 16, 48, 160, 2**20)] == [
+        1,
+        1,
+        2,
+        1,
+        2,
+        4,
+        10,
+        64,
+    ]
+    assert shard_count(160, cores=1) == 1
     assert [shard_count(sequences, cores=64) for sequences in (13, 16, 18, 256)] == [1, 4, 3, 64]
 
 
