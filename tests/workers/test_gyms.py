@@ -128,7 +128,14 @@ def test_environments_get_the_recorded_actions_and_are_closed(elaborate):
     assert [env.closed for env in envs] == [1, 1]
 
 
-def test_one_thread_and_four_processes_give_the_same_rollouts_and_updates():
+@pytest.fixture
+def new_children():
+    """Another test may have left multiprocessing's resource tracker."""
+    before = set(psutil.Process().children())
+    return lambda: set(psutil.Process().children()) - before
+
+
+def test_one_thread_and_four_processes_give_the_same_rollouts_and_updates(new_children):
     before, agents = (
         weights_of(plain_agent().fit(Spaced, 0)),
         [plain_agent(threads=1), plain_agent(threads=4, processes=True)],
@@ -139,12 +146,12 @@ def test_one_thread_and_four_processes_give_the_same_rollouts_and_updates():
     )
     np.testing.assert_allclose(*map(weights_of, agents), atol=1e-5)
     assert np.abs(weights_of(agents[1]) - before).max() > 0.01
-    assert not psutil.Process().children()
+    assert not new_children()
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("btprep")]
 
 
 @pytest.mark.parametrize("processes", [False, True])
-def test_an_error_reaches_the_caller_at_once_with_the_environments_index(processes, tmp_path):
+def test_an_error_reaches_the_caller_at_once_with_the_environments_index(processes, tmp_path, new_children):
     def trouble():
         (tmp_path / "time").write_text(str(time.time()))
         raise LookupError("the feed is down")
@@ -154,7 +161,7 @@ def test_an_error_reaches_the_caller_at_once_with_the_environments_index(process
         agent.fit(lambda: Troubled(trouble, seed, pause=0.5), 10_000, progress=False)
     assert time.time() - float((tmp_path / "time").read_text()) < 2
     assert agent.steps == 0
-    assert not psutil.Process().children()
+    assert not new_children()
 
 
 def test_one_environment_given_to_several_threads_is_refused():
