@@ -75,8 +75,8 @@ def assert_ratio_starts_at_one(agent):
     record = {name: x[:, UNROLL:] for name, x in collect(rollout, Actor(rollout, source, UNROLL, 0), rounds=2).items()}
     seen = tf.nest.map_structure(tf.constant, source.observations(record))
     decision, _ = policy.unroll(policy.encode(seen.stretches), seen.situations, seen.memory)
-    # A Gaussian's log-probability magnifies the rounding of its mean several times.
-    np.testing.assert_allclose(decision.log_prob(record["action"]), record["log_prob"], atol=1e-4)
+    atol = 1e-4 if market.continuous else 2e-5  # a Gaussian's log-probability magnifies the rounding of its mean
+    np.testing.assert_allclose(decision.log_prob(record["action"]), record["log_prob"], atol=atol, rtol=1e-5)
     np.testing.assert_allclose(decision.value, record["value"], atol=2e-5, rtol=1e-5)
 
 

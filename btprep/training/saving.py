@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from btprep.algorithms.choice import algorithm_from
+from btprep.compiling import tensorflow_threads
 from btprep.market.settings import market_from
 from btprep.runs import open_run, write_run
 from btprep.training import state, threads
@@ -25,7 +26,7 @@ class SavedAgent(NamedTuple):
 
     def write(self, folder: Path) -> None:
         policy, market, algorithm, workers, seed = self.parts
-        thread_count = workers.tensorflow_threads or threads.tensorflow_threads()
+        thread_count = workers.tensorflow_threads or tensorflow_threads()
         manifest = {
             "seed": seed,
             "market": market.model_dump(mode="json"),
