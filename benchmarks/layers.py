@@ -22,9 +22,9 @@ import talib
 
 import btprep as bp
 from btprep.layers import Features
-from btprep.layers.expressions.passes import as_array
+from btprep.layers.base import FUNCTIONS
+from btprep.layers.expressions.program import as_array
 from btprep.layers.features import features_for
-from btprep.layers.registry import FUNCTIONS
 
 import tensorflow as tf  # isort: skip  (after btprep, which quietens it)
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from btprep.randomness import Purpose, rng_for
+from btprep._runtime.randomness import Purpose, rng_for
 from btprep.replay import Prioritised, RewardBalanced, SequenceReplay, Uniform
 
 BATCH, LENGTH, ENVS = 256, 80, 16

@@ -17,18 +17,23 @@ _registration.register_with_gymnasium()
 # Names load on first use, because TensorFlow takes seconds to import and much can be done without it.
 _HOMES = {
     "agent": ["Agent", "load"],
-    "algorithms": ["PPO", "Schedule", "VTrace", "DQN", "Auxiliary"],
     "data": ["read_bars", "split", "synthetic"],
     "errors": ["BtprepError", "BtprepWarning", "ConfigError", "DataError", "RunError", "TrainingError"],
-    "evaluation": ["Audit", "Readout", "Result", "Verdict"],
+    "evaluation": ["Audit", "Result", "Verdict"],
     "layers": ["compute_features"],
+    "learning.algorithm": ["Schedule"],
+    "learning.auxiliary": ["Auxiliary"],
+    "learning.dqn": ["DQN"],
+    "learning.ppo": ["PPO"],
+    "learning.readout": ["Readout"],
+    "learning.trainer": ["Progress"],
+    "learning.vtrace": ["VTrace"],
+    "learning.workers.pool": ["Workers"],
     "live": ["Trader", "AgentStrategy"],
     "market": ["Market", "Column", "Outcome"],
-    "policies": ["AccountStream", "FeedForwardPolicy", "Policy", "RecurrentPolicy", "Stream"],
+    "strategies.policies": ["AccountStream", "FeedForwardPolicy", "Policy", "RecurrentPolicy", "Stream"],
     "profiling": ["Profile"],
     "sweeps": ["sweep", "Folds"],
-    "training": ["Progress"],
-    "workers": ["Workers"],
 }
 _MODULES = ["encoders", "layers", "replay", "testing", "timers"]
 __all__ = sorted(name for names in _HOMES.values() for name in names)
@@ -36,21 +41,26 @@ __all__ = sorted(name for names in _HOMES.values() for name in names)
 if TYPE_CHECKING:
     from btprep.agent import Agent as Agent
     from btprep.agent import load as load
-    from btprep.algorithms import *  # noqa: F403
     from btprep.data import read_bars as read_bars
     from btprep.data import split as split
     from btprep.data import synthetic as synthetic
     from btprep.errors import *  # noqa: F403
     from btprep.evaluation import *  # noqa: F403
     from btprep.layers import compute_features as compute_features
+    from btprep.learning.algorithm import Schedule as Schedule
+    from btprep.learning.auxiliary import Auxiliary as Auxiliary
+    from btprep.learning.dqn import DQN as DQN
+    from btprep.learning.ppo import PPO as PPO
+    from btprep.learning.readout import Readout as Readout
+    from btprep.learning.trainer import Progress as Progress
+    from btprep.learning.vtrace import VTrace as VTrace
+    from btprep.learning.workers.pool import Workers as Workers
     from btprep.live import Trader as Trader
-    from btprep.live.strategy import AgentStrategy as AgentStrategy
+    from btprep.live.cerebro import AgentStrategy as AgentStrategy
     from btprep.market import *  # noqa: F403
-    from btprep.policies import *  # noqa: F403
     from btprep.profiling import Profile as Profile
+    from btprep.strategies.policies import *  # noqa: F403
     from btprep.sweeps import *  # noqa: F403
-    from btprep.training import Progress as Progress
-    from btprep.workers import Workers as Workers
 
 
 def __getattr__(name: str) -> Any:

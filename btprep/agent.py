@@ -13,37 +13,44 @@ import numpy as np
 import pandas as pd
 
 from btprep import timers
-from btprep.algorithms import PPO
-from btprep.algorithms.choice import Algorithm
-from btprep.data.aligning import Bars, Instruments, as_instruments
-from btprep.data.fingerprint import fingerprint
+from btprep._runtime import compiling
+from btprep._runtime.settings import DEFAULT_STEPS
+from btprep.data.instruments import Bars, Instruments, as_instruments, fingerprint
+from btprep.data.schema import DataSchema, note_learnt_from, share_covered
 from btprep.errors import ConfigError, RunError
-from btprep.evaluation import Audit, Readout, Result
+from btprep.evaluation import Audit, Result
 from btprep.evaluation.backtest import Backtester, Each, for_each
+from btprep.learning import environments, preparation
+from btprep.learning.choice import Algorithm
+from btprep.learning.monitors import progress_bar, tensorboard_logs
+from btprep.learning.ppo import PPO
+from btprep.learning.preparation import (
+    AgentSpec,
+    meet_bars,
+    panels_to_train_on,
+    schema_of,
+    traded,
+    training_source,
+    whole_number,
+)
+from btprep.learning.readout import Readout
+from btprep.learning.trainer import Callback, Trainer
+from btprep.learning.validation import Validation
+from btprep.learning.workers.actor import BarBackend, EnvBackend
+from btprep.learning.workers.gym_actor import GymBackend
+from btprep.learning.workers.pool import Workers
+from btprep.learning.workers.spaces import Spaces, spaces_of
+from btprep.learning.workers.vector_env import MakeEnv
 from btprep.live import Trader
 from btprep.live.export import export
 from btprep.market import Market
-from btprep.policies import Policy, RecurrentPolicy
-from btprep.runs import write_timers
-from btprep.settings import DEFAULT_STEPS
-from btprep.training import checks, environments, threads
-from btprep.training.bars import familiar_with, meet_bars, tapes_to_train_on, traded, training_source
-from btprep.training.familiar import Familiar
-from btprep.training.monitors import progress_bar, tensorboard_logs
-from btprep.training.parts import Parts, whole_number
-from btprep.training.saving import SavedAgent
-from btprep.training.sketches import note_learnt_from, share_covered
-from btprep.training.trainer import Callback, Trainer
-from btprep.training.validation import Validation
-from btprep.workers import Workers
-from btprep.workers.gyms import GymWorld
-from btprep.workers.herds import MakeEnv
-from btprep.workers.spaces import Spaces, spaces_of
-from btprep.workers.worlds import BarWorld, World
+from btprep.storage.folder import write_timers
+from btprep.storage.runs import SavedAgent
+from btprep.strategies.policies import Policy, RecurrentPolicy
 
 if TYPE_CHECKING:
+    from btprep.evaluation.reports import Page
     from btprep.profiling import Profile
-    from btprep.reports import Page
 
 
 class Agent:
@@ -60,16 +67,16 @@ class Agent:
         workers: Workers | None = None,
         seed: int = 0,
     ) -> None:
-        self._parts = Parts(
+        self._parts = AgentSpec(
             RecurrentPolicy() if policy is None else policy,
             Market() if market is None else market,
             PPO() if algorithm is None else algorithm,
             Workers() if workers is None else workers,
             seed,
         ).checked()
-        threads.ask_for_threads(self.workers.tensorflow_threads)
+        compiling.ask_for_threads(self.workers.tensorflow_threads)
         self._market_is_settled = market is not None  # until it is, an environment may bring its own
-        self._familiar: Familiar | None = None
+        self._schema: DataSchema | None = None
         self._trainer: Trainer | None = None
         self._validation = Validation()
         self._recording: timers.Recording | None = None  # of the last fit that trained
@@ -131,10 +138,10 @@ class Agent:
             raise ConfigError(f"callbacks must be a list of functions, but it is {callbacks!r}.")
         with timers.record(all_threads=False) as recording, ExitStack() as stack:
             given: Any = bars if environments.is_meant(bars) else as_instruments(bars)
-            world, trainer = self._world_of(given), self._current_trainer()
-            training = world.bars if isinstance(world, GymWorld) else given
-            familiar = familiar_with(self.market, training) if training else self._familiar
-            held_out = {} if validation is None else self._meet(validation, like=familiar)
+            backend, trainer = self._backend_for(given), self._current_trainer()
+            training = backend.bars if isinstance(backend, GymBackend) else given
+            schema = schema_of(self.market, training) if training else self._schema
+            held_out = {} if validation is None else self._meet(validation, like=schema)
             rounds = range(self.steps, self.steps + trainer.whole_rounds(steps), trainer.whole_rounds(1))
             monitors = []
             if held_out:
@@ -144,12 +151,12 @@ class Agent:
                 monitors.append(stack.enter_context(tensorboard_logs(Path(logs), self.policy)))
             if progress and steps:
                 monitors.append(stack.enter_context(progress_bar(rounds.start, rounds.stop)))
-            self._familiar = familiar  # only now, so that bars that were refused leave no trace
+            self._schema = schema  # only now, so that bars that were refused leave no trace
             if steps:
                 self._recording = recording
                 self._validation = self._validation if held_out else Validation()
                 note_learnt_from(self.policy, [*training.values(), *held_out.values()])
-            trainer.run(world, steps, [*monitors, *callbacks])
+            trainer.run(backend, steps, [*monitors, *callbacks])
         return self
 
     def play(self, env: gym.Env | MakeEnv, episodes: int = 10, *, seed: int = 0) -> np.ndarray:
@@ -197,7 +204,7 @@ class Agent:
 
     def report(self, bars: Bars, history: Bars | None = None) -> "Page":
         """That `backtest` as one HTML page, which shows in a notebook and has `save(path)`."""
-        from btprep.reports import report  # Matplotlib loads only for those who ask
+        from btprep.evaluation.reports import report  # Matplotlib loads only for those who ask
 
         return report(self, bars, history)
 
@@ -218,13 +225,13 @@ class Agent:
 
         `take_over` is any agent's trader or state, whose account goes on. `symbols` names those to trade, of several.
         """
-        checks.check_trades(self.policy)
-        return Trader(self.policy, self.market, self._familiar, state, symbols=symbols, take_over=take_over)
+        preparation.check_trades(self.policy)
+        return Trader(self.policy, self.market, self._schema, state, symbols=symbols, take_over=take_over)
 
     def export(self, path: str | PathLike, *, symbols: Sequence[str] | None = None) -> None:
         """Write a SavedModel, from raw bars to a decision, to the folder `path`. It runs without btprep."""
-        checks.check_trades(self.policy)
-        export(self.policy, self.market, self._familiar, Path(path), symbols)
+        preparation.check_trades(self.policy)
+        export(self.policy, self.market, self._schema, Path(path), symbols)
 
     def summary(self, bars: Bars | None = None) -> None:
         """Print the policy's stages. Until the agent has seen some bars, it needs `bars` to know its shapes."""
@@ -237,7 +244,7 @@ class Agent:
         if not self.policy.built:
             raise RunError("The agent has seen no bars, so it has no weights to save. Call fit first.")
         trainer = self._current_trainer() if self._trainer else None
-        SavedAgent(self._parts, self._familiar, trainer, self._validation).write(Path(path))
+        SavedAgent(self._parts, self._schema, trainer, self._validation).write(Path(path))
         if self._recording:
             write_timers(Path(path), self._recording.summary())
 
@@ -245,13 +252,13 @@ class Agent:
     def _backtester(self) -> Backtester:
         return Backtester(self.policy, self.market)
 
-    def _meet(self, given: Bars, like: Familiar | None = None) -> Instruments:
+    def _meet(self, given: Bars, like: DataSchema | None = None) -> Instruments:
         """Build the policy if these are its first bars, and check them against it and its training bars."""
         bars = as_instruments(given)
         meet_bars(self._parts, bars)
         self._market_is_settled = True
-        if familiar := like or self._familiar:
-            familiar.compare(traded(self.market, bars).values(), self.policy.columns_read)
+        if schema := like or self._schema:
+            schema.compare(traded(self.market, bars).values(), self.policy.columns_read)
         return bars
 
     def _meet_env(self, env: gym.Env) -> Spaces:
@@ -261,18 +268,18 @@ class Agent:
         self._parts, self._market_is_settled = parts, True
         return spaces
 
-    def _world_of(self, given: Any) -> World:
+    def _backend_for(self, given: Any) -> EnvBackend:
         """Check that it can train on these bars or environments, and make them ready for that."""
         if environments.is_meant(given):
             with environments.made_by(given) as env:
                 spaces = self._meet_env(env)
                 self._parts.check_trainable(first_time=self._trainer is None)
-                return environments.gym_world(self._parts, given, env, spaces)
+                return environments.gym_backend(self._parts, given, env, spaces)
         bars = self._meet(given)
-        tapes = tapes_to_train_on(self._parts, bars)
+        panels = panels_to_train_on(self._parts, bars)
         self._parts.check_trainable(first_time=self._trainer is None)
-        source = training_source(self.policy, self.market, bars, tapes)
-        return BarWorld(self._current_trainer().rollout, source, fingerprint(bars))
+        source = training_source(self.policy, self.market, bars, panels)
+        return BarBackend(self._current_trainer().rollout, source, fingerprint(bars))
 
     def _marked(self, result: Result) -> Result:
         closes = result.closes.where(result.opens.notna())
@@ -294,5 +301,5 @@ def load(path: str | PathLike, custom_objects: Mapping[str, Any] | None = None) 
     """The agent saved in the folder `path`. `custom_objects` maps names to any classes of your own in its policy."""
     saved = SavedAgent.read(Path(path), custom_objects or {})
     agent = Agent(*saved.parts)
-    agent._familiar, agent._trainer, agent._validation = saved.familiar, saved.trainer, saved.validation
+    agent._schema, agent._trainer, agent._validation = saved.schema, saved.trainer, saved.validation
     return agent

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from bs4 import UnicodeDammit
 from pydantic import Field
 
+from btprep._runtime.plugins import Named
+from btprep._runtime.settings import DEFAULT_STEPS, Settings
 from btprep.data import ReadOptions
 from btprep.errors import ConfigError
 from btprep.market import Market
 from btprep.market.settings import market_from
-from btprep.plugins import Named
-from btprep.settings import DEFAULT_STEPS, Settings
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
@@ -68,11 +68,11 @@ def make_agent(config: Config, donor: "Agent | None" = None, code: Named | None 
 
     `code` holds the user's own classes and functions, which the config may name.
     """
+    from btprep._runtime.randomness import keras_seeded
     from btprep.agent import Agent
-    from btprep.algorithms.choice import algorithm_from
-    from btprep.policies.tables import design_of, policy_from
-    from btprep.training.seeding import keras_seeded
-    from btprep.workers import Workers
+    from btprep.learning.choice import algorithm_from
+    from btprep.learning.workers.pool import Workers
+    from btprep.strategies.policies.tables import design_of, policy_from
 
     def table(name: str) -> Table:
         given, inherited = getattr(config, name), getattr(donor, name).model_dump() if donor else {}
@@ -91,8 +91,8 @@ def make_agent(config: Config, donor: "Agent | None" = None, code: Named | None 
 
 def template() -> str:
     """A config with every setting at its default, under its description."""
-    from btprep.algorithms.choice import ALGORITHMS
-    from btprep.policies.tables import BUILT_IN
+    from btprep.learning.choice import ALGORITHMS
+    from btprep.strategies.policies.tables import BUILT_IN
 
     lines = ["# Use it with `btprep train DATA --config FILE`. Any key may be left out.", "", *_lines_of(Config)]
     for table, kinds in _tables().items():
@@ -109,10 +109,11 @@ def template() -> str:
 
 
 def _tables() -> Mapping[str, list[type[Settings]]]:
-    from btprep.algorithms import PPO, Auxiliary
     from btprep.encoders.causal_conv import CausalConvSettings
-    from btprep.policies.settings import CellSettings, PolicySettings, StreamSettings
-    from btprep.workers import Workers
+    from btprep.learning.auxiliary import Auxiliary
+    from btprep.learning.ppo import PPO
+    from btprep.learning.workers.pool import Workers
+    from btprep.strategies.policies.settings import CellSettings, PolicySettings, StreamSettings
 
     return {
         "data": [ReadOptions],

@@ -1,4 +1,4 @@
-"""The errors and the warning that btprep raises. Each message names the cause and the way out."""
+"""btprep's errors and warning, and helpers for their messages. Each message names the cause and the way out."""
 
 import difflib
 from collections.abc import Iterable
@@ -35,3 +35,18 @@ def suggest(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(name.lower(), names, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def quoted(text: object, limit: int = 80) -> str:
+    """A user's text in quotes, cut short, and with control characters escaped."""
+    text = str(text)
+    return repr(text if len(text) <= limit else text[: limit - 3] + "...")
+
+
+def listed(names: list[str], limit: int = 12) -> str:
+    shown = ", ".join(quoted(name, 40) for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"

@@ -10,11 +10,10 @@ import tensorflow as tf
 
 import btprep as bp
 from btprep.encoders import CausalConv
-from btprep.policies.sources import IndexedSource
-from btprep.workers.actor import Actor, Envs
-from btprep.workers.pool import ActorPool, shares_of
-from btprep.workers.rollout import Rollout
-from btprep.workers.worlds import BarActor
+from btprep.learning.workers.actor import Actor, BarActor, EnvState
+from btprep.learning.workers.pool import ActorPool, shares_of
+from btprep.simulation.cache import FeatureCache
+from btprep.simulation.rollout import Rollout
 
 BARS = bp.synthetic.autocorrelated(1200, correlation=0.3, seed=1)
 UNROLL, ROUND = 8, 4 * 8
@@ -64,17 +63,17 @@ def weights_of(agent):
 
 def collect(rollout, actor, envs=4, threads=1, rounds=1):
     with ActorPool(BarActor(actor, nullcontext), shares_of(envs, threads), threading.Event()) as pool:
-        records = [record for _, record in pool.rounds(Envs.unplaced(rollout, envs), range(rounds))]
+        records = [record for _, record in pool.rounds(EnvState.unplaced(rollout, envs), range(rounds))]
     return {name: np.concatenate([record[name] for record in records], axis=1) for name in records[0]}
 
 
 def assert_ratio_starts_at_one(agent):
     """On a rollout that starts with a memory, and in which an episode ends."""
     policy, market = agent.policy, agent.market.model_copy(update={"episode_bars": 10})
-    rollout, source = Rollout(policy, market, episodes=True), IndexedSource(policy, BARS, market)
+    rollout, source = Rollout(policy, market, episodes=True), FeatureCache(policy, BARS, market)
     record = {name: x[:, UNROLL:] for name, x in collect(rollout, Actor(rollout, source, UNROLL, 0), rounds=2).items()}
     seen = tf.nest.map_structure(tf.constant, source.observations(record))
-    decision, _ = policy.unroll(policy.encode(seen.stretches), seen.situations, seen.memory)
+    decision, _ = policy.unroll(policy.encode(seen.segments), seen.observations, seen.memory)
     atol = 1e-4 if market.continuous else 2e-5  # a Gaussian's log-probability magnifies the rounding of its mean
     np.testing.assert_allclose(decision.log_prob(record["action"]), record["log_prob"], atol=atol, rtol=1e-5)
     np.testing.assert_allclose(decision.value, record["value"], atol=2e-5, rtol=1e-5)

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import btprep as bp
+from btprep._runtime.plugins import run_file
 from btprep.config import Config, make_agent, read_config, template
 from btprep.data import ReadOptions
-from btprep.plugins import run_file
 from tests.helpers import SMALL_CONFIG
 
 

@@ -19,7 +19,7 @@ def test_every_public_name_loads_and_no_other_does():
 
 def test_what_needs_no_model_loads_no_tensorflow():
     code = """
-import sys, btprep as bp, btprep.cli, btprep.jobs, btprep.market.cerebro
+import sys, btprep as bp, btprep.cli, btprep.cli.jobs, btprep.market.cerebro
 bp.split(bp.read_bars(bp.synthetic.sine(50))), bp.Market(), bp.replay.SequenceReplay(4, 1)
 btprep.cli.app(["train", "--help"], standalone_mode=False)
 print({"tensorflow", "keras", "backtrader.plot"} & set(sys.modules))

@@ -6,16 +6,13 @@ import warnings
 
 import typer
 
-from btprep.cli.backtest import backtest
-from btprep.cli.export import export
-from btprep.cli.init import init
+from btprep.cli.backtest import backtest, report
 from btprep.cli.inspect import inspect
-from btprep.cli.predict import predict
+from btprep.cli.predict import export, predict
 from btprep.cli.profile import profile
-from btprep.cli.report import report
 from btprep.cli.sweep import SweepCommand, sweep
 from btprep.cli.terminal import say
-from btprep.cli.train import train
+from btprep.cli.train import init, train
 from btprep.errors import BtprepError
 
 MISTAKE, INTERRUPTED = 2, 130

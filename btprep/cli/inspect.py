@@ -4,16 +4,15 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from btprep.cli.arguments import AsJson, Data
-from btprep.cli.reading import with_read_options
-from btprep.data.options import ReadOptions
-from btprep.data.report import counted
+from btprep.cli.arguments import AsJson, Data, with_read_options
+from btprep.data.io.options import ReadOptions
+from btprep.errors import counted
 
 
 @with_read_options
 def inspect(data: Data, as_json: AsJson = False, *, reading: dict[str, Any]) -> None:
     """Show how price files are read: columns, dropped rows, bar size, gaps and suspicious jumps."""
-    from btprep.data.survey import survey  # pandas is slow to load, and --help does not need it
+    from btprep.data.io.reader import survey  # pandas is slow to load, and --help does not need it
 
     found = survey(data, ReadOptions(**reading))
     print(json.dumps(found, allow_nan=False) if as_json else "\n".join(map(_printable, _lines(found))))

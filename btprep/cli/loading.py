@@ -6,20 +6,20 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from btprep._runtime.plugins import Named, run_file
 from btprep.cli.terminal import say
 from btprep.errors import DataError
-from btprep.plugins import Named, run_file
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
-    from btprep.data.aligning import Bars
-    from btprep.jobs import Job
+    from btprep.cli.jobs import Job
+    from btprep.data.instruments import Bars
 
 
 def plan_job(data: list[str] | None, config: Path | None, reading: dict[str, Any], **flags: Any) -> "Job":
     """Flags are laid over the config file."""
+    from btprep.cli.jobs import Job, absolute
     from btprep.config import Config, read_config
-    from btprep.jobs import Job, absolute
 
     given = read_config(config).model_dump(exclude_unset=True) if config else {}
     given |= {key: value for key, value in flags.items() if value is not None}
@@ -30,10 +30,10 @@ def read_as_run_did(
     run: Path, data: list[str], start: str | None, reading: dict[str, Any]
 ) -> "tuple[Bars | None, Bars]":
     """The history, if `start` leaves one, and the bars to trade."""
-    from btprep.data.aligning import all_times, as_instruments, count_bars
+    from btprep.cli.jobs import inherited_options, read_for_market
+    from btprep.data.instruments import all_times, as_instruments, count_bars
     from btprep.data.splitting import split_at
-    from btprep.jobs import inherited_options, read_for_market
-    from btprep.runs import read_manifest
+    from btprep.storage.folder import read_manifest
 
     options = laid_over(inherited_options(run, data), reading)
     bars = read_for_market(data, options, read_manifest(run)["market"])

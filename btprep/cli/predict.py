@@ -1,4 +1,4 @@
-"""`btprep predict`"""
+"""`btprep predict` and `btprep export`"""
 
 import sys
 import warnings
@@ -8,11 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from btprep.cli.arguments import Code, Run, Symbols, split_symbols
+from btprep.cli.arguments import Code, Run, Symbols, split_symbols, with_read_options
 from btprep.cli.loading import laid_over, load_agent
-from btprep.cli.reading import with_read_options
 from btprep.cli.terminal import say
-from btprep.data.options import ReadOptions
+from btprep.data.io.options import ReadOptions
 from btprep.errors import BtprepWarning, ConfigError
 
 CHUNK_BYTES = 2**16
@@ -32,9 +31,9 @@ def predict(
     reading: dict[str, Any],
 ) -> None:
     """Print a JSON line with the target position for each bar of a file or a pipe."""
-    from btprep.data.files import find_files
-    from btprep.jobs import inherited_options
-    from btprep.runs import require_run
+    from btprep.cli.jobs import inherited_options
+    from btprep.data.io.files import find_files
+    from btprep.storage.folder import require_run
 
     require_run(run)
     files = [] if data in (None, ["-"]) else data or []
@@ -54,7 +53,7 @@ def predict(
         take_over = None  # an earlier start has done it
     saved = state if resuming and not take_over else None
     trader = agent.live(saved, symbols=split_symbols(symbols), take_over=take_over)
-    if trader.intake.needs_symbols and not given.get("symbol"):
+    if trader.validator.needs_symbols and not given.get("symbol"):
         given.setdefault("all_symbols", True)
     options, warn = ReadOptions(**given), partial(warnings.warn, category=BtprepWarning)
     predictor = Predictor(trader, state, options, skip_seen, partial(print, flush=True), warn)
@@ -66,3 +65,18 @@ def predict(
         if sys.stdin.isatty():
             say("Reading bars from standard input, one to a line. End with Ctrl-D.")
         predictor.run_pipe(iter(partial(sys.stdin.buffer.read1, CHUNK_BYTES), b""))  # type: ignore[union-attr]
+
+
+def export(
+    run: Run,
+    out: Annotated[Path | None, typer.Option(help="The folder to write.", show_default="RUN/export")] = None,
+    symbols: Symbols = None,
+    code: Code = None,
+) -> None:
+    """Write a SavedModel, from raw bars to a decision, that runs with TensorFlow alone."""
+    from btprep.storage.folder import require_run
+
+    require_run(run)
+    out = out or run / "export"
+    load_agent(run, code).export(out, symbols=split_symbols(symbols))
+    say(f"Saved the model in {out}. Open it with tf.saved_model.load.")

@@ -6,12 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic
+from btprep._runtime.files import replacing
+from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic, with_read_options
 from btprep.cli.loading import load_code, plan_job
-from btprep.cli.reading import with_read_options
 from btprep.cli.terminal import say
 from btprep.errors import ConfigError
-from btprep.files import replacing
 
 PICTURES = ".png", ".svg", ".pdf"
 

@@ -9,12 +9,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from btprep.cli.arguments import AsJson, Code, ConfigFile, Data
+from btprep._runtime.settings import DEFAULT_STEPS
+from btprep.cli.arguments import AsJson, Code, ConfigFile, Data, with_read_options
 from btprep.cli.loading import load_code
-from btprep.cli.reading import with_read_options
 from btprep.cli.terminal import say
 from btprep.errors import ConfigError, TrainingError
-from btprep.settings import DEFAULT_STEPS
 
 ADDRESS = re.compile(r"auto|local|ray://.+|[^/\\]+:\d+")
 
@@ -68,10 +67,10 @@ def sweep(
 ) -> None:
     """Train and test over walk-forward folds, seeds and settings, and judge the whole."""
     from btprep import sweeps
+    from btprep.cli.jobs import read_for_market
     from btprep.config import Config, read_config
-    from btprep.jobs import read_for_market
     from btprep.sweeps.folder import REPORT
-    from btprep.sweeps.recipes import Recipe
+    from btprep.sweeps.plans import Recipe
 
     lengths = {"train": train, "test": test, "gap": gap, "validation": validation}
     given = {name: length for name, length in lengths.items() if length is not None}

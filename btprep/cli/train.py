@@ -1,4 +1,4 @@
-"""`btprep train`"""
+"""`btprep train` and `btprep init`"""
 
 import json
 import os
@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic
+from btprep._runtime.files import replacing
+from btprep._runtime.settings import DEFAULT_STEPS
+from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic, with_read_options
 from btprep.cli.loading import load_agent, load_code, plan_job
-from btprep.cli.reading import with_read_options
 from btprep.cli.terminal import describe, say, summarise
 from btprep.errors import ConfigError, RunError
-from btprep.settings import DEFAULT_STEPS
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
+    from btprep.cli.jobs import Job, JobBars
     from btprep.evaluation import Result
-    from btprep.jobs import Job, JobBars
 
 SECONDS_TO_STOP = 5
 
@@ -51,8 +51,8 @@ def train(
     reading: dict[str, Any],
 ) -> None:
     """Train an agent, save it, and test it on the bars held out."""
-    from btprep.data.aligning import count_bars
-    from btprep.jobs import Job
+    from btprep.cli.jobs import Job
+    from btprep.data.instruments import count_bars
 
     folder = _choose_folder(out, resume, donor)
     job = plan_job(data, config, reading, steps=steps, seed=seed, test=test, validation=validation)
@@ -92,7 +92,7 @@ def _advise_if_brief(agent: "Agent", result: "Result | dict[str, Result]", folde
 
 
 def _choose_folder(out: Path | None, resume: bool, donor: Path | None) -> Path:
-    from btprep.runs import holds_run, require_run
+    from btprep.storage.folder import holds_run, require_run
 
     if resume and (donor or not out):
         raise ConfigError("--resume finishes the run in --out, so it needs --out and cannot go with --from.")
@@ -113,7 +113,7 @@ def _new_agent(job: "Job", donor: Path | None, code: Path | None) -> "Agent":
 
 
 def _announce(job: "Job", cut: "JobBars") -> None:
-    from btprep.data.aligning import count_bars
+    from btprep.data.instruments import count_bars
 
     where = "" if job.files else " of a synthetic market with a planted pattern"
     if isinstance(cut.training, dict):
@@ -142,7 +142,7 @@ def _one_ctrl_c() -> Iterator[None]:
 
 
 def _tell_how_to_resume(agent: "Agent", folder: Path, code: Path | None) -> None:
-    from btprep.runs import holds_run
+    from btprep.storage.folder import holds_run
 
     if holds_run(folder):
         command = ["btprep", "train", "--resume", "--out", str(folder), *(["--code", str(code)] if code else [])]
@@ -152,3 +152,19 @@ def _tell_how_to_resume(agent: "Agent", folder: Path, code: Path | None) -> None
 def _speed_of(agent: "Agent") -> float | None:
     """The median round's, which leaves out compiling."""
     return float(agent.learning_curve["steps_per_second"].median()) if agent.steps else None
+
+
+def init(
+    file: Annotated[Path | None, typer.Argument(help="Where to write it. The default is to print it.")] = None,
+) -> None:
+    """Write a config file with every setting, its default and what it does."""
+    from btprep.config import template
+
+    if file is not None and file.exists():
+        raise ConfigError(f"{file} already exists. Name another file, or delete that one first.")
+    if file is None:
+        print(template(), end="")
+        return
+    with replacing(file) as draft:
+        draft.write_text(template(), encoding="utf-8")
+    say(f"Wrote {file}. Use it with: btprep train DATA --config {file}")

@@ -3,16 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from btprep.data.options import ReadOptions as ReadOptions
+from btprep.data.io.options import ReadOptions as ReadOptions
 
 if TYPE_CHECKING:
-    from btprep.data.reader import read_bars
+    from btprep.data.io.reader import read_bars
     from btprep.data.splitting import split
 
 __all__ = ["read_bars", "split"]
 
 # Loaded on first use, so that `btprep --help` can list the options without waiting for pandas.
-_HOMES = {"read_bars": "reader", "split": "splitting"}
+_HOMES = {"read_bars": "io.reader", "split": "splitting"}
 
 
 def __getattr__(name: str) -> Any:

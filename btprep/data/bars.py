@@ -1,11 +1,11 @@
-"""The check that a user's DataFrame is bars, at the door of training and backtests."""
+"""One instrument's bars as a DataFrame: checking them, and putting history in front of them."""
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.checks import COLUMNS
+from btprep.data.io.checks import COLUMNS
+from btprep.data.io.reader import read_bars
 from btprep.data.names import PRICES, identifier
-from btprep.data.reader import read_bars
 from btprep.data.spacing import instants
 from btprep.errors import DataError
 
@@ -69,3 +69,20 @@ def _require(frame: pd.DataFrame, name: str, sound: np.ndarray, rule: str) -> No
             f"The bar at {frame.index[at].isoformat()} has {name} {frame[name].iloc[at]}, but {rule}. "
             "Mend it, or pass the frame through btprep.read_bars with bad_bars='drop'."
         )
+
+
+def with_history(history: pd.DataFrame, bars: pd.DataFrame) -> pd.DataFrame:
+    """The index need not hold times, since a forecaster may be given numbered rows."""
+    if len(history) and len(bars):
+        if len({getattr(part.index, "tz", None) is None for part in (history, bars)}) > 1:
+            raise DataError("Of the history and the bars, only one has a time zone. Read both with the same options.")
+        if history.index[-1] >= bars.index[0]:
+            raise DataError(
+                f"The history runs to {_label(history.index[-1])}, but the bars start at "
+                f"{_label(bars.index[0])}. History must end before the bars: cut one series in two with split."
+            )
+    return pd.concat([history, bars])
+
+
+def _label(row: object) -> object:
+    return row.isoformat() if isinstance(row, pd.Timestamp) else row

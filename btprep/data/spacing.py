@@ -3,8 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from btprep.data.report import counted
-from btprep.errors import DataError
+from btprep.errors import DataError, counted
 
 
 def instants(index: pd.DatetimeIndex) -> np.ndarray:

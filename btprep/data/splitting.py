@@ -9,9 +9,9 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 import pandas as pd
 
-from btprep.data.aligning import all_times, as_instruments, count_bars
 from btprep.data.bars import as_bars
-from btprep.data.dates import ORDERS, STAMP, read_clock, read_day, read_zone
+from btprep.data.instruments import all_times, as_instruments, count_bars
+from btprep.data.io.times import ORDERS, STAMP, read_clock, read_day, read_zone
 from btprep.errors import ConfigError, DataError
 
 SomeBars = TypeVar("SomeBars", pd.DataFrame, dict[str, pd.DataFrame])

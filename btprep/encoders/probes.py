@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from btprep.encoders.windows import encode_windows
+from btprep.encoders.series import encode_windows
 from btprep.errors import BtprepWarning
 from btprep.layers import CausalLayer
 

@@ -1,4 +1,4 @@
-"""Gives a causal model of the user's the fast path."""
+"""Encoding every window of a series: in one pass of a causal model, or one window at a time."""
 
 from typing import Any
 
@@ -41,3 +41,11 @@ class SeriesEncoder(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SeriesEncoder":
         return cls(**keras.saving.deserialize_keras_object(config))
+
+
+def encode_windows(encoder: keras.Layer, x: tf.Tensor, window: int) -> tf.Tensor:
+    """Encode every window on its own, [B, N, C] -> [B, N - W + 1, D]."""
+    steps = tf.shape(x)[1] - window + 1
+    windows = tf.gather(x, tf.range(steps)[:, None] + tf.range(window), axis=1)
+    encodings = encoder(tf.reshape(windows, [-1, window, x.shape[-1]]), training=False)
+    return tf.reshape(encodings, [tf.shape(x)[0], steps, encodings.shape[-1]])

@@ -1,23 +1,29 @@
-"""btprep/Backtrader-v0: backtrader fills the orders and keeps the account, and may run the user's own strategy."""
+"""btprep/Backtrader-v0: backtrader fills the orders and keeps the account, and may run the user's own strategy.
 
+backtrader has no public way to do that but a thread of its own, so this is the one place that uses its private methods.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import backtrader as bt
 import numpy as np
 
-from btprep.data.aligning import Bars
+from btprep.data.instruments import Bars
 from btprep.envs.settings import EnvSettings
-from btprep.envs.stepping import MakeStrategy, SteppedCerebro
-from btprep.envs.strategies import Readings, reward_of
+from btprep.envs.spaces import LARGEST
 from btprep.envs.trading import TradingEnv
 from btprep.errors import ConfigError
+from btprep.market import Market
 from btprep.market.broker import open_accounts
-from btprep.market.cerebro import Clerk
-from btprep.market.reel import Reel
+from btprep.market.cerebro import BacktraderAdapter, make_cerebro
+from btprep.market.panels import MarketData, Panel
 from btprep.market.rewards import rewards
-from btprep.market.tape import Tape
 from btprep.timers import timer
+
+MakeStrategy = Callable[..., bt.Strategy]
 
 
 class BacktraderEnv(TradingEnv):
@@ -38,20 +44,26 @@ class BacktraderEnv(TradingEnv):
         """That of the latest episode."""
         return self._backtrader.strategy
 
-    def _engine(self, settings: EnvSettings, reel: Reel) -> "Backtrader":
-        self._backtrader = Backtrader(settings, reel, self._strategy, self._tables.columns)
+    def _engine(self, settings: EnvSettings, market_data: MarketData) -> "Backtrader":
+        self._backtrader = Backtrader(settings, market_data, self._strategy, self._tables.columns)
         return self._backtrader
 
 
 class Backtrader:
     """The engine of one account. Each episode has a new Cerebro, since one keeps every order that it has seen."""
 
-    def __init__(self, settings: EnvSettings, reel: Reel, strategy: MakeStrategy | None, taken: list[str]) -> None:
-        self._market, self._reel, self._make_strategy = settings.market, reel, strategy
-        self._readings = Readings(settings.rows, len(reel.tapes[0].views), taken)
+    def __init__(
+        self, settings: EnvSettings, market_data: MarketData, strategy: MakeStrategy | None, taken: list[str]
+    ) -> None:
+        self._market, self._market_data, self._make_strategy = settings.market, market_data, strategy
+        self._readings = Readings(settings.rows, len(market_data.panels[0].views), taken)
         self._cerebro: SteppedCerebro | None = None
         self.strategy: bt.Strategy | None = None
-        self.account, self.spans, self._lead_in = open_accounts(self._market, 1, reel.assets), reel.spans, 0
+        self.account, self.spans, self._lead_in = (
+            open_accounts(self._market, 1, market_data.assets),
+            market_data.spans,
+            0,
+        )
         if strategy:
             self._meet_strategy(settings)
 
@@ -64,32 +76,32 @@ class Backtrader:
 
     def open(self, which: np.ndarray, rows: np.ndarray) -> None:
         self.close()
-        tape, offset = self._reel.locate(rows[0])
+        panel, offset = self._market_data.locate(rows[0])
         start, market = rows.item() - offset, self._market
-        stop = min(start + market.episode_bars + market.decide_every + 1, len(tape))
-        first = _lead_in_from(tape, start, self._lead_in) if self._lead_in else start
+        stop = min(start + market.episode_bars + market.decide_every + 1, len(panel))
+        first = _lead_in_from(panel, start, self._lead_in) if self._lead_in else start
         with timer("backtrader"):
-            self._cerebro = cerebro = SteppedCerebro(market, tape, range(first, stop), self._make_strategy)
-            self.strategy, self._clerk = cerebro.strategy, Clerk(cerebro.strategy, market, tape)
+            self._cerebro = cerebro = SteppedCerebro(market, panel, range(first, stop), self._make_strategy)
+            self.strategy, self._adapter = cerebro.strategy, BacktraderAdapter(cerebro.strategy, market, panel)
             while cerebro.row < start:
                 cerebro.cancel_orders()  # an episode starts flat, whatever the strategy did before it
                 cerebro.advance()
                 if start - cerebro.row < self._readings.rows:
                     self._readings.take(cerebro.strategy)
-        self.account = self._clerk.account
+        self.account = self._adapter.account
 
     def trade(self, which: np.ndarray, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         cerebro, before = self._cerebro, self.account
         assert cerebro is not None
         with timer("backtrader"):
-            self._clerk.order(cerebro.row, positions)
+            self._adapter.order(cerebro.row, positions)
             cerebro.advance()
-            fill = self._clerk.settle(cerebro.row)
+            fill = self._adapter.settle(cerebro.row)
             self._readings.take(cerebro.strategy)
             own_reward = reward_of(cerebro.strategy)
         if cerebro.asked_to_stop:
-            self._clerk.account = self._clerk.account._replace(halted=np.ones((1, 1), bool))
-        self.account = self._clerk.account
+            self._adapter.account = self._adapter.account._replace(halted=np.ones((1, 1), bool))
+        self.account = self._adapter.account
         return rewards(self._market, before, self.account, fill) if own_reward is None else np.array([own_reward])
 
     def close(self) -> None:
@@ -99,25 +111,150 @@ class Backtrader:
 
     def _meet_strategy(self, settings: EnvSettings) -> None:
         """Only a strategy that has run can tell how many bars it needs, and what it observes."""
-        tape = max(self._reel.tapes, key=len)
-        probe = SteppedCerebro(self._market, tape, range(len(tape)), self._make_strategy)
+        panel = max(self._market_data.panels, key=len)
+        probe = SteppedCerebro(self._market, panel, range(len(panel)), self._make_strategy)
         self._lead_in = max(settings.warmup, probe.warmup + settings.rows - 1)
         self.spans = [
-            range(max(span.start, span.stop - len(tape) + _first_ready(tape, self._lead_in)), span.stop)
-            for tape, span in zip(self._reel.tapes, self.spans, strict=True)
+            range(max(span.start, span.stop - len(panel) + _first_ready(panel, self._lead_in)), span.stop)
+            for panel, span in zip(self._market_data.panels, self.spans, strict=True)
         ]
         if hasattr(probe.strategy, "get_observation") and (span := max(self.spans, key=len)):
             self.open(np.ones(1, bool), np.array([span.start]))
             self._cerebro = self.strategy = None  # it was no episode, so it is not stopped as one
 
 
-def _first_ready(tape: Tape, bars: int) -> int:
+def _first_ready(panel: Panel, bars: int) -> int:
     """The first row before which every asset has had this many bars of its own."""
-    return max(int(np.searchsorted(present.cumsum(), bars + 1)) for present in tape.bars.present.T)
+    return max(int(np.searchsorted(present.cumsum(), bars + 1)) for present in panel.bars.present.T)
 
 
-def _lead_in_from(tape: Tape, start: int, bars: int) -> int:
+def _lead_in_from(panel: Panel, start: int, bars: int) -> int:
     """The last row from which every asset has this many bars of its own before its latest, as of the row `start`."""
-    now = tape.times[start]
-    earliest = min(own.index[own.index.searchsorted(now, "right") - 1 - bars] for own in tape.instruments.values())
-    return int(tape.times.searchsorted(earliest))
+    now = panel.times[start]
+    earliest = min(own.index[own.index.searchsorted(now, "right") - 1 - bars] for own in panel.instruments.values())
+    return int(panel.times.searchsorted(earliest))
+
+
+class _SetUp(Exception):
+    """Leaves `Cerebro.run` where its loop would begin."""
+
+
+class SteppedCerebro:
+    """Nothing is preloaded, so a strategy cannot read a later bar, and an episode pays only for those it reaches."""
+
+    def __init__(self, market: Market, panel: Panel, rows: range, strategy: MakeStrategy | None) -> None:
+        self._cerebro = cerebro = make_cerebro(market, panel, rows)
+        cerebro.addstrategy(strategy or bt.Strategy)
+        cerebro._runnext = _leave
+        with suppress(_SetUp):
+            cerebro.run(preload=False, runonce=False)
+        (self.strategy,) = cerebro.runningstrats
+        self._is_users = strategy is not None
+        self._feeds = [cerebro.datasbyname.get(symbol) for symbol in panel.instruments]
+        self._present, self.row = panel.bars.present, rows.start - 1
+        for feed in cerebro.datas:  # as in Cerebro's own loop, or the broker could not value one that has yet to list
+            feed.next(ticks=False)
+            feed.rewind()
+
+    @property
+    def warmup(self) -> int:
+        """The bars of a feed that come before the first on which all the strategy's indicators have a value."""
+        return max(self.strategy._minperiods) - 1
+
+    @property
+    def asked_to_stop(self) -> bool:
+        return self._cerebro._event_stop
+
+    def advance(self) -> None:
+        """To the close of the next row: its bars arrive, the broker fills orders, and the strategy runs."""
+        self.row += 1
+        for feed, present in zip(self._feeds, self._present[self.row].tolist(), strict=True):
+            if present:
+                feed.next(ticks=False)
+                moved = feed
+        if self._is_users:
+            self._run_strategy(moved.datetime[0])
+        else:  # a strategy that only places the agent's orders has no code to run, and no use for notices
+            self._cerebro.broker.next()
+            self._cerebro.broker.notifs.clear()
+
+    def cancel_orders(self) -> None:
+        for order in self._cerebro.broker.get_orders_open():
+            self._cerebro.broker.cancel(order)
+
+    def stop(self) -> None:
+        self.strategy._stop()
+
+    def _run_strategy(self, now: float) -> None:
+        self._cerebro._check_timers([self.strategy], now, cheat=True)
+        self._cerebro._brokernotify()
+        with timer("strategy"):
+            self._cerebro._check_timers([self.strategy], now)
+            self.strategy._next()
+
+
+def _leave(_: object) -> None:
+    raise _SetUp
+
+
+class Readings:
+    """What `get_observation` gave at each of the latest `rows` bars. Its names may not be among those `taken`."""
+
+    def __init__(self, rows: int, positions: int, taken: Collection[str]) -> None:
+        self.rows, self._positions, self._taken = rows, positions, taken
+        self.names: list[str] = []
+        self._values: np.ndarray | None = None  # [1, P, W, K]
+
+    def window(self) -> np.ndarray | None:
+        return self._values
+
+    def take(self, strategy: bt.Strategy) -> None:
+        if not hasattr(strategy, "get_observation"):
+            return
+        with timer("strategy"):
+            given = strategy.get_observation()
+        if self._values is None:
+            self.names = self._checked_names(given)
+            self._values = np.zeros((1, self._positions, self.rows, len(self.names)))
+        if not isinstance(given, Mapping) or given.keys() != set(self.names):
+            raise ConfigError(
+                f"get_observation() gave {given!r:.200} {_when(strategy)}, but must always give the names {self.names}."
+            )
+        self._values[:, :, :-1] = self._values[:, :, 1:]
+        for column, name in enumerate(self.names):
+            self._values[0, :, -1, column] = _numbers(given[name], self._positions, strategy, name)
+
+    def _checked_names(self, given: Any) -> list[str]:
+        if not (isinstance(given, Mapping) and given and all(isinstance(x, str) and x.isidentifier() for x in given)):
+            raise ConfigError(
+                f"get_observation() gave {given!r:.200}, but must give numbers by name, as in {{'rsi14': self.rsi[0]}}."
+            )
+        for name in given.keys() & {*self._taken, "time"}:
+            raise ConfigError(f"get_observation() gave {name!r}, but the observation has that already. Rename it.")
+        return list(given)
+
+
+def reward_of(strategy: bt.Strategy) -> float | None:
+    if not hasattr(strategy, "get_reward"):
+        return None
+    with timer("strategy"):
+        given = strategy.get_reward()
+    return float(np.squeeze(_numbers(given, 1, strategy)))
+
+
+def _numbers(given: Any, count: int, strategy: bt.Strategy, name: str | None = None) -> np.ndarray | float:
+    """One number, or `count` of them: the observation of this `name`, or else the reward."""
+    if isinstance(given, float) and abs(given) <= LARGEST:
+        return given
+    what = f"get_observation()[{name!r}]" if name else "get_reward()"
+    if isinstance(given, bt.LineRoot):
+        raise ConfigError(f"{what} is a whole line of backtrader's. Take its present value, with [0].")
+    values = np.asarray(given)
+    if values.shape not in ((), (count,)) or values.dtype.kind not in "biuf" or not (np.abs(values) <= LARGEST).all():
+        each = f", or one for each of the {count} assets" if count > 1 else ""
+        raise ConfigError(f"{what} is {given!r:.200} {_when(strategy)}, but must be a finite number{each}.")
+    return values
+
+
+def _when(strategy: bt.Strategy) -> str:
+    return f"at {strategy.datetime.datetime().isoformat()}"

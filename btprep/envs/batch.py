@@ -1,21 +1,144 @@
-"""B episodes side by side, on either engine. The Gymnasium classes only dress this in their interfaces."""
+"""B episodes side by side: where they start, the engine that trades them, and when they end."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+import pandas as pd
 from gymnasium.error import ResetNeeded
 
+from btprep._runtime.settings import refuse_unknown
 from btprep.data.spacing import instants
-from btprep.envs.actions import Actions
-from btprep.envs.observations import Observation, Observer
-from btprep.envs.placing import Placer, require_bars
 from btprep.envs.settings import EnvSettings
-from btprep.envs.simulator import Engine
-from btprep.envs.tables import Tables
-from btprep.errors import BtprepError
-from btprep.market.episodes import is_over
-from btprep.market.reel import Reel
+from btprep.envs.spaces import Actions, Observation, Observer, Tables
+from btprep.errors import BtprepError, ConfigError, DataError, suggest
+from btprep.market import Market, quick
+from btprep.market.broker import Account, Bar, open_accounts, settle
+from btprep.market.episodes import EpisodeStarts, is_over
+from btprep.market.orders import order
+from btprep.market.panels import MarketData
+from btprep.market.rewards import rewards
+
+
+class Engine(Protocol):
+    """It keeps B accounts, each at the close of its own row of a reel."""
+
+    account: Account
+
+    @property
+    def spans(self) -> list[range]:
+        """The rows of each tape on which it can trade."""
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """What it adds to the observed window."""
+
+    def window(self) -> np.ndarray | None:
+        """The values of `columns`, [B, P, W, K], if there are any."""
+
+    def open(self, which: np.ndarray, rows: np.ndarray) -> None:
+        """Start afresh the accounts that are marked in `which`, at their `rows`."""
+
+    def trade(self, which: np.ndarray, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Take the marked accounts from their `rows` to the next close, and give the rewards: 0 for the others."""
+
+    def close(self) -> None: ...
+
+
+class Simulator:
+    columns = ()
+
+    def __init__(self, market: Market, market_data: MarketData, count: int) -> None:
+        self._market, self.spans = market, market_data.spans
+        # Most terms of trade are the same on every bar, so they are looked up only once.
+        self._first = market_data.at(np.zeros(count, int))
+        self._changing = {n: np.ascontiguousarray(x) for n, x in enumerate(market_data.bars) if (x != x[0]).any()}
+        self.account = self._fresh = open_accounts(market, count, market_data.assets)
+
+    def window(self) -> None:
+        return None
+
+    def open(self, which: np.ndarray, rows: np.ndarray) -> None:
+        self._update(which, self._fresh)
+
+    def trade(self, which: np.ndarray, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        market, before = self._market, self.account
+        ordered = order(quick, market, before, positions, self._bars_at(rows))
+        after, fill = settle(quick, market, ordered, self._bars_at(rows + which))
+        self._update(which, after)
+        return np.where(which, rewards(market, before, after, fill), 0.0)
+
+    def close(self) -> None:
+        pass
+
+    def _bars_at(self, rows: np.ndarray) -> Bar:
+        fields = list(self._first)
+        for field, column in self._changing.items():
+            fields[field] = column.take(rows, axis=0)
+        return Bar(*fields)
+
+    def _update(self, which: np.ndarray, new: Account) -> None:
+        if np.count_nonzero(which) < len(which):
+            new = Account(*(np.where(which[:, None], *pair) for pair in zip(new, self.account, strict=True)))
+        self.account = new
+
+
+class Placer:
+    """`spans` has the rows of each tape on which an episode may be."""
+
+    def __init__(self, market: Market, market_data: MarketData, spans: list[range]) -> None:
+        self._market_data, self._spans, self._stride = market_data, spans, market.decide_every
+        require_bars(market, market_data, spans)
+        self.room = EpisodeStarts(market, market_data.times, spans, self._stride).room
+        self.choose = EpisodeStarts(market, market_data.times, spans, self._least_room(market)).choose
+
+    def row_asked_for(self, options: Mapping[str, Any]) -> int:
+        """The first on which an episode can start, of the `symbol` and not before the time `start`."""
+        refuse_unknown(options, ["start", "symbol"], "reset")
+        span = self._span_of(options.get("symbol"))
+        times, start = self._market_data.times[span.start : span.stop], options.get("start")
+        rows = np.arange(span.start + (0 if start is None else times.searchsorted(self._time(start))), span.stop)
+        if not len(rows := rows[self.room(rows) >= self._stride]):
+            ending = f"end at {times[-1].isoformat()}" if len(times) else "end within the warm-up"
+            raise DataError(f"No episode can start with {dict(options)}: the bars {ending}.")
+        return int(rows[0])
+
+    def _least_room(self, market: Market) -> int:
+        """A whole episode's bars, unless that would rule out most of some instrument's starts."""
+        rooms = [self.room(np.arange(span.start, span.stop)) for span in self._spans]
+        usual = min(np.median(room[room >= self._stride]) for room in rooms if room.max(initial=0) >= self._stride)
+        return int(min(usual, -(-market.episode_bars // self._stride) * self._stride))
+
+    def _span_of(self, symbol: str | None) -> range:
+        spans = {
+            name: x
+            for panel, x in zip(self._market_data.panels, self._spans, strict=True)
+            for name in panel.instruments
+        }
+        if symbol is None and len(self._spans) == 1:
+            return self._spans[0]
+        if symbol not in spans:
+            raise ConfigError(f"reset needs a symbol that is traded, not {symbol!r}. {suggest(str(symbol), spans)}")
+        return spans[symbol]
+
+    def _time(self, start: Any) -> pd.Timestamp:
+        """One without a zone is in that of the bars."""
+        time = pd.NaT if isinstance(start, int | float | np.number) else pd.to_datetime(start, errors="coerce")
+        if not isinstance(time, pd.Timestamp) or (time.tz and not self._market_data.times.tz):
+            raise ConfigError(
+                f'start is {start!r}, but must be a time like the bars\', such as "{self._market_data.times[0]}".'
+            )
+        return (time if time.tz else time.tz_localize(self._market_data.times.tz)).ceil(self._market_data.times.unit)
+
+
+def require_bars(market: Market, market_data: MarketData, spans: list[range]) -> None:
+    span, panel = max(zip(spans, market_data.panels, strict=True), key=lambda pair: pair[0].stop - pair[0].start)
+    if len(span) <= market.decide_every:
+        raise DataError(
+            f"An episode needs {len(panel) - span.stop + span.start:,} bars before its first decision and "
+            f"{market.decide_every + 1} from there on, but there are only {len(panel):,} in all. "
+            "Shorten the window or the longest period, or supply more bars."
+        )
 
 
 class NoEpisode(BtprepError, ResetNeeded):
@@ -23,18 +146,20 @@ class NoEpisode(BtprepError, ResetNeeded):
 
 
 class Batch:
-    def __init__(self, settings: EnvSettings, tables: Tables, make_engine: Callable[[Reel], Engine]) -> None:
+    def __init__(self, settings: EnvSettings, tables: Tables, make_engine: Callable[[MarketData], Engine]) -> None:
         self._market, self._rendering = settings.market, bool(settings.render_mode)
-        self._reel = reel = Reel(tables.tapes, max(settings.warmup, tables.warmup + settings.rows - 1))
-        require_bars(self._market, reel, reel.spans)
-        self.engine = make_engine(reel)
-        self._placer = Placer(self._market, reel, self.engine.spans)
-        self._observer = Observer(settings, tables, reel)
+        self._market_data = market_data = MarketData(
+            tables.panels, max(settings.warmup, tables.warmup + settings.rows - 1)
+        )
+        require_bars(self._market, market_data, market_data.spans)
+        self.engine = make_engine(market_data)
+        self._placer = Placer(self._market, market_data, self.engine.spans)
+        self._observer = Observer(settings, tables, market_data)
         self.columns = [*tables.columns, *self.engine.columns]
         self.observation_space = self._observer.space(len(self.columns))
         self.actions = Actions(self._market, self._observer.positions)
 
-        count, self._times = len(self.engine.account.equity), instants(reel.times)
+        count, self._times = len(self.engine.account.equity), instants(market_data.times)
         self._rows, self._ends = np.zeros((2, count), np.int64)  # of each one's close, and the last that it can reach
         self._symbols = np.full(count, "", object)
         self._trails: list[list[np.ndarray]] = [[] for _ in range(count)]
@@ -89,7 +214,9 @@ class Batch:
             raise NoEpisode("There is no episode to draw yet. Call reset() first.")
         from btprep.envs.rendering import draw  # Matplotlib loads only for those who ask for it
 
-        return [draw(self._reel, row, np.array(trail)) for row, trail in zip(self._rows, self._trails, strict=True)]
+        return [
+            draw(self._market_data, row, np.array(trail)) for row, trail in zip(self._rows, self._trails, strict=True)
+        ]
 
     def close(self) -> None:
         self._running = False
@@ -98,7 +225,7 @@ class Batch:
     def _start(self, which: np.ndarray, row: int | None = None) -> None:
         for env in np.flatnonzero(which).tolist():
             self._rows[env] = self._placer.choose(self._rngs[env], env, self._rows[env]) if row is None else row
-            self._symbols[env] = ", ".join(self._reel.locate(self._rows[env])[0].instruments)
+            self._symbols[env] = ", ".join(self._market_data.locate(self._rows[env])[0].instruments)
             self._trails[env].clear()
         self._ends[which] = self._rows[which] + self._placer.room(self._rows[which])
         self.engine.open(which, self._rows)
@@ -121,7 +248,7 @@ class Batch:
         """Until each asset that is held has had a bar. It does not wait for one that has none left in the episode."""
         account, row = self.engine.account, self._rows[env]
         left = self._market.episode_bars + self._market.decide_every - int(account.age[env, 0])
-        ahead = self._reel.bars.present[row + 1 : min(row + left, self._ends[env]) + 1, account.size[env] != 0]
+        ahead = self._market_data.bars.present[row + 1 : min(row + left, self._ends[env]) + 1, account.size[env] != 0]
         return int(ahead.argmax(axis=0).max()) + 1 if len(ahead) else 0
 
     def _leave_trail(self, which: np.ndarray) -> None:

@@ -7,21 +7,23 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 
-from btprep.market.reel import Reel
+from btprep.market.panels import MarketData
 
 LONG, SHORT, INK = "#14855c", "#c8402f", "#1b2230"
 MOST_NAMED = 8  # assets in a legend
 
 
-def draw(reel: Reel, row: int, trail: np.ndarray) -> np.ndarray:
+def draw(market_data: MarketData, row: int, trail: np.ndarray) -> np.ndarray:
     """RGB [540, 960, 3]. `trail` has the equity and then each asset's size, at each close up to that of `row`."""
-    rows, symbols = slice(row + 1 - len(trail), row + 1), list(reel.locate(row)[0].instruments)
-    close = pd.DataFrame(reel.bars.close[rows], reel.times[rows].tz_localize(None), symbols)
+    rows, symbols = slice(row + 1 - len(trail), row + 1), list(market_data.locate(row)[0].instruments)
+    close = pd.DataFrame(market_data.bars.close[rows], market_data.times[rows].tz_localize(None), symbols)
     equity, held = trail[:, 0], trail[:, 1:] * close / trail[0, 0]
 
     figure = Figure((9.6, 5.4), dpi=100, layout="constrained")
     top, middle, bottom = figure.subplots(3, sharex=True, height_ratios=[2.4, 1, 1.4])
-    (_one_asset if len(symbols) == 1 else _several_assets)(top, middle, close.where(reel.bars.present[rows]), held)
+    (_one_asset if len(symbols) == 1 else _several_assets)(
+        top, middle, close.where(market_data.bars.present[rows]), held
+    )
     top.set_title(f"{close.index[-1]}    {equity[-1] / equity[0] - 1:+.2%}", loc="left")
     middle.set_ylabel("held /\nfirst equity")
     bottom.plot(close.index, equity, color=INK, linewidth=1)

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from btprep._runtime.settings import Settings, Window
 from btprep.market import Market
-from btprep.settings import Settings, Window
 
 RAW_WINDOW = 128
 

@@ -8,15 +8,13 @@ from gymnasium.utils.seeding import np_random
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from btprep.data.aligning import Bars
-from btprep.envs.batch import Batch, NoEpisode
-from btprep.envs.observations import Observation
+from btprep._runtime.settings import require_memory
+from btprep.data.instruments import Bars
+from btprep.envs.batch import Batch, Engine, NoEpisode, Simulator
 from btprep.envs.settings import EnvSettings
-from btprep.envs.simulator import Engine, Simulator
-from btprep.envs.tables import make_tables
+from btprep.envs.spaces import Observation, make_tables
 from btprep.errors import ConfigError
-from btprep.market.reel import Reel
-from btprep.memory import require_memory
+from btprep.market.panels import MarketData
 
 METADATA = {"render_modes": ["rgb_array"], "render_fps": 10}
 MAX_ENVS = 100_000
@@ -61,12 +59,12 @@ class TradingEnv(gym.Env):
         self._batch.close()
 
     def _set_up(self, settings: EnvSettings) -> None:
-        self._batch = batch = Batch(settings, self._tables, lambda reel: self._engine(settings, reel))
+        self._batch = batch = Batch(settings, self._tables, lambda market_data: self._engine(settings, market_data))
         self.window, self.columns = settings.rows, batch.columns
         self.observation_space, self.action_space = batch.observation_space, batch.actions.space
 
-    def _engine(self, settings: EnvSettings, reel: Reel) -> Engine:
-        return Simulator(settings.market, reel, 1)
+    def _engine(self, settings: EnvSettings, market_data: MarketData) -> Engine:
+        return Simulator(settings.market, market_data, 1)
 
     def _observation(self) -> Observation:
         seen = self._batch.observe()
@@ -86,9 +84,9 @@ class TradingVectorEnv(VectorEnv):
             raise ConfigError(f"num_envs is {num_envs!r}, but must be a whole number from 1 to {MAX_ENVS:,}.")
         given = EnvSettings(**settings)
         tables = make_tables(bars, given)
-        numbers = num_envs * given.rows * (len(tables.tapes[0].views) * len(tables.columns) + 1)
+        numbers = num_envs * given.rows * (len(tables.panels[0].views) * len(tables.columns) + 1)
         require_memory(BYTES_A_NUMBER * numbers, f"{num_envs:,} environments", "Use fewer, or a shorter window.")
-        self._batch = batch = Batch(given, tables, lambda reel: Simulator(given.market, reel, num_envs))
+        self._batch = batch = Batch(given, tables, lambda market_data: Simulator(given.market, market_data, num_envs))
         self.num_envs, self.render_mode = num_envs, given.render_mode
         self.market, self.window, self.columns = given.market, given.rows, batch.columns
         self.single_observation_space, self.single_action_space = batch.observation_space, batch.actions.space

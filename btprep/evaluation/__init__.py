@@ -1,8 +1,7 @@
 """Backtests, and how their results compare with baselines and with luck."""
 
 from btprep.evaluation.audit import Audit
-from btprep.evaluation.readout import Readout
 from btprep.evaluation.result import Result
 from btprep.evaluation.verdict import Verdict
 
-__all__ = ["Audit", "Readout", "Result", "Verdict"]
+__all__ = ["Audit", "Result", "Verdict"]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from btprep.data.report import counted
+from btprep.errors import counted
 from btprep.evaluation.result import Result
 from btprep.market import Market
 

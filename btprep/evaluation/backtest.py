@@ -7,19 +7,18 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import pandas as pd
 
-from btprep.data.aligning import NAMELESS, Instruments, as_instruments
-from btprep.data.history import with_history
+from btprep.data.bars import with_history
+from btprep.data.instruments import NAMELESS, Instruments, as_instruments
 from btprep.errors import BtprepWarning, ConfigError, DataError, suggest
-from btprep.evaluation.accounting import result_of
 from btprep.evaluation.audit import Audit, compare
-from btprep.evaluation.engines import Engines
-from btprep.evaluation.readout import Readout
-from btprep.evaluation.result import Result
+from btprep.evaluation.result import Result, result_of
 from btprep.layers import compute_features
+from btprep.learning.readout import Readout
 from btprep.market import Market
-from btprep.market.tape import Tape, available_columns, traded_symbols
-from btprep.policies import Policy
-from btprep.policies.sources import IndexedSource, require_columns
+from btprep.market.panels import Panel, available_columns, traded_symbols
+from btprep.simulation.cache import FeatureCache, require_columns
+from btprep.simulation.engines import Engines
+from btprep.strategies.policies import Policy
 
 Found = TypeVar("Found")
 Each: TypeAlias = Found | dict[str, Found]  # by symbol, for several instruments that are traded one at a time
@@ -41,9 +40,9 @@ class Backtester:
         return self._each(bars, history, lambda *where: result_of(self.market, where[1], engines[engine](*where)))
 
     def audit(self, bars: Instruments, history: Any) -> Each[Audit]:
-        def both(source: IndexedSource, tape: Tape, rows: range) -> Audit:
+        def both(source: FeatureCache, panel: Panel, rows: range) -> Audit:
             engines = self._engines.simulator, self._engines.backtrader
-            return compare(*(result_of(self.market, tape, engine(source, tape, rows)) for engine in engines))
+            return compare(*(result_of(self.market, panel, engine(source, panel, rows)) for engine in engines))
 
         return self._each(bars, history, both)
 
@@ -54,22 +53,22 @@ class Backtester:
         self._each(bars, history, lambda *_: None)
 
     def _each(
-        self, bars: Instruments, history: Any, work: Callable[[IndexedSource, Tape, range], Found]
+        self, bars: Instruments, history: Any, work: Callable[[FeatureCache, Panel, range], Found]
     ) -> Each[Found]:
         """Do the work on each tape, over the rows that are to be traded."""
         if not any(len(bars[symbol]) for symbol in traded_symbols(self.market, bars)):
             raise DataError("There are no bars to trade. Hold some out with split(bars, test=0.2).")
         series = bars if history is None or not len(history) else self._join(as_instruments(history), bars)
-        source, found = IndexedSource(self.policy, series, self.market), {}
-        for tape, span in zip(source.tapes, source.spans, strict=True):
-            starts = [bars[symbol].index[0] for symbol in tape.instruments if len(bars.get(symbol, ()))]
-            count = min(int((tape.times >= min(starts)).sum()), len(span)) if starts else 0
+        source, found = FeatureCache(self.policy, series, self.market), {}
+        for panel, span in zip(source.panels, source.spans, strict=True):
+            starts = [bars[symbol].index[0] for symbol in panel.instruments if len(bars.get(symbol, ()))]
+            count = min(int((panel.times >= min(starts)).sum()), len(span)) if starts else 0
             if count:
-                found[next(iter(tape.instruments))] = work(source, tape, span[-count:])
+                found[next(iter(panel.instruments))] = work(source, panel, span[-count:])
         if not found:
             raise DataError(
                 f"The features and encoder need {self.policy.warmup} bars before the first decision, but there are "
-                f"only {max(len(view) for tape in source.tapes for view in tape.views)} bars in all. "
+                f"only {max(len(view) for panel in source.panels for view in panel.views)} bars in all. "
                 "Supply more bars, or earlier ones as history."
             )
         if NAMELESS in bars or self.market.portfolio or self.market.pair:
@@ -86,14 +85,14 @@ class Backtester:
         require_columns(self.policy, available_columns(self.market, bars | shared))
         return bars | {symbol: with_history(earlier, bars[symbol]) for symbol, earlier in shared.items()}
 
-    def _read_out(self, source: IndexedSource, tape: Tape, rows: range) -> Readout:
-        times = tape.times[len(tape) - len(rows) :: source.stride]
+    def _read_out(self, source: FeatureCache, panel: Panel, rows: range) -> Readout:
+        times = panel.times[len(panel) - len(rows) :: source.stride]
 
         def table(parts: list[pd.DataFrame]) -> pd.DataFrame:
-            return pd.concat(parts, axis=1, keys=list(tape.instruments)) if self.market.portfolio else parts[0]
+            return pd.concat(parts, axis=1, keys=list(panel.instruments)) if self.market.portfolio else parts[0]
 
         features = {
-            name: table([compute_features(view, stream.features).reindex(times) for view in tape.views])
+            name: table([compute_features(view, stream.features).reindex(times) for view in panel.views])
             for name, stream in self.policy.market_streams().items()
         }
         encodings = {
@@ -104,7 +103,7 @@ class Backtester:
         columns = choices.decision.table(self.market.positions)
         probabilities = [
             pd.DataFrame({name: np.where(forced, np.nan, x[:, asset]) for name, x in columns.items()}, times)
-            for asset, forced in enumerate(choices.situation.forced.T)
+            for asset, forced in enumerate(choices.observation.forced.T)
         ]
         return Readout(
             features, encodings, table(probabilities), pd.Series(choices.decision.value, times, name="value")

@@ -1,19 +1,32 @@
-"""What a backtest found."""
+"""What a backtest found: made from an engine's ledger, and joined to the backtests before and after it."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import pandas as pd
 
+from btprep.data.instruments import NAMELESS
+from btprep.data.spacing import epoch_seconds
+from btprep.errors import DataError
+from btprep.evaluation.breakdown import units_bought_and_held
 from btprep.evaluation.statistics import statistics
-from btprep.evaluation.verdict import Verdict, judge
+from btprep.evaluation.verdict import Verdict, judge, share_trained_on
 from btprep.evaluation.wording import strict
-from btprep.market import Market
+from btprep.market import Market, hours
+from btprep.market.broker import Account, Bar, Costs, Fill, Ledger, costs, fill_at, floored, is_ruined, open_accounts
+from btprep.market.panels import Panel
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MOST_IN_LEGEND = 10  # beyond that, the colours repeat
+
+Rows = TypeVar("Rows", Account, Fill)
+
+TABLES = "frame", "trades", "opens", "closes", "exposures", "costs"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -120,3 +133,109 @@ class Result:
 
 def _growth(equity: pd.Series) -> float:
     return float(equity.iloc[-1] / equity.iloc[0] - 1)
+
+
+def result_of(market: Market, panel: Panel, ledger: Ledger) -> Result:
+    """The ledger covers the last rows of the tape."""
+    rows = np.s_[len(panel) - len(ledger.after.equity) :]
+    times, bars, symbols = panel.times[rows], panel.at(rows), list(panel.instruments)
+    opening = open_accounts(market, 1, len(symbols))
+    account = _delayed(ledger.after, opening)  # now as it stood at each close, after that bar's fill
+    fill = _delayed(ledger.fill, Fill(opening.size, opening.size))
+    paid = costs(np, _delayed(account, opening), fill, bars)
+
+    def by_asset(values: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame(values, times, ["price" if symbol == NAMELESS else symbol for symbol in symbols])
+
+    closes = np.where(np.logical_or.accumulate(panel.bars.present)[rows], bars.close, np.nan)
+    frame = {
+        **_named("target", ledger.after.target, symbols if market.portfolio else None),
+        "equity": account.equity[:, 0],
+        **_named("close", closes, symbols if market.portfolio or market.pair else None),
+        "buy_and_hold": _buy_and_hold(market, bars),
+    }
+    halted = np.flatnonzero(account.halted)[:1]
+    ruined = halted[is_ruined(market, account.equity[halted, 0])]
+    return Result(
+        frame=pd.DataFrame(frame, times),
+        trades=_trades(times, symbols, account, fill, paid, several=bool(market.portfolio or market.pair)),
+        ruined_at=times[ruined[0]] if len(ruined) else None,
+        halted_at=times[halted[0]] if len(halted) else None,
+        opens=by_asset(np.where(bars.present, bars.open, np.nan)),
+        closes=by_asset(closes),
+        exposures=by_asset(account.size * bars.close / floored(np, market, account.equity)),
+        costs=pd.DataFrame({name: x.sum(axis=1) for name, x in paid._asdict().items()}, times),
+        carried=_carried(market, times, account.size),
+        market=market,
+    )
+
+
+def _delayed(rows: Rows, first: Rows) -> Rows:
+    return type(rows)(*(np.concatenate([start, x[:-1]]) for start, x in zip(first, rows, strict=True)))
+
+
+def _named(name: str, values: np.ndarray, symbols: list[str] | None) -> dict[str, np.ndarray]:
+    return dict(zip([f"{name}_{symbol}" for symbol in symbols] if symbols else [name], values.T, strict=False))
+
+
+def _trades(
+    times: pd.DatetimeIndex, symbols: list[str], account: Account, fill: Fill, paid: Costs, *, several: bool
+) -> pd.DataFrame:
+    where = rows, assets = np.nonzero(fill.size)
+    columns = {"size": fill.size, "price": fill.price, "fee": paid.fee, "target": account.target}
+    trades = pd.DataFrame({name: values[where] for name, values in columns.items()}, times[rows])
+    return trades.assign(symbol=np.array(symbols)[assets]) if several else trades
+
+
+def _buy_and_hold(market: Market, bars: Bar) -> np.ndarray:
+    """Its equity, at the same costs."""
+    size = units_bought_and_held(market.cash, bars.close, bars.present)
+    bought = np.diff(size, axis=0, prepend=0)
+    fill = fill_at(np, bought, bars)
+    paid = costs(np, open_accounts(market, 1)._replace(size=size - bought), fill, bars)
+    spent = np.cumsum(bought * fill.price + paid.fee + paid.spread + paid.funding, axis=0)
+    return market.cash + (size * bars.close - spent).sum(axis=1)
+
+
+def _carried(market: Market, times: pd.DatetimeIndex, size: np.ndarray) -> pd.DatetimeIndex:
+    """The bars that closed with a position, though the next was after the hours had ended."""
+    if not market.hours:
+        return times[:0]
+    seconds = epoch_seconds(times)
+    return times[:-1][(size[:-1] != 0).any(axis=1) & (seconds[1:] >= hours.ends(market.hours, seconds)[:-1])]
+
+
+def stitch(results: Sequence[Result]) -> Result:
+    """Each part starts flat, so nothing is earned or paid between the end of one and the start of the next."""
+    for earlier, later in pairwise(results):
+        if later.frame.index[0] <= earlier.frame.index[-1]:
+            raise DataError(
+                f"A backtest that starts at {later.frame.index[0].isoformat()} cannot follow one that runs to "
+                f"{earlier.frame.index[-1].isoformat()}. Give them in order, and without overlap."
+            )
+    parts = list(map(_scaled, results, _scales(results, "equity"), _scales(results, "buy_and_hold")))
+    return replace(
+        results[0],
+        **{name: pd.concat([getattr(part, name) for part in parts]) for name in TABLES},
+        ruined_at=next((part.ruined_at for part in parts if part.ruined_at), None),
+        halted_at=next((part.halted_at for part in parts if part.halted_at), None),
+        carried=parts[0].carried.append([part.carried for part in parts[1:]]),
+        trained_on=share_trained_on(parts),
+    )
+
+
+def _scales(results: Sequence[Result], column: str) -> np.ndarray:
+    """What makes each curve start where the last one ended. After a total loss there is nothing to go on with."""
+    first, last = np.array([result.frame[column].iloc[[0, -1]] for result in results]).T
+    return np.cumprod(np.r_[1, np.maximum(last[:-1], 0) / first[1:]])
+
+
+def _scaled(result: Result, scale: float, market_scale: float) -> Result:
+    frame, trades = result.frame, result.trades
+    return replace(
+        result,
+        frame=frame.assign(equity=scale * frame["equity"], buy_and_hold=market_scale * frame["buy_and_hold"]),
+        trades=trades.assign(size=scale * trades["size"], fee=scale * trades["fee"]),
+        costs=scale * result.costs,
+        opens=result.opens.iloc[1:].reindex(frame.index),  # no position could be held over its first bar
+    )

@@ -6,8 +6,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from btprep.evaluation.breakdown import Breakdown, break_down, returns_of, share_of, units_bought_and_held
-from btprep.evaluation.timing import growth_of, random_timings
+from btprep.evaluation.breakdown import (
+    Breakdown,
+    break_down,
+    growth_of,
+    random_timings,
+    returns_of,
+    share_of,
+    units_bought_and_held,
+)
 
 if TYPE_CHECKING:
     from btprep.evaluation.result import Result

@@ -13,10 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
-from btprep.data.report import counted
-from btprep.errors import ConfigError
-from btprep.evaluation.breakdown import break_down
-from btprep.evaluation.timing import lead_by_bar, lead_without_hindsight
+from btprep.errors import ConfigError, counted
+from btprep.evaluation.breakdown import break_down, lead_by_bar, lead_without_hindsight
 from btprep.evaluation.wording import percent, strict
 
 if TYPE_CHECKING:

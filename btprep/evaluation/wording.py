@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from btprep.data.aligning import NAMELESS
-from btprep.data.report import counted
+from btprep.data.instruments import NAMELESS
+from btprep.errors import counted
 
 if TYPE_CHECKING:
     from btprep.evaluation.result import Result

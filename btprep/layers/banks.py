@@ -1,17 +1,24 @@
-"""Layers that take a period or a list of them, and the kind among them that reads a window."""
+"""Base classes for layers that take one period or several: over a rolling window, or by running averages."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 from btprep.errors import ConfigError
 from btprep.layers import arguments
 from btprep.layers.arguments import Periods
 from btprep.layers.base import CausalLayer, Channel, State, Step, stateful
-from btprep.layers.maths.shapes import Size, interleave, newest, size
+from btprep.layers.maths import smoothing
+from btprep.layers.maths.guards import constant
+from btprep.layers.maths.shapes import Size, interleave, newest, previous, size
+from btprep.layers.maths.smoothing import Age, Average
 
 Result: TypeAlias = tf.Tensor | Sequence[tf.Tensor]  # one tensor for each of a layer's `parts`
+
+DEFAULT_ROOM = 4  # times its first value that a learned period may reach
 
 
 class Bank(CausalLayer):
@@ -75,3 +82,137 @@ class Rolling(Bank):
         series = tf.concat([tf.where(begun > 0, history, x[:, :1]), x], axis=1)
         results = [self.compute(series[:, self.warmup - self.reach(period) :], period) for period in self._periods]
         return self._join(results, x), (tf.ones_like(begun), newest(series, self.warmup))
+
+
+class Smoother:
+    """The running averages of one period of a layer, over one chunk. Each call advances the next of them."""
+
+    def __init__(
+        self, period: int, decay: float | tf.Tensor, states: Sequence[Average], age: Age, last: tf.Tensor
+    ) -> None:
+        self.period, self._decay = period, decay
+        self._states, self._age, self._last = iter(states), age, last
+        self.new_states: list[Average] = []
+
+    def previous(self, x: tf.Tensor) -> tf.Tensor:
+        """The layer's input, one bar earlier."""
+        return previous(x, self._last)
+
+    def mean(self, x: tf.Tensor, after: int = 0) -> tf.Tensor:
+        """The average of x, seeded on the `period` rows that follow the first `after`."""
+        return x - self._gap(x, self.period, self._decay, after)[0]
+
+    def ema(self, x: tf.Tensor, period: int, after: int) -> tf.Tensor:
+        """The same with a period of its own."""
+        return x - self._gap(x, period, smoothing.ema_decay(period), after)[0]
+
+    def spread(self, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """x less its average, and the variance about that average, by Welford's update."""
+        gaps, (last, last_gap) = self._gap(x, self.period, self._decay, after=0)
+        surprises = x - previous(x, last) + previous(gaps, last_gap)
+        return gaps, self.mean(surprises * gaps)
+
+    def _gap(self, x: tf.Tensor, period: int, decay: float | tf.Tensor, after: int) -> tuple[tf.Tensor, Average]:
+        before = next(self._states)
+        gaps, state = smoothing.gap(x, before, self._age.after(after), period, decay)
+        self.new_states.append(state)
+        return gaps, before
+
+
+class Recursive(Bank):
+    """A layer made of exponential averages. They are seeded only once the input's own warm-up is over."""
+
+    _averages = 1
+    _margin = 1.0  # how far the maths after the averages may magnify an error in them
+
+    def _advance(self, x: tf.Tensor, smooth: Smoother) -> Result:
+        raise NotImplementedError
+
+    def _decays(self) -> list[float | tf.Tensor]:
+        """One for each period."""
+        return [smoothing.ema_decay(period) for period in self._periods]
+
+    def _slowest_decays(self) -> list[float]:
+        return self._decays()
+
+    @property
+    def lookback(self) -> float:
+        pairs = zip(self._periods, self._slowest_decays(), strict=True)
+        return max(self.reach(period) + smoothing.memory(decay, self._margin) for period, decay in pairs)
+
+    def initial_state(self, batch_size: Size) -> State:
+        seen, last = self._zeros(batch_size, width=1), self._zeros(batch_size)
+        zeros = self._zeros(batch_size, width=len(self._groups(self._width)))
+        return seen, last, (((zeros, zeros),) * self._averages,) * len(self._periods)
+
+    @stateful
+    def step(self, x: tf.Tensor, state: State) -> Step:
+        seen, last, bank = state
+        waits = np.array(self._input_warmups[: len(self._groups(x.shape[2]))], float)
+        age = Age(seen - constant(waits, x), -int(waits.max()))
+        last = tf.where(seen > 0, last, x[:, :1])
+        smoothers = [Smoother(*each, age, last) for each in zip(self._periods, self._decays(), bank, strict=True)]
+        results = [self._advance(x, smooth) for smooth in smoothers]
+        bank = tuple(tuple(smooth.new_states) for smooth in smoothers)
+        return self._join(results, x), (seen + tf.cast(size(x, 1), seen.dtype), x[:, -1:], bank)
+
+
+class Exponential(Recursive):
+    """Averages with weight 2 / (period + 1). With `learn`, the period is a weight that starts at the value given.
+
+    It stays between 1 and `max_period`, four times its first value by default, which keeps the lookback finite.
+    """
+
+    def __init__(self, period: Periods, learn: bool = False, max_period: int | None = None, **kwargs: Any) -> None:
+        super().__init__(period, **kwargs)
+        if not isinstance(learn, bool):
+            raise arguments.refusal(self, "learn", learn, "True or False; several periods go in a list, as [8, 32]")
+        if learn and min(self._periods) < 2:
+            raise arguments.refusal(self, "period", period, "at least 2 to be learned")
+        if max_period is not None:
+            if not learn:
+                raise arguments.refusal(self, "max_period", max_period, "left out unless learn=True")
+            max_period = arguments.whole(self, "max_period", max_period, least=max(self._periods) + 1)
+        self.learn, self.max_period = learn, max_period
+
+    def build(self, input_shape: Sequence[int | None]) -> None:
+        super().build(input_shape)
+        if self.learn:
+            # float32 like the rest of a model's weights, since optimisers clip them all together.
+            self.shifts = self.add_weight((len(self._periods),), "zeros", "float32", autocast=False, name="shifts")
+
+    @property
+    def current_periods(self) -> list[float]:
+        """The periods as learned so far."""
+        return [float(each) for each in (self._learned_periods() if self.learn and self.built else self._periods)]
+
+    @property
+    def _learns(self) -> bool:
+        return self.learn
+
+    @property
+    def _limits(self) -> list[int]:
+        return [self.max_period or DEFAULT_ROOM * period for period in self._periods]
+
+    def _learned_periods(self) -> list[tf.Tensor]:
+        shifts = tf.unstack(tf.cast(self.shifts, self.compute_dtype))
+        return [
+            1 + (limit - 1) * tf.sigmoid(math.log((first - 1) / (limit - first)) + shift)
+            for first, limit, shift in zip(self._periods, self._limits, shifts, strict=True)
+        ]
+
+    def _decays(self) -> list[float | tf.Tensor]:
+        return [smoothing.ema_decay(period) for period in (self._learned_periods() if self.learn else self._periods)]
+
+    def _slowest_decays(self) -> list[float]:
+        return [smoothing.ema_decay(period) for period in (self._limits if self.learn else self._periods)]
+
+
+class Wilders(Recursive):
+    """Averages with weight 1 / period."""
+
+    def __init__(self, period: Periods = 14, **kwargs: Any) -> None:
+        super().__init__(period, **kwargs)
+
+    def _decays(self) -> list[float | tf.Tensor]:
+        return [1 - 1 / period for period in self._periods]

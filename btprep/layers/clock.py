@@ -8,11 +8,10 @@ import tensorflow as tf
 
 from btprep.layers import arguments
 from btprep.layers.banks import Result, Rolling
-from btprep.layers.base import CausalLayer, State, Step
-from btprep.layers.maths import scans
+from btprep.layers.base import CausalLayer, State, Step, register
+from btprep.layers.maths import smoothing
 from btprep.layers.maths.guards import constant
 from btprep.layers.maths.shapes import previous
-from btprep.layers.registry import register
 
 DAY = 86_400
 MONDAY = -3 * DAY  # the epoch was a Thursday
@@ -70,9 +69,9 @@ class HigherTimeframe(Rolling):
         begins = tf.not_equal(spans, previous(spans, spans[:, :1])) | tf.equal(advance, 0)
         ends = _whole_spans(time + self._bar_seconds, period * self._bar_seconds) > spans
 
-        firsts, lasts = scans.latest(begins), scans.latest(ends)
-        extremes = scans.within_runs(tf.maximum, tf.concat([high, -low], axis=2), firsts, period)
-        total = scans.within_runs(tf.add, volume, firsts, period)
+        firsts, lasts = smoothing.latest(begins), smoothing.latest(ends)
+        extremes = smoothing.within_runs(tf.maximum, tf.concat([high, -low], axis=2), firsts, period)
+        total = smoothing.within_runs(tf.add, volume, firsts, period)
         so_far = tf.concat([_rows(open_, firsts), extremes[..., :1], -extremes[..., 1:], close, total], axis=2)
         completed = _rows(so_far, tf.maximum(lasts, firsts - 1))
         usable = (advance >= CLOSEST * self._bar_seconds) | tf.equal(advance, 0)

@@ -1,5 +1,6 @@
-"""Comparisons of a bar with earlier ones."""
+"""Layers that compare a bar with earlier ones, or fill it from them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ from btprep.errors import ConfigError
 from btprep.layers import arguments
 from btprep.layers.arguments import Periods
 from btprep.layers.banks import Result, Rolling
-from btprep.layers.base import POSITIVE, CausalLayer, Channel, State, Step
-from btprep.layers.maths import guards, windows
-from btprep.layers.registry import register
+from btprep.layers.base import POSITIVE, CausalLayer, Channel, State, Step, register, stateful
+from btprep.layers.maths import guards, smoothing, windows
+from btprep.layers.maths.guards import constant
+from btprep.layers.maths.shapes import Size, row_numbers, take
 
 
 class Lagged(Rolling):
@@ -112,3 +114,29 @@ class BankDifference(CausalLayer):
     def _check_width(self, width: int) -> None:
         if width < 2:
             raise ConfigError("BankDifference needs two channels or more, as in bank_diff(ema(close, [8, 32])).")
+
+
+@register("ffill")
+class ForwardFill(CausalLayer):
+    """The latest value that is not blank. Before the first, or once it is over `limit` bars old, `default`."""
+
+    def __init__(self, limit: int | None = None, default: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.limit = None if limit is None else arguments.whole(self, "limit", limit, least=0)
+        self.default = arguments.number(self, "default", default)
+
+    @property
+    def lookback(self) -> float:
+        return math.inf if self.limit is None else self.limit
+
+    def initial_state(self, batch_size: Size) -> State:
+        return self._zeros(batch_size) + self.default, self._zeros(batch_size)
+
+    @stateful
+    def step(self, x: tf.Tensor, state: State) -> Step:
+        held, age = state
+        series = tf.concat([held, x], axis=1)
+        sources = smoothing.latest(~tf.math.is_nan(series))[:, 1:]
+        ages = row_numbers(x) + 1 - tf.where(sources > 0, tf.cast(sources, x.dtype), -age)
+        y = tf.where(ages <= self.lookback, take(series, sources), constant(self.default, x))
+        return y, (y[:, -1:], ages[:, -1:])

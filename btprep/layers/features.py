@@ -1,5 +1,6 @@
-"""Feature expressions as one layer."""
+"""Feature expressions as one layer, and the warnings about features that a network would learn badly from."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,16 +11,27 @@ import pandas as pd
 import tensorflow as tf
 
 from btprep.errors import BtprepWarning, ConfigError
-from btprep.layers import traps
-from btprep.layers.base import CausalLayer, Channel, State, Step, stateful
+from btprep.layers.base import CausalLayer, Channel, State, Step, is_stock, stateful
 from btprep.layers.causality import refuse_look_ahead
-from btprep.layers.expressions import passes
-from btprep.layers.expressions.faults import refuse_non_finite
-from btprep.layers.expressions.program import Program, gather, initial_state, run
+from btprep.layers.expressions.program import (
+    Program,
+    available_columns,
+    blank_warmup,
+    gather,
+    initial_state,
+    refuse_non_finite,
+    run,
+    series,
+    table,
+)
 from btprep.layers.expressions.syntax import columns_in, parse, parse_all
-from btprep.layers.maths.shapes import Size, size
-from btprep.layers.registry import is_stock
+from btprep.layers.maths.shapes import Size, origin, size
 from btprep.layers.scaling import Standardiser
+
+SAMPLE_BARS = 8_192
+LARGEST = 20.0  # root mean square
+SMALLEST = 0.01  # standard deviation
+MOST_NAMED = 5
 
 
 @keras.saving.register_keras_serializable(package="btprep")
@@ -68,8 +80,8 @@ class Features(CausalLayer):
         return gather(self._program.outputs, values), state
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        traps.warn_of_float32(x)
-        traps.warn_of_no_lead_in(x, self.warmup, self.lookback)
+        warn_of_float32(x)
+        warn_of_no_lead_in(x, self.warmup, self.lookback)
         x = tf.cast(x, self.compute_dtype)
         values, _ = run(self._program.nodes, {self._program.source: x}, self.initial_state(size(x, 0)))
         if tf.executing_eagerly() and np.isfinite(x).all():
@@ -85,12 +97,12 @@ class Features(CausalLayer):
         """Fits the standardisers that are not yet fitted. Give it training bars only, of one instrument or more."""
         for node in self._unfitted():
             frames = bars if isinstance(bars, list) else [bars]
-            node.layer.adapt(np.concatenate([passes.series(self._program, node.inputs[0], x) for x in frames])[None])
+            node.layer.adapt(np.concatenate([series(self._program, node.inputs[0], x) for x in frames])[None])
 
     def precompute(self, bars: pd.DataFrame) -> np.ndarray:
         """All that has no trainable weight upstream, float64 `[N, K]`, for `finish` to complete."""
         self._ensure_usable()
-        return passes.table(self._program, self._program.split.cached, bars)
+        return table(self._program, self._program.split.cached, bars)
 
     def precompute_step(self, x: tf.Tensor, state: State) -> Step:
         """`precompute` for rows that arrive a few at a time, `[B, n, K]`. The state is that of `step`."""
@@ -153,7 +165,7 @@ def compute_features(bars: pd.DataFrame, expressions: str | Sequence[str] | Feat
         features.adapt(bars)
     features._ensure_usable()
     program = features._program
-    values = passes.blank_warmup(passes.table(program, program.outputs, bars), program.warmups)
+    values = blank_warmup(table(program, program.outputs, bars), program.warmups)
     return pd.DataFrame(values, bars.index, features.channel_names, copy=False)
 
 
@@ -170,7 +182,7 @@ def one_channel(bars: pd.DataFrame, expression: str) -> np.ndarray:
 
 def features_for(bars: pd.DataFrame, expressions: str | Sequence[str]) -> Features:
     """A layer over just those columns of `bars` that the expressions read."""
-    return Features(expressions, columns_used(expressions, passes.available_columns(bars)))
+    return Features(expressions, columns_used(expressions, available_columns(bars)))
 
 
 def check_expressions(expressions: str | Sequence[str]) -> None:
@@ -194,3 +206,58 @@ def _checked_columns(columns: Sequence[str]) -> list[str]:
     if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise ConfigError(f'columns must list different names, such as ["close", "volume"], not {columns!r:.200}.')
     return names
+
+
+def warn_of_float32(x: tf.Tensor) -> None:
+    """Keras casts arrays down in `fit` and `predict`, and a float64 Input casts them back, so the graph must tell."""
+    x = origin(x)
+    if tf.is_symbolic_tensor(x) and x.op.type == "Cast":
+        x = min(x, x.op.inputs[0], key=lambda each: each.dtype.size)
+    if x.dtype.is_floating and x.dtype != tf.float64:
+        warnings.warn(
+            f"The bars reached Features as {x.dtype.name}, which rounds off small moves and times. Keras does this to "
+            'arrays in fit, evaluate and predict, and at an Input without dtype="float64". '
+            "Use a float64 Input, and feed it from btprep.layers.ForecastData or any tf.data.Dataset.",
+            BtprepWarning,
+            stacklevel=2,
+        )
+
+
+def warn_of_no_lead_in(x: tf.Tensor, warmup: int, lookback: float) -> None:
+    """A single series may be a short history. A batch of them, or a model's input, is a set of windows."""
+    rows = x.shape[1]
+    needed = warmup if x.shape[0] == 1 or math.isinf(lookback) else lookback
+    if rows is not None and rows <= needed:
+        warnings.warn(
+            f"Features was given {rows} bars, but needs {needed} before its first proper row, so it is all warm-up. "
+            "Cut each window with a lead-in of features.lookback bars, as btprep.layers.ForecastData does.",
+            BtprepWarning,
+            stacklevel=2,
+        )
+
+
+def warn_of_bad_scales(features: Features, bars: pd.DataFrame) -> None:
+    """One BtprepWarning for all the channels that are far from unit scale on the first bars."""
+    sample = compute_features(bars.iloc[: features.warmup + SAMPLE_BARS], features).to_numpy()[features.warmup :]
+    if len(sample) < 2:
+        return
+    described = zip(features.channel_names, map(_fault, sample.T), strict=True)
+    faults = [f"{name!r} {fault}" for name, fault in described if fault]
+    if faults:
+        more = f"; and {len(faults) - MOST_NAMED} more" if len(faults) > MOST_NAMED else ""
+        warnings.warn(
+            f"Badly scaled features: {'; '.join(faults[:MOST_NAMED])}{more}. A network learns best from values of "
+            "about 1 in size. Wrap each in zscore(..., 256) or standardise(...), or divide it by its usual size.",
+            BtprepWarning,
+            stacklevel=2,
+        )
+
+
+def _fault(values: np.ndarray) -> str | None:
+    if (magnitude := np.sqrt(np.mean(np.square(values)))) > LARGEST:
+        return f"is about {magnitude:.3g} in size"
+    if np.ptp(values) == 0:
+        return f"is {values[0]:.3g} on all of the first {len(values):,} bars"
+    if (spread := np.std(values)) < SMALLEST:
+        return f"varies by only {spread:.2g}"
+    return None

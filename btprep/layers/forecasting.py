@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from btprep.data.history import with_history
+from btprep.data.bars import with_history
 from btprep.errors import ConfigError, DataError
 from btprep.layers import arguments
-from btprep.layers.expressions.passes import as_array, check_frame
+from btprep.layers.expressions.program import as_array, check_frame
 from btprep.layers.features import Features, check_expressions, compute_features, features_for
 
 PREDICTED_ROWS = 2**18  # of input, in one batch

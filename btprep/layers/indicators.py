@@ -7,14 +7,12 @@ import tensorflow as tf
 
 from btprep.layers import arguments
 from btprep.layers.arguments import Periods
-from btprep.layers.banks import Result, Rolling
-from btprep.layers.base import CausalLayer, State, Step, stateful
+from btprep.layers.banks import Recursive, Result, Rolling, Smoother, Wilders
+from btprep.layers.base import CausalLayer, State, Step, register, stateful
 from btprep.layers.maths import windows
-from btprep.layers.maths.guards import constant, divide, root
+from btprep.layers.maths.guards import constant, divide, log, root
 from btprep.layers.maths.shapes import Size, previous
 from btprep.layers.maths.smoothing import ema_decay
-from btprep.layers.recursive import Recursive, Smoother, Wilders
-from btprep.layers.registry import register
 
 
 @register("rsi")
@@ -147,3 +145,41 @@ class OBV(CausalLayer):
         last_close = tf.where(begun > 0, last_close, constant(-math.inf, x))  # the first bar counts as a rise
         totals = total + tf.cumsum(tf.sign(close - previous(close, last_close)) * volume, axis=1)
         return totals, (tf.ones_like(begun), close[:, -1:], totals[:, -1:])
+
+
+@register("candle")
+class CandleShape(CausalLayer):
+    """The signed body and the two wicks, as shares of the bar's range. All are 0 on a flat bar."""
+
+    columns = ("open", "high", "low", "close")
+    parts = ("body", "upper", "lower")
+
+    def step(self, x: tf.Tensor, state: State) -> Step:
+        open_, high, low, close = tf.split(x, 4, axis=2)
+        lengths = [close - open_, high - tf.maximum(open_, close), tf.minimum(open_, close) - low]
+        return divide(tf.concat(lengths, axis=2), high - low), state
+
+
+@register("parkinson")
+class Parkinson(Rolling):
+    """Volatility per bar from `period` ranges: sqrt(mean(log(high / low) ** 2) / (4 log 2))."""
+
+    columns = ("high", "low")
+    _needs = "positive prices"
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        high, low = tf.split(log(x), 2, axis=2)
+        return root(windows.mean(tf.square(high - low), period) / (4 * math.log(2)))
+
+
+@register("garman_klass")
+class GarmanKlass(Rolling):
+    """Volatility per bar: sqrt(mean(log(high / low) ** 2 / 2 - (2 log 2 - 1) * log(close / open) ** 2))."""
+
+    columns = ("open", "high", "low", "close")
+    _needs = "positive prices"
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        open_, high, low, close = tf.split(log(x), 4, axis=2)
+        variance = tf.square(high - low) / 2 - (2 * math.log(2) - 1) * tf.square(close - open_)
+        return root(windows.mean(variance, period))

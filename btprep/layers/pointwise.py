@@ -5,9 +5,8 @@ from typing import Any
 import tensorflow as tf
 
 from btprep.layers import arguments
-from btprep.layers.base import POSITIVE, CausalLayer, State, Step
+from btprep.layers.base import POSITIVE, CausalLayer, State, Step, register
 from btprep.layers.maths import guards
-from btprep.layers.registry import register
 
 
 @register("log")

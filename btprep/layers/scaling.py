@@ -6,12 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from btprep.errors import DataError
-from btprep.layers.banks import Result, Rolling
-from btprep.layers.base import CausalLayer, State, Step
+from btprep.layers.banks import Exponential, Result, Rolling, Smoother
+from btprep.layers.base import CausalLayer, State, Step, register
 from btprep.layers.maths import windows
 from btprep.layers.maths.guards import divide, root
-from btprep.layers.recursive import Exponential, Smoother
-from btprep.layers.registry import register
 
 
 @register("zscore")

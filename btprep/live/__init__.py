@@ -10,6 +10,6 @@ __all__ = ["AgentStrategy", "Trader"]
 def __getattr__(name: str) -> Any:
     if name != "AgentStrategy":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from btprep.live.strategy import AgentStrategy  # backtrader loads only for those who ask for it
+    from btprep.live.cerebro import AgentStrategy  # backtrader loads only for those who ask for it
 
     return AgentStrategy

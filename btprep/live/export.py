@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
-from btprep.data.aligning import NAMELESS
+from btprep.data.instruments import NAMELESS
 from btprep.errors import RunError
-from btprep.live.checks import Check, all_sound, first_fault
-from btprep.live.roster import Roster, symbols_to_trade
 from btprep.live.state import flat
-from btprep.live.stepper import Stepper
+from btprep.live.step import Check, Stepper, all_sound, first_fault
+from btprep.live.symbols import SymbolLayout, symbols_to_trade
 from btprep.live.trader import require_trained
 from btprep.market import Market, hours
-from btprep.policies import Policy
+from btprep.strategies.policies import Policy
 
 if TYPE_CHECKING:
-    from btprep.training.familiar import Familiar
+    from btprep.data.schema import DataSchema
 
 FORMAT = 1
 CALENDAR = 0.0, 4_102_444_800.0  # 1970 to 2100: a graph knows no time zones, so the hours of these years are listed
@@ -29,13 +28,13 @@ Outputs = dict[str, tf.Tensor]
 
 
 def export(
-    policy: Policy, market: Market, familiar: "Familiar | None", path: Path, symbols: Sequence[str] | None
+    policy: Policy, market: Market, schema: "DataSchema | None", path: Path, symbols: Sequence[str] | None
 ) -> None:
-    familiar = require_trained(familiar)
+    schema = require_trained(schema)
     if path.exists() and not (path.is_dir() and {each.name for each in path.iterdir()} <= _SAVED_MODEL):
         raise RunError(f"{path} holds something other than an earlier export. Name a new folder.")
-    roster = Roster(policy, market, _symbols(policy, market, familiar, symbols))
-    model = Exported(policy, market, roster, familiar.bar_seconds)
+    layout = SymbolLayout(policy, market, _symbols(policy, market, schema, symbols))
+    model = Exported(policy, market, layout, schema.bar_seconds)
     signatures = {name: getattr(model, name) for name in ("initial_state", "warm_up", "step", "step_real")}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,17 +50,17 @@ def export(
 class Exported(tf.Module):
     """Only its functions and variables are saved: no Keras object, so no class of btprep's or of the user's."""
 
-    def __init__(self, policy: Policy, market: Market, roster: Roster, bar_seconds: float) -> None:
+    def __init__(self, policy: Policy, market: Market, layout: SymbolLayout, bar_seconds: float) -> None:
         super().__init__()
-        stepper = Stepper(policy, market, roster)
+        stepper = Stepper(policy, market, layout)
         spans = hours.holding_spans(market.hours, *CALENDAR, bar_seconds) if market.hours else None
         self.weights = [variable.value for variable in policy.variables]
         self.format = tf.Variable(FORMAT, trainable=False)
-        self.symbols, self.columns = (tf.Variable(names, trainable=False) for names in (roster.symbols, roster.columns))
+        self.symbols, self.columns = (tf.Variable(names, trainable=False) for names in (layout.symbols, layout.columns))
 
-        table = len(roster.symbols), len(roster.columns)
+        table = len(layout.symbols), len(layout.columns)
         time, bars, state = _spec("time"), _spec("bars", *table), _spec("state", stepper.packing.size)
-        assets, accounts = len(roster.traded), len(roster.accounts)
+        assets, accounts = len(layout.traded), len(layout.accounts)
 
         @tf.function(input_signature=[time, bars, state, _spec("report", *stepper.no_report.shape)], autograph=False)
         def advance(time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor, report: tf.Tensor) -> Outputs:
@@ -88,7 +87,7 @@ class Exported(tf.Module):
         def step_real(
             time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor, units: tf.Tensor, equity: tf.Tensor, entry: tf.Tensor
         ) -> Outputs:
-            report = [tf.reshape(x, [accounts, -1]) + np.zeros(roster.accounts.shape) for x in (units, equity, entry)]
+            report = [tf.reshape(x, [accounts, -1]) + np.zeros(layout.accounts.shape) for x in (units, equity, entry)]
             finite = tf.reduce_all(tf.math.is_finite(report[:2]) & ~tf.math.is_inf(report[2]))
             outputs = advance(time, bars, state, tf.stack(report))
             return _provided(finite, ["The units, equity and entry must be finite."], outputs)
@@ -103,10 +102,10 @@ class Exported(tf.Module):
             setattr(self, function.__name__, tf.function(function, input_signature=specs, autograph=False))
 
 
-def _symbols(policy: Policy, market: Market, familiar: "Familiar", asked: Sequence[str] | None) -> tuple[str, ...]:
+def _symbols(policy: Policy, market: Market, schema: "DataSchema", asked: Sequence[str] | None) -> tuple[str, ...]:
     """By default those of training, or any one instrument if the agent trades each alone and reads no other."""
     alone = not (asked or market.pair or market.portfolio or any("." in name for name in policy.columns))
-    return symbols_to_trade(market, asked, [NAMELESS] if alone else [x for x in familiar.symbols if x != NAMELESS])
+    return symbols_to_trade(market, asked, [NAMELESS] if alone else [x for x in schema.symbols if x != NAMELESS])
 
 
 def _in_hours(spans: tuple[np.ndarray, ...] | None, time: tf.Tensor) -> tuple[tf.Tensor, Check]:

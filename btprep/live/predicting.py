@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from btprep.data.aligning import NAMELESS, Instruments, all_times, as_instruments
-from btprep.data.files import find_files, open_table
-from btprep.data.options import ReadOptions, option
-from btprep.data.pipe import ORIGIN, Line, Pipe
-from btprep.data.reader import read_series
-from btprep.data.rows import column_groups
+from btprep.data.instruments import NAMELESS, Instruments, all_times, as_instruments
+from btprep.data.io.files import find_files, open_table
+from btprep.data.io.options import ReadOptions, option
+from btprep.data.io.pipe import ORIGIN, Line, Pipe
+from btprep.data.io.reader import read_series
+from btprep.data.io.rows import column_groups
+from btprep.data.io.table import Table, with_names
 from btprep.data.spacing import epoch_seconds
-from btprep.data.table import Table, with_names
 from btprep.errors import DataError
-from btprep.live.desk import RefusedBar
-from btprep.live.intake import Intake
+from btprep.live.feed import FeedValidator
+from btprep.live.step import RefusedBar
 from btprep.live.trader import Trader
 
 BATCH = 1024  # bars of a file from one save to the next
@@ -44,32 +44,32 @@ class Predictor:
     warn: Callable[[str], None]
 
     @property
-    def _intake(self) -> Intake:
-        return self.trader.intake
+    def _validator(self) -> FeedValidator:
+        return self.trader.validator
 
     def catch_up(self, files: list[str]) -> None:
         """Warm up on those of the bars that are new to the trader, so that one command serves every restart."""
         history, tables = self._read(files, names=())
-        self.trader.warm_up({symbol: x[epoch_seconds(x.index) > self._intake.seen] for symbol, x in history.items()})
-        self._intake.names = self._intake.names or _header_of(tables)
+        self.trader.warm_up({symbol: x[epoch_seconds(x.index) > self._validator.seen] for symbol, x in history.items()})
+        self._validator.names = self._validator.names or _header_of(tables)
 
     def run_files(self, files: list[str]) -> None:
         """The reader's stand-ins for absent columns are left out, for the trader to judge whether they will do."""
-        instruments, tables = self._read(files, self._intake.names)
-        roster = self._intake.fix_symbols(instruments)
-        self._intake.check_series(roster, instruments)
-        self._intake.names = _header_of(tables) or self._intake.names
+        instruments, tables = self._read(files, self._validator.names)
+        layout = self._validator.fix_symbols(instruments)
+        self._validator.check_series(layout, instruments)
+        self._validator.names = _header_of(tables) or self._validator.names
         given = {name for table in tables for x in column_groups(table, self.options).values() for name in x.numbers}
-        wanted = {symbol: x for symbol, x in instruments.items() if roster.find(symbol) is not None}
+        wanted = {symbol: x for symbol, x in instruments.items() if layout.find(symbol) is not None}
         moments = _moments({symbol: x[[name for name in x if name in given]] for symbol, x in wanted.items()})
         self._run(iter(lambda: list(islice(moments, BATCH)), []))
 
     def run_pipe(self, chunks: Iterable[bytes]) -> None:
-        pipe = Pipe(self.options, self.warn, self._intake.names)
+        pipe = Pipe(self.options, self.warn, self._validator.names)
 
         def batches() -> Iterator[list[Line]]:
             for lines in pipe.read(chunks):
-                self._intake.names = pipe.names
+                self._validator.names = pipe.names
                 yield lines
 
         gathered = self._by_time(batches()) if self.options.all_symbols else _one_by_one(batches())
@@ -78,7 +78,7 @@ class Predictor:
     @property
     def _early(self) -> pd.Timedelta:
         """From a bar's written time back to its start. One bar cannot show its size, so it is that of training."""
-        return pd.Timedelta(seconds=self._intake.familiar.bar_seconds * self.options.times_at_end)
+        return pd.Timedelta(seconds=self._validator.schema.bar_seconds * self.options.times_at_end)
 
     def _read(self, files: list[str], names: Sequence[str]) -> tuple[Instruments, list[Table]]:
         options = self.options.model_copy(update={"times_at_end": False})
@@ -103,7 +103,7 @@ class Predictor:
                 if answers:
                     self._save()
                     self._deliver(answers)
-        if self.skip_seen and -math.inf < latest < self._intake.seen:
+        if self.skip_seen and -math.inf < latest < self._validator.seen:
             self.warn(f"Every bar was passed over, since the state is already at {self.trader.time}.")
 
     def _deliver(self, answers: list[str]) -> None:
@@ -119,7 +119,7 @@ class Predictor:
 
     def _answer(self, moment: Moment) -> list[str]:
         trader, time = self.trader, moment.time
-        seen = self._intake.has_seen(time)
+        seen = self._validator.has_seen(time)
         if seen and self.skip_seen:
             return []
         try:
@@ -136,16 +136,16 @@ class Predictor:
 
     def _by_time(self, batches: Iterable[list[Line]]) -> Iterator[list[list[Line]]]:
         """A time is answered once every symbol's bar for it has come, or else at the next time's first, or the end."""
-        roster = self._intake.fix_symbols([x for x in self._intake.familiar.symbols if x != NAMELESS])
+        layout = self._validator.fix_symbols([x for x in self._validator.schema.symbols if x != NAMELESS])
         waiting: dict[int, Line] = {}
         for batch in batches:
             whole: list[list[Line]] = []
             for line in batch:
-                for at in self._intake.place(roster, {line.symbol: line}):
+                for at in self._validator.place(layout, {line.symbol: line}):
                     if at in waiting or any(other.time != line.time for other in waiting.values()):
                         whole, waiting = [*whole, [*waiting.values()]], {}
                     waiting[at] = line
-                    if len(waiting) == len(roster.symbols):
+                    if len(waiting) == len(layout.symbols):
                         whole, waiting = [*whole, [*waiting.values()]], {}
             yield whole
         yield [[*waiting.values()]] if waiting else []

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from btprep._runtime.files import replacing
+from btprep._runtime.settings import Settings
 from btprep.errors import RunError
-from btprep.files import replacing
 from btprep.live.state import Book
 from btprep.market import Market
 from btprep.market.broker import Account
-from btprep.policies import Policy
-from btprep.settings import Settings
+from btprep.strategies.policies import Policy
 
 FORMAT = 1
 _TRAINING_ONLY = {"reward", "drawdown_penalty", "episode_bars", "episodes", "max_gap"}

@@ -4,6 +4,7 @@ An account goes round two steps: `orders.order` at a bar's close, and `settle` o
 What belongs to an asset is [B, A], and what belongs to a whole account is [B, 1].
 """
 
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -158,3 +159,18 @@ def _average_price(xp: ModuleType, before: Account, size: Array, fill: Fill) -> 
     blend = (before.entry * before.size + fill.price * fill.size) / xp.where(size == 0, xp.ones_like(size), size)
     kept = xp.where(before.size * fill.size > 0, blend, before.entry)
     return xp.where(before.size * size > 0, kept, fill.price)
+
+
+class Ledger(NamedTuple):
+    """Row n is what followed the decision at close n: the fill, and the account at the next close. [N, A] and [N, 1].
+
+    No bar follows the last decision, so of the last row only the target counts.
+    """
+
+    after: Account
+    fill: Fill
+
+
+def stacked(parts: Sequence[Ledger]) -> Ledger:
+    accounts, fills = (map(np.concatenate, zip(*rows, strict=True)) for rows in zip(*parts, strict=True))
+    return Ledger(Account(*accounts), Fill(*fills))

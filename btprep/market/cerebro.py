@@ -8,51 +8,50 @@ import numpy as np
 import pandas as pd
 
 from btprep.market import quick
-from btprep.market.broker import Account, Bar, Fill, Holdings, mark, open_accounts
-from btprep.market.ledger import Ledger, stacked
+from btprep.market.broker import Account, Bar, Fill, Holdings, Ledger, mark, open_accounts, stacked
 from btprep.market.orders import order
+from btprep.market.panels import Panel
 from btprep.market.settings import Market
-from btprep.market.tape import Tape
 
 Decide = Callable[[int, Account], np.ndarray]  # from a row and the account at its close to the positions, [1, P]
 
 AMPLE_CREDIT = 2**20  # limits and ruin are btprep's rules, so backtrader must refuse no order
 
 
-def run_cerebro(market: Market, tape: Tape, first: int, decide: Decide) -> Ledger:
+def run_cerebro(market: Market, panel: Panel, first: int, decide: Decide) -> Ledger:
     """One pass from the row `first` to the end."""
-    cerebro = make_cerebro(market, tape, range(first, len(tape)))
-    cerebro.addstrategy(_Follower, market=market, tape=tape, first=first, decide=decide)
+    cerebro = make_cerebro(market, panel, range(first, len(panel)))
+    cerebro.addstrategy(_Follower, market=market, panel=panel, first=first, decide=decide)
     return stacked(cerebro.run()[0].entries)
 
 
-def make_cerebro(market: Market, tape: Tape, rows: range) -> bt.Cerebro:
+def make_cerebro(market: Market, panel: Panel, rows: range) -> bt.Cerebro:
     """With the market's cash and costs, and a feed, named by its symbol, for each asset that has a bar in `rows`."""
     cerebro = bt.Cerebro(stdstats=False)
     cerebro.broker = _Broker(cash=market.cash, slip_open=True, checksubmit=False)  # or a ruined short could not close
-    for asset, (symbol, own) in enumerate(tape.instruments.items()):
-        present = rows.start + np.flatnonzero(tape.bars.present[rows.start : rows.stop, asset])
+    for asset, (symbol, own) in enumerate(panel.instruments.items()):
+        present = rows.start + np.flatnonzero(panel.bars.present[rows.start : rows.stop, asset])
         if len(present):
-            terms = Bar(*(column[present, asset] for column in tape.bars))
-            feed = _Feed(own.loc[tape.times[present[0]] : tape.times[present[-1]]], terms)
+            terms = Bar(*(column[present, asset] for column in panel.bars))
+            feed = _Feed(own.loc[panel.times[present[0]] : panel.times[present[-1]]], terms)
             cerebro.adddata(feed, name=symbol)
             cerebro.broker.addcommissioninfo(_Costs(feed, terms), name=symbol)
     return cerebro
 
 
-class Clerk:
+class BacktraderAdapter:
     """Joins btprep's rules to a strategy in such a Cerebro. Call `order` at a close, and `settle` at the next."""
 
-    def __init__(self, strategy: bt.Strategy, market: Market, tape: Tape) -> None:
-        self._strategy, self._market, self._tape = strategy, market, tape
+    def __init__(self, strategy: bt.Strategy, market: Market, panel: Panel) -> None:
+        self._strategy, self._market, self._panel = strategy, market, panel
         feeds = {feed._name: feed for feed in strategy.datas}
-        self._feeds = {asset: feeds[symbol] for asset, symbol in enumerate(tape.instruments) if symbol in feeds}
+        self._feeds = {asset: feeds[symbol] for asset, symbol in enumerate(panel.instruments) if symbol in feeds}
         self._pending: dict[int, bt.Order] = {}
-        self.account = open_accounts(market, 1, len(tape.instruments))
+        self.account = open_accounts(market, 1, len(panel.instruments))
 
     def order(self, row: int, position: np.ndarray) -> None:
         before = self.account
-        self.account = order(quick, self._market, before, position, self._tape.at(np.s_[row : row + 1]))
+        self.account = order(quick, self._market, before, position, self._panel.at(np.s_[row : row + 1]))
         for asset in (self.account.ordered != before.ordered).nonzero()[1].tolist():
             if asset in self._pending:  # it still waits for a bar
                 self._strategy.cancel(self._pending.pop(asset))
@@ -61,7 +60,7 @@ class Clerk:
 
     def settle(self, row: int) -> Fill:
         """Bring `account` up to the close of `row`, from what backtrader did on that bar."""
-        close = self._tape.bars.close[row : row + 1]
+        close = self._panel.bars.close[row : row + 1]
         size, entry, filled, price = np.zeros((4, *close.shape))
         for asset, feed in self._feeds.items():
             held = self._strategy.broker.getposition(feed)
@@ -75,16 +74,16 @@ class Clerk:
 
 
 class _Follower(bt.Strategy):
-    def __init__(self, market: Market, tape: Tape, first: int, decide: Decide) -> None:
-        self.clerk, self.row, self.decide = Clerk(self, market, tape), first, decide
+    def __init__(self, market: Market, panel: Panel, first: int, decide: Decide) -> None:
+        self.adapter, self.row, self.decide = BacktraderAdapter(self, market, panel), first, decide
         self.entries: list[Ledger] = []
 
     def next(self) -> None:
         if self.entries:
-            fill = self.clerk.settle(self.row)
-            self.entries[-1] = Ledger(self.clerk.account, fill)
-        self.clerk.order(self.row, self.decide(self.row, self.clerk.account))
-        self.entries.append(Ledger(self.clerk.account, Fill(*np.zeros((2, *self.clerk.account.size.shape)))))
+            fill = self.adapter.settle(self.row)
+            self.entries[-1] = Ledger(self.adapter.account, fill)
+        self.adapter.order(self.row, self.decide(self.row, self.adapter.account))
+        self.entries.append(Ledger(self.adapter.account, Fill(*np.zeros((2, *self.adapter.account.size.shape)))))
         self.row += 1
 
     prenext = next  # some assets have yet to list

@@ -18,7 +18,7 @@ def is_over(market: Market, account: Account) -> Array:
     return account.halted | (account.age >= market.episode_bars)
 
 
-class Starts:
+class EpisodeStarts:
     """The rows from which `length` more bars follow, within one of the `spans` and with no long gap."""
 
     def __init__(self, market: Market, times: pd.DatetimeIndex, spans: Sequence[range], length: int) -> None:

@@ -1,13 +1,28 @@
 """What each bar earned a learner. It is worked out in NumPy afterwards, so it may be the user's own code."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from btprep.errors import ConfigError
 from btprep.market.broker import Account, Fill, floored, total
-from btprep.market.outcome import Outcome
 from btprep.market.settings import Market
 
 LARGEST_SHARPE_STEP = 5.0  # after a quiet spell the variance is near 0, and the formula has no bound
+
+
+class Outcome(NamedTuple):
+    """What some bars did to some accounts, net of costs. Arrays share a shape, which the rewards must have too."""
+
+    log_return: np.ndarray
+    profit: np.ndarray
+    """As a share of the starting cash."""
+    drawdown: np.ndarray
+    """The share by which equity stands below its peak, after the bar."""
+    exposure: np.ndarray
+    """The targets held over the bar, long or short, summed over assets."""
+    turnover: np.ndarray
+    """The value traded, as a share of equity."""
 
 
 def rewards(market: Market, before: Account, after: Account, fill: Fill) -> np.ndarray:

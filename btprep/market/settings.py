@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, NoReturn, Self, get_args
 
 from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
+from btprep._runtime.settings import Count, Settings
 from btprep.errors import ConfigError, suggest
 from btprep.market.hours import read_session
-from btprep.settings import Count, Settings
 
 RewardName = Literal["log_return", "profit", "differential_sharpe", "drawdown"]
 REWARDS = get_args(RewardName)

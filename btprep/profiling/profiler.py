@@ -3,28 +3,38 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from os import PathLike
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
+import keras
 from pydantic import Field
 
+from btprep._runtime.randomness import keras_seeded
+from btprep._runtime.settings import Count, Settings, Window
 from btprep.data import read_bars
-from btprep.data.aligning import as_instruments
+from btprep.data.instruments import as_instruments
 from btprep.errors import ConfigError
-from btprep.profiling.copies import windows_of
+from btprep.learning.dqn import DQN
+from btprep.learning.environments import is_meant, made_by
+from btprep.learning.workers.pool import Threads
+from btprep.learning.workers.spaces import spaces_of
+from btprep.market import Market
+from btprep.profiling import stages
 from btprep.profiling.peaks import Cost, cost_of
-from btprep.profiling.result import Profile
-from btprep.profiling.subjects import Subject
-from btprep.settings import Count, Settings, Window
-from btprep.training.environments import is_meant
-from btprep.workers.settings import Threads
+from btprep.profiling.result import Profile, table_of
+from btprep.profiling.rounds import Setup, build, steps_in_a_round, time_rounds, watch
+from btprep.simulation.cache import panels_for
+from btprep.strategies.policies import Policy, Stream
+from btprep.strategies.policies.parts import acceptable, custom_objects_of, explained
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
 
 ROUNDS = 16  # at the defaults, one episode
 AT_MOST = Field(max_length=32)
+
+ONE_THING_AT_A_TIME = {"threads": 1, "asynchronous": False, "processes": False}  # so that memory has one cause
 
 
 class Options(Settings, title="profile"):
@@ -33,6 +43,54 @@ class Options(Settings, title="profile"):
     episode_bars: Annotated[tuple[Count, ...], AT_MOST] = ()
     threads: Annotated[tuple[Threads, ...], AT_MOST] = ()
     progress: bool = True
+
+
+class Subject:
+    """Making one builds the copy, with any of the two settings changed. It trains only when it is measured."""
+
+    def __init__(self, agent: "Agent", bars: Any, window: int | None = None, episode_bars: int | None = None) -> None:
+        self._bars, self._workers = bars, agent.workers
+        market = agent.market.model_copy(update={"episode_bars": episode_bars or agent.market.episode_bars})
+        chosen = None if market == Market() else market  # with none, an environment's own applies
+        workers = agent.workers.model_copy(update=ONE_THING_AT_A_TIME)
+        self.serial = type(agent)(copy_of(agent.policy, window), chosen, agent.algorithm, workers, agent.seed)
+        self._building = build(self.serial, bars)
+        take_weights(self.serial.policy, agent.policy)
+
+    def measure(self, threads: int, rounds: int, reading: Cost | None) -> Profile:
+        """Rounds are timed with the agent's own workers, on this many threads. The rest is measured only once."""
+        setup, fused, agent = self._setup, self._fused, self.serial
+        if (workers := self._workers.model_copy(update={"threads": threads})) != agent.workers:
+            agent = type(agent)(agent.policy, agent.market, agent.algorithm, workers, agent.seed)
+        timed = time_rounds(agent, self._bars, rounds)
+        table = table_of(reading, setup, timed, fused)
+        return Profile(table, steps_in_a_round(agent), timed.seconds, timed.stages.get("fused", 0.0))
+
+    @cached_property
+    def _setup(self) -> Setup:
+        return watch(self.serial, self._bars, self._building)
+
+    @cached_property
+    def _fused(self) -> dict[str, Cost]:
+        policy, market = self.serial.policy, self.serial.market
+        if callable(self._bars):
+            return stages.policy_costs(policy, self._workload(_positions_in(self._bars)))
+        panel = max(panels_for(policy, market, self._bars), key=len)  # an instrument that lists late may have no bars
+        load = self._workload(len(panel.views))
+        return stages.policy_costs(policy, load) | {"broker": stages.broker_cost(market, panel.bars, load)}
+
+    def _workload(self, positions: int) -> stages.Workload:
+        agent, gauges = self.serial, self._setup.gauges
+        return stages.Workload(
+            envs=agent.workers.envs,
+            steps=agent.algorithm.unroll,
+            positions=positions,
+            stride=agent.market.decide_every,
+            stored=callable(self._bars),
+            updates=int(gauges["updates"]["last"]),
+            batch=int(gauges["batch_size"]["last"]),
+            passes=2 if isinstance(agent.algorithm, DQN) else 1,  # the other is the target network's
+        )
 
 
 class Case(NamedTuple):
@@ -96,3 +154,57 @@ def _scans(agent: "Agent", bars: Any, own: Case, options: Options) -> dict[str, 
         "episode_bars": {x: own if x == length else changed(episode_bars=x) for x in options.episode_bars},
         "threads": {x: own._replace(threads=x) for x in options.threads},
     }
+
+
+def _positions_in(make_env: Any) -> int:
+    with made_by(make_env) as env:
+        spaces = spaces_of(env)
+        return spaces.view([spaces.blank()]).rows.shape[1]
+
+
+def copy_of(policy: Policy, window: int | None = None) -> Policy:
+    """The same design, perhaps with another window for the market's streams. It has new weights, or none yet."""
+    with explained("The policy", "cannot be copied"), keras.saving.custom_object_scope(custom_objects_of(policy)):
+        config = acceptable(keras.saving.serialize_keras_object(policy))
+        if window:
+            config = _with_window(config, windows_of(policy), window)
+        with keras_seeded(0):
+            copy = keras.saving.deserialize_keras_object(config)
+    for name, stream in policy.streams.items():
+        if isinstance(stream, Stream) and not window:  # a default encoder may yet give way to an environment's
+            copy.streams[name].chose_encoder = stream.chose_encoder
+    if window and windows_of(copy) != {window}:
+        raise ConfigError(
+            f"The window of {type(policy).__name__} cannot be set to {window}, since it was not given as an argument. "
+            "Pass window=... to the policy or to its encoder."
+        )
+    return copy
+
+
+def take_weights(copy: Policy, policy: Policy) -> None:
+    """What is frozen needs no gradient, and a trained policy trades less often, so both change the costs."""
+    if len(copy.weights) == len(policy.weights):
+        for new, old in zip(copy.weights, policy.weights, strict=True):
+            new.trainable = old.trainable
+            if new.shape == old.shape:
+                new.assign(old)
+
+
+def windows_of(policy: Policy) -> set[int]:
+    return {stream.window for stream in policy.streams.values() if isinstance(stream, Stream)}
+
+
+def _with_window(config: Any, old: set[int], new: int) -> Any:
+    if isinstance(config, list | tuple):
+        return type(config)(_with_window(part, old, new) for part in config)
+    if not isinstance(config, dict) or config.get("class_name") == "AccountStream":
+        return config
+    changed: dict[str, Any] = {}
+    for key, value in config.items():
+        if key == "window" and isinstance(value, int) and value in old:
+            changed[key] = new
+        elif key in ("batch_shape", "build_input_shape") and value and len(value) == 3 and value[1] in old:
+            changed[key] = [value[0], new, value[2]]
+        elif key != "build_config":  # it is built afresh, for the new shapes
+            changed[key] = value if key == "preprocessor" else _with_window(value, old, new)
+    return changed

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from btprep import timers
+from btprep._runtime.interrupts import POLL_SECONDS
+from btprep._runtime.settings import check_counts
 from btprep.errors import ConfigError
-from btprep.replay.counts import check_counts
-from btprep.waiting import POLL_SECONDS
 
 DEEPEST = 1000
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from btprep._runtime.settings import check_counts
 from btprep.errors import ConfigError, DataError
-from btprep.replay.counts import check_counts
 
 
 class NStep(NamedTuple):

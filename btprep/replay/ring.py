@@ -7,11 +7,15 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from btprep.memory import require_memory
+from btprep._runtime.settings import require_memory
+from btprep.errors import RunError
 
 OWN_BYTES = 16  # of each step: its count since a jump, its priority and its mass in a lottery
 
 Undo = Callable[[], None]
+
+FORMAT = 1
+COUNTS = "format", "capacity", "written", "top_priority"
 
 
 class Ring:
@@ -111,3 +115,45 @@ def _blocks(x: np.ndarray, first: np.ndarray, length: int) -> np.ndarray:
     """x[n : n + length] for each n of `first`, as one block copy each. A block that would overrun is moved back."""
     windows = np.ndarray((len(x) - length + 1, length, *x.shape[1:]), x.dtype, x, strides=(x.strides[0], *x.strides))
     return windows[np.minimum(first, len(windows) - 1)]
+
+
+def to_arrays(ring: Ring) -> dict[str, np.ndarray]:
+    counts = FORMAT, ring.capacity, ring.written, ring.top_priority
+    return {
+        **{name: np.array(value) for name, value in zip(COUNTS, counts, strict=True)},
+        **{name: x.copy() for name, x in _filled_parts(ring).items()},
+    }
+
+
+def from_arrays(arrays: Mapping[str, np.ndarray], capacity: int, envs: int) -> Ring:
+    _check_counts(arrays, capacity, envs)
+    ring = Ring(capacity, envs)
+    ring.written[:], ring.top_priority = arrays["written"], float(arrays["top_priority"])
+    ring.allocate({name.removeprefix("field."): arrays[name] for name in arrays if name.startswith("field.")})
+    for name, part in _filled_parts(ring).items():
+        saved = arrays.get(name)
+        if saved is None or saved.shape != part.shape:
+            raise RunError(f"The saved replay is damaged: it has no {name!r} of shape {part.shape}. Use another save.")
+        part[:] = saved
+    return ring
+
+
+def _filled_parts(ring: Ring) -> dict[str, np.ndarray]:
+    """Views, [envs, filled, ...]."""
+    flat = {"unbroken": ring.unbroken, "priorities": ring.priorities}
+    flat |= {f"field.{name}": x for name, x in ring.fields.items()}
+    return {name: x.reshape(ring.envs, ring.capacity, *x.shape[1:])[:, : ring.filled] for name, x in flat.items()}
+
+
+def _check_counts(arrays: Mapping[str, np.ndarray], capacity: int, envs: int) -> None:
+    if "format" in arrays and arrays["format"] > FORMAT:
+        raise RunError(f"The saved replay has format {arrays['format']}, but this is format {FORMAT}. Upgrade btprep.")
+    missing = [name for name in COUNTS if name not in arrays]
+    if missing:
+        raise RunError(f"These arrays are not a saved replay: they lack {missing[0]!r}. Pass what to_arrays gave.")
+    saved = int(arrays["capacity"]), arrays["written"].size
+    if saved != (capacity, envs):
+        raise RunError(
+            f"The saved replay has a capacity and environments of {saved}, but this one has {(capacity, envs)}. "
+            f"Restore it into a SequenceReplay{saved}."
+        )

@@ -1,15 +1,94 @@
-"""Ways to choose among a ring's whole sequences. Samplers hold settings and no state, so stores can share them."""
+"""Ways to choose among a ring's whole sequences, and the sum trees that they draw from."""
 
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
+from btprep._runtime.settings import Count, Fraction, Settings
 from btprep.errors import DataError
-from btprep.replay.lotteries import Lotteries
-from btprep.replay.lottery import Lottery
 from btprep.replay.ring import Ring
-from btprep.settings import Count, Fraction, Settings
+
+MOST_KEPT = 6
+
+Mass = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of sequences, from the slots and numbers of their last steps
+
+
+class SumTree:
+    """A sum tree of two wide levels, which suits NumPy better than many narrow ones.
+
+    A block's sum is always added up afresh. So rounding never builds up, and a slot without mass is never drawn.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self._width = max(16, math.isqrt(slots // 64))
+        self._blocks = np.zeros((-(-slots // self._width), self._width))
+        self._sums = np.zeros(len(self._blocks))
+        self.masses = self._blocks.reshape(-1)
+
+    def total(self) -> float:
+        return float(self._sums.sum())
+
+    def assign(self, slots: np.ndarray, masses: np.ndarray) -> None:
+        self.masses[slots] = masses
+        blocks = slots // self._width
+        blocks = np.concatenate([blocks[:1], blocks[1:][blocks[1:] != blocks[:-1]]])  # slots mostly come in runs
+        self._sums[blocks] = self._blocks[blocks].sum(axis=1)
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """`count` slots, with replacement. The total must be above 0."""
+        coarse, fine = rng.random((2, count))
+        edges = self._sums.cumsum()
+        blocks = edges.searchsorted(coarse * edges[-1], side="right")
+        edges = self._blocks[blocks].cumsum(axis=1)
+        return blocks * self._width + (edges > fine[:, None] * edges[:, -1:]).argmax(axis=1)
+
+
+@dataclass
+class _Entry:
+    tree: SumTree
+    mass: Mass
+    length: int
+    written: np.ndarray  # the ring's counts when the lottery was last right
+
+
+class SumTreeCache:
+    """Only a cache: each lottery is a function of the ring alone, so none needs saving."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+        self._entries: dict[Hashable, _Entry] = {}
+
+    def of(self, key: Hashable, length: int, mass: Mass) -> SumTree:
+        """A lottery of last slots: a whole sequence has `mass`, and any other has none. `key` names `mass`."""
+        ring = self.ring
+        entry = self._entries.pop((key, length), None)
+        entry = entry or _Entry(SumTree(ring.envs * ring.capacity), mass, length, np.zeros_like(ring.written))
+        self._catch_up(entry)
+        self._entries[key, length] = entry
+        if len(self._entries) > MOST_KEPT:
+            del self._entries[next(iter(self._entries))]
+        return entry.tree
+
+    def refresh(self, slots: np.ndarray) -> None:
+        for entry in self._entries.values():
+            self._weigh(entry, slots)
+
+    def _catch_up(self, entry: _Entry) -> None:
+        ring = self.ring
+        added = ring.written - entry.written
+        if added.any():
+            envs = added.nonzero()[0][:, None]
+            changed = min(added.max() + entry.length - 1, ring.capacity)  # the oldest sequences have lost first steps
+            self._weigh(entry, ring.slots(envs, entry.written[envs] + np.arange(changed)).ravel())
+            entry.written = ring.written.copy()
+
+    def _weigh(self, entry: _Entry, slots: np.ndarray) -> None:
+        envs, last = self.ring.locate(slots)
+        entry.tree.assign(slots, entry.mass(slots, last) * self.ring.is_whole(envs, last, entry.length))
 
 
 class Draw(NamedTuple):
@@ -23,16 +102,16 @@ class Draw(NamedTuple):
 class Uniform(Settings):
     """Every sequence is as likely as any other."""
 
-    def draw(self, lotteries: Lotteries, count: int, length: int, rng: np.random.Generator) -> Draw | None:
-        ring, weights = lotteries.ring, np.ones(count, np.float32)
+    def draw(self, trees: SumTreeCache, count: int, length: int, rng: np.random.Generator) -> Draw | None:
+        ring, weights = trees.ring, np.ones(count, np.float32)
         envs, last, whole = _guess(ring, count, length, rng)
         if whole.all():
             return Draw(envs, last, weights)
         envs, last, whole = _guess(ring, 4 * count + 16, length, rng)
         if np.count_nonzero(whole) >= count:
             return Draw(envs[whole][:count], last[whole][:count], weights)
-        lottery = lotteries.of("uniform", length, lambda slots, _: np.ones(len(slots)))  # they are too rare to guess
-        return Draw(*ring.locate(lottery.draw(count, rng)), weights) if lottery.total() else None
+        tree = trees.of("uniform", length, lambda slots, _: np.ones(len(slots)))  # they are too rare to guess
+        return Draw(*ring.locate(tree.draw(count, rng)), weights) if tree.total() else None
 
 
 class Prioritised(Settings):
@@ -45,18 +124,18 @@ class Prioritised(Settings):
     stride: Count = 1
     """Sequences end only on every `stride`-th step, so that there are fewer priorities to keep true."""
 
-    def draw(self, lotteries: Lotteries, count: int, length: int, rng: np.random.Generator) -> Draw | None:
-        ring = lotteries.ring
+    def draw(self, trees: SumTreeCache, count: int, length: int, rng: np.random.Generator) -> Draw | None:
+        ring = trees.ring
 
         def mass(slots: np.ndarray, last: np.ndarray) -> np.ndarray:
             priorities = ring.priorities[slots].astype(np.float64)
             return priorities**self.exponent * ((priorities > 0) & ((last + 1) % self.stride == 0))
 
-        lottery = lotteries.of(("priority", self.exponent, self.stride), length, mass)
-        if not lottery.total():
+        tree = trees.of(("priority", self.exponent, self.stride), length, mass)
+        if not tree.total():
             return None
-        slots = lottery.draw(count, rng)
-        chances = lottery.masses[slots]
+        slots = tree.draw(count, rng)
+        chances = tree.masses[slots]
         return Draw(*ring.locate(slots), ((chances.min() / chances) ** self.correction).astype(np.float32))
 
 
@@ -68,8 +147,8 @@ class RewardBalanced(Settings):
     threshold: Annotated[float, Field(ge=0)] = 0.0
     """A step is rewarded if its `reward` is further from 0 than this."""
 
-    def draw(self, lotteries: Lotteries, count: int, length: int, rng: np.random.Generator) -> Draw | None:
-        kinds = [self._lottery(lotteries, length, rewarded) for rewarded in (False, True)]
+    def draw(self, trees: SumTreeCache, count: int, length: int, rng: np.random.Generator) -> Draw | None:
+        kinds = [self._tree(trees, length, rewarded) for rewarded in (False, True)]
         sizes = np.array([kind.total() for kind in kinds])
         if not sizes.any():
             return None
@@ -79,10 +158,10 @@ class RewardBalanced(Settings):
         for index in sizes.nonzero()[0]:
             slots[picked == index] = kinds[index].draw(int(np.count_nonzero(picked == index)), rng)
         weights = sizes[picked] / shares[picked]
-        return Draw(*lotteries.ring.locate(slots), (weights / weights.max()).astype(np.float32))
+        return Draw(*trees.ring.locate(slots), (weights / weights.max()).astype(np.float32))
 
-    def _lottery(self, lotteries: Lotteries, length: int, rewarded: bool) -> Lottery:
-        fields = lotteries.ring.fields
+    def _tree(self, trees: SumTreeCache, length: int, rewarded: bool) -> SumTree:
+        fields = trees.ring.fields
         if "reward" not in fields or fields["reward"].ndim != 1:
             raise DataError(
                 f"RewardBalanced needs a field 'reward' of [B, T], but the replay's steps are "
@@ -93,7 +172,7 @@ class RewardBalanced(Settings):
             of_kind = (np.abs(fields["reward"][slots]) > self.threshold) == rewarded
             return of_kind & np.logical_not(fields["final"][slots]) if "final" in fields else of_kind
 
-        return lotteries.of(("reward", self.threshold, rewarded), length, mass)
+        return trees.of(("reward", self.threshold, rewarded), length, mass)
 
 
 def _guess(ring: Ring, count: int, length: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -8,13 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
+from btprep._runtime.settings import check_counts, require_memory
 from btprep.errors import ConfigError, DataError, suggest
-from btprep.memory import require_memory
-from btprep.replay import saving
-from btprep.replay.counts import check_counts
-from btprep.replay.lotteries import Lotteries
-from btprep.replay.ring import Ring, Undo
-from btprep.replay.samplers import Draw, Sampler, Uniform
+from btprep.replay.ring import Ring, Undo, from_arrays, to_arrays
+from btprep.replay.samplers import Draw, Sampler, SumTreeCache, Uniform
 
 LARGEST_PRIORITY = 1e30
 LARGE_BATCH = 2**28  # bytes; asking how much memory is free takes longer than drawing a small batch
@@ -129,16 +126,16 @@ class SequenceReplay:
             slots = self._ring.slots(envs, last)[held]
             self._remember(slots)
             self._ring.prioritise(slots, priorities[held])
-            self._lotteries.refresh(slots)
+            self._trees.refresh(slots)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """A copy of all that it holds, as named arrays for `numpy.savez`."""
         with self._lock:
-            return saving.to_arrays(self._ring)
+            return to_arrays(self._ring)
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Hold what `to_arrays` gave, in place of everything else. Draws then go on as they would have."""
-        ring = saving.from_arrays(arrays, self.capacity, self.envs)
+        ring = from_arrays(arrays, self.capacity, self.envs)
         with self._lock:
             self._use(ring)
 
@@ -161,7 +158,7 @@ class SequenceReplay:
             self._journal = outer
 
     def _use(self, ring: Ring) -> None:
-        self._ring, self._lotteries = ring, Lotteries(ring)
+        self._ring, self._trees = ring, SumTreeCache(ring)
 
     def _remember(self, slots: np.ndarray) -> None:
         if self._journal is not None:
@@ -173,7 +170,7 @@ class SequenceReplay:
         needed = int(count) * (int(length) * sum(x.strides[0] for x in self._ring.fields.values()) + 100)
         if needed > LARGE_BATCH:
             require_memory(needed, f"A batch of {count:,} sequences of {length:,} steps", "Draw fewer at a time.")
-        return sampler.draw(self._lotteries, count, length, rng)
+        return sampler.draw(self._trees, count, length, rng)
 
     def _gather(self, draw: Draw, length: int, burn_in: int, state: Collection[str]) -> Sequences:
         ring = self._ring

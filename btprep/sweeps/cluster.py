@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from btprep._runtime.interrupts import uninterrupted
 from btprep.errors import ConfigError
-from btprep.sweeps.interrupts import uninterrupted
 from btprep.sweeps.pools import ENVIRONMENT
 
 LOCAL = "local"  # Ray's own name for an instance that it is to start

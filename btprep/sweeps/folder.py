@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from btprep import __version__
+from btprep._runtime.files import replacing
 from btprep.errors import RunError
-from btprep.files import replacing
-from btprep.sweeps import outcomes
+from btprep.sweeps import trials
 from btprep.sweeps.plans import Trial
 
 FORMAT = 1
@@ -46,14 +46,14 @@ class SweepFolder:
         """One that failed has not, since what it lacked may be there now."""
         return self._file(trial).exists() and self.record(trial).error is None
 
-    def record(self, trial: Trial) -> outcomes.Record:
-        return self._read(trial, outcomes.read_record)
+    def record(self, trial: Trial) -> trials.Record:
+        return self._read(trial, trials.read_record)
 
-    def results(self, trial: Trial) -> outcomes.Results:
-        return self._read(trial, outcomes.read_results)
+    def results(self, trial: Trial) -> trials.Results:
+        return self._read(trial, trials.read_results)
 
     def weights(self, trial: Trial) -> list[np.ndarray]:
-        return self._read(trial, outcomes.read_weights)
+        return self._read(trial, trials.read_weights)
 
     def _file(self, trial: Trial) -> Path:
         return self.path / TRIALS / f"fold{trial.fold}-seed{trial.seed}-setting{trial.setting}.zip"

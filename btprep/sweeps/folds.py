@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from pydantic import BeforeValidator, Field
 
-from btprep.data.aligning import Instruments
+from btprep._runtime.settings import Count, Settings
+from btprep.data.instruments import Instruments
 from btprep.data.splitting import read_duration, read_fraction
 from btprep.errors import ConfigError, DataError
-from btprep.settings import Count, Settings
 
 USUAL_COUNT, MAX_COUNT = 5, 10_000
 FEWEST_BARS = 2  # a decision, and the bar that it fills on
@@ -87,7 +87,7 @@ class Folds(Settings):
             raise ConfigError("validation is 0, but settings are chosen on validation bars. Give a fraction, as 0.2.")
         edges = self._equal_edges(times) if self.test is None else self._regular_edges(times, self.test)
         expand = self.train is None if self.expand is None else self.expand
-        reach = self.train or _back(times, edges[0], self.gap)
+        context = self.train or _back(times, edges[0], self.gap)
 
         def span(start: int, stop: int, use: str) -> Span:
             if stop - start < FEWEST_BARS:
@@ -97,7 +97,7 @@ class Folds(Settings):
         folds: list[Fold] = []
         for test, stop in pairwise(edges):
             end = _back(times, test, self.gap)
-            start = 0 if expand else _back(times, end, reach)
+            start = 0 if expand else _back(times, end, context)
             middle = self._validation_start(times, start, end) if validated else end
             validation = span(middle, end, "validation") if validated else None
             folds.append(Fold(span(start, middle, "training"), validation, span(test, stop, "testing")))

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from pydantic import model_validator
 
+from btprep._runtime.settings import Settings
 from btprep.errors import ConfigError
-from btprep.settings import Settings
 
 MAX_SETTINGS = 100_000
 DIGITS = 5  # of a drawn number, so that it can be read and typed again

@@ -15,8 +15,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from btprep._runtime.settings import Settings
 from btprep.errors import ConfigError
-from btprep.settings import Settings
 
 INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 PLAIN = str, bytes, int, float, complex, range, date, timedelta, Path, np.generic, type(None)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import pandas as pd
 from markupsafe import Markup
 
-from btprep.data.report import counted
-from btprep.reports import charts, page, sections
-from btprep.sweeps.tables import for_people, size_of, spread_of
+from btprep.errors import counted
+from btprep.evaluation.reports import charts, page, sections
+from btprep.sweeps.result import for_people, size_of, spread_of
 
 if TYPE_CHECKING:
     from btprep.sweeps.result import Sweep

@@ -1,30 +1,42 @@
 """What a sweep found."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from btprep.data.aligning import NAMELESS
-from btprep.data.report import counted
+from btprep.data.instruments import NAMELESS
+from btprep.errors import counted
 from btprep.evaluation import Result
-from btprep.evaluation.stitching import stitch
+from btprep.evaluation.result import stitch
 from btprep.evaluation.verdict import Verdict, judge
-from btprep.evaluation.wording import strict
-from btprep.sweeps.choosing import choose
+from btprep.evaluation.wording import number, percent, strict, time_format
 from btprep.sweeps.folder import SweepFolder
 from btprep.sweeps.grid import in_words
-from btprep.sweeps.outcomes import Results
 from btprep.sweeps.plans import Plan, Trial
-from btprep.sweeps.tables import COLUMNS, in_text
-from btprep.sweeps.trials import figures
+from btprep.sweeps.trials import Results, figures
 
 if TYPE_CHECKING:
-    from btprep.reports.page import Page
+    from btprep.evaluation.reports.page import Page
 
 SCORE = "sharpe"
 FIGURES = ["validation_sharpe", "test_sharpe", "test_return"]
+
+COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "test_from": ("test from", str),
+    "test_to": ("to", str),
+    "validation_sharpe": ("validation Sharpe", number),
+    "test_sharpe": ("test Sharpe", number),
+    "test_return": ("test return", percent),
+    "total_return": ("return", percent),
+    "buy_and_hold_return": ("buy and hold", percent),
+    "sharpe": ("Sharpe", number),
+    "trades": ("trades", "{:,}".format),
+    "folds_chosen": ("folds chosen", str),
+}
 
 
 class Sweep:
@@ -179,3 +191,46 @@ class Sweep:
     def _name(self, trial: Trial) -> str:
         setting = in_words(self._plan.settings[trial.setting])
         return f"fold {trial.fold}, seed {trial.seed}" + (f", {setting}" if setting else "")
+
+
+def choose(scores: Sequence[Sequence[float]]) -> int:
+    """The setting with the best mean of `scores[setting]`, which has a validation score for each seed that gave one.
+
+    A setting that lost seeds ranks below those that lost fewer, as its worst are likely to be the ones missing.
+    Of equals, the first wins.
+    """
+    return max(range(len(scores)), key=lambda setting: (len(scores[setting]), fmean(scores[setting] or [0])))
+
+
+def for_people(table: pd.DataFrame, sweep: "Sweep") -> pd.DataFrame:
+    """As text, without the columns that mean nothing when there was one setting."""
+    if len(sweep.settings) == 1:
+        table = table.drop(columns=["setting", "validation_sharpe"], errors="ignore")
+    if "test_from" in table:
+        ends = table[["test_from", "test_to"]]
+        table = table.assign(**ends.map(time_format(*(pd.DatetimeIndex(ends[name]) for name in ends))))
+    texts = {name: values.map(COLUMNS.get(name, (name, str))[1]) for name, values in table.items()}
+    return pd.DataFrame(texts).rename(columns={name: label for name, (label, _) in COLUMNS.items()})
+
+
+def size_of(sweep: "Sweep") -> str:
+    folds, seeds, settings = (sweep.trials[name].nunique() for name in ("fold", "seed", "setting"))
+    parts = f"{counted(folds, 'fold')}, {counted(seeds, 'seed')} and {counted(settings, 'setting')}"
+    return f"{counted(folds * seeds * settings, 'trial')}: {parts}"
+
+
+def spread_of(sweep: "Sweep") -> str:
+    returns = sweep.seeds["total_return"]
+    if len(returns) == 1:
+        return "One seed shows nothing of how much the result depends on it."
+    return (
+        f"Across {len(returns):,} seeds the return runs from {percent(returns.min())} to {percent(returns.max())}, "
+        f"with a standard deviation of {percent(returns.std(), sign='')}."
+    )
+
+
+def in_text(sweep: "Sweep") -> str:
+    if not sweep.verdict:
+        return f"{size_of(sweep)}. No chosen trial finished, so there is nothing to judge."
+    folds, seeds = (for_people(x, sweep).reset_index().to_string(index=False) for x in (sweep.folds, sweep.seeds))
+    return "\n\n".join([size_of(sweep), folds, seeds, f"{spread_of(sweep)}\n{sweep.verdict}"])

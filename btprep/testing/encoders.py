@@ -8,9 +8,8 @@ import tensorflow as tf
 
 from btprep.encoders import probes
 from btprep.errors import BtprepWarning, ConfigError
-from btprep.policies import RecurrentPolicy
-from btprep.training.modes import warn_of_dropout
-from btprep.training.saveable import check_saveable
+from btprep.learning.own_layers import check_saveable, warn_of_dropout
+from btprep.strategies.policies import RecurrentPolicy
 
 
 def check_encoder(encoder: keras.Layer, window: int | None = None, channels: int = 3) -> None:

@@ -17,8 +17,8 @@ import tensorflow as tf
 
 from btprep.errors import BtprepWarning
 from btprep.layers import CausalLayer
+from btprep.layers.base import is_stock
 from btprep.layers.causality import agree, disturbances, example_input, input_columns, look_ahead
-from btprep.layers.registry import is_stock
 
 _SINGLE_BARS = 150
 _IN_NEW_PROCESS = "BTPREP_CHECKING_RELOAD"

@@ -9,7 +9,7 @@ import typer
 from typer.testing import CliRunner
 
 from btprep.cli import app
-from btprep.cli.reading import with_read_options
+from btprep.cli.arguments import with_read_options
 from btprep.data import ReadOptions
 from btprep.errors import ConfigError
 

@@ -10,7 +10,7 @@ import btprep as bp
 from btprep import sweeps
 from btprep.cli import app
 from btprep.cli.sweep import _read_settings
-from btprep.sweeps import recipes, running
+from btprep.sweeps import plans, running
 from tests.sweeps.fakes import BARS, Follower, InlinePool
 
 MARKUP = "<script>alert(1)</script>"
@@ -23,7 +23,7 @@ def _on_fakes(monkeypatch, tmp_path):
             raise RuntimeError(MARKUP)
         return Follower(config.seed, config.policy.get("sign", 1))
 
-    monkeypatch.setattr(recipes, "make_agent", make_agent)
+    monkeypatch.setattr(plans, "make_agent", make_agent)
     monkeypatch.setattr(running, "LocalPool", InlinePool)
     monkeypatch.chdir(tmp_path)
     BARS.to_csv("bars.csv")

@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from btprep.data import read_bars, stamps
-from btprep.data.numbers import is_number, to_numbers
+from btprep.data import read_bars
+from btprep.data.io.table import is_number, to_numbers
+from btprep.data.io.times import _as_text, _split_by_pattern, _split_by_place
 from btprep.errors import BtprepWarning, DataError
 
 NUMBERS = {
@@ -174,8 +175,8 @@ def test_times_at_the_end_move_back_one_bar(times):
 
 @pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%Y-%m-%dT%H:%M:%SZ", "%Y%m%d  %H%M%S", "%b %d, %Y, %I:%M %p"])
 def test_cutting_stamps_by_place_equals_cutting_by_pattern(spelling):
-    text = stamps._as_text(pd.Series(pd.date_range("2023-12-30", periods=500, freq="317min").strftime(spelling)))
-    quick, slow = stamps._split_by_place(text), stamps._split_by_pattern(text)
+    text = _as_text(pd.Series(pd.date_range("2023-12-30", periods=500, freq="317min").strftime(spelling)))
+    quick, slow = _split_by_place(text), _split_by_pattern(text)
     assert [part.to_pylist() for part in quick] == [part.to_pylist() for part in slow]
 
 

@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from btprep.data import blocks, read_bars
+from btprep.data import read_bars
 from btprep.data.bars import as_bars
-from btprep.data.delimited import TextTable
+from btprep.data.io import delimited
+from btprep.data.io.delimited import TextTable
 from btprep.errors import BtprepWarning, DataError
 
 DATES = [
@@ -119,7 +120,7 @@ def test_the_slow_parser_gives_the_same_bars(seed, save, monkeypatch):
 @pytest.mark.parametrize("seed", range(170, 190))
 def test_small_blocks_give_the_same_bars(seed, save, monkeypatch):
     content, bars = random_file(seed)
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1201)
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 1201)
     assert_same(read_bars(save(content)), bars)
 
 

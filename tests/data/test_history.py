@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from btprep import DataError
-from btprep.data.history import with_history
+from btprep.data.bars import with_history
 
 
 def test_numbered_rows_join_and_are_checked_like_times():

@@ -6,7 +6,7 @@ import pytest
 
 import btprep as bp
 from btprep.data import ReadOptions
-from btprep.data.pipe import Pipe
+from btprep.data.io.pipe import Pipe
 
 SAMPLES = Path(__file__).parent / "samples"
 HEADER = "time,open,high,low,close,volume\n"

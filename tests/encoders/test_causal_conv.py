@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from btprep.encoders import CausalConv
-from btprep.encoders.windows import encode_windows
+from btprep.encoders.series import encode_windows
 from btprep.errors import ConfigError
 
 

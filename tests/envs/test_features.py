@@ -7,9 +7,9 @@ import talib
 from gymnasium.utils.env_checker import check_env
 
 import btprep as bp
-from btprep.envs.observations import volatility
+from btprep.envs.spaces import volatility
 from btprep.layers import Features
-from btprep.policies.policy import VOLATILITY
+from btprep.strategies.policies.policy import VOLATILITY
 from tests.envs.playing import BACKTRADER, BOTH, LONG, TRADING, assert_alike, from_the_top, make, play
 from tests.envs.test_strategies import Averages
 from tests.helpers import lively, run_python, small_agent

@@ -4,9 +4,9 @@ import pytest
 import tensorflow as tf
 
 import btprep as bp
-from btprep.policies.sources import IndexedSource
-from btprep.workers.actor import Actor
-from btprep.workers.rollout import Rollout
+from btprep.learning.workers.actor import Actor
+from btprep.simulation.cache import FeatureCache
+from btprep.simulation.rollout import Rollout
 from tests.helpers import UNROLL, collect, lively, small_agent, small_policy
 from tests.market.markets import REAL, THREE, with_cost_columns
 
@@ -94,13 +94,13 @@ def test_a_portfolio_reads_out_each_asset(agents):
 def test_forced_steps_do_not_train_the_policy_and_the_others_start_at_a_ratio_of_one(agents):
     agent = agents("portfolio")
     policy, rollout = agent.policy, Rollout(agent.policy, agent.market, episodes=True)
-    source = IndexedSource(policy, STOCKS, agent.market)
+    source = FeatureCache(policy, STOCKS, agent.market)
     record = collect(rollout, Actor(rollout, source, UNROLL, seed=0))
     assert 0.2 < record["forced"].mean() < 0.8
     assert (np.diff(record["bar"]) == 2).all()
     seen = tf.nest.map_structure(tf.constant, source.observations(record))
     with tf.GradientTape(persistent=True) as tape:
-        decision, _ = policy.unroll(seen.encodings(policy), seen.situations, seen.memory)
+        decision, _ = policy.unroll(seen.encodings(policy), seen.observations, seen.memory)
         forced, chosen = (tf.boolean_mask(decision.log_probs, record["forced"] == x) for x in (True, False))
     np.testing.assert_allclose(decision.log_prob(record["action"]), record["log_prob"], atol=1e-4)
     assert not np.any(tape.gradient(forced, policy.head.kernel))
@@ -114,7 +114,7 @@ def test_a_step_earns_the_sum_over_its_bars_from_the_account_that_its_episode_be
     )
     policy = small_agent(market=market).fit(bars, 0).policy
     rollout = Rollout(policy, market, episodes=True)
-    record = collect(rollout, Actor(rollout, IndexedSource(policy, bars, market), UNROLL, seed=0))
+    record = collect(rollout, Actor(rollout, FeatureCache(policy, bars, market), UNROLL, seed=0))
     assert record["final"][0].tolist() == [False, False, False, True] * 2
     first = record["bar"][record["start"]]
     expected = (bars.close.to_numpy()[first + 3] - bars.open.to_numpy()[first + 1]) / bars.close.to_numpy()[first]
@@ -122,7 +122,7 @@ def test_a_step_earns_the_sum_over_its_bars_from_the_account_that_its_episode_be
 
 
 def test_the_oracle_sees_no_further_than_an_instruments_own_training_bars(agents):
-    source = IndexedSource(agents("each").policy, STOCKS, agents("each").market)
+    source = FeatureCache(agents("each").policy, STOCKS, agents("each").market)
     last = len(STOCKS["spx"]) - 1
     ahead = source.returns_ahead({"bar": np.array([[last - 2, last - 1]])}, steps=1)[0, :, 0]
     np.testing.assert_allclose(ahead, [np.log(STOCKS["spx"].close).diff(2).iloc[-1], np.nan])

@@ -5,8 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from btprep.evaluation.breakdown import break_down
-from btprep.evaluation.timing import growth_of, lead_by_bar, lead_without_hindsight, moved
+from btprep.evaluation.breakdown import break_down, growth_of, lead_by_bar, lead_without_hindsight, moved
 from btprep.market import Market
 from tests.evaluation.strategies import bars_from, clustered, coin, drifting, level, momentum, trade
 from tests.market import markets

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import btprep as bp
-from btprep.evaluation.breakdown import break_down
-from btprep.evaluation.stitching import stitch
-from btprep.evaluation.timing import growth_of
+from btprep.evaluation.breakdown import break_down, growth_of
+from btprep.evaluation.result import stitch
 from tests.evaluation.strategies import CASH, bars_from, drifting, momentum, trade
 
 

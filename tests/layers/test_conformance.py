@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 import btprep.layers as bl
+from btprep.layers.base import FUNCTIONS, is_stock
 from btprep.layers.causality import example_input, input_columns
-from btprep.layers.registry import FUNCTIONS, is_stock
 from btprep.testing import layers as testing
 
 

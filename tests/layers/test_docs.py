@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from btprep.layers.registry import FUNCTIONS, is_stock
+from btprep.layers.base import FUNCTIONS, is_stock
 
 PAGE = (Path(__file__).parents[2] / "docs" / "layers.md").read_text(encoding="utf-8")
 

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import binom
 
 from btprep.layers import compute_features
-from btprep.layers.registry import FUNCTIONS, is_stock
+from btprep.layers.base import FUNCTIONS, is_stock
 
 
 def over(x, period, statistic):

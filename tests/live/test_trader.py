@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import btprep as bp
-from btprep.live import desk
+from btprep.live.step import CHUNK, _compiled
 from tests.helpers import small_agent
 from tests.live.agents import (
     DAILY,
@@ -66,9 +66,9 @@ def test_warming_up_is_a_backtests_history_in_any_pieces():
 
 
 def test_a_history_longer_than_a_chunk_is_taken_whole():
-    bars = bp.synthetic.autocorrelated(desk.CHUNK + 300).assign(volume=lambda x: x.close)
+    bars = bp.synthetic.autocorrelated(CHUNK + 300).assign(volume=lambda x: x.close)
     bars.index = pd.date_range("2000-01-01", periods=len(bars))
-    history, later = bars[: desk.CHUNK + 3], bars[desk.CHUNK + 3 :]
+    history, later = bars[: CHUNK + 3], bars[CHUNK + 3 :]
     assert_same(stepped(single().live().warm_up(history), rows_of(later)), backtested(single(), later, history))
 
 
@@ -261,5 +261,5 @@ def test_an_agent_that_has_seen_no_bars_cannot_go_live():
 
 
 def test_a_step_that_xla_cannot_compile_runs_without_it():
-    step = desk._compiled(lambda x: tf.numpy_function(np.square, [x], tf.float64))
+    step = _compiled(lambda x: tf.numpy_function(np.square, [x], tf.float64))
     assert [step(np.float64(x)).numpy() for x in (2, 3)] == [4, 9]

@@ -5,13 +5,12 @@ import pandas as pd
 from arch.data import nasdaq, sp500, wti
 
 from btprep import read_bars
-from btprep.data.aligning import as_instruments
-from btprep.evaluation.accounting import result_of
-from btprep.market.broker import open_accounts, settle
+from btprep.data.instruments import as_instruments
+from btprep.evaluation.result import result_of
+from btprep.market.broker import Ledger, open_accounts, settle, stacked
 from btprep.market.cerebro import run_cerebro
-from btprep.market.ledger import Ledger, stacked
 from btprep.market.orders import order
-from btprep.market.tape import lay_out
+from btprep.market.panels import lay_out
 
 
 def bars_of(opens, closes=None, times=None, **columns):
@@ -40,26 +39,26 @@ def with_cost_columns(bars, rng):
     )
 
 
-def tape_of(market, bars):
+def panel_of(market, bars):
     return lay_out(market, as_instruments(bars), evaluate=lambda view, text: view.eval(text).to_numpy())[0]
 
 
-def simulator(market, tape, positions):
-    account, entries = open_accounts(market, 1, len(tape.instruments)), []
-    for row in range(len(tape)):
-        account = order(np, market, account, _row(positions, row), tape.at([row]))
-        entries.append(Ledger(*settle(np, market, account, tape.at([min(row + 1, len(tape) - 1)]))))
+def simulator(market, panel, positions):
+    account, entries = open_accounts(market, 1, len(panel.instruments)), []
+    for row in range(len(panel)):
+        account = order(np, market, account, _row(positions, row), panel.at([row]))
+        entries.append(Ledger(*settle(np, market, account, panel.at([min(row + 1, len(panel) - 1)]))))
         account = entries[-1].after
     return stacked(entries)
 
 
-def backtrader(market, tape, positions):
-    return run_cerebro(market, tape, 0, lambda row, _: _row(positions, row))
+def backtrader(market, panel, positions):
+    return run_cerebro(market, panel, 0, lambda row, _: _row(positions, row))
 
 
 def trade(market, bars, positions, engine=simulator):
-    tape = tape_of(market, bars)
-    return result_of(market, tape, engine(market, tape, positions))
+    panel = panel_of(market, bars)
+    return result_of(market, panel, engine(market, panel, positions))
 
 
 def held(result):

@@ -8,9 +8,9 @@ from btprep import Column, ConfigError, DataError, Market
 from btprep.evaluation.audit import compare
 from btprep.evaluation.wording import events
 from btprep.market.broker import Account
-from btprep.market.checks import require_a_choice
-from btprep.market.series import observe
-from tests.market.markets import REAL, THREE, backtrader, bars_of, held, simulator, tape_of, trade, with_cost_columns
+from btprep.market.observation import observe
+from btprep.market.panels import require_a_choice
+from tests.market.markets import REAL, THREE, backtrader, bars_of, held, panel_of, simulator, trade, with_cost_columns
 
 both_engines = pytest.mark.parametrize("engine", [simulator, backtrader])
 
@@ -206,9 +206,9 @@ def test_buy_and_hold_is_a_long_held_throughout_at_the_same_costs():
 
 def seen_at_the_end(bars, volatility=0.01, **rules):
     market = Market(**rules)
-    tape = tape_of(market, bars)
-    account = Account(*(x[-2:-1] for x in simulator(market, tape, [1] * 10 + [-1] * len(tape)).after))
-    return observe(np, market, account, tape.bars.close[-1:], np.full((1, len(tape.views)), volatility))[0, 0]
+    panel = panel_of(market, bars)
+    account = Account(*(x[-2:-1] for x in simulator(market, panel, [1] * 10 + [-1] * len(panel)).after))
+    return observe(np, market, account, panel.bars.close[-1:], np.full((1, len(panel.views)), volatility))[0, 0]
 
 
 def test_the_account_looks_the_same_at_any_price_and_cash_and_much_the_same_at_any_leverage():
@@ -277,4 +277,4 @@ PLAIN = bars_of([1.1] * 20, points=12, late=[np.nan] + [0] * 19)
 )
 def test_bars_that_do_not_suit_the_market_are_refused(rules, bars, message):
     with pytest.raises(DataError, match=message):
-        require_a_choice(Market(**rules), [tape_of(Market(**rules), bars)])
+        require_a_choice(Market(**rules), [panel_of(Market(**rules), bars)])

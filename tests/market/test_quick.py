@@ -4,9 +4,9 @@ import pytest
 from btprep import Market
 from btprep.market import quick
 from btprep.market.broker import open_accounts, settle
+from btprep.market.observation import observe
 from btprep.market.orders import order
-from btprep.market.series import observe
-from tests.market.markets import REAL, THREE, tape_of
+from tests.market.markets import REAL, THREE, panel_of
 
 
 @pytest.mark.parametrize(
@@ -15,14 +15,14 @@ from tests.market.markets import REAL, THREE, tape_of
 )
 def test_the_rules_give_exactly_what_they_do_on_numpy(bars, rules):
     market = Market(**rules, stop_loss=0.01, slippage=0.001)
-    tape = tape_of(market, bars)
+    panel = panel_of(market, bars)
 
     def trade(xp):
-        rng, shape = np.random.default_rng(0), (4, len(tape.views))
-        account, rows = open_accounts(market, 4, len(tape.instruments)), np.arange(4) * 500 + 100
+        rng, shape = np.random.default_rng(0), (4, len(panel.views))
+        account, rows = open_accounts(market, 4, len(panel.instruments)), np.arange(4) * 500 + 100
         for step in range(20):
-            account = order(xp, market, account, rng.integers(-1, 2, shape), tape.at(rows + step))
-            account, _ = settle(xp, market, account, bar := tape.at(rows + step + 1))
+            account = order(xp, market, account, rng.integers(-1, 2, shape), panel.at(rows + step))
+            account, _ = settle(xp, market, account, bar := panel.at(rows + step + 1))
         return *account, observe(xp, market, account, bar.close, np.full(shape, 0.01))
 
     np.testing.assert_equal(trade(quick), trade(np))

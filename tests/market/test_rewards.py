@@ -5,7 +5,7 @@ from btprep import ConfigError, Market
 from btprep.market.broker import Account, open_accounts
 from btprep.market.rewards import rewards
 from btprep.market.settings import market_from
-from tests.market.markets import REAL, bars_of, simulator, tape_of
+from tests.market.markets import REAL, bars_of, panel_of, simulator
 
 UP_AND_DOWN = bars_of([100, 100, 110, 99], [100, 110, 99, 104.5])
 LOG_RETURNS = np.log([1.1, 0.9, 104.5 / 99])
@@ -13,7 +13,7 @@ LOG_RETURNS = np.log([1.1, 0.9, 104.5 / 99])
 
 def earned(reward, bars=UP_AND_DOWN, **rules):
     market = Market(reward=reward, fee=0, **rules)
-    after, fill = simulator(market, tape_of(market, bars), [1] * len(bars))
+    after, fill = simulator(market, panel_of(market, bars), [1] * len(bars))
     before = Account(*(np.concatenate([a, x[:-1]]) for a, x in zip(open_accounts(market, 1), after, strict=True)))
     return rewards(market, before, after, fill)[:-1]
 

@@ -12,7 +12,7 @@ import btprep as bp
 import networks
 from btprep.config import Config, make_agent
 from btprep.encoders import CausalConv
-from btprep.encoders.windows import encode_windows
+from btprep.encoders.series import encode_windows
 from btprep.testing import check_encoder
 from networks.autoencoder import pretrain
 from networks.revin import RevIN

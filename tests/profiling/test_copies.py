@@ -5,7 +5,7 @@ import pytest
 
 import btprep as bp
 from btprep.encoders import CausalConv
-from btprep.profiling.copies import copy_of, take_weights
+from btprep.profiling.profiler import copy_of, take_weights
 from tests.helpers import BARS, small_agent, small_policy, weights_of
 
 

@@ -16,7 +16,8 @@ from matplotlib import pyplot
 import btprep as bp
 from btprep.cli import main
 from btprep.layers import Rolling, register
-from btprep.profiling import trials
+from btprep.profiling import profiler
+from btprep.profiling.rounds import steps_in_a_round
 from btprep.timers import timer
 from tests.helpers import BARS, ROUND, SMALL_CONFIG, small_agent, small_policy, weights_of
 
@@ -106,13 +107,13 @@ def test_those_planted_in_a_strategy_are_put_down_to_it_also_in_other_processes(
 
 @pytest.mark.slow
 def test_scans_change_one_setting_each_and_leave_a_trained_agent_as_it_was(monkeypatch):
-    trained, time_rounds = [], trials.time_rounds
+    trained, time_rounds = [], profiler.time_rounds
 
     def noting(copy, *arguments):
         trained.append((copy.policy.streams["market"].window, copy.market.episode_bars))
         return time_rounds(copy, *arguments)
 
-    monkeypatch.setattr(trials, "time_rounds", noting)
+    monkeypatch.setattr(profiler, "time_rounds", noting)
     algorithm, workers = bp.DQN(unroll=8, batch_size=4), bp.Workers(envs=4, threads=1)
     agent = bp.Agent(small_policy(), algorithm=algorithm, workers=workers).fit(BARS, ROUND, progress=False)
     before = weights_of(agent)
@@ -190,7 +191,7 @@ def command(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("afresh", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_command_prints_json_and_draws(command, tmp_path, monkeypatch, profiled, afresh):
     def made_earlier(agent, bars, reading, options):
-        assert (trials.steps_in_a_round(agent), options.rounds) == (ROUND, 1)
+        assert (steps_in_a_round(agent), options.rounds) == (ROUND, 1)
         assert reading.seconds > 0
         assert bars.index[0] == BARS.index[0]
         return profiled[1]

@@ -1,7 +1,7 @@
 import pytest
 
-from btprep.reports.page import Page
-from btprep.sweeps import dispatch, running
+from btprep.evaluation.reports.page import Page
+from btprep.sweeps import running
 from btprep.sweeps.result import Sweep
 from tests.sweeps.fakes import InlinePool
 
@@ -9,13 +9,13 @@ from tests.sweeps.fakes import InlinePool
 @pytest.fixture
 def ran(monkeypatch, tmp_path):
     """Sweeps run in this process and in a new folder. This is the list of the trials that they have run."""
-    tasks, run_trial = [], dispatch.run_trial
+    tasks, run_trial = [], running.run_trial
 
     def noted(supplies, task, *args):
         tasks.append(task)
         return run_trial(supplies, task, *args)
 
-    monkeypatch.setattr(dispatch, "run_trial", noted)
+    monkeypatch.setattr(running, "run_trial", noted)
     monkeypatch.setattr(running, "LocalPool", InlinePool)
     monkeypatch.chdir(tmp_path)
     return tasks

@@ -6,7 +6,7 @@ import pytest
 import btprep as bp
 from btprep.config import Config
 from btprep.sweeps.grid import combinations
-from btprep.sweeps.recipes import Recipe
+from btprep.sweeps.plans import Recipe
 
 
 def test_a_grid_has_each_combination_once():

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 import btprep as bp
-from btprep.sweeps import local
-from btprep.sweeps.interrupts import uninterrupted
+from btprep._runtime.interrupts import uninterrupted
+from btprep.sweeps import pools
 from tests.sweeps.fakes import BARS, Follower
 from tests.sweeps.processes import assert_ctrl_c_is_clean, processes_of, stalled_sweep, wait_until
 
@@ -42,9 +42,9 @@ def pid(_):
 
 
 def test_a_worker_is_reused_until_it_has_grown_too_much(monkeypatch):
-    with local.LocalPool(None, jobs=1) as pool:
+    with pools.LocalPool(None, jobs=1) as pool:
         first = [pool.submit(pid).result() for _ in range(2)]
-        monkeypatch.setattr(local, "MOST_GROWTH", -(10**12))
+        monkeypatch.setattr(pools, "MOST_GROWTH", -(10**12))
         later = [pool.submit(pid).result() for _ in range(2)]
     assert first[0] == first[1] == later[0] != later[1]
 

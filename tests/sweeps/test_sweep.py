@@ -14,9 +14,9 @@ import pytest
 
 import btprep as bp
 from btprep.evaluation.verdict import judge
-from btprep.sweeps.choosing import choose
 from btprep.sweeps.folder import SweepFolder
 from btprep.sweeps.plans import Trial
+from btprep.sweeps.result import choose
 from tests.sweeps.fakes import BARS, Follower
 
 pytestmark = pytest.mark.usefixtures("ran", "no_charts")

@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from btprep.errors import ConfigError, suggest
-from btprep.layers.base import TIME, CausalLayer, Channel, constructor
+from btprep.layers.base import TIME, CausalLayer, Channel, constructor, is_stock
 from btprep.layers.expressions.syntax import Arithmetic, Call, Column, Series
 from btprep.layers.maths import guards
-from btprep.layers.registry import is_stock
 
 MAX_CHANNELS = 4_096
 MAX_HISTORY = 100_000_000  # values that one layer holds

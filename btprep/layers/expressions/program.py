@@ -1,20 +1,27 @@
-"""Runs a graph of expressions: the whole of it, or only the part that training changes."""
+"""Runs a graph of expressions on tensors or over a whole DataFrame, and traces any value that is not finite.
+
+Chunks run eagerly: nothing is traced or compiled, so a pass starts at once and Ctrl-C stops it.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
-from btprep.errors import ConfigError
-from btprep.layers.base import State
+from btprep.errors import ConfigError, DataError, suggest
+from btprep.layers.base import TIME, State
 from btprep.layers.expressions.nodes import MAX_CHANNELS, Graph, Node
 from btprep.layers.expressions.syntax import blaming, parse_all
 from btprep.layers.maths.guards import constant, rounded
 from btprep.layers.maths.shapes import Size, row_numbers, size
 
 Values = dict[Node, tf.Tensor]
+
+CHUNK_VALUES = 2**23  # in all the nodes together
+MIN_CHUNK_ROWS, MAX_CHUNK_ROWS = 2**10, 2**18
 
 
 class Split(NamedTuple):
@@ -115,3 +122,120 @@ def _finite_in_warmup(value: tf.Tensor, seen: tf.Tensor, node: Node) -> tf.Tenso
         return value
     ready = seen + row_numbers(value) >= constant(np.array(node.warmups, float), value)
     return tf.where(ready | tf.math.is_finite(value), value, constant(0, value))
+
+
+def refuse_non_finite(program: Program, values: Values, labels: Sequence[object]) -> None:
+    """`labels` has the time or the number of each row."""
+    for text, node in zip(program.texts, program.outputs, strict=True):
+        if found := _first_fault(values[node]):
+            culprit, (batch, row, channel) = _origin(node, found, values)
+            label = labels[row]
+            place = label.isoformat() if isinstance(label, pd.Timestamp) else f"row {label}"
+            given = [np.asarray(values[each])[batch, row] for each in culprit.inputs]
+            raise DataError(f"The feature {text!r} fails at {place}: {_reason(culprit, channel, given)}")
+
+
+def _first_fault(value: np.ndarray) -> tuple[int, ...] | None:
+    """The batch, row and channel of the earliest value that is not finite."""
+    finite = np.isfinite(value)
+    if finite.all():
+        return None
+    row = int(np.argmin(finite.all(axis=(0, 2))))
+    batch, channel = np.argwhere(~finite[:, row])[0]
+    return batch, row, channel
+
+
+def _origin(node: Node, fault: tuple[int, ...], values: Values) -> tuple[Node, tuple[int, ...]]:
+    for each in node.inputs:
+        if each.inputs and (earlier := _first_fault(values[each][:, : fault[1] + 1])):
+            return _origin(each, earlier, values)
+    return node, fault
+
+
+def _reason(node: Node, channel: int, given: list[np.ndarray]) -> str:
+    name = node.names[channel]
+    if not node.inputs[0].inputs:
+        return f"the column {name} has no finite value there. Carry the last one forward with ffill({name})."
+    found = ", ".join(f"{value:.10g}" for value in np.concatenate(given)[:6])
+    if node.layer and node.layer._needs:
+        return f"{name} is given {found}, but needs {node.layer._needs}."
+    return f"{name} is given {found}, for which it is undefined or too large. Clip or rescale its input."
+
+
+def available_columns(bars: pd.DataFrame) -> list[str]:
+    check_frame(bars)
+    names = [name for name in bars.columns if isinstance(name, str) and name != TIME]
+    return [*dict.fromkeys(names), TIME]
+
+
+def as_array(bars: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
+    """The columns as float64 `[N, len(columns)]`, with "time" in epoch seconds from the index."""
+    check_frame(bars)
+    array = np.empty((len(bars), len(columns)))
+    for index, name in enumerate(columns):
+        array[:, index] = _seconds(bars.index) if name == TIME else _numbers(bars, name)
+    return array
+
+
+def table(program: Program, nodes: Sequence[Node], bars: pd.DataFrame) -> np.ndarray:
+    """The channels of `nodes`, float64 `[N, K]`. Every feature must be finite."""
+    check_frame(bars)
+    result = np.empty((len(bars), sum(node.width for node in nodes)))
+    for rows, values in _chunks(program, program.nodes, bars):
+        refuse_non_finite(program, values, bars.index[rows])
+        np.concatenate([np.asarray(values[node])[0] for node in nodes], axis=1, out=result[rows])
+    return result
+
+
+def series(program: Program, node: Node, bars: pd.DataFrame) -> np.ndarray:
+    """One node alone, `[N, C]`, with NaN during its warm-up."""
+    result = np.empty((len(bars), node.width))
+    for rows, values in _chunks(program, program.upstream(node), bars):
+        result[rows] = np.asarray(values[node])[0]
+    return blank_warmup(result, node.warmups)
+
+
+def blank_warmup(values: np.ndarray, warmups: Sequence[int]) -> np.ndarray:
+    for channel, warmup in enumerate(warmups):
+        values[:warmup, channel] = np.nan
+    return values
+
+
+def _chunks(program: Program, nodes: Sequence[Node], bars: pd.DataFrame) -> Iterator[tuple[slice, Values]]:
+    _check_order(bars)
+    width = program.source.width + sum(node.width for node in nodes)
+    length = max(min(CHUNK_VALUES // width, MAX_CHUNK_ROWS), MIN_CHUNK_ROWS, *(node.warmup for node in nodes))
+    state = initial_state(nodes, 1, program.dtype)
+    for start in range(0, len(bars), length):
+        rows = slice(start, start + length)
+        x = tf.constant(as_array(bars.iloc[rows], program.columns)[None], program.dtype)
+        values, state = run(nodes, {program.source: x}, state)
+        yield rows, values
+
+
+def check_frame(bars: pd.DataFrame) -> None:
+    if not isinstance(bars, pd.DataFrame):
+        raise DataError(f"Bars must be a DataFrame, as read_bars gives, not a {type(bars).__name__}.")
+
+
+def _check_order(bars: pd.DataFrame) -> None:
+    check_frame(bars)
+    if isinstance(bars.index, pd.DatetimeIndex) and not bars.index.is_monotonic_increasing:
+        raise DataError("The bars are not in order of time, so features would see the future. Use bars.sort_index().")
+
+
+def _seconds(index: pd.Index) -> np.ndarray:
+    if not isinstance(index, pd.DatetimeIndex):
+        raise DataError(f"The features use the time, but the bars have a {type(index).__name__}. Index them by time.")
+    return ((index - pd.Timestamp(0, tz=index.tz)) / pd.Timedelta(seconds=1)).to_numpy()
+
+
+def _numbers(bars: pd.DataFrame, name: str) -> np.ndarray:
+    if name not in bars.columns:
+        raise DataError(f"The bars have no column {name!r}. {suggest(name, available_columns(bars))}")
+    column = bars[name]
+    if column.ndim != 1:
+        raise DataError(f"The bars have {column.shape[1]} columns called {name!r}. Keep one.")
+    if not pd.api.types.is_numeric_dtype(column):
+        raise DataError(f"The column {name!r} holds {column.dtype}, not numbers. Convert it with pd.to_numeric.")
+    return column.to_numpy(np.float64, na_value=np.nan)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from btprep.errors import ConfigError, suggest
-from btprep.layers import registry
+from btprep.layers import base
 from btprep.layers.base import TIME, CausalLayer, constructor
 
 MAX_LENGTH = 2_000
@@ -123,7 +123,7 @@ def _term(node: ast.expr, depth: int) -> Series | float:
             return Column(f"{asset}.{name}")
         case ast.Attribute(value=ast.Call() as call, attr=part):
             return _part(_term(call, depth), part)
-        case ast.Call(func=ast.Name(id=registry.COLUMN_FUNCTION)):
+        case ast.Call(func=ast.Name(id=base.COLUMN_FUNCTION)):
             return _quoted_column(node)
         case ast.Call(func=ast.Name(id=name)):
             return _call(node, "", name, depth)
@@ -174,7 +174,7 @@ def _part(call: Series | float, part: str) -> Call:
 
 
 def _call(node: ast.Call, asset: str, name: str, depth: int) -> Call:
-    kind = registry.find(name)
+    kind = base.find(name)
     arity = 0 if kind.columns else kind.arity
     usage = f"Write it as {_usage(name, kind, arity)}."
     if asset and arity:

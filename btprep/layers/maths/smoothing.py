@@ -1,15 +1,63 @@
-"""Exponential averages, seeded as TA-Lib seeds them: with the plain mean of the first `period` values."""
+"""Recurrences along the bar axis without a loop, and exponential averages seeded as TA-Lib seeds them."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 from btprep.layers.maths.guards import constant
-from btprep.layers.maths.scans import decaying_sum
-from btprep.layers.maths.shapes import delay, overwrite, previous, row_numbers
+from btprep.layers.maths.shapes import delay, overwrite, previous, row_numbers, size
+
+BLOCK = 32
+LEVELS = 6  # enough for a billion rows
 
 FORGOTTEN = 1e-7
+
+
+def decaying_sum(drive: tf.Tensor, decay: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
+    """y[n] = decay * y[n - 1] + drive[n], where y[-1] is `before`, [B, 1, C]."""
+    if drive.shape[1] == 1:
+        return decay * before + drive
+    drive = tf.transpose(drive, [0, 2, 1])
+    # In a product of matrices a NaN would reach earlier rows too, so it is taken out and put back.
+    finite, rows = tf.math.is_finite(drive), tf.range(size(drive, 2))
+    spoilt = tf.reduce_min(tf.where(finite, size(drive, 2), rows), axis=2, keepdims=True)
+    y = _by_blocks(tf.where(finite, drive, constant(0, drive)), decay, tf.transpose(before, [0, 2, 1]), level=0)
+    return tf.transpose(tf.where(rows < spoilt, y, constant(np.nan, y)), [0, 2, 1])
+
+
+def _by_blocks(drive: tf.Tensor, decay: tf.Tensor, before: tf.Tensor, level: int) -> tf.Tensor:
+    """The same on [B, C, N]: a matmul within each block, and the recurrence again on the blocks' ends."""
+    batch, channels, rows = size(drive, 0), drive.shape[1], size(drive, 2)
+    count = (rows + BLOCK - 1) // BLOCK
+    powers = decay ** constant(np.arange(1.0, BLOCK + 1) * BLOCK**level, drive)
+    distance = np.arange(BLOCK) - np.arange(BLOCK)[:, None]
+    weights = tf.where(distance > 0, tf.gather(powers, (distance - 1) % BLOCK), constant(np.eye(BLOCK), drive))
+    blocks = tf.reshape(tf.pad(drive, [[0, 0], [0, 0], [0, count * BLOCK - rows]]), [-1, BLOCK])
+    y = tf.reshape(blocks @ weights, [batch, channels, count, BLOCK])
+    if y.shape[2] != 1 and level + 1 < LEVELS:
+        before = tf.concat([before, _by_blocks(y[..., -1], decay, before, level + 1)[..., :-1]], axis=2)
+    return tf.reshape(y + before[..., None] * powers, [batch, channels, count * BLOCK])[..., :rows]
+
+
+def latest(marks: tf.Tensor) -> tf.Tensor:
+    """The number of the latest marked row, bool [B, N, C] -> int32. Row 0 counts as marked."""
+    batch, rows, channels = (size(marks, axis) for axis in range(3))
+    numbers = tf.tile(tf.range(rows), [batch * channels])
+    flat = tf.cast(tf.reshape(tf.transpose(marks, [0, 2, 1]), [-1]) | tf.equal(numbers, 0), tf.int32)
+    runs = tf.cumsum(flat) - 1  # each mark begins a run
+    firsts = tf.math.unsorted_segment_sum(numbers * flat, runs, batch * rows * channels)
+    return tf.transpose(tf.reshape(tf.gather(firsts, runs), [batch, channels, rows]), [0, 2, 1])
+
+
+def within_runs(combine: Callable[..., tf.Tensor], x: tf.Tensor, firsts: tf.Tensor, longest: int) -> tf.Tensor:
+    """The running sum or maximum of x, which starts again at each of the rows `firsts`, [B, N, 1]."""
+    ages = tf.range(size(x, 1))[:, None] - firsts
+    for level in range((longest - 1).bit_length()):
+        x = tf.where(ages >= 2**level, combine(x, delay(x, 2**level)), x)
+    return x
 
 
 class Age(NamedTuple):

@@ -1,0 +1,195 @@
+"""Compiled functions: cheap to call, shared between equal graphs, and open to Ctrl-C while they compile."""
+
+import copy
+import hashlib
+import math
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import psutil
+import tensorflow as tf
+
+from btprep._runtime.graphs import Nest
+from btprep._runtime.interrupts import on_daemon_thread
+from btprep.errors import BtprepWarning
+from btprep.timers import timer
+
+Layout = tuple[tuple[str, tuple[int, ...]], ...]  # the type and shape of each array
+
+GRAPHS_KEPT = 64
+LABELS = "_class", "_gradient_op_type", "_user_specified_name"  # attributes that hold names and change no value
+
+_graphs: dict[str, Any] = {}  # by digest, the most recently used last
+_graphs_lock = threading.Lock()
+
+
+class Compiled:
+    """A pure function of nests of arrays, compiled once for each set of shapes. A call releases the GIL.
+
+    XLA ignores Ctrl-C while it compiles, so the first call for a shape runs on a daemon thread. An interrupt abandons
+    that thread, which is harmless only because the function changes nothing.
+    """
+
+    def __init__(self, function: Callable[..., Nest], *, xla: bool, xla_inside: bool = False) -> None:
+        """`xla_inside` is for a plain graph that calls functions which XLA compiles."""
+        self._function, self._xla, self._xla_inside = function, xla, xla_inside
+        self._ready: dict[tuple, Any] = {}
+
+    def __call__(self, *args: Nest) -> Nest:
+        arrays = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in tf.nest.flatten(args)]
+        layout = tuple((x.dtype, *x.shape) for x in arrays)
+        if ready := self._ready.get(layout):
+            # A plain call checks each argument against the layout again, which takes longer than a small graph runs.
+            return ready._call_flat(arrays, ready.captured_inputs)
+
+        def compile_and_run() -> Nest:
+            flat = tf.function(
+                lambda *xs: self._function(*tf.nest.pack_sequence_as(args, xs)), jit_compile=self._xla, autograph=False
+            ).get_concrete_function(*arrays)
+            flat = shared(flat) if self._xla or self._xla_inside else flat
+            result = flat(*arrays)
+            self._ready[layout] = flat
+            return result
+
+        with timer("compiling"):
+            return on_daemon_thread(compile_and_run, "btprep-compile")
+
+
+class Packed:
+    """A `Compiled` function from NumPy arrays to NumPy arrays, for one that takes or gives dozens.
+
+    Each array that crosses into TensorFlow or back holds the GIL for up to a tenth of a millisecond, so all
+    those of one type cross as one.
+    """
+
+    def __init__(self, function: Callable[..., Nest], *, xla: bool) -> None:
+        self._function, self._xla = function, xla
+        self._ready: dict[Layout, Callable[[list[np.ndarray]], Nest]] = {}
+
+    def __call__(self, *args: Nest) -> Nest:
+        arrays = tf.nest.flatten(args)
+        layout = tuple((x.dtype.char, x.shape) for x in arrays)
+        if layout not in self._ready:
+            self._ready[layout] = self._prepare(tf.nest.map_structure(lambda _: 0, args), layout)
+        return self._ready[layout](arrays)
+
+    def _prepare(self, structure: Nest, layout: Layout) -> Callable[[list[np.ndarray]], Nest]:
+        traced: dict[str, Any] = {}
+
+        def on_packs(packs: list[tf.Tensor]) -> list[tf.Tensor]:
+            result = self._function(*tf.nest.pack_sequence_as(structure, _unpack(tf, packs, layout)))
+            tensors = tf.nest.flatten(result)
+            traced["structure"] = tf.nest.map_structure(lambda _: 0, result)
+            traced["layout"] = tuple((np.dtype(x.dtype.as_numpy_dtype).char, tuple(x.shape)) for x in tensors)
+            return _pack(tf, tensors, traced["layout"])
+
+        compiled = Compiled(on_packs, xla=self._xla)
+
+        def call(arrays: list[np.ndarray]) -> Nest:
+            packs = [x.numpy() for x in compiled(_pack(np, arrays, layout))]
+            return tf.nest.pack_sequence_as(traced["structure"], _unpack(np, packs, traced["layout"]))
+
+        return call
+
+
+def _pack(xp: ModuleType, arrays: list[Any], layout: Layout) -> list[Any]:
+    by_type: dict[str, list[Any]] = {}
+    for array, (kind, _) in zip(arrays, layout, strict=True):
+        by_type.setdefault(kind, []).append(xp.reshape(array, [-1]))
+    return [xp.concat(group, axis=0) for group in by_type.values()]
+
+
+def _unpack(xp: ModuleType, packs: list[Any], layout: Layout) -> list[Any]:
+    taken = dict.fromkeys((kind for kind, _ in layout), 0)
+    by_type, arrays = dict(zip(taken, packs, strict=True)), []
+    for kind, shape in layout:
+        start, taken[kind] = taken[kind], taken[kind] + math.prod(shape)
+        arrays.append(xp.reshape(by_type[kind][start : taken[kind]], shape))
+    return arrays
+
+
+def tensorflow_threads() -> int:
+    """The threads that TensorFlow has for one operation. Their number changes the order of its sums."""
+    chosen = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
+    return chosen or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count())
+
+
+def cores() -> int:
+    """How many compiled calls can usefully run at once. A GPU takes them one at a time."""
+    return 1 if tf.config.get_visible_devices("GPU") else tensorflow_threads()
+
+
+def to_tensors(nest: Nest) -> Nest:
+    return tf.nest.map_structure(tf.constant, nest)
+
+
+def to_numpy(nest: Nest) -> Nest:
+    return tf.nest.map_structure(lambda x: x.numpy(), nest)
+
+
+def shared(traced: Any) -> Any:
+    """The concrete function `traced`, as the first one with the same graph, run on `traced`'s own variables.
+
+    XLA knows a function by its name, which is new at each trace. So without this, every agent would compile afresh.
+    """
+    library = {function.signature.name: function for function in traced.graph.as_graph_def().library.function}
+    shapes = [tf.raw_ops.VariableShape(input=x).numpy() for x in traced.captured_inputs if x.dtype == tf.resource]
+    key = f"{_digest(traced.function_def, library)} {shapes} {traced.function_type.output}"
+    with _graphs_lock:
+        first = _graphs[key] = _graphs.pop(key, traced)
+        if len(_graphs) > GRAPHS_KEPT:
+            del _graphs[next(iter(_graphs))]
+    twin = copy.copy(first)
+    twin.set_external_captures(traced.captured_inputs)
+    return twin
+
+
+def _digest(function: Any, library: Mapping[str, Any]) -> str:
+    """Of all that a FunctionDef computes: its operations, constants, shapes and wiring, but none of its names."""
+    inputs, nodes = function.signature.input_arg, function.node_def
+    places = {part.name: place for place, part in enumerate([*inputs, *nodes])}
+
+    def wire(source: str) -> tuple:
+        name, _, output = source.removeprefix("^").partition(":")
+        return source.startswith("^"), places[name], output
+
+    def attributes(owner: Any) -> list:
+        return [(key, value(owner.attr[key])) for key in sorted(owner.attr) if key not in LABELS]
+
+    def value(attribute: Any) -> object:
+        called = [attribute.func] if attribute.HasField("func") else attribute.list.func
+        return [(_digest(library[x.name], library), attributes(x)) for x in called] or attribute.SerializeToString()
+
+    parts = (
+        attributes(function),
+        [(x.type, attributes(function.arg_attr[place])) for place, x in enumerate(inputs)],
+        [(node.op, node.device, list(map(wire, node.input)), attributes(node)) for node in nodes],
+        [wire(function.ret[x.name]) for x in function.signature.output_arg],
+        sorted(map(wire, function.control_ret.values())),
+    )
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def ask_for_threads(count: int | None) -> None:
+    """It works only until TensorFlow's first operation. After that, `warn_of_other_threads` tells the user."""
+    try:
+        if count not in (None, tensorflow_threads()):
+            tf.config.threading.set_intra_op_parallelism_threads(count)
+    except RuntimeError:
+        return
+
+
+def warn_of_other_threads(count: int | None) -> None:
+    if count not in (None, tensorflow_threads()):
+        warnings.warn(
+            f"The agent has tensorflow_threads={count}, but TensorFlow has already started with "
+            f"{tensorflow_threads()}, so the weights will not repeat exactly. To repeat them, set "
+            f"TF_NUM_INTRAOP_THREADS={count} before starting Python.",
+            BtprepWarning,
+            stacklevel=3,
+        )

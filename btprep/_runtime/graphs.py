@@ -1,0 +1,126 @@
+"""Loops, reshapes and matrix products, each in the form that XLA runs and differentiates fastest."""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+
+Nest = Any  # tensors in tuples and dicts
+
+
+def with_gradient(function: Callable[..., tuple[Any, Callable]]) -> Callable[..., Any]:
+    """Like `tf.custom_gradient`, which keeps every graph that it is used in for ever: 40 MB an agent.
+
+    A `GradientTape` that is open during the call uses the given gradient. Any other differentiates the forward pass.
+    """
+
+    @wraps(function)
+    def recorded(*inputs: Any) -> Any:
+        tensors = [tf.convert_to_tensor(x) for x in inputs]
+        with record.stop_recording():
+            outputs, gradient = function(*tensors)
+        record.record_operation(function.__name__, tf.nest.flatten(outputs), tensors, gradient)
+        return outputs
+
+    return recorded
+
+
+@with_gradient
+def matmul(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    return x @ kernel, lambda dy: (dy @ tf.transpose(kernel), kernel_gradient(x, dy))
+
+
+def kernel_gradient(x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+    """x^T @ dy over all leading axes, [..., C] and [..., D] -> [C, D]: the kernel's gradient in `y = x @ kernel`.
+
+    XLA hands a matmul of a transposed matrix to a slower library, whose threads hinder the other shards of an update.
+    It does not do so after a transposition of three axes.
+    """
+    if x.shape[-1] > dy.shape[-1]:  # transposing the narrower one is cheaper
+        return tf.transpose(kernel_gradient(dy, x))
+    group = math.gcd(x.shape[:-1].num_elements() or 1, 8)
+    transposed = tf.transpose(tf.reshape(x, [-1, group, x.shape[-1]]), [2, 0, 1])
+    return tf.reshape(transposed, [x.shape[-1], -1]) @ tf.reshape(dy, [-1, dy.shape[-1]])
+
+
+def dense(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """x @ kernel over the last axis, as one flat matmul."""
+    return map_rows(lambda rows: matmul(rows, kernel), x)
+
+
+def map_rows(function: Callable[..., tf.Tensor], *xs: tf.Tensor) -> tf.Tensor:
+    """Apply a function of matrices to arrays [..., C] that have the same leading axes."""
+    leading = sizes_of(xs[0])[:-1]
+    y = function(*(tf.reshape(x, [math.prod(leading), x.shape[-1]]) for x in xs))
+    return tf.reshape(y, [*leading, y.shape[-1]])
+
+
+def fold(x: tf.Tensor, axis: int = 0) -> tf.Tensor:
+    """[B, A] -> [B * A], at `axis`: each asset becomes a sequence of its own."""
+    sizes = sizes_of(x)
+    return tf.reshape(x, [*sizes[:axis], sizes[axis] * sizes[axis + 1], *sizes[axis + 2 :]])
+
+
+def unfold(x: tf.Tensor, assets: int, axis: int = 0) -> tf.Tensor:
+    sizes = sizes_of(x)
+    return tf.reshape(x, [*sizes[:axis], sizes[axis] // assets, assets, *sizes[axis + 1 :]])
+
+
+def sizes_of(x: tf.Tensor) -> list[Any]:
+    """Numbers where the graph knows them, since a reshape cannot work out a -1 beside an axis of size 0."""
+    return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
+
+
+def swap_time(nest: Nest) -> Nest:
+    """[B, T, ...] <-> [T, B, ...]. Arrays are batch-first, except around a `scan`."""
+    return tf.nest.map_structure(lambda x: tf.transpose(x, [1, 0, *range(2, len(x.shape))]), nest)
+
+
+def restart(xp: ModuleType, where: Nest, fresh: Nest, old: Nest) -> Nest:
+    """`fresh` for the rows marked in `where`, and `old` for the others."""
+
+    def pick(new: Nest, kept: Nest) -> Nest:
+        return xp.where(xp.reshape(where, [*where.shape] + [1] * (len(kept.shape) - len(where.shape))), new, kept)
+
+    return tf.nest.map_structure(pick, fresh, old)
+
+
+def scan(
+    step: Callable[[Nest, Nest], tuple[Nest, Nest]],
+    carry: Nest,
+    xs: Nest,
+    *,
+    static: bool = False,
+    reverse: bool = False,
+) -> tuple[Nest, Nest]:
+    """Run `step(carry, x) -> (carry, y)` along the first axis of `xs`; return the last carry and the stacked `y`s.
+
+    The graph is one loop, or if `static` a copy of `step` for each row.
+    """
+    first = tf.nest.flatten(xs)[0]
+    length = tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
+
+    def step_at(count: Any, carry: Nest) -> tuple[Any, Nest, Nest]:
+        row = length - 1 - count if reverse else count
+        return row, *step(carry, tf.nest.map_structure(lambda x: x[row], xs))
+
+    if first.shape[0] == 1 or (static and first.shape[0] is not None):
+        ys = [None] * length
+        for count in range(length):
+            row, carry, ys[row] = step_at(count, carry)
+        return carry, tf.nest.map_structure(lambda *rows: tf.stack(rows), *ys)
+
+    def body(count: tf.Tensor, carry: Nest, arrays: Nest) -> tuple[tf.Tensor, Nest, Nest]:
+        row, carry, y = step_at(count, carry)
+        return count + 1, carry, tf.nest.map_structure(lambda array, value: array.write(row, value), arrays, y)
+
+    example = step_at(0, carry)[2]  # only for its shapes: nothing uses it, so it is pruned from the graph
+    arrays = tf.nest.map_structure(lambda y: tf.TensorArray(y.dtype, length, element_shape=y.shape), example)
+    _, carry, arrays = tf.while_loop(
+        lambda count, *_: count < length, body, (0, carry, arrays), maximum_iterations=length
+    )
+    return carry, tf.nest.map_structure(lambda array: array.stack(), arrays)

@@ -1,0 +1,156 @@
+"""A job is what `btprep train` was asked to do. It is kept in the run's folder, so that the run can be resumed."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from btprep._runtime.files import replacing
+from btprep._runtime.settings import Settings
+from btprep.config import Config, Table
+from btprep.data import read_bars, synthetic
+from btprep.data.instruments import Bars, fingerprint
+from btprep.data.splitting import read_cut, split, split_off_validation
+from btprep.errors import ConfigError, DataError, RunError
+from btprep.storage.folder import read_manifest, require_run
+from btprep.timers import timer
+
+if TYPE_CHECKING:
+    from btprep.agent import Agent
+
+FORMAT = 2
+JOB_FILE, LOGS = "job.json", "logs"
+CHECKPOINT_SECONDS = 30
+FOR_ANY_FILE = "adjusted", "timezone", "times_at_end", "all_symbols"  # what bars mean, not how a file is laid out
+
+
+class JobBars(NamedTuple):
+    """A job's bars."""
+
+    training: Bars
+    validation: Bars | None
+    test: Bars
+    history: Bars
+    """All that is before the test."""
+
+
+class Job(Settings):
+    files: tuple[str, ...]
+    """Absolute paths or patterns; none for the built-in synthetic market."""
+    config: Config
+    fingerprint: str | None = None
+    """Of the bars before the test, once they have been read."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        require_run(folder)
+        try:
+            saved = json.loads((folder / JOB_FILE).read_bytes())
+            if saved.pop("format") > FORMAT:
+                raise RunError(f"The job in {folder} was written by a newer btprep. Upgrade to resume it.")
+            return cls(**saved)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise RunError(
+                f"Cannot read {folder / JOB_FILE}: {error}. Without that file a run cannot resume, but it can trade, "
+                "and --from can train on from its weights."
+            ) from error
+
+    def write(self, folder: Path) -> None:
+        with replacing(folder / JOB_FILE) as draft:
+            draft.write_text(json.dumps({"format": FORMAT, **self.model_dump(mode="json")}, indent=2), encoding="utf-8")
+
+    def resumed(self, files: tuple[str, ...], asked: Config) -> Self:
+        """The same job, perhaps with more steps or with its files moved. Anything else that is asked must agree."""
+        given, saved = asked.model_dump(mode="json", exclude_unset=True), self.config.model_dump(mode="json")
+        for key in sorted(given.keys() - {"steps", "test", "data"}):  # other bars show in the fingerprint
+            if read_cut(given[key]) != read_cut(saved[key]):  # a flag is text, where a config may have a number
+                raise ConfigError(
+                    f"The run was started with {key} = {saved[key]!r}, so it cannot resume with {given[key]!r}. "
+                    "Leave that out, or start a new run from its weights with --from."
+                )
+        given["data"] = self.config.data | asked.data
+        return self.model_copy(update={"files": files or self.files, "config": Config(**saved | given)})
+
+    def reading_like(self, donor: Path) -> Self:
+        """For a start from `donor`'s weights: with the reading options that go with the market which it inherits."""
+        market, options = read_manifest(donor)["market"], inherited_options(donor, [])
+        data: Table = {}
+        if market.get("hours") and "timezone" in options:
+            data["timezone"] = options["timezone"]
+        if _names_several(market) or options.get("all_symbols"):
+            data["all_symbols"] = True
+        return self.model_copy(update={"config": self.config.model_copy(update={"data": data | self.config.data})})
+
+    def config_after(self, donor: Path) -> Config:
+        """For a start from `donor`'s weights: a [policy] that only repeats the donor's own table says nothing new."""
+        repeated = (donor / JOB_FILE).exists() and Job.read(donor).config.policy == self.config.policy
+        return self.config.model_copy(update={"policy": {}}) if repeated else self.config
+
+    @timer("reading data")
+    def load_bars(self) -> JobBars:
+        files, config = list(self.files), self.config
+        bars = read_for_market(files, config.data, config.market) if files else synthetic.autocorrelated()
+        history, test = split(bars, config.test)
+        return JobBars(*split_off_validation(history, config.validation), test, history)
+
+    def bound_to(self, cut: JobBars) -> Self:
+        """The job with the fingerprint of these bars. One that has had others is refused."""
+        found = fingerprint(cut.history)
+        if self.fingerprint not in (None, found):
+            raise DataError(
+                "These are not the bars that the run was training on. Resume with the same files and the same test "
+                "split, or start a new run from its weights with --from."
+            )
+        return self.model_copy(update={"fingerprint": found})
+
+    def train(self, agent: "Agent", cut: JobBars, folder: Path) -> None:
+        """Take the agent to the job's total of steps, saving it as it goes and however it stops."""
+        agent.fit(cut.training, 0)  # checks and builds, so that a mistake leaves no folder behind
+        steps, save = max(self.config.steps - agent.steps, 0), partial(agent.save, folder)
+        checkpoint = _every(CHECKPOINT_SECONDS, save)
+        self.write(folder)
+        try:
+            save()
+            agent.fit(cut.training, steps, validation=cut.validation, callbacks=[checkpoint], logs=folder / LOGS)
+            save()
+        except BaseException:  # not `finally`, since Ctrl-C may come in that last save
+            save()
+            raise
+
+
+def absolute(files: list[str]) -> tuple[str, ...]:
+    """So that a run resumes from any folder. An address is left for the reader to refuse."""
+    return tuple(file if "://" in file else str(Path(file).expanduser().absolute()) for file in files)
+
+
+def inherited_options(folder: Path, files: list[str]) -> Table:
+    """The run's reading options: all for its own files, and for others those that change what the bars mean."""
+    if not (folder / JOB_FILE).exists():
+        return {}
+    job = Job.read(folder)
+    own = absolute(files) == job.files
+    return {key: value for key, value in job.config.data.items() if own or key in FOR_ANY_FILE}
+
+
+def read_for_market(files: list[str], options: Table, market: Mapping[str, Any]) -> Bars:
+    """One series, or `{symbol: DataFrame}` if the options ask for that or the `market` table names several assets."""
+    several = options.get("all_symbols", _names_several(market)) and not (options.get("symbol") or options.get("join"))
+    return read_bars(files, **options | {"all_symbols": bool(several)})
+
+
+def _names_several(market: Mapping[str, Any]) -> bool:
+    return any(market.get(key) for key in ("portfolio", "pair", "symbols"))
+
+
+def _every(seconds: float, action: Callable[[], None]) -> Callable[[object], None]:
+    last = time.monotonic()
+
+    def callback(_: object) -> None:
+        nonlocal last
+        if time.monotonic() - last >= seconds:
+            action()
+            last = time.monotonic()
+
+    return callback

@@ -1,0 +1,121 @@
+"""Several instruments side by side. None is trimmed to the others' dates, and no row sees a later bar."""
+
+import functools
+import hashlib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.bars import as_bars
+from btprep.data.names import PRICES, identifier
+from btprep.data.spacing import bar_size, in_words
+from btprep.errors import DataError
+
+Instruments: TypeAlias = dict[str, pd.DataFrame]
+Bars: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame]
+
+NAMELESS = ""  # the symbol of a lone DataFrame
+FEWEST_TO_JUDGE = 10  # bars, to tell their size
+SHORTEST_BAR = 0.9  # of the usual one: a day on which clocks change, or February
+
+
+def as_instruments(bars: Any) -> Instruments:
+    """One DataFrame or `{symbol: DataFrame}`, checked."""
+    if not isinstance(bars, Mapping):
+        return {NAMELESS: as_bars(bars)}
+    if not bars:
+        raise DataError("There are no bars: the dict of instruments is empty.")
+    if not all(isinstance(name, str) and isinstance(x, pd.DataFrame) for name, x in bars.items()):
+        raise DataError(f"Several instruments are a dict from symbols to DataFrames, but its keys are {list(bars)}.")
+    instruments = {symbol: _checked(symbol, frame) for symbol, frame in bars.items()}
+    if len({frame.index.tz is None for frame in instruments.values()}) > 1:
+        raise DataError("Some symbols' times have a zone and others have none. Read them with the option timezone.")
+    return instruments
+
+
+def _checked(symbol: str, frame: pd.DataFrame) -> pd.DataFrame:
+    try:
+        return as_bars(frame)
+    except DataError as error:
+        raise DataError(f"In {symbol}: {error}") from None
+
+
+def count_bars(bars: Bars) -> int:
+    return sum(map(len, bars.values())) if isinstance(bars, Mapping) else len(bars)
+
+
+def all_times(frames: Iterable[pd.DataFrame]) -> pd.DatetimeIndex:
+    return functools.reduce(pd.Index.union, (frame.index for frame in frames))
+
+
+def borrowable(instruments: Instruments) -> dict[str, tuple[str, str]]:
+    """The symbol and column behind each name such as `eth.close`. A symbol is written as it is, or in lower case."""
+    return {
+        f"{spelling}.{column}": (symbol, column)
+        for spell in (identifier, str)
+        for symbol, frame in instruments.items()
+        if (spelling := spell(symbol)).isidentifier()
+        for column in frame.columns
+    }
+
+
+def view_of(symbol: str, instruments: Instruments, times: pd.DatetimeIndex, columns: Collection[str]) -> pd.DataFrame:
+    """An instrument at `times`, with any of the others' `columns`, from the first time at which all have begun."""
+    sources = {name: source for name, source in borrowable(instruments).items() if name in columns}
+    lenders = {lender: instruments[lender] for lender in [symbol, *(lender for lender, _ in sources.values())]}
+    require_one_bar_size(lenders)
+    carried = {lender: carry_forward(frame, times) for lender, frame in lenders.items()}
+    rows = min(map(len, carried.values()))
+    view = carried[symbol].assign(**{name: carried[lender][column] for name, (lender, column) in sources.items()})
+    return view.iloc[len(view) - rows :]
+
+
+def carry_forward(bars: pd.DataFrame, times: pd.DatetimeIndex) -> pd.DataFrame:
+    """The bars at those of `times` that are not before their first. A missing bar is flat at the last close."""
+    if bars.index.equals(times):
+        return bars
+    carried = bars.reindex(times[times >= bars.index[0]] if len(bars) else times[:0], method="ffill")
+    missing = ~carried.index.isin(bars.index)
+    flat = {name: np.where(missing, carried["close"], carried[name]) for name in PRICES}
+    return carried.assign(**flat, volume=np.where(missing, 0, carried["volume"]))
+
+
+def require_one_bar_size(instruments: Instruments) -> None:
+    """A time is a bar's start, so a longer bar beside a shorter one would show it a close from its future."""
+    if len(instruments) < 2:
+        return
+    sizes = {bar_size(frame): symbol for symbol, frame in instruments.items() if len(frame) >= FEWEST_TO_JUDGE}
+    if len(sizes) > 1:
+        described = " and ".join(f"{symbol} has bars of {in_words(size)}" for size, symbol in sizes.items())
+        raise DataError(f"{described}, so they cannot be set side by side. Resample them to the longer size.")
+
+
+def require_same_starts(instruments: Instruments) -> None:
+    """In one account, a bar that opened during another would be traded on that one's close, before it was known."""
+    longest = max(instruments.values(), key=len)
+    if len(instruments) < 2 or len(longest) < FEWEST_TO_JUDGE:
+        return
+    times = all_times(instruments.values())
+    present = np.array([times.isin(frame.index) for frame in instruments.values()])
+    early = times[1:] - times[:-1] < SHORTEST_BAR * bar_size(longest)
+    for row in np.flatnonzero(early & ~(present[:, 1:] & present[:, :-1]).any(axis=0))[:1]:
+        first, second = (list(instruments)[present[:, at].argmax()] for at in (row, row + 1))
+        raise DataError(
+            f"The bar of {second} at {times[row + 1].isoformat()} opens during that of {first} at "
+            f"{times[row].isoformat()}, so they cannot share an account. Give bars of one period the same time, as "
+            "frame.set_axis(frame.index.normalize()) does for daily bars."
+        )
+
+
+def fingerprint(bars: pd.DataFrame | Mapping[str, pd.DataFrame]) -> str:
+    """A digest of the times and prices. Saved runs hold it, so it must not change between releases."""
+    if not isinstance(bars, Mapping):
+        digest = hashlib.sha256(np.ascontiguousarray(bars.index.as_unit("us").asi8, "<i8").data)
+        for name in PRICES:
+            digest.update(np.ascontiguousarray(bars[name], "<f8").data)
+        return digest.hexdigest()
+    if list(bars) == [NAMELESS]:
+        return fingerprint(bars[NAMELESS])
+    return hashlib.sha256("".join(f"{symbol} {fingerprint(x)}" for symbol, x in bars.items()).encode()).hexdigest()

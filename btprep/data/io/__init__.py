@@ -1,0 +1,1 @@
+"""Reading price files as vendors and spreadsheets write them."""

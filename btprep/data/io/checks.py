@@ -1,0 +1,275 @@
+"""Whether rows make sense as bars. A faulty row is refused or, if the user chose so, dropped and reported."""
+
+import dataclasses
+import datetime as dt
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.io.options import ReadOptions, Report, find_zone, option
+from btprep.data.io.rows import Rows
+from btprep.data.io.table import Table, is_number
+from btprep.data.io.times import Times, read_zone, zone_in_name
+from btprep.data.names import PRICES, names_an_end
+from btprep.errors import DataError, counted
+
+COLUMNS = (*PRICES, "volume")
+
+_RELABEL = f"The columns may be mislabelled: say which is which, as with {option('columns', {'high': 3, 'low': 4})}."
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Part:
+    """One symbol's sound bars from one table, still in the table's order."""
+
+    table: Table
+    bars: pd.DataFrame
+    lines: pd.Index
+    given: list[str]
+    """The columns that the table itself had."""
+
+
+def check_rows(rows: Rows, options: ReadOptions, report: Report) -> Part:
+    return _Checker(rows, options, report).check()
+
+
+class _Checker:
+    def __init__(self, rows: Rows, options: ReadOptions, report: Report) -> None:
+        self.rows, self.options, self.report, self.table = rows, options, report, rows.table
+
+    def check(self) -> Part:
+        self._check_times()
+        self._drop_unpriced()
+        for name in self.rows.values.columns.intersection(PRICES):
+            self._check_price(name)
+        self._check_range()
+        self._check_volume()
+        self._blank_unreadable_extras()
+        if self.options.adjusted:
+            self._adjust()
+        index = self._settle_zones()
+        bars = _complete(self.rows.values).set_axis(index)
+        self._check_open_and_close(bars)
+        return Part(self.table, bars, self.rows.values.index, list(self.rows.values))
+
+    def _column(self, name: str) -> np.ndarray:
+        return self.rows.values[name].to_numpy()
+
+    def _set(self, **columns: np.ndarray) -> None:
+        self.rows = dataclasses.replace(self.rows, values=self.rows.values.assign(**columns))
+
+    def _drop(self, mask: np.ndarray, reason: str) -> None:
+        if mask.all():
+            whose = f" for {self.rows.symbol!r}" if self.rows.symbol else ""
+            raise DataError(f"{self.table.origin} has only rows {reason}{whose}.")
+        if mask.any():
+            self.report.drop(int(mask.sum()), reason, self.table.at(self.rows.line(mask)))
+            self.rows = self.rows.without(mask)
+
+    def _reject(self, mask: np.ndarray, reason: str, explain: Callable[[int], str]) -> None:
+        """`explain` says what is wrong with a line."""
+        if mask.any() and (self.options.bad_bars == "refuse" or mask.all()):
+            line, others = self.rows.line(mask), int(mask.sum()) - 1
+            like = f" and {others:,} more like it" if others else ""
+            way_out = "" if mask.all() else f" To drop this row{like}, set {option('bad_bars', 'drop')}."
+            raise DataError(f"{self.table.at(line)}: {explain(line)}{way_out}")
+        self._drop(mask, reason)
+
+    def _check_times(self) -> None:
+        self._reject(
+            np.isnat(self.rows.times.wall),
+            "with an unreadable time",
+            lambda line: (
+                f"{self.rows.stamp(line)} is not a date or time that btprep can read. Mend it, "
+                f"or say how times are written, as with {option('date_format', '%d/%m/%Y %H:%M')}."
+            ),
+        )
+        name = self.table.names[self.rows.columns.date]
+        if names_an_end(name) and not self.options.times_at_end:
+            self.report.warnings.append(
+                f"{self.table.origin}: {name!r} was read as each bar's start. If it is the end, "
+                f"set {option('times_at_end')}."
+            )
+
+    def _drop_unpriced(self) -> None:
+        blanks = {name: np.isnan(self._column(name)) for name in self.rows.values.columns.intersection(PRICES)}
+        self._drop(np.logical_and.reduce(list(blanks.values())), "with no prices")
+        empty = [name for name, blank in blanks.items() if blank.all() and name != "close"]
+        self.rows = dataclasses.replace(self.rows, values=self.rows.values.drop(columns=empty))
+        if len(blanks) > 1 and (absent := [name for name in PRICES if name not in self.rows.values]):
+            self.report.warnings.append(
+                f"{self.table.origin} has no {' or '.join(absent)}, so each bar's other prices stand in. "
+                f"If a column has it, name that, as with {option('columns', {absent[0]: 2})}."
+            )
+
+    def _check_price(self, name: str) -> None:
+        prices = self._column(name)
+        self._reject(
+            ~((prices > 0) & (prices < np.inf)),
+            f"whose {name} is not a positive number",
+            lambda line: self._explain_value(line, name, "a price must be a positive number"),
+        )
+
+    def _explain_value(self, line: int, name: str, rule: str) -> str:
+        fault = f"{name} is {self.rows.cell(line, name)} at {self.rows.stamp(line)}, but {rule}."
+        columns = self.rows.columns
+        if "\ufffd" in fault:
+            return f"{fault} If the file is in another encoding, name it, as with {option('encoding', 'cp1252')}."
+        if np.isinf(self.rows.values[name][line]) and is_number(self.table.cell(line, columns.numbers[name])):
+            other = "," if columns.decimal == "." else "."
+            return f"{fault} The decimal mark was read as {columns.decimal!r}; the other is {option('decimal', other)}."
+        return fault
+
+    def _check_range(self) -> None:
+        if not {"high", "low"} <= set(self.rows.values):
+            return
+
+        def inverted(line: int) -> str:
+            return f"high {self.rows.cell(line, 'high')} is below low {self.rows.cell(line, 'low')}. {_RELABEL}"
+
+        below = self._column("high") < self._column("low")
+        if below.sum() > max(1, len(below) / 3):
+            raise DataError(f"{self.table.at(self.rows.line(below))}: {inverted(self.rows.line(below))}")
+        self._reject(below, "whose high is below its low", inverted)
+        for name in self.rows.values.columns.intersection(["open", "close"]):
+            self._check_within_range(name)
+
+    def _check_within_range(self, name: str) -> None:
+        """Real data has a few such bars, as when the close is a settlement price. Many mean wrong names."""
+        price, high, low = self._column(name), self._column("high"), self._column("low")
+        outside = (price > high) | (price < low)
+        if outside.any():
+            outside = (price > high * (1 + _ROUNDING)) | (price < low * (1 - _ROUNDING))
+        if not (count := int(outside.sum())):
+            return
+        line = self.rows.line(outside)
+        cells = {each: self.rows.cell(line, each) for each in (name, "low", "high")}
+        fault = (
+            f"{self.table.at(line)}: {name} {cells[name]} is not between low {cells['low']} and high {cells['high']}"
+        )
+        confirmed = {"high", "low"} <= self.options.columns.keys()
+        if not confirmed and count > max(1, np.count_nonzero((high != low) | outside) / 2):
+            raise DataError(f"{fault}, as in {count:,} of {len(price):,} bars. {_RELABEL}")
+        wild = (price > high * 2) | (price < low / 2)
+        if self.options.bad_bars == "drop" or wild.any():
+            self._reject(
+                outside if self.options.bad_bars == "drop" else wild,
+                f"whose {name} is outside its range",
+                lambda line: self._explain_value(line, name, "that is far outside the bar's low and high"),
+            )
+        else:
+            self.report.warnings.append(
+                f"{fault}. Kept {counted(count, 'such bar')} as written; to drop, set {option('bad_bars', 'drop')}."
+            )
+
+    def _check_volume(self) -> None:
+        if "volume" not in self.rows.values:
+            return
+        blank = np.isnan(self._column("volume")) | (self._column("volume") == -1)  # Interactive Brokers' blank
+        if blank.any():
+            self._set(volume=np.where(blank, 0.0, self._column("volume")))
+            where = self.table.at(self.rows.line(blank))
+            self.report.warnings.append(f"Read {counted(int(blank.sum()), 'blank volume')} as 0, from {where}.")
+        volume = self._column("volume")
+        self._reject(
+            (volume < 0) | (volume == np.inf),
+            "with an unusable volume",
+            lambda line: self._explain_value(line, "volume", "a volume must be a number, zero or more"),
+        )
+
+    def _blank_unreadable_extras(self) -> None:
+        for name in self.rows.values.columns.difference(COLUMNS):
+            if (unreadable := np.isinf(self._column(name))).any():
+                line = self.rows.line(unreadable)
+                self._set(**{name: np.where(unreadable, np.nan, self._column(name))})
+                self.report.warnings.append(
+                    f"{self.table.at(line)}: {name} is {self.rows.cell(line, name)}, which is not a number. "
+                    f"Left {counted(int(unreadable.sum()), 'such cell')} blank."
+                )
+
+    def _adjust(self) -> None:
+        if "adj_close" not in self.rows.values:
+            raise DataError(
+                f"{self.table.origin} has no adjusted close, which the option adjusted needs. Leave the option out, "
+                f"or name the column, as with {option('columns', {'adj_close': 6})}."
+            )
+        self._check_price("adj_close")
+        prices = self.rows.values.columns.intersection(PRICES)
+        # Relative to the close, so that a high equal to the close stays equal to it.
+        scaled = {name: self._column(name) / self._column("close") * self._column("adj_close") for name in prices}
+        self._set(**scaled)
+
+    def _settle_zones(self) -> pd.DatetimeIndex:
+        times, columns = self.rows.times, self.rows.columns
+        heading = " ".join(self.table.names[at] for at in (columns.date, columns.clock) if at is not None)
+        headed = read_zone(zone_in_name(heading))  # "EST" there may well mean New York, so the option comes first
+        default = headed if headed is dt.UTC else find_zone(self.options.timezone) or headed
+        masks = {name: mask for name in times.zones.categories if (mask := times.zones == name).any()}
+        if list(masks) == [""] and default is None:
+            return pd.DatetimeIndex(times.wall, name="time", copy=False)
+        if list(masks) == ["UTC"]:
+            return pd.DatetimeIndex(times.wall.view(np.int64), dtype="datetime64[us, UTC]", name="time", copy=False)
+        utc = np.empty_like(times.wall)
+        for name, mask in masks.items():
+            if (zone := read_zone(name) or default) is None:
+                line = self.rows.line(mask)
+                problem = "a zone that is unknown or has several meanings" if name else "no zone, while other times do"
+                raise DataError(
+                    f"{self.table.at(line)}: {self.rows.stamp(line)} names {problem}. "
+                    f"Give it, as with {option('timezone', 'America/Chicago')}."
+                )
+            utc[mask] = _to_utc(times.wall[mask], zone)
+        self.rows = dataclasses.replace(self.rows, times=Times(utc, times.zones, times.spelling))
+        self._reject(
+            np.isnat(utc),
+            "at a time that a change of the clocks skips or repeats",
+            lambda line: (
+                f"{self.rows.stamp(line)} is skipped or repeated by a change of the clocks. If the file's "
+                f"clock never changes, give its offset, as with {option('timezone', 'UTC-05:00')}."
+            ),
+        )
+        return pd.DatetimeIndex(self.rows.times.wall, name="time").tz_localize("UTC")
+
+    def _check_open_and_close(self, bars: pd.DataFrame) -> None:
+        """A bar opens near the last close. Swapped, the two pass every other check and show the future."""
+        some = bars.iloc[:1000].sort_index()
+        if len(some) < (4 if self.rows.columns.by_position else 20):
+            return
+        opens, closes = some["open"].to_numpy(), some["close"].to_numpy()
+        if np.abs(closes[1:] - opens[:-1]).sum() >= np.abs(opens[1:] - closes[:-1]).sum() / 4:
+            return
+        at = self.rows.columns.numbers
+        fault = (
+            f"{self.table.origin}: open and close look swapped, as each close is near the open before it. "
+            f"If so, set {option('columns', {'open': at['close'] + 1, 'close': at['open'] + 1})}."
+        )
+        if self.rows.columns.by_position:
+            raise DataError(f"{fault} If not, name the four prices with that option.")
+        self.report.warnings.append(fault)
+
+
+def _to_utc(wall: np.ndarray, zone: dt.tzinfo) -> np.ndarray:
+    """NaT where the clocks change, unless the order of the rows shows which of two equal times is the earlier."""
+    step = -1 if wall[0] > wall[-1] else 1
+    index = pd.DatetimeIndex(wall[::step])
+    try:
+        local = index.tz_localize(zone, ambiguous="infer", nonexistent="NaT")
+    except ValueError:
+        local = index.tz_localize(zone, ambiguous="NaT", nonexistent="NaT")
+    return local.tz_convert(None).to_numpy()[::step]
+
+
+def _complete(values: pd.DataFrame) -> pd.DataFrame:
+    """All five columns, in order. What is missing comes from the same bar, never from a later one."""
+    if "open" not in values:
+        values = values.assign(open=values["close"])
+    if "high" not in values:
+        values = values.assign(high=values.filter(PRICES).max(axis=1))
+    if "low" not in values:
+        values = values.assign(low=values.filter(PRICES).min(axis=1))
+    if "volume" not in values:
+        values = values.assign(volume=0.0)
+    return values[[*COLUMNS, *values.columns.difference(COLUMNS, sort=False)]]

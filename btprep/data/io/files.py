@@ -1,0 +1,193 @@
+"""From paths to tables: finding files, unpacking them, and the limits on their size."""
+
+import codecs
+import glob
+import os
+import re
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import pandas as pd
+import pyarrow.parquet as pq
+from bs4 import UnicodeDammit
+from pandas.io.common import get_handle
+
+from btprep.data.io import delimited
+from btprep.data.io.delimited import TextTable
+from btprep.data.io.options import ReadOptions, Report, option
+from btprep.data.io.table import FrameTable, Table, refuse_too_wide
+from btprep.errors import BtprepError, DataError, listed, suggest
+
+MAX_BYTES = 4 * 2**30
+MAX_PACKING = 200  # prices pack to about a fifth; this limit applies past FREE_BYTES
+FREE_BYTES = 2**27
+
+_PARQUET = (".parquet", ".pq")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".gz", ".bz2", ".xz", ".zip", ".zst", ".tar", *_PARQUET, *_WORKBOOKS)
+
+
+def find_files(names: Iterable[str | os.PathLike[str]], report: Report | None = None) -> list[Path]:
+    """The files that these paths, folders and patterns name, each once."""
+    paths = [path for name in names for path in _expand(os.fspath(name), report or Report())]
+    return list({path.resolve(): path for path in paths}.values())
+
+
+def open_table(path: Path, options: ReadOptions) -> Table:
+    with _blamed_on(path):
+        if not path.stat().st_size:
+            raise DataError(f"{path} is empty.")
+        if path.suffix.lower() in _PARQUET:
+            return _parquet_table(path)
+        if path.suffix.lower() in _WORKBOOKS:
+            return _workbook_table(path, options)
+        encoding = _measure_text(path, options)
+    return TextTable(lambda: _utf8_chunks(path, encoding), str(path), options, encoding=encoding)
+
+
+def encoding_of(head: bytes, options: ReadOptions) -> str:
+    """Of a text that begins with these bytes."""
+    if options.encoding != "auto":
+        return options.encoding
+    head = head.rstrip(bytes(range(128, 256)))  # not to end within a character
+    head += b"\n\n"  # it logs a complaint about text that is empty
+    return UnicodeDammit(head, user_encodings=["utf-8", "cp1252", "latin-1"]).original_encoding or "utf-8"
+
+
+def _expand(name: str, report: Report) -> list[Path]:
+    if "://" in name:
+        raise DataError(f"{name} is an address, and btprep reads only local files. Download it first.")
+    with _blamed_on(name):
+        path = Path(name).expanduser()
+        if path.is_file():
+            return [path]
+        if name and path.is_dir():
+            return _in_folder(path, report)
+        if path.exists():
+            raise DataError(f"{name!r} is not a file or a folder. Save the bars to a file first.")
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path.glob is relative only)
+        if files := [match for match in matches if match.is_file()]:
+            return files
+        nearby = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
+    hint = suggest(path.name, nearby)
+    problem = f"No file matches {name}." if "*" in name else f"{name} does not exist."
+    raise DataError(f"{problem} {hint if hint.startswith('Did') else 'Check the path.'}")
+
+
+def _in_folder(folder: Path, report: Report) -> list[Path]:
+    entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
+    files = [path for path in entries if path.is_file() and path.suffix.lower() in SUFFIXES]
+    if not files:
+        raise DataError(f"{folder} has no CSV, Parquet or Excel files. For its subfolders, use {folder}/**/*.csv.")
+    if others := [path.name for path in entries if path not in files]:
+        report.warnings.append(f"Left out {listed(others)} in {folder}: only CSV, Parquet and Excel files are read.")
+    return files
+
+
+@contextmanager
+def _blamed_on(path: Path | str) -> Iterator[None]:
+    """Every unpacker and parser has exceptions of its own, and they share no base but Exception."""
+    try:
+        yield
+    except BtprepError:
+        raise
+    except (PermissionError, ImportError) as error:
+        raise DataError(f"{path} cannot be read: {error}") from error
+    except Exception as error:
+        raise DataError(
+            f"{path} cannot be read. It is damaged, or not what its extension says: {str(error)[:200]}"
+        ) from error
+
+
+def _size_limit(path: Path) -> int:
+    return min(MAX_BYTES, max(FREE_BYTES, MAX_PACKING * path.stat().st_size))
+
+
+def _refuse_too_large(path: Path, size: int) -> None:
+    if size > _size_limit(path):
+        raise DataError(
+            f"{path} holds more than its limit of {_size_limit(path) // 2**20:,} MiB: a file may unpack to "
+            f"{MAX_PACKING} times its size, and to {MAX_BYTES // 2**30} GiB at most. Unpack it, or cut it into parts."
+        )
+
+
+@contextmanager
+def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    if path.suffix.lower() != ".zip":
+        with get_handle(path, "rb", compression="infer", is_text=False) as handles:
+            yield handles.handle
+        return
+    # pandas refuses an archive with a second file, and vendors and macOS both add one.
+    with zipfile.ZipFile(path) as archive:
+        members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
+        members = [name for name in members if name.lower().endswith(".csv")] or members
+        if len(members) != 1:
+            raise DataError(f"{path} must hold one table, but it has {listed(members) or 'none'}. Unpack it first.")
+        with archive.open(members[0]) as stream:
+            yield stream
+
+
+def _measure_text(path: Path, options: ReadOptions) -> str:
+    """Refuse a file that is too large before any of it is parsed, and give its encoding."""
+    with _open_bytes(path) as stream:
+        head = stream.read(2**20)
+        stream.seek(_size_limit(path))
+        _refuse_too_large(path, _size_limit(path) + len(stream.read(1)))
+    return encoding_of(head, options)
+
+
+def _utf8_chunks(path: Path, encoding: str) -> Iterator[bytes]:
+    with _blamed_on(path), _open_bytes(path) as stream:
+        chunks = iter(lambda: stream.read(delimited.BLOCK_BYTES), b"")
+        yield from chunks if encoding == "utf-8" else map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
+
+
+def _parquet_table(path: Path) -> Table:
+    metadata = pq.read_metadata(path)
+    refuse_too_wide(metadata.num_columns, str(path))
+    _refuse_too_large(path, metadata.num_rows * metadata.num_columns * 8)
+    return FrameTable(pd.read_parquet(path), str(path))
+
+
+def _workbook_table(path: Path, options: ReadOptions) -> Table:
+    """A sheet has titles and footers as a CSV file does, so it is read as one."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            _refuse_too_large(path, sum(member.file_size for member in archive.infolist()))
+            _refuse_too_large(path, max((_grid_bytes(archive, name) for name in archive.namelist()), default=0))
+    with pd.ExcelFile(path, engine="calamine") as book:
+        if options.sheet != "auto" and options.sheet not in book.sheet_names:
+            raise DataError(f"{path} has no sheet {options.sheet!r}. {suggest(options.sheet, book.sheet_names)}")
+        names = book.sheet_names if options.sheet == "auto" else [options.sheet]
+        sheets = pd.read_excel(book, names, header=None, dtype=object, na_filter=False)
+    tables, errors = {}, []
+    for name, sheet in sheets.items():
+        try:
+            tables[name] = _sheet_table(sheet, f"{path}, sheet {name!r}", options)
+        except DataError as error:
+            errors.append(error)
+    if len(tables) > 1:
+        raise DataError(f"{path} has bars on the sheets {listed(list(tables))}. Set {option('sheet', min(tables))}.")
+    if not tables:
+        raise errors[0]
+    return tables.popitem()[1]
+
+
+def _grid_bytes(archive: zipfile.ZipFile, name: str) -> int:
+    """A sheet is loaded as a full grid, so one stray cell in the far corner of a small file can fill the memory."""
+    with archive.open(name) as stream:
+        corner = re.search(rb'<dimension ref="\w+:([A-Z]{1,3})(\d{1,7})"', stream.read(4096))
+    if not corner:
+        return 0
+    columns = sum((letter - 64) * 26**place for place, letter in enumerate(reversed(corner[1])))
+    return 8 * columns * int(corner[2])
+
+
+def _sheet_table(sheet: pd.DataFrame, origin: str, options: ReadOptions) -> Table:
+    pasted = sheet.shape[1] == 1  # whole lines of CSV in the first column
+    cells = sheet.map(lambda cell: str(cell).replace("\n", " "))
+    text = "\n".join(cells[0]) if pasted else cells.to_csv(sep="\t", header=False, index=False, lineterminator="\n")
+    return TextTable(lambda: [text.encode()], origin, options)

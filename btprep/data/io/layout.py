@@ -1,0 +1,194 @@
+"""Where the table is in a text file: its separator, its header and its first bar."""
+
+import csv
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from btprep.data.io.options import ReadOptions, option
+from btprep.data.io.table import is_number, refuse_too_wide
+from btprep.data.io.times import is_clock, is_stamp, is_written_date
+from btprep.data.names import identifier, is_time_name, price_role, ranked_role
+from btprep.errors import DataError, quoted
+
+SEARCHED_LINES = 200
+_SEPARATORS = "\t;|, "  # in a tie, the one that is least often part of a cell
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    header_line: int
+    """Counted from 1, or 0 if there is none."""
+    first_line: int
+    names: list[str]
+    symbols: list[str]
+
+
+def find_layout(lines: list[str], origin: str, options: ReadOptions) -> Layout:
+    """The layout of a file that begins with these lines."""
+    given = options.header_line
+    lines = lines[: SEARCHED_LINES + (0 if given == "auto" else given)]
+    if given not in ("auto", 0) and not re.search(r"\w", "".join(lines[int(given) - 1 : int(given)])):
+        raise DataError(f"{origin}: header_line is {given}, but that line has no names. Lines count from 1.")
+    separator, rows, bars = _best_separator(lines, origin, options)
+    header = _find_header(rows[: bars[0]], rows[bars[0]], options) if given == "auto" else given - 1
+    first = bars[0]
+    # A damaged first bar must meet the same checks as any other, and not pass for a title.
+    for at in range(bars[0] - 1, header, -1):
+        if _is_damaged_bar(rows[at], rows[bars[0]]) or (header >= 0 and re.match(r"\d", "".join(rows[at]))):
+            first = at
+    for at in range(first if given == "auto" else 0):
+        refuse_foreign_bar(lines[at], f"{origin}, line {at + 1}")
+    width = max(_filled(rows[at]) for at in bars)
+    if header < 0:
+        return Layout(separator, 0, first + 1, [""] * width, [""] * width)
+    date = date_position(rows[bars[0]], options.date_format) or 0
+    if symbols := _find_symbols(rows[header], rows[max(header - 1, 0) : first], date, width):
+        names = _replaced(_unmerged(rows[header]), date, "Date")[: len(symbols)]
+    else:
+        names = _align(rows[header], rows[bars[0]])
+    return Layout(separator, header + 1, first + 1, names, symbols or [""] * len(names))
+
+
+def split_line(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line.strip(" \n")], delimiter=separator, skipinitialspace=True), [])
+    return [cell.strip().lstrip("\ufeff") for cell in cells]
+
+
+def date_position(row: list[str], date_format: str = "auto") -> int | None:
+    """Where the date is, if the row looks like a bar: it has a date, and a number beside."""
+    stamps = [at for at, cell in enumerate(row) if not 50 < at < len(row) - 5 and is_stamp(cell, date_format)]
+    date = min(stamps, key=lambda at: is_number(row[at]), default=None)
+    return date if date is not None and any(is_number(cell) for at, cell in enumerate(row) if at != date) else None
+
+
+def could_be_bar(line: str, options: ReadOptions) -> bool:
+    """Whether some separator makes a bar of it. A title may hold a date and a number, but it is mostly words."""
+    rows = [split_line(line, each) for each in (_SEPARATORS if options.separator == "auto" else options.separator)]
+    dated = [[cell for cell in row if cell] for row in rows if date_position(row, options.date_format) is not None]
+    return any(1 + sum(map(is_number, row)) >= len(row) / 2 for row in dated)
+
+
+def refuse_foreign_bar(line: str, where: str) -> None:
+    """A line that is to be passed over as text must not be a bar in some other layout."""
+    for separator in _SEPARATORS:
+        cells = [cell for cell in split_line(line, separator) if cell]
+        dated = any(is_written_date(cell) or re.fullmatch(r"\d{10,}", cell) for cell in cells)
+        if dated and date_position(cells) is not None and sum(map(_is_value, cells)) > 0.7 * len(cells):
+            raise DataError(
+                f"{where} looks like a bar, but is laid out unlike the others: {quoted(line)}. Keep each layout in a "
+                "file of its own, or give header_line (--header-line) to pass over all that is above the header."
+            )
+
+
+def _best_separator(lines: list[str], origin: str, options: ReadOptions) -> tuple[str, list[list[str]], list[int]]:
+    """The separator that makes the most lines into bars, with the rows that it gives and which of them are bars."""
+    skip = 0 if options.header_line == "auto" else options.header_line
+    found = []
+    for separator in _SEPARATORS if options.separator == "auto" else options.separator:
+        rows = [split_line(line, separator) for line in lines]
+        refuse_too_wide(max(map(len, rows)), origin)
+        dates = {at: date_position(rows[at], options.date_format) for at in range(skip, len(rows))}
+        for position, _ in Counter(date for date in dates.values() if date is not None).most_common(1):
+            bars = [at for at, date in dates.items() if date == position]
+            # A wrong cut can leave a large number that passes for a time, but not a written date.
+            written = any(map(is_written_date, rows[bars[0]]))
+            found.append(((written, len(bars)), separator, rows, bars))
+    if not found:
+        raise DataError(_why_no_bars(lines, origin))
+    return max(found, key=lambda each: each[0])[1:]
+
+
+def _why_no_bars(lines: list[str], origin: str) -> str:
+    start = "".join(lines).lstrip()
+    if kind := {"<!": "a web page", "<h": "a web page", "<?": "XML", '{"': "JSON", "[{": "JSON"}.get(start[:2].lower()):
+        return f"{origin} is {kind}, not a table of bars. It begins {quoted(start)}. Export the prices as CSV."
+    numbered = [(number, line) for number, line in enumerate(lines, 1) if len(re.findall(r"\d+", line)) > 1]
+    if all(line.startswith('"') and len(split_line(line, ",")) == 1 and "," in line for line in lines if line):
+        return f"{origin} has each whole line in quotes, as when a spreadsheet holds it in one column. Remove them."
+    if not numbered:
+        return f"{origin} has no bars: no line near its top has a date and a price. It begins {quoted(start)}."
+    number, line = numbered[len(numbered) > 2]
+    return (
+        f"{origin}, line {number}: no date with a price beside it was found in {quoted(line.strip())} or the lines "
+        f"around. If it is a bar, say how it is written, as with {option('date_format', '%d%m%Y')} "
+        f"or {option('separator', ';')}."
+    )
+
+
+def _find_header(above: list[list[str]], bar: list[str], options: ReadOptions) -> int:
+    """The row above the bars with the most names that mean something, or else one with a name for each cell."""
+    given = {identifier(str(column)) for column in options.columns.values() if not str(column).isdigit()} - {""}
+
+    def score(row: list[str]) -> int:
+        if _is_damaged_bar(row, bar) or _filled(row) < 2:
+            return 0
+        known = {name for name in row if ranked_role(name) or is_time_name(name) or identifier(name) in given}
+        full = abs(_filled(row) - _filled(bar)) <= 1 and all(row[1 : _filled(row)]) and not any(map(_is_value, row))
+        telling = any(map(price_role, known)) and (any(map(is_time_name, known)) or _filled(row) > _filled(bar) // 2)
+        return 2 * len(known) + full if full or (len(known) > 1 and telling) else 0
+
+    best, at = max(((score(row), at) for at, row in enumerate(above)), default=(0, -1))
+    return at if best else -1
+
+
+def _is_damaged_bar(row: list[str], bar: list[str]) -> bool:
+    cells = [cell for cell in row if cell]
+    if cells == [str(count) for count in range(len(cells))]:
+        return False  # blank, or the names that pandas gives to columns without any
+    pairs = [(cell, model) for cell, model in zip(row, bar, strict=False) if _is_value(model)]
+    dated = any(is_written_date(model) and is_written_date(cell) for cell, model in pairs)
+    alike = sum(_is_value(cell) for cell, _ in pairs) > len(pairs) / 2
+    wide = _filled(row) > _filled(bar) // 2
+    return (wide and (dated or alike)) or all(re.fullmatch(r"\d[\d\W]*", cell) for cell in cells)
+
+
+def _align(header: list[str], bar: list[str]) -> list[str]:
+    """A header that is too short lacks the first names, if the names then suit their cells."""
+    names = header[: _filled(header)]
+    shifted = [""] * (_filled(bar) - len(names)) + names
+    return shifted if _suit(shifted, bar) and not _suit(names, bar) else names
+
+
+def _suit(names: list[str], bar: list[str]) -> bool:
+    return all(
+        (is_number(cell) and not (at == 0 and is_stamp(cell)))
+        if price_role(name)
+        else is_stamp(cell) or is_clock(cell) or not is_time_name(name)
+        for at, (name, cell) in enumerate(zip(names, bar, strict=False))
+    )
+
+
+def _find_symbols(header: list[str], near: list[list[str]], date: int, width: int) -> list[str]:
+    """The symbol over each column, if a row beside the header gives them, as yfinance writes."""
+    prices = [role for at, name in enumerate(header) if at != date and (role := price_role(name))]
+    for row in near:
+        if row == header or not date < len(header) == len(row):
+            continue
+        symbols = _replaced(_unmerged(row), date, "")
+        repeated = len(set(prices)) < len(prices) and len(set(symbols) - {""}) > 1
+        if repeated or row[date].lower() in ("ticker", "symbols"):
+            return symbols[: max(_filled(header), _filled(row), width)]
+    return []
+
+
+def _unmerged(row: list[str]) -> list[str]:
+    """A spreadsheet has the text of merged cells only in the first."""
+    cells: list[str] = []
+    for cell in row:
+        cells.append(cell or "".join(cells[-1:]))
+    return cells
+
+
+def _replaced(row: list[str], at: int, cell: str) -> list[str]:
+    return [*row[:at], cell, *row[at + 1 :]]
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or is_stamp(cell) or is_clock(cell)
+
+
+def _filled(row: list[str]) -> int:
+    """The length of the row without the blanks at its end."""
+    return next((at for at in range(len(row), 0, -1) if row[at - 1]), 0)

@@ -1,0 +1,146 @@
+"""The options of `read_bars`, which are also the config's `[data]` table and the commands' flags."""
+
+import datetime as dt
+import re
+import zoneinfo
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from btprep._runtime.settings import Settings
+from btprep.errors import counted, suggest
+
+NUMBER_ROLES = ("open", "high", "low", "close", "volume", "adj_close")
+ROLES = ("date", "time", "symbol", *NUMBER_ROLES)
+COUNTED_TIMES = ("s", "ms", "us", "ns", "excel")
+
+_OFFSET = re.compile(r"(?:UTC|GMT)? ?([-+])([01]?\d):?([0-5]\d)?", re.IGNORECASE)
+
+
+class ReadOptions(Settings):
+    """How to read price files. Whatever is "auto" is worked out from the content."""
+
+    columns: dict[str, str | int] = pydantic.Field(default={})
+    """Which column is which, by name or by number from 1, such as close=Last, volume=7."""
+    date_order: Literal["auto", "dmy", "mdy", "ymd"] = "auto"
+    """The order of day, month and year in a date such as 04/03/2024."""
+    date_format: str = "auto"
+    """A strptime format such as %d%m%Y, or the unit of times that are numbers: s, ms, us, ns or excel."""
+    timezone: str = ""
+    """The zone of times that name none, such as America/New_York or -05:00. They are converted to UTC."""
+    times_at_end: bool = False
+    """The times mark each bar's end, and are moved back to its start."""
+    symbol: str = ""
+    """The one symbol to read, where there are several."""
+    all_symbols: bool = False
+    """Read every symbol, each as a series of its own."""
+    join: bool = False
+    """Make one series even of files or symbols that look like different instruments."""
+    adjusted: bool = False
+    """Scale the prices by the adjusted close, to take out splits and dividends."""
+    repeats: Literal["refuse", "first", "last"] = "refuse"
+    """Which row to keep when two give different values for one time."""
+    bad_bars: Literal["refuse", "drop"] = "refuse"
+    """What to do with a row whose time, prices or volume are unusable."""
+    separator: str = "auto"
+    """The character between cells, or tab, or space."""
+    decimal: Literal["auto", ".", ","] = "auto"
+    """The decimal mark."""
+    encoding: str = "auto"
+    """The text encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
+    header_line: Annotated[int, pydantic.Field(ge=0)] | Literal["auto"] = "auto"
+    """The number of the line with the column names, or 0 if there is none."""
+    sheet: str = "auto"
+    """The name of the sheet to read in a workbook."""
+
+    @pydantic.field_validator("columns", mode="before")
+    @classmethod
+    def _columns_have_roles(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            pairs = [pair.partition("=") for pair in value.split(",") if pair.strip()]
+            if not all(equals for _, equals, _ in pairs):
+                raise ValueError(f"columns cannot be {value!r}. Write pairs such as close=Last,volume=7.")
+            value = {role.strip(): column.strip() for role, _, column in pairs}
+        for role in value if isinstance(value, dict) else ():
+            if role not in ROLES:
+                raise ValueError(f"columns has no role {role!r}. {suggest(str(role), ROLES)}")
+        return value
+
+    @pydantic.field_validator("date_format")
+    @classmethod
+    def _format_is_usable(cls, value: str) -> str:
+        if value not in ("auto", *COUNTED_TIMES) and not re.search("%[Yy]", value):
+            raise ValueError(
+                f"date_format cannot be {value!r}. Give a strptime format with a year, such as '%d/%m/%Y %H:%M', "
+                f"or one of {', '.join(COUNTED_TIMES)}."
+            )
+        return value
+
+    @pydantic.field_validator("timezone")
+    @classmethod
+    def _zone_exists(cls, value: str) -> str:
+        if value and find_zone(value) is None:
+            raise ValueError(f"timezone cannot be {value!r}. Give a name such as Europe/London, or an offset: -05:00.")
+        return value
+
+    @pydantic.field_validator("separator")
+    @classmethod
+    def _separator_is_one_character(cls, value: str) -> str:
+        value = {"tab": "\t", "\\t": "\t", "space": " "}.get(value, value)
+        if value != "auto" and (len(value) != 1 or not value.isascii() or value in '"\r\n\0'):
+            raise ValueError(f"separator cannot be {value!r}. Give one character such as ';', or tab, or space.")
+        return value
+
+    @pydantic.field_validator("encoding")
+    @classmethod
+    def _encoding_exists(cls, value: str) -> str:
+        try:
+            "a".encode("utf-8" if value == "auto" else value)
+        except (LookupError, ValueError):
+            raise ValueError(f"encoding cannot be {value!r}. Give a name such as utf-8, cp1251 or gbk.") from None
+        return value
+
+    @pydantic.model_validator(mode="after")
+    def _one_way_with_symbols(self) -> "ReadOptions":
+        if self.all_symbols and (self.symbol or self.join):
+            raise ValueError(f"all_symbols and {'symbol' if self.symbol else 'join'} cannot both be set. Choose one.")
+        return self
+
+
+def find_zone(name: str) -> dt.tzinfo | None:
+    """The zone with this name or this offset from UTC."""
+    if name.upper() in ("Z", "UTC", "GMT"):
+        return dt.UTC
+    if offset := _OFFSET.fullmatch(name):
+        sign, hours, minutes = offset.groups("0")
+        return dt.timezone(dt.timedelta(hours=int(sign + hours), minutes=int(sign + minutes)))
+    try:
+        return zoneinfo.ZoneInfo(name)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        return None
+
+
+def option(name: str, value: str | bool | Mapping[str, str | int] = True) -> str:
+    """An option as a message shows it: for Python, then for the command line."""
+    flag = "--" + name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"{name}=True ({flag})"
+    text = value if isinstance(value, str) else ",".join(f"{role}={column}" for role, column in value.items())
+    typed = text if re.fullmatch(r"[\w.,=/:%+-]+", text) else repr(text)
+    return f"{name}={value!r} ({flag} {typed})"
+
+
+@dataclass
+class Report:
+    files: list[dict[str, Any]] = field(default_factory=list)
+    dropped: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def drop(self, count: int, reason: str, first: str) -> None:
+        """Record `count` rows dropped for one reason. `first` says where the first of them is."""
+        self.dropped.append({"rows": count, "reason": reason, "first": first})
+        self.warnings.append(
+            f"Dropped {counted(count, 'row')} {reason}{', the first' if count > 1 else ''} at {first}."
+        )

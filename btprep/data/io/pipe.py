@@ -1,0 +1,183 @@
+"""Bars from a stream of text that is still being written, read by the rules of a file as each line ends.
+
+The first bar settles the layout and the columns. Nothing is sorted, and what the lines so far leave open is refused.
+"""
+
+import codecs
+import dataclasses
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.io.checks import Part, check_rows
+from btprep.data.io.columns import Columns
+from btprep.data.io.delimited import MAX_LINE, TextTable, refuse_unreadable
+from btprep.data.io.files import encoding_of
+from btprep.data.io.layout import SEARCHED_LINES, could_be_bar, split_line
+from btprep.data.io.options import ReadOptions, Report, option
+from btprep.data.io.rows import column_groups, read_rows
+from btprep.data.io.table import T, find_decimal, shows_decimal, with_names
+from btprep.data.io.times import ORDERS, UnsettledOrder
+from btprep.data.names import folded
+from btprep.errors import DataError
+
+ORIGIN = "Standard input"
+_FIGURES = re.compile(r"(?<![^\W\d])\d+\W+\d")  # two numbers side by side, which no header has
+
+Lines = dict[int, str]  # by line number
+
+
+class Line(NamedTuple):
+    """One bar. A table with symbols side by side has several on a line."""
+
+    number: int
+    symbol: str  # empty if the table names none
+    time: pd.Timestamp
+    values: dict[str, float]
+
+
+class Pipe:
+    """`names` are those of an earlier input, and stand in if this one has as many columns and no header."""
+
+    def __init__(self, options: ReadOptions, warn: Callable[[str], None], names: Sequence[str] = ()) -> None:
+        self.names, self._options, self._warn = tuple(names), options, warn
+        self._table: _Arrivals | None = None
+        self._groups: dict[str, Columns] = {}
+        self._latest: dict[str, tuple[int, str]] = {}  # each symbol's last sound line
+        self._said: set[str] = set()
+
+    def read(self, chunks: Iterable[bytes]) -> Iterator[list[Line]]:
+        """The bars of each chunk, without waiting for the next. Those before a faulty line come before its error."""
+        waiting: Lines = {}
+        for lines in _lines(chunks, self._options, self._warn):
+            if self._table:
+                yield from self._read(lines)
+                continue
+            waiting |= lines
+            if len(waiting) > SEARCHED_LINES or any(could_be_bar(line, self._options) for line in lines.values()):
+                yield from self._read(self._open(waiting))
+                waiting = {}
+        if any(map(_FIGURES.search, waiting.values())):  # to be refused: only a header may come without bars
+            yield from self._read(self._open(waiting))
+
+    def _open(self, lines: Lines) -> Lines:
+        """Settle the layout, and return the lines from the first bar on."""
+        table = _Arrivals(lambda: ["\n".join(lines.values()).encode()], ORIGIN, self._options)
+        self._groups = column_groups(with_names(table, self.names, self._options), self._options)
+        for columns in () if "volume" in self._options.columns else self._groups.values():
+            _refuse_doubtful_volume(table, columns)
+        self._table, self.names = table, tuple(table.names) if any(table.names) else self.names
+        return {number: line for number, line in lines.items() if number >= table.facts["first_line"]}
+
+    def _read(self, lines: Lines) -> Iterator[list[Line]]:
+        """Many lines at once where they are sound, since that is far faster."""
+        try:
+            bars = self._parse(lines)
+        except DataError as error:
+            if len(lines) == 1 or isinstance(error, UnsettledOrder):
+                raise
+            items = list(lines.items())
+            for half in (items[: len(items) // 2], items[len(items) // 2 :]):
+                yield from self._read(dict(half))
+        else:
+            yield bars
+
+    def _parse(self, lines: Lines) -> list[Line]:
+        """The last sound lines are read again, so that a note or a faulty bar is judged among bars, as in a file."""
+        assert self._table
+        texts, report = dict(sorted(self._latest.values())) | lines, Report()
+        if not self._table.hold(texts):
+            return []
+        groups = self._with_decimal(self._table)
+        found = [x for x in read_rows(self._table, self._options, report, groups) if self._is_wanted(x.symbol)]
+        parts = [(rows.symbol, check_rows(rows, self._options, report)) for rows in found]
+        for rows in found:
+            days = pd.DatetimeIndex(rows.times.wall).dropna()
+            if rows.times.spelling in ORDERS and (days.day != days.month).any():
+                self._settle(date_order=rows.times.spelling)
+        self._latest |= {symbol: (part.lines[-1], texts[part.lines[-1]]) for symbol, part in parts}
+        self._say(report)
+        bars = [bar for symbol, part in parts for bar in _bars(symbol, part) if bar.number in lines]
+        return sorted(bars, key=lambda bar: bar.number)
+
+    def _with_decimal(self, table: "_Arrivals") -> dict[str, Columns]:
+        """Whole numbers show no decimal mark, so it stays open until a cell does."""
+        decimal: str = self._options.decimal
+        if decimal == "auto":
+            numbers = [at for columns in self._groups.values() for at in columns.numbers.values()]
+            decimal = find_decimal(table, numbers)
+            if any(shows_decimal(row[at]) for row in table.sample.values() for at in numbers):
+                self._settle(decimal=decimal)
+        return {symbol: dataclasses.replace(columns, decimal=decimal) for symbol, columns in self._groups.items()}
+
+    def _is_wanted(self, symbol: str) -> bool:
+        return not (symbol and self._options.symbol) or folded(symbol) == folded(self._options.symbol)
+
+    def _settle(self, **options: str) -> None:
+        self._options = self._options.model_copy(update=options)
+
+    def _say(self, report: Report) -> None:
+        """Every dropped row, and each other kind of warning once."""
+        for message in report.warnings:
+            kind = re.sub(r"[\d.,]+|s\b", "", message)
+            if message.startswith("Dropped") or kind not in self._said:
+                self._said.add(kind)
+                self._warn(message)
+
+
+class _Arrivals(TextTable):
+    """A table whose layout comes from its first lines, and whose rows are whichever it was last told to hold."""
+
+    def hold(self, lines: Lines) -> bool:
+        """Returns whether any has a cell."""
+        rows = {number: split_line(line, self._separator) for number, line in lines.items()}
+        for number, row in rows.items():
+            self._refuse_surplus(number, row)
+        self.sample = {number: self._padded(row) for number, row in rows.items() if any(row)}
+        return bool(self.sample)
+
+    def map(self, convert: Callable[[pd.DataFrame], T], numbers: Collection[int], decimal: str) -> Iterator[T]:
+        yield convert(pd.DataFrame(list(self.sample.values()), list(self.sample), dtype="str"))
+
+    def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
+        return ((line, self.sample[line]) for line in sorted(lines))
+
+
+def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], None]) -> Iterator[Lines]:
+    """The lines that each chunk completes."""
+    chunks = iter(chunks)
+    first, rest, number, returned = next(chunks, b""), "", 1, False
+    texts = codecs.iterdecode(itertools.chain([first], chunks), encoding_of(first, options), "replace")
+    for text in itertools.chain(texts, [None]):
+        if text is None and rest.strip("\x1a \t") and number > 1:
+            warn(f"{ORIGIN} ended within line {number}. It is read as it stands, but its last number may be cut short.")
+        text = "\r" if text is None else text
+        # A line is answered at its carriage return, so the line feed may be in the next chunk.
+        *whole, rest = re.split(r"\r\n|\r|\n", rest + (text.removeprefix("\n") if returned else text))
+        returned = text.endswith("\r")
+        refuse_unreadable("\n".join([*whole, rest[: MAX_LINE + 1]]).encode(), ORIGIN, number)
+        if whole:
+            yield {number + at: line.strip("\ufeff\x1a") for at, line in enumerate(whole)}
+        number += len(whole)
+
+
+def _bars(symbol: str, part: Part) -> Iterator[Line]:
+    """With only the columns that the input has, and no stand-ins for the rest."""
+    rows = part.bars[part.given].to_numpy().tolist()
+    for number, time, values in zip(part.lines, part.bars.index, rows, strict=True):
+        yield Line(number, symbol, time, dict(zip(part.given, values, strict=True)))
+
+
+def _refuse_doubtful_volume(table: TextTable, columns: Columns) -> None:
+    """An adjusted close may come before the volume, and only a run of bars tells the two apart."""
+    later = [at for at in columns.numbers.values() if at > columns.numbers.get("volume", np.inf)]
+    if columns.by_position and later and len(table.sample) < 3:
+        at = columns.numbers
+        raise DataError(
+            f"{table.at(min(table.sample))} has no header, and one line cannot show which number is the volume. Begin "
+            f"with a header, or say which it is, as with {option('columns', {'volume': at['volume'] + 1})}."
+        )

@@ -1,0 +1,192 @@
+"""`read_bars`, the one way in for price data, and the survey of it that `btprep inspect` shows."""
+
+import io
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+from btprep.data.io.checks import check_rows
+from btprep.data.io.files import SUFFIXES, find_files, open_table
+from btprep.data.io.joining import find_jumps, join_parts, warn_of_splits
+from btprep.data.io.options import ReadOptions, Report, option
+from btprep.data.io.rows import Rows, read_rows
+from btprep.data.io.table import FrameTable, Table, with_names
+from btprep.data.io.times import MONTH_NUMBERS, ORDERS, UnsettledOrder
+from btprep.data.names import folded
+from btprep.data.spacing import bar_size, find_gaps, in_words
+from btprep.errors import BtprepWarning, DataError, listed
+
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pd.Series
+
+_WHOLE = (str, bytes, dict, io.IOBase, pd.DataFrame, pd.Series)  # iterable, but not lists of sources
+
+# In a file's name, these tell one stretch of a series from the next.
+_STRETCH = re.compile(r"(?:19|20)\d\d(?:[01]\d(?:[0-3]\d)?)?|(?:q|part)?\d{0,3}|part|to|copy", re.IGNORECASE)
+
+_SHOWN = 5
+
+
+def read_bars(source: Source | Iterable[Source], **options: Any) -> pd.DataFrame | dict[str, pd.DataFrame]:
+    """Read price bars from a file, a pattern, a folder, a DataFrame, or a list of those.
+
+    The result has a rising index named `time`, then float64 `open`, `high`, `low`, `close`, `volume` and any other
+    columns of numbers. With `all_symbols=True` it is a `{symbol: DataFrame}`. The layout is worked out from the
+    content, and `options` are the fields of `btprep.data.ReadOptions`.
+
+    Raises DataError where two readings fit or the bars make no sense. Whatever is dropped gets a BtprepWarning.
+    """
+    settings = ReadOptions(**options)
+    series, report = read_series(source, settings)
+    for message in dict.fromkeys(report.warnings):
+        warnings.warn(message, BtprepWarning, stacklevel=2)
+    return series if settings.all_symbols else series.popitem()[1]
+
+
+def read_series(
+    source: Source | Iterable[Source], options: ReadOptions, names: Sequence[str] = ()
+) -> tuple[dict[str, pd.DataFrame], Report]:
+    """The bars by symbol, and the account of how they were read. `names` are for a table with no header."""
+    report = Report()
+    chosen = choose_series(_read_tables(_open_tables(source, options, report, names), options, report), options, report)
+    series = {}
+    for symbol in list(chosen):
+        parts = [check_rows(rows, options, report) for rows in chosen.pop(symbol)]
+        bars = join_parts(parts, options, report)
+        if options.times_at_end:
+            bars = bars.set_axis((bars.index - bar_size(bars)).as_unit("us"))
+        warn_of_splits(bars, symbol, report)
+        series[symbol] = bars
+    return series, report
+
+
+def _open_tables(
+    source: Source | Iterable[Source], options: ReadOptions, report: Report, names: Sequence[str]
+) -> list[tuple[str, Table]]:
+    """Each table, with the symbol that its name suggests."""
+    items = [source] if isinstance(source, _WHOLE) or not isinstance(source, Iterable) else list(source)
+    for item in items:
+        if not isinstance(item, str | os.PathLike | pd.DataFrame | pd.Series):
+            raise DataError(f"Bars come from a path, a DataFrame or a list of those, not from {type(item).__name__}.")
+    if not items:
+        raise DataError("No files were given to read bars from.")
+    frames = [pd.DataFrame(item) for item in items if isinstance(item, pd.DataFrame | pd.Series)]
+    paths = find_files([item for item in items if isinstance(item, str | os.PathLike)], report)
+    opened = [with_names(open_table(path, options), names, options) for path in paths]
+    tables = list(zip(file_symbols(paths), opened, strict=True))
+    for number, frame in enumerate(frames, 1):
+        tables.append(("DataFrame", FrameTable(frame, f"DataFrame {number}" if len(frames) > 1 else "The DataFrame")))
+    return tables
+
+
+def _read_tables(tables: list[tuple[str, Table]], options: ReadOptions, report: Report) -> list[tuple[str, Rows]]:
+    """A file with only the first days of a month takes its order of day and month from the rest of its series."""
+    found: dict[int, list[Rows]] = {}
+    unsettled = {}
+    for at, (_, table) in enumerate(tables):
+        try:
+            found[at] = read_rows(table, options, report)
+        except UnsettledOrder as error:
+            unsettled[at] = str(error)
+    for at, message in unsettled.items():
+        symbol, table = tables[at]
+        siblings = [other for other in found if tables[other][0] == symbol and tables[other][1].names == table.names]
+        orders = {found[other][0].times.spelling for other in siblings} & ORDERS.keys()
+        if len(orders) != 1:
+            raise DataError(message)
+        found[at] = read_rows(table, options.model_copy(update={"date_order": orders.pop()}), report)
+    return [(tables[at][0], rows) for at in sorted(found) for rows in found[at]]
+
+
+def file_symbols(paths: list[Path]) -> list[str]:
+    """What is left of each path without dates and what all share: "orcl" for data/orcl-1995-2014.txt."""
+    paths = [path.absolute() for path in paths]
+    root = Path(os.path.commonpath([path.parent for path in paths] or [Path()]))
+    return [_without_stretches(path.relative_to(root)) or root.name for path in paths]
+
+
+def choose_series(found: list[tuple[str, Rows]], options: ReadOptions, report: Report) -> dict[str, list[Rows]]:
+    """The rows of each series to be read. They come paired with the symbol that their file's name gives."""
+    series = defaultdict(list)
+    for from_file, rows in found:
+        series[rows.symbol or from_file].append(rows)
+    if options.all_symbols:
+        return dict(series)
+    if options.symbol:
+        return _pick(series, options.symbol)
+    named = list(dict.fromkeys(rows.symbol for _, rows in found if rows.symbol))
+    if len(named) > 1 and not options.join:
+        origins = list(dict.fromkeys(rows.table.origin for _, rows in found))
+        raise DataError(
+            f"{origins[0] + ' has' if len(origins) == 1 else 'The files have'} the symbols {listed(named)}. "
+            f"Pick one, as with {option('symbol', named[0])}, or read each apart with {option('all_symbols')}."
+        )
+    if len(series) > 1 and not options.join:
+        report.warnings.append(
+            f"Joined {listed(list(series))} into one series, though their names differ. If they are one instrument, "
+            f"say so with {option('join')}; if not, set {option('all_symbols')}."
+        )
+    return {next(iter(named or series)): [rows for _, rows in found]}
+
+
+def _pick(series: dict[str, list[Rows]], symbol: str) -> dict[str, list[Rows]]:
+    exact = [name for name in series if name == symbol] or [name for name in series if folded(name) == folded(symbol)]
+    in_file_name = [
+        name for name in series if not series[name][0].symbol and f"_{folded(symbol)}_" in f"_{folded(name)}_"
+    ]
+    matches = exact or in_file_name
+    if len(matches) != 1:
+        problem = "matches several symbols" if matches else "is not among the symbols"
+        raise DataError(
+            f"{symbol!r} {problem}: {listed(matches or list(series))}. Set symbol (--symbol) to one of them."
+        )
+    return {matches[0]: series[matches[0]]}
+
+
+def _without_stretches(path: Path) -> str:
+    while path.suffix.lower() in SUFFIXES:
+        path = path.with_suffix("")
+    words = re.split(r"[-_ ()/\\]+|\.(?=\d)|(?<=[A-Za-z])(?=(?:19|20)\d\d)", str(path))
+    kept = [word for word in words if not _STRETCH.fullmatch(word)]
+    return "_".join(kept[:1] + [word for word in kept[1:] if word.lower() not in MONTH_NUMBERS])
+
+
+def survey(paths: list[str], options: ReadOptions) -> dict[str, Any]:
+    series, report = read_series(paths, options)
+    return {
+        "bars": sum(map(len, series.values())),
+        "files": report.files,
+        "series": [_summary(symbol, bars) for symbol, bars in series.items()],
+        "dropped": report.dropped,
+        "warnings": report.warnings,
+    }
+
+
+def _summary(symbol: str, bars: pd.DataFrame) -> dict[str, Any]:
+    size = bar_size(bars) if len(bars) > 1 else None
+    gaps = find_gaps(bars) if size else pd.Series()
+    jumps = find_jumps(bars)
+    return {
+        "symbol": symbol,
+        "bars": len(bars),
+        "start": bars.index[0].isoformat(),
+        "end": bars.index[-1].isoformat(),
+        "timezone": bars.index.tz and "UTC",
+        "columns": list(bars.columns),
+        "bar_size": size and in_words(size),
+        "bar_seconds": size and size.total_seconds(),
+        "lowest_close": float(bars["close"].min()),
+        "highest_close": float(bars["close"].max()),
+        "gaps": len(gaps),
+        "longest_gaps": [
+            {"after": time.isoformat(), "length": in_words(gap), "seconds": gap.total_seconds()}
+            for time, gap in gaps.head(_SHOWN).items()
+        ],
+        "jumps": len(jumps),
+        "largest_jumps": [{"time": time.isoformat(), "change": change} for time, change in jumps.head(_SHOWN).items()],
+    }

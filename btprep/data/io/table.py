@@ -1,0 +1,187 @@
+"""A table of cells whose meaning is not yet known, and the numbers in them as people write them: 1.201,50, 3.10K."""
+
+import functools
+import re
+import unicodedata
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.io.options import ReadOptions, option
+from btprep.data.names import price_role
+from btprep.errors import DataError, quoted
+
+MAX_COLUMNS = 10_000
+SAMPLE_CELLS = 3_000
+
+T = TypeVar("T")
+
+_BLANK_WORDS = "", "-", "--", "\u2013", "\u2014", ".", "NaN", "NaT", "Null", "None", "NA", "N/A", "#N/A", "<NA>", "\\N"
+BLANKS = frozenset(spelling for word in _BLANK_WORDS for spelling in (word, word.lower(), word.upper()))
+
+_CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₽₩₺₿]|USDT?|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR|zł|kr\.?)"
+_DRESS = rf"^\s*(-?){_CURRENCY}\s*|\s*(?:{_CURRENCY}|%)\s*$"
+_POWERS = {"[kK]": "e3", "M": "e6", "B": "e9"}
+_GROUP_MARKS = {".": "[,' \u2019]", ",": "[.' \u2019]"}
+_NUMBER = {
+    decimal: rf"[-+]?(?:(?:[0-9]+(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+| ?[kKMB])?"
+    rf"|[1-9][0-9]{{0,2}}(?:{mark}[0-9]{{2,3}})*{mark}[0-9]{{3}}(?:[{decimal}][0-9]*)?(?: ?[kKMB])?)"
+    for decimal, mark in _GROUP_MARKS.items()
+}
+
+
+class Table(ABC):
+    origin: str
+    """The file's name, for messages."""
+    names: list[str]
+    """A name for each column, empty if it has none."""
+    symbols: list[str]
+    """For each column, the symbol that a second row of names gives it, or nothing."""
+    sample: dict[int, list[str]]
+    """Some rows as text, by line number."""
+    facts: dict[str, Any]
+    """How the file was laid out, for `btprep inspect`."""
+
+    @abstractmethod
+    def map(self, convert: Callable[[pd.DataFrame], T], numbers: Collection[int], decimal: str) -> Iterator[T]:
+        """Convert all the rows, a block at a time. A block is indexed by line number and by position.
+
+        The columns at `numbers` may come already parsed, with this decimal mark.
+        """
+
+    @abstractmethod
+    def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
+        """The cells of these lines as they were written. It may be slow."""
+
+    def at(self, line: int) -> str:
+        return f"{self.origin}, line {line}"
+
+    def cell(self, line: int, position: int) -> str:
+        return next(self.rows([line]))[1][position]
+
+    def label(self, position: int) -> str:
+        return self.names[position] or f"column {position + 1}"
+
+
+class FrameTable(Table):
+    def __init__(self, frame: pd.DataFrame, origin: str) -> None:
+        if frame.empty:
+            raise DataError(f"{origin} is empty.")
+        refuse_too_wide(frame.shape[1], origin)
+        names, symbols = _names_and_symbols(frame.columns)
+        levels = [] if _is_row_count(frame.index) else list(range(frame.index.nlevels))
+        columns = [frame.index.get_level_values(level).to_series() for level in levels]
+        columns += [column for _, column in frame.items()]
+        self._frame = pd.DataFrame(dict(enumerate(map(_plain, columns))), copy=False)
+        self._frame.index += 1
+        self.origin = origin
+        self.names = [str(frame.index.names[level] or "") for level in levels] + names
+        self.symbols = [""] * len(levels) + symbols
+        picks = np.linspace(1, len(frame), sample_rows(len(columns))).astype(int)
+        self.sample = dict(self.rows(sorted({*picks.tolist(), *self._frame.index[:20]})))
+        self.facts = {}
+
+    def map(self, convert: Callable[[pd.DataFrame], T], numbers: Collection[int], decimal: str) -> Iterator[T]:
+        yield convert(self._frame)
+
+    def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
+        for line, *cells in self._frame.loc[list(lines)].itertuples(name=None):
+            yield line, [str(cell).strip() for cell in cells]
+
+    def at(self, line: int) -> str:
+        return f"{self.origin}, row {line}"
+
+
+def sample_rows(width: int) -> int:
+    return max(20, SAMPLE_CELLS // width)
+
+
+def refuse_too_wide(width: int, where: str) -> None:
+    if width > MAX_COLUMNS:
+        raise DataError(f"{where} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Leave out those not needed.")
+
+
+def _is_row_count(index: pd.Index) -> bool:
+    return index.name is None and pd.api.types.is_integer_dtype(index) and index.max() < 10**7
+
+
+def _names_and_symbols(columns: pd.Index) -> tuple[list[str], list[str]]:
+    levels = [[str(name) for name in columns.get_level_values(level)] for level in range(columns.nlevels)]
+    if pd.api.types.is_integer_dtype(columns):
+        levels = [[""] * len(columns)]
+    levels.sort(key=lambda names: -sum(price_role(name) is not None for name in names))
+    if len(levels) == 1:
+        return levels[0], [""] * len(columns)
+    # `reset_index` leaves the date's name on the top level, whichever that is.
+    pairs = [(name, symbol) if name else (symbol, "") for name, symbol in zip(*levels[:2], strict=True)]
+    return [name for name, _ in pairs], [symbol for _, symbol in pairs]
+
+
+def _plain(column: pd.Series) -> pd.Series:
+    column = column.reset_index(drop=True)
+    if isinstance(column.dtype, pd.PeriodDtype):
+        return column.dt.start_time
+    return column.astype("float64") if pd.api.types.is_bool_dtype(column) else column
+
+
+def with_names(table: Table, names: Sequence[str], options: ReadOptions) -> Table:
+    """The header of an earlier input stands in, if this one has none and as many columns."""
+    if not any(table.names) and len(names) == len(table.names) and not options.columns:
+        table.names = list(names)
+    return table
+
+
+def is_blank(cell: str) -> bool:
+    return cell.strip() in BLANKS
+
+
+def is_number(cell: str) -> bool:
+    return bool(_decimal_marks(cell))
+
+
+def shows_decimal(cell: str) -> bool:
+    """Whether the cell is a number with only one of the two decimal marks."""
+    return len(_decimal_marks(cell)) == 1
+
+
+def find_decimal(table: Table, positions: list[int]) -> str:
+    """The decimal mark of these columns, by the cells that can be read in only one way."""
+    cells = [(line, row[at]) for line, row in table.sample.items() for at in positions]
+    votes = Counter(_decimal_marks(cell) for _, cell in cells)
+    if votes["."] or votes[","]:
+        return "." if votes["."] >= votes[","] else ","
+    # Prices with three decimals are common, so a point is in doubt only where a decimal comma is to be expected.
+    doubtful = r"\d[,.]\d" if table.facts.get("separator") == ";" else r"\d,\d"
+    for line, cell in cells:
+        if re.search(doubtful, cell) and is_number(cell):
+            raise DataError(
+                f"{table.at(line)}: the mark in {quoted(cell)} could be for thousands or for decimals. "
+                f"Give the decimal mark: {option('decimal', '.')} or {option('decimal', ',')}."
+            )
+    return "."
+
+
+def to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
+    """float64 values, with NaN for a blank and infinity for a cell that is not a number."""
+    if pd.api.types.is_any_real_numeric_dtype(cells):
+        return cells.to_numpy(np.float64, na_value=np.nan)
+    text = cells.astype("str").fillna("").str.normalize("NFKC").str.replace("\u2212", "-")
+    text = text.str.replace(_DRESS, r"\1", regex=True).str.strip()
+    readable = text.str.fullmatch(_NUMBER[decimal])
+    plain = text[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
+    for suffix, power in _POWERS.items():
+        plain = plain.str.replace(suffix, power, regex=True)
+    values = np.where(text.isin(BLANKS), np.nan, np.inf)
+    values[readable] = plain.astype("float64[pyarrow]")
+    return values
+
+
+@functools.lru_cache(maxsize=8192)
+def _decimal_marks(cell: str) -> str:
+    """The decimal marks with which the cell is a number: none, one or both."""
+    text = re.sub(_DRESS, r"\1", unicodedata.normalize("NFKC", cell[:100]).replace("\u2212", "-")).strip()
+    return "".join(decimal for decimal, pattern in _NUMBER.items() if re.fullmatch(pattern, text))

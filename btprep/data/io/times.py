@@ -1,0 +1,385 @@
+"""Dates, times of day and zones as files write them, and columns of those as instants.
+
+Years of bars have few distinct ones of either, so the text need not be kept and each spelling is read only once.
+"""
+
+import datetime as dt
+import re
+import unicodedata
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from btprep.data.io.options import COUNTED_TIMES, ReadOptions, find_zone, option
+from btprep.data.io.table import Table
+from btprep.errors import DataError, quoted
+
+ORDERS = {"dmy": "day-first", "mdy": "month-first", "ymd": "year-first"}
+STAMP = r"^(?P<day>\d{8}|\d+[-/.]\d+[-/.]\d+\.?|[^:]*[^:\s,])(?:[T\s_,-]+(?P<clock>.*))?$"
+SERIAL_DAYS = (10_000, 50_000)  # as spreadsheets count them: 1927 to 2036
+
+_MONTHS = (
+    "jan january januar janv janvier ene enero gen",
+    "feb february februar févr février febrero fev",
+    "mar march mär märz mrz mars marzo",
+    "apr april avr avril abr abril",
+    "may mai mayo mag",
+    "jun june juni juin junio giu",
+    "jul july juli juil juillet julio lug",
+    "aug august août ago agosto",
+    "sep sept september septembre septiembre set",
+    "oct october okt oktober octobre octubre out ott",
+    "nov november novembre noviembre",
+    "dec december dez dezember déc décembre dic diciembre",
+)
+MONTH_NUMBERS = {name: number for number, names in enumerate(_MONTHS, 1) for name in names.split()}
+_ORNAMENTS = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +|(?<=\d)(?:st|nd|rd|th)\b|日$")
+_YEAR_FIRST = re.compile(r"(\d{4})(?:(\d\d)(\d\d)|[-/.年] ?(\d\d?)[-/.月] ?(\d\d?)\.?|[-/](\d\d))")
+_YEAR_UNSURE = re.compile(r"(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d\d|\d{4})\.?")
+_CLOCK = re.compile(
+    r"(?:(\d\d?)(?:[:.h](\d\d)(?:[:.](\d\d))?|(?<=\d\d)(\d\d)(\d\d)?)?(?:[.,](\d+))?)?"
+    r"(?:[- ]?([ap])\.?m\.?)? *(Z|[-+][\d:]+|[a-z]{2}[\w/+:-]*)?(?: \(.*\))?",
+    re.IGNORECASE,
+)
+# Only abbreviations with one meaning: CST, IST and BST each have several.
+_ZONE_HOURS = {"EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "CEST": 2, "EEST": 3}
+
+NAT = np.datetime64("NaT", "us")
+
+_MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
+_SECONDS_1980, _SECONDS_2100 = 315_532_800, 4_102_444_800
+
+
+_ZONE_HOURS |= {"MSK": 3, "HKT": 8, "SGT": 8, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11}
+
+
+def read_day(text: str, order: str) -> dt.date | None:
+    """The date, if the text is one. `order` matters only where the spelling leaves it open."""
+    text = _ORNAMENTS.sub("", text.strip().lower())
+    if match := _YEAR_FIRST.fullmatch(text):
+        year, month, day = [*filter(None, match.groups()), "1"][:3]
+    elif match := _YEAR_UNSURE.fullmatch(text):
+        year, month, day = (match[order.index(part) + 1] for part in "ymd")
+    elif parts := _with_month_name(text):
+        year, month, day = parts
+    else:
+        return None
+    try:
+        date = dt.date(_full_year(year), int(month), int(day))
+    except ValueError:
+        return None
+    return date if 1700 <= date.year <= 2200 else None
+
+
+def read_clock(text: str) -> tuple[int, str] | None:
+    """Microseconds since midnight and the name of the zone, if the text is a time of day. Empty text is midnight."""
+    match = _CLOCK.fullmatch(text.strip())
+    if not match:
+        return None
+    hour, minute, second = int(match[1] or 0), int(match[2] or match[4] or 0), int(match[3] or match[5] or 0)
+    fraction, half, zone = match[6] or "", match[7], match[8] or ""
+    if minute > 59 or second > 59 or (hour, minute, second) > (24, 0, 0) or (fraction and not (match[3] or match[5])):
+        return None
+    if (half and not 1 <= hour <= 12) or (not match[1] and zone and read_zone(zone) is None):
+        return None
+    if half:
+        hour = hour % 12 + 12 * (half.lower() == "p")
+    return ((hour * 60 + minute) * 60 + second) * 10**6 + int(fraction[:6].ljust(6, "0")), zone
+
+
+def read_zone(name: str) -> dt.tzinfo | None:
+    if name.upper() in _ZONE_HOURS:
+        return dt.timezone(dt.timedelta(hours=_ZONE_HOURS[name.upper()]))
+    return find_zone("America/New_York" if name == "ET" else name)
+
+
+def zone_in_name(name: str) -> str:
+    """The zone that a column's name gives, as in "Gmt time" or "Time (Europe/Athens)"."""
+    words = re.findall(r"(?i:utc|gmt)(?:[-+][\d:]+)?|[A-Z][a-z]+/\w+|\b[A-Z]{1,3}T\b|(?<=\()[a-z]{1,3}t\b", name)
+    words = [word if "/" in word else word.upper() for word in words]
+    return next(filter(read_zone, words), "")
+
+
+def is_stamp(cell: str, date_format: str = "auto") -> bool:
+    """Whether the cell could be a date, with or without a time of day."""
+    if len(cell) > 80 or not re.search(r"\d", cell):
+        return False
+    if re.fullmatch(r"\d{1,3}(?:[,.\s]\d{3}){3,}", cell):  # an epoch that a spreadsheet gave thousands marks
+        return True
+    if re.fullmatch(r"-?\d+(?:[.,]\d+)?(?:[eE]\+?\d+)?", cell):
+        size = abs(float(cell.replace(",", ".")))
+        serial = SERIAL_DAYS[0] <= size <= SERIAL_DAYS[1] and cell[0] not in "-0"
+        counted = date_format in COUNTED_TIMES or size >= 10**7 or serial
+        return counted or ("%" in date_format and _fits(cell, date_format))
+    return is_written_date(cell) or ("%" in date_format and _fits(cell, date_format))
+
+
+def is_written_date(cell: str) -> bool:
+    match = re.match(STAMP, unicodedata.normalize("NFKC", cell[:80]))
+    return bool(match and any(read_day(match["day"], order) for order in ORDERS) and read_clock(match["clock"] or ""))
+
+
+def is_clock(cell: str) -> bool:
+    """Whether the cell can only be a time of day, and not a number."""
+    return bool(re.match(r"\d\d?(?::\d\d|\.\d\d\.\d\d$|[- ]?[AaPp][Mm])", cell) and read_clock(cell))
+
+
+def _with_month_name(text: str) -> tuple[str, str, str] | None:
+    words, numbers = re.findall(r"[^\W\d]+", text), re.findall(r"\d+", text)
+    if len(words) != 1 or words[0] not in MONTH_NUMBERS or not re.fullmatch(r"[\w ,./'-]+\w", text):
+        return None
+    month = str(MONTH_NUMBERS[words[0]])
+    if len(numbers) == 2:
+        day, year = reversed(numbers) if len(numbers[0]) == 4 else numbers
+        return (year, month, day) if len(year) in (2, 4) and len(day) <= 2 else None
+    return (numbers[0], month, "1") if len(numbers) == 1 and len(numbers[0]) == 4 else None
+
+
+def _full_year(text: str) -> int:
+    """A year of two digits is the latest such year that is not after the next."""
+    if len(text) == 2:
+        latest = dt.date.today().year + 1
+        return latest - (latest - int(text)) % 100
+    return int(text) if len(text) == 4 else 0
+
+
+def _fits(cell: str, date_format: str) -> bool:
+    """The format may go on to a time of day that is in another column."""
+    for attempt in (date_format, re.split(r"\s+(?=%[HI])", date_format)[0]):
+        try:
+            return bool(dt.datetime.strptime(cell, attempt))
+        except (ValueError, re.error):
+            continue
+    return False
+
+
+def split_stamps(column: pd.Series) -> tuple[pa.DictionaryArray, pa.DictionaryArray]:
+    text = _as_text(column)
+    return _split_by_place(text) or _split_by_pattern(text)
+
+
+def as_labels(column: pd.Series) -> pa.DictionaryArray:
+    """Cells that take few values, such as symbols."""
+    if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all():
+        column = column.map("{:.0f}".format, na_action="ignore")
+    return _coded(_tidy(_as_text(column)))
+
+
+def _split_by_place(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryArray] | None:
+    """If all the stamps have the length of the first and its separator in the same place, they can be cut there."""
+    first = text[0].as_py() if len(text) else ""
+    model = re.match(STAMP, first)
+    if not model or first != first.strip() or not pc.all(pc.string_is_ascii(text)).as_py():
+        return None
+    try:
+        fixed = text.cast(pa.binary(len(first)))
+    except pa.ArrowInvalid:
+        return None
+    end, start = model.end("day"), model.start("clock") if model["clock"] else len(first)
+    if start > end and len(pc.binary_slice(fixed, end, start).unique()) > 1:
+        return None
+    return _coded(pc.binary_slice(fixed, 0, end)), _coded(pc.binary_slice(fixed, start, len(first)))
+
+
+def _split_by_pattern(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryArray]:
+    parts = pc.extract_regex(_tidy(text), STAMP)
+    days, clocks = (_coded(pc.struct_field(parts, name).fill_null("")) for name in ("day", "clock"))
+    return days, clocks
+
+
+def _as_text(column: pd.Series) -> pa.Array:
+    text = pa.array(column.astype("str"), pa.large_string())
+    return (text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text).fill_null("")
+
+
+def _tidy(text: pa.Array) -> pa.Array:
+    """Without spaces at the ends, and with plain ones for no-break spaces."""
+    plain = pc.all(pc.string_is_ascii(text)).as_py()
+    return pc.utf8_trim_whitespace(text if plain else pc.utf8_normalize(text, "NFKC"))
+
+
+def _coded(text: pa.Array) -> pa.DictionaryArray:
+    coded = text.dictionary_encode()
+    return pa.DictionaryArray.from_arrays(coded.indices, coded.dictionary.cast(pa.large_string()), safe=False)
+
+
+class UnsettledOrder(DataError):
+    """More than one order of day, month and year fits. Another file of the same series may settle it."""
+
+
+@dataclass(frozen=True)
+class Times:
+    wall: np.ndarray
+    """As a clock in the row's own zone showed them, or NaT."""
+    zones: pd.Categorical
+    """The name of each row's zone, empty if it has none."""
+    spelling: str
+    """A key of ORDERS if the order had to be worked out; otherwise a few words for `btprep inspect`."""
+
+    def __getitem__(self, rows: np.ndarray) -> "Times":
+        return Times(self.wall[rows], self.zones[rows], self.spelling)
+
+
+def condense(dates: pd.Series, clocks: pd.Series | None, date_format: str) -> dict[str, pa.Array]:
+    """One block's times in the few compact columns that `read_times` takes. It needs no other block."""
+    if "%" in date_format and dates.dtype.kind != "M":
+        return {"instant": pa.array(_by_format([dates] if clocks is None else [dates, clocks], date_format))}
+    if dates.dtype.kind == "M":
+        columns = {"instant": pa.array(dates, from_pandas=True)}
+    elif dates.dtype.kind in "iuf":
+        columns = {"number": pa.array(dates, from_pandas=False)}
+    else:
+        columns = dict(zip(("day", "clock"), split_stamps(dates), strict=True))
+    return columns if clocks is None else columns | {"clock_apart": as_labels(clocks)}
+
+
+def read_times(columns: pd.DataFrame, table: Table, options: ReadOptions) -> Times:
+    """The times of a whole table, from the columns of `condense` indexed by line number."""
+    if "instant" in columns:
+        times = _from_datetimes(columns["instant"], options.date_format.replace("auto", "dates"))
+    elif "number" in columns:
+        times = _from_numbers(columns["number"].to_numpy(), options.date_format)
+    else:
+        times = _from_text(columns["day"], columns["clock"].array, table, options.date_order)
+    if "clock_apart" not in columns:
+        return times
+    since_midnight, zones = _read_clocks(columns["clock_apart"].array, apart=True)
+    midnight = times.wall.astype("datetime64[D]")
+    return Times(midnight + since_midnight, zones if any(zones.categories) else times.zones, times.spelling)
+
+
+def _in_zone(wall: np.ndarray, zone: str, spelling: str) -> Times:
+    return Times(wall, _one_zone(zone, len(wall)), spelling)
+
+
+def _one_zone(zone: str, rows: int) -> pd.Categorical:
+    return pd.Categorical.from_codes(np.zeros(rows, np.int8), [zone], validate=False)
+
+
+def _from_datetimes(column: pd.Series, spelling: str) -> Times:
+    index = pd.DatetimeIndex(column).as_unit("us")
+    if index.tz is None:
+        return _in_zone(index.to_numpy(), "", spelling)
+    return _in_zone(index.tz_convert(None).to_numpy(), "UTC", spelling)
+
+
+def _by_format(columns: list[pd.Series], date_format: str) -> pd.DatetimeIndex:
+    first, *others = (pd.Index(as_labels(column).dictionary_decode(), dtype="str") for column in columns)
+    text = first + " " + others[0] if others else first
+    try:
+        return pd.to_datetime(text, format=date_format, errors="coerce", utc="%z" in date_format.lower()).as_unit("us")
+    except (ValueError, re.error) as error:
+        raise DataError(f"date_format {date_format!r} cannot be used: {error}") from None
+
+
+def _from_numbers(values: np.ndarray, unit: str) -> Times:
+    known = values
+    if not (finite := np.isfinite(values)).all():
+        values, known = np.where(finite, values, np.nan), values[finite]
+    typical = np.quantile(np.abs(known[:: len(known) // 1000 + 1]), 0.75, method="nearest") if len(known) else 0
+    if unit == "excel" or (unit not in COUNTED_TIMES and SERIAL_DAYS[0] <= typical <= SERIAL_DAYS[1]):
+        seconds = np.round((values - 25_569) * 86_400)  # a spreadsheet's day 25,569 is 1970-01-01
+        return _in_zone(_instants(seconds * 1e6), "", "spreadsheet day numbers")
+    if unit in _MICROSECONDS:
+        return _in_zone(_instants(values * _MICROSECONDS[unit]), "UTC", f"epoch {unit}")
+    for digits, spelling in ((8, "%Y%m%d"), (12, "%Y%m%d%H%M"), (14, "%Y%m%d%H%M%S")):
+        if 17 <= typical / 10 ** (digits - 2) < 22:
+            wall = _from_digits(values * 10 ** (14 - digits))
+            if digits == 8 or np.count_nonzero(~np.isnat(wall)) > 0.9 * len(known):
+                return _in_zone(wall, "", spelling)
+    if typical < 10**8:  # a row count, more likely than a time before 1973
+        return _in_zone(np.full(len(values), NAT), "", "numbers")
+    return _in_zone(_from_epochs(values, known, typical), "UTC", "epochs")
+
+
+def _from_epochs(values: np.ndarray, known: np.ndarray, typical: float) -> np.ndarray:
+    """Each value's size gives its unit, as vendors change unit within a file. Near 1970 that fails, so one serves."""
+    bounds, scales = [1e11, 1e14, 1e17], np.array(list(_MICROSECONDS.values()))
+    smallest, largest = np.searchsorted(bounds, [known.min(), known.max()])
+    if smallest != largest:
+        each = values * scales[np.searchsorted(bounds, values)]
+        modern = (each >= _SECONDS_1980 * 1e6) & (each <= _SECONDS_2100 * 1e6)
+        if modern.sum() > 0.9 * len(known) and known.min() >= 0:
+            return _instants(np.where(modern, each, np.nan))
+    return _instants(values * scales[np.searchsorted(bounds, typical)])
+
+
+def _instants(microseconds: np.ndarray) -> np.ndarray:
+    usable = (microseconds > -8e15) & (microseconds < 8e15)  # within 250 years of 1970
+    with np.errstate(invalid="ignore"):
+        instants = np.rint(microseconds, out=microseconds).astype(np.int64).view("datetime64[us]")
+    instants[~usable] = NAT
+    return instants
+
+
+def _from_digits(values: np.ndarray) -> np.ndarray:
+    """Numbers that spell YYYYMMDDhhmmss."""
+    day_codes, days = pd.factorize(values // 10**6, use_na_sentinel=False)
+    clock_codes, clocks = pd.factorize(values % 10**6, use_na_sentinel=False)
+    midnight = np.array([read_day(f"{day:.0f}", "ymd") for day in days], "datetime64[us]")
+    since, _ = _read_clocks(pd.Categorical([f"{clock:06.0f}" for clock in clocks]))
+    return midnight[day_codes] + since[clock_codes]
+
+
+def _from_text(days: pd.Series, clocks: pd.Categorical, table: Table, order: str) -> Times:
+    since_midnight, zones = _read_clocks(clocks)
+    codes, spellings = days.array.codes, days.array.categories.tolist()  # in the order of their first rows
+    readings = {
+        each: np.array([read_day(day, each) for day in spellings], "datetime64[us]")
+        for each in (ORDERS if order == "auto" else [order])
+    }
+    if order == "auto":
+        order = _settle_order(readings, days, table)
+    wall = readings[order or "ymd"][codes]
+    wall += since_midnight
+    return Times(wall, zones, order or "dates")
+
+
+def _settle_order(readings: dict[str, np.ndarray], days: pd.Series, table: Table) -> str:
+    """The one order in which all the dates exist and, failing that, run one way. Empty if it makes no difference."""
+
+    def example(among: np.ndarray) -> tuple[str, str]:
+        line = days.index[(days.array.codes == among.argmax()).argmax()]
+        return table.at(line), quoted(days[line])
+
+    dates = ~np.isnat(list(readings.values())).all(axis=0)
+    fits = [order for order, reading in readings.items() if not np.isnat(reading[dates]).any()]
+    if not fits:
+        (here, this), (there, that) = (example(np.isnat(readings[order]) & dates) for order in ("mdy", "dmy"))
+        raise DataError(
+            f"{here}: {this} cannot be month-first, but {that} at {there} cannot be day-first. "
+            f"Write all the dates one way, or set {option('date_order', 'dmy')} or 'mdy' to find the odd ones."
+        )
+    if len(fits) == len(ORDERS) and not _differences(readings, fits).any():
+        return ""
+    fits = [order for order in fits if _runs_one_way(readings[order][dates])] or fits
+    if not (differences := _differences(readings, fits)).any():
+        return fits[0]
+    where, value = example(differences)
+    raise UnsettledOrder(
+        f"{where}: {' and '.join(ORDERS[order] for order in fits)} {'both' if len(fits) == 2 else 'all'} fit {value} "
+        f"and every other date. Set {' or '.join(option('date_order', order) for order in fits)}."
+    )
+
+
+def _differences(readings: dict[str, np.ndarray], orders: list[str]) -> np.ndarray:
+    return np.any([readings[order].view(np.int64) != readings[orders[0]].view(np.int64) for order in orders], axis=0)
+
+
+def _runs_one_way(dates: np.ndarray) -> bool:
+    return bool((dates[1:] >= dates[:-1]).all() or (dates[1:] <= dates[:-1]).all())
+
+
+def _read_clocks(text: pd.Categorical, apart: bool = False) -> tuple[np.ndarray, pd.Categorical]:
+    """The time since midnight and the zone. In a column apart, a blank is not midnight unless all are blank."""
+    codes, spellings = text.codes, text.categories.tolist()
+    if apart:  # spreadsheets turn 000500 into 500
+        longest = max((len(clock) for clock in spellings if clock.isdigit()), default=0)
+        spellings = [clock.zfill(longest + longest % 2) if clock.isdigit() else clock for clock in spellings]
+    clocks = [read_clock(clock) if clock or not apart or len(spellings) == 1 else None for clock in spellings]
+    since_midnight = np.array([clock and clock[0] for clock in clocks], "timedelta64[us]")
+    zones = pd.Categorical([clock[1] if clock else "" for clock in clocks])
+    return since_midnight[codes], zones[codes] if len(zones.categories) > 1 else _one_zone(zones[0], len(codes))

@@ -1,0 +1,200 @@
+"""What an environment shows an agent, and what its actions mean."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from gymnasium import spaces
+from numpy.lib.stride_tricks import sliding_window_view
+
+from btprep.data.instruments import Instruments, as_instruments, borrowable
+from btprep.data.names import identifier
+from btprep.data.spacing import epoch_seconds
+from btprep.envs.settings import EnvSettings
+from btprep.errors import ConfigError, DataError, suggest
+from btprep.market import Market, quick
+from btprep.market.broker import Account
+from btprep.market.observation import ACCOUNT_SERIES, BOUND, observe
+from btprep.market.panels import MarketData, Panel, available_columns, lay_out, require_a_choice, traded_symbols
+
+LARGEST = 1e30  # the bound of the spaces: finite, and the same for any bars, so that one agent fits them all
+FEATURES = ("zscore(diff(log(close), [1, 4]), 64)", "zscore(close, [16, 64])")  # they need no window and no volume
+
+Observation = dict[str, np.ndarray] | np.ndarray
+
+VOLATILITY_BARS = 32
+
+
+class Tables(NamedTuple):
+    instruments: Instruments
+    panels: list[Panel]
+    columns: list[str]
+    values: list[np.ndarray]  # [n, C] for each view of each tape
+    warmup: int  # the leading rows of a view that are not to be shown
+
+
+def make_tables(bars: object, settings: EnvSettings) -> Tables:
+    instruments = as_instruments(bars)
+    if settings.raw:
+        return _raw(instruments, settings)
+    if settings.columns:
+        raise ConfigError("columns picks raw bars, and features replaces them. Give one or the other.")
+    return _features(instruments, settings)
+
+
+def _raw(instruments: Instruments, settings: EnvSettings) -> Tables:
+    available = available_columns(settings.market, instruments)
+    columns = list(settings.columns or _own_columns(settings.market, instruments))
+    for name in columns:
+        if name not in available:
+            raise DataError(f"The bars have no column {name!r} to observe. {suggest(name, available)}")
+    panels = _tapes(settings.market, instruments, columns)
+    # A space cannot hold blanks, so the last value stands.
+    return Tables(instruments, panels, columns, _along(panels, lambda view: view[columns].ffill(), np.float64), 0)
+
+
+def _own_columns(market: Market, instruments: Instruments) -> list[str]:
+    """Those that all the traded instruments have. For a pair, the second leg's follow."""
+    own = [name for name in available_columns(market, instruments) if "." not in name]
+    if not market.pair:
+        return own
+    second = identifier(traded_symbols(market, instruments)[1])
+    return own + [name for column in own if (name := f"{second}.{column}") in borrowable(instruments)]
+
+
+def _features(instruments: Instruments, settings: EnvSettings) -> Tables:
+    from btprep.layers.base import TIME
+    from btprep.layers.features import Features, columns_used, compute_features
+
+    layer = settings.features
+    if not isinstance(layer, Features):
+        expressions = FEATURES if layer is True else layer
+        available = [*available_columns(settings.market, instruments), TIME]
+        layer = Features(expressions, columns_used(expressions, available))
+    panels = _tapes(settings.market, instruments, layer.columns)
+    values = _along(panels, lambda view: compute_features(view, layer), np.float32)
+    return Tables(instruments, panels, layer.channel_names, values, layer.warmup)
+
+
+def _tapes(market: Market, instruments: Instruments, columns: Sequence[str]) -> list[Panel]:
+    panels = lay_out(market, instruments, columns, _one_channel)
+    require_a_choice(market, panels)
+    return panels
+
+
+def _one_channel(bars: pd.DataFrame, expression: str) -> np.ndarray:
+    from btprep.layers.features import one_channel  # TensorFlow loads only if the hedge ratio is an expression
+
+    return one_channel(bars, expression)
+
+
+def _along(panels: list[Panel], work_out: Callable[[pd.DataFrame], pd.DataFrame], dtype: type) -> list[np.ndarray]:
+    return [_bounded(work_out(view).fillna(0)).to_numpy(dtype) for panel in panels for view in panel.views]
+
+
+def _bounded(table: pd.DataFrame) -> pd.DataFrame:
+    for row, column in np.argwhere(table.abs() > LARGEST)[:1]:
+        raise DataError(
+            f"{table.columns[column]!r} is {table.iat[row, column]:.3g} at {table.index[row].isoformat()}, but an "
+            f"observation must lie within {LARGEST:g} of 0. Scale it down, or leave it out."
+        )
+    return table
+
+
+class Observer:
+    """Every array that it gives is a copy, which the agent may keep or change."""
+
+    def __init__(self, settings: EnvSettings, tables: Tables, market_data: MarketData) -> None:
+        self._market, self._raw, self._window = settings.market, settings.raw, settings.rows
+        values = market_data.lay_along(tables.values)
+        self._values = _windows(np.ascontiguousarray(values.swapaxes(0, 1)), self._window).swapaxes(0, 1)
+        self._times = sliding_window_view(epoch_seconds(market_data.times), self._window)
+        volatilities = [volatility(view["close"].to_numpy())[:, None] for view in market_data.views]
+        self._volatility = market_data.lay_along(volatilities, blank=True)[..., 0]
+        self._close, self.positions = market_data.bars.close, values.shape[1]
+        self._in_hours, self._present = (
+            (mask.all(axis=1, keepdims=True) if self._market.pair else mask).astype(np.int8, order="C")
+            for mask in (market_data.bars.in_hours, market_data.bars.present)
+        )
+
+    def __call__(self, rows: np.ndarray, account: Account, more: np.ndarray | None) -> Observation:
+        """`more` has further columns of the window, [B, P, W, K]."""
+        first = rows - (self._window - 1)
+        bars = self._values[first] if more is None else np.concatenate([self._values[first], more], axis=-1)
+        seen = observe(quick, self._market, account, self._close.take(rows, 0), self._volatility.take(rows, 0))
+        seen = seen.astype(np.float32, order="C")
+        masks = {"in_hours": self._in_hours.take(rows, 0), "present": self._present.take(rows, 0)}
+        if not self._raw:
+            parts = bars, seen, *masks.values()
+            return np.concatenate([part.reshape(len(rows), -1) for part in parts], axis=1, dtype=np.float32)
+        if not self._market.portfolio:
+            bars, seen = bars[:, 0], seen[:, 0]
+        return {"bars": bars, "time": self._times[first], "account": seen, **masks}
+
+    def space(self, columns: int) -> spaces.Space:
+        seen, each = 1 + len(ACCOUNT_SERIES), (self.positions,) if self._market.portfolio else ()
+        if not self._raw:
+            return spaces.Box(-LARGEST, LARGEST, (self.positions * (self._window * columns + seen + 2),), np.float32)
+        return spaces.Dict(
+            bars=spaces.Box(-LARGEST, LARGEST, (*each, self._window, columns), np.float64),
+            time=spaces.Box(-LARGEST, LARGEST, (self._window,), np.float64),
+            account=spaces.Box(-BOUND, BOUND, (*each, seen), np.float32),
+            in_hours=spaces.MultiBinary(self.positions),
+            present=spaces.MultiBinary(self.positions),
+        )
+
+
+def volatility(close: np.ndarray) -> np.ndarray:
+    """The root mean square of the latest log returns: what a policy works out in its graph, without TensorFlow."""
+    squares = np.diff(np.log(close), prepend=np.log(close[:1])) ** 2
+    sums = np.convolve(np.r_[squares, 0], np.ones(VOLATILITY_BARS))  # with a 0, since a view may be empty
+    return np.sqrt(sums[: len(close)] / VOLATILITY_BARS)
+
+
+def _windows(values: np.ndarray, window: int) -> np.ndarray:
+    """[P, N, C] -> [P, N - W + 1, W, C], as a view in which each window is one block of memory."""
+    return sliding_window_view(values, window, axis=1).swapaxes(2, 3)
+
+
+class Actions:
+    """An action has one number for each of `count` positions."""
+
+    def __init__(self, market: Market, count: int) -> None:
+        self._continuous, self._positions, self._count = market.continuous, np.array(market.positions), count
+        self.space: spaces.Space
+        if market.continuous:
+            self.space = spaces.Box(-1, 1, (count,), np.float32)
+        elif market.portfolio:
+            self.space = spaces.MultiDiscrete([len(market.positions)] * count)
+        else:
+            self.space = spaces.Discrete(len(market.positions))
+
+    def positions(self, given: Any, batch: tuple[int, ...]) -> np.ndarray:
+        """[*batch, P] -> [B, P]. If P is 1, that axis may be left out."""
+        try:
+            actions = np.asarray(given)
+        except ValueError:  # ragged
+            actions = np.array(None)
+        fits = actions.shape == (*batch, self._count) or (actions.shape == batch and self._count == 1)
+        if not (fits and self._allows(actions)):
+            raise ConfigError(f"The action is {given!r:.200}, but must be {self._rule(batch)}")
+        actions = actions.reshape(-1, self._count)
+        if not self._continuous:
+            return self._positions[actions]
+        return self._positions.min() + (actions.astype(np.float64) + 1) / 2 * np.ptp(self._positions)
+
+    def _allows(self, actions: np.ndarray) -> bool:
+        if self._continuous:
+            return actions.dtype.kind in "iuf" and abs(actions).max() <= 1
+        return actions.dtype.kind in "iu" and not np.count_nonzero(actions // np.int64(len(self._positions)))
+
+    def _rule(self, batch: tuple[int, ...]) -> str:
+        shape, positions = [*batch, *(self.space.shape or ())], self._positions.tolist()
+        array = f"an array of shape {shape}, each " if shape else ""
+        if self._continuous:
+            return (
+                f"{array}a number from -1 to 1, which span the positions {min(positions)} to {max(positions)}. "
+                "To clip it, use gymnasium.wrappers.ClipAction."
+            )
+        return f"{array}a whole number from 0 to {len(positions) - 1}: the index of one of the positions {positions}."

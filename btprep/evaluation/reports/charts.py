@@ -1,0 +1,104 @@
+"""Matplotlib figures in one style, as images that a page holds within itself."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from markupsafe import Markup
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator
+
+from btprep.evaluation.reports import page
+
+AGENT, MARKET, RANDOM, GAIN, LOSS, INK = "#1d5fd1", "#6b7280", "#d99a2b", "#14855c", "#c8402f", "#1b2230"
+WIDE, NARROW = 10.0, 3.3  # inches
+SPANS_AN_INCH = 50  # a long series is drawn as the extremes of each span
+
+STYLE = {
+    "axes.axisbelow": True,
+    "axes.edgecolor": "#c9ced8",
+    "axes.formatter.useoffset": False,
+    "axes.grid": True,
+    "axes.labelcolor": "#566072",
+    "axes.spines.left": False,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.xmargin": 0,
+    "date.converter": "concise",
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+    "font.size": 9,
+    "grid.color": "#edeff3",
+    "legend.frameon": False,
+    "lines.linewidth": 1.2,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "btprep",  # the same figure gives the same bytes
+    "text.color": INK,
+    "text.parse_math": False,  # a name may have dollar signs in it
+    "xtick.color": "#c9ced8",
+    "xtick.labelcolor": "#566072",
+    "ytick.labelcolor": "#566072",
+    "ytick.left": False,
+}
+
+
+@dataclass
+class Chart:
+    axes: list[Axes]
+    html: Markup
+    """Empty until the block ends."""
+
+
+@contextmanager
+def chart(caption: str, rows: int = 1, height: float = 3.0, width: float = WIDE) -> Iterator[Chart]:
+    """Axes to draw on, one above another, the first the tallest. The user's own Matplotlib settings play no part."""
+    with style.context(["default", STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with fonts of its own
+        figure = Figure((width, height), layout="constrained")
+        axes = figure.subplots(rows, sharex=True, squeeze=False, height_ratios=[2.6] + [1] * (rows - 1))
+        made = Chart(list(axes[:, 0]), Markup())
+        yield made
+        image = io.BytesIO()
+        figure.savefig(image, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    made.html = page.part("figure", caption, base64.b64encode(image.getvalue()).decode())
+
+
+def line(axes: Axes, series: pd.Series, **looks: Any) -> None:
+    axes.plot(thinned(series, int(SPANS_AN_INCH * axes.figure.bbox.width / axes.figure.dpi)), **looks)
+
+
+def thinned(series: pd.Series, count: int) -> pd.Series:
+    """Its ends, and the lowest and highest point of each of `count` spans, so that no spike is lost."""
+    series = series[np.isfinite(series)]
+    if len(series) <= 2 * count:
+        return series
+    length = -(-len(series) // count)
+    spans = np.pad(series.to_numpy(), (0, -len(series) % length), mode="edge").reshape(-1, length)
+    starts = length * np.arange(len(spans))
+    return series.iloc[np.unique(np.r_[0, starts + spans.argmin(1), starts + spans.argmax(1), len(series) - 1])]
+
+
+def as_percent(axes: Axes) -> None:
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{round(100 * y, 9) + 0.0:,.7g}%"))
+
+
+def as_multiples(axes: Axes) -> None:
+    """On a logarithmic scale."""
+    axes.set_yscale("log")
+    low, high = axes.get_ylim()
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:,.7g}\N{MULTIPLICATION SIGN}"))
+    axes.minorticks_off()
+
+
+def legend(axes: Axes) -> None:
+    """Above the plot, where it hides nothing."""
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=6, borderaxespad=0.2, borderpad=0)

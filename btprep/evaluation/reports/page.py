@@ -1,0 +1,84 @@
+"""A page and its parts. Every part comes from a template that escapes what it is given, so text stays text."""
+
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from btprep import __version__
+from btprep._runtime.files import replacing
+from btprep.evaluation.wording import UNDEFINED, number
+
+Format = Callable[[Any], str]
+
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+)
+
+
+class Page:
+    """One self-contained HTML page. As the last value of a notebook's cell, it shows there."""
+
+    def __init__(self, title: str, subtitle: str, parts: Sequence[Markup]) -> None:
+        self._title = title
+        template = _TEMPLATES.get_template("page.html")
+        self.html = template.render(title=title, subtitle=subtitle, parts=parts, version=__version__)
+
+    def save(self, path: str | PathLike) -> None:
+        """Write it in place of any file at `path`."""
+        with replacing(Path(path).expanduser()) as draft:
+            draft.write_text(self.html, encoding="utf-8", errors="replace")
+
+    def __repr__(self) -> str:
+        return f"Page({self._title!r})"
+
+    def _repr_html_(self) -> str:
+        """In a frame of its own, so that its styles and the notebook's leave each other alone."""
+        return str(part("frame", self._title, self.html))
+
+
+def part(name: str, *arguments: object) -> Markup:
+    """What the macro of that name in `parts.html` makes."""
+    return getattr(_TEMPLATES.get_template("parts.html").module, name)(*arguments)
+
+
+def section(title: str, *parts: Markup) -> Markup:
+    return part("section", title, parts)
+
+
+def details(summary: str, *parts: Markup, folded: bool = True) -> Markup:
+    """A click on the summary shows or hides the parts."""
+    return part("details", summary, parts, folded)
+
+
+def grid(*parts: Markup) -> Markup:
+    """Side by side, as far as there is room."""
+    return part("grid", parts)
+
+
+def note(text: str) -> Markup:
+    return part("note", text)
+
+
+def facts(values: Mapping[str, str]) -> Markup:
+    return part("facts", values)
+
+
+def table(frame: pd.DataFrame, formats: Mapping[str, Format] | None = None) -> Markup:
+    """`formats` turns a column's values into text. Without one, numbers are rounded."""
+    columns = [map((formats or {}).get(name, _plain), values) for name, values in frame.items()]
+    rows = zip(frame.index, zip(*columns, strict=True), strict=True)
+    return part("table", frame.index.name or "", list(frame.columns), list(rows))
+
+
+def money(amount: float) -> str:
+    """In the account's own currency, which btprep does not know."""
+    return format(amount + 0.0, ",.2f" if abs(amount) < 1e12 else ".3e")
+
+
+def _plain(value: object) -> str:
+    return UNDEFINED if value is None else number(value) if isinstance(value, float) else str(value)

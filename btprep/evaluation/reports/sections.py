@@ -1,0 +1,172 @@
+"""The sections of a report that need only a result: its equity, statistics, trades and costs."""
+
+import numpy as np
+import pandas as pd
+from markupsafe import Markup
+from matplotlib.axes import Axes
+
+from btprep.errors import counted
+from btprep.evaluation import Result
+from btprep.evaluation.breakdown import break_down, growth_of, random_timings
+from btprep.evaluation.reports import charts, page
+from btprep.evaluation.statistics import drawdown
+from btprep.evaluation.verdict import Verdict
+from btprep.evaluation.wording import STRATEGIES, in_words, number, percent, time_format
+
+TONES = {"edge": "good", "loss": "bad", "ruin": "bad", "trained_on": "unfair"}
+BAND_POINTS = 300
+WIDEST_LINEAR = 20  # curves whose highest point is more times their lowest than this get a logarithmic scale
+
+MOST_ASSETS, CLOSE_UP_BARS, LISTED_TRADES = 6, 150, 50
+EXPOSURE_SPANS = 300
+
+
+def banner(verdict: Verdict, *notes: Markup) -> Markup:
+    estimates = {"Return after costs": verdict.total_return, "Lead over random timing": verdict.lead}
+    shown = {
+        name: (percent(x.value), f"{100 * verdict.confidence:g}% interval {percent(x.low)} to {percent(x.high)}")
+        for name, x in estimates.items()
+        if x.low < x.high and verdict.finding != "ruin"
+    }
+    rest = str(verdict).removeprefix(verdict.headline)
+    return page.part("verdict", TONES.get(verdict.finding, "unsure"), verdict.headline, rest, shown, notes)
+
+
+def statistics(result: Result) -> Markup:
+    return page.section(
+        "Statistics",
+        page.table(in_words(result.statistics()).rename(columns=str.capitalize, index=str.capitalize)),
+        page.note(
+            "All are net of costs, and annualised from the dates of these bars. Random timing is the agent's own "
+            "positions moved in time, so it has the same turnover and exposure; its figures are medians. Turnover "
+            "is the value traded in a year, in multiples of the equity. Above the break-even fee the profit is gone; "
+            "there is none for what loses even with no fee."
+        ),
+    )
+
+
+def equity(result: Result) -> Markup:
+    curves = result.frame[["buy_and_hold", "equity"]] / result.frame[["buy_and_hold", "equity"]].iloc[0]
+    band = _random_band(result)
+    lowest = min(curves.min().min(), band.min().min())
+    logarithmic = lowest > 0 and curves.max().max() > WIDEST_LINEAR * lowest
+    base = 0 if logarithmic else 1
+    with charts.chart("Return after costs, and the fall from the highest equity so far", rows=2, height=4.4) as chart:
+        top, bottom = chart.axes
+        for column, name, color in [("buy_and_hold", "buy_and_hold", charts.MARKET), ("equity", "agent", charts.AGENT)]:
+            charts.line(top, curves[column] - base, color=color, label=STRATEGIES[name])
+            charts.line(bottom, pd.Series(drawdown(curves[column].to_numpy()), curves.index), color=color, lw=0.9)
+        low, high = band.to_numpy().T - base
+        top.fill_between(band.index, low, high, color=charts.RANDOM, alpha=0.25, label="random timing, 9 draws in 10")
+        top.axhline(1 - base, color=charts.INK, linewidth=0.6, linestyle=":", label="flat")
+        (charts.as_multiples if logarithmic else charts.as_percent)(top)
+        charts.as_percent(bottom)
+        charts.legend(top)
+        top.set_ylabel("equity" if logarithmic else "return")
+        bottom.set_ylabel("drawdown")
+    return page.section("Equity and drawdown", chart.html)
+
+
+def _random_band(result: Result) -> pd.DataFrame:
+    rows = np.unique(np.linspace(0, len(result.frame) - 1, BAND_POINTS, dtype=int))
+    draws = [growth_of(draw)[rows] for draw in random_timings(break_down(result))]
+    return pd.DataFrame(np.quantile(draws, [0.05, 0.95], axis=0).T, result.frame.index[rows])
+
+
+def prices(result: Result) -> Markup:
+    assets = _by_exposure(result)
+    parts = [_price_and_position(result, asset) for asset in assets[:MOST_ASSETS]]
+    if len(assets) > MOST_ASSETS:
+        parts.append(page.note(f"These are the {MOST_ASSETS} of {len(assets):,} assets that the agent held most."))
+    return page.section("Price and position", *parts)
+
+
+def trades(result: Result) -> Markup:
+    fills = result.trades
+    if not len(fills):
+        return page.section("Trades", page.note("The agent never traded."))
+    facts = {
+        "Trades": f"{len(fills):,}",
+        "Purchases": f"{(fills['size'] > 0).sum():,}",
+        "Sales": f"{(fills['size'] < 0).sum():,}",
+        "Bars for each trade": number(len(result.frame) / len(fills)),
+    }
+    listed = fills.tail(LISTED_TRADES).rename(time_format(result.frame.index)).rename_axis("time")
+    formats = {"size": "{:+,.6g}".format, "price": "{:,.8g}".format, "fee": page.money}
+    listing = page.details(f"A table of the last {counted(len(listed), 'trade')}", page.table(listed, formats))
+    return page.section("Trades", page.facts(facts), _close_up(result), listing)
+
+
+def costs(result: Result) -> Markup:
+    equity, amounts = result.frame["equity"], result.profit
+    amounts = amounts[(amounts != 0) | amounts.index.isin(["gross", "fee", "net"])]
+    names = {"gross": "Profit before costs", "fee": "Fees", "net": "Profit after costs"}
+    table = pd.DataFrame({"Money": amounts, "Of the starting equity": amounts / equity.iloc[0]})
+    table = table.rename(lambda name: names.get(name, name.capitalize()))
+    with charts.chart("Profit so far, as a share of the starting equity", height=2.6) as chart:
+        (axes,) = chart.axes
+        net, paid = equity / equity.iloc[0] - 1, result.costs.sum(axis=1).cumsum() / equity.iloc[0]
+        charts.line(axes, net + paid, color=charts.GAIN, label="before costs")
+        charts.line(axes, -paid, color=charts.LOSS, label="costs")
+        charts.line(axes, net, color=charts.AGENT, label="after costs")
+        charts.as_percent(axes)
+        charts.legend(axes)
+    return page.section("Costs", chart.html, page.table(table, {"Money": page.money, table.columns[1]: percent}))
+
+
+def _by_exposure(result: Result) -> list[str]:
+    return list(result.exposures.abs().sum().sort_values(ascending=False, kind="stable").index)
+
+
+def _price_and_position(result: Result, asset: str) -> Markup:
+    exposure = _exposure(result, asset)
+    span = -(-len(exposure) // EXPOSURE_SPANS)
+    caption = "The close, over the exposure" + (f" (the mean of each {span:,} bars)" if span > 1 else "")
+    with charts.chart(_about(result, asset, caption), rows=2, height=3.4) as chart:
+        top, bottom = chart.axes
+        charts.line(top, _closes(result, asset), color=charts.INK, linewidth=0.9)
+        _sides(bottom, exposure, span)
+    return chart.html
+
+
+def _close_up(result: Result) -> Markup:
+    """Near enough to see single trades: the bars up to the last trade of the asset that was held most."""
+    fills = result.trades
+    asset = next(x for x in _by_exposure(result) if "symbol" not in fills or (fills["symbol"] == x).any())
+    fills = fills[fills["symbol"] == asset] if "symbol" in fills else fills
+    start = max(result.frame.index.get_loc(fills.index[-1]) - CLOSE_UP_BARS * 9 // 10, 0)
+    closes = _closes(result, asset).iloc[start : start + CLOSE_UP_BARS]
+    fills = fills.loc[closes.index[0] :]
+    with charts.chart(_about(result, asset, "The last trades, each at its price"), rows=2, height=3.4) as chart:
+        top, bottom = chart.axes
+        charts.line(top, closes, color=charts.MARKET, linewidth=0.9, label="close")
+        for side, marker, color, label in [(1, "^", charts.GAIN, "bought"), (-1, "v", charts.LOSS, "sold")]:
+            top.plot(fills["price"][side * fills["size"] > 0], marker, color=color, markersize=5, label=label)
+        charts.legend(top)
+        _sides(bottom, _exposure(result, asset).loc[closes.index], span=1)
+    return chart.html
+
+
+def _sides(axes: Axes, exposure: pd.Series, span: int) -> None:
+    """Longs and shorts are averaged apart, so that an agent that keeps changing sides does not look flat."""
+    starts = np.arange(0, len(exposure), span)
+    times = exposure.index[np.r_[starts, -1]]
+    for side, color in [(exposure.clip(lower=0), charts.GAIN), (exposure.clip(upper=0), charts.LOSS)]:
+        means = side.groupby(np.arange(len(side)) // span).mean().to_numpy()
+        axes.fill_between(times, np.r_[means, means[-1]], step="post", color=color, alpha=0.65, linewidth=0)
+    axes.set_ylabel("exposure")
+    charts.as_percent(axes)
+
+
+def _closes(result: Result, asset: str) -> pd.Series:
+    """On the bars that the asset has."""
+    return result.closes[asset].where(result.opens[asset].notna())
+
+
+def _exposure(result: Result, asset: str) -> pd.Series:
+    """As a share of next to nothing, it would dwarf the rest of the chart."""
+    return result.exposures[asset].mask(result.frame.index == result.ruined_at).fillna(0)
+
+
+def _about(result: Result, asset: str, caption: str) -> str:
+    return f"{asset}. {caption}" if "symbol" in result.trades else caption

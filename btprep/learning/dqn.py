@@ -1,0 +1,168 @@
+"""Recurrent, double, duelling Q-learning on prioritised sequences, after R2D2 (Kapturowski and others, 2019)."""
+
+import math
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+from pydantic import Field, model_validator
+
+from btprep._runtime.graphs import Nest
+from btprep._runtime.settings import Count, Fraction, Settings
+from btprep.learning.algorithm import (
+    STATE,
+    Learner,
+    NonNegative,
+    Positive,
+    Schedule,
+    TwoOrMore,
+    UpdateResult,
+    means_of,
+    replay_for,
+    value_at,
+)
+from btprep.learning.batches import Records, Source, decide_again
+from btprep.learning.optimiser import Terms, weighted_means
+from btprep.market import Market
+from btprep.replay import NStep, Prioritised, SequenceReplay, Sequences, n_step_returns
+from btprep.strategies.policies import Policy
+from btprep.strategies.policies.heads import ActionValues, HeadKind
+from btprep.timers import timer
+
+OVERWHELMING = 1e12  # noise of this size settles the choice, whatever the values
+SHARE_OF_WORST, LEAST_PRIORITY = 0.9, 1e-3
+
+
+class DQN(Settings):
+    """Each round, every environment takes `unroll` steps, and it then learns from sequences drawn by priority."""
+
+    head: ClassVar[HeadKind] = "q"
+
+    name: Literal["dqn"] = "dqn"
+    """The learner."""
+    learning_rate: NonNegative | Schedule = 3e-4
+    """Adam's step size: a number or a schedule."""
+    epsilon: Fraction | Schedule = Schedule(start=1, end=0.05, steps=50_000)
+    """The chance of a random action in training: a number or a schedule."""
+    unroll: TwoOrMore = 32
+    """The steps that each environment takes in a round, and the length of a training sequence."""
+    burn_in: Annotated[int, Field(ge=0, strict=True)] | None = None
+    """The first steps of a sequence, which only bring its stored memory up to date. The default is a quarter."""
+    batch_size: Annotated[Count, Field(le=1_000_000)] = 16
+    """The sequences in an update."""
+    replay_ratio: Annotated[float, Field(gt=0, le=1000)] = 4.0
+    """The replayed steps that it learns from for each new one."""
+    replay_steps: Count = 100_000
+    """The newest steps that it keeps to replay, over all environments."""
+    priority_exponent: Fraction = 0.6
+    """How much more often sequences with large errors are drawn. With 0, all are drawn alike."""
+    priority_correction: Fraction = 0.6
+    """How much of the bias from that is undone by importance weights."""
+    discount: Fraction = 0.95
+    """The worth of a reward one step later."""
+    n_steps: Count = 3
+    """The rewards in a target, before the target network's value."""
+    target_rate: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """The share of the way that the target network moves to the policy after each round."""
+    max_gradient_norm: Positive = 0.5
+    """Longer gradients are scaled down to this length."""
+
+    def steps_kept(self, envs: int) -> int:
+        return self.replay_steps
+
+    @model_validator(mode="after")
+    def _leave_something_to_learn(self) -> Self:
+        if (self.burn_in or 0) > self.unroll - 2:
+            raise ValueError(
+                f"burn_in is {self.burn_in}, but must leave two of a sequence's {self.unroll} steps to learn from. "
+                "Shorten it, or lengthen unroll."
+            )
+        if isinstance(self.epsilon, Schedule) and max(self.epsilon.start, self.epsilon.end) > 1:
+            raise ValueError(f"epsilon is {self.epsilon!r}, but is a chance. Keep its start and end from 0 to 1.")
+        return self
+
+
+class Rates(NamedTuple):
+    """The scheduled settings' values for one round."""
+
+    learning_rate: float
+    epsilon: float
+
+
+class Targets(NamedTuple):
+    action: tf.Tensor  # [B, T, A]
+    ahead: NStep  # whose `valid` steps are those to learn from
+    importance: tf.Tensor  # [B]
+
+
+def targets_of(drawn: Sequences, reward_scale: float, settings: DQN) -> Targets:
+    """From an episode's start the memory is exact, so there the burn-in ends early. Else no first step would count."""
+    data = drawn.data | {"reward": (drawn.data["reward"] / reward_scale).astype(np.float32)}
+    ahead = n_step_returns(data, settings.n_steps, settings.discount)
+    ready = drawn.mask | np.logical_or.accumulate(data["start"], axis=1)
+    return Targets(data["action"], ahead._replace(valid=ahead.valid & ready), drawn.weights)
+
+
+def dqn_loss(online: ActionValues, target: ActionValues, targets: Targets) -> Terms:
+    """loss = importance * (rewards + discount * Q_target(later, the best action by Q) - Q)^2 / 2.
+
+    `priority` [B] mixes each sequence's worst and mean errors.
+    """
+    ahead, value = targets.ahead, online.of(targets.action)
+    later = tf.gather(target.of(online.choose(0.0)), ahead.bootstrap, batch_dims=1)
+    counted = tf.cast(ahead.valid, tf.float32)
+    error = counted * tf.abs(tf.stop_gradient(ahead.returns + ahead.discounts * later) - value)
+    mean = tf.reduce_sum(error, axis=1) / tf.maximum(tf.reduce_sum(counted, axis=1), 1)
+    priority = SHARE_OF_WORST * tf.reduce_max(error, axis=1) + (1 - SHARE_OF_WORST) * mean + LEAST_PRIORITY
+    terms = {"loss": targets.importance[:, None] * error**2 / 2, "error": error, "value": value}
+    return weighted_means(terms, counted) | {"priority": priority}
+
+
+class DQNLearner(Learner):
+    replay: SequenceReplay
+
+    def __init__(self, settings: DQN, policy: Policy, market: Market, envs: int) -> None:
+        super().__init__(policy, settings.max_gradient_norm)
+        self._settings, self.replay = settings, replay_for(settings.replay_steps, envs, settings.unroll)
+        self._burn_in = settings.unroll // 4 if settings.burn_in is None else settings.burn_in
+        self._minibatches = math.ceil(settings.replay_ratio * envs / settings.batch_size)
+        # Sequences overlap by half, so that the steps of one's burn-in are learnt from in another.
+        stride = 1 if settings.unroll % 2 else settings.unroll // 2
+        self._sampler = Prioritised(
+            exponent=settings.priority_exponent, correction=settings.priority_correction, stride=stride
+        )
+        self._target = keras.Variable(self._adam.begin().weights, trainable=False, name="target")
+        self.variables.append(self._target)
+
+    def noise(self, rng: np.random.Generator, shape: tuple[int, ...], step: int) -> np.ndarray:
+        at_random = rng.random((*shape, 1)) < value_at(self._settings.epsilon, step)
+        return OVERWHELMING * at_random * self._policy.head.noise(rng, shape)
+
+    def learn(self, records: Records, source: Source, step: int, rng: np.random.Generator) -> UpdateResult:
+        """All of the round's sequences are drawn at once, so priorities change between rounds only."""
+        settings, scale, burn_in = self._settings, self._take_in(records, self._settings.discount), self._burn_in
+        if not (start := self._adam.begin()).updates:  # the policy may have been given weights since it was built
+            self._target.assign(start.weights)
+        rows = np.arange(self._minibatches * settings.batch_size)
+        with timer("sampling"):
+            length = settings.unroll - burn_in
+            drawn = self.replay.sample(rows.size, length, rng, burn_in=burn_in, state=STATE, sampler=self._sampler)
+        rates = Rates(value_at(settings.learning_rate, step), value_at(settings.epsilon, step))
+        batch = source.observations(drawn.data), targets_of(drawn, scale, settings)
+        optimiser_state, terms = self._descend(np.split(rows, self._minibatches), batch, rates)
+        priorities = terms.pop("priority")
+        if np.isfinite(priorities).all():  # otherwise the loss is not either, and the trainer says so
+            with timer("sampling"):
+                self.replay.update_priorities(drawn.keys, priorities)
+        return UpdateResult(optimiser_state, means_of(terms) | rates._asdict())
+
+    def commit(self, update: UpdateResult) -> None:
+        super().commit(update)
+        self._target.assign_add(self._settings.target_rate * (update.optimiser_state.weights - self._target))
+
+    def _loss(self, sequences: Nest, rates: Rates) -> Terms:
+        seen, targets = sequences
+        with self._adam.holding(self._target.value):
+            target, _ = decide_again(self._policy, seen)
+        return dqn_loss(decide_again(self._policy, seen)[0], target, targets)

@@ -1,0 +1,119 @@
+"""Layers that behave differently in training. PPO's ratio must start at 1, so acting and learning both run without it.
+
+Dropout is therefore off, and batch normalisation uses its moving statistics, which are updated between rounds.
+"""
+
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from btprep._runtime.compiling import Compiled
+from btprep._runtime.graphs import Nest
+from btprep.encoders.probes import describe
+from btprep.errors import BtprepWarning, ConfigError
+from btprep.layers.causality import example_input
+from btprep.learning.batches import Seen
+from btprep.storage.folder import first_cause
+from btprep.strategies.policies import Policy
+from btprep.strategies.policies.parts import custom_objects_of, is_btprep
+
+WAY_OUT = (
+    "Derive each class from keras.layers.Layer, whose arguments Keras remembers; a keras.Model with arguments needs a "
+    "get_config that returns them. Make weights with add_weight, in __init__ or build, and use no lambda."
+)
+
+
+def warn_of_dropout(policy: Policy) -> None:
+    if found := {describe(layer) for layer, _ in _dropout_rates(policy)}:
+        warnings.warn(
+            f"Dropout and added noise are switched off in {', '.join(sorted(found))}: the learner must see the same "
+            "probabilities that the actions were drawn from. Remove them to silence this.",
+            BtprepWarning,
+            stacklevel=4,
+        )
+
+
+class MovingStatistics:
+    def __init__(self, policy: Policy) -> None:
+        normalisers = [x for x in policy._flatten_layers() if isinstance(x, keras.layers.BatchNormalization)]
+        self.variables = [v for layer in normalisers for v in (layer.moving_mean, layer.moving_variance)]
+        self._policy, self._next_values = policy, Compiled(self._look, xla=False)
+
+    def update(self, seen: Seen) -> None:
+        for variable, value in zip(self.variables, self._next_values(seen.segments, seen.memory), strict=True):
+            variable.assign(value)
+
+    def _look(self, segments: dict[str, tf.Tensor], memory: tf.Tensor) -> list[tf.Tensor]:
+        with keras.StatelessScope(), _without_dropout(self._policy):
+            self._policy.train_statistics(segments, memory)
+            return [tf.identity(variable.value) for variable in self.variables]
+
+
+def _dropout_rates(policy: Policy) -> list[tuple[keras.Layer, str]]:
+    """Each layer that adds noise in training, and its attribute that says how much."""
+    noisy = keras.layers.Dropout, keras.layers.GaussianDropout, keras.layers.AlphaDropout, keras.layers.GaussianNoise
+    return [
+        (layer, name)
+        for layer in policy._flatten_layers()
+        for name in (("rate", "stddev") if isinstance(layer, noisy) else ("dropout", "recurrent_dropout"))
+        if isinstance(vars(layer).get(name), float) and vars(layer)[name] > 0
+    ]
+
+
+@contextmanager
+def _without_dropout(policy: Policy) -> Iterator[None]:
+    rates = [(layer, name, getattr(layer, name)) for layer, name in _dropout_rates(policy)]
+    try:
+        for layer, name, _ in rates:
+            setattr(layer, name, 0.0)
+        yield
+    finally:
+        for layer, name, rate in rates:
+            setattr(layer, name, rate)
+
+
+def check_saveable(policy: Policy) -> None:
+    streams = policy.streams.values()
+    held = [part for x in streams for part in (x.encoder, getattr(x, "preprocessor", None)) if part is not None]
+    own = {*custom_objects_of(policy).values()}
+    if all(map(is_btprep, held)) and all(x.__module__.startswith("btprep.") for x in own):
+        return
+    for layer in policy._flatten_layers():
+        if loose := [name for name, value in vars(layer).items() if isinstance(value, tf.Variable)]:
+            raise ConfigError(
+                f"{describe(layer)} keeps a tf.Variable in {loose[0]!r}, which Keras 3 neither trains nor saves. "
+                "Make it with self.add_weight."
+            )
+    names = sorted(x.__name__ for x in own if not x.__module__.startswith("btprep."))
+    suspects = ", ".join(names or [describe(part) for part in held if not is_btprep(part)])
+    inputs = _example_inputs(policy)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        expected = policy(inputs)
+        try:
+            found = _reloaded(policy)(inputs)
+        except Exception as error:  # whatever the user's code raises
+            raise ConfigError(f"The policy with {suspects} cannot be saved. {first_cause(error)} {WAY_OUT}") from error
+    pairs = zip(tf.nest.flatten(found), tf.nest.flatten(expected), strict=True)
+    if not all(np.allclose(a, b, atol=1e-6, equal_nan=True) for a, b in pairs):
+        raise ConfigError(f"The policy with {suspects} would decide differently after saving and loading. {WAY_OUT}")
+
+
+def _reloaded(model: keras.Model) -> keras.Model:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.keras")
+        model.save(path)
+        return keras.saving.load_model(path, custom_objects_of(model), compile=False, safe_mode=True)
+
+
+def _example_inputs(policy: Policy) -> Nest:
+    rows = policy.warmup + 2
+    inputs = {name: tf.ones([2, *spec.shape[1:]], spec.dtype) for name, spec in policy.input_specs(rows, 2).items()}
+    columns = tf.constant(example_input([*policy.columns, "time"], rows)[:, None])
+    return inputs | {"bars": columns[..., :-1], "time": columns[..., -1]}

@@ -1,0 +1,219 @@
+"""What an agent is made of, and the making of its policy's weights."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple, get_args
+
+import keras
+import numpy as np
+
+from btprep._runtime import compiling
+from btprep._runtime.randomness import keras_seeded, redraw_initialisers
+from btprep._runtime.settings import require_memory
+from btprep.data.instruments import Instruments, borrowable
+from btprep.data.schema import DataSchema
+from btprep.encoders import CausalConv
+from btprep.errors import BtprepWarning, ConfigError, DataError
+from btprep.layers.features import warn_of_bad_scales
+from btprep.learning.choice import Algorithm
+from btprep.learning.own_layers import check_saveable, warn_of_dropout
+from btprep.learning.workers.pool import Workers
+from btprep.market import Market
+from btprep.market.panels import Panel, available_columns, require_a_choice, traded_symbols
+from btprep.simulation.cache import FeatureCache, panels_for, require_columns
+from btprep.strategies.policies import Policy, Stream
+from btprep.timers import timer
+
+FLOAT = 4
+COPIES_OF_A_WEIGHT = 7  # itself, its gradient, Adam's two moments, and all but the gradient again for rolling back
+
+
+class AgentSpec(NamedTuple):
+    """In the order of `Agent`'s arguments."""
+
+    policy: Policy
+    market: Market
+    algorithm: Algorithm
+    workers: Workers
+    seed: int
+
+    def checked(self) -> "AgentSpec":
+        _require("policy", self.policy, Policy)
+        _require("market", self.market, Market)
+        _require("algorithm", self.algorithm, *get_args(Algorithm))
+        _require("workers", self.workers, Workers)
+        check_minibatches(self.algorithm, self.workers)
+        return self._replace(seed=whole_number("seed", self.seed))
+
+    def build(self, columns: Sequence[str], choices: int | None, action_size: int | None = None) -> None:
+        """Give the policy its weights, from the seed alone."""
+        check_precision()
+        check_weights_fit(self.policy)
+        with keras_seeded(self.seed):
+            redraw_initialisers(self.policy)
+            self.policy.build_for(columns, choices, head=self.algorithm.head, action_size=action_size)
+
+    def check_trainable(self, first_time: bool) -> None:
+        if first_time:
+            check_replay_fits(self.policy, self.algorithm, self.workers)
+            with keras_seeded(self.seed):
+                check_saveable(self.policy)
+            warn_of_dropout(self.policy)
+        compiling.warn_of_other_threads(self.workers.tensorflow_threads)
+
+
+def whole_number(name: str, value: float) -> int:
+    if not isinstance(value, int | float | np.number) or not value >= 0 or value % 1 != 0:
+        raise ConfigError(f"{name} is {value!r}, but must be a whole number, 0 or more.")
+    return int(value)
+
+
+def _require(name: str, part: object, *kinds: type) -> None:
+    if not isinstance(part, kinds):
+        wanted = " or ".join(f"btprep.{kind.__name__}" for kind in kinds)
+        raise ConfigError(f"{name} must be a {wanted}, but it is {part!r}.")
+
+
+def meet_bars(parts: AgentSpec, bars: Instruments) -> None:
+    """Build the policy for the first bars that it sees, and check that it suits any later ones."""
+    policy, market = parts.policy, parts.market
+    available = available_columns(market, bars)
+    if not policy.built:
+        parts.build(available, market.choices)
+    check_actions(policy, market)
+    check_head(policy, parts.algorithm)
+    require_columns(policy, available)
+
+
+def traded(market: Market, bars: Instruments) -> Instruments:
+    return {symbol: bars[symbol] for symbol in traded_symbols(market, bars)}
+
+
+def schema_of(market: Market, bars: Instruments) -> DataSchema:
+    held = traded(market, bars)
+    return DataSchema.of(held.values(), symbols=held)
+
+
+def panels_to_train_on(parts: AgentSpec, bars: Instruments) -> list[Panel]:
+    policy, market, algorithm, workers, _ = parts
+    panels = panels_for(policy, market, bars)
+    check_enough_bars(policy, algorithm, market, panels)
+    check_round_fits(policy, algorithm, workers, market, panels)
+    require_a_choice(market, panels)
+    return panels
+
+
+@timer("preprocessing")
+def training_source(policy: Policy, market: Market, bars: Instruments, panels: list[Panel]) -> FeatureCache:
+    views = [view for panel in panels for view in panel.views]
+    for stream in policy.market_streams().values():
+        stream.features.adapt(views)
+    source = FeatureCache(policy, bars, market)
+    for stream in policy.streams.values():
+        if isinstance(stream, Stream) and stream.preprocessor is None:  # a preprocessor may be there to scale
+            warn_of_bad_scales(stream.features, max(views, key=len))
+    if market.pair:
+        _warn_of_one_leg(policy, panels[0].instruments)
+    return source
+
+
+def _warn_of_one_leg(policy: Policy, legs: Instruments) -> None:
+    first, second = legs
+    names = [name for name, (symbol, _) in borrowable(legs).items() if symbol == second]
+    if names and not set(names) & set(policy.columns_read):
+        warnings.warn(
+            f"The features read only {first}, the pair's first leg, so the policy cannot see the spread. Name the "
+            f'other too, as in "zscore(close - 1.5 * {names[0].partition(".")[0]}.close, 256)".',
+            BtprepWarning,
+            stacklevel=2,
+        )
+
+
+def check_minibatches(algorithm: Algorithm, workers: Workers) -> None:
+    replayed = algorithm.sequences_replayed(workers.envs) if hasattr(algorithm, "sequences_replayed") else 0
+    if hasattr(algorithm, "minibatches") and algorithm.minibatches > workers.envs + replayed:
+        raise ConfigError(
+            f"minibatches is {algorithm.minibatches}, but each takes at least one sequence, and a round has "
+            f"{workers.envs + replayed} as envs is {workers.envs}. Use fewer minibatches or more environments."
+        )
+
+
+def check_head(policy: Policy, algorithm: Algorithm) -> None:
+    if policy.head.kind != algorithm.head:
+        built = "DQN" if policy.head.kind == "q" else "PPO or VTrace"
+        raise ConfigError(
+            f"The policy's head was built for {built}, and means nothing to {type(algorithm).__name__}. Keep to "
+            f"{built}, or start a new policy, which may be given the same encoder."
+        )
+
+
+def check_replay_fits(policy: Policy, algorithm: Algorithm, workers: Workers) -> None:
+    steps = algorithm.steps_kept(workers.envs)
+    require_memory(FLOAT * steps * (policy.recurrent_size + 16), f"A replay of {steps:,} steps", "Lower replay_steps.")
+
+
+def check_precision() -> None:
+    if keras.config.dtype_policy().name != "float32":
+        raise ConfigError(
+            f"Keras's global dtype policy is {keras.config.dtype_policy().name}, but an agent needs float32. "
+            'Call keras.config.set_dtype_policy("float32") before making its policy.'
+        )
+
+
+def check_trades(policy: Policy) -> None:
+    if policy.built and not policy.is_for_market:
+        raise ConfigError(
+            "The policy was built for an environment that is not a market, so it cannot trade bars. Run it with "
+            "agent.play(env), or train a new one on bars or on btprep's environments with raw observations."
+        )
+
+
+def check_actions(policy: Policy, market: Market) -> None:
+    check_trades(policy)
+    if policy.choices != market.choices:
+        built, offered = (f"{n} positions" if n else "a continuous position" for n in (policy.choices, market.choices))
+        raise ConfigError(
+            f"The policy was built for {built}, but the market has {offered}. Keep to that, or start a new policy."
+        )
+
+
+def check_weights_fit(policy: Policy) -> None:
+    """Before the policy is built, since building is what would use the memory."""
+    trees = [stream.encoder for stream in policy.streams.values() if isinstance(stream.encoder, CausalConv)]
+    weights = sum(3 * units**2 for units in policy.settings.units)
+    weights += sum(2 * (tree.levels - 1) * tree.filters**2 for tree in trees)
+    require_memory(FLOAT * COPIES_OF_A_WEIGHT * weights, "Training the policy's weights", "Use fewer units or filters.")
+
+
+def check_enough_bars(policy: Policy, algorithm: Algorithm, market: Market, panels: Sequence[Panel]) -> None:
+    bars, rollout = (
+        max(len(view) for panel in panels for view in panel.views),
+        algorithm.unroll * market.decide_every + 1,
+    )
+    if bars < policy.warmup + rollout:
+        raise DataError(
+            f"Training needs {policy.warmup + rollout} bars ({policy.warmup} to warm up the features and fill the "
+            f"window, and {rollout} for one rollout), but it has {bars}. Shorten the window, the longest period or "
+            "the unroll, or supply more bars."
+        )
+
+
+def check_round_fits(
+    policy: Policy, algorithm: Algorithm, workers: Workers, market: Market, panels: Sequence[Panel]
+) -> None:
+    envs, steps, streams = workers.envs, algorithm.unroll, policy.market_streams().values()
+    bars, positions = sum(map(len, panels)), len(panels[0].views)
+    cached = bars * sum(len(stream.features.channel_names) for stream in streams)
+    stored = 4 * envs * steps * (policy.recurrent_size + 32)  # by the rollout, the replay and the learner
+    encoding = sum(envs * _floats_to_encode(stream, steps * market.decide_every) for stream in streams)
+    require_memory(
+        FLOAT * positions * (cached + stored + encoding),
+        f"Training {envs:,} environments for {steps:,} steps a round on {bars:,} bars",
+        "Use fewer environments, a shorter unroll or window, or fewer features.",
+    )
+
+
+def _floats_to_encode(stream: Stream, steps: int) -> int:
+    """For one sequence: its features and a few layers of the encoder, at each position that the encoder visits."""
+    positions = stream.context + steps if stream.plan.along_series else stream.window * steps
+    return positions * (2 * len(stream.features.channel_names) + 4 * getattr(stream.encoder, "filters", 0))

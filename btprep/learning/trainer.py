@@ -1,0 +1,132 @@
+"""Rounds of acting and learning. A round happens whole or not at all."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from btprep._runtime.graphs import Nest
+from btprep._runtime.randomness import Purpose, rng_for
+from btprep.errors import TrainingError
+from btprep.learning.batches import Records
+from btprep.learning.choice import ALGORITHMS, LEARNERS, Algorithm
+from btprep.learning.own_layers import MovingStatistics
+from btprep.learning.workers.actor import ActorSpec, EnvBackend
+from btprep.learning.workers.pool import ActorPool, ReadWriteLock, Workers, shares_of
+from btprep.market import Market
+from btprep.simulation.rollout import Rollout
+from btprep.strategies.policies import Policy
+from btprep.timers import timer
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a callback is told after each round."""
+
+    steps: int
+    """The agent's steps so far, over all calls of `fit`."""
+    goal: int
+    """Its steps when this call of `fit` ends."""
+    metrics: dict[str, float]
+    """The round's row of `Agent.learning_curve`."""
+
+
+Callback = Callable[[Progress], object]
+
+
+class TrainState(NamedTuple):
+    """How far training has come. It is replaced in one assignment, so that an interrupt cannot leave half of it."""
+
+    steps: int
+    rounds: int
+    envs: Nest
+    fingerprint: str  # of the world that the environments stand in
+
+
+class Trainer:
+    def __init__(self, policy: Policy, market: Market, algorithm: Algorithm, workers: Workers, seed: int) -> None:
+        self._unroll, self._workers, self._seed = algorithm.unroll, workers, seed
+        self.rollout = Rollout(policy, market, episodes=True)
+        self.trainable = [weight.trainable for weight in policy.weights]
+        self.learner = LEARNERS[ALGORITHMS[algorithm.name]](algorithm, policy, market, workers.envs)
+        self.position = TrainState(0, 0, envs=(), fingerprint="")
+        self._statistics, self._lock = MovingStatistics(policy), ReadWriteLock()
+        self.curve: list[dict[str, float]] = []
+        self._variables = [*policy.weights, *self.learner.variables]
+        self._read_variables = tf.function(
+            lambda: [tf.identity(variable.value) for variable in self._variables], autograph=False
+        ).get_concrete_function()
+
+    def whole_rounds(self, steps: int) -> int:
+        """`steps`, rounded up to what whole rounds take."""
+        return steps + -steps % (self._workers.envs * self._unroll)
+
+    def run(self, backend: EnvBackend, steps: int, callbacks: Sequence[Callback]) -> None:
+        workers = self._workers
+        if backend.fingerprint != self.position.fingerprint:
+            self.learner.forget()
+            self.position = self.position._replace(envs=backend.new_envs(workers.envs), fingerprint=backend.fingerprint)
+        if not steps:
+            return
+        starts = range(self.position.steps, self.position.steps + self.whole_rounds(steps), workers.envs * self._unroll)
+        shares, stopping = shares_of(workers.envs, workers.threads), threading.Event()
+        acting = ActorSpec(shares, self._unroll, self._seed, self.learner.noise, self._lock.reading, stopping)
+        with backend.actor(acting) as actor, ActorPool(actor, shares, stopping) as pool:
+            rollouts = pool.rounds(self.position.envs, starts, workers.rounds_ahead)
+            for _ in starts:
+                with self._all_or_nothing():
+                    self._round(rollouts, backend)
+                for callback in callbacks:
+                    callback(Progress(self.position.steps, starts.stop, self.curve[-1]))
+
+    def _round(self, rollouts: Iterator[tuple[Nest, Records]], backend: EnvBackend) -> None:
+        began, before = time.perf_counter(), self.position
+        with timer("act"):
+            envs, records = next(rollouts)
+        rng = rng_for(self._seed, Purpose.LEARNING, before.steps)
+        with timer("learn"):
+            update = self.learner.learn(records, backend.source, before.steps, rng)
+        self._lock.shut()
+        self.learner.commit(update)
+        if self._statistics.variables:
+            self._statistics.update(backend.source.observations(records))
+        if not all(np.isfinite(x).all() for x in [*update.metrics.values(), *self._read_variables()]):
+            raise TrainingError(
+                f"The loss or the weights stopped being finite after {before.steps:,} steps. The agent is as it was "
+                "before that round. Lower the learning rate, and check that the features stay near unit scale."
+            )
+        steps = before.steps + records["final"].size
+        speed = records["final"].size / (time.perf_counter() - began)
+        self.curve.append({"steps": steps, **_outcomes(records), **update.metrics, "steps_per_second": speed})
+        self.position = before._replace(steps=steps, rounds=before.rounds + 1, envs=envs)
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """The gate opens only afterwards, so no actor sees weights that are then taken back."""
+        position, values, replay = self.position, self._read_variables(), self.learner.replay
+        try:
+            with nullcontext() if replay is None else replay.all_or_nothing():
+                yield
+        except BaseException:
+            for variable, value in zip(self._variables, values, strict=True):
+                variable.assign(value)
+            self.position = position
+            del self.curve[position.rounds :]
+            raise
+        finally:
+            self._lock.open()
+
+
+def _outcomes(records: Records) -> dict[str, float]:
+    counted = ~records["final"]
+    names: list[str] = [name for name in ("reward", "traded") if name in records]
+    means = {name: float(records[name][counted].sum() / max(counted.sum(), 1)) for name in names}
+    if "episode_return" in records:
+        ended = records["episode_return"][~np.isnan(records["episode_return"])]
+        means["episode_return"] = float(ended.mean()) if ended.size else np.nan
+    return means

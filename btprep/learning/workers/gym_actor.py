@@ -1,0 +1,170 @@
+"""Gymnasium environments as a place to train in, and the actor that stores their observations."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, wait
+from contextlib import contextmanager
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from btprep import timers
+from btprep._runtime.graphs import Nest
+from btprep._runtime.interrupts import POLL_SECONDS
+from btprep._runtime.randomness import Purpose, rng_for
+from btprep.data.instruments import Instruments
+from btprep.learning.batches import Records, StoredSource
+from btprep.learning.workers.actor import ActorSpec
+from btprep.learning.workers.inference import InferenceStep
+from btprep.learning.workers.spaces import Spaces
+from btprep.learning.workers.vector_env import MakeEnv, SubprocVectorEnv, TimeStep, VectorEnv, each_new
+
+PATIENCE_SECONDS = 1.0  # for a step that is under way when training stops
+
+
+class GymBackend(NamedTuple):
+    make_env: MakeEnv
+    spaces: Spaces
+    inference: InferenceStep
+    pickled: bytes | None  # for worker processes, if there are to be any
+    fingerprint: str
+    bars: Instruments  # those that the environment trades, if it is one of btprep's
+    source: StoredSource = StoredSource()
+
+    def new_envs(self, count: int) -> Nest:
+        return ()  # live environments can be neither saved nor rolled back, so each fit makes its own
+
+    @contextmanager
+    def actor(self, acting: ActorSpec) -> Iterator["StoringActor"]:
+        shares: dict[range, Share] = {}
+        make_env = each_new(self.make_env)
+        try:
+            for indices in acting.shares:
+                shares[indices] = Share(
+                    self._vector_env(make_env, indices, acting.stopping), self.inference, indices, acting
+                )
+            opening = (share.thread.submit(share.vector_env.open) for share in shares.values())
+            # Threads take turns, so that `make_env` is called in order and need not be safe for threads.
+            for opened in list(opening) if self.pickled else opening:
+                result_of(opened, acting.stopping)
+            yield StoringActor(shares, self.inference, acting.stopping)
+        finally:
+            acting.stopping.set()
+            _close(list(shares.values()))
+
+    def _vector_env(self, make_env: MakeEnv, indices: range, stopping: threading.Event) -> VectorEnv | SubprocVectorEnv:
+        return (
+            SubprocVectorEnv(self.pickled, indices)
+            if self.pickled
+            else VectorEnv(make_env, self.spaces, indices, stopping)
+        )
+
+
+class Share:
+    """Some environments and the policy's state in them. Only its lane touches either."""
+
+    def __init__(
+        self, vector_env: VectorEnv | SubprocVectorEnv, inference: InferenceStep, indices: range, acting: ActorSpec
+    ) -> None:
+        self.vector_env, self._inference, self._indices, self._acting = vector_env, inference, indices, acting
+        self._minds, self._returns = inference.new_minds(len(indices)), np.zeros(len(indices))
+        self._timestep: TimeStep | None = None
+        self.thread = WorkerThread()
+
+    def roll_out(self, step: int) -> Records:
+        acting, is_first = self._acting, self._timestep is None
+        rngs = [rng_for(acting.seed, Purpose.ACTING, index, step) for index in self._indices]
+        shape = acting.unroll, self._inference.action_size
+        noise = np.stack([acting.noise(rng, shape, step) for rng in rngs], axis=1, dtype=np.float32)
+        timestep = self._timestep or self.vector_env.reset([int(rng.integers(2**31)) for rng in rngs])
+        steps = []
+        for row in noise:
+            self._minds, decided = self._decide(timestep, row)
+            before, timestep = timestep, self.vector_env.step(decided["action"])
+            steps.append(decided | {"final": before.final} | self._outcome(timestep))
+        self._timestep = timestep
+        record = {name: np.stack([each[name] for each in steps], axis=1) for name in steps[0]}
+        _, following = self._decide(timestep, noise[-1])  # only for its value: the next rollout decides again
+        record["next_value"] = np.column_stack([record["value"][:, 1:], following["value"]])
+        record["jump"] = np.zeros_like(record["start"])
+        record["jump"][:, 0] = is_first
+        return record
+
+    def _decide(self, timestep: TimeStep, noise: np.ndarray) -> tuple[Nest, Records]:
+        if self._acting.stopping.is_set():
+            raise CancelledError
+        with self._acting.reading():
+            return self._inference(self._minds, timestep, noise, self._indices)
+
+    def _outcome(self, timestep: TimeStep) -> Records:
+        self._returns = np.where(timestep.start, 0, self._returns + timestep.reward)
+        whole = np.where(timestep.final, self._returns, np.nan)
+        return {"reward": timestep.reward, "terminated": timestep.terminated, "episode_return": whole}
+
+
+class StoringActor(NamedTuple):
+    shares: dict[range, Share]
+    inference: InferenceStep
+    stopping: threading.Event
+
+    def warm_up(self, envs: Nest, indices: range) -> None:
+        self.inference.compile_for(len(indices))
+
+    def act(self, envs: Nest, indices: range, step: int) -> tuple[Nest, Records]:
+        share = self.shares[indices]
+        return envs, result_of(share.thread.submit(partial(share.roll_out, step)), self.stopping)
+
+
+def _close(shares: Sequence[Share]) -> None:
+    """A process that is stuck in a step is killed. A thread cannot be, so it closes its environments when it can."""
+    idle = [share.thread.submit(lambda: None) for share in shares]
+    closed = [share.thread.submit(share.vector_env.close) for share in shares]
+    for share in shares:
+        share.thread.end()
+    wait(idle, PATIENCE_SECONDS)
+    for share, idling in zip(shares, idle, strict=True):
+        if isinstance(share.vector_env, SubprocVectorEnv) and not idling.done():
+            share.vector_env.kill()
+        elif not idling.done():
+            continue
+        share.thread.join()
+    for closing in filter(Future.done, closed):
+        closing.result()
+
+
+class WorkerThread:
+    """Runs jobs in order. It is a daemon, so that a step that never returns cannot keep the program from ending."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Future, Callable[[], Any]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="btprep-environments", daemon=True)
+        self._thread.start()
+
+    def submit(self, work: Callable[[], Any]) -> Future:
+        outcome: Future = Future()
+        self._jobs.put((outcome, timers.carry(work)))
+        return outcome
+
+    def end(self) -> None:
+        """Its thread stops after the jobs that it has."""
+        self._jobs.put(None)
+
+    def join(self) -> None:
+        while self._thread.is_alive():
+            self._thread.join(POLL_SECONDS)
+
+    def _run(self) -> None:
+        for outcome, work in iter(self._jobs.get, None):
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+
+def result_of(outcome: Future, stopping: threading.Event) -> Any:
+    while wait([outcome], POLL_SECONDS).not_done:
+        if stopping.is_set():
+            raise CancelledError
+    return outcome.result()

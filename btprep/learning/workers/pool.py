@@ -1,0 +1,158 @@
+"""The threads that each act for a share of the environments."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from itertools import chain, islice, pairwise
+from typing import Annotated, Self
+
+import numpy as np
+import tensorflow as tf
+from pydantic import Field
+
+from btprep import timers
+from btprep._runtime.graphs import Nest
+from btprep._runtime.interrupts import POLL_SECONDS
+from btprep._runtime.settings import Count, Settings
+from btprep.learning.batches import Records
+from btprep.learning.workers.actor import AnyActor
+from btprep.timers import timer
+
+Threads = Annotated[Count, Field(le=1024)]
+
+Round = list[Future]  # for each share, its environments after a rollout, and the record of that rollout
+
+
+class Workers(Settings):
+    """Each thread runs its share of the environments, and a round of learning takes one rollout from each."""
+
+    envs: Count = 64
+    """The environments, each with its own account, place in the bars and random stream."""
+    threads: Threads = 2
+    """The threads that share the environments."""
+    processes: bool = False
+    """Step each thread's Gymnasium environments in a process of its own, for those that hold the GIL."""
+    asynchronous: bool = False
+    """Go on acting while the learner works. The weights then depend on timing, so a run no longer repeats."""
+    staleness: Annotated[Count, Field(le=64)] = 1
+    """If asynchronous, the most rounds of learning that may pass between an action and its being learnt from."""
+    tensorflow_threads: Threads | None = None
+    """TensorFlow's threads within an operation, which affect rounding. The default is one for each core."""
+
+    @property
+    def rounds_ahead(self) -> int:
+        return self.staleness if self.asynchronous else 0
+
+
+class ReadWriteLock:
+    """Many threads may read at once, or one may write. A writer that is waiting holds back new readers."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._readers, self._shut = 0, False
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._shut)
+            self._readers += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._readers -= 1
+                self._changed.notify_all()
+
+    @timer("waiting")
+    def shut(self) -> None:
+        """Return once nobody is reading. However it ends, call `open` afterwards."""
+        with self._changed:
+            self._shut = True
+            while self._readers:
+                self._changed.wait(POLL_SECONDS)
+
+    def open(self) -> None:
+        with self._changed:
+            self._shut = False
+            self._changed.notify_all()
+
+
+def shares_of(envs: int, threads: int) -> list[range]:
+    threads = min(threads, envs)
+    return [range(*ends) for ends in pairwise(envs * n // threads for n in range(threads + 1))]
+
+
+class ActorPool:
+    """Use it in a `with` block, whose end sets `stopping` and joins the threads."""
+
+    def __init__(self, actor: AnyActor, shares: Sequence[range], stopping: threading.Event) -> None:
+        self._actor, self._shares, self._stopping = actor, shares, stopping
+        self._threads = [ThreadPoolExecutor(1, thread_name_prefix="btprep-worker") for _ in shares]
+        self._rounds_done = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        for thread in self._threads:
+            thread.shutdown(wait=False, cancel_futures=True)
+        for thread in self._threads:
+            thread.shutdown()
+
+    def rounds(self, envs: Nest, steps: range, ahead: int = 0) -> Iterator[tuple[Nest, Records]]:
+        """For each of `steps`, one rollout of every environment, and where they then stand.
+
+        While the caller holds one round, each thread goes on at its own pace with up to `ahead` more. A worker's error
+        is raised here.
+        """
+        for share in {len(share): share for share in self._shares}.values():
+            # On this thread, since a worker that waits for the compiler could not be joined.
+            self._actor.warm_up(_share_of(envs, share), share)
+        started = self._start(envs, steps)
+        queue = deque(islice(started, ahead))
+        for _ in steps:
+            queue.extend(islice(started, 1))
+            _wait_for_first(queue)
+            yield tf.nest.map_structure(lambda *parts: np.concatenate(parts), *(x.result() for x in queue.popleft()))
+            self._rounds_done += 1
+
+    def _start(self, envs: Nest, steps: range) -> Iterator[Round]:
+        """Each round is set going when it is asked for."""
+        last: Round = [
+            thread.submit(lambda x: (x, None), _share_of(envs, share))
+            for thread, share in zip(self._threads, self._shares, strict=True)
+        ]
+        for number, step in enumerate(steps):
+            jobs = zip(self._threads, last, self._shares, strict=True)
+            last = [
+                thread.submit(timers.carry(self._work), before, share, step, number) for thread, before, share in jobs
+            ]
+            yield last
+
+    def _work(self, before: Future, share: range, step: int, number: int) -> tuple[Nest, Records]:
+        envs, _ = before.result()
+        timers.gauge("staleness", number - self._rounds_done)
+        try:
+            return self._actor.act(envs, share, step)
+        except Exception as error:
+            error.add_note(f"Raised in the worker for environments {share[0]} to {share[-1]}.")
+            raise
+
+
+@timers.timer("waiting")
+def _wait_for_first(queue: deque[Round]) -> None:
+    """An error in a later round does not wait its turn."""
+    while True:
+        waiting = wait(queue[0], POLL_SECONDS, FIRST_EXCEPTION).not_done
+        for future in chain(*queue):
+            if future.done():
+                future.result()
+        if not waiting:
+            return
+
+
+def _share_of(envs: Nest, share: range) -> Nest:
+    return tf.nest.map_structure(lambda x: x[share.start : share.stop], envs)

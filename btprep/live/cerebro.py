@@ -1,0 +1,140 @@
+"""A trained agent as a backtrader strategy, for the user's own Cerebro, broker and analyzers."""
+
+import math
+import warnings
+from datetime import UTC, time
+from typing import Any
+
+import backtrader as bt
+import pandas as pd
+
+from btprep.data.instruments import NAMELESS
+from btprep.data.names import identifier
+from btprep.errors import BtprepWarning, ConfigError, counted
+from btprep.market import Column
+from btprep.market.panels import TERMS
+
+ROUNDING = 1e-9  # of a position: backtrader's sums of fills miss their target by less
+END_OF_DAY = time(23, 59, 59, 999_000)  # backtrader's readers put a daily bar just after this
+
+
+class AgentStrategy(bt.Strategy):
+    """Add it as `cerebro.addstrategy(AgentStrategy, agent=agent)`. It decides from the broker's own account.
+
+    `history` holds earlier bars to warm up on. Several feeds are named by their symbols, and `symbols` says which of
+    them to trade. Afterwards, `target` is the last decision, and `refused` lists the orders that the broker refused.
+    """
+
+    params = (("agent", None), ("history", None), ("symbols", None))
+
+    def start(self) -> None:
+        agent = self.p.agent
+        if not hasattr(agent, "live"):
+            raise ConfigError("AgentStrategy needs a trained agent: cerebro.addstrategy(AgentStrategy, agent=agent).")
+        self._trader = agent.live(symbols=self.p.symbols)
+        self._feeds = self._feeds_by_symbol()
+        self._traded = self._traded_feeds()
+        if self.p.history is not None:
+            self._trader.warm_up(self.p.history)
+        # The broker charges the costs, so a feed need not have their columns.
+        costs = [getattr(agent.market, term) for term in TERMS if term != "lot"]
+        columns = {identifier(cost.name) for cost in costs if isinstance(cost, Column)}
+        self._free = dict.fromkeys(columns - set(agent.policy.columns_read), 0.0)
+        self._lengths = dict.fromkeys(self._feeds, 0)
+        self._waiting: dict[str, tuple[bt.Order, float]] = {}
+        self.target: Any = None
+        self.refused: list[bt.Order] = []
+
+    def prenext(self) -> None:
+        self.next()  # the agent has its own warm-up, and does not wait for every feed to begin
+
+    def next(self) -> None:
+        bars = {symbol: self._bar(feed) for symbol, feed in self._feeds.items() if len(feed) > self._lengths[symbol]}
+        if not bars:
+            return
+        self._lengths = {symbol: len(feed) for symbol, feed in self._feeds.items()}
+        self._note_refusals()
+        positions = {symbol: self.broker.getposition(feed) for symbol, feed in self._traded.items()}
+        units = {symbol: position.size for symbol, position in positions.items()}
+        entry = {symbol: position.price for symbol, position in positions.items()}
+        self.target = self._trader.step(bars, units=units, equity=self.broker.getvalue(), entry=entry)
+        wanted = self._trader.wanted
+        wanted = wanted if isinstance(wanted, dict) else {NAMELESS: wanted}
+        for symbol in sorted(units, key=lambda symbol: wanted[symbol] > units[symbol]):  # sales pay for purchases
+            self._order(symbol, units[symbol], wanted[symbol])
+
+    def stop(self) -> None:
+        if len(self.refused) > 1:
+            _warn(f"The broker refused {counted(len(self.refused), 'order')} in all. They are in strategy.refused.")
+        if self.target in (None, dict.fromkeys(self._traded)):
+            _warn(
+                f"The agent made no decision, since it needs {self.p.agent.policy.warmup:,} bars to warm up. "
+                "Supply more bars, or earlier ones as history."
+            )
+
+    def _feeds_by_symbol(self) -> dict[str, bt.DataBase]:
+        if any(feed.replaying for feed in self.datas):
+            raise ConfigError("The agent decides on closed bars. Use adddata or resampledata in place of replaydata.")
+        market = self.p.agent.market
+        if len(self.datas) == 1 and not (self.p.symbols or market.portfolio or isinstance(self.p.history, dict)):
+            return {NAMELESS: self.data}
+        feeds = {feed._name: feed for feed in self.datas}
+        if len(feeds) < len(self.datas) or NAMELESS in feeds:
+            raise ConfigError("Name each feed by its own symbol, as in cerebro.adddata(feed, name='eth').")
+        return feeds
+
+    def _traded_feeds(self) -> dict[str, bt.DataBase]:
+        layout = self._trader.validator.fix_symbols(self._feeds)
+        if len(layout.accounts) > 1:
+            raise ConfigError(
+                "The agent trades each instrument in an account of its own, but a Cerebro has one broker. "
+                f"Say which to trade, as with symbols=[{layout.traded[0]!r}]."
+            )
+        fed = set(map(layout.find, self._feeds))
+        if unfed := [symbol for at, symbol in enumerate(layout.symbols) if at not in fed]:
+            raise ConfigError(f"The agent needs {unfed[0]}. Add it, as with cerebro.adddata(feed, name={unfed[0]!r}).")
+        traded = {symbol: self._feeds[symbol] for symbol in layout.traded}
+        if not all(
+            terms.stocklike and terms.p.mult == 1 for terms in map(self.broker.getcommissioninfo, traded.values())
+        ):
+            raise ConfigError(
+                "The agent sizes positions as units times price, but the broker keeps a futures account. "
+                "Call setcommission with stocklike=True, and no margin or mult."
+            )
+        return traded
+
+    def _bar(self, feed: bt.DataBase) -> dict[str, Any]:
+        bar = self._free | {name: getattr(feed.lines, name)[0] for name in feed.getlinealiases() if name != "datetime"}
+        if math.isnan(bar["volume"]):
+            del bar["volume"]
+        when = pd.Timestamp(bt.num2date(feed.datetime[0]))  # in UTC if the feed has a zone
+        when = when.normalize() if when.time() > END_OF_DAY else when.round("ms")  # its floats are not exact
+        validator = self._trader.validator
+        zoned = validator.schema.zoned if validator.zoned is None else validator.zoned
+        return bar | {"time": when.tz_localize(UTC) if zoned else when}
+
+    def _order(self, symbol: str, held: float, wanted: float) -> None:
+        if symbol in self._waiting:
+            if self._waiting[symbol][1] == wanted:
+                return
+            self.cancel(self._waiting.pop(symbol)[0])
+        if not math.isclose(held, wanted, rel_tol=ROUNDING):
+            self._waiting[symbol] = self.order_target_size(self._traded[symbol], wanted), wanted
+
+    def _note_refusals(self) -> None:
+        """Here, and not in `notify_order`, which a subclass may well replace."""
+        done = [self._waiting.pop(symbol)[0] for symbol, (order, _) in [*self._waiting.items()] if not order.alive()]
+        for order in done:
+            if order.status in (order.Margin, order.Rejected):
+                self.refused.append(order)
+                if len(self.refused) == 1:
+                    _warn(
+                        f"The broker refused the order of {bt.num2date(order.created.dt):%Y-%m-%d %H:%M} for "
+                        f"{order.created.size:,.6g} units ({order.getstatusname()}), so this run differs from a "
+                        "backtest. A whole position leaves no cash for fees or a gap. To give it credit, as btprep "
+                        "does, call cerebro.broker.setcommission(commission=fee, leverage=1024)."
+                    )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, BtprepWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""Saved runs, and the migration of those that earlier releases saved."""

@@ -1,0 +1,1 @@
+"""What decides the positions: the `Strategy` protocol, and the policies that keep it."""

@@ -1,0 +1,137 @@
+"""The recurrent part of a policy: its cells, the stack of them, and that stack joined to its streams."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from btprep._runtime.graphs import Nest, map_rows, scan
+from btprep.strategies.policies.fused_cells import State, fused_form_of
+from btprep.strategies.policies.parts import explained
+from btprep.strategies.policies.streams import AccountStream, Stream
+
+
+class DenseCell(keras.layers.Dense):
+    """A layer of a feed-forward core: a cell that remembers nothing."""
+
+    state_size = ()
+
+    def call(self, x: tf.Tensor, states: Sequence[tf.Tensor], training: bool = False) -> tuple[tf.Tensor, tuple]:
+        return super().call(x), ()
+
+    def build(self, x_shape: tuple[int | None, ...]) -> None:
+        super().build(x_shape)
+
+
+class LayerNormLSTMCell(keras.layers.Layer):
+    """An LSTM that normalises each gate's input, and its state on the way out (Ba, Kiros and Hinton, 2016)."""
+
+    def __init__(self, units: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units, self.state_size = units, (units, units)
+
+    def build(self, x_shape: tuple[Any, ...]) -> None:
+        self.kernel = self.add_weight((x_shape[-1] + self.units, 4 * self.units), "glorot_uniform", name="kernel")
+        self.gain = self.add_weight((5, self.units), "ones", name="gain")
+        self.shift = self.add_weight((5, self.units), "zeros", name="shift")
+
+    def call(self, x: tf.Tensor, states: Sequence[tf.Tensor], training: bool = False) -> tuple[tf.Tensor, tuple]:
+        h, c = states
+        gates = tf.split(tf.concat([x, h], axis=-1) @ self.kernel, 4, axis=-1)
+        input_gate, forget, candidate, output_gate = (self._normalise(gate, index) for index, gate in enumerate(gates))
+        c = tf.sigmoid(forget + 1) * c + tf.sigmoid(input_gate) * tf.tanh(candidate)
+        h = tf.sigmoid(output_gate) * tf.tanh(self._normalise(c, 4))
+        return h, (h, c)
+
+    def _normalise(self, x: tf.Tensor, index: int) -> tf.Tensor:
+        mean, variance = tf.nn.moments(x, axes=[-1], keepdims=True)
+        return (x - mean) * tf.math.rsqrt(variance + 1e-5) * self.gain[index] + self.shift[index]
+
+
+class Core(keras.layers.Layer):
+    """The states of all its cells travel side by side in one tensor, the memory, [B, S]."""
+
+    def __init__(self, cells: Sequence[keras.Layer], *, static: bool, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.cells, self.static = list(cells), static
+
+    def build(self, input_shape: tuple[Any, ...]) -> None:
+        self.state_sizes, self.widths = [], [input_shape[-1]]
+        for cell in self.cells:
+            with explained(
+                cell, "must be a Keras RNN cell with flat states, such as keras.layers.GRUCell, but it fails"
+            ):
+                sizes = [int(size) for size in tf.nest.flatten(cell.state_size)]
+                if not cell.built:  # as Keras's own RNN does, with the input's shape alone
+                    cell.build((None, self.widths[-1]))
+                state = tuple(tf.zeros([1, size]) for size in sizes)
+                self.widths.append(_step(cell, state, (tf.zeros([1, self.widths[-1]]), 1.0))[1].shape[-1])
+            self.state_sizes.append(sizes)
+        self.recurrent_size = sum(map(sum, self.state_sizes))
+
+    def unroll(self, xs: tf.Tensor, memory: tf.Tensor, keep: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The outputs for `xs` [T, B, D], and the next memory. `keep` [T, B, 1] is 0 where the state restarts."""
+        parts = iter(tf.split(memory, tf.nest.flatten(self.state_sizes), axis=-1) if self.recurrent_size else ())
+        states: State = ()
+        for cell, sizes in zip(self.cells, self.state_sizes, strict=True):
+            state, xs = self._unroll_cell(cell, xs, tuple(next(parts) for _ in sizes), keep)
+            states += state
+        return xs, tf.concat(states, axis=-1) if states else memory
+
+    def _unroll_cell(self, cell: keras.Layer, xs: tf.Tensor, state: State, keep: tf.Tensor) -> tuple[State, tf.Tensor]:
+        if not state:  # no step depends on another, so all run at once
+            return (), map_rows(lambda x: _step(cell, (), (x, 1.0))[1], xs)
+        if (fused := fused_form_of(cell)) and not self.static and xs.shape[0] != 1:
+            return fused(cell, xs, state, keep)
+        return scan(lambda state, row: _step(cell, state, row), state, (xs, keep), static=self.static)
+
+
+def _step(cell: keras.Layer, state: State, row: Nest) -> tuple[State, tf.Tensor]:
+    x, keep = row
+    output, after = cell(x, [part * keep for part in state], training=False)
+    return tuple(tf.nest.flatten(after)), output
+
+
+class Trunk(keras.layers.Layer):
+    """Arrays are time-first here, with assets folded into B."""
+
+    def __init__(self, streams: Mapping[str, Stream | AccountStream], core: Core, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.streams, self.core = dict(streams), core
+        self.built = True
+
+    @property
+    def recurrent_size(self) -> int:
+        return sum(self._recurrent_sizes)
+
+    def unroll(
+        self,
+        encodings: Mapping[str, tf.Tensor],
+        seen: tf.Tensor,
+        join: Callable[[tf.Tensor], tf.Tensor],
+        memory: tf.Tensor,
+        keep: tf.Tensor,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The core's outputs and the next memory. `join` adds the situation to the streams' encodings."""
+        memories, core_memory = self.split(memory)
+        encodings = dict(encodings)
+        for name in memories:
+            encodings[name], memories[name] = self.streams[name].unroll(seen, memories[name], keep)
+        xs = join(tf.concat([encodings[name] for name in self.streams], axis=-1))
+        with tf.name_scope("core"):
+            outputs, core_memory = self.core.unroll(xs, core_memory, keep)
+        return outputs, tf.concat([*memories.values(), core_memory], axis=-1)
+
+    def split(self, memory: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        """The memory of each account stream, and the core's."""
+        *of_streams, of_core = tf.split(memory, self._recurrent_sizes, axis=-1)
+        return dict(zip(self._account_names, of_streams, strict=True)), of_core
+
+    @property
+    def _account_names(self) -> list[str]:
+        return [name for name, stream in self.streams.items() if isinstance(stream, AccountStream)]
+
+    @property
+    def _recurrent_sizes(self) -> list[int]:
+        return [*(self.streams[name].recurrent_size for name in self._account_names), self.core.recurrent_size]

@@ -1,0 +1,353 @@
+"""A policy: one Keras model from raw bars to a decision."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Self
+
+import keras
+import tensorflow as tf
+
+from btprep._runtime.graphs import fold, map_rows, swap_time, unfold
+from btprep._runtime.settings import arguments_of, refuse_unknown
+from btprep.data.names import PRICES
+from btprep.errors import ConfigError
+from btprep.layers import Features
+from btprep.layers.features import columns_used
+from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
+from btprep.strategies.policies.core import Core, DenseCell, LayerNormLSTMCell, Trunk
+from btprep.strategies.policies.heads import Decision, HeadKind, head_for
+from btprep.strategies.policies.parts import KERAS_KEYS, acceptable, clone, require_layer
+from btprep.strategies.policies.settings import ACCOUNT, UNITS, CellSettings, PolicySettings
+from btprep.strategies.policies.streams import AccountStream, Plan, Stream, pick
+from btprep.strategies.policies.summary import summarise
+
+VOLATILITY = "sma(diff(log(close)) ** 2, 32) ** 0.5"
+SEEN = 1 + len(ACCOUNT_SERIES)
+STREAM_KEYS = ("features", "encoder", "window", "preprocessor")
+
+Streams = Mapping[str, Stream | AccountStream]
+
+CELLS = {"lstm": keras.layers.LSTMCell, "gru": keras.layers.GRUCell, "layer_norm_lstm": LayerNormLSTMCell}
+
+
+class AccountObservation(NamedTuple):
+    """What the policy knows apart from the market, at one step [B, ...] or at many [B, T, ...]."""
+
+    account: tf.Tensor  # [..., A, SEEN] from `market.series.observe`
+    last_action: tf.Tensor  # [..., A]
+    start: tf.Tensor  # [...] true on an episode's first step
+    forced: tf.Tensor  # [..., A] true where the market leaves the policy no choice
+
+
+class Policy(keras.Model):
+    """Named streams, then a core, then a head. It has no weights until an `Agent` first gives it bars.
+
+    A subclass writes `make_cells`, and may change what they see in `join`.
+
+    Args:
+        features, encoder, window, preprocessor: the arguments of a `Stream`, for a policy that has only one.
+        streams: in place of those, a mapping from names to `Stream`s and `AccountStream`s.
+        units: the width of each layer of the core.
+        account: the account's series that the core sees, beside the last action and return.
+        separate_critic: give the value function its own copy of the streams and the core.
+        static_graph: unroll as a static graph in place of a compiled loop.
+    """
+
+    learnt_from: tuple = ()  # sketches of the bars. They stay with the weights, which another agent may be given.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        policy = super().__new__(cls)
+        object.__setattr__(policy, "_given", SimpleNamespace(args=list(args), kwargs=kwargs))
+        return policy
+
+    def __init__(
+        self,
+        features: Sequence[str] | None = None,
+        encoder: keras.Layer | None = None,
+        *,
+        window: int | None = None,
+        preprocessor: keras.Layer | None = None,
+        streams: Streams | None = None,
+        units: Sequence[int] = UNITS,
+        account: Sequence[AccountSeries] = ACCOUNT,
+        separate_critic: bool = False,
+        static_graph: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        refuse_unknown(kwargs, [*arguments_of(type(self)), *KERAS_KEYS], type(self).__name__)
+        super().__init__(**{"name": "policy", "autocast": False} | kwargs)
+        self.settings = PolicySettings(
+            units=units, account=account, separate_critic=separate_critic, static_graph=static_graph
+        )
+        only = dict(zip(STREAM_KEYS, (features, encoder, window, preprocessor), strict=True))
+        self.streams = _named_streams(streams, {key: value for key, value in only.items() if value is not None})
+
+    def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
+        """The core, as new Keras RNN cells, for streams that give `encoding_width` channels in all."""
+        raise NotImplementedError(f"{type(self).__name__} must define make_cells(units, encoding_width).")
+
+    def join(
+        self, encoding: tf.Tensor, last_return: tf.Tensor, account: tf.Tensor, last_action: tf.Tensor
+    ) -> tf.Tensor:
+        """The first cell's input, from the streams' encodings and the situation. Each is [B, channels]."""
+        return tf.concat([encoding, last_return, account, last_action], axis=-1)
+
+    def summary(self) -> None:
+        """Print each stage with its output's shape, its weights, its warm-up and how it runs."""
+        if not self.built:
+            raise ConfigError("The policy's shapes depend on the bars. Call agent.summary(bars), or fit it first.")
+        summarise(self)
+
+    # What follows is for btprep's other parts.
+
+    def build_for(
+        self,
+        available: Sequence[str],
+        choices: int | None,
+        plans: Mapping[str, Plan] | None = None,
+        head: HeadKind = "policy",
+        action_size: int | None = None,
+    ) -> None:
+        """Create the weights. Of the `available` columns, the model keeps the prices and those that it reads.
+
+        `action_size` is the count of numbers in an action, for a policy whose environment is not a market.
+        """
+        self.head, self.action_size = head_for(choices, head, action_size), action_size
+        expressions = [text for stream in _of_market(self.streams).values() for text in stream.expressions]
+        self.columns_read = read = tuple(columns_used(expressions, [*available, "time"]))
+        self.columns, self.choices = tuple(name for name in available if name in (*PRICES, *read)), choices
+        self.volatility = Features([VOLATILITY], ["close"], name="volatility")
+        self.volatility(keras.Input((None, 1), dtype="float64"))
+
+        self.trunks = [self._build_trunk("trunk", self.streams, plans or {})]
+        if self.settings.separate_critic:
+            clones = dict[int, keras.Layer]()
+            copies = {f"critic-{name}": stream.copy(clones) for name, stream in self.streams.items()}
+            same_plans = {copy: stream.plan for copy, stream in zip(copies, self.streams.values(), strict=True)}
+            self.trunks.append(self._build_trunk("critic", copies, same_plans))
+        self.head.build((None, self.trunks[0].core.widths[-1]))
+        self.built = True
+
+    def _build_trunk(self, name: str, streams: Streams, plans: Mapping[str, Plan]) -> Trunk:
+        for key, stream in streams.items():
+            stream.build_for([*self.columns, "time"], plans.get(key))
+        encoding = tf.zeros([1, 1, sum(stream.width for stream in streams.values())])
+        core = Core(
+            self.make_cells(self.settings.units, encoding.shape[-1]), static=self.settings.static_graph, name="core"
+        )
+        no_action = tf.fill([1, self.action_size or 1], self.head.no_action)
+        core.build(self._joined(encoding, tf.zeros([1, 1, SEEN]), no_action).shape)
+        return Trunk(streams, core, name=name)
+
+    def all_streams(self) -> Streams:
+        return {name: stream for trunk in self.trunks for name, stream in trunk.streams.items()}
+
+    def market_streams(self) -> dict[str, Stream]:
+        return _of_market(self.all_streams())
+
+    @property
+    def is_for_market(self) -> bool:
+        """False for one that was built for a Gymnasium environment with no market."""
+        return self.action_size is None
+
+    @property
+    def recurrent_size(self) -> int:
+        return sum(trunk.recurrent_size for trunk in self.trunks)
+
+    @property
+    def warmup(self) -> int:
+        """The bars that pass before the first decision."""
+        of_account = self.volatility.warmup if self.is_for_market else 0
+        return max(of_account, *(stream.warmup for stream in self.market_streams().values()))
+
+    @property
+    def xla(self) -> bool:
+        # XLA takes a minute over a static unroll, and then runs it slowly.
+        return not self.settings.static_graph and all(stream.plan.xla for stream in self.all_streams().values())
+
+    def call(self, inputs: Mapping[str, tf.Tensor]) -> tuple[Decision, tf.Tensor]:
+        """The whole model with nothing cached, on the inputs of `input_specs`. It decides on the last T of N bars."""
+        columns = fold(tf.concat([inputs["bars"], inputs["time"][..., None]], axis=-1))
+        steps, assets = inputs["start"].shape[1], inputs["bars"].shape[1]
+        encodings = {
+            name: _by_asset(stream(columns)[:, -steps:], assets) for name, stream in self.market_streams().items()
+        }
+        free = tf.zeros_like(inputs["account"][..., 0], tf.bool)
+        observations = AccountObservation(inputs["account"], inputs["last_action"], inputs["start"], forced=free)
+        return self.unroll(encodings, observations, inputs["memory"])
+
+    def input_specs(self, bars: int, steps: int, assets: int = 1) -> dict[str, tf.TensorSpec]:
+        specs = {
+            "bars": ([assets, bars, len(self.columns)], tf.float64),
+            "time": ([assets, bars], tf.float64),
+            "account": ([steps, assets, SEEN], tf.float32),
+            "last_action": ([steps, self.action_size or assets], self.head.no_action.dtype),
+            "start": ([steps], tf.bool),
+            "memory": ([assets, self.recurrent_size], tf.float32),
+        }
+        return {name: tf.TensorSpec([None, *shape], dtype, name) for name, (shape, dtype) in specs.items()}
+
+    def encode(self, segments: Mapping[str, tf.Tensor], steps: int | None = None) -> dict[str, tf.Tensor]:
+        """The market's side of n bars, from each stream's cache: [B, A, reach + n, K] -> [B, n, A, D].
+
+        With `steps`, it keeps that many of the n, evenly spaced from the first to the last.
+        """
+        streams = self.market_streams()
+        return {
+            name: _by_asset(_evenly(streams[name].encode(fold(x)), steps), assets=x.shape[1])
+            for name, x in segments.items()
+        }
+
+    def unroll(
+        self, encodings: Mapping[str, tf.Tensor], observations: AccountObservation, memory: tf.Tensor
+    ) -> tuple[Decision, tf.Tensor]:
+        """The decisions at T steps and the next memory [B, A, S]. Acting runs it with T = 1."""
+        decisions, _, memory = self.unroll_with_outputs(encodings, observations, memory)
+        return decisions, memory
+
+    def unroll_with_outputs(
+        self, encodings: Mapping[str, tf.Tensor], observations: AccountObservation, memory: tf.Tensor
+    ) -> tuple[Any, tf.Tensor, tf.Tensor]:
+        """`unroll`, with the core's outputs [B, T, A, D] between its two results. It is for learners."""
+        assets, observations = memory.shape[1], swap_time(observations)
+        shown = 1 - tf.cast(observations.forced, tf.float32)[..., None]  # an asset with no bar has nothing to encode
+        encodings = {name: fold(swap_time(x) * shown, axis=1) for name, x in encodings.items()}
+        seen, last_action = fold(observations.account, axis=1), fold(observations.last_action, axis=1)
+        keep = 1 - tf.cast(tf.repeat(observations.start, assets, axis=1), tf.float32)[..., None]
+
+        join = partial(self._joined, seen=seen, last_action=last_action)
+        outputs, memories = [], []
+        for trunk, before in zip(self.trunks, self._split(memory), strict=True):
+            output, after = trunk.unroll(encodings, seen, join, before, keep)
+            outputs.append(unfold(output, assets, axis=1))
+            memories.append(unfold(after, assets))
+        decisions = self.head(
+            outputs[0], outputs[1] if self.settings.separate_critic else None, observations.last_action
+        )
+        return *swap_time((decisions.unless(observations.forced), outputs[0])), tf.concat(memories, axis=-1)
+
+    def train_statistics(self, segments: Mapping[str, tf.Tensor], memory: tf.Tensor) -> None:
+        """Run the streams in training mode, so that batch normalisation follows its inputs."""
+        for name, stream in self.market_streams().items():
+            stream.train_statistics(fold(segments[name]))
+        for trunk, of_trunk in zip(self.trunks, self._split(memory), strict=True):
+            for name, of_stream in trunk.split(of_trunk)[0].items():
+                trunk.streams[name].train_statistics(of_stream)
+
+    def _split(self, memory: tf.Tensor) -> list[tf.Tensor]:
+        return tf.split(fold(memory), [trunk.recurrent_size for trunk in self.trunks], axis=-1)
+
+    def _joined(self, encoding: tf.Tensor, seen: tf.Tensor, last_action: tf.Tensor) -> tf.Tensor:
+        parts = encoding, seen[..., :1], pick(seen, self.settings.account), self.head.as_input(last_action)
+        return map_rows(self.join, *parts)
+
+    def get_config(self) -> dict[str, Any]:
+        kind = type(self)
+        if kind.get_config is Policy.get_config and not kind.__init__.__module__.startswith("btprep."):
+            return {"given": vars(self._given)}  # a subclass's own constructor takes only its own arguments
+        return {"name": self.name, "streams": dict(self.streams), **self._settings_to_save()}
+
+    def _settings_to_save(self) -> dict[str, Any]:
+        return self.settings.model_dump(mode="json")
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Policy":
+        config = keras.saving.deserialize_keras_object(acceptable(config))
+        return cls(*config["given"]["args"], **config["given"]["kwargs"]) if "given" in config else cls(**config)
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        if not self.built:
+            return None
+        plans = {name: stream.plan._asdict() for name, stream in self.streams.items()}
+        actions = {"choices": self.choices, "head": self.head.kind, "action_size": self.action_size}
+        # A subclass is rebuilt from its own arguments, which say nothing of the defaults that an environment gave it.
+        features = {} if self.is_for_market else {name: list(x.expressions) for name, x in self.streams.items()}
+        return {"columns": list(self.columns), "plans": plans, "features": features, **actions}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        for name, features in config.get("features", {}).items():
+            _of_market(self.streams)[name].default_to(features)
+        plans = {name: Plan(**plan) for name, plan in config["plans"].items()}
+        head, action_size = config.get("head", "policy"), config.get("action_size")
+        self.build_for(config["columns"], config["choices"], plans, head, action_size)
+
+
+def _named_streams(streams: Streams | None, only: dict[str, Any]) -> dict[str, Stream | AccountStream]:
+    if streams is None:
+        return {"market": Stream(**only, name="market")}
+    if only:
+        raise ConfigError(f"The policy has streams, so {next(iter(only))} belongs to one of them: Stream(...).")
+    named = dict(streams) if isinstance(streams, Mapping) else {}
+    sound = all(str(name).isidentifier() and isinstance(x, Stream | AccountStream) for name, x in named.items())
+    if not sound or not _of_market(named) or len(set(map(id, named.values()))) < len(named):
+        raise ConfigError(
+            'streams must map plain names to different streams, one or more of the market, as in {"fast": '
+            f'Stream(...), "history": AccountStream(...)}}, but it is {streams!r}.'
+        )
+    for name, stream in named.items():
+        stream.name = name
+    return named
+
+
+def _of_market(streams: Streams) -> dict[str, Stream]:
+    return {name: stream for name, stream in streams.items() if isinstance(stream, Stream)}
+
+
+def _evenly(encodings: tf.Tensor, steps: int | None) -> tf.Tensor:
+    return encodings if steps in (None, 1) else encodings[:, :: (encodings.shape[1] - 1) // (steps - 1)]
+
+
+def _by_asset(encodings: tf.Tensor, assets: int) -> tf.Tensor:
+    """[B * A, T, D] -> [B, T, A, D]."""
+    return tf.transpose(unfold(encodings, assets), [0, 2, 1, 3])
+
+
+@keras.saving.register_keras_serializable(package="btprep")
+class RecurrentPolicy(Policy):
+    """A `Policy` whose core is a stack of recurrent cells. See `Policy` for the other arguments.
+
+    `cell` is "lstm", "gru" or "layer_norm_lstm", with one cell for each of `units`. It may also be any Keras RNN cell,
+    or a list of them, as a pattern: the policy trains its own copy.
+    """
+
+    def __init__(
+        self,
+        features: Sequence[str] | None = None,
+        encoder: keras.Layer | None = None,
+        *,
+        cell: str | keras.Layer | Sequence[keras.Layer] = "lstm",
+        **settings: Any,
+    ) -> None:
+        super().__init__(features, encoder, **settings)
+        if isinstance(cell, str):
+            self._cell: Any = CellSettings(cell=cell).cell
+            return
+        if isinstance(cell, keras.layers.RNN):
+            raise ConfigError(f"{type(cell).__name__} is a whole RNN, but the policy needs its cell. Pass its .cell.")
+        cells = list(cell) if isinstance(cell, Sequence) else list(getattr(cell, "cells", [cell]))
+        for each in cells or [cell]:
+            require_layer("cell", each)
+        if "units" in settings:
+            raise ConfigError("units goes with a cell's name. A Keras cell has its own size, so leave units out.")
+        self._cell = SimpleNamespace(cells=cells)  # out of Keras's sight, since they are no part of the model
+
+    def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
+        if isinstance(self._cell, str):
+            return [CELLS[self._cell](width) for width in units]
+        return [clone(cell, {}) for cell in self._cell.cells]
+
+    def _settings_to_save(self) -> dict[str, Any]:
+        config = super()._settings_to_save()
+        if isinstance(self._cell, str):
+            return config | {"cell": self._cell}
+        del config["units"]
+        return config | {"cell": self._cell.cells}
+
+
+@keras.saving.register_keras_serializable(package="btprep")
+class FeedForwardPolicy(Policy):
+    """A `Policy` whose core is dense layers of the widths `units`. It remembers nothing but its windows."""
+
+    def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
+        return [DenseCell(width, activation="tanh") for width in units]

@@ -1,0 +1,50 @@
+"""The settings of streams and policies, apart from the Keras objects in them."""
+
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from btprep._runtime.settings import Count, Settings, Window
+from btprep.layers.features import check_expressions
+from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
+
+FEATURES = ("diff(log(close)) / sma(diff(log(close)) ** 2, 64) ** 0.5", "(close - ema(close, [8, 32])) / atr(32) / 4")
+ACCOUNT: tuple[AccountSeries, ...] = ("position", "exposure", "unrealised", "bars_held")
+UNITS = (64,)
+
+
+def _parsed(features: tuple[str, ...]) -> tuple[str, ...]:
+    check_expressions(features)
+    return features
+
+
+Item = TypeVar("Item")
+OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(lambda x: (x,) if isinstance(x, str | int) else x)]
+
+
+class StreamSettings(Settings, title="The policy"):
+    features: Annotated[OneOrMore[str], Field(min_length=1), AfterValidator(_parsed)] = FEATURES
+    """Expressions over the bars' columns. They should not depend on the scale of the price."""
+    window: Window | None = None
+    """The bars behind each decision, for an encoder that has no window of its own."""
+
+
+class AccountStreamSettings(Settings, title="The policy"):
+    series: Annotated[OneOrMore[AccountSeries], Field(min_length=1)] = ACCOUNT_SERIES
+    window: Window | None = None
+
+
+class PolicySettings(Settings, title="The policy"):
+    units: Annotated[OneOrMore[Count], Field(min_length=1, max_length=64)] = UNITS
+    """The width of each layer of the core."""
+    account: OneOrMore[AccountSeries] = ACCOUNT
+    """What it sees of its account, beside its last action and return. There are also "realised" and "drawdown"."""
+    separate_critic: bool = False
+    """Give the value function its own copy of the streams and the core."""
+    static_graph: bool = False
+    """Unroll as a static graph in place of a compiled loop. The results are the same, and it is slower."""
+
+
+class CellSettings(Settings, title="The policy"):
+    cell: Literal["lstm", "gru", "layer_norm_lstm"] = "lstm"
+    """The recurrent cell: "lstm", "gru" or "layer_norm_lstm"."""

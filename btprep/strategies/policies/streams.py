@@ -1,0 +1,311 @@
+"""A policy's inputs: windows of the market's features or of the account's history, each through an encoder."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from btprep._runtime.graphs import Nest, scan
+from btprep._runtime.settings import arguments_of, refuse_unknown
+from btprep.encoders import CausalConv, probes
+from btprep.encoders.series import encode_windows
+from btprep.errors import BtprepWarning, ConfigError
+from btprep.layers import Features
+from btprep.layers.base import State, Step
+from btprep.layers.causality import example_input
+from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
+from btprep.strategies.policies.parts import KERAS_KEYS, clone, explained, is_btprep, require_layer, warn
+from btprep.strategies.policies.settings import FEATURES, AccountStreamSettings, StreamSettings
+
+PLAIN_FILTERS = 64
+
+PROBED_ROWS = 4096
+
+
+class Plan(NamedTuple):
+    """What the checks found out about a stream. It is saved, so a loaded policy runs exactly as it was trained."""
+
+    lookback: int = 0  # the preprocessor's
+    along_series: bool = False
+    xla: bool = True
+
+
+class WindowStream(keras.layers.Layer):
+    """What every stream ends with: an encoder, over windows of `window` rows."""
+
+    def __init__(self, encoder: keras.Layer | None, window: int | None, **kwargs: Any) -> None:
+        refuse_unknown(kwargs, [*arguments_of(type(self)), *KERAS_KEYS], type(self).__name__)
+        super().__init__(autocast=False, **kwargs)
+        if encoder is None:
+            encoder = CausalConv() if window is None else CausalConv(window)
+        require_layer("encoder", encoder)
+        own = getattr(encoder, "window", 0)
+        if not own and not window:
+            raise ConfigError(
+                f"The encoder {probes.describe(encoder)} has no window of its own. It must turn [B, W, C] into [B, D]: "
+                "say how many bars W is, as in window=128."
+            )
+        if own and window and own != window:
+            raise ConfigError(f"window is {window}, but the encoder has window={own}. Give it only to the encoder.")
+        self.encoder = encoder
+        self.window: int = window or own
+
+    def _build_encoder(self, channels: int) -> None:
+        wanted = f"must turn [B, {self.window}, {channels}] into [B, D]"
+        windows = probes.noise(channels)(self.window)
+        with explained(self.encoder, f"{wanted}, but fails on that input"):
+            encodings = self.encoder(keras.Input(windows.shape[1:]) if is_btprep(self.encoder) else windows)
+        shape = list(getattr(encodings, "shape", ()))
+        if len(shape) != 2 or shape[0] not in (None, len(windows)):
+            raise ConfigError(
+                f"The encoder {probes.describe(self.encoder)} {wanted}, but it turns {list(windows.shape)} into "
+                f"{shape}. End it with pooling or Flatten, or wrap a causal model in btprep.encoders.SeriesEncoder."
+            )
+        self.channels, self.width = channels, shape[1]
+
+    def _check_encoder(self) -> None:
+        windows = probes.noise(self.channels)(self.window)
+        if not is_btprep(self.encoder) and (fault := probes.batch_fault(self.encoder, windows)):
+            raise ConfigError(f"The encoder {probes.describe(self.encoder)} {fault}.")
+
+    def _compiles(self, network: probes.Network, examples: probes.Examples, rows: int) -> bool:
+        fault = None if is_btprep(self) else probes.xla_fault(network, examples(rows), self.trainable_weights)
+        if fault:
+            warn(f"XLA cannot compile the stream of {probes.describe(self.encoder)}, so training is slower: {fault}.")
+        return not fault
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "WindowStream":
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+@keras.saving.register_keras_serializable(package="btprep")
+class Stream(WindowStream):
+    """One view of the market.
+
+    Args:
+        features: expressions over the bars' columns.
+        encoder: any Keras layer from `[B, W, C]` to `[B, D]`. The default is a `CausalConv`.
+        window: `W`, for an encoder that has no `window` of its own.
+        preprocessor: any causal Keras layer, `[B, N, C] -> [B, N, C']`, between the features and the encoder.
+    """
+
+    def __init__(
+        self,
+        features: Sequence[str] = FEATURES,
+        encoder: keras.Layer | None = None,
+        *,
+        window: int | None = None,
+        preprocessor: keras.Layer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        settings = StreamSettings(features=features, window=window)
+        super().__init__(encoder, settings.window, **kwargs)
+        if preprocessor is not None:
+            require_layer("preprocessor", preprocessor)
+        self.expressions, self.preprocessor = settings.features, preprocessor
+        self.chose_encoder = encoder is not None or window is not None
+
+    def default_to(self, features: Sequence[str]) -> None:
+        """Before it is built, replace the defaults for bars with those for a plain Gymnasium environment."""
+        if self.expressions == FEATURES:
+            self.expressions = tuple(features)
+        if not self.chose_encoder:
+            del self.encoder  # or Keras goes on counting it as a layer
+            self.encoder, self.window = CausalConv(window=1, filters=PLAIN_FILTERS), 1
+
+    def build_for(self, columns: Sequence[str], plan: Plan | None) -> None:
+        """Create the weights, and without a `plan`, check the user's parts and make one."""
+        self.features = Features(self.expressions, columns, name="features")
+        channels = self.features(keras.Input((None, len(columns)), dtype="float64")).shape[2]
+        if self.preprocessor is not None:
+            channels = build_preprocessor(self.preprocessor, channels, self._example_features)
+        self._build_encoder(channels)
+        self.plan = plan or self._make_plan()
+        self.built = True
+
+    @property
+    def context(self) -> int:
+        """The cached rows that `encode` needs before its first step."""
+        return self.features.lead_in + self.plan.lookback + self.window - 1
+
+    @property
+    def warmup(self) -> int:
+        """The bars before the first whose encoding owes nothing to a warm-up."""
+        return self.context + max(self.features.warmup - self.features.lead_in, 0)
+
+    @property
+    def cache_dtype(self) -> str:
+        """What has yet to pass through another layer may be a raw price, which float32 cannot hold."""
+        return "float64" if self.features.lead_in or self.preprocessor is not None else "float32"
+
+    def call(self, columns: tf.Tensor) -> tf.Tensor:
+        """Raw columns [B, N, C] -> encodings [B, N - lookback - W + 1, D]."""
+        with tf.name_scope("features"):
+            channels, _ = self.features.step(columns, self.features.initial_state(tf.shape(columns)[0]))
+        return self.encode_features(channels)
+
+    def encode(self, cached: tf.Tensor) -> tf.Tensor:
+        """`call`, from a stretch of what the features cached: [B, reach + T, K] -> [B, T, D]."""
+        return self.encode_features(self.finish_features(cached))
+
+    def finish_features(self, cached: tf.Tensor) -> tf.Tensor:
+        """The trainable part of the features, which cannot be cached: [B, N, K] -> [B, N - lead_in, C]."""
+        return self.features.finish(cached)[:, self.features.lead_in :]
+
+    def encode_features(self, features: tf.Tensor) -> tf.Tensor:
+        return self.encode_channels(self.preprocess(features))
+
+    def preprocess(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """Features [B, N, C] -> the encoder's channels [B, N - lookback, C']."""
+        if self.preprocessor is not None:
+            with tf.name_scope("preprocessor"):
+                x = self.preprocessor(x, training=training)[:, self.plan.lookback :]
+        return tf.cast(x, tf.float32)
+
+    def encode_channels(self, x: tf.Tensor) -> tf.Tensor:
+        """[B, N, C'] -> [B, N - W + 1, D]."""
+        with tf.name_scope("encoder"):
+            if self.plan.along_series:
+                return tf.cast(self.encoder.encode_series(x), tf.float32)
+            return tf.cast(encode_windows(self.encoder, x, self.window), tf.float32)
+
+    def cache_step(self, columns: tf.Tensor, state: State) -> Step:
+        """What the features cache, for rows that arrive a few at a time. `state` is as for their `step`."""
+        cached, state = self.features.precompute_step(columns, state)
+        return tf.cast(cached, self.cache_dtype), state
+
+    def train_statistics(self, cached: tf.Tensor) -> None:
+        """Show batch normalisation the last window of each stretch."""
+        channels = self.preprocess(self.finish_features(cached), training=True)
+        self.encoder(channels[:, -self.window :], training=True)
+
+    def copy(self, clones: dict[int, keras.Layer]) -> "Stream":
+        preprocessor = None if self.preprocessor is None else clone(self.preprocessor, clones)
+        return Stream(self.expressions, clone(self.encoder, clones), window=self.window, preprocessor=preprocessor)
+
+    def get_config(self) -> dict[str, Any]:
+        parts = {"encoder": self.encoder, "preprocessor": self.preprocessor}
+        return {"name": self.name, "features": list(self.expressions), "window": self.window, **parts}
+
+    def _example_features(self, rows: int) -> np.ndarray:
+        bars = example_input(self.features.columns, self.features.warmup + rows)
+        return np.nan_to_num(self.features.step(tf.constant(bars), self.features.initial_state(2))[0][:, -rows:])
+
+    def _make_plan(self) -> Plan:
+        self._check_encoder()
+        lookback = 0 if self.preprocessor is None else check_preprocessor(self.preprocessor, self._example_features)
+        # The last check runs the stream, which follows the plan so far.
+        self.plan = Plan(lookback, hasattr(self.encoder, "encode_series") and self._fast_path_is_sound())
+        xla = self._compiles(self.encode_features, self._example_features, lookback + self.window + 1)
+        return self.plan._replace(xla=xla)
+
+    def _fast_path_is_sound(self) -> bool:
+        if type(self.encoder) is CausalConv:
+            return True
+        if fault := probes.fast_path_fault(self.encoder, self.window, probes.noise(self.channels)):
+            warn(f"The encoder {probes.describe(self.encoder)} will run on each window, which is slower: {fault}.")
+        return not fault
+
+
+@keras.saving.register_keras_serializable(package="btprep")
+class AccountStream(WindowStream):
+    """A window of the account's `series`, through an encoder. Rows from before the episode began are zero."""
+
+    def __init__(
+        self,
+        series: Sequence[AccountSeries] = ACCOUNT_SERIES,
+        encoder: keras.Layer | None = None,
+        *,
+        window: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        settings = AccountStreamSettings(series=series, window=window)
+        super().__init__(encoder, settings.window, **kwargs)
+        self.series = settings.series
+        self.recurrent_size = self.window * len(self.series)
+
+    def build_for(self, columns: Sequence[str], plan: Plan | None) -> None:
+        self._build_encoder(len(self.series))
+        if plan is None:
+            self._check_encoder()
+        self.plan = plan or Plan(xla=self._compiles(self.encoder, probes.noise(self.channels), self.window))
+        self.built = True
+
+    def unroll(self, seen: tf.Tensor, memory: tf.Tensor, keep: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The encodings [T, B, D] of `seen` [T, B, K], and the last window, flat, which is the next memory."""
+
+        def shift_in(window: tf.Tensor, row: Nest) -> tuple[tf.Tensor, tf.Tensor]:
+            newest, kept = row
+            window = tf.concat([window[:, self.channels :] * kept, newest], axis=1)
+            return window, window
+
+        memory, windows = scan(shift_in, memory, (pick(seen, self.series), keep))
+        encodings = self.encoder(tf.reshape(windows, [-1, self.window, self.channels]), training=False)
+        return tf.reshape(tf.cast(encodings, tf.float32), [seen.shape[0], -1, self.width]), memory
+
+    def train_statistics(self, memory: tf.Tensor) -> None:
+        self.encoder(tf.reshape(memory, [-1, self.window, self.channels]), training=True)
+
+    def copy(self, clones: dict[int, keras.Layer]) -> "AccountStream":
+        return AccountStream(self.series, clone(self.encoder, clones), window=self.window)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "series": list(self.series), "window": self.window, "encoder": self.encoder}
+
+
+def pick(seen: tf.Tensor, series: Sequence[AccountSeries]) -> tf.Tensor:
+    """The named channels of what `market.series.observe` gives."""
+    return tf.gather(seen, tf.constant([1 + ACCOUNT_SERIES.index(name) for name in series], tf.int32), axis=-1)
+
+
+def build_preprocessor(preprocessor: keras.Layer, channels: int, examples: probes.Examples) -> int:
+    """Returns the channels of its output."""
+    for part in preprocessor._flatten_layers():
+        if any(layer.compute_dtype == "float64" for layer in part._flatten_layers(include_self=False)):
+            part.autocast = False  # or Keras rounds the prices to float32 before a float64 layer inside sees them
+
+    wanted = f"must turn [B, N, {channels}] into [B, N, C] for any N"
+    with explained(preprocessor, f"{wanted}, but fails on that input"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", BtprepWarning)  # short inputs are meant
+        preprocessor(keras.Input((None, channels), dtype="float64"))
+        shapes = {rows: list(preprocessor(examples(rows)).shape) for rows in (63, 64)}
+    for rows, shape in shapes.items():
+        if len(shape) != 3 or shape[1] != rows:
+            raise ConfigError(
+                f"The preprocessor {probes.describe(preprocessor)} {wanted}, but it turns {rows} rows into {shape}. "
+                'Keep every row, as padding="causal" does.'
+            )
+    return shape[2]
+
+
+def check_preprocessor(preprocessor: keras.Layer, examples: probes.Examples) -> int:
+    """Refuses one that cannot run along the series. Returns its lookback."""
+    name, x = probes.describe(preprocessor), examples(probes.rows_to_probe(preprocessor, PROBED_ROWS))
+    if culprit := probes.part_that_looks_ahead(preprocessor, x):
+        raise ConfigError(
+            f"The preprocessor looks ahead: the output of {culprit} depends on later bars. A row may depend on "
+            'earlier rows only: use padding="causal", and mask any attention.'
+        )
+    if fault := probes.batch_fault(preprocessor, x):
+        raise ConfigError(f"The preprocessor {name} {fault}.")
+    lookback = getattr(preprocessor, "lookback", None)
+    if lookback is None:
+        lookback = probes.measure_lookback(preprocessor, x)
+    if math.isinf(lookback):
+        raise ConfigError(
+            f"The preprocessor {name} is recurrent, or still depends on where its input began after "
+            f"{PROBED_ROWS // 2:,} bars. Training runs it on stretches of bars, so put it in the encoder, or say how "
+            "many bars it needs: preprocessor.lookback = 256."
+        )
+    takes_prices = np.abs(x).mean(axis=(0, 1)).max() > 10
+    if takes_prices and any(each.dtype != "float64" for each in getattr(preprocessor, "inputs", None) or ()):
+        warn(
+            f"The preprocessor {name} takes raw values through a float32 input, which rounds small moves away. "
+            'Start it with keras.Input((None, channels), dtype="float64") and btprep\'s own layers.'
+        )
+    return int(lookback)

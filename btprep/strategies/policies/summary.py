@@ -1,0 +1,64 @@
+"""A policy's stages as a table."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import keras
+import rich.console
+import rich.table
+import rich.text
+
+from btprep.strategies.policies.streams import AccountStream, Stream
+
+if TYPE_CHECKING:
+    from btprep.strategies.policies.policy import Policy
+
+
+class Stage(NamedTuple):
+    name: str
+    layer: keras.Layer
+    width: int
+    warmup: int | str
+    runs: str
+
+
+def summarise(policy: "Policy") -> None:
+    caption = (
+        f"{_count(policy):,} trainable weights. The first decision needs {policy.warmup:,} earlier bars. "
+        f"{'Compiled with' if policy.xla else 'Runs without'} XLA."
+    )
+    table = rich.table.Table("stage", "layer", "output", "weights", "warm-up", "runs", caption=caption, box=None)
+    seen: set[int] = set()
+    for stage in _stages(policy):
+        weights = "shared" if id(stage.layer) in seen else f"{_count(stage.layer):,}"
+        seen.add(id(stage.layer))
+        cells = stage.name, type(stage.layer).__name__, f"[B, T, {stage.width}]", weights, stage.warmup, stage.runs
+        table.add_row(*(rich.text.Text(str(cell)) for cell in cells))
+    rich.console.Console(force_jupyter=False, width=120).print(table)
+
+
+def _stages(policy: "Policy") -> Iterator[Stage]:
+    for trunk in policy.trunks:
+        for name, stream in trunk.streams.items():
+            yield from _stages_of(name, stream)
+        for cell, width, sizes in zip(trunk.core.cells, trunk.core.widths[1:], trunk.core.state_sizes, strict=True):
+            yield Stage(f"{trunk.name} core", cell, width, "", "step by step" if sizes else "all steps at once")
+    yield Stage("head", policy.head, policy.head.size + 1, "", "all steps at once")
+
+
+def _stages_of(name: str, stream: Stream | AccountStream) -> Iterator[Stage]:
+    if isinstance(stream, AccountStream):
+        yield Stage(f"{name} encoder", stream.encoder, stream.width, 0, "per window, inside the loop")
+        return
+    features, along = stream.features, "fast path: along the series"
+    cached = along if features.lead_in else "fast path: once, then cached"
+    yield Stage(f"{name} features", features, len(features.channel_names), features.warmup, cached)
+    if stream.preprocessor is not None:
+        yield Stage(f"{name} preprocessor", stream.preprocessor, stream.channels, stream.plan.lookback, along)
+    runs = along if stream.plan.along_series else "per window"
+    yield Stage(f"{name} encoder", stream.encoder, stream.width, stream.window - 1, runs)
+
+
+def _count(layer: keras.Layer) -> int:
+    return sum(math.prod(weight.shape) for weight in layer.trainable_weights)

@@ -1,0 +1,76 @@
+"""A job's bars, what it may resume with, and when it saves. The agent is a fake."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import btprep as bp
+from btprep.cli import jobs
+from btprep.cli.jobs import Job
+from btprep.config import Config
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+FILES = (str(SAMPLES / "run-1" / "bars.csv"),)
+
+
+def test_a_job_of_format_2_knows_its_bars_and_its_validation():
+    job = Job.read(SAMPLES / "run-2").resumed(FILES, Config())
+    parts = job.load_bars()
+    assert job.bound_to(parts) == job
+    assert list(map(len, parts)) == [105, 45, 0, 150]
+    assert bp.load(SAMPLES / "run-2").validation_curve.index.tolist() == [160, 192]
+
+
+@pytest.mark.parametrize(
+    ("first", "same", "other"),
+    [(0.2, "0.20", 0.3), ("20%", 0.2, 0), (0, "0", "1D"), ("30D", "30 days", "30h"), ("2024-03", "1 Mar 2024", "2024")],
+)
+def test_it_resumes_with_the_same_validation_however_that_is_written(first, same, other):
+    job = Job(files=FILES, config=Config(validation=first))
+    assert job.resumed((), Config(validation=same, steps=7)).config.steps == 7
+    with pytest.raises(bp.ConfigError, match=f"started with validation = {first!r}"):
+        job.resumed((), Config(validation=other))
+
+
+def test_a_damaged_job_is_named(tmp_path):
+    (shutil.copytree(SAMPLES / "run-1", tmp_path / "run") / "job.json").write_text("[")
+    with pytest.raises(bp.RunError, match=r"Cannot read .*job\.json.*--from"):
+        Job.read(tmp_path / "run")
+
+
+class Counter:
+    """It takes a step a round, and notes the steps at which it is saved."""
+
+    def __init__(self, steps=0, error=None):
+        self.steps, self.error, self.saves = steps, error, []
+
+    def fit(self, bars, steps, validation=None, callbacks=(), logs=None):
+        for _ in range(steps):
+            self.steps += 1
+            if self.error:
+                raise self.error
+            for callback in callbacks:
+                callback(None)
+
+    def save(self, folder):
+        self.saves.append(self.steps)
+
+
+def train(agent, folder):
+    job = Job(files=FILES, config=Config(steps=4))
+    job.train(agent, job.load_bars(), folder)
+
+
+@pytest.mark.parametrize(("seconds", "saves"), [(3600, [2, 4]), (0, [2, 3, 4, 4])])
+def test_it_trains_to_its_total_and_saves_first_last_and_now_and_then(tmp_path, monkeypatch, seconds, saves):
+    monkeypatch.setattr(jobs, "CHECKPOINT_SECONDS", seconds)
+    train(agent := Counter(steps=2), tmp_path)
+    assert agent.saves == saves
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, bp.TrainingError])
+def test_it_saves_however_it_stops(tmp_path, error):
+    with pytest.raises(error):
+        train(agent := Counter(error=error), tmp_path)
+    assert agent.saves == [0, 1]

@@ -1,0 +1,166 @@
+import io
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import btprep as bp
+from btprep.data.instruments import fingerprint
+from tests.helpers import BARS, ROUND, decide, run_python, small_agent, small_policy, weights_of
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "run-1"
+SCHEDULES = {
+    "learning_rate": bp.Schedule(start=0.01, end=0.001, steps=6 * ROUND, shape="exponential"),
+    "entropy": bp.Schedule(start=0.1, end=0, steps=5 * ROUND),
+}
+
+
+class Mean(keras.layers.Layer):
+    def call(self, x):
+        return keras.ops.mean(x, axis=1)
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(SAMPLE, tmp_path / "run")
+
+
+def rewrite(run, member, change):
+    with zipfile.ZipFile(run / "agent.keras") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(run / "agent.keras", "w") as archive:
+        for name, content in (members | {member: change(members[member])}).items():
+            archive.writestr(name, content)
+
+
+def json_with(**changes):
+    return lambda content: json.dumps(json.loads(content) | changes)
+
+
+def test_a_loaded_agent_decides_the_same_and_trains_on_to_the_weights_of_an_unbroken_one(tmp_path):
+    unbroken = small_agent(small_policy(cell="gru", units=[5, 3]), seed=7, **SCHEDULES).fit(BARS, 2 * ROUND)
+    unbroken.save(tmp_path)
+    loaded = bp.load(tmp_path)
+    assert (loaded.market, loaded.algorithm, loaded.seed) == (unbroken.market, unbroken.algorithm, 7)
+    pd.testing.assert_frame_equal(loaded.learning_curve, unbroken.learning_curve)
+    pd.testing.assert_frame_equal(loaded.backtest(BARS).frame, unbroken.backtest(BARS).frame)
+    np.testing.assert_array_equal(*(weights_of(agent.fit(BARS, 4 * ROUND)) for agent in (loaded, unbroken)))
+
+
+def test_a_run_of_format_1_opens_whole():
+    expected, bars = json.loads((SAMPLE / "expected.json").read_text()), bp.read_bars(SAMPLE / "bars.csv")
+    agent = bp.load(SAMPLE)
+    assert agent.backtest(bars).frame.target.tolist() == expected["targets"]
+    assert agent.read_out(bars).values.tolist() == pytest.approx(expected["values"], abs=1e-4)
+    assert agent._trainer.position.fingerprint == fingerprint(bars)
+    curve = agent.fit(bars, 2 * ROUND).learning_curve
+    assert curve["loss"].tolist() == pytest.approx(expected["losses_after_two_more_rounds"], rel=1e-3)
+
+
+def test_a_run_of_format_1_with_every_kind_of_part_decides_as_it_did():
+    folder = SAMPLE.with_name("parts-1")
+    for found, expected in zip(
+        decide(bp.load(folder)), json.loads((folder / "expected.json").read_text()), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_the_file_is_a_keras_model_and_the_saved_thread_count_applies_in_a_new_process(run):
+    rewrite(run, "btprep.json", json_with(workers={"envs": 4, "tensorflow_threads": 3}))
+    code = """
+import sys, btprep, keras, tensorflow as tf
+btprep.load(sys.argv[1])
+print(tf.config.threading.get_intra_op_parallelism_threads())
+print(keras.saving.load_model(sys.argv[1] + "/agent.keras").name)
+"""
+    assert run_python(code, run).split() == ["3", "policy"]
+
+
+def test_a_kill_in_the_middle_of_a_save_leaves_the_last_one_whole(run):
+    code = """
+import os, signal, sys, btprep, numpy
+agent = btprep.load(sys.argv[1])
+numpy.savez = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+agent.save(sys.argv[1])
+"""
+    assert subprocess.run([sys.executable, "-c", code, run], capture_output=True).returncode == -signal.SIGKILL
+    assert list(run.glob(".saving-*/agent.keras"))
+    assert (run / "agent.keras").read_bytes() == (SAMPLE / "agent.keras").read_bytes()
+
+
+def test_a_class_of_the_users_own_needs_custom_objects(tmp_path):
+    small_agent(small_policy(encoder=Mean(), window=5)).fit(BARS, 0).save(tmp_path)
+    with pytest.raises(bp.RunError, match=r"'Mean'.*custom_objects"):
+        bp.load(tmp_path)
+    assert isinstance(bp.load(tmp_path, custom_objects={"Mean": Mean}).policy.streams["market"].encoder, Mean)
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize("way", ["module", "entry point", "lambda", "pickle", "expression"])
+def test_loading_runs_no_code_from_the_run(run, tmp_path, monkeypatch, way):
+    marker = tmp_path / "ran"
+    code = f"open({str(marker)!r}, 'w').close()"
+    (tmp_path / "planted.py").write_text(f"{code}\nclass Planted: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def policy_with(**changes):
+        def change(content):
+            policy = json.loads(content)
+            policy["config"]["streams"]["market"]["config"].update(changes)
+            return json.dumps(policy)
+
+        return change
+
+    with pytest.warns(UserWarning, match="lambda"):
+        as_lambda = keras.saving.serialize_keras_object(lambda x, path=str(marker): Path(path).touch())
+    pickled = io.BytesIO()
+    np.savez(pickled, x=np.array([Touch(marker)]))
+    planted = {"module": "planted", "class_name": "Planted", "config": {}, "registered_name": "Planted"}
+    tampering = {
+        "module": ("config.json", policy_with(encoder=planted)),
+        "entry point": ("btprep.json", json_with(entry_points={"encoder": ["planted:Planted"]})),
+        "lambda": ("config.json", policy_with(encoder=as_lambda)),
+        "pickle": ("training.npz", lambda _: pickled.getvalue()),
+        "expression": ("config.json", policy_with(features=[code])),
+    }
+    rewrite(run, *tampering[way])
+    with pytest.raises(bp.RunError):
+        bp.load(run)
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda whole: b"", lambda whole: whole[:9000], lambda whole: whole[:9000] + b"\xff\x01" + whole[9002:]]
+)
+def test_a_damaged_run_is_refused(run, damage):
+    (run / "agent.keras").write_bytes(damage((run / "agent.keras").read_bytes()))
+    with pytest.raises(bp.RunError, match="Cannot read the run"):
+        bp.load(run)
+
+
+def test_a_missing_run_and_a_newer_format_are_explained(run):
+    with pytest.raises(bp.RunError, match="no run in"):
+        bp.load(run.parent)
+    rewrite(run, "btprep.json", json_with(format=99, btprep="7.0"))
+    with pytest.raises(bp.RunError, match=r"Upgrade to btprep 7\.0"):
+        bp.load(run)
+
+
+def test_a_folder_that_cannot_be_written_is_explained(run):
+    with pytest.raises(bp.RunError, match="Cannot write"):
+        bp.load(run).save(run / "bars.csv" / "inside")
