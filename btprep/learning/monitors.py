@@ -1,16 +1,14 @@
 """Callbacks that show training as it goes: a progress bar, and TensorBoard logs."""
 
 import math
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import rich.console
-import rich.progress
 import tensorflow as tf
 
+from btprep._runtime.progress import open_bar
 from btprep.learning.trainer import Callback, Progress
 from btprep.strategies.policies import Policy
 
@@ -20,41 +18,17 @@ SECONDS_BETWEEN_LINES = 10.0
 @contextmanager
 def progress_bar(done: int, goal: int) -> Iterator[Callback]:
     """A live bar on standard error, or plain lines where that is no terminal: two for a short fit, and ten at most."""
-    console = rich.console.Console(
-        stderr=True, force_terminal=sys.stderr.isatty(), force_jupyter=False, highlight=False
-    )
-    columns = (
-        rich.progress.BarColumn(),
-        "{task.description}",
-        rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
-    )
-    with rich.progress.Progress(
-        *columns, console=console, disable=not console.is_terminal, redirect_stdout=False
-    ) as bar:
-        task, tenths_told, quiet_until = bar.add_task("compiling", completed=done, total=goal), 0, 0.0
+    tenths_logged, quiet_until = 0, 0.0
+    with open_bar("compiling", done, goal) as update:
 
         def show(progress: Progress) -> None:
-            nonlocal tenths_told, quiet_until
-            bar.update(task, completed=progress.steps, description=_describe(progress))
+            nonlocal tenths_logged, quiet_until
             tenths = 10 * (progress.steps - done) // (goal - done)
-            if bar.disable and tenths > tenths_told and (tenths == 10 or time.monotonic() >= quiet_until):
-                tenths_told, quiet_until = tenths, time.monotonic() + SECONDS_BETWEEN_LINES
-                console.print(_describe(progress), soft_wrap=True)
+            if log := tenths > tenths_logged and (tenths == 10 or time.monotonic() >= quiet_until):
+                tenths_logged, quiet_until = tenths, time.monotonic() + SECONDS_BETWEEN_LINES
+            update(progress.steps, _describe(progress), log)
 
         yield show
-
-
-def _describe(progress: Progress) -> str:
-    metrics = progress.metrics
-    return f"{progress.steps:,}/{progress.goal:,} steps  {metrics['steps_per_second']:,.0f} steps/s  {_gain(metrics)}"
-
-
-def _gain(metrics: dict[str, float]) -> str:
-    if "traded" in metrics:
-        return f"reward {1e4 * metrics['reward']:+.2f} bp a step"
-    if math.isnan(metrics.get("episode_return", math.nan)):
-        return f"reward {metrics['reward']:+.3g} a step"
-    return f"reward {metrics['episode_return']:+.4g} an episode"
 
 
 @contextmanager
@@ -74,6 +48,19 @@ def tensorboard_logs(folder: Path, policy: Policy) -> Iterator[Callback]:
         yield log
     finally:
         writer.close()
+
+
+def _describe(progress: Progress) -> str:
+    metrics = progress.metrics
+    return f"{progress.steps:,}/{progress.goal:,} steps  {metrics['steps_per_second']:,.0f} steps/s  {_describe_reward(metrics)}"
+
+
+def _describe_reward(metrics: dict[str, float]) -> str:
+    if "traded" in metrics:
+        return f"reward {1e4 * metrics['reward']:+.2f} bp a step"
+    if math.isnan(metrics.get("episode_return", math.nan)):
+        return f"reward {metrics['reward']:+.3g} a step"
+    return f"reward {metrics['episode_return']:+.4g} an episode"
 
 
 def _graph_of(policy: Policy) -> tf.Graph:

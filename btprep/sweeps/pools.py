@@ -5,18 +5,16 @@ from lack of memory, it fails the work of all.
 """
 
 import os
-import pickle
-import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from typing import IO, Any, Protocol, Self, cast
+from typing import Any, Protocol, Self
 
 import psutil
 
 from btprep._runtime.interrupts import uninterrupted
+from btprep._runtime.processes import CONNECTION_LOST, connect_to_parent, start_worker, usable_cores
 from btprep.errors import TrainingError
 
 # TensorFlow's thread count changes its sums, so every worker has one thread, on any machine. Trials fill the cores.
@@ -40,8 +38,7 @@ class Pool(Protocol):
 
 def usual_jobs() -> int:
     """One for each core, as far as the memory goes."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count()
-    return max(min(cores, psutil.virtual_memory().available // BYTES_PER_WORKER), 1)
+    return max(min(usable_cores(), psutil.virtual_memory().available // BYTES_PER_WORKER), 1)
 
 
 class LocalPool:
@@ -82,23 +79,16 @@ class LocalPool:
 
 class _Worker:
     def __init__(self, shared: object) -> None:
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({os.getpid()})"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(str(x or os.curdir) for x in sys.path)},
-            start_new_session=True,  # so that Ctrl-C reaches only the sweep, which ends its workers
-        )
-        self._requests, self._replies = cast(IO[bytes], self.process.stdin), cast(IO[bytes], self.process.stdout)
-        self._unsent, self._first_size = [shared], 0
+        self.process, self._connection = start_worker(serve, env=ENVIRONMENT, new_session=True)
+        self._unsent, self._first_size = [(os.getpid(), shared)], 0
 
     def call(self, task: Callable[..., Any], args: tuple) -> Any:
         try:
-            for message in [*self._unsent, (task, args)]:
-                _send(message, self._requests)
-            self._unsent = []
-            reply, size = pickle.load(self._replies)
-        except (OSError, EOFError, pickle.UnpicklingError):
+            while self._unsent:
+                self._connection.send(self._unsent.pop())
+            self._connection.send((task, args))
+            reply, size = self._connection.receive()
+        except CONNECTION_LOST:
             self.close()
             raise TrainingError(
                 f"Its worker process ended with status {self.process.returncode}. If memory ran out, use fewer jobs."
@@ -111,28 +101,18 @@ class _Worker:
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
-        self._replies.close()
-        with suppress(OSError):  # it may hold half a message
-            self._requests.close()
+        self._connection.close()
 
 
-def serve(parent: int) -> None:
-    """A worker's whole life."""
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what the user's code prints is neither a reply nor the sweep's result
-    threading.Thread(target=_end_with, args=[psutil.Process(parent)], daemon=True).start()
-    with suppress(EOFError, BrokenPipeError):
-        shared = pickle.load(sys.stdin.buffer)
+def serve() -> None:
+    with connect_to_parent() as parent:
+        pid, shared = parent.receive()
+        threading.Thread(target=_end_with, args=[psutil.Process(pid)], daemon=True).start()
         while True:
-            task, args = pickle.load(sys.stdin.buffer)
+            task, args = parent.receive()
             reply = task(shared, *args)
             sys.stdout.flush()
-            _send((reply, psutil.Process().memory_info().rss), replies)
-
-
-def _send(message: object, pipe: IO[bytes]) -> None:
-    pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
-    pipe.flush()
+            parent.send((reply, psutil.Process().memory_info().rss))
 
 
 def _end_with(parent: psutil.Process) -> None:

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import queue
-import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -13,11 +12,10 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import rich.console
-import rich.progress
 from pydantic import Field
 
 from btprep._runtime.interrupts import POLL_SECONDS, uninterrupted
+from btprep._runtime.progress import open_bar
 from btprep._runtime.settings import Count, Settings
 from btprep.data.instruments import Bars, as_instruments, count_bars
 from btprep.errors import BtprepWarning, ConfigError, DataError
@@ -216,24 +214,13 @@ class Dispatcher:
 @contextmanager
 def progress_bar(done: int, total: int, *, shown: bool) -> Iterator[Callable[[bool], None]]:
     """A live bar on standard error, or a few plain lines where that is no terminal."""
-    console = rich.console.Console(
-        stderr=True, force_terminal=sys.stderr.isatty(), force_jupyter=False, quiet=not shown
-    )
-    columns = (
-        rich.progress.BarColumn(),
-        "{task.description}",
-        rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
-    )
-    options: dict[str, Any] = {"disable": not console.is_terminal, "redirect_stdout": False}
-    with rich.progress.Progress(*columns, console=console, speed_estimate_period=HOUR, **options) as bar:
-        task, failures = bar.add_task(f"{done:,}/{total:,} trials", completed=done, total=total), 0
+    failures = 0
+    with open_bar(f"{done:,}/{total:,} trials", done, total, quiet=not shown, speed_period=HOUR) as update:
 
         def advance(failed: bool) -> None:
             nonlocal done, failures
             done, failures = done + 1, failures + failed
             text = f"{done:,}/{total:,} trials" + (f", {failures:,} failed" if failures else "")
-            bar.update(task, advance=1, description=text)
-            if bar.disable and LINES_IN_A_LOG * done // total > LINES_IN_A_LOG * (done - 1) // total:
-                console.print(text, highlight=False)
+            update(done, text, LINES_IN_A_LOG * done // total > LINES_IN_A_LOG * (done - 1) // total)
 
         yield advance

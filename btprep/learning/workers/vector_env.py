@@ -1,35 +1,25 @@
-"""Gymnasium environments that step together. Worker processes use this, without TensorFlow.
-
-The child is a fresh interpreter that runs `serve`. multiprocessing's would import the user's script again, and with it
-TensorFlow and, unless it is guarded, the call of `fit`.
-"""
+"""Gymnasium environments that step together, in this process or in a worker process. It loads no TensorFlow."""
 
 import math
-import os
 import pickle
-import subprocess
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, closing, suppress
-from subprocess import PIPE
-from typing import Any, BinaryIO, NamedTuple
+from contextlib import ExitStack, closing
+from typing import Any, NamedTuple
 
 import cloudpickle
 import gymnasium as gym
 import numpy as np
 
 from btprep import timers
+from btprep._runtime.processes import CONNECTION_LOST, connect_to_parent, start_worker
 from btprep.errors import ConfigError, DataError, TrainingError
 from btprep.learning.workers.spaces import Spaces, View
 from btprep.timers import timer
 
 MakeEnv = Callable[[], gym.Env]
-
-# Ctrl-C reaches every process of a terminal, but the parent decides when its children end.
-CHILD = f"import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); from {__name__} import serve; serve()"
 
 
 class TimeStep(NamedTuple):
@@ -41,23 +31,6 @@ class TimeStep(NamedTuple):
     final: np.ndarray  # the episode has ended, so the next step ignores its action and starts another
     reward: np.ndarray
     terminated: np.ndarray
-
-
-def each_new(make_env: MakeEnv) -> MakeEnv:
-    """`make_env`, held to giving another environment each time. Copies of one would step it in turn, unnoticed."""
-    made: dict[int, gym.Env] = {}  # it holds them, so that no id is used again
-
-    def make() -> gym.Env:
-        env = make_env()
-        if id(env.unwrapped) in made:
-            raise ConfigError(
-                f"The function returned the same {env.unwrapped} twice, but each environment needs episodes of its "
-                "own. Make it inside the function, as in lambda: gymnasium.make(...)."
-            )
-        made[id(env.unwrapped)] = env.unwrapped
-        return env
-
-    return make
 
 
 class VectorEnv:
@@ -120,23 +93,10 @@ class VectorEnv:
                 raise
 
 
-def for_children(make_env: MakeEnv, spaces: Spaces, spec_id: str) -> bytes:
-    """All that a child needs. That includes the registration of `spec_id`, which the user's script may have made."""
-    try:
-        return cloudpickle.dumps((make_env, spaces, gym.registry.get(spec_id)))
-    except Exception as error:  # whatever the user's objects raise
-        raise ConfigError(
-            f"The function that makes the environment cannot be sent to a process: {error}. Open files, locks and "
-            "connections inside it, or leave out processes=True."
-        ) from error
-
-
 class SubprocVectorEnv:
     def __init__(self, pickled: bytes, indices: range) -> None:
         self._pickled, self._indices = pickled, indices
-        paths = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-        command = [sys.executable, "-P", "-c", CHILD]  # -P, or files in the current folder would hide modules
-        self._child: Any = subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=os.environ | paths)
+        self._process, self._connection = start_worker(serve)
 
     def open(self) -> None:
         self._ask("open", self._pickled, self._indices)
@@ -148,20 +108,20 @@ class SubprocVectorEnv:
         return self._ask("step", chosen)
 
     def close(self) -> None:
-        self._child.communicate()  # at the end of its input, it closes its environments and exits
+        self._process.communicate()  # at the end of its input, it closes its environments and exits
 
     def kill(self) -> None:
-        self._child.kill()
+        self._process.kill()
 
     @timers.timer("waiting")
     def _ask(self, *request: Any) -> Any:
         try:
-            _send(self._child.stdin, request)
-            answer, summary = pickle.load(self._child.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
+            self._connection.send(request)
+            answer, summary = self._connection.receive()
+        except CONNECTION_LOST:
             raise TrainingError(
                 f"The process of environments {self._indices[0]} to {self._indices[-1]} ended with status "
-                f"{self._child.wait()}. To look into it, train without processes=True."
+                f"{self._process.wait()}. To look into it, train without processes=True."
             ) from None
         timers.merge(summary)
         if isinstance(answer, Exception):
@@ -169,14 +129,39 @@ class SubprocVectorEnv:
         return answer
 
 
+def each_new(make_env: MakeEnv) -> MakeEnv:
+    """`make_env`, held to giving another environment each time. Copies of one would step it in turn, unnoticed."""
+    made: dict[int, gym.Env] = {}  # it holds them, so that no id is used again
+
+    def make() -> gym.Env:
+        env = make_env()
+        if id(env.unwrapped) in made:
+            raise ConfigError(
+                f"The function returned the same {env.unwrapped} twice, but each environment needs episodes of its "
+                "own. Make it inside the function, as in lambda: gymnasium.make(...)."
+            )
+        made[id(env.unwrapped)] = env.unwrapped
+        return env
+
+    return make
+
+
+def for_children(make_env: MakeEnv, spaces: Spaces, spec_id: str) -> bytes:
+    """All that a child needs. That includes the registration of `spec_id`, which the user's script may have made."""
+    try:
+        return cloudpickle.dumps((make_env, spaces, gym.registry.get(spec_id)))
+    except Exception as error:  # whatever the user's objects raise
+        raise ConfigError(
+            f"The function that makes the environment cannot be sent to a process: {error}. Open files, locks and "
+            "connections inside it, or leave out processes=True."
+        ) from error
+
+
 def serve() -> None:
     """Answer the parent's requests until it stops asking, or dies."""
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that what an environment reads is no part of a request
-    os.dup2(2, 1)  # and what it prints, of an answer
-    with suppress(EOFError, BrokenPipeError), requests, answers, ExitStack() as stack:
+    with connect_to_parent() as parent, ExitStack() as stack:
         while True:
-            method, *arguments = pickle.load(requests)
+            method, *arguments = parent.receive()
             with timers.record() as recording:
                 try:
                     if method == "open":
@@ -184,7 +169,7 @@ def serve() -> None:
                     answer = getattr(vector_env, method)(*arguments)
                 except Exception as error:
                     answer = _portable(error)
-            _send(answers, (answer, recording.summary()))
+            parent.send((answer, recording.summary()))
 
 
 def _vector_env_from(pickled: bytes, indices: range) -> VectorEnv:
@@ -201,8 +186,3 @@ def _portable(error: Exception) -> Exception:
         return pickle.loads(cloudpickle.dumps(error))
     except Exception:  # whatever the user's class raises
         return TrainingError("".join(traceback.format_exception_only(error)).rstrip())
-
-
-def _send(pipe: BinaryIO, message: object) -> None:
-    pipe.write(cloudpickle.dumps(message))
-    pipe.flush()

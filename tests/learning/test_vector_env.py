@@ -21,7 +21,7 @@ STILL = np.zeros((2, 1), int)
 
 
 @contextmanager
-def herd_of(make_env, remote, spec_id=""):
+def vector_env_of(make_env, remote, spec_id=""):
     """Environments 6 and 7, with their numbers for seeds."""
     spaces, indices = spaces_of(make_env()), range(6, 8)
     if remote:
@@ -41,7 +41,7 @@ def run(vector_env, steps):
     ("make_env", "remote"), [(Counter, False), (Counter, True), (lambda: gym.wrappers.Autoreset(Counter()), False)]
 )
 def test_no_step_leads_from_one_episode_into_the_next(make_env, remote):
-    with herd_of(make_env, remote) as vector_env:
+    with vector_env_of(make_env, remote) as vector_env:
         timesteps = run(vector_env, 4)
     counts = [int(x.view.rows[0].item()) for x in timesteps]
     assert [(counts[t], counts[t + 1]) for t in range(4) if not timesteps[t].final[0]] == [(0, 1), (1, 2), (0, 1)]
@@ -54,7 +54,7 @@ def test_a_process_times_itself_may_read_and_print_and_closes_its_environments(t
     Path("gymnasium.py").write_text("raise SystemExit('a file that the parent would never import')")
     monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))
     monkeypatch.setitem(gym.registry, "Spy-v0", gym.envs.registration.EnvSpec("Spy-v0", partial(Spy, tmp_path)))
-    with timers.record() as recording, herd_of(lambda: gym.make("Spy-v0"), True, "Spy-v0") as vector_env:
+    with timers.record() as recording, vector_env_of(lambda: gym.make("Spy-v0"), True, "Spy-v0") as vector_env:
         run(vector_env, 3)
     spying = dict(timers.walk(recording.summary()["timers"]))["waiting", "environment", "spying"]
     assert (spying["count"], spying["parallel"]) == (6, True)
@@ -69,7 +69,7 @@ def test_an_error_that_cannot_be_pickled_arrives_as_its_text():
 
     with (
         pytest.raises(bp.TrainingError, match=r"(?s)the feed is down.*environment 7.*in trouble"),
-        herd_of(lambda: Troubled(trouble, seed=7), remote=True) as vector_env,
+        vector_env_of(lambda: Troubled(trouble, seed=7), remote=True) as vector_env,
     ):
         run(vector_env, 3)
 
@@ -77,7 +77,7 @@ def test_an_error_that_cannot_be_pickled_arrives_as_its_text():
 def test_a_process_that_dies_is_reported():
     with (
         pytest.raises(bp.TrainingError, match="environments 6 to 7 ended with status 9"),
-        herd_of(lambda: Troubled(partial(os._exit, 9), seed=6), remote=True) as vector_env,
+        vector_env_of(lambda: Troubled(partial(os._exit, 9), seed=6), remote=True) as vector_env,
     ):
         run(vector_env, 3)
 
@@ -90,12 +90,15 @@ def test_a_function_that_cannot_be_sent_is_refused(held, name):
 
 def test_a_process_refuses_one_environment_given_twice():
     env = Spaced()
-    with pytest.raises(bp.ConfigError, match="the same <Spaced instance> twice"), herd_of(lambda: env, remote=True):
+    with (
+        pytest.raises(bp.ConfigError, match="the same <Spaced instance> twice"),
+        vector_env_of(lambda: env, remote=True),
+    ):
         pass
 
 
 def test_a_reward_may_be_an_array_of_one_number():
-    with herd_of(
+    with vector_env_of(
         lambda: gym.wrappers.TransformReward(Counter(), lambda r: np.array([3 * r])), remote=False
     ) as vector_env:
         assert run(vector_env, 1)[1].reward.tolist() == [3, 3]
@@ -104,14 +107,14 @@ def test_a_reward_may_be_an_array_of_one_number():
 def test_a_reward_that_is_not_finite_is_refused():
     with (
         pytest.raises(bp.DataError, match=r"(?s)reward of nan.*environment 6"),
-        herd_of(lambda: gym.wrappers.TransformReward(Counter(), lambda _: np.nan), remote=False) as vector_env,
+        vector_env_of(lambda: gym.wrappers.TransformReward(Counter(), lambda _: np.nan), remote=False) as vector_env,
     ):
         run(vector_env, 1)
 
 
 def test_closing_twice_closes_each_environment_once():
     made = []
-    with herd_of(lambda: made.append(Spaced()) or made[-1], remote=False) as vector_env:
+    with vector_env_of(lambda: made.append(Spaced()) or made[-1], remote=False) as vector_env:
         vector_env.close()
     assert [env.closed for env in made[1:]] == [1, 1]
 
@@ -119,11 +122,11 @@ def test_closing_twice_closes_each_environment_once():
 def test_a_worker_steps_backtrader_without_tensorflow():
     code = """
 import sys, threading, gymnasium as gym, numpy as np, btprep as bp
-from btprep.workers.processes import Herd
-from btprep.workers.spaces import spaces_of
+from btprep.learning.workers.spaces import spaces_of
+from btprep.learning.workers.vector_env import VectorEnv
 make = lambda: gym.make("btprep/Backtrader-v0", bars=bp.synthetic.autocorrelated(300))
-herd = Herd(make, spaces_of(make(), warmup=150), range(1), threading.Event())
-herd.open()
-print(herd.reset([0]).history.shape[2], herd.step(np.array([[2]])).reward[0] != 0, "tensorflow" in sys.modules)
+envs = VectorEnv(make, spaces_of(make(), warmup=150), range(1), threading.Event())
+envs.open()
+print(envs.reset([0]).history.shape[2], envs.step(np.array([[2]])).reward[0] != 0, "tensorflow" in sys.modules)
 """
     assert run_python(code).split() == ["150", "True", "False"]
