@@ -70,18 +70,18 @@ def sweep(
     from btprep.cli.jobs import read_for_market
     from btprep.config import Config, read_config
     from btprep.sweeps.folder import REPORT
-    from btprep.sweeps.plans import Recipe
+    from btprep.sweeps.plans import AgentFactory
 
     lengths = {"train": train, "test": test, "gap": gap, "validation": validation}
     given = {name: length for name, length in lengths.items() if length is not None}
     walk = sweeps.Folds(folds, expand=expand, warm_start=warm_start, **given)
     settings, base = _read_settings(vary or []), read_config(config) if config else Config()
     bars = read_for_market(data, base.data | reading, base.market)
-    recipe = Recipe(base, load_code(code) if code else {})
+    factory = AgentFactory(base, load_code(code) if code else {})
     try:
         result = sweeps.sweep(
             bars,
-            recipe,
+            factory,
             settings,
             draws=draws,
             folds=walk,

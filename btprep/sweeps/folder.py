@@ -1,24 +1,66 @@
 """A sweep's folder: what was asked, and a file for each trial that has ended. Every write is atomic."""
 
+import dataclasses
+import io
 import json
 import zipfile
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 
 from btprep import __version__
 from btprep._runtime.files import replacing
 from btprep.errors import RunError
-from btprep.sweeps import trials
+from btprep.evaluation import Result
+from btprep.market.settings import Market, market_from
 from btprep.sweeps.plans import Trial
 
 FORMAT = 1
 PLAN, TRIALS, SUMMARY, REPORT = "sweep.json", "trials", "summary.json", "report.html"
+RECORD, LAYOUT, WEIGHTS = "trial.json", "results.json", "weights.npz"  # the members of a trial's zip
 DIFFERENCES = {"warm_start": "starting weights", "config": "config keys", "code": "code, or values that it uses"}
 
-Part = TypeVar("Part")
+T = TypeVar("T")
+
+
+@dataclass
+class TrialRecord:
+    """`validation` and `test` hold a backtest's figures, and `weights` is a digest of the trained ones."""
+
+    steps: int = 0
+    weights: str | None = None
+    validation: dict[str, Any] | None = None
+    test: dict[str, Any] | None = None
+    error: str | None = None
+    traceback: str | None = None
+
+
+@dataclass
+class TrialResult:
+    record: TrialRecord = field(default_factory=TrialRecord)
+    results: dict[str, Result] = field(default_factory=dict)
+    """Of the test period."""
+    weights: list[np.ndarray] = field(default_factory=list)
+    """Only if the next fold starts from them."""
+
+    def to_bytes(self) -> bytes:
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+            archive.writestr(RECORD, json.dumps(dataclasses.asdict(self.record), indent=2))
+            names = [x.name for x in dataclasses.fields(Result)]
+            layout = {
+                symbol: {name: _store(getattr(result, name), f"{n}/{name}", archive) for name in names}
+                for n, (symbol, result) in enumerate(self.results.items())
+            }
+            archive.writestr(LAYOUT, json.dumps(layout, indent=2))
+            if self.weights:
+                with archive.open(WEIGHTS, "w", force_zip64=True) as member:
+                    np.savez(member, *self.weights)
+        return buffer.getvalue()
 
 
 class SweepFolder:
@@ -46,19 +88,19 @@ class SweepFolder:
         """One that failed has not, since what it lacked may be there now."""
         return self._file(trial).exists() and self.record(trial).error is None
 
-    def record(self, trial: Trial) -> trials.Record:
-        return self._read(trial, trials.read_record)
+    def record(self, trial: Trial) -> TrialRecord:
+        return self._read(trial, _read_record)
 
-    def results(self, trial: Trial) -> trials.Results:
-        return self._read(trial, trials.read_results)
+    def results(self, trial: Trial) -> dict[str, Result]:
+        return self._read(trial, _read_results)
 
     def weights(self, trial: Trial) -> list[np.ndarray]:
-        return self._read(trial, trials.read_weights)
+        return self._read(trial, _read_weights)
 
     def _file(self, trial: Trial) -> Path:
         return self.path / TRIALS / f"fold{trial.fold}-seed{trial.seed}-setting{trial.setting}.zip"
 
-    def _read(self, trial: Trial, reader: Callable[[zipfile.ZipFile], Part]) -> Part:
+    def _read(self, trial: Trial, reader: Callable[[zipfile.ZipFile], T]) -> T:
         try:
             with zipfile.ZipFile(self._file(trial)) as archive:
                 return reader(archive)
@@ -82,3 +124,49 @@ class SweepFolder:
                 f"{self.path} holds a different sweep, with other {DIFFERENCES.get(differing[0], differing[0])}. "
                 f"To resume it, ask for the same as before, which its {PLAN} shows. Otherwise choose another folder."
             )
+
+
+def _read_record(archive: zipfile.ZipFile) -> TrialRecord:
+    return TrialRecord(**json.loads(archive.read(RECORD)))
+
+
+def _read_results(archive: zipfile.ZipFile) -> dict[str, Result]:
+    return {
+        symbol: Result(**{name: _restore(stored, archive) for name, stored in fields.items()})
+        for symbol, fields in json.loads(archive.read(LAYOUT)).items()
+    }
+
+
+def _read_weights(archive: zipfile.ZipFile) -> list[np.ndarray]:
+    if WEIGHTS not in archive.namelist():
+        return []
+    with archive.open(WEIGHTS) as member:
+        return list(np.load(member, allow_pickle=False).values())
+
+
+def _store(value: Any, name: str, archive: zipfile.ZipFile) -> Any:
+    """The value as JSON, which for a table names the member that holds it."""
+    match value:
+        case pd.DataFrame():
+            archive.writestr(f"{name}.parquet", value.to_parquet(compression="zstd"))
+            return {"table": f"{name}.parquet"}
+        case pd.Timestamp():
+            return {"time": value.isoformat()}
+        case pd.DatetimeIndex():
+            return {"times": _store(pd.DataFrame({"time": value}), name, archive)}
+        case Market():
+            return {"market": value.model_dump(mode="json")}
+    return value
+
+
+def _restore(stored: Any, archive: zipfile.ZipFile) -> Any:
+    match stored:
+        case {"table": member}:
+            return pd.read_parquet(io.BytesIO(archive.read(member)))
+        case {"time": text}:
+            return pd.Timestamp(text)
+        case {"times": table}:
+            return pd.DatetimeIndex(_restore(table, archive)["time"])
+        case {"market": table}:
+            return market_from(table, code={})
+    return stored

@@ -12,8 +12,8 @@ from btprep.data.instruments import Instruments
 from btprep.data.splitting import read_duration, read_fraction
 from btprep.errors import ConfigError, DataError
 
-USUAL_COUNT, MAX_COUNT = 5, 10_000
-FEWEST_BARS = 2  # a decision, and the bar that it fills on
+DEFAULT_COUNT, MAX_COUNT = 5, 10_000
+MIN_BARS = 2  # a decision, and the bar that it fills on
 NEARLY = 0.9  # data that starts on January 2 has a year before the next January
 PERIODS = {"years": "Y", "months": "M", "weeks": "W", "days": "D", "hours": "h", "minutes": "min", "seconds": "s"}
 
@@ -90,8 +90,8 @@ class Folds(Settings):
         context = self.train or _back(times, edges[0], self.gap)
 
         def span(start: int, stop: int, use: str) -> Span:
-            if stop - start < FEWEST_BARS:
-                raise _too_few(times, f"would leave fold {len(folds)} under {FEWEST_BARS} bars for {use}")
+            if stop - start < MIN_BARS:
+                raise _too_few(times, f"would leave fold {len(folds)} under {MIN_BARS} bars for {use}")
             return Span(times[start], times[stop - 1])
 
         folds: list[Fold] = []
@@ -105,9 +105,9 @@ class Folds(Settings):
 
     def _equal_edges(self, times: pd.DatetimeIndex) -> list[int]:
         """The row at which each test period starts, and then the end."""
-        count = self.count or USUAL_COUNT
+        count = self.count or DEFAULT_COUNT
         first = self._first_test_row(times, 1) if self.train else len(times) // (count + 1)
-        if len(times) - first < count * FEWEST_BARS:
+        if len(times) - first < count * MIN_BARS:
             raise _too_few(times, f"cannot hold {count} test periods after the first training period")
         return [first + (len(times) - first) * number // count for number in range(count + 1)]
 
@@ -119,9 +119,9 @@ class Folds(Settings):
             starts = starts[_changes((units[starts] - units[starts[:1]]) // size)]
         else:
             starts = _changes((units - units[-1] - 1) // size)[1:]
-        starts = starts[np.diff(starts, append=len(times)) >= FEWEST_BARS]  # a lone bar joins the period before it
+        starts = starts[np.diff(starts, append=len(times)) >= MIN_BARS]  # a lone bar joins the period before it
 
-        count = self.count or (len(starts) if self.train else USUAL_COUNT)
+        count = self.count or (len(starts) if self.train else DEFAULT_COUNT)
         if not 0 < count <= len(starts):
             raise _too_few(times, f"hold only {len(starts)} test periods of {test!r} after a training period")
         if count > MAX_COUNT:
@@ -168,8 +168,8 @@ def _forward(times: pd.DatetimeIndex, row: int, length: int | str, share: float 
         return len(times)
 
 
-def _too_few(times: pd.DatetimeIndex, fault: str) -> DataError:
+def _too_few(times: pd.DatetimeIndex, problem: str) -> DataError:
     return DataError(
         f"There are too few bars for these folds: the {len(times):,} from {times[0].isoformat()} to "
-        f"{times[-1].isoformat()} {fault}. Ask for fewer folds or other lengths, or supply more bars."
+        f"{times[-1].isoformat()} {problem}. Ask for fewer folds or other lengths, or supply more bars."
     )

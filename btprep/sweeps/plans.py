@@ -4,23 +4,25 @@ import copy
 import hashlib
 import inspect
 import itertools
+import json
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
+from pydantic import model_validator
 
 from btprep._runtime.plugins import Named
-from btprep._runtime.settings import refuse_unknown
+from btprep._runtime.settings import Settings, refuse_unknown
 from btprep.config import Config, make_agent, read_config
 from btprep.data.instruments import Instruments, all_times, fingerprint
 from btprep.errors import ConfigError, DataError
-from btprep.sweeps import own_code
+from btprep.sweeps import user_code
 from btprep.sweeps.folds import Fold, Folds
-from btprep.sweeps.grid import Setting, combinations
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
@@ -32,11 +34,98 @@ NOT_SETTINGS = {
 }
 
 MAX_TRIALS = 100_000
+MAX_SETTINGS = 100_000
+DIGITS = 5  # of a drawn number, so that it can be read and typed again
+ATTEMPTS = 100  # attempts for each draw, after which there are taken to be no new combinations left
 SEED_LIMIT = 2**32  # NumPy's global generator takes no more
 
 
+Setting = dict[str, Any]
+
+
+class Trial(NamedTuple):
+    fold: int
+    seed: int
+    setting: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    bars: Instruments
+    factory: "AgentFactory"
+    folds: list[Fold]
+    seeds: list[int]
+    settings: list[Setting]
+    warm_start: bool
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [Trial(*x) for x in itertools.product(range(len(self.folds)), self.seeds, range(len(self.settings)))]
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """As JSON. Two sweeps are the same if these are."""
+        config, code = self.factory.config, self.factory.function or self.factory.code
+        return {
+            "bars": _digest(self.bars),
+            "settings": self.settings,
+            "seeds": self.seeds,
+            "steps": config.steps,
+            "folds": [fold.describe() for fold in self.folds],
+            "warm_start": self.warm_start,
+            "config": config.model_dump(mode="json", exclude_defaults=True, exclude={"steps", *NOT_SETTINGS}),
+            "code": user_code.digest(code) if code else None,
+        }
+
+
+def make_plan(
+    bars: Instruments,
+    factory: "AgentFactory",
+    settings: Mapping[str, Any],
+    draws: int | None,
+    folds: Folds,
+    seeds: int | Sequence[int],
+) -> Plan:
+    if not len(times := all_times(bars.values())):
+        raise DataError("There are no bars to sweep over.")
+    seeds = _list_seeds(seeds, factory.config.seed)
+    tried = combinations(settings, draws, seeds[0])
+    factory.check_keys(settings.keys())
+    laid_out = folds.lay_out(times, validated=len(tried) > 1)
+    if (count := len(laid_out) * len(seeds) * len(tried)) > MAX_TRIALS:
+        raise ConfigError(
+            f"{len(laid_out):,} folds, {len(seeds):,} seeds and {len(tried):,} settings make {count:,} trials, over "
+            f"the limit of {MAX_TRIALS:,}. Ask for fewer, or divide the sweep."
+        )
+    return Plan(bars, factory, laid_out, seeds, tried, folds.warm_start)
+
+
+def _list_seeds(given: Any, first: int) -> list[int]:
+    seeds = range(first, first + given) if isinstance(given, int | np.integer) else given
+    if (
+        not isinstance(seeds, Sequence | np.ndarray)
+        or not 0 < len(seeds[: MAX_TRIALS + 1]) <= MAX_TRIALS
+        or not all(isinstance(seed, int | np.integer) and 0 <= seed < SEED_LIMIT for seed in seeds)
+        or len(set(seeds)) < len(seeds)
+    ):
+        raise ConfigError(
+            f"seeds is {given!r}, but must be a count from 1 to {MAX_TRIALS:,}, or a list of different seeds. Each "
+            f"seed is a whole number below {SEED_LIMIT:,}."
+        )
+    return list(map(int, seeds))
+
+
+def _digest(bars: Instruments) -> str:
+    """Of every column, since any may be a feature or a cost."""
+    digest = hashlib.sha256(fingerprint(bars).encode())
+    for name, values in (column for frame in bars.values() for column in frame.items()):
+        digest.update(name.encode())
+        digest.update(values.fillna(np.inf).to_numpy("<f8").tobytes())  # blanks differ in their bits
+    return digest.hexdigest()
+
+
 @dataclass(frozen=True)
-class Recipe:
+class AgentFactory:
     config: Config = field(default_factory=Config)
     code: Named = field(default_factory=dict)
     """The user's own classes, which the config may name."""
@@ -44,8 +133,8 @@ class Recipe:
     """If there is one, it makes the agent, and the config says only how long to train."""
 
     @classmethod
-    def of(cls, agent: "Recipe | Callable[..., Agent] | str | PathLike | None") -> "Recipe":
-        if agent is None or isinstance(agent, Recipe):
+    def of(cls, agent: "AgentFactory | Callable[..., Agent] | str | PathLike | None") -> "AgentFactory":
+        if agent is None or isinstance(agent, AgentFactory):
             return agent or cls()
         if isinstance(agent, str | PathLike):
             return cls(read_config(Path(agent)))
@@ -108,82 +197,78 @@ def _check_arguments(function: Callable[..., Any], names: list[str]) -> None:
         ) from error
 
 
-class Trial(NamedTuple):
-    fold: int
-    seed: int
-    setting: int
+class Range(Settings, title="A range"):
+    """Whole numbers, if both ends are."""
+
+    low: int | float
+    high: int | float
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> Self:
+        if not (0 if self.log else -math.inf) < self.low < self.high:
+            raise ValueError(f"A range is from {self.low} to {self.high}, but must rise, and with log, from above 0.")
+        return self
+
+    def draw(self, rng: np.random.Generator) -> int | float:
+        whole = isinstance(self.low, int) and isinstance(self.high, int)
+        low, high = self.low, self.high + whole
+        x = math.exp(rng.uniform(math.log(low), math.log(high))) if self.log else rng.uniform(low, high)
+        return min(max(math.floor(x) if whole else float(f"{x:.{DIGITS}g}"), self.low), self.high)
 
 
-@dataclass(frozen=True, eq=False)
-class Plan:
-    bars: Instruments
-    recipe: Recipe
-    folds: list[Fold]
-    seeds: list[int]
-    settings: list[Setting]
-    warm_start: bool
+def combinations(given: Mapping[str, Any], draws: int | None, seed: int) -> list[Setting]:
+    """All of them in order, or as many different ones as `draws`. Each key has a list of values, or a range."""
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise ConfigError(f'settings must map names to values, as in {{"window": [32, 64]}}, but it is {given!r}.')
+    options = {key: _options(key, values) for key, values in given.items()}
+    lists = {key: values for key, values in options.items() if isinstance(values, list)}
+    if draws is None and (ranges := [key for key in options if key not in lists]):
+        raise ConfigError(f"{ranges[0]} has a range, which has to be drawn from. Give draws, or a list of values.")
 
-    @property
-    def trials(self) -> list[Trial]:
-        return [Trial(*x) for x in itertools.product(range(len(self.folds)), self.seeds, range(len(self.settings)))]
-
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        """As JSON. Two sweeps are the same if these are."""
-        config, code = self.recipe.config, self.recipe.function or self.recipe.code
-        return {
-            "bars": _digest(self.bars),
-            "settings": self.settings,
-            "seeds": self.seeds,
-            "steps": config.steps,
-            "folds": [fold.describe() for fold in self.folds],
-            "warm_start": self.warm_start,
-            "config": config.model_dump(mode="json", exclude_defaults=True, exclude={"steps", *NOT_SETTINGS}),
-            "code": own_code.digest(code) if code else None,
-        }
+    size = math.prod(map(len, lists.values())) if lists == options else math.inf
+    if (count := min(size, draws or size)) > MAX_SETTINGS:
+        raise ConfigError(f"There are {count:,} settings to try, over the limit of {MAX_SETTINGS:,}. Take fewer draws.")
+    if count == size:
+        return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+    return _draw(options, int(count), np.random.default_rng(seed))
 
 
-def make_plan(
-    bars: Instruments,
-    recipe: Recipe,
-    settings: Mapping[str, Any],
-    draws: int | None,
-    folds: Folds,
-    seeds: int | Sequence[int],
-) -> Plan:
-    if not len(times := all_times(bars.values())):
-        raise DataError("There are no bars to sweep over.")
-    seeds = _list_seeds(seeds, recipe.config.seed)
-    tried = combinations(settings, draws, seeds[0])
-    recipe.check_keys(settings.keys())
-    laid_out = folds.lay_out(times, validated=len(tried) > 1)
-    if (count := len(laid_out) * len(seeds) * len(tried)) > MAX_TRIALS:
+def describe_setting(setting: Setting) -> str:
+    return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in setting.items())
+
+
+def _options(key: str, values: Any) -> list | Range:
+    """As JSON has them, since that is how the sweep's folder knows them again."""
+    try:
+        values = json.loads(json.dumps(values, allow_nan=False, default=_plain))
+    except (TypeError, ValueError) as error:
         raise ConfigError(
-            f"{len(laid_out):,} folds, {len(seeds):,} seeds and {len(tried):,} settings make {count:,} trials, over "
-            f"the limit of {MAX_TRIALS:,}. Ask for fewer, or divide the sweep."
-        )
-    return Plan(bars, recipe, laid_out, seeds, tried, folds.warm_start)
-
-
-def _list_seeds(given: Any, first: int) -> list[int]:
-    seeds = range(first, first + given) if isinstance(given, int | np.integer) else given
-    if (
-        not isinstance(seeds, Sequence | np.ndarray)
-        or not 0 < len(seeds[: MAX_TRIALS + 1]) <= MAX_TRIALS
-        or not all(isinstance(seed, int | np.integer) and 0 <= seed < SEED_LIMIT for seed in seeds)
-        or len(set(seeds)) < len(seeds)
-    ):
+            f"The values of {key} must be finite numbers, text, or lists and dicts of those, but they are {values!r}. "
+            "To try several classes, sweep their names and look them up in your function."
+        ) from error
+    if isinstance(values, dict):
+        return Range(**values)
+    if not isinstance(values, list) or not values:
         raise ConfigError(
-            f"seeds is {given!r}, but must be a count from 1 to {MAX_TRIALS:,}, or a list of different seeds. Each "
-            f"seed is a whole number below {SEED_LIMIT:,}."
+            f'{key} is {values!r}, but must be a list of values to try, or a range such as {{"low": 1, "high": 9}}.'
         )
-    return list(map(int, seeds))
+    return list({json.dumps(value): value for value in values}.values())
 
 
-def _digest(bars: Instruments) -> str:
-    """Of every column, since any may be a feature or a cost."""
-    digest = hashlib.sha256(fingerprint(bars).encode())
-    for name, values in (column for frame in bars.values() for column in frame.items()):
-        digest.update(name.encode())
-        digest.update(values.fillna(np.inf).to_numpy("<f8").tobytes())  # blanks differ in their bits
-    return digest.hexdigest()
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, range) and not value[MAX_SETTINGS:]:
+        return list(value)
+    raise TypeError(value)
+
+
+def _draw(options: Mapping[str, list | Range], count: int, rng: np.random.Generator) -> list[Setting]:
+    drawn: dict[str, Setting] = {}
+    for _ in range(ATTEMPTS * count):
+        setting = {key: x.draw(rng) if isinstance(x, Range) else x[rng.integers(len(x))] for key, x in options.items()}
+        drawn[json.dumps(setting)] = setting
+        if len(drawn) == count:
+            break
+    return list(drawn.values())

@@ -4,18 +4,23 @@ The standard process pool will not do: it runs the user's script again in each w
 from lack of memory, it fails the work of all.
 """
 
+import importlib.util
+import logging
 import os
+import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from typing import Any, Protocol, Self
+from urllib.parse import urlsplit
 
 import psutil
 
 from btprep._runtime.interrupts import uninterrupted
 from btprep._runtime.processes import CONNECTION_LOST, connect_to_parent, start_worker, usable_cores
-from btprep.errors import TrainingError
+from btprep.errors import ConfigError, TrainingError
 
 # TensorFlow's thread count changes its sums, so every worker has one thread, on any machine. Trials fill the cores.
 ENVIRONMENT = {
@@ -26,7 +31,13 @@ ENVIRONMENT = {
 }
 
 BYTES_PER_WORKER = 10**9
-MOST_GROWTH = 10**9  # TensorFlow never frees what it has compiled, so a worker that has grown by this is replaced
+MAX_GROWTH = 10**9  # TensorFlow never frees what it has compiled, so a worker that has grown by this is replaced
+
+
+LOCAL = "local"  # Ray's own name for an instance that it is to start
+RETRIES = 3
+SECONDS_TO_ANSWER, SECONDS_TO_END = 10, 3
+QUIETLY = {"log_to_driver": False, "logging_level": logging.ERROR}  # Ray prints its workers' lines on standard output
 
 
 class Pool(Protocol):
@@ -36,7 +47,7 @@ class Pool(Protocol):
         """Have a worker call `task(shared, *args)`. The future holds an error if the worker was lost."""
 
 
-def usual_jobs() -> int:
+def default_jobs() -> int:
     """One for each core, as far as the memory goes."""
     return max(min(usable_cores(), psutil.virtual_memory().available // BYTES_PER_WORKER), 1)
 
@@ -94,7 +105,7 @@ class _Worker:
                 f"Its worker process ended with status {self.process.returncode}. If memory ran out, use fewer jobs."
             ) from None
         self._first_size = self._first_size or size
-        if size > self._first_size + MOST_GROWTH:
+        if size > self._first_size + MAX_GROWTH:
             self.close()
         return reply
 
@@ -107,7 +118,7 @@ class _Worker:
 def serve() -> None:
     with connect_to_parent() as parent:
         pid, shared = parent.receive()
-        threading.Thread(target=_end_with, args=[psutil.Process(pid)], daemon=True).start()
+        threading.Thread(target=_exit_with, args=[psutil.Process(pid)], daemon=True).start()
         while True:
             task, args = parent.receive()
             reply = task(shared, *args)
@@ -115,7 +126,94 @@ def serve() -> None:
             parent.send((reply, psutil.Process().memory_info().rss))
 
 
-def _end_with(parent: psutil.Process) -> None:
+def _exit_with(parent: psutil.Process) -> None:
     """A sweep that is killed cannot end its workers."""
     parent.wait()
     os._exit(1)
+
+
+class RayPool:
+    def __init__(self, ray: Any, shared: object) -> None:
+        self._ray, self._shared = ray, ray.put(shared)
+        self._call = ray.remote(num_cpus=1, max_retries=RETRIES, runtime_env={"env_vars": ENVIRONMENT})(_call)
+        self._unfinished: dict[Future, Any] = {}
+
+    def submit(self, task: Callable[..., Any], /, *args: Any) -> Future:
+        reference = self._call.remote(task, self._shared, *args)
+        future = reference.future()
+        self._unfinished[future] = reference
+        future.add_done_callback(self._unfinished.pop)
+        return future
+
+    def close(self) -> None:
+        """Cancel its tasks, as the end of the session would."""
+        for reference in list(self._unfinished.values()):
+            self._ray.cancel(reference, force=True)
+
+
+@contextmanager
+def ray_pool(shared: object, address: str, jobs: int) -> Iterator[RayPool]:
+    """A session of Ray that the user has opened is used as it is, and left open."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    import ray
+
+    if ray.is_initialized():
+        with closing(RayPool(ray, shared)) as pool:
+            yield pool
+    else:
+        with _start_ray(ray, jobs) if address == LOCAL else _join_ray(ray, address):
+            yield RayPool(ray, shared)
+
+
+def require_ray() -> None:
+    if not importlib.util.find_spec("ray"):
+        raise ConfigError(
+            "Ray is not installed. Install it with: pip install 'btprep[ray]'. Or leave ray out, and the trials run "
+            "in processes on this machine."
+        )
+
+
+@contextmanager
+def _start_ray(ray: Any, jobs: int) -> Iterator[None]:
+    """Ray's shutdown leaves its workers to notice and end in their own time, so they are ended here."""
+    others, daemons = psutil.Process().children(), []
+    try:
+        with uninterrupted():  # until it has started, Ray cannot stop its processes
+            ray.init(LOCAL, num_cpus=jobs, include_dashboard=False, **QUIETLY)
+            daemons = [child for child in psutil.Process().children() if child not in others]
+        yield
+    finally:
+        with uninterrupted():
+            workers = [x for daemon in daemons if daemon.is_running() for x in daemon.children(recursive=True)]
+            ray.shutdown(wait_for_processes=True)
+            for worker in workers:
+                with suppress(psutil.NoSuchProcess):
+                    worker.kill()
+            psutil.wait_procs(workers, SECONDS_TO_END)
+
+
+@contextmanager
+def _join_ray(ray: Any, address: str) -> Iterator[None]:
+    try:
+        _check_reachable(address)
+        ray.init(address, **QUIETLY)
+    except (OSError, ImportError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise ConfigError(
+            f"Cannot join the Ray cluster at {address}: {str(error).strip().rstrip('.')}. Run the sweep on one of the "
+            "cluster's machines, with its token, and give the address that `ray start --head` printed."
+        ) from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would wait for many minutes at an address where nothing listens."""
+    where = urlsplit(address if "://" in address else f"//{address}")
+    if where.port:
+        socket.create_connection((where.hostname, where.port), SECONDS_TO_ANSWER).close()
+
+
+def _call(task: Callable[..., Any], *args: Any) -> Any:
+    return task(*args)

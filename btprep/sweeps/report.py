@@ -1,73 +1,137 @@
 """A sweep as one HTML page."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import pandas as pd
 from markupsafe import Markup
 
 from btprep.errors import counted
 from btprep.evaluation.reports import charts, page, sections
-from btprep.sweeps.result import for_people, size_of, spread_of
+from btprep.evaluation.verdict import Verdict
+from btprep.evaluation.wording import number, percent, time_format
 
-if TYPE_CHECKING:
-    from btprep.sweeps.result import Sweep
-
-MOST_CURVES, MOST_ROWS = 30, 500
+MAX_CURVES, MAX_ROWS = 30, 500
 
 
-def sweep_page(sweep: "Sweep", buy_and_hold: pd.Series, failures: Mapping[str, str]) -> page.Page:
+COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "test_from": ("test from", str),
+    "test_to": ("to", str),
+    "validation_sharpe": ("validation Sharpe", number),
+    "test_sharpe": ("test Sharpe", number),
+    "test_return": ("test return", percent),
+    "total_return": ("return", percent),
+    "buy_and_hold_return": ("buy and hold", percent),
+    "sharpe": ("Sharpe", number),
+    "trades": ("trades", "{:,}".format),
+    "folds_chosen": ("folds chosen", str),
+}
+
+
+class SweepTables(Protocol):
+    """What a report reads of a `Sweep`, which documents each member."""
+
+    @property
+    def verdict(self) -> Verdict | None: ...
+    @property
+    def curves(self) -> pd.DataFrame: ...
+    @property
+    def seeds(self) -> pd.DataFrame: ...
+    @property
+    def trials(self) -> pd.DataFrame: ...
+    @property
+    def folds(self) -> pd.DataFrame: ...
+    @property
+    def settings(self) -> pd.DataFrame: ...
+    def describe_failures(self) -> str: ...
+
+
+def sweep_text(sweep: SweepTables) -> str:
+    if not sweep.verdict:
+        return f"{_describe_size(sweep)}. No chosen trial finished, so there is nothing to judge."
+    folds, seeds = (_format_table(x, sweep).reset_index().to_string(index=False) for x in (sweep.folds, sweep.seeds))
+    return "\n\n".join([_describe_size(sweep), folds, seeds, f"{_describe_spread(sweep)}\n{sweep.verdict}"])
+
+
+def sweep_page(sweep: SweepTables, buy_and_hold: pd.Series, failures: Mapping[str, str]) -> page.Page:
     parts = [sections.banner(sweep.verdict)] if sweep.verdict else []
     parts += [_failures(sweep, failures)] if failures else []
     parts += [_curves(sweep, buy_and_hold), _seeds(sweep), _folds(sweep)] if sweep.verdict else []
     parts += [_settings(sweep)] if len(sweep.settings) > 1 else []
-    return page.Page("Walk-forward sweep", size_of(sweep), parts)
+    return page.Page("Walk-forward sweep", _describe_size(sweep), parts)
 
 
-def _curves(sweep: "Sweep", buy_and_hold: pd.Series) -> Markup:
+def _curves(sweep: SweepTables, buy_and_hold: pd.Series) -> Markup:
     curves, starts = sweep.curves, sweep.folds["test_from"].iloc[1:]
     with charts.chart("Return after costs, with the test periods joined end to end", height=3.6) as chart:
         (axes,) = chart.axes
-        for start in starts if len(starts) < MOST_CURVES else []:
+        for start in starts if len(starts) < MAX_CURVES else []:
             axes.axvline(start, color=charts.MARKET, linewidth=0.5, linestyle=":")
         charts.line(axes, buy_and_hold - 1, color=charts.MARKET, label="buy and hold")
         if len(curves.columns) > 1:
-            for place, seed in enumerate(curves.columns[:MOST_CURVES]):
+            for place, seed in enumerate(curves.columns[:MAX_CURVES]):
                 label = None if place else "one seed"
                 charts.line(axes, curves[seed] - 1, color=charts.AGENT, alpha=0.35, linewidth=0.7, label=label)
         charts.line(axes, curves.mean(axis=1) - 1, color=charts.AGENT, linewidth=1.6, label="mean of the seeds")
         charts.as_percent(axes)
         charts.legend(axes)
-    told = "Each period starts flat, and is traded by an agent that learnt only from earlier bars."
-    return page.section("Out of sample", chart.html, page.note(told))
+    note = "Each period starts flat, and is traded by an agent that learnt only from earlier bars."
+    return page.section("Out of sample", chart.html, page.note(note))
 
 
-def _seeds(sweep: "Sweep") -> Markup:
-    return page.section("Seeds", _table(sweep.seeds, sweep), page.note(spread_of(sweep)))
+def _seeds(sweep: SweepTables) -> Markup:
+    return page.section("Seeds", _table(sweep.seeds, sweep), page.note(_describe_spread(sweep)))
 
 
-def _folds(sweep: "Sweep") -> Markup:
-    told = "Figures are means over the seeds."
+def _folds(sweep: SweepTables) -> Markup:
+    note = "Figures are means over the seeds."
     if len(sweep.settings) > 1:
-        told += " Each fold uses the setting with the best Sharpe ratio on its own validation bars."
-    return page.section("Folds", _table(sweep.folds, sweep), page.note(told))
+        note += " Each fold uses the setting with the best Sharpe ratio on its own validation bars."
+    return page.section("Folds", _table(sweep.folds, sweep), page.note(note))
 
 
-def _settings(sweep: "Sweep") -> Markup:
-    told = (
+def _settings(sweep: SweepTables) -> Markup:
+    note = (
         "Means over folds and seeds, the best on validation bars first. The best test figure here is flattered by "
         "luck, and played no part in the curves or the verdict."
     )
     ranked = sweep.settings.sort_values("validation_sharpe", ascending=False, kind="stable")
-    return page.section("Settings", _table(ranked, sweep), page.note(told))
+    return page.section("Settings", _table(ranked, sweep), page.note(note))
 
 
-def _failures(sweep: "Sweep", failures: Mapping[str, str]) -> Markup:
+def _failures(sweep: SweepTables, failures: Mapping[str, str]) -> Markup:
     errors = pd.DataFrame({"error": failures}).rename_axis("trial")
     listed = page.details(counted(len(errors), "error"), _table(errors, sweep))
     return page.section("Failed trials", page.note(sweep.describe_failures()), listed)
 
 
-def _table(table: pd.DataFrame, sweep: "Sweep") -> Markup:
-    shown = page.table(for_people(table.iloc[:MOST_ROWS], sweep))
-    return shown + page.note(f"The first {MOST_ROWS} rows of {len(table):,}.") if len(table) > MOST_ROWS else shown
+def _table(table: pd.DataFrame, sweep: SweepTables) -> Markup:
+    shown = page.table(_format_table(table.iloc[:MAX_ROWS], sweep))
+    return shown + page.note(f"The first {MAX_ROWS} rows of {len(table):,}.") if len(table) > MAX_ROWS else shown
+
+
+def _format_table(table: pd.DataFrame, sweep: SweepTables) -> pd.DataFrame:
+    """As text, without the columns that mean nothing when there was one setting."""
+    if len(sweep.settings) == 1:
+        table = table.drop(columns=["setting", "validation_sharpe"], errors="ignore")
+    if "test_from" in table:
+        ends = table[["test_from", "test_to"]]
+        table = table.assign(**ends.map(time_format(*(pd.DatetimeIndex(ends[name]) for name in ends))))
+    texts = {name: values.map(COLUMNS.get(name, (name, str))[1]) for name, values in table.items()}
+    return pd.DataFrame(texts).rename(columns={name: label for name, (label, _) in COLUMNS.items()})
+
+
+def _describe_size(sweep: SweepTables) -> str:
+    folds, seeds, settings = (sweep.trials[name].nunique() for name in ("fold", "seed", "setting"))
+    parts = f"{counted(folds, 'fold')}, {counted(seeds, 'seed')} and {counted(settings, 'setting')}"
+    return f"{counted(folds * seeds * settings, 'trial')}: {parts}"
+
+
+def _describe_spread(sweep: SweepTables) -> str:
+    returns = sweep.seeds["total_return"]
+    if len(returns) == 1:
+        return "One seed shows nothing of how much the result depends on it."
+    return (
+        f"Across {len(returns):,} seeds the return runs from {percent(returns.min())} to {percent(returns.max())}, "
+        f"with a standard deviation of {percent(returns.std(), sign='')}."
+    )

@@ -1,42 +1,27 @@
 """What a sweep found."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from btprep.data.instruments import NAMELESS
 from btprep.errors import counted
 from btprep.evaluation import Result
+from btprep.evaluation.reports.page import Page
 from btprep.evaluation.result import stitch
 from btprep.evaluation.verdict import Verdict, judge
-from btprep.evaluation.wording import number, percent, strict, time_format
+from btprep.evaluation.wording import strict
 from btprep.sweeps.folder import SweepFolder
-from btprep.sweeps.grid import in_words
-from btprep.sweeps.plans import Plan, Trial
+from btprep.sweeps.plans import Plan, Trial, describe_setting
+from btprep.sweeps.report import COLUMNS, sweep_page, sweep_text
 from btprep.sweeps.trials import Results, figures
-
-if TYPE_CHECKING:
-    from btprep.evaluation.reports.page import Page
 
 SCORE = "sharpe"
 FIGURES = ["validation_sharpe", "test_sharpe", "test_return"]
-
-COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "test_from": ("test from", str),
-    "test_to": ("to", str),
-    "validation_sharpe": ("validation Sharpe", number),
-    "test_sharpe": ("test Sharpe", number),
-    "test_return": ("test return", percent),
-    "total_return": ("return", percent),
-    "buy_and_hold_return": ("buy and hold", percent),
-    "sharpe": ("Sharpe", number),
-    "trades": ("trades", "{:,}".format),
-    "folds_chosen": ("folds chosen", str),
-}
 
 
 class Sweep:
@@ -104,10 +89,8 @@ class Sweep:
             "trials": list(map(self._entry, self._records)),
         }
 
-    def report(self) -> "Page":
+    def report(self) -> Page:
         """The HTML page that is also in the sweep's folder. As the last value of a notebook's cell, it shows there."""
-        from btprep.sweeps.report import sweep_page  # Matplotlib loads only here, and not in the workers
-
         failures = {self._name(trial): str(self._records[trial].error) for trial in self._failed}
         return sweep_page(self, self._curves("buy_and_hold").mean(axis=1), failures)
 
@@ -123,7 +106,7 @@ class Sweep:
         )
 
     def __str__(self) -> str:
-        return in_text(self)
+        return sweep_text(self)
 
     def __repr__(self) -> str:
         return f"Sweep(trials={len(self._records)}, failed={len(self._failed)}, verdict={self.verdict!r})"
@@ -189,7 +172,7 @@ class Sweep:
         return trial._asdict() | {"settings": settings, "chosen": self._is_chosen(trial)} | told
 
     def _name(self, trial: Trial) -> str:
-        setting = in_words(self._plan.settings[trial.setting])
+        setting = describe_setting(self._plan.settings[trial.setting])
         return f"fold {trial.fold}, seed {trial.seed}" + (f", {setting}" if setting else "")
 
 
@@ -200,37 +183,3 @@ def choose(scores: Sequence[Sequence[float]]) -> int:
     Of equals, the first wins.
     """
     return max(range(len(scores)), key=lambda setting: (len(scores[setting]), fmean(scores[setting] or [0])))
-
-
-def for_people(table: pd.DataFrame, sweep: "Sweep") -> pd.DataFrame:
-    """As text, without the columns that mean nothing when there was one setting."""
-    if len(sweep.settings) == 1:
-        table = table.drop(columns=["setting", "validation_sharpe"], errors="ignore")
-    if "test_from" in table:
-        ends = table[["test_from", "test_to"]]
-        table = table.assign(**ends.map(time_format(*(pd.DatetimeIndex(ends[name]) for name in ends))))
-    texts = {name: values.map(COLUMNS.get(name, (name, str))[1]) for name, values in table.items()}
-    return pd.DataFrame(texts).rename(columns={name: label for name, (label, _) in COLUMNS.items()})
-
-
-def size_of(sweep: "Sweep") -> str:
-    folds, seeds, settings = (sweep.trials[name].nunique() for name in ("fold", "seed", "setting"))
-    parts = f"{counted(folds, 'fold')}, {counted(seeds, 'seed')} and {counted(settings, 'setting')}"
-    return f"{counted(folds * seeds * settings, 'trial')}: {parts}"
-
-
-def spread_of(sweep: "Sweep") -> str:
-    returns = sweep.seeds["total_return"]
-    if len(returns) == 1:
-        return "One seed shows nothing of how much the result depends on it."
-    return (
-        f"Across {len(returns):,} seeds the return runs from {percent(returns.min())} to {percent(returns.max())}, "
-        f"with a standard deviation of {percent(returns.std(), sign='')}."
-    )
-
-
-def in_text(sweep: "Sweep") -> str:
-    if not sweep.verdict:
-        return f"{size_of(sweep)}. No chosen trial finished, so there is nothing to judge."
-    folds, seeds = (for_people(x, sweep).reset_index().to_string(index=False) for x in (sweep.folds, sweep.seeds))
-    return "\n\n".join([size_of(sweep), folds, seeds, f"{spread_of(sweep)}\n{sweep.verdict}"])

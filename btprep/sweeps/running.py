@@ -19,18 +19,24 @@ from btprep._runtime.progress import open_bar
 from btprep._runtime.settings import Count, Settings
 from btprep.data.instruments import Bars, as_instruments, count_bars
 from btprep.errors import BtprepWarning, ConfigError, DataError
-from btprep.sweeps import own_code
-from btprep.sweeps.cluster import LOCAL, ray_pool, require_ray
-from btprep.sweeps.folder import REPORT, SUMMARY, SweepFolder
+from btprep.sweeps import user_code
+from btprep.sweeps.folder import REPORT, SUMMARY, SweepFolder, TrialRecord, TrialResult
 from btprep.sweeps.folds import Folds
-from btprep.sweeps.grid import in_words
-from btprep.sweeps.plans import Plan, Recipe, Trial, make_plan
-from btprep.sweeps.pools import LocalPool, Pool, usual_jobs
-from btprep.sweeps.result import Sweep
-from btprep.sweeps.trials import Fault, Outcome, Record, Supplies, Task, in_a_line, rehearse, run_trial, with_warnings
+from btprep.sweeps.plans import AgentFactory, Plan, Trial, describe_setting, make_plan
+from btprep.sweeps.pools import LOCAL, LocalPool, Pool, default_jobs, ray_pool, require_ray
+from btprep.sweeps.trials import (
+    DryRunFailure,
+    SharedInputs,
+    TrialSpec,
+    capture_warnings,
+    dry_run,
+    error_line,
+    run_trial,
+)
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
+    from btprep.sweeps.result import Sweep
 
 LINES_IN_A_LOG = 20
 HOUR = 3600  # trials end too seldom for the bar's usual half minute to give a speed
@@ -44,7 +50,7 @@ class _Options(Settings, title="A sweep"):
 
 def sweep(
     bars: Bars,
-    agent: "Callable[..., Agent] | str | PathLike | Recipe | None" = None,
+    agent: "Callable[..., Agent] | str | PathLike | AgentFactory | None" = None,
     settings: Mapping[str, Any] | None = None,
     *,
     draws: int | None = None,
@@ -55,7 +61,7 @@ def sweep(
     jobs: int | None = None,
     ray: bool | str = False,
     progress: bool = True,
-) -> Sweep:
+) -> "Sweep":
     """Train an agent for each fold, seed and setting, choose settings on validation bars, and judge the test bars.
 
     Args:
@@ -73,63 +79,42 @@ def sweep(
     options = _Options(draws=draws, jobs=jobs, ray=ray)
     if ray:
         require_ray()
-    recipe = Recipe.of(agent)
+    factory = AgentFactory.of(agent)
     if steps is not None:
-        recipe = dataclasses.replace(recipe, config=recipe.configure({"steps": steps}, recipe.config.seed))
+        factory = dataclasses.replace(factory, config=factory.configure({"steps": steps}, factory.config.seed))
     folds = folds if isinstance(folds, Folds) else Folds(folds)
-    plan = make_plan(as_instruments(bars), recipe, {} if settings is None else settings, draws, folds, seeds)
-    folder = SweepFolder(_named_for(plan) if out is None else Path(out).expanduser(), plan.identity)
+    plan = make_plan(as_instruments(bars), factory, {} if settings is None else settings, draws, folds, seeds)
+    folder = SweepFolder(_default_folder(plan) if out is None else Path(out).expanduser(), plan.identity)
 
     trials = plan.trials
     if unfinished := [trial for trial in trials if not folder.has_finished(trial)]:
         done = len(trials) - len(unfinished)
         with _open_pool(plan, options) as pool, progress_bar(done, len(trials), shown=progress) as advance:
-            dispatcher = Dispatcher(plan, folder, pool)
+            runner = TrialRunner(plan, folder, pool)
             if not folder.begun:
-                dispatcher.rehearse()
+                runner.dry_run()
                 folder.begin()  # only now, so that a mistake leaves no folder behind
-            dispatcher.run(unfinished, advance)
+            runner.run(unfinished, advance)
     return _conclude(plan, folder)
 
 
-def _named_for(plan: Plan) -> Path:
-    return Path("runs", f"sweep-{hashlib.sha256(json.dumps(plan.identity).encode()).hexdigest()[:10]}")
-
-
-def _open_pool(plan: Plan, options: _Options) -> AbstractContextManager[Pool]:
-    supplies = Supplies(plan.bars, own_code.pack(plan.recipe, with_modules=bool(options.ray)))
-    jobs = options.jobs or usual_jobs()
-    if options.ray:
-        return ray_pool(supplies, options.ray if isinstance(options.ray, str) else LOCAL, jobs)
-    return LocalPool(supplies, jobs)
-
-
-def _conclude(plan: Plan, folder: SweepFolder) -> Sweep:
-    result = Sweep(plan, folder)
-    folder.write_json(SUMMARY, result.summary())
-    result.report().save(folder.path / REPORT)
-    if failures := result.describe_failures():
-        warnings.warn(failures, BtprepWarning, stacklevel=3)
-    return result
-
-
-class Dispatcher:
+class TrialRunner:
     def __init__(self, plan: Plan, folder: SweepFolder, pool: Pool) -> None:
         self._plan, self._folder, self._pool = plan, folder, pool
         self._running: dict[Future, Trial] = {}
-        self._arrivals: queue.SimpleQueue[Future] = queue.SimpleQueue()
+        self._completed: queue.SimpleQueue[Future] = queue.SimpleQueue()
         self._warned: set[str] = set()
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Build each setting's agent for the fold with the fewest bars, so that a mistake stops the sweep at once.
 
         Any other error is left for the trials to record, unless nothing that is tried is free of one.
         """
         plan = self._plan
         for seed in dict.fromkeys([plan.seeds[-1], plan.seeds[0]]):  # the last shows if the seed is ignored
-            if len(faults := self._rehearse_with(seed)) < len(plan.settings):
+            if len(failures := self._dry_run_with(seed)) < len(plan.settings):
                 return
-        raise ConfigError(f"No agent could be made, so nothing was trained. {faults[0].traceback.strip()}")
+        raise ConfigError(f"No agent could be made, so nothing was trained. {failures[0].traceback.strip()}")
 
     def run(self, trials: Collection[Trial], advance: Callable[[bool], None]) -> None:
         """`advance` is told of each trial that ends, and whether it failed."""
@@ -138,8 +123,8 @@ class Dispatcher:
             for trial in sorted(trials, key=lambda x: (x.setting, x.seed)):  # neighbours share their compiled graphs
                 if not self._plan.warm_start or trial._replace(fold=trial.fold - 1) not in waiting:
                     self._start(trial)
-            for trial, future in self._as_they_end():
-                self._keep(trial, future)
+            for trial, future in self._as_completed():
+                self._save(trial, future)
                 advance(self._folder.record(trial).error is not None)
                 if self._plan.warm_start and (following := trial._replace(fold=trial.fold + 1)) in waiting:
                     self._start(following)
@@ -147,20 +132,20 @@ class Dispatcher:
             with uninterrupted():
                 for future, trial in self._running.items():
                     if future.done() and not future.exception():
-                        self._keep(trial, future)
+                        self._save(trial, future)
             raise
 
-    def _rehearse_with(self, seed: int) -> list[Fault]:
-        plan, faults = self._plan, []
+    def _dry_run_with(self, seed: int) -> list[DryRunFailure]:
+        plan, failures = self._plan, []
         sizes = [count_bars(fold.train.cut(plan.bars)) for fold in plan.folds]
         for setting in range(len(plan.settings)):
-            self._submit(Trial(sizes.index(min(sizes)), seed, setting), rehearse)
-        for trial, future in self._as_they_end():
+            self._submit(Trial(sizes.index(min(sizes)), seed, setting), dry_run)
+        for trial, future in self._as_completed():
             error = future.exception()
-            if fault := Fault(None, str(error)) if error else self._value_of(future):
-                self._raise_any_mistake(trial, fault)
-                faults.append(fault)
-        return faults
+            if failure := DryRunFailure(None, str(error)) if error else self._value_of(future):
+                self._raise_user_error(trial, failure)
+                failures.append(failure)
+        return failures
 
     def _start(self, trial: Trial) -> None:
         plan = self._plan
@@ -174,24 +159,24 @@ class Dispatcher:
             self._submit(trial, run_trial, start, plan.warm_start and trial.fold + 1 < len(plan.folds))
 
     def _submit(self, trial: Trial, work: Callable[..., Any], *args: Any) -> None:
-        task = Task(self._plan.folds[trial.fold], trial.seed, self._plan.settings[trial.setting])
-        self._watch(trial, self._pool.submit(with_warnings, work, task, *args))
+        task = TrialSpec(self._plan.folds[trial.fold], trial.seed, self._plan.settings[trial.setting])
+        self._watch(trial, self._pool.submit(capture_warnings, work, task, *args))
 
     def _watch(self, trial: Trial, future: Future) -> None:
         self._running[future] = trial
-        future.add_done_callback(self._arrivals.put)
+        future.add_done_callback(self._completed.put)
 
-    def _as_they_end(self) -> Iterator[tuple[Trial, Future]]:
+    def _as_completed(self) -> Iterator[tuple[Trial, Future]]:
         """A trial counts as running until it has been dealt with."""
         while self._running:
             with suppress(queue.Empty):
-                future = self._arrivals.get(timeout=POLL_SECONDS)
+                future = self._completed.get(timeout=POLL_SECONDS)
                 yield self._running[future], future
                 del self._running[future]
 
-    def _keep(self, trial: Trial, future: Future) -> None:
+    def _save(self, trial: Trial, future: Future) -> None:
         if error := future.exception():
-            self._folder.keep(trial, Outcome(Record(error=in_a_line(error))).to_bytes())
+            self._folder.keep(trial, TrialResult(TrialRecord(error=error_line(error))).to_bytes())
         else:
             self._folder.keep(trial, self._value_of(future))
 
@@ -203,12 +188,35 @@ class Dispatcher:
                 warnings.warn(message, BtprepWarning, stacklevel=2)
         return value
 
-    def _raise_any_mistake(self, trial: Trial, fault: Fault) -> None:
-        if mistake := fault.mistake:
-            setting = in_words(self._plan.settings[trial.setting])
+    def _raise_user_error(self, trial: Trial, failure: DryRunFailure) -> None:
+        if mistake := failure.mistake:
+            setting = describe_setting(self._plan.settings[trial.setting])
             in_fold = f" in fold {trial.fold}" if isinstance(mistake, DataError) else ""
             with_setting = f" with {setting}" if setting else ""
             raise type(mistake)(f"The sweep cannot train{in_fold}{with_setting}. {mistake}")
+
+
+def _default_folder(plan: Plan) -> Path:
+    return Path("runs", f"sweep-{hashlib.sha256(json.dumps(plan.identity).encode()).hexdigest()[:10]}")
+
+
+def _open_pool(plan: Plan, options: _Options) -> AbstractContextManager[Pool]:
+    shared = SharedInputs(plan.bars, user_code.pack(plan.factory, with_modules=bool(options.ray)))
+    jobs = options.jobs or default_jobs()
+    if options.ray:
+        return ray_pool(shared, options.ray if isinstance(options.ray, str) else LOCAL, jobs)
+    return LocalPool(shared, jobs)
+
+
+def _conclude(plan: Plan, folder: SweepFolder) -> "Sweep":
+    from btprep.sweeps.result import Sweep  # it loads Matplotlib, which the workers must not wait for
+
+    result = Sweep(plan, folder)
+    folder.write_json(SUMMARY, result.summary())
+    result.report().save(folder.path / REPORT)
+    if failures := result.describe_failures():
+        warnings.warn(failures, BtprepWarning, stacklevel=3)
+    return result
 
 
 @contextmanager

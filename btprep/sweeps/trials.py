@@ -1,162 +1,55 @@
 """One trial: what a worker does, and what it leaves, as a zip of JSON, Parquet and plain arrays that holds no code."""
 
-import dataclasses
 import hashlib
-import io
-import json
 import pickle
 import random
 import traceback
 import warnings
-import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from btprep.data.instruments import NAMELESS, Instruments
 from btprep.data.splitting import split_off_validation
 from btprep.errors import BtprepError, BtprepWarning, ConfigError
 from btprep.evaluation import Result
 from btprep.evaluation.statistics import YEAR, performance
-from btprep.market.settings import Market, market_from
+from btprep.sweeps.folder import TrialResult
 from btprep.sweeps.folds import Fold, Span
-from btprep.sweeps.grid import Setting
+from btprep.sweeps.plans import Setting
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
 
-RECORD, LAYOUT, WEIGHTS = "trial.json", "results.json", "weights.npz"
 
 Results = dict[str, Result]  # by symbol, or under NAMELESS if there is one account
 
 
-@dataclass
-class Record:
-    """`validation` and `test` hold a backtest's figures, and `weights` is a digest of the trained ones."""
-
-    steps: int = 0
-    weights: str | None = None
-    validation: dict[str, Any] | None = None
-    test: dict[str, Any] | None = None
-    error: str | None = None
-    traceback: str | None = None
-
-
-@dataclass
-class Outcome:
-    record: Record = field(default_factory=Record)
-    results: Results = field(default_factory=dict)
-    """Of the test period."""
-    weights: list[np.ndarray] = field(default_factory=list)
-    """Only if the next fold starts from them."""
-
-    def to_bytes(self) -> bytes:
-        buffer = io.BytesIO()
-        with zipfile.ZipFile(buffer, "w") as archive:
-            archive.writestr(RECORD, json.dumps(dataclasses.asdict(self.record), indent=2))
-            names = [x.name for x in dataclasses.fields(Result)]
-            layout = {
-                symbol: {name: _store(getattr(result, name), f"{n}/{name}", archive) for name in names}
-                for n, (symbol, result) in enumerate(self.results.items())
-            }
-            archive.writestr(LAYOUT, json.dumps(layout, indent=2))
-            if self.weights:
-                with archive.open(WEIGHTS, "w", force_zip64=True) as member:
-                    np.savez(member, *self.weights)
-        return buffer.getvalue()
-
-
-def read_record(archive: zipfile.ZipFile) -> Record:
-    return Record(**json.loads(archive.read(RECORD)))
-
-
-def read_results(archive: zipfile.ZipFile) -> Results:
-    return {
-        symbol: Result(**{name: _restore(stored, archive) for name, stored in fields.items()})
-        for symbol, fields in json.loads(archive.read(LAYOUT)).items()
-    }
-
-
-def read_weights(archive: zipfile.ZipFile) -> list[np.ndarray]:
-    if WEIGHTS not in archive.namelist():
-        return []
-    with archive.open(WEIGHTS) as member:
-        return list(np.load(member, allow_pickle=False).values())
-
-
-def _store(value: Any, name: str, archive: zipfile.ZipFile) -> Any:
-    """The value as JSON, which for a table names the member that holds it."""
-    match value:
-        case pd.DataFrame():
-            archive.writestr(f"{name}.parquet", value.to_parquet(compression="zstd"))
-            return {"table": f"{name}.parquet"}
-        case pd.Timestamp():
-            return {"time": value.isoformat()}
-        case pd.DatetimeIndex():
-            return {"times": _store(pd.DataFrame({"time": value}), name, archive)}
-        case Market():
-            return {"market": value.model_dump(mode="json")}
-    return value
-
-
-def _restore(stored: Any, archive: zipfile.ZipFile) -> Any:
-    match stored:
-        case {"table": member}:
-            return pd.read_parquet(io.BytesIO(archive.read(member)))
-        case {"time": text}:
-            return pd.Timestamp(text)
-        case {"times": table}:
-            return pd.DatetimeIndex(_restore(table, archive)["time"])
-        case {"market": table}:
-            return market_from(table, code={})
-    return stored
-
-
-class Supplies(NamedTuple):
+class SharedInputs(NamedTuple):
     """What all the trials share."""
 
     bars: Instruments
-    recipe: bytes  # unpacked for each trial, so that none sees the layers or values that another has changed
+    factory: bytes  # unpacked for each trial, so that none sees the layers or values that another has changed
 
 
-class Task(NamedTuple):
+class TrialSpec(NamedTuple):
     fold: Fold
     seed: int
     setting: Setting
 
 
-class Fault(NamedTuple):
+class DryRunFailure(NamedTuple):
     mistake: BtprepError | None
     traceback: str
 
 
-def with_warnings(supplies: Supplies, work: Callable[..., Any], *args: Any) -> tuple[Any, list[str]]:
-    """So that the sweep can give each of btprep's warnings once, where the user sees it."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", BtprepWarning)
-        value = work(supplies, *args)
-    return value, [str(x.message) for x in caught if issubclass(x.category, BtprepWarning)]
-
-
-def rehearse(supplies: Supplies, task: Task) -> Fault | None:
-    """All that comes before the first step."""
-    try:
-        agent, _, bars, _ = _prepare(supplies, task)
-        agent.fit(bars, 0, progress=False)
-    except Exception as error:  # whatever the user's code raises
-        return Fault(error if isinstance(error, BtprepError) else None, traceback.format_exc())
-    return None
-
-
-def run_trial(supplies: Supplies, task: Task, start: list[np.ndarray], keep_weights: bool) -> bytes:
+def run_trial(shared: SharedInputs, task: TrialSpec, start: list[np.ndarray], keep_weights: bool) -> bytes:
     """Each stage is recorded as it ends, so that not even an error in the test period can change what is chosen."""
-    outcome, bars, fold = Outcome(), supplies.bars, task.fold
+    outcome, bars, fold = TrialResult(), shared.bars, task.fold
     record = outcome.record
     try:
-        agent = _train(supplies, task, start)
+        agent = _train(shared, task, start)
         weights = agent.policy.get_weights()
         record.steps, record.weights = agent.steps, _digest(weights)
         outcome.weights = weights if keep_weights else []
@@ -165,8 +58,26 @@ def run_trial(supplies: Supplies, task: Task, start: list[np.ndarray], keep_weig
         results = _backtest(agent, bars, fold, fold.test)
         record.test, outcome.results = figures(results), results
     except Exception as error:  # whatever the user's code raises
-        record.error, record.traceback = in_a_line(error), traceback.format_exc()
+        record.error, record.traceback = error_line(error), traceback.format_exc()
     return outcome.to_bytes()
+
+
+def dry_run(shared: SharedInputs, task: TrialSpec) -> DryRunFailure | None:
+    """All that comes before the first step."""
+    try:
+        agent, _, bars, _ = _prepare(shared, task)
+        agent.fit(bars, 0, progress=False)
+    except Exception as error:  # whatever the user's code raises
+        return DryRunFailure(error if isinstance(error, BtprepError) else None, traceback.format_exc())
+    return None
+
+
+def capture_warnings(shared: SharedInputs, work: Callable[..., Any], *args: Any) -> tuple[Any, list[str]]:
+    """So that the sweep can give each of btprep's warnings once, where the user sees it."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", BtprepWarning)
+        value = work(shared, *args)
+    return value, [str(x.message) for x in caught if issubclass(x.category, BtprepWarning)]
 
 
 def figures(results: Results) -> dict[str, Any]:
@@ -182,23 +93,23 @@ def figures(results: Results) -> dict[str, Any]:
     }
 
 
-def in_a_line(error: BaseException) -> str:
+def error_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:1000]}"
 
 
-def _prepare(supplies: Supplies, task: Task) -> tuple["Agent", int, Any, Any]:
+def _prepare(shared: SharedInputs, task: TrialSpec) -> tuple["Agent", int, Any, Any]:
     """A new agent, its steps, its training bars, and those of them on which its config has a checkpoint chosen."""
-    recipe = pickle.loads(supplies.recipe)
+    factory = pickle.loads(shared.factory)
     random.seed(task.seed)  # the process is the sweep's own, and the user's function may draw from either generator
     np.random.seed(task.seed)  # noqa: NPY002
-    agent, config = recipe.make(task.setting, task.seed), recipe.configure(task.setting, task.seed)
+    agent, config = factory.make(task.setting, task.seed), factory.configure(task.setting, task.seed)
     if agent.workers.tensorflow_threads not in (None, 1):
         raise ConfigError("A trial has one TensorFlow thread, on any machine. Leave tensorflow_threads out.")
-    return agent, config.steps, *split_off_validation(task.fold.train.cut(supplies.bars), config.validation)
+    return agent, config.steps, *split_off_validation(task.fold.train.cut(shared.bars), config.validation)
 
 
-def _train(supplies: Supplies, task: Task, start: list[np.ndarray]) -> "Agent":
-    agent, steps, bars, held_out = _prepare(supplies, task)
+def _train(shared: SharedInputs, task: TrialSpec, start: list[np.ndarray]) -> "Agent":
+    agent, steps, bars, held_out = _prepare(shared, task)
     if start:
         agent.fit(bars, 0, progress=False).policy.set_weights(start)
     return agent.fit(bars, steps, validation=held_out, progress=False)

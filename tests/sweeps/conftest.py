@@ -11,9 +11,9 @@ def ran(monkeypatch, tmp_path):
     """Sweeps run in this process and in a new folder. This is the list of the trials that they have run."""
     tasks, run_trial = [], running.run_trial
 
-    def noted(supplies, task, *args):
+    def noted(shared, task, *args):
         tasks.append(task)
-        return run_trial(supplies, task, *args)
+        return run_trial(shared, task, *args)
 
     monkeypatch.setattr(running, "run_trial", noted)
     monkeypatch.setattr(running, "LocalPool", InlinePool)

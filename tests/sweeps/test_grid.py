@@ -5,8 +5,7 @@ import pytest
 
 import btprep as bp
 from btprep.config import Config
-from btprep.sweeps.grid import combinations
-from btprep.sweeps.plans import Recipe
+from btprep.sweeps.plans import AgentFactory, combinations
 
 
 def test_a_grid_has_each_combination_once():
@@ -51,7 +50,7 @@ def test_bad_settings(given, draws, message):
 def test_a_setting_changes_only_its_own_keys_of_the_config():
     base = Config(steps=5, policy={"encoder": "wavenet", "cell": "gru"}, algorithm={"entropy": 0.1})
     setting = {"policy.encoder.window": 8, "algorithm.entropy.start": 1, "market.fee": 0, "market": {"cash": 1}}
-    assert Recipe(base).configure(setting, 7) == Config(
+    assert AgentFactory(base).configure(setting, 7) == Config(
         steps=5,
         seed=7,
         policy={"encoder": {"name": "wavenet", "window": 8}, "cell": "gru"},

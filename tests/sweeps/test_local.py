@@ -44,7 +44,7 @@ def pid(_):
 def test_a_worker_is_reused_until_it_has_grown_too_much(monkeypatch):
     with pools.LocalPool(None, jobs=1) as pool:
         first = [pool.submit(pid).result() for _ in range(2)]
-        monkeypatch.setattr(pools, "MOST_GROWTH", -(10**12))
+        monkeypatch.setattr(pools, "MAX_GROWTH", -(10**12))
         later = [pool.submit(pid).result() for _ in range(2)]
     assert first[0] == first[1] == later[0] != later[1]
 

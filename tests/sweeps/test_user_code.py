@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from btprep.sweeps.own_code import digest, pack
+from btprep.sweeps.user_code import digest, pack
 
 CELL = """
 WIDTH = 8
