@@ -41,13 +41,13 @@ def profile(
     job = plan_job(data, config, reading)
     own = load_code(code)
     from btprep.config import make_agent
-    from btprep.profiling.peaks import cost_of
-    from btprep.profiling.profiler import Options, profile_read
+    from btprep.profiling.measuring import cost_of
+    from btprep.profiling.profiler import ProfileOptions, profile_loaded
 
-    options = Options(**given | ({} if rounds is None else {"rounds": rounds}))
+    options = ProfileOptions(**given | ({} if rounds is None else {"rounds": rounds}))
     agent = make_agent(job.config, code=own)
     parts, cost = cost_of(job.load_bars)
-    found = profile_read(agent, parts.training, cost, options)
+    found = profile_loaded(agent, parts.training, cost, options)
     print(json.dumps(found.summary()) if as_json else found)
     if plot:
         with replacing(plot) as draft:

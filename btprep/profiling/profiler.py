@@ -1,11 +1,11 @@
 """Profiles copies of an agent: as it is, and with each scanned setting changed in turn."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from os import PathLike
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import keras
 from pydantic import Field
@@ -21,23 +21,28 @@ from btprep.learning.workers.pool import Threads
 from btprep.learning.workers.spaces import spaces_of
 from btprep.market import Market
 from btprep.profiling import stages
-from btprep.profiling.peaks import Cost, cost_of
-from btprep.profiling.result import Profile, table_of
-from btprep.profiling.rounds import Setup, build, steps_in_a_round, time_rounds, watch
+from btprep.profiling.measuring import (
+    Cost,
+    SetupCosts,
+    Trainable,
+    build,
+    cost_of,
+    measure_setup,
+    steps_in_a_round,
+    time_rounds,
+)
+from btprep.profiling.result import Profile, stage_table
 from btprep.simulation.cache import panels_for
 from btprep.strategies.policies import Policy, Stream
 from btprep.strategies.policies.parts import acceptable, custom_objects_of, explained
 
-if TYPE_CHECKING:
-    from btprep.agent import Agent
-
 ROUNDS = 16  # at the defaults, one episode
 AT_MOST = Field(max_length=32)
 
-ONE_THING_AT_A_TIME = {"threads": 1, "asynchronous": False, "processes": False}  # so that memory has one cause
+SERIAL_WORKERS = {"threads": 1, "asynchronous": False, "processes": False}  # so that memory has one cause
 
 
-class Options(Settings, title="profile"):
+class ProfileOptions(Settings, title="profile"):
     rounds: Annotated[Count, Field(le=10_000)] = ROUNDS
     window: Annotated[tuple[Window, ...], AT_MOST] = ()
     episode_bars: Annotated[tuple[Count, ...], AT_MOST] = ()
@@ -45,30 +50,77 @@ class Options(Settings, title="profile"):
     progress: bool = True
 
 
-class Subject:
+def profile(
+    agent: Trainable,
+    bars: Any,
+    *,
+    rounds: int = ROUNDS,
+    window: Sequence[int] = (),
+    episode_bars: Sequence[int] = (),
+    threads: Sequence[int] = (),
+    progress: bool = True,
+) -> Profile:
+    """The time and peak memory of each stage of training. It trains copies, so the agent stays as it is.
+
+    Args:
+        bars: what `fit` takes, or price files to read.
+        rounds: how many rounds of training to time.
+        window, episode_bars, threads: values to scan. Each gets a profile of its own, with all else as it is.
+        progress: whether to say on standard error which profile is being made.
+    """
+    options = ProfileOptions(
+        rounds=rounds, window=window, episode_bars=episode_bars, threads=threads, progress=progress
+    )
+    if is_meant(bars):
+        return profile_loaded(agent, bars, None, options)
+    read = read_bars if isinstance(bars, str | PathLike | list) else as_instruments
+    return profile_loaded(agent, *cost_of(partial(read, bars)), options)
+
+
+def profile_loaded(agent: Trainable, bars: Any, reading: Cost | None, options: ProfileOptions) -> Profile:
+    """`profile`, of bars that cost `reading` to read."""
+    if callable(bars) and options.episode_bars:
+        raise ConfigError(
+            "episode_bars cannot be scanned, since an environment ends its own episodes. Profile a function that makes "
+            "it with each length."
+        )
+    own = Case(AgentCopy(agent, bars), agent.workers.threads)
+    scans = _scans(agent, bars, own, options)  # before anything is timed, so that a bad value is refused at once
+    labels = {case: f"{name} = {x:,}" for name, scan in scans.items() for x, case in scan.items() if case != own}
+    found: dict[Case, Profile] = {}
+    for case, label in ({own: "the agent as it is"} | labels).items():
+        if options.progress:
+            count = f" ({len(found) + 1} of {len(labels) + 1})" if labels else ""
+            print(f"Profiling {label}{count}. Most of the wait is for compiling.", file=sys.stderr, flush=True)
+        found[case] = case.copy.measure(case.threads, options.rounds, reading)
+    return replace(found[own], scans={name: {x: found[scan[x]] for x in scan} for name, scan in scans.items() if scan})
+
+
+class AgentCopy:
     """Making one builds the copy, with any of the two settings changed. It trains only when it is measured."""
 
-    def __init__(self, agent: "Agent", bars: Any, window: int | None = None, episode_bars: int | None = None) -> None:
+    def __init__(self, agent: Trainable, bars: Any, window: int | None = None, episode_bars: int | None = None) -> None:
         self._bars, self._workers = bars, agent.workers
         market = agent.market.model_copy(update={"episode_bars": episode_bars or agent.market.episode_bars})
         chosen = None if market == Market() else market  # with none, an environment's own applies
-        workers = agent.workers.model_copy(update=ONE_THING_AT_A_TIME)
-        self.serial = type(agent)(copy_of(agent.policy, window), chosen, agent.algorithm, workers, agent.seed)
+        workers = agent.workers.model_copy(update=SERIAL_WORKERS)
+        self._make_agent: Callable[..., Trainable] = type(agent)
+        self.serial = self._make_agent(copy_policy(agent.policy, window), chosen, agent.algorithm, workers, agent.seed)
         self._building = build(self.serial, bars)
-        take_weights(self.serial.policy, agent.policy)
+        copy_weights(self.serial.policy, agent.policy)
 
     def measure(self, threads: int, rounds: int, reading: Cost | None) -> Profile:
         """Rounds are timed with the agent's own workers, on this many threads. The rest is measured only once."""
         setup, fused, agent = self._setup, self._fused, self.serial
         if (workers := self._workers.model_copy(update={"threads": threads})) != agent.workers:
-            agent = type(agent)(agent.policy, agent.market, agent.algorithm, workers, agent.seed)
+            agent = self._make_agent(agent.policy, agent.market, agent.algorithm, workers, agent.seed)
         timed = time_rounds(agent, self._bars, rounds)
-        table = table_of(reading, setup, timed, fused)
+        table = stage_table(reading, setup, timed, fused)
         return Profile(table, steps_in_a_round(agent), timed.seconds, timed.stages.get("fused", 0.0))
 
     @cached_property
-    def _setup(self) -> Setup:
-        return watch(self.serial, self._bars, self._building)
+    def _setup(self) -> SetupCosts:
+        return measure_setup(self.serial, self._bars, self._building)
 
     @cached_property
     def _fused(self) -> dict[str, Cost]:
@@ -94,61 +146,17 @@ class Subject:
 
 
 class Case(NamedTuple):
-    """What one profile is of. Cases that differ only in their threads share a subject."""
+    """What one profile is of. Cases that differ only in their threads share a copy."""
 
-    subject: Subject
+    copy: AgentCopy
     threads: int
 
 
-def profile(
-    agent: "Agent",
-    bars: Any,
-    *,
-    rounds: int = ROUNDS,
-    window: Sequence[int] = (),
-    episode_bars: Sequence[int] = (),
-    threads: Sequence[int] = (),
-    progress: bool = True,
-) -> Profile:
-    """The time and peak memory of each stage of training. It trains copies, so the agent stays as it is.
-
-    Args:
-        bars: what `fit` takes, or price files to read.
-        rounds: how many rounds of training to time.
-        window, episode_bars, threads: values to scan. Each gets a profile of its own, with all else as it is.
-        progress: whether to say on standard error which profile is being made.
-    """
-    options = Options(rounds=rounds, window=window, episode_bars=episode_bars, threads=threads, progress=progress)
-    if is_meant(bars):
-        return profile_read(agent, bars, None, options)
-    read = read_bars if isinstance(bars, str | PathLike | list) else as_instruments
-    return profile_read(agent, *cost_of(partial(read, bars)), options)
-
-
-def profile_read(agent: "Agent", bars: Any, reading: Cost | None, options: Options) -> Profile:
-    """`profile`, of bars that cost `reading` to read."""
-    if callable(bars) and options.episode_bars:
-        raise ConfigError(
-            "episode_bars cannot be scanned, since an environment ends its own episodes. Profile a function that makes "
-            "it with each length."
-        )
-    own = Case(Subject(agent, bars), agent.workers.threads)
-    scans = _scans(agent, bars, own, options)  # before anything is timed, so that a bad value is refused at once
-    labels = {case: f"{name} = {x:,}" for name, scan in scans.items() for x, case in scan.items() if case != own}
-    found: dict[Case, Profile] = {}
-    for case, label in ({own: "the agent as it is"} | labels).items():
-        if options.progress:
-            count = f" ({len(found) + 1} of {len(labels) + 1})" if labels else ""
-            print(f"Profiling {label}{count}. Most of the wait is for compiling.", file=sys.stderr, flush=True)
-        found[case] = case.subject.measure(case.threads, options.rounds, reading)
-    return replace(found[own], scans={name: {x: found[scan[x]] for x in scan} for name, scan in scans.items() if scan})
-
-
-def _scans(agent: "Agent", bars: Any, own: Case, options: Options) -> dict[str, dict[int, Case]]:
+def _scans(agent: Trainable, bars: Any, own: Case, options: ProfileOptions) -> dict[str, dict[int, Case]]:
     def changed(**setting: int) -> Case:
-        return own._replace(subject=Subject(agent, bars, **setting))
+        return own._replace(copy=AgentCopy(agent, bars, **setting))
 
-    windows, length = windows_of(own.subject.serial.policy), agent.market.episode_bars
+    windows, length = windows_of(own.copy.serial.policy), agent.market.episode_bars
     return {
         "window": {x: own if {x} == windows else changed(window=x) for x in options.window},
         "episode_bars": {x: own if x == length else changed(episode_bars=x) for x in options.episode_bars},
@@ -162,7 +170,7 @@ def _positions_in(make_env: Any) -> int:
         return spaces.view([spaces.blank()]).rows.shape[1]
 
 
-def copy_of(policy: Policy, window: int | None = None) -> Policy:
+def copy_policy(policy: Policy, window: int | None = None) -> Policy:
     """The same design, perhaps with another window for the market's streams. It has new weights, or none yet."""
     with explained("The policy", "cannot be copied"), keras.saving.custom_object_scope(custom_objects_of(policy)):
         config = acceptable(keras.saving.serialize_keras_object(policy))
@@ -181,7 +189,7 @@ def copy_of(policy: Policy, window: int | None = None) -> Policy:
     return copy
 
 
-def take_weights(copy: Policy, policy: Policy) -> None:
+def copy_weights(copy: Policy, policy: Policy) -> None:
     """What is frozen needs no gradient, and a trained policy trades less often, so both change the costs."""
     if len(copy.weights) == len(policy.weights):
         for new, old in zip(copy.weights, policy.weights, strict=True):

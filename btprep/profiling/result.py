@@ -5,15 +5,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from matplotlib import colormaps, pyplot
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure, SubFigure
 
-from btprep.profiling.peaks import Cost
-from btprep.profiling.rounds import Rounds, Setup
+from btprep.profiling.measuring import Cost, RoundTimes, SetupCosts
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure, SubFigure
 
 STAGES = (
     "reading data",
@@ -34,8 +31,6 @@ STAGES = (
     "other",
 )
 ALWAYS = "starting episodes", "sampling", "compiling", "waiting"  # shown even if they took no time
-
-PALETTE = [colormaps["tab20"](n) for n in (*range(0, 20, 2), *range(1, 20, 2))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,21 +70,19 @@ class Profile:
 
     def plot(self) -> "Figure":
         """Each stage's time and memory, and below them each scan."""
-        pass
-
-        return plot(self)
+        return _plot(self)
 
     def __repr__(self) -> str:
         apart = self.table.per_round[self.table.fused].sum()
         lines = [
-            f"A round of {self.round_steps:,} steps takes {_time(self.round_seconds)}: "
+            f"A round of {self.round_steps:,} steps takes {_format_time(self.round_seconds)}: "
             f"{self.steps_per_second:,.0f} steps a second.",
             "",
             f"{'stage':20}{'once':>10}{'each round':>12}{'share':>8}{'peak memory':>14}",
-            *map(_line, self.table.itertuples()),
+            *map(_stage_line, self.table.itertuples()),
             "",
-            f"* Fused in training, so timed apart. Apart they take {_time(apart)}, and fused "
-            f"{_time(self.fused_seconds)}.",
+            f"* Fused in training, so timed apart. Apart they take {_format_time(apart)}, and fused "
+            f"{_format_time(self.fused_seconds)}.",
             "Threads overlap, so the shares may add up to more than 100%.",
         ]
         for name, scan in self.scans.items():
@@ -98,7 +91,7 @@ class Profile:
         return "\n".join(lines)
 
 
-def table_of(reading: Cost | None, setup: Setup, rounds: Rounds, fused: Mapping[str, Cost]) -> pd.DataFrame:
+def stage_table(reading: Cost | None, setup: SetupCosts, rounds: RoundTimes, fused: Mapping[str, Cost]) -> pd.DataFrame:
     once = {**setup.seconds, **({"reading data": reading.seconds} if reading else {})}
     peaks = {**setup.peaks, **({"reading data": reading.peak} if reading else {})}
     rows = {}
@@ -116,40 +109,43 @@ def table_of(reading: Cost | None, setup: Setup, rounds: Rounds, fused: Mapping[
     return pd.DataFrame.from_dict(rows, "index").rename_axis("stage")
 
 
-def _line(row: Any) -> str:
+def _stage_line(row: Any) -> str:
     name, share = f"{row.Index}{' *' * row.fused}", f"{row.share:.1%}" if row.per_round else "-"
-    return f"{name:20}{_time(row.once):>10}{_time(row.per_round):>12}{share:>8}{_size(row.peak_bytes):>14}"
+    return f"{name:20}{_format_time(row.once):>10}{_format_time(row.per_round):>12}{share:>8}{_format_size(row.peak_bytes):>14}"
 
 
 def _scan_line(value: int, found: Profile) -> str:
     work = found.work
-    return f"{value:<14,}{found.steps_per_second:>16,.0f}{_size(work.peak_bytes.max()):>14}  {work.per_round.idxmax()}"
+    return f"{value:<14,}{found.steps_per_second:>16,.0f}{_format_size(work.peak_bytes.max()):>14}  {work.per_round.idxmax()}"
 
 
-def _time(seconds: float) -> str:
+def _format_time(seconds: float) -> str:
     if not seconds:
         return "-"
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{1 if seconds >= 1e-3 else 2}f} ms"
 
 
-def _size(count: int) -> str:
+def _format_size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count else "-"
 
 
-def plot(profile: "Profile") -> Figure:
+def _plot(profile: Profile) -> "Figure":
+    from matplotlib import colormaps, pyplot  # slow to load, and most profiles are only printed
+
+    palette = [colormaps["tab20"](n) for n in (*range(0, 20, 2), *range(1, 20, 2))]
     heights = [4.2] + [2.8] * len(profile.scans)
     figure = pyplot.figure(figsize=(11, sum(heights)), layout="constrained")
     top, *rows = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
-    colours = dict(zip(profile.table.index, PALETTE, strict=False))
-    _stages(top, profile, colours)
+    colours = dict(zip(profile.table.index, palette, strict=False))
+    _plot_stages(top, profile, colours)
     for row, (name, scan) in zip(rows, profile.scans.items(), strict=True):
-        _scan(row, name, scan, colours)
+        _plot_scan(row, name, scan, colours)
     for axes in figure.get_axes():
         axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 
-def _stages(figure: SubFigure, profile: "Profile", colours: Mapping[str, tuple]) -> None:
+def _plot_stages(figure: "SubFigure", profile: Profile, colours: Mapping[str, tuple]) -> None:
     table = profile.table
     names = [f"{stage}{' *' * fused}" for stage, fused in table.fused.items()]
     columns = {"ms each round": table.per_round * 1e3, "seconds, once": table.once, "peak MB": table.peak_bytes / 1e6}
@@ -160,12 +156,12 @@ def _stages(figure: SubFigure, profile: "Profile", colours: Mapping[str, tuple])
     figure.suptitle(f"{profile.steps_per_second:,.0f} steps a second   (* fused in training, so timed apart)")
 
 
-def _scan(figure: SubFigure, name: str, scan: Mapping[int, "Profile"], colours: Mapping[str, tuple]) -> None:
+def _plot_scan(figure: "SubFigure", name: str, scan: Mapping[int, Profile], colours: Mapping[str, tuple]) -> None:
     """The stages have the colours that they have above."""
     times, speed, memory = figure.subplots(1, 3)
     labels = [f"{value:,}" for value in scan]
     tables = {label: x.work for label, x in zip(labels, scan.values(), strict=True)}
-    _stacked(times, pd.DataFrame({label: table.per_round * 1e3 for label, table in tables.items()}), colours)
+    _plot_stacked(times, pd.DataFrame({label: table.per_round * 1e3 for label, table in tables.items()}), colours)
     speed.bar(labels, [found.steps_per_second for found in scan.values()], color="grey")
     largest = [table.peak_bytes.idxmax() for table in tables.values()]
     peaks = [table.peak_bytes.max() / 1e6 for table in tables.values()]
@@ -174,7 +170,7 @@ def _scan(figure: SubFigure, name: str, scan: Mapping[int, "Profile"], colours: 
         axes.set(xlabel=name, ylabel=label)
 
 
-def _stacked(axes: Axes, table: pd.DataFrame, colours: Mapping[str, tuple]) -> None:
+def _plot_stacked(axes: "Axes", table: pd.DataFrame, colours: Mapping[str, tuple]) -> None:
     table = table.fillna(0)
     below = table.cumsum() - table
     for stage, values in table.iterrows():

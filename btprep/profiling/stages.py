@@ -19,10 +19,10 @@ from btprep.learning.optimiser import OptimiserState, adam_step
 from btprep.market import Market
 from btprep.market.broker import Account, Bar, Fill, open_accounts, settle
 from btprep.market.orders import order
-from btprep.profiling.peaks import Cost, cost_of
+from btprep.profiling.measuring import Cost, cost_of
 from btprep.strategies.policies import AccountStream, Policy, Stream
 
-FEWEST_CALLS, ENOUGH_SECONDS = 5, 0.2
+MIN_CALLS, MIN_SECONDS = 5, 0.2
 
 
 class Workload(NamedTuple):
@@ -42,7 +42,7 @@ class Workload(NamedTuple):
         return self.batch * self.positions
 
     def segments(self, context: int) -> tuple[int, int]:
-        """How many stretches a stream is given in an update, and their bars."""
+        """How many segments a stream is given in an update, and their bars."""
         if self.stored:
             return self.rows * self.steps, context + 1
         return self.rows, context + (self.steps - 1) * self.stride + 1
@@ -119,12 +119,12 @@ def _encoders(policy: Policy, load: Workload, watched: bool) -> Network:
 def _cores(policy: Policy, load: Workload) -> Network:
     cores = [trunk.core for trunk in policy.trunks]
     xs = [_noise((load.steps, load.rows, core.widths[0])) for core in cores]
-    memories = [_noise((load.rows, core.recurrent_size)) for core in cores]
+    states = [_noise((load.rows, core.recurrent_size)) for core in cores]
 
-    def unroll(xs: list[tf.Tensor], memories: list[tf.Tensor], keep: tf.Tensor) -> list[tf.Tensor]:
-        return [core.unroll(x, memory, keep)[0] for core, x, memory in zip(cores, xs, memories, strict=True)]
+    def unroll(xs: list[tf.Tensor], states: list[tf.Tensor], keep: tf.Tensor) -> list[tf.Tensor]:
+        return [core.unroll(x, state, keep)[0] for core, x, state in zip(cores, xs, states, strict=True)]
 
-    return Network(unroll, [xs, memories, np.ones((load.steps, load.rows, 1), np.float32)], _weights_of(cores), 1)
+    return Network(unroll, [xs, states, np.ones((load.steps, load.rows, 1), np.float32)], _weights_of(cores), 1)
 
 
 def _optimiser_cost(policy: Policy, load: Workload) -> Cost:
@@ -170,8 +170,8 @@ def _seconds_of_an_empty_call() -> float:
 
 def _seconds_of(call: Callable[[], object]) -> float:
     call()  # compiles
-    times, deadline = list[float](), time.perf_counter() + ENOUGH_SECONDS
-    while len(times) < FEWEST_CALLS or time.perf_counter() < deadline:
+    times, deadline = list[float](), time.perf_counter() + MIN_SECONDS
+    while len(times) < MIN_CALLS or time.perf_counter() < deadline:
         began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)

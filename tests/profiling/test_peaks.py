@@ -6,14 +6,14 @@ import tracemalloc
 import numpy as np
 
 from btprep import timers
-from btprep.profiling.peaks import Peaks, cost_of
+from btprep.profiling.measuring import PeakMemory, cost_of
 from btprep.timers import timer
 
 MB = 1_000_000
 
 
 def test_a_brief_allocation_goes_to_the_innermost_stage_alone():
-    with timers.record() as recording, Peaks(lambda path: path[-1] if path else "none") as peaks:
+    with timers.record() as recording, PeakMemory(lambda path: path[-1] if path else "none") as peaks:
         recording.listener = peaks
         peaks.trace()
         with timers.record(), timer("outer"):

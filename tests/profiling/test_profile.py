@@ -17,7 +17,7 @@ import btprep as bp
 from btprep.cli import main
 from btprep.layers import Rolling, register
 from btprep.profiling import profiler
-from btprep.profiling.rounds import steps_in_a_round
+from btprep.profiling.measuring import steps_in_a_round
 from btprep.timers import timer
 from tests.helpers import BARS, ROUND, SMALL_CONFIG, small_agent, small_policy, weights_of
 
@@ -197,7 +197,7 @@ def test_the_command_prints_json_and_draws(command, tmp_path, monkeypatch, profi
         return profiled[1]
 
     if not afresh:
-        monkeypatch.setattr("btprep.profiling.profiler.profile_read", made_earlier)
+        monkeypatch.setattr("btprep.profiling.profiler.profile_loaded", made_earlier)
     BARS.to_csv(tmp_path / "bars.csv")
     (tmp_path / "small.toml").write_text(SMALL_CONFIG + "threads = 1")
     status, out, err = command("bars.csv", "--config", "small.toml", "--rounds", "1", "--json", "--plot", "p.png")

@@ -1,0 +1,213 @@
+"""The peak memory of each stage, taken from its timers."""
+
+import ctypes
+import platform
+import threading
+import time
+import tracemalloc
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
+
+import psutil
+
+from btprep import timers
+
+if TYPE_CHECKING:
+    from btprep.learning.choice import Algorithm
+    from btprep.learning.workers.pool import Workers
+    from btprep.market import Market
+    from btprep.strategies.policies import Policy
+
+SAMPLE_SECONDS = 0.001
+FUSED = "rollout", "inference", "update"  # the timers round the compiled calls
+TIMED = (
+    "preprocessing",
+    "compiling",
+    "starting episodes",
+    "environment",
+    "backtrader",
+    "strategy",
+    "rewards",
+    "sampling",
+)
+
+T = TypeVar("T")
+
+
+class Trainable(Protocol):
+    """What the profiler needs of an `Agent`. Its class must take these five parts, in this order, to make a copy."""
+
+    @property
+    def policy(self) -> "Policy": ...
+    @property
+    def market(self) -> "Market": ...
+    @property
+    def algorithm(self) -> "Algorithm": ...
+    @property
+    def workers(self) -> "Workers": ...
+    @property
+    def seed(self) -> int: ...
+    def fit(self, bars: Any, steps: int, *, callbacks: Sequence[Callable] = (), progress: bool = True) -> object: ...
+
+
+class Cost(NamedTuple):
+    seconds: float = 0.0
+    peak: int = 0  # bytes
+
+
+class SetupCosts(NamedTuple):
+    seconds: dict[str, float]  # of the stages that come before training is under way
+    peaks: dict[str, int]  # of every stage that has a timer
+    gauges: Mapping[str, Any]
+
+
+class RoundTimes(NamedTuple):
+    """The mean round's."""
+
+    seconds: float
+    stages: dict[str, float]
+
+
+def build(agent: Trainable, bars: Any) -> dict[str, float]:
+    """Check the policy and make its weights. Preprocessing is not at its true speed yet, so it counts as other."""
+    with timers.record(all_threads=False) as recording:
+        agent.fit(bars, 0)
+    summary = recording.summary()
+    compiling = _by_stage(summary)["compiling"]
+    return {"compiling": compiling, "other": summary["seconds"] - compiling}
+
+
+def measure_setup(agent: Trainable, bars: Any, building: Mapping[str, float]) -> SetupCosts:
+    """A round that compiles, and one whose memory is traced. The agent must do one thing at a time."""
+    summaries = []
+
+    def after_round(_: object) -> None:
+        summaries.append(_summary_so_far())
+        release_free_memory()
+        peaks.trace()
+
+    release_free_memory()
+    with timers.record(all_threads=False) as recording, PeakMemory(_stage_of) as peaks:
+        recording.listener = peaks
+        agent.fit(bars, 2 * steps_in_a_round(agent), callbacks=[after_round], progress=False)
+    # A function first runs as it is compiled. What that run needs belongs to the stages within it.
+    peaks.bytes["compiling"] = max(peaks.bytes["compiling"] - peaks.bytes["fused"], 0)
+    first = _by_stage(summaries[0])
+    once = {name: first[name] + building.get(name, 0) for name in ("preprocessing", "starting episodes", "compiling")}
+    return SetupCosts({**building, **once}, peaks.bytes, summaries[-1]["gauges"])
+
+
+def time_rounds(agent: Trainable, bars: Any, count: int) -> RoundTimes:
+    """`count` rounds with nothing watching them, after one that compiles."""
+    summaries = []
+    steps = (count + 1) * steps_in_a_round(agent)
+    agent.fit(bars, steps, callbacks=[lambda _: summaries.append(_summary_so_far())], progress=False)
+    first, last = summaries[0], summaries[-1]
+    before, after = _by_stage(first), _by_stage(last)
+    stages = {name: max(after[name] - before[name], 0) / count for name in after}
+    return RoundTimes((last["seconds"] - first["seconds"]) / count, stages)
+
+
+def steps_in_a_round(agent: Trainable) -> int:
+    return agent.workers.envs * agent.algorithm.unroll
+
+
+def cost_of(work: Callable[[], T]) -> tuple[T, Cost]:
+    release_free_memory()
+    with PeakMemory(lambda _: "work") as peaks:
+        began = time.perf_counter()
+        outcome = work()
+        peaks.settle()
+        return outcome, Cost(time.perf_counter() - began, peaks.bytes["work"])
+
+
+class PeakMemory:
+    """A listener to timers. `stage_of` names the stage from those open, and `bytes` has the most that each grew.
+
+    Memory belongs to the process, so stages must not run at the same time. TensorFlow keeps no count of its memory on
+    a CPU, so a thread samples the resident size. After `trace`, Python's and NumPy's blocks are also counted exactly.
+    """
+
+    def __init__(self, stage_of: Callable[[Sequence[str]], str]) -> None:
+        self.bytes = defaultdict[str, int](int)
+        self._stage_of, self._open = stage_of, list[str]()
+        self._process, self._lock, self._done = psutil.Process(), threading.Lock(), threading.Event()
+        self._sampler = threading.Thread(target=self._sample, name="btprep-memory")
+        self._started_tracing = False
+        self._restart()
+
+    def __enter__(self) -> Self:
+        self._sampler.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._sampler.join()
+        if self._started_tracing:
+            tracemalloc.stop()
+
+    def __call__(self, name: str, opening: bool) -> None:
+        self.settle()
+        with self._lock:
+            if opening:
+                self._open.append(name)
+            else:
+                del self._open[-1 - self._open[::-1].index(name)]
+
+    def settle(self) -> None:
+        """Put the growth since the last call down to the present stage."""
+        with self._lock:
+            resident = max(self._highest, self._resident()) - self._resident_before
+            traced = tracemalloc.get_traced_memory()[1] - self._traced_before
+            stage = self._stage_of(self._open)
+            self.bytes[stage] = max(self.bytes[stage], resident, traced)
+            self._restart()
+
+    def trace(self) -> None:
+        """It slows Python several times over, so it is for after compiling, and not for anything that is timed."""
+        if not tracemalloc.is_tracing():
+            self._started_tracing = True
+            tracemalloc.start()
+
+    def _restart(self) -> None:
+        tracemalloc.reset_peak()
+        self._traced_before = tracemalloc.get_traced_memory()[0]
+        self._resident_before = self._highest = self._resident()
+
+    def _resident(self) -> int:
+        return self._process.memory_info().rss
+
+    def _sample(self) -> None:
+        while not self._done.wait(SAMPLE_SECONDS):
+            with self._lock:
+                self._highest = max(self._highest, self._resident())
+
+
+def release_free_memory() -> None:
+    """glibc keeps freed blocks resident, and a stage that took those would seem to need no memory."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _summary_so_far() -> dict[str, Any]:
+    recording = timers.current()
+    assert recording is not None  # every fit has one
+    return recording.summary()
+
+
+def _by_stage(summary: Mapping[str, Any]) -> defaultdict[str, float]:
+    """Seconds, over all threads. What lies outside every stage is "other"."""
+    timed = sum(node["total"] for node in summary["timers"].values() if not node["parallel"])
+    seconds = defaultdict(float, other=summary["seconds"] - timed)
+    for path, node in timers.walk(summary["timers"]):
+        seconds["waiting" if path[-1] == "waiting" else _stage_of(path)] += node["self"]
+    return seconds
+
+
+def _stage_of(path: Sequence[str]) -> str:
+    """The innermost stage among nested timers, so a user's own timers count towards the stage that they are in."""
+    stage = next((name for name in reversed(path) if name in TIMED or name in FUSED), "other")
+    if stage == "backtrader" and "starting episodes" in path:
+        return "starting episodes"
+    return "fused" if stage in FUSED else stage
