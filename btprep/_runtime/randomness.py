@@ -9,7 +9,7 @@ from enum import IntEnum
 import keras
 import numpy as np
 
-_borrowing = threading.RLock()
+_global_seed_lock = threading.RLock()
 
 
 class Purpose(IntEnum):
@@ -28,7 +28,7 @@ def keras_seeded(seed: int) -> Iterator[None]:
 
     So that generator is borrowed for the block, and handed back exactly as it was.
     """
-    with _borrowing:
+    with _global_seed_lock:
         state = random.getstate()
         random.seed(int(rng_for(seed, Purpose.WEIGHTS).integers(2**63)))
         try:

@@ -52,18 +52,6 @@ def arguments_of(make: Callable[..., Any]) -> list[str]:
     return [name for name in names if name != "self"]
 
 
-def _explain(owner: str, error: pydantic.ValidationError) -> str:
-    faults = error.errors()
-    for fault in faults:
-        if fault["type"] == "value_error":  # one of btprep's own checks, which speaks for itself
-            return str(fault["ctx"]["error"])
-    first = faults[0]
-    key = first["loc"][0]
-    if first["type"] == "missing":
-        return f"{owner} needs a value for {key!r}."
-    return f"{owner} cannot take {key} = {first['input']!r}. {first['msg'].replace('Input', 'It')}."
-
-
 def require_memory(needed: float, what: str, way_out: str) -> None:
     free = psutil.virtual_memory().available
     if needed > free:
@@ -76,3 +64,15 @@ def check_counts(least: int = 1, **counts: int) -> None:
     for name, count in counts.items():
         if not isinstance(count, int | np.integer) or count < least:
             raise ConfigError(f"{name} is {count!r}, but must be a whole number of at least {least}.")
+
+
+def _explain(owner: str, error: pydantic.ValidationError) -> str:
+    faults = error.errors()
+    for fault in faults:
+        if fault["type"] == "value_error":  # one of btprep's own checks, which speaks for itself
+            return str(fault["ctx"]["error"])
+    first = faults[0]
+    key = first["loc"][0]
+    if first["type"] == "missing":
+        return f"{owner} needs a value for {key!r}."
+    return f"{owner} cannot take {key} = {first['input']!r}. {first['msg'].replace('Input', 'It')}."

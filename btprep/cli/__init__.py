@@ -15,7 +15,7 @@ from btprep.cli.terminal import say
 from btprep.cli.train import init, train
 from btprep.errors import BtprepError
 
-MISTAKE, INTERRUPTED = 2, 130
+USER_ERROR, INTERRUPTED = 2, 130
 
 app = typer.Typer(
     help="Train recurrent trading agents on price bars.",
@@ -35,7 +35,7 @@ def main() -> None:
         app()
     except BtprepError as error:
         say(f"error: {error}")
-        sys.exit(MISTAKE)
+        sys.exit(USER_ERROR)
     except SystemExit as stop:
         if stop.code == INTERRUPTED:  # all is saved, and Python's own exit would wait for the compiler
             sys.stdout.flush()

@@ -10,7 +10,7 @@ import typer
 
 from btprep._runtime.files import replacing
 from btprep.cli.arguments import AsJson, Code, Data, Run, Start, with_read_options
-from btprep.cli.loading import load_agent, read_as_run_did
+from btprep.cli.loading import load_agent, read_like_run
 from btprep.cli.terminal import describe, say, summarise
 from btprep.errors import ConfigError, DataError, suggest
 
@@ -40,7 +40,7 @@ def backtest(
         raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, ENGINES)}")
     if csv and csv.resolve() in [file.resolve() for file in find_files(data)]:
         raise ConfigError(f"--csv would overwrite the price file {csv}. Name another file.")
-    history, traded = read_as_run_did(run, data, start, reading)
+    history, traded = read_like_run(run, data, start, reading)
     agent = load_agent(run, code)
     from btprep.evaluation.backtest import for_each
 
@@ -52,24 +52,6 @@ def backtest(
     print(json.dumps(summarise(result) | audited) if as_json else describe("Backtest", result))
     if audit:
         _conclude_audit(audits, say if as_json else print)
-
-
-def _conclude_audit(audits: Any, tell: Callable[[str], None]) -> None:
-    labelled = {f"Audit of {s}": x for s, x in audits.items()} if isinstance(audits, dict) else {"Audit": audits}
-    for label, audit in labelled.items():
-        tell(f"{label}: {audit}")
-    if not all(audit.agrees for audit in labelled.values()):
-        raise typer.Exit(ENGINES_DIFFER)
-
-
-def _write_csv(found: Any, path: Path) -> None:
-    """Symbols go into the names of columns, behind a prefix, so that a spreadsheet cannot take one for a formula."""
-    import pandas as pd
-
-    results = {f"_{symbol}": x for symbol, x in found.items()} if isinstance(found, dict) else {"": found}
-    tables = [result.frame.filter(regex="^(target|equity)").add_suffix(suffix) for suffix, result in results.items()]
-    with replacing(path) as draft:
-        pd.concat(tables, axis=1, sort=True).rename(lambda time: time.isoformat()).to_csv(draft)
 
 
 @with_read_options
@@ -96,7 +78,7 @@ def report(
     if data or start or reading:
         if not files:
             raise ConfigError("The run has no price files for --start or a reading option to apply to. Name some.")
-        history, bars = read_as_run_did(run, files, start, reading)
+        history, bars = read_like_run(run, files, start, reading)
     else:
         history, bars = _held_out(run)
     agent = load_agent(run, code)
@@ -108,6 +90,24 @@ def report(
     page_of(agent, found, bars, history, title, names).save(out)
     say(f"Wrote {out}")
     print(json.dumps({"report": str(out), **summarise(found)}) if as_json else describe("Backtest", found))
+
+
+def _conclude_audit(audits: Any, tell: Callable[[str], None]) -> None:
+    labelled = {f"Audit of {s}": x for s, x in audits.items()} if isinstance(audits, dict) else {"Audit": audits}
+    for label, audit in labelled.items():
+        tell(f"{label}: {audit}")
+    if not all(audit.agrees for audit in labelled.values()):
+        raise typer.Exit(ENGINES_DIFFER)
+
+
+def _write_csv(found: Any, path: Path) -> None:
+    """Symbols go into the names of columns, behind a prefix, so that a spreadsheet cannot take one for a formula."""
+    import pandas as pd
+
+    results = {f"_{symbol}": x for symbol, x in found.items()} if isinstance(found, dict) else {"": found}
+    tables = [result.frame.filter(regex="^(target|equity)").add_suffix(suffix) for suffix, result in results.items()]
+    with replacing(path) as draft:
+        pd.concat(tables, axis=1, sort=True).rename(lambda time: time.isoformat()).to_csv(draft)
 
 
 def _own_files(run: Path) -> list[str]:

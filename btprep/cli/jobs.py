@@ -73,9 +73,9 @@ class Job(Settings):
         given["data"] = self.config.data | asked.data
         return self.model_copy(update={"files": files or self.files, "config": Config(**saved | given)})
 
-    def reading_like(self, donor: Path) -> Self:
-        """For a start from `donor`'s weights: with the reading options that go with the market which it inherits."""
-        market, options = read_manifest(donor)["market"], inherited_options(donor, [])
+    def with_options_of(self, pretrained: Path) -> Self:
+        """For a start from `pretrained`'s weights: with the reading options that go with the market which it inherits."""
+        market, options = read_manifest(pretrained)["market"], inherited_options(pretrained, [])
         data: Table = {}
         if market.get("hours") and "timezone" in options:
             data["timezone"] = options["timezone"]
@@ -83,9 +83,9 @@ class Job(Settings):
             data["all_symbols"] = True
         return self.model_copy(update={"config": self.config.model_copy(update={"data": data | self.config.data})})
 
-    def config_after(self, donor: Path) -> Config:
-        """For a start from `donor`'s weights: a [policy] that only repeats the donor's own table says nothing new."""
-        repeated = (donor / JOB_FILE).exists() and Job.read(donor).config.policy == self.config.policy
+    def config_without_repeats(self, pretrained: Path) -> Config:
+        """For a start from `pretrained`'s weights: a [policy] that only repeats the pretrained's own table says nothing new."""
+        repeated = (pretrained / JOB_FILE).exists() and Job.read(pretrained).config.policy == self.config.policy
         return self.config.model_copy(update={"policy": {}}) if repeated else self.config
 
     @timer("reading data")
@@ -95,9 +95,9 @@ class Job(Settings):
         history, test = split(bars, config.test)
         return JobBars(*split_off_validation(history, config.validation), test, history)
 
-    def bound_to(self, cut: JobBars) -> Self:
+    def bound_to(self, parts: JobBars) -> Self:
         """The job with the fingerprint of these bars. One that has had others is refused."""
-        found = fingerprint(cut.history)
+        found = fingerprint(parts.history)
         if self.fingerprint not in (None, found):
             raise DataError(
                 "These are not the bars that the run was training on. Resume with the same files and the same test "
@@ -105,15 +105,15 @@ class Job(Settings):
             )
         return self.model_copy(update={"fingerprint": found})
 
-    def train(self, agent: "Agent", cut: JobBars, folder: Path) -> None:
+    def train(self, agent: "Agent", parts: JobBars, folder: Path) -> None:
         """Take the agent to the job's total of steps, saving it as it goes and however it stops."""
-        agent.fit(cut.training, 0)  # checks and builds, so that a mistake leaves no folder behind
+        agent.fit(parts.training, 0)  # checks and builds, so that a mistake leaves no folder behind
         steps, save = max(self.config.steps - agent.steps, 0), partial(agent.save, folder)
         checkpoint = _every(CHECKPOINT_SECONDS, save)
         self.write(folder)
         try:
             save()
-            agent.fit(cut.training, steps, validation=cut.validation, callbacks=[checkpoint], logs=folder / LOGS)
+            agent.fit(parts.training, steps, validation=parts.validation, callbacks=[checkpoint], logs=folder / LOGS)
             save()
         except BaseException:  # not `finally`, since Ctrl-C may come in that last save
             save()

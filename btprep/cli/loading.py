@@ -26,16 +26,14 @@ def plan_job(data: list[str] | None, config: Path | None, reading: dict[str, Any
     return Job(files=absolute(data or []), config=Config(**given | {"data": given.get("data", {}) | reading}))
 
 
-def read_as_run_did(
-    run: Path, data: list[str], start: str | None, reading: dict[str, Any]
-) -> "tuple[Bars | None, Bars]":
+def read_like_run(run: Path, data: list[str], start: str | None, reading: dict[str, Any]) -> "tuple[Bars | None, Bars]":
     """The history, if `start` leaves one, and the bars to trade."""
     from btprep.cli.jobs import inherited_options, read_for_market
     from btprep.data.instruments import all_times, as_instruments, count_bars
     from btprep.data.splitting import split_at
     from btprep.storage.folder import read_manifest
 
-    options = laid_over(inherited_options(run, data), reading)
+    options = merge_options(inherited_options(run, data), reading)
     bars = read_for_market(data, options, read_manifest(run)["market"])
     history, traded = split_at(bars, start) if start else (None, bars)
     if not count_bars(traded):
@@ -44,7 +42,7 @@ def read_as_run_did(
     return history, traded
 
 
-def laid_over(inherited: dict[str, Any], reading: dict[str, Any]) -> dict[str, Any]:
+def merge_options(inherited: dict[str, Any], reading: dict[str, Any]) -> dict[str, Any]:
     """The reading flags over a run's options. The user is told of those that stand."""
     if standing := [f"{key}={value}" for key, value in inherited.items() if key not in reading]:
         say(f"Reading with the run's options: {', '.join(standing)}.")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from btprep.cli.arguments import Code, Run, Symbols, split_symbols, with_read_options
-from btprep.cli.loading import laid_over, load_agent
+from btprep.cli.loading import load_agent, merge_options
 from btprep.cli.terminal import say
 from btprep.data.io.options import ReadOptions
 from btprep.errors import BtprepWarning, ConfigError
@@ -44,7 +44,7 @@ def predict(
     inherited = inherited_options(run, files)
     if not files or reading.get("symbol") or reading.get("join"):
         inherited.pop("all_symbols", None)
-    given = laid_over(inherited, reading)
+    given = merge_options(inherited, reading)
     agent = load_agent(run, code)
     from btprep.live.predicting import Predictor
     from btprep.live.saving import identity, read_state

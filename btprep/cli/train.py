@@ -44,7 +44,7 @@ def train(
         str | None, typer.Option(help="Hold out this much more, and keep the checkpoint that does best on it.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Finish the run in --out.")] = False,
-    donor: Annotated[Path | None, typer.Option("--from", help="Start a new run from this run's weights.")] = None,
+    pretrained: Annotated[Path | None, typer.Option("--from", help="Start a new run from this run's weights.")] = None,
     code: Code = None,
     as_json: AsJson = False,
     *,
@@ -54,20 +54,20 @@ def train(
     from btprep.cli.jobs import Job
     from btprep.data.instruments import count_bars
 
-    folder = _choose_folder(out, resume, donor)
+    folder = _choose_folder(out, resume, pretrained)
     job = plan_job(data, config, reading, steps=steps, seed=seed, test=test, validation=validation)
     if resume:
         job = Job.read(folder).resumed(job.files, job.config)
-    elif donor:
-        job = job.reading_like(donor)
-    cut = job.load_bars()
-    job = job.bound_to(cut)
-    agent = load_agent(folder, code) if resume else _new_agent(job, donor, code)
+    elif pretrained:
+        job = job.with_options_of(pretrained)
+    parts = job.load_bars()
+    job = job.bound_to(parts)
+    agent = load_agent(folder, code) if resume else _new_agent(job, pretrained, code)
 
-    _announce(job, cut)
+    _announce(job, parts)
     try:
         with _one_ctrl_c():
-            job.train(agent, cut, folder)
+            job.train(agent, parts, folder)
     except KeyboardInterrupt:
         _tell_how_to_resume(agent, folder, code)
         raise
@@ -75,13 +75,29 @@ def train(
     if len(checks := agent.validation_curve):
         say(f"Kept the weights of step {checks[::-1].idxmax():,}, which returned {checks.max():+.2%} in validation.")
 
-    result = agent.backtest(cut.test, cut.history) if count_bars(cut.test) else None
+    result = agent.backtest(parts.test, parts.history) if count_bars(parts.test) else None
     if as_json:
         report = {"run": str(folder), "steps": agent.steps, "steps_per_second": _speed_of(agent)}
         print(json.dumps(report | {"test": summarise(result) if result else None}))
     elif result:
         print(describe("Held out", result))
         _advise_if_brief(agent, result, folder)
+
+
+def init(
+    file: Annotated[Path | None, typer.Argument(help="Where to write it. The default is to print it.")] = None,
+) -> None:
+    """Write a config file with every setting, its default and what it does."""
+    from btprep.config import template
+
+    if file is not None and file.exists():
+        raise ConfigError(f"{file} already exists. Name another file, or delete that one first.")
+    if file is None:
+        print(template(), end="")
+        return
+    with replacing(file) as draft:
+        draft.write_text(template(), encoding="utf-8")
+    say(f"Wrote {file}. Use it with: btprep train DATA --config {file}")
 
 
 def _advise_if_brief(agent: "Agent", result: "Result | dict[str, Result]", folder: Path) -> None:
@@ -91,35 +107,39 @@ def _advise_if_brief(agent: "Agent", result: "Result | dict[str, Result]", folde
         say(f"A briefly trained agent often keeps one position. To train it further, use {more}")
 
 
-def _choose_folder(out: Path | None, resume: bool, donor: Path | None) -> Path:
+def _choose_folder(out: Path | None, resume: bool, pretrained: Path | None) -> Path:
     from btprep.storage.folder import holds_run, require_run
 
-    if resume and (donor or not out):
+    if resume and (pretrained or not out):
         raise ConfigError("--resume finishes the run in --out, so it needs --out and cannot go with --from.")
-    if donor:
-        require_run(donor)
+    if pretrained:
+        require_run(pretrained)
     folder = out or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     if holds_run(folder) and not resume:
         raise RunError(f"{folder} already holds a run. Add --resume to finish it, or choose another --out.")
     return folder
 
 
-def _new_agent(job: "Job", donor: Path | None, code: Path | None) -> "Agent":
+def _new_agent(job: "Job", pretrained: Path | None, code: Path | None) -> "Agent":
     own = load_code(code)
     from btprep.agent import load
     from btprep.config import make_agent
 
-    return make_agent(job.config_after(donor), load(donor, own), own) if donor else make_agent(job.config, code=own)
+    return (
+        make_agent(job.config_without_repeats(pretrained), load(pretrained, own), own)
+        if pretrained
+        else make_agent(job.config, code=own)
+    )
 
 
-def _announce(job: "Job", cut: "JobBars") -> None:
+def _announce(job: "Job", parts: "JobBars") -> None:
     from btprep.data.instruments import count_bars
 
     where = "" if job.files else " of a synthetic market with a planted pattern"
-    if isinstance(cut.training, dict):
-        where = f" of {len(cut.training):,} instruments"
-    checking = "" if cut.validation is None else f"{count_bars(cut.validation):,} for validation and "
-    say(f"Training on {count_bars(cut.training):,} bars{where}, with {checking}{count_bars(cut.test):,} held out.")
+    if isinstance(parts.training, dict):
+        where = f" of {len(parts.training):,} instruments"
+    checking = "" if parts.validation is None else f"{count_bars(parts.validation):,} for validation and "
+    say(f"Training on {count_bars(parts.training):,} bars{where}, with {checking}{count_bars(parts.test):,} held out.")
 
 
 @contextmanager
@@ -152,19 +172,3 @@ def _tell_how_to_resume(agent: "Agent", folder: Path, code: Path | None) -> None
 def _speed_of(agent: "Agent") -> float | None:
     """The median round's, which leaves out compiling."""
     return float(agent.learning_curve["steps_per_second"].median()) if agent.steps else None
-
-
-def init(
-    file: Annotated[Path | None, typer.Argument(help="Where to write it. The default is to print it.")] = None,
-) -> None:
-    """Write a config file with every setting, its default and what it does."""
-    from btprep.config import template
-
-    if file is not None and file.exists():
-        raise ConfigError(f"{file} already exists. Name another file, or delete that one first.")
-    if file is None:
-        print(template(), end="")
-        return
-    with replacing(file) as draft:
-        draft.write_text(template(), encoding="utf-8")
-    say(f"Wrote {file}. Use it with: btprep train DATA --config {file}")

@@ -27,6 +27,19 @@ def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
     return (frame if frame.index.tz is None else frame.tz_convert("UTC")).rename_axis("time")
 
 
+def with_history(history: pd.DataFrame, bars: pd.DataFrame) -> pd.DataFrame:
+    """The index need not hold times, since a forecaster may be given numbered rows."""
+    if len(history) and len(bars):
+        if len({getattr(part.index, "tz", None) is None for part in (history, bars)}) > 1:
+            raise DataError("Of the history and the bars, only one has a time zone. Read both with the same options.")
+        if history.index[-1] >= bars.index[0]:
+            raise DataError(
+                f"The history runs to {_label(history.index[-1])}, but the bars start at "
+                f"{_label(bars.index[0])}. History must end before the bars: cut one series in two with split."
+            )
+    return pd.concat([history, bars])
+
+
 def absent_columns(bars: pd.DataFrame) -> list[str]:
     """Those of the five columns that hold only what the reader puts in place of a missing one."""
     opens, high, low, close, volume = (bars[name].to_numpy() for name in COLUMNS)
@@ -69,19 +82,6 @@ def _require(frame: pd.DataFrame, name: str, sound: np.ndarray, rule: str) -> No
             f"The bar at {frame.index[at].isoformat()} has {name} {frame[name].iloc[at]}, but {rule}. "
             "Mend it, or pass the frame through btprep.read_bars with bad_bars='drop'."
         )
-
-
-def with_history(history: pd.DataFrame, bars: pd.DataFrame) -> pd.DataFrame:
-    """The index need not hold times, since a forecaster may be given numbered rows."""
-    if len(history) and len(bars):
-        if len({getattr(part.index, "tz", None) is None for part in (history, bars)}) > 1:
-            raise DataError("Of the history and the bars, only one has a time zone. Read both with the same options.")
-        if history.index[-1] >= bars.index[0]:
-            raise DataError(
-                f"The history runs to {_label(history.index[-1])}, but the bars start at "
-                f"{_label(bars.index[0])}. History must end before the bars: cut one series in two with split."
-            )
-    return pd.concat([history, bars])
 
 
 def _label(row: object) -> object:

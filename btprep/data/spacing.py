@@ -21,7 +21,7 @@ def bar_size(bars: pd.DataFrame) -> pd.Timedelta:
         raise DataError(f"It takes two bars to tell the bar size, but the data has {len(bars)}.")
     counts = pd.Series(np.abs(np.diff(instants(bars.index)))).value_counts()
     step = counts.index[counts == counts.max()].min()
-    # Days differ by an hour where clocks change, and months by days. Any stretch of one series must give one answer.
+    # Days differ by an hour where clocks change, and months by days. Any segment of one series must give one answer.
     if pd.Timedelta(days=28) <= step <= pd.Timedelta(days=33):
         return pd.Timedelta(days=30)
     return step.round("D") if step >= pd.Timedelta(hours=23) else step

@@ -36,7 +36,9 @@ def autocorrelated(
     _check_sizes(bars, volatility=volatility, price=price)
     if not -1 < correlation < 1:
         raise ConfigError(f"correlation is {correlation}, but must lie between -1 and 1. Try 0.3 or -0.3.")
-    return _bars_of(_reverting(np.random.default_rng(seed).normal(0, volatility, bars), correlation), price)
+    return _bars_from_returns(
+        _autoregressive(np.random.default_rng(seed).normal(0, volatility, bars), correlation), price
+    )
 
 
 def random_walk(bars: int = 100_000, *, volatility: float = 0.001, price: float = 100.0, seed: int = 0) -> pd.DataFrame:
@@ -47,7 +49,7 @@ def random_walk(bars: int = 100_000, *, volatility: float = 0.001, price: float 
 def sine(bars: int = 10_000, *, period: float = 256, amplitude: float = 0.01, price: float = 100.0) -> pd.DataFrame:
     """A log price that swings by `amplitude` to either side, once every `period` bars."""
     _check_sizes(bars, period=period, amplitude=amplitude, price=price)
-    return _bars_along(price, amplitude * np.sin(2 * np.pi * np.arange(bars + 1) / period))
+    return _bars_from_log_prices(price, amplitude * np.sin(2 * np.pi * np.arange(bars + 1) / period))
 
 
 def geometric_brownian(
@@ -55,7 +57,7 @@ def geometric_brownian(
 ) -> pd.DataFrame:
     """Independent returns, under which the expected price grows by a factor of exp(`drift`) with each bar."""
     _check_sizes(bars, volatility=volatility, price=price)
-    return _bars_of(np.random.default_rng(seed).normal(drift - volatility**2 / 2, volatility, bars), price)
+    return _bars_from_returns(np.random.default_rng(seed).normal(drift - volatility**2 / 2, volatility, bars), price)
 
 
 def ornstein_uhlenbeck(
@@ -63,7 +65,7 @@ def ornstein_uhlenbeck(
 ) -> pd.DataFrame:
     """A log price that strays from log(`price`) by a standard `deviation`, and is half way back in `half_life` bars."""
     _check_sizes(bars, half_life=half_life, deviation=deviation, price=price)
-    return _bars_along(price, _straying(np.random.default_rng(seed), bars, half_life, deviation))
+    return _bars_from_log_prices(price, _mean_reverting(np.random.default_rng(seed), bars, half_life, deviation))
 
 
 def regime_switching(
@@ -89,7 +91,7 @@ def regime_switching(
         raise ConfigError(f"duration is {duration}, but a regime lasts at least 1 bar.")
     rng = np.random.default_rng(seed)
     regimes = np.cumsum((rng.random(bars) < 1 / duration) * rng.integers(1, len(drifts), bars)) % len(drifts)
-    return _bars_of(rng.normal(np.take(drifts, regimes), np.take(volatilities, regimes)), price)
+    return _bars_from_returns(rng.normal(np.take(drifts, regimes), np.take(volatilities, regimes)), price)
 
 
 def heavy_tails(
@@ -99,7 +101,7 @@ def heavy_tails(
     _check_sizes(bars, volatility=volatility, price=price)
     if not 2 < degrees < np.inf:
         raise ConfigError(f"degrees is {degrees}, but must be a number above 2, or the variance is infinite. Try 3.")
-    return _bars_of(
+    return _bars_from_returns(
         np.random.default_rng(seed).standard_t(degrees, bars) * volatility * np.sqrt(1 - 2 / degrees), price
     )
 
@@ -120,15 +122,21 @@ def cointegrated(
     """
     _check_sizes(bars, ratio=ratio, half_life=half_life, deviation=deviation, volatility=volatility, price=price)
     rng = np.random.default_rng(seed)
-    walk, spread = np.cumsum(np.r_[0, rng.normal(0, volatility, bars)]), _straying(rng, bars, half_life, deviation)
-    return {"a": _bars_along(price, np.logaddexp(np.log(ratio) + walk, spread)), "b": _bars_along(price, walk)}
+    walk, spread = (
+        np.cumsum(np.r_[0, rng.normal(0, volatility, bars)]),
+        _mean_reverting(rng, bars, half_life, deviation),
+    )
+    return {
+        "a": _bars_from_log_prices(price, np.logaddexp(np.log(ratio) + walk, spread)),
+        "b": _bars_from_log_prices(price, walk),
+    }
 
 
-def _straying(rng: np.random.Generator, bars: int, half_life: float, deviation: float) -> np.ndarray:
-    return _reverting(rng.normal(0, deviation, bars + 1), 0.5 ** (1 / half_life))
+def _mean_reverting(rng: np.random.Generator, bars: int, half_life: float, deviation: float) -> np.ndarray:
+    return _autoregressive(rng.normal(0, deviation, bars + 1), 0.5 ** (1 / half_life))
 
 
-def _reverting(shocks: np.ndarray, correlation: float) -> np.ndarray:
+def _autoregressive(shocks: np.ndarray, correlation: float) -> np.ndarray:
     """A series with this lag-one correlation, and the same spread as the independent `shocks`."""
     series = np.r_[shocks[:1], shocks[1:] * np.sqrt(1 - correlation**2)]
     for lag in 2 ** np.arange(len(series).bit_length()):  # x[n] += c * x[n - 1], by doubling in place of a loop
@@ -144,11 +152,11 @@ def _check_sizes(bars: int, **sizes: float) -> None:
             raise ConfigError(f"{name} is {size}, but must be a positive number.")
 
 
-def _bars_of(log_returns: np.ndarray, price: float) -> pd.DataFrame:
-    return _bars_along(price, np.cumsum(np.r_[0, log_returns]))
+def _bars_from_returns(log_returns: np.ndarray, price: float) -> pd.DataFrame:
+    return _bars_from_log_prices(price, np.cumsum(np.r_[0, log_returns]))
 
 
-def _bars_along(price: float, logs: np.ndarray) -> pd.DataFrame:
+def _bars_from_log_prices(price: float, logs: np.ndarray) -> pd.DataFrame:
     """`logs` are those of the first open and then of each close, as multiples of `price`."""
     if not (farthest := np.abs(logs + np.log(price)).max()) < LARGEST_LOG:
         raise ConfigError(

@@ -127,7 +127,7 @@ def add_merges(x: tf.Tensor, gap: int | tf.Tensor, kernel: tf.Tensor, bias: tf.T
         y = x[gap:] + _elu(as_older[:-gap] + as_newer[gap:] + bias)
 
         def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            dz = dy * tf.minimum(y - x[gap:] + 1, 1)  # ELU's slope, from its output
+            dz = dy * tf.minimum(y - x[gap:] + 1, 1)  # ELU's derivative, from its output
             nothing = tf.zeros_like(x[:gap])
             padded = tf.concat([nothing, dz, nothing], axis=0)
             d_roles = tf.concat([padded[gap:], padded[:-gap]], axis=-1)

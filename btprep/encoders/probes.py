@@ -39,8 +39,8 @@ def headline(error: BaseException) -> str:
 def as_if_trained(layer: keras.Layer) -> Iterator[None]:
     """With noise on its weights, since one that starts at zero hides a path that training will open."""
     rng = np.random.default_rng(0)
-    shaken = [(w, w + rng.normal(0, math.prod(w.shape[:-1]) ** -0.5 / 2, w.shape)) for w in layer.trainable_weights]
-    with keras.StatelessScope(shaken), warnings.catch_warnings():
+    perturbed = [(w, w + rng.normal(0, math.prod(w.shape[:-1]) ** -0.5 / 2, w.shape)) for w in layer.trainable_weights]
+    with keras.StatelessScope(perturbed), warnings.catch_warnings():
         warnings.simplefilter("ignore", BtprepWarning)  # short inputs are meant
         yield
 
@@ -81,7 +81,7 @@ def rows_to_probe(layer: keras.Layer, at_least: int) -> int:
 
 
 def measure_lookback(layer: keras.Layer, x: np.ndarray) -> float:
-    """The rows after which a stretch equals a full pass, or infinity if that is not within half of `x`."""
+    """The rows after which a segment equals a full pass, or infinity if that is not within half of `x`."""
     cut = x.shape[1] // 4 + 1
     with as_if_trained(layer):
         unsettled = _rows_that_differ(np.asarray(layer(x[:, cut:])), np.asarray(layer(x))[:, cut:])
@@ -107,10 +107,12 @@ def fast_path_fault(encoder: keras.Layer, window: int, examples: Examples) -> st
             return f"it cannot run on more bars than one window ({headline(error)})"
         if fast.shape != (expected := [len(slow), 2 * margin + 1, slow.shape[2]]):
             return f"it turns {x.shape.as_list()} into {fast.shape.as_list()}, not {expected}"
-        pull = np.abs(tf.convert_to_tensor(tape.gradient(traced, x, unconnected_gradients="zero"))).max(axis=(0, 2))
-    if pull[-margin:].max() > 1e-7 * pull.max():
+        sensitivity = np.abs(tf.convert_to_tensor(tape.gradient(traced, x, unconnected_gradients="zero"))).max(
+            axis=(0, 2)
+        )
+    if sensitivity[-margin:].max() > 1e-7 * sensitivity.max():
         return "it looks at later bars"
-    if pull[:margin].max() > 1e-7 * pull.max():
+    if sensitivity[:margin].max() > 1e-7 * sensitivity.max():
         return f"it reaches back further than the window of {window} bars"
     if len(_rows_that_differ(fast[:, margin : margin + 4].numpy(), slow)):
         return "its output depends on where the window starts, as with a position embedding"

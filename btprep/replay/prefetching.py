@@ -11,7 +11,7 @@ from btprep._runtime.interrupts import POLL_SECONDS
 from btprep._runtime.settings import check_counts
 from btprep.errors import ConfigError
 
-DEEPEST = 1000
+MAX_DEPTH = 1000
 
 Batch = TypeVar("Batch")
 
@@ -23,8 +23,10 @@ def prefetch(draw: Callable[[], Batch], depth: int = 2) -> Iterator[Iterator[Bat
     An error of `draw` is raised in its batch's place.
     """
     check_counts(depth=depth)
-    if depth > DEEPEST:
-        raise ConfigError(f"depth is {depth:,}, but may be at most {DEEPEST:,}. Two batches ahead are usually enough.")
+    if depth > MAX_DEPTH:
+        raise ConfigError(
+            f"depth is {depth:,}, but may be at most {MAX_DEPTH:,}. Two batches ahead are usually enough."
+        )
     executor, draw = ThreadPoolExecutor(1, thread_name_prefix="btprep-prefetch"), timers.carry(draw)
 
     def batches() -> Iterator[Batch]:

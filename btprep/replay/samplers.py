@@ -10,30 +10,119 @@ from pydantic import Field
 
 from btprep._runtime.settings import Count, Fraction, Settings
 from btprep.errors import DataError
-from btprep.replay.ring import Ring
+from btprep.replay.ring_buffer import RingBuffer
 
-MOST_KEPT = 6
+MAX_TREES = 6
 
-Mass = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of sequences, from the slots and numbers of their last steps
+PriorityFn = Callable[
+    [np.ndarray, np.ndarray], np.ndarray
+]  # of sequences, from the slots and numbers of their last steps
+
+
+class SampledIndices(NamedTuple):
+    """[B] sequences."""
+
+    envs: np.ndarray
+    last: np.ndarray
+    weights: np.ndarray
+
+
+class Uniform(Settings):
+    """Every sequence is as likely as any other."""
+
+    def draw(self, trees: "SumTreeCache", count: int, length: int, rng: np.random.Generator) -> SampledIndices | None:
+        ring, weights = trees.ring, np.ones(count, np.float32)
+        envs, last, whole = _propose(ring, count, length, rng)
+        if whole.all():
+            return SampledIndices(envs, last, weights)
+        envs, last, whole = _propose(ring, 4 * count + 16, length, rng)
+        if np.count_nonzero(whole) >= count:
+            return SampledIndices(envs[whole][:count], last[whole][:count], weights)
+        tree = trees.get("uniform", length, lambda slots, _: np.ones(len(slots)))  # they are too rare to guess
+        return SampledIndices(*ring.locate(tree.draw(count, rng)), weights) if tree.total() else None
+
+
+class Prioritised(Settings):
+    """A sequence's chance is in proportion to priority ** exponent. One of priority 0 is never drawn."""
+
+    exponent: Fraction = 0.9
+    """How much priorities count, from 0 for not at all to 1 for in proportion."""
+    correction: Fraction = 0.6
+    """Importance weights are chance ** -correction, so 1 undoes the whole bias."""
+    stride: Count = 1
+    """Sequences end only on every `stride`-th step, so that there are fewer priorities to keep true."""
+
+    def draw(self, trees: "SumTreeCache", count: int, length: int, rng: np.random.Generator) -> SampledIndices | None:
+        ring = trees.ring
+
+        def priority_of(slots: np.ndarray, last: np.ndarray) -> np.ndarray:
+            priorities = ring.priorities[slots].astype(np.float64)
+            return priorities**self.exponent * ((priorities > 0) & ((last + 1) % self.stride == 0))
+
+        tree = trees.get(("priority", self.exponent, self.stride), length, priority_of)
+        if not tree.total():
+            return None
+        slots = tree.draw(count, rng)
+        chances = tree.priorities[slots]
+        return SampledIndices(*ring.locate(slots), ((chances.min() / chances) ** self.correction).astype(np.float32))
+
+
+class RewardBalanced(Settings):
+    """A set share of the sequences end on a rewarded step, however rare those are. None ends on a `final` record."""
+
+    share: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """The chance that a sequence ends on a rewarded step, while there are sequences of both kinds."""
+    threshold: Annotated[float, Field(ge=0)] = 0.0
+    """A step is rewarded if its `reward` is further from 0 than this."""
+
+    def draw(self, trees: "SumTreeCache", count: int, length: int, rng: np.random.Generator) -> SampledIndices | None:
+        kinds = [self._tree(trees, length, rewarded) for rewarded in (False, True)]
+        sizes = np.array([kind.total() for kind in kinds])
+        if not sizes.any():
+            return None
+        shares = np.array([1 - self.share, self.share]) if sizes.all() else np.sign(sizes)
+        picked = (rng.random(count) < shares[1]).astype(np.intp)
+        slots = np.empty(count, np.int64)
+        for index in sizes.nonzero()[0]:
+            slots[picked == index] = kinds[index].draw(int(np.count_nonzero(picked == index)), rng)
+        weights = sizes[picked] / shares[picked]
+        return SampledIndices(*trees.ring.locate(slots), (weights / weights.max()).astype(np.float32))
+
+    def _tree(self, trees: "SumTreeCache", length: int, rewarded: bool) -> "SumTree":
+        fields = trees.ring.fields
+        if "reward" not in fields or fields["reward"].ndim != 1:
+            raise DataError(
+                f"RewardBalanced needs a field 'reward' of [B, T], but the replay's steps are "
+                f"{ {name: x.shape[1:] for name, x in fields.items()} }. Add one, or use another sampler."
+            )
+
+        def priority_of(slots: np.ndarray, _: np.ndarray) -> np.ndarray:
+            of_kind = (np.abs(fields["reward"][slots]) > self.threshold) == rewarded
+            return of_kind & np.logical_not(fields["final"][slots]) if "final" in fields else of_kind
+
+        return trees.get(("reward", self.threshold, rewarded), length, priority_of)
+
+
+Sampler = Uniform | Prioritised | RewardBalanced
 
 
 class SumTree:
     """A sum tree of two wide levels, which suits NumPy better than many narrow ones.
 
-    A block's sum is always added up afresh. So rounding never builds up, and a slot without mass is never drawn.
+    A block's sum is always added up afresh. So rounding never builds up, and a slot of priority 0 is never drawn.
     """
 
     def __init__(self, slots: int) -> None:
         self._width = max(16, math.isqrt(slots // 64))
         self._blocks = np.zeros((-(-slots // self._width), self._width))
         self._sums = np.zeros(len(self._blocks))
-        self.masses = self._blocks.reshape(-1)
+        self.priorities = self._blocks.reshape(-1)
 
     def total(self) -> float:
         return float(self._sums.sum())
 
-    def assign(self, slots: np.ndarray, masses: np.ndarray) -> None:
-        self.masses[slots] = masses
+    def assign(self, slots: np.ndarray, priorities: np.ndarray) -> None:
+        self.priorities[slots] = priorities
         blocks = slots // self._width
         blocks = np.concatenate([blocks[:1], blocks[1:][blocks[1:] != blocks[:-1]]])  # slots mostly come in runs
         self._sums[blocks] = self._blocks[blocks].sum(axis=1)
@@ -50,32 +139,32 @@ class SumTree:
 @dataclass
 class _Entry:
     tree: SumTree
-    mass: Mass
+    priority_of: PriorityFn
     length: int
-    written: np.ndarray  # the ring's counts when the lottery was last right
+    written: np.ndarray  # the ring's counts when the tree was last right
 
 
 class SumTreeCache:
-    """Only a cache: each lottery is a function of the ring alone, so none needs saving."""
+    """Only a cache: each tree is a function of the ring alone, so none needs saving."""
 
-    def __init__(self, ring: Ring) -> None:
+    def __init__(self, ring: RingBuffer) -> None:
         self.ring = ring
         self._entries: dict[Hashable, _Entry] = {}
 
-    def of(self, key: Hashable, length: int, mass: Mass) -> SumTree:
-        """A lottery of last slots: a whole sequence has `mass`, and any other has none. `key` names `mass`."""
+    def get(self, key: Hashable, length: int, priority_of: PriorityFn) -> SumTree:
+        """A tree of last slots: a whole sequence has `priority_of`, and any other has none. `key` names `priority_of`."""
         ring = self.ring
         entry = self._entries.pop((key, length), None)
-        entry = entry or _Entry(SumTree(ring.envs * ring.capacity), mass, length, np.zeros_like(ring.written))
+        entry = entry or _Entry(SumTree(ring.envs * ring.capacity), priority_of, length, np.zeros_like(ring.written))
         self._catch_up(entry)
         self._entries[key, length] = entry
-        if len(self._entries) > MOST_KEPT:
+        if len(self._entries) > MAX_TREES:
             del self._entries[next(iter(self._entries))]
         return entry.tree
 
     def refresh(self, slots: np.ndarray) -> None:
         for entry in self._entries.values():
-            self._weigh(entry, slots)
+            self._update(entry, slots)
 
     def _catch_up(self, entry: _Entry) -> None:
         ring = self.ring
@@ -83,105 +172,20 @@ class SumTreeCache:
         if added.any():
             envs = added.nonzero()[0][:, None]
             changed = min(added.max() + entry.length - 1, ring.capacity)  # the oldest sequences have lost first steps
-            self._weigh(entry, ring.slots(envs, entry.written[envs] + np.arange(changed)).ravel())
+            self._update(entry, ring.slots(envs, entry.written[envs] + np.arange(changed)).ravel())
             entry.written = ring.written.copy()
 
-    def _weigh(self, entry: _Entry, slots: np.ndarray) -> None:
+    def _update(self, entry: _Entry, slots: np.ndarray) -> None:
         envs, last = self.ring.locate(slots)
-        entry.tree.assign(slots, entry.mass(slots, last) * self.ring.is_whole(envs, last, entry.length))
+        entry.tree.assign(slots, entry.priority_of(slots, last) * self.ring.is_whole(envs, last, entry.length))
 
 
-class Draw(NamedTuple):
-    """[B] sequences."""
-
-    envs: np.ndarray
-    last: np.ndarray
-    weights: np.ndarray
-
-
-class Uniform(Settings):
-    """Every sequence is as likely as any other."""
-
-    def draw(self, trees: SumTreeCache, count: int, length: int, rng: np.random.Generator) -> Draw | None:
-        ring, weights = trees.ring, np.ones(count, np.float32)
-        envs, last, whole = _guess(ring, count, length, rng)
-        if whole.all():
-            return Draw(envs, last, weights)
-        envs, last, whole = _guess(ring, 4 * count + 16, length, rng)
-        if np.count_nonzero(whole) >= count:
-            return Draw(envs[whole][:count], last[whole][:count], weights)
-        tree = trees.of("uniform", length, lambda slots, _: np.ones(len(slots)))  # they are too rare to guess
-        return Draw(*ring.locate(tree.draw(count, rng)), weights) if tree.total() else None
-
-
-class Prioritised(Settings):
-    """A sequence's chance is in proportion to priority ** exponent. One of priority 0 is never drawn."""
-
-    exponent: Fraction = 0.9
-    """How much priorities count, from 0 for not at all to 1 for in proportion."""
-    correction: Fraction = 0.6
-    """Importance weights are chance ** -correction, so 1 undoes the whole bias."""
-    stride: Count = 1
-    """Sequences end only on every `stride`-th step, so that there are fewer priorities to keep true."""
-
-    def draw(self, trees: SumTreeCache, count: int, length: int, rng: np.random.Generator) -> Draw | None:
-        ring = trees.ring
-
-        def mass(slots: np.ndarray, last: np.ndarray) -> np.ndarray:
-            priorities = ring.priorities[slots].astype(np.float64)
-            return priorities**self.exponent * ((priorities > 0) & ((last + 1) % self.stride == 0))
-
-        tree = trees.of(("priority", self.exponent, self.stride), length, mass)
-        if not tree.total():
-            return None
-        slots = tree.draw(count, rng)
-        chances = tree.masses[slots]
-        return Draw(*ring.locate(slots), ((chances.min() / chances) ** self.correction).astype(np.float32))
-
-
-class RewardBalanced(Settings):
-    """A set share of the sequences end on a rewarded step, however rare those are. None ends on a `final` record."""
-
-    share: Annotated[float, Field(gt=0, lt=1)] = 0.5
-    """The chance that a sequence ends on a rewarded step, while there are sequences of both kinds."""
-    threshold: Annotated[float, Field(ge=0)] = 0.0
-    """A step is rewarded if its `reward` is further from 0 than this."""
-
-    def draw(self, trees: SumTreeCache, count: int, length: int, rng: np.random.Generator) -> Draw | None:
-        kinds = [self._tree(trees, length, rewarded) for rewarded in (False, True)]
-        sizes = np.array([kind.total() for kind in kinds])
-        if not sizes.any():
-            return None
-        shares = np.array([1 - self.share, self.share]) if sizes.all() else np.sign(sizes)
-        picked = (rng.random(count) < shares[1]).astype(np.intp)
-        slots = np.empty(count, np.int64)
-        for index in sizes.nonzero()[0]:
-            slots[picked == index] = kinds[index].draw(int(np.count_nonzero(picked == index)), rng)
-        weights = sizes[picked] / shares[picked]
-        return Draw(*trees.ring.locate(slots), (weights / weights.max()).astype(np.float32))
-
-    def _tree(self, trees: SumTreeCache, length: int, rewarded: bool) -> SumTree:
-        fields = trees.ring.fields
-        if "reward" not in fields or fields["reward"].ndim != 1:
-            raise DataError(
-                f"RewardBalanced needs a field 'reward' of [B, T], but the replay's steps are "
-                f"{ {name: x.shape[1:] for name, x in fields.items()} }. Add one, or use another sampler."
-            )
-
-        def mass(slots: np.ndarray, _: np.ndarray) -> np.ndarray:
-            of_kind = (np.abs(fields["reward"][slots]) > self.threshold) == rewarded
-            return of_kind & np.logical_not(fields["final"][slots]) if "final" in fields else of_kind
-
-        return trees.of(("reward", self.threshold, rewarded), length, mass)
-
-
-def _guess(ring: Ring, count: int, length: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _propose(
+    ring: RingBuffer, count: int, length: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Sequences clear of the write head, all as likely: their environments and last steps, and which are whole."""
     places = (rng.random(count) * (ring.envs * (ring.filled - length + 1))).astype(np.int64)
     ages = places // ring.envs
     envs = places - ages * ring.envs
     last = (ring.written - 1)[envs] - ages
     return envs, last, ring.unbroken[ring.slots(envs, last)] >= length
-
-
-Sampler = Uniform | Prioritised | RewardBalanced

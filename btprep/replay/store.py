@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from btprep._runtime.settings import check_counts, require_memory
 from btprep.errors import ConfigError, DataError, suggest
-from btprep.replay.ring import Ring, Undo, from_arrays, to_arrays
-from btprep.replay.samplers import Draw, Sampler, SumTreeCache, Uniform
+from btprep.replay.ring_buffer import RingBuffer, Undo, from_arrays, to_arrays
+from btprep.replay.samplers import SampledIndices, Sampler, SumTreeCache, Uniform
 
 LARGEST_PRIORITY = 1e30
 LARGE_BATCH = 2**28  # bytes; asking how much memory is free takes longer than drawing a small batch
@@ -49,7 +49,7 @@ class SequenceReplay:
         check_counts(capacity=capacity, envs=envs)
         self.capacity, self.envs = int(capacity), int(envs)
         self.sampler = _checked_sampler(sampler, Uniform())
-        self._use(Ring(self.capacity, self.envs))
+        self._use(RingBuffer(self.capacity, self.envs))
         self._journal: list[Undo] | None = None
         self._lock = threading.Lock()
 
@@ -71,7 +71,7 @@ class SequenceReplay:
             shape = _check_shapes(arrays, len(rows))
             _check_like(arrays, ring.fields)
             given = np.full(shape, ring.top_priority) if priorities is None else _checked_priorities(priorities, shape)
-            self._remember(ring.slots(rows, ring.next_steps(rows, min(shape[1], self.capacity))))
+            self._journal_slots(ring.slots(rows, ring.next_steps(rows, min(shape[1], self.capacity))))
             if not ring.fields:
                 ring.allocate(arrays)
             ring.append(rows, arrays, given)
@@ -109,7 +109,7 @@ class SequenceReplay:
         """The last `length` steps of every environment, in the environments' order."""
         check_counts(length=length)
         with self._lock:
-            draw = Draw(np.arange(self.envs), self._ring.written - 1, np.ones(self.envs, np.float32))
+            draw = SampledIndices(np.arange(self.envs), self._ring.written - 1, np.ones(self.envs, np.float32))
             if length > self.capacity or not self._ring.is_whole(draw.envs, draw.last, length).all():
                 raise self._no_sequence(length, Uniform())
             return self._gather(draw, length, burn_in=0, state=())
@@ -124,7 +124,7 @@ class SequenceReplay:
         with self._lock:
             held = self._ring.is_whole(envs, last, 1)
             slots = self._ring.slots(envs, last)[held]
-            self._remember(slots)
+            self._journal_slots(slots)
             self._ring.prioritise(slots, priorities[held])
             self._trees.refresh(slots)
 
@@ -157,14 +157,14 @@ class SequenceReplay:
         finally:
             self._journal = outer
 
-    def _use(self, ring: Ring) -> None:
+    def _use(self, ring: RingBuffer) -> None:
         self._ring, self._trees = ring, SumTreeCache(ring)
 
-    def _remember(self, slots: np.ndarray) -> None:
+    def _journal_slots(self, slots: np.ndarray) -> None:
         if self._journal is not None:
-            self._journal.append(self._ring.remember(slots))
+            self._journal.append(self._ring.snapshot(slots))
 
-    def _draw(self, sampler: Sampler, count: int, length: int, rng: np.random.Generator) -> Draw | None:
+    def _draw(self, sampler: Sampler, count: int, length: int, rng: np.random.Generator) -> SampledIndices | None:
         if length > self._ring.filled:
             return None
         needed = int(count) * (int(length) * sum(x.strides[0] for x in self._ring.fields.values()) + 100)
@@ -172,7 +172,7 @@ class SequenceReplay:
             require_memory(needed, f"A batch of {count:,} sequences of {length:,} steps", "Draw fewer at a time.")
         return sampler.draw(self._trees, count, length, rng)
 
-    def _gather(self, draw: Draw, length: int, burn_in: int, state: Collection[str]) -> Sequences:
+    def _gather(self, draw: SampledIndices, length: int, burn_in: int, state: Collection[str]) -> Sequences:
         ring = self._ring
         for name in state:
             if name not in ring.fields:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from btprep.data.io.options import ReadOptions, Report, find_zone, option
+from btprep.data.io.options import ReadOptions, ReadReport, find_zone, option
 from btprep.data.io.rows import Rows
 from btprep.data.io.table import Table, is_number
 from btprep.data.io.times import Times, read_zone, zone_in_name
@@ -22,7 +22,7 @@ _ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
-class Part:
+class CheckedBars:
     """One symbol's sound bars from one table, still in the table's order."""
 
     table: Table
@@ -32,15 +32,15 @@ class Part:
     """The columns that the table itself had."""
 
 
-def check_rows(rows: Rows, options: ReadOptions, report: Report) -> Part:
-    return _Checker(rows, options, report).check()
+def check_rows(rows: Rows, options: ReadOptions, report: ReadReport) -> CheckedBars:
+    return _RowChecker(rows, options, report).check()
 
 
-class _Checker:
-    def __init__(self, rows: Rows, options: ReadOptions, report: Report) -> None:
+class _RowChecker:
+    def __init__(self, rows: Rows, options: ReadOptions, report: ReadReport) -> None:
         self.rows, self.options, self.report, self.table = rows, options, report, rows.table
 
-    def check(self) -> Part:
+    def check(self) -> CheckedBars:
         self._check_times()
         self._drop_unpriced()
         for name in self.rows.values.columns.intersection(PRICES):
@@ -53,7 +53,7 @@ class _Checker:
         index = self._settle_zones()
         bars = _complete(self.rows.values).set_axis(index)
         self._check_open_and_close(bars)
-        return Part(self.table, bars, self.rows.values.index, list(self.rows.values))
+        return CheckedBars(self.table, bars, self.rows.values.index, list(self.rows.values))
 
     def _column(self, name: str) -> np.ndarray:
         return self.rows.values[name].to_numpy()

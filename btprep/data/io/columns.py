@@ -43,10 +43,10 @@ class Columns:
 
 def find_columns(table: Table, positions: list[int], options: ReadOptions) -> Columns:
     """The meaning of the table's columns at these positions."""
-    return _Finder(table, positions, options).find()
+    return _ColumnFinder(table, positions, options).find()
 
 
-class _Finder:
+class _ColumnFinder:
     def __init__(self, table: Table, positions: list[int], options: ReadOptions) -> None:
         self.table, self.options, self.names = table, options, table.names
         self.cells = {at: [row[at] for row in table.sample.values() if not is_blank(row[at])] for at in positions}
@@ -187,7 +187,7 @@ class _Finder:
             return
         self.roles |= dict(zip(PRICES, free, strict=False))
         rest = free[4:]
-        if len(rest) > 1 and _follows(self._values(rest[0], decimal), self._values(free[3], decimal)):
+        if len(rest) > 1 and _tracks_close(self._values(rest[0], decimal), self._values(free[3], decimal)):
             rest = rest[1:]  # an adjusted close or an average price comes before the volume
         self.roles.setdefault("volume", next(iter(rest), None))
 
@@ -243,7 +243,7 @@ def _is_short_number(cell: str) -> bool:
     return bool(re.fullmatch(r"\d{1,6}(?:\.0)?", cell))
 
 
-def _follows(values: np.ndarray, close: np.ndarray) -> bool:
+def _tracks_close(values: np.ndarray, close: np.ndarray) -> bool:
     """Whether the values are prices too: a steady share of the close."""
     with np.errstate(all="ignore"):
         share = values / close

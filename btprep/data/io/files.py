@@ -17,7 +17,7 @@ from pandas.io.common import get_handle
 
 from btprep.data.io import delimited
 from btprep.data.io.delimited import TextTable
-from btprep.data.io.options import ReadOptions, Report, option
+from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.table import FrameTable, Table, refuse_too_wide
 from btprep.errors import BtprepError, DataError, listed, suggest
 
@@ -30,14 +30,14 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".gz", ".bz2", ".xz", ".zip", ".zst", ".tar", *_PARQUET, *_WORKBOOKS)
 
 
-def find_files(names: Iterable[str | os.PathLike[str]], report: Report | None = None) -> list[Path]:
+def find_files(names: Iterable[str | os.PathLike[str]], report: ReadReport | None = None) -> list[Path]:
     """The files that these paths, folders and patterns name, each once."""
-    paths = [path for name in names for path in _expand(os.fspath(name), report or Report())]
+    paths = [path for name in names for path in _expand(os.fspath(name), report or ReadReport())]
     return list({path.resolve(): path for path in paths}.values())
 
 
 def open_table(path: Path, options: ReadOptions) -> Table:
-    with _blamed_on(path):
+    with _as_data_error(path):
         if not path.stat().st_size:
             raise DataError(f"{path} is empty.")
         if path.suffix.lower() in _PARQUET:
@@ -57,10 +57,10 @@ def encoding_of(head: bytes, options: ReadOptions) -> str:
     return UnicodeDammit(head, user_encodings=["utf-8", "cp1252", "latin-1"]).original_encoding or "utf-8"
 
 
-def _expand(name: str, report: Report) -> list[Path]:
+def _expand(name: str, report: ReadReport) -> list[Path]:
     if "://" in name:
         raise DataError(f"{name} is an address, and btprep reads only local files. Download it first.")
-    with _blamed_on(name):
+    with _as_data_error(name):
         path = Path(name).expanduser()
         if path.is_file():
             return [path]
@@ -77,7 +77,7 @@ def _expand(name: str, report: Report) -> list[Path]:
     raise DataError(f"{problem} {hint if hint.startswith('Did') else 'Check the path.'}")
 
 
-def _in_folder(folder: Path, report: Report) -> list[Path]:
+def _in_folder(folder: Path, report: ReadReport) -> list[Path]:
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
     files = [path for path in entries if path.is_file() and path.suffix.lower() in SUFFIXES]
     if not files:
@@ -88,7 +88,7 @@ def _in_folder(folder: Path, report: Report) -> list[Path]:
 
 
 @contextmanager
-def _blamed_on(path: Path | str) -> Iterator[None]:
+def _as_data_error(path: Path | str) -> Iterator[None]:
     """Every unpacker and parser has exceptions of its own, and they share no base but Exception."""
     try:
         yield
@@ -140,7 +140,7 @@ def _measure_text(path: Path, options: ReadOptions) -> str:
 
 
 def _utf8_chunks(path: Path, encoding: str) -> Iterator[bytes]:
-    with _blamed_on(path), _open_bytes(path) as stream:
+    with _as_data_error(path), _open_bytes(path) as stream:
         chunks = iter(lambda: stream.read(delimited.BLOCK_BYTES), b"")
         yield from chunks if encoding == "utf-8" else map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from btprep.data.io.checks import Part
-from btprep.data.io.options import ReadOptions, Report, option
+from btprep.data.io.checks import CheckedBars
+from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.spacing import bar_size, in_words, instants
 from btprep.errors import DataError, counted, listed
 
@@ -17,7 +17,7 @@ _SPLITS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 10
 _TOLERANCE = np.where(_SPLITS < 2, 0.015, 0.05)
 
 
-def join_parts(parts: list[Part], options: ReadOptions, report: Report) -> pd.DataFrame:
+def join_parts(parts: list[CheckedBars], options: ReadOptions, report: ReadReport) -> pd.DataFrame:
     _refuse_mixed_zones(parts)
     _warn_of_missing_columns(parts, report)
     bars = parts[0].bars if len(parts) == 1 else pd.concat([part.bars for part in parts])
@@ -36,11 +36,50 @@ def join_parts(parts: list[Part], options: ReadOptions, report: Report) -> pd.Da
 
     if len(parts) > 1 and not options.join:
         _refuse_mixed_sizes(parts)
-        _refuse_leaps(bars, parts, np.searchsorted(starts, order, side="right"), where)
+        _refuse_price_jumps(bars, parts, np.searchsorted(starts, order, side="right"), where)
     return _without_repeats(bars, where, len(parts) > 1, options, report)
 
 
-def _refuse_mixed_zones(parts: list[Part]) -> None:
+def usual_move(close: np.ndarray) -> float:
+    """The median size of the log returns that are not zero, from a sample of them."""
+    stride = len(close) // 100_000 + 1
+    moves = np.abs(np.log(close[1::stride] / close[:-1:stride]))
+    return float(np.median(moves[moves > 0])) if moves.any() else 0.0
+
+
+def find_jumps(bars: pd.DataFrame) -> pd.Series:
+    """The changes from close to close of more than 2% and 20 usual moves, largest first."""
+    close = bars["close"].to_numpy()
+    moves = pd.Series(np.log(close[1:] / close[:-1]), bars.index[1:])
+    jumps = moves[moves.abs() > min(max(0.02, 20 * usual_move(close)), np.log(1.9))]
+    return np.expm1(jumps.sort_values(key=abs, ascending=False))
+
+
+def warn_of_splits(bars: pd.DataFrame, name: str, report: ReadReport) -> None:
+    """A split opens at a simple fraction of the last close and stays there, while the adjusted close carries on."""
+    opens, close = bars["open"].to_numpy(), bars["close"].to_numpy()
+    ratios = close[:-1] / opens[1:]
+    suspects = np.flatnonzero((ratios > 1.45) | (ratios < 1 / 1.45))[:10_000]
+    if not len(suspects):
+        return
+    gaps, moves = np.log(ratios[suspects]), np.log(close[suspects] / close[suspects + 1])
+    likely = (np.abs(np.abs(gaps)[:, None] - np.log(_SPLITS)) < _TOLERANCE).any(axis=1)
+    likely &= np.abs(gaps) > 8 * usual_move(close) if len(close) > 5 else True
+    cure = "Use prices that are adjusted for splits."
+    if "adj_close" in bars:
+        adjusted = bars["adj_close"].to_numpy()
+        with np.errstate(all="ignore"):
+            likely = np.abs(np.log(adjusted[suspects] / adjusted[suspects + 1]) - moves) > 0.3
+        cure = f"To take splits out, set {option('adjusted')}."
+    if likely.any():
+        at = suspects[likely][0]
+        report.warnings.append(
+            f"The prices of {name!r} seem to have {counted(int(likely.sum()), 'unadjusted split')}: at "
+            f"{bars.index[at + 1].isoformat()} the price goes from {close[at]:g} to {opens[at + 1]:g}. {cure}"
+        )
+
+
+def _refuse_mixed_zones(parts: list[CheckedBars]) -> None:
     origins = {part.bars.index.tz is None: part.table.origin for part in parts}
     if len(origins) > 1:
         raise DataError(
@@ -49,14 +88,14 @@ def _refuse_mixed_zones(parts: list[Part]) -> None:
         )
 
 
-def _warn_of_missing_columns(parts: list[Part], report: Report) -> None:
+def _warn_of_missing_columns(parts: list[CheckedBars], report: ReadReport) -> None:
     everywhere = dict.fromkeys(itertools.chain.from_iterable(part.given for part in parts))
     for part in parts:
         if missing := [name for name in everywhere if name not in part.given]:
             report.warnings.append(f"{part.table.origin} lacks {listed(missing)}, which it is joined with.")
 
 
-def _refuse_mixed_sizes(parts: list[Part]) -> None:
+def _refuse_mixed_sizes(parts: list[CheckedBars]) -> None:
     sizes = {bar_size(part.bars): part.table.origin for part in parts if len(part.bars) >= 20}
     sizes.pop(pd.Timedelta(0), None)
     if sizes and max(sizes) > 2 * min(sizes):
@@ -67,7 +106,9 @@ def _refuse_mixed_sizes(parts: list[Part]) -> None:
         )
 
 
-def _refuse_leaps(bars: pd.DataFrame, parts: list[Part], sources: np.ndarray, where: Callable[[int], str]) -> None:
+def _refuse_price_jumps(
+    bars: pd.DataFrame, parts: list[CheckedBars], sources: np.ndarray, where: Callable[[int], str]
+) -> None:
     """Where one file takes over from another, the price must be one that it could have wandered to."""
     seams = np.flatnonzero(np.diff(sources))
     longest = max((part.bars for part in parts), key=len).sort_index()
@@ -85,7 +126,7 @@ def _refuse_leaps(bars: pd.DataFrame, parts: list[Part], sources: np.ndarray, wh
 
 
 def _without_repeats(
-    bars: pd.DataFrame, where: Callable[[int], str], several: bool, options: ReadOptions, report: Report
+    bars: pd.DataFrame, where: Callable[[int], str], several: bool, options: ReadOptions, report: ReadReport
 ) -> pd.DataFrame:
     times = instants(bars.index)
     repeats = np.flatnonzero(times[1:] == times[:-1]) + 1
@@ -116,42 +157,3 @@ def _clock_hint(time: pd.Timestamp) -> str:
     if time.tz is None and time.day_name() == "Sunday" and 1 <= time.hour <= 3:
         return f" If the clocks went back then, give the zone, as with {option('timezone', 'America/New_York')}."
     return ""
-
-
-def usual_move(close: np.ndarray) -> float:
-    """The median size of the log returns that are not zero, from a sample of them."""
-    stride = len(close) // 100_000 + 1
-    moves = np.abs(np.log(close[1::stride] / close[:-1:stride]))
-    return float(np.median(moves[moves > 0])) if moves.any() else 0.0
-
-
-def find_jumps(bars: pd.DataFrame) -> pd.Series:
-    """The changes from close to close of more than 2% and 20 usual moves, largest first."""
-    close = bars["close"].to_numpy()
-    moves = pd.Series(np.log(close[1:] / close[:-1]), bars.index[1:])
-    jumps = moves[moves.abs() > min(max(0.02, 20 * usual_move(close)), np.log(1.9))]
-    return np.expm1(jumps.sort_values(key=abs, ascending=False))
-
-
-def warn_of_splits(bars: pd.DataFrame, name: str, report: Report) -> None:
-    """A split opens at a simple fraction of the last close and stays there, while the adjusted close carries on."""
-    opens, close = bars["open"].to_numpy(), bars["close"].to_numpy()
-    ratios = close[:-1] / opens[1:]
-    suspects = np.flatnonzero((ratios > 1.45) | (ratios < 1 / 1.45))[:10_000]
-    if not len(suspects):
-        return
-    gaps, moves = np.log(ratios[suspects]), np.log(close[suspects] / close[suspects + 1])
-    likely = (np.abs(np.abs(gaps)[:, None] - np.log(_SPLITS)) < _TOLERANCE).any(axis=1)
-    likely &= np.abs(gaps) > 8 * usual_move(close) if len(close) > 5 else True
-    cure = "Use prices that are adjusted for splits."
-    if "adj_close" in bars:
-        adjusted = bars["adj_close"].to_numpy()
-        with np.errstate(all="ignore"):
-            likely = np.abs(np.log(adjusted[suspects] / adjusted[suspects + 1]) - moves) > 0.3
-        cure = f"To take splits out, set {option('adjusted')}."
-    if likely.any():
-        at = suspects[likely][0]
-        report.warnings.append(
-            f"The prices of {name!r} seem to have {counted(int(likely.sum()), 'unadjusted split')}: at "
-            f"{bars.index[at + 1].isoformat()} the price goes from {close[at]:g} to {opens[at + 1]:g}. {cure}"
-        )

@@ -148,10 +148,10 @@ def _align(header: list[str], bar: list[str]) -> list[str]:
     """A header that is too short lacks the first names, if the names then suit their cells."""
     names = header[: _filled(header)]
     shifted = [""] * (_filled(bar) - len(names)) + names
-    return shifted if _suit(shifted, bar) and not _suit(names, bar) else names
+    return shifted if _names_fit(shifted, bar) and not _names_fit(names, bar) else names
 
 
-def _suit(names: list[str], bar: list[str]) -> bool:
+def _names_fit(names: list[str], bar: list[str]) -> bool:
     return all(
         (is_number(cell) and not (at == 0 and is_stamp(cell)))
         if price_role(name)

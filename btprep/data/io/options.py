@@ -109,6 +109,20 @@ class ReadOptions(Settings):
         return self
 
 
+@dataclass
+class ReadReport:
+    files: list[dict[str, Any]] = field(default_factory=list)
+    dropped: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def drop(self, count: int, reason: str, first: str) -> None:
+        """Record `count` rows dropped for one reason. `first` says where the first of them is."""
+        self.dropped.append({"rows": count, "reason": reason, "first": first})
+        self.warnings.append(
+            f"Dropped {counted(count, 'row')} {reason}{', the first' if count > 1 else ''} at {first}."
+        )
+
+
 def find_zone(name: str) -> dt.tzinfo | None:
     """The zone with this name or this offset from UTC."""
     if name.upper() in ("Z", "UTC", "GMT"):
@@ -130,17 +144,3 @@ def option(name: str, value: str | bool | Mapping[str, str | int] = True) -> str
     text = value if isinstance(value, str) else ",".join(f"{role}={column}" for role, column in value.items())
     typed = text if re.fullmatch(r"[\w.,=/:%+-]+", text) else repr(text)
     return f"{name}={value!r} ({flag} {typed})"
-
-
-@dataclass
-class Report:
-    files: list[dict[str, Any]] = field(default_factory=list)
-    dropped: list[dict[str, Any]] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-    def drop(self, count: int, reason: str, first: str) -> None:
-        """Record `count` rows dropped for one reason. `first` says where the first of them is."""
-        self.dropped.append({"rows": count, "reason": reason, "first": first})
-        self.warnings.append(
-            f"Dropped {counted(count, 'row')} {reason}{', the first' if count > 1 else ''} at {first}."
-        )

@@ -13,15 +13,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from btprep.data.io.checks import Part, check_rows
+from btprep.data.io.checks import CheckedBars, check_rows
 from btprep.data.io.columns import Columns
 from btprep.data.io.delimited import MAX_LINE, TextTable, refuse_unreadable
 from btprep.data.io.files import encoding_of
 from btprep.data.io.layout import SEARCHED_LINES, could_be_bar, split_line
-from btprep.data.io.options import ReadOptions, Report, option
+from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.rows import column_groups, read_rows
 from btprep.data.io.table import T, find_decimal, shows_decimal, with_names
-from btprep.data.io.times import ORDERS, UnsettledOrder
+from btprep.data.io.times import ORDERS, AmbiguousDateOrder
 from btprep.data.names import folded
 from btprep.errors import DataError
 
@@ -45,7 +45,7 @@ class Pipe:
 
     def __init__(self, options: ReadOptions, warn: Callable[[str], None], names: Sequence[str] = ()) -> None:
         self.names, self._options, self._warn = tuple(names), options, warn
-        self._table: _Arrivals | None = None
+        self._table: _StreamTable | None = None
         self._groups: dict[str, Columns] = {}
         self._latest: dict[str, tuple[int, str]] = {}  # each symbol's last sound line
         self._said: set[str] = set()
@@ -66,7 +66,7 @@ class Pipe:
 
     def _open(self, lines: Lines) -> Lines:
         """Settle the layout, and return the lines from the first bar on."""
-        table = _Arrivals(lambda: ["\n".join(lines.values()).encode()], ORIGIN, self._options)
+        table = _StreamTable(lambda: ["\n".join(lines.values()).encode()], ORIGIN, self._options)
         self._groups = column_groups(with_names(table, self.names, self._options), self._options)
         for columns in () if "volume" in self._options.columns else self._groups.values():
             _refuse_doubtful_volume(table, columns)
@@ -78,7 +78,7 @@ class Pipe:
         try:
             bars = self._parse(lines)
         except DataError as error:
-            if len(lines) == 1 or isinstance(error, UnsettledOrder):
+            if len(lines) == 1 or isinstance(error, AmbiguousDateOrder):
                 raise
             items = list(lines.items())
             for half in (items[: len(items) // 2], items[len(items) // 2 :]):
@@ -89,7 +89,7 @@ class Pipe:
     def _parse(self, lines: Lines) -> list[Line]:
         """The last sound lines are read again, so that a note or a faulty bar is judged among bars, as in a file."""
         assert self._table
-        texts, report = dict(sorted(self._latest.values())) | lines, Report()
+        texts, report = dict(sorted(self._latest.values())) | lines, ReadReport()
         if not self._table.hold(texts):
             return []
         groups = self._with_decimal(self._table)
@@ -104,7 +104,7 @@ class Pipe:
         bars = [bar for symbol, part in parts for bar in _bars(symbol, part) if bar.number in lines]
         return sorted(bars, key=lambda bar: bar.number)
 
-    def _with_decimal(self, table: "_Arrivals") -> dict[str, Columns]:
+    def _with_decimal(self, table: "_StreamTable") -> dict[str, Columns]:
         """Whole numbers show no decimal mark, so it stays open until a cell does."""
         decimal: str = self._options.decimal
         if decimal == "auto":
@@ -120,7 +120,7 @@ class Pipe:
     def _settle(self, **options: str) -> None:
         self._options = self._options.model_copy(update=options)
 
-    def _say(self, report: Report) -> None:
+    def _say(self, report: ReadReport) -> None:
         """Every dropped row, and each other kind of warning once."""
         for message in report.warnings:
             kind = re.sub(r"[\d.,]+|s\b", "", message)
@@ -129,7 +129,7 @@ class Pipe:
                 self._warn(message)
 
 
-class _Arrivals(TextTable):
+class _StreamTable(TextTable):
     """A table whose layout comes from its first lines, and whose rows are whichever it was last told to hold."""
 
     def hold(self, lines: Lines) -> bool:
@@ -165,7 +165,7 @@ def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], 
         number += len(whole)
 
 
-def _bars(symbol: str, part: Part) -> Iterator[Line]:
+def _bars(symbol: str, part: CheckedBars) -> Iterator[Line]:
     """With only the columns that the input has, and no stand-ins for the rest."""
     rows = part.bars[part.given].to_numpy().tolist()
     for number, time, values in zip(part.lines, part.bars.index, rows, strict=True):

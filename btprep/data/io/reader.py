@@ -14,10 +14,10 @@ import pandas as pd
 from btprep.data.io.checks import check_rows
 from btprep.data.io.files import SUFFIXES, find_files, open_table
 from btprep.data.io.joining import find_jumps, join_parts, warn_of_splits
-from btprep.data.io.options import ReadOptions, Report, option
+from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.rows import Rows, read_rows
 from btprep.data.io.table import FrameTable, Table, with_names
-from btprep.data.io.times import MONTH_NUMBERS, ORDERS, UnsettledOrder
+from btprep.data.io.times import MONTH_NUMBERS, ORDERS, AmbiguousDateOrder
 from btprep.data.names import folded
 from btprep.data.spacing import bar_size, find_gaps, in_words
 from btprep.errors import BtprepWarning, DataError, listed
@@ -26,8 +26,8 @@ Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pd.Series
 
 _WHOLE = (str, bytes, dict, io.IOBase, pd.DataFrame, pd.Series)  # iterable, but not lists of sources
 
-# In a file's name, these tell one stretch of a series from the next.
-_STRETCH = re.compile(r"(?:19|20)\d\d(?:[01]\d(?:[0-3]\d)?)?|(?:q|part)?\d{0,3}|part|to|copy", re.IGNORECASE)
+# In a file's name, these tell one segment of a series from the next.
+_SEGMENT = re.compile(r"(?:19|20)\d\d(?:[01]\d(?:[0-3]\d)?)?|(?:q|part)?\d{0,3}|part|to|copy", re.IGNORECASE)
 
 _SHOWN = 5
 
@@ -50,9 +50,9 @@ def read_bars(source: Source | Iterable[Source], **options: Any) -> pd.DataFrame
 
 def read_series(
     source: Source | Iterable[Source], options: ReadOptions, names: Sequence[str] = ()
-) -> tuple[dict[str, pd.DataFrame], Report]:
+) -> tuple[dict[str, pd.DataFrame], ReadReport]:
     """The bars by symbol, and the account of how they were read. `names` are for a table with no header."""
-    report = Report()
+    report = ReadReport()
     chosen = choose_series(_read_tables(_open_tables(source, options, report, names), options, report), options, report)
     series = {}
     for symbol in list(chosen):
@@ -65,8 +65,19 @@ def read_series(
     return series, report
 
 
+def survey(paths: list[str], options: ReadOptions) -> dict[str, Any]:
+    series, report = read_series(paths, options)
+    return {
+        "bars": sum(map(len, series.values())),
+        "files": report.files,
+        "series": [_summary(symbol, bars) for symbol, bars in series.items()],
+        "dropped": report.dropped,
+        "warnings": report.warnings,
+    }
+
+
 def _open_tables(
-    source: Source | Iterable[Source], options: ReadOptions, report: Report, names: Sequence[str]
+    source: Source | Iterable[Source], options: ReadOptions, report: ReadReport, names: Sequence[str]
 ) -> list[tuple[str, Table]]:
     """Each table, with the symbol that its name suggests."""
     items = [source] if isinstance(source, _WHOLE) or not isinstance(source, Iterable) else list(source)
@@ -84,14 +95,14 @@ def _open_tables(
     return tables
 
 
-def _read_tables(tables: list[tuple[str, Table]], options: ReadOptions, report: Report) -> list[tuple[str, Rows]]:
+def _read_tables(tables: list[tuple[str, Table]], options: ReadOptions, report: ReadReport) -> list[tuple[str, Rows]]:
     """A file with only the first days of a month takes its order of day and month from the rest of its series."""
     found: dict[int, list[Rows]] = {}
     unsettled = {}
     for at, (_, table) in enumerate(tables):
         try:
             found[at] = read_rows(table, options, report)
-        except UnsettledOrder as error:
+        except AmbiguousDateOrder as error:
             unsettled[at] = str(error)
     for at, message in unsettled.items():
         symbol, table = tables[at]
@@ -107,10 +118,10 @@ def file_symbols(paths: list[Path]) -> list[str]:
     """What is left of each path without dates and what all share: "orcl" for data/orcl-1995-2014.txt."""
     paths = [path.absolute() for path in paths]
     root = Path(os.path.commonpath([path.parent for path in paths] or [Path()]))
-    return [_without_stretches(path.relative_to(root)) or root.name for path in paths]
+    return [_without_segments(path.relative_to(root)) or root.name for path in paths]
 
 
-def choose_series(found: list[tuple[str, Rows]], options: ReadOptions, report: Report) -> dict[str, list[Rows]]:
+def choose_series(found: list[tuple[str, Rows]], options: ReadOptions, report: ReadReport) -> dict[str, list[Rows]]:
     """The rows of each series to be read. They come paired with the symbol that their file's name gives."""
     series = defaultdict(list)
     for from_file, rows in found:
@@ -148,23 +159,12 @@ def _pick(series: dict[str, list[Rows]], symbol: str) -> dict[str, list[Rows]]:
     return {matches[0]: series[matches[0]]}
 
 
-def _without_stretches(path: Path) -> str:
+def _without_segments(path: Path) -> str:
     while path.suffix.lower() in SUFFIXES:
         path = path.with_suffix("")
     words = re.split(r"[-_ ()/\\]+|\.(?=\d)|(?<=[A-Za-z])(?=(?:19|20)\d\d)", str(path))
-    kept = [word for word in words if not _STRETCH.fullmatch(word)]
+    kept = [word for word in words if not _SEGMENT.fullmatch(word)]
     return "_".join(kept[:1] + [word for word in kept[1:] if word.lower() not in MONTH_NUMBERS])
-
-
-def survey(paths: list[str], options: ReadOptions) -> dict[str, Any]:
-    series, report = read_series(paths, options)
-    return {
-        "bars": sum(map(len, series.values())),
-        "files": report.files,
-        "series": [_summary(symbol, bars) for symbol, bars in series.items()],
-        "dropped": report.dropped,
-        "warnings": report.warnings,
-    }
 
 
 def _summary(symbol: str, bars: pd.DataFrame) -> dict[str, Any]:

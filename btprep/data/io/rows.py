@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from btprep.data.io.columns import Columns, find_columns
 from btprep.data.io.layout import date_position, refuse_foreign_bar
-from btprep.data.io.options import ReadOptions, Report, option
+from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.table import Table, is_number, to_numbers
-from btprep.data.io.times import ORDERS, Times, as_labels, condense, read_times
+from btprep.data.io.times import ORDERS, Times, as_labels, compact_times, read_times
 from btprep.data.names import PRICES, names_prices, price_role, ranked_role
 from btprep.errors import DataError, quoted
 
@@ -54,7 +54,7 @@ class Rows:
 
 
 def read_rows(
-    table: Table, options: ReadOptions, report: Report, groups: dict[str, Columns] | None = None
+    table: Table, options: ReadOptions, report: ReadReport, groups: dict[str, Columns] | None = None
 ) -> list[Rows]:
     groups = groups or column_groups(table, options)
     found = []
@@ -104,7 +104,7 @@ def _convert_block(columns: Columns, date_format: str, cells: pd.DataFrame) -> _
     dates = cells[columns.date]
     if columns.counted_dates:
         dates = pd.Series(to_numbers(dates, columns.decimal), copy=False)
-    labels = condense(dates, cells.get(columns.clock), date_format)
+    labels = compact_times(dates, cells.get(columns.clock), date_format)
     if columns.symbol is not None:
         labels["symbol"] = as_labels(cells[columns.symbol])
     return cells.index, {name: to_numbers(cells[at], columns.decimal) for name, at in columns.numbers.items()}, labels
@@ -133,7 +133,7 @@ def _without_empty_rows(block: pd.DataFrame, date: int) -> pd.DataFrame:
     return block[~undated]
 
 
-def _find_notes(rows: Rows, report: Report) -> np.ndarray:
+def _find_notes(rows: Rows, report: ReadReport) -> np.ndarray:
     """The rows that are not bars: they have no time, and either no prices or a place below the last bar."""
     undated = np.isnat(rows.times.wall)
     if not undated.any() or undated.all():

@@ -24,7 +24,7 @@ _BLANK_WORDS = "", "-", "--", "\u2013", "\u2014", ".", "NaN", "NaT", "Null", "No
 BLANKS = frozenset(spelling for word in _BLANK_WORDS for spelling in (word, word.lower(), word.upper()))
 
 _CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₽₩₺₿]|USDT?|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR|zł|kr\.?)"
-_DRESS = rf"^\s*(-?){_CURRENCY}\s*|\s*(?:{_CURRENCY}|%)\s*$"
+_UNIT_MARKS = rf"^\s*(-?){_CURRENCY}\s*|\s*(?:{_CURRENCY}|%)\s*$"
 _POWERS = {"[kK]": "e3", "M": "e6", "B": "e9"}
 _GROUP_MARKS = {".": "[,' \u2019]", ",": "[.' \u2019]"}
 _NUMBER = {
@@ -105,29 +105,6 @@ def refuse_too_wide(width: int, where: str) -> None:
         raise DataError(f"{where} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Leave out those not needed.")
 
 
-def _is_row_count(index: pd.Index) -> bool:
-    return index.name is None and pd.api.types.is_integer_dtype(index) and index.max() < 10**7
-
-
-def _names_and_symbols(columns: pd.Index) -> tuple[list[str], list[str]]:
-    levels = [[str(name) for name in columns.get_level_values(level)] for level in range(columns.nlevels)]
-    if pd.api.types.is_integer_dtype(columns):
-        levels = [[""] * len(columns)]
-    levels.sort(key=lambda names: -sum(price_role(name) is not None for name in names))
-    if len(levels) == 1:
-        return levels[0], [""] * len(columns)
-    # `reset_index` leaves the date's name on the top level, whichever that is.
-    pairs = [(name, symbol) if name else (symbol, "") for name, symbol in zip(*levels[:2], strict=True)]
-    return [name for name, _ in pairs], [symbol for _, symbol in pairs]
-
-
-def _plain(column: pd.Series) -> pd.Series:
-    column = column.reset_index(drop=True)
-    if isinstance(column.dtype, pd.PeriodDtype):
-        return column.dt.start_time
-    return column.astype("float64") if pd.api.types.is_bool_dtype(column) else column
-
-
 def with_names(table: Table, names: Sequence[str], options: ReadOptions) -> Table:
     """The header of an earlier input stands in, if this one has none and as many columns."""
     if not any(table.names) and len(names) == len(table.names) and not options.columns:
@@ -170,7 +147,7 @@ def to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     if pd.api.types.is_any_real_numeric_dtype(cells):
         return cells.to_numpy(np.float64, na_value=np.nan)
     text = cells.astype("str").fillna("").str.normalize("NFKC").str.replace("\u2212", "-")
-    text = text.str.replace(_DRESS, r"\1", regex=True).str.strip()
+    text = text.str.replace(_UNIT_MARKS, r"\1", regex=True).str.strip()
     readable = text.str.fullmatch(_NUMBER[decimal])
     plain = text[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
     for suffix, power in _POWERS.items():
@@ -183,5 +160,28 @@ def to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
 @functools.lru_cache(maxsize=8192)
 def _decimal_marks(cell: str) -> str:
     """The decimal marks with which the cell is a number: none, one or both."""
-    text = re.sub(_DRESS, r"\1", unicodedata.normalize("NFKC", cell[:100]).replace("\u2212", "-")).strip()
+    text = re.sub(_UNIT_MARKS, r"\1", unicodedata.normalize("NFKC", cell[:100]).replace("\u2212", "-")).strip()
     return "".join(decimal for decimal, pattern in _NUMBER.items() if re.fullmatch(pattern, text))
+
+
+def _is_row_count(index: pd.Index) -> bool:
+    return index.name is None and pd.api.types.is_integer_dtype(index) and index.max() < 10**7
+
+
+def _names_and_symbols(columns: pd.Index) -> tuple[list[str], list[str]]:
+    levels = [[str(name) for name in columns.get_level_values(level)] for level in range(columns.nlevels)]
+    if pd.api.types.is_integer_dtype(columns):
+        levels = [[""] * len(columns)]
+    levels.sort(key=lambda names: -sum(price_role(name) is not None for name in names))
+    if len(levels) == 1:
+        return levels[0], [""] * len(columns)
+    # `reset_index` leaves the date's name on the top level, whichever that is.
+    pairs = [(name, symbol) if name else (symbol, "") for name, symbol in zip(*levels[:2], strict=True)]
+    return [name for name, _ in pairs], [symbol for _, symbol in pairs]
+
+
+def _plain(column: pd.Series) -> pd.Series:
+    column = column.reset_index(drop=True)
+    if isinstance(column.dtype, pd.PeriodDtype):
+        return column.dt.start_time
+    return column.astype("float64") if pd.api.types.is_bool_dtype(column) else column

@@ -36,7 +36,7 @@ _MONTHS = (
     "dec december dez dezember déc décembre dic diciembre",
 )
 MONTH_NUMBERS = {name: number for number, names in enumerate(_MONTHS, 1) for name in names.split()}
-_ORNAMENTS = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +|(?<=\d)(?:st|nd|rd|th)\b|日$")
+_WEEKDAY_OR_SUFFIX = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +|(?<=\d)(?:st|nd|rd|th)\b|日$")
 _YEAR_FIRST = re.compile(r"(\d{4})(?:(\d\d)(\d\d)|[-/.年] ?(\d\d?)[-/.月] ?(\d\d?)\.?|[-/](\d\d))")
 _YEAR_UNSURE = re.compile(r"(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d\d|\d{4})\.?")
 _CLOCK = re.compile(
@@ -46,6 +46,7 @@ _CLOCK = re.compile(
 )
 # Only abbreviations with one meaning: CST, IST and BST each have several.
 _ZONE_HOURS = {"EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "CEST": 2, "EEST": 3}
+_ZONE_HOURS |= {"MSK": 3, "HKT": 8, "SGT": 8, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11}
 
 NAT = np.datetime64("NaT", "us")
 
@@ -53,12 +54,61 @@ _MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
 _SECONDS_1980, _SECONDS_2100 = 315_532_800, 4_102_444_800
 
 
-_ZONE_HOURS |= {"MSK": 3, "HKT": 8, "SGT": 8, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11}
+class AmbiguousDateOrder(DataError):
+    """More than one order of day, month and year fits. Another file of the same series may settle it."""
+
+
+@dataclass(frozen=True)
+class Times:
+    wall: np.ndarray
+    """As a clock in the row's own zone showed them, or NaT."""
+    zones: pd.Categorical
+    """The name of each row's zone, empty if it has none."""
+    spelling: str
+    """A key of ORDERS if the order had to be worked out; otherwise a few words for `btprep inspect`."""
+
+    def __getitem__(self, rows: np.ndarray) -> "Times":
+        return Times(self.wall[rows], self.zones[rows], self.spelling)
+
+
+def compact_times(dates: pd.Series, clocks: pd.Series | None, date_format: str) -> dict[str, pa.Array]:
+    """One block's times in the few compact columns that `read_times` takes. It needs no other block."""
+    if "%" in date_format and dates.dtype.kind != "M":
+        return {"instant": pa.array(_by_format([dates] if clocks is None else [dates, clocks], date_format))}
+    if dates.dtype.kind == "M":
+        columns = {"instant": pa.array(dates, from_pandas=True)}
+    elif dates.dtype.kind in "iuf":
+        columns = {"number": pa.array(dates, from_pandas=False)}
+    else:
+        columns = dict(zip(("day", "clock"), _split_stamps(dates), strict=True))
+    return columns if clocks is None else columns | {"clock_apart": as_labels(clocks)}
+
+
+def read_times(columns: pd.DataFrame, table: Table, options: ReadOptions) -> Times:
+    """The times of a whole table, from the columns of `compact_times` indexed by line number."""
+    if "instant" in columns:
+        times = _from_datetimes(columns["instant"], options.date_format.replace("auto", "dates"))
+    elif "number" in columns:
+        times = _from_numbers(columns["number"].to_numpy(), options.date_format)
+    else:
+        times = _from_text(columns["day"], columns["clock"].array, table, options.date_order)
+    if "clock_apart" not in columns:
+        return times
+    since_midnight, zones = _read_clocks(columns["clock_apart"].array, apart=True)
+    midnight = times.wall.astype("datetime64[D]")
+    return Times(midnight + since_midnight, zones if any(zones.categories) else times.zones, times.spelling)
+
+
+def as_labels(column: pd.Series) -> pa.DictionaryArray:
+    """Cells that take few values, such as symbols."""
+    if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all():
+        column = column.map("{:.0f}".format, na_action="ignore")
+    return _dictionary_encode(_tidy(_as_text(column)))
 
 
 def read_day(text: str, order: str) -> dt.date | None:
     """The date, if the text is one. `order` matters only where the spelling leaves it open."""
-    text = _ORNAMENTS.sub("", text.strip().lower())
+    text = _WEEKDAY_OR_SUFFIX.sub("", text.strip().lower())
     if match := _YEAR_FIRST.fullmatch(text):
         year, month, day = [*filter(None, match.groups()), "1"][:3]
     elif match := _YEAR_UNSURE.fullmatch(text):
@@ -156,16 +206,9 @@ def _fits(cell: str, date_format: str) -> bool:
     return False
 
 
-def split_stamps(column: pd.Series) -> tuple[pa.DictionaryArray, pa.DictionaryArray]:
+def _split_stamps(column: pd.Series) -> tuple[pa.DictionaryArray, pa.DictionaryArray]:
     text = _as_text(column)
     return _split_by_place(text) or _split_by_pattern(text)
-
-
-def as_labels(column: pd.Series) -> pa.DictionaryArray:
-    """Cells that take few values, such as symbols."""
-    if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all():
-        column = column.map("{:.0f}".format, na_action="ignore")
-    return _coded(_tidy(_as_text(column)))
 
 
 def _split_by_place(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryArray] | None:
@@ -181,12 +224,14 @@ def _split_by_place(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryAr
     end, start = model.end("day"), model.start("clock") if model["clock"] else len(first)
     if start > end and len(pc.binary_slice(fixed, end, start).unique()) > 1:
         return None
-    return _coded(pc.binary_slice(fixed, 0, end)), _coded(pc.binary_slice(fixed, start, len(first)))
+    return _dictionary_encode(pc.binary_slice(fixed, 0, end)), _dictionary_encode(
+        pc.binary_slice(fixed, start, len(first))
+    )
 
 
 def _split_by_pattern(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryArray]:
     parts = pc.extract_regex(_tidy(text), STAMP)
-    days, clocks = (_coded(pc.struct_field(parts, name).fill_null("")) for name in ("day", "clock"))
+    days, clocks = (_dictionary_encode(pc.struct_field(parts, name).fill_null("")) for name in ("day", "clock"))
     return days, clocks
 
 
@@ -201,54 +246,9 @@ def _tidy(text: pa.Array) -> pa.Array:
     return pc.utf8_trim_whitespace(text if plain else pc.utf8_normalize(text, "NFKC"))
 
 
-def _coded(text: pa.Array) -> pa.DictionaryArray:
+def _dictionary_encode(text: pa.Array) -> pa.DictionaryArray:
     coded = text.dictionary_encode()
     return pa.DictionaryArray.from_arrays(coded.indices, coded.dictionary.cast(pa.large_string()), safe=False)
-
-
-class UnsettledOrder(DataError):
-    """More than one order of day, month and year fits. Another file of the same series may settle it."""
-
-
-@dataclass(frozen=True)
-class Times:
-    wall: np.ndarray
-    """As a clock in the row's own zone showed them, or NaT."""
-    zones: pd.Categorical
-    """The name of each row's zone, empty if it has none."""
-    spelling: str
-    """A key of ORDERS if the order had to be worked out; otherwise a few words for `btprep inspect`."""
-
-    def __getitem__(self, rows: np.ndarray) -> "Times":
-        return Times(self.wall[rows], self.zones[rows], self.spelling)
-
-
-def condense(dates: pd.Series, clocks: pd.Series | None, date_format: str) -> dict[str, pa.Array]:
-    """One block's times in the few compact columns that `read_times` takes. It needs no other block."""
-    if "%" in date_format and dates.dtype.kind != "M":
-        return {"instant": pa.array(_by_format([dates] if clocks is None else [dates, clocks], date_format))}
-    if dates.dtype.kind == "M":
-        columns = {"instant": pa.array(dates, from_pandas=True)}
-    elif dates.dtype.kind in "iuf":
-        columns = {"number": pa.array(dates, from_pandas=False)}
-    else:
-        columns = dict(zip(("day", "clock"), split_stamps(dates), strict=True))
-    return columns if clocks is None else columns | {"clock_apart": as_labels(clocks)}
-
-
-def read_times(columns: pd.DataFrame, table: Table, options: ReadOptions) -> Times:
-    """The times of a whole table, from the columns of `condense` indexed by line number."""
-    if "instant" in columns:
-        times = _from_datetimes(columns["instant"], options.date_format.replace("auto", "dates"))
-    elif "number" in columns:
-        times = _from_numbers(columns["number"].to_numpy(), options.date_format)
-    else:
-        times = _from_text(columns["day"], columns["clock"].array, table, options.date_order)
-    if "clock_apart" not in columns:
-        return times
-    since_midnight, zones = _read_clocks(columns["clock_apart"].array, apart=True)
-    midnight = times.wall.astype("datetime64[D]")
-    return Times(midnight + since_midnight, zones if any(zones.categories) else times.zones, times.spelling)
 
 
 def _in_zone(wall: np.ndarray, zone: str, spelling: str) -> Times:
@@ -359,7 +359,7 @@ def _settle_order(readings: dict[str, np.ndarray], days: pd.Series, table: Table
     if not (differences := _differences(readings, fits)).any():
         return fits[0]
     where, value = example(differences)
-    raise UnsettledOrder(
+    raise AmbiguousDateOrder(
         f"{where}: {' and '.join(ORDERS[order] for order in fits)} {'both' if len(fits) == 2 else 'all'} fit {value} "
         f"and every other date. Set {' or '.join(option('date_order', order) for order in fits)}."
     )

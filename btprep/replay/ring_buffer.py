@@ -10,15 +10,18 @@ import numpy as np
 from btprep._runtime.settings import require_memory
 from btprep.errors import RunError
 
-OWN_BYTES = 16  # of each step: its count since a jump, its priority and its mass in a lottery
+FORMAT = 1  # of saved arrays
 
-Undo = Callable[[], None]
 
-FORMAT = 1
 COUNTS = "format", "capacity", "written", "top_priority"
 
 
-class Ring:
+OWN_BYTES = 16  # of each step: its count since a jump, its priority and its leaf in a sum tree
+
+Undo = Callable[[], None]
+
+
+class RingBuffer:
     """Each array has a row for each slot. It checks and locks nothing, which is the store's job."""
 
     def __init__(self, capacity: int, envs: int) -> None:
@@ -93,7 +96,7 @@ class Ring:
         self.priorities[slots] = priorities
         self.top_priority = float(priorities.max(initial=self.top_priority))
 
-    def remember(self, slots: np.ndarray) -> Undo:
+    def snapshot(self, slots: np.ndarray) -> Undo:
         """A function that puts these slots, and the counts, back as they are now."""
         fields, top_priority, written = self.fields, self.top_priority, self.written.copy()
         saved = [(x, x[slots]) for x in (self.unbroken, self.priorities, *fields.values())]
@@ -111,13 +114,7 @@ class Ring:
         require_memory(needed, what, "Keep fewer steps or fewer environments.")
 
 
-def _blocks(x: np.ndarray, first: np.ndarray, length: int) -> np.ndarray:
-    """x[n : n + length] for each n of `first`, as one block copy each. A block that would overrun is moved back."""
-    windows = np.ndarray((len(x) - length + 1, length, *x.shape[1:]), x.dtype, x, strides=(x.strides[0], *x.strides))
-    return windows[np.minimum(first, len(windows) - 1)]
-
-
-def to_arrays(ring: Ring) -> dict[str, np.ndarray]:
+def to_arrays(ring: RingBuffer) -> dict[str, np.ndarray]:
     counts = FORMAT, ring.capacity, ring.written, ring.top_priority
     return {
         **{name: np.array(value) for name, value in zip(COUNTS, counts, strict=True)},
@@ -125,9 +122,9 @@ def to_arrays(ring: Ring) -> dict[str, np.ndarray]:
     }
 
 
-def from_arrays(arrays: Mapping[str, np.ndarray], capacity: int, envs: int) -> Ring:
+def from_arrays(arrays: Mapping[str, np.ndarray], capacity: int, envs: int) -> RingBuffer:
     _check_counts(arrays, capacity, envs)
-    ring = Ring(capacity, envs)
+    ring = RingBuffer(capacity, envs)
     ring.written[:], ring.top_priority = arrays["written"], float(arrays["top_priority"])
     ring.allocate({name.removeprefix("field."): arrays[name] for name in arrays if name.startswith("field.")})
     for name, part in _filled_parts(ring).items():
@@ -138,7 +135,13 @@ def from_arrays(arrays: Mapping[str, np.ndarray], capacity: int, envs: int) -> R
     return ring
 
 
-def _filled_parts(ring: Ring) -> dict[str, np.ndarray]:
+def _blocks(x: np.ndarray, first: np.ndarray, length: int) -> np.ndarray:
+    """x[n : n + length] for each n of `first`, as one block copy each. A block that would overrun is moved back."""
+    windows = np.ndarray((len(x) - length + 1, length, *x.shape[1:]), x.dtype, x, strides=(x.strides[0], *x.strides))
+    return windows[np.minimum(first, len(windows) - 1)]
+
+
+def _filled_parts(ring: RingBuffer) -> dict[str, np.ndarray]:
     """Views, [envs, filled, ...]."""
     flat = {"unbroken": ring.unbroken, "priorities": ring.priorities}
     flat |= {f"field.{name}": x for name, x in ring.fields.items()}
