@@ -1,4 +1,4 @@
-"""A TOML file as an agent. Its tables hold the options of `read_bars`, and the arguments of the agent's parts."""
+"""Config files: reading TOML, making the agent that it describes, and writing a template of it."""
 
 import json
 import tomllib
@@ -26,7 +26,10 @@ Whole = Annotated[int, Field(ge=0)]
 
 
 class Config(Settings, title="The config"):
-    """A table stays as written until it is needed, since checking some of them loads TensorFlow."""
+    """The contents of a config file: the options of `read_bars`, and the arguments of the agent's parts.
+
+    A table stays as written until it is needed, since checking some of them loads TensorFlow.
+    """
 
     seed: Whole = 0
     """The same seed, settings and bars give the same weights."""
@@ -44,6 +47,7 @@ class Config(Settings, title="The config"):
 
 
 def read_config(path: Path) -> Config:
+    """Read and check a TOML config file."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -64,7 +68,9 @@ def read_config(path: Path) -> Config:
 
 
 def make_agent(config: Config, donor: "Agent | None" = None, code: Named | None = None) -> "Agent":
-    """With a `donor`, the agent takes its policy, and its settings wherever the config gives none.
+    """Make the agent that a config describes.
+
+    Given a trained agent as `donor`, it takes that one's policy, and its settings wherever the config gives none.
 
     `code` holds the user's own classes and functions, which the config may name.
     """
@@ -90,7 +96,7 @@ def make_agent(config: Config, donor: "Agent | None" = None, code: Named | None 
 
 
 def template() -> str:
-    """A config with every setting at its default, under its description."""
+    """Return the text of a config with every setting at its default, under its description."""
     from btprep.learning.choice import ALGORITHMS
     from btprep.strategies.policies.tables import BUILT_IN
 
@@ -109,6 +115,7 @@ def template() -> str:
 
 
 def _tables() -> Mapping[str, list[type[Settings]]]:
+    """The settings classes whose fields go in each table."""
     from btprep.encoders.causal_conv import CausalConvSettings
     from btprep.learning.auxiliary import Auxiliary
     from btprep.learning.ppo import PPO

@@ -29,7 +29,7 @@ class Recording:
         self.listener: Callable[[str, bool], None] | None = None  # told a timer's name, and whether it opens or ends
 
     def summary(self) -> dict[str, Any]:
-        """The tree of the timers that have ended so far, and the gauges, as JSON-ready data. Times are in seconds."""
+        """Return the gauges, and the tree of the timers that have ended, as JSON-ready data. Times are in seconds."""
         with self._lock:
             timers, gauges = dict(self._timers), {name: dict(values) for name, values in self._gauges.items()}
         tree: dict[str, Any] = {}
@@ -75,6 +75,8 @@ class _Frame:
 
 
 class _Stack(threading.local):
+    """Each thread's innermost open timer."""
+
     top: _Frame | None = None
 
 
@@ -83,7 +85,10 @@ _open_to_all: list[Recording] = []
 
 
 class timer(ContextDecorator):
-    """Times a block or a function, under whichever timer is open on this thread. Outside `record` nothing is kept."""
+    """Times a block or a function as `name`, under whichever timer is open on this thread.
+
+    Use it in `with`, or as a decorator. Outside `record` nothing is kept.
+    """
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):
@@ -110,7 +115,10 @@ class timer(ContextDecorator):
 
 
 def gauge(name: str, value: float) -> None:
-    """Note a level, such as a queue's length. Its last, mean, least and greatest finite values are kept."""
+    """Note a `value` of the level `name`, such as a queue's length.
+
+    The last, mean, least and greatest finite values are kept.
+    """
     recording, value = _here()[0], float(value)
     if recording and math.isfinite(value):
         recording._add_gauge(name, {"last": value, "mean": value, "min": value, "max": value, "count": 1})
@@ -118,7 +126,7 @@ def gauge(name: str, value: float) -> None:
 
 @contextmanager
 def record(all_threads: bool = True) -> Iterator[Recording]:
-    """Keep the timers and gauges of this block. If it is within another `record`, that one gets them too.
+    """Yield a `Recording` of this block's timers and gauges. An enclosing `record` gets them too.
 
     It covers this thread and those that `carry` brings in. With `all_threads`, it also covers every thread that no
     other recording does, whose timers then hang from the root.
@@ -140,7 +148,7 @@ def record(all_threads: bool = True) -> Iterator[Recording]:
 
 
 def carry(function: Callable[P, R]) -> Callable[P, R]:
-    """`function`, such that on any thread its timers hang from the timer that is open here and now."""
+    """Wrap `function` so that, on any thread, its timers nest under the timer that is open here and now."""
     recording, path, parallel = _here()
     home = threading.current_thread()
 
@@ -153,7 +161,10 @@ def carry(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def merge(summary: Mapping[str, Any], parallel: bool = True) -> None:
-    """Add another recording's summary, such as a worker process's, under the timer that is open here."""
+    """Add another recording's `summary`, such as a worker process's, under the timer that is open here.
+
+    `parallel` marks its timers as having run beside this thread's.
+    """
     recording, path, within_parallel = _here()
     if recording:
         recording._add_summary(summary, path, parallel or within_parallel)
@@ -165,13 +176,17 @@ def current() -> Recording | None:
 
 
 def walk(tree: Mapping[str, Any], under: Path = ()) -> Iterator[tuple[Path, Mapping[str, Any]]]:
-    """Each node of a summary's `timers` with its path, parents first."""
+    """Yield the path and node of each timer in `tree`, a summary's `timers`, parents first.
+
+    Paths begin with `under`.
+    """
     for name, node in tree.items():
         yield (*under, name), node
         yield from walk(node["children"], (*under, name))
 
 
 def _here() -> tuple[Recording | None, Path, bool]:
+    """The recording and the path under which a timer would open here, and whether it would be parallel."""
     top = _stack.top
     if top:
         return top.recording, top.path, top.parallel
@@ -180,6 +195,7 @@ def _here() -> tuple[Recording | None, Path, bool]:
 
 @contextmanager
 def _hanging_from(recording: Recording | None, path: Path, parallel: bool) -> Iterator[None]:
+    """Nest the block's timers under `path` in `recording`."""
     frame = _stack.top = _Frame(recording, path, parallel)
     try:
         yield
@@ -190,7 +206,7 @@ def _hanging_from(recording: Recording | None, path: Path, parallel: bool) -> It
 
 
 def _node_at(tree: dict[str, Any], path: Path) -> dict[str, Any]:
-    """A parent that is still open has no row yet, so it is made with a count of 0."""
+    """Find or make the node at `path`. A parent that is still open has no row yet, so it gets a count of 0."""
     for name in path:
         node = tree.setdefault(name, {"total": 0.0, "self": 0.0, "count": 0, "parallel": False, "children": {}})
         tree = node["children"]

@@ -11,7 +11,7 @@ from btprep.errors import RunError
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft to write to, which takes the place of `path` if the block ends without an error."""
+    """Yield a temporary path to write to, which replaces `path` if the block ends without an error."""
     try:
         if path.exists() and (not path.is_file() or _is_printed_to(path)):  # it would be replaced, and not written to
             raise RunError(
@@ -32,7 +32,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _is_printed_to(path: Path) -> bool:
-    """As /dev/stdout is, when the output goes to a log."""
+    """Whether this process's output goes to `path`, as with /dev/stdout redirected to a log."""
     with suppress(OSError):  # a service may have neither
         return any(os.path.samestat(path.stat(), os.fstat(descriptor)) for descriptor in (1, 2))
     return False

@@ -11,7 +11,7 @@ POLL_SECONDS = 0.1  # on Windows, a wait without a timeout cannot be interrupted
 
 
 def on_daemon_thread(work: Callable[[], Any], name: str) -> Any:
-    """For work that ignores Ctrl-C. An interrupt abandons the thread."""
+    """Run `work`, which ignores Ctrl-C, on a thread and wait for its result. An interrupt abandons the thread."""
     outcome: Future = Future()
 
     def run() -> None:
@@ -30,7 +30,7 @@ def on_daemon_thread(work: Callable[[], Any], name: str) -> Any:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A Ctrl-C in the block takes effect at its end."""
+    """Delay any Ctrl-C in the block until its end."""
     if threading.current_thread() is not threading.main_thread():  # which alone is ever interrupted
         yield
         return

@@ -13,20 +13,24 @@ _global_seed_lock = threading.RLock()
 
 
 class Purpose(IntEnum):
+    """What a random stream is for. The numbers go into its seed, so changing one changes results."""
+
     WEIGHTS = 0
     ACTING = 1
     LEARNING = 2
 
 
 def rng_for(seed: int, purpose: Purpose, *key: int) -> np.random.Generator:
+    """Make the independent generator for this seed, purpose and key."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, *key)))
 
 
 @contextmanager
 def keras_seeded(seed: int) -> Iterator[None]:
-    """Keras takes an initialiser's seed from Python's global generator, and offers no other way in.
+    """Seed the Keras initialisers that are made in the block.
 
-    So that generator is borrowed for the block, and handed back exactly as it was.
+    Keras takes their seeds from Python's global generator, and offers no other way in. So that generator is seeded for
+    the block, and then restored exactly.
     """
     with _global_seed_lock:
         state = random.getstate()
@@ -38,7 +42,7 @@ def keras_seeded(seed: int) -> Iterator[None]:
 
 
 def redraw_initialisers(model: keras.Layer) -> None:
-    """Layers not yet built drew their seeds when they were constructed. A seed that the user chose is kept."""
+    """Reseed the initialisers of unbuilt layers, which drew seeds when constructed. A user's own seed is kept."""
     for layer in model._flatten_layers():
         if not layer.built:
             for name, value in list(vars(layer).items()):

@@ -1,4 +1,4 @@
-"""Settings, which are frozen and checked when made, and the checks of plain arguments."""
+"""The base class of settings, and checks of plain arguments. All raise a ConfigError that says what to change."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -18,7 +18,10 @@ Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
 class Settings(pydantic.BaseModel):
-    """A field's docstring is its description in `btprep init` and in `--help`."""
+    """Frozen settings that are checked when made, and refuse unknown keys.
+
+    A field's docstring is its description in `btprep init` and in `--help`.
+    """
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
@@ -32,6 +35,7 @@ class Settings(pydantic.BaseModel):
 
 
 def refuse_unknown(keys: Iterable[str], known: Iterable[str], owner: str) -> None:
+    """Raise a ConfigError, with a suggestion, for the first key that is not `known`."""
     known = list(known)
     for key in keys:
         if key not in known:
@@ -53,6 +57,7 @@ def arguments_of(make: Callable[..., Any]) -> list[str]:
 
 
 def require_memory(needed: float, what: str, way_out: str) -> None:
+    """Raise a ConfigError if fewer than `needed` bytes are free."""
     free = psutil.virtual_memory().available
     if needed > free:
         raise ConfigError(
@@ -61,12 +66,14 @@ def require_memory(needed: float, what: str, way_out: str) -> None:
 
 
 def check_counts(least: int = 1, **counts: int) -> None:
+    """Raise a ConfigError unless each named value is a whole number of at least `least`."""
     for name, count in counts.items():
         if not isinstance(count, int | np.integer) or count < least:
             raise ConfigError(f"{name} is {count!r}, but must be a whole number of at least {least}.")
 
 
 def _explain(owner: str, error: pydantic.ValidationError) -> str:
+    """Turn pydantic's error into one plain message."""
     faults = error.errors()
     for fault in faults:
         if fault["type"] == "value_error":  # one of btprep's own checks, which speaks for itself

@@ -29,6 +29,7 @@ app.command(cls=SweepCommand)(sweep)
 
 
 def main() -> None:
+    """Run the command line, with btprep's errors and warnings as single lines on standard error."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     try:

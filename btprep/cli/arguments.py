@@ -45,7 +45,10 @@ def with_read_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
-    """Values stay text for ReadOptions to check, so a mistake gets the same message as in Python or a config."""
+    """Make the flag for one reading option.
+
+    Values stay text for ReadOptions to check, so a mistake gets the same message as in Python or a config.
+    """
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     flag = typer.Option(
         help=field.description, metavar="|".join(choices) or None, show_default=False, rich_help_panel="Reading files"

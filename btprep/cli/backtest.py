@@ -93,6 +93,7 @@ def report(
 
 
 def _conclude_audit(audits: Any, tell: Callable[[str], None]) -> None:
+    """Print each audit, and exit with ENGINES_DIFFER if any found a difference."""
     labelled = {f"Audit of {s}": x for s, x in audits.items()} if isinstance(audits, dict) else {"Audit": audits}
     for label, audit in labelled.items():
         tell(f"{label}: {audit}")
@@ -101,7 +102,10 @@ def _conclude_audit(audits: Any, tell: Callable[[str], None]) -> None:
 
 
 def _write_csv(found: Any, path: Path) -> None:
-    """Symbols go into the names of columns, behind a prefix, so that a spreadsheet cannot take one for a formula."""
+    """Write each bar's target and equity.
+
+    Symbols go into the names of columns, behind a prefix, so that a spreadsheet cannot take one for a formula.
+    """
     import pandas as pd
 
     results = {f"_{symbol}": x for symbol, x in found.items()} if isinstance(found, dict) else {"": found}
@@ -111,6 +115,7 @@ def _write_csv(found: Any, path: Path) -> None:
 
 
 def _own_files(run: Path) -> list[str]:
+    """The price files that the run was trained on."""
     from btprep.cli.jobs import JOB_FILE, Job
 
     if not (run / JOB_FILE).exists():
@@ -119,6 +124,7 @@ def _own_files(run: Path) -> list[str]:
 
 
 def _held_out(run: Path) -> tuple[Any, Any]:
+    """Read the run's own files again, and return the history and the test bars."""
     from btprep.cli.jobs import Job
     from btprep.data.instruments import count_bars, fingerprint
 

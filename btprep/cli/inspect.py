@@ -56,5 +56,5 @@ def _series_rows(series: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _printable(line: str) -> str:
-    """Names come from the user's file, and must not be able to steer the terminal."""
+    """Escape control characters, since names come from the user's file and must not steer the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)

@@ -27,7 +27,7 @@ FOR_ANY_FILE = "adjusted", "timezone", "times_at_end", "all_symbols"  # what bar
 
 
 class JobBars(NamedTuple):
-    """A job's bars."""
+    """A job's bars, split for training, validation and testing."""
 
     training: Bars
     validation: Bars | None
@@ -37,11 +37,13 @@ class JobBars(NamedTuple):
 
 
 class Job(Settings):
+    """The files and config that `btprep train` was given. The field names are the keys of job.json."""
+
     files: tuple[str, ...]
     """Absolute paths or patterns; none for the built-in synthetic market."""
     config: Config
     fingerprint: str | None = None
-    """Of the bars before the test, once they have been read."""
+    """A hash of the bars before the test, once they have been read."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -62,7 +64,7 @@ class Job(Settings):
             draft.write_text(json.dumps({"format": FORMAT, **self.model_dump(mode="json")}, indent=2), encoding="utf-8")
 
     def resumed(self, files: tuple[str, ...], asked: Config) -> Self:
-        """The same job, perhaps with more steps or with its files moved. Anything else that is asked must agree."""
+        """Return the job to resume, perhaps with more steps or with its files moved. All else `asked` must agree."""
         given, saved = asked.model_dump(mode="json", exclude_unset=True), self.config.model_dump(mode="json")
         for key in sorted(given.keys() - {"steps", "test", "data"}):  # other bars show in the fingerprint
             if read_cut(given[key]) != read_cut(saved[key]):  # a flag is text, where a config may have a number
@@ -74,7 +76,7 @@ class Job(Settings):
         return self.model_copy(update={"files": files or self.files, "config": Config(**saved | given)})
 
     def with_options_of(self, pretrained: Path) -> Self:
-        """For a start from `pretrained`'s weights: with the reading options that go with the market which it inherits."""
+        """Return the job with the reading options that go with the market which it inherits from `pretrained`."""
         market, options = read_manifest(pretrained)["market"], inherited_options(pretrained, [])
         data: Table = {}
         if market.get("hours") and "timezone" in options:
@@ -84,7 +86,7 @@ class Job(Settings):
         return self.model_copy(update={"config": self.config.model_copy(update={"data": data | self.config.data})})
 
     def config_without_repeats(self, pretrained: Path) -> Config:
-        """For a start from `pretrained`'s weights: a [policy] that only repeats the pretrained's own table says nothing new."""
+        """Return the config without its [policy] if that only repeats the `pretrained` run's own table."""
         repeated = (pretrained / JOB_FILE).exists() and Job.read(pretrained).config.policy == self.config.policy
         return self.config.model_copy(update={"policy": {}}) if repeated else self.config
 
@@ -96,7 +98,7 @@ class Job(Settings):
         return JobBars(*split_off_validation(history, config.validation), test, history)
 
     def bound_to(self, parts: JobBars) -> Self:
-        """The job with the fingerprint of these bars. One that has had others is refused."""
+        """Return the job with the fingerprint of these bars. Refuse them if it has trained on others."""
         found = fingerprint(parts.history)
         if self.fingerprint not in (None, found):
             raise DataError(
@@ -121,7 +123,7 @@ class Job(Settings):
 
 
 def absolute(files: list[str]) -> tuple[str, ...]:
-    """So that a run resumes from any folder. An address is left for the reader to refuse."""
+    """Make paths absolute, so that a run resumes from any folder. An address is left for the reader to refuse."""
     return tuple(file if "://" in file else str(Path(file).expanduser().absolute()) for file in files)
 
 
@@ -135,7 +137,7 @@ def inherited_options(folder: Path, files: list[str]) -> Table:
 
 
 def read_for_market(files: list[str], options: Table, market: Mapping[str, Any]) -> Bars:
-    """One series, or `{symbol: DataFrame}` if the options ask for that or the `market` table names several assets."""
+    """Read one series, or `{symbol: DataFrame}` if the options ask for that or `market` names several assets."""
     several = options.get("all_symbols", _names_several(market)) and not (options.get("symbol") or options.get("join"))
     return read_bars(files, **options | {"all_symbols": bool(several)})
 
@@ -145,6 +147,7 @@ def _names_several(market: Mapping[str, Any]) -> bool:
 
 
 def _every(seconds: float, action: Callable[[], None]) -> Callable[[object], None]:
+    """Make a training callback that calls `action` at most once in this many seconds."""
     last = time.monotonic()
 
     def callback(_: object) -> None:

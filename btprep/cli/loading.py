@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def plan_job(data: list[str] | None, config: Path | None, reading: dict[str, Any], **flags: Any) -> "Job":
-    """Flags are laid over the config file."""
+    """Make a job from a command's arguments. Flags override the config file."""
     from btprep.cli.jobs import Job, absolute
     from btprep.config import Config, read_config
 
@@ -27,7 +27,7 @@ def plan_job(data: list[str] | None, config: Path | None, reading: dict[str, Any
 
 
 def read_like_run(run: Path, data: list[str], start: str | None, reading: dict[str, Any]) -> "tuple[Bars | None, Bars]":
-    """The history, if `start` leaves one, and the bars to trade."""
+    """Read bars with the run's options. Return the history, if `start` leaves one, and the bars to trade."""
     from btprep.cli.jobs import inherited_options, read_for_market
     from btprep.data.instruments import all_times, as_instruments, count_bars
     from btprep.data.splitting import split_at
@@ -43,7 +43,7 @@ def read_like_run(run: Path, data: list[str], start: str | None, reading: dict[s
 
 
 def merge_options(inherited: dict[str, Any], reading: dict[str, Any]) -> dict[str, Any]:
-    """The reading flags over a run's options. The user is told of those that stand."""
+    """Override a run's reading options with the flags, and tell the user of those that still apply."""
     if standing := [f"{key}={value}" for key, value in inherited.items() if key not in reading]:
         say(f"Reading with the run's options: {', '.join(standing)}.")
     return inherited | reading
@@ -57,13 +57,16 @@ def load_agent(run: Path, code: Path | None) -> "Agent":
 
 
 def load_code(path: Path | None) -> Named:
-    """TensorFlow, and then what the user's file defines."""
+    """Import TensorFlow, then run the user's file, if there is one, and return what it defines."""
     load_tensorflow()
     return run_file(path) if path else {}
 
 
 def load_tensorflow() -> None:
-    """It makes a million lasting objects. Searching them for garbage, over and over, is a fifth of its import."""
+    """Import TensorFlow with the garbage collector off.
+
+    It makes a million lasting objects, and searching them over and over is a fifth of its import.
+    """
     if "tensorflow" not in sys.modules:
         gc.disable()
         try:

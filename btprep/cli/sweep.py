@@ -19,7 +19,7 @@ ADDRESS = re.compile(r"auto|local|ray://.+|[^/\\]+:\d+")
 
 
 class SweepCommand(TyperCommand):
-    """Typer has no option whose value may be left out, so a bare --ray is given one."""
+    """Reads a bare --ray as --ray=local, since Typer has no option whose value may be left out."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         pairs = zip(args, [*args[1:], ""], strict=False)
@@ -101,6 +101,7 @@ def sweep(
 
 
 def _read_settings(flags: list[str]) -> dict[str, Any]:
+    """Parse the --set flags into the `settings` of `btprep.sweep`."""
     settings = {}
     for flag in flags:
         key, _, text = map(str.strip, flag.partition("="))
@@ -113,7 +114,7 @@ def _read_settings(flags: list[str]) -> dict[str, Any]:
 
 
 def _read_values(key: str, text: str) -> list[Any]:
-    """TOML values between commas, among which a plain name needs no quotes."""
+    """Parse TOML values between commas, among which a plain name needs no quotes."""
     if re.fullmatch(r"\w+( *, *\w+)*", text):
         text = re.sub(r"\b(?!(?:true|false)\b)[A-Za-z_]\w*", r'"\g<0>"', text)
     try:

@@ -9,11 +9,15 @@ if TYPE_CHECKING:
 
 
 def say(text: str) -> None:
+    """Print a message on standard error."""
     print(text, file=sys.stderr, flush=True)
 
 
 def summarise(found: "Result | dict[str, Result]") -> dict[str, Any]:
-    """For JSON. Over several symbols, the counts are summed, the return is their mean, and the verdict is pooled."""
+    """Summarise a backtest for JSON.
+
+    Over several symbols, the counts are summed, the return is their mean, and the verdict is pooled.
+    """
     from btprep.evaluation.verdict import judge
 
     if not isinstance(found, dict):
@@ -25,7 +29,7 @@ def summarise(found: "Result | dict[str, Result]") -> dict[str, Any]:
 
 
 def describe(title: str, found: "Result | dict[str, Result]") -> str:
-    """A backtest's figures, ending with the verdict."""
+    """Format a backtest's figures as text, ending with the verdict."""
     from btprep.evaluation import wording
     from btprep.evaluation.verdict import judge
 

@@ -144,7 +144,7 @@ def _announce(job: "Job", parts: "JobBars") -> None:
 
 @contextmanager
 def _one_ctrl_c() -> Iterator[None]:
-    """The first interrupts as usual. Those just after it are ignored, while its round is undone and the run saved."""
+    """Let the first Ctrl-C interrupt, and ignore those just after it, while its round is undone and the run saved."""
     deaf_until = 0.0
 
     def interrupt(*_: object) -> None:
@@ -170,5 +170,5 @@ def _tell_how_to_resume(agent: "Agent", folder: Path, code: Path | None) -> None
 
 
 def _speed_of(agent: "Agent") -> float | None:
-    """The median round's, which leaves out compiling."""
+    """The steps a second of the median round, which leaves out compiling."""
     return float(agent.learning_curve["steps_per_second"].median()) if agent.steps else None

@@ -11,7 +11,7 @@ from btprep.errors import DataError
 
 
 def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
-    """The frame as bars. One that has their form is checked and not copied; any other goes through `read_bars`."""
+    """Return the frame as checked bars. One that has their form is not copied; any other goes through `read_bars`."""
     if not _has_the_form(frame):
         return read_bars(frame)
     _check_times(frame.index)
@@ -28,7 +28,7 @@ def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def with_history(history: pd.DataFrame, bars: pd.DataFrame) -> pd.DataFrame:
-    """The index need not hold times, since a forecaster may be given numbered rows."""
+    """Put the history in front of the bars. The index need not hold times, as a forecaster may have numbered rows."""
     if len(history) and len(bars):
         if len({getattr(part.index, "tz", None) is None for part in (history, bars)}) > 1:
             raise DataError("Of the history and the bars, only one has a time zone. Read both with the same options.")
@@ -41,7 +41,7 @@ def with_history(history: pd.DataFrame, bars: pd.DataFrame) -> pd.DataFrame:
 
 
 def absent_columns(bars: pd.DataFrame) -> list[str]:
-    """Those of the five columns that hold only what the reader puts in place of a missing one."""
+    """List the standard columns that hold only what the reader puts in place of a missing one."""
     opens, high, low, close, volume = (bars[name].to_numpy() for name in COLUMNS)
     stand_ins = {
         "open": opens == close,

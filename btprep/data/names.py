@@ -1,4 +1,4 @@
-"""What a column's name says about it."""
+"""Recognises columns by name: which are prices, volumes, symbols or times, in several languages."""
 
 import functools
 import re
@@ -62,6 +62,7 @@ def ranked_role(name: str) -> tuple[str, int] | None:
 
 
 def price_role(name: str) -> str | None:
+    """Which of open, high, low and close the name suggests, if any."""
     role, _ = ranked_role(name) or (None, 0)
     return role if role in PRICES else None
 
@@ -102,7 +103,7 @@ def identifier(name: str) -> str:
 
 
 def folded(name: str) -> str:
-    """One spelling for names that differ only in case, or in how an accent or a space is encoded."""
+    """Normalise a name's case, and how its accents and spaces are encoded."""
     return unicodedata.normalize("NFKC", name).lower()
 
 

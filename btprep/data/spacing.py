@@ -34,6 +34,6 @@ def find_gaps(bars: pd.DataFrame) -> pd.Series:
 
 
 def in_words(length: pd.Timedelta) -> str:
-    """Such as "2 days 1 hour"."""
+    """Format a length of time, as in "2 days 1 hour"."""
     units = ("day", "hour", "minute", "second", "millisecond", "microsecond")
     return " ".join(counted(count, unit) for count, unit in zip(length.components, units, strict=False) if count)

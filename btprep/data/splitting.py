@@ -35,6 +35,8 @@ def split(bars: SomeBars, test: Cut = 0.2) -> tuple[SomeBars, SomeBars]:
 
     `test` is the fraction of the bars to hold out (0 for none), the date on which they start, or how long they last,
     such as "30D" or "6 months". All the symbols of a dict are cut at the same moment.
+
+    Returns the two parts, each a DataFrame or a dict as `bars` is.
     """
     return _hold_out(bars, test, "test")
 
@@ -58,7 +60,7 @@ def split_at(bars: SomeBars, date: Date) -> tuple[SomeBars, SomeBars]:
 
 
 def read_cut(given: Cut) -> Cut:
-    """Text as the date, fraction or duration that it spells. Anything else stays as it is."""
+    """Parse text as the date, fraction or duration that it spells. Anything else stays as it is."""
     if not isinstance(given, str):
         return given
     readings = (read(given.strip()) for read in (_read_date, read_fraction, read_duration))
@@ -78,7 +80,7 @@ def read_duration(text: str) -> pd.DateOffset | None:
 
 
 def _hold_out(bars: SomeBars, given: Cut, name: str) -> tuple[SomeBars, SomeBars]:
-    """`name` is what the user calls the later part."""
+    """Split the bars as `split` does. `name` is what messages call the later part."""
     bars, cut = _checked(bars), read_cut(given)
     times = _all_times(bars)
     if isinstance(cut, Duration):
@@ -133,11 +135,13 @@ def _is_date(value: object) -> bool:
 
 
 def _moment(date: object, times: pd.DatetimeIndex) -> pd.Timestamp:
+    """Convert a date to a timestamp that can be compared with `times`."""
     moment = pd.Timestamp(date)
     return moment.tz_convert(times.tz) if moment.tz and times.tz else moment.tz_localize(times.tz)
 
 
 def _read_date(text: str) -> pd.Timestamp | None:
+    """Parse a date, or give None unless it can be read in exactly one way."""
     stamp = re.match(STAMP, f"{text}-01" if re.fullmatch(r"\d{4}", text) else text.strip())
     days = {read_day(stamp["day"], order) for order in ORDERS} - {None} if stamp else set()
     clock = read_clock(stamp["clock"] or "") if stamp else None

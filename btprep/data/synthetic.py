@@ -2,6 +2,9 @@
 
 Each gives minute bars that open at the last close, so a decision earns exactly the next bar's return. Rates and
 volatilities are per bar.
+
+All take the number of `bars` and the `price` to start from or revert to, and the random ones a `seed`. All but
+`cointegrated` return one DataFrame, as `read_bars` does.
 """
 
 from collections.abc import Sequence
@@ -29,7 +32,7 @@ LARGEST_LOG = np.log(np.finfo(float).max)
 def autocorrelated(
     bars: int = 100_000, *, correlation: float = 0.3, volatility: float = 0.001, price: float = 100.0, seed: int = 0
 ) -> pd.DataFrame:
-    """Log returns with the given lag-one correlation and standard deviation.
+    """Make bars whose log returns have the lag-one `correlation` and the standard deviation `volatility`.
 
     Without costs, the best rule holds the sign of `correlation` times the last return.
     """
@@ -42,12 +45,12 @@ def autocorrelated(
 
 
 def random_walk(bars: int = 100_000, *, volatility: float = 0.001, price: float = 100.0, seed: int = 0) -> pd.DataFrame:
-    """Independent log returns: there is nothing to find."""
+    """Make bars with independent log returns of standard deviation `volatility`: there is nothing to find."""
     return autocorrelated(bars, correlation=0, volatility=volatility, price=price, seed=seed)
 
 
 def sine(bars: int = 10_000, *, period: float = 256, amplitude: float = 0.01, price: float = 100.0) -> pd.DataFrame:
-    """A log price that swings by `amplitude` to either side, once every `period` bars."""
+    """Make bars whose log price swings by `amplitude` to either side, once every `period` bars."""
     _check_sizes(bars, period=period, amplitude=amplitude, price=price)
     return _bars_from_log_prices(price, amplitude * np.sin(2 * np.pi * np.arange(bars + 1) / period))
 
@@ -55,7 +58,7 @@ def sine(bars: int = 10_000, *, period: float = 256, amplitude: float = 0.01, pr
 def geometric_brownian(
     bars: int = 100_000, *, drift: float = 0.0, volatility: float = 0.001, price: float = 100.0, seed: int = 0
 ) -> pd.DataFrame:
-    """Independent returns, under which the expected price grows by a factor of exp(`drift`) with each bar."""
+    """Make bars with independent returns, whose expected price grows by a factor of exp(`drift`) with each bar."""
     _check_sizes(bars, volatility=volatility, price=price)
     return _bars_from_returns(np.random.default_rng(seed).normal(drift - volatility**2 / 2, volatility, bars), price)
 
@@ -63,7 +66,10 @@ def geometric_brownian(
 def ornstein_uhlenbeck(
     bars: int = 100_000, *, half_life: float = 20, deviation: float = 0.005, price: float = 100.0, seed: int = 0
 ) -> pd.DataFrame:
-    """A log price that strays from log(`price`) by a standard `deviation`, and is half way back in `half_life` bars."""
+    """Make bars whose log price reverts to log(`price`).
+
+    It strays by a standard `deviation`, and is half way back in `half_life` bars.
+    """
     _check_sizes(bars, half_life=half_life, deviation=deviation, price=price)
     return _bars_from_log_prices(price, _mean_reverting(np.random.default_rng(seed), bars, half_life, deviation))
 
@@ -77,7 +83,7 @@ def regime_switching(
     price: float = 100.0,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """Log returns whose mean and standard deviation are those of a hidden regime.
+    """Make bars whose log returns have the mean (`drifts`) and deviation (`volatilities`) of a hidden regime.
 
     A regime lasts `duration` bars on average, and any of the others is as likely to follow it.
     """
@@ -97,7 +103,7 @@ def regime_switching(
 def heavy_tails(
     bars: int = 100_000, *, degrees: float = 3, volatility: float = 0.001, price: float = 100.0, seed: int = 0
 ) -> pd.DataFrame:
-    """Independent log returns from Student's t. Fewer `degrees` of freedom give larger jumps at one `volatility`."""
+    """Make bars with independent Student's t log returns. Fewer `degrees` give larger jumps at one `volatility`."""
     _check_sizes(bars, volatility=volatility, price=price)
     if not 2 < degrees < np.inf:
         raise ConfigError(f"degrees is {degrees}, but must be a number above 2, or the variance is infinite. Try 3.")
@@ -116,7 +122,9 @@ def cointegrated(
     price: float = 100.0,
     seed: int = 0,
 ) -> dict[str, pd.DataFrame]:
-    """The symbols "a" and "b". b is a random walk, and a - `ratio` * b moves as the price of `ornstein_uhlenbeck` does.
+    """Make a dict of two cointegrated symbols, "a" and "b".
+
+    b is a random walk, and a - `ratio` * b moves as the price of `ornstein_uhlenbeck` does.
 
     So the spread to trade is that of `Market(pair=("a", "b"), hedge_ratio=ratio)`, and it reverts to `price`.
     """
@@ -157,7 +165,7 @@ def _bars_from_returns(log_returns: np.ndarray, price: float) -> pd.DataFrame:
 
 
 def _bars_from_log_prices(price: float, logs: np.ndarray) -> pd.DataFrame:
-    """`logs` are those of the first open and then of each close, as multiples of `price`."""
+    """Make minute bars from the logs of the first open and then of each close, as multiples of `price`."""
     if not (farthest := np.abs(logs + np.log(price)).max()) < LARGEST_LOG:
         raise ConfigError(
             f"The log of the price reaches {farthest:.3g} either way, which no float can hold. Drifts and "

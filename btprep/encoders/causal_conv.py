@@ -15,6 +15,8 @@ from btprep.errors import ConfigError
 
 
 class CausalConvSettings(Settings, title="CausalConv"):
+    """The arguments of `CausalConv`, checked."""
+
     window: Window = 32
     """The bars of features behind each decision."""
     filters: Count = 32
@@ -23,7 +25,9 @@ class CausalConvSettings(Settings, title="CausalConv"):
 
 @keras.saving.register_keras_serializable(package="btprep")
 class CausalConv(keras.layers.Layer):
-    """Merges neighbouring positions in pairs, level by level, until one is left: [B, W, C] -> [B, filters].
+    """Encodes a `window` of bars with a tree of convolutions, [B, W, C] -> [B, filters].
+
+    It merges neighbouring positions in pairs, level by level, until one is left.
 
     Each merge is added to the newer of its pair, which carries the latest bar through a deep tree. A window that is no
     power of two gets one tree over its oldest bars, the same tree over its newest, and a last merge of the two.
@@ -110,12 +114,12 @@ class CausalConv(keras.layers.Layer):
 
 
 def merge(older: tf.Tensor, newer: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-    """[..., C] and [..., C] -> [..., F]."""
+    """Merge two positions with one dense layer, [..., C] and [..., C] -> [..., F]."""
     return _elu(dense(tf.concat([older, newer], axis=-1), kernel) + bias)
 
 
 def add_merges(x: tf.Tensor, gap: int | tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
-    """x[gap:] + merge(x[:-gap], x[gap:]), [N, F] -> [N - gap, F].
+    """Apply one residual level along a series: x[gap:] + merge(x[:-gap], x[gap:]), [N, F] -> [N - gap, F].
 
     Each row is projected once for both of its roles, and the backward pass needs only the input and the output. So no
     pairs are laid out or kept, and a long series stays in the processor's cache.
@@ -140,5 +144,5 @@ def add_merges(x: tf.Tensor, gap: int | tf.Tensor, kernel: tf.Tensor, bias: tf.T
 
 
 def _elu(z: tf.Tensor) -> tf.Tensor:
-    """`tf.nn.elu` calls expm1, which XLA takes twice as long over."""
+    """ELU by way of exp, since `tf.nn.elu` calls expm1, which XLA takes twice as long over."""
     return tf.where(z > 0, z, tf.exp(tf.minimum(z, 0)) - 1)

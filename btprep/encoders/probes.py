@@ -1,4 +1,4 @@
-"""Experiments on a user's network, which find out what it may be trusted with. None changes its weights."""
+"""Tests of a user's network for look-ahead, batch mixing, lookback and XLA support. None changes its weights."""
 
 import math
 import warnings
@@ -14,22 +14,24 @@ from btprep.errors import BtprepWarning
 from btprep.layers import CausalLayer
 
 TOLERANCE = 1e-5  # of the largest output: above float32's rounding, and what training and backtests must agree to
-MAX_ROWS, RECURRENT_ROWS = 2**17, 64  # a recurrent layer is slow to probe, and has no reach to cover
+MAX_ROWS, RECURRENT_ROWS = 2**17, 64  # a recurrent layer is slow to probe, and has no fixed lookback to cover
 
 Network = Callable[[tf.Tensor], tf.Tensor]
 Examples = Callable[[int], np.ndarray]  # from a count of rows to a plausible input, [B, rows, C]
 
 
 def noise(channels: int) -> Examples:
+    """Return a function that makes fixed Gaussian input with this many channels."""
     return lambda rows: np.random.default_rng(0).normal(size=(4, rows, channels)).astype("float32")
 
 
 def describe(layer: keras.Layer) -> str:
+    """Name a layer for a message."""
     return f"{type(layer).__name__} {layer.name!r}"
 
 
 def headline(error: BaseException) -> str:
-    """Keras wraps an error once for each layer around it, in bold and with its arguments."""
+    """The first telling line of an error. Keras wraps one for each layer around it, in bold and with its arguments."""
     lines = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").splitlines()
     told = [line for line in lines if line.strip() and not line.startswith("Exception encountered")]
     return (told[0] if told else type(error).__name__)[:300].rstrip(".")
@@ -37,7 +39,7 @@ def headline(error: BaseException) -> str:
 
 @contextmanager
 def as_if_trained(layer: keras.Layer) -> Iterator[None]:
-    """With noise on its weights, since one that starts at zero hides a path that training will open."""
+    """Add noise to the weights for the block, since one that starts at zero hides a path that training will open."""
     rng = np.random.default_rng(0)
     perturbed = [(w, w + rng.normal(0, math.prod(w.shape[:-1]) ** -0.5 / 2, w.shape)) for w in layer.trainable_weights]
     with keras.StatelessScope(perturbed), warnings.catch_warnings():
@@ -63,7 +65,7 @@ def part_that_looks_ahead(layer: keras.Layer, x: np.ndarray) -> str | None:
 
 
 def batch_fault(layer: keras.Layer, x: np.ndarray) -> str | None:
-    """How one item's output depends on more than that item, if it does."""
+    """Say how one item's output depends on more than that item, if it does."""
     with as_if_trained(layer):
         batches = x, x, np.concatenate([x[:1], 3 * x[1:]])
         first, again, beside_others = (np.asarray(layer(batch)) for batch in batches)
@@ -75,7 +77,7 @@ def batch_fault(layer: keras.Layer, x: np.ndarray) -> str | None:
 
 
 def rows_to_probe(layer: keras.Layer, at_least: int) -> int:
-    """Enough to cover every path through the layers whose reach is known."""
+    """Choose an input length that covers every path through the layers whose lookback is known."""
     known = _known_lookback(layer)
     return RECURRENT_ROWS if math.isinf(known) else min(max(at_least, 4 * int(known)), MAX_ROWS)
 
@@ -91,7 +93,7 @@ def measure_lookback(layer: keras.Layer, x: np.ndarray) -> float:
 
 
 def fast_path_fault(encoder: keras.Layer, window: int, examples: Examples) -> str | None:
-    """Why `encode_series` cannot stand in for encoding each window, if it cannot."""
+    """Say why `encode_series` cannot stand in for encoding each window, if it cannot."""
     if math.isinf(_known_lookback(encoder)):
         return "it is recurrent, so it can learn to reach back further than the window"
     margin = rows_to_probe(encoder, min(4 * window, 1024))  # on both sides of the window whose encoding is traced
@@ -120,7 +122,7 @@ def fast_path_fault(encoder: keras.Layer, window: int, examples: Examples) -> st
 
 
 def xla_fault(network: Network, x: np.ndarray, weights: list[keras.Variable]) -> str | None:
-    """Why XLA cannot compile the network or its gradient, if it cannot. This stops short of the slow part."""
+    """Say why XLA cannot compile the network or its gradient, if it cannot. It skips the slow part of compiling."""
 
     @tf.function(jit_compile=True, autograph=False)
     def forward_and_back(x: tf.Tensor) -> tuple:
@@ -147,14 +149,14 @@ def _sees_later_rows(layer: keras.Layer, x: np.ndarray) -> bool:
 
 
 def _rows_that_differ(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Each channel is judged on its own scale, so that a raw volume cannot hide a change in a return."""
+    """Find the rows that differ, judging each channel on its own scale so that a volume cannot hide a return."""
     largest = np.abs(b).max(axis=(0, 1))
     allowed = TOLERANCE * np.maximum(largest, np.minimum(largest.max(), 1) / 10)  # a quiet channel still rounds
     return np.flatnonzero((np.abs(a - b) > allowed).any(axis=(0, 2)))
 
 
 def _known_lookback(layer: keras.Layer) -> float:
-    """An upper bound over the layers whose reach is known. A recurrent one may learn to remember for any time."""
+    """Bound the lookback of the layers for which it is known. A recurrent one may learn to remember for any time."""
     if isinstance(layer, CausalLayer):
         return layer.lookback
     if isinstance(layer, keras.layers.RNN):

@@ -27,7 +27,10 @@ MakeStrategy = Callable[..., bt.Strategy]
 
 
 class BacktraderEnv(TradingEnv):
-    """`strategy` is a subclass of `bt.Strategy`. It may have `get_observation` and `get_reward`, called at each bar."""
+    """A trading environment in which backtrader fills the orders.
+
+    `strategy` is a subclass of `bt.Strategy`. It may have `get_observation` and `get_reward`, called at each bar.
+    """
 
     def __init__(self, bars: Bars, strategy: MakeStrategy | None = None, **settings: Any) -> None:
         kind = strategy.func if isinstance(strategy, partial) else strategy
@@ -41,7 +44,7 @@ class BacktraderEnv(TradingEnv):
 
     @property
     def strategy(self) -> bt.Strategy | None:
-        """That of the latest episode."""
+        """The strategy instance of the latest episode."""
         return self._backtrader.strategy
 
     def _engine(self, settings: EnvSettings, market_data: MarketData) -> "Backtrader":
@@ -50,7 +53,7 @@ class BacktraderEnv(TradingEnv):
 
 
 class Backtrader:
-    """The engine of one account. Each episode has a new Cerebro, since one keeps every order that it has seen."""
+    """Runs one account's episodes in backtrader. Each has a new Cerebro, since one keeps every order it has seen."""
 
     def __init__(
         self, settings: EnvSettings, market_data: MarketData, strategy: MakeStrategy | None, taken: list[str]
@@ -75,6 +78,7 @@ class Backtrader:
         return self._readings.window()
 
     def open(self, which: np.ndarray, rows: np.ndarray) -> None:
+        """Start an episode at `rows[0]`, after running the strategy over the bars that it needs to warm up."""
         self.close()
         panel, offset = self._market_data.locate(rows[0])
         start, market = rows.item() - offset, self._market
@@ -91,6 +95,7 @@ class Backtrader:
         self.account = self._adapter.account
 
     def trade(self, which: np.ndarray, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Order the positions, advance one bar, and return the reward."""
         cerebro, before = self._cerebro, self.account
         assert cerebro is not None
         with timer("backtrader"):
@@ -110,7 +115,7 @@ class Backtrader:
             cerebro.stop()
 
     def _meet_strategy(self, settings: EnvSettings) -> None:
-        """Only a strategy that has run can tell how many bars it needs, and what it observes."""
+        """Run the user's strategy once, which is the only way to learn how many bars it needs and what it observes."""
         panel = max(self._market_data.panels, key=len)
         probe = SteppedCerebro(self._market, panel, range(len(panel)), self._make_strategy)
         self._lead_in = max(settings.warmup, probe.warmup + settings.rows - 1)
@@ -140,7 +145,10 @@ class _SetUp(Exception):
 
 
 class SteppedCerebro:
-    """Nothing is preloaded, so a strategy cannot read a later bar, and an episode pays only for those it reaches."""
+    """A Cerebro that advances one bar at a time, when it is asked to.
+
+    Nothing is preloaded, so a strategy cannot read a later bar, and an episode pays only for those it reaches.
+    """
 
     def __init__(self, market: Market, panel: Panel, rows: range, strategy: MakeStrategy | None) -> None:
         self._cerebro = cerebro = make_cerebro(market, panel, rows)
@@ -166,7 +174,7 @@ class SteppedCerebro:
         return self._cerebro._event_stop
 
     def advance(self) -> None:
-        """To the close of the next row: its bars arrive, the broker fills orders, and the strategy runs."""
+        """Move to the close of the next row: its bars arrive, the broker fills orders, and the strategy runs."""
         self.row += 1
         for feed, present in zip(self._feeds, self._present[self.row].tolist(), strict=True):
             if present:
@@ -198,7 +206,7 @@ def _leave(_: object) -> None:
 
 
 class Readings:
-    """What `get_observation` gave at each of the latest `rows` bars. Its names may not be among those `taken`."""
+    """Keeps what `get_observation` gave at the latest `rows` bars. Its names may not be among those `taken`."""
 
     def __init__(self, rows: int, positions: int, taken: Collection[str]) -> None:
         self.rows, self._positions, self._taken = rows, positions, taken
@@ -209,6 +217,7 @@ class Readings:
         return self._values
 
     def take(self, strategy: bt.Strategy) -> None:
+        """Call the strategy's `get_observation`, if it has one, and append the checked values."""
         if not hasattr(strategy, "get_observation"):
             return
         with timer("strategy"):
@@ -235,6 +244,7 @@ class Readings:
 
 
 def reward_of(strategy: bt.Strategy) -> float | None:
+    """The checked result of the strategy's `get_reward`, or None if it has no such method."""
     if not hasattr(strategy, "get_reward"):
         return None
     with timer("strategy"):
@@ -243,7 +253,7 @@ def reward_of(strategy: bt.Strategy) -> float | None:
 
 
 def _numbers(given: Any, count: int, strategy: bt.Strategy, name: str | None = None) -> np.ndarray | float:
-    """One number, or `count` of them: the observation of this `name`, or else the reward."""
+    """Check that `given` is one finite number, or `count` of them: the observation `name`, or else the reward."""
     if isinstance(given, float) and abs(given) <= LARGEST:
         return given
     what = f"get_observation()[{name!r}]" if name else "get_reward()"

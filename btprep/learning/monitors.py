@@ -17,7 +17,10 @@ SECONDS_BETWEEN_LINES = 10.0
 
 @contextmanager
 def progress_bar(done: int, goal: int) -> Iterator[Callback]:
-    """A live bar on standard error, or plain lines where that is no terminal: two for a short fit, and ten at most."""
+    """Yield a callback that shows progress on standard error.
+
+    Where that is no terminal it prints plain lines: two for a short fit, and ten at most.
+    """
     tenths_logged, quiet_until = 0, 0.0
     with open_bar("compiling", done, goal) as update:
 
@@ -33,7 +36,7 @@ def progress_bar(done: int, goal: int) -> Iterator[Callback]:
 
 @contextmanager
 def tensorboard_logs(folder: Path, policy: Policy) -> Iterator[Callback]:
-    """The model's graph, and then each round's metrics."""
+    """Write the model's graph for TensorBoard, and yield a callback that writes each round's metrics."""
     writer = tf.summary.create_file_writer(str(folder))
 
     def log(progress: Progress) -> None:
@@ -51,8 +54,8 @@ def tensorboard_logs(folder: Path, policy: Policy) -> Iterator[Callback]:
 
 
 def _describe(progress: Progress) -> str:
-    metrics = progress.metrics
-    return f"{progress.steps:,}/{progress.goal:,} steps  {metrics['steps_per_second']:,.0f} steps/s  {_describe_reward(metrics)}"
+    speed, reward = progress.metrics["steps_per_second"], _describe_reward(progress.metrics)
+    return f"{progress.steps:,}/{progress.goal:,} steps  {speed:,.0f} steps/s  {reward}"
 
 
 def _describe_reward(metrics: dict[str, float]) -> str:

@@ -1,4 +1,4 @@
-"""The peak memory of each stage, taken from its timers."""
+"""Measures the time and peak memory of each stage in short runs of training, through the stages' timers."""
 
 import ctypes
 import platform
@@ -52,25 +52,32 @@ class Trainable(Protocol):
 
 
 class Cost(NamedTuple):
+    """The time and peak memory of some work."""
+
     seconds: float = 0.0
     peak: int = 0  # bytes
 
 
 class SetupCosts(NamedTuple):
+    """What the first rounds of training show: one-off times, peak memory, and the gauges' values."""
+
     seconds: dict[str, float]  # of the stages that come before training is under way
     peaks: dict[str, int]  # of every stage that has a timer
     gauges: Mapping[str, Any]
 
 
 class RoundTimes(NamedTuple):
-    """The mean round's."""
+    """The mean seconds of a round of training, in all and by stage."""
 
     seconds: float
     stages: dict[str, float]
 
 
 def build(agent: Trainable, bars: Any) -> dict[str, float]:
-    """Check the policy and make its weights. Preprocessing is not at its true speed yet, so it counts as other."""
+    """Check the policy, make its weights, and return the seconds by stage.
+
+    Preprocessing is not at its true speed yet, so it counts as other.
+    """
     with timers.record(all_threads=False) as recording:
         agent.fit(bars, 0)
     summary = recording.summary()
@@ -79,7 +86,7 @@ def build(agent: Trainable, bars: Any) -> dict[str, float]:
 
 
 def measure_setup(agent: Trainable, bars: Any, building: Mapping[str, float]) -> SetupCosts:
-    """A round that compiles, and one whose memory is traced. The agent must do one thing at a time."""
+    """Train one round that compiles and one whose memory is traced. The agent must do one thing at a time."""
     summaries = []
 
     def after_round(_: object) -> None:
@@ -99,7 +106,7 @@ def measure_setup(agent: Trainable, bars: Any, building: Mapping[str, float]) ->
 
 
 def time_rounds(agent: Trainable, bars: Any, count: int) -> RoundTimes:
-    """`count` rounds with nothing watching them, after one that compiles."""
+    """Time `count` rounds, with no memory tracing, after one that compiles."""
     summaries = []
     steps = (count + 1) * steps_in_a_round(agent)
     agent.fit(bars, steps, callbacks=[lambda _: summaries.append(_summary_so_far())], progress=False)
@@ -114,6 +121,7 @@ def steps_in_a_round(agent: Trainable) -> int:
 
 
 def cost_of(work: Callable[[], T]) -> tuple[T, Cost]:
+    """Call `work`, and return its result and its cost."""
     release_free_memory()
     with PeakMemory(lambda _: "work") as peaks:
         began = time.perf_counter()
@@ -123,10 +131,12 @@ def cost_of(work: Callable[[], T]) -> tuple[T, Cost]:
 
 
 class PeakMemory:
-    """A listener to timers. `stage_of` names the stage from those open, and `bytes` has the most that each grew.
+    """A timer listener that keeps, in `bytes`, the most that memory grew in each stage.
 
-    Memory belongs to the process, so stages must not run at the same time. TensorFlow keeps no count of its memory on
-    a CPU, so a thread samples the resident size. After `trace`, Python's and NumPy's blocks are also counted exactly.
+    `stage_of` names the stage from the timers that are open.
+
+    Memory belongs to the process, so stages must not run at the same time. TensorFlow keeps no count of its memory on a
+    CPU, so a thread samples the resident size. After `trace`, Python's and NumPy's blocks are also counted exactly.
     """
 
     def __init__(self, stage_of: Callable[[Sequence[str]], str]) -> None:
@@ -165,7 +175,7 @@ class PeakMemory:
             self._restart()
 
     def trace(self) -> None:
-        """It slows Python several times over, so it is for after compiling, and not for anything that is timed."""
+        """Start tracemalloc. It slows Python several times over, so use it after compiling, and never while timing."""
         if not tracemalloc.is_tracing():
             self._started_tracing = True
             tracemalloc.start()
@@ -185,7 +195,7 @@ class PeakMemory:
 
 
 def release_free_memory() -> None:
-    """glibc keeps freed blocks resident, and a stage that took those would seem to need no memory."""
+    """Return freed memory to the system. glibc keeps it, and a stage that reused it would seem to need none."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -197,7 +207,7 @@ def _summary_so_far() -> dict[str, Any]:
 
 
 def _by_stage(summary: Mapping[str, Any]) -> defaultdict[str, float]:
-    """Seconds, over all threads. What lies outside every stage is "other"."""
+    """Sum a timer summary's seconds by stage, over all threads. What lies outside every stage is "other"."""
     timed = sum(node["total"] for node in summary["timers"].values() if not node["parallel"])
     seconds = defaultdict(float, other=summary["seconds"] - timed)
     for path, node in timers.walk(summary["timers"]):

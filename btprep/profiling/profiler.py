@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from os import PathLike
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, cast
 
 import keras
 from pydantic import Field
@@ -20,17 +20,8 @@ from btprep.learning.environments import is_meant, made_by
 from btprep.learning.workers.pool import Threads
 from btprep.learning.workers.spaces import spaces_of
 from btprep.market import Market
-from btprep.profiling import stages
-from btprep.profiling.measuring import (
-    Cost,
-    SetupCosts,
-    Trainable,
-    build,
-    cost_of,
-    measure_setup,
-    steps_in_a_round,
-    time_rounds,
-)
+from btprep.profiling import measuring, stages
+from btprep.profiling.measuring import Cost, SetupCosts, Trainable, cost_of, steps_in_a_round, time_rounds
 from btprep.profiling.result import Profile, stage_table
 from btprep.simulation.cache import panels_for
 from btprep.strategies.policies import Policy, Stream
@@ -43,6 +34,8 @@ SERIAL_WORKERS = {"threads": 1, "asynchronous": False, "processes": False}  # so
 
 
 class ProfileOptions(Settings, title="profile"):
+    """The options of `profile`, checked."""
+
     rounds: Annotated[Count, Field(le=10_000)] = ROUNDS
     window: Annotated[tuple[Window, ...], AT_MOST] = ()
     episode_bars: Annotated[tuple[Count, ...], AT_MOST] = ()
@@ -60,13 +53,17 @@ def profile(
     threads: Sequence[int] = (),
     progress: bool = True,
 ) -> Profile:
-    """The time and peak memory of each stage of training. It trains copies, so the agent stays as it is.
+    """Measure the time and peak memory of each stage of training. It trains copies, so the agent stays as it is.
 
     Args:
+        agent: the `Agent` to profile.
         bars: what `fit` takes, or price files to read.
         rounds: how many rounds of training to time.
         window, episode_bars, threads: values to scan. Each gets a profile of its own, with all else as it is.
         progress: whether to say on standard error which profile is being made.
+
+    Returns:
+        A `Profile` to print or plot, with one more for each scanned value in its `scans`.
     """
     options = ProfileOptions(
         rounds=rounds, window=window, episode_bars=episode_bars, threads=threads, progress=progress
@@ -78,7 +75,7 @@ def profile(
 
 
 def profile_loaded(agent: Trainable, bars: Any, reading: Cost | None, options: ProfileOptions) -> Profile:
-    """`profile`, of bars that cost `reading` to read."""
+    """As `profile`, for bars that are already loaded. `reading` is what loading them cost."""
     if callable(bars) and options.episode_bars:
         raise ConfigError(
             "episode_bars cannot be scanned, since an environment ends its own episodes. Profile a function that makes "
@@ -97,20 +94,20 @@ def profile_loaded(agent: Trainable, bars: Any, reading: Cost | None, options: P
 
 
 class AgentCopy:
-    """Making one builds the copy, with any of the two settings changed. It trains only when it is measured."""
+    """A built copy of an agent, perhaps with another window or episode length. It trains only when it is measured."""
 
     def __init__(self, agent: Trainable, bars: Any, window: int | None = None, episode_bars: int | None = None) -> None:
         self._bars, self._workers = bars, agent.workers
         market = agent.market.model_copy(update={"episode_bars": episode_bars or agent.market.episode_bars})
         chosen = None if market == Market() else market  # with none, an environment's own applies
         workers = agent.workers.model_copy(update=SERIAL_WORKERS)
-        self._make_agent: Callable[..., Trainable] = type(agent)
+        self._make_agent = cast(Callable[..., Trainable], type(agent))
         self.serial = self._make_agent(copy_policy(agent.policy, window), chosen, agent.algorithm, workers, agent.seed)
-        self._building = build(self.serial, bars)
+        self._building = measuring.build(self.serial, bars)
         copy_weights(self.serial.policy, agent.policy)
 
     def measure(self, threads: int, rounds: int, reading: Cost | None) -> Profile:
-        """Rounds are timed with the agent's own workers, on this many threads. The rest is measured only once."""
+        """Time rounds with the agent's own workers, on this many threads. The rest is measured only once."""
         setup, fused, agent = self._setup, self._fused, self.serial
         if (workers := self._workers.model_copy(update={"threads": threads})) != agent.workers:
             agent = self._make_agent(agent.policy, agent.market, agent.algorithm, workers, agent.seed)
@@ -120,7 +117,7 @@ class AgentCopy:
 
     @cached_property
     def _setup(self) -> SetupCosts:
-        return measure_setup(self.serial, self._bars, self._building)
+        return measuring.measure_setup(self.serial, self._bars, self._building)
 
     @cached_property
     def _fused(self) -> dict[str, Cost]:
@@ -146,13 +143,15 @@ class AgentCopy:
 
 
 class Case(NamedTuple):
-    """What one profile is of. Cases that differ only in their threads share a copy."""
+    """What one profile measures. Cases that differ only in their threads share a copy."""
 
     copy: AgentCopy
     threads: int
 
 
 def _scans(agent: Trainable, bars: Any, own: Case, options: ProfileOptions) -> dict[str, dict[int, Case]]:
+    """Make the case of each scanned value. A value that the agent already has uses its `own` case."""
+
     def changed(**setting: int) -> Case:
         return own._replace(copy=AgentCopy(agent, bars, **setting))
 
@@ -171,7 +170,7 @@ def _positions_in(make_env: Any) -> int:
 
 
 def copy_policy(policy: Policy, window: int | None = None) -> Policy:
-    """The same design, perhaps with another window for the market's streams. It has new weights, or none yet."""
+    """Copy a policy's design, perhaps with another window for the market's streams. It has new weights, or none."""
     with explained("The policy", "cannot be copied"), keras.saving.custom_object_scope(custom_objects_of(policy)):
         config = acceptable(keras.saving.serialize_keras_object(policy))
         if window:
@@ -190,7 +189,10 @@ def copy_policy(policy: Policy, window: int | None = None) -> Policy:
 
 
 def copy_weights(copy: Policy, policy: Policy) -> None:
-    """What is frozen needs no gradient, and a trained policy trades less often, so both change the costs."""
+    """Copy the weights that fit, and which are frozen.
+
+    Both change the costs: what is frozen needs no gradient, and a trained policy trades less often.
+    """
     if len(copy.weights) == len(policy.weights):
         for new, old in zip(copy.weights, policy.weights, strict=True):
             new.trainable = old.trainable
@@ -203,6 +205,7 @@ def windows_of(policy: Policy) -> set[int]:
 
 
 def _with_window(config: Any, old: set[int], new: int) -> Any:
+    """Return a Keras config with the `old` windows replaced, except in account streams and preprocessors."""
     if isinstance(config, list | tuple):
         return type(config)(_with_window(part, old, new) for part in config)
     if not isinstance(config, dict) or config.get("class_name") == "AccountStream":

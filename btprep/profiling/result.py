@@ -57,7 +57,7 @@ class Profile:
         return self.table[self.table.per_round > 0].drop("waiting", errors="ignore")
 
     def summary(self) -> dict[str, Any]:
-        """All of it, as JSON-ready data."""
+        """Return the whole profile as JSON-ready data."""
         totals = "steps_per_second", "round_steps", "round_seconds", "fused_seconds"
         return {
             **{name: getattr(self, name) for name in totals},
@@ -69,20 +69,20 @@ class Profile:
         }
 
     def plot(self) -> "Figure":
-        """Each stage's time and memory, and below them each scan."""
+        """Draw each stage's time and memory, and below them each scan. Return the Matplotlib figure."""
         return _plot(self)
 
     def __repr__(self) -> str:
         apart = self.table.per_round[self.table.fused].sum()
         lines = [
-            f"A round of {self.round_steps:,} steps takes {_format_time(self.round_seconds)}: "
+            f"A round of {self.round_steps:,} steps takes {_time(self.round_seconds)}: "
             f"{self.steps_per_second:,.0f} steps a second.",
             "",
             f"{'stage':20}{'once':>10}{'each round':>12}{'share':>8}{'peak memory':>14}",
             *map(_stage_line, self.table.itertuples()),
             "",
-            f"* Fused in training, so timed apart. Apart they take {_format_time(apart)}, and fused "
-            f"{_format_time(self.fused_seconds)}.",
+            f"* Fused in training, so timed apart. Apart they take {_time(apart)}, and fused "
+            f"{_time(self.fused_seconds)}.",
             "Threads overlap, so the shares may add up to more than 100%.",
         ]
         for name, scan in self.scans.items():
@@ -92,6 +92,7 @@ class Profile:
 
 
 def stage_table(reading: Cost | None, setup: SetupCosts, rounds: RoundTimes, fused: Mapping[str, Cost]) -> pd.DataFrame:
+    """Combine the measurements into `Profile.table`."""
     once = {**setup.seconds, **({"reading data": reading.seconds} if reading else {})}
     peaks = {**setup.peaks, **({"reading data": reading.peak} if reading else {})}
     rows = {}
@@ -111,21 +112,21 @@ def stage_table(reading: Cost | None, setup: SetupCosts, rounds: RoundTimes, fus
 
 def _stage_line(row: Any) -> str:
     name, share = f"{row.Index}{' *' * row.fused}", f"{row.share:.1%}" if row.per_round else "-"
-    return f"{name:20}{_format_time(row.once):>10}{_format_time(row.per_round):>12}{share:>8}{_format_size(row.peak_bytes):>14}"
+    return f"{name:20}{_time(row.once):>10}{_time(row.per_round):>12}{share:>8}{_size(row.peak_bytes):>14}"
 
 
 def _scan_line(value: int, found: Profile) -> str:
     work = found.work
-    return f"{value:<14,}{found.steps_per_second:>16,.0f}{_format_size(work.peak_bytes.max()):>14}  {work.per_round.idxmax()}"
+    return f"{value:<14,}{found.steps_per_second:>16,.0f}{_size(work.peak_bytes.max()):>14}  {work.per_round.idxmax()}"
 
 
-def _format_time(seconds: float) -> str:
+def _time(seconds: float) -> str:
     if not seconds:
         return "-"
     return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.{1 if seconds >= 1e-3 else 2}f} ms"
 
 
-def _format_size(count: int) -> str:
+def _size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count else "-"
 
 
@@ -157,7 +158,7 @@ def _plot_stages(figure: "SubFigure", profile: Profile, colours: Mapping[str, tu
 
 
 def _plot_scan(figure: "SubFigure", name: str, scan: Mapping[int, Profile], colours: Mapping[str, tuple]) -> None:
-    """The stages have the colours that they have above."""
+    """Draw one scan's times, speeds and memory, with each stage in the colour that it has above."""
     times, speed, memory = figure.subplots(1, 3)
     labels = [f"{value:,}" for value in scan]
     tables = {label: x.work for label, x in zip(labels, scan.values(), strict=True)}

@@ -26,7 +26,7 @@ MIN_CALLS, MIN_SECONDS = 5, 0.2
 
 
 class Workload(NamedTuple):
-    """What one round asks of the policy."""
+    """The shapes and counts of the policy's work in one round of training."""
 
     envs: int
     steps: int  # in a sequence
@@ -42,19 +42,19 @@ class Workload(NamedTuple):
         return self.batch * self.positions
 
     def segments(self, context: int) -> tuple[int, int]:
-        """How many segments a stream is given in an update, and their bars."""
+        """How many segments a stream is given in an update, and the bars in each."""
         if self.stored:
             return self.rows * self.steps, context + 1
         return self.rows, context + (self.steps - 1) * self.stride + 1
 
     @property
     def forwards(self) -> float:
-        """Passes over a batch, with acting counted as its worth of them."""
+        """The forward passes over a batch in a round, with acting counted as its worth of them."""
         return self.updates * self.passes + self.envs / self.batch
 
 
 class Network(NamedTuple):
-    """`function(*inputs)`, whose gradient is needed for `weights` and for the first `watched` of its inputs."""
+    """A stage to time: `function(*inputs)`, with gradients for `weights` and the first `watched` inputs."""
 
     function: Callable[..., Nest]
     inputs: Sequence[Nest]
@@ -77,7 +77,7 @@ def policy_costs(policy: Policy, load: Workload) -> dict[str, Cost]:
 
 
 def broker_cost(market: Market, bars: Bar, load: Workload) -> Cost:
-    """One round's bars for every environment, with a new position at each. `bars` are [N, A]."""
+    """Time the broker on a round's bars for every environment, with a new position at each. `bars` are [N, A]."""
     count, rng = load.steps * load.stride, np.random.default_rng(0)
     rows = np.maximum(len(bars.close) + np.arange(-count - 1, 0), 0)[:, None].repeat(load.envs, axis=1)
     positions = rng.uniform(-1, 1, (count, load.envs, load.positions))
@@ -92,7 +92,7 @@ def broker_cost(market: Market, bars: Bar, load: Workload) -> Cost:
 
 
 def _preprocessing(policy: Policy, load: Workload) -> Network:
-    """What cannot be cached: trainable features and the preprocessor."""
+    """The stage of preprocessing that cannot be cached: trainable features and the preprocessor."""
     streams = [x for x in policy.market_streams().values() if x.features.weights or x.preprocessor is not None]
     parts = [part for x in streams for part in (x.features, x.preprocessor) if part is not None]
 
@@ -135,7 +135,7 @@ def _optimiser_cost(policy: Policy, load: Workload) -> Cost:
 
 
 def _forward_and_backward(network: Network, load: Workload, xla: bool) -> tuple[Cost, Cost]:
-    """The backward pass cannot run alone, so its cost is what it adds to the forward one's."""
+    """Measure both passes. The backward one cannot run alone, so its cost is what it adds to the forward one's."""
 
     def differentiate(*inputs: Nest) -> Nest:
         sources = [*(weight.value for weight in network.weights), *tf.nest.flatten(inputs[: network.watched])]
@@ -164,11 +164,12 @@ def _measure(function: Callable[..., Nest], *inputs: Nest, xla: bool) -> Cost:
 
 @cache
 def _seconds_of_an_empty_call() -> float:
-    """A stage does not pay this when it is fused."""
+    """Time the overhead of a compiled call, which a stage does not pay when it is fused."""
     return _seconds_of(partial(Compiled(tf.negative, xla=True), tf.zeros(1)))
 
 
 def _seconds_of(call: Callable[[], object]) -> float:
+    """The median time of a call, once it has been compiled."""
     call()  # compiles
     times, deadline = list[float](), time.perf_counter() + MIN_SECONDS
     while len(times) < MIN_CALLS or time.perf_counter() < deadline:
@@ -179,7 +180,7 @@ def _seconds_of(call: Callable[[], object]) -> float:
 
 
 def _example_cache(stream: Stream, load: Workload) -> np.ndarray:
-    """Of plausible bars, since a layer may need prices that are positive and in order."""
+    """Make cached features from plausible bars, since a layer may need prices that are positive and in order."""
     (count, rows), columns = load.segments(stream.context), stream.features.columns
     bars = pd.DataFrame(example_input(columns, stream.features.warmup + rows)[0], columns=columns)
     bars.index = pd.to_datetime(bars.pop("time"), unit="s")

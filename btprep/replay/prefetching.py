@@ -18,7 +18,7 @@ Batch = TypeVar("Batch")
 
 @contextmanager
 def prefetch(draw: Callable[[], Batch], depth: int = 2) -> Iterator[Iterator[Batch]]:
-    """An endless iterator of `draw()`, which a thread calls up to `depth` times ahead. The block's end joins it.
+    """Yield an endless iterator of `draw()`, which a thread calls up to `depth` times ahead, until the block ends.
 
     An error of `draw` is raised in its batch's place.
     """

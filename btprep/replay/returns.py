@@ -10,7 +10,10 @@ from btprep.errors import ConfigError, DataError
 
 
 class NStep(NamedTuple):
-    """[B, T]. A step's target is `returns + discounts * np.take_along_axis(values, bootstrap, axis=1)`."""
+    """The parts of n-step targets, each [B, T].
+
+    A step's target is `returns + discounts * np.take_along_axis(values, bootstrap, axis=1)`.
+    """
 
     returns: np.ndarray
     discounts: np.ndarray  # 0 after a termination
@@ -19,10 +22,12 @@ class NStep(NamedTuple):
 
 
 def n_step_returns(data: Mapping[str, np.ndarray], steps: int, discount: float) -> NStep:
-    """returns[t] = r[t] + discount * r[t + 1] + ..., over `steps` steps of data["reward"] [B, T].
+    """Sum discounted rewards over `steps` steps of data["reward"] [B, T], and return them as an `NStep`.
 
-    The sum ends sooner at a step flagged `terminated`, which leaves no value. It also ends before a `final` record,
-    and before the last step of the sequence or of an episode, whose value then completes it. Flags may be left out.
+    returns[t] = r[t] + discount * r[t + 1] + ...
+
+    The sum ends sooner at a step flagged `terminated`, which leaves no value. It also ends before a `final` record, and
+    before the last step of the sequence or of an episode, whose value then completes it. Flags may be left out.
     """
     check_counts(steps=steps)
     if not 0 <= discount <= 1:

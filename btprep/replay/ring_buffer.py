@@ -1,4 +1,4 @@
-"""A ring of steps for each environment, laid out so that a sequence is contiguous in memory.
+"""The replay's storage: a ring buffer for each environment, in which a sequence is contiguous, and its saved form.
 
 An environment's steps are numbered from 0 for ever. A sequence is known by its environment and its last step.
 """
@@ -22,7 +22,10 @@ Undo = Callable[[], None]
 
 
 class RingBuffer:
-    """Each array has a row for each slot. It checks and locks nothing, which is the store's job."""
+    """Holds each environment's last `capacity` steps, in arrays with a row for each slot.
+
+    It checks and locks nothing, which is the job of `SequenceReplay`.
+    """
 
     def __init__(self, capacity: int, envs: int) -> None:
         self.capacity, self.envs = capacity, envs
@@ -39,6 +42,7 @@ class RingBuffer:
         return min(max(self.written.tolist()), self.capacity)
 
     def slots(self, envs: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The slot that holds each of these steps."""
         return envs * self.capacity + steps % self.capacity
 
     def locate(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -53,7 +57,7 @@ class RingBuffer:
         return (self.unbroken[self.slots(envs, last)] >= length) & (age > 0) & (age <= self.capacity - length + 1)
 
     def read(self, envs: np.ndarray, first: np.ndarray, lengths: Mapping[str, int]) -> dict[str, np.ndarray]:
-        """[B, length, ...] of each field, from the steps `first` [B]. A sequence is one block copy, unless it wraps."""
+        """Copy [B, length, ...] of each field, from the steps `first` [B]. Each is one block copy, unless it wraps."""
         offsets = first % self.capacity
         slots = envs * self.capacity + offsets
         data = {name: _blocks(self.fields[name], slots, length) for name, length in lengths.items()}
@@ -70,6 +74,7 @@ class RingBuffer:
         return data
 
     def allocate(self, record: Mapping[str, np.ndarray]) -> None:
+        """Make an empty array for each field of `record`, if there is the memory."""
         self._check_room(step_bytes=sum(x[:1, :1].nbytes for x in record.values()))
         self.fields = {name: np.zeros((len(self.priorities), *x.shape[2:]), x.dtype) for name, x in record.items()}
 
@@ -97,7 +102,7 @@ class RingBuffer:
         self.top_priority = float(priorities.max(initial=self.top_priority))
 
     def snapshot(self, slots: np.ndarray) -> Undo:
-        """A function that puts these slots, and the counts, back as they are now."""
+        """Return a function that puts these slots, and the counts, back as they are now."""
         fields, top_priority, written = self.fields, self.top_priority, self.written.copy()
         saved = [(x, x[slots]) for x in (self.unbroken, self.priorities, *fields.values())]
 
@@ -115,6 +120,7 @@ class RingBuffer:
 
 
 def to_arrays(ring: RingBuffer) -> dict[str, np.ndarray]:
+    """Copy the filled part of a buffer into named arrays. The names are a saved format."""
     counts = FORMAT, ring.capacity, ring.written, ring.top_priority
     return {
         **{name: np.array(value) for name, value in zip(COUNTS, counts, strict=True)},
@@ -123,6 +129,7 @@ def to_arrays(ring: RingBuffer) -> dict[str, np.ndarray]:
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray], capacity: int, envs: int) -> RingBuffer:
+    """Rebuild a buffer from `to_arrays`, and refuse arrays that are damaged or of another size."""
     _check_counts(arrays, capacity, envs)
     ring = RingBuffer(capacity, envs)
     ring.written[:], ring.top_priority = arrays["written"], float(arrays["top_priority"])
@@ -142,7 +149,7 @@ def _blocks(x: np.ndarray, first: np.ndarray, length: int) -> np.ndarray:
 
 
 def _filled_parts(ring: RingBuffer) -> dict[str, np.ndarray]:
-    """Views, [envs, filled, ...]."""
+    """Views [envs, filled, ...] of the buffer's arrays, by their saved names."""
     flat = {"unbroken": ring.unbroken, "priorities": ring.priorities}
     flat |= {f"field.{name}": x for name, x in ring.fields.items()}
     return {name: x.reshape(ring.envs, ring.capacity, *x.shape[1:])[:, : ring.filled] for name, x in flat.items()}

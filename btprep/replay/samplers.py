@@ -1,4 +1,7 @@
-"""Ways to choose among a ring's whole sequences, and the sum trees that they draw from."""
+"""Samplers, which choose among a ring buffer's whole sequences, and the sum trees that they draw from.
+
+A sampler's `draw` picks `count` sequences of `length` steps, or gives None if there is none to pick.
+"""
 
 import math
 from collections.abc import Callable, Hashable
@@ -14,13 +17,12 @@ from btprep.replay.ring_buffer import RingBuffer
 
 MAX_TREES = 6
 
-PriorityFn = Callable[
-    [np.ndarray, np.ndarray], np.ndarray
-]  # of sequences, from the slots and numbers of their last steps
+# Gives the priorities of sequences, from the slots and the numbers of their last steps.
+PriorityFn = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class SampledIndices(NamedTuple):
-    """[B] sequences."""
+    """The environment, last step and importance weight of each of B sampled sequences."""
 
     envs: np.ndarray
     last: np.ndarray
@@ -28,7 +30,7 @@ class SampledIndices(NamedTuple):
 
 
 class Uniform(Settings):
-    """Every sequence is as likely as any other."""
+    """Samples every sequence with the same chance."""
 
     def draw(self, trees: "SumTreeCache", count: int, length: int, rng: np.random.Generator) -> SampledIndices | None:
         ring, weights = trees.ring, np.ones(count, np.float32)
@@ -43,7 +45,7 @@ class Uniform(Settings):
 
 
 class Prioritised(Settings):
-    """A sequence's chance is in proportion to priority ** exponent. One of priority 0 is never drawn."""
+    """Samples a sequence with a chance in proportion to priority ** exponent. One of priority 0 is never drawn."""
 
     exponent: Fraction = 0.9
     """How much priorities count, from 0 for not at all to 1 for in proportion."""
@@ -68,7 +70,7 @@ class Prioritised(Settings):
 
 
 class RewardBalanced(Settings):
-    """A set share of the sequences end on a rewarded step, however rare those are. None ends on a `final` record."""
+    """Samples a set share of sequences that end on a rewarded step, however rare. None ends on a `final` record."""
 
     share: Annotated[float, Field(gt=0, lt=1)] = 0.5
     """The chance that a sequence ends on a rewarded step, while there are sequences of both kinds."""
@@ -107,7 +109,7 @@ Sampler = Uniform | Prioritised | RewardBalanced
 
 
 class SumTree:
-    """A sum tree of two wide levels, which suits NumPy better than many narrow ones.
+    """Draws slots in proportion to their priorities. It has two wide levels, which suit NumPy better than many.
 
     A block's sum is always added up afresh. So rounding never builds up, and a slot of priority 0 is never drawn.
     """
@@ -128,7 +130,7 @@ class SumTree:
         self._sums[blocks] = self._blocks[blocks].sum(axis=1)
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """`count` slots, with replacement. The total must be above 0."""
+        """Draw `count` slots, with replacement. The total must be above 0."""
         coarse, fine = rng.random((2, count))
         edges = self._sums.cumsum()
         blocks = edges.searchsorted(coarse * edges[-1], side="right")
@@ -138,6 +140,8 @@ class SumTree:
 
 @dataclass
 class _Entry:
+    """A cached sum tree, with what is needed to bring it up to date."""
+
     tree: SumTree
     priority_of: PriorityFn
     length: int
@@ -145,14 +149,17 @@ class _Entry:
 
 
 class SumTreeCache:
-    """Only a cache: each tree is a function of the ring alone, so none needs saving."""
+    """Keeps the latest sum trees up to date with a buffer. Each is a function of it alone, so none needs saving."""
 
     def __init__(self, ring: RingBuffer) -> None:
         self.ring = ring
         self._entries: dict[Hashable, _Entry] = {}
 
     def get(self, key: Hashable, length: int, priority_of: PriorityFn) -> SumTree:
-        """A tree of last slots: a whole sequence has `priority_of`, and any other has none. `key` names `priority_of`."""
+        """Return the tree of sequences of `length` steps, by last slot.
+
+        A whole sequence has the priority that `priority_of` gives, and any other has 0. `key` identifies that function.
+        """
         ring = self.ring
         entry = self._entries.pop((key, length), None)
         entry = entry or _Entry(SumTree(ring.envs * ring.capacity), priority_of, length, np.zeros_like(ring.written))
@@ -163,10 +170,12 @@ class SumTreeCache:
         return entry.tree
 
     def refresh(self, slots: np.ndarray) -> None:
+        """Update every tree after the priorities of these slots have changed."""
         for entry in self._entries.values():
             self._update(entry, slots)
 
     def _catch_up(self, entry: _Entry) -> None:
+        """Update a tree for the steps that were added since it was last used."""
         ring = self.ring
         added = ring.written - entry.written
         if added.any():
@@ -183,7 +192,7 @@ class SumTreeCache:
 def _propose(
     ring: RingBuffer, count: int, length: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Sequences clear of the write head, all as likely: their environments and last steps, and which are whole."""
+    """Draw sequences evenly, clear of the write head. Return their environments, last steps, and which are whole."""
     places = (rng.random(count) * (ring.envs * (ring.filled - length + 1))).astype(np.int64)
     ages = places // ring.envs
     envs = places - ages * ring.envs

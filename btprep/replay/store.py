@@ -1,4 +1,4 @@
-"""The one replay store: it checks what it is given, and lets one thread at a time at the ring."""
+"""`SequenceReplay`, the replay store. It checks its input, and lets one thread at a time use the ring buffer."""
 
 import threading
 from collections.abc import Collection, Iterator, Mapping
@@ -19,7 +19,7 @@ LARGE_BATCH = 2**28  # bytes; asking how much memory is free takes longer than d
 
 @dataclass(frozen=True)
 class Sequences:
-    """Copies of stored steps."""
+    """A batch of B sequences, copied from a replay."""
 
     data: dict[str, np.ndarray]
     """Each field, [B, burn_in + length, ...]. A field of recurrent state has only its first step, [B, 1, ...]."""
@@ -86,9 +86,10 @@ class SequenceReplay:
         state: Collection[str] = (),
         sampler: Sampler | None = None,
     ) -> Sequences:
-        """Unbroken sequences of `burn_in + length` steps, drawn with replacement by `sampler` or the store's own.
+        """Draw `batch_size` unbroken sequences of `burn_in + length` steps, with replacement.
 
-        `state` names the fields of recurrent state, of which only the first step is wanted.
+        `sampler` stands in for the store's own, and `rng` makes the draw repeatable. `state` names the fields of
+        recurrent state, of which only the first step is returned. Raises DataError if there is no such sequence.
         """
         check_counts(batch_size=batch_size, length=length)
         check_counts(least=0, burn_in=burn_in)
@@ -106,7 +107,7 @@ class SequenceReplay:
             return self._draw(_checked_sampler(sampler, self.sampler), 1, length, np.random.default_rng(0)) is not None
 
     def newest(self, length: int) -> Sequences:
-        """The last `length` steps of every environment, in the environments' order."""
+        """Return the last `length` steps of every environment, in the environments' order."""
         check_counts(length=length)
         with self._lock:
             draw = SampledIndices(np.arange(self.envs), self._ring.written - 1, np.ones(self.envs, np.float32))
@@ -115,7 +116,7 @@ class SequenceReplay:
             return self._gather(draw, length, burn_in=0, state=())
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
-        """Set the priorities [B] of sampled sequences. Those that have since been overwritten are passed over."""
+        """Set the `priorities` [B] of the sampled sequences with these `keys`. Any since overwritten are skipped."""
         keys = np.asarray(keys)
         if keys.dtype.kind not in "iu" or (keys < 0).any():
             raise DataError(f"The keys are {keys!r}, but must be the `keys` of sampled sequences.")
@@ -129,12 +130,12 @@ class SequenceReplay:
             self._trees.refresh(slots)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """A copy of all that it holds, as named arrays for `numpy.savez`."""
+        """Return a copy of the contents, as named arrays for `numpy.savez`."""
         with self._lock:
             return to_arrays(self._ring)
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Hold what `to_arrays` gave, in place of everything else. Draws then go on as they would have."""
+        """Replace the contents with `arrays` from `to_arrays`. Draws then go on as they would have."""
         ring = from_arrays(arrays, self.capacity, self.envs)
         with self._lock:
             self._use(ring)
@@ -161,6 +162,7 @@ class SequenceReplay:
         self._ring, self._trees = ring, SumTreeCache(ring)
 
     def _journal_slots(self, slots: np.ndarray) -> None:
+        """Within `all_or_nothing`, note how to undo a change to these slots."""
         if self._journal is not None:
             self._journal.append(self._ring.snapshot(slots))
 
@@ -209,7 +211,7 @@ def _checked_priorities(priorities: ArrayLike, shape: tuple[int, ...]) -> np.nda
 
 
 def _check_shapes(record: Mapping[str, np.ndarray], envs: int) -> tuple[int, ...]:
-    """The record's [B, T]."""
+    """Check that the record's fields share one [B, T], and return it."""
     shapes = {name: x.shape for name, x in record.items()}
     leading = {shape[:2] for shape in shapes.values()}
     first = next(iter(leading), ())
@@ -219,6 +221,7 @@ def _check_shapes(record: Mapping[str, np.ndarray], envs: int) -> tuple[int, ...
 
 
 def _check_like(record: Mapping[str, np.ndarray], fields: Mapping[str, np.ndarray]) -> None:
+    """Check that the record has the fields, shapes and types that the replay holds."""
     if fields and record.keys() != fields.keys():
         raise DataError(f"The record has fields {sorted(record)}, but the replay holds {sorted(fields)}.")
     for name, held in fields.items():

@@ -1,4 +1,4 @@
-"""Many runs over walk-forward folds, seeds and settings, in local processes or on Ray. Only those load TensorFlow."""
+"""Many runs over walk-forward folds, seeds and settings, in local processes or on Ray. Only workers load TensorFlow."""
 
 from btprep.sweeps.folds import Folds
 from btprep.sweeps.running import sweep

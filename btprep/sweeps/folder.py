@@ -1,4 +1,7 @@
-"""A sweep's folder: what was asked, and a file for each trial that has ended. Every write is atomic."""
+"""A sweep's folder: what was asked, and a file for each trial that has ended. Every write is atomic.
+
+A trial's file is a zip of JSON, Parquet and plain arrays, and holds no code.
+"""
 
 import dataclasses
 import io
@@ -29,7 +32,10 @@ T = TypeVar("T")
 
 @dataclass
 class TrialRecord:
-    """`validation` and `test` hold a backtest's figures, and `weights` is a digest of the trained ones."""
+    """A trial's figures or error. The field names are the keys of trial.json, so they must not change.
+
+    `validation` and `test` hold a backtest's figures, and `weights` is a digest of the trained ones.
+    """
 
     steps: int = 0
     weights: str | None = None
@@ -41,13 +47,16 @@ class TrialRecord:
 
 @dataclass
 class TrialResult:
+    """All that a trial leaves: its record, its backtests by symbol, and perhaps its weights."""
+
     record: TrialRecord = field(default_factory=TrialRecord)
     results: dict[str, Result] = field(default_factory=dict)
-    """Of the test period."""
+    """The backtests of the test period."""
     weights: list[np.ndarray] = field(default_factory=list)
-    """Only if the next fold starts from them."""
+    """Kept only if the next fold starts from them."""
 
     def to_bytes(self) -> bytes:
+        """Pack it as the trial's zip file."""
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive:
             archive.writestr(RECORD, json.dumps(dataclasses.asdict(self.record), indent=2))
@@ -64,8 +73,12 @@ class TrialResult:
 
 
 class SweepFolder:
+    """Reads and writes one sweep's folder.
+
+    Making one writes nothing, and refuses a folder that holds anything but the sweep of this `identity`.
+    """
+
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
-        """It writes nothing yet, and refuses a folder that holds anything but the sweep of this `identity`."""
         self.path, self._identity = path, identity
         self.begun = (path / PLAN).exists()
         if self.begun:
@@ -74,6 +87,7 @@ class SweepFolder:
             raise RunError(f"{taken[0]} is not a sweep's, as there is no {PLAN} beside it. Choose another folder.")
 
     def begin(self) -> None:
+        """Write what was asked, which marks the folder as this sweep's."""
         self.write_json(PLAN, {"format": FORMAT, "btprep": __version__, **self._identity})
 
     def write_json(self, name: str, content: object) -> None:
@@ -81,11 +95,12 @@ class SweepFolder:
             draft.write_text(json.dumps(content, indent=2), encoding="utf-8")
 
     def keep(self, trial: Trial, outcome: bytes) -> None:
+        """Save a trial's result, as `TrialResult.to_bytes` gave it."""
         with replacing(self._file(trial)) as draft:
             draft.write_bytes(outcome)
 
     def has_finished(self, trial: Trial) -> bool:
-        """One that failed has not, since what it lacked may be there now."""
+        """Whether the trial ended without an error. One that failed runs again, as its cause may be gone."""
         return self._file(trial).exists() and self.record(trial).error is None
 
     def record(self, trial: Trial) -> TrialRecord:
@@ -145,7 +160,7 @@ def _read_weights(archive: zipfile.ZipFile) -> list[np.ndarray]:
 
 
 def _store(value: Any, name: str, archive: zipfile.ZipFile) -> Any:
-    """The value as JSON, which for a table names the member that holds it."""
+    """Return the value as JSON. A table is written to the archive, and its JSON names that member."""
     match value:
         case pd.DataFrame():
             archive.writestr(f"{name}.parquet", value.to_parquet(compression="zstd"))
@@ -160,6 +175,7 @@ def _store(value: Any, name: str, archive: zipfile.ZipFile) -> Any:
 
 
 def _restore(stored: Any, archive: zipfile.ZipFile) -> Any:
+    """Undo `_store`."""
     match stored:
         case {"table": member}:
             return pd.read_parquet(io.BytesIO(archive.read(member)))

@@ -48,6 +48,8 @@ class Span(NamedTuple):
 
 
 class Fold(NamedTuple):
+    """The periods of one walk-forward step. There is no validation period if there is only one setting to choose."""
+
     train: Span
     validation: Span | None
     test: Span
@@ -57,11 +59,16 @@ class Fold(NamedTuple):
         return Span(self.train.first, traded.first - pd.Timedelta(1, traded.first.unit)).cut(bars)
 
     def describe(self) -> dict[str, list[str] | None]:
+        """Return the periods as JSON-ready data. The field names are keys of sweep.json, so they must not change."""
         return {name: span and [time.isoformat() for time in span] for name, span in self._asdict().items()}
 
 
 class Folds(Settings):
-    """How to walk forward. A length is a whole number of bars, or a duration such as "1y", "3M", "5D" or "12h"."""
+    """Settings of a walk-forward test: how many folds there are, and how long each trains and tests.
+
+    A length is a whole number of bars, or a duration such as "1y", "3M", "5D" or "12h". For example, `Folds(train="1y",
+    test="3M")`.
+    """
 
     count: Annotated[Count, Field(le=MAX_COUNT)] | None = None
     """The folds, of which the latest are kept. The default is 5, or given `train` and `test`, as many as fit."""
@@ -82,7 +89,7 @@ class Folds(Settings):
         super().__init__(count=count, **others)
 
     def lay_out(self, times: pd.DatetimeIndex, *, validated: bool) -> list[Fold]:
-        """Unless `validated`, there is nothing to choose, and the validation bars are trained on too."""
+        """Place the folds on these times. Unless `validated`, the validation bars are trained on too."""
         if validated and not self.validation:
             raise ConfigError("validation is 0, but settings are chosen on validation bars. Give a fraction, as 0.2.")
         edges = self._equal_edges(times) if self.test is None else self._regular_edges(times, self.test)
@@ -104,7 +111,7 @@ class Folds(Settings):
         return folds
 
     def _equal_edges(self, times: pd.DatetimeIndex) -> list[int]:
-        """The row at which each test period starts, and then the end."""
+        """Divide the bars into equal test periods. Return the row at which each starts, and then the end."""
         count = self.count or DEFAULT_COUNT
         first = self._first_test_row(times, 1) if self.train else len(times) // (count + 1)
         if len(times) - first < count * MIN_BARS:
@@ -112,6 +119,7 @@ class Folds(Settings):
         return [first + (len(times) - first) * number // count for number in range(count + 1)]
 
     def _regular_edges(self, times: pd.DatetimeIndex, test: int | str) -> list[int]:
+        """As `_equal_edges`, for test periods of the length `test`."""
         units, size = _in_units(times, test)
         if self.train:
             starts = _changes(units)
@@ -150,6 +158,7 @@ def _changes(numbers: np.ndarray) -> np.ndarray:
 
 
 def _back(times: pd.DatetimeIndex, row: int, length: int | str) -> int:
+    """The row that is `length` before `row`, or else the first."""
     if isinstance(length, int):
         return max(row - length, 0)
     try:
@@ -159,6 +168,7 @@ def _back(times: pd.DatetimeIndex, row: int, length: int | str) -> int:
 
 
 def _forward(times: pd.DatetimeIndex, row: int, length: int | str, share: float = 1) -> int:
+    """The row that is `length` after `row`, or else the end. Of a duration, only `share` is counted."""
     if isinstance(length, int):
         return min(row + length, len(times))
     try:

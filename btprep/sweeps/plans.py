@@ -1,4 +1,4 @@
-"""What decides a sweep's trials, wherever they run: its bars, folds, seeds and settings, and how each agent is made."""
+"""A sweep's plan: its bars, folds and seeds, the grid or random draw of its settings, and how each agent is made."""
 
 import copy
 import hashlib
@@ -36,14 +36,15 @@ NOT_SETTINGS = {
 MAX_TRIALS = 100_000
 MAX_SETTINGS = 100_000
 DIGITS = 5  # of a drawn number, so that it can be read and typed again
-ATTEMPTS = 100  # attempts for each draw, after which there are taken to be no new combinations left
+ATTEMPTS = 100  # for each draw, after which there are taken to be no new combinations left
 SEED_LIMIT = 2**32  # NumPy's global generator takes no more
-
 
 Setting = dict[str, Any]
 
 
 class Trial(NamedTuple):
+    """Identifies one trial. `fold` and `setting` are indices into the plan's lists."""
+
     fold: int
     seed: int
     setting: int
@@ -51,6 +52,8 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """All that decides a sweep's trials, wherever they run. There is a trial for each fold, seed and setting."""
+
     bars: Instruments
     factory: "AgentFactory"
     folds: list[Fold]
@@ -64,7 +67,7 @@ class Plan:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """As JSON. Two sweeps are the same if these are."""
+        """The plan as JSON-ready data. Two sweeps are the same if their identities are equal."""
         config, code = self.factory.config, self.factory.function or self.factory.code
         return {
             "bars": _digest(self.bars),
@@ -86,6 +89,7 @@ def make_plan(
     folds: Folds,
     seeds: int | Sequence[int],
 ) -> Plan:
+    """Check a sweep's arguments, and work out its folds, seeds and settings."""
     if not len(times := all_times(bars.values())):
         raise DataError("There are no bars to sweep over.")
     seeds = _list_seeds(seeds, factory.config.seed)
@@ -101,6 +105,7 @@ def make_plan(
 
 
 def _list_seeds(given: Any, first: int) -> list[int]:
+    """Turn a count or a sequence of seeds into a checked list. A count starts at `first`."""
     seeds = range(first, first + given) if isinstance(given, int | np.integer) else given
     if (
         not isinstance(seeds, Sequence | np.ndarray)
@@ -116,7 +121,7 @@ def _list_seeds(given: Any, first: int) -> list[int]:
 
 
 def _digest(bars: Instruments) -> str:
-    """Of every column, since any may be a feature or a cost."""
+    """Hash every column of the bars, since any may be a feature or a cost."""
     digest = hashlib.sha256(fingerprint(bars).encode())
     for name, values in (column for frame in bars.values() for column in frame.items()):
         digest.update(name.encode())
@@ -126,6 +131,8 @@ def _digest(bars: Instruments) -> str:
 
 @dataclass(frozen=True)
 class AgentFactory:
+    """Makes each trial's agent, from a config or with the user's function."""
+
     config: Config = field(default_factory=Config)
     code: Named = field(default_factory=dict)
     """The user's own classes, which the config may name."""
@@ -134,6 +141,7 @@ class AgentFactory:
 
     @classmethod
     def of(cls, agent: "AgentFactory | Callable[..., Agent] | str | PathLike | None") -> "AgentFactory":
+        """Make a factory from whatever `sweep` takes as its `agent`."""
         if agent is None or isinstance(agent, AgentFactory):
             return agent or cls()
         if isinstance(agent, str | PathLike):
@@ -146,7 +154,7 @@ class AgentFactory:
         return cls(function=agent)
 
     def check_keys(self, keys: Collection[str]) -> None:
-        """What can be told without TensorFlow. A config's deeper keys are checked as its agent is made."""
+        """Refuse keys that cannot be swept, without TensorFlow. Deeper config keys are checked as an agent is made."""
         for key in keys:
             if (table := key.partition(".")[0]) in NOT_SETTINGS and (key == "seed" or not self.function):
                 raise ConfigError(f"{key} cannot be swept. {NOT_SETTINGS[table]}")
@@ -157,6 +165,7 @@ class AgentFactory:
             refuse_unknown([key.partition(".")[0] for key in keys], known, "The config")
 
     def configure(self, setting: Setting, seed: int) -> Config:
+        """Return the config with this setting and seed put in."""
         tables = self.config.model_dump(exclude_unset=True) | {"seed": seed}
         for key in sorted(setting.keys() & {"steps"} if self.function else setting):  # a table before its own keys
             _put(tables, key.split("."), copy.deepcopy(setting[key]))
@@ -176,6 +185,7 @@ class AgentFactory:
 
 
 def _put(table: dict[str, Any], path: list[str], value: Any) -> None:
+    """Set a value in nested tables, making those that are missing."""
     for key in path[:-1]:
         if not isinstance(inner := table.get(key), dict):
             table[key] = {"name": inner} if isinstance(inner, str) else {}  # a name alone is short for its table
@@ -198,7 +208,7 @@ def _check_arguments(function: Callable[..., Any], names: list[str]) -> None:
 
 
 class Range(Settings, title="A range"):
-    """Whole numbers, if both ends are."""
+    """A range to draw a setting's values from. They are whole numbers if both ends are."""
 
     low: int | float
     high: int | float
@@ -218,7 +228,10 @@ class Range(Settings, title="A range"):
 
 
 def combinations(given: Mapping[str, Any], draws: int | None, seed: int) -> list[Setting]:
-    """All of them in order, or as many different ones as `draws`. Each key has a list of values, or a range."""
+    """List the settings to try: every combination in order, or `draws` different ones at random.
+
+    Each key of `given` has a list of values, or a range.
+    """
     if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
         raise ConfigError(f'settings must map names to values, as in {{"window": [32, 64]}}, but it is {given!r}.')
     options = {key: _options(key, values) for key, values in given.items()}
@@ -239,7 +252,7 @@ def describe_setting(setting: Setting) -> str:
 
 
 def _options(key: str, values: Any) -> list | Range:
-    """As JSON has them, since that is how the sweep's folder knows them again."""
+    """Check one key's values, and convert them as JSON would, since the sweep's folder compares them in that form."""
     try:
         values = json.loads(json.dumps(values, allow_nan=False, default=_plain))
     except (TypeError, ValueError) as error:

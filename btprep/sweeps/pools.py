@@ -1,7 +1,7 @@
-"""What a sweep asks of the place where its trials run, and worker processes on this machine.
+"""Pools of workers that run a sweep's trials: processes on this machine, or Ray.
 
-The standard process pool will not do: it runs the user's script again in each worker, and when one worker dies, as
-from lack of memory, it fails the work of all.
+The standard process pool will not do: it runs the user's script again in each worker, and when one worker dies, as from
+lack of memory, it fails the work of all.
 """
 
 import importlib.util
@@ -33,7 +33,6 @@ ENVIRONMENT = {
 BYTES_PER_WORKER = 10**9
 MAX_GROWTH = 10**9  # TensorFlow never frees what it has compiled, so a worker that has grown by this is replaced
 
-
 LOCAL = "local"  # Ray's own name for an instance that it is to start
 RETRIES = 3
 SECONDS_TO_ANSWER, SECONDS_TO_END = 10, 3
@@ -41,19 +40,19 @@ QUIETLY = {"log_to_driver": False, "logging_level": logging.ERROR}  # Ray prints
 
 
 class Pool(Protocol):
-    """It is opened with a `shared` object, which it sends to each worker or machine once."""
+    """Runs tasks on workers. It is opened with a `shared` object, which it sends to each worker or machine once."""
 
     def submit(self, task: Callable[..., Any], /, *args: Any) -> Future:
         """Have a worker call `task(shared, *args)`. The future holds an error if the worker was lost."""
 
 
 def default_jobs() -> int:
-    """One for each core, as far as the memory goes."""
+    """Choose how many trials run at once: one for each core, as far as the memory goes."""
     return max(min(usable_cores(), psutil.virtual_memory().available // BYTES_PER_WORKER), 1)
 
 
 class LocalPool:
-    """Each of `jobs` threads keeps one worker busy. Use it in a `with` block, whose end ends the workers."""
+    """A pool of `jobs` processes, each kept busy by a thread. Use it in a `with` block, whose end kills them."""
 
     def __init__(self, shared: object, jobs: int) -> None:
         self._shared = shared
@@ -79,6 +78,7 @@ class LocalPool:
         return self._threads.submit(lambda: self._own_worker().call(task, args))
 
     def _own_worker(self) -> "_Worker":
+        """Return this thread's worker, starting one if it has none that is alive."""
         with self._lock:
             if self._closed:
                 raise TrainingError("The sweep has stopped.")
@@ -89,6 +89,8 @@ class LocalPool:
 
 
 class _Worker:
+    """One worker process. It is sent `shared` with its first task, and closed once it has grown by MAX_GROWTH."""
+
     def __init__(self, shared: object) -> None:
         self.process, self._connection = start_worker(serve, env=ENVIRONMENT, new_session=True)
         self._unsent, self._first_size = [(os.getpid(), shared)], 0
@@ -116,6 +118,7 @@ class _Worker:
 
 
 def serve() -> None:
+    """Run a worker: call each task that arrives, and reply with its result and this process's size."""
     with connect_to_parent() as parent:
         pid, shared = parent.receive()
         threading.Thread(target=_exit_with, args=[psutil.Process(pid)], daemon=True).start()
@@ -127,12 +130,14 @@ def serve() -> None:
 
 
 def _exit_with(parent: psutil.Process) -> None:
-    """A sweep that is killed cannot end its workers."""
+    """End this process when its parent ends, since a sweep that is killed cannot end its workers."""
     parent.wait()
     os._exit(1)
 
 
 class RayPool:
+    """A pool on Ray, which places each task and runs it again if its worker or node is lost."""
+
     def __init__(self, ray: Any, shared: object) -> None:
         self._ray, self._shared = ray, ray.put(shared)
         self._call = ray.remote(num_cpus=1, max_retries=RETRIES, runtime_env={"env_vars": ENVIRONMENT})(_call)
@@ -153,7 +158,7 @@ class RayPool:
 
 @contextmanager
 def ray_pool(shared: object, address: str, jobs: int) -> Iterator[RayPool]:
-    """A session of Ray that the user has opened is used as it is, and left open."""
+    """Open a pool on Ray at `address`. A session that the user has opened is used as it is, and left open."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray
 
@@ -175,7 +180,10 @@ def require_ray() -> None:
 
 @contextmanager
 def _start_ray(ray: Any, jobs: int) -> Iterator[None]:
-    """Ray's shutdown leaves its workers to notice and end in their own time, so they are ended here."""
+    """Run Ray on this machine for the block.
+
+    Its workers are killed at the end, as its shutdown leaves them to end in their own time.
+    """
     others, daemons = psutil.Process().children(), []
     try:
         with uninterrupted():  # until it has started, Ray cannot stop its processes
@@ -194,6 +202,7 @@ def _start_ray(ray: Any, jobs: int) -> Iterator[None]:
 
 @contextmanager
 def _join_ray(ray: Any, address: str) -> Iterator[None]:
+    """Connect to the Ray cluster at `address` for the block."""
     try:
         _check_reachable(address)
         ray.init(address, **QUIETLY)
@@ -209,7 +218,7 @@ def _join_ray(ray: Any, address: str) -> Iterator[None]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray would wait for many minutes at an address where nothing listens."""
+    """Raise an OSError if nothing listens at `address`, where Ray would wait for many minutes."""
     where = urlsplit(address if "://" in address else f"//{address}")
     if where.port:
         socket.create_connection((where.hostname, where.port), SECONDS_TO_ANSWER).close()

@@ -1,4 +1,4 @@
-"""A sweep as one HTML page."""
+"""A sweep's result for people to read: as text, and as one HTML page."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -47,6 +47,7 @@ class SweepTables(Protocol):
 
 
 def sweep_text(sweep: SweepTables) -> str:
+    """Format a sweep as text: its size, folds, seeds and verdict."""
     if not sweep.verdict:
         return f"{_describe_size(sweep)}. No chosen trial finished, so there is nothing to judge."
     folds, seeds = (_format_table(x, sweep).reset_index().to_string(index=False) for x in (sweep.folds, sweep.seeds))
@@ -54,6 +55,7 @@ def sweep_text(sweep: SweepTables) -> str:
 
 
 def sweep_page(sweep: SweepTables, buy_and_hold: pd.Series, failures: Mapping[str, str]) -> page.Page:
+    """Lay out a sweep as a page. `failures` has the error of each failed trial, by the trial's name."""
     parts = [sections.banner(sweep.verdict)] if sweep.verdict else []
     parts += [_failures(sweep, failures)] if failures else []
     parts += [_curves(sweep, buy_and_hold), _seeds(sweep), _folds(sweep)] if sweep.verdict else []
@@ -111,7 +113,7 @@ def _table(table: pd.DataFrame, sweep: SweepTables) -> Markup:
 
 
 def _format_table(table: pd.DataFrame, sweep: SweepTables) -> pd.DataFrame:
-    """As text, without the columns that mean nothing when there was one setting."""
+    """Format a table's cells as text, without the columns that mean nothing when there was one setting."""
     if len(sweep.settings) == 1:
         table = table.drop(columns=["setting", "validation_sharpe"], errors="ignore")
     if "test_from" in table:

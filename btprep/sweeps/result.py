@@ -1,4 +1,4 @@
-"""What a sweep found."""
+"""The result of a sweep: the settings chosen for each fold, the joined test periods, and tables of the figures."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -25,7 +25,10 @@ FIGURES = ["validation_sharpe", "test_sharpe", "test_return"]
 
 
 class Sweep:
-    """Each seed's curve joins its test periods, each traded with the settings chosen on that fold's validation bars."""
+    """The result of `btprep.sweep`. Print it, or read its verdict, curves and tables.
+
+    Each seed's curve joins its test periods, each traded with the settings chosen on that fold's validation bars.
+    """
 
     def __init__(self, plan: Plan, folder: SweepFolder) -> None:
         self.out = folder.path
@@ -41,7 +44,7 @@ class Sweep:
 
     @cached_property
     def verdict(self) -> Verdict | None:
-        """On all the seeds together, allowing for the settings tried. There is none if every chosen trial failed."""
+        """The verdict on all seeds together, allowing for the settings tried. None if every chosen trial failed."""
         results = [result for results in self._stitched.values() for result in results.values()]
         return judge(results, trials=len(self._plan.settings)) if results else None
 
@@ -76,7 +79,7 @@ class Sweep:
         return self._with_settings(groups[FIGURES].mean().assign(**counts).reset_index()).set_index("setting")
 
     def summary(self) -> dict[str, Any]:
-        """All but the curves, ready for JSON. It holds no timing, so the same sweep gives the same on any worker."""
+        """Return all but the curves, ready for JSON. It holds no timing, so it is the same on any worker."""
         plan, returns = self._plan, self.seeds.get("total_return", pd.Series(dtype=float))
         folds = zip(plan.folds, self._chosen, strict=True)
         return {
@@ -90,11 +93,12 @@ class Sweep:
         }
 
     def report(self) -> Page:
-        """The HTML page that is also in the sweep's folder. As the last value of a notebook's cell, it shows there."""
+        """Make the HTML page that is also in the sweep's folder. It shows as the last value of a notebook's cell."""
         failures = {self._name(trial): str(self._records[trial].error) for trial in self._failed}
         return sweep_page(self, self._curves("buy_and_hold").mean(axis=1), failures)
 
     def describe_failures(self) -> str:
+        """Say how many trials failed and why the first did. Empty if none did."""
         if not self._failed:
             return ""
         holes = sum(map(self._is_chosen, self._failed))
@@ -115,6 +119,7 @@ class Sweep:
         return self.report()._repr_html_()
 
     def _scores(self, fold: int) -> list[list[float]]:
+        """The validation scores of a fold: a list for each setting, with a score for each seed that gave one."""
         plan = self._plan
         records = [[self._records[Trial(fold, seed, n)] for seed in plan.seeds] for n in range(len(plan.settings))]
         return [[record.validation[SCORE] for record in row if record.validation] for row in records]
@@ -123,6 +128,7 @@ class Sweep:
         return trial.setting == self._chosen[trial.fold]
 
     def _stitch(self, seed: int, folder: SweepFolder) -> Results:
+        """Join one seed's test periods, each from the setting chosen for its fold."""
         parts = defaultdict(list)
         for fold, setting in enumerate(self._chosen):
             for symbol, result in folder.results(Trial(fold, seed, setting)).items():
@@ -160,7 +166,7 @@ class Sweep:
         return pd.DataFrame(map(row, self._records)).astype(dict.fromkeys([*FIGURES, "buy_and_hold_return"], float))
 
     def _with_settings(self, table: pd.DataFrame) -> pd.DataFrame:
-        """A column for each key, after the setting's number."""
+        """Add a column for each swept key, after the setting's number."""
         values = pd.DataFrame(self._plan.settings).iloc[table["setting"]].set_axis(table.index)
         values = values.rename(columns=lambda key: f"settings.{key}" if key in (*table, *COLUMNS, "fold") else key)
         place = table.columns.get_loc("setting") + 1

@@ -43,6 +43,8 @@ HOUR = 3600  # trials end too seldom for the bar's usual half minute to give a s
 
 
 class _Options(Settings, title="A sweep"):
+    """The plain arguments of `sweep`, checked."""
+
     draws: Count | None
     jobs: Annotated[Count, Field(le=1024)] | None
     ray: Annotated[bool, Field(strict=True)] | Annotated[str, Field(min_length=1)]
@@ -65,6 +67,7 @@ def sweep(
     """Train an agent for each fold, seed and setting, choose settings on validation bars, and judge the test bars.
 
     Args:
+        bars: a DataFrame of bars, or a dict of them by symbol.
         agent: a function that takes `seed` and each setting by name and returns an `Agent`, or a config file.
         settings: for each of the function's arguments, or for config keys such as "algorithm.entropy", a list of
             values or a range such as {"low": 1e-4, "high": 1e-2, "log": True}. "steps" may be among them.
@@ -75,6 +78,10 @@ def sweep(
         out: the sweep's folder, from which it resumes. The default is one in runs/ that is named for this sweep.
         jobs: the trials that run at once on this machine. The default is one for each core.
         ray: True to start Ray on this machine, or the address of a cluster to join.
+        progress: whether to show progress on standard error.
+
+    Returns:
+        A `Sweep`, with the verdict, the out-of-sample curves, and tables of the folds, seeds, settings and trials.
     """
     options = _Options(draws=draws, jobs=jobs, ray=ray)
     if ray:
@@ -99,6 +106,8 @@ def sweep(
 
 
 class TrialRunner:
+    """Submits a plan's trials to a pool, and saves each result in the sweep's folder as it arrives."""
+
     def __init__(self, plan: Plan, folder: SweepFolder, pool: Pool) -> None:
         self._plan, self._folder, self._pool = plan, folder, pool
         self._running: dict[Future, Trial] = {}
@@ -117,7 +126,7 @@ class TrialRunner:
         raise ConfigError(f"No agent could be made, so nothing was trained. {failures[0].traceback.strip()}")
 
     def run(self, trials: Collection[Trial], advance: Callable[[bool], None]) -> None:
-        """`advance` is told of each trial that ends, and whether it failed."""
+        """Run the trials. `advance` is called as each ends, with whether it failed."""
         waiting = set(trials)
         try:
             for trial in sorted(trials, key=lambda x: (x.setting, x.seed)):  # neighbours share their compiled graphs
@@ -148,6 +157,7 @@ class TrialRunner:
         return failures
 
     def _start(self, trial: Trial) -> None:
+        """Submit a trial, with the previous fold's weights if the sweep warm-starts."""
         plan = self._plan
         inherits = plan.warm_start and trial.fold > 0
         start = self._folder.weights(trial._replace(fold=trial.fold - 1)) if inherits else []
@@ -167,7 +177,7 @@ class TrialRunner:
         future.add_done_callback(self._completed.put)
 
     def _as_completed(self) -> Iterator[tuple[Trial, Future]]:
-        """A trial counts as running until it has been dealt with."""
+        """Yield trials as they end. Each counts as running until the caller has dealt with it."""
         while self._running:
             with suppress(queue.Empty):
                 future = self._completed.get(timeout=POLL_SECONDS)
@@ -181,6 +191,7 @@ class TrialRunner:
             self._folder.keep(trial, self._value_of(future))
 
     def _value_of(self, future: Future) -> Any:
+        """Return a task's result, and give those of its warnings that are new."""
         value, messages = future.result()
         for message in messages:
             if message not in self._warned:
@@ -197,6 +208,7 @@ class TrialRunner:
 
 
 def _default_folder(plan: Plan) -> Path:
+    """Name a folder after the plan, so that the same sweep resumes from it."""
     return Path("runs", f"sweep-{hashlib.sha256(json.dumps(plan.identity).encode()).hexdigest()[:10]}")
 
 
@@ -209,6 +221,7 @@ def _open_pool(plan: Plan, options: _Options) -> AbstractContextManager[Pool]:
 
 
 def _conclude(plan: Plan, folder: SweepFolder) -> "Sweep":
+    """Judge the trials, write the summary and the report, and warn of any failures."""
     from btprep.sweeps.result import Sweep  # it loads Matplotlib, which the workers must not wait for
 
     result = Sweep(plan, folder)
@@ -221,7 +234,7 @@ def _conclude(plan: Plan, folder: SweepFolder) -> "Sweep":
 
 @contextmanager
 def progress_bar(done: int, total: int, *, shown: bool) -> Iterator[Callable[[bool], None]]:
-    """A live bar on standard error, or a few plain lines where that is no terminal."""
+    """Yield a function to call as each trial ends. It moves a bar, or prints a few lines if there is no terminal."""
     failures = 0
     with open_bar(f"{done:,}/{total:,} trials", done, total, quiet=not shown, speed_period=HOUR) as update:
 

@@ -1,4 +1,4 @@
-"""One trial: what a worker does, and what it leaves, as a zip of JSON, Parquet and plain arrays that holds no code."""
+"""What a sweep's worker does: train one agent and backtest it, or only check that it can be built."""
 
 import hashlib
 import pickle
@@ -27,25 +27,32 @@ Results = dict[str, Result]  # by symbol, or under NAMELESS if there is one acco
 
 
 class SharedInputs(NamedTuple):
-    """What all the trials share."""
+    """What all trials share, which is sent to each worker once: the bars, and the pickled `AgentFactory`."""
 
     bars: Instruments
     factory: bytes  # unpacked for each trial, so that none sees the layers or values that another has changed
 
 
 class TrialSpec(NamedTuple):
+    """What one trial runs with."""
+
     fold: Fold
     seed: int
     setting: Setting
 
 
 class DryRunFailure(NamedTuple):
+    """Why an agent could not be built. `mistake` is the error if it is one of btprep's own."""
+
     mistake: BtprepError | None
     traceback: str
 
 
 def run_trial(shared: SharedInputs, task: TrialSpec, start: list[np.ndarray], keep_weights: bool) -> bytes:
-    """Each stage is recorded as it ends, so that not even an error in the test period can change what is chosen."""
+    """Train an agent from the weights `start`, if any, backtest it, and return the `TrialResult` as bytes.
+
+    Each stage is recorded as it ends, so that not even an error in the test period can change what is chosen.
+    """
     outcome, bars, fold = TrialResult(), shared.bars, task.fold
     record = outcome.record
     try:
@@ -63,7 +70,7 @@ def run_trial(shared: SharedInputs, task: TrialSpec, start: list[np.ndarray], ke
 
 
 def dry_run(shared: SharedInputs, task: TrialSpec) -> DryRunFailure | None:
-    """All that comes before the first step."""
+    """Build and check a trial's agent without training it. Return what went wrong, if anything did."""
     try:
         agent, _, bars, _ = _prepare(shared, task)
         agent.fit(bars, 0, progress=False)
@@ -73,7 +80,7 @@ def dry_run(shared: SharedInputs, task: TrialSpec) -> DryRunFailure | None:
 
 
 def capture_warnings(shared: SharedInputs, work: Callable[..., Any], *args: Any) -> tuple[Any, list[str]]:
-    """So that the sweep can give each of btprep's warnings once, where the user sees it."""
+    """Return the result of `work` and btprep's warnings, so that the sweep can show each once to the user."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", BtprepWarning)
         value = work(shared, *args)
@@ -81,7 +88,10 @@ def capture_warnings(shared: SharedInputs, work: Callable[..., Any], *args: Any)
 
 
 def figures(results: Results) -> dict[str, Any]:
-    """Means over the symbols, and the sum of their trades. An account that never changes has a Sharpe ratio of 0."""
+    """Summarise backtests: means over the symbols, and the sum of their trades.
+
+    An account that never changes has a Sharpe ratio of 0.
+    """
     each = results.values()
     years = [(x.frame.index[-1] - x.frame.index[0]) / YEAR or np.nan for x in each]
     sharpes = [performance(x.frame["equity"].to_numpy(), span)["sharpe"] for x, span in zip(each, years, strict=True)]
@@ -94,11 +104,12 @@ def figures(results: Results) -> dict[str, Any]:
 
 
 def error_line(error: BaseException) -> str:
+    """Format an error as one line of limited length."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:1000]}"
 
 
 def _prepare(shared: SharedInputs, task: TrialSpec) -> tuple["Agent", int, Any, Any]:
-    """A new agent, its steps, its training bars, and those of them on which its config has a checkpoint chosen."""
+    """Return a new agent, its steps, its training bars, and any bars held out to choose a checkpoint on."""
     factory = pickle.loads(shared.factory)
     random.seed(task.seed)  # the process is the sweep's own, and the user's function may draw from either generator
     np.random.seed(task.seed)  # noqa: NPY002

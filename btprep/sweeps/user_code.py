@@ -23,7 +23,11 @@ PLAIN = str, bytes, int, float, complex, range, date, timedelta, Path, np.generi
 
 
 def pack(thing: object, *, with_modules: bool) -> bytes:
-    """Code from a notebook or script always goes whole. For another machine, so must the user's own modules."""
+    """Pickle an object for a worker.
+
+    Code from a notebook or script always goes by value. With `with_modules`, so do the user's own modules, which
+    another machine lacks.
+    """
     own = [x for name, x in sys.modules.copy().items() if with_modules and _file_of(name) and x.__name__ == name]
     modules = [x for x in own if x.__name__ not in cloudpickle.list_registry_pickle_by_value()]
     try:
@@ -41,7 +45,7 @@ def pack(thing: object, *, with_modules: bool) -> bytes:
 
 
 def digest(thing: object) -> str:
-    """Of what a function or class does, with the user's functions, classes and plain values that it refers to.
+    """Hash what a function or class does, with the user's functions, classes and plain values that it refers to.
 
     It does not depend on comments, or on the file, cell or line where the code stands.
     """
@@ -49,6 +53,7 @@ def digest(thing: object) -> str:
 
 
 def _describe(thing: Any, seen: dict[int, Any]) -> Iterator[str]:
+    """Yield the text that stands for an object in its digest. `seen` stops cycles."""
     if isinstance(thing, PLAIN):
         yield repr(thing)
     elif isinstance(thing, FunctionType | type | ModuleType | dict | list) and id(thing) in seen:
@@ -62,6 +67,7 @@ def _describe(thing: Any, seen: dict[int, Any]) -> Iterator[str]:
 
 
 def _parts(thing: Any) -> list[Any]:
+    """List the objects on which this one's behaviour depends."""
     match thing:
         case FunctionType() | type() if not _is_own(thing.__module__):
             return [thing.__qualname__]
@@ -97,14 +103,14 @@ def _parts(thing: Any) -> list[Any]:
 
 
 def _unnamed(config: Any) -> Any:
-    """Keras numbers its layers as they are made, which tells nothing of what they do."""
+    """Drop the names from a layer's config: Keras numbers layers as they are made, whatever they do."""
     if isinstance(config, Mapping):
         return {key: _unnamed(value) for key, value in config.items() if key != "name"}
     return [_unnamed(value) for value in config] if isinstance(config, list | tuple) else config
 
 
 def _names(code: CodeType) -> list[str]:
-    """The globals that it reads, and those that the functions and classes inside it read."""
+    """List the globals that the code reads, with those that the functions and classes inside it read."""
     names = [x.argval for x in dis.get_instructions(code) if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
     return names + [name for x in code.co_consts if isinstance(x, CodeType) for name in _names(x)]
 
@@ -114,7 +120,7 @@ def _is_own(module: str | None) -> bool:
 
 
 def _file_of(module: str) -> Path | None:
-    """Where it is, if it is the user's: neither Python's, nor installed, nor btprep."""
+    """A module's file, if the module is the user's: neither Python's, nor installed, nor btprep."""
     file = str(getattr(sys.modules.get(module), "__dict__", {}).get("__file__"))
     own = file.endswith(".py") and not file.startswith(INSTALLED) and module.partition(".")[0] != "btprep"
     return Path(file) if own else None

@@ -41,6 +41,7 @@ def check_encoder(encoder: keras.Layer, window: int | None = None, channels: int
 
 
 def _faults(encoder: keras.Layer, x: np.ndarray) -> list[str]:
+    """List the ways in which the encoder's values or gradients are not finite, or are missing."""
     faults = []
     cases = {"ordinary inputs": x, "zeros": 0 * x, "a flat window": 0 * x + 1, "large inputs": 100 * x}
     for name, values in cases.items():

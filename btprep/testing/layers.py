@@ -59,6 +59,7 @@ def check_layer(layer: keras.Layer, x: np.ndarray | None = None, *, reload: bool
 
 
 def _input_for(layer: keras.Layer) -> np.ndarray:
+    """Make up an input with the layer's columns that is longer than its lookback."""
     lookback = getattr(layer, "lookback", 0)
     return example_input(input_columns(layer), 100 + int(layer.warmup if np.isinf(lookback) else lookback))
 
@@ -122,6 +123,7 @@ def _check_any_length(layer: keras.Layer, x: np.ndarray, y: np.ndarray) -> None:
 
 
 def _check_graph(layer: keras.Layer, x: np.ndarray, y: np.ndarray, graph: Callable, way: str) -> None:
+    """Check that `graph` gives the layer's eager output, on `x` and on flat prices."""
     flat = disturbances(x, 0, _columns(layer, x))["flat prices"]
     _require_equal(layer, graph(x), y, way)
     _require(layer, agree(graph(flat), _run(layer, flat), y).all(), f"differs on flat prices {way}")
@@ -143,6 +145,7 @@ def _check_lookback(layer: CausalLayer, x: np.ndarray, y: np.ndarray) -> None:
 
 
 def _check_steps(layer: CausalLayer, x: np.ndarray, y: np.ndarray) -> None:
+    """Check that stepping through the input in chunks gives the output of one pass."""
     singles = range(1, min(layer.warmup + 10, _SINGLE_BARS))
     uneven = itertools.accumulate([2, 1, 7, 33, 3, 64])
     for way, cuts in {"bar by bar": singles, "in uneven chunks": uneven}.items():
@@ -156,7 +159,10 @@ def _check_steps(layer: CausalLayer, x: np.ndarray, y: np.ndarray) -> None:
 
 
 def _check_reload(cases: Sequence[tuple[keras.Layer, np.ndarray]]) -> None:
-    """A class from a script or a notebook cannot be had in another process, so then the models load in this one."""
+    """Check that each layer gives the same after saving and loading in a new process.
+
+    A class from a script or a notebook cannot be imported there, so then the models load in this one.
+    """
     own = {type(each) for layer, _ in cases for each in layer._flatten_layers() if _is_users(type(each))}
     classes = {keras.saving.get_registered_name(kind): kind for kind in own}
     with tempfile.TemporaryDirectory() as folder:
@@ -175,6 +181,7 @@ def _check_reload(cases: Sequence[tuple[keras.Layer, np.ndarray]]) -> None:
 
 
 def _load_elsewhere(stems: list[str], classes: dict[str, type]) -> list[np.ndarray]:
+    """Load and run the saved models in a new process, and return their outputs."""
     homes = {name: (kind.__module__, kind.__name__) for name, kind in classes.items()}
     job = json.dumps({"path": sys.path, "stems": stems, "classes": homes})
     environment = os.environ | {_IN_NEW_PROCESS: "1"}

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 ROOT = Path(__file__).parents[2]
-ATTEMPTS = 400  # seconds; only a fault takes them
+PATIENCE = 400  # seconds; only a fault takes them
 # `ip link set lo up`, for machines that lack that command.
 LOOPBACK_UP = """
 import fcntl, os, socket, struct, sys
@@ -81,7 +81,7 @@ def script(text, folder, *arguments, isolated=False):
 
 def run_script(text, folder, *arguments, isolated=False):
     with script(text, folder, *arguments, isolated=isolated) as process:
-        assert process.wait(ATTEMPTS) == 0, (folder / "output").read_text()
+        assert process.wait(PATIENCE) == 0, (folder / "output").read_text()
     return (folder / "output").read_text()
 
 
@@ -91,7 +91,7 @@ def processes_of(folder):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + ATTEMPTS
+    deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
@@ -111,7 +111,7 @@ def stalled_sweep(folder, *arguments, isolated=False):
 def assert_ctrl_c_is_clean(folder, *arguments, isolated=False):
     with stalled_sweep(folder, *arguments, isolated=isolated) as process:
         os.killpg(process.pid, signal.SIGINT)  # as a terminal does
-        process.wait(ATTEMPTS)
+        process.wait(PATIENCE)
         assert not (left := processes_of(folder)), [x.cmdline() for x in left]
     assert (folder / "output").read_text().splitlines()[-1] == "left: []"
     assert "Traceback" not in (folder / "output").read_text()

@@ -33,10 +33,13 @@ class CheckedBars:
 
 
 def check_rows(rows: Rows, options: ReadOptions, report: ReadReport) -> CheckedBars:
+    """Check one symbol's rows, and return those that are sound as bars."""
     return _RowChecker(rows, options, report).check()
 
 
 class _RowChecker:
+    """Runs the checks in order. Each may refuse the table, or drop or mend some of `rows`."""
+
     def __init__(self, rows: Rows, options: ReadOptions, report: ReadReport) -> None:
         self.rows, self.options, self.report, self.table = rows, options, report, rows.table
 
@@ -70,7 +73,7 @@ class _RowChecker:
             self.rows = self.rows.without(mask)
 
     def _reject(self, mask: np.ndarray, reason: str, explain: Callable[[int], str]) -> None:
-        """`explain` says what is wrong with a line."""
+        """Refuse or drop the rows in `mask`, as the option bad_bars says. `explain` says what is wrong with a line."""
         if mask.any() and (self.options.bad_bars == "refuse" or mask.all()):
             line, others = self.rows.line(mask), int(mask.sum()) - 1
             like = f" and {others:,} more like it" if others else ""
@@ -138,7 +141,10 @@ class _RowChecker:
             self._check_within_range(name)
 
     def _check_within_range(self, name: str) -> None:
-        """Real data has a few such bars, as when the close is a settlement price. Many mean wrong names."""
+        """Check that a price lies between the low and the high.
+
+        Real data has a few bars where it does not, as when the close is a settlement price. Many mean wrong names.
+        """
         price, high, low = self._column(name), self._column("high"), self._column("low")
         outside = (price > high) | (price < low)
         if outside.any():
@@ -191,6 +197,7 @@ class _RowChecker:
                 )
 
     def _adjust(self) -> None:
+        """Scale the prices by the adjusted close."""
         if "adj_close" not in self.rows.values:
             raise DataError(
                 f"{self.table.origin} has no adjusted close, which the option adjusted needs. Leave the option out, "
@@ -203,6 +210,7 @@ class _RowChecker:
         self._set(**scaled)
 
     def _settle_zones(self) -> pd.DatetimeIndex:
+        """Return the times as an index, converted to UTC if they have a zone."""
         times, columns = self.rows.times, self.rows.columns
         heading = " ".join(self.table.names[at] for at in (columns.date, columns.clock) if at is not None)
         headed = read_zone(zone_in_name(heading))  # "EST" there may well mean New York, so the option comes first
@@ -234,7 +242,10 @@ class _RowChecker:
         return pd.DatetimeIndex(self.rows.times.wall, name="time").tz_localize("UTC")
 
     def _check_open_and_close(self, bars: pd.DataFrame) -> None:
-        """A bar opens near the last close. Swapped, the two pass every other check and show the future."""
+        """Detect a swapped open and close, which would pass every other check and show the future.
+
+        A bar should open near the last close.
+        """
         some = bars.iloc[:1000].sort_index()
         if len(some) < (4 if self.rows.columns.by_position else 20):
             return
@@ -252,7 +263,10 @@ class _RowChecker:
 
 
 def _to_utc(wall: np.ndarray, zone: dt.tzinfo) -> np.ndarray:
-    """NaT where the clocks change, unless the order of the rows shows which of two equal times is the earlier."""
+    """Convert local times to UTC.
+
+    Where the clocks change they are NaT, unless the order of the rows shows which of two equal times is the earlier.
+    """
     step = -1 if wall[0] > wall[-1] else 1
     index = pd.DatetimeIndex(wall[::step])
     try:
@@ -263,7 +277,7 @@ def _to_utc(wall: np.ndarray, zone: dt.tzinfo) -> np.ndarray:
 
 
 def _complete(values: pd.DataFrame) -> pd.DataFrame:
-    """All five columns, in order. What is missing comes from the same bar, never from a later one."""
+    """Return all five columns, in order. What is missing comes from the same bar, never from a later one."""
     if "open" not in values:
         values = values.assign(open=values["close"])
     if "high" not in values:

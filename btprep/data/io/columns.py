@@ -1,4 +1,4 @@
-"""Which column is which: by the user's word, then by name, then by content."""
+"""Finds which column is which: from the user's options, then by name, then by content."""
 
 import re
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _EXAMPLE: dict[str, str | int] = {"open": 2, "high": 3, "low": 4, "close": 5}
 
 @dataclass(frozen=True)
 class Columns:
-    """Positions in a table, from 0."""
+    """Where a table has its times, symbol and numbers, as positions from 0, and how they are written."""
 
     date: int
     clock: int | None
@@ -42,11 +42,13 @@ class Columns:
 
 
 def find_columns(table: Table, positions: list[int], options: ReadOptions) -> Columns:
-    """The meaning of the table's columns at these positions."""
+    """Work out the meaning of the table's columns at these positions."""
     return _ColumnFinder(table, positions, options).find()
 
 
 class _ColumnFinder:
+    """Gives each role a column, one role after another, judging by the table's sample of rows."""
+
     def __init__(self, table: Table, positions: list[int], options: ReadOptions) -> None:
         self.table, self.options, self.names = table, options, table.names
         self.cells = {at: [row[at] for row in table.sample.values() if not is_blank(row[at])] for at in positions}
@@ -85,9 +87,11 @@ class _ColumnFinder:
         raise DataError(f"{self.table.origin} has no column {column!r} to use as {role}. {hint}")
 
     def _free(self) -> list[int]:
+        """The columns that have no role yet."""
         return [at for at in self.cells if at not in self.roles.values()]
 
     def _mostly(self, test: Callable[[str], object], at: int) -> bool:
+        """Whether over half of some cells from the column pass the test."""
         cells = self.cells[at][:: len(self.cells[at]) // 30 + 1]
         return sum(bool(test(cell)) for cell in cells) > len(cells) / 2
 
@@ -115,7 +119,7 @@ class _ColumnFinder:
         return self._mostly(lambda cell: is_stamp(cell, self.options.date_format), at)
 
     def _best_date(self) -> int:
-        """Of several, the one that marks the bar's start and tells the most bars apart."""
+        """Choose the column of dates: of several, the one that marks the bar's start and tells the most bars apart."""
         dated = [at for at in self._free() if self._holds_dates(at)]
         sure = [at for at in dated if is_time_name(self.names[at]) or not self._mostly(is_number, at)]
         sure = [at for at in sure if not self._is_clock_beside_date(at, dated)]
@@ -135,11 +139,12 @@ class _ColumnFinder:
         return max(candidates, key=merit)
 
     def _is_clock_beside_date(self, at: int, dated: list[int]) -> bool:
-        """A time such as 013000 could pass for a spreadsheet's day number."""
+        """Whether the column is a time such as 013000, which could pass for a spreadsheet's day number."""
         short = [each for each in dated if self._mostly(_is_short_number, each)]
         return at in short and short != dated
 
     def _clock_for(self, date: int) -> int | None:
+        """Find the column with the time of day, if the dates lack one."""
         if self._mostly(lambda cell: re.search(r"(?<!\d)(?!00:00)\d\d?:\d\d|\d{9}", cell[:16]), date):
             return None
         for at in sorted(self._free(), key=lambda at: abs(at - date - 0.5)):
@@ -151,7 +156,7 @@ class _ColumnFinder:
         return None
 
     def _spells_clock(self, at: int, date: int) -> bool:
-        """Without a header, only its place and its shape tell 093000 from a price."""
+        """Whether an unnamed column holds times such as 093000. Only its place and shape tell those from prices."""
         cells, after = self.cells[at], self.cells.get(at + 1, [])
         if self.names[at] or at != date + 1 or not after or not all(cell.isdecimal() for cell in cells):
             return False
@@ -192,7 +197,7 @@ class _ColumnFinder:
         self.roles.setdefault("volume", next(iter(rest), None))
 
     def _take_volume(self, decimal: str) -> None:
-        """The best that is not all zero, as MetaTrader's real volume is for currencies."""
+        """Choose the best-named volume that is not all zero, as MetaTrader's real volume is for currencies."""
         named = [at for _, at in self._named("volume")]
         traded = [at for at in named if (self._values(at, decimal) > 0).any()]
         self.roles.setdefault("volume", next(iter(traded + named), None))
@@ -225,6 +230,7 @@ class _ColumnFinder:
         return is_index_name(self.names[at]) and (at < date or ends)
 
     def _extras(self, numeric: list[int]) -> dict[str, int]:
+        """Name the columns of numbers that have no role."""
         extras: dict[str, int] = {}
         for at in numeric:
             name = identifier(self.names[at]) or f"column_{at + 1}"

@@ -30,6 +30,8 @@ _THREADS = min(4, os.cpu_count() or 1)
 
 @dataclass(frozen=True)
 class Block:
+    """A run of whole lines from a text."""
+
     data: bytes
     """In UTF-8. Lines may end in any of the three ways."""
     first_line: int
@@ -48,7 +50,7 @@ class Block:
 
 
 class TextTable(Table):
-    """`chunks` gives the text from its start, in UTF-8, each time it is called."""
+    """A table in delimited text. Each call of `chunks` gives the text from its start, in UTF-8."""
 
     def __init__(self, chunks: Callable[[], Iterable[bytes]], origin: str, options: ReadOptions, **facts: Any) -> None:
         self._chunks, self.origin, self._date_format = chunks, origin, options.date_format
@@ -99,7 +101,7 @@ class TextTable(Table):
         return lines
 
     def _sample(self, lines: list[str]) -> dict[int, list[str]]:
-        """The first bars, and more from all over the first block."""
+        """Pick the first bars, and more from all over the first block."""
         first, count = self._first_line, sample_rows(len(self.names))
         numbers = {*range(first, min(first + 20, len(lines) + 1)), *np.linspace(first, len(lines), count).astype(int)}
         rows = {int(line): split_line(lines[line - 1], self._separator) for line in sorted(numbers)}
@@ -109,7 +111,7 @@ class TextTable(Table):
         return {line: self._padded(row) for line, row in (bars or rows).items()}
 
     def _parse_quickly(self, block: Block, numbers: Collection[int], decimal: str) -> pd.DataFrame | None:
-        """The cells, or None unless every line is one row of the right width whose `numbers` are plain."""
+        """Parse with Arrow. Give None unless every line is one row of the right width whose `numbers` are plain."""
         if self._separator == " " or (b'"' in block.data and b' "' in block.data):
             return None  # Arrow does not skip the spaces before a cell
         width, end = len(self.names), self._separator.encode()
@@ -130,7 +132,7 @@ class TextTable(Table):
         return cells.set_axis(range(width), axis=1).set_axis(range(block.first_line, block.first_line + block.length))
 
     def _parse_slowly(self, block: Block) -> pd.DataFrame:
-        """The cells as text, whatever the shape of their rows."""
+        """Parse the cells as text, whatever the shape of their rows."""
         first, lines = block.first_line, (line.strip(" ") + "\n" for line in block.lines())
         reader = csv.reader(lines, delimiter=self._separator, skipinitialspace=True)
         rows, line = {}, first
@@ -146,17 +148,18 @@ class TextTable(Table):
         return pd.DataFrame(list(rows.values()), pd.Index(list(rows), "int64"), range(len(self.names)), "str")
 
     def _refuse_mostly_empty(self, block: Block) -> None:
-        """Short lines are padded to the table's width, which could take all the memory there is."""
+        """Refuse a block of short lines that, padded to the table's width, could take all the memory there is."""
         if block.length * len(self.names) > max(len(block.data), _MAX_EMPTY_CELLS):
             raise DataError(f"{self.at(block.first_line)} begins {block.length:,} nearly empty lines. Remove them.")
 
     def _refuse_open_quote(self, line: int, row: list[str]) -> None:
-        """A note may run over lines, but a stray quote must not swallow bars."""
+        """Refuse a stray quote that swallows bars. A quoted note may still run over lines."""
         for inner in itertools.chain.from_iterable(cell.split("\n")[1:] for cell in row if "\n" in cell):
             if date_position(split_line(inner, self._separator), self._date_format) is not None:
                 raise DataError(f"{self.at(line)} opens a quote that takes in the next bars. Remove it or close it.")
 
     def _refuse_surplus(self, line: int, row: list[str]) -> None:
+        """Refuse a bar with more cells than the table has columns."""
         if any(map(str.strip, row[len(self.names) :])) and date_position(row, self._date_format) is not None:
             raise DataError(
                 f"{self.at(line)} has {len(row)} cells, but the table has {len(self.names)} columns: "
@@ -180,6 +183,7 @@ def cut_into_blocks(chunks: Iterable[bytes], origin: str) -> Iterator[Block]:
 
 
 def refuse_unreadable(data: bytes, origin: str, line: int) -> None:
+    """Refuse text with zero bytes or an overlong line. `line` is the number of its first."""
     if (at := data.find(b"\0")) >= 0:
         raise DataError(
             f"{origin}, line {line + _count_lines(data[:at])} has zero bytes, so the file is binary or damaged. "

@@ -37,6 +37,7 @@ def find_files(names: Iterable[str | os.PathLike[str]], report: ReadReport | Non
 
 
 def open_table(path: Path, options: ReadOptions) -> Table:
+    """Open a text, Parquet or Excel file as a table, within the limits on size."""
     with _as_data_error(path):
         if not path.stat().st_size:
             raise DataError(f"{path} is empty.")
@@ -49,7 +50,7 @@ def open_table(path: Path, options: ReadOptions) -> Table:
 
 
 def encoding_of(head: bytes, options: ReadOptions) -> str:
-    """Of a text that begins with these bytes."""
+    """Return the encoding that the options give, or else guess it from a text's first bytes."""
     if options.encoding != "auto":
         return options.encoding
     head = head.rstrip(bytes(range(128, 256)))  # not to end within a character
@@ -58,6 +59,7 @@ def encoding_of(head: bytes, options: ReadOptions) -> str:
 
 
 def _expand(name: str, report: ReadReport) -> list[Path]:
+    """List the files that one path, folder or pattern names."""
     if "://" in name:
         raise DataError(f"{name} is an address, and btprep reads only local files. Download it first.")
     with _as_data_error(name):
@@ -89,7 +91,7 @@ def _in_folder(folder: Path, report: ReadReport) -> list[Path]:
 
 @contextmanager
 def _as_data_error(path: Path | str) -> Iterator[None]:
-    """Every unpacker and parser has exceptions of its own, and they share no base but Exception."""
+    """Turn any error of the block into a DataError on `path`. Unpackers and parsers share no base but Exception."""
     try:
         yield
     except BtprepError:
@@ -153,7 +155,7 @@ def _parquet_table(path: Path) -> Table:
 
 
 def _workbook_table(path: Path, options: ReadOptions) -> Table:
-    """A sheet has titles and footers as a CSV file does, so it is read as one."""
+    """Open a workbook's sheet of bars as text, since a sheet has titles and footers as a CSV file does."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             _refuse_too_large(path, sum(member.file_size for member in archive.infolist()))
@@ -177,7 +179,7 @@ def _workbook_table(path: Path, options: ReadOptions) -> Table:
 
 
 def _grid_bytes(archive: zipfile.ZipFile, name: str) -> int:
-    """A sheet is loaded as a full grid, so one stray cell in the far corner of a small file can fill the memory."""
+    """Estimate a sheet's memory. It is loaded as a full grid, so one stray cell in a far corner can fill it all."""
     with archive.open(name) as stream:
         corner = re.search(rb'<dimension ref="\w+:([A-Z]{1,3})(\d{1,7})"', stream.read(4096))
     if not corner:

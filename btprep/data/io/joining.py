@@ -1,4 +1,4 @@
-"""One series from the parts of one instrument: in order of time, and with each time once."""
+"""Joins one instrument's bars from several tables into a sorted series, and finds jumps and splits in its prices."""
 
 import itertools
 from collections.abc import Callable
@@ -18,6 +18,7 @@ _TOLERANCE = np.where(_SPLITS < 2, 0.015, 0.05)
 
 
 def join_parts(parts: list[CheckedBars], options: ReadOptions, report: ReadReport) -> pd.DataFrame:
+    """Join the parts in order of time, with each time once. Refuse parts that look like different instruments."""
     _refuse_mixed_zones(parts)
     _warn_of_missing_columns(parts, report)
     bars = parts[0].bars if len(parts) == 1 else pd.concat([part.bars for part in parts])
@@ -56,7 +57,10 @@ def find_jumps(bars: pd.DataFrame) -> pd.Series:
 
 
 def warn_of_splits(bars: pd.DataFrame, name: str, report: ReadReport) -> None:
-    """A split opens at a simple fraction of the last close and stays there, while the adjusted close carries on."""
+    """Warn of likely unadjusted splits.
+
+    A split opens at a simple fraction of the last close and stays there, while the adjusted close carries on.
+    """
     opens, close = bars["open"].to_numpy(), bars["close"].to_numpy()
     ratios = close[:-1] / opens[1:]
     suspects = np.flatnonzero((ratios > 1.45) | (ratios < 1 / 1.45))[:10_000]
@@ -109,7 +113,7 @@ def _refuse_mixed_sizes(parts: list[CheckedBars]) -> None:
 def _refuse_price_jumps(
     bars: pd.DataFrame, parts: list[CheckedBars], sources: np.ndarray, where: Callable[[int], str]
 ) -> None:
-    """Where one file takes over from another, the price must be one that it could have wandered to."""
+    """Refuse a jump in price, where one file takes over from another, that is too large to be chance."""
     seams = np.flatnonzero(np.diff(sources))
     longest = max((part.bars for part in parts), key=len).sort_index()
     size = bar_size(longest) if len(longest) > 1 else pd.Timedelta(0)
@@ -128,6 +132,7 @@ def _refuse_price_jumps(
 def _without_repeats(
     bars: pd.DataFrame, where: Callable[[int], str], several: bool, options: ReadOptions, report: ReadReport
 ) -> pd.DataFrame:
+    """Drop rows that repeat a time, or refuse them if their values differ and the options do not say which to keep."""
     times = instants(bars.index)
     repeats = np.flatnonzero(times[1:] == times[:-1]) + 1
     if not len(repeats):
@@ -153,7 +158,7 @@ def _without_repeats(
 
 
 def _clock_hint(time: pd.Timestamp) -> str:
-    """Clocks go back early on a Sunday, and an hour comes twice."""
+    """Suggest a time zone if the repeated time is early on a Sunday, when clocks go back and an hour comes twice."""
     if time.tz is None and time.day_name() == "Sunday" and 1 <= time.hour <= 3:
         return f" If the clocks went back then, give the zone, as with {option('timezone', 'America/New_York')}."
     return ""

@@ -17,6 +17,8 @@ _SEPARATORS = "\t;|, "  # in a tie, the one that is least often part of a cell
 
 @dataclass(frozen=True)
 class Layout:
+    """How a text file's table is laid out. `names` and `symbols` have an entry for each column, which may be empty."""
+
     separator: str
     header_line: int
     """Counted from 1, or 0 if there is none."""
@@ -71,7 +73,7 @@ def could_be_bar(line: str, options: ReadOptions) -> bool:
 
 
 def refuse_foreign_bar(line: str, where: str) -> None:
-    """A line that is to be passed over as text must not be a bar in some other layout."""
+    """Refuse a line that would be skipped as text, but is a bar in some other layout."""
     for separator in _SEPARATORS:
         cells = [cell for cell in split_line(line, separator) if cell]
         dated = any(is_written_date(cell) or re.fullmatch(r"\d{10,}", cell) for cell in cells)
@@ -101,6 +103,7 @@ def _best_separator(lines: list[str], origin: str, options: ReadOptions) -> tupl
 
 
 def _why_no_bars(lines: list[str], origin: str) -> str:
+    """Write the error message for a file in which no line looks like a bar."""
     start = "".join(lines).lstrip()
     if kind := {"<!": "a web page", "<h": "a web page", "<?": "XML", '{"': "JSON", "[{": "JSON"}.get(start[:2].lower()):
         return f"{origin} is {kind}, not a table of bars. It begins {quoted(start)}. Export the prices as CSV."
@@ -134,6 +137,7 @@ def _find_header(above: list[list[str]], bar: list[str], options: ReadOptions) -
 
 
 def _is_damaged_bar(row: list[str], bar: list[str]) -> bool:
+    """Whether the row resembles `bar` too closely to be a title or a header."""
     cells = [cell for cell in row if cell]
     if cells == [str(count) for count in range(len(cells))]:
         return False  # blank, or the names that pandas gives to columns without any
@@ -145,7 +149,7 @@ def _is_damaged_bar(row: list[str], bar: list[str]) -> bool:
 
 
 def _align(header: list[str], bar: list[str]) -> list[str]:
-    """A header that is too short lacks the first names, if the names then suit their cells."""
+    """Line the header up with a bar. One that is too short lacks the first names, if the rest then fit their cells."""
     names = header[: _filled(header)]
     shifted = [""] * (_filled(bar) - len(names)) + names
     return shifted if _names_fit(shifted, bar) and not _names_fit(names, bar) else names
@@ -174,7 +178,7 @@ def _find_symbols(header: list[str], near: list[list[str]], date: int, width: in
 
 
 def _unmerged(row: list[str]) -> list[str]:
-    """A spreadsheet has the text of merged cells only in the first."""
+    """Fill each blank cell from its left, since a spreadsheet has the text of merged cells only in the first."""
     cells: list[str] = []
     for cell in row:
         cells.append(cell or "".join(cells[-1:]))

@@ -1,4 +1,4 @@
-"""The options of `read_bars`, which are also the config's `[data]` table and the commands' flags."""
+"""The options of `read_bars`, which are also the config's `[data]` table and flags, and the report of a reading."""
 
 import datetime as dt
 import re
@@ -111,6 +111,8 @@ class ReadOptions(Settings):
 
 @dataclass
 class ReadReport:
+    """Collects how each file was read, which rows were dropped, and the warnings to give."""
+
     files: list[dict[str, Any]] = field(default_factory=list)
     dropped: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -137,7 +139,7 @@ def find_zone(name: str) -> dt.tzinfo | None:
 
 
 def option(name: str, value: str | bool | Mapping[str, str | int] = True) -> str:
-    """An option as a message shows it: for Python, then for the command line."""
+    """Format an option for a message: as in Python, then as on the command line."""
     flag = "--" + name.replace("_", "-")
     if isinstance(value, bool):
         return f"{name}=True ({flag})"

@@ -32,7 +32,7 @@ Lines = dict[int, str]  # by line number
 
 
 class Line(NamedTuple):
-    """One bar. A table with symbols side by side has several on a line."""
+    """One bar from a line of the stream. A table with symbols side by side has several on a line."""
 
     number: int
     symbol: str  # empty if the table names none
@@ -41,7 +41,10 @@ class Line(NamedTuple):
 
 
 class Pipe:
-    """`names` are those of an earlier input, and stand in if this one has as many columns and no header."""
+    """Reads bars from a stream of text, as each line ends.
+
+    `names` are those of an earlier input, and stand in if this one has as many columns and no header.
+    """
 
     def __init__(self, options: ReadOptions, warn: Callable[[str], None], names: Sequence[str] = ()) -> None:
         self.names, self._options, self._warn = tuple(names), options, warn
@@ -51,7 +54,7 @@ class Pipe:
         self._said: set[str] = set()
 
     def read(self, chunks: Iterable[bytes]) -> Iterator[list[Line]]:
-        """The bars of each chunk, without waiting for the next. Those before a faulty line come before its error."""
+        """Yield each chunk's bars without waiting for the next. Those before a faulty line come before its error."""
         waiting: Lines = {}
         for lines in _lines(chunks, self._options, self._warn):
             if self._table:
@@ -74,7 +77,7 @@ class Pipe:
         return {number: line for number, line in lines.items() if number >= table.facts["first_line"]}
 
     def _read(self, lines: Lines) -> Iterator[list[Line]]:
-        """Many lines at once where they are sound, since that is far faster."""
+        """Parse the lines together, which is far faster, and halve them on an error until the faulty one is alone."""
         try:
             bars = self._parse(lines)
         except DataError as error:
@@ -87,7 +90,10 @@ class Pipe:
             yield bars
 
     def _parse(self, lines: Lines) -> list[Line]:
-        """The last sound lines are read again, so that a note or a faulty bar is judged among bars, as in a file."""
+        """Parse lines into bars.
+
+        The last sound lines are read again, so that a note or a faulty bar is judged among bars, as in a file.
+        """
         assert self._table
         texts, report = dict(sorted(self._latest.values())) | lines, ReadReport()
         if not self._table.hold(texts):
@@ -105,7 +111,7 @@ class Pipe:
         return sorted(bars, key=lambda bar: bar.number)
 
     def _with_decimal(self, table: "_StreamTable") -> dict[str, Columns]:
-        """Whole numbers show no decimal mark, so it stays open until a cell does."""
+        """Return the columns with their decimal mark. Whole numbers show none, so it stays open until a cell does."""
         decimal: str = self._options.decimal
         if decimal == "auto":
             numbers = [at for columns in self._groups.values() for at in columns.numbers.values()]
@@ -118,10 +124,11 @@ class Pipe:
         return not (symbol and self._options.symbol) or folded(symbol) == folded(self._options.symbol)
 
     def _settle(self, **options: str) -> None:
+        """Fix options that were "auto" for the rest of the stream."""
         self._options = self._options.model_copy(update=options)
 
     def _say(self, report: ReadReport) -> None:
-        """Every dropped row, and each other kind of warning once."""
+        """Warn of every dropped row, and give each other kind of warning once."""
         for message in report.warnings:
             kind = re.sub(r"[\d.,]+|s\b", "", message)
             if message.startswith("Dropped") or kind not in self._said:
@@ -133,7 +140,7 @@ class _StreamTable(TextTable):
     """A table whose layout comes from its first lines, and whose rows are whichever it was last told to hold."""
 
     def hold(self, lines: Lines) -> bool:
-        """Returns whether any has a cell."""
+        """Make these lines the table's rows, and return whether any has a cell."""
         rows = {number: split_line(line, self._separator) for number, line in lines.items()}
         for number, row in rows.items():
             self._refuse_surplus(number, row)
@@ -166,14 +173,14 @@ def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], 
 
 
 def _bars(symbol: str, part: CheckedBars) -> Iterator[Line]:
-    """With only the columns that the input has, and no stand-ins for the rest."""
+    """Yield the bars with only the columns that the input has, and no stand-ins for the rest."""
     rows = part.bars[part.given].to_numpy().tolist()
     for number, time, values in zip(part.lines, part.bars.index, rows, strict=True):
         yield Line(number, symbol, time, dict(zip(part.given, values, strict=True)))
 
 
 def _refuse_doubtful_volume(table: TextTable, columns: Columns) -> None:
-    """An adjusted close may come before the volume, and only a run of bars tells the two apart."""
+    """Refuse unnamed columns in which the volume may be an adjusted close. Only a run of bars tells them apart."""
     later = [at for at in columns.numbers.values() if at > columns.numbers.get("volume", np.inf)]
     if columns.by_position and later and len(table.sample) < 3:
         at = columns.numbers

@@ -51,7 +51,7 @@ def read_bars(source: Source | Iterable[Source], **options: Any) -> pd.DataFrame
 def read_series(
     source: Source | Iterable[Source], options: ReadOptions, names: Sequence[str] = ()
 ) -> tuple[dict[str, pd.DataFrame], ReadReport]:
-    """The bars by symbol, and the account of how they were read. `names` are for a table with no header."""
+    """Return the bars by symbol, and the report of how they were read. `names` are for a table with no header."""
     report = ReadReport()
     chosen = choose_series(_read_tables(_open_tables(source, options, report, names), options, report), options, report)
     series = {}
@@ -66,6 +66,7 @@ def read_series(
 
 
 def survey(paths: list[str], options: ReadOptions) -> dict[str, Any]:
+    """Read the files, and describe them and their bars as JSON-ready data for `btprep inspect`."""
     series, report = read_series(paths, options)
     return {
         "bars": sum(map(len, series.values())),
@@ -96,7 +97,10 @@ def _open_tables(
 
 
 def _read_tables(tables: list[tuple[str, Table]], options: ReadOptions, report: ReadReport) -> list[tuple[str, Rows]]:
-    """A file with only the first days of a month takes its order of day and month from the rest of its series."""
+    """Read each table's rows.
+
+    A file with only the first days of a month takes its order of day and month from the rest of its series.
+    """
     found: dict[int, list[Rows]] = {}
     unsettled = {}
     for at, (_, table) in enumerate(tables):
@@ -115,14 +119,14 @@ def _read_tables(tables: list[tuple[str, Table]], options: ReadOptions, report: 
 
 
 def file_symbols(paths: list[Path]) -> list[str]:
-    """What is left of each path without dates and what all share: "orcl" for data/orcl-1995-2014.txt."""
+    """Guess symbols from paths, without dates and the folder that all share: "orcl" for data/orcl-1995-2014.txt."""
     paths = [path.absolute() for path in paths]
     root = Path(os.path.commonpath([path.parent for path in paths] or [Path()]))
     return [_without_segments(path.relative_to(root)) or root.name for path in paths]
 
 
 def choose_series(found: list[tuple[str, Rows]], options: ReadOptions, report: ReadReport) -> dict[str, list[Rows]]:
-    """The rows of each series to be read. They come paired with the symbol that their file's name gives."""
+    """Group the rows into the series to be read. They come paired with the symbol that their file's name gives."""
     series = defaultdict(list)
     for from_file, rows in found:
         series[rows.symbol or from_file].append(rows)

@@ -1,4 +1,4 @@
-"""From a table's cells to rows of times and numbers, one set for each symbol. Titles and footers end here."""
+"""Converts a table's cells to rows of times and numbers, one set for each symbol, and drops titles and footers."""
 
 import dataclasses
 import functools
@@ -46,9 +46,11 @@ class Rows:
         return int(self.values.index[mask.argmax()])
 
     def cell(self, line: int, name: str) -> str:
+        """Quote a value as it was written, for a message."""
         return quoted(self.table.cell(line, self.columns.numbers[name]))
 
     def stamp(self, line: int) -> str:
+        """Quote a line's time as it was written, for a message."""
         cells = next(self.table.rows([line]))[1]
         return quoted(" ".join(cells[at] for at in (self.columns.date, self.columns.clock) if at is not None))
 
@@ -56,6 +58,7 @@ class Rows:
 def read_rows(
     table: Table, options: ReadOptions, report: ReadReport, groups: dict[str, Columns] | None = None
 ) -> list[Rows]:
+    """Convert a table into each symbol's rows. `groups` are those of `column_groups`, if they are known already."""
     groups = groups or column_groups(table, options)
     found = []
     for (symbol, columns), blocks in zip(groups.items(), _convert(table, list(groups.values()), options), strict=True):
@@ -111,7 +114,7 @@ def _convert_block(columns: Columns, date_format: str, cells: pd.DataFrame) -> _
 
 
 def _stack(blocks: Iterable[_Converted]) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Each column of values grows in place, so that no value is ever held twice."""
+    """Join blocks into a frame of values and one of labels. Values grow in place, so that none is ever held twice."""
     indexes, labels, buffers = [], [], defaultdict[str, bytearray](bytearray)
     for index, block_values, block_labels in blocks:
         indexes.append(index)
@@ -160,7 +163,7 @@ def _find_notes(rows: Rows, report: ReadReport) -> np.ndarray:
 
 
 def _refuse_other_header(table: Table, line: int, cells: list[str]) -> None:
-    """Files joined end to end must agree on their columns and their symbol."""
+    """Refuse a later header with other columns or symbols, as when unlike files were joined end to end."""
     roles, expected = (list(map(price_role, names)) for names in (cells, table.names))
     moved = sum(map(bool, roles)) > 1 and roles != (expected if any(expected) else _usual_order(roles))
     renamed = any(table.symbols) and cells[0].lower() == "ticker" and cells[1:] != table.symbols[1:]

@@ -35,6 +35,8 @@ _NUMBER = {
 
 
 class Table(ABC):
+    """The cells of a file or a DataFrame, before it is known what the columns mean."""
+
     origin: str
     """The file's name, for messages."""
     names: list[str]
@@ -58,6 +60,7 @@ class Table(ABC):
         """The cells of these lines as they were written. It may be slow."""
 
     def at(self, line: int) -> str:
+        """Name a line for a message."""
         return f"{self.origin}, line {line}"
 
     def cell(self, line: int, position: int) -> str:
@@ -68,6 +71,8 @@ class Table(ABC):
 
 
 class FrameTable(Table):
+    """A table over a DataFrame. Its index counts as columns, unless it only numbers the rows."""
+
     def __init__(self, frame: pd.DataFrame, origin: str) -> None:
         if frame.empty:
             raise DataError(f"{origin} is empty.")
@@ -106,7 +111,7 @@ def refuse_too_wide(width: int, where: str) -> None:
 
 
 def with_names(table: Table, names: Sequence[str], options: ReadOptions) -> Table:
-    """The header of an earlier input stands in, if this one has none and as many columns."""
+    """Give the table the header of an earlier input, if it has none and as many columns."""
     if not any(table.names) and len(names) == len(table.names) and not options.columns:
         table.names = list(names)
     return table
@@ -143,7 +148,7 @@ def find_decimal(table: Table, positions: list[int]) -> str:
 
 
 def to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
-    """float64 values, with NaN for a blank and infinity for a cell that is not a number."""
+    """Parse cells as float64, with NaN for a blank and infinity for a cell that is not a number."""
     if pd.api.types.is_any_real_numeric_dtype(cells):
         return cells.to_numpy(np.float64, na_value=np.nan)
     text = cells.astype("str").fillna("").str.normalize("NFKC").str.replace("\u2212", "-")

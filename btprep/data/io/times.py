@@ -1,6 +1,6 @@
-"""Dates, times of day and zones as files write them, and columns of those as instants.
+"""Parses dates, times of day and zones as files write them, singly or by the column.
 
-Years of bars have few distinct ones of either, so the text need not be kept and each spelling is read only once.
+Years of bars have few distinct dates and times of day, so the text is not kept and each spelling is read only once.
 """
 
 import datetime as dt
@@ -55,11 +55,13 @@ _SECONDS_1980, _SECONDS_2100 = 315_532_800, 4_102_444_800
 
 
 class AmbiguousDateOrder(DataError):
-    """More than one order of day, month and year fits. Another file of the same series may settle it."""
+    """Raised when more than one order of day, month and year fits. Another file of the series may settle it."""
 
 
 @dataclass(frozen=True)
 class Times:
+    """The parsed times of a table's rows, before they are converted to UTC."""
+
     wall: np.ndarray
     """As a clock in the row's own zone showed them, or NaT."""
     zones: pd.Categorical
@@ -72,7 +74,7 @@ class Times:
 
 
 def compact_times(dates: pd.Series, clocks: pd.Series | None, date_format: str) -> dict[str, pa.Array]:
-    """One block's times in the few compact columns that `read_times` takes. It needs no other block."""
+    """Reduce one block's times to the few compact columns that `read_times` takes. It needs no other block."""
     if "%" in date_format and dates.dtype.kind != "M":
         return {"instant": pa.array(_by_format([dates] if clocks is None else [dates, clocks], date_format))}
     if dates.dtype.kind == "M":
@@ -100,7 +102,7 @@ def read_times(columns: pd.DataFrame, table: Table, options: ReadOptions) -> Tim
 
 
 def as_labels(column: pd.Series) -> pa.DictionaryArray:
-    """Cells that take few values, such as symbols."""
+    """Dictionary-encode cells that take few values, such as symbols."""
     if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all():
         column = column.map("{:.0f}".format, na_action="ignore")
     return _dictionary_encode(_tidy(_as_text(column)))
@@ -178,6 +180,7 @@ def is_clock(cell: str) -> bool:
 
 
 def _with_month_name(text: str) -> tuple[str, str, str] | None:
+    """The year, month and day of a date such as "4 mar 2024", if the text is one."""
     words, numbers = re.findall(r"[^\W\d]+", text), re.findall(r"\d+", text)
     if len(words) != 1 or words[0] not in MONTH_NUMBERS or not re.fullmatch(r"[\w ,./'-]+\w", text):
         return None
@@ -189,7 +192,7 @@ def _with_month_name(text: str) -> tuple[str, str, str] | None:
 
 
 def _full_year(text: str) -> int:
-    """A year of two digits is the latest such year that is not after the next."""
+    """Parse a year. One of two digits is the latest such year that is not after the next."""
     if len(text) == 2:
         latest = dt.date.today().year + 1
         return latest - (latest - int(text)) % 100
@@ -197,7 +200,7 @@ def _full_year(text: str) -> int:
 
 
 def _fits(cell: str, date_format: str) -> bool:
-    """The format may go on to a time of day that is in another column."""
+    """Whether the cell fits the format, which may go on to a time of day that is in another column."""
     for attempt in (date_format, re.split(r"\s+(?=%[HI])", date_format)[0]):
         try:
             return bool(dt.datetime.strptime(cell, attempt))
@@ -207,12 +210,13 @@ def _fits(cell: str, date_format: str) -> bool:
 
 
 def _split_stamps(column: pd.Series) -> tuple[pa.DictionaryArray, pa.DictionaryArray]:
+    """Split each cell into its date and its time of day."""
     text = _as_text(column)
     return _split_by_place(text) or _split_by_pattern(text)
 
 
 def _split_by_place(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryArray] | None:
-    """If all the stamps have the length of the first and its separator in the same place, they can be cut there."""
+    """Split all the stamps at one position, if they have the length of the first and its separator in that place."""
     first = text[0].as_py() if len(text) else ""
     model = re.match(STAMP, first)
     if not model or first != first.strip() or not pc.all(pc.string_is_ascii(text)).as_py():
@@ -241,7 +245,7 @@ def _as_text(column: pd.Series) -> pa.Array:
 
 
 def _tidy(text: pa.Array) -> pa.Array:
-    """Without spaces at the ends, and with plain ones for no-break spaces."""
+    """Trim spaces from the ends, and turn no-break spaces into plain ones."""
     plain = pc.all(pc.string_is_ascii(text)).as_py()
     return pc.utf8_trim_whitespace(text if plain else pc.utf8_normalize(text, "NFKC"))
 
@@ -276,6 +280,7 @@ def _by_format(columns: list[pd.Series], date_format: str) -> pd.DatetimeIndex:
 
 
 def _from_numbers(values: np.ndarray, unit: str) -> Times:
+    """Parse numbers as spreadsheet days, epochs or digits such as 20240304, by `unit` or else by their size."""
     known = values
     if not (finite := np.isfinite(values)).all():
         values, known = np.where(finite, values, np.nan), values[finite]
@@ -296,7 +301,10 @@ def _from_numbers(values: np.ndarray, unit: str) -> Times:
 
 
 def _from_epochs(values: np.ndarray, known: np.ndarray, typical: float) -> np.ndarray:
-    """Each value's size gives its unit, as vendors change unit within a file. Near 1970 that fails, so one serves."""
+    """Parse epochs, each in the unit that its size suggests, as vendors change unit within a file.
+
+    Near 1970 that fails, so one unit serves for all.
+    """
     bounds, scales = [1e11, 1e14, 1e17], np.array(list(_MICROSECONDS.values()))
     smallest, largest = np.searchsorted(bounds, [known.min(), known.max()])
     if smallest != largest:
@@ -316,7 +324,7 @@ def _instants(microseconds: np.ndarray) -> np.ndarray:
 
 
 def _from_digits(values: np.ndarray) -> np.ndarray:
-    """Numbers that spell YYYYMMDDhhmmss."""
+    """Parse numbers that spell YYYYMMDDhhmmss."""
     day_codes, days = pd.factorize(values // 10**6, use_na_sentinel=False)
     clock_codes, clocks = pd.factorize(values % 10**6, use_na_sentinel=False)
     midnight = np.array([read_day(f"{day:.0f}", "ymd") for day in days], "datetime64[us]")

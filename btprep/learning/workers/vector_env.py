@@ -23,7 +23,7 @@ MakeEnv = Callable[[], gym.Env]
 
 
 class TimeStep(NamedTuple):
-    """Where B environments stand, and what the step that led there gave."""
+    """The observations of B environments, with the reward and flags of the step that led to them."""
 
     view: View
     history: np.ndarray | None  # the rows before the view's, whenever an episode starts that has any
@@ -34,7 +34,7 @@ class TimeStep(NamedTuple):
 
 
 class VectorEnv:
-    """The environments numbered `indices`. Unlike a vector environment, it says which of them raised an error."""
+    """Steps the environments numbered `indices` together. Unlike Gymnasium's, it says which one raised an error."""
 
     def __init__(self, make_env: MakeEnv, spaces: Spaces, indices: range, stopping: threading.Event) -> None:
         self._make_env, self._spaces, self._indices, self._stopping = make_env, spaces, indices, stopping
@@ -44,6 +44,7 @@ class VectorEnv:
         self._ended = np.zeros(len(indices), bool)
 
     def open(self) -> None:
+        """Make the environments."""
         self._each(np.ones_like(self._ended), lambda _: self._add(self._make_env()))
 
     def reset(self, seeds: Sequence[int | None]) -> TimeStep:
@@ -61,6 +62,7 @@ class VectorEnv:
         self._envs.append(env)
 
     def _advance(self, start: np.ndarray, seeds: Sequence[int | None], actions: Sequence[Any]) -> TimeStep:
+        """Reset the environments marked in `start`, and step the others."""
         reward, (terminated, truncated) = np.zeros(len(start)), np.zeros((2, len(start)), bool)
 
         def reset(row: int) -> None:
@@ -83,6 +85,7 @@ class VectorEnv:
         return TimeStep(self._spaces.view(self._observations), history, start, self._ended, reward, terminated)
 
     def _each(self, marked: np.ndarray, work: Callable[[int], None]) -> None:
+        """Call `work` with each marked row, unless training is stopping."""
         for row in np.flatnonzero(marked).tolist():
             if self._stopping.is_set():
                 raise CancelledError
@@ -94,6 +97,8 @@ class VectorEnv:
 
 
 class SubprocVectorEnv:
+    """A `VectorEnv` in a worker process. `pickled` comes from `for_children`."""
+
     def __init__(self, pickled: bytes, indices: range) -> None:
         self._pickled, self._indices = pickled, indices
         self._process, self._connection = start_worker(serve)
@@ -115,6 +120,7 @@ class SubprocVectorEnv:
 
     @timers.timer("waiting")
     def _ask(self, *request: Any) -> Any:
+        """Call a method in the worker, take over its timers, and return its result or raise its error."""
         try:
             self._connection.send(request)
             answer, summary = self._connection.receive()
@@ -130,7 +136,7 @@ class SubprocVectorEnv:
 
 
 def each_new(make_env: MakeEnv) -> MakeEnv:
-    """`make_env`, held to giving another environment each time. Copies of one would step it in turn, unnoticed."""
+    """Wrap `make_env` to refuse an environment returned twice, whose copies would step it in turn, unnoticed."""
     made: dict[int, gym.Env] = {}  # it holds them, so that no id is used again
 
     def make() -> gym.Env:
@@ -147,7 +153,7 @@ def each_new(make_env: MakeEnv) -> MakeEnv:
 
 
 def for_children(make_env: MakeEnv, spaces: Spaces, spec_id: str) -> bytes:
-    """All that a child needs. That includes the registration of `spec_id`, which the user's script may have made."""
+    """Pickle all that a worker needs, with the registration of `spec_id`, which the user's script may have made."""
     try:
         return cloudpickle.dumps((make_env, spaces, gym.registry.get(spec_id)))
     except Exception as error:  # whatever the user's objects raise
@@ -158,7 +164,7 @@ def for_children(make_env: MakeEnv, spaces: Spaces, spec_id: str) -> bytes:
 
 
 def serve() -> None:
-    """Answer the parent's requests until it stops asking, or dies."""
+    """Run a worker: answer the parent's requests until it stops asking, or dies."""
     with connect_to_parent() as parent, ExitStack() as stack:
         while True:
             method, *arguments = parent.receive()
@@ -180,7 +186,7 @@ def _vector_env_from(pickled: bytes, indices: range) -> VectorEnv:
 
 
 def _portable(error: Exception) -> Exception:
-    """The error with its traceback as a note, or its text alone if it would not survive the journey."""
+    """Return the error with its traceback as a note, or its text alone if it cannot be pickled."""
     error.add_note("In its process:\n" + "".join(traceback.format_tb(error.__traceback__)).rstrip())
     try:
         return pickle.loads(cloudpickle.dumps(error))
