@@ -39,7 +39,7 @@ def test_what_is_not_a_file_is_not_replaced(tmp_path, make):
 def test_the_log_that_output_goes_to_is_not_replaced(tmp_path):
     log, code = (
         tmp_path / "log",
-        "import sys, pathlib, btprep.files as f\nwith f.replacing(pathlib.Path(sys.argv[1])) as x: x.touch()",
+        "import sys, pathlib, btprep._runtime.files as f\nwith f.replacing(pathlib.Path(sys.argv[1])) as x: x.touch()",
     )
     log.write_text("earlier")
     with log.open("a") as output:
