@@ -5,68 +5,60 @@
 
 import os
 import pickle
-import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import IO, Any, NamedTuple
+from functools import partial
+from subprocess import PIPE, Popen
+from typing import IO, Any
 
 import cloudpickle
 import psutil
 
 CONNECTION_LOST = (EOFError, OSError, pickle.UnpicklingError)  # what a pipe raises once its worker has died
+_IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
 
 
-class Connection(NamedTuple):
-    """One end of a two-way pipe of pickled messages."""
-
-    reader: IO[bytes]
-    writer: IO[bytes]
-
-    def send(self, message: object) -> None:
-        cloudpickle.dump(message, self.writer)
-        self.writer.flush()
-
-    def receive(self) -> Any:
-        return pickle.load(self.reader)
-
-    def close(self) -> None:
-        self.reader.close()
-        with suppress(OSError):  # it may hold half a message
-            self.writer.close()
-
-
-def start_worker(
-    main: Callable[[], None], *, env: Mapping[str, str] | None = None, new_session: bool = False
-) -> tuple[subprocess.Popen, Connection]:
-    """Run the module-level function `main` in a new interpreter, with this one's import path and `env` added.
+class WorkerProcess(Popen):
+    """Runs the module-level function `main` in a new interpreter, with this one's import path and `env` added.
 
     Ctrl-C reaches every process of a terminal, but the parent decides when its workers end. So the worker ignores it,
     or with `new_session` leaves the terminal altogether.
     """
-    code = "" if new_session else "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    code += f"from {main.__module__} import {main.__name__} as main; main()"
-    process: Any = subprocess.Popen(
-        [sys.executable, "-P", "-c", code],  # -P, or files in the current folder would hide modules
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env={**os.environ, **(env or {}), "PYTHONPATH": os.pathsep.join(str(x or os.curdir) for x in sys.path)},
-        start_new_session=new_session,
-    )
-    return process, Connection(process.stdout, process.stdin)
+
+    stdin: IO[bytes]
+    stdout: IO[bytes]
+
+    def __init__(self, main: Callable[[], None], env: Mapping[str, str] = {}, *, new_session: bool = False) -> None:
+        code = ("" if new_session else _IGNORE_CTRL_C) + f"from {main.__module__} import {main.__name__} as f; f()"
+        command = [sys.executable, "-P", "-c", code]  # -P, or files in the current folder would hide modules
+        env = {**os.environ, **env, "PYTHONPATH": os.pathsep.join(str(x or os.curdir) for x in sys.path)}
+        super().__init__(command, stdin=PIPE, stdout=PIPE, env=env, start_new_session=new_session)
+
+    def ask(self, *messages: object) -> Any:
+        """Send the messages and wait for one reply. Raises one of CONNECTION_LOST if the worker has died."""
+        for message in messages:
+            _send(self.stdin, message)
+        return pickle.load(self.stdout)
 
 
 @contextmanager
-def connect_to_parent() -> Iterator[Connection]:
-    """Give a worker its end of the pipe. The block ends quietly when the parent hangs up or dies."""
-    parent = Connection(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
+def connect_to_parent() -> Iterator[tuple[Callable[[], Any], Callable[[object], None]]]:
+    """Give a worker its `receive` and `send`. The block ends quietly when the parent hangs up or dies."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # so that what the user's code reads is no part of a request
     os.dup2(2, 1)  # and what it prints, of a reply
     with suppress(EOFError, BrokenPipeError):
-        yield parent
-    parent.close()  # not after any other error, whose traceback must be printed before the parent reacts
+        yield partial(pickle.load, requests), partial(_send, replies)
+    with suppress(BrokenPipeError), requests:  # not after other errors, which must print before the parent reacts
+        replies.close()
 
 
 def usable_cores() -> int:
     """Count the CPU cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count()
+
+
+def _send(pipe: IO[bytes], message: object) -> None:
+    cloudpickle.dump(message, pipe)
+    pipe.flush()

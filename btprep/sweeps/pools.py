@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from btprep._runtime.interrupts import uninterrupted
-from btprep._runtime.processes import CONNECTION_LOST, connect_to_parent, start_worker, usable_cores
+from btprep._runtime.processes import CONNECTION_LOST, WorkerProcess, connect_to_parent, usable_cores
 from btprep.errors import ConfigError, TrainingError
 
 # TensorFlow's thread count changes its sums, so every worker has one thread, on any machine. Trials fill the cores.
@@ -69,7 +69,7 @@ class LocalPool:
             with self._lock:
                 self._closed = True
                 for worker in self._workers.values():
-                    worker.process.kill()
+                    worker.kill()
             self._threads.shutdown()
             for worker in self._workers.values():
                 worker.close()
@@ -83,50 +83,49 @@ class LocalPool:
             if self._closed:
                 raise TrainingError("The sweep has stopped.")
             worker = self._workers.get(threading.get_ident())
-            if worker is None or worker.process.poll() is not None:
+            if worker is None or worker.poll() is not None:
                 worker = self._workers[threading.get_ident()] = _Worker(self._shared)
             return worker
 
 
-class _Worker:
+class _Worker(WorkerProcess):
     """One worker process. It is sent `shared` with its first task, and closed once it has grown by MAX_GROWTH."""
 
     def __init__(self, shared: object) -> None:
-        self.process, self._connection = start_worker(serve, env=ENVIRONMENT, new_session=True)
+        super().__init__(serve, ENVIRONMENT, new_session=True)
         self._unsent, self._first_size = [(os.getpid(), shared)], 0
 
     def call(self, task: Callable[..., Any], args: tuple) -> Any:
         try:
-            while self._unsent:
-                self._connection.send(self._unsent.pop())
-            self._connection.send((task, args))
-            reply, size = self._connection.receive()
+            reply, size = self.ask(*self._unsent, (task, args))
         except CONNECTION_LOST:
             self.close()
             raise TrainingError(
-                f"Its worker process ended with status {self.process.returncode}. If memory ran out, use fewer jobs."
+                f"Its worker process ended with status {self.returncode}. If memory ran out, use fewer jobs."
             ) from None
-        self._first_size = self._first_size or size
+        self._unsent, self._first_size = [], self._first_size or size
         if size > self._first_size + MAX_GROWTH:
             self.close()
         return reply
 
     def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self._connection.close()
+        self.kill()
+        self.wait()
+        self.stdout.close()
+        with suppress(OSError):  # it may hold half a message
+            self.stdin.close()
 
 
 def serve() -> None:
     """Run a worker: call each task that arrives, and reply with its result and this process's size."""
-    with connect_to_parent() as parent:
-        pid, shared = parent.receive()
+    with connect_to_parent() as (receive, send):
+        pid, shared = receive()
         threading.Thread(target=_exit_with, args=[psutil.Process(pid)], daemon=True).start()
         while True:
-            task, args = parent.receive()
+            task, args = receive()
             reply = task(shared, *args)
             sys.stdout.flush()
-            parent.send((reply, psutil.Process().memory_info().rss))
+            send((reply, psutil.Process().memory_info().rss))
 
 
 def _exit_with(parent: psutil.Process) -> None:

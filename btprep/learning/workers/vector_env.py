@@ -14,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 
 from btprep import timers
-from btprep._runtime.processes import CONNECTION_LOST, connect_to_parent, start_worker
+from btprep._runtime.processes import CONNECTION_LOST, WorkerProcess, connect_to_parent
 from btprep.errors import ConfigError, DataError, TrainingError
 from btprep.learning.workers.spaces import Spaces, View
 from btprep.timers import timer
@@ -101,7 +101,7 @@ class SubprocVectorEnv:
 
     def __init__(self, pickled: bytes, indices: range) -> None:
         self._pickled, self._indices = pickled, indices
-        self._process, self._connection = start_worker(serve)
+        self._process = WorkerProcess(serve)
 
     def open(self) -> None:
         self._ask("open", self._pickled, self._indices)
@@ -122,8 +122,7 @@ class SubprocVectorEnv:
     def _ask(self, *request: Any) -> Any:
         """Call a method in the worker, take over its timers, and return its result or raise its error."""
         try:
-            self._connection.send(request)
-            answer, summary = self._connection.receive()
+            answer, summary = self._process.ask(request)
         except CONNECTION_LOST:
             raise TrainingError(
                 f"The process of environments {self._indices[0]} to {self._indices[-1]} ended with status "
@@ -165,9 +164,9 @@ def for_children(make_env: MakeEnv, spaces: Spaces, spec_id: str) -> bytes:
 
 def serve() -> None:
     """Run a worker: answer the parent's requests until it stops asking, or dies."""
-    with connect_to_parent() as parent, ExitStack() as stack:
+    with connect_to_parent() as (receive, send), ExitStack() as stack:
         while True:
-            method, *arguments = parent.receive()
+            method, *arguments = receive()
             with timers.record() as recording:
                 try:
                     if method == "open":
@@ -175,7 +174,7 @@ def serve() -> None:
                     answer = getattr(vector_env, method)(*arguments)
                 except Exception as error:
                     answer = _portable(error)
-            parent.send((answer, recording.summary()))
+            send((answer, recording.summary()))
 
 
 def _vector_env_from(pickled: bytes, indices: range) -> VectorEnv:
