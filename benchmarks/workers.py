@@ -12,10 +12,9 @@ from functools import partial
 
 import btprep as bp
 from btprep import timers
-from btprep.learning.workers.actor import Actor, BarActor, EnvState
+from btprep.data.instruments import as_instruments
+from btprep.learning.workers.actor import ActorSpec, BarActor
 from btprep.learning.workers.pool import ActorPool, shares_of
-from btprep.simulation.cache import FeatureCache
-from btprep.simulation.rollout import Rollout
 
 BARS = bp.synthetic.autocorrelated(50_000)
 UNROLL, PAIRS = 64, 7
@@ -29,12 +28,14 @@ def report(what: str, baseline: Callable[[], float], other: Callable[[], float])
 
 def collecting(envs: int) -> None:
     agent = bp.Agent().fit(BARS, 0)
-    rollout = Rollout(agent.policy, agent.market, episodes=True)
-    actor = BarActor(Actor(rollout, FeatureCache(agent.policy, BARS, agent.market), UNROLL, seed=0), nullcontext)
+    backend, noise = agent._backend_for(as_instruments(BARS)), agent._current_trainer().learner.noise
+    actor = BarActor(
+        backend.rollout, backend.source.cache, ActorSpec([], UNROLL, 0, noise, nullcontext, threading.Event())
+    )
 
     def seconds(threads: int) -> float:
         with ActorPool(actor, shares_of(envs, threads), threading.Event()) as pool:
-            ends = [time.perf_counter() for _ in pool.rounds(EnvState.unplaced(rollout, envs), range(16))]
+            ends = [time.perf_counter() for _ in pool.rounds(backend.new_envs(envs), range(16))]
         return ends[-1] - ends[0]
 
     report(f"collecting from {envs} environments, two threads against one", partial(seconds, 1), partial(seconds, 2))

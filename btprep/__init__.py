@@ -4,9 +4,8 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from btprep._version import __version__ as __version__
 from btprep.envs import registration as _registration
-
-__version__ = "0.1.0"
 
 # Read once, as TensorFlow loads. What the user has set stands.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -21,7 +20,7 @@ _HOMES = {
     "errors": ["BtprepError", "BtprepWarning", "ConfigError", "DataError", "RunError", "TrainingError"],
     "evaluation": ["Audit", "Result", "Verdict"],
     "layers": ["compute_features"],
-    "learning.algorithm": ["Schedule"],
+    "learning.algorithm": ["Algorithm", "Schedule"],
     "learning.auxiliary": ["Auxiliary"],
     "learning.dqn": ["DQN"],
     "learning.ppo": ["PPO"],
@@ -47,6 +46,7 @@ if TYPE_CHECKING:
     from btprep.errors import *  # noqa: F403
     from btprep.evaluation import *  # noqa: F403
     from btprep.layers import compute_features as compute_features
+    from btprep.learning.algorithm import Algorithm as Algorithm
     from btprep.learning.algorithm import Schedule as Schedule
     from btprep.learning.auxiliary import Auxiliary as Auxiliary
     from btprep.learning.dqn import DQN as DQN

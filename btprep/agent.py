@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -16,12 +15,13 @@ from btprep import timers
 from btprep._runtime import compiling
 from btprep._runtime.settings import DEFAULT_STEPS
 from btprep.data.instruments import Bars, Instruments, as_instruments, fingerprint
-from btprep.data.schema import DataSchema, note_learnt_from, share_covered
+from btprep.data.schema import DataSchema, with_fingerprints
 from btprep.errors import ConfigError, RunError
 from btprep.evaluation import Audit, Result
-from btprep.evaluation.backtest import Backtester, Each, for_each
+from btprep.evaluation.backtest import Backtester, Each
 from btprep.learning import environments, preparation
-from btprep.learning.choice import Algorithm
+from btprep.learning.algorithm import Algorithm
+from btprep.learning.batches import IndexedSource
 from btprep.learning.monitors import progress_bar, tensorboard_logs
 from btprep.learning.ppo import PPO
 from btprep.learning.preparation import (
@@ -30,10 +30,10 @@ from btprep.learning.preparation import (
     panels_to_train_on,
     schema_of,
     traded,
-    training_source,
+    training_cache,
     whole_number,
 )
-from btprep.learning.readout import Readout
+from btprep.learning.readout import Readout, read_out
 from btprep.learning.trainer import Callback, Trainer
 from btprep.learning.validation import Validation
 from btprep.learning.workers.actor import BarBackend, EnvBackend
@@ -45,8 +45,9 @@ from btprep.live import Trader
 from btprep.live.export import export
 from btprep.market import Market
 from btprep.storage.folder import write_timers
-from btprep.storage.runs import SavedAgent
+from btprep.storage.runs import SavedAgent, read_run, write_run
 from btprep.strategies.policies import Policy, RecurrentPolicy
+from btprep.strategies.policies.acting import PolicyStrategy
 
 if TYPE_CHECKING:
     from btprep.evaluation.reports import Page
@@ -67,7 +68,7 @@ class Agent:
         workers: Workers | None = None,
         seed: int = 0,
     ) -> None:
-        self._parts = AgentSpec(
+        self._spec = AgentSpec(
             RecurrentPolicy() if policy is None else policy,
             Market() if market is None else market,
             PPO() if algorithm is None else algorithm,
@@ -83,28 +84,28 @@ class Agent:
 
     @property
     def policy(self) -> Policy:
-        return self._parts.policy
+        return self._spec.policy
 
     @property
     def market(self) -> Market:
-        return self._parts.market
+        return self._spec.market
 
     @property
     def algorithm(self) -> Algorithm:
-        return self._parts.algorithm
+        return self._spec.algorithm
 
     @property
     def workers(self) -> Workers:
-        return self._parts.workers
+        return self._spec.workers
 
     @property
     def seed(self) -> int:
-        return self._parts.seed
+        return self._spec.seed
 
     @property
     def steps(self) -> int:
         """The steps that it has trained for."""
-        return self._trainer.position.steps if self._trainer else 0
+        return self._trainer.state.steps if self._trainer else 0
 
     @property
     def learning_curve(self) -> pd.DataFrame:
@@ -114,7 +115,9 @@ class Agent:
     @property
     def validation_curve(self) -> pd.Series:
         """The return on the validation bars at each check, indexed by the steps taken."""
-        return pd.Series(self._validation.checks.returns, dtype=float, name="validation_return").rename_axis("steps")
+        return pd.Series(self._validation.checkpoints.returns, dtype=float, name="validation_return").rename_axis(
+            "steps"
+        )
 
     def fit(
         self,
@@ -145,7 +148,7 @@ class Agent:
             rounds = range(self.steps, self.steps + trainer.whole_rounds(steps), trainer.whole_rounds(1))
             monitors = []
             if held_out:
-                keeping = self._validation.keeping_the_best(self._backtester, training, held_out, rounds)
+                keeping = self._validation.keeping_the_best(self.policy, self._backtester, training, held_out, rounds)
                 monitors.append(stack.enter_context(keeping))
             if logs is not None:
                 monitors.append(stack.enter_context(tensorboard_logs(Path(logs), self.policy)))
@@ -155,7 +158,8 @@ class Agent:
             if steps:
                 self._recording = recording
                 self._validation = self._validation if held_out else Validation()
-                note_learnt_from(self.policy, [*training.values(), *held_out.values()])
+                frames = [*training.values(), *held_out.values()]
+                self.policy.learnt_from = with_fingerprints(self.policy.learnt_from, frames)
             trainer.run(backend, steps, [*monitors, *callbacks])
         return self
 
@@ -178,7 +182,7 @@ class Agent:
         `engine` is "simulator", or "backtrader" to have a real Cerebro fill the orders and keep the account.
         """
         bars = self._meet(bars)
-        return for_each(self._marked, self._backtester(bars, history, engine))
+        return self._backtester(bars, history, engine)
 
     @overload
     def audit(self, bars: Instruments, history: Bars | None = ...) -> Each[Audit]: ...
@@ -186,12 +190,8 @@ class Agent:
     def audit(self, bars: pd.DataFrame, history: Bars | None = ...) -> Audit: ...
     def audit(self, bars: Bars, history: Bars | None = None) -> Each[Audit]:
         """That `backtest` through both engines: an `Audit`, which names the first bar at which they differ."""
-
-        def marked(audit: Audit) -> Audit:
-            return replace(audit, simulator=self._marked(audit.simulator), backtrader=self._marked(audit.backtrader))
-
         bars = self._meet(bars)
-        return for_each(marked, self._backtester.audit(bars, history))
+        return self._backtester.audit(bars, history)
 
     @overload
     def read_out(self, bars: Instruments, history: Bars | None = ...) -> Each[Readout]: ...
@@ -200,13 +200,11 @@ class Agent:
     def read_out(self, bars: Bars, history: Bars | None = None) -> Each[Readout]:
         """A `Readout` of the features, encodings, probabilities and values behind each decision of that `backtest`."""
         bars = self._meet(bars)
-        return self._backtester.read_out(bars, history)
+        return self._backtester.for_each_account(bars, history, partial(read_out, self._strategy, self._backtester))
 
     def report(self, bars: Bars, history: Bars | None = None) -> "Page":
         """That `backtest` as one HTML page, which shows in a notebook and has `save(path)`."""
-        from btprep.evaluation.reports import report  # Matplotlib loads only for those who ask
-
-        return report(self, bars, history)
+        return self._report(self.backtest(bars, history), bars, history)
 
     def profile(self, bars: Any, **options: Any) -> "Profile":
         """The time and peak memory of each stage of training on `bars`. See `btprep.profiling.profile`."""
@@ -225,13 +223,11 @@ class Agent:
 
         `take_over` is any agent's trader or state, whose account goes on. `symbols` names those to trade, of several.
         """
-        preparation.check_trades(self.policy)
-        return Trader(self.policy, self.market, self._schema, state, symbols=symbols, take_over=take_over)
+        return Trader(*self._tradable(), state, symbols=symbols, take_over=take_over)
 
     def export(self, path: str | PathLike, *, symbols: Sequence[str] | None = None) -> None:
         """Write a SavedModel, from raw bars to a decision, to the folder `path`. It runs without btprep."""
-        preparation.check_trades(self.policy)
-        export(self.policy, self.market, self._schema, Path(path), symbols)
+        export(*self._tradable(), Path(path), symbols)
 
     def summary(self, bars: Bars | None = None) -> None:
         """Print the policy's stages. Until the agent has seen some bars, it needs `bars` to know its shapes."""
@@ -244,18 +240,41 @@ class Agent:
         if not self.policy.built:
             raise RunError("The agent has seen no bars, so it has no weights to save. Call fit first.")
         trainer = self._current_trainer() if self._trainer else None
-        SavedAgent(self._parts, self._schema, trainer, self._validation).write(Path(path))
+        write_run(Path(path), SavedAgent(self._spec, self._schema, trainer, self._validation))
         if self._recording:
             write_timers(Path(path), self._recording.summary())
 
     @cached_property
+    def _strategy(self) -> PolicyStrategy:
+        """The policy as backtests and traders take it. It must have met some bars."""
+        return PolicyStrategy(self.policy, self.market)
+
+    @cached_property
     def _backtester(self) -> Backtester:
-        return Backtester(self.policy, self.market)
+        return Backtester(self._strategy, self.market)
+
+    def _tradable(self) -> tuple[PolicyStrategy, Market, DataSchema]:
+        preparation.check_trades(self.policy)
+        if self._schema is None:
+            raise RunError("The agent has not been fitted to any bars, so it cannot trade them. Call fit(bars) first.")
+        return self._strategy, self.market, self._schema
+
+    def _report(self, found: Each[Result], bars: Bars, history: Bars | None, **heading: Any) -> "Page":
+        """The page for what a backtest of these bars `found`."""
+        from btprep.evaluation.reports.agents import Subject, changes, page_of  # Matplotlib loads only when asked for
+
+        facts = {
+            "Policy": f"{type(self.policy).__name__}, {self.policy.count_params():,} weights",
+            "Learner": f"{type(self.algorithm).__name__}, {changes(self.algorithm, always=set()) or 'as by default'}",
+            "Training": f"{self.steps:,} steps, seed {self.seed}",
+        }
+        subject = Subject(self._strategy, self.market, self.learning_curve, self.validation_curve, facts)
+        return page_of(subject, found, bars, history, **heading)
 
     def _meet(self, given: Bars, like: DataSchema | None = None) -> Instruments:
         """Build the policy if these are its first bars, and check them against it and its training bars."""
         bars = as_instruments(given)
-        meet_bars(self._parts, bars)
+        meet_bars(self._spec, bars)
         self._market_is_settled = True
         if schema := like or self._schema:
             schema.compare(traded(self.market, bars).values(), self.policy.columns_read)
@@ -263,9 +282,9 @@ class Agent:
 
     def _meet_env(self, env: gym.Env) -> Spaces:
         offered = None if self._market_is_settled else spaces_of(env).market
-        parts = self._parts._replace(market=offered or self.market)
-        spaces = environments.meet(parts, env)
-        self._parts, self._market_is_settled = parts, True
+        spec = self._spec._replace(market=offered or self.market)
+        spaces = environments.meet(spec, env)
+        self._spec, self._market_is_settled = spec, True
         return spaces
 
     def _backend_for(self, given: Any) -> EnvBackend:
@@ -273,33 +292,30 @@ class Agent:
         if environments.is_meant(given):
             with environments.made_by(given) as env:
                 spaces = self._meet_env(env)
-                self._parts.check_trainable(first_time=self._trainer is None)
-                return environments.gym_backend(self._parts, given, env, spaces)
+                self._spec.check_trainable(first_time=self._trainer is None)
+                return environments.gym_backend(self._spec, given, env, spaces)
         bars = self._meet(given)
-        panels = panels_to_train_on(self._parts, bars)
-        self._parts.check_trainable(first_time=self._trainer is None)
-        source = training_source(self.policy, self.market, bars, panels)
+        panels = panels_to_train_on(self._spec, bars)
+        self._spec.check_trainable(first_time=self._trainer is None)
+        cache = training_cache(self._strategy, self.market, bars, panels)
+        source = IndexedSource(cache, list(self.policy.market_streams()), self.market)
         return BarBackend(self._current_trainer().rollout, source, fingerprint(bars))
 
-    def _marked(self, result: Result) -> Result:
-        closes = result.closes.where(result.opens.notna())
-        return replace(result, trained_on=share_covered(self.policy.learnt_from, closes))
-
     def _current_trainer(self) -> Trainer:
-        """Freezing or thawing a layer changes what there is to optimise, so the learner then starts afresh."""
+        """Its trainer, which is made afresh once freezing or thawing a layer has changed what there is to optimise."""
         old = self._trainer
         if old and old.trainable == [weight.trainable for weight in self.policy.weights]:
             return old
-        new = Trainer(*self._parts)
+        new = Trainer(*self._spec)
         if old:
-            new.position, new.curve, new.learner.replay = old.position, old.curve, old.learner.replay
+            new.state, new.curve, new.learner.replay = old.state, old.curve, old.learner.replay
         self._trainer = new
         return new
 
 
 def load(path: str | PathLike, custom_objects: Mapping[str, Any] | None = None) -> Agent:
-    """The agent saved in the folder `path`. `custom_objects` maps names to any classes of your own in its policy."""
-    saved = SavedAgent.read(Path(path), custom_objects or {})
-    agent = Agent(*saved.parts)
+    """The agent saved in the folder `path`. `custom_objects` maps names to any classes of your own in it."""
+    saved = read_run(Path(path), custom_objects or {})
+    agent = Agent(*saved.spec)
     agent._schema, agent._trainer, agent._validation = saved.schema, saved.trainer, saved.validation
     return agent

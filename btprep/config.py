@@ -67,37 +67,43 @@ def read_config(path: Path) -> Config:
     return Config(**tables)
 
 
-def make_agent(config: Config, donor: "Agent | None" = None, code: Named | None = None) -> "Agent":
+def make_agent(config: Config, pretrained: "Agent | None" = None, code: Named | None = None) -> "Agent":
     """Make the agent that a config describes.
 
-    Given a trained agent as `donor`, it takes that one's policy, and its settings wherever the config gives none.
+    Given a `pretrained` agent, it takes that one's policy, and its settings wherever the config gives none.
 
     `code` holds the user's own classes and functions, which the config may name.
     """
     from btprep._runtime.randomness import keras_seeded
     from btprep.agent import Agent
-    from btprep.learning.choice import algorithm_from
+    from btprep.learning.registry import algorithm_from, algorithm_table
     from btprep.learning.workers.pool import Workers
     from btprep.strategies.policies.tables import design_of, policy_from
 
-    def table(name: str) -> Table:
-        given, inherited = getattr(config, name), getattr(donor, name).model_dump() if donor else {}
-        return inherited | given if given.get("name") in (None, inherited.get("name")) else given
+    code, inherited = dict(code or {}), dict[str, Table]()
+    if pretrained:
+        inherited = {name: getattr(pretrained, name).model_dump() for name in ("market", "workers")}
+        inherited["algorithm"] = algorithm_table(pretrained.algorithm)
+        code.setdefault(inherited["algorithm"]["name"], type(pretrained.algorithm))
 
-    parts = market_from(table("market"), code or {}), algorithm_from(table("algorithm")), Workers(**table("workers"))
+    def table(name: str) -> Table:
+        given, usual = getattr(config, name), inherited.get(name, {})
+        return usual | given if given.get("name") in (None, usual.get("name")) else given
+
+    parts = market_from(table("market"), code), algorithm_from(table("algorithm"), code), Workers(**table("workers"))
     with keras_seeded(config.seed):  # a user's function may build its model at once
-        policy = policy_from(config.policy, code or {})
-    if donor and config.policy and design_of(policy) != design_of(donor.policy):
+        policy = policy_from(config.policy, code)
+    if pretrained and config.policy and design_of(policy) != design_of(pretrained.policy):
         raise ConfigError(
             "The config's [policy] differs from that of the run whose weights it would start from. "
             "Leave the table out to use that run's."
         )
-    return Agent(donor.policy if donor else policy, *parts, seed=config.seed)
+    return Agent(pretrained.policy if pretrained else policy, *parts, seed=config.seed)
 
 
 def template() -> str:
     """Return the text of a config with every setting at its default, under its description."""
-    from btprep.learning.choice import ALGORITHMS
+    from btprep.learning.registry import ALGORITHMS
     from btprep.strategies.policies.tables import BUILT_IN
 
     lines = ["# Use it with `btprep train DATA --config FILE`. Any key may be left out.", "", *_lines_of(Config)]
@@ -134,7 +140,7 @@ def _tables() -> Mapping[str, list[type[Settings]]]:
 
 
 def _lines_of(kind: type[Settings], *, commented: bool = False) -> Iterator[str]:
-    for key, field in kind.model_fields.items():
+    for key, field in sorted(kind.model_fields.items(), key=lambda item: item[0] != "name"):
         if field.description:
             yield f"# {' '.join(field.description.split())}"
             value = field.get_default(call_default_factory=True)

@@ -50,3 +50,10 @@ def quoted(text: object, limit: int = 80) -> str:
 def listed(names: list[str], limit: int = 12) -> str:
     shown = ", ".join(quoted(name, 40) for name in names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def first_cause(error: BaseException) -> str:
+    """The first sentence of the innermost error. Keras wraps one for each layer around it, with a page of config."""
+    while error.__context__ is not None:
+        error = error.__context__
+    return str(error).strip().replace("\n", " ").partition(". ")[0][:300].rstrip(".") + "."

@@ -10,10 +10,12 @@ import tensorflow as tf
 
 import btprep as bp
 from btprep.encoders import CausalConv
-from btprep.learning.workers.actor import Actor, BarActor, EnvState
+from btprep.learning.batches import IndexedSource
+from btprep.learning.workers.actor import ActorSpec, BarActor, BarBackend
 from btprep.learning.workers.pool import ActorPool, shares_of
 from btprep.simulation.cache import FeatureCache
 from btprep.simulation.rollout import Rollout
+from btprep.strategies.policies.acting import PolicyStrategy
 
 BARS = bp.synthetic.autocorrelated(1200, correlation=0.3, seed=1)
 UNROLL, ROUND = 8, 4 * 8
@@ -61,19 +63,33 @@ def weights_of(agent):
     return np.concatenate([weight.ravel() for weight in agent.policy.get_weights()])
 
 
-def collect(rollout, actor, envs=4, threads=1, rounds=1):
-    with ActorPool(BarActor(actor, nullcontext), shares_of(envs, threads), threading.Event()) as pool:
-        records = [record for _, record in pool.rounds(EnvState.unplaced(rollout, envs), range(rounds))]
+def backend_of(agent, bars=BARS, market=None):
+    """Where the agent would train, without its trainer."""
+    market = market or agent.market
+    strategy = PolicyStrategy(agent.policy, market)
+    source = IndexedSource(FeatureCache(strategy, bars, market), list(agent.policy.market_streams()), market)
+    return BarBackend(Rollout(strategy, market, episodes=True), source, "")
+
+
+def actor_of(backend, unroll=UNROLL):
+    head = backend.rollout.strategy.policy.head
+    spec = ActorSpec([], unroll, 0, lambda rng, shape, _: head.noise(rng, shape), nullcontext, threading.Event())
+    return BarActor(backend.rollout, backend.source.cache, spec)
+
+
+def collect(backend, actor=None, envs=4, threads=1, rounds=1):
+    with ActorPool(actor or actor_of(backend), shares_of(envs, threads), threading.Event()) as pool:
+        records = [record for _, record in pool.rounds(backend.new_envs(envs), range(rounds))]
     return {name: np.concatenate([record[name] for record in records], axis=1) for name in records[0]}
 
 
 def assert_ratio_starts_at_one(agent):
     """On a rollout that starts with a memory, and in which an episode ends."""
     policy, market = agent.policy, agent.market.model_copy(update={"episode_bars": 10})
-    rollout, source = Rollout(policy, market, episodes=True), FeatureCache(policy, BARS, market)
-    record = {name: x[:, UNROLL:] for name, x in collect(rollout, Actor(rollout, source, UNROLL, 0), rounds=2).items()}
-    seen = tf.nest.map_structure(tf.constant, source.observations(record))
-    decision, _ = policy.unroll(policy.encode(seen.segments), seen.observations, seen.memory)
+    backend = backend_of(agent, market=market)
+    record = {name: x[:, UNROLL:] for name, x in collect(backend, rounds=2).items()}
+    seen = tf.nest.map_structure(tf.constant, backend.source.observations(record))
+    decision, _ = policy.unroll(policy.encode(seen.segments), seen.observations, seen.recurrent_state)
     atol = 1e-4 if market.continuous else 2e-5  # a Gaussian's log-probability magnifies the rounding of its mean
     np.testing.assert_allclose(decision.log_prob(record["action"]), record["log_prob"], atol=atol, rtol=1e-5)
     np.testing.assert_allclose(decision.value, record["value"], atol=2e-5, rtol=1e-5)

@@ -1,25 +1,22 @@
 """Compiled functions: cheap to call, shared between equal graphs, and open to Ctrl-C while they compile."""
 
-import copy
 import hashlib
-import math
 import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping
-from types import ModuleType
 from typing import Any
 
-import numpy as np
-import psutil
+import optree
 import tensorflow as tf
 
 from btprep._runtime.graphs import Nest
+from btprep._runtime.internals import call_unchecked, with_captures_of
 from btprep._runtime.interrupts import on_daemon_thread
+from btprep._runtime.packing import Packing
+from btprep._runtime.processes import usable_cores
 from btprep.errors import BtprepWarning
 from btprep.timers import timer
-
-Layout = tuple[tuple[str, tuple[int, ...]], ...]  # the type and shape of each array
 
 GRAPHS_KEPT = 64
 LABELS = "_class", "_gradient_op_type", "_user_specified_name"  # attributes that hold names and change no value
@@ -44,8 +41,7 @@ class Compiled:
         arrays = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in tf.nest.flatten(args)]
         layout = tuple((x.dtype, *x.shape) for x in arrays)
         if ready := self._ready.get(layout):
-            # A plain call checks each argument against the layout again, which takes longer than a small graph runs.
-            return ready._call_flat(arrays, ready.captured_inputs)
+            return call_unchecked(ready, arrays)
 
         def compile_and_run() -> Nest:
             flat = tf.function(
@@ -61,62 +57,40 @@ class Compiled:
 
 
 class Packed:
-    """A `Compiled` function from NumPy arrays to NumPy arrays, for one that takes or gives dozens.
-
-    Each array that crosses into TensorFlow or back holds the GIL for up to a tenth of a millisecond, so all
-    those of one type cross as one.
-    """
+    """A `Compiled` function from NumPy arrays to NumPy arrays, for one that takes or gives dozens."""
 
     def __init__(self, function: Callable[..., Nest], *, xla: bool) -> None:
         self._function, self._xla = function, xla
-        self._ready: dict[Layout, Callable[[list[np.ndarray]], Nest]] = {}
+        self._ready: dict[tuple, Callable[[Nest], Nest]] = {}
 
     def __call__(self, *args: Nest) -> Nest:
-        arrays = tf.nest.flatten(args)
-        layout = tuple((x.dtype.char, x.shape) for x in arrays)
+        layout = tuple((x.dtype.char, x.shape) for x in optree.tree_leaves(args))
         if layout not in self._ready:
-            self._ready[layout] = self._prepare(tf.nest.map_structure(lambda _: 0, args), layout)
-        return self._ready[layout](arrays)
+            self._ready[layout] = self._prepare(Packing(args))
+        return self._ready[layout](args)
 
-    def _prepare(self, structure: Nest, layout: Layout) -> Callable[[list[np.ndarray]], Nest]:
-        traced: dict[str, Any] = {}
+    def _prepare(self, arguments: Packing) -> Callable[[Nest], Nest]:
+        results: Any = None  # their packing, which tracing finds out
 
-        def on_packs(packs: list[tf.Tensor]) -> list[tf.Tensor]:
-            result = self._function(*tf.nest.pack_sequence_as(structure, _unpack(tf, packs, layout)))
-            tensors = tf.nest.flatten(result)
-            traced["structure"] = tf.nest.map_structure(lambda _: 0, result)
-            traced["layout"] = tuple((np.dtype(x.dtype.as_numpy_dtype).char, tuple(x.shape)) for x in tensors)
-            return _pack(tf, tensors, traced["layout"])
+        def on_vector(vector: tf.Tensor) -> tf.Tensor:
+            nonlocal results
+            result = self._function(*arguments.unpack(vector))
+            results = Packing(result)
+            return results.pack(result)
 
-        compiled = Compiled(on_packs, xla=self._xla)
+        compiled = Compiled(on_vector, xla=self._xla)
 
-        def call(arrays: list[np.ndarray]) -> Nest:
-            packs = [x.numpy() for x in compiled(_pack(np, arrays, layout))]
-            return tf.nest.pack_sequence_as(traced["structure"], _unpack(np, packs, traced["layout"]))
+        def call(args: Nest) -> Nest:
+            vector = compiled(arguments.pack(args)).numpy()
+            return results.unpack(vector)
 
         return call
-
-
-def _pack(xp: ModuleType, arrays: list[Any], layout: Layout) -> list[Any]:
-    by_type: dict[str, list[Any]] = {}
-    for array, (kind, _) in zip(arrays, layout, strict=True):
-        by_type.setdefault(kind, []).append(xp.reshape(array, [-1]))
-    return [xp.concat(group, axis=0) for group in by_type.values()]
-
-
-def _unpack(xp: ModuleType, packs: list[Any], layout: Layout) -> list[Any]:
-    taken = dict.fromkeys((kind for kind, _ in layout), 0)
-    by_type, arrays = dict(zip(taken, packs, strict=True)), []
-    for kind, shape in layout:
-        start, taken[kind] = taken[kind], taken[kind] + math.prod(shape)
-        arrays.append(xp.reshape(by_type[kind][start : taken[kind]], shape))
-    return arrays
 
 
 def tensorflow_threads() -> int:
     """The threads that TensorFlow has for one operation. Their number changes the order of its sums."""
     chosen = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
-    return chosen or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count())
+    return chosen or usable_cores()
 
 
 def cores() -> int:
@@ -144,9 +118,7 @@ def shared(traced: Any) -> Any:
         first = _graphs[key] = _graphs.pop(key, traced)
         if len(_graphs) > GRAPHS_KEPT:
             del _graphs[next(iter(_graphs))]
-    twin = copy.copy(first)
-    twin.set_external_captures(traced.captured_inputs)
-    return twin
+    return with_captures_of(first, traced)
 
 
 def _digest(function: Any, library: Mapping[str, Any]) -> str:

@@ -6,14 +6,16 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
+import optree
 import tensorflow as tf
-from tensorflow.python.eager import record
 
-Nest = Any  # tensors in tuples and dicts
+from btprep._runtime.internals import record_gradient, unrecorded
+
+Nest = Any  # arrays in tuples and dicts
 
 
 def with_gradient(function: Callable[..., tuple[Any, Callable]]) -> Callable[..., Any]:
-    """Like `tf.custom_gradient`, which keeps every graph that it is used in for ever: 40 MB an agent.
+    """A decorator like `tf.custom_gradient`, for a function that returns its outputs and their backward pass.
 
     A `GradientTape` that is open during the call uses the given gradient. Any other differentiates the forward pass.
     """
@@ -21,9 +23,9 @@ def with_gradient(function: Callable[..., tuple[Any, Callable]]) -> Callable[...
     @wraps(function)
     def recorded(*inputs: Any) -> Any:
         tensors = [tf.convert_to_tensor(x) for x in inputs]
-        with record.stop_recording():
+        with unrecorded():
             outputs, gradient = function(*tensors)
-        record.record_operation(function.__name__, tf.nest.flatten(outputs), tensors, gradient)
+        record_gradient(function.__name__, tf.nest.flatten(outputs), tensors, gradient)
         return outputs
 
     return recorded
@@ -75,9 +77,14 @@ def sizes_of(x: tf.Tensor) -> list[Any]:
     return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
 
+def take(nest: Nest, index: Any) -> Nest:
+    """`x[index]` for each array `x` in the nest."""
+    return optree.tree_map(lambda x: x[index], nest)
+
+
 def swap_time(nest: Nest) -> Nest:
     """[B, T, ...] <-> [T, B, ...]. Arrays are batch-first, except around a `scan`."""
-    return tf.nest.map_structure(lambda x: tf.transpose(x, [1, 0, *range(2, len(x.shape))]), nest)
+    return optree.tree_map(lambda x: tf.transpose(x, [1, 0, *range(2, len(x.shape))]), nest)
 
 
 def restart(xp: ModuleType, where: Nest, fresh: Nest, old: Nest) -> Nest:
@@ -101,12 +108,12 @@ def scan(
 
     The graph is one loop, or if `static` a copy of `step` for each row.
     """
-    first = tf.nest.flatten(xs)[0]
+    first = optree.tree_leaves(xs)[0]
     length = tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
 
     def step_at(count: Any, carry: Nest) -> tuple[Any, Nest, Nest]:
         row = length - 1 - count if reverse else count
-        return row, *step(carry, tf.nest.map_structure(lambda x: x[row], xs))
+        return row, *step(carry, take(xs, row))
 
     if first.shape[0] == 1 or (static and first.shape[0] is not None):
         ys = [None] * length

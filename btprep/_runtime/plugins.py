@@ -11,7 +11,12 @@ from typing import Any
 
 from btprep.errors import ConfigError, suggest
 
-GROUPS = {"encoder": "btprep.encoders", "preprocessor": "btprep.preprocessors", "policy": "btprep.policies"}
+GROUPS = {
+    "encoder": "btprep.encoders",
+    "preprocessor": "btprep.preprocessors",
+    "policy": "btprep.policies",
+    "algorithm": "btprep.algorithms",
+}
 
 Named = Mapping[str, Callable[..., Any]]
 

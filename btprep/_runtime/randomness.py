@@ -9,6 +9,8 @@ from enum import IntEnum
 import keras
 import numpy as np
 
+from btprep._runtime.internals import layers_in
+
 _global_seed_lock = threading.RLock()
 
 
@@ -43,7 +45,7 @@ def keras_seeded(seed: int) -> Iterator[None]:
 
 def redraw_initialisers(model: keras.Layer) -> None:
     """Reseed the initialisers of unbuilt layers, which drew seeds when constructed. A user's own seed is kept."""
-    for layer in model._flatten_layers():
+    for layer in layers_in(model):
         if not layer.built:
             for name, value in list(vars(layer).items()):
                 if isinstance(value, keras.Initializer) and hasattr(value, "seed"):

@@ -42,7 +42,7 @@ def backtest(
         raise ConfigError(f"--csv would overwrite the price file {csv}. Name another file.")
     history, traded = read_like_run(run, data, start, reading)
     agent = load_agent(run, code)
-    from btprep.evaluation.backtest import for_each
+    from btprep.data.instruments import for_each
 
     audits: Any = agent.audit(traded, history) if audit else {}
     result = for_each(attrgetter(engine), audits) if audit else agent.backtest(traded, history, engine=engine)
@@ -82,12 +82,11 @@ def report(
     else:
         history, bars = _held_out(run)
     agent = load_agent(run, code)
-    from btprep.evaluation.reports.agents import page_of
 
     found = agent.backtest(bars, history)
     names = [Path(file).name for file in files]  # a page gets passed on, and need not say where its author keeps things
     title = f"Backtest of the run {run.resolve().name}{'' if files else ', on a synthetic market'}"
-    page_of(agent, found, bars, history, title, names).save(out)
+    agent._report(found, bars, history, title=title, files=names).save(out)
     say(f"Wrote {out}")
     print(json.dumps({"report": str(out), **summarise(found)}) if as_json else describe("Backtest", found))
 

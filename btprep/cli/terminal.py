@@ -30,13 +30,15 @@ def summarise(found: "Result | dict[str, Result]") -> dict[str, Any]:
 
 def describe(title: str, found: "Result | dict[str, Result]") -> str:
     """Format a backtest's figures as text, ending with the verdict."""
+    from btprep.data.instruments import by_symbol
     from btprep.evaluation import wording
+    from btprep.evaluation.result import overview
     from btprep.evaluation.verdict import judge
 
-    results = wording.by_symbol(found)
+    results = by_symbol(found)
     heading = f"{title}: {wording.extent(results)}, net of costs"
     if isinstance(found, dict):
-        table = wording.overview(found)
+        table = overview(found)
     else:
         table, heading = wording.in_words(found.statistics()), f"{heading}, trades: {len(found.trades):,}"
     details = "\n".join([table.to_string(col_space=10), *wording.events(results)])

@@ -1,8 +1,12 @@
-"""Several instruments side by side. None is trimmed to the others' dates, and no row sees a later bar."""
+"""Several instruments side by side. None is trimmed to the others' dates, and no row sees a later bar.
+
+Inside btprep every instrument has a symbol. `by_symbol` gives one to a lone DataFrame on its way in, and `as_given`
+takes it off whatever comes out.
+"""
 
 import functools
 import hashlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,7 +20,7 @@ from btprep.errors import DataError
 Instruments: TypeAlias = dict[str, pd.DataFrame]
 Bars: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame]
 
-NAMELESS = ""  # the symbol of a lone DataFrame
+ONE_INSTRUMENT = ("",)  # the symbols of a lone DataFrame. Saved runs, states and sweeps hold this spelling.
 FEWEST_TO_JUDGE = 10  # bars, to tell their size
 SHORTEST_BAR = 0.9  # of the usual one: a day on which clocks change, or February
 
@@ -24,7 +28,7 @@ SHORTEST_BAR = 0.9  # of the usual one: a day on which clocks change, or Februar
 def as_instruments(bars: Any) -> Instruments:
     """One DataFrame or `{symbol: DataFrame}`, checked."""
     if not isinstance(bars, Mapping):
-        return {NAMELESS: as_bars(bars)}
+        return by_symbol(as_bars(bars))
     if not bars:
         raise DataError("There are no bars: the dict of instruments is empty.")
     if not all(isinstance(name, str) and isinstance(x, pd.DataFrame) for name, x in bars.items()):
@@ -33,6 +37,31 @@ def as_instruments(bars: Any) -> Instruments:
     if len({frame.index.tz is None for frame in instruments.values()}) > 1:
         raise DataError("Some symbols' times have a zone and others have none. Read them with the option timezone.")
     return instruments
+
+
+def by_symbol(given: Any) -> dict[str, Any]:
+    """`{symbol: value}` as it is, or a lone instrument's value under its symbol."""
+    return given if isinstance(given, dict) else dict.fromkeys(ONE_INSTRUMENT, given)
+
+
+def as_given(values: dict[str, Any]) -> Any:
+    """The inverse of `by_symbol`: a lone instrument's value comes bare."""
+    return values[ONE_INSTRUMENT[0]] if is_lone(values) else values
+
+
+def for_each(function: Callable[[Any], Any], given: Any) -> Any:
+    """`function` of a lone instrument's value, or of each in `{symbol: value}`."""
+    return as_given({symbol: function(x) for symbol, x in by_symbol(given).items()})
+
+
+def is_lone(symbols: Collection[str]) -> bool:
+    """Whether these are the symbols of bars that came as one DataFrame."""
+    return ONE_INSTRUMENT[0] in symbols
+
+
+def of_symbol(symbol: str) -> str:
+    """For a message, as in "The close of eth"."""
+    return "" if is_lone([symbol]) else f" of {symbol}"
 
 
 def _checked(symbol: str, frame: pd.DataFrame) -> pd.DataFrame:
@@ -116,6 +145,6 @@ def fingerprint(bars: pd.DataFrame | Mapping[str, pd.DataFrame]) -> str:
         for name in PRICES:
             digest.update(np.ascontiguousarray(bars[name], "<f8").data)
         return digest.hexdigest()
-    if list(bars) == [NAMELESS]:
-        return fingerprint(bars[NAMELESS])
+    if tuple(bars) == ONE_INSTRUMENT:
+        return fingerprint(*bars.values())
     return hashlib.sha256("".join(f"{symbol} {fingerprint(x)}" for symbol, x in bars.items()).encode()).hexdigest()

@@ -9,16 +9,17 @@ import pandas as pd
 
 from btprep._runtime.settings import Settings
 from btprep.data.bars import absent_columns
-from btprep.data.instruments import FEWEST_TO_JUDGE
+from btprep.data.instruments import FEWEST_TO_JUDGE, is_lone
 from btprep.data.spacing import bar_size, epoch_seconds, in_words
 from btprep.errors import BtprepWarning, DataError
-from btprep.strategies.policies import Policy
 
 MARKS = 128
 ALIKE = 0.1  # the usual gap between two series' moves, as a share of the usual move, below which they are one series
 
 
 class DataSchema(Settings):
+    """The kind of bars that an agent was trained on. Runs hold it under these names."""
+
     bar_seconds: float
     zoned: bool
     absent: tuple[str, ...]
@@ -37,8 +38,13 @@ class DataSchema(Settings):
             symbols=tuple(symbols),
         )
 
+    @property
+    def named_symbols(self) -> tuple[str, ...]:
+        """Its `symbols`, or none if it was trained on a lone DataFrame."""
+        return () if is_lone(self.symbols) else self.symbols
+
     def compare(self, frames: Collection[pd.DataFrame], read: Collection[str]) -> None:
-        """`read` are the columns that the features use."""
+        """Refuse or warn of bars of another kind. `read` are the columns that the features use."""
         if max(map(len, frames)) < FEWEST_TO_JUDGE:
             return
         new = self.of(frames)
@@ -65,7 +71,7 @@ def _warn(message: str) -> None:
 
 
 class DataFingerprint(Settings):
-    """A few of an instrument's closes, the first and last among them."""
+    """A few of an instrument's closes, the first and last among them, by which its bars can be known again."""
 
     times: tuple[float, ...]
     closes: tuple[float, ...]
@@ -76,7 +82,7 @@ class DataFingerprint(Settings):
         return cls(times=epoch_seconds(marks.index).tolist(), closes=marks["close"].tolist())
 
     def covers(self, times: np.ndarray, closes: np.ndarray) -> np.ndarray:
-        """Bars of the same period count as the same bars, unless their closes show that they are not.
+        """Which of these bars are among its own: those of the same period, unless their closes show otherwise.
 
         Moves are compared, not levels, as a later download may be adjusted for a dividend or stamped in another zone.
         """
@@ -91,16 +97,16 @@ class DataFingerprint(Settings):
         return (times >= marks[0]) & (times <= marks[-1]) & same
 
 
-def note_learnt_from(policy: Policy, frames: Iterable[pd.DataFrame]) -> None:
-    sketches = [DataFingerprint.of(bars) for bars in frames if len(bars)]
-    policy.learnt_from = tuple(dict.fromkeys([*policy.learnt_from, *sketches]))
+def with_fingerprints(known: Iterable[DataFingerprint], frames: Iterable[pd.DataFrame]) -> tuple[DataFingerprint, ...]:
+    """Those `known`, and then those of these bars, each once."""
+    return tuple(dict.fromkeys([*known, *(DataFingerprint.of(bars) for bars in frames if len(bars))]))
 
 
-def share_covered(sketches: Collection[DataFingerprint], closes: pd.DataFrame) -> float:
-    """The share of the rows on which any asset's bar is among those sketched. `closes` is NaN where one has no bar."""
+def share_covered(fingerprints: Collection[DataFingerprint], closes: pd.DataFrame) -> float:
+    """The share of the rows on which any asset's bar is a known one. `closes` is NaN where an asset has no bar."""
     times, covered = epoch_seconds(closes.index), np.zeros(len(closes), bool)
     for column in closes.dropna(axis=1, how="all").to_numpy().T:
         present = ~np.isnan(column)
-        for sketch in sketches:
-            covered[present] |= sketch.covers(times[present], column[present])
+        for fingerprint in fingerprints:
+            covered[present] |= fingerprint.covers(times[present], column[present])
     return float(covered.mean()) if len(covered) else 0.0

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from btprep._runtime.internals import layers_in
 from btprep.encoders.series import encode_windows
 from btprep.errors import BtprepWarning
 from btprep.layers import CausalLayer
@@ -56,7 +57,7 @@ def part_that_looks_ahead(layer: keras.Layer, x: np.ndarray) -> str | None:
     with as_if_trained(layer):
         if not _sees_later_rows(layer, x):
             return None
-        for part in reversed(layer._flatten_layers(include_self=False)):  # the innermost first
+        for part in reversed(layers_in(layer, itself=False)):  # the innermost first
             shape = (part.get_build_config() or {}).get("input_shape", ())
             takes_a_series = len(shape) == 3 and isinstance(shape[2], int) and shape[1] in (None, x.shape[1])
             if takes_a_series and _sees_later_rows(part, np.exp(noise(shape[2])(x.shape[1]))):
@@ -163,4 +164,4 @@ def _known_lookback(layer: keras.Layer) -> float:
         return math.inf
     if isinstance(layer, keras.layers.Conv1D | keras.layers.DepthwiseConv1D | keras.layers.SeparableConv1D):
         return (layer.kernel_size[0] - 1) * layer.dilation_rate[0]
-    return sum(map(_known_lookback, layer._flatten_layers(include_self=False, recursive=False)))
+    return sum(map(_known_lookback, layers_in(layer, itself=False, nested=False)))

@@ -16,9 +16,10 @@ from btprep.envs.settings import EnvSettings
 from btprep.envs.spaces import LARGEST
 from btprep.envs.trading import TradingEnv
 from btprep.errors import ConfigError
-from btprep.market import Market
+from btprep.market import Market, quick
 from btprep.market.broker import open_accounts
 from btprep.market.cerebro import BacktraderAdapter, make_cerebro
+from btprep.market.orders import order
 from btprep.market.panels import MarketData, Panel
 from btprep.market.rewards import rewards
 from btprep.timers import timer
@@ -59,7 +60,7 @@ class Backtrader:
         self, settings: EnvSettings, market_data: MarketData, strategy: MakeStrategy | None, taken: list[str]
     ) -> None:
         self._market, self._market_data, self._make_strategy = settings.market, market_data, strategy
-        self._readings = Readings(settings.rows, len(market_data.panels[0].views), taken)
+        self._readings = Readings(settings.rows, len(market_data.panels[0].frames), taken)
         self._cerebro: SteppedCerebro | None = None
         self.strategy: bt.Strategy | None = None
         self.account, self.spans, self._lead_in = (
@@ -99,7 +100,7 @@ class Backtrader:
         cerebro, before = self._cerebro, self.account
         assert cerebro is not None
         with timer("backtrader"):
-            self._adapter.order(cerebro.row, positions)
+            self._adapter.submit(order(quick, self._market, before, positions, self._market_data.at(rows)))
             cerebro.advance()
             fill = self._adapter.settle(cerebro.row)
             self._readings.take(cerebro.strategy)
@@ -187,8 +188,8 @@ class SteppedCerebro:
             self._cerebro.broker.notifs.clear()
 
     def cancel_orders(self) -> None:
-        for order in self._cerebro.broker.get_orders_open():
-            self._cerebro.broker.cancel(order)
+        for placed in self._cerebro.broker.get_orders_open():
+            self._cerebro.broker.cancel(placed)
 
     def stop(self) -> None:
         self.strategy._stop()

@@ -21,13 +21,13 @@ from btprep.market.rewards import rewards
 
 
 class Engine(Protocol):
-    """It keeps B accounts, each at the close of its own row of a reel."""
+    """It keeps B accounts, each at the close of its own row of the market's data."""
 
     account: Account
 
     @property
     def spans(self) -> list[range]:
-        """The rows of each tape on which it can trade."""
+        """The rows of each panel on which it can trade."""
 
     @property
     def columns(self) -> Sequence[str]:
@@ -84,7 +84,7 @@ class Simulator:
 
 
 class Placer:
-    """`spans` has the rows of each tape on which an episode may be."""
+    """`spans` has the rows of each panel on which an episode may be."""
 
     def __init__(self, market: Market, market_data: MarketData, spans: list[range]) -> None:
         self._market_data, self._spans, self._stride = market_data, spans, market.decide_every

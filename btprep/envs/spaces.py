@@ -14,9 +14,10 @@ from btprep.data.spacing import epoch_seconds
 from btprep.envs.settings import EnvSettings
 from btprep.errors import ConfigError, DataError, suggest
 from btprep.market import Market, quick
+from btprep.market.accounts import names_positions, per_position, traded_symbols
 from btprep.market.broker import Account
 from btprep.market.observation import ACCOUNT_SERIES, BOUND, observe
-from btprep.market.panels import MarketData, Panel, available_columns, lay_out, require_a_choice, traded_symbols
+from btprep.market.panels import MarketData, Panel, available_columns, make_panels, require_a_choice
 
 LARGEST = 1e30  # the bound of the spaces: finite, and the same for any bars, so that one agent fits them all
 FEATURES = ("zscore(diff(log(close), [1, 4]), 64)", "zscore(close, [16, 64])")  # they need no window and no volume
@@ -30,8 +31,8 @@ class Tables(NamedTuple):
     instruments: Instruments
     panels: list[Panel]
     columns: list[str]
-    values: list[np.ndarray]  # [n, C] for each view of each tape
-    warmup: int  # the leading rows of a view that are not to be shown
+    values: list[np.ndarray]  # [n, C] for each position of each panel
+    warmup: int  # the leading rows of a frame that are not to be shown
 
 
 def make_tables(bars: object, settings: EnvSettings) -> Tables:
@@ -51,13 +52,13 @@ def _raw(instruments: Instruments, settings: EnvSettings) -> Tables:
             raise DataError(f"The bars have no column {name!r} to observe. {suggest(name, available)}")
     panels = _tapes(settings.market, instruments, columns)
     # A space cannot hold blanks, so the last value stands.
-    return Tables(instruments, panels, columns, _along(panels, lambda view: view[columns].ffill(), np.float64), 0)
+    return Tables(instruments, panels, columns, _along(panels, lambda frame: frame[columns].ffill(), np.float64), 0)
 
 
 def _own_columns(market: Market, instruments: Instruments) -> list[str]:
     """Those that all the traded instruments have. For a pair, the second leg's follow."""
     own = [name for name in available_columns(market, instruments) if "." not in name]
-    if not market.pair:
+    if market.legs == 1:
         return own
     second = identifier(traded_symbols(market, instruments)[1])
     return own + [name for column in own if (name := f"{second}.{column}") in borrowable(instruments)]
@@ -73,12 +74,12 @@ def _features(instruments: Instruments, settings: EnvSettings) -> Tables:
         available = [*available_columns(settings.market, instruments), TIME]
         layer = Features(expressions, columns_used(expressions, available))
     panels = _tapes(settings.market, instruments, layer.columns)
-    values = _along(panels, lambda view: compute_features(view, layer), np.float32)
+    values = _along(panels, lambda frame: compute_features(frame, layer), np.float32)
     return Tables(instruments, panels, layer.channel_names, values, layer.warmup)
 
 
 def _tapes(market: Market, instruments: Instruments, columns: Sequence[str]) -> list[Panel]:
-    panels = lay_out(market, instruments, columns, _one_channel)
+    panels = make_panels(market, instruments, columns, _one_channel)
     require_a_choice(market, panels)
     return panels
 
@@ -90,7 +91,7 @@ def _one_channel(bars: pd.DataFrame, expression: str) -> np.ndarray:
 
 
 def _along(panels: list[Panel], work_out: Callable[[pd.DataFrame], pd.DataFrame], dtype: type) -> list[np.ndarray]:
-    return [_bounded(work_out(view).fillna(0)).to_numpy(dtype) for panel in panels for view in panel.views]
+    return [_bounded(work_out(frame).fillna(0)).to_numpy(dtype) for panel in panels for frame in panel.frames]
 
 
 def _bounded(table: pd.DataFrame) -> pd.DataFrame:
@@ -110,11 +111,11 @@ class Observer:
         values = market_data.lay_along(tables.values)
         self._values = _windows(np.ascontiguousarray(values.swapaxes(0, 1)), self._window).swapaxes(0, 1)
         self._times = sliding_window_view(epoch_seconds(market_data.times), self._window)
-        volatilities = [volatility(view["close"].to_numpy())[:, None] for view in market_data.views]
+        volatilities = [volatility(frame["close"].to_numpy())[:, None] for frame in market_data.frames]
         self._volatility = market_data.lay_along(volatilities, blank=True)[..., 0]
         self._close, self.positions = market_data.bars.close, values.shape[1]
         self._in_hours, self._present = (
-            (mask.all(axis=1, keepdims=True) if self._market.pair else mask).astype(np.int8, order="C")
+            per_position(self._market, mask, np.logical_and).astype(np.int8, order="C")
             for mask in (market_data.bars.in_hours, market_data.bars.present)
         )
 
@@ -128,12 +129,12 @@ class Observer:
         if not self._raw:
             parts = bars, seen, *masks.values()
             return np.concatenate([part.reshape(len(rows), -1) for part in parts], axis=1, dtype=np.float32)
-        if not self._market.portfolio:
+        if not names_positions(self._market):
             bars, seen = bars[:, 0], seen[:, 0]
         return {"bars": bars, "time": self._times[first], "account": seen, **masks}
 
     def space(self, columns: int) -> spaces.Space:
-        seen, each = 1 + len(ACCOUNT_SERIES), (self.positions,) if self._market.portfolio else ()
+        seen, each = 1 + len(ACCOUNT_SERIES), (self.positions,) if names_positions(self._market) else ()
         if not self._raw:
             return spaces.Box(-LARGEST, LARGEST, (self.positions * (self._window * columns + seen + 2),), np.float32)
         return spaces.Dict(
@@ -148,7 +149,7 @@ class Observer:
 def volatility(close: np.ndarray) -> np.ndarray:
     """The root mean square of the latest log returns: what a policy works out in its graph, without TensorFlow."""
     squares = np.diff(np.log(close), prepend=np.log(close[:1])) ** 2
-    sums = np.convolve(np.r_[squares, 0], np.ones(VOLATILITY_BARS))  # with a 0, since a view may be empty
+    sums = np.convolve(np.r_[squares, 0], np.ones(VOLATILITY_BARS))  # with a 0, since a frame may be empty
     return np.sqrt(sums[: len(close)] / VOLATILITY_BARS)
 
 
@@ -165,7 +166,7 @@ class Actions:
         self.space: spaces.Space
         if market.continuous:
             self.space = spaces.Box(-1, 1, (count,), np.float32)
-        elif market.portfolio:
+        elif names_positions(market):
             self.space = spaces.MultiDiscrete([len(market.positions)] * count)
         else:
             self.space = spaces.Discrete(len(market.positions))

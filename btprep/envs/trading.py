@@ -84,7 +84,7 @@ class TradingVectorEnv(VectorEnv):
             raise ConfigError(f"num_envs is {num_envs!r}, but must be a whole number from 1 to {MAX_ENVS:,}.")
         given = EnvSettings(**settings)
         tables = make_tables(bars, given)
-        numbers = num_envs * given.rows * (len(tables.panels[0].views) * len(tables.columns) + 1)
+        numbers = num_envs * given.rows * (len(tables.panels[0].frames) * len(tables.columns) + 1)
         require_memory(BYTES_A_NUMBER * numbers, f"{num_envs:,} environments", "Use fewer, or a shorter window.")
         self._batch = batch = Batch(given, tables, lambda market_data: Simulator(given.market, market_data, num_envs))
         self.num_envs, self.render_mode = num_envs, given.render_mode

@@ -1,110 +1,89 @@
-"""One episode over all the bars, taking the most likely action at each."""
+"""A backtest from end to end: check the bars, cache the features, run an engine on each account, and make results."""
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-import pandas as pd
 
 from btprep.data.bars import with_history
-from btprep.data.instruments import NAMELESS, Instruments, as_instruments
+from btprep.data.instruments import Instruments, as_instruments, is_lone
+from btprep.data.schema import share_covered
 from btprep.errors import BtprepWarning, ConfigError, DataError, suggest
 from btprep.evaluation.audit import Audit, compare
 from btprep.evaluation.result import Result, result_of
-from btprep.layers import compute_features
-from btprep.learning.readout import Readout
 from btprep.market import Market
-from btprep.market.panels import Panel, available_columns, traded_symbols
+from btprep.market.accounts import Accounts, traded_symbols
+from btprep.market.panels import Panel, available_columns
 from btprep.simulation.cache import FeatureCache, require_columns
-from btprep.simulation.engines import Engines
-from btprep.strategies.policies import Policy
+from btprep.simulation.rollout import Engines
+from btprep.strategies.strategy import Strategy
 
 Found = TypeVar("Found")
 Each: TypeAlias = Found | dict[str, Found]  # by symbol, for several instruments that are traded one at a time
 
 
-def for_each(function: Callable[[Found], Any], found: Each[Found]) -> Any:
-    return {symbol: function(x) for symbol, x in found.items()} if isinstance(found, dict) else function(found)
-
-
 class Backtester:
-    def __init__(self, policy: Policy, market: Market) -> None:
-        self.policy, self.market = policy, market
-        self._engines = Engines(policy, market)
+    """Backtests of one strategy in one market. They share their compiled loops."""
+
+    def __init__(self, strategy: Strategy, market: Market) -> None:
+        self.strategy, self.market, self.engines = strategy, market, Engines(strategy, market)
+        self._by_name = {"simulator": self.engines.simulator, "backtrader": self.engines.backtrader}
 
     def __call__(self, bars: Instruments, history: Any, engine: str) -> Each[Result]:
-        engines = {"simulator": self._engines.simulator, "backtrader": self._engines.backtrader}
-        if engine not in engines:
-            raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, engines)}")
-        return self._each(bars, history, lambda *where: result_of(self.market, where[1], engines[engine](*where)))
+        if engine not in self._by_name:
+            raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, self._by_name)}")
+        return self.for_each_account(bars, history, lambda *where: self._result(engine, *where))
 
     def audit(self, bars: Instruments, history: Any) -> Each[Audit]:
-        def both(source: FeatureCache, panel: Panel, rows: range) -> Audit:
-            engines = self._engines.simulator, self._engines.backtrader
-            return compare(*(result_of(self.market, panel, engine(source, panel, rows)) for engine in engines))
+        def both(*where: Any) -> Audit:
+            return compare(self._result("simulator", *where), self._result("backtrader", *where))
 
-        return self._each(bars, history, both)
-
-    def read_out(self, bars: Instruments, history: Any) -> Each[Readout]:
-        return self._each(bars, history, self._read_out)
+        return self.for_each_account(bars, history, both)
 
     def require_tradable(self, bars: Instruments, history: Any) -> None:
-        self._each(bars, history, lambda *_: None)
+        self.for_each_account(bars, history, lambda *_: None)
 
-    def _each(
+    def for_each_account(
         self, bars: Instruments, history: Any, work: Callable[[FeatureCache, Panel, range], Found]
     ) -> Each[Found]:
-        """Do the work on each tape, over the rows that are to be traded."""
+        """Do the work on each account's panel, over the rows that are to be traded."""
         if not any(len(bars[symbol]) for symbol in traded_symbols(self.market, bars)):
             raise DataError("There are no bars to trade. Hold some out with split(bars, test=0.2).")
         series = bars if history is None or not len(history) else self._join(as_instruments(history), bars)
-        source, found = FeatureCache(self.policy, series, self.market), {}
-        for panel, span in zip(source.panels, source.spans, strict=True):
+        cache, found = FeatureCache(self.strategy, series, self.market), {}
+        for panel, span in zip(cache.data.panels, cache.data.spans, strict=True):
             starts = [bars[symbol].index[0] for symbol in panel.instruments if len(bars.get(symbol, ()))]
             count = min(int((panel.times >= min(starts)).sum()), len(span)) if starts else 0
             if count:
-                found[next(iter(panel.instruments))] = work(source, panel, span[-count:])
+                found[tuple(panel.instruments)] = work(cache, panel, span[-count:])
         if not found:
             raise DataError(
-                f"The features and encoder need {self.policy.warmup} bars before the first decision, but there are "
-                f"only {max(len(view) for panel in source.panels for view in panel.views)} bars in all. "
+                f"The features and encoder need {self.strategy.warmup} bars before the first decision, but there are "
+                f"only {max(map(len, cache.data.frames))} bars in all. "
                 "Supply more bars, or earlier ones as history."
             )
-        if NAMELESS in bars or self.market.portfolio or self.market.pair:
-            return found.popitem()[1]
-        if left_out := [symbol for symbol in traded_symbols(self.market, bars) if symbol not in found]:
+        traded = [symbol for symbols in found for symbol in symbols]
+        if left_out := [symbol for symbol in traded_symbols(self.market, bars) if symbol not in traded]:
             message = f"Left out {', '.join(left_out)}, with no bars to trade after the warm-up."
             warnings.warn(message, BtprepWarning, stacklevel=4)
-        return found
+        return Accounts(self.market, traded).by_account(list(found.values()))
+
+    def _result(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
+        ledger = self._by_name[engine](cache, panel, rows)
+        for row in np.flatnonzero(np.isnan(ledger.after.target).any(axis=1))[:1]:
+            raise DataError(
+                f"The policy's output is nan at {cache.data.times[rows[row]].isoformat()}. Its features are finite, so "
+                "look at its preprocessor and its encoder."
+            )
+        result = result_of(self.market, panel, ledger)
+        own_closes = result.closes.where(result.opens.notna())
+        return replace(result, trained_on=share_covered(self.strategy.learnt_from, own_closes))
 
     def _join(self, history: Instruments, bars: Instruments) -> Instruments:
-        if (NAMELESS in history) != (NAMELESS in bars):
+        if is_lone(history) != is_lone(bars):
             raise DataError("Of the history and the bars, only one is a dict of symbols. Give both in the same form.")
         shared = {symbol: history[symbol] for symbol in bars if symbol in history and len(history[symbol])}
-        require_columns(self.policy, available_columns(self.market, bars | shared))
+        require_columns(self.strategy.columns, available_columns(self.market, bars | shared))
         return bars | {symbol: with_history(earlier, bars[symbol]) for symbol, earlier in shared.items()}
-
-    def _read_out(self, source: FeatureCache, panel: Panel, rows: range) -> Readout:
-        times = panel.times[len(panel) - len(rows) :: source.stride]
-
-        def table(parts: list[pd.DataFrame]) -> pd.DataFrame:
-            return pd.concat(parts, axis=1, keys=list(panel.instruments)) if self.market.portfolio else parts[0]
-
-        features = {
-            name: table([compute_features(view, stream.features).reindex(times) for view in panel.views])
-            for name, stream in self.policy.market_streams().items()
-        }
-        encodings = {
-            name: table([pd.DataFrame(x, times) for x in values.swapaxes(0, 1)])
-            for name, values in self._engines.encodings(source, rows).items()
-        }
-        choices = self._engines.choices(source, rows)
-        columns = choices.decision.table(self.market.positions)
-        probabilities = [
-            pd.DataFrame({name: np.where(forced, np.nan, x[:, asset]) for name, x in columns.items()}, times)
-            for asset, forced in enumerate(choices.observation.forced.T)
-        ]
-        return Readout(
-            features, encodings, table(probabilities), pd.Series(choices.decision.value, times, name="value")
-        )

@@ -4,14 +4,12 @@ It trades as much and holds as much as the agent, for as long at a time, but kno
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from btprep.evaluation.record import BacktestRecord
 from btprep.market.broker import EQUITY_FLOOR
-
-if TYPE_CHECKING:
-    from btprep.evaluation.result import Result
 
 MOST_DRAWS, FEWEST_DRAWS = 199, 19
 BARS_IN_ALL_DRAWS = 4_000_000  # long tests get fewer draws, so that none takes long
@@ -35,7 +33,7 @@ class Breakdown(NamedTuple):
     exposure: np.ndarray  # longs and shorts both count
 
 
-def break_down(result: "Result") -> Breakdown:
+def break_down(result: BacktestRecord) -> Breakdown:
     equity, values = result.frame["equity"].to_numpy(), result.trades["size"].abs() * result.trades["price"]
     traded = values.groupby(level=0).sum().reindex(result.frame.index, fill_value=0).to_numpy()
     opens, closes = result.opens.to_numpy(), result.closes.ffill().to_numpy()

@@ -1,21 +1,23 @@
 """What a backtest found: made from an engine's ledger, and joined to the backtests before and after it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import NAMELESS
+from btprep.data.instruments import is_lone
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError
 from btprep.evaluation.breakdown import units_bought_and_held
+from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.statistics import statistics
 from btprep.evaluation.verdict import Verdict, judge, share_trained_on
-from btprep.evaluation.wording import strict
+from btprep.evaluation.wording import in_words, strict
 from btprep.market import Market, hours
+from btprep.market.accounts import names_positions
 from btprep.market.broker import Account, Bar, Costs, Fill, Ledger, costs, fill_at, floored, is_ruined, open_accounts
 from btprep.market.panels import Panel
 
@@ -30,33 +32,8 @@ TABLES = "frame", "trades", "opens", "closes", "exposures", "costs"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Result:
-    """One pass over some bars, net of costs."""
-
-    frame: pd.DataFrame
-    """A row for each decision: the `close`, the `target` chosen at it, the `equity` there, and `buy_and_hold`'s."""
-    trades: pd.DataFrame
-    """A row for each fill: its `size` (negative for a sale), `price`, `fee`, and the `target` that it served.
-
-    A portfolio's or a pair's also have the `symbol`.
-    """
-    ruined_at: pd.Timestamp | None
-    """The bar at whose close the account was ruined, if it was."""
-    halted_at: pd.Timestamp | None = None
-    """The bar at whose close ruin, `max_drawdown` or `max_profit` ended trading, if one did."""
-    opens: pd.DataFrame = field(default_factory=pd.DataFrame)
-    """A column for each asset, NaN on a bar that it lacks."""
-    closes: pd.DataFrame = field(default_factory=pd.DataFrame)
-    """A column for each asset, carried over a bar that it lacks, and NaN before it lists."""
-    exposures: pd.DataFrame = field(default_factory=pd.DataFrame)
-    """The value held in each asset at each close, as a share of equity. Negative is short."""
-    costs: pd.DataFrame = field(default_factory=pd.DataFrame)
-    """What each bar cost in money: `fee`, `slippage`, `spread`, `interest` and `funding`."""
-    carried: pd.DatetimeIndex = field(default_factory=lambda: pd.DatetimeIndex([]))
-    """The bars after which a position was carried outside the trading hours, for want of a bar to leave on."""
-    trained_on: float = 0.0
-    """The share of these bars that the agent was trained or validated on."""
-    market: Market = field(default_factory=Market)
+class Result(BacktestRecord):
+    """A backtest: one pass over some bars, net of costs. `frame` has a row for each bar, and `trades` for each fill."""
 
     @property
     def profit(self) -> pd.Series:
@@ -136,7 +113,7 @@ def _growth(equity: pd.Series) -> float:
 
 
 def result_of(market: Market, panel: Panel, ledger: Ledger) -> Result:
-    """The ledger covers the last rows of the tape."""
+    """The result of a ledger that covers the last rows of the panel."""
     rows = np.s_[len(panel) - len(ledger.after.equity) :]
     times, bars, symbols = panel.times[rows], panel.at(rows), list(panel.instruments)
     opening = open_accounts(market, 1, len(symbols))
@@ -145,20 +122,20 @@ def result_of(market: Market, panel: Panel, ledger: Ledger) -> Result:
     paid = costs(np, _delayed(account, opening), fill, bars)
 
     def by_asset(values: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame(values, times, ["price" if symbol == NAMELESS else symbol for symbol in symbols])
+        return pd.DataFrame(values, times, ["price"] if is_lone(symbols) else symbols)
 
     closes = np.where(np.logical_or.accumulate(panel.bars.present)[rows], bars.close, np.nan)
     frame = {
-        **_named("target", ledger.after.target, symbols if market.portfolio else None),
+        **_named("target", ledger.after.target, symbols if names_positions(market) else None),
         "equity": account.equity[:, 0],
-        **_named("close", closes, symbols if market.portfolio or market.pair else None),
+        **_named("close", closes, symbols if market.one_account else None),
         "buy_and_hold": _buy_and_hold(market, bars),
     }
     halted = np.flatnonzero(account.halted)[:1]
     ruined = halted[is_ruined(market, account.equity[halted, 0])]
     return Result(
         frame=pd.DataFrame(frame, times),
-        trades=_trades(times, symbols, account, fill, paid, several=bool(market.portfolio or market.pair)),
+        trades=_trades(times, symbols, account, fill, paid, several=market.one_account),
         ruined_at=times[ruined[0]] if len(ruined) else None,
         halted_at=times[halted[0]] if len(halted) else None,
         opens=by_asset(np.where(bars.present, bars.open, np.nan)),
@@ -188,7 +165,7 @@ def _trades(
 
 
 def _buy_and_hold(market: Market, bars: Bar) -> np.ndarray:
-    """Its equity, at the same costs."""
+    """The equity of buying and holding, at the same costs."""
     size = units_bought_and_held(market.cash, bars.close, bars.present)
     bought = np.diff(size, axis=0, prepend=0)
     fill = fill_at(np, bought, bars)
@@ -206,7 +183,7 @@ def _carried(market: Market, times: pd.DatetimeIndex, size: np.ndarray) -> pd.Da
 
 
 def stitch(results: Sequence[Result]) -> Result:
-    """Each part starts flat, so nothing is earned or paid between the end of one and the start of the next."""
+    """Consecutive backtests as one, each begun flat with the equity that the last one left."""
     for earlier, later in pairwise(results):
         if later.frame.index[0] <= earlier.frame.index[-1]:
             raise DataError(
@@ -239,3 +216,19 @@ def _scaled(result: Result, scale: float, market_scale: float) -> Result:
         costs=scale * result.costs,
         opens=result.opens.iloc[1:].reindex(frame.index),  # no position could be held over its first bar
     )
+
+
+def overview(results: Mapping[str, Result]) -> pd.DataFrame:
+    """A row of text for each symbol."""
+
+    def row(result: Result) -> dict[str, str]:
+        table = in_words(result.statistics())
+        return {
+            **table.loc["return"].drop("flat"),
+            "Sharpe": table.loc["Sharpe ratio", "agent"],
+            "drawdown": table.loc["largest drawdown", "agent"],
+            "trades": f"{len(result.trades):,}",
+            "on its own": result.verdict().headline.lower(),
+        }
+
+    return pd.DataFrame(map(row, results.values()), list(results))

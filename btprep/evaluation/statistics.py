@@ -1,7 +1,6 @@
 """A result's statistics, net of costs, beside those of three baselines."""
 
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -15,16 +14,14 @@ from btprep.evaluation.breakdown import (
     share_of,
     units_bought_and_held,
 )
-
-if TYPE_CHECKING:
-    from btprep.evaluation.result import Result
+from btprep.evaluation.record import BacktestRecord
 
 YEAR = pd.Timedelta(days=365.25)
 
 Figures = dict[str, float]
 
 
-def statistics(result: "Result") -> pd.DataFrame:
+def statistics(result: BacktestRecord) -> pd.DataFrame:
     """A row for each statistic and a column for each strategy. Random timing's are medians over its draws."""
     frame, bars = result.frame, break_down(result)
     years = (frame.index[-1] - frame.index[0]) / YEAR or np.nan
@@ -91,7 +88,7 @@ def break_even_fee(equity: np.ndarray, bars: Breakdown) -> float:
     return fee
 
 
-def _holding(result: "Result", years: float) -> Figures:
+def _holding(result: BacktestRecord, years: float) -> Figures:
     """Buy-and-hold's turnover and exposure, measured as the agent's are. Cash waits idle for an asset to list."""
     equity, opens, closes = result.frame["buy_and_hold"].to_numpy(), result.opens.to_numpy(), result.closes.to_numpy()
     joins = np.isnan(opens).all(axis=1)  # a stitched result has no open where a part begins, and there it buys afresh

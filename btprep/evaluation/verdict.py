@@ -8,17 +8,15 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from numbers import Integral, Real
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from btprep.errors import ConfigError, counted
 from btprep.evaluation.breakdown import break_down, lead_by_bar, lead_without_hindsight
+from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.wording import percent, strict
-
-if TYPE_CHECKING:
-    from btprep.evaluation.result import Result
 
 BLOCKS = 30  # of consecutive bars, for the standard error; and so the fewest bars that can be judged
 MOST_TRIALS, MOST_CONFIDENCE = 1_000_000, 0.999999
@@ -100,7 +98,7 @@ class Verdict:
         return f" ({100 * self.confidence:g}% interval {percent(estimate.low)} to {percent(estimate.high)}{allowance})"
 
 
-def judge(results: Sequence["Result"], *, trials: int = 1, confidence: float = 0.95) -> Verdict:
+def judge(results: Sequence[BacktestRecord], *, trials: int = 1, confidence: float = 0.95) -> Verdict:
     """One verdict on several seeds or symbols. They are pooled by time, so luck that they share counts only once."""
     width = _standard_errors_for(confidence, trials)
     terms = pd.concat(map(_terms, results)).groupby(level=0).sum() / len(results)
@@ -121,7 +119,7 @@ def judge(results: Sequence["Result"], *, trials: int = 1, confidence: float = 0
     return Verdict(finding, net, lead, float(confidence), int(trials), seen, len(terms) + 1, len(results))
 
 
-def share_trained_on(results: Sequence["Result"]) -> float:
+def share_trained_on(results: Sequence[BacktestRecord]) -> float:
     return float(np.average([x.trained_on for x in results], weights=[len(x.frame) for x in results]))
 
 
@@ -137,7 +135,7 @@ def _standard_error(terms: np.ndarray) -> float:
     return max(np.sqrt(len(x)) * x.std(ddof=1) for x in (single, blocks))
 
 
-def _terms(result: "Result") -> pd.DataFrame:
+def _terms(result: BacktestRecord) -> pd.DataFrame:
     """What each bar adds to the log return, and to each measure of the lead."""
     equity, bars = result.frame["equity"].to_numpy(), break_down(result)
     net = np.diff(np.log(np.maximum(equity, LEAST_LEFT * equity[0])))
@@ -151,7 +149,7 @@ def _estimate(terms: np.ndarray, width: float) -> Estimate:
         return Estimate(*np.expm1([total, total - margin, total + margin]).tolist())
 
 
-def _holds_one_position(result: "Result") -> bool:
+def _holds_one_position(result: BacktestRecord) -> bool:
     filled = result.frame.filter(regex="^target").iloc[:-1]
     return bool((filled.nunique() <= 1).all())
 

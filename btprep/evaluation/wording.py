@@ -3,15 +3,12 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
-from btprep.data.instruments import NAMELESS
 from btprep.errors import counted
-
-if TYPE_CHECKING:
-    from btprep.evaluation.result import Result
+from btprep.evaluation.record import BacktestRecord
 
 UNDEFINED = "n/a"
 
@@ -62,23 +59,7 @@ def in_words(statistics: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows).T.rename(columns=STRATEGIES)
 
 
-def overview(results: Mapping[str, "Result"]) -> pd.DataFrame:
-    """A row of text for each symbol."""
-
-    def row(result: "Result") -> dict[str, str]:
-        table = in_words(result.statistics())
-        return {
-            **table.loc["return"].drop("flat"),
-            "Sharpe": table.loc["Sharpe ratio", "agent"],
-            "drawdown": table.loc["largest drawdown", "agent"],
-            "trades": f"{len(result.trades):,}",
-            "on its own": result.verdict().headline.lower(),
-        }
-
-    return pd.DataFrame(map(row, results.values()), list(results))
-
-
-def extent(results: Mapping[str, "Result"]) -> str:
+def extent(results: Mapping[str, BacktestRecord]) -> str:
     """How many bars were tested, and when."""
     times = [result.frame.index for result in results.values()]
     count = counted(sum(map(len, times)), "bar") + (f" of {len(times):,} instruments" if len(times) > 1 else "")
@@ -86,7 +67,7 @@ def extent(results: Mapping[str, "Result"]) -> str:
     return f"{count}, {written(min(x[0] for x in times))} to {written(max(x[-1] for x in times))}"
 
 
-def events(results: Mapping[str, "Result"]) -> Iterator[str]:
+def events(results: Mapping[str, BacktestRecord]) -> Iterator[str]:
     """A sentence for each thing that took trading out of the agent's hands."""
     for symbol, result in results.items():
         about, written = f"{symbol}: " if symbol else "", time_format(result.frame.index)
@@ -102,11 +83,6 @@ def events(results: Mapping[str, "Result"]) -> Iterator[str]:
         for asset in result.opens.columns[result.opens.iloc[-1].isna() & (result.exposures.iloc[-1] != 0)]:
             last = result.opens[asset].last_valid_index()
             yield f"{asset} has no bar after {written(last)}, so the position in it stands at that last close."
-
-
-def by_symbol(found: "Result | dict[str, Result]") -> dict[str, "Result"]:
-    """What a backtest gave, in one form."""
-    return found if isinstance(found, dict) else {NAMELESS: found}
 
 
 def strict(x: Any) -> Any:

@@ -56,6 +56,11 @@ class Features(CausalLayer):
         return self._program.names
 
     @property
+    def columns_read(self) -> list[str]:
+        """Those of its `columns` that the expressions use."""
+        return [name for name in self.columns if name in self._program.columns_read]
+
+    @property
     def warmup(self) -> int:
         return max(self._program.warmups)
 

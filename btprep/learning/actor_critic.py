@@ -1,77 +1,85 @@
-"""The round that PPO and V-trace share. They differ in their sequences, their targets and their loss."""
-
-from typing import Any, NamedTuple, Protocol
+"""What PPO and V-trace share: an entropy bonus, a value loss, minibatches and auxiliary tasks."""
 
 import numpy as np
 import tensorflow as tf
 
 from btprep._runtime.graphs import Nest
-from btprep.learning.algorithm import Learner, Schedule, UpdateResult, means_of, replay_for, value_at
+from btprep._runtime.settings import Count
+from btprep.errors import ConfigError
+from btprep.learning.algorithm import STATE, Algorithm, Learner, NonNegative, Rates, Schedule
 from btprep.learning.auxiliary import Auxiliary, AuxiliaryTasks
 from btprep.learning.batches import Records, Source, decide_again
 from btprep.learning.optimiser import Terms
 from btprep.market import Market
 from btprep.strategies.policies import Policy
-from btprep.strategies.policies.heads import Distribution
+from btprep.timers import timer
 
 
-class ActorCriticSettings(Protocol):
-    learning_rate: float | Schedule
-    entropy: float | Schedule
-    unroll: int
-    minibatches: int
-    discount: float
-    max_gradient_norm: float
-    auxiliary: Auxiliary
+class ActorCritic(Algorithm):
+    """The settings of an algorithm that learns a policy and its value function."""
 
-    def steps_kept(self, envs: int) -> int: ...
+    entropy: NonNegative | Schedule = 0.01
+    """The weight of the bonus for trying other actions: a number or a schedule."""
+    minibatches: Count = 4
+    """The updates in each pass."""
+    value_weight: NonNegative = 0.5
+    """The weight of the value function's squared error."""
+    auxiliary: Auxiliary = Auxiliary()
+
+    def batches(self, sequences: int, rng: np.random.Generator) -> list[np.ndarray]:
+        return np.array_split(rng.permutation(sequences), self.minibatches)
+
+    def sequences_replayed(self, envs: int) -> int:
+        """How many old sequences join each round's new ones."""
+        return 0
+
+    def steps_kept(self, envs: int) -> int:
+        return self.auxiliary.steps_kept(envs * self.unroll)
+
+    def _with_loss(self, terms: Terms, entropy_weight: tf.Tensor) -> Terms:
+        loss = terms["policy_loss"] + self.value_weight * terms["value_loss"] - entropy_weight * terms["entropy"]
+        return {"loss": loss, **terms}
+
+    def _check(self, envs: int) -> None:
+        if self.minibatches > (sequences := envs + self.sequences_replayed(envs)):
+            raise ConfigError(
+                f"minibatches is {self.minibatches}, but each takes at least one sequence, and a round has "
+                f"{sequences} as envs is {envs}. Use fewer minibatches or more environments."
+            )
+
+    def _learner(self, policy: Policy, market: Market, envs: int) -> Learner:
+        return ActorCriticLearner(self, policy, market, envs)
 
 
-class Rates(NamedTuple):
-    """The scheduled settings' values for one round."""
+class ActorCriticLearner(Learner):
+    """Adds replayed sequences and the auxiliary tasks' losses to a round."""
 
-    learning_rate: float
-    entropy_weight: float
-    auxiliary_weights: dict[str, float]
+    _algorithm: ActorCritic
 
-
-class ActorCritic(Learner):
-    def __init__(self, settings: ActorCriticSettings, policy: Policy, market: Market, envs: int) -> None:
-        self._auxiliary = AuxiliaryTasks(settings.auxiliary, policy, market, settings.discount)
-        super().__init__(
-            policy, settings.max_gradient_norm, self._auxiliary.weights, shards=not settings.auxiliary.tasks
-        )
-        self._settings: Any = settings
+    def __init__(self, algorithm: ActorCritic, policy: Policy, market: Market, envs: int) -> None:
+        self._auxiliary = AuxiliaryTasks(algorithm.auxiliary, policy, market, algorithm.discount)
+        super().__init__(algorithm, policy, envs, self._auxiliary.weights, shards=not algorithm.auxiliary.tasks)
         self.variables += self._auxiliary.scales
-        if steps := settings.steps_kept(envs):
-            self.replay = replay_for(steps, envs, settings.unroll)
 
-    def learn(self, records: Records, source: Source, step: int, rng: np.random.Generator) -> UpdateResult:
-        settings, scale = self._settings, self._take_in(records, self._settings.discount)
-        sequences, passes = self._sequences(records, rng)
-        sequences = sequences | {"reward": sequences["reward"] / scale}
-        orders = [rng.permutation(len(sequences["reward"])) for _ in range(passes)]
-        picks = [picked for order in orders for picked in np.array_split(order, settings.minibatches)]
-        auxiliary_targets = self._auxiliary.auxiliary_targets(sequences, source, self.replay, scale, rng)
-        rates = value_at(settings.learning_rate, step), value_at(settings.entropy, step)
-        batch = source.observations(sequences), self._targets(sequences), auxiliary_targets
-        optimiser_state, terms = self._descend(picks, batch, Rates(*rates, settings.auxiliary.weights_at(step)))
-        return UpdateResult(optimiser_state, means_of(terms) | {"learning_rate": rates[0], "entropy_weight": rates[1]})
+    def _sequences(self, records: Records, rng: np.random.Generator) -> Records:
+        envs, length = records["reward"].shape
+        if self.replay is None or not (count := self._algorithm.sequences_replayed(envs)):
+            return records
+        with timer("sampling"):
+            old = self.replay.sample(count, length, rng, state=STATE).data
+        return {name: np.concatenate([records[name][:, : x.shape[1]], x]) for name, x in old.items()}
 
-    def _sequences(self, records: Records, rng: np.random.Generator) -> tuple[Records, int]:
-        """What to learn from in this round, and how many times over."""
-        raise NotImplementedError
+    def _batch(self, sequences: Records, source: Source, scale: float, rng: np.random.Generator) -> Nest:
+        auxiliary = self._auxiliary.targets(sequences, source, self.replay, scale, rng)
+        return super()._batch(sequences, source, scale, rng), auxiliary
 
-    def _targets(self, sequences: Records) -> Nest:
-        raise NotImplementedError
-
-    def _main_loss(self, decision: Distribution, targets: Nest, entropy_weight: tf.Tensor) -> Terms:
-        raise NotImplementedError
+    def _rates(self, step: int) -> Rates:
+        return super()._rates(step) | {"auxiliary": self._algorithm.auxiliary.weights_at(step)}
 
     def _loss(self, sequences: Nest, rates: Rates) -> Terms:
-        seen, targets, auxiliary_targets = sequences
-        decision, outputs = decide_again(self._policy, seen)
-        terms = self._main_loss(decision, targets, rates.entropy_weight)
-        for task, term in self._auxiliary.losses(decision, outputs, auxiliary_targets).items():
-            terms |= {f"{task}_loss": term, "loss": terms["loss"] + rates.auxiliary_weights[task] * term}
+        batch, auxiliary = sequences
+        output, core_output = decide_again(self._policy, batch.observations)
+        terms = self._mean_loss(output, batch, rates)
+        for task, term in self._auxiliary.losses(output, core_output, auxiliary).items():
+            terms |= {f"{task}_loss": term, "loss": terms["loss"] + rates["auxiliary"][task] * term}
         return terms

@@ -1,32 +1,40 @@
-"""Settings that change as training goes on."""
+"""`Algorithm`, the base of every way to learn, and the `Learner` that runs one in rounds of updates."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 import keras
 import numpy as np
+import optree
+import tensorflow as tf
 from pydantic import Field, model_validator
 
 from btprep._runtime.compiling import cores
 from btprep._runtime.graphs import Nest
-from btprep._runtime.settings import Count, Settings
-from btprep.learning.batches import Records, Source
-from btprep.learning.optimiser import Adam, OptimiserState, Terms, Updates
+from btprep._runtime.settings import Count, Fraction, Settings
+from btprep.errors import ConfigError
+from btprep.learning.batches import ObservationBatch, Records, Source, decide_again
+from btprep.learning.optimiser import Adam, OptimiserState, Terms, Updates, weighted_means
+from btprep.learning.returns import RewardScale, running_returns
+from btprep.market import Market
 from btprep.replay import SequenceReplay
 from btprep.strategies.policies import Policy
+from btprep.strategies.policies.acting import RECURRENT_STATE
+from btprep.strategies.policies.heads import HeadKind
 from btprep.timers import gauge, timer
 
 NonNegative = Annotated[float, Field(ge=0)]
-
 Positive = Annotated[float, Field(gt=0)]
 TwoOrMore = Annotated[Count, Field(ge=2)]
+Rates = dict[str, Any]  # the scheduled settings' values for one round
 
-STATE = ["memory"]  # a replayed sequence needs it at the first step only
+STATE = [RECURRENT_STATE]  # a replayed sequence needs it at the first step only
+TARGETS = "action", "log_prob", "value", "next_value", "reward", "start", "terminated", "final"
 
 
 class Schedule(Settings):
-    """Moves from `start` to `end` over the agent's first `steps` steps, and then stays there.
+    """A setting that moves from `start` to `end` over the agent's first `steps` steps, and then stays there.
 
     It depends on the agent's count of steps alone, so it carries on across `fit` calls, saves and resumes.
     """
@@ -55,40 +63,80 @@ def value_at(setting: float | Schedule, step: int) -> float:
     return setting(step) if isinstance(setting, Schedule) else setting
 
 
-def advantages(steps: Mapping[str, np.ndarray], discount: float, gae_lambda: float) -> np.ndarray:
-    """Generalised advantage estimates, [B, T]: A[t] = r + discount * V[t + 1] - V[t] + discount * lambda * A[t + 1].
+class Algorithm(Settings):
+    """The base of PPO, VTrace and DQN, and of a learner of your own.
 
-    V[t + 1] is 0 after a termination. After a time limit it is the value of the `final` observation, whose own
-    advantage is 0, so nothing runs on from one episode into the last.
-    """
-    errors = steps["reward"] + discount * np.where(steps["terminated"], 0, steps["next_value"]) - steps["value"]
-    estimates, later = np.empty(errors.shape), np.zeros(len(errors))
-    for t in reversed(range(errors.shape[1])):
-        later = estimates[:, t] = np.where(steps["final"][:, t], 0, errors[:, t] + discount * gae_lambda * later)
-    return estimates
+    In each round, every environment takes `unroll` steps, and Adam then descends `loss` on those sequences. A subclass
+    declares its settings as fields and writes `loss`. It may also write `targets` and `batches`.
 
-
-def running_returns(steps: Mapping[str, np.ndarray], discount: float) -> np.ndarray:
-    """R[t] = r + discount * R[t - 1] within an episode, [B, T]. It is of the size of the values to be learnt."""
-    sums, earlier = np.empty(steps["reward"].shape), np.zeros(len(steps["reward"]))
-    for t in range(steps["reward"].shape[1]):
-        earlier = sums[:, t] = steps["reward"][:, t] + discount * np.where(steps["start"][:, t], 0, earlier)
-    return sums
-
-
-class RewardScale:
-    """The root mean square of every reward so far.
-
-    It never forgets, or an agent that has learnt to stay flat would see its few small rewards grow without bound.
+    Example:
+        class Reinforce(btprep.Algorithm):
+            def loss(self, output, targets, rates):
+                return {"loss": -targets["reward"] * output.log_prob(targets["action"])}
     """
 
-    def __init__(self) -> None:
-        self.sums = keras.Variable(np.zeros(2), dtype="float64", trainable=False, name="reward_sums")
+    head: ClassVar[HeadKind] = "policy"
 
-    def update(self, rewards: np.ndarray) -> float:
-        count, squares = sums = self.sums.numpy() + np.array([rewards.size, np.square(rewards).sum()])
-        self.sums.assign(sums)
-        return float(np.sqrt(squares / count)) if squares else 1.0
+    learning_rate: NonNegative | Schedule = 1e-3
+    """Adam's step size: a number, or a schedule such as { start = 1e-3, end = 1e-4, steps = 300000 }."""
+    unroll: Count = 64
+    """The steps that each environment takes in a round, and the length of a training sequence."""
+    discount: Fraction = 0.95
+    """The worth of a reward one step later."""
+    max_gradient_norm: Positive = 0.5
+    """Longer gradients are scaled down to this length."""
+
+    def targets(self, rollouts: Records) -> Nest:
+        """What `loss` needs of a round, worked out once in NumPy. By default, the rollouts as they are.
+
+        Args:
+            rollouts: arrays [B, T, ...] for B sequences of T steps. They are the `action`, its `log_prob` and the
+                `value` when it was taken, the `next_value`, the `reward` at about unit scale, and three flags: `start`
+                on an episode's first step, `terminated` on a step with no future, and `final` on the observation
+                that follows an episode's last step.
+
+        Returns:
+            Arrays [B, ...] in tuples or dicts. Floats reach `loss` as float32.
+        """
+        return {name: rollouts[name] for name in TARGETS}
+
+    def loss(self, output: Any, targets: Nest, rates: Rates) -> Mapping[str, tf.Tensor]:
+        """The loss at each step of some sequences. It is traced into a graph, so write it in TensorFlow or `keras.ops`.
+
+        Args:
+            output: the policy's with its present weights: `log_prob(action)`, `entropy()` and `value`, all [B, T].
+            targets: these sequences' rows of what `targets` gave.
+            rates: by name, the present value of each setting that may be a `Schedule`.
+
+        Returns:
+            Terms [B, T] by name. The mean of "loss" is descended, and the mean of each is in the learning curve. Final
+            observations do not count, nor do steps at which a term named "mask" is 0.
+        """
+        raise ConfigError(f"{type(self).__name__} must define loss(self, output, targets, rates).")
+
+    def batches(self, sequences: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """For each update of a round, which of its `sequences` to learn from. By default, one update on them all."""
+        return [np.arange(sequences)]
+
+    # What follows is for btprep's other parts.
+
+    def steps_kept(self, envs: int) -> int:
+        """The steps that its replay holds."""
+        return 0
+
+    def _check(self, envs: int) -> None:
+        """Refuse settings that cannot work with this many environments."""
+
+    def _learner(self, policy: Policy, market: Market, envs: int) -> "Learner":
+        return Learner(self, policy, envs)
+
+
+class Batch(NamedTuple):
+    """A round's sequences, as its loss takes them."""
+
+    observations: ObservationBatch
+    targets: Nest
+    counted: np.ndarray  # [B, T], 0 for an episode's final observation
 
 
 class UpdateResult(NamedTuple):
@@ -99,19 +147,24 @@ class UpdateResult(NamedTuple):
 
 
 class Learner:
-    """Only `commit` changes the policy, so actors can go on while it learns."""
-
-    replay: SequenceReplay | None = None
+    """Runs an algorithm on a policy. Only `commit` changes the policy, so actors can go on while it learns."""
 
     def __init__(
-        self, policy: Policy, max_gradient_norm: float, own_weights: Sequence[keras.Variable] = (), shards: bool = True
+        self,
+        algorithm: Algorithm,
+        policy: Policy,
+        envs: int,
+        own_weights: Sequence[keras.Variable] = (),
+        shards: bool = True,
     ) -> None:
         """`shards` is false for a loss whose terms are means over different steps, as its shards would not add up."""
-        self._policy, self._reward_scale = policy, RewardScale()
-        self._adam = Adam([*policy.trainable_weights, *own_weights], max_gradient_norm)
+        self._algorithm, self._policy, self._reward_scale = algorithm, policy, RewardScale()
+        self._adam = Adam([*policy.trainable_weights, *own_weights], algorithm.max_gradient_norm)
         self._updates = Updates(self._adam, self._loss, cores=cores() if shards else 1, xla=policy.xla)
         # All of its state, beside the policy's weights and the replay. The order is part of the run format.
         self.variables = [self._reward_scale.sums, *self._adam.variables, *own_weights]
+        rounds_kept = math.ceil(algorithm.steps_kept(envs) / (envs * algorithm.unroll))
+        self.replay = SequenceReplay(rounds_kept * algorithm.unroll, envs) if rounds_kept else None
 
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...], step: int) -> np.ndarray:
         """What makes the actors try other actions."""
@@ -119,41 +172,79 @@ class Learner:
 
     def learn(self, records: Records, source: Source, step: int, rng: np.random.Generator) -> UpdateResult:
         """One round of updates, given the newest rollout of every environment."""
-        raise NotImplementedError
+        scale, sequences = self._take_in(records), self._sequences(records, rng)
+        sequences = sequences | {"reward": sequences["reward"] / scale}
+        picks, rates = self._algorithm.batches(len(sequences["reward"]), rng), self._rates(step)
+        if not len(picks) or not all(map(len, picks)):
+            raise ConfigError(f"{type(self._algorithm).__name__}.batches must give one or more rows for each update.")
+        optimiser_state, terms = self._descend(picks, self._batch(sequences, source, scale, rng), rates)
+        return UpdateResult(optimiser_state, metrics_of(terms, rates))
 
     def commit(self, update: UpdateResult) -> None:
         self._adam.commit(update.optimiser_state)
 
     def forget(self) -> None:
+        """Empty the replay."""
         if self.replay is not None:
             self.replay = SequenceReplay(self.replay.capacity, self.replay.envs)
 
-    def _loss(self, sequences: Nest, rates: Nest) -> Terms:
-        """The loss and its terms, from `weighted_means`, on some rows of the batch that `_descend` was given."""
-        raise NotImplementedError
-
-    def _take_in(self, records: Records, discount: float) -> float:
+    def _take_in(self, records: Records) -> float:
         """Keep the new steps, if there is a replay. Returns the scale of rewards."""
         if self.replay is not None:
             with timer("storing"):
                 self.replay.add(records)
             gauge("replay_steps", len(self.replay))
         # A market's rewards all but cancel. Others may add up to values whose loss would drown the policy's.
-        sizes = records["reward"] if self._policy.is_for_market else running_returns(records, discount)
+        sizes = records["reward"] if self._policy.is_for_market else running_returns(records, self._algorithm.discount)
         return self._reward_scale.update(sizes[~records["final"]])
 
+    def _sequences(self, records: Records, rng: np.random.Generator) -> Records:
+        """What to learn from in this round."""
+        return records
+
+    def _batch(self, sequences: Records, source: Source, scale: float, rng: np.random.Generator) -> Nest:
+        """The arrays [B, ...] of which `_loss` is given some rows."""
+        targets = optree.tree_map(np.asarray, self._algorithm.targets(sequences))
+        targets = optree.tree_map(lambda x: x.astype(np.float32) if x.dtype.kind == "f" else x, targets)
+        return Batch(source.observations(sequences), targets, (~sequences["final"]).astype(np.float32))
+
+    def _rates(self, step: int) -> Rates:
+        fields = type(self._algorithm).model_fields
+        names = [name for name, field in fields.items() if Schedule in (field.annotation, *get_args(field.annotation))]
+        return {
+            name: value_at(getattr(self._algorithm, name), step) for name in dict.fromkeys(["learning_rate", *names])
+        }
+
+    def _loss(self, sequences: Nest, rates: Rates) -> Terms:
+        """The loss and its terms, from `weighted_means`, on some rows of the batch."""
+        return self._mean_loss(decide_again(self._policy, sequences.observations)[0], sequences, rates)
+
+    def _mean_loss(self, output: Any, batch: Batch, rates: Rates) -> Terms:
+        terms, shape = self._algorithm.loss(output, batch.targets, rates), batch.counted.shape
+        shapes = (
+            {name: list(tf.convert_to_tensor(x).shape) for name, x in terms.items()}
+            if isinstance(terms, Mapping)
+            else {}
+        )
+        if "loss" not in shapes or any(each != list(shape) for each in shapes.values()):
+            raise ConfigError(
+                f'{type(self._algorithm).__name__}.loss must return {{"loss": ..., ...}} with a value for each step, '
+                f"{list(shape)}, but it gave {shapes or type(terms).__name__}. Leave the means to the learner."
+            )
+        terms = {name: tf.cast(x, tf.float32) for name, x in terms.items()}
+        counted = batch.counted * terms.pop("mask", 1.0)
+        return weighted_means(terms, counted)
+
     @timer("update")
-    def _descend(self, picks: Sequence[np.ndarray], batch: Nest, rates: Nest) -> tuple[OptimiserState, Terms]:
-        """An update for each of `picks`, at `rates.learning_rate`, and all the values of each term."""
+    def _descend(self, picks: Sequence[np.ndarray], batch: Nest, rates: Rates) -> tuple[OptimiserState, Terms]:
+        """An update for each of `picks`, and all the values of each term."""
         gauge("updates", len(picks))
         gauge("batch_size", len(picks[0]))
         return self._updates(picks, batch, rates)
 
 
-def replay_for(steps: int, envs: int, unroll: int) -> SequenceReplay:
-    """With room for `steps` in all, rounded up to whole rounds."""
-    return SequenceReplay(unroll * -(-steps // (envs * unroll)), envs)
-
-
-def means_of(terms: Terms) -> dict[str, float]:
-    return {name: float(np.mean(values)) for name, values in terms.items()}
+def metrics_of(terms: Terms, rates: Rates) -> dict[str, float]:
+    """A round's row of the learning curve. A rate that is named like a term, as `entropy` is, is that term's weight."""
+    numbers = {name: x for name, x in rates.items() if isinstance(x, int | float)}
+    means = {name: float(np.mean(values)) for name, values in terms.items()}
+    return means | {f"{name}_weight" if name in terms else name: x for name, x in numbers.items()}

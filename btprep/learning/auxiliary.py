@@ -9,9 +9,10 @@ from pydantic import Field
 
 from btprep._runtime.graphs import Nest, dense
 from btprep._runtime.settings import Count, Settings
-from btprep.learning.algorithm import STATE, NonNegative, RewardScale
+from btprep.learning.algorithm import STATE, NonNegative
 from btprep.learning.batches import Records, decide_again
 from btprep.learning.optimiser import Terms, weighted_means
+from btprep.learning.returns import RewardScale
 from btprep.market import Market
 from btprep.replay import NStep, RewardBalanced, SequenceReplay, Uniform, n_step_returns
 from btprep.strategies.policies import Policy
@@ -71,9 +72,9 @@ def return_prediction_loss(predicted: tf.Tensor, returns: tf.Tensor) -> tf.Tenso
     return _mean(inner * (error - inner / 2), known)
 
 
-def oracle_loss(decision: Distribution, advice: tf.Tensor, advised: tf.Tensor) -> tf.Tensor:
+def oracle_loss(output: Distribution, advice: tf.Tensor, advised: tf.Tensor) -> tf.Tensor:
     """-log probability of the actions `advice` [B, T, A], over the steps that are `advised` [B, T]."""
-    return _mean(-decision.log_prob(advice), advised)
+    return _mean(-output.log_prob(advice), advised)
 
 
 def oracle_advice(market: Market, returns: np.ndarray, taken: np.ndarray) -> np.ndarray:
@@ -83,7 +84,7 @@ def oracle_advice(market: Market, returns: np.ndarray, taken: np.ndarray) -> np.
 
 
 class AuxiliaryTasks:
-    """Its predictions are linear in the core's output. Their weights belong to the learner, so no export has them."""
+    """The targets and losses of the side tasks. Their linear predictors are the learner's, so no export has them."""
 
     def __init__(self, settings: Auxiliary, policy: Policy, market: Market, discount: float) -> None:
         self._settings, self._policy, self._market, self._discount = settings, policy, market, discount
@@ -97,7 +98,7 @@ class AuxiliaryTasks:
         }
         self.weights = list(self._kernels.values())
 
-    def auxiliary_targets(
+    def targets(
         self, sequences: Records, source: Any, replay: SequenceReplay | None, scale: float, rng: np.random.Generator
     ) -> dict[str, Nest]:
         """Each task's arrays, with a row for each of the round's `sequences`."""
@@ -121,30 +122,30 @@ class AuxiliaryTasks:
             found["oracle"] = oracle_advice(self._market, returns, sequences["action"]), advised
         return found
 
-    def losses(self, decision: Distribution, outputs: tf.Tensor, auxiliary_targets: dict[str, Nest]) -> Terms:
-        """`decision` and the core's `outputs` [B, T, A, D] are those of the sequences that the learner is on."""
+    def losses(self, output: Distribution, core_output: tf.Tensor, targets: dict[str, Nest]) -> Terms:
+        """`output` and the core's `core_output` [B, T, A, D] are those of the sequences that the learner is on."""
         terms = {}
-        if "value_replay" in auxiliary_targets:
-            seen, ahead = auxiliary_targets["value_replay"]
-            terms["value_replay"] = value_replay_loss(decide_again(self._policy, seen)[0].value, ahead)
-        if "reward_prediction" in auxiliary_targets:
-            seen, action, reward = auxiliary_targets["reward_prediction"]
-            terms["reward_prediction"] = reward_prediction_loss(self._sign_logits(seen, action), reward)
-        if "return_prediction" in auxiliary_targets:
-            predicted = self._predict("return_prediction", outputs)[..., 0]
-            terms["return_prediction"] = return_prediction_loss(predicted, auxiliary_targets["return_prediction"])
-        if "oracle" in auxiliary_targets:
-            terms["oracle"] = oracle_loss(decision, *auxiliary_targets["oracle"])
+        if "value_replay" in targets:
+            batch, ahead = targets["value_replay"]
+            terms["value_replay"] = value_replay_loss(decide_again(self._policy, batch)[0].value, ahead)
+        if "reward_prediction" in targets:
+            batch, action, reward = targets["reward_prediction"]
+            terms["reward_prediction"] = reward_prediction_loss(self._sign_logits(batch, action), reward)
+        if "return_prediction" in targets:
+            predicted = self._predict("return_prediction", core_output)[..., 0]
+            terms["return_prediction"] = return_prediction_loss(predicted, targets["return_prediction"])
+        if "oracle" in targets:
+            terms["oracle"] = oracle_loss(output, *targets["oracle"])
         return terms
 
-    def _sign_logits(self, seen: Nest, action: tf.Tensor) -> tf.Tensor:
+    def _sign_logits(self, batch: Nest, action: tf.Tensor) -> tf.Tensor:
         """A reward's sign depends on the action as much as on the market, so each action has its own prediction."""
-        by_action = self._predict("reward_prediction", decide_again(self._policy, seen)[1][:, -1])
+        by_action = self._predict("reward_prediction", decide_again(self._policy, batch)[1][:, -1])
         taken = _with_ones(self._policy.head.as_input(action))
         return tf.einsum("bak,baks->bs", taken, tf.reshape(by_action, [*taken.shape, SIGNS]))
 
-    def _predict(self, task: str, outputs: tf.Tensor) -> tf.Tensor:
-        return dense(_with_ones(outputs), self._kernels[task])
+    def _predict(self, task: str, core_output: tf.Tensor) -> tf.Tensor:
+        return dense(_with_ones(core_output), self._kernels[task])
 
 
 @timer("sampling")

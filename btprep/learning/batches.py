@@ -1,60 +1,90 @@
-"""What a learner needs of any source: records, turned back into the policy's inputs."""
+"""From what actors recorded back to a policy's inputs, so that a learner can decide those steps again."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from btprep._runtime.graphs import fold, unfold
+from btprep.market import Market
+from btprep.market.accounts import per_position
+from btprep.simulation.cache import FeatureCache
+from btprep.strategies.policies.acting import LAST_ACTION, RECURRENT_STATE, PolicyStep
 from btprep.strategies.policies.policy import AccountObservation, Policy
 
-Records = dict[str, np.ndarray]  # of B sequences of T steps, [B, T, ...]
+Records = dict[str, np.ndarray]  # B sequences of T steps, [B, T, ...]. A saved replay holds their names.
 
-WINDOW = "window."  # with a stream's name, the field of a record that holds its cached rows, [B, T, A, reach + 1, K]
-
-
-class Seen(Protocol):
-    """A nest of arrays [B, ...]."""
-
-    @property
-    def segments(self) -> dict[str, np.ndarray]: ...
-
-    @property
-    def observations(self) -> AccountObservation: ...
-
-    @property
-    def memory(self) -> np.ndarray: ...
-
-    def encodings(self, policy: Policy) -> dict[str, tf.Tensor]: ...
+OBSERVED = "account", LAST_ACTION, "start", "forced"  # the records of an AccountObservation's fields, in order
+WINDOW = "window."  # with a stream's name, the record of its cached rows, [B, T, A, context + 1, K]
 
 
-class Source(Protocol):
-    def observations(self, records: Mapping[str, np.ndarray]) -> Seen: ...
+def records_of(step: PolicyStep) -> Records:
+    """What every actor records of the policy."""
+    chosen = {RECURRENT_STATE: step.recurrent_state, "action": step.action, "log_prob": step.log_prob}
+    return dict(zip(OBSERVED, step.observation, strict=True)) | chosen | {"value": step.output.value}
 
 
-def decide_again(policy: Policy, seen: Seen) -> tuple[Any, tf.Tensor]:
-    """The decisions under the present weights, and the core's outputs [B, T, A, D]."""
-    decisions, outputs, _ = policy.unroll_with_outputs(seen.encodings(policy), seen.observations, seen.memory)
-    return decisions, outputs
+class ObservationBatch(NamedTuple):
+    """All that a policy needs to decide B sequences of T steps."""
 
-
-class StoredObservations(NamedTuple):
-    segments: dict[str, np.ndarray]  # [B, T * A, reach + 1, K]: each window is encoded on its own, as an asset is
+    segments: dict[str, np.ndarray]  # for each stream, [B, A, context + bars, K], or [B, T * A, context + 1, K]
     observations: AccountObservation
-    memory: np.ndarray  # [B, A, S] before the first step
+    recurrent_state: np.ndarray  # [B, A, S] before the first step
+
+    @classmethod
+    def of(cls, segments: dict[str, np.ndarray], records: Mapping[str, np.ndarray]) -> "ObservationBatch":
+        return cls(segments, AccountObservation(*(records[name] for name in OBSERVED)), records[RECURRENT_STATE][:, 0])
 
     def encodings(self, policy: Policy) -> dict[str, tf.Tensor]:
-        assets = self.memory.shape[1]
+        """[B, T, A, D] for each stream, whether it comes as a segment for each asset or a window for each step."""
+        steps, assets = self.observations.start.shape[1], self.recurrent_state.shape[1]
+        if all(x.shape[1] == assets for x in self.segments.values()):
+            return policy.encode(self.segments, steps)
         return {name: unfold(fold(x, axis=1), assets, axis=1) for name, x in policy.encode(self.segments).items()}
 
 
+def decide_again(policy: Policy, batch: ObservationBatch) -> tuple[Any, tf.Tensor]:
+    """The head's output under the present weights, and the core's [B, T, A, D]."""
+    return policy.unroll_with_outputs(batch.encodings(policy), batch.observations, batch.recurrent_state)[:2]
+
+
+class Source(Protocol):
+    """Where the market's side of recorded steps is found."""
+
+    def observations(self, records: Mapping[str, np.ndarray]) -> ObservationBatch: ...
+
+
 class StoredSource:
-    def observations(self, records: Mapping[str, np.ndarray]) -> StoredObservations:
+    """For Gymnasium environments: each record holds the windows that its decision was made on."""
+
+    def observations(self, records: Mapping[str, np.ndarray]) -> ObservationBatch:
         windows = {
             name.removeprefix(WINDOW): x.reshape(len(x), -1, *x.shape[3:])
             for name, x in records.items()
             if name.startswith(WINDOW)
         }
-        observations = AccountObservation(*(records[name] for name in AccountObservation._fields))
-        return StoredObservations(windows, observations, records["memory"][:, 0])
+        return ObservationBatch.of(windows, records)
+
+
+class IndexedSource(NamedTuple):
+    """For bars: a record holds only its row of the `cache`, where the policy's `streams` are looked up."""
+
+    cache: FeatureCache
+    streams: Sequence[str]
+    market: Market
+
+    def observations(self, records: Mapping[str, np.ndarray]) -> ObservationBatch:
+        rows = records["bar"]
+        return ObservationBatch.of(self.cache.segments(rows[:, 0], rows.shape[1], self.streams), records)
+
+    def returns_ahead(self, records: Mapping[str, np.ndarray], steps: int) -> np.ndarray:
+        """What a long position would return over the next `steps` steps, [B, T, P]; NaN where its bars end first."""
+        now, bars, market = records["bar"], self.cache.data.bars, self.market
+        later, ends = now + steps * self.cache.stride, np.array([span.stop for span in self.cache.data.spans])
+        known = later < ends[np.searchsorted(ends, now, side="right")]
+        close, future, hedge = bars.close[now], bars.close[np.where(known, later, now)], bars.hedge[now]
+        if market.legs > 1:  # a spread's price may pass through 0, so it has no logarithm
+            gain, stake = per_position(market, hedge * (future - close)), per_position(market, abs(hedge) * close)
+            return np.where(known[..., None], gain / stake, np.nan)
+        return np.where(known[..., None] & bars.present[now], np.log(future / close), np.nan)

@@ -9,17 +9,17 @@ import tensorflow as tf
 from pydantic import Field, model_validator
 
 from btprep._runtime.graphs import Nest
-from btprep._runtime.settings import Count, Fraction, Settings
+from btprep._runtime.settings import Count, Fraction
 from btprep.learning.algorithm import (
     STATE,
+    Algorithm,
     Learner,
     NonNegative,
-    Positive,
+    Rates,
     Schedule,
     TwoOrMore,
     UpdateResult,
-    means_of,
-    replay_for,
+    metrics_of,
     value_at,
 )
 from btprep.learning.batches import Records, Source, decide_again
@@ -34,8 +34,8 @@ OVERWHELMING = 1e12  # noise of this size settles the choice, whatever the value
 SHARE_OF_WORST, LEAST_PRIORITY = 0.9, 1e-3
 
 
-class DQN(Settings):
-    """Each round, every environment takes `unroll` steps, and it then learns from sequences drawn by priority."""
+class DQN(Algorithm):
+    """Recurrent Q-learning, on sequences drawn from a replay by priority. It does not use `targets` or `loss`."""
 
     head: ClassVar[HeadKind] = "q"
 
@@ -48,7 +48,7 @@ class DQN(Settings):
     unroll: TwoOrMore = 32
     """The steps that each environment takes in a round, and the length of a training sequence."""
     burn_in: Annotated[int, Field(ge=0, strict=True)] | None = None
-    """The first steps of a sequence, which only bring its stored memory up to date. The default is a quarter."""
+    """The first steps of a sequence, which only bring its stored state up to date. The default is a quarter."""
     batch_size: Annotated[Count, Field(le=1_000_000)] = 16
     """The sequences in an update."""
     replay_ratio: Annotated[float, Field(gt=0, le=1000)] = 4.0
@@ -59,17 +59,16 @@ class DQN(Settings):
     """How much more often sequences with large errors are drawn. With 0, all are drawn alike."""
     priority_correction: Fraction = 0.6
     """How much of the bias from that is undone by importance weights."""
-    discount: Fraction = 0.95
-    """The worth of a reward one step later."""
     n_steps: Count = 3
     """The rewards in a target, before the target network's value."""
     target_rate: Annotated[float, Field(gt=0, le=1)] = 0.3
     """The share of the way that the target network moves to the policy after each round."""
-    max_gradient_norm: Positive = 0.5
-    """Longer gradients are scaled down to this length."""
 
     def steps_kept(self, envs: int) -> int:
         return self.replay_steps
+
+    def _learner(self, policy: Policy, market: Market, envs: int) -> Learner:
+        return DQNLearner(self, policy, envs)
 
     @model_validator(mode="after")
     def _leave_something_to_learn(self) -> Self:
@@ -83,13 +82,6 @@ class DQN(Settings):
         return self
 
 
-class Rates(NamedTuple):
-    """The scheduled settings' values for one round."""
-
-    learning_rate: float
-    epsilon: float
-
-
 class Targets(NamedTuple):
     action: tf.Tensor  # [B, T, A]
     ahead: NStep  # whose `valid` steps are those to learn from
@@ -97,7 +89,7 @@ class Targets(NamedTuple):
 
 
 def targets_of(drawn: Sequences, reward_scale: float, settings: DQN) -> Targets:
-    """From an episode's start the memory is exact, so there the burn-in ends early. Else no first step would count."""
+    """From an episode's start the state is exact, so there the burn-in ends early. Else no first step would count."""
     data = drawn.data | {"reward": (drawn.data["reward"] / reward_scale).astype(np.float32)}
     ahead = n_step_returns(data, settings.n_steps, settings.discount)
     ready = drawn.mask | np.logical_or.accumulate(data["start"], axis=1)
@@ -120,11 +112,13 @@ def dqn_loss(online: ActionValues, target: ActionValues, targets: Targets) -> Te
 
 
 class DQNLearner(Learner):
+    """Keeps the target network and the replay's priorities."""
+
+    _algorithm: DQN
     replay: SequenceReplay
 
-    def __init__(self, settings: DQN, policy: Policy, market: Market, envs: int) -> None:
-        super().__init__(policy, settings.max_gradient_norm)
-        self._settings, self.replay = settings, replay_for(settings.replay_steps, envs, settings.unroll)
+    def __init__(self, settings: DQN, policy: Policy, envs: int) -> None:
+        super().__init__(settings, policy, envs)
         self._burn_in = settings.unroll // 4 if settings.burn_in is None else settings.burn_in
         self._minibatches = math.ceil(settings.replay_ratio * envs / settings.batch_size)
         # Sequences overlap by half, so that the steps of one's burn-in are learnt from in another.
@@ -136,30 +130,30 @@ class DQNLearner(Learner):
         self.variables.append(self._target)
 
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...], step: int) -> np.ndarray:
-        at_random = rng.random((*shape, 1)) < value_at(self._settings.epsilon, step)
+        at_random = rng.random((*shape, 1)) < value_at(self._algorithm.epsilon, step)
         return OVERWHELMING * at_random * self._policy.head.noise(rng, shape)
 
     def learn(self, records: Records, source: Source, step: int, rng: np.random.Generator) -> UpdateResult:
-        """All of the round's sequences are drawn at once, so priorities change between rounds only."""
-        settings, scale, burn_in = self._settings, self._take_in(records, self._settings.discount), self._burn_in
+        """A round on replayed sequences. All are drawn at once, so priorities change between rounds only."""
+        settings, scale, burn_in = self._algorithm, self._take_in(records), self._burn_in
         if not (start := self._adam.begin()).updates:  # the policy may have been given weights since it was built
             self._target.assign(start.weights)
         rows = np.arange(self._minibatches * settings.batch_size)
         with timer("sampling"):
             length = settings.unroll - burn_in
             drawn = self.replay.sample(rows.size, length, rng, burn_in=burn_in, state=STATE, sampler=self._sampler)
-        rates = Rates(value_at(settings.learning_rate, step), value_at(settings.epsilon, step))
+        rates = self._rates(step)
         batch = source.observations(drawn.data), targets_of(drawn, scale, settings)
         optimiser_state, terms = self._descend(np.split(rows, self._minibatches), batch, rates)
         priorities = terms.pop("priority")
         if np.isfinite(priorities).all():  # otherwise the loss is not either, and the trainer says so
             with timer("sampling"):
                 self.replay.update_priorities(drawn.keys, priorities)
-        return UpdateResult(optimiser_state, means_of(terms) | rates._asdict())
+        return UpdateResult(optimiser_state, metrics_of(terms, rates))
 
     def commit(self, update: UpdateResult) -> None:
         super().commit(update)
-        self._target.assign_add(self._settings.target_rate * (update.optimiser_state.weights - self._target))
+        self._target.assign_add(self._algorithm.target_rate * (update.optimiser_state.weights - self._target))
 
     def _loss(self, sequences: Nest, rates: Rates) -> Terms:
         seen, targets = sequences

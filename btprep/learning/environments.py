@@ -5,6 +5,7 @@ import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -19,8 +20,8 @@ from btprep.data.instruments import Instruments, fingerprint
 from btprep.data.names import PRICES
 from btprep.errors import ConfigError, suggest
 from btprep.layers.base import TIME
-from btprep.learning.choice import Algorithm
-from btprep.learning.preparation import AgentSpec, check_head, training_source
+from btprep.learning.algorithm import Algorithm
+from btprep.learning.preparation import AgentSpec, check_head, training_cache
 from btprep.learning.workers.gym_actor import GymBackend
 from btprep.learning.workers.inference import InferenceStep
 from btprep.learning.workers.spaces import FlatSpaces, Spaces, spaces_of
@@ -29,6 +30,7 @@ from btprep.market import Market
 from btprep.market.panels import available_columns
 from btprep.simulation.cache import panels_for
 from btprep.strategies.policies import AccountStream, Policy
+from btprep.strategies.policies.acting import PolicyStrategy
 from btprep.strategies.policies.heads import head_for
 
 SAMPLE_STEPS = 2_000
@@ -38,6 +40,7 @@ EXAMPLE = 'lambda: gymnasium.make("CartPole-v1")'
 
 
 def is_meant(given: object) -> bool:
+    """Whether `fit` was given an environment, rightly or wrongly, and not bars."""
     return callable(given) or isinstance(given, gym.Env | gym.vector.VectorEnv)
 
 
@@ -57,29 +60,29 @@ def made_by(make_env: MakeEnv) -> Iterator[gym.Env]:
         yield env
 
 
-def meet(parts: AgentSpec, env: gym.Env) -> Spaces:
+def meet(spec: AgentSpec, env: gym.Env) -> Spaces:
     """Build the policy for the first environment that it sees, and check that it suits any later one."""
-    policy, spaces = parts.policy, spaces_of(env)
+    policy, spaces = spec.policy, spaces_of(env)
     if spaces.market:
-        _check_market(parts.market, spaces.market)
+        _check_market(spec.market, spaces.market)
     if not policy.built:
-        _build(parts, spaces)
+        _build(spec, spaces)
     _check_spaces(policy, spaces)
-    check_head(policy, parts.algorithm)
+    check_head(policy, spec.algorithm)
     return spaces_of(env, policy.warmup)
 
 
-def gym_backend(parts: AgentSpec, make_env: MakeEnv, env: gym.Env, spaces: Spaces) -> GymBackend:
-    """`env` is one that `make_env` made, to be looked at."""
-    policy, _, algorithm, workers, seed = parts
+def gym_backend(spec: AgentSpec, make_env: MakeEnv, env: gym.Env, spaces: Spaces) -> GymBackend:
+    """The checked backend for training. `env` is one that `make_env` made, to be looked at."""
+    policy, _, algorithm, workers, seed = spec
     _check_auxiliary(algorithm)
     pickled = for_children(make_env, spaces, env.spec.id if env.spec else "") if workers.processes else None
     bars: Instruments = env.unwrapped.bars if spaces.market else {}  # type: ignore[attr-defined]
     _fit_features(policy, spaces, env, bars, seed)
-    inference = InferenceStep(policy, spaces)
+    inference = cache(partial(InferenceStep, policy, spaces))
     steps = algorithm.steps_kept(workers.envs) + COPIES_OF_A_ROUND * workers.envs * algorithm.unroll
     require_memory(
-        steps * inference.bytes_in_a_record,
+        steps * inference(1).bytes_in_a_record,
         f"Keeping the observations of {steps:,} steps",
         "Use fewer environments, a shorter unroll or window, fewer features or a smaller replay.",
     )
@@ -87,29 +90,29 @@ def gym_backend(parts: AgentSpec, make_env: MakeEnv, env: gym.Env, spaces: Space
 
 
 def play(policy: Policy, spaces: Spaces, env: gym.Env, seeds: Sequence[int]) -> np.ndarray:
-    inference, vector_env = InferenceStep(policy, spaces), _alone(env, spaces)
-    returns, minds, noise = np.zeros(len(seeds)), inference.new_minds(1), inference.no_noise(1)
+    inference, vector_env = InferenceStep(policy, spaces, 1), _alone(env, spaces)
+    returns, state, noise = np.zeros(len(seeds)), inference.initial_state, inference.no_noise
     for episode, seed in enumerate(seeds):
         timestep = vector_env.reset([seed])
         while not timestep.final[0]:
-            minds, decided = inference(minds, timestep, noise, range(1))
+            state, decided = inference(state, timestep, noise, range(1))
             timestep = vector_env.step(decided["action"])
             returns[episode] += timestep.reward[0]
     return returns
 
 
-def _build(parts: AgentSpec, spaces: Spaces) -> None:
+def _build(spec: AgentSpec, spaces: Spaces) -> None:
     columns = [name for name in spaces.columns if name != TIME]
     if isinstance(spaces, FlatSpaces):
-        head_for(spaces.choices, parts.algorithm.head)  # for its refusal, while the policy is still as it was given
-        _give_defaults(parts.policy, spaces)
+        head_for(spaces.choices, spec.algorithm.head)  # for its refusal, while the policy is still as it was given
+        _give_defaults(spec.policy, spaces)
     else:
         columns = list(dict.fromkeys([*PRICES, *columns]))
-    parts.build(columns, spaces.choices, spaces.action_size)
+    spec.build(columns, spaces.choices, spaces.action_size)
 
 
 def _give_defaults(policy: Policy, spaces: FlatSpaces) -> None:
-    """Those for bars mean nothing outside a market."""
+    """Replace the default features and encoder, which mean nothing outside a market."""
     if any(isinstance(each, AccountStream) for each in policy.streams.values()):
         raise ConfigError("The policy has an AccountStream, but this environment has no account. Leave it out.")
     for each in policy.streams.values():
@@ -152,7 +155,7 @@ def _actions_of(part: Policy | Spaces) -> str:
 
 
 def _fingerprint(make_env: MakeEnv, env: gym.Env, bars: Instruments) -> str:
-    """It errs on the side of a difference, which only costs the replay."""
+    """A digest of the environment. It errs on the side of a difference, which only costs the replay."""
     try:
         return "gym:" + hashlib.sha256(cloudpickle.dumps((make_env, str(env), bars and fingerprint(bars)))).hexdigest()
     except Exception:  # whatever the user's objects raise
@@ -160,16 +163,17 @@ def _fingerprint(make_env: MakeEnv, env: gym.Env, bars: Instruments) -> str:
 
 
 def _alone(env: gym.Env, spaces: Spaces) -> VectorEnv:
-    """Closing the environment is left to whoever made it."""
+    """A vector of this one environment. Closing it is left to whoever made it."""
     vector_env = VectorEnv(lambda: env, spaces, range(1), threading.Event())
     vector_env.open()
     return vector_env
 
 
 def _fit_features(policy: Policy, spaces: Spaces, env: gym.Env, bars: Instruments, seed: int) -> None:
-    """On the environment's bars if they hold every column, and otherwise on what random actions show."""
+    """Fit standardisers on the environment's bars if they hold every column, or else on what random actions show."""
     if spaces.market and {*policy.columns} <= {*available_columns(spaces.market, bars)}:
-        training_source(policy, spaces.market, bars, panels_for(policy, spaces.market, bars))
+        strategy = PolicyStrategy(policy, spaces.market)
+        training_cache(strategy, spaces.market, bars, panels_for(strategy, spaces.market, bars))
     elif unfitted := [each.features for each in policy.market_streams().values() if not each.features.fitted]:
         episodes = [_as_frame(rows, policy, spaces) for rows in _random_episodes(policy, spaces, env, seed)]
         for features in unfitted:

@@ -1,7 +1,7 @@
-"""Adam on one flat vector of weights, as a pure function.
+"""Adam on one flat vector of weights, and a round's updates as one loop in the graph.
 
-An update then has a few arguments, however many layers there are. It changes no variable, so
-the policy's weights move once a round, in `commit`.
+Adam is a pure function, so an update has a few arguments however many layers there are, and changes no variable: the
+policy's weights move once a round, in `commit`.
 
 XLA spreads only large operations over its threads, and a recurrent cell has none. So a minibatch is cut into shards of
 whole sequences, which are differentiated side by side. Their gradients, weighted by their steps, add up to its own.
@@ -32,7 +32,7 @@ MOST_SHARDS = 64  # each is a call in the graph
 COUNT = "count"  # the term that says how many steps the others are means of
 
 Loss = Callable[[Nest, Nest], Terms]  # of some sequences, at the round's rates
-Slope = tuple[tf.Tensor, Terms]  # the loss's gradient, and its terms
+ShardResult = tuple[tf.Tensor, Terms]  # the loss's gradient, and its terms
 
 
 class OptimiserState(NamedTuple):
@@ -53,6 +53,8 @@ def adam_step(before: OptimiserState, gradient: tf.Tensor, learning_rate: tf.Ten
 
 
 class Adam:
+    """Adam's state for some weights. `begin` reads it as an `OptimiserState`, and `commit` writes one back."""
+
     def __init__(self, weights: Sequence[keras.Variable], max_norm: float) -> None:
         if not weights:
             raise ConfigError(
@@ -65,7 +67,7 @@ class Adam:
         self.begin = tf.function(self._read, autograph=False).get_concrete_function()
         self.commit = tf.function(self._write, autograph=False).get_concrete_function(self.begin())
 
-    def slope(self, weights: tf.Tensor, loss: Callable[[], Terms]) -> tuple[tf.Tensor, Terms]:
+    def gradient(self, weights: tf.Tensor, loss: Callable[[], Terms]) -> tuple[tf.Tensor, Terms]:
         """The gradient of `loss`, which is evaluated as if the layers held `weights`, and its terms."""
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(weights)
@@ -84,10 +86,10 @@ class Adam:
         flat = tf.concat([tf.reshape(tf.cast(weight, tf.float32), [-1]) for weight in self._weights], axis=0)
         return OptimiserState(flat, *(tf.identity(variable.value) for variable in self.variables))
 
-    def _write(self, optimiser_state: OptimiserState) -> None:
+    def _write(self, state: OptimiserState) -> None:
         for variable, value in [
-            *self._paired_with(optimiser_state.weights),
-            *zip(self.variables, optimiser_state[1:], strict=True),
+            *self._paired_with(state.weights),
+            *zip(self.variables, state[1:], strict=True),
         ]:
             variable.assign(value)
 
@@ -97,31 +99,31 @@ class Adam:
 
 
 class Updates:
-    """`loss` gives scalars from `weighted_means`, and may add terms [B] with a value for each sequence."""
+    """Runs updates of Adam on a `loss`, which gives scalars from `weighted_means` and perhaps terms [B] as well."""
 
     def __init__(self, adam: Adam, loss: Loss, *, cores: int, xla: bool) -> None:
         self._adam, self._loss, self._cores = adam, loss, cores
-        self._slope = tf.function(self._shard_slope, jit_compile=xla, autograph=False)
+        self._gradient = tf.function(self._shard_gradient, jit_compile=xla, autograph=False)
         self._step = tf.function(self._joint_step, jit_compile=xla, autograph=False)
         self._compiled = Compiled(self._run, xla=False, xla_inside=xla)
         self._at_once = 1  # updates in a call. It follows their speed, and changes no result.
 
     def __call__(self, picks: Sequence[np.ndarray], batch: Nest, rates: Nest) -> tuple[OptimiserState, Terms]:
         """A step down the loss for each of `picks`, which are rows of `batch`. Each term's values come in one array."""
-        optimiser_state, arguments, reports = self._adam.begin(), to_tensors((batch, rates)), []
+        state, arguments, reports = self._adam.begin(), to_tensors((batch, rates)), []
         for _, of_one_size in groupby(picks, len):
             rows, first = np.stack(list(of_one_size)), 0
             while first < len(rows):
                 end, began = min(first + self._at_once, len(rows)), time.perf_counter()
-                optimiser_state, terms = self._compiled(optimiser_state, rows, first, end, *arguments)
+                state, terms = self._compiled(state, rows, first, end, *arguments)
                 reports.append(to_numpy(terms))
                 self._at_once = max(int((end - first) * LONGEST_CALL / (time.perf_counter() - began)), 1)
                 first = end
-        return optimiser_state, {name: np.concatenate([x[name].ravel() for x in reports]) for name in reports[0]}
+        return state, {name: np.concatenate([x[name].ravel() for x in reports]) for name in reports[0]}
 
     def _run(
         self,
-        optimiser_state: OptimiserState,
+        state: OptimiserState,
         picks: tf.Tensor,
         first: tf.Tensor,
         end: tf.Tensor,
@@ -131,41 +133,39 @@ class Updates:
         """The updates for `picks[first:end]`."""
         shards = shard_count(picks.shape[1], self._cores)
 
-        def update(index: tf.Tensor, optimiser_state: OptimiserState, reports: Nest) -> Nest:
-            slopes = [
-                self._slope(optimiser_state.weights, rows, batch, rates) for rows in tf.split(picks[index], shards)
+        def update(index: tf.Tensor, state: OptimiserState, reports: Nest) -> Nest:
+            shard_results = [
+                self._gradient(state.weights, rows, batch, rates) for rows in tf.split(picks[index], shards)
             ]
-            optimiser_state, terms = self._step(optimiser_state, slopes, rates.learning_rate)
+            state, terms = self._step(state, shard_results, rates["learning_rate"])
             return (
                 index + 1,
-                optimiser_state,
+                state,
                 {name: x.write(index - first, terms[name]) for name, x in reports.items()},
             )
 
-        example = self._slope.get_concrete_function(
-            optimiser_state.weights, tf.split(picks[0], shards)[0], batch, rates
-        )
+        example = self._gradient.get_concrete_function(state.weights, tf.split(picks[0], shards)[0], batch, rates)
         names = [name for name in example.structured_outputs[1] if name != COUNT]
-        start = first, optimiser_state, {name: tf.TensorArray(tf.float32, end - first) for name in names}
-        _, optimiser_state, reports = tf.while_loop(lambda index, *_: index < end, update, start, parallel_iterations=1)
-        return optimiser_state, {name: x.stack() for name, x in reports.items()}
+        start = first, state, {name: tf.TensorArray(tf.float32, end - first) for name in names}
+        _, state, reports = tf.while_loop(lambda index, *_: index < end, update, start, parallel_iterations=1)
+        return state, {name: x.stack() for name, x in reports.items()}
 
-    def _shard_slope(self, weights: tf.Tensor, rows: tf.Tensor, batch: Nest, rates: Nest) -> Slope:
+    def _shard_gradient(self, weights: tf.Tensor, rows: tf.Tensor, batch: Nest, rates: Nest) -> ShardResult:
         sequences = tf.nest.map_structure(lambda x: tf.gather(x, rows), batch)
-        return self._adam.slope(weights, lambda: self._loss(sequences, rates))
+        return self._adam.gradient(weights, lambda: self._loss(sequences, rates))
 
     def _joint_step(
-        self, optimiser_state: OptimiserState, slopes: list[Slope], learning_rate: tf.Tensor
+        self, state: OptimiserState, shard_results: list[ShardResult], learning_rate: tf.Tensor
     ) -> tuple[OptimiserState, Terms]:
-        counts = tf.stack([terms[COUNT] for _, terms in slopes])
+        counts = tf.stack([terms[COUNT] for _, terms in shard_results])
         shares = tf.unstack(counts / tf.maximum(tf.reduce_sum(counts), 1))
 
         def mean(*parts: tf.Tensor) -> tf.Tensor:
             return tf.add_n([share * part for share, part in zip(shares, parts, strict=True)])
 
-        gradients, reports = zip(*slopes, strict=True)
+        gradients, reports = zip(*shard_results, strict=True)
         terms = tf.nest.map_structure(lambda *xs: tf.concat(xs, 0) if xs[0].shape.rank else mean(*xs), *reports)
-        return self._adam.step(optimiser_state, mean(*gradients), learning_rate), terms
+        return self._adam.step(state, mean(*gradients), learning_rate), terms
 
 
 def shard_count(sequences: int, cores: int) -> int:

@@ -1,6 +1,7 @@
-"""Layers that behave differently in training. PPO's ratio must start at 1, so acting and learning both run without it.
+"""The user's own Keras layers in training: those that behave differently in it, and those that cannot be saved.
 
-Dropout is therefore off, and batch normalisation uses its moving statistics, which are updated between rounds.
+PPO's ratio must start at 1, so acting and learning both run outside Keras's training mode. Dropout is therefore off,
+and batch normalisation uses its moving statistics, which are updated between rounds.
 """
 
 import tempfile
@@ -15,11 +16,11 @@ import tensorflow as tf
 
 from btprep._runtime.compiling import Compiled
 from btprep._runtime.graphs import Nest
+from btprep._runtime.internals import layers_in
 from btprep.encoders.probes import describe
-from btprep.errors import BtprepWarning, ConfigError
+from btprep.errors import BtprepWarning, ConfigError, first_cause
 from btprep.layers.causality import example_input
-from btprep.learning.batches import Seen
-from btprep.storage.folder import first_cause
+from btprep.learning.batches import ObservationBatch
 from btprep.strategies.policies import Policy
 from btprep.strategies.policies.parts import custom_objects_of, is_btprep
 
@@ -40,18 +41,22 @@ def warn_of_dropout(policy: Policy) -> None:
 
 
 class MovingStatistics:
+    """Updates the moving statistics of a policy's batch normalisation from a round's observations."""
+
     def __init__(self, policy: Policy) -> None:
-        normalisers = [x for x in policy._flatten_layers() if isinstance(x, keras.layers.BatchNormalization)]
+        normalisers = [x for x in layers_in(policy) if isinstance(x, keras.layers.BatchNormalization)]
         self.variables = [v for layer in normalisers for v in (layer.moving_mean, layer.moving_variance)]
         self._policy, self._next_values = policy, Compiled(self._look, xla=False)
 
-    def update(self, seen: Seen) -> None:
-        for variable, value in zip(self.variables, self._next_values(seen.segments, seen.memory), strict=True):
+    def update(self, batch: ObservationBatch) -> None:
+        for variable, value in zip(
+            self.variables, self._next_values(batch.segments, batch.recurrent_state), strict=True
+        ):
             variable.assign(value)
 
-    def _look(self, segments: dict[str, tf.Tensor], memory: tf.Tensor) -> list[tf.Tensor]:
+    def _look(self, segments: dict[str, tf.Tensor], recurrent_state: tf.Tensor) -> list[tf.Tensor]:
         with keras.StatelessScope(), _without_dropout(self._policy):
-            self._policy.train_statistics(segments, memory)
+            self._policy.train_statistics(segments, recurrent_state)
             return [tf.identity(variable.value) for variable in self.variables]
 
 
@@ -60,7 +65,7 @@ def _dropout_rates(policy: Policy) -> list[tuple[keras.Layer, str]]:
     noisy = keras.layers.Dropout, keras.layers.GaussianDropout, keras.layers.AlphaDropout, keras.layers.GaussianNoise
     return [
         (layer, name)
-        for layer in policy._flatten_layers()
+        for layer in layers_in(policy)
         for name in (("rate", "stddev") if isinstance(layer, noisy) else ("dropout", "recurrent_dropout"))
         if isinstance(vars(layer).get(name), float) and vars(layer)[name] > 0
     ]
@@ -79,12 +84,13 @@ def _without_dropout(policy: Policy) -> Iterator[None]:
 
 
 def check_saveable(policy: Policy) -> None:
+    """Save and load the policy once, so that one that would be lost is found before it is trained."""
     streams = policy.streams.values()
     held = [part for x in streams for part in (x.encoder, getattr(x, "preprocessor", None)) if part is not None]
     own = {*custom_objects_of(policy).values()}
     if all(map(is_btprep, held)) and all(x.__module__.startswith("btprep.") for x in own):
         return
-    for layer in policy._flatten_layers():
+    for layer in layers_in(policy):
         if loose := [name for name, value in vars(layer).items() if isinstance(value, tf.Variable)]:
             raise ConfigError(
                 f"{describe(layer)} keeps a tf.Variable in {loose[0]!r}, which Keras 3 neither trains nor saves. "

@@ -1,8 +1,11 @@
-"""What an agent is made of, and the making of its policy's weights."""
+"""What an agent is made of, and all that comes before its first step: building, fitting features, and the checks.
+
+Memory is estimated low, so only what cannot fit is refused.
+"""
 
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -15,13 +18,15 @@ from btprep.data.schema import DataSchema
 from btprep.encoders import CausalConv
 from btprep.errors import BtprepWarning, ConfigError, DataError
 from btprep.layers.features import warn_of_bad_scales
-from btprep.learning.choice import Algorithm
+from btprep.learning.algorithm import Algorithm
 from btprep.learning.own_layers import check_saveable, warn_of_dropout
 from btprep.learning.workers.pool import Workers
 from btprep.market import Market
-from btprep.market.panels import Panel, available_columns, require_a_choice, traded_symbols
+from btprep.market.accounts import traded_symbols
+from btprep.market.panels import Panel, available_columns, require_a_choice
 from btprep.simulation.cache import FeatureCache, panels_for, require_columns
 from btprep.strategies.policies import Policy, Stream
+from btprep.strategies.policies.acting import PolicyStrategy
 from btprep.timers import timer
 
 FLOAT = 4
@@ -29,7 +34,7 @@ COPIES_OF_A_WEIGHT = 7  # itself, its gradient, Adam's two moments, and all but 
 
 
 class AgentSpec(NamedTuple):
-    """In the order of `Agent`'s arguments."""
+    """An agent's parts, in the order of `Agent`'s arguments."""
 
     policy: Policy
     market: Market
@@ -40,9 +45,9 @@ class AgentSpec(NamedTuple):
     def checked(self) -> "AgentSpec":
         _require("policy", self.policy, Policy)
         _require("market", self.market, Market)
-        _require("algorithm", self.algorithm, *get_args(Algorithm))
+        _require("algorithm", self.algorithm, Algorithm)
         _require("workers", self.workers, Workers)
-        check_minibatches(self.algorithm, self.workers)
+        self.algorithm._check(self.workers.envs)
         return self._replace(seed=whole_number("seed", self.seed))
 
     def build(self, columns: Sequence[str], choices: int | None, action_size: int | None = None) -> None:
@@ -74,15 +79,15 @@ def _require(name: str, part: object, *kinds: type) -> None:
         raise ConfigError(f"{name} must be a {wanted}, but it is {part!r}.")
 
 
-def meet_bars(parts: AgentSpec, bars: Instruments) -> None:
+def meet_bars(spec: AgentSpec, bars: Instruments) -> None:
     """Build the policy for the first bars that it sees, and check that it suits any later ones."""
-    policy, market = parts.policy, parts.market
+    policy, market = spec.policy, spec.market
     available = available_columns(market, bars)
     if not policy.built:
-        parts.build(available, market.choices)
+        spec.build(available, market.choices)
     check_actions(policy, market)
-    check_head(policy, parts.algorithm)
-    require_columns(policy, available)
+    check_head(policy, spec.algorithm)
+    require_columns(policy.columns, available)
 
 
 def traded(market: Market, bars: Instruments) -> Instruments:
@@ -94,9 +99,9 @@ def schema_of(market: Market, bars: Instruments) -> DataSchema:
     return DataSchema.of(held.values(), symbols=held)
 
 
-def panels_to_train_on(parts: AgentSpec, bars: Instruments) -> list[Panel]:
-    policy, market, algorithm, workers, _ = parts
-    panels = panels_for(policy, market, bars)
+def panels_to_train_on(spec: AgentSpec, bars: Instruments) -> list[Panel]:
+    policy, market, algorithm, workers, _ = spec
+    panels = panels_for(PolicyStrategy(policy, market), market, bars)
     check_enough_bars(policy, algorithm, market, panels)
     check_round_fits(policy, algorithm, workers, market, panels)
     require_a_choice(market, panels)
@@ -104,17 +109,19 @@ def panels_to_train_on(parts: AgentSpec, bars: Instruments) -> list[Panel]:
 
 
 @timer("preprocessing")
-def training_source(policy: Policy, market: Market, bars: Instruments, panels: list[Panel]) -> FeatureCache:
-    views = [view for panel in panels for view in panel.views]
+def training_cache(strategy: PolicyStrategy, market: Market, bars: Instruments, panels: list[Panel]) -> FeatureCache:
+    """Fit the standardisers on the training bars, cache the features, and warn of any that look wrong."""
+    policy = strategy.policy
+    frames = [frame for panel in panels for frame in panel.frames]
     for stream in policy.market_streams().values():
-        stream.features.adapt(views)
-    source = FeatureCache(policy, bars, market)
+        stream.features.adapt(frames)
+    cache = FeatureCache(strategy, bars, market)
     for stream in policy.streams.values():
         if isinstance(stream, Stream) and stream.preprocessor is None:  # a preprocessor may be there to scale
-            warn_of_bad_scales(stream.features, max(views, key=len))
-    if market.pair:
+            warn_of_bad_scales(stream.features, max(frames, key=len))
+    if market.legs > 1:
         _warn_of_one_leg(policy, panels[0].instruments)
-    return source
+    return cache
 
 
 def _warn_of_one_leg(policy: Policy, legs: Instruments) -> None:
@@ -126,15 +133,6 @@ def _warn_of_one_leg(policy: Policy, legs: Instruments) -> None:
             f'other too, as in "zscore(close - 1.5 * {names[0].partition(".")[0]}.close, 256)".',
             BtprepWarning,
             stacklevel=2,
-        )
-
-
-def check_minibatches(algorithm: Algorithm, workers: Workers) -> None:
-    replayed = algorithm.sequences_replayed(workers.envs) if hasattr(algorithm, "sequences_replayed") else 0
-    if hasattr(algorithm, "minibatches") and algorithm.minibatches > workers.envs + replayed:
-        raise ConfigError(
-            f"minibatches is {algorithm.minibatches}, but each takes at least one sequence, and a round has "
-            f"{workers.envs + replayed} as envs is {workers.envs}. Use fewer minibatches or more environments."
         )
 
 
@@ -178,7 +176,7 @@ def check_actions(policy: Policy, market: Market) -> None:
 
 
 def check_weights_fit(policy: Policy) -> None:
-    """Before the policy is built, since building is what would use the memory."""
+    """Refuse a policy that is too large, before building it would use the memory."""
     trees = [stream.encoder for stream in policy.streams.values() if isinstance(stream.encoder, CausalConv)]
     weights = sum(3 * units**2 for units in policy.settings.units)
     weights += sum(2 * (tree.levels - 1) * tree.filters**2 for tree in trees)
@@ -187,7 +185,7 @@ def check_weights_fit(policy: Policy) -> None:
 
 def check_enough_bars(policy: Policy, algorithm: Algorithm, market: Market, panels: Sequence[Panel]) -> None:
     bars, rollout = (
-        max(len(view) for panel in panels for view in panel.views),
+        max(len(frame) for panel in panels for frame in panel.frames),
         algorithm.unroll * market.decide_every + 1,
     )
     if bars < policy.warmup + rollout:
@@ -202,7 +200,7 @@ def check_round_fits(
     policy: Policy, algorithm: Algorithm, workers: Workers, market: Market, panels: Sequence[Panel]
 ) -> None:
     envs, steps, streams = workers.envs, algorithm.unroll, policy.market_streams().values()
-    bars, positions = sum(map(len, panels)), len(panels[0].views)
+    bars, positions = sum(map(len, panels)), len(panels[0].frames)
     cached = bars * sum(len(stream.features.channel_names) for stream in streams)
     stored = 4 * envs * steps * (policy.recurrent_size + 32)  # by the rollout, the replay and the learner
     encoding = sum(envs * _floats_to_encode(stream, steps * market.decide_every) for stream in streams)

@@ -1,13 +1,21 @@
-"""What a policy saw and thought at each decision."""
+"""What a policy was shown and gave at each decision."""
 
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
+
+from btprep.evaluation.backtest import Backtester
+from btprep.layers import compute_features
+from btprep.market.accounts import names_positions
+from btprep.market.panels import Panel
+from btprep.simulation.cache import FeatureCache
+from btprep.strategies.policies.acting import PolicyStrategy
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Readout:
-    """Every table has a row for each decision of the same backtest. A portfolio's columns are grouped by symbol."""
+    """The inside of a policy over a backtest: tables with a row for each decision, and a portfolio's by symbol."""
 
     features: dict[str, pd.DataFrame]
     """Each market stream's channels, before any preprocessor."""
@@ -20,3 +28,27 @@ class Readout:
     """
     values: pd.Series
     """The value function, in units of the typical reward in training."""
+
+
+def read_out(
+    strategy: PolicyStrategy, backtester: Backtester, cache: FeatureCache, panel: Panel, rows: range
+) -> Readout:
+    """What lay behind the decisions of a backtest of these rows."""
+    market, streams = backtester.market, strategy.policy.market_streams()
+    times = panel.times[len(panel) - len(rows) :: strategy.stride]
+
+    def table(parts: list[pd.DataFrame]) -> pd.DataFrame:
+        return pd.concat(parts, axis=1, keys=list(panel.instruments)) if names_positions(market) else parts[0]
+
+    features = {
+        name: table([compute_features(frame, stream.features).reindex(times) for frame in panel.frames])
+        for name, stream in streams.items()
+    }
+    encoded, steps = backtester.engines.encodings(cache, rows), backtester.engines.extras(cache, rows)
+    encodings = {name: table([pd.DataFrame(x, times) for x in encoded[name].swapaxes(0, 1)]) for name in streams}
+    columns = steps.output.table(market.positions)
+    probabilities = [
+        pd.DataFrame({name: np.where(forced, np.nan, x[:, position]) for name, x in columns.items()}, times)
+        for position, forced in enumerate(steps.observation.forced.T)
+    ]
+    return Readout(features, encodings, table(probabilities), pd.Series(steps.output.value, times, name="value"))

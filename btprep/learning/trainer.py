@@ -13,14 +13,15 @@ import tensorflow as tf
 from btprep._runtime.graphs import Nest
 from btprep._runtime.randomness import Purpose, rng_for
 from btprep.errors import TrainingError
+from btprep.learning.algorithm import Algorithm
 from btprep.learning.batches import Records
-from btprep.learning.choice import ALGORITHMS, LEARNERS, Algorithm
 from btprep.learning.own_layers import MovingStatistics
 from btprep.learning.workers.actor import ActorSpec, EnvBackend
 from btprep.learning.workers.pool import ActorPool, ReadWriteLock, Workers, shares_of
 from btprep.market import Market
 from btprep.simulation.rollout import Rollout
 from btprep.strategies.policies import Policy
+from btprep.strategies.policies.acting import PolicyStrategy
 from btprep.timers import timer
 
 
@@ -45,16 +46,18 @@ class TrainState(NamedTuple):
     steps: int
     rounds: int
     envs: Nest
-    fingerprint: str  # of the world that the environments stand in
+    fingerprint: str  # of the backend that the environments stand in
 
 
 class Trainer:
+    """Takes turns between an agent's actors and its learner, and keeps the learning curve."""
+
     def __init__(self, policy: Policy, market: Market, algorithm: Algorithm, workers: Workers, seed: int) -> None:
         self._unroll, self._workers, self._seed = algorithm.unroll, workers, seed
-        self.rollout = Rollout(policy, market, episodes=True)
+        self.rollout = Rollout(PolicyStrategy(policy, market), market, episodes=True)
         self.trainable = [weight.trainable for weight in policy.weights]
-        self.learner = LEARNERS[ALGORITHMS[algorithm.name]](algorithm, policy, market, workers.envs)
-        self.position = TrainState(0, 0, envs=(), fingerprint="")
+        self.learner = algorithm._learner(policy, market, workers.envs)
+        self.state = TrainState(0, 0, envs=(), fingerprint="")
         self._statistics, self._lock = MovingStatistics(policy), ReadWriteLock()
         self.curve: list[dict[str, float]] = []
         self._variables = [*policy.weights, *self.learner.variables]
@@ -68,30 +71,30 @@ class Trainer:
 
     def run(self, backend: EnvBackend, steps: int, callbacks: Sequence[Callback]) -> None:
         workers = self._workers
-        if backend.fingerprint != self.position.fingerprint:
+        if backend.fingerprint != self.state.fingerprint:
             self.learner.forget()
-            self.position = self.position._replace(envs=backend.new_envs(workers.envs), fingerprint=backend.fingerprint)
+            self.state = self.state._replace(envs=backend.new_envs(workers.envs), fingerprint=backend.fingerprint)
         if not steps:
             return
-        starts = range(self.position.steps, self.position.steps + self.whole_rounds(steps), workers.envs * self._unroll)
+        starts = range(self.state.steps, self.state.steps + self.whole_rounds(steps), workers.envs * self._unroll)
         shares, stopping = shares_of(workers.envs, workers.threads), threading.Event()
-        acting = ActorSpec(shares, self._unroll, self._seed, self.learner.noise, self._lock.reading, stopping)
-        with backend.actor(acting) as actor, ActorPool(actor, shares, stopping) as pool:
-            rollouts = pool.rounds(self.position.envs, starts, workers.rounds_ahead)
+        spec = ActorSpec(shares, self._unroll, self._seed, self.learner.noise, self._lock.reading, stopping)
+        with backend.actor(spec) as actor, ActorPool(actor, shares, stopping) as pool:
+            rollouts = pool.rounds(self.state.envs, starts, workers.rounds_ahead)
             for _ in starts:
                 with self._all_or_nothing():
                     self._round(rollouts, backend)
                 for callback in callbacks:
-                    callback(Progress(self.position.steps, starts.stop, self.curve[-1]))
+                    callback(Progress(self.state.steps, starts.stop, self.curve[-1]))
 
     def _round(self, rollouts: Iterator[tuple[Nest, Records]], backend: EnvBackend) -> None:
-        began, before = time.perf_counter(), self.position
+        began, before = time.perf_counter(), self.state
         with timer("act"):
             envs, records = next(rollouts)
         rng = rng_for(self._seed, Purpose.LEARNING, before.steps)
         with timer("learn"):
             update = self.learner.learn(records, backend.source, before.steps, rng)
-        self._lock.shut()
+        self._lock.acquire_write()
         self.learner.commit(update)
         if self._statistics.variables:
             self._statistics.update(backend.source.observations(records))
@@ -103,23 +106,23 @@ class Trainer:
         steps = before.steps + records["final"].size
         speed = records["final"].size / (time.perf_counter() - began)
         self.curve.append({"steps": steps, **_outcomes(records), **update.metrics, "steps_per_second": speed})
-        self.position = before._replace(steps=steps, rounds=before.rounds + 1, envs=envs)
+        self.state = before._replace(steps=steps, rounds=before.rounds + 1, envs=envs)
 
     @contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
-        """The gate opens only afterwards, so no actor sees weights that are then taken back."""
-        position, values, replay = self.position, self._read_variables(), self.learner.replay
+        """Undo a round that fails. The lock opens only afterwards, so no actor sees weights that are taken back."""
+        state, values, replay = self.state, self._read_variables(), self.learner.replay
         try:
             with nullcontext() if replay is None else replay.all_or_nothing():
                 yield
         except BaseException:
             for variable, value in zip(self._variables, values, strict=True):
                 variable.assign(value)
-            self.position = position
-            del self.curve[position.rounds :]
+            self.state = state
+            del self.curve[state.rounds :]
             raise
         finally:
-            self._lock.open()
+            self._lock.release_write()
 
 
 def _outcomes(records: Records) -> dict[str, float]:

@@ -1,12 +1,13 @@
 """Backtests on held-out bars as training goes, to keep the weights that did best there."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
+import keras
 import numpy as np
 
-from btprep.data.instruments import Instruments, count_bars, fingerprint
+from btprep.data.instruments import Instruments, by_symbol, count_bars, fingerprint
 from btprep.data.schema import DataFingerprint, share_covered
 from btprep.errors import DataError
 from btprep.evaluation import Result
@@ -16,8 +17,8 @@ from btprep.learning.trainer import Callback
 FEWEST_ROUNDS = 5  # between checks
 
 
-class Checks(NamedTuple):
-    """It is replaced in one assignment, so that an interrupt cannot part the best weights from their score."""
+class Checkpoints(NamedTuple):
+    """The scores so far and the best weights. It is replaced in one assignment, so an interrupt cannot part them."""
 
     fingerprint: str  # of the validation bars
     returns: dict[int, float]  # by the agent's count of steps
@@ -25,55 +26,37 @@ class Checks(NamedTuple):
 
 
 class Validation:
+    """Scores a policy on held-out bars now and then, over any number of calls of `fit`."""
+
     def __init__(self) -> None:
-        self.checks = Checks("", {}, [])
+        self.checkpoints = Checkpoints("", {}, [])
 
     @contextmanager
     def keeping_the_best(
-        self, backtester: Backtester, training: Instruments, bars: Instruments, rounds: range
+        self, policy: keras.Model, backtester: Backtester, training: Instruments, bars: Instruments, rounds: range
     ) -> Iterator[Callback]:
         """A callback for a fit whose rounds start at these steps. Unless it fails, it ends with the best weights."""
         history = _history_for(bars, training)
-        if fingerprint(bars) != self.checks.fingerprint:
-            self.checks = Checks(fingerprint(bars), {}, [])
+        if fingerprint(bars) != self.checkpoints.fingerprint:
+            self.checkpoints = Checkpoints(fingerprint(bars), {}, [])
         # Counted from the agent's first step, so that a resumed run checks the same weights as an unbroken one.
         interval = rounds.step * max(FEWEST_ROUNDS, -(-count_bars(bars) // rounds.step))
 
         def check(steps: int, goal: int | None) -> None:
-            if steps and steps not in self.checks.returns and (steps % interval == 0 or steps == goal):
-                self._note(steps, backtester(bars, history, "simulator"), backtester.policy.get_weights())
+            if steps and steps not in self.checkpoints.returns and (steps % interval == 0 or steps == goal):
+                self._note(steps, backtester(bars, history, "simulator"), policy.get_weights())
 
         backtester.require_tradable(bars, history)
         check(rounds.start, goal=None if rounds else rounds.start)
         yield lambda progress: check(progress.steps, progress.goal)
-        if self.checks.best:
-            backtester.policy.set_weights(self.checks.best)
-
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        digest, returns, best = self.checks
-        table = {
-            "fingerprint": np.array(digest),
-            "steps": np.array(list(returns)),
-            "returns": np.array([*returns.values()]),
-        }
-        return {f"validation.{name}": x for name, x in [*table.items(), *enumerate(best)]} if best else {}
-
-    @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray], weights: int) -> Self:
-        validation = cls()
-        if "validation.fingerprint" in arrays:
-            digest, steps, returns = (
-                arrays[f"validation.{name}"].tolist() for name in ("fingerprint", "steps", "returns")
-            )
-            best = [arrays[f"validation.{index}"] for index in range(weights)]
-            validation.checks = Checks(digest, dict(zip(steps, returns, strict=True)), best)
-        return validation
+        if self.checkpoints.best:
+            policy.set_weights(self.checkpoints.best)
 
     def _note(self, steps: int, found: Each[Result], weights: list[np.ndarray]) -> None:
-        score = float(np.mean([x.total_return for x in (found.values() if isinstance(found, dict) else [found])]))
-        digest, returns, best = self.checks
+        score = float(np.mean([x.total_return for x in by_symbol(found).values()]))
+        digest, returns, best = self.checkpoints
         better = score >= max(returns.values(), default=-np.inf)
-        self.checks = Checks(digest, returns | {steps: score}, weights if better else best)
+        self.checkpoints = Checkpoints(digest, returns | {steps: score}, weights if better else best)
 
 
 def _history_for(bars: Instruments, training: Instruments) -> Instruments:

@@ -1,59 +1,19 @@
 """Advantage actor-critic, corrected by V-trace for actions that older weights chose (Espeholt and others, 2018)."""
 
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 from pydantic import Field
 
 from btprep._runtime.graphs import scan, swap_time
-from btprep._runtime.settings import Count, Fraction, Settings
+from btprep._runtime.settings import Count, Fraction
 from btprep.learning.actor_critic import ActorCritic
-from btprep.learning.algorithm import STATE, NonNegative, Positive, Schedule, TwoOrMore
-from btprep.learning.auxiliary import Auxiliary
+from btprep.learning.algorithm import Positive, Rates, TwoOrMore
 from btprep.learning.batches import Records
-from btprep.learning.optimiser import Terms, weighted_means
+from btprep.learning.optimiser import Terms
 from btprep.replay import n_step_returns
-from btprep.strategies.policies.heads import Distribution, HeadKind
-from btprep.timers import timer
-
-
-class VTrace(Settings):
-    """Each round learns once from every environment's newest sequence, mixed with replayed ones."""
-
-    head: ClassVar[HeadKind] = "policy"
-
-    name: Literal["vtrace"] = "vtrace"
-    """The learner."""
-    learning_rate: NonNegative | Schedule = 1e-3
-    """Adam's step size: a number or a schedule."""
-    entropy: NonNegative | Schedule = 0.01
-    """The weight of the bonus for trying other actions: a number or a schedule."""
-    unroll: TwoOrMore = 32
-    """The steps that each environment takes in a round, and the length of a training sequence."""
-    minibatches: Count = 8
-    """The updates in each round."""
-    replay_ratio: Annotated[float, Field(ge=0, le=1000)] = 1.0
-    """The replayed steps that it learns from for each new one. With 0 it keeps no replay."""
-    replay_steps: Count = 20_000
-    """The newest steps that it keeps to replay, over all environments."""
-    discount: Fraction = 0.95
-    """The worth of a reward one step later."""
-    trace_lambda: Fraction = 0.8
-    """How far advantages trust later rewards over the value function."""
-    max_ratio: Positive = 1.0
-    """The most that a step counts for, when its action has become more likely since it was taken."""
-    value_weight: NonNegative = 0.5
-    """The weight of the value function's squared error."""
-    max_gradient_norm: Positive = 0.5
-    """Longer gradients are scaled down to this length."""
-    auxiliary: Auxiliary = Auxiliary()
-
-    def sequences_replayed(self, envs: int) -> int:
-        return round(self.replay_ratio * envs)
-
-    def steps_kept(self, envs: int) -> int:
-        return self.replay_steps if self.replay_ratio else self.auxiliary.steps_kept(envs * self.unroll)
+from btprep.strategies.policies.heads import Distribution
 
 
 class Transitions(NamedTuple):
@@ -88,35 +48,43 @@ def vtrace_advantages(value: tf.Tensor, ratio: tf.Tensor, steps: Transitions, tr
     return swap_time(scan(earlier, tf.zeros_like(value[:, 0]), rows, reverse=True)[1])
 
 
-def vtrace_loss(decision: Distribution, steps: Transitions, settings: VTrace, entropy_weight: float) -> Terms:
-    """loss = -A * log probability + value_weight * (V - target)^2 - entropy_weight * entropy."""
-    log_prob = decision.log_prob(steps.action)
-    value, log_ratio = tf.stop_gradient(decision.value), tf.stop_gradient(log_prob) - steps.log_prob
-    ratio = tf.minimum(tf.exp(log_ratio), settings.max_ratio)
-    advantage = vtrace_advantages(value, ratio, steps, settings.trace_lambda)
-    terms = {
-        "policy_loss": -advantage * log_prob,
-        "value_loss": tf.square(decision.value - (value + advantage)),
-        "entropy": decision.entropy(),
-        "ratio": ratio,
-    }
-    means = weighted_means(terms, steps.weight)
-    loss = means["policy_loss"] + settings.value_weight * means["value_loss"] - entropy_weight * means["entropy"]
-    return {"loss": loss, **means}
+class VTrace(ActorCritic):
+    """An actor-critic that learns once a round from every environment's newest sequence, mixed with replayed ones."""
 
+    name: Literal["vtrace"] = "vtrace"
+    """The learner."""
+    unroll: TwoOrMore = 32
+    """The steps that each environment takes in a round, and the length of a training sequence."""
+    minibatches: Count = 8
+    """The updates in each round."""
+    replay_ratio: Annotated[float, Field(ge=0, le=1000)] = 1.0
+    """The replayed steps that it learns from for each new one. With 0 it keeps no replay."""
+    replay_steps: Count = 20_000
+    """The newest steps that it keeps to replay, over all environments."""
+    trace_lambda: Fraction = 0.8
+    """How far advantages trust later rewards over the value function."""
+    max_ratio: Positive = 1.0
+    """The most that a step counts for, when its action has become more likely since it was taken."""
 
-class VTraceLearner(ActorCritic):
-    def _sequences(self, records: Records, rng: np.random.Generator) -> tuple[Records, int]:
-        envs, length = records["reward"].shape
-        count = self._settings.sequences_replayed(envs)
-        if self.replay is None or not count:
-            return records, 1
-        with timer("sampling"):
-            old = self.replay.sample(count, length, rng, state=STATE).data
-        return {name: np.concatenate([records[name][:, : x.shape[1]], x]) for name, x in old.items()}, 1
+    def targets(self, rollouts: Records) -> Transitions:
+        return transitions_of(rollouts, self.discount)
 
-    def _targets(self, sequences: Records) -> Transitions:
-        return transitions_of(sequences, self._settings.discount)
+    def loss(self, output: Distribution, targets: Transitions, rates: Rates) -> Terms:
+        """-A * log probability + value_weight * (V - target)^2 - entropy_weight * entropy."""
+        log_prob = output.log_prob(targets.action)
+        value, log_ratio = tf.stop_gradient(output.value), tf.stop_gradient(log_prob) - targets.log_prob
+        ratio = tf.minimum(tf.exp(log_ratio), self.max_ratio)
+        advantage = vtrace_advantages(value, ratio, targets, self.trace_lambda)
+        terms = {
+            "policy_loss": -advantage * log_prob,
+            "value_loss": tf.square(output.value - (value + advantage)),
+            "entropy": output.entropy(),
+            "ratio": ratio,
+        }
+        return self._with_loss(terms, rates["entropy"]) | {"mask": targets.weight}
 
-    def _main_loss(self, decision: Distribution, targets: Transitions, entropy_weight: tf.Tensor) -> Terms:
-        return vtrace_loss(decision, targets, self._settings, entropy_weight)
+    def sequences_replayed(self, envs: int) -> int:
+        return round(self.replay_ratio * envs)
+
+    def steps_kept(self, envs: int) -> int:
+        return self.replay_steps if self.replay_ratio else super().steps_kept(envs)

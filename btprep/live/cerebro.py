@@ -8,7 +8,7 @@ from typing import Any
 import backtrader as bt
 import pandas as pd
 
-from btprep.data.instruments import NAMELESS
+from btprep.data.instruments import by_symbol, is_lone
 from btprep.data.names import identifier
 from btprep.errors import BtprepWarning, ConfigError, counted
 from btprep.market import Column
@@ -19,8 +19,9 @@ END_OF_DAY = time(23, 59, 59, 999_000)  # backtrader's readers put a daily bar j
 
 
 class AgentStrategy(bt.Strategy):
-    """Add it as `cerebro.addstrategy(AgentStrategy, agent=agent)`. It decides from the broker's own account.
+    """A `bt.Strategy` that trades as an agent does, deciding from the broker's own account.
 
+    Add it as `cerebro.addstrategy(AgentStrategy, agent=agent)`.
     `history` holds earlier bars to warm up on. Several feeds are named by their symbols, and `symbols` says which of
     them to trade. Afterwards, `target` is the last decision, and `refused` lists the orders that the broker refused.
     """
@@ -39,7 +40,7 @@ class AgentStrategy(bt.Strategy):
         # The broker charges the costs, so a feed need not have their columns.
         costs = [getattr(agent.market, term) for term in TERMS if term != "lot"]
         columns = {identifier(cost.name) for cost in costs if isinstance(cost, Column)}
-        self._free = dict.fromkeys(columns - set(agent.policy.columns_read), 0.0)
+        self._free = dict.fromkeys(columns - set(self._trader.validator.strategy.columns_read), 0.0)
         self._lengths = dict.fromkeys(self._feeds, 0)
         self._waiting: dict[str, tuple[bt.Order, float]] = {}
         self.target: Any = None
@@ -58,8 +59,7 @@ class AgentStrategy(bt.Strategy):
         units = {symbol: position.size for symbol, position in positions.items()}
         entry = {symbol: position.price for symbol, position in positions.items()}
         self.target = self._trader.step(bars, units=units, equity=self.broker.getvalue(), entry=entry)
-        wanted = self._trader.wanted
-        wanted = wanted if isinstance(wanted, dict) else {NAMELESS: wanted}
+        wanted = by_symbol(self._trader.wanted)
         for symbol in sorted(units, key=lambda symbol: wanted[symbol] > units[symbol]):  # sales pay for purchases
             self._order(symbol, units[symbol], wanted[symbol])
 
@@ -68,18 +68,18 @@ class AgentStrategy(bt.Strategy):
             _warn(f"The broker refused {counted(len(self.refused), 'order')} in all. They are in strategy.refused.")
         if self.target in (None, dict.fromkeys(self._traded)):
             _warn(
-                f"The agent made no decision, since it needs {self.p.agent.policy.warmup:,} bars to warm up. "
-                "Supply more bars, or earlier ones as history."
+                f"The agent made no decision, since it needs {self._trader.validator.strategy.warmup:,} bars to warm "
+                "up. Supply more bars, or earlier ones as history."
             )
 
     def _feeds_by_symbol(self) -> dict[str, bt.DataBase]:
         if any(feed.replaying for feed in self.datas):
             raise ConfigError("The agent decides on closed bars. Use adddata or resampledata in place of replaydata.")
         market = self.p.agent.market
-        if len(self.datas) == 1 and not (self.p.symbols or market.portfolio or isinstance(self.p.history, dict)):
-            return {NAMELESS: self.data}
+        if len(self.datas) == 1 and not (self.p.symbols or market.one_account or isinstance(self.p.history, dict)):
+            return by_symbol(self.data)
         feeds = {feed._name: feed for feed in self.datas}
-        if len(feeds) < len(self.datas) or NAMELESS in feeds:
+        if len(feeds) < len(self.datas) or is_lone(feeds):
             raise ConfigError("Name each feed by its own symbol, as in cerebro.adddata(feed, name='eth').")
         return feeds
 

@@ -3,22 +3,17 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
 
-from btprep.data.instruments import NAMELESS
+from btprep.data.instruments import ONE_INSTRUMENT
+from btprep.data.schema import DataSchema
 from btprep.errors import RunError
-from btprep.live.state import flat
-from btprep.live.step import Check, Stepper, all_sound, first_fault
+from btprep.live.step import Check, LiveInputs, LiveStep, all_sound, first_fault
 from btprep.live.symbols import SymbolLayout, symbols_to_trade
-from btprep.live.trader import require_trained
 from btprep.market import Market, hours
-from btprep.strategies.policies import Policy
-
-if TYPE_CHECKING:
-    from btprep.data.schema import DataSchema
+from btprep.strategies.strategy import Strategy
 
 FORMAT = 1
 CALENDAR = 0.0, 4_102_444_800.0  # 1970 to 2100: a graph knows no time zones, so the hours of these years are listed
@@ -27,14 +22,12 @@ _SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 Outputs = dict[str, tf.Tensor]
 
 
-def export(
-    policy: Policy, market: Market, schema: "DataSchema | None", path: Path, symbols: Sequence[str] | None
-) -> None:
-    schema = require_trained(schema)
+def export(strategy: Strategy, market: Market, schema: DataSchema, path: Path, symbols: Sequence[str] | None) -> None:
+    """Write the SavedModel to the folder `path`, in place of any earlier export."""
     if path.exists() and not (path.is_dir() and {each.name for each in path.iterdir()} <= _SAVED_MODEL):
         raise RunError(f"{path} holds something other than an earlier export. Name a new folder.")
-    layout = SymbolLayout(policy, market, _symbols(policy, market, schema, symbols))
-    model = Exported(policy, market, layout, schema.bar_seconds)
+    layout = SymbolLayout(strategy, market, _symbols(strategy, market, schema, symbols))
+    model = Exported(strategy, market, layout, schema.bar_seconds)
     signatures = {name: getattr(model, name) for name in ("initial_state", "warm_up", "step", "step_real")}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -48,41 +41,41 @@ def export(
 
 
 class Exported(tf.Module):
-    """Only its functions and variables are saved: no Keras object, so no class of btprep's or of the user's."""
+    """The module that is saved. It has only functions and variables, so it needs no class of btprep's or the user's."""
 
-    def __init__(self, policy: Policy, market: Market, layout: SymbolLayout, bar_seconds: float) -> None:
+    def __init__(self, strategy: Strategy, market: Market, layout: SymbolLayout, bar_seconds: float) -> None:
         super().__init__()
-        stepper = Stepper(policy, market, layout)
+        graph = LiveStep(strategy, market, layout)
         spans = hours.holding_spans(market.hours, *CALENDAR, bar_seconds) if market.hours else None
-        self.weights = [variable.value for variable in policy.variables]
+        self.weights = [variable.value for layer in strategy.layers for variable in layer.variables]
         self.format = tf.Variable(FORMAT, trainable=False)
         self.symbols, self.columns = (tf.Variable(names, trainable=False) for names in (layout.symbols, layout.columns))
 
         table = len(layout.symbols), len(layout.columns)
-        time, bars, state = _spec("time"), _spec("bars", *table), _spec("state", stepper.packing.size)
+        time, bars, state = _spec("time"), _spec("bars", *table), _spec("state", graph.states.size)
         assets, accounts = len(layout.traded), len(layout.accounts)
 
-        @tf.function(input_signature=[time, bars, state, _spec("report", *stepper.no_report.shape)], autograph=False)
+        @tf.function(input_signature=[time, bars, state, _spec("report", *graph.no_report.shape)], autograph=False)
         def advance(time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor, report: tf.Tensor) -> Outputs:
             in_hours, on_calendar = _in_hours(spans, time)
-            state, target, checks = stepper.step(state, time, bars, in_hours, report)
+            (state, target, _), checks = graph(LiveInputs(state, time, bars, in_hours, report))
             checks = [*checks, on_calendar, Check(time, _has_a_bar(bars), ["Every value at the time {} is NaN."])]
-            account = stepper.packing.unpack(state).book.account
+            account = graph.states.unpack(state).live.account
             shown = {"wanted": account.ordered, "held": account.size, "equity": account.equity}
             outputs = {"target": target, "state": state} | {name: tf.reshape(x, [-1]) for name, x in shown.items()}
             return _provided(all_sound(checks), ["The bar is refused.", first_fault(checks)], outputs)
 
         def initial_state() -> Outputs:
-            return {"state": tf.constant(flat(stepper.opening))}
+            return {"state": tf.constant(graph.states.pack(graph.initial_state))}
 
         def warm_up(time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor) -> Outputs:
             with_bars = tf.reduce_sum(tf.math.cumprod(tf.cast(_has_a_bar(bars), tf.int32)))
-            state, taken = stepper.warm_up(state, time, bars, with_bars)
+            state, taken = graph.warm_up(state, time, bars, with_bars)
             message = ["The history is refused. Give step its faulty row to learn why. That row is", taken]
             return _provided(tf.equal(taken, tf.maximum(tf.size(time), tf.shape(bars)[0])), message, {"state": state})
 
         def step(time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor) -> Outputs:
-            return advance(time, bars, state, stepper.no_report)
+            return advance(time, bars, state, graph.no_report)
 
         def step_real(
             time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor, units: tf.Tensor, equity: tf.Tensor, entry: tf.Tensor
@@ -102,10 +95,10 @@ class Exported(tf.Module):
             setattr(self, function.__name__, tf.function(function, input_signature=specs, autograph=False))
 
 
-def _symbols(policy: Policy, market: Market, schema: "DataSchema", asked: Sequence[str] | None) -> tuple[str, ...]:
-    """By default those of training, or any one instrument if the agent trades each alone and reads no other."""
-    alone = not (asked or market.pair or market.portfolio or any("." in name for name in policy.columns))
-    return symbols_to_trade(market, asked, [NAMELESS] if alone else [x for x in schema.symbols if x != NAMELESS])
+def _symbols(strategy: Strategy, market: Market, schema: DataSchema, asked: Sequence[str] | None) -> tuple[str, ...]:
+    """The symbols to export for: by default those of training, or any one if each is traded alone."""
+    alone = not (asked or market.one_account or any("." in name for name in strategy.columns))
+    return symbols_to_trade(market, asked, ONE_INSTRUMENT if alone else schema.named_symbols)
 
 
 def _in_hours(spans: tuple[np.ndarray, ...] | None, time: tf.Tensor) -> tuple[tf.Tensor, Check]:

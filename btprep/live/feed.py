@@ -1,27 +1,32 @@
-"""The bars that a trader has had, and so which it can take next: their symbols, their times and their kind."""
+"""What a trader is fed: bars and accounts as users hold them, checked and turned into the arrays of a step."""
 
 import functools
 import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from datetime import date, datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import NAMELESS, SHORTEST_BAR, Instruments, require_same_starts
+from btprep.data.instruments import (
+    ONE_INSTRUMENT,
+    SHORTEST_BAR,
+    Instruments,
+    is_lone,
+    of_symbol,
+    require_same_starts,
+)
 from btprep.data.io.checks import COLUMNS
 from btprep.data.names import identifier, is_time_name, names_another_time, ranked_role
+from btprep.data.schema import DataSchema
 from btprep.errors import BtprepWarning, DataError
 from btprep.layers.base import TIME
 from btprep.live.step import CompiledStep, RefusedBar, compiled_step_for
-from btprep.live.symbols import SymbolLayout, of_symbol, require_fed, symbols_to_trade
+from btprep.live.symbols import SymbolLayout, require_fed, symbols_to_trade
 from btprep.market import Market, hours
-from btprep.strategies.policies import Policy
-
-if TYPE_CHECKING:
-    from btprep.data.schema import DataSchema
+from btprep.strategies.strategy import Strategy
 
 BARS_TO_JUDGE = 32  # to notice that they are of another size than in training
 LONG_GAP_SECONDS, LONG_GAP_BARS = 12 * hours.DAY, 5  # a gap must pass both, so that holidays do not
@@ -34,10 +39,13 @@ _ROWS = Mapping, pd.Series, pd.DataFrame, tuple
 
 
 class FeedValidator:
-    """Shared by a trader and whatever in btprep feeds it. Checks change nothing, so a refused bar leaves no trace."""
+    """Knows the bars that a trader has had, and so which it can take next: their symbols, times and kind.
 
-    def __init__(self, policy: Policy, market: Market, schema: "DataSchema", asked: Sequence[str] | None) -> None:
-        self._policy, self._market, self.schema, self.asked = policy, market, schema, asked
+    Its checks change nothing, so a refused bar leaves no trace.
+    """
+
+    def __init__(self, strategy: Strategy, market: Market, schema: DataSchema, asked: Sequence[str] | None) -> None:
+        self.strategy, self._market, self.schema, self.asked = strategy, market, schema, asked
         self.compiled: CompiledStep | None = None  # until the first bars or a state show which symbols there are
         self.seen = -math.inf  # the last bar's time, in epoch seconds
         self.zoned: bool | None = None
@@ -49,31 +57,31 @@ class FeedValidator:
     def needs_symbols(self) -> bool:
         """Whether bars must come by symbol."""
         if self.compiled:
-            return self.compiled.layout.traded != (NAMELESS,)
-        market, borrows = self._market, any("." in name for name in self._policy.columns)
-        return bool(self.asked or market.pair or market.portfolio or market.symbols or borrows)
+            return not is_lone(self.compiled.layout.traded)
+        market, borrows = self._market, any("." in name for name in self.strategy.columns)
+        return bool(self.asked or market.one_account or market.symbols or borrows)
 
     def find_step(self, symbols: Collection[str]) -> CompiledStep:
-        """The trader's own, or the one that it would have if its first bars had these symbols."""
+        """The trader's compiled step, or the one that it would have if its first bars had these symbols."""
         return self.compiled or compiled_step_for(
-            self._policy, self._market, symbols_to_trade(self._market, self.asked, symbols)
+            self.strategy, self._market, symbols_to_trade(self._market, self.asked, symbols)
         )
 
     def fix_symbols(self, symbols: Collection[str]) -> SymbolLayout:
-        """For a caller who knows them all before any bar."""
+        """Settle the symbols, for a caller who knows them all before any bar."""
         self.compiled = self.find_step(symbols)
         return self.compiled.layout
 
-    def place(self, layout: SymbolLayout, by_symbol: Mapping[str, Given | None]) -> dict[int, Given]:
-        """By row of the table. As in a backtest, other symbols are passed over only if those to trade were named."""
+    def place(self, layout: SymbolLayout, bars_by_symbol: Mapping[str, Given | None]) -> dict[int, Given]:
+        """The bars by row of the table. As in a backtest, others are passed over only if those to trade were named."""
         placed: dict[int, Given] = {}
-        for symbol, given in by_symbol.items():
+        for symbol, given in bars_by_symbol.items():
             if (at := layout.find(symbol)) is not None:
                 placed |= {} if given is None else {at: given}
-            elif NAMELESS in (symbol, layout.traded[0]):
+            elif is_lone([symbol, *layout.traded]):
                 form = "without a symbol" if symbol else "as {symbol: bar}"
                 raise DataError(f"This trader's first bars came {form}, so all must.")
-            elif not (self.asked or self._market.symbols or self._market.pair):
+            elif not (self.asked or self._market.named_symbols):
                 raise DataError(
                     f"This trader trades {', '.join(layout.traded)}, and has no place for {symbol!r}. Name every "
                     "symbol from the start, with agent.live(symbols=[...]) or --symbols."
@@ -84,8 +92,8 @@ class FeedValidator:
         """A backtest's checks of many bars at once. Returns those that it reads and that have bars, placed."""
         frames = self.place(layout, {symbol: x for symbol, x in instruments.items() if len(x)})
         if traded := {layout.symbols[at]: x for at, x in frames.items() if at < len(layout.traded)}:
-            self.schema.compare(traded.values(), self._policy.columns_read)
-            if self._market.portfolio or self._market.pair:
+            self.schema.compare(traded.values(), self.strategy.columns_read)
+            if self._market.one_account:
                 try:
                     require_same_starts(traded)
                 except DataError as error:
@@ -93,7 +101,7 @@ class FeedValidator:
         return frames
 
     def check_time(self, layout: SymbolLayout, time: pd.Timestamp, rows: Collection[int]) -> None:
-        """That bars of these rows of the table can come next, at this time."""
+        """Check that bars of these rows of the table can come next, at this time."""
         zoned = time.tz is not None
         if self.zoned is None:
             hours.check_zones(self._market.hours, zoned)
@@ -113,7 +121,7 @@ class FeedValidator:
         return time.timestamp() <= self.seen and (time.tz is not None) == self.zoned
 
     def warn_of_oddities(self, time: pd.Timestamp, row: np.ndarray) -> None:
-        """A long gap, or another kind of bars than in training. `row` is the first instrument's."""
+        """Warn of a long gap, or of another kind of bars than in training. `row` is the first instrument's."""
         if max(LONG_GAP_SECONDS, LONG_GAP_BARS * self.schema.bar_seconds) < time.timestamp() - self.seen < math.inf:
             warnings.warn(
                 f"The bar at {time.isoformat()} comes long after the last, at {self.timestamp(self.seen)}. The "
@@ -125,12 +133,12 @@ class FeedValidator:
             self._first_bars[time if time.tz is None else time.tz_convert("UTC")] = row[: len(COLUMNS)]
             if len(self._first_bars) == BARS_TO_JUDGE:
                 frame = pd.DataFrame(list(self._first_bars.values()), list(self._first_bars), COLUMNS)
-                self.schema.compare([frame], {TIME} & {*self._policy.columns_read})
+                self.schema.compare([frame], {TIME} & {*self.strategy.columns_read})
 
     def note(self, layout: SymbolLayout, time: pd.Timestamp, rows: Collection[int]) -> None:
-        """That bars of these rows have been taken."""
+        """Note that bars of these rows have been taken."""
         self.seen, self.zoned = time.timestamp(), time.tz is not None
-        if self._market.portfolio or self._market.pair:
+        if self._market.one_account:
             self._starts |= {at: self.seen for at in rows if at < len(layout.traded)}
 
     def timestamp(self, seconds: float) -> pd.Timestamp:
@@ -149,11 +157,11 @@ class FeedValidator:
             )
 
 
-def by_symbol(given: Any) -> dict[str, Cells | None]:
+def bars_by_symbol(given: Any) -> dict[str, Cells | None]:
     """One bar, or `{symbol: bar}`, in which None stands for a bar that is missing."""
     if isinstance(given, Mapping) and all(bar is None or isinstance(bar, _ROWS) for bar in given.values()):
         return {str(symbol): None if bar is None else _cells(bar) for symbol, bar in given.items()}
-    return {NAMELESS: _cells(given)}
+    return dict.fromkeys(ONE_INSTRUMENT, _cells(given))
 
 
 def time_of(bars: Mapping[str, Cells | None]) -> pd.Timestamp:

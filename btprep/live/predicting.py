@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from btprep.data.instruments import NAMELESS, Instruments, all_times, as_instruments
+from btprep.data.instruments import ONE_INSTRUMENT, Instruments, all_times, as_instruments
 from btprep.data.io.files import find_files, open_table
 from btprep.data.io.options import ReadOptions, option
 from btprep.data.io.pipe import ORIGIN, Line, Pipe
@@ -36,6 +36,8 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True)
 class Predictor:
+    """Feeds a `trader`, gives each answer to `write` as a line of JSON, and saves its `state` as it goes."""
+
     trader: Trader
     state: Path | None
     options: ReadOptions
@@ -54,7 +56,7 @@ class Predictor:
         self._validator.names = self._validator.names or _header_of(tables)
 
     def run_files(self, files: list[str]) -> None:
-        """The reader's stand-ins for absent columns are left out, for the trader to judge whether they will do."""
+        """Answer each bar of some files. Stand-ins for absent columns are left out, for the trader to judge."""
         instruments, tables = self._read(files, self._validator.names)
         layout = self._validator.fix_symbols(instruments)
         self._validator.check_series(layout, instruments)
@@ -90,7 +92,7 @@ class Predictor:
         return as_instruments(shifted if options.all_symbols else shifted.popitem()[1]), tables
 
     def _run(self, batches: Iterable[list[Moment]]) -> None:
-        """The state is saved before its answers are written, so it is never behind one that may have been acted on."""
+        """Answer each batch. The state is saved first, so it is never behind an answer that may have been acted on."""
         self._save()
         latest = -math.inf
         for batch in batches:
@@ -136,7 +138,7 @@ class Predictor:
 
     def _by_time(self, batches: Iterable[list[Line]]) -> Iterator[list[list[Line]]]:
         """A time is answered once every symbol's bar for it has come, or else at the next time's first, or the end."""
-        layout = self._validator.fix_symbols([x for x in self._validator.schema.symbols if x != NAMELESS])
+        layout = self._validator.fix_symbols(self._validator.schema.named_symbols)
         waiting: dict[int, Line] = {}
         for batch in batches:
             whole: list[list[Line]] = []
@@ -180,7 +182,7 @@ def _one_by_one(batches: Iterable[list[Line]]) -> Iterator[list[list[Line]]]:
                     f"{ORIGIN}, line {line.number} has the symbol {line.symbol!r}, after {first!r}. Pick one, as with "
                     f"{option('symbol', first)}, or name those to trade with --symbols."
                 )
-        yield [[line._replace(symbol=NAMELESS)] for line in batch]
+        yield [[line._replace(symbol=ONE_INSTRUMENT[0])] for line in batch]
 
 
 def _joined(lines: list[Line], early: pd.Timedelta) -> Moment:

@@ -1,27 +1,36 @@
-"""A trader's state as a file: plain arrays in NumPy's zip format, with a header in JSON."""
+"""A trader's state as a file: plain arrays in NumPy's zip format, with a header in JSON.
+
+The account's arrays have names, so that any agent can take them over. The rest is one vector, for the same agent alone.
+"""
 
 import hashlib
 import json
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from btprep._runtime.files import replacing
+from btprep._runtime.packing import Packing
 from btprep._runtime.settings import Settings
 from btprep.errors import RunError
-from btprep.live.state import Book
+from btprep.live.state import LiveAccount, LiveState
 from btprep.market import Market
-from btprep.market.broker import Account
-from btprep.strategies.policies import Policy
+from btprep.market.broker import account_from_arrays, account_to_arrays
+from btprep.strategies.strategy import State, Strategy
 
 FORMAT = 1
-_TRAINING_ONLY = {"reward", "drawdown_penalty", "episode_bars", "episodes", "max_gap"}
+HEADER, PRIVATE, TIME, ACCOUNT = "header", "mind", "time", "account."
+OF_ACCOUNT = "stake", "opened", "real", "close", "day"  # the other fields of a LiveAccount, in order
+TRAINING_ONLY = {"reward", "drawdown_penalty", "episode_bars", "episodes", "max_gap"}
 
 
 class Header(Settings):
+    """What a state file says of itself, under these names."""
+
     agent: str
     """From `identity`."""
     traded: tuple[str, ...]
@@ -34,18 +43,37 @@ class Header(Settings):
     """The last line of column names that `btprep predict` read."""
 
 
-class Saved(NamedTuple):
+class SavedState(NamedTuple):
+    """A `LiveState` in the parts that the file has. A trader that has met no bars has only a header."""
+
     header: Header
-    book: Book | None
-    mind: np.ndarray  # flat
+    live: LiveAccount | None = None
+    transferable: Mapping[str, np.ndarray] = {}
+    private: np.ndarray = np.zeros(0)
+
+    @classmethod
+    def of(cls, header: Header, state: LiveState, strategy: Strategy) -> "SavedState":
+        transferable, private = (
+            {name: state.strategy[name] for name in strategy.transferable},
+            _private(state, strategy),
+        )
+        return cls(header, state.live, transferable, Packing(private).pack(private))
+
+    def with_private_part(self, state: LiveState, strategy: Strategy) -> LiveState | None:
+        """`state` with the saved features and the rest of the strategy's state, or None if they do not fit it."""
+        packing = Packing(_private(state, strategy))
+        if self.private.shape != (packing.size,):
+            return None
+        features, of_strategy = packing.unpack(self.private)
+        return LiveState(state.live, features, state.strategy | of_strategy)
 
 
-def identity(policy: Policy, market: Market) -> str:
+def identity(strategy: Strategy, market: Market) -> str:
     """A digest of what an agent's decisions depend on. States hold it, so it must not change between releases."""
-    weights = sorted(hashlib.sha256(np.asarray(x, "<f8").tobytes()).hexdigest() for x in policy.get_weights())
-    streams = {name: [x.window, *x.expressions] for name, x in policy.market_streams().items()}
-    rules = market.model_dump(mode="json", exclude_defaults=True, exclude=_TRAINING_ONLY)
-    return hashlib.sha256(json.dumps([weights, streams, rules], sort_keys=True).encode()).hexdigest()
+    weights = [x for layer in strategy.layers for x in layer.get_weights()]
+    digests = sorted(hashlib.sha256(np.asarray(x, "<f8").tobytes()).hexdigest() for x in weights)
+    rules = market.model_dump(mode="json", exclude_defaults=True, exclude=TRAINING_ONLY)
+    return hashlib.sha256(json.dumps([digests, strategy.design, rules], sort_keys=True).encode()).hexdigest()
 
 
 def actions_of(market: Market) -> tuple[float, ...]:
@@ -53,31 +81,38 @@ def actions_of(market: Market) -> tuple[float, ...]:
     return market.choices or 0, *market.positions
 
 
-def write_state(path: Path, saved: Saved) -> None:
-    arrays = {"header": np.array(json.dumps({"format": FORMAT, **saved.header.model_dump()})), "mind": saved.mind}
-    if saved.book:
-        arrays |= {f"account.{name}": x for name, x in saved.book.account._asdict().items()}
-        arrays |= {name: x for name, x in saved.book._asdict().items() if name != "account"}
+def write_state(path: Path, saved: SavedState) -> None:
+    arrays = {HEADER: np.array(json.dumps({"format": FORMAT, **saved.header.model_dump()})), PRIVATE: saved.private}
+    if saved.live:
+        time, account, *others = saved.live
+        arrays |= {TIME: time, **account_to_arrays(account, ACCOUNT), **dict(zip(OF_ACCOUNT, others, strict=True))}
     with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(file, allow_pickle=False, **arrays)
+        np.savez(file, allow_pickle=False, **arrays, **saved.transferable)
 
 
-def read_state(path: Path) -> Saved:
+def read_state(path: Path) -> SavedState:
     if not path.is_file():
         raise RunError(f"There is no state file {path}. For a new trader, leave the state out.")
     try:
-        with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as arrays:
-            fields = json.loads(arrays["header"].item())
+        with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as file:
+            fields = json.loads(file[HEADER].item())
             if fields.pop("format") > FORMAT:
                 raise RunError(f"The state in {path} was written by a newer btprep. Upgrade to read it.")
-            header = Header(**fields)
-            return Saved(header, _book(arrays) if header.traded else None, arrays["mind"])
+            return _from_arrays(Header(**fields), dict(file))
     except (OSError, EOFError, zipfile.BadZipFile, zlib.error, LookupError, TypeError, ValueError) as error:
         raise RunError(
             f"{path} is not a trader's state, or is damaged: {error}. Use an earlier copy, or start a new trader."
         ) from error
 
 
-def _book(arrays: np.lib.npyio.NpzFile) -> Book:
-    account = Account(*(arrays[f"account.{name}"] for name in Account._fields))
-    return Book(account=account, **{name: arrays[name] for name in Book._fields if name != "account"})
+def _from_arrays(header: Header, arrays: dict[str, np.ndarray]) -> SavedState:
+    if not header.traded:
+        return SavedState(header)
+    live = LiveAccount(arrays[TIME], account_from_arrays(arrays, ACCOUNT), *(arrays[name] for name in OF_ACCOUNT))
+    known = HEADER, PRIVATE, TIME, *OF_ACCOUNT
+    transferable = {name: x for name, x in arrays.items() if name not in known and not name.startswith(ACCOUNT)}
+    return SavedState(header, live, transferable, arrays[PRIVATE])
+
+
+def _private(state: LiveState, strategy: Strategy) -> tuple[object, State]:
+    return state.features, {name: x for name, x in state.strategy.items() if name not in strategy.transferable}

@@ -1,6 +1,7 @@
-"""One live step as a pure graph: settle the bar, advance the features, choose, and order.
+"""One live bar as a pure graph: advance the features, settle the account, and take the strategy's `step`.
 
-It does for one row what `lay_out`, `FeatureCache` and `Rollout` do for many, with the same layers and rules.
+It does for one row what `make_panels` and `FeatureCache` do for many, with the same layers and rules. The trader runs
+it compiled, and the exported model is the same graph.
 """
 
 import functools
@@ -12,211 +13,269 @@ import pandas as pd
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
-from btprep._runtime.compiling import Compiled, to_numpy
+from btprep._runtime.compiling import Compiled, to_numpy, to_tensors
 from btprep._runtime.graphs import restart
+from btprep._runtime.packing import Packing
+from btprep.data.instruments import of_symbol
 from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError
 from btprep.layers import Features
-from btprep.live.state import Book, Mind, Packing, State, flat, settle_book, staked
-from btprep.live.symbols import SymbolLayout, of_symbol, tables_of
-from btprep.market import Column, Market
-from btprep.market.broker import Bar
+from btprep.live.state import FeatureState, LiveAccount, LiveState, settle_live, staked
+from btprep.live.symbols import SymbolLayout, tables_of
+from btprep.market import Market
+from btprep.market.accounts import first_leg
+from btprep.market.broker import Array, Bar
 from btprep.market.hours import DAY
-from btprep.market.orders import order
-from btprep.market.panels import TERMS, is_sound
-from btprep.simulation.cache import LARGEST_FEATURE
-from btprep.simulation.rollout import Rollout, RolloutState, Sight
-from btprep.strategies.policies import Policy
+from btprep.market.panels import TERMS, UNLISTED_PRICE, is_sound, make_bar
+from btprep.strategies.strategy import Input, RolloutState, StepInputs, Strategy, initial_state, is_due, step
 
-VOLATILITY, HEDGE = "the volatility", "the hedge ratio"  # no stream can have such a name
-
+HEDGE = "the hedge ratio"  # beside the names of the strategy's inputs
 CHUNK = 4096  # bars of history to a compiled call
 
 
+class RefusedBar(DataError):
+    """Raised for one unusable live bar. The trader's state is unchanged, so the next may well be taken."""
+
+
 class Check(NamedTuple):
-    """Three things of one size: the values, whether each is sound, and what to say, with {} for the value, if not."""
+    """A reason to refuse a bar. Checks are part of the graph, so that an exported model makes them too."""
 
     values: tf.Tensor
-    sound: tf.Tensor
-    faults: Sequence[str]
+    sound: tf.Tensor  # for each value
+    faults: Sequence[str]  # what to say of each that is not, with {} for the value
 
 
-class Seen(NamedTuple):
+class LiveInputs(NamedTuple):
+    """What one live step is given."""
+
+    state: Array  # a packed `LiveState`
+    time: Array  # the bar's start, in epoch seconds
+    table: Array  # [I, C] as `SymbolLayout` has it
+    in_hours: Array
+    report: Array  # [3, B, A] a real account's units, equity and entry prices, or NaN
+
+
+class LiveOutputs(NamedTuple):
+    state: Array
+    targets: Array  # [V], NaN during the warm-up
+    sound: Array  # if not, the new state is to be thrown away
+
+
+class Received(NamedTuple):
     """A bar has been taken in, and nothing yet decided."""
 
-    state: State
+    state: LiveState
     bar: Bar
-    volatility: tf.Tensor  # [B, P]
+    channels: dict[str, tf.Tensor]  # [V, 1, C] each input's features on this bar
     traded: tf.Tensor  # [B, 1] bool: the account had a bar, and it was not one that another agent has traded already
     checks: list[Check]
 
 
-class Stepper:
-    """States are flat vectors. Where a check fails, the new one is to be thrown away."""
+class LiveStep:
+    """The graphs of one strategy on one set of symbols."""
 
-    def __init__(self, policy: Policy, market: Market, layout: SymbolLayout) -> None:
-        self._policy, self._market, self.layout = policy, market, layout
-        self._streams = policy.market_streams()
-        self._features = {name: x.features for name, x in self._streams.items()} | {VOLATILITY: policy.volatility}
+    def __init__(self, strategy: Strategy, market: Market, layout: SymbolLayout) -> None:
+        self._strategy, self._market, self._layout = strategy, market, layout
+        self._inputs = dict(strategy.inputs)
         if isinstance(market.hedge_ratio, str):
-            self._features[HEDGE] = Features(market.hedge_ratio, layout.hedge_columns)
-        self.opening = self._opening()
-        self.packing = Packing(self.opening)
+            self._inputs[HEDGE] = Input(Features(market.hedge_ratio, layout.hedge_columns))
+        self._positions = len(layout.accounts), len(layout.owners) // len(layout.accounts)  # B and P
+        self.initial_state = self._initial_state()
+        self.states = Packing(self.initial_state)
         self.no_report = np.full((3, *layout.accounts.shape), np.nan)
 
-    def step(
-        self, state: tf.Tensor, time: tf.Tensor, table: tf.Tensor, in_hours: tf.Tensor, report: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, list[Check]]:
-        """The next state, the targets [V], which are NaN during the warm-up, and the checks."""
-        before = self.packing.unpack(state)
-        seen = self._see(before, time, table, in_hours, report)
-        after, check = self._decide(seen)
-        warm = after.book.opened & self._any_ready(after.mind) & (time > before.book.time)
-        targets = tnp.where(warm, after.book.account.target[:, : after.mind.memory.shape[1]], np.nan)
-        return self.packing.pack(after), tf.reshape(targets, [-1]), [*seen.checks, check]
+    def __call__(self, inputs: LiveInputs) -> tuple[LiveOutputs, list[Check]]:
+        before = self.states.unpack(inputs.state)
+        received = self._receive(before, inputs.time, inputs.table, inputs.in_hours, inputs.report)
+        after, check = self._decide(received)
+        warm = after.live.opened & self._any_ready(after.features) & (inputs.time > before.live.time)
+        targets = tnp.where(warm, first_leg(self._market, after.live.account.target), np.nan)
+        checks = [*received.checks, check]
+        return LiveOutputs(self.states.pack(after), tf.reshape(targets, [-1]), all_sound(checks)), checks
 
     def warm_up(
         self, state: tf.Tensor, times: tf.Tensor, tables: tf.Tensor, count: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The state after the first `count` rows, with no decisions, and how many came before one that failed."""
 
-        def take(row: tf.Tensor, _: tf.Tensor, state: State) -> tuple[tf.Tensor, tf.Tensor, State]:
-            seen = self._see(state, times[row], tables[row], tf.constant(False), tf.constant(self.no_report))
-            sound = all_sound(seen.checks)
-            return row + tf.cast(sound, tf.int32), sound, seen.state
+        def take(row: tf.Tensor, _: tf.Tensor, state: LiveState) -> tuple[tf.Tensor, tf.Tensor, LiveState]:
+            received = self._receive(state, times[row], tables[row], tf.constant(False), tf.constant(self.no_report))
+            sound = all_sound(received.checks)
+            return row + tf.cast(sound, tf.int32), sound, received.state
 
-        start = tf.constant(0), tf.constant(True), self.packing.unpack(state)
+        start = tf.constant(0), tf.constant(True), self.states.unpack(state)
         taken, _, after = tf.while_loop(lambda row, sound, _: sound & (row < count), take, start)
-        return self.packing.pack(after), taken
+        return self.states.pack(after), taken
 
-    def _opening(self) -> State:
-        (count, assets), views = self.layout.accounts.shape, len(self.layout.owners)
-        account, memory, last_action = Rollout(self._policy, self._market, episodes=False).new_traders(count, assets)
-        never, no = np.array(-np.inf), account.halted
-        # Before an asset lists, any positive price will do, since none of it is held.
-        book = Book(never, account, account.cash, no, no, account.size + 1, account.size, last_action)
-        blank = np.full((len(self.layout.symbols), len(self.layout.columns)), np.nan)
-        features = to_numpy({name: layer.initial_state(views) for name, layer in self._features.items()})
+    def _initial_state(self) -> LiveState:
+        layout, count = self._layout, len(self._layout.owners)
+        account, of_strategy = initial_state(self._strategy, self._market, *layout.accounts.shape)
+        never, no, zeros = np.array(-np.inf), account.halted, account.size
+        live = LiveAccount(never, account, account.cash, opened=no, real=no, close=zeros + UNLISTED_PRICE, day=zeros)
+        blank = np.full((len(layout.symbols), len(layout.columns)), np.nan)
+        layers = to_numpy({name: x.features.initial_state(count) for name, x in self._inputs.items()})
         windows = {
-            name: np.zeros((views, x.plan.lookback + x.window, len(x.features.channel_names)))
-            for name, x in self._streams.items()
+            name: np.zeros((count, x.window, len(x.features.channel_names)))
+            for name, x in self._inputs.items()
+            if x.window
         }
-        return State(book, Mind(never, blank, blank, np.zeros(views), features, windows, memory))
+        return LiveState(live, FeatureState(never, blank, blank, np.zeros(count), layers, windows), of_strategy)
 
-    def _see(self, state: State, time: tf.Tensor, table: tf.Tensor, in_hours: tf.Tensor, report: tf.Tensor) -> Seen:
-        (book, mind), layout = state, self.layout
+    def _receive(
+        self, state: LiveState, time: tf.Tensor, table: tf.Tensor, in_hours: tf.Tensor, report: tf.Tensor
+    ) -> Received:
+        live, layout = state.live, self._layout
         given = ~tf.reduce_all(tf.math.is_nan(table), axis=1)
-        later = tf.math.is_finite(time) & (time > mind.time)
+        later = tf.math.is_finite(time) & (time > state.features.time)
         checks = [Check(time, later, ["The time is {}, but must be later than the last."])]
-        checks += check_bars(layout, table, given)
+        checks += _check_bars(layout, table, given)
 
         present = tf.gather(given, layout.accounts)
         moved = tf.reduce_any(present, axis=1, keepdims=True)
-        mind = self._carried(mind, time, table, given)
-        begun = tf.reduce_all(tf.gather(~tf.math.is_nan(mind.latest[:, 0]), layout.awaited), axis=1)
-        stepping = begun & tf.repeat(moved[:, 0], mind.memory.shape[1])
-        mind, channels = self._advanced(mind, stepping)
-        checks += [self._check_features(name, values, stepping) for name, values in channels.items()]
+        features = _with_table(state.features, time, table, given)
+        begun = tf.reduce_all(tf.gather(~tf.math.is_nan(features.latest[:, 0]), layout.awaited), axis=1)
+        features, channels = self._advance(features, stepping=begun & tf.repeat(moved[:, 0], self._positions[1]))
+        checks += [self._check_features(name, values) for name, values in channels.items()]
 
-        bar = self._bar(book, mind, present, in_hours, channels.get(HEDGE))
+        bar = self._bar(live, features, present, in_hours, channels.get(HEDGE))
         checks += self._check_terms(bar)
-        traded = moved & (time > book.time)
-        settled = settle_book(self._market, book, bar, report)._replace(close=bar.close, day=book.day + bar.days)
-        book = restart(tnp, traded, settled._replace(time=()), book._replace(time=()))
-        book = book._replace(time=tf.maximum(time, state.book.time))
-        volatility = tf.reshape(tnp.where(stepping, channels[VOLATILITY][:, 0], 0), mind.memory.shape[:2])
-        return Seen(State(book, mind), bar, volatility, traded, checks)
+        traded = moved & (time > live.time)
+        settled = settle_live(self._market, live, bar, report)._replace(close=bar.close, day=live.day + bar.days)
+        live = restart(tnp, traded, settled._replace(time=()), live._replace(time=()))
+        live = live._replace(time=tf.maximum(time, state.live.time))
+        return Received(LiveState(live, features, state.strategy), bar, channels, traded, checks)
 
-    def _carried(self, mind: Mind, time: tf.Tensor, table: tf.Tensor, given: tf.Tensor) -> Mind:
-        """As in `carry_forward`, a missing bar is flat at the last close, with no volume."""
-        close = mind.latest[:, PRICES.index("close"), None]
-        flat = tf.concat([*[close] * len(PRICES), tf.zeros_like(close), mind.latest[:, len(PRICES) + 1 :]], axis=1)
-        filled = tnp.where(tf.math.is_nan(table), mind.filled, table)
-        return mind._replace(time=time, latest=tnp.where(given[:, None], table, flat), filled=filled)
+    def _advance(self, before: FeatureState, stepping: tf.Tensor) -> tuple[FeatureState, dict[str, tf.Tensor]]:
+        """One more row for the positions that are `stepping`, and each input's channels on it: 0 for the others."""
+        cells = tf.concat([tf.reshape(before.latest, [-1]), before.time[None]], axis=0)
+        channels, layers = {}, {}
+        for name, each in self._inputs.items():
+            row = tf.gather(cells, self._layout.cells(each.features.columns))[:, None]
+            values, layers[name] = each.features.step(row, before.layers[name])
+            channels[name] = tnp.where(stepping[:, None, None], values, 0)
+        windows = {name: tf.concat([x[:, 1:], channels[name]], axis=1) for name, x in before.windows.items()}
+        new, old = (before.rows + 1, layers, windows), (before.rows, before.layers, before.windows)
+        rows, layers, windows = restart(tnp, stepping, new, old)
+        return before._replace(rows=rows, layers=layers, windows=windows), channels
 
-    def _advanced(self, mind: Mind, stepping: tf.Tensor) -> tuple[Mind, dict[str, tf.Tensor]]:
-        """With one more row in the views that are `stepping`, and each layer's channels on it, [V, channels]."""
-        cells = tf.concat([tf.reshape(mind.latest, [-1]), mind.time[None]], axis=0)
-        channels, states = {}, {}
-        for name, layer in self._features.items():
-            row = tf.gather(cells, self.layout.cells(layer.columns))[:, None]
-            channels[name], states[name] = layer.step(row, mind.features[name])
-        windows = {name: tf.concat([x[:, 1:], channels[name]], axis=1) for name, x in mind.windows.items()}
-        new, old = (mind.rows + 1, states, windows), (mind.rows, mind.features, mind.windows)
-        rows, states, windows = restart(tnp, stepping, new, old)
-        return mind._replace(rows=rows, features=states, windows=windows), {k: x[:, 0] for k, x in channels.items()}
-
-    def _bar(self, book: Book, mind: Mind, present: tf.Tensor, in_hours: tf.Tensor, ratio: tf.Tensor | None) -> Bar:
-        market, layout, nothing = self._market, self.layout, tf.zeros_like(book.close)
+    def _bar(
+        self, live: LiveAccount, features: FeatureState, present: tf.Tensor, in_hours: tf.Tensor, ratio: Array
+    ) -> Bar:
+        """As `read_term` has it, a blank in a column of funding is 0, and in any other the last value stands."""
+        market, layout = self._market, self._layout
 
         def column(table: tf.Tensor, name: str) -> tf.Tensor:
             return tf.gather(table[:, layout.columns.index(name)], layout.accounts)
 
-        def term(name: str) -> tf.Tensor:
-            if not isinstance(setting := getattr(market, name), Column):
-                return nothing + setting
-            values = setting.scale * column(mind.latest if name == "funding" else mind.filled, layout.terms[name])
-            return tnp.where(tf.math.is_nan(values), 0, values) if name == "funding" else values
+        columns = {name: column(features.latest, name) for name in PRICES}
+        blanks_as_zero = tnp.where(tf.math.is_nan(features.latest), 0, features.latest)
+        for term, name in layout.terms.items():
+            table = blanks_as_zero if term == "funding" else features.filled
+            columns[term] = getattr(market, term).scale * column(table, name)
+        if ratio is None:
+            ratio = tf.constant(market.hedge_ratio, tf.float64, (len(layout.accounts), 1))
+        else:
+            ratio = tnp.where(features.rows[:, None] > self._inputs[HEDGE].warmup, ratio[:, 0], np.nan)
+        day = tf.cast(tf.cast(tf.floor(features.time), tf.int64) // DAY, tf.float64)  # XLA's float division is inexact
+        return make_bar(
+            tnp,
+            market,
+            columns,
+            present=present,
+            last_close=live.close,
+            days=day - live.day,
+            in_hours=in_hours & self._ready(features),
+            hedge_ratio=ratio,
+        )
 
-        opens, high, low, close = (tnp.where(present, column(mind.latest, name), book.close) for name in PRICES)
-        terms = {name: tnp.where(present, term(name), 0) for name in TERMS}
-        day = tf.cast(tf.cast(tf.floor(mind.time), tf.int64) // DAY, tf.float64)  # XLA's float division is not exact
-        in_hours, hedge = in_hours & self._ready(mind) & (nothing == 0), nothing + 1
-        if ratio is not None:
-            known = mind.rows[:, None] > self._features[HEDGE].warmup
-            in_hours, hedge = in_hours & known, tf.concat([hedge[:, :1], tnp.where(known, -ratio, 0)], axis=1)
-        elif market.pair:
-            hedge = tf.constant([[1, -float(market.hedge_ratio)]], tf.float64)
-        prices = opens, tf.maximum(high, opens), tf.minimum(low, opens), close
-        days = tnp.where(present, day - book.day, 0)
-        return Bar(*prices, **terms, days=days, hedge=hedge, present=present, in_hours=in_hours)
+    def _decide(self, received: Received) -> tuple[LiveState, Check]:
+        (live, features, of_strategy), ready = received.state, self._ready(received.state.features)
 
-    def _decide(self, seen: Seen) -> tuple[State, Check]:
-        (book, mind), ready = seen.state, self._ready(seen.state.mind)
-        market = staked(self._market, book)
-        encodings = {
-            name: tf.reshape(x.encode_features(mind.windows[name]), [*ready.shape, x.width])
-            for name, x in self._streams.items()
-        }
-        # A window that is not yet full may give NaN, which the policy's own mask would let through.
-        sight = Sight({k: tnp.where(ready[..., None], x, 0) for k, x in encodings.items()}, seen.volatility, seen.bar)
-        traders = RolloutState(book.account, mind.memory, book.last_action)
-        chosen, choice = Rollout(self._policy, market, episodes=False).choose(traders, sight, noise=tf.zeros(1))
+        def encoded(name: str, each: Input) -> tf.Tensor:
+            x = each.encode(features.windows.get(name, received.channels[name]))
+            x = tf.reshape(x, [*self._positions, -1])
+            return tnp.where(ready[..., None] | tf.math.is_finite(x), x, 0)  # a window that is not full may give NaN
 
-        acting = seen.traded & self._any_ready(mind)
-        choosing = acting & (book.account.age % market.decide_every == 0)
-        _, memory, last_action = restart(tnp, choosing, chosen, traders)
-        account = restart(tnp, acting, order(tnp, market, book.account, choice.position, seen.bar), book.account)
-        book = book._replace(account=account, opened=book.opened | acting, last_action=last_action)
-        value = choice.decision.value
+        inputs = StepInputs({name: encoded(name, each) for name, each in self._strategy.inputs.items()}, received.bar)
+        before = RolloutState(live.account, of_strategy)
+        after, decision = step(self._strategy, staked(self._market, live), before, inputs)
+
+        acting = received.traded & self._any_ready(features)
+        account, of_strategy = restart(tnp, acting, after, before)
         fault = "The policy's output is {}. Its features are finite, so look at its preprocessor and its encoder."
-        check = Check(value, tf.math.is_finite(value) | ~choosing[:, 0], [fault] * len(self.layout.accounts))
-        return State(book, mind._replace(memory=memory)), check
+        sound = tf.math.is_finite(decision.position) | ~(acting & is_due(self._strategy, before.account))
+        check = Check(decision.position, sound, [fault] * len(self._layout.owners))
+        return LiveState(live._replace(account=account, opened=live.opened | acting), features, of_strategy), check
 
-    def _ready(self, mind: Mind) -> tf.Tensor:
-        return tf.reshape(mind.rows > self._policy.warmup, mind.memory.shape[:2])
+    def _ready(self, features: FeatureState) -> tf.Tensor:
+        """[B, P]: whether each position is past the strategy's warm-up."""
+        return tf.reshape(features.rows > self._strategy.warmup, self._positions)
 
-    def _any_ready(self, mind: Mind) -> tf.Tensor:
-        return tf.reduce_any(self._ready(mind), axis=1, keepdims=True)
+    def _any_ready(self, features: FeatureState) -> tf.Tensor:
+        return tf.reduce_any(self._ready(features), axis=1, keepdims=True)
 
-    def _check_features(self, name: str, values: tf.Tensor, stepping: tf.Tensor) -> Check:
-        bounded = name in self._streams and self._streams[name].preprocessor is None
-        sound = abs(values) <= LARGEST_FEATURE if bounded else tf.math.is_finite(values)
+    def _check_features(self, name: str, values: tf.Tensor) -> Check:
         faults = [
-            f"The feature {channel!r}{of_symbol(self.layout.symbols[owner])} is {{}}, which a network cannot take. "
+            f"The feature {channel!r}{of_symbol(self._layout.symbols[owner])} is {{}}, which a network cannot take. "
             "Mend the bar, or leave it out."
-            for owner in self.layout.owners
-            for channel in self._features[name].channel_names
+            for owner in self._layout.owners
+            for channel in self._inputs[name].features.channel_names
         ]
-        return Check(values, sound | ~stepping[:, None], faults)
+        return Check(values, abs(values) <= np.float64(self._inputs[name].largest), faults)
 
     def _check_terms(self, bar: Bar) -> Iterator[Check]:
         for name in TERMS:
             if getattr(self._market, name):
                 sound, rule = is_sound(name, getattr(bar, name), bar.close)
-                faults = [f"The {name}{of_symbol(symbol)} is {{}}, but {rule}." for symbol in self.layout.traded]
-                yield Check(getattr(bar, name), sound, faults)
+                faults = [f"The {name}{of_symbol(symbol)} is {{}}, but {rule}." for symbol in self._layout.traded]
+                yield Check(getattr(bar, name), sound | ~bar.present, faults)
+
+
+class CompiledStep:
+    """A `LiveStep` for a trader: compiled, on NumPy arrays, and raising its refusals. It holds no state."""
+
+    def __init__(self, strategy: Strategy, market: Market, traded: tuple[str, ...]) -> None:
+        self.layout = SymbolLayout(strategy, market, traded)
+        self.graph = graph = LiveStep(strategy, market, self.layout)
+        self.initial_state = state = graph.states.pack(graph.initial_state)
+        self.accounts = Packing(graph.initial_state.live)  # with which a packed state begins
+        self._inputs = Packing(LiveInputs(state, 0.0, graph.initial_state.features.latest, False, graph.no_report))
+        self._outputs = Packing(LiveOutputs(state, np.zeros(len(self.layout.owners)), False))
+        self._step = _compiled(lambda inputs: self._outputs.pack(graph(self._inputs.unpack(inputs))[0]))
+        self._warm_up = _compiled(graph.warm_up)
+
+    def step(
+        self, state: np.ndarray, time: pd.Timestamp, table: np.ndarray, in_hours: bool, report: np.ndarray
+    ) -> LiveOutputs:
+        inputs = LiveInputs(state, np.float64(time.timestamp()), table, in_hours, report)
+        outputs = self._outputs.unpack(self._step(self._inputs.pack(inputs)).numpy())
+        if not outputs.sound:
+            raise self._refusal(time, inputs)
+        return outputs
+
+    def warm_up(self, state: np.ndarray, frames: Mapping[int, pd.DataFrame], times: pd.DatetimeIndex) -> np.ndarray:
+        for chunk in (times[start : start + CHUNK] for start in range(0, len(times), CHUNK)):
+            seconds, tables = epoch_seconds(chunk), tables_of(self.layout, frames, chunk)
+            padded = [np.resize(x, (CHUNK, *x.shape[1:])) for x in (seconds, tables)]
+            after, taken = self._warm_up(state, *padded, len(chunk))
+            if (row := int(taken)) < len(chunk):
+                before = self._warm_up(state, *padded, row)[0].numpy()
+                raise self._refusal(
+                    chunk[row], LiveInputs(before, seconds[row], tables[row], False, self.graph.no_report)
+                )
+            state = after.numpy()
+        return state
+
+    def _refusal(self, time: pd.Timestamp, inputs: LiveInputs) -> RefusedBar:
+        """The step again, uncompiled, to learn what failed."""
+        _, checks = self.graph(to_tensors(inputs))
+        return RefusedBar(f"The bar at {time.isoformat()} is refused. {first_fault(checks).numpy().decode()}")
+
+
+compiled_step_for: Callable[[Strategy, Market, tuple[str, ...]], CompiledStep] = functools.lru_cache(maxsize=8)(
+    CompiledStep
+)
 
 
 def all_sound(checks: Sequence[Check]) -> tf.Tensor:
@@ -224,14 +283,14 @@ def all_sound(checks: Sequence[Check]) -> tf.Tensor:
 
 
 def first_fault(checks: Sequence[Check]) -> tf.Tensor:
-    """As a string. XLA has no strings, so a compiled step asks only `all_sound`."""
+    """What the first check that failed says. XLA has no strings, so a compiled step asks only `all_sound`."""
     at = tf.argmin(tf.cast(_joined([check.sound for check in checks]), tf.int32))
     halves = tf.constant([fault.rpartition("{}")[::2] for check in checks for fault in check.faults])[at]
     value = _joined([tf.cast(check.values, tf.float64) for check in checks])[at]
     return tf.strings.join([halves[0], tf.strings.as_string(value, precision=12, shortest=True), halves[1]])
 
 
-def check_bars(layout: SymbolLayout, table: tf.Tensor, given: tf.Tensor) -> Iterator[Check]:
+def _check_bars(layout: SymbolLayout, table: tf.Tensor, given: tf.Tensor) -> Iterator[Check]:
     """The rules of `as_bars`, for the rows of the table that are `given`."""
     columns = dict(zip(layout.columns, tf.unstack(table, axis=1), strict=True))
 
@@ -249,55 +308,16 @@ def check_bars(layout: SymbolLayout, table: tf.Tensor, given: tf.Tensor) -> Iter
     yield check("high", columns["high"] >= columns["low"], "that is below the bar's low")
 
 
+def _with_table(before: FeatureState, time: tf.Tensor, table: tf.Tensor, given: tf.Tensor) -> FeatureState:
+    """With this time's bars as the latest. As in `carry_forward`, a missing one is flat at the last close."""
+    close = before.latest[:, PRICES.index("close"), None]
+    flat = tf.concat([*[close] * len(PRICES), tf.zeros_like(close), before.latest[:, len(PRICES) + 1 :]], axis=1)
+    filled = tnp.where(tf.math.is_nan(table), before.filled, table)
+    return before._replace(time=time, latest=tnp.where(given[:, None], table, flat), filled=filled)
+
+
 def _joined(arrays: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.concat([tf.reshape(x, [-1]) for x in arrays], axis=0)
-
-
-class RefusedBar(DataError):
-    """The fault is this bar's alone, so the next may well be taken."""
-
-
-class CompiledStep:
-    def __init__(self, policy: Policy, market: Market, traded: tuple[str, ...]) -> None:
-        self.layout = SymbolLayout(policy, market, traded)
-        self.stepper = stepper = Stepper(policy, market, self.layout)
-        self.opening = flat(stepper.opening)
-        self.books = Packing(stepper.opening.book)
-        given = Packing((self.opening, 0.0, stepper.opening.mind.latest, False, stepper.no_report))
-
-        def step(arguments: tf.Tensor) -> tf.Tensor:  # one vector in and one out: TensorFlow is slow to check each
-            state, targets, checks = stepper.step(*given.unpack(arguments))
-            return tf.concat([state, targets, tf.cast(all_sound(checks), tf.float64)[None]], axis=0)
-
-        self._step, self._warm_up = _compiled(step), _compiled(stepper.warm_up)
-
-    def step(
-        self, state: np.ndarray, time: pd.Timestamp, table: np.ndarray, in_hours: bool, report: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The next state and the targets."""
-        found = self._step(np.concatenate([state, time.timestamp(), table, in_hours, report], axis=None)).numpy()
-        if not found[-1]:
-            raise self._refusal(time, state, table, in_hours, report)
-        return found[: len(state)], found[len(state) : -1]
-
-    def warm_up(self, state: np.ndarray, frames: Mapping[int, pd.DataFrame], times: pd.DatetimeIndex) -> np.ndarray:
-        for chunk in (times[start : start + CHUNK] for start in range(0, len(times), CHUNK)):
-            tables = tables_of(self.layout, frames, chunk)
-            padded = [np.resize(x, (CHUNK, *x.shape[1:])) for x in (epoch_seconds(chunk), tables)]
-            after, taken = self._warm_up(state, *padded, len(chunk))
-            if (row := int(taken)) < len(chunk):
-                before = self._warm_up(state, *padded, row)[0].numpy()
-                raise self._refusal(chunk[row], before, tables[row], False, self.stepper.no_report)
-            state = after.numpy()
-        return state
-
-    def _refusal(self, time: pd.Timestamp, state: np.ndarray, *rest: Any) -> RefusedBar:
-        """The step again, uncompiled, to learn what failed."""
-        *_, checks = self.stepper.step(*map(tf.constant, (state, np.float64(time.timestamp()), *rest)))
-        return RefusedBar(f"The bar at {time.isoformat()} is refused. {first_fault(checks).numpy().decode()}")
-
-
-compiled_step_for = functools.lru_cache(maxsize=8)(CompiledStep)
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """Which instruments and columns a trader is fed, and where each lies in one time's table of bars, [I, C].
 
-There are B accounts of A assets each, and each account chooses P positions, so there are V = B * P views.
+There are B accounts of A assets each, and each account chooses P positions, so there are V = B * P positions in all.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -8,35 +8,37 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import NAMELESS
+from btprep.data.instruments import is_lone, of_symbol
 from btprep.data.io.checks import COLUMNS
 from btprep.data.names import identifier
 from btprep.errors import ConfigError, DataError
 from btprep.layers.base import TIME
 from btprep.layers.features import columns_named
 from btprep.market import Column, Market
-from btprep.market.panels import TERMS, traded_symbols
+from btprep.market.accounts import Accounts, first_leg, traded_symbols
+from btprep.market.panels import TERMS
 from btprep.simulation.cache import require_columns
-from btprep.strategies.policies import Policy
+from btprep.strategies.strategy import Strategy
 
 
 class SymbolLayout:
-    """`symbols` are those `traded`, then any that only lend their columns to the features."""
+    """Lays out the table for a strategy. Its `symbols` are those `traded`, then any that only the features read."""
 
-    def __init__(self, policy: Policy, market: Market, traded: Sequence[str]) -> None:
+    def __init__(self, strategy: Strategy, market: Market, traded: Sequence[str]) -> None:
         self.traded = self.symbols = tuple(traded)
         self.hedge_columns = columns_named(market.hedge_ratio) if isinstance(market.hedge_ratio, str) else []
-        read = [name for name in (*policy.columns_read, *self.hedge_columns) if name != TIME]
-        if self.traded == (NAMELESS,):
-            require_columns(policy, [name for name in policy.columns if "." not in name])
+        read = [name for name in (*strategy.columns_read, *self.hedge_columns) if name != TIME]
+        if is_lone(traded):
+            require_columns(strategy.columns, [name for name in strategy.columns if "." not in name])
         for lender in _lenders(read):
             self.symbols += (lender,) if self.find(lender) is None else ()
 
-        together = market.portfolio or market.pair
-        self.accounts = np.arange(len(traded)).reshape((1, -1) if together else (-1, 1))  # [B, A]
-        self.owners = (self.accounts[:, :1] if market.pair else self.accounts).ravel().tolist()  # of each view
-        shared = [self.find(name) for name in (*_lenders(policy.columns_read), *(traded if market.pair else ()))]
-        self.awaited = np.array([[owner, *shared] for owner in self.owners])  # a view begins once all these have
+        self.shown = Accounts(market, traded)
+        self.accounts = np.arange(len(traded)).reshape(len(self.shown.symbols), -1)  # [B, A]
+        self.owners = first_leg(market, self.accounts).ravel().tolist()  # the instrument of each position's features
+        lenders = [self.find(name) for name in _lenders(strategy.columns_read)]
+        # A position's features begin once its legs and all that they read have.
+        self.awaited = np.array([[*legs, *lenders] for legs in self.accounts.reshape(-1, market.legs)])
 
         settings = {term: getattr(market, term) for term in TERMS}
         self.terms = {term: identifier(x.name) for term, x in settings.items() if isinstance(x, Column)}
@@ -46,14 +48,14 @@ class SymbolLayout:
         self.columns = (*COLUMNS, *sorted(set().union(*self.needs) - set(COLUMNS)))
 
     def find(self, symbol: str) -> int | None:
-        """Features and markets may spell a symbol in lower case."""
+        """The symbol's row of the table, if it has one. Features and markets may spell it in lower case."""
         if symbol in self.symbols:
             return self.symbols.index(symbol)
         alike = (at for at, own in enumerate(self.symbols) if identifier(own) == symbol or own == identifier(symbol))
         return next(alike, None)
 
     def cells(self, names: Sequence[str]) -> np.ndarray:
-        """Where each view has these columns, [V, len(names)], in a flattened table with the time after it."""
+        """Where each position has these columns, [V, len(names)], in a flattened table with the time after it."""
 
         def cell(owner: int, name: str) -> int:
             if name == TIME:
@@ -77,17 +79,13 @@ def symbols_to_trade(market: Market, asked: Sequence[str] | None, given: Collect
         market = Market(**{**dict(market), "symbols": asked})
         if not market.symbols:
             raise ConfigError("symbols is empty. Name those to trade, or leave it out.")
-        if NAMELESS in given:
+        if is_lone(given):
             raise DataError(f"The symbols {list(market.symbols)} are traded, so give bars as {{symbol: bar}}.")
     spellings = {spell(symbol) for spell in (identifier, str) for symbol in given}
-    yet_to_come = [name for name in market.pair or market.symbols if name not in spellings]
+    yet_to_come = [name for name in market.named_symbols if name not in spellings]
     if not given and not yet_to_come:
         raise ConfigError("The agent was trained on one instrument. Name those to trade, with symbols (--symbols).")
-    return tuple(traded_symbols(market, dict.fromkeys([*given, *yet_to_come])))
-
-
-def of_symbol(symbol: str) -> str:
-    return "" if symbol == NAMELESS else f" of {symbol}"
+    return tuple(traded_symbols(market, [*given, *yet_to_come]))
 
 
 def _lenders(columns: Sequence[str]) -> list[str]:
@@ -95,7 +93,7 @@ def _lenders(columns: Sequence[str]) -> list[str]:
 
 
 def tables_of(layout: SymbolLayout, frames: Mapping[int, pd.DataFrame], times: pd.DatetimeIndex) -> np.ndarray:
-    """[N, I, C] at these times."""
+    """The tables of these times, [N, I, C], from the bars of each row."""
     tables = np.full((len(times), len(layout.symbols), len(layout.columns)), np.nan)
     for instrument, frame in frames.items():
         require_fed(layout, instrument, frame.columns, ())

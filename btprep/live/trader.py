@@ -4,24 +4,23 @@ import math
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import NAMELESS, Bars, all_times, as_instruments
+from btprep.data.instruments import Bars, all_times, as_instruments
+from btprep.data.schema import DataSchema
 from btprep.errors import ConfigError, RunError
 from btprep.live import feed
 from btprep.live.feed import FeedValidator
-from btprep.live.saving import Header, Saved, actions_of, identity, read_state, write_state
-from btprep.live.state import Book, State, flat
+from btprep.live.saving import Header, SavedState, actions_of, identity, read_state, write_state
+from btprep.live.state import LiveAccount, LiveState
 from btprep.live.step import CompiledStep, compiled_step_for
 from btprep.live.symbols import symbols_to_trade
 from btprep.market import Market, hours
-from btprep.strategies.policies import Policy
-
-if TYPE_CHECKING:
-    from btprep.data.schema import DataSchema
+from btprep.market.accounts import Accounts
+from btprep.strategies.strategy import Strategy
 
 
 class Trader:
@@ -32,16 +31,16 @@ class Trader:
 
     def __init__(
         self,
-        policy: Policy,
+        strategy: Strategy,
         market: Market,
-        schema: "DataSchema | None",
+        schema: DataSchema,
         state: str | PathLike | None = None,
         *,
         symbols: Sequence[str] | None = None,
         take_over: "Trader | str | PathLike | None" = None,
     ) -> None:
-        self._policy, self._market = policy, market
-        self.validator = FeedValidator(policy, market, require_trained(schema), symbols)
+        self._strategy, self._market = strategy, market
+        self.validator = FeedValidator(strategy, market, schema, symbols)
         self._state: np.ndarray | None = None  # until its first bar
         if state is not None and take_over is not None:
             raise ConfigError("A state has an account of its own, so give either state or take_over.")
@@ -52,29 +51,29 @@ class Trader:
 
     @property
     def time(self) -> pd.Timestamp | None:
-        """Of the account's last bar."""
-        seconds = self._book().time.item() if self._compiled_step else -math.inf
+        """The time of the account's last bar, or None before its first."""
+        seconds = self._account().time.item() if self._compiled_step else -math.inf
         return None if math.isinf(seconds) else self.validator.timestamp(seconds)
 
     @property
     def equity(self) -> Any:
-        """At the last close."""
-        return self._by_account(self._book().account.equity) if self._compiled_step else self._market.cash
+        """The account's value at the last close."""
+        return self._by_account(self._account().account.equity) if self._compiled_step else self._market.cash
 
     @property
     def held(self) -> Any:
         """The units held at the last close."""
-        return self._by_symbol(self._book().account.size) if self._compiled_step else 0.0
+        return self._by_asset(self._account().account.size) if self._compiled_step else 0.0
 
     @property
     def wanted(self) -> Any:
         """The units to hold from the next open. The order to place is this less `held`."""
-        return self._by_symbol(self._book().account.ordered) if self._compiled_step else 0.0
+        return self._by_asset(self._account().account.ordered) if self._compiled_step else 0.0
 
     @property
     def halted(self) -> Any:
         """Whether ruin or a limit has ended trading."""
-        return self._by_account(self._book().account.halted) if self._compiled_step else False
+        return self._by_account(self._account().account.halted) if self._compiled_step else False
 
     def warm_up(self, history: Bars) -> "Trader":
         """Take in earlier bars without deciding on them. An account that is already trading holds through them."""
@@ -96,19 +95,19 @@ class Trader:
         To decide from a real account in place of the paper one, give the `units` that it holds and its `equity` at
         this close. `entry` is their average price, which is otherwise estimated from the opens.
         """
-        validator, bars = self.validator, feed.by_symbol(bar)
+        validator, bars = self.validator, feed.bars_by_symbol(bar)
         time, trained = feed.time_of(bars), validator.schema.symbols
         compiled = validator.find_step(trained if set(bars) <= set(trained) else bars)
         placed = validator.place(compiled.layout, bars)
         table = feed.table_of(compiled.layout, placed, validator.schema.absent)
         unreported = units is None and equity is None and entry is None
-        report = compiled.stepper.no_report if unreported else feed.report_of(compiled.layout, units, equity, entry)
+        report = compiled.graph.no_report if unreported else feed.report_of(compiled.layout, units, equity, entry)
         validator.check_time(compiled.layout, time, placed)
-        state, targets = compiled.step(self._state_on(compiled), time, table, self._in_hours(time), report)
+        state, targets, _ = compiled.step(self._state_on(compiled), time, table, self._in_hours(time), report)
         validator.warn_of_oddities(time, table[0])  # a warning may be an error, so nothing has changed yet
         validator.note(compiled.layout, time, placed)
         validator.compiled, self._state = compiled, state
-        return self._chosen(targets, compiled.layout.traded)
+        return self._by_position(targets)
 
     def save(self, path: str | PathLike) -> None:
         """Write its state, for `agent.live(path)`. A crash leaves either the old file or the new one."""
@@ -119,31 +118,24 @@ class Trader:
         return self.validator.compiled
 
     def _state_on(self, compiled: CompiledStep) -> np.ndarray:
-        return compiled.opening if self._state is None else self._state
+        return compiled.initial_state if self._state is None else self._state
 
     def _in_hours(self, time: pd.Timestamp) -> bool:
         sessions, size = self._market.hours, self.validator.schema.bar_seconds
         return not sessions or hours.may_hold(sessions, np.array([time.timestamp()]), size).item()
 
-    def _chosen(self, targets: np.ndarray, traded: tuple[str, ...]) -> Any:
-        chosen = [None if math.isnan(target) else target for target in targets.tolist()]
-        if self._market.pair or traded == (NAMELESS,):
-            return chosen[0]
-        waiting = self._market.portfolio and chosen[0] is None
-        return None if waiting else dict(zip(traded, chosen, strict=True))
-
-    def _saved(self) -> Saved:
+    def _saved(self) -> SavedState:
         header = Header(
-            agent=identity(self._policy, self._market),
+            agent=identity(self._strategy, self._market),
             traded=self._compiled_step.layout.traded if self._compiled_step else (),
             pair=bool(self._market.pair),
             actions=actions_of(self._market),
             zoned=self.validator.zoned,
             names=self.validator.names,
         )
-        if not self._compiled_step:
-            return Saved(header, None, np.zeros(0))
-        return Saved(header, self._book(), self._state_on(self._compiled_step)[self._compiled_step.books.size :])
+        if not (compiled := self._compiled_step):
+            return SavedState(header)
+        return SavedState.of(header, compiled.graph.states.unpack(self._state_on(compiled)), self._strategy)
 
     def _restore(self, path: Path) -> None:
         saved = read_state(path)
@@ -151,49 +143,52 @@ class Trader:
             f"The state in {path} belongs to another agent, or to this one before it was trained further. To carry "
             "on with its account alone, give it as take_over (--take-over), and warm up on recent bars."
         )
-        if saved.header.agent != identity(self._policy, self._market):
+        if saved.header.agent != identity(self._strategy, self._market):
             raise foreign
         self._take_over(saved)
         if compiled := self._compiled_step:
-            state = np.concatenate([self._state_on(compiled)[: compiled.books.size], saved.mind])
-            if state.shape != compiled.opening.shape:
+            states = compiled.graph.states
+            if not (state := saved.with_private_part(states.unpack(self._state), self._strategy)):
                 raise foreign
-            self._state, self.validator.seen = state, compiled.stepper.packing.read(state).mind.time.item()
+            self._state, self.validator.seen = states.pack(state), state.features.time.item()
 
-    def _take_over(self, saved: Saved) -> None:
-        header, book, _ = saved
+    def _take_over(self, saved: SavedState) -> None:
+        header, live, market = saved.header, saved.live, self._market
         self.validator.zoned, self.validator.names = header.zoned, header.names
-        if book is None:
+        if live is None:
             return
         traded = header.traded
-        own = symbols_to_trade(self._market, self.validator.asked, traded)
-        compiled = compiled_step_for(self._policy, self._market, traded)
-        fresh = compiled.stepper.opening
-        if own != traded or header.pair != bool(self._market.pair) or book.close.shape != fresh.book.close.shape:
+        own = symbols_to_trade(market, self.validator.asked, traded)
+        compiled = compiled_step_for(self._strategy, market, traded)
+        fresh = compiled.graph.initial_state
+        if own != traded or header.pair != bool(market.pair) or live.close.shape != fresh.live.close.shape:
             raise RunError(
                 f"The account to go on from holds {', '.join(traded) or 'one instrument'}, and this agent trades other "
                 "symbols or holds them in another way. Give the same symbols, or start a new trader."
             )
-        if header.actions != actions_of(self._market):
-            book = book._replace(last_action=fresh.book.last_action)
         if header.zoned is not None:
-            hours.check_zones(self._market.hours, header.zoned)
-        self.validator.compiled, self._state = compiled, flat(State(book, fresh.mind))
+            hours.check_zones(market.hours, header.zoned)
+        offered = saved.transferable if header.actions == actions_of(market) else {}
+        of_strategy = fresh.strategy | {name: offered[name] for name in self._strategy.transferable if name in offered}
+        self.validator.compiled = compiled
+        self._state = compiled.graph.states.pack(LiveState(live, fresh.features, of_strategy))
 
-    def _book(self) -> Book:
+    def _account(self) -> LiveAccount:
         assert self._compiled_step
-        return self._compiled_step.books.read(self._state_on(self._compiled_step))
+        return self._compiled_step.accounts.unpack(self._state_on(self._compiled_step))
 
-    def _by_symbol(self, values: np.ndarray) -> Any:
+    @property
+    def _shown(self) -> Accounts:
         assert self._compiled_step
-        found = dict(zip(self._compiled_step.layout.traded, values.ravel().tolist(), strict=True))
-        return found.get(NAMELESS, found)
+        return self._compiled_step.layout.shown
+
+    def _by_asset(self, values: np.ndarray) -> Any:
+        return self._shown.by_asset(values.ravel().tolist())
 
     def _by_account(self, values: np.ndarray) -> Any:
-        return values.item() if self._market.portfolio or self._market.pair else self._by_symbol(values)
+        return self._shown.by_account(values.ravel().tolist())
 
-
-def require_trained(schema: "DataSchema | None") -> "DataSchema":
-    if schema is None:
-        raise RunError("The agent has not been fitted to any bars, so it cannot trade them. Call fit(bars) first.")
-    return schema
+    def _by_position(self, targets: np.ndarray) -> Any:
+        """None for an account that is warming up."""
+        chosen = [None if math.isnan(target) else target for target in targets.tolist()]
+        return None if self._market.one_account and chosen[0] is None else self._shown.by_position(chosen)

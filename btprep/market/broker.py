@@ -4,7 +4,7 @@ An account goes round two steps: `orders.order` at a bar's close, and `settle` o
 What belongs to an asset is [B, A], and what belongs to a whole account is [B, 1].
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ class Account(NamedTuple):
 
     target: Array  # [B, A] the fraction of equity last asked for
     ordered: Array  # [B, A] the units that it came to, which are held once the order has filled
-    barred: Array  # [B, A] the side, 1 or -1, that a stop has closed and the policy has not yet given up; or 0
+    barred: Array  # [B, A] the side, 1 or -1, that a stop has closed and the strategy has not yet given up; or 0
     size: Array  # [B, A] units held
     entry: Array  # [B, A] their average price
     bars_held: Array  # [B, A] since the target changed
@@ -57,7 +57,16 @@ class Account(NamedTuple):
     halted: Array  # [B, 1] bool: by ruin or a limit, and for good
 
 
+# What saved runs and traders' states call the fields of an Account, in order. These never change.
+STORED_NAMES = (
+    *("target", "ordered", "barred", "size", "entry", "bars_held"),
+    *("cash", "equity", "peak", "last_return", "mean_return", "mean_square", "age", "halted"),
+)
+
+
 class Holdings(NamedTuple):
+    """What an account owns, as the simulator, backtrader or a real broker reports it."""
+
     size: Array
     entry: Array
     cash: Array
@@ -78,6 +87,25 @@ class Costs(NamedTuple):
     funding: Array
 
 
+class Ledger(NamedTuple):
+    """One account's record over a backtest, whichever engine kept it: [N, A] and [N, 1].
+
+    Row n is what followed the decision at close n: the fill, and the account at the next close. No bar follows the last
+    decision, so of the last row only the target counts.
+    """
+
+    after: Account
+    fill: Fill
+
+
+def account_to_arrays(account: Account, prefix: str) -> dict[str, np.ndarray]:
+    return {prefix + name: values for name, values in zip(STORED_NAMES, account, strict=True)}
+
+
+def account_from_arrays(arrays: Mapping[str, np.ndarray], prefix: str) -> Account:
+    return Account(*(arrays[prefix + name] for name in STORED_NAMES))
+
+
 def open_accounts(market: Market, count: int, assets: int = 1) -> Account:
     flat, zero = np.zeros((count, assets)), np.zeros((count, 1))
     cash = zero + market.cash
@@ -94,13 +122,14 @@ def settle(xp: ModuleType, market: Market, account: Account, bar: Bar) -> tuple[
 
 
 def fill_at(xp: ModuleType, size: Array, bar: Bar) -> Fill:
+    """A market order for `size` units fills at the open, made worse by slippage but within the bar's range."""
     buying = xp.minimum(bar.open * (1 + bar.slippage), bar.high)
     selling = xp.maximum(bar.open * (1 - bar.slippage), bar.low)
     return Fill(size, xp.where(size > 0, buying, selling))
 
 
 def costs(xp: ModuleType, before: Account, fill: Fill, bar: Bar) -> Costs:
-    """Interest and funding fall on what was carried into the bar. Slippage is already in the fill's price."""
+    """What the bar cost. Interest and funding fall on what was carried into it, and slippage is in the fill's price."""
     return Costs(
         fee=abs(fill.size) * fill.price * bar.fee,
         slippage=fill.size * (fill.price - bar.open),
@@ -136,11 +165,6 @@ def total(xp: ModuleType, per_asset: Array) -> Array:
     return xp.sum(per_asset, axis=-1, keepdims=True)
 
 
-def per_position(xp: ModuleType, market: Market, per_asset: Array) -> Array:
-    """A pair is one position, so its legs are summed. Otherwise each asset is one."""
-    return total(xp, per_asset) if market.pair else per_asset
-
-
 def floored(xp: ModuleType, market: Market, equity: Array) -> Array:
     return xp.maximum(equity, EQUITY_FLOOR * market.cash)
 
@@ -159,16 +183,6 @@ def _average_price(xp: ModuleType, before: Account, size: Array, fill: Fill) -> 
     blend = (before.entry * before.size + fill.price * fill.size) / xp.where(size == 0, xp.ones_like(size), size)
     kept = xp.where(before.size * fill.size > 0, blend, before.entry)
     return xp.where(before.size * size > 0, kept, fill.price)
-
-
-class Ledger(NamedTuple):
-    """Row n is what followed the decision at close n: the fill, and the account at the next close. [N, A] and [N, 1].
-
-    No bar follows the last decision, so of the last row only the target counts.
-    """
-
-    after: Account
-    fill: Fill
 
 
 def stacked(parts: Sequence[Ledger]) -> Ledger:

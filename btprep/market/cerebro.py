@@ -9,24 +9,23 @@ import pandas as pd
 
 from btprep.market import quick
 from btprep.market.broker import Account, Bar, Fill, Holdings, Ledger, mark, open_accounts, stacked
-from btprep.market.orders import order
 from btprep.market.panels import Panel
 from btprep.market.settings import Market
 
-Decide = Callable[[int, Account], np.ndarray]  # from a row and the account at its close to the positions, [1, P]
+PlaceOrder = Callable[[int, Account], Account]  # from a row and the account at its close to that with its order
 
 AMPLE_CREDIT = 2**20  # limits and ruin are btprep's rules, so backtrader must refuse no order
 
 
-def run_cerebro(market: Market, panel: Panel, first: int, decide: Decide) -> Ledger:
-    """One pass from the row `first` to the end."""
+def run_cerebro(market: Market, panel: Panel, first: int, place_order: PlaceOrder) -> Ledger:
+    """Trade one account in a Cerebro, from the row `first` to the end."""
     cerebro = make_cerebro(market, panel, range(first, len(panel)))
-    cerebro.addstrategy(_Follower, market=market, panel=panel, first=first, decide=decide)
+    cerebro.addstrategy(_Follower, market=market, panel=panel, first=first, place_order=place_order)
     return stacked(cerebro.run()[0].entries)
 
 
 def make_cerebro(market: Market, panel: Panel, rows: range) -> bt.Cerebro:
-    """With the market's cash and costs, and a feed, named by its symbol, for each asset that has a bar in `rows`."""
+    """A Cerebro with the market's cash and costs, and a feed, named by symbol, for each asset with a bar in `rows`."""
     cerebro = bt.Cerebro(stdstats=False)
     cerebro.broker = _Broker(cash=market.cash, slip_open=True, checksubmit=False)  # or a ruined short could not close
     for asset, (symbol, own) in enumerate(panel.instruments.items()):
@@ -40,7 +39,7 @@ def make_cerebro(market: Market, panel: Panel, rows: range) -> bt.Cerebro:
 
 
 class BacktraderAdapter:
-    """Joins btprep's rules to a strategy in such a Cerebro. Call `order` at a close, and `settle` at the next."""
+    """Keeps an `Account` in step with a `bt.Strategy`'s broker. Call `submit` at a close, and `settle` at the next."""
 
     def __init__(self, strategy: bt.Strategy, market: Market, panel: Panel) -> None:
         self._strategy, self._market, self._panel = strategy, market, panel
@@ -49,9 +48,9 @@ class BacktraderAdapter:
         self._pending: dict[int, bt.Order] = {}
         self.account = open_accounts(market, 1, len(panel.instruments))
 
-    def order(self, row: int, position: np.ndarray) -> None:
-        before = self.account
-        self.account = order(quick, self._market, before, position, self._panel.at(np.s_[row : row + 1]))
+    def submit(self, ordered: Account) -> None:
+        """Send backtrader whatever `orders.order` has changed in `account`."""
+        before, self.account = self.account, ordered
         for asset in (self.account.ordered != before.ordered).nonzero()[1].tolist():
             if asset in self._pending:  # it still waits for a bar
                 self._strategy.cancel(self._pending.pop(asset))
@@ -74,15 +73,15 @@ class BacktraderAdapter:
 
 
 class _Follower(bt.Strategy):
-    def __init__(self, market: Market, panel: Panel, first: int, decide: Decide) -> None:
-        self.adapter, self.row, self.decide = BacktraderAdapter(self, market, panel), first, decide
+    def __init__(self, market: Market, panel: Panel, first: int, place_order: PlaceOrder) -> None:
+        self.adapter, self.row, self.place_order = BacktraderAdapter(self, market, panel), first, place_order
         self.entries: list[Ledger] = []
 
     def next(self) -> None:
         if self.entries:
             fill = self.adapter.settle(self.row)
             self.entries[-1] = Ledger(self.adapter.account, fill)
-        self.adapter.order(self.row, self.decide(self.row, self.adapter.account))
+        self.adapter.submit(self.place_order(self.row, self.adapter.account))
         self.entries.append(Ledger(self.adapter.account, Fill(*np.zeros((2, *self.adapter.account.size.shape)))))
         self.row += 1
 
@@ -90,7 +89,7 @@ class _Follower(bt.Strategy):
 
 
 class _Feed(bt.feeds.DataBase):
-    """backtrader's own feeds take longer to read a row of a DataFrame than its broker does to trade it."""
+    """A feed from arrays. backtrader's own take longer to read a row of a DataFrame than its broker to trade it."""
 
     def __init__(self, bars: pd.DataFrame, terms: Bar) -> None:
         self._times = bars.index.tz_localize(None).to_numpy("datetime64[us]")

@@ -19,7 +19,7 @@ def is_over(market: Market, account: Account) -> Array:
 
 
 class EpisodeStarts:
-    """The rows from which `length` more bars follow, within one of the `spans` and with no long gap."""
+    """Chooses where episodes start: on rows that `length` more bars follow, within a span and with no long gap."""
 
     def __init__(self, market: Market, times: pd.DatetimeIndex, spans: Sequence[range], length: int) -> None:
         self._order = market.episodes

@@ -6,7 +6,8 @@ All are bounded, because a backtest runs for longer than any episode that the po
 from types import ModuleType
 from typing import Literal, get_args
 
-from btprep.market.broker import Account, Array, floored, per_position, total
+from btprep.market.accounts import first_leg, per_position
+from btprep.market.broker import Account, Array, floored, total
 from btprep.market.orders import side_held, unit_target
 from btprep.market.settings import Market
 
@@ -23,10 +24,10 @@ def observe(xp: ModuleType, market: Market, account: Account, close: Array, vola
     A profit or loss is measured against the move that `volatility` [B, P], per bar, makes usual over the same time.
     """
     equity, unit = floored(xp, market, account.equity), unit_target(market, close.shape[-1])
-    volatility, positions = xp.maximum(volatility, LEAST_VOLATILITY), volatility.shape[-1]
-    target, bars_held = account.target[:, :positions], account.bars_held[:, :positions]
-    value = side_held(xp, market, account) * per_position(xp, market, abs(account.size) * close)
-    open_profit = per_position(xp, market, account.size * (close - account.entry))
+    volatility = xp.maximum(volatility, LEAST_VOLATILITY)
+    target, bars_held = first_leg(market, account.target), first_leg(market, account.bars_held)
+    value = side_held(xp, market, account) * per_position(market, abs(account.size) * close)
+    open_profit = per_position(market, account.size * (close - account.entry))
     over_bar = volatility * market.leverage
     over_trade, over_episode = volatility * unit * xp.sqrt(bars_held + 1), over_bar * xp.sqrt(account.age + 1)
     series = {

@@ -1,11 +1,13 @@
-"""From the position that a policy asks for at a close to the units that are ordered, under the market's rules.
+"""From the position that a strategy asks for at a close to the units that are ordered, under the market's rules.
 
-A policy chooses P positions, [B, P]: one for each asset, or one for both legs of a pair.
+A strategy chooses P positions, [B, P]: one for each asset, or one for both legs of a pair.
 """
 
+import operator
 from types import ModuleType
 
-from btprep.market.broker import Account, Array, Bar, per_position, total
+from btprep.market.accounts import first_leg, per_position
+from btprep.market.broker import Account, Array, Bar, total
 from btprep.market.settings import Market
 
 WHOLE_LOT = 1 + 1e-12  # so that rounding in a division does not cost a lot
@@ -13,7 +15,7 @@ WHOLE_LOT = 1 + 1e-12  # so that rounding in a division does not cost a lot
 
 def order(xp: ModuleType, market: Market, account: Account, position: Array, bar: Bar) -> Account:
     """The account with its order placed. An unchanged target orders nothing."""
-    choosing = ~is_forced(xp, market, bar) & (account.age % market.decide_every == 0)
+    choosing = ~is_forced(market, bar) & (account.age % market.decide_every == 0)
     target = xp.where(choosing, _target_of(xp, market, account, position, choosing), account.target)
     flat, barred = account.halted | ~bar.in_hours, account.barred
     if market.stop_loss or market.take_profit:
@@ -30,20 +32,24 @@ def order(xp: ModuleType, market: Market, account: Account, position: Array, bar
     )
 
 
-def is_forced(xp: ModuleType, market: Market, bar: Bar) -> Array:
-    """Where the policy has no say, [B, P]: outside the hours it is flat, and on a bar that an asset lacks it holds."""
-    forced = ~(bar.present & bar.in_hours)
-    return xp.any(forced, axis=-1, keepdims=True) if market.pair else forced
+def hold(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:
+    """`order` at a close between two decisions, where only stops, hours and limits act."""
+    return order(xp, market, account, first_leg(market, account.target), bar)
+
+
+def is_forced(market: Market, bar: Bar) -> Array:
+    """Where the strategy has no say, [B, P]: outside the hours it is flat, and on a bar that a leg lacks it holds."""
+    return per_position(market, ~(bar.present & bar.in_hours), operator.or_)
 
 
 def unit_target(market: Market, assets: int) -> float:
-    """The share of equity that a position of 1 takes, if every asset has one."""
-    return market.leverage / (assets if market.portfolio else 1)
+    """The share of equity that a position of 1 takes, in an account of so many assets."""
+    return market.leverage / (assets // market.legs)
 
 
 def units_for(xp: ModuleType, market: Market, value: Array, bar: Bar) -> Array:
-    """A pair's `value` is that of its two legs together."""
-    units = value * bar.hedge / total(xp, abs(bar.hedge) * bar.close) if market.pair else value / bar.close
+    """The units of each asset, in whole lots, that make a position worth `value` over all its legs."""
+    units = value * bar.hedge / per_position(market, abs(bar.hedge) * bar.close)
     if not market.lot:
         return units
     lot = xp.where(bar.lot > 0, bar.lot, xp.ones_like(bar.lot))
@@ -52,12 +58,13 @@ def units_for(xp: ModuleType, market: Market, value: Array, bar: Bar) -> Array:
 
 def side_held(xp: ModuleType, market: Market, account: Account) -> Array:
     """1 for a long, -1 for a short and 0 for neither, [B, P]."""
-    return xp.sign(account.size[:, :1] if market.pair else account.size)
+    return xp.sign(first_leg(market, account.size))
 
 
 def _target_of(xp: ModuleType, market: Market, account: Account, position: Array, choosing: Array) -> Array:
+    """The share of equity that each position asks for, [B, A]."""
     nothing = xp.zeros_like(account.target)
-    if not (market.portfolio and market.continuous):
+    if not market.weighted:
         return nothing + position * unit_target(market, nothing.shape[-1])
     # Weights are scaled down to fit, beside those that cannot change, within the largest single position.
     weights = xp.where(choosing, position * market.leverage, nothing)
@@ -68,9 +75,9 @@ def _target_of(xp: ModuleType, market: Market, account: Account, position: Array
 
 
 def _barred_side(xp: ModuleType, market: Market, account: Account, lifted: Array, bar: Bar) -> Array:
-    """A stop bars its side until the policy asks for another, or the next decision would undo it."""
-    gain = per_position(xp, market, account.size * (bar.close - account.entry))
-    stake = per_position(xp, market, abs(account.size) * account.entry)
+    """The side that a stop has closed. It stays barred until `lifted`, or the next decision would undo the stop."""
+    gain = per_position(market, account.size * (bar.close - account.entry))
+    stake = per_position(market, abs(account.size) * account.entry)
     barred = xp.where(lifted, xp.zeros_like(account.barred), account.barred)
     for limit, direction in ((market.stop_loss, -1), (market.take_profit, 1)):
         if limit:

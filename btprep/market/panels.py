@@ -1,19 +1,19 @@
-"""Bars laid out as the broker reads them: a row for each time, and a column for each asset of one account."""
+"""Bars as the broker reads them: a panel for each account, with a row for each time and a column for each asset."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from types import ModuleType
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from btprep.data.instruments import (
-    NAMELESS,
     Instruments,
     all_times,
     borrowable,
-    carry_forward,
+    of_symbol,
     require_one_bar_size,
     require_same_starts,
     view_of,
@@ -22,6 +22,7 @@ from btprep.data.names import PRICES, identifier
 from btprep.data.spacing import bar_size, epoch_seconds
 from btprep.errors import DataError, suggest
 from btprep.market import hours
+from btprep.market.accounts import Accounts, traded_symbols
 from btprep.market.broker import Array, Bar
 from btprep.market.orders import is_forced, unit_target, units_for
 from btprep.market.settings import Column, Market
@@ -29,17 +30,20 @@ from btprep.market.settings import Column, Market
 Evaluate = Callable[[pd.DataFrame, str], np.ndarray]  # an expression along some bars, NaN during its warm-up
 
 TERMS = "fee", "slippage", "spread", "interest", "funding", "lot"
+UNLISTED_PRICE = 1.0  # before an asset lists, any positive price will do, since none of it is held
 WIDEST_SPREAD = 0.5  # of the price. One that is wider was surely written in points.
 
 
 @dataclass(frozen=True, eq=False)
 class Panel:
+    """The bars and costs of one account's assets, side by side on the same times."""
+
     instruments: Instruments
     """Each asset's own bars."""
     times: pd.DatetimeIndex
     bars: Bar
     """[N, A]"""
-    views: list[pd.DataFrame]
+    frames: list[pd.DataFrame]
     """What the features of each position read. All run to the last row, but one may start after the first."""
 
     def __len__(self) -> int:
@@ -49,122 +53,19 @@ class Panel:
         return Bar(*(column[rows] for column in self.bars))
 
     def warmed_up(self, warmup: int) -> Self:
-        """No position may be chosen until its view has run for `warmup` rows."""
-        ready = np.arange(len(self))[:, None] >= [len(self) - len(view) + warmup for view in self.views]
+        """The panel in which no position may be chosen until its frame has run for `warmup` rows."""
+        ready = np.arange(len(self))[:, None] >= [len(self) - len(frame) + warmup for frame in self.frames]
         return replace(self, bars=self.bars._replace(in_hours=self.bars.in_hours & ready))
 
     def first_ready(self, warmup: int) -> int:
-        return len(self) - max(map(len, self.views)) + warmup
-
-
-def lay_out(
-    market: Market, instruments: Instruments, columns: Collection[str] = (), evaluate: Evaluate | None = None
-) -> list[Panel]:
-    """One tape for a portfolio or a pair, and otherwise one for each instrument.
-
-    `columns` may name other assets' columns for the views. `evaluate` is needed if the hedge ratio is an expression.
-    """
-    symbols = traded_symbols(market, instruments)
-    groups = [symbols] if market.portfolio or market.pair else [[symbol] for symbol in symbols]
-    return [_panel(market, instruments, group, columns, evaluate) for group in groups]
-
-
-def traded_symbols(market: Market, instruments: Instruments) -> list[str]:
-    named = market.pair or market.symbols
-    if NAMELESS in instruments and (market.pair or market.portfolio):
-        raise DataError(
-            "A portfolio or a pair needs several instruments, but this is one. Pass {symbol: DataFrame}, or files "
-            "of several symbols."
-        )
-    if NAMELESS in instruments or not named:
-        return list(instruments)
-    spellings = {spell(symbol): symbol for spell in (identifier, str) for symbol in instruments}
-    for name in named:
-        if name not in spellings:
-            raise DataError(f"The market trades {name!r}, but the bars lack it. {suggest(name, instruments)}")
-    return [spellings[name] for name in named]
-
-
-def available_columns(market: Market, instruments: Instruments) -> list[str]:
-    """What features may read: the columns that all the traded instruments have, and any instrument's by its symbol."""
-    first, *others = (instruments[symbol] for symbol in traded_symbols(market, instruments))
-    return [*(name for name in first if all(name in frame for frame in others)), *borrowable(instruments)]
-
-
-def _panel(
-    market: Market, instruments: Instruments, symbols: list[str], columns: Collection[str], evaluate: Evaluate | None
-) -> Panel:
-    held = {symbol: instruments[symbol] for symbol in symbols}
-    require_one_bar_size(held)
-    require_same_starts(held)
-    times = all_times(held.values())
-    assets = [_asset(market, symbol, frame, times) for symbol, frame in held.items()]
-    fields = {name: _side_by_side([asset[name] for asset in assets], len(times)) for name in assets[0]}
-    hedge, in_hours = np.ones(len(held)), _in_hours(market, held, times)
-    if market.pair:
-        views = [view_of(symbols[0], instruments, times, {*columns, *borrowable(held)})]
-        ratio = _hedge_ratio(market, views[0], len(times), evaluate)
-        hedge, in_hours = np.column_stack([np.ones(len(times)), -np.nan_to_num(ratio)]), in_hours & ~np.isnan(ratio)
-    else:
-        views = [view_of(symbol, instruments, times, columns) for symbol in symbols]
-    shape = len(times), len(held)
-    bars = Bar(**fields, hedge=np.broadcast_to(hedge, shape), in_hours=np.broadcast_to(in_hours[:, None], shape))
-    return Panel(held, times, bars, views)
-
-
-def _asset(market: Market, symbol: str, bars: pd.DataFrame, times: pd.DatetimeIndex) -> dict[str, np.ndarray | float]:
-    """Its fields of a `Bar`: each a column, or one number."""
-    carried, present = carry_forward(bars, times), np.ones(len(times), bool)
-    if len(bars) < len(times):
-        present = times.isin(bars.index)
-
-    def spread_out(own: np.ndarray | float) -> np.ndarray | float:
-        if np.ndim(own) == 0 or present.all():
-            return own
-        column = np.zeros(len(times))
-        column[present] = own
-        return column
-
-    # Before an asset lists, any positive price will do, since none of it is held.
-    opens, high, low, close = (
-        np.pad(carried[name], (len(times) - len(carried), 0), constant_values=1) for name in PRICES
-    )
-    terms = {name: spread_out(read_term(market, name, symbol, bars)) for name in TERMS}
-    dates = epoch_seconds(bars.index) // hours.DAY
-    return {
-        "open": opens,
-        "high": np.maximum(high, opens),  # or a range that leaves out its own open would improve on it
-        "low": np.minimum(low, opens),
-        "close": close,
-        **terms,
-        "funding": terms["funding"] * present if market.funding else 0.0,
-        "days": spread_out(np.diff(dates, prepend=dates[:1])) if market.interest else 0.0,
-        "present": present,
-    }
-
-
-def _side_by_side(columns: list[np.ndarray | float], rows: int) -> np.ndarray:
-    """[N, A]. Numbers are not repeated in memory."""
-    return np.broadcast_to(np.stack(columns, axis=-1), (rows, len(columns)))
-
-
-def _in_hours(market: Market, held: Instruments, times: pd.DatetimeIndex) -> np.ndarray:
-    longest = max(held.values(), key=len)
-    if not market.hours or len(longest) < 2:
-        return np.full(len(times), not market.hours)
-    hours.check_zones(market.hours, zoned=times.tz is not None)
-    return hours.may_hold(market.hours, epoch_seconds(times), bar_size(longest).total_seconds())
-
-
-def _hedge_ratio(market: Market, view: pd.DataFrame, rows: int, evaluate: Evaluate | None) -> np.ndarray:
-    if not isinstance(market.hedge_ratio, str):
-        return np.full(rows, market.hedge_ratio)
-    assert evaluate is not None
-    return np.pad(evaluate(view, market.hedge_ratio), (rows - len(view), 0), constant_values=np.nan)
+        return len(self) - max(map(len, self.frames)) + warmup
 
 
 class MarketData:
-    """`spans` has the rows of each tape on which a position can be chosen, once a view has run for `warmup` rows."""
+    """Every account's panel end to end, so that one row number tells both the instrument and the time.
+
+    `spans` has the rows of each panel on which a position can be chosen, once its frame has run for `warmup` rows.
+    """
 
     def __init__(self, panels: Sequence[Panel], warmup: int) -> None:
         self.panels = panels = [panel.warmed_up(warmup) for panel in panels]
@@ -178,34 +79,140 @@ class MarketData:
         return len(self.times)
 
     @property
-    def views(self) -> list[pd.DataFrame]:
-        return [view for panel in self.panels for view in panel.views]
+    def frames(self) -> list[pd.DataFrame]:
+        return [frame for panel in self.panels for frame in panel.frames]
 
     def at(self, rows: np.ndarray) -> Bar:
         return Bar(*(column[rows] for column in self.bars))
 
     def locate(self, row: int) -> tuple[Panel, int]:
-        """The tape that a row lies on, and the row at which that tape begins."""
+        """The panel that a row lies on, and the row at which that panel begins."""
         panel, span = next(
             (panel, span) for panel, span in zip(self.panels, self.spans, strict=True) if row < span.stop
         )
         return panel, span.stop - len(panel)
 
     def lay_along(self, tables: Sequence[np.ndarray], blank: bool = False) -> np.ndarray:
-        """A table [n, K] for each of `views` -> [N, P, K].
+        """A table [n, K] for each of `frames` -> [N, P, K].
 
-        Nothing is chosen for a view that has yet to start, but layers need rows that they can work on. So the first of
+        Nothing is chosen for a frame that has yet to start, but layers need rows that they can work on. So the first of
         the longest table stands in, or with `blank`, zeros.
         """
         if len(tables) == 1 and len(tables[0]) == len(self):
             return tables[0][:, None]
-        shape = len(self), len(self.panels[0].views), tables[0].shape[1]
+        shape = len(self), len(self.panels[0].frames), tables[0].shape[1]
         filler = max(tables, key=len)[:1]
         whole, remaining = np.full(shape, 0 if blank or not len(filler) else filler, tables[0].dtype), iter(tables)
         for panel, span in zip(self.panels, self.spans, strict=True):
-            for position, view in enumerate(panel.views):
-                whole[span.stop - len(view) : span.stop, position] = next(remaining)
+            for position, frame in enumerate(panel.frames):
+                whole[span.stop - len(frame) : span.stop, position] = next(remaining)
         return whole
+
+
+def make_panels(
+    market: Market, instruments: Instruments, columns: Collection[str] = (), evaluate: Evaluate | None = None
+) -> list[Panel]:
+    """A panel for each account.
+
+    `columns` may name other assets' columns for the frames. `evaluate` is needed if the hedge ratio is an expression.
+    """
+    accounts = Accounts(market, traded_symbols(market, instruments))
+    return [_panel(market, instruments, symbols, columns, evaluate) for symbols in accounts.symbols]
+
+
+def make_bar(
+    xp: ModuleType,
+    market: Market,
+    columns: Mapping[str, Array],
+    *,
+    present: Array,
+    last_close: Array,
+    days: Array,
+    in_hours: Array,
+    hedge_ratio: Array,
+) -> Bar:
+    """The broker's bars, [n, A], from the user's: n times of a panel, or one time of n live accounts.
+
+    `columns` has the prices, and those of `TERMS` that the market reads from the bars. They count only where an asset
+    is `present`, as do its `days`. `in_hours` and `hedge_ratio` are [n, 1], and a ratio that is NaN allows no position.
+    """
+
+    def constant(value: float) -> Array:  # which is not repeated in memory
+        return xp.broadcast_to(np.float64(value), present.shape)
+
+    def on_own_bars(values: Array) -> Array:
+        return constant(0) if np.isscalar(values) and not values else xp.where(present, values, constant(0))
+
+    opens, high, low, close = (xp.where(present, columns[name], last_close) for name in PRICES)
+    high, low = xp.maximum(high, opens), xp.minimum(low, opens)  # or a range without its own open would improve on it
+    terms = {name: on_own_bars(columns[name]) if name in columns else constant(getattr(market, name)) for name in TERMS}
+    if market.funding:
+        terms["funding"] = on_own_bars(terms["funding"])
+    known, hedge = ~xp.isnan(hedge_ratio), constant(1)
+    if market.legs > 1:
+        hedge = xp.concatenate([hedge[:, :1], xp.where(known, -hedge_ratio, 0)], axis=1)
+    in_hours = xp.broadcast_to(in_hours & known, present.shape)
+    return Bar(
+        opens, high, low, close, **terms, days=on_own_bars(days), hedge=hedge, present=present, in_hours=in_hours
+    )
+
+
+def available_columns(market: Market, instruments: Instruments) -> list[str]:
+    """What features may read: the columns that all the traded instruments have, and any instrument's by its symbol."""
+    first, *others = (instruments[symbol] for symbol in traded_symbols(market, instruments))
+    return [*(name for name in first if all(name in frame for frame in others)), *borrowable(instruments)]
+
+
+def _panel(
+    market: Market,
+    instruments: Instruments,
+    symbols: Sequence[str],
+    columns: Collection[str],
+    evaluate: Evaluate | None,
+) -> Panel:
+    held = {symbol: instruments[symbol] for symbol in symbols}
+    require_one_bar_size(held)
+    require_same_starts(held)
+    times = all_times(held.values())
+    of_legs = borrowable(held) if market.legs > 1 else ()  # a spread begins with its later leg
+    frames = [view_of(symbol, instruments, times, {*columns, *of_legs}) for symbol in symbols[:: market.legs]]
+    assets = [_own_columns(market, symbol, bars).reindex(times) for symbol, bars in held.items()]
+    table = {name: np.stack([asset[name] for asset in assets], axis=1) for name in assets[0]}
+    bars = make_bar(
+        np,
+        market,
+        table,
+        present=~np.isnan(table["close"]),
+        last_close=pd.DataFrame(table["close"]).ffill().fillna(UNLISTED_PRICE).to_numpy(),
+        days=table.get("days", 0.0),
+        in_hours=_in_hours(market, held, times)[:, None],
+        hedge_ratio=_hedge_ratio(market, frames[0], len(times), evaluate)[:, None],
+    )
+    return Panel(held, times, bars, frames)
+
+
+def _own_columns(market: Market, symbol: str, bars: pd.DataFrame) -> pd.DataFrame:
+    """An asset's prices, the terms that it has columns for, and the days since its last bar if they cost anything."""
+    columns = {name: x for name in TERMS if np.ndim(x := read_term(market, name, symbol, bars))}
+    if market.interest:
+        dates = epoch_seconds(bars.index) // hours.DAY
+        columns["days"] = np.diff(dates, prepend=dates[:1])
+    return bars[list(PRICES)].assign(**columns)
+
+
+def _in_hours(market: Market, held: Instruments, times: pd.DatetimeIndex) -> np.ndarray:
+    longest = max(held.values(), key=len)
+    if not market.hours or len(longest) < 2:
+        return np.full(len(times), not market.hours)
+    hours.check_zones(market.hours, zoned=times.tz is not None)
+    return hours.may_hold(market.hours, epoch_seconds(times), bar_size(longest).total_seconds())
+
+
+def _hedge_ratio(market: Market, frame: pd.DataFrame, rows: int, evaluate: Evaluate | None) -> np.ndarray:
+    if not isinstance(market.hedge_ratio, str):
+        return np.full(rows, market.hedge_ratio)
+    assert evaluate is not None
+    return np.pad(evaluate(frame, market.hedge_ratio), (rows - len(frame), 0), constant_values=np.nan)
 
 
 def _end_to_end(parts: Sequence[np.ndarray]) -> np.ndarray:
@@ -213,21 +220,20 @@ def _end_to_end(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def read_term(market: Market, term: str, symbol: str, bars: pd.DataFrame) -> np.ndarray | float:
-    """A blank in a column of funding is 0. In any other, the last value stands."""
+    """A cost or lot size on each bar, checked. A blank in a column of funding is 0. In any other, the last stands."""
     values = setting = getattr(market, term)
-    of_symbol = f" of {symbol}" if symbol else ""
     if isinstance(setting, Column):
         if (name := identifier(setting.name)) not in bars:
             raise DataError(
-                f"The market reads its {term} from the column {setting.name!r}, but the bars{of_symbol} lack it. "
-                f"{suggest(name, bars.columns)}"
+                f"The market reads its {term} from the column {setting.name!r}, but the bars{of_symbol(symbol)} lack "
+                f"it. {suggest(name, bars.columns)}"
             )
         values = setting.scale * (bars[name].fillna(0) if term == "funding" else bars[name].ffill()).to_numpy()
     sound, rule = is_sound(term, values, bars["close"].to_numpy())
     if not np.all(sound):
         row = np.argmin(sound)
         value = np.broadcast_to(values, len(bars))[row]
-        where = f"The {term}{of_symbol} at {bars.index[row].isoformat()}"
+        where = f"The {term}{of_symbol(symbol)} at {bars.index[row].isoformat()}"
         if np.isnan(value):
             raise DataError(f"{where} is blank, and no earlier bar has one. Fill it in, or drop the first bars.")
         raise DataError(
@@ -249,8 +255,9 @@ def is_sound(term: str, values: Array, close: Array) -> tuple[Array, str]:
 
 
 def require_a_choice(market: Market, panels: Sequence[Panel]) -> None:
-    if (market.hours or market.pair) and all(is_forced(np, market, panel.bars).all() for panel in panels):
-        if market.pair and not panels[0].bars.present.all(axis=1).any():
+    """Refuse a market in which nothing could be traded, which would look like an agent that chose to stay flat."""
+    if all(is_forced(market, panel.bars).all() for panel in panels):
+        if market.legs > 1 and not panels[0].bars.present.all(axis=1).any():
             raise DataError("The pair's two legs never have a bar at the same time. Give them the same times.")
         if market.hours:
             raise DataError(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from btprep.errors import ConfigError
+from btprep.market.accounts import first_leg
 from btprep.market.broker import Account, Fill, floored, total
 from btprep.market.settings import Market
 
@@ -58,7 +59,7 @@ def _outcome(market: Market, before: Account, after: Account, fill: Fill) -> Out
         after.last_return.copy(),  # the user's function may change it in place
         (after.equity - before.equity) / market.cash,
         _drawdown(after),
-        total(np, abs(after.target[..., :1] if market.pair else after.target)),
+        total(np, abs(first_leg(market, after.target))),
         total(np, abs(fill.size) * fill.price) / floored(np, market, before.equity),
     )
     return Outcome(*(column[..., 0] for column in columns))

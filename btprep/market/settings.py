@@ -30,7 +30,7 @@ Named = Annotated[Column, BeforeValidator(lambda given: {"name": given} if isins
 
 
 class Market(Settings):
-    """A position chosen at a bar's close is sized there and filled at the next bar's open."""
+    """The rules and costs of trading. A position is chosen and sized at a close, and filled at the next bar's open."""
 
     positions: tuple[Annotated[float, Field(ge=-100, le=100)], ...] = (-1.0, 0.0, 1.0)
     """The targets to choose from, as fractions of equity. Negative is short."""
@@ -94,6 +94,26 @@ class Market(Settings):
         """How many targets there are to choose from, unless they are continuous."""
         return None if self.continuous else len(self.positions)
 
+    @property
+    def legs(self) -> int:
+        """The assets that make up one position."""
+        return 2 if self.pair else 1
+
+    @property
+    def one_account(self) -> bool:
+        """Whether all the traded instruments share an account. Otherwise each has its own."""
+        return self.portfolio or bool(self.pair)
+
+    @property
+    def named_symbols(self) -> tuple[str, ...]:
+        """The symbols to trade, if it names them."""
+        return self.pair or self.symbols
+
+    @property
+    def weighted(self) -> bool:
+        """Whether positions are weights that compete for the equity. Otherwise each has an equal share of it."""
+        return self.portfolio and self.continuous
+
     @field_validator("positions")
     @classmethod
     def _offer_a_choice(cls, positions: tuple[float, ...]) -> tuple[float, ...]:
@@ -140,7 +160,7 @@ class Market(Settings):
             raise ValueError("pair names the two symbols that are traded, so leave out portfolio and symbols.")
         if not self.pair and self.hedge_ratio != 1:
             raise ValueError('hedge_ratio belongs to a pair. Name its two symbols, as in pair = ["gld", "gdx"].')
-        traded = self.pair or self.symbols
+        traded = self.named_symbols
         if len(set(traded)) < len(traded):
             raise ValueError(f"The symbols to trade are {list(traded)}, but each may be named only once.")
         return self

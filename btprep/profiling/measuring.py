@@ -14,7 +14,7 @@ import psutil
 from btprep import timers
 
 if TYPE_CHECKING:
-    from btprep.learning.choice import Algorithm
+    from btprep.learning.algorithm import Algorithm
     from btprep.learning.workers.pool import Workers
     from btprep.market import Market
     from btprep.strategies.policies import Policy

@@ -25,6 +25,7 @@ from btprep.profiling.measuring import Cost, SetupCosts, Trainable, cost_of, ste
 from btprep.profiling.result import Profile, stage_table
 from btprep.simulation.cache import panels_for
 from btprep.strategies.policies import Policy, Stream
+from btprep.strategies.policies.acting import PolicyStrategy
 from btprep.strategies.policies.parts import acceptable, custom_objects_of, explained
 
 ROUNDS = 16  # at the defaults, one episode
@@ -124,8 +125,9 @@ class AgentCopy:
         policy, market = self.serial.policy, self.serial.market
         if callable(self._bars):
             return stages.policy_costs(policy, self._workload(_positions_in(self._bars)))
-        panel = max(panels_for(policy, market, self._bars), key=len)  # an instrument that lists late may have no bars
-        load = self._workload(len(panel.views))
+        panels = panels_for(PolicyStrategy(policy, market), market, self._bars)
+        panel = max(panels, key=len)  # an instrument that lists late may have no bars
+        load = self._workload(len(panel.frames))
         return stages.policy_costs(policy, load) | {"broker": stages.broker_cost(market, panel.bars, load)}
 
     def _workload(self, positions: int) -> stages.Workload:

@@ -97,7 +97,7 @@ def _preprocessing(policy: Policy, load: Workload) -> Network:
     parts = [part for x in streams for part in (x.features, x.preprocessor) if part is not None]
 
     def preprocess(*cached: tf.Tensor) -> list[tf.Tensor]:
-        return [stream.preprocess(stream.finish_features(x)) for stream, x in zip(streams, cached, strict=True)]
+        return [stream.preprocess(stream.as_input().finish(x)) for stream, x in zip(streams, cached, strict=True)]
 
     return Network(preprocess, [_example_cache(stream, load) for stream in streams], _weights_of(parts))
 

@@ -1,136 +1,140 @@
-"""The policy and the broker in one compiled loop over consecutive bars, for training and backtests alike."""
+"""The loops over `step` that run along many bars: a compiled rollout, and the two engines of a backtest."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.compiling import Packed
-from btprep._runtime.graphs import Nest, restart, scan, swap_time
-from btprep.market import Market
-from btprep.market.broker import Account, Array, Bar, Ledger, open_accounts, settle
+from btprep._runtime.graphs import Nest, restart, scan, swap_time, take
+from btprep.market import Market, quick
+from btprep.market.broker import Account, Array, Bar, Ledger, settle
 from btprep.market.episodes import is_over
-from btprep.market.observation import observe
-from btprep.market.orders import is_forced, order
+from btprep.market.orders import hold
+from btprep.market.panels import Panel
 from btprep.simulation.cache import FeatureCache
-from btprep.strategies.policies.heads import Decision
-from btprep.strategies.policies.policy import AccountObservation, Policy
+from btprep.strategies.strategy import RolloutState, StepInputs, Strategy, encode_segments, initial_state, step
 from btprep.timers import timer
 
-
-class RolloutState(NamedTuple):
-    """What B environments carry from one bar to the next."""
-
-    account: Account
-    memory: Array  # [B, A, S]
-    last_action: Array  # [B, A]
+# One length of chunk serves any number of bars, so it compiles once. A static graph grows with its length.
+LOOP_CHUNK, STATIC_CHUNK = 1024, 32
 
 
-class Sight(NamedTuple):
-    """The market as a policy meets it at one close."""
-
-    encodings: Nest  # for each stream, [B, A, D]
-    volatility: Array  # [B, A]
-    bar: Bar
-
-
-class Given(NamedTuple):
-    """All that one step needs from outside the loop. It lasts for k bars."""
-
-    encodings: Nest
-    volatility: Array
-    closes: Bar  # [k, B, A] the bars at whose closes orders are placed. The policy decides at the first.
-    following: Bar  # [k, B, A] the bars over which those orders settle
-    noise: Array
-
-
-class Choice(NamedTuple):
-    observation: AccountObservation
-    decision: Decision
-    action: Array
-    position: Array  # [B, A] what the action asks for
-
-
-class Steps(NamedTuple):
+class Trajectory(NamedTuple):
     """What happened at each of T decisions: [B, T, ...]."""
 
-    choice: Choice
-    memory: Array  # before it
-    log_prob: Array
-    final: Array  # the episode had already ended, so this observation is only there for its value
-    ledger: Ledger  # [B, T, k, ...] over the bars up to the next decision
+    extras: Nest  # the strategy's
+    final: Array  # the episode had already ended, so this step is only there to be observed
+    ledger: Ledger  # [B, T, stride, ...] over the bars up to the next decision
 
 
 class Rollout:
-    """With `episodes`, an account restarts on the step after its episode's final observation."""
+    """A strategy and the simulator in one compiled loop over consecutive bars, for training and backtests alike.
 
-    def __init__(self, policy: Policy, market: Market, *, episodes: bool) -> None:
-        self.policy, self.market, self._episodes = policy, market, episodes
-        self._compiled = Packed(self._run, xla=policy.xla)
+    With `episodes`, an account restarts on the step after its episode's final observation.
+    """
 
-    def new_traders(self, count: int, assets: int = 1) -> RolloutState:
-        shape = count, 1 if self.market.pair else assets
-        memory = np.zeros((*shape, self.policy.recurrent_size), np.float32)
-        return RolloutState(
-            open_accounts(self.market, count, assets), memory, np.full(shape, self.policy.head.no_action)
-        )
+    def __init__(self, strategy: Strategy, market: Market, *, episodes: bool) -> None:
+        self.strategy, self.market, self._episodes = strategy, market, episodes
+        self._compiled = Packed(self._run, xla=strategy.xla)
+
+    def initial_state(self, count: int, assets: int = 1) -> RolloutState:
+        return initial_state(self.strategy, self.market, count, assets)
 
     @timer("rollout")
     def __call__(
-        self, source: FeatureCache, first: np.ndarray, traders: RolloutState, noise: np.ndarray
-    ) -> tuple[RolloutState, Steps, np.ndarray]:
-        """Step from the rows `first` [B], once for each row of `noise` [B, T, A, ...].
+        self, cache: FeatureCache, first: np.ndarray, state: RolloutState, steps: int, noise: np.ndarray | None = None
+    ) -> tuple[RolloutState, Trajectory, Nest]:
+        """Take `steps` steps from each of the rows `first` [B], exploring if there is `noise` [B, steps, ...].
 
-        Returns the traders afterwards, the steps, and the value of where the traders then stand.
+        Returns the state afterwards, the trajectory, and the extras that one more step would have.
         """
-        steps = noise.shape[1]
-        sights = source.segments(first, steps + 1), source.volatility(first, steps + 1)
-        return self._compiled(*sights, source.bars(first, steps * source.stride + 1), traders, noise)
+        bars = cache.bars(first, steps * self.strategy.stride + 1)
+        return self._compiled(cache.segments(first, steps + 1), bars, state, noise)
 
-    def choose(self, traders: RolloutState, sight: Sight, noise: tf.Tensor) -> tuple[RolloutState, Choice]:
-        """The policy's step at one close. It leaves the account as it is. With zeros for `noise`, it is greedy."""
-        market, head, bar = self.market, self.policy.head, sight.bar
-        seen = tf.cast(observe(tnp, market, traders.account, bar.close, sight.volatility), tf.float32)
-        start, forced = traders.account.age[:, 0] == 0, is_forced(tnp, market, bar)
-        observation = AccountObservation(seen, traders.last_action, start, forced)
-        encodings, observations = _rows((sight.encodings, observation), np.s_[:, None])
-        decisions, memory = self.policy.unroll(encodings, observations, traders.memory)
-        decision = _rows(decisions, np.s_[:, 0])
-        action = decision.choose(noise)
-        unchosen = tf.where(bar.in_hours[:, : action.shape[1]], traders.last_action, head.no_action)
-        traders = traders._replace(memory=memory, last_action=tf.where(forced, unchosen, action))
-        return traders, Choice(observation, decision, action, head.target(action, market.positions))
+    def _run(self, segments: Nest, bars: Bar, state: RolloutState, noise: tf.Tensor | None) -> Nest:
+        strategy, stride = self.strategy, self.strategy.stride
+        steps = (bars.close.shape[1] - 1) // stride
+        encodings, bars, noise = swap_time((encode_segments(strategy.inputs, segments, steps + 1), bars, noise))
+        inputs = StepInputs(take(encodings, np.s_[:-1]), take(bars, np.s_[:-1:stride]), noise)
+        following = optree.tree_map(lambda x: tf.reshape(x[1:], [steps, stride, *x.shape[1:]]), bars)
+        state, trajectory = scan(self._step, state, (inputs, following), static=strategy.static)
+        _, last = step(strategy, self.market, state, take(StepInputs(encodings, bars, noise), -1))
+        return state, swap_time(trajectory), last.extras
 
-    def _run(self, segments: Nest, volatility: tf.Tensor, bars: Bar, traders: RolloutState, noise: tf.Tensor) -> Nest:
-        count, stride = noise.shape[1], self.market.decide_every
-        encodings = self.policy.encode(segments, count + 1)
-        encodings, volatility, bars, noise = swap_time((encodings, volatility, bars, noise))
+    def _step(self, before: RolloutState, given: tuple[StepInputs, Bar]) -> tuple[RolloutState, Trajectory]:
+        """One decision, and the bars [stride, B, A] that follow it."""
+        (inputs, following), market = given, self.market
+        state, decision = step(self.strategy, market, before, inputs)
 
-        def by_step(rows: Bar) -> Bar:
-            return tf.nest.map_structure(lambda x: tf.reshape(x, [count, stride, *x.shape[1:]]), rows)
+        def trade(account: Account, bar: Bar) -> tuple[Account, Ledger]:
+            entry = Ledger(*settle(tnp, market, account, bar))
+            return hold(tnp, market, entry.after, bar), entry
 
-        closes, following = by_step(_rows(bars, np.s_[:-1])), by_step(_rows(bars, np.s_[1:]))
-        given = Given(_rows(encodings, np.s_[:-1]), volatility[:-1], closes, following, noise)
-        traders, steps = scan(self._step, traders, given, static=self.policy.settings.static_graph)
-        _, last = self.choose(traders, _rows(Sight(encodings, volatility, bars), -1), noise[-1])
-        return traders, swap_time(steps), last.decision.value
-
-    def _step(self, traders: RolloutState, given: Given) -> tuple[RolloutState, Steps]:
-        sight = Sight(given.encodings, given.volatility, _rows(given.closes, 0))
-        chosen, choice = self.choose(traders, sight, given.noise)
-
-        def trade(account: Account, bars: tuple[Bar, Bar]) -> tuple[Account, Ledger]:
-            close, following = bars
-            ordered = order(tnp, self.market, account, choice.position, close)
-            entry = Ledger(*settle(tnp, self.market, ordered, following))
-            return entry.after, entry
-
-        account, ledger = scan(trade, traders.account, (given.closes, given.following))
-        final = is_over(self.market, traders.account)[:, 0] & self._episodes
-        step = Steps(choice, traders.memory, choice.decision.log_prob(choice.action), final, swap_time(ledger))
-        return restart(tnp, final, self.new_traders(1, account.size.shape[1]), chosen._replace(account=account)), step
+        _, ledger = scan(trade, state.account, following)
+        state = state._replace(account=take(ledger.after, -1))  # at the last of those closes, the next step orders
+        final = is_over(market, before.account)[:, 0] & self._episodes
+        fresh = self.initial_state(1, state.account.size.shape[1])
+        return restart(tnp, final, fresh, state), Trajectory(decision.extras, final, swap_time(ledger))
 
 
-def _rows(nest: Nest, index: Nest) -> Nest:
-    return tf.nest.map_structure(lambda x: x[index], nest)
+class Engines:
+    """Two ways to take a strategy through a span of rows: with the simulator filling its orders, or backtrader.
+
+    `rows` are the cache's. They run to the end of `panel`, which is one of its own.
+    """
+
+    def __init__(self, strategy: Strategy, market: Market) -> None:
+        self._market, self._stride, xla = market, strategy.stride, strategy.xla
+        self._steps = min(STATIC_CHUNK if strategy.static else LOOP_CHUNK, -(-LOOP_CHUNK // self._stride))
+        self._chunk = self._steps * self._stride
+        self._rollout = Rollout(strategy, market, episodes=False)
+        self._encode = Packed(partial(encode_segments, strategy.inputs, steps=self._steps + 1), xla=xla)
+        self._step = Packed(lambda state, inputs: step(strategy, market, state, inputs)[0], xla=xla)
+
+    def simulator(self, cache: FeatureCache, panel: Panel, rows: range) -> Ledger:
+        ledger = self._simulate(cache, rows, lambda trajectory: trajectory.ledger)
+        return optree.tree_map(lambda x: x.reshape(-1, x.shape[-1])[: len(rows)], ledger)
+
+    def backtrader(self, cache: FeatureCache, panel: Panel, rows: range) -> Ledger:
+        from btprep.market.cerebro import run_cerebro  # backtrader loads only for those who ask for it
+
+        first, state = len(panel) - len(rows), self._rollout.initial_state(1, cache.data.assets)
+        encodings: Any = None
+
+        def place_order(row: int, account: Account) -> Account:
+            nonlocal state, encodings
+            bar, (decision, between) = panel.at(np.s_[row : row + 1]), divmod((row - first) % self._chunk, self._stride)
+            if between:
+                return hold(quick, self._market, account, bar)
+            if not decision:
+                encodings = self._encodings_from(cache, rows[row - first])
+            state = self._step(state._replace(account=account), StepInputs(take(encodings, np.s_[:, decision]), bar))
+            return state.account
+
+        return run_cerebro(self._market, panel, first, place_order)
+
+    def extras(self, cache: FeatureCache, rows: range) -> Nest:
+        """What the strategy recorded at each of the simulator's decisions: [T, ...]."""
+        return take(self._simulate(cache, rows, lambda x: x.extras), np.s_[: len(rows[:: self._stride])])
+
+    def encodings(self, cache: FeatureCache, rows: range) -> dict[str, np.ndarray]:
+        """[T, P, D] for each input, at each decision."""
+        count, chunks = len(rows[:: self._stride]), [self._encodings_from(cache, row) for row in rows[:: self._chunk]]
+        return {name: np.concatenate([x[name][0, :-1] for x in chunks])[:count] for name in chunks[0]}
+
+    def _simulate(self, cache: FeatureCache, rows: range, keep: Callable[[Trajectory], Nest]) -> Nest:
+        """What is kept of each step, in whole chunks: [T, ...]."""
+        state, chunks = self._rollout.initial_state(1, cache.data.assets), []
+        for row in rows[:: self._chunk]:
+            state, trajectory, _ = self._rollout(cache, np.array([row]), state, self._steps)
+            chunks.append(optree.tree_map(np.copy, keep(trajectory)))  # a view would keep all the rest in memory
+        return optree.tree_map(lambda *xs: np.concatenate(xs, axis=1)[0], *chunks)
+
+    def _encodings_from(self, cache: FeatureCache, row: int) -> dict[str, np.ndarray]:
+        """Of the same segment as the simulator's rollout from that row, so that they round alike."""
+        return self._encode(cache.segments(np.array([row]), self._steps + 1))

@@ -1,108 +1,186 @@
-"""An agent as a run: what goes into the manifest and the arrays, and how it comes back."""
+"""The saved form of an agent: one file in the run's folder, replaced whole at each save.
 
-from collections.abc import Iterator, Mapping
+The file is the policy in Keras's format, a zip archive, with two more members: the agent's settings as JSON, and the
+state of training as plain arrays. Nothing in it is code or names code to import, other than an installed entry point.
+Every name of a key or an array is written out here, and none of them may change.
+"""
+
+import json
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
-import tensorflow as tf
 
-from btprep._runtime import compiling
-from btprep._runtime.compiling import tensorflow_threads
-from btprep._runtime.graphs import Nest
+from btprep._runtime.compiling import ask_for_threads, tensorflow_threads
+from btprep._runtime.files import replacing
+from btprep._runtime.internals import layers_in
+from btprep._runtime.plugins import find, names_offering
 from btprep._runtime.randomness import keras_seeded
+from btprep._version import __version__
 from btprep.data.schema import DataFingerprint, DataSchema
-from btprep.learning.choice import algorithm_from
+from btprep.errors import ConfigError, RunError, first_cause
 from btprep.learning.preparation import AgentSpec
-from btprep.learning.trainer import Trainer
-from btprep.learning.validation import Validation
+from btprep.learning.registry import algorithm_from, algorithm_table
+from btprep.learning.trainer import Trainer, TrainState
+from btprep.learning.validation import Checkpoints, Validation
 from btprep.learning.workers.actor import EnvState
 from btprep.learning.workers.pool import Workers
+from btprep.market.broker import account_from_arrays, account_to_arrays
 from btprep.market.settings import market_from
-from btprep.storage.folder import open_run, write_run
+from btprep.storage.folder import AGENT_FILE, FORMAT, MANIFEST, manifest_in, reading
+from btprep.strategies.strategy import RolloutState
+
+ARRAYS = "training.npz"
+ENVS, STRATEGY, ACCOUNT = "position.envs.", "position.envs.traders.", "position.envs.traders.account."
+
+Arrays = dict[str, np.ndarray]
 
 
 class SavedAgent(NamedTuple):
-    parts: AgentSpec
+    """All that a run holds of an agent."""
+
+    spec: AgentSpec
     schema: DataSchema | None
     trainer: Trainer | None
     validation: Validation
 
-    def write(self, folder: Path) -> None:
-        policy, market, algorithm, workers, seed = self.parts
-        thread_count = workers.tensorflow_threads or tensorflow_threads()
-        manifest = {
-            "seed": seed,
-            "market": market.model_dump(mode="json"),
-            "algorithm": algorithm.model_dump(mode="json"),
-            "workers": workers.model_dump(mode="json") | {"tensorflow_threads": thread_count},
-            "bars": self.schema and self.schema.model_dump(mode="json"),
-            "learnt_from": [sketch.model_dump(mode="json") for sketch in policy.learnt_from],
-            "trainable": [weight.trainable for weight in policy.weights],
-        }
-        arrays = to_arrays(self.trainer) if self.trainer else {}
-        write_run(folder, policy, manifest, arrays | self.validation.to_arrays())
 
-    @classmethod
-    def read(cls, folder: Path, custom_objects: Mapping[str, Any]) -> "SavedAgent":
-        with open_run(folder) as run:
-            saved = run.manifest
-            workers = Workers(**saved["workers"])
-            compiling.ask_for_threads(workers.tensorflow_threads)  # before loading, which starts TensorFlow
-            with keras_seeded(saved["seed"]):
-                policy = run.load_policy(custom_objects)
-            for weight, trainable in zip(policy.weights, saved["trainable"], strict=True):
-                weight.trainable = trainable
-            policy.learnt_from = tuple(DataFingerprint(**sketch) for sketch in saved.get("learnt_from", ()))
-            market, algorithm = market_from(saved["market"], custom_objects), algorithm_from(saved["algorithm"])
-            parts = AgentSpec(policy, market, algorithm, workers, saved["seed"]).checked()
-            trainer = Trainer(*parts) if run.arrays else None
-            if trainer:
-                restore(trainer, run.arrays)
-            schema = saved["bars"] and DataSchema(**saved["bars"])
-            return cls(parts, schema, trainer, Validation.from_arrays(run.arrays, len(policy.weights)))
+def write_run(folder: Path, saved: SavedAgent) -> None:
+    policy, market, algorithm, workers, seed = saved.spec
+    threads = workers.tensorflow_threads or tensorflow_threads()
+    manifest = {
+        "format": FORMAT,
+        "btprep": __version__,
+        "entry_points": names_offering(map(type, [*layers_in(policy), algorithm])),
+        "seed": seed,
+        "market": market.model_dump(mode="json"),
+        "algorithm": algorithm_table(algorithm),
+        "workers": workers.model_dump(mode="json") | {"tensorflow_threads": threads},
+        "bars": saved.schema and saved.schema.model_dump(mode="json"),
+        "learnt_from": [each.model_dump(mode="json") for each in policy.learnt_from],
+        "trainable": [weight.trainable for weight in policy.weights],
+    }
+    arrays = (_trainer_arrays(saved.trainer) if saved.trainer else {}) | _validation_arrays(saved.validation)
+    with replacing(folder / AGENT_FILE) as draft:
+        policy.save(draft)
+        with zipfile.ZipFile(draft, "a") as archive:
+            archive.writestr(MANIFEST, json.dumps(manifest, indent=2))
+            with archive.open(ARRAYS, "w", force_zip64=True) as member:
+                np.savez(member, allow_pickle=False, **arrays)
 
 
-def to_arrays(trainer: Trainer) -> dict[str, np.ndarray]:
-    columns, replay = dict.fromkeys(chain(*trainer.curve)), trainer.learner.replay
-    return {
-        **{name: np.asarray(value) for name, value in _leaves("position", trainer.position)},
+def read_run(folder: Path, custom_objects: Mapping[str, Any]) -> SavedAgent:
+    """The run as it stands now, even if training saves over it meanwhile."""
+    with reading(folder), tempfile.TemporaryDirectory() as scratch:
+        file = Path(shutil.copyfile(folder / AGENT_FILE, Path(scratch, AGENT_FILE)))
+        manifest, arrays = _read_members(file, folder)
+        workers, seed = Workers(**manifest["workers"]), manifest["seed"]
+        ask_for_threads(workers.tensorflow_threads)  # before loading, which starts TensorFlow
+        offered = [find(role, name, {}) for role, names in manifest["entry_points"].items() for name in names]
+        known = {keras.saving.get_registered_name(kind): kind for kind in offered} | dict(custom_objects)
+        try:
+            with keras_seeded(seed):
+                policy = keras.saving.load_model(file, custom_objects=known, compile=False, safe_mode=True)
+        except (TypeError, ValueError) as error:
+            raise _needs_code(f"The policy in {folder} cannot be rebuilt. {first_cause(error)}") from error
+        try:
+            algorithm = algorithm_from(manifest["algorithm"], known)
+        except ConfigError as error:
+            raise _needs_code(f"The learner in {folder} cannot be rebuilt. {first_cause(error)}") from error
+        for weight, trainable in zip(policy.weights, manifest["trainable"], strict=True):
+            weight.trainable = trainable
+        policy.learnt_from = tuple(DataFingerprint(**each) for each in manifest.get("learnt_from", ()))
+        spec = AgentSpec(policy, market_from(manifest["market"], custom_objects), algorithm, workers, seed).checked()
+        trainer = _restored(Trainer(*spec), arrays) if arrays else None
+        schema = manifest["bars"] and DataSchema(**manifest["bars"])
+        return SavedAgent(spec, schema, trainer, _validation_from(arrays, len(policy.weights)))
+
+
+def _needs_code(problem: str) -> RunError:
+    return RunError(
+        f"{problem} No code is taken from a run: if it has a class of your own, pass that as "
+        "btprep.load(path, custom_objects={'Name': Name}), or give the command its file with --code."
+    )
+
+
+def _read_members(file: Path, folder: Path) -> tuple[dict[str, Any], Arrays]:
+    """The manifest, and the arrays in the present format."""
+    with zipfile.ZipFile(file) as archive:
+        if damaged := archive.testzip():
+            raise ValueError(f"{damaged} fails its checksum")
+        manifest = manifest_in(archive, folder)
+        with archive.open(ARRAYS) as member:
+            arrays = dict(np.load(member, allow_pickle=False))
+    return manifest, _from_format_1(arrays) if manifest["format"] == 1 and arrays else arrays
+
+
+def _from_format_1(arrays: Arrays) -> Arrays:
+    """Its accounts had no waiting orders, stops or running moments, and ruin was all that could halt one."""
+    size, ruined = arrays[ACCOUNT + "size"], arrays[ACCOUNT + "ruined"]
+    zero = np.zeros_like(size)
+    added = {"ordered": size, "barred": zero, "mean_return": zero, "mean_square": zero, "halted": ruined}
+    return arrays | _prefixed(ACCOUNT, added)
+
+
+def _trainer_arrays(trainer: Trainer) -> Arrays:
+    state, replay, columns = trainer.state, trainer.learner.replay, dict.fromkeys(chain(*trainer.curve))
+    counts = {"steps": state.steps, "rounds": state.rounds, "fingerprint": state.fingerprint}
+    arrays = {
+        **_prefixed("position.", counts),
         **{f"learner.{index}": variable.numpy() for index, variable in enumerate(trainer.learner.variables)},
         **{f"curve.{name}": np.array([row.get(name, np.nan) for row in trainer.curve]) for name in columns},
-        **{f"replay.{name}": x for name, x in ({} if replay is None else replay.to_arrays()).items()},
+        **_prefixed("replay.", {} if replay is None else replay.to_arrays()),
     }
+    if envs := state.envs:  # environments that are stepped in Python leave nothing
+        arrays |= _prefixed(ENVS, {"bar": envs.bar, "moving": envs.moving})
+        arrays |= account_to_arrays(envs.state.account, ACCOUNT) | _prefixed(STRATEGY, envs.state.strategy)
+    return arrays
 
 
-def restore(trainer: Trainer, arrays: Mapping[str, np.ndarray]) -> None:
-    if "position.envs.bar" in arrays:
-        envs = EnvState.unplaced(trainer.rollout, len(arrays["position.envs.bar"]))
-        trainer.position = trainer.position._replace(envs=envs)
-    values = [
-        _of_each_env(arrays[name], blank) if isinstance(blank, np.ndarray) else arrays[name].item()
-        for name, blank in _leaves("position", trainer.position)
-    ]
-    trainer.position = tf.nest.pack_sequence_as(trainer.position, values)
+def _restored(trainer: Trainer, arrays: Arrays) -> Trainer:
+    steps, rounds, fingerprint = (arrays[f"position.{name}"].item() for name in ("steps", "rounds", "fingerprint"))
+    trainer.state = TrainState(
+        steps, rounds, _envs_from(trainer, arrays) if ENVS + "bar" in arrays else (), fingerprint
+    )
     for index, variable in enumerate(trainer.learner.variables):
         variable.assign(arrays[f"learner.{index}"])
     if trainer.learner.replay is not None:
         trainer.learner.replay.restore(_under("replay.", arrays))
     curve = {name: x.tolist() for name, x in _under("curve.", arrays).items()}
     trainer.curve = [dict(zip(curve, row, strict=True)) for row in zip(*curve.values(), strict=True)]
+    return trainer
 
 
-def _under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _envs_from(trainer: Trainer, arrays: Arrays) -> EnvState:
+    blank = trainer.rollout.strategy.initial_state(1, 1)
+    state = RolloutState(account_from_arrays(arrays, ACCOUNT), {name: arrays[STRATEGY + name] for name in blank})
+    return EnvState(arrays[ENVS + "bar"], arrays[ENVS + "moving"], state)
+
+
+def _validation_arrays(validation: Validation) -> Arrays:
+    fingerprint, returns, best = validation.checkpoints
+    table = {"fingerprint": fingerprint, "steps": list(returns), "returns": list(returns.values())}
+    return _prefixed("validation.", table | {str(index): x for index, x in enumerate(best)}) if best else {}
+
+
+def _validation_from(arrays: Arrays, weights: int) -> Validation:
+    validation = Validation()
+    if saved := _under("validation.", arrays):
+        returns = dict(zip(saved["steps"].tolist(), saved["returns"].tolist(), strict=True))
+        best = [saved[str(index)] for index in range(weights)]
+        validation.checkpoints = Checkpoints(saved["fingerprint"].item(), returns, best)
+    return validation
+
+
+def _prefixed(prefix: str, values: Mapping[str, Any]) -> Arrays:
+    return {prefix + name: np.asarray(x) for name, x in values.items()}
+
+
+def _under(prefix: str, arrays: Arrays) -> Arrays:
     return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
-
-
-def _of_each_env(saved: np.ndarray, blank: np.ndarray) -> np.ndarray:
-    """The count of assets is that of the bars last trained on, so only the other axes are known."""
-    return saved.reshape(len(blank), *saved.shape[1:2], *blank.shape[2:])
-
-
-def _leaves(name: str, nest: Nest) -> Iterator[tuple[str, Nest]]:
-    if hasattr(nest, "_asdict"):
-        for field, value in nest._asdict().items():
-            yield from _leaves(f"{name}.{field}", value)
-    elif tf.nest.flatten(nest):  # environments that are stepped in Python leave nothing
-        yield name, nest

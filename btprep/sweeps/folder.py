@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from btprep import __version__
 from btprep._runtime.files import replacing
+from btprep._version import __version__
 from btprep.errors import RunError
 from btprep.evaluation import Result
 from btprep.market.settings import Market, market_from

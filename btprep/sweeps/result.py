@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from btprep.data.instruments import NAMELESS
+from btprep.data.instruments import as_given
 from btprep.errors import counted
 from btprep.evaluation import Result
 from btprep.evaluation.reports.page import Page
@@ -40,7 +40,7 @@ class Sweep:
     @property
     def results(self) -> dict[int, Result | Results]:
         """For each seed, the stitched backtest, or one for each symbol."""
-        return {seed: results.get(NAMELESS, results) for seed, results in self._stitched.items()}
+        return {seed: as_given(results) for seed, results in self._stitched.items()}
 
     @cached_property
     def verdict(self) -> Verdict | None:

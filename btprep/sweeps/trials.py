@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from btprep.data.instruments import NAMELESS, Instruments
+from btprep.data.instruments import Instruments, by_symbol
 from btprep.data.splitting import split_off_validation
 from btprep.errors import BtprepError, BtprepWarning, ConfigError
 from btprep.evaluation import Result
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from btprep.agent import Agent
 
 
-Results = dict[str, Result]  # by symbol, or under NAMELESS if there is one account
+Results = dict[str, Result]  # as `by_symbol` gives them
 
 
 class SharedInputs(NamedTuple):
@@ -127,8 +127,7 @@ def _train(shared: SharedInputs, task: TrialSpec, start: list[np.ndarray]) -> "A
 
 
 def _backtest(agent: "Agent", bars: Instruments, fold: Fold, span: Span) -> Results:
-    results = agent.backtest(span.cut(bars), history=fold.history(bars, span))
-    return results if isinstance(results, dict) else {NAMELESS: results}
+    return by_symbol(agent.backtest(span.cut(bars), history=fold.history(bars, span)))
 
 
 def _digest(weights: list[np.ndarray]) -> str:

@@ -15,6 +15,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from btprep._runtime.internals import layers_in
 from btprep.errors import BtprepWarning
 from btprep.layers import CausalLayer
 from btprep.layers.base import is_stock
@@ -163,7 +164,7 @@ def _check_reload(cases: Sequence[tuple[keras.Layer, np.ndarray]]) -> None:
 
     A class from a script or a notebook cannot be imported there, so then the models load in this one.
     """
-    own = {type(each) for layer, _ in cases for each in layer._flatten_layers() if _is_users(type(each))}
+    own = {type(each) for layer, _ in cases for each in layers_in(layer) if _is_users(type(each))}
     classes = {keras.saving.get_registered_name(kind): kind for kind in own}
     with tempfile.TemporaryDirectory() as folder:
         stems = [str(Path(folder, str(number))) for number in range(len(cases))]

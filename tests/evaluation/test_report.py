@@ -16,7 +16,6 @@ from matplotlib import pyplot
 import btprep as bp
 from btprep.evaluation.breakdown import break_down, growth_of
 from btprep.evaluation.reports import agents
-from btprep.evaluation.reports.agents import page_of
 from tests.helpers import BARS, lively, small_agent, small_policy
 from tests.market import markets
 
@@ -58,7 +57,7 @@ def read(page):
 def portfolio():
     agent = lively(small_agent(market=bp.Market(portfolio=True, **COSTS)), SEVERAL)
     result = agent.backtest(SEVERAL)
-    return result, page_of(agent, result, SEVERAL, history=None, files=[FILE])
+    return result, agent._report(result, SEVERAL, history=None, files=[FILE])
 
 
 def test_positions_and_costs_explain_a_portfolios_equity(portfolio):
@@ -124,7 +123,7 @@ def test_a_pair_has_both_legs_on_the_page():
     bars = {"first": BARS[:300], "second": OTHER[:300]}
     policy = small_policy(features=["zscore(close - 0.5 * second.close, 8)"])
     agent = small_agent(policy, market=bp.Market(pair=tuple(bars), hedge_ratio=0.5)).fit(bars, 0)
-    page = page_of(agent, markets.trade(agent.market, bars, np.arange(300) // 20 % 3 - 1), bars, history=None)
+    page = agent._report(markets.trade(agent.market, bars, np.arange(300) // 20 % 3 - 1), bars, history=None)
     assert {x.text.partition(".")[0] for x in read(page)("figcaption") if "The close" in x.text} == set(bars)
 
 
@@ -133,8 +132,8 @@ def test_the_features_shown_are_what_the_encoder_is_given():
     agent = lively(small_agent(small_policy(preprocessor=preprocessor)))
     history, bars = {"early": OTHER[:500], SYMBOL: BARS[:900]}, {"early": OTHER[500:600], SYMBOL: BARS[900:]}
     ((name, stream),) = agent.policy.market_streams().items()
-    symbol, view = agents._view_of_one(agent, bars, history)
-    encoded = stream.encoder.encode_series(agents._encoder_input(stream, view, 50).to_numpy()[None])[0]
+    symbol, view = agents._frame_of_one(agent._strategy, agent.market, bars, history)
+    encoded = stream.encoder.encode_series(agent._strategy.features_shown(view, 50)[name].to_numpy()[None])[0]
     expected = agent.read_out(bars, history)[symbol].encodings[name][-len(encoded) :]
     np.testing.assert_allclose(encoded, expected, atol=1e-5, rtol=1e-5)
 

@@ -4,10 +4,7 @@ import pytest
 import tensorflow as tf
 
 import btprep as bp
-from btprep.learning.workers.actor import Actor
-from btprep.simulation.cache import FeatureCache
-from btprep.simulation.rollout import Rollout
-from tests.helpers import UNROLL, collect, lively, small_agent, small_policy
+from tests.helpers import backend_of, collect, lively, small_agent, small_policy
 from tests.market.markets import REAL, THREE, with_cost_columns
 
 RNG = np.random.default_rng(0)
@@ -93,14 +90,13 @@ def test_a_portfolio_reads_out_each_asset(agents):
 
 def test_forced_steps_do_not_train_the_policy_and_the_others_start_at_a_ratio_of_one(agents):
     agent = agents("portfolio")
-    policy, rollout = agent.policy, Rollout(agent.policy, agent.market, episodes=True)
-    source = FeatureCache(policy, STOCKS, agent.market)
-    record = collect(rollout, Actor(rollout, source, UNROLL, seed=0))
+    policy, backend = agent.policy, backend_of(agent, STOCKS)
+    source, record = backend.source, collect(backend)
     assert 0.2 < record["forced"].mean() < 0.8
     assert (np.diff(record["bar"]) == 2).all()
     seen = tf.nest.map_structure(tf.constant, source.observations(record))
     with tf.GradientTape(persistent=True) as tape:
-        decision, _ = policy.unroll(seen.encodings(policy), seen.observations, seen.memory)
+        decision, _ = policy.unroll(seen.encodings(policy), seen.observations, seen.recurrent_state)
         forced, chosen = (tf.boolean_mask(decision.log_probs, record["forced"] == x) for x in (True, False))
     np.testing.assert_allclose(decision.log_prob(record["action"]), record["log_prob"], atol=1e-4)
     assert not np.any(tape.gradient(forced, policy.head.kernel))
@@ -112,9 +108,7 @@ def test_a_step_earns_the_sum_over_its_bars_from_the_account_that_its_episode_be
         REAL[:200],
         bp.Market(positions=[1, 1 + 1e-12], fee=0, decide_every=3, episode_bars=9, reward="profit"),
     )
-    policy = small_agent(market=market).fit(bars, 0).policy
-    rollout = Rollout(policy, market, episodes=True)
-    record = collect(rollout, Actor(rollout, FeatureCache(policy, bars, market), UNROLL, seed=0))
+    record = collect(backend_of(small_agent(market=market).fit(bars, 0), bars))
     assert record["final"][0].tolist() == [False, False, False, True] * 2
     first = record["bar"][record["start"]]
     expected = (bars.close.to_numpy()[first + 3] - bars.open.to_numpy()[first + 1]) / bars.close.to_numpy()[first]
@@ -122,7 +116,7 @@ def test_a_step_earns_the_sum_over_its_bars_from_the_account_that_its_episode_be
 
 
 def test_the_oracle_sees_no_further_than_an_instruments_own_training_bars(agents):
-    source = FeatureCache(agents("each").policy, STOCKS, agents("each").market)
+    source = backend_of(agents("each"), STOCKS).source
     last = len(STOCKS["spx"]) - 1
     ahead = source.returns_ahead({"bar": np.array([[last - 2, last - 1]])}, steps=1)[0, :, 0]
     np.testing.assert_allclose(ahead, [np.log(STOCKS["spx"].close).diff(2).iloc[-1], np.nan])

@@ -4,19 +4,21 @@ import numpy as np
 import pytest
 
 import btprep as bp
-from btprep.learning.workers.actor import Actor
-from btprep.simulation.cache import FeatureCache
-from btprep.simulation.rollout import Rollout
-from tests.helpers import BARS, UNROLL, assert_ratio_starts_at_one, collect, lively, small_agent, small_policy
+from tests.helpers import (
+    BARS,
+    UNROLL,
+    actor_of,
+    assert_ratio_starts_at_one,
+    backend_of,
+    collect,
+    lively,
+    small_agent,
+    small_policy,
+)
 
 
 def acting(bars=BARS, policy=None, **market):
-    agent = lively(small_agent(policy, market=bp.Market(**market)), bars)
-    rollout, source = (
-        Rollout(agent.policy, agent.market, episodes=True),
-        FeatureCache(agent.policy, bars, agent.market),
-    )
-    return rollout, source, Actor(rollout, source, UNROLL, seed=0)
+    return backend_of(lively(small_agent(policy, market=bp.Market(**market)), bars), bars)
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +28,7 @@ def short_episodes():
 
 @pytest.fixture(scope="module")
 def records(short_episodes):
-    rollout, _, actor = short_episodes
-    return collect(rollout, actor, rounds=3)
+    return collect(short_episodes, rounds=3)
 
 
 def test_a_final_observation_follows_each_episode_and_then_the_account_restarts(records):
@@ -64,8 +65,8 @@ def test_learning_sees_what_acting_saw_so_the_ratio_starts_at_one(changes):
 
 
 def test_ruin_terminates_an_episode():
-    rollout, _, actor = acting(fee=0.2, ruin=0.5)
-    record = collect(rollout, actor, envs=16)
+    backend = acting(fee=0.2, ruin=0.5)
+    record = collect(backend, envs=16)
     ruin = (record["terminated"] & ~record["final"])[:, :-2]
     assert ruin.any()
     assert record["final"][:, 1:-1][ruin].all()
@@ -73,28 +74,29 @@ def test_ruin_terminates_an_episode():
 
 
 def test_rollouts_stay_between_the_warm_up_and_the_last_bar():
-    rollout, source, actor = acting(BARS[:44])
-    bars = collect(rollout, actor, rounds=20)["bar"]
-    assert (bars.min(), bars.max()) == (source.spans[0].start, 42)
+    backend = acting(BARS[:44])
+    bars = collect(backend, rounds=20)["bar"]
+    assert (bars.min(), bars.max()) == (backend.source.cache.data.spans[0].start, 42)
 
 
 def test_one_and_four_threads_choose_the_same_actions(short_episodes):
-    rollout, _, actor = short_episodes
-    one, four = (collect(rollout, actor, envs=64, threads=threads, rounds=2) for threads in (1, 4))
+    one, four = (collect(short_episodes, envs=64, threads=threads, rounds=2) for threads in (1, 4))
     assert len(np.unique(one["action"])) == 3
     for name in ("bar", "action", "reward"):
         np.testing.assert_array_equal(one[name], four[name])
 
 
 def test_a_workers_error_reaches_the_caller_and_every_thread_is_joined(short_episodes):
-    rollout, _, actor = short_episodes
+    actor = actor_of(short_episodes)
 
     class Failing:
+        warm_up = actor.warm_up
+
         def act(self, envs, indices, step):
             if 2 in indices and step == 3:
                 raise ZeroDivisionError("planted")
             return actor.act(envs, indices, step)
 
     with pytest.raises(ZeroDivisionError, match="environments 2 to 3"):
-        collect(rollout, Failing(), threads=2, rounds=5)
+        collect(short_episodes, Failing(), threads=2, rounds=5)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("btprep")]

@@ -19,7 +19,7 @@ def test_flat_adam_follows_keras_and_moves_the_weights_only_on_commit():
 
     optimiser_state = adam.begin()
     for _ in range(30):
-        gradient, _ = adam.slope(optimiser_state.weights, lambda: {"loss": tf.reduce_mean((ours(x) - 1) ** 2)})
+        gradient, _ = adam.gradient(optimiser_state.weights, lambda: {"loss": tf.reduce_mean((ours(x) - 1) ** 2)})
         optimiser_state = adam.step(optimiser_state, gradient, 0.05)
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean((theirs(x) - 1) ** 2)

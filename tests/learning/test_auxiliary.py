@@ -5,9 +5,8 @@ import tensorflow as tf
 import btprep as bp
 from btprep.learning import auxiliary
 from btprep.replay import n_step_returns
-from btprep.simulation.cache import FeatureCache
 from btprep.strategies.policies.heads import Categorical
-from tests.helpers import BARS, ROUND, small_agent, weights_of
+from tests.helpers import BARS, ROUND, backend_of, small_agent, weights_of
 
 
 def test_value_replay_matches_a_worked_example_and_holds_its_target_fixed():
@@ -57,8 +56,8 @@ def test_the_oracle_is_silent_where_its_view_would_pass_the_last_training_bar():
     agent = small_agent(auxiliary=bp.Auxiliary(oracle=1, oracle_horizon=3)).fit(BARS[:100], 0)
     records = {"bar": np.arange(92, 100)[None], "action": np.ones((1, 8, 1), np.int32)}
     records |= {"reward": np.zeros((1, 8)), "final": np.zeros((1, 8), bool)}
-    source = FeatureCache(agent.policy, BARS[:100], agent.market)
-    advice, advised = agent._trainer.learner._auxiliary.auxiliary_targets(records, source, None, 1, None)["oracle"]
+    source = backend_of(agent, BARS[:100]).source
+    advice, advised = agent._trainer.learner._auxiliary.targets(records, source, None, 1, None)["oracle"]
     assert advised.tolist() == [[True] * 5 + [False] * 3]
     assert advice[0, :5, 0].tolist() == (2 * (BARS.close.diff(3).iloc[95:100] > 0)).tolist()
 

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 import btprep as bp
-from btprep.learning.algorithm import running_returns
+from btprep.learning.returns import running_returns
 from tests.helpers import BARS, lively, small_agent, small_policy, weights_of
 from tests.learning.gyms import Counter, Recall, Spaced
 

@@ -17,7 +17,7 @@ from gymnasium.spaces import Box
 
 import btprep as bp
 from btprep._runtime.randomness import Purpose, rng_for
-from btprep.learning.algorithm import advantages
+from btprep.learning.returns import advantages
 from btprep.learning.workers.actor import ActorSpec
 from btprep.learning.workers.pool import ActorPool, shares_of
 from tests.helpers import small_agent, small_policy, weights_of
@@ -116,7 +116,7 @@ def test_the_learner_finds_the_decisions_that_the_actor_made(elaborate):
     later = {name: x[:, 5:19] for name, x in records.items()}  # with a memory, across rollouts and episodes
     seen = tf.nest.map_structure(tf.constant, source.observations(later))
     with tf.GradientTape() as tape:
-        decision, _ = agent.policy.unroll(seen.encodings(agent.policy), seen.observations, seen.memory)
+        decision, _ = agent.policy.unroll(seen.encodings(agent.policy), seen.observations, seen.recurrent_state)
     np.testing.assert_allclose(decision.log_prob(later["action"]), later["log_prob"], atol=1e-4)
     np.testing.assert_allclose(decision.value, later["value"], atol=2e-5)
     (period,) = agent.policy.streams["learnt"].features.trainable_weights

@@ -126,11 +126,11 @@ def test_asynchronous_actors_follow_the_learner_and_see_only_whole_rounds_of_wei
 
 
 def test_an_interrupt_drops_the_rollouts_that_ran_ahead_and_no_actor_sees_the_round_it_undid(asynchronous):
-    backend, before, bar = Watched(asynchronous), state_of(asynchronous), asynchronous._trainer.position.envs.bar
+    backend, before, bar = Watched(asynchronous), state_of(asynchronous), asynchronous._trainer.state.envs.bar
     with interrupted_after_the_next_commit(asynchronous):
         asynchronous._trainer.run(backend, 10 * ROUND, [])
     np.testing.assert_equal(state_of(asynchronous), before)
-    np.testing.assert_equal(asynchronous._trainer.position.envs.bar, bar)
+    np.testing.assert_equal(asynchronous._trainer.state.envs.bar, bar)
     assert all(np.array_equal(weights, before["weights"]) for pair in backend.seen for weights in pair)
 
 

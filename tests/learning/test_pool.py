@@ -103,14 +103,14 @@ def test_ctrl_c_or_an_error_in_the_main_loop_ends_the_process_during_a_slow_step
             child.kill()
 
 
-def test_the_gate_lets_readers_in_together_and_none_while_it_is_shut():
-    gate, together, stop, weights, seen = ReadWriteLock(), threading.Barrier(3), threading.Event(), [0, 0], set()
+def test_the_lock_lets_readers_in_together_and_none_while_it_is_shut():
+    lock, together, stop, weights, seen = ReadWriteLock(), threading.Barrier(3), threading.Event(), [0, 0], set()
 
     def read():
-        with gate.reading():
+        with lock.reading():
             together.wait(PATIENCE)
         while not stop.is_set():
-            with gate.reading():
+            with lock.reading():
                 first = weights[0]
                 time.sleep(0.001)
                 seen.add((first, weights[1]))
@@ -121,11 +121,11 @@ def test_the_gate_lets_readers_in_together_and_none_while_it_is_shut():
     try:
         together.wait(PATIENCE)
         for version in range(50):
-            gate.shut()
+            lock.acquire_write()
             weights[0] = version
             time.sleep(0.001)
             weights[1] = version
-            gate.open()
+            lock.release_write()
             time.sleep(0.001)
     finally:
         stop.set()

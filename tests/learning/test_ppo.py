@@ -3,7 +3,8 @@ import pytest
 import tensorflow as tf
 
 import btprep as bp
-from btprep.learning.ppo import Targets, ppo_loss
+from btprep.learning.optimiser import weighted_means
+from btprep.learning.ppo import Targets
 from btprep.strategies.policies.heads import Categorical
 from tests.helpers import BARS, small_agent, weights_of
 
@@ -16,11 +17,11 @@ def test_the_loss_matches_a_worked_example():
         log_prob=tf.math.log([[0.5] * 5]),
         advantage=tf.constant([[2.0, -2, 1, -1, 99]]),
         value=tf.constant([[0.0, 1, 2, 3, 99]]),
-        weight=tf.constant([[1.0, 1, 1, 1, 0]]),
     )
     gain = (1.2 * 2 + 1.5 * -2 + 0.5 * 1 + 0.8 * -1) / 4
     entropy = -0.75 * np.log(0.75) - 0.25 * np.log(0.25)
-    loss = ppo_loss(decision, targets, bp.PPO(clip=0.2, value_weight=0.5), entropy_weight=0.1)["loss"]
+    terms = bp.PPO(clip=0.2, value_weight=0.5).loss(decision, targets, {"entropy": 0.1})
+    loss = weighted_means(terms, tf.constant([[1.0, 1, 1, 1, 0]]))["loss"]
     assert float(loss) == pytest.approx(-gain + 0.5 * 6 / 4 - 0.1 * entropy)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from btprep.learning.algorithm import RewardScale, advantages
+from btprep.learning.returns import RewardScale, advantages
 
 
 def steps_of(reward, value, last_value=0, terminated=(), final=()):

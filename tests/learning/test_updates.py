@@ -1,7 +1,5 @@
 """However a round is cut into shards and calls, it takes the steps of one plain update after another."""
 
-from typing import NamedTuple
-
 import keras
 import numpy as np
 import pytest
@@ -16,11 +14,8 @@ from tests.helpers import BARS, small_policy, weights_of
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(24, 5, 3)).astype("float32"), RNG.normal(size=(24, 5)).astype("float32")
 COUNTED = (RNG.random((24, 5)) < np.linspace(-0.5, 1, 24)[:, None]).astype("float32")  # none in the first eight
+RATES = {"learning_rate": 0.1}
 PICKS = [np.arange(16), np.arange(8, 24), RNG.permutation(24)[:12], np.arange(8), RNG.permutation(24)[:16]]
-
-
-class Rates(NamedTuple):
-    learning_rate: float
 
 
 def linear_model():
@@ -51,7 +46,7 @@ def test_shards_with_unequal_counts_add_up_to_the_plain_update(monkeypatch, core
         return weighted_means({"loss": errors}, counted) | {"worst": tf.reduce_max(errors, axis=1)}
 
     run = Updates(Adam(model.trainable_weights, max_norm=1e9), loss, cores=cores, xla=xla)
-    optimiser_state, terms = run(PICKS, (X, Y, COUNTED), Rates(0.1))
+    optimiser_state, terms = run(PICKS, (X, Y, COUNTED), RATES)
     assert sizes == {1: {16, 12, 8}, 2: {8, 6, 4}, 4: {4}}[cores]
     assert list(terms) == ["loss", "worst"]
     for ours, plain in zip((optimiser_state.weights, terms["loss"], terms["worst"]), plainly(), strict=True):
@@ -65,7 +60,7 @@ def test_slow_updates_return_to_python_one_by_one(monkeypatch, seconds, calls):
     adam = Adam(model.trainable_weights, max_norm=1)
     run = Updates(adam, lambda x, _: weighted_means({"loss": model(x)}, tf.ones(1)), cores=1, xla=False)
     compiled, run._compiled = run._compiled, lambda *arguments: made.append(1) or compiled(*arguments)
-    assert run([np.arange(4)] * 3, X, Rates(0.1))[0].updates == 3
+    assert run([np.arange(4)] * 3, X, RATES)[0].updates == 3
     assert len(made) == calls
 
 
@@ -110,6 +105,6 @@ def test_it_runs_under_tensorflows_op_determinism():
     run = Updates(adam, lambda x, _: weighted_means({"loss": model(x)}, tf.ones(1)), cores=2, xla=True)
     tf.config.experimental.enable_op_determinism()
     try:
-        assert run([np.arange(8)] * 3, X, Rates(0.1))[0].updates == 3
+        assert run([np.arange(8)] * 3, X, RATES)[0].updates == 3
     finally:
         disable_op_determinism()

@@ -3,7 +3,8 @@ import pytest
 import tensorflow as tf
 
 import btprep as bp
-from btprep.learning.vtrace import transitions_of, vtrace_advantages, vtrace_loss
+from btprep.learning.optimiser import weighted_means
+from btprep.learning.vtrace import transitions_of, vtrace_advantages
 from btprep.strategies.policies.heads import Categorical
 
 
@@ -30,7 +31,8 @@ def test_the_loss_and_its_gradient_match_a_worked_example():
     expected = -(first * np.log(0.75) + second * np.log(0.25)) / 2 + 0.3 * (first**2 + second**2) / 2 - 0.1 * entropy
     with tf.GradientTape() as tape:
         tape.watch(value)
-        loss = vtrace_loss(Categorical(log_probs, value), steps, bp.VTrace(value_weight=0.3), 0.1)["loss"]
+        terms = bp.VTrace(value_weight=0.3).loss(Categorical(log_probs, value), steps, {"entropy": 0.1})
+        loss = weighted_means(terms, terms["mask"])["loss"]
     assert float(loss) == pytest.approx(expected)
     np.testing.assert_allclose(tape.gradient(loss, value)[0], [-0.3 * first, -0.3 * second, 0], rtol=1e-6)
 

@@ -177,7 +177,7 @@ def test_a_position_that_was_closed_by_hand_is_chosen_afresh(holding):
 def test_stops_and_ruin_go_by_the_real_account(trader):
     long = {"units": 1, "equity": NEXT["close"], "entry": 2 * NEXT["close"]}
     assert trader.step(NEXT, **long) <= 0
-    assert trader._book().account.barred == 1
+    assert trader._account().account.barred == 1
     assert (trader.step(LATER.iloc[1], units=1, equity=50), trader.wanted, trader.halted) == (0, 0, True)
 
 

@@ -10,7 +10,7 @@ from btprep.evaluation.result import result_of
 from btprep.market.broker import Ledger, open_accounts, settle, stacked
 from btprep.market.cerebro import run_cerebro
 from btprep.market.orders import order
-from btprep.market.panels import lay_out
+from btprep.market.panels import make_panels
 
 
 def bars_of(opens, closes=None, times=None, **columns):
@@ -40,7 +40,7 @@ def with_cost_columns(bars, rng):
 
 
 def panel_of(market, bars):
-    return lay_out(market, as_instruments(bars), evaluate=lambda view, text: view.eval(text).to_numpy())[0]
+    return make_panels(market, as_instruments(bars), evaluate=lambda view, text: view.eval(text).to_numpy())[0]
 
 
 def simulator(market, panel, positions):
@@ -53,7 +53,9 @@ def simulator(market, panel, positions):
 
 
 def backtrader(market, panel, positions):
-    return run_cerebro(market, panel, 0, lambda row, _: _row(positions, row))
+    return run_cerebro(
+        market, panel, 0, lambda row, account: order(np, market, account, _row(positions, row), panel.at([row]))
+    )
 
 
 def trade(market, bars, positions, engine=simulator):

@@ -208,7 +208,7 @@ def seen_at_the_end(bars, volatility=0.01, **rules):
     market = Market(**rules)
     panel = panel_of(market, bars)
     account = Account(*(x[-2:-1] for x in simulator(market, panel, [1] * 10 + [-1] * len(panel)).after))
-    return observe(np, market, account, panel.bars.close[-1:], np.full((1, len(panel.views)), volatility))[0, 0]
+    return observe(np, market, account, panel.bars.close[-1:], np.full((1, len(panel.frames)), volatility))[0, 0]
 
 
 def test_the_account_looks_the_same_at_any_price_and_cash_and_much_the_same_at_any_leverage():

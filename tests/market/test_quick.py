@@ -18,7 +18,7 @@ def test_the_rules_give_exactly_what_they_do_on_numpy(bars, rules):
     panel = panel_of(market, bars)
 
     def trade(xp):
-        rng, shape = np.random.default_rng(0), (4, len(panel.views))
+        rng, shape = np.random.default_rng(0), (4, len(panel.frames))
         account, rows = open_accounts(market, 4, len(panel.instruments)), np.arange(4) * 500 + 100
         for step in range(20):
             account = order(xp, market, account, rng.integers(-1, 2, shape), panel.at(rows + step))

@@ -28,22 +28,22 @@ def core_of(kind, units, static=False):
     return core
 
 
-def step_by_step(core, xs, memory, keep):
+def step_by_step(core, xs, recurrent_state, keep):
     """As acting does, which runs the stock cells."""
     outputs = []
     for t in range(len(xs)):
-        output, memory = core.unroll(xs[t : t + 1], memory, keep[t : t + 1])
+        output, recurrent_state = core.unroll(xs[t : t + 1], recurrent_state, keep[t : t + 1])
         outputs.append(output)
-    return tf.concat(outputs, axis=0), memory
+    return tf.concat(outputs, axis=0), recurrent_state
 
 
 def with_gradients(core, run):
-    memory = tf.constant(np.random.default_rng(2).normal(size=(3, core.recurrent_size)), tf.float32)
+    recurrent_state = tf.constant(np.random.default_rng(2).normal(size=(3, core.recurrent_size)), tf.float32)
     with tf.GradientTape() as tape:
-        tape.watch([XS, memory])
-        outputs, last = run(XS, memory, KEEP)
+        tape.watch([XS, recurrent_state])
+        outputs, last = run(XS, recurrent_state, KEEP)
         loss = tf.reduce_sum(tf.sin(outputs)) + tf.reduce_sum(last**2)
-    return outputs, last, *tape.gradient(loss, [XS, memory, *(weight.value for weight in core.weights)])
+    return outputs, last, *tape.gradient(loss, [XS, recurrent_state, *(weight.value for weight in core.weights)])
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -80,10 +80,10 @@ def test_an_unroll_equals_single_steps_of_the_stock_cell_in_values_and_gradients
 @pytest.mark.parametrize("batch", [1, 3])
 def test_an_unroll_equals_keras_own_rnn(kind, batch):
     core, xs = core_of(kind, [4]), XS[:, :batch]
-    outputs, memory = core.unroll(xs, tf.zeros((batch, core.recurrent_size)), tf.ones((6, batch, 1)))
+    outputs, recurrent_state = core.unroll(xs, tf.zeros((batch, core.recurrent_size)), tf.ones((6, batch, 1)))
     expected, *states = keras.layers.RNN(core.cells[0], True, return_state=True)(tf.transpose(xs, [1, 0, 2]))
     np.testing.assert_allclose(tf.transpose(outputs, [1, 0, 2]), expected, atol=1e-5)
-    np.testing.assert_allclose(memory, tf.concat(states, axis=1), atol=1e-5)
+    np.testing.assert_allclose(recurrent_state, tf.concat(states, axis=1), atol=1e-5)
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -105,5 +105,5 @@ def test_the_layer_normalised_lstm_matches_numpy():
         i, f, g, o = (normalised(z, index) for index, z in enumerate(np.split(np.r_[x, h] @ kernel, 4)))
         c = c / (1 + np.exp(-f - 1)) + np.tanh(g) / (1 + np.exp(-i))
         h = np.tanh(normalised(c, 4)) / (1 + np.exp(-o))
-    memory = core.unroll(XS[:, :1], tf.zeros((1, 8)), tf.ones((6, 1, 1)))[1]
-    np.testing.assert_allclose(memory[0], np.r_[h, c], atol=1e-4)
+    recurrent_state = core.unroll(XS[:, :1], tf.zeros((1, 8)), tf.ones((6, 1, 1)))[1]
+    np.testing.assert_allclose(recurrent_state[0], np.r_[h, c], atol=1e-4)

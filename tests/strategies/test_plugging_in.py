@@ -241,7 +241,7 @@ def test_a_wrapped_causal_model_gets_the_fast_path(padding):
     stream = built(encoder=SeriesEncoder(causal(1, 2, 4, padding=padding), window=8))
     x = np.random.default_rng(0).normal(size=(2, 20, 1)).astype("float32")
     assert stream.plan.along_series
-    np.testing.assert_allclose(stream.encode(x), encode_windows(stream.encoder, x, 8), atol=1e-5)
+    np.testing.assert_allclose(stream.encode_features(x), encode_windows(stream.encoder, x, 8), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -264,7 +264,7 @@ def test_one_that_would_differ_runs_per_window_and_says_why(model, reason, probe
     for weight in stream.trainable_weights:
         weight.assign_add(rng.normal(0, 0.7, weight.shape))
     x = rng.normal(size=(2, 20, 1)).astype("float32")
-    np.testing.assert_allclose(stream.encode(x)[:, 3], stream.encoder.model(x[:, 3:11])[:, -1], atol=1e-5)
+    np.testing.assert_allclose(stream.encode_features(x)[:, 3], stream.encoder.model(x[:, 3:11])[:, -1], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,7 @@ import tensorflow as tf
 
 import btprep as bp
 from btprep.encoders import CausalConv
-from btprep.simulation.cache import FeatureCache
-from tests.helpers import BARS, lively, small_agent, small_policy
+from tests.helpers import BARS, backend_of, lively, small_agent, small_policy
 
 
 def inputs_for(policy, assets, steps=6):
@@ -32,8 +31,8 @@ def test_the_cached_path_equals_the_whole_model_on_raw_bars():
     inputs = inputs_for(policy, assets=1)
     records = inputs | {"bar": policy.warmup + np.arange(6)[None], "memory": inputs["memory"][:, None]}
     records["forced"] = np.zeros((1, 6, 1), bool)
-    seen = tf.nest.map_structure(tf.constant, FeatureCache(policy, BARS, bp.Market()).observations(records))
-    cached = policy.unroll(policy.encode(seen.segments), seen.observations, seen.memory)
+    seen = tf.nest.map_structure(tf.constant, backend_of(bp.Agent(policy)).source.observations(records))
+    cached = policy.unroll(policy.encode(seen.segments), seen.observations, seen.recurrent_state)
     for ours, theirs in zip(tf.nest.flatten(cached), tf.nest.flatten(policy(inputs)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 

@@ -1,6 +1,5 @@
 """Pages that stand alone: one file, with no script and nothing to fetch."""
 
-from btprep.evaluation.reports.agents import report
 from btprep.evaluation.reports.page import Page
 
-__all__ = ["Page", "report"]
+__all__ = ["Page"]

@@ -1,23 +1,23 @@
 """The report of an agent's backtest, with how it learnt and what it was shown."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
 import pandas as pd
 from markupsafe import Markup
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from btprep._runtime.settings import Settings
-from btprep.data.instruments import Bars, as_instruments
+from btprep.data.instruments import Bars, as_instruments, by_symbol
 from btprep.evaluation import Result
 from btprep.evaluation.reports import charts, page, sections
+from btprep.evaluation.result import overview
 from btprep.evaluation.verdict import judge
-from btprep.evaluation.wording import by_symbol, events, extent, overview, time_format
+from btprep.evaluation.wording import events, extent, time_format
+from btprep.market import Market
 
 if TYPE_CHECKING:
-    from btprep.agent import Agent
-    from btprep.strategies.policies import Stream
+    from btprep.strategies.strategy import Strategy
 
 MOST_NAMES = 40
 
@@ -29,20 +29,25 @@ CURVES = {  # the rest are folded away
 }
 
 
-def report(agent: "Agent", bars: Bars, history: Bars | None = None) -> page.Page:
-    """Backtest the agent, and lay out what happened as one page."""
-    return page_of(agent, agent.backtest(bars, history), bars, history)
+class Subject(NamedTuple):
+    """What a report tells of the agent."""
+
+    strategy: "Strategy"
+    market: Market
+    learning_curve: pd.DataFrame
+    validation_curve: pd.Series
+    facts: Mapping[str, str]  # more lines for its table of settings
 
 
 def page_of(
-    agent: "Agent",
+    agent: Subject,
     found: Result | dict[str, Result],
     bars: Bars,
     history: Bars | None,
     title: str = "Backtest",
     files: Sequence[str] = (),
 ) -> page.Page:
-    """`found` is the agent's backtest of those bars."""
+    """The page for what an agent's backtest of those bars `found`."""
     results = by_symbol(found)
     parts = [
         sections.banner(judge(list(results.values())), *map(page.note, events(results))),
@@ -69,22 +74,20 @@ def _instruments(results: dict[str, Result]) -> Markup:
     return page.section("Instruments", page.table(table), page.note(remark), *each)
 
 
-def _settings(agent: "Agent", bars: Bars, files: Sequence[str]) -> Markup:
+def _settings(agent: Subject, bars: Bars, files: Sequence[str]) -> Markup:
     frames = bars.values() if isinstance(bars, Mapping) else [bars]
     columns = dict.fromkeys(name for frame in frames for name in frame)
     facts = {
         "Files": _listed(files),
         "Columns": _listed(list(columns)),
-        "Market": _changes(agent.market, always={"positions", "fee"}),
-        "Policy": f"{type(agent.policy).__name__}, {agent.policy.count_params():,} weights",
-        "Learner": f"{type(agent.algorithm).__name__}, {_changes(agent.algorithm, always=set()) or 'as by default'}",
-        "Training": f"{agent.steps:,} steps, seed {agent.seed}",
+        "Market": changes(agent.market, always={"positions", "fee"}),
+        **agent.facts,
     }
     return page.section("Settings", page.part("settings", {name: text for name, text in facts.items() if text}))
 
 
-def _changes(settings: Settings, always: set[str]) -> str:
-    """Those that differ from the defaults."""
+def changes(settings: Settings, always: set[str]) -> str:
+    """The settings that differ from the defaults, and those that are `always` shown, as a line of text."""
     stock = next(kind for kind in type(settings).__mro__ if kind.__module__.startswith("btprep."))
     given, usual = (x.model_dump(mode="json") for x in (settings, stock()))
     return ", ".join(f"{name} = {x}" for name, x in given.items() if name in always or x != usual.get(name))
@@ -95,7 +98,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(map(str, names[:MOST_NAMES])) + more
 
 
-def curves(agent: "Agent") -> Markup:
+def curves(agent: Subject) -> Markup:
     curve, checks = agent.learning_curve, agent.validation_curve
     if not len(curve):
         return page.section("Learning curves", page.note("The agent has not been trained."))
@@ -108,51 +111,42 @@ def curves(agent: "Agent") -> Markup:
     return page.section("Learning curves", page.grid(*main), remark, *more)
 
 
-def features(agent: "Agent", results: dict[str, Result], bars: Bars, history: Bars | None) -> Markup:
-    """Over the last bars of one instrument, where single bars can be told apart."""
-    symbol, view = _view_of_one(agent, bars, history)
-    tested = len(view.loc[min(result.frame.index[0] for result in results.values()) :])
-    rows, streams = min(RECENT_BARS, tested, len(view) - agent.policy.warmup), agent.policy.market_streams()
-    parts = []
-    for name, stream in streams.items():
-        shown = _encoder_input(stream, view, rows)
+def features(agent: Subject, results: dict[str, Result], bars: Bars, history: Bars | None) -> Markup:
+    """The features over the last bars of one instrument, where single bars can be told apart."""
+    symbol, frame = _frame_of_one(agent.strategy, agent.market, bars, history)
+    tested = len(frame.loc[min(result.frame.index[0] for result in results.values()) :])
+    rows = min(RECENT_BARS, tested, len(frame) - agent.strategy.warmup)
+    parts, streams = [], agent.strategy.features_shown(frame, rows)
+    for name, shown in streams.items():
         if len(streams) > 1:
             parts.append(page.part("heading", name))
         parts.append(page.grid(*(_channel(label, x) for label, x in shown.iloc[:, :MOST_CHANNELS].items())))
         if shown.shape[1] > MOST_CHANNELS:
             parts.append(page.note(f"These are the first {MOST_CHANNELS} of {shown.shape[1]:,} channels."))
-    where = f"The last {rows:,} bars{f' of {symbol}' if symbol else ''}, to {time_format(view.index)(view.index[-1])}."
+    where = (
+        f"The last {rows:,} bars{f' of {symbol}' if symbol else ''}, to {time_format(frame.index)(frame.index[-1])}."
+    )
     return page.section("Features, as the encoder saw them", *parts, page.note(where))
 
 
-def _view_of_one(agent: "Agent", bars: Bars, history: Bars | None) -> tuple[str, pd.DataFrame]:
+def _frame_of_one(strategy: "Strategy", market: Market, bars: Bars, history: Bars | None) -> tuple[str, pd.DataFrame]:
     """The instrument whose bars end last, and what its features read."""
     from btprep.simulation.cache import panels_for  # here, so that other pages can be made without TensorFlow
 
     earlier = {} if history is None or not len(history) else as_instruments(history)
     series = {symbol: pd.concat([earlier.get(symbol), x]) for symbol, x in as_instruments(bars).items()}
-    views = {
-        symbol: view.loc[: panel.instruments[symbol].index[-1]]
-        for panel in panels_for(agent.policy, agent.market, series)
-        for symbol, view in zip(panel.instruments, panel.views, strict=False)  # a pair has one view
-        if len(view)
+    by_name = {
+        symbol: frame.loc[: panel.instruments[symbol].index[-1]]
+        for panel in panels_for(strategy, market, series)
+        for symbol, frame in zip(panel.instruments, panel.frames, strict=False)  # a pair has one frame
+        if len(frame)
     }
-    symbol = max(views, key=lambda x: (len(views[x]) > agent.policy.warmup, views[x].index[-1]))
-    return symbol, views[symbol]
-
-
-def _encoder_input(stream: "Stream", view: pd.DataFrame, rows: int) -> pd.DataFrame:
-    from btprep.layers import compute_features
-
-    channels = compute_features(view, stream.features).tail(stream.plan.lookback + rows)
-    if stream.preprocessor is None:
-        return channels
-    output = np.asarray(stream.preprocessor(np.nan_to_num(channels.to_numpy())[None], training=False))[0]
-    return pd.DataFrame(output, channels.index).tail(rows).add_prefix("preprocessor, channel ")
+    symbol = max(by_name, key=lambda x: (len(by_name[x]) > strategy.warmup, by_name[x].index[-1]))
+    return symbol, by_name[symbol]
 
 
 def _curve(caption: str, values: pd.Series, percent: bool = False) -> Markup:
-    """A long one is noisy, so its running mean is drawn over it."""
+    """A small chart of a learning curve. A long one is noisy, so its running mean is drawn over it."""
     values = values.dropna()
     with charts.chart(caption, height=1.8, width=charts.NARROW) as chart:
         (axes,) = chart.axes

@@ -9,8 +9,8 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from btprep import __version__
 from btprep._runtime.files import replacing
+from btprep._version import __version__
 from btprep.evaluation.wording import UNDEFINED, number
 
 Format = Callable[[Any], str]

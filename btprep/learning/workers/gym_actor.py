@@ -25,9 +25,11 @@ PATIENCE_SECONDS = 1.0  # for a step that is under way when training stops
 
 
 class GymBackend(NamedTuple):
+    """Gymnasium environments, stepped in Python on threads or in processes."""
+
     make_env: MakeEnv
     spaces: Spaces
-    inference: InferenceStep
+    inference: Callable[[int], InferenceStep]  # for so many environments
     pickled: bytes | None  # for worker processes, if there are to be any
     fingerprint: str
     bars: Instruments  # those that the environment trades, if it is one of btprep's
@@ -37,21 +39,21 @@ class GymBackend(NamedTuple):
         return ()  # live environments can be neither saved nor rolled back, so each fit makes its own
 
     @contextmanager
-    def actor(self, acting: ActorSpec) -> Iterator["StoringActor"]:
-        shares: dict[range, Share] = {}
+    def actor(self, spec: ActorSpec) -> Iterator["StoringActor"]:
+        shares: dict[range, EnvShare] = {}
         make_env = each_new(self.make_env)
         try:
-            for indices in acting.shares:
-                shares[indices] = Share(
-                    self._vector_env(make_env, indices, acting.stopping), self.inference, indices, acting
+            for indices in spec.shares:
+                shares[indices] = EnvShare(
+                    self._vector_env(make_env, indices, spec.stopping), self.inference(len(indices)), indices, spec
                 )
             opening = (share.thread.submit(share.vector_env.open) for share in shares.values())
             # Threads take turns, so that `make_env` is called in order and need not be safe for threads.
             for opened in list(opening) if self.pickled else opening:
-                result_of(opened, acting.stopping)
-            yield StoringActor(shares, self.inference, acting.stopping)
+                result_of(opened, spec.stopping)
+            yield StoringActor(shares, spec.stopping)
         finally:
-            acting.stopping.set()
+            spec.stopping.set()
             _close(list(shares.values()))
 
     def _vector_env(self, make_env: MakeEnv, indices: range, stopping: threading.Event) -> VectorEnv | SubprocVectorEnv:
@@ -62,26 +64,26 @@ class GymBackend(NamedTuple):
         )
 
 
-class Share:
-    """Some environments and the policy's state in them. Only its lane touches either."""
+class EnvShare:
+    """Some environments and the policy's state in them. Only its thread touches either."""
 
     def __init__(
-        self, vector_env: VectorEnv | SubprocVectorEnv, inference: InferenceStep, indices: range, acting: ActorSpec
+        self, vector_env: VectorEnv | SubprocVectorEnv, inference: InferenceStep, indices: range, spec: ActorSpec
     ) -> None:
-        self.vector_env, self._inference, self._indices, self._acting = vector_env, inference, indices, acting
-        self._minds, self._returns = inference.new_minds(len(indices)), np.zeros(len(indices))
+        self.vector_env, self.inference, self._indices, self._spec = vector_env, inference, indices, spec
+        self._state, self._returns = inference.initial_state, np.zeros(len(indices))
         self._timestep: TimeStep | None = None
         self.thread = WorkerThread()
 
     def roll_out(self, step: int) -> Records:
-        acting, is_first = self._acting, self._timestep is None
-        rngs = [rng_for(acting.seed, Purpose.ACTING, index, step) for index in self._indices]
-        shape = acting.unroll, self._inference.action_size
-        noise = np.stack([acting.noise(rng, shape, step) for rng in rngs], axis=1, dtype=np.float32)
+        spec, is_first = self._spec, self._timestep is None
+        rngs = [rng_for(spec.seed, Purpose.ACTING, index, step) for index in self._indices]
+        shape = spec.unroll, self.inference.action_size
+        noise = np.stack([spec.noise(rng, shape, step) for rng in rngs], axis=1, dtype=np.float32)
         timestep = self._timestep or self.vector_env.reset([int(rng.integers(2**31)) for rng in rngs])
         steps = []
         for row in noise:
-            self._minds, decided = self._decide(timestep, row)
+            self._state, decided = self._decide(timestep, row)
             before, timestep = timestep, self.vector_env.step(decided["action"])
             steps.append(decided | {"final": before.final} | self._outcome(timestep))
         self._timestep = timestep
@@ -93,10 +95,10 @@ class Share:
         return record
 
     def _decide(self, timestep: TimeStep, noise: np.ndarray) -> tuple[Nest, Records]:
-        if self._acting.stopping.is_set():
+        if self._spec.stopping.is_set():
             raise CancelledError
-        with self._acting.reading():
-            return self._inference(self._minds, timestep, noise, self._indices)
+        with self._spec.reading():
+            return self.inference(self._state, timestep, noise, self._indices)
 
     def _outcome(self, timestep: TimeStep) -> Records:
         self._returns = np.where(timestep.start, 0, self._returns + timestep.reward)
@@ -105,20 +107,21 @@ class Share:
 
 
 class StoringActor(NamedTuple):
-    shares: dict[range, Share]
-    inference: InferenceStep
+    """The actor for Gymnasium environments, whose records hold their observations."""
+
+    shares: dict[range, EnvShare]
     stopping: threading.Event
 
     def warm_up(self, envs: Nest, indices: range) -> None:
-        self.inference.compile_for(len(indices))
+        self.shares[indices].inference.compile()
 
     def act(self, envs: Nest, indices: range, step: int) -> tuple[Nest, Records]:
         share = self.shares[indices]
         return envs, result_of(share.thread.submit(partial(share.roll_out, step)), self.stopping)
 
 
-def _close(shares: Sequence[Share]) -> None:
-    """A process that is stuck in a step is killed. A thread cannot be, so it closes its environments when it can."""
+def _close(shares: Sequence[EnvShare]) -> None:
+    """Close the environments. A process that is stuck in a step is killed, and a thread closes them when it can."""
     idle = [share.thread.submit(lambda: None) for share in shares]
     closed = [share.thread.submit(share.vector_env.close) for share in shares]
     for share in shares:
@@ -135,7 +138,7 @@ def _close(shares: Sequence[Share]) -> None:
 
 
 class WorkerThread:
-    """Runs jobs in order. It is a daemon, so that a step that never returns cannot keep the program from ending."""
+    """A thread that runs jobs in order. It is a daemon, so a step that never returns cannot keep the program alive."""
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[tuple[Future, Callable[[], Any]] | None] = SimpleQueue()

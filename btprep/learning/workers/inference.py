@@ -1,154 +1,128 @@
 """A policy's step for environments that are stepped in Python: features, encoders, core and head in one call."""
 
-import math
-from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
+import optree
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
-from btprep._runtime.compiling import Compiled
-from btprep._runtime.graphs import Nest, fold, restart, unfold
+from btprep._runtime.compiling import Compiled, to_numpy
+from btprep._runtime.graphs import Nest, fold, restart, take, unfold
+from btprep._runtime.packing import Packing
 from btprep.errors import DataError
 from btprep.layers.base import TIME
-from btprep.learning.batches import WINDOW, Records, StoredObservations
-from btprep.learning.workers.spaces import Spaces, View
+from btprep.learning.batches import WINDOW, Records, records_of
+from btprep.learning.workers.spaces import EnvObservation, Spaces
 from btprep.learning.workers.vector_env import TimeStep
-from btprep.simulation.cache import LARGEST_FEATURE
+from btprep.strategies.policies.acting import LAST_ACTION, RECURRENT_STATE, initial_policy_state, select_action
 from btprep.strategies.policies.parts import is_btprep
 from btprep.strategies.policies.policy import AccountObservation, Policy
-from btprep.strategies.policies.streams import Stream
+from btprep.strategies.policies.streams import LARGEST_FEATURE, Stream
+from btprep.strategies.strategy import State
 from btprep.timers import timer
 
-Flat = Nest  # the arrays of B environments side by side, float64 [B, M]
 
-
-class Track(NamedTuple):
+class StreamState(NamedTuple):
     """Where one stream stands, with assets folded into B."""
 
-    state: Nest  # of its features
-    window: tf.Tensor  # [B * A, reach + 1, K], the latest of what they cache
+    features: Nest
+    window: tf.Tensor  # [B * A, context + 1, K], the latest of what the features cache
 
 
-class Minds(NamedTuple):
+class InferenceState(NamedTuple):
     """What the policy carries from step to step in B environments."""
 
-    tracks: dict[str, Track]
-    memory: tf.Tensor
-    last_action: tf.Tensor
+    streams: dict[str, StreamState]
+    policy: State
+
+
+class InferenceInputs(NamedTuple):
+    observation: EnvObservation
+    start: np.ndarray
+    noise: np.ndarray
 
 
 class InferenceStep:
-    """It keeps no state, so threads can share it."""
+    """Decides for `count` environments. Their state is a flat vector that the caller keeps, so threads can share it."""
 
-    def __init__(self, policy: Policy, spaces: Spaces) -> None:
-        self._policy, self._spaces, self._streams = policy, spaces, policy.market_streams()
+    def __init__(self, policy: Policy, spaces: Spaces, count: int) -> None:
+        self._policy, self._streams = policy, policy.market_streams()
         # Features always take the time, though none reads it where there is none.
         self._picks = [spaces.columns.index(x) if x in spaces.columns else 0 for x in (*policy.columns, TIME)]
         xla = policy.xla and all(is_btprep(stream.features) for stream in self._streams.values())
         self._compiled_step = Compiled(self._step, xla=xla)
         self._compiled_catch_up = Compiled(self._catch_up, xla=False)  # too rare to repay XLA's time
-        blank = spaces.blank()
-        self._view, self._history = spaces.view([blank]), spaces.history([blank])
-        self._fresh = self._new_minds(self._view.rows.shape[1])
-        self._inputs = self._view, np.ones(1, bool), self.no_noise(1)
+        blanks = [spaces.blank()] * count
+        observation, self._history = spaces.view(blanks), spaces.history(blanks)
+        fresh = self._initial_state(*observation.rows.shape[:2])
+        self.action_size = fresh.policy[LAST_ACTION].shape[1]
+        self.bytes_in_a_record = (
+            fresh.policy[RECURRENT_STATE].nbytes + sum(x.window.nbytes for x in fresh.streams.values())
+        ) // count
+        shape = policy.head.noise(np.random.default_rng(0), (count, self.action_size)).shape
+        self.no_noise = np.zeros(shape, np.float32)  # with which it takes its most likely actions
+        self._blank_inputs = InferenceInputs(observation, np.ones(count, bool), self.no_noise)
+        self._states, self._inputs = Packing(fresh), Packing(self._blank_inputs)
+        self.initial_state = tf.constant(self._states.pack(fresh))
 
-    @property
-    def action_size(self) -> int:
-        return self._fresh.last_action.shape[1]
-
-    @property
-    def bytes_in_a_record(self) -> int:
-        return sum(x.numpy().nbytes for x in [self._fresh.memory, *(x.window for x in self._fresh.tracks.values())])
-
-    def new_minds(self, count: int) -> Flat:
-        return tf.repeat(_pack(tnp, self._fresh, 1), count, axis=0)
-
-    def no_noise(self, count: int) -> np.ndarray:
-        """With this, it takes its most likely actions."""
-        shape = self._policy.head.noise(np.random.default_rng(0), (count, self.action_size)).shape
-        return np.zeros(shape, np.float32)
-
-    def compile_for(self, count: int) -> None:
-        history = None if self._history is None else self._history.repeat(count, axis=0)
-        self._run(self.new_minds(count), history, *tf.nest.map_structure(lambda x: x.repeat(count, 0), self._inputs))
+    def compile(self) -> None:
+        self._run(self.initial_state, self._history, self._blank_inputs)
 
     @timer("inference")
-    def __call__(self, minds: Flat, timestep: TimeStep, noise: np.ndarray, indices: range) -> tuple[Flat, Records]:
-        """The decisions of the environments numbered `indices`, and all that is needed to make them again: [B, ...]."""
-        minds, made = self._run(minds, timestep.history, timestep.view, timestep.start, noise)
-        record = {name: x.numpy() for name, x in made.items()}
+    def __call__(
+        self, state: tf.Tensor, timestep: TimeStep, noise: np.ndarray, indices: range
+    ) -> tuple[tf.Tensor, Records]:
+        """The next state, and the records [B, ...] of a decision in each of the environments numbered `indices`."""
+        state, made = self._run(state, timestep.history, InferenceInputs(timestep.view, timestep.start, noise))
+        records = {name: x.numpy() for name, x in made.items()}
         for name, stream in self._streams.items():
-            _refuse_wild(stream, record[WINDOW + name], indices)
-        return minds, record | {
-            "account": timestep.view.account,
-            "forced": timestep.view.forced,
-            "start": timestep.start,
-        }
+            _refuse_wild(stream, records[WINDOW + name], indices)
+        return state, records
 
-    def _run(self, minds: Flat, history: np.ndarray | None, view: View, start: np.ndarray, noise: np.ndarray) -> Nest:
+    def _run(self, state: tf.Tensor, history: np.ndarray | None, inputs: InferenceInputs) -> Nest:
         if history is not None:
-            minds = self._compiled_catch_up(minds, history, start)
-        return self._compiled_step(minds, _pack(np, (view, start, noise), len(start)))
+            state = self._compiled_catch_up(state, history, inputs.start)
+        return self._compiled_step(state, self._inputs.pack(inputs))
 
-    def _new_minds(self, assets: int) -> Minds:
-        def track(stream: Stream) -> Track:
+    def _initial_state(self, count: int, assets: int) -> InferenceState:
+        def of_stream(stream: Stream) -> StreamState:
             state, row = stream.features.initial_state(assets), tf.ones([assets, 1, len(self._picks)], tf.float64)
-            return Track(state, tf.repeat(stream.cache_step(row, state)[0], stream.context + 1, axis=1))
+            of_one = StreamState(state, tf.repeat(stream.cache_step(row, state)[0], stream.context + 1, axis=1))
+            return optree.tree_map(lambda x: np.concatenate([x] * count), to_numpy(of_one))
 
-        policy = self._policy
-        memory = tf.zeros([1, assets, policy.recurrent_size])
-        last_action = tf.fill([1, policy.action_size or assets], policy.head.no_action)
-        return Minds({name: track(stream) for name, stream in self._streams.items()}, memory, last_action)
+        streams = {name: of_stream(stream) for name, stream in self._streams.items()}
+        return InferenceState(streams, initial_policy_state(self._policy, count, assets))
 
-    def _catch_up(self, packed: Flat, history: tf.Tensor, start: tf.Tensor) -> Flat:
+    def _catch_up(self, packed: tf.Tensor, history: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
         """Where an episode starts, the streams first run over the rows that came before it."""
-        minds = _unpack(packed, self._fresh)
-        caught_up = minds._replace(tracks=self._follow(minds.tracks, history, start))
-        return restart(tnp, start, _pack(tnp, caught_up, start.shape[0]), packed)
+        state = self._states.unpack(packed)
+        caught_up = self._advance(state.streams, history, start)
+        streams = restart(tnp, tf.repeat(start, history.shape[1]), caught_up, state.streams)
+        return self._states.pack(state._replace(streams=streams))
 
-    def _follow(self, tracks: dict[str, Track], rows: tf.Tensor, afresh: tf.Tensor) -> dict[str, Track]:
-        """A stream that starts `afresh` fills its window with copies of its first row."""
+    def _advance(self, streams: dict[str, StreamState], rows: tf.Tensor, afresh: tf.Tensor) -> dict[str, StreamState]:
+        """The streams after these rows. One that starts `afresh` fills its window with copies of its first row."""
         x, afresh = fold(tf.gather(rows, self._picks, axis=-1)), tf.repeat(afresh, rows.shape[1])
 
-        def follow(stream: Stream, track: Track) -> Track:
-            state = restart(tnp, afresh, stream.features.initial_state(x.shape[0]), track.state)
+        def advance(stream: Stream, before: StreamState) -> StreamState:
+            state = restart(tnp, afresh, stream.features.initial_state(x.shape[0]), before.features)
             cached, state = stream.cache_step(x, state)
-            window = tf.concat([restart(tnp, afresh, cached[:, :1], track.window), cached], axis=1)
-            return Track(state, window[:, -stream.context - 1 :])
+            window = tf.concat([restart(tnp, afresh, cached[:, :1], before.window), cached], axis=1)
+            return StreamState(state, window[:, -stream.context - 1 :])
 
-        return {name: follow(stream, tracks[name]) for name, stream in self._streams.items()}
+        return {name: advance(stream, streams[name]) for name, stream in self._streams.items()}
 
-    def _step(self, packed: Flat, inputs: Flat) -> tuple[Flat, Nest]:
-        minds, (view, start, noise) = _unpack(packed, self._fresh), _unpack(inputs, self._inputs)
-        policy, no_action = self._policy, self._policy.head.no_action
-        tracks = self._follow(minds.tracks, view.rows, start & (self._history is None))
-        windows = {name: unfold(track.window, view.rows.shape[1]) for name, track in tracks.items()}
-        last_action = tf.where(start[:, None], no_action, minds.last_action)
-        observations = AccountObservation(*(x[:, None] for x in (view.account, last_action, start, view.forced)))
-        seen = StoredObservations(windows, observations, minds.memory)
-        decisions, memory = policy.unroll(seen.encodings(policy), observations, minds.memory)
-        decision = tf.nest.map_structure(lambda x: x[:, 0], decisions)
-        action = decision.choose(noise)
-        record = {"action": action, "log_prob": decision.log_prob(action), "value": decision.value}
-        record |= {"memory": minds.memory, "last_action": last_action} | {WINDOW + k: x for k, x in windows.items()}
-        kept = tf.where(view.forced, tf.where(view.in_hours, last_action, no_action), action)
-        return _pack(tnp, Minds(tracks, memory, kept), start.shape[0]), record
-
-
-def _pack(xp: ModuleType, nest: Nest, count: int) -> Flat:
-    """Calling a compiled function holds the GIL for each argument, which costs more than a small step's sums."""
-    rows = [xp.reshape(x, (count, math.prod(x.shape) // count)) for x in tf.nest.flatten(nest)]
-    return xp.concatenate([xp.asarray(x, np.float64) for x in rows], axis=1)
-
-
-def _unpack(packed: Flat, of_one: Nest) -> Nest:
-    """`of_one` has the shapes and types for a single environment."""
-    examples = tf.nest.flatten(of_one)
-    parts = zip(tf.split(packed, [math.prod(x.shape) for x in examples], axis=1), examples, strict=True)
-    arrays = [tf.cast(tf.reshape(part, [packed.shape[0] * x.shape[0], *x.shape[1:]]), x.dtype) for part, x in parts]
-    return tf.nest.pack_sequence_as(of_one, arrays)
+    def _step(self, packed: tf.Tensor, inputs: tf.Tensor) -> tuple[tf.Tensor, Nest]:
+        before, (shown, start, noise), policy = self._states.unpack(packed), self._inputs.unpack(inputs), self._policy
+        streams = self._advance(before.streams, shown.rows, start & (self._history is None))
+        windows = {name: unfold(x.window, shown.rows.shape[1]) for name, x in streams.items()}
+        last_action = tf.where(start[:, None], policy.head.no_action, before.policy[LAST_ACTION])
+        observation = AccountObservation(shown.account, last_action, start, shown.forced)
+        encodings, recurrent_state = take(policy.encode(windows), np.s_[:, 0]), before.policy[RECURRENT_STATE]
+        after, decided = select_action(policy, encodings, observation, recurrent_state, shown.in_hours, noise)
+        records = records_of(decided) | {WINDOW + name: x for name, x in windows.items()}
+        return self._states.pack(InferenceState(streams, after)), records
 
 
 def _refuse_wild(stream: Stream, windows: np.ndarray, indices: range) -> None:

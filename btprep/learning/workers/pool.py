@@ -17,7 +17,7 @@ from btprep._runtime.graphs import Nest
 from btprep._runtime.interrupts import POLL_SECONDS
 from btprep._runtime.settings import Count, Settings
 from btprep.learning.batches import Records
-from btprep.learning.workers.actor import AnyActor
+from btprep.learning.workers.actor import Actor
 from btprep.timers import timer
 
 Threads = Annotated[Count, Field(le=1024)]
@@ -26,7 +26,7 @@ Round = list[Future]  # for each share, its environments after a rollout, and th
 
 
 class Workers(Settings):
-    """Each thread runs its share of the environments, and a round of learning takes one rollout from each."""
+    """How many environments there are, and how many threads run them. A round takes one rollout from each."""
 
     envs: Count = 64
     """The environments, each with its own account, place in the bars and random stream."""
@@ -51,12 +51,12 @@ class ReadWriteLock:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._readers, self._shut = 0, False
+        self._readers, self._writing = 0, False
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         with self._changed:
-            self._changed.wait_for(lambda: not self._shut)
+            self._changed.wait_for(lambda: not self._writing)
             self._readers += 1
         try:
             yield
@@ -66,16 +66,16 @@ class ReadWriteLock:
                 self._changed.notify_all()
 
     @timer("waiting")
-    def shut(self) -> None:
-        """Return once nobody is reading. However it ends, call `open` afterwards."""
+    def acquire_write(self) -> None:
+        """Return once nobody is reading. However it ends, call `release_write` afterwards."""
         with self._changed:
-            self._shut = True
+            self._writing = True
             while self._readers:
                 self._changed.wait(POLL_SECONDS)
 
-    def open(self) -> None:
+    def release_write(self) -> None:
         with self._changed:
-            self._shut = False
+            self._writing = False
             self._changed.notify_all()
 
 
@@ -85,9 +85,9 @@ def shares_of(envs: int, threads: int) -> list[range]:
 
 
 class ActorPool:
-    """Use it in a `with` block, whose end sets `stopping` and joins the threads."""
+    """A thread for each share of the environments. The end of its `with` block sets `stopping` and joins them."""
 
-    def __init__(self, actor: AnyActor, shares: Sequence[range], stopping: threading.Event) -> None:
+    def __init__(self, actor: Actor, shares: Sequence[range], stopping: threading.Event) -> None:
         self._actor, self._shares, self._stopping = actor, shares, stopping
         self._threads = [ThreadPoolExecutor(1, thread_name_prefix="btprep-worker") for _ in shares]
         self._rounds_done = 0
@@ -144,7 +144,7 @@ class ActorPool:
 
 @timers.timer("waiting")
 def _wait_for_first(queue: deque[Round]) -> None:
-    """An error in a later round does not wait its turn."""
+    """Wait for the oldest round, but raise an error in any round at once."""
     while True:
         waiting = wait(queue[0], POLL_SECONDS, FIRST_EXCEPTION).not_done
         for future in chain(*queue):

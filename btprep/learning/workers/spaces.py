@@ -19,7 +19,7 @@ MOST_SCALED = 64  # each takes an expression of its own
 WIDEST_BOUND = 1e6  # a bound beyond this stands for none
 
 
-class View(NamedTuple):
+class EnvObservation(NamedTuple):
     """The observations of B environments."""
 
     rows: np.ndarray  # [B, A, n, C] float64, what is new at this step
@@ -29,7 +29,7 @@ class View(NamedTuple):
 
 
 class FlatSpaces:
-    """Any environment's: an observation is one row of named columns."""
+    """The spaces of any environment: an observation is one row of named columns."""
 
     market = None
 
@@ -42,10 +42,10 @@ class FlatSpaces:
         """Call it before an environment's first reset."""
         _require_alike((env.observation_space, env.action_space), (self._observations, self._actions))
 
-    def view(self, observations: Sequence[Any]) -> View:
+    def view(self, observations: Sequence[Any]) -> EnvObservation:
         rows = np.array([self._row(observation) for observation in observations], np.float64)
         account, free = np.zeros((len(rows), 1, 1 + len(ACCOUNT_SERIES)), np.float32), np.ones((len(rows), 1), bool)
-        return View(rows[:, None, None], account, ~free, free)
+        return EnvObservation(rows[:, None, None], account, ~free, free)
 
     def history(self, observations: Sequence[Any]) -> None:
         return None
@@ -75,7 +75,7 @@ class FlatSpaces:
 
 
 class BarSpaces:
-    """Those of btprep's own environments: an observation is the account, and a window of raw bars.
+    """The spaces of btprep's own environments: an observation is the account, and a window of raw bars.
 
     The window is widened to hold `warmup` bars before the newest, so an episode begins as a backtest does.
     """
@@ -94,10 +94,10 @@ class BarSpaces:
         inner.widen(self._window)
         _require_alike((inner.observation_space, env.action_space), (self._observations, self._actions))
 
-    def view(self, observations: Sequence[Any]) -> View:
+    def view(self, observations: Sequence[Any]) -> EnvObservation:
         account, in_hours, present = (np.stack([x[key] for x in observations]) for key in BAR_KEYS[2:])
         rows = self._rows(observations, np.s_[-self.market.decide_every :])
-        return View(rows, account.reshape(*present.shape, -1), (in_hours & present) == 0, in_hours != 0)
+        return EnvObservation(rows, account.reshape(*present.shape, -1), (in_hours & present) == 0, in_hours != 0)
 
     def history(self, observations: Sequence[Any]) -> np.ndarray:
         """The rows that come before those of `view`."""

@@ -16,7 +16,7 @@ import numpy as np
 from btprep import timers
 from btprep._runtime.processes import CONNECTION_LOST, WorkerProcess, connect_to_parent
 from btprep.errors import ConfigError, DataError, TrainingError
-from btprep.learning.workers.spaces import Spaces, View
+from btprep.learning.workers.spaces import EnvObservation, Spaces
 from btprep.timers import timer
 
 MakeEnv = Callable[[], gym.Env]
@@ -25,7 +25,7 @@ MakeEnv = Callable[[], gym.Env]
 class TimeStep(NamedTuple):
     """The observations of B environments, with the reward and flags of the step that led to them."""
 
-    view: View
+    view: EnvObservation
     history: np.ndarray | None  # the rows before the view's, whenever an episode starts that has any
     start: np.ndarray
     final: np.ndarray  # the episode has ended, so the next step ignores its action and starts another

@@ -39,8 +39,10 @@ class LayerNormLSTMCell(keras.layers.Layer):
     def call(self, x: tf.Tensor, states: Sequence[tf.Tensor], training: bool = False) -> tuple[tf.Tensor, tuple]:
         h, c = states
         gates = tf.split(tf.concat([x, h], axis=-1) @ self.kernel, 4, axis=-1)
-        input_gate, forget, candidate, output_gate = (self._normalise(gate, index) for index, gate in enumerate(gates))
-        c = tf.sigmoid(forget + 1) * c + tf.sigmoid(input_gate) * tf.tanh(candidate)
+        input_gate, forget_gate, candidate, output_gate = (
+            self._normalise(gate, index) for index, gate in enumerate(gates)
+        )
+        c = tf.sigmoid(forget_gate + 1) * c + tf.sigmoid(input_gate) * tf.tanh(candidate)
         h = tf.sigmoid(output_gate) * tf.tanh(self._normalise(c, 4))
         return h, (h, c)
 
@@ -50,7 +52,7 @@ class LayerNormLSTMCell(keras.layers.Layer):
 
 
 class Core(keras.layers.Layer):
-    """The states of all its cells travel side by side in one tensor, the memory, [B, S]."""
+    """A stack of Keras cells. Their states lie side by side in one tensor, [B, S], and restart with each episode."""
 
     def __init__(self, cells: Sequence[keras.Layer], *, static: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -70,14 +72,16 @@ class Core(keras.layers.Layer):
             self.state_sizes.append(sizes)
         self.recurrent_size = sum(map(sum, self.state_sizes))
 
-    def unroll(self, xs: tf.Tensor, memory: tf.Tensor, keep: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The outputs for `xs` [T, B, D], and the next memory. `keep` [T, B, 1] is 0 where the state restarts."""
-        parts = iter(tf.split(memory, tf.nest.flatten(self.state_sizes), axis=-1) if self.recurrent_size else ())
+    def unroll(self, xs: tf.Tensor, recurrent_state: tf.Tensor, keep: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The outputs for `xs` [T, B, D], and the next state. `keep` [T, B, 1] is 0 where the state restarts."""
+        parts = iter(
+            tf.split(recurrent_state, tf.nest.flatten(self.state_sizes), axis=-1) if self.recurrent_size else ()
+        )
         states: State = ()
         for cell, sizes in zip(self.cells, self.state_sizes, strict=True):
             state, xs = self._unroll_cell(cell, xs, tuple(next(parts) for _ in sizes), keep)
             states += state
-        return xs, tf.concat(states, axis=-1) if states else memory
+        return xs, tf.concat(states, axis=-1) if states else recurrent_state
 
     def _unroll_cell(self, cell: keras.Layer, xs: tf.Tensor, state: State, keep: tf.Tensor) -> tuple[State, tf.Tensor]:
         if not state:  # no step depends on another, so all run at once
@@ -94,7 +98,10 @@ def _step(cell: keras.Layer, state: State, row: Nest) -> tuple[State, tf.Tensor]
 
 
 class Trunk(keras.layers.Layer):
-    """Arrays are time-first here, with assets folded into B."""
+    """Named streams and a core. A policy has one, or one each for its actor and its critic.
+
+    Arrays are time-first here, with assets folded into B.
+    """
 
     def __init__(self, streams: Mapping[str, Stream | AccountStream], core: Core, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -108,24 +115,24 @@ class Trunk(keras.layers.Layer):
     def unroll(
         self,
         encodings: Mapping[str, tf.Tensor],
-        seen: tf.Tensor,
+        account: tf.Tensor,
         join: Callable[[tf.Tensor], tf.Tensor],
-        memory: tf.Tensor,
+        recurrent_state: tf.Tensor,
         keep: tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The core's outputs and the next memory. `join` adds the situation to the streams' encodings."""
-        memories, core_memory = self.split(memory)
+        """The core's outputs and the next state. `join` adds the account to the streams' encodings."""
+        recurrent_states, core_state = self.split(recurrent_state)
         encodings = dict(encodings)
-        for name in memories:
-            encodings[name], memories[name] = self.streams[name].unroll(seen, memories[name], keep)
+        for name in recurrent_states:
+            encodings[name], recurrent_states[name] = self.streams[name].unroll(account, recurrent_states[name], keep)
         xs = join(tf.concat([encodings[name] for name in self.streams], axis=-1))
         with tf.name_scope("core"):
-            outputs, core_memory = self.core.unroll(xs, core_memory, keep)
-        return outputs, tf.concat([*memories.values(), core_memory], axis=-1)
+            outputs, core_state = self.core.unroll(xs, core_state, keep)
+        return outputs, tf.concat([*recurrent_states.values(), core_state], axis=-1)
 
-    def split(self, memory: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-        """The memory of each account stream, and the core's."""
-        *of_streams, of_core = tf.split(memory, self._recurrent_sizes, axis=-1)
+    def split(self, recurrent_state: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+        """The recurrent state of each account stream, and the core's."""
+        *of_streams, of_core = tf.split(recurrent_state, self._recurrent_sizes, axis=-1)
         return dict(zip(self._account_names, of_streams, strict=True)), of_core
 
     @property

@@ -1,7 +1,7 @@
 """A faster way to train Keras's LSTM and GRU cells, over the same weights.
 
-Only what is truly sequential stays in the loops. The inputs are projected before the forward loop, every gate's slope
-is found before the backward loop, and the recurrent kernel's gradient is one matmul after it.
+Only what is truly sequential stays in the loops. The inputs are projected before the forward loop, every gate's
+derivative is found before the backward loop, and the recurrent kernel's gradient is one matmul after it.
 
 Arrays are time-first. `keep` [T, B, 1] is 0 where the state restarts. A name that starts with `d` is a gradient.
 """
@@ -19,7 +19,7 @@ State = tuple[tf.Tensor, ...]
 
 
 def fused_form_of(cell: keras.Layer) -> Callable[..., tuple[State, tf.Tensor]] | None:
-    """For a stock cell with its usual activations and biases."""
+    """The faster unroll for a stock cell with its usual activations and biases, or None for any other."""
     fused = {keras.layers.LSTMCell: unroll_lstm, keras.layers.GRUCell: unroll_gru}.get(type(cell))
     if fused is None or not (cell.use_bias and getattr(cell, "reset_after", True)):
         return None
@@ -44,37 +44,37 @@ def unroll_gru(cell: keras.layers.GRUCell, xs: tf.Tensor, state: State, keep: tf
 def _lstm(zs: tf.Tensor, kernel: tf.Tensor, keep: tf.Tensor, h0: tf.Tensor, c0: tf.Tensor) -> tuple[State, Callable]:
     def forward(state: State, row: Nest) -> tuple[State, Nest]:
         (h, c), (z, kept) = state, row
-        input_gate, forget, new, output_gate = tf.split(z + (h * kept) @ kernel, 4, axis=-1)
-        input_gate, forget, new, output_gate = (
+        input_gate, forget_gate, candidate, output_gate = tf.split(z + (h * kept) @ kernel, 4, axis=-1)
+        input_gate, forget_gate, candidate, output_gate = (
             tf.sigmoid(input_gate),
-            tf.sigmoid(forget),
-            tf.tanh(new),
+            tf.sigmoid(forget_gate),
+            tf.tanh(candidate),
             tf.sigmoid(output_gate),
         )
-        c = forget * c * kept + input_gate * new
+        c = forget_gate * c * kept + input_gate * candidate
         h = output_gate * tf.tanh(c)
-        return (h, c), (h, c, _join(input_gate, forget, new, output_gate))
+        return (h, c), (h, c, _join(input_gate, forget_gate, candidate, output_gate))
 
     (_, last_c), (hs, cs, gates) = scan(forward, (h0, c0), (zs, keep))
 
     def gradient(dhs: tf.Tensor, d_last_c: tf.Tensor) -> State:
-        input_gate, forget, new, output_gate = tf.split(gates, 4, axis=-1)
+        input_gate, forget_gate, candidate, output_gate = tf.split(gates, 4, axis=-1)
         squashed, transposed = tf.tanh(cs), tf.transpose(kernel)
-        slopes = _join(  # of c for the first three gates, and of h for the last
-            new * input_gate * (1 - input_gate),
-            _before(c0, cs, keep) * forget * (1 - forget),
-            input_gate * (1 - new**2),
+        derivatives = _join(  # of c for the first three gates, and of h for the last
+            candidate * input_gate * (1 - input_gate),
+            _before(c0, cs, keep) * forget_gate * (1 - forget_gate),
+            input_gate * (1 - candidate**2),
             squashed * output_gate * (1 - output_gate),
         )
 
         def backward(d_state: State, row: Nest) -> tuple[State, tf.Tensor]:
-            d_output, slope, h_by_c, c_by_c, kept = row
+            d_output, derivative, h_by_c, c_by_c, kept = row
             dh = d_state[0] + d_output
             dc = d_state[1] + dh * h_by_c
-            dz = slope * _join(dc, dc, dc, dh)
+            dz = derivative * _join(dc, dc, dc, dh)
             return (dz @ transposed * kept, dc * c_by_c), dz
 
-        rows = dhs, slopes, output_gate * (1 - squashed**2), forget * keep, keep
+        rows = dhs, derivatives, output_gate * (1 - squashed**2), forget_gate * keep, keep
         d_first, dzs = scan(backward, (tf.zeros_like(h0), d_last_c), rows, reverse=True)
         return dzs, kernel_gradient(_before(h0, hs, keep), dzs), None, *d_first
 
@@ -87,30 +87,30 @@ def _gru(
 ) -> tuple[tf.Tensor, Callable]:
     def forward(h: tf.Tensor, row: Nest) -> tuple[tf.Tensor, Nest]:
         z, kept = row
-        z_hold, z_reset, z_new = tf.split(z, 3, axis=-1)
-        h_hold, h_reset, h_new = tf.split((h * kept) @ kernel + bias, 3, axis=-1)
-        hold, reset = tf.sigmoid(z_hold + h_hold), tf.sigmoid(z_reset + h_reset)
-        new = tf.tanh(z_new + reset * h_new)
-        h = hold * h * kept + (1 - hold) * new
-        return h, (h, _join(hold, reset, new, h_new))
+        z_update, z_reset, z_candidate = tf.split(z, 3, axis=-1)
+        h_update, h_reset, h_candidate = tf.split((h * kept) @ kernel + bias, 3, axis=-1)
+        update, reset = tf.sigmoid(z_update + h_update), tf.sigmoid(z_reset + h_reset)
+        candidate = tf.tanh(z_candidate + reset * h_candidate)
+        h = update * h * kept + (1 - update) * candidate
+        return h, (h, _join(update, reset, candidate, h_candidate))
 
     _, (hs, gates) = scan(forward, h0, (zs, keep))
 
     def gradient(dhs: tf.Tensor) -> State:
-        hold, reset, new, h_new = tf.split(gates, 4, axis=-1)
+        update, reset, candidate, h_candidate = tf.split(gates, 4, axis=-1)
         before, transposed = _before(h0, hs, keep), tf.transpose(kernel)
-        by_hold, by_new = (before - new) * hold * (1 - hold), (1 - hold) * (1 - new**2)
-        by_reset = by_new * h_new * reset * (1 - reset)
+        by_update, by_candidate = (before - candidate) * update * (1 - update), (1 - update) * (1 - candidate**2)
+        by_reset = by_candidate * h_candidate * reset * (1 - reset)
 
         def backward(dh: tf.Tensor, row: Nest) -> tuple[tf.Tensor, Nest]:
-            d_output, slope, h_by_h, kept = row
+            d_output, derivative, h_by_h, kept = row
             dh += d_output
-            d_recurrent = slope * _join(dh, dh, dh)
+            d_recurrent = derivative * _join(dh, dh, dh)
             return (d_recurrent @ transposed + dh * h_by_h) * kept, (dh, d_recurrent)
 
-        rows = dhs, _join(by_hold, by_reset, by_new * reset), hold, keep
+        rows = dhs, _join(by_update, by_reset, by_candidate * reset), update, keep
         dh0, (totals, d_recurrents) = scan(backward, tf.zeros_like(h0), rows, reverse=True)
-        dzs = _join(by_hold * totals, by_reset * totals, by_new * totals)
+        dzs = _join(by_update * totals, by_reset * totals, by_candidate * totals)
         return dzs, kernel_gradient(before, d_recurrents), tf.reduce_sum(d_recurrents, axis=[0, 1]), None, dh0
 
     return hs, gradient

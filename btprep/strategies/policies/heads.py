@@ -99,11 +99,11 @@ def _sum_over_taken(by_action: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
 
 
 Distribution = Categorical | Gaussian
-Decision = Distribution | ActionValues
+HeadOutput = Distribution | ActionValues
 
 
 class LinearHead(keras.layers.Layer):
-    """All assets share its weights, and their values are averaged."""
+    """One linear layer from the core to the outputs. All assets share its weights, and their values are averaged."""
 
     kind: HeadKind = "policy"
 
@@ -129,7 +129,7 @@ class CategoricalHead(LinearHead):
     no_action = np.int32(-1)
     inertia = INERTIA
 
-    def call(self, actor: tf.Tensor, critic: tf.Tensor | None, last_action: tf.Tensor) -> Decision:
+    def call(self, actor: tf.Tensor, critic: tf.Tensor | None, last_action: tf.Tensor) -> HeadOutput:
         logits, value = self._project(actor, critic)
         return Categorical(tf.nn.log_softmax(logits + self.inertia * self.as_input(last_action)), value)
 

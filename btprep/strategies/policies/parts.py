@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from btprep._runtime.internals import layers_in
 from btprep.encoders.probes import describe, headline
 from btprep.errors import BtprepError, BtprepWarning, ConfigError
 
@@ -25,12 +26,12 @@ def warn(message: str) -> None:
 
 def is_btprep(layer: keras.Layer) -> bool:
     """Whether it is made of btprep's own layers alone, which need no checking."""
-    return all(type(part).__module__.startswith("btprep.") for part in layer._flatten_layers())
+    return all(type(part).__module__.startswith("btprep.") for part in layers_in(layer))
 
 
 def custom_objects_of(layer: keras.Layer) -> dict[str, Any]:
     """What Keras would have to be given to rebuild it: the classes and functions in it that are not Keras's own."""
-    held = [value for part in layer._flatten_layers() for value in (part, *vars(part).values())]
+    held = [value for part in layers_in(layer) for value in (part, *vars(part).values())]
     found = {x if inspect.isfunction(x) else type(x) for x in held if inspect.isfunction(x) or hasattr(x, "get_config")}
     return {keras.saving.get_registered_name(x): x for x in found if not x.__module__.startswith("keras.")}
 

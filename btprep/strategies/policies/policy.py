@@ -16,14 +16,15 @@ from btprep.layers import Features
 from btprep.layers.features import columns_used
 from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
 from btprep.strategies.policies.core import Core, DenseCell, LayerNormLSTMCell, Trunk
-from btprep.strategies.policies.heads import Decision, HeadKind, head_for
+from btprep.strategies.policies.heads import HeadKind, HeadOutput, head_for
 from btprep.strategies.policies.parts import KERAS_KEYS, acceptable, clone, require_layer
 from btprep.strategies.policies.settings import ACCOUNT, UNITS, CellSettings, PolicySettings
 from btprep.strategies.policies.streams import AccountStream, Plan, Stream, pick
 from btprep.strategies.policies.summary import summarise
+from btprep.strategies.strategy import Input, encode_segments
 
 VOLATILITY = "sma(diff(log(close)) ** 2, 32) ** 0.5"
-SEEN = 1 + len(ACCOUNT_SERIES)
+ACCOUNT_CHANNELS = 1 + len(ACCOUNT_SERIES)
 STREAM_KEYS = ("features", "encoder", "window", "preprocessor")
 
 Streams = Mapping[str, Stream | AccountStream]
@@ -34,7 +35,7 @@ CELLS = {"lstm": keras.layers.LSTMCell, "gru": keras.layers.GRUCell, "layer_norm
 class AccountObservation(NamedTuple):
     """What the policy knows apart from the market, at one step [B, ...] or at many [B, T, ...]."""
 
-    account: tf.Tensor  # [..., A, SEEN] from `market.series.observe`
+    account: tf.Tensor  # [..., A, SEEN] from `market.observation.observe`
     last_action: tf.Tensor  # [..., A]
     start: tf.Tensor  # [...] true on an episode's first step
     forced: tf.Tensor  # [..., A] true where the market leaves the policy no choice
@@ -54,7 +55,7 @@ class Policy(keras.Model):
         static_graph: unroll as a static graph in place of a compiled loop.
     """
 
-    learnt_from: tuple = ()  # sketches of the bars. They stay with the weights, which another agent may be given.
+    learnt_from: tuple = ()  # fingerprints of the bars. They stay with the weights, which another agent may be given.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         policy = super().__new__(cls)
@@ -90,14 +91,14 @@ class Policy(keras.Model):
     def join(
         self, encoding: tf.Tensor, last_return: tf.Tensor, account: tf.Tensor, last_action: tf.Tensor
     ) -> tf.Tensor:
-        """The first cell's input, from the streams' encodings and the situation. Each is [B, channels]."""
+        """The first cell's input, from the streams' encodings and the account. Each is [B, channels]."""
         return tf.concat([encoding, last_return, account, last_action], axis=-1)
 
     def summary(self) -> None:
         """Print each stage with its output's shape, its weights, its warm-up and how it runs."""
         if not self.built:
             raise ConfigError("The policy's shapes depend on the bars. Call agent.summary(bars), or fit it first.")
-        summarise(self)
+        summarise(self, self.trunks, self.head)
 
     # What follows is for btprep's other parts.
 
@@ -137,7 +138,7 @@ class Policy(keras.Model):
             self.make_cells(self.settings.units, encoding.shape[-1]), static=self.settings.static_graph, name="core"
         )
         no_action = tf.fill([1, self.action_size or 1], self.head.no_action)
-        core.build(self._joined(encoding, tf.zeros([1, 1, SEEN]), no_action).shape)
+        core.build(self._joined(encoding, tf.zeros([1, 1, ACCOUNT_CHANNELS]), no_action).shape)
         return Trunk(streams, core, name=name)
 
     def all_streams(self) -> Streams:
@@ -159,14 +160,14 @@ class Policy(keras.Model):
     def warmup(self) -> int:
         """The bars that pass before the first decision."""
         of_account = self.volatility.warmup if self.is_for_market else 0
-        return max(of_account, *(stream.warmup for stream in self.market_streams().values()))
+        return max(of_account, *(each.warmup for each in self.market_inputs().values()))
 
     @property
     def xla(self) -> bool:
         # XLA takes a minute over a static unroll, and then runs it slowly.
         return not self.settings.static_graph and all(stream.plan.xla for stream in self.all_streams().values())
 
-    def call(self, inputs: Mapping[str, tf.Tensor]) -> tuple[Decision, tf.Tensor]:
+    def call(self, inputs: Mapping[str, tf.Tensor]) -> tuple[HeadOutput, tf.Tensor]:
         """The whole model with nothing cached, on the inputs of `input_specs`. It decides on the last T of N bars."""
         columns = fold(tf.concat([inputs["bars"], inputs["time"][..., None]], axis=-1))
         steps, assets = inputs["start"].shape[1], inputs["bars"].shape[1]
@@ -181,65 +182,61 @@ class Policy(keras.Model):
         specs = {
             "bars": ([assets, bars, len(self.columns)], tf.float64),
             "time": ([assets, bars], tf.float64),
-            "account": ([steps, assets, SEEN], tf.float32),
+            "account": ([steps, assets, ACCOUNT_CHANNELS], tf.float32),
             "last_action": ([steps, self.action_size or assets], self.head.no_action.dtype),
             "start": ([steps], tf.bool),
             "memory": ([assets, self.recurrent_size], tf.float32),
         }
         return {name: tf.TensorSpec([None, *shape], dtype, name) for name, (shape, dtype) in specs.items()}
 
-    def encode(self, segments: Mapping[str, tf.Tensor], steps: int | None = None) -> dict[str, tf.Tensor]:
-        """The market's side of n bars, from each stream's cache: [B, A, reach + n, K] -> [B, n, A, D].
+    def market_inputs(self) -> dict[str, Input]:
+        return {name: stream.as_input() for name, stream in self.market_streams().items()}
 
-        With `steps`, it keeps that many of the n, evenly spaced from the first to the last.
-        """
-        streams = self.market_streams()
-        return {
-            name: _by_asset(_evenly(streams[name].encode(fold(x)), steps), assets=x.shape[1])
-            for name, x in segments.items()
-        }
+    def encode(self, segments: Mapping[str, tf.Tensor], steps: int | None = None) -> dict[str, tf.Tensor]:
+        """`encode_segments`, for its streams of the market."""
+        return encode_segments(self.market_inputs(), segments, steps)
 
     def unroll(
-        self, encodings: Mapping[str, tf.Tensor], observations: AccountObservation, memory: tf.Tensor
-    ) -> tuple[Decision, tf.Tensor]:
-        """The decisions at T steps and the next memory [B, A, S]. Acting runs it with T = 1."""
-        decisions, _, memory = self.unroll_with_outputs(encodings, observations, memory)
-        return decisions, memory
+        self, encodings: Mapping[str, tf.Tensor], observations: AccountObservation, recurrent_state: tf.Tensor
+    ) -> tuple[HeadOutput, tf.Tensor]:
+        """The head's output at T steps, and the next recurrent state [B, A, S]. Acting runs it with T = 1."""
+        decisions, _, recurrent_state = self.unroll_with_outputs(encodings, observations, recurrent_state)
+        return decisions, recurrent_state
 
     def unroll_with_outputs(
-        self, encodings: Mapping[str, tf.Tensor], observations: AccountObservation, memory: tf.Tensor
+        self, encodings: Mapping[str, tf.Tensor], observations: AccountObservation, recurrent_state: tf.Tensor
     ) -> tuple[Any, tf.Tensor, tf.Tensor]:
         """`unroll`, with the core's outputs [B, T, A, D] between its two results. It is for learners."""
-        assets, observations = memory.shape[1], swap_time(observations)
+        assets, observations = recurrent_state.shape[1], swap_time(observations)
         shown = 1 - tf.cast(observations.forced, tf.float32)[..., None]  # an asset with no bar has nothing to encode
         encodings = {name: fold(swap_time(x) * shown, axis=1) for name, x in encodings.items()}
-        seen, last_action = fold(observations.account, axis=1), fold(observations.last_action, axis=1)
+        series, last_action = fold(observations.account, axis=1), fold(observations.last_action, axis=1)
         keep = 1 - tf.cast(tf.repeat(observations.start, assets, axis=1), tf.float32)[..., None]
 
-        join = partial(self._joined, seen=seen, last_action=last_action)
-        outputs, memories = [], []
-        for trunk, before in zip(self.trunks, self._split(memory), strict=True):
-            output, after = trunk.unroll(encodings, seen, join, before, keep)
+        join = partial(self._joined, series=series, last_action=last_action)
+        outputs, recurrent_states = [], []
+        for trunk, before in zip(self.trunks, self._split(recurrent_state), strict=True):
+            output, after = trunk.unroll(encodings, series, join, before, keep)
             outputs.append(unfold(output, assets, axis=1))
-            memories.append(unfold(after, assets))
+            recurrent_states.append(unfold(after, assets))
         decisions = self.head(
             outputs[0], outputs[1] if self.settings.separate_critic else None, observations.last_action
         )
-        return *swap_time((decisions.unless(observations.forced), outputs[0])), tf.concat(memories, axis=-1)
+        return *swap_time((decisions.unless(observations.forced), outputs[0])), tf.concat(recurrent_states, axis=-1)
 
-    def train_statistics(self, segments: Mapping[str, tf.Tensor], memory: tf.Tensor) -> None:
+    def train_statistics(self, segments: Mapping[str, tf.Tensor], recurrent_state: tf.Tensor) -> None:
         """Run the streams in training mode, so that batch normalisation follows its inputs."""
         for name, stream in self.market_streams().items():
             stream.train_statistics(fold(segments[name]))
-        for trunk, of_trunk in zip(self.trunks, self._split(memory), strict=True):
+        for trunk, of_trunk in zip(self.trunks, self._split(recurrent_state), strict=True):
             for name, of_stream in trunk.split(of_trunk)[0].items():
                 trunk.streams[name].train_statistics(of_stream)
 
-    def _split(self, memory: tf.Tensor) -> list[tf.Tensor]:
-        return tf.split(fold(memory), [trunk.recurrent_size for trunk in self.trunks], axis=-1)
+    def _split(self, recurrent_state: tf.Tensor) -> list[tf.Tensor]:
+        return tf.split(fold(recurrent_state), [trunk.recurrent_size for trunk in self.trunks], axis=-1)
 
-    def _joined(self, encoding: tf.Tensor, seen: tf.Tensor, last_action: tf.Tensor) -> tf.Tensor:
-        parts = encoding, seen[..., :1], pick(seen, self.settings.account), self.head.as_input(last_action)
+    def _joined(self, encoding: tf.Tensor, series: tf.Tensor, last_action: tf.Tensor) -> tf.Tensor:
+        parts = encoding, series[..., :1], pick(series, self.settings.account), self.head.as_input(last_action)
         return map_rows(self.join, *parts)
 
     def get_config(self) -> dict[str, Any]:
@@ -271,36 +268,6 @@ class Policy(keras.Model):
         plans = {name: Plan(**plan) for name, plan in config["plans"].items()}
         head, action_size = config.get("head", "policy"), config.get("action_size")
         self.build_for(config["columns"], config["choices"], plans, head, action_size)
-
-
-def _named_streams(streams: Streams | None, only: dict[str, Any]) -> dict[str, Stream | AccountStream]:
-    if streams is None:
-        return {"market": Stream(**only, name="market")}
-    if only:
-        raise ConfigError(f"The policy has streams, so {next(iter(only))} belongs to one of them: Stream(...).")
-    named = dict(streams) if isinstance(streams, Mapping) else {}
-    sound = all(str(name).isidentifier() and isinstance(x, Stream | AccountStream) for name, x in named.items())
-    if not sound or not _of_market(named) or len(set(map(id, named.values()))) < len(named):
-        raise ConfigError(
-            'streams must map plain names to different streams, one or more of the market, as in {"fast": '
-            f'Stream(...), "history": AccountStream(...)}}, but it is {streams!r}.'
-        )
-    for name, stream in named.items():
-        stream.name = name
-    return named
-
-
-def _of_market(streams: Streams) -> dict[str, Stream]:
-    return {name: stream for name, stream in streams.items() if isinstance(stream, Stream)}
-
-
-def _evenly(encodings: tf.Tensor, steps: int | None) -> tf.Tensor:
-    return encodings if steps in (None, 1) else encodings[:, :: (encodings.shape[1] - 1) // (steps - 1)]
-
-
-def _by_asset(encodings: tf.Tensor, assets: int) -> tf.Tensor:
-    """[B * A, T, D] -> [B, T, A, D]."""
-    return tf.transpose(unfold(encodings, assets), [0, 2, 1, 3])
 
 
 @keras.saving.register_keras_serializable(package="btprep")
@@ -351,3 +318,29 @@ class FeedForwardPolicy(Policy):
 
     def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
         return [DenseCell(width, activation="tanh") for width in units]
+
+
+def _named_streams(streams: Streams | None, only: dict[str, Any]) -> dict[str, Stream | AccountStream]:
+    if streams is None:
+        return {"market": Stream(**only, name="market")}
+    if only:
+        raise ConfigError(f"The policy has streams, so {next(iter(only))} belongs to one of them: Stream(...).")
+    named = dict(streams) if isinstance(streams, Mapping) else {}
+    sound = all(str(name).isidentifier() and isinstance(x, Stream | AccountStream) for name, x in named.items())
+    if not sound or not _of_market(named) or len(set(map(id, named.values()))) < len(named):
+        raise ConfigError(
+            'streams must map plain names to different streams, one or more of the market, as in {"fast": '
+            f'Stream(...), "history": AccountStream(...)}}, but it is {streams!r}.'
+        )
+    for name, stream in named.items():
+        stream.name = name
+    return named
+
+
+def _of_market(streams: Streams) -> dict[str, Stream]:
+    return {name: stream for name, stream in streams.items() if isinstance(stream, Stream)}
+
+
+def _by_asset(encodings: tf.Tensor, assets: int) -> tf.Tensor:
+    """[B * A, T, D] -> [B, T, A, D]."""
+    return tf.transpose(unfold(encodings, assets), [0, 2, 1, 3])

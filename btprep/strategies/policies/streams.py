@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from btprep._runtime.graphs import Nest, scan
+from btprep._runtime.internals import layers_in
 from btprep._runtime.settings import arguments_of, refuse_unknown
 from btprep.encoders import CausalConv, probes
 from btprep.encoders.series import encode_windows
@@ -20,8 +21,10 @@ from btprep.layers.causality import example_input
 from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
 from btprep.strategies.policies.parts import KERAS_KEYS, clone, explained, is_btprep, require_layer, warn
 from btprep.strategies.policies.settings import FEATURES, AccountStreamSettings, StreamSettings
+from btprep.strategies.strategy import Input
 
 PLAIN_FILTERS = 64
+LARGEST_FEATURE = 1e18  # its square still fits in float32
 
 PROBED_ROWS = 4096
 
@@ -35,7 +38,7 @@ class Plan(NamedTuple):
 
 
 class WindowStream(keras.layers.Layer):
-    """What every stream ends with: an encoder, over windows of `window` rows."""
+    """The base of both kinds of stream: an encoder, over windows of `window` rows."""
 
     def __init__(self, encoder: keras.Layer | None, window: int | None, **kwargs: Any) -> None:
         refuse_unknown(kwargs, [*arguments_of(type(self)), *KERAS_KEYS], type(self).__name__)
@@ -85,7 +88,7 @@ class WindowStream(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable(package="btprep")
 class Stream(WindowStream):
-    """One view of the market.
+    """What a policy sees of the market: features along the bars, an optional preprocessor, then an encoder.
 
     Args:
         features: expressions over the bars' columns.
@@ -128,19 +131,19 @@ class Stream(WindowStream):
         self.plan = plan or self._make_plan()
         self.built = True
 
-    @property
-    def context(self) -> int:
-        """The cached rows that `encode` needs before its first step."""
-        return self.features.lead_in + self.plan.lookback + self.window - 1
+    def as_input(self) -> Input:
+        """The built stream as what a strategy reads."""
+        plain = Input(self.features, self.plan.lookback + self.window, self.encode_features, self.cache_dtype)
+        return plain._replace(largest=LARGEST_FEATURE) if self.preprocessor is None else plain
 
     @property
-    def warmup(self) -> int:
-        """The bars before the first whose encoding owes nothing to a warm-up."""
-        return self.context + max(self.features.warmup - self.features.lead_in, 0)
+    def context(self) -> int:
+        """The cached rows that come before the first bar to be encoded."""
+        return self.as_input().context
 
     @property
     def cache_dtype(self) -> str:
-        """What has yet to pass through another layer may be a raw price, which float32 cannot hold."""
+        """float64 if the features have yet to pass through another layer, since they may be raw prices."""
         return "float64" if self.features.lead_in or self.preprocessor is not None else "float32"
 
     def call(self, columns: tf.Tensor) -> tf.Tensor:
@@ -149,15 +152,8 @@ class Stream(WindowStream):
             channels, _ = self.features.step(columns, self.features.initial_state(tf.shape(columns)[0]))
         return self.encode_features(channels)
 
-    def encode(self, cached: tf.Tensor) -> tf.Tensor:
-        """`call`, from a stretch of what the features cached: [B, reach + T, K] -> [B, T, D]."""
-        return self.encode_features(self.finish_features(cached))
-
-    def finish_features(self, cached: tf.Tensor) -> tf.Tensor:
-        """The trainable part of the features, which cannot be cached: [B, N, K] -> [B, N - lead_in, C]."""
-        return self.features.finish(cached)[:, self.features.lead_in :]
-
     def encode_features(self, features: tf.Tensor) -> tf.Tensor:
+        """[B, N, C] -> [B, N - lookback - W + 1, D]."""
         return self.encode_channels(self.preprocess(features))
 
     def preprocess(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
@@ -180,8 +176,8 @@ class Stream(WindowStream):
         return tf.cast(cached, self.cache_dtype), state
 
     def train_statistics(self, cached: tf.Tensor) -> None:
-        """Show batch normalisation the last window of each stretch."""
-        channels = self.preprocess(self.finish_features(cached), training=True)
+        """Show batch normalisation the last window of each segment."""
+        channels = self.preprocess(self.as_input().finish(cached), training=True)
         self.encoder(channels[:, -self.window :], training=True)
 
     def copy(self, clones: dict[int, keras.Layer]) -> "Stream":
@@ -236,20 +232,20 @@ class AccountStream(WindowStream):
         self.plan = plan or Plan(xla=self._compiles(self.encoder, probes.noise(self.channels), self.window))
         self.built = True
 
-    def unroll(self, seen: tf.Tensor, memory: tf.Tensor, keep: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The encodings [T, B, D] of `seen` [T, B, K], and the last window, flat, which is the next memory."""
+    def unroll(self, account: tf.Tensor, recurrent_state: tf.Tensor, keep: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The encodings [T, B, D] of `account` [T, B, K], and the last window, flat, which is the next state."""
 
         def shift_in(window: tf.Tensor, row: Nest) -> tuple[tf.Tensor, tf.Tensor]:
             newest, kept = row
             window = tf.concat([window[:, self.channels :] * kept, newest], axis=1)
             return window, window
 
-        memory, windows = scan(shift_in, memory, (pick(seen, self.series), keep))
+        recurrent_state, windows = scan(shift_in, recurrent_state, (pick(account, self.series), keep))
         encodings = self.encoder(tf.reshape(windows, [-1, self.window, self.channels]), training=False)
-        return tf.reshape(tf.cast(encodings, tf.float32), [seen.shape[0], -1, self.width]), memory
+        return tf.reshape(tf.cast(encodings, tf.float32), [account.shape[0], -1, self.width]), recurrent_state
 
-    def train_statistics(self, memory: tf.Tensor) -> None:
-        self.encoder(tf.reshape(memory, [-1, self.window, self.channels]), training=True)
+    def train_statistics(self, recurrent_state: tf.Tensor) -> None:
+        self.encoder(tf.reshape(recurrent_state, [-1, self.window, self.channels]), training=True)
 
     def copy(self, clones: dict[int, keras.Layer]) -> "AccountStream":
         return AccountStream(self.series, clone(self.encoder, clones), window=self.window)
@@ -258,15 +254,15 @@ class AccountStream(WindowStream):
         return {"name": self.name, "series": list(self.series), "window": self.window, "encoder": self.encoder}
 
 
-def pick(seen: tf.Tensor, series: Sequence[AccountSeries]) -> tf.Tensor:
-    """The named channels of what `market.series.observe` gives."""
-    return tf.gather(seen, tf.constant([1 + ACCOUNT_SERIES.index(name) for name in series], tf.int32), axis=-1)
+def pick(account: tf.Tensor, series: Sequence[AccountSeries]) -> tf.Tensor:
+    """The named channels of what `market.observation.observe` gives."""
+    return tf.gather(account, tf.constant([1 + ACCOUNT_SERIES.index(name) for name in series], tf.int32), axis=-1)
 
 
 def build_preprocessor(preprocessor: keras.Layer, channels: int, examples: probes.Examples) -> int:
-    """Returns the channels of its output."""
-    for part in preprocessor._flatten_layers():
-        if any(layer.compute_dtype == "float64" for layer in part._flatten_layers(include_self=False)):
+    """Create a preprocessor's weights, and return the channels of its output."""
+    for part in layers_in(preprocessor):
+        if any(layer.compute_dtype == "float64" for layer in layers_in(part, itself=False)):
             part.autocast = False  # or Keras rounds the prices to float32 before a float64 layer inside sees them
 
     wanted = f"must turn [B, N, {channels}] into [B, N, C] for any N"
@@ -284,7 +280,7 @@ def build_preprocessor(preprocessor: keras.Layer, channels: int, examples: probe
 
 
 def check_preprocessor(preprocessor: keras.Layer, examples: probes.Examples) -> int:
-    """Refuses one that cannot run along the series. Returns its lookback."""
+    """Refuse a preprocessor that cannot run along the series, or return its lookback."""
     name, x = probes.describe(preprocessor), examples(probes.rows_to_probe(preprocessor, PROBED_ROWS))
     if culprit := probes.part_that_looks_ahead(preprocessor, x):
         raise ConfigError(

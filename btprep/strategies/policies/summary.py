@@ -1,18 +1,17 @@
 """A policy's stages as a table."""
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import keras
 import rich.console
 import rich.table
 import rich.text
 
+from btprep.strategies.policies.core import Trunk
+from btprep.strategies.policies.heads import LinearHead
 from btprep.strategies.policies.streams import AccountStream, Stream
-
-if TYPE_CHECKING:
-    from btprep.strategies.policies.policy import Policy
 
 
 class Stage(NamedTuple):
@@ -23,14 +22,15 @@ class Stage(NamedTuple):
     runs: str
 
 
-def summarise(policy: "Policy") -> None:
+def summarise(policy: keras.Model, trunks: Sequence[Trunk], head: LinearHead) -> None:
+    """Print the table of a built `Policy` that has these parts."""
     caption = (
         f"{_count(policy):,} trainable weights. The first decision needs {policy.warmup:,} earlier bars. "
         f"{'Compiled with' if policy.xla else 'Runs without'} XLA."
     )
     table = rich.table.Table("stage", "layer", "output", "weights", "warm-up", "runs", caption=caption, box=None)
     seen: set[int] = set()
-    for stage in _stages(policy):
+    for stage in _stages(trunks, head):
         weights = "shared" if id(stage.layer) in seen else f"{_count(stage.layer):,}"
         seen.add(id(stage.layer))
         cells = stage.name, type(stage.layer).__name__, f"[B, T, {stage.width}]", weights, stage.warmup, stage.runs
@@ -38,13 +38,13 @@ def summarise(policy: "Policy") -> None:
     rich.console.Console(force_jupyter=False, width=120).print(table)
 
 
-def _stages(policy: "Policy") -> Iterator[Stage]:
-    for trunk in policy.trunks:
+def _stages(trunks: Sequence[Trunk], head: LinearHead) -> Iterator[Stage]:
+    for trunk in trunks:
         for name, stream in trunk.streams.items():
             yield from _stages_of(name, stream)
         for cell, width, sizes in zip(trunk.core.cells, trunk.core.widths[1:], trunk.core.state_sizes, strict=True):
             yield Stage(f"{trunk.name} core", cell, width, "", "step by step" if sizes else "all steps at once")
-    yield Stage("head", policy.head, policy.head.size + 1, "", "all steps at once")
+    yield Stage("head", head, head.size + 1, "", "all steps at once")
 
 
 def _stages_of(name: str, stream: Stream | AccountStream) -> Iterator[Stage]:

@@ -1,0 +1,48 @@
+"""A nest of arrays as one flat vector, and back.
+
+Each array that crosses into TensorFlow or back holds the GIL for longer than a small graph runs, so they cross as one.
+"""
+
+import math
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import optree
+import tensorflow as tf
+
+from btprep._runtime.graphs import Nest
+
+
+class Packing:
+    """Packs nests like `example` into float64 vectors, which hold float32, int32 and bool values exactly.
+
+    Leaves go in the order of a tuple's fields and of a dict's sorted keys. A trader's saved state depends on that.
+    """
+
+    def __init__(self, example: Nest) -> None:
+        leaves, self._structure = optree.tree_flatten(example)
+        leaves = [x if tf.is_tensor(x) else np.asarray(x) for x in leaves]
+        self._dtypes = [tf.as_dtype(x.dtype).as_numpy_dtype for x in leaves]
+        self._shapes = [tuple(x.shape) for x in leaves]
+        self._sizes = [math.prod(shape) for shape in self._shapes]
+        self._slices = [slice(end - size, end) for end, size in zip(accumulate(self._sizes), self._sizes, strict=True)]
+        self.size = sum(self._sizes)
+
+    def pack(self, nest: Nest) -> Any:
+        """A tensor if `nest` holds any, and otherwise a NumPy array."""
+        leaves = optree.tree_leaves(nest)
+        if not any(isinstance(x, tf.Tensor) for x in leaves):
+            return np.concatenate(leaves, axis=None, dtype=np.float64)
+        pairs = zip(leaves, self._sizes, strict=True)
+        return tf.concat([tf.reshape(tf.cast(x, tf.float64), [size]) for x, size in pairs], axis=0)
+
+    def unpack(self, vector: Any) -> Nest:
+        """Tensors from a tensor, and NumPy arrays from the start of a NumPy array."""
+        if isinstance(vector, np.ndarray):
+            parts = zip(self._slices, self._shapes, self._dtypes, strict=True)
+            leaves = [vector[part].reshape(shape).astype(dtype, copy=False) for part, shape, dtype in parts]
+        else:
+            pieces = zip(tf.split(vector, self._sizes), self._shapes, self._dtypes, strict=True)
+            leaves = [tf.cast(tf.reshape(piece, shape), dtype) for piece, shape, dtype in pieces]
+        return self._structure.unflatten(leaves)

@@ -1,0 +1,36 @@
+"""Algorithms by name: btprep's, the user's own, and those that installed packages offer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from btprep._runtime.plugins import Named, find
+from btprep.errors import ConfigError
+from btprep.learning.algorithm import Algorithm
+from btprep.learning.dqn import DQN
+from btprep.learning.ppo import PPO
+from btprep.learning.vtrace import VTrace
+
+ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "vtrace": VTrace, "dqn": DQN}  # the first is the default
+
+
+def algorithm_from(table: Mapping[str, Any], code: Named) -> Algorithm:
+    """The algorithm of a config's or a run's table. Its name may be that of a class in the user's `code`."""
+    settings = dict(table)
+    name = str(settings.pop("name", next(iter(ALGORITHMS))))
+    kind = find("algorithm", name, {**code, **ALGORITHMS})
+    if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+        raise ConfigError(f"The algorithm {name!r} is {kind!r}, but must be a subclass of btprep.Algorithm.")
+    return kind(**settings)
+
+
+def algorithm_table(algorithm: Algorithm) -> dict[str, Any]:
+    """The inverse of `algorithm_from`. A subclass that changes only the defaults of one of btprep's goes as that."""
+    kind = type(algorithm)
+    stock = [
+        name
+        for name, base in ALGORITHMS.items()
+        if issubclass(kind, base)
+        and kind.model_fields.keys() == base.model_fields.keys()
+        and all(getattr(kind, method) is getattr(base, method) for method in ("targets", "loss", "batches"))
+    ]
+    return algorithm.model_dump(mode="json") | {"name": stock[0] if stock else kind.__name__}

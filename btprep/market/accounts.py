@@ -1,0 +1,69 @@
+"""How assets make up accounts and positions, and the forms in which users see them.
+
+Inside btprep there is one shape. An account holds A named assets, and chooses P positions of `market.legs` assets each.
+So a single instrument is a portfolio of one, and a pair is one position with two legs.
+"""
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from functools import reduce
+from typing import Any
+
+from btprep.data.instruments import as_given, is_lone
+from btprep.data.names import identifier
+from btprep.errors import DataError, suggest
+from btprep.market.broker import Array
+from btprep.market.settings import Market
+
+
+def per_position(market: Market, per_asset: Array, combine: Callable[[Array, Array], Array] = operator.add) -> Array:
+    """[..., A] -> [..., P]: the sum over each position's legs, or whatever else `combine` makes of them."""
+    legs = market.legs
+    return reduce(combine, [per_asset[..., leg::legs] for leg in range(legs)])
+
+
+def first_leg(market: Market, per_asset: Array) -> Array:
+    """[..., A] -> [..., P], for what a position's legs have in common, such as its target."""
+    return per_asset[..., :: market.legs]
+
+
+def traded_symbols(market: Market, symbols: Collection[str]) -> list[str]:
+    """Those of the bars' `symbols` that the market trades, in its order and their spelling."""
+    if is_lone(symbols) and market.one_account:
+        raise DataError(
+            "A portfolio or a pair needs several instruments, but this is one. Pass {symbol: DataFrame}, or files "
+            "of several symbols."
+        )
+    if is_lone(symbols) or not market.named_symbols:
+        return list(symbols)
+    spellings = {spell(symbol): symbol for spell in (identifier, str) for symbol in symbols}
+    for name in market.named_symbols:
+        if name not in spellings:
+            raise DataError(f"The market trades {name!r}, but the bars lack it. {suggest(name, symbols)}")
+    return [spellings[name] for name in market.named_symbols]
+
+
+class Accounts:
+    """The accounts in which a market holds the `traded` symbols. `symbols` lists each account's.
+
+    Its methods take a value for each account, position or asset, and give what users are given: `{symbol: value}`, or
+    the bare value where there can be only one.
+    """
+
+    def __init__(self, market: Market, traded: Sequence[str]) -> None:
+        self._market, self._traded = market, tuple(traded)
+        self.symbols = [self._traded] if market.one_account else [(symbol,) for symbol in traded]
+
+    def by_account(self, values: Sequence[Any]) -> Any:
+        return values[0] if self._market.one_account else self.by_asset(values)
+
+    def by_position(self, values: Sequence[Any]) -> Any:
+        return values[0] if self._market.pair else self.by_asset(values)
+
+    def by_asset(self, values: Sequence[Any]) -> Any:
+        return as_given(dict(zip(self._traded, values, strict=True)))
+
+
+def names_positions(market: Market) -> bool:
+    """Whether one account's tables and observations have a column or an axis for each position."""
+    return market.portfolio

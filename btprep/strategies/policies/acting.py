@@ -1,0 +1,112 @@
+"""A policy as a `Strategy`: it observes the account, samples an action from its head, and asks for that position."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+from tensorflow.experimental import numpy as tnp
+
+from btprep._runtime.graphs import take
+from btprep.data.schema import DataFingerprint
+from btprep.layers import compute_features
+from btprep.market import Market
+from btprep.market.accounts import first_leg
+from btprep.market.observation import observe
+from btprep.market.orders import is_forced
+from btprep.strategies.policies.heads import HeadOutput
+from btprep.strategies.policies.policy import AccountObservation, Policy
+from btprep.strategies.policies.streams import Stream
+from btprep.strategies.strategy import Decision, Input, Observation, State, Strategy
+
+# Saved runs and traders' states hold these names.
+RECURRENT_STATE, LAST_ACTION = "memory", "last_action"
+VOLATILITY = "the volatility"  # no stream can have such a name
+
+
+class PolicyStep(NamedTuple):
+    """What lay behind one action of each of B environments. Only a step that explores has the last two."""
+
+    observation: AccountObservation
+    output: HeadOutput
+    action: tf.Tensor
+    log_prob: tf.Tensor | tuple = ()
+    recurrent_state: tf.Tensor | tuple = ()  # before it
+
+
+def initial_policy_state(policy: Policy, batch_size: int, positions: int) -> State:
+    return {
+        RECURRENT_STATE: np.zeros((batch_size, positions, policy.recurrent_size), np.float32),
+        LAST_ACTION: np.full((batch_size, policy.action_size or positions), policy.head.no_action),
+    }
+
+
+def select_action(
+    policy: Policy,
+    encodings: Mapping[str, tf.Tensor],
+    observation: AccountObservation,
+    recurrent_state: tf.Tensor,
+    in_hours: tf.Tensor,
+    noise: tf.Tensor | None,
+) -> tuple[State, PolicyStep]:
+    """One step of the policy, on bars or in a Gymnasium environment. With no `noise` it takes its likeliest action."""
+    one_step = np.s_[:, None]
+    outputs, after = policy.unroll(take(encodings, one_step), take(observation, one_step), recurrent_state)
+    output = take(outputs, np.s_[:, 0])
+    action = output.choose(tf.zeros(1) if noise is None else noise)
+    unchosen = tf.where(in_hours, observation.last_action, policy.head.no_action)
+    state = {RECURRENT_STATE: after, LAST_ACTION: tf.where(observation.forced, unchosen, action)}
+    for_learning = () if noise is None else (output.log_prob(action), recurrent_state)
+    return state, PolicyStep(observation, output, action, *for_learning)
+
+
+class PolicyStrategy(Strategy):
+    """A built `policy`, whose actions stand for the positions of `market`."""
+
+    transferable = (LAST_ACTION,)
+
+    def __init__(self, policy: Policy, market: Market) -> None:
+        self.policy, self._positions = policy, market.positions
+        self.stride, self.xla, self.static = market.decide_every, policy.xla, policy.settings.static_graph
+        self.inputs = policy.market_inputs() | {VOLATILITY: Input(policy.volatility)}
+
+    def initial_state(self, batch_size: int, positions: int) -> State:
+        return initial_policy_state(self.policy, batch_size, positions)
+
+    def decide(self, observation: Observation, state: State) -> Decision:
+        encodings, account, bar, market, noise = observation
+        encodings = dict(encodings)
+        series = observe(tnp, market, account, bar.close, encodings.pop(VOLATILITY)[..., 0])
+        start, forced = account.age[:, 0] == 0, is_forced(market, bar)
+        seen = AccountObservation(tf.cast(series, tf.float32), state[LAST_ACTION], start, forced)
+        in_hours = first_leg(market, bar.in_hours)
+        state, extras = select_action(self.policy, encodings, seen, state[RECURRENT_STATE], in_hours, noise)
+        position = self.policy.head.target(extras.action, self._positions)
+        if noise is None:  # a network that gives NaN still has a likeliest action, which must not be traded
+            position = tnp.where(tf.math.is_finite(extras.output.value)[:, None], position, np.nan)
+        return Decision(position, state, extras)
+
+    @property
+    def layers(self) -> Sequence[keras.Layer]:
+        return [self.policy]
+
+    @property
+    def design(self) -> Any:
+        return {name: [x.window, *x.expressions] for name, x in self.policy.market_streams().items()}
+
+    @property
+    def learnt_from(self) -> Sequence[DataFingerprint]:
+        return self.policy.learnt_from
+
+    def features_shown(self, bars: pd.DataFrame, rows: int) -> dict[str, pd.DataFrame]:
+        return {name: _encoder_input(stream, bars, rows) for name, stream in self.policy.market_streams().items()}
+
+
+def _encoder_input(stream: Stream, bars: pd.DataFrame, rows: int) -> pd.DataFrame:
+    channels = compute_features(bars, stream.features).tail(stream.plan.lookback + rows)
+    if stream.preprocessor is None:
+        return channels
+    output = np.asarray(stream.preprocessor(np.nan_to_num(channels.to_numpy())[None], training=False))[0]
+    return pd.DataFrame(output, channels.index).tail(rows).add_prefix("preprocessor, channel ")

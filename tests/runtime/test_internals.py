@@ -1,0 +1,61 @@
+"""Each private function of TensorFlow or Keras that btprep calls. If one fails here, an upgrade has changed it."""
+
+import ast
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from btprep._runtime import internals
+
+
+def test_keras_flatten_layers_lists_nested_layers_with_the_outer_first():
+    dense = keras.layers.Dense(1)
+    inner = keras.layers.TimeDistributed(dense)
+    outer = keras.layers.TimeDistributed(inner)
+    assert internals.layers_in(outer) == [outer, inner, dense]
+    assert internals.layers_in(outer, itself=False) == [inner, dense]
+    assert internals.layers_in(outer, itself=False, nested=False) == [inner]
+
+
+def scaled_by(weight):
+    return tf.function(lambda x: {"y": weight * x}, autograph=False).get_concrete_function(tf.TensorSpec([]))
+
+
+def test_tensorflow_call_flat_runs_a_traced_function_on_its_captures():
+    weight = tf.Variable(2.0)
+    assert internals.call_unchecked(scaled_by(weight), [tf.constant(3.0)])["y"] == 6
+
+
+def test_tensorflow_set_external_captures_swaps_the_variables_of_a_copy_alone():
+    weights = tf.Variable(2.0), tf.Variable(5.0)
+    first, second = map(scaled_by, weights)
+    twin = internals.with_captures_of(first, second)
+    assert twin.name == first.name
+    assert (twin(tf.constant(1.0))["y"], first(tf.constant(1.0))["y"]) == (5, 2)
+
+
+def test_tensorflow_stop_recording_hides_operations_from_a_tape():
+    x = tf.constant(3.0)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        with internals.unrecorded():
+            y = x * x
+    assert tape.gradient(y, x) is None
+
+
+def test_tensorflow_record_operation_gives_a_tape_the_declared_gradient():
+    x, y = tf.constant(3.0), tf.constant(np.float32(4))
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        internals.record_gradient("made up", [y], [x], lambda dy: [7 * dy])
+    assert tape.gradient(y, x) == 7
+
+
+def test_no_other_module_reaches_for_them():
+    private = {"_flatten_layers", "_call_flat", "set_external_captures"}
+    for path in set(Path(internals.__file__).parents[1].rglob("*.py")) - {Path(internals.__file__)}:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            assert getattr(node, "attr", None) not in private, path
+            assert not (getattr(node, "module", None) or "").startswith(("tensorflow.python", "keras.src")), path
