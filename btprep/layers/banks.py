@@ -1,4 +1,8 @@
-"""Base classes for layers that take one period or several: over a rolling window, or by running averages."""
+"""Base classes for layers that take a period, or a list of periods (a bank).
+
+`Rolling` layers read a window of bars. `Recursive` ones keep exponential averages, weighted as in an EMA
+(`Exponential`) or as Wilder did (`Wilders`).
+"""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +26,7 @@ DEFAULT_ROOM = 4  # times its first value that a learned period may reach
 
 
 class Bank(CausalLayer):
-    """A list of periods gives a bank of channels, ordered by input channel, then by period, then by part."""
+    """A layer computed once for each of its periods. Channels go by input channel, then period, then part."""
 
     _period_name = "period"
     _least_period = 1
@@ -53,6 +57,7 @@ class Bank(CausalLayer):
         ]
 
     def _join(self, results: list[Result], x: tf.Tensor) -> tf.Tensor:
+        """Each period's results as one tensor, cut to the rows of x."""
         parts = tf.nest.flatten(results)
         for part in parts:
             if len(part.shape) != 3 or (part.shape[1] is not None and part.shape[1] < (x.shape[1] or 0)):
@@ -85,7 +90,7 @@ class Rolling(Bank):
 
 
 class Smoother:
-    """The running averages of one period of a layer, over one chunk. Each call advances the next of them."""
+    """Computes a `Recursive` layer's averages for one period and one chunk. Each call uses the next one's state."""
 
     def __init__(
         self, period: int, decay: float | tf.Tensor, states: Sequence[Average], age: Age, last: tf.Tensor
@@ -126,6 +131,7 @@ class Recursive(Bank):
     _margin = 1.0  # how far the maths after the averages may magnify an error in them
 
     def _advance(self, x: tf.Tensor, smooth: Smoother) -> Result:
+        """The output for one period. It must take `_averages` averages from `smooth`, always in the same order."""
         raise NotImplementedError
 
     def _decays(self) -> list[float | tf.Tensor]:
@@ -133,6 +139,7 @@ class Recursive(Bank):
         return [smoothing.ema_decay(period) for period in self._periods]
 
     def _slowest_decays(self) -> list[float]:
+        """The decays that set the lookback, one for each period."""
         return self._decays()
 
     @property
@@ -158,9 +165,10 @@ class Recursive(Bank):
 
 
 class Exponential(Recursive):
-    """Averages with weight 2 / (period + 1). With `learn`, the period is a weight that starts at the value given.
+    """A layer made of exponential averages with weight 2 / (period + 1).
 
-    It stays between 1 and `max_period`, four times its first value by default, which keeps the lookback finite.
+    With `learn`, the period is a weight that starts at the value given. It stays between 1 and `max_period`, four times
+    its first value by default, which keeps the lookback finite.
     """
 
     def __init__(self, period: Periods, learn: bool = False, max_period: int | None = None, **kwargs: Any) -> None:
@@ -209,7 +217,7 @@ class Exponential(Recursive):
 
 
 class Wilders(Recursive):
-    """Averages with weight 1 / period."""
+    """A layer made of Wilder's exponential averages, with weight 1 / period."""
 
     def __init__(self, period: Periods = 14, **kwargs: Any) -> None:
         super().__init__(period, **kwargs)

@@ -18,9 +18,13 @@ from btprep.layers.maths.shapes import Size, size
 State = Any  # tensors in nested tuples, each with the batch axis first
 Step: TypeAlias = tuple[tf.Tensor, State]
 Layer = TypeVar("Layer", bound="CausalLayer")
+Kind = TypeVar("Kind", bound=type["CausalLayer"])
 
 TIME = "time"  # the column that holds each bar's start, in epoch seconds
 POSITIVE = "positive values (diff, returns and signed_log take any)"
+COLUMN_FUNCTION = "col"
+
+FUNCTIONS: dict[str, type["CausalLayer"]] = {}  # by their names in expressions
 
 
 class Channel(NamedTuple):
@@ -33,7 +37,7 @@ class Channel(NamedTuple):
 
 
 class CausalLayer(keras.layers.Layer):
-    """`[B, N, C] -> [B, N, C']`, where no row of the output depends on a later row of the input.
+    """The base of layers over bars, `[B, N, C] -> [B, N, C']`, in which no output depends on a later bar.
 
     A subclass writes `step`, and `initial_state` if it remembers anything. It keeps each argument of its constructor
     in an attribute of the same name, and that is all that saving needs.
@@ -63,7 +67,7 @@ class CausalLayer(keras.layers.Layer):
 
     @property
     def lookback(self) -> float:
-        """The rows after which a stretch equals a full pass, to 1e-7. `math.inf` if the layer never forgets."""
+        """The rows after which a pass over a segment equals a full pass, to 1e-7. `math.inf` if it never does."""
         return self.warmup
 
     def initial_state(self, batch_size: Size) -> State:
@@ -155,13 +159,6 @@ def constructor(kind: type[CausalLayer]) -> inspect.Signature:
     return inspect.Signature([each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)])
 
 
-COLUMN_FUNCTION = "col"
-
-Kind = TypeVar("Kind", bound=type[CausalLayer])
-
-FUNCTIONS: dict[str, type[CausalLayer]] = {}
-
-
 def register(name: str) -> Callable[[Kind], Kind]:
     """A class decorator that gives a layer a name in feature expressions, and lets Keras load it."""
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
@@ -194,4 +191,5 @@ def find(name: str) -> type[CausalLayer]:
 
 
 def is_stock(kind: type) -> bool:
+    """Whether a class is btprep's own, rather than a user's."""
     return kind.__module__.startswith("btprep.")

@@ -73,6 +73,8 @@ def agree(a: np.ndarray, b: np.ndarray, whole: np.ndarray, tolerance: float = 1e
 
 
 def refuse_look_ahead(layer: CausalLayer) -> None:
+    """Raises a ConfigError if, on made-up bars, an output of the layer depends on a later bar."""
+
     def run(x: np.ndarray) -> np.ndarray:
         return np.asarray(layer.step(tf.constant(x, layer.compute_dtype), layer.initial_state(len(x)))[0])
 

@@ -79,12 +79,14 @@ class HigherTimeframe(Rolling):
 
 
 def _on_circle(time: tf.Tensor, turn: int) -> tf.Tensor:
+    """The sine and cosine of the time, for a circle that takes `turn` seconds."""
     angle = (time - MONDAY - turn * _whole_spans(time, turn)) * (2 * math.pi / turn)
     return tf.concat([tf.sin(angle), tf.cos(angle)], axis=2)
 
 
 def _whole_spans(time: tf.Tensor, seconds: int) -> tf.Tensor:
-    """In integers, since XLA multiplies by a reciprocal, which can put a bar on the wrong side of a boundary."""
+    """Counts the whole spans of `seconds` since the Monday before the epoch."""
+    # In integers, since XLA multiplies by a reciprocal, which can put a bar on the wrong side of a boundary.
     return tf.cast((tf.cast(tf.floor(time), tf.int64) - MONDAY) // seconds, time.dtype)
 
 
@@ -93,6 +95,7 @@ def _rows(x: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
 
 
 def _seconds(owner: object, name: str, duration: Any) -> int:
+    """A duration such as "5min", in seconds."""
     units = {"s": 1, "min": 60, "h": 3_600, "d": DAY, "w": 7 * DAY}
     found = re.fullmatch(r"([1-9]\d{0,5}) ?(s|min|h|d|w)", duration.lower()) if isinstance(duration, str) else None
     if not found:

@@ -1,4 +1,8 @@
-"""Feature expressions as one layer, and the warnings about features that a network would learn badly from."""
+"""Feature expressions as one Keras layer, `Features`, and as a table, `compute_features`.
+
+After those come helpers that find the columns an expression reads, and warnings about input that a network would learn
+badly from.
+"""
 
 import math
 import warnings
@@ -36,7 +40,7 @@ MOST_NAMED = 5
 
 @keras.saving.register_keras_serializable(package="btprep")
 class Features(CausalLayer):
-    """Raw bars `[B, N, len(columns)]` to the channels of `expressions`, side by side.
+    """Computes feature expressions: raw bars `[B, N, len(columns)]` to their channels, side by side.
 
     A column called "time" holds each bar's start in epoch seconds.
     """
@@ -100,7 +104,7 @@ class Features(CausalLayer):
             node.layer.adapt(np.concatenate([series(self._program, node.inputs[0], x) for x in frames])[None])
 
     def precompute(self, bars: pd.DataFrame) -> np.ndarray:
-        """All that has no trainable weight upstream, float64 `[N, K]`, for `finish` to complete."""
+        """Computes all that no trainable weight affects, float64 `[N, K]`, to be cached and passed to `finish`."""
         self._ensure_usable()
         return table(self._program, self._program.split.cached, bars)
 
@@ -111,20 +115,20 @@ class Features(CausalLayer):
         values, state = run(self._program.nodes, {self._program.source: x}, state)
         return gather(self._program.split.cached, values), state
 
-    def finish(self, stretch: tf.Tensor) -> tf.Tensor:
+    def finish(self, segment: tf.Tensor) -> tf.Tensor:
         """Rows of `precompute`, `[B, n, K]`, to the channels. They equal a full pass from row `lead_in` on."""
         self._ensure_built()
         cached, live, _ = self._program.split
         if not live:
-            return stretch
-        pieces = tf.split(tf.cast(stretch, self.compute_dtype), [node.width for node in cached], axis=2)
-        state = initial_state(live, size(stretch, 0), self.compute_dtype)
+            return segment
+        pieces = tf.split(tf.cast(segment, self.compute_dtype), [node.width for node in cached], axis=2)
+        state = initial_state(live, size(segment, 0), self.compute_dtype)
         values, _ = run(live, dict(zip(cached, pieces, strict=True)), state)
         return gather(self._program.outputs, values)
 
     @property
     def lead_in(self) -> int:
-        """The leading rows of a stretch that `finish` needs. It is 0 when nothing is trainable."""
+        """The leading rows of a segment that `finish` needs. It is 0 when nothing is trainable."""
         return self._program.split.lead_in
 
     def _channels(self, width: int) -> list[Channel]:
@@ -140,6 +144,7 @@ class Features(CausalLayer):
         return [node for node in self._program.nodes if isinstance(node.layer, Standardiser) and not node.layer.fitted]
 
     def _ensure_usable(self) -> None:
+        """Refuses an unfitted standardiser, and a user's layer that looks ahead."""
         if unfitted := self._unfitted():
             raise ConfigError(f"{unfitted[0].names[0]} is not fitted yet. Call features.adapt(training_bars) first.")
         if not self._checked:
@@ -209,7 +214,8 @@ def _checked_columns(columns: Sequence[str]) -> list[str]:
 
 
 def warn_of_float32(x: tf.Tensor) -> None:
-    """Keras casts arrays down in `fit` and `predict`, and a float64 Input casts them back, so the graph must tell."""
+    """Warns if the bars are float32, or have been on their way here."""
+    # Keras casts arrays down in `fit` and `predict`, and a float64 Input casts them back, so the graph must tell.
     x = origin(x)
     if tf.is_symbolic_tensor(x) and x.op.type == "Cast":
         x = min(x, x.op.inputs[0], key=lambda each: each.dtype.size)
@@ -224,8 +230,9 @@ def warn_of_float32(x: tf.Tensor) -> None:
 
 
 def warn_of_no_lead_in(x: tf.Tensor, warmup: int, lookback: float) -> None:
-    """A single series may be a short history. A batch of them, or a model's input, is a set of windows."""
+    """Warns if the input is so short that all of it is warm-up."""
     rows = x.shape[1]
+    # A single series may be a short history. A batch of them, or a model's input, is a set of windows.
     needed = warmup if x.shape[0] == 1 or math.isinf(lookback) else lookback
     if rows is not None and rows <= needed:
         warnings.warn(
@@ -241,7 +248,7 @@ def warn_of_bad_scales(features: Features, bars: pd.DataFrame) -> None:
     sample = compute_features(bars.iloc[: features.warmup + SAMPLE_BARS], features).to_numpy()[features.warmup :]
     if len(sample) < 2:
         return
-    described = zip(features.channel_names, map(_fault, sample.T), strict=True)
+    described = zip(features.channel_names, map(_scale_fault, sample.T), strict=True)
     faults = [f"{name!r} {fault}" for name, fault in described if fault]
     if faults:
         more = f"; and {len(faults) - MOST_NAMED} more" if len(faults) > MOST_NAMED else ""
@@ -253,7 +260,8 @@ def warn_of_bad_scales(features: Features, bars: pd.DataFrame) -> None:
         )
 
 
-def _fault(values: np.ndarray) -> str | None:
+def _scale_fault(values: np.ndarray) -> str | None:
+    """What is wrong with a channel's scale, in words, if anything is."""
     if (magnitude := np.sqrt(np.mean(np.square(values)))) > LARGEST:
         return f"is about {magnitude:.3g} in size"
     if np.ptp(values) == 0:

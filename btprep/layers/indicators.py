@@ -1,4 +1,4 @@
-"""The classic indicators, with TA-Lib's scale, seeding and order of results."""
+"""Technical indicators: the classic ones, scaled and seeded as in TA-Lib, and then measures of a bar's range."""
 
 import math
 from typing import Any
@@ -17,7 +17,7 @@ from btprep.layers.maths.smoothing import ema_decay
 
 @register("rsi")
 class RSI(Wilders):
-    """100 * gains / (gains + losses), over Wilder's averages. It is 50 until the price first moves."""
+    """The relative strength index: 100 * gains / (gains + losses), over Wilder's averages. It is 50 if flat."""
 
     _least_period, _averages, _margin = 2, 2, 100
 

@@ -42,6 +42,8 @@ class Node:
 
 
 class Graph:
+    """Turns parsed expressions into nodes, and reuses the node of any subexpression that it has seen."""
+
     def __init__(self, columns: Sequence[str]) -> None:
         self.columns = list(columns)
         self.source = Node([_written(name) for name in columns], [0] * len(columns), 0, [], tf.identity)
@@ -54,6 +56,7 @@ class Graph:
         return list(self._nodes.values())
 
     def add(self, series: Series) -> Node:
+        """The node that computes `series`, made along with its inputs if it is new."""
         match series:
             case Column():
                 names = self._matches(series)
@@ -79,6 +82,8 @@ class Graph:
         raise ConfigError(f"There is no column {column.name!r}. {suggest(column.name, self.columns)}")
 
     def _pick(self, node: Node, channels: list[int]) -> Node:
+        """A node for some of another's channels."""
+
         def combine(x: tf.Tensor) -> tf.Tensor:
             return x[:, :, channels[0] : channels[0] + 1] if len(channels) == 1 else tf.gather(x, channels, axis=2)
 
@@ -97,6 +102,7 @@ class Graph:
 
 
 def _apply(call: Call, inputs: list[Node]) -> Node:
+    """The node of a function call."""
     layer, width = call.layer, _common_width(inputs)
     inputs_wide = [_widened(node, width) for node in inputs]
     names = [name for node in inputs_wide for name in node.names]
@@ -154,6 +160,7 @@ def _common_width(nodes: list[Node]) -> int:
 
 
 def _widened(node: Node, width: int) -> Node:
+    """A copy whose names and warm-ups are repeated to fill `width` channels."""
     times = width // node.width
     return replace(node, names=[*node.names] * times, warmups=[*node.warmups] * times)
 
@@ -166,6 +173,7 @@ def _written(column: str) -> str:
 
 
 def _call_name(call: Call, channel: Channel, inputs: list[str]) -> str:
+    """An expression for one channel of a call."""
     words = [] if call.layer.columns else [inputs[source] for source in channel.sources[: call.layer.arity]]
     for name, value in call.arguments:
         single = channel.period if isinstance(value, list) and value == getattr(call.layer, "period", None) else value

@@ -1,6 +1,6 @@
-"""Runs a graph of expressions on tensors or over a whole DataFrame, and traces any value that is not finite.
+"""Runs a graph of expressions: on tensors (`run`), or over a DataFrame (`table`), naming the cause of any NaN.
 
-Chunks run eagerly: nothing is traced or compiled, so a pass starts at once and Ctrl-C stops it.
+A DataFrame goes through in eager chunks: nothing is traced or compiled, so a pass starts at once and Ctrl-C stops it.
 """
 
 import math
@@ -25,7 +25,7 @@ MIN_CHUNK_ROWS, MAX_CHUNK_ROWS = 2**10, 2**18
 
 
 class Split(NamedTuple):
-    """The graph, cut where training begins to matter."""
+    """The nodes divided into those that can be computed once and those that change with training."""
 
     cached: list[Node]  # fixed, and read by a live node or the output
     live: list[Node]  # trainable, or downstream of something that is
@@ -33,6 +33,8 @@ class Split(NamedTuple):
 
 
 class Program:
+    """A list of expressions as one graph over `columns`, with `nodes` in running order and one output for each."""
+
     def __init__(self, expressions: str | Sequence[str], columns: Sequence[str], dtype: str = "float64") -> None:
         graph = Graph(columns)
         self.columns, self.dtype = graph.columns, dtype
@@ -49,7 +51,7 @@ class Program:
 
     @property
     def names(self) -> list[str]:
-        """An expression of one channel keeps its spelling, so that it finds its own column in a table."""
+        """Each channel's name. An expression of one channel keeps its spelling, so that it finds its column."""
         pairs = zip(self.texts, self.outputs, strict=True)
         return [name for text, node in pairs for name in ([text] if node.width == 1 else node.names)]
 
@@ -66,10 +68,11 @@ class Program:
         return [each for each in self.nodes if each in needed]
 
     def cut(self) -> Split:
+        """Divides the nodes at the trainable layers."""
         leads: dict[Node, float] = {}
         for node in self.nodes:
             if (node.layer and node.layer._learns) or any(each in leads for each in node.inputs):
-                # Layers wait out their input's warm-up on a stretch too, which may begin at the very first bar.
+                # Layers wait out their input's warm-up on a segment too, which may begin at the very first bar.
                 before = max(leads.get(each, each.warmup) for each in node.inputs)
                 leads[node] = before + (node.layer.lookback if node.layer else 0)
                 if math.isinf(leads[node]):
@@ -85,6 +88,7 @@ class Program:
 
 
 def initial_state(nodes: Sequence[Node], batch_size: Size, dtype: str) -> State:
+    """The count of bars seen, and each node's own state, before the first bar."""
     states = tuple(node.layer.initial_state(batch_size) if node.layer else () for node in nodes)
     return tf.zeros([batch_size, 1, 1], dtype), states
 
@@ -105,6 +109,7 @@ def run(nodes: Sequence[Node], given: Values, state: State) -> tuple[Values, Sta
 
 
 def gather(nodes: Sequence[Node], values: Values) -> tf.Tensor:
+    """The channels of `nodes`, side by side."""
     return tf.concat([values[node] for node in nodes], axis=2)
 
 
@@ -117,64 +122,12 @@ def _check_width(node: Node, value: tf.Tensor) -> None:
 
 
 def _finite_in_warmup(value: tf.Tensor, seen: tf.Tensor, node: Node) -> tf.Tensor:
-    """The first standard deviation is 0, for one, and its logarithm must not spoil what follows."""
+    """Puts 0 for any value that is not finite during the node's warm-up."""
+    # The first standard deviation is 0, for one, and its logarithm must not spoil what follows.
     if not node.warmup or (tf.executing_eagerly() and np.min(seen) >= node.warmup):
         return value
     ready = seen + row_numbers(value) >= constant(np.array(node.warmups, float), value)
     return tf.where(ready | tf.math.is_finite(value), value, constant(0, value))
-
-
-def refuse_non_finite(program: Program, values: Values, labels: Sequence[object]) -> None:
-    """`labels` has the time or the number of each row."""
-    for text, node in zip(program.texts, program.outputs, strict=True):
-        if found := _first_fault(values[node]):
-            culprit, (batch, row, channel) = _origin(node, found, values)
-            label = labels[row]
-            place = label.isoformat() if isinstance(label, pd.Timestamp) else f"row {label}"
-            given = [np.asarray(values[each])[batch, row] for each in culprit.inputs]
-            raise DataError(f"The feature {text!r} fails at {place}: {_reason(culprit, channel, given)}")
-
-
-def _first_fault(value: np.ndarray) -> tuple[int, ...] | None:
-    """The batch, row and channel of the earliest value that is not finite."""
-    finite = np.isfinite(value)
-    if finite.all():
-        return None
-    row = int(np.argmin(finite.all(axis=(0, 2))))
-    batch, channel = np.argwhere(~finite[:, row])[0]
-    return batch, row, channel
-
-
-def _origin(node: Node, fault: tuple[int, ...], values: Values) -> tuple[Node, tuple[int, ...]]:
-    for each in node.inputs:
-        if each.inputs and (earlier := _first_fault(values[each][:, : fault[1] + 1])):
-            return _origin(each, earlier, values)
-    return node, fault
-
-
-def _reason(node: Node, channel: int, given: list[np.ndarray]) -> str:
-    name = node.names[channel]
-    if not node.inputs[0].inputs:
-        return f"the column {name} has no finite value there. Carry the last one forward with ffill({name})."
-    found = ", ".join(f"{value:.10g}" for value in np.concatenate(given)[:6])
-    if node.layer and node.layer._needs:
-        return f"{name} is given {found}, but needs {node.layer._needs}."
-    return f"{name} is given {found}, for which it is undefined or too large. Clip or rescale its input."
-
-
-def available_columns(bars: pd.DataFrame) -> list[str]:
-    check_frame(bars)
-    names = [name for name in bars.columns if isinstance(name, str) and name != TIME]
-    return [*dict.fromkeys(names), TIME]
-
-
-def as_array(bars: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
-    """The columns as float64 `[N, len(columns)]`, with "time" in epoch seconds from the index."""
-    check_frame(bars)
-    array = np.empty((len(bars), len(columns)))
-    for index, name in enumerate(columns):
-        array[:, index] = _seconds(bars.index) if name == TIME else _numbers(bars, name)
-    return array
 
 
 def table(program: Program, nodes: Sequence[Node], bars: pd.DataFrame) -> np.ndarray:
@@ -196,12 +149,14 @@ def series(program: Program, node: Node, bars: pd.DataFrame) -> np.ndarray:
 
 
 def blank_warmup(values: np.ndarray, warmups: Sequence[int]) -> np.ndarray:
+    """Sets each channel's warm-up to NaN, in place."""
     for channel, warmup in enumerate(warmups):
         values[:warmup, channel] = np.nan
     return values
 
 
 def _chunks(program: Program, nodes: Sequence[Node], bars: pd.DataFrame) -> Iterator[tuple[slice, Values]]:
+    """Yields each chunk's rows and the values of `nodes` on them."""
     _check_order(bars)
     width = program.source.width + sum(node.width for node in nodes)
     length = max(min(CHUNK_VALUES // width, MAX_CHUNK_ROWS), MIN_CHUNK_ROWS, *(node.warmup for node in nodes))
@@ -211,6 +166,22 @@ def _chunks(program: Program, nodes: Sequence[Node], bars: pd.DataFrame) -> Iter
         x = tf.constant(as_array(bars.iloc[rows], program.columns)[None], program.dtype)
         values, state = run(nodes, {program.source: x}, state)
         yield rows, values
+
+
+def available_columns(bars: pd.DataFrame) -> list[str]:
+    """The names that an expression can read from these bars."""
+    check_frame(bars)
+    names = [name for name in bars.columns if isinstance(name, str) and name != TIME]
+    return [*dict.fromkeys(names), TIME]
+
+
+def as_array(bars: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
+    """The columns as float64 `[N, len(columns)]`, with "time" in epoch seconds from the index."""
+    check_frame(bars)
+    array = np.empty((len(bars), len(columns)))
+    for index, name in enumerate(columns):
+        array[:, index] = _seconds(bars.index) if name == TIME else _numbers(bars, name)
+    return array
 
 
 def check_frame(bars: pd.DataFrame) -> None:
@@ -239,3 +210,43 @@ def _numbers(bars: pd.DataFrame, name: str) -> np.ndarray:
     if not pd.api.types.is_numeric_dtype(column):
         raise DataError(f"The column {name!r} holds {column.dtype}, not numbers. Convert it with pd.to_numeric.")
     return column.to_numpy(np.float64, na_value=np.nan)
+
+
+def refuse_non_finite(program: Program, values: Values, labels: Sequence[object]) -> None:
+    """Raises a DataError for an output that is not finite. `labels` has the time or the number of each row."""
+    for text, node in zip(program.texts, program.outputs, strict=True):
+        if found := _first_fault(values[node]):
+            culprit, (batch, row, channel) = _origin(node, found, values)
+            label = labels[row]
+            place = label.isoformat() if isinstance(label, pd.Timestamp) else f"row {label}"
+            given = [np.asarray(values[each])[batch, row] for each in culprit.inputs]
+            raise DataError(f"The feature {text!r} fails at {place}: {_reason(culprit, channel, given)}")
+
+
+def _first_fault(value: np.ndarray) -> tuple[int, ...] | None:
+    """The batch, row and channel of the earliest value that is not finite."""
+    finite = np.isfinite(value)
+    if finite.all():
+        return None
+    row = int(np.argmin(finite.all(axis=(0, 2))))
+    batch, channel = np.argwhere(~finite[:, row])[0]
+    return batch, row, channel
+
+
+def _origin(node: Node, fault: tuple[int, ...], values: Values) -> tuple[Node, tuple[int, ...]]:
+    """Follows a value that is not finite back to the node and the place where it arose."""
+    for each in node.inputs:
+        if each.inputs and (earlier := _first_fault(values[each][:, : fault[1] + 1])):
+            return _origin(each, earlier, values)
+    return node, fault
+
+
+def _reason(node: Node, channel: int, given: list[np.ndarray]) -> str:
+    """Why a node's value is not finite, and the way out."""
+    name = node.names[channel]
+    if not node.inputs[0].inputs:
+        return f"the column {name} has no finite value there. Carry the last one forward with ffill({name})."
+    found = ", ".join(f"{value:.10g}" for value in np.concatenate(given)[:6])
+    if node.layer and node.layer._needs:
+        return f"{name} is given {found}, but needs {node.layer._needs}."
+    return f"{name} is given {found}, for which it is undefined or too large. Clip or rescale its input."

@@ -28,12 +28,16 @@ _ON_NUMBERS: dict[str, Callable[[float, float], float]] = {
 
 @dataclass(frozen=True)
 class Column:
+    """A column of the bars, by name."""
+
     name: str
     quoted: bool = False  # as in col("bid_*"), where it may be a pattern
 
 
 @dataclass(frozen=True)
 class Call:
+    """A function applied to series, with the layer that computes it."""
+
     function: str  # as written, with the asset if there is one
     layer: CausalLayer
     inputs: Sequence["Series"]
@@ -64,6 +68,7 @@ def parse_all(expressions: str | Sequence[str]) -> list[tuple[str, Series]]:
 
 
 def columns_in(series: Series | float) -> Iterator[Column]:
+    """Every column that a tree reads."""
     match series:
         case Column():
             yield series
@@ -73,6 +78,7 @@ def columns_in(series: Series | float) -> Iterator[Column]:
 
 
 def parse(text: str) -> Series:
+    """The tree of one expression, or a ConfigError that quotes it."""
     with blaming(text):
         if len(text) > MAX_LENGTH:
             raise ConfigError(f"It has {len(text):,} characters, and the limit is {MAX_LENGTH:,}. Split it up.")
@@ -112,6 +118,7 @@ def _series(node: ast.expr, depth: int) -> Series:
 
 
 def _term(node: ast.expr, depth: int) -> Series | float:
+    """The tree of one piece of Python's syntax. Arithmetic on plain numbers is done at once."""
     if depth > MAX_DEPTH:
         raise _too_deep()
     match node:
@@ -206,6 +213,7 @@ def _literal(node: ast.expr) -> Any:
 
 
 def _usage(name: str, kind: type[CausalLayer], arity: int) -> str:
+    """How a call is written, for an error message."""
     inputs = ["x", "y"][:arity] if arity <= 2 else [f"x{index + 1}" for index in range(arity)]
     own = constructor(kind).parameters.values()
     arguments = [each.name if each.default is each.empty else f"{each.name}={each.default!r}" for each in own]

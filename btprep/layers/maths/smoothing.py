@@ -1,4 +1,4 @@
-"""Recurrences along the bar axis without a loop, and exponential averages seeded as TA-Lib seeds them."""
+"""Recurrences along the bar axis, without a loop: scans first, and then the exponential averages built on them."""
 
 import math
 from collections.abc import Callable
@@ -96,6 +96,7 @@ def _gap_from_running_mean(changes: tf.Tensor, first_gap: tf.Tensor, ages: tf.Te
 
 
 def ema_decay(period: float | tf.Tensor) -> float | tf.Tensor:
+    """The share of an EMA that is kept from one bar to the next."""
     return (period - 1) / (period + 1)
 
 

@@ -17,7 +17,10 @@ HALVINGS = 2
 
 
 class Blocks(NamedTuple):
-    """The window that ends at `newer[:, k, j]` holds `older[:, k, j + 1:]` and `newer[:, k, :j + 1]`."""
+    """A series cut into blocks of one period, each paired with the block before it.
+
+    The window that ends at `newer[:, k, j]` holds `older[:, k, j + 1:]` and `newer[:, k, :j + 1]`.
+    """
 
     older: tf.Tensor  # [B, K, period, C]
     newer: tf.Tensor
@@ -112,7 +115,7 @@ def zscore(x: tf.Tensor, period: int) -> tf.Tensor:
 
 
 def maximum(x: tf.Tensor, period: int) -> tf.Tensor:
-    """By doubling the window, since TensorFlow has no running maximum. The cost grows with log(period)."""
+    """The greatest of each window, by doubling, since TensorFlow has no running maximum. Cost is log(period)."""
     covered = 1
     while covered < period:
         lag = min(covered, period - covered)
