@@ -1,9 +1,12 @@
 """The contract that every preprocessing layer keeps, and the names by which feature expressions know layers."""
 
+import contextlib
 import functools
 import inspect
 import keyword
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextvars import ContextVar
 from importlib.metadata import entry_points
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -23,8 +26,21 @@ Kind = TypeVar("Kind", bound=type["CausalLayer"])
 TIME = "time"  # the column that holds each bar's start, in epoch seconds
 POSITIVE = "positive values (diff, returns and signed_log take any)"
 COLUMN_FUNCTION = "col"
+ENTRY_POINTS = "btprep.layers"  # the group under which installed packages offer layers
 
 FUNCTIONS: dict[str, type["CausalLayer"]] = {}  # by their names in expressions
+STOCK: dict[str, type["CausalLayer"]] = {}  # btprep's own, even where a user's layer has taken the name
+
+# This list never grows. Users may have layers of their own under any other name, and theirs win.
+RESERVED = frozenset(
+    """
+    col abs adx atr bank_diff beta bollinger candle clip corr diff ema ewvar ewzscore ffill fracdiff garman_klass
+    lag log log_returns macd max min minmax obv parkinson rank returns rsi signed_log slope sma squash standardise
+    std stochastic time_of_day time_of_week timeframe var volscale vwap wavelet wilder wma zscore
+    """.split()  # noqa: SIM905
+)
+
+_saved_stock: ContextVar[Collection[str] | None] = ContextVar("saved_stock", default=None)
 
 
 class Channel(NamedTuple):
@@ -53,6 +69,8 @@ class CausalLayer(keras.layers.Layer):
     """The names of its results, if it has several for each series."""
 
     _needs = ""  # what the input must be, for a layer that is not defined on every finite one
+    _operands: Sequence[str] = ()  # what its series are called, in error messages and to choose example inputs
+    _hides_blanks = False  # whether its output may be finite where an input is not
 
     def __init__(self, **kwargs: Any) -> None:
         # Whatever the global policy: float32 cannot tell 100000.00 from 100000.003.
@@ -163,7 +181,7 @@ def register(name: str) -> Callable[[Kind], Kind]:
     """A class decorator that gives a layer a name in feature expressions, and lets Keras load it."""
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
         raise ConfigError(f'{name!r} cannot be the name of a function. Write, for example, @register("momentum").')
-    if name == COLUMN_FUNCTION or (name in FUNCTIONS and is_stock(FUNCTIONS[name])):
+    if name == COLUMN_FUNCTION or (name in RESERVED and name in STOCK):
         raise ConfigError(f"{name!r} is one of btprep's own functions. Choose another name.")
 
     def decorate(kind: Kind) -> Kind:
@@ -171,6 +189,8 @@ def register(name: str) -> Callable[[Kind], Kind]:
             raise ConfigError(f"Only a subclass of Rolling or CausalLayer can be registered, and {kind!r} is neither.")
         if keras.saving.get_registered_name(kind) == kind.__name__:
             keras.saving.register_keras_serializable("btprep" if is_stock(kind) else "Custom")(kind)
+        if is_stock(kind) and kind not in STOCK.values():
+            STOCK[name] = kind
         FUNCTIONS[name] = kind
         return kind
 
@@ -178,16 +198,45 @@ def register(name: str) -> Callable[[Kind], Kind]:
 
 
 def find(name: str) -> type[CausalLayer]:
-    """A registered layer, or one that an installed package offers under the entry point group "btprep.layers"."""
-    if name not in FUNCTIONS:
-        for offer in entry_points(group="btprep.layers", name=name):
+    """The layer that a name means: a user's registered one, or else an installed package's, or else btprep's."""
+    saved = _saved_stock.get()
+    if name in STOCK and (name in RESERVED or name in (saved or ())):
+        return STOCK[name]
+    if name not in FUNCTIONS or (yields_to_users(name) and name in _offered(tuple(sys.path))):
+        for offer in entry_points(group=ENTRY_POINTS, name=name):
             register(name)(offer.load())
+    if saved is not None and yields_to_users(name):
+        raise ConfigError(
+            f"It was saved with a layer of your own called {name!r}, not with btprep's function of that name. "
+            "Import the code that registers it first."
+        )
     if name not in FUNCTIONS:
         raise ConfigError(
             f"There is no function {name!r}. {suggest(name, [*FUNCTIONS, COLUMN_FUNCTION])} "
             "If it is a layer of your own, import the code that registers it first."
         )
     return FUNCTIONS[name]
+
+
+def yields_to_users(name: str) -> bool:
+    """Whether a name means one of btprep's layers now, and would mean a user's if one were registered."""
+    return name in STOCK and name not in RESERVED and FUNCTIONS[name] is STOCK[name]
+
+
+@contextlib.contextmanager
+def as_saved(stock: Collection[str]) -> Iterator[None]:
+    """Reads expressions as when they were saved: of the unreserved names, those in `stock` alone are btprep's."""
+    token = _saved_stock.set(stock)
+    try:
+        yield
+    finally:
+        _saved_stock.reset(token)
+
+
+@functools.cache
+def _offered(path: tuple[str, ...]) -> set[str]:
+    """The names that installed packages offer. It is cached for each `sys.path`, since the search reads them all."""
+    return {offer.name for offer in entry_points(group=ENTRY_POINTS)}
 
 
 def is_stock(kind: type) -> bool:

@@ -10,6 +10,8 @@ from btprep.errors import ConfigError
 from btprep.layers.base import TIME, CausalLayer
 
 SPIKE = 1e3
+CONDITION, EXPONENT = "<condition>", "<exponent>"  # stand for columns, where a price would not do as an example
+_EXAMPLES = {"condition": CONDITION, "enter": CONDITION, "exit": CONDITION, "exponent": EXPONENT}
 
 
 def example_input(columns: Sequence[str], rows: int) -> np.ndarray:
@@ -29,7 +31,8 @@ def example_input(columns: Sequence[str], rows: int) -> np.ndarray:
         "volume": rng.lognormal(7, 1, close.shape),
         TIME: 1.6e9 + np.cumsum(rng.uniform(1, 2, close.shape) * 86_400, axis=1).round(),
     }
-    return np.stack([known[name] if name in known else walk() for name in columns], axis=2)
+    drawn = {CONDITION: lambda: 1.0 * (rng.random(close.shape) < 0.2), EXPONENT: lambda: np.log(walk() / 100)}
+    return np.stack([known[name] if name in known else drawn.get(name, walk)() for name in columns], axis=2)
 
 
 def input_columns(layer: keras.Layer) -> list[str]:
@@ -37,7 +40,9 @@ def input_columns(layer: keras.Layer) -> list[str]:
     if not isinstance(layer, CausalLayer):
         shape = (layer.get_build_config() or {}).get("input_shape") or getattr(layer, "input_shape", None)
         return [""] * (shape[-1] if shape else 2)
-    return list(layer.columns) or [""] * (layer._width if layer.built else 2 * layer.arity)
+    each = layer._width // layer.arity if layer.built else 2
+    operands = layer._operands if len(layer._operands) == layer.arity else [""] * layer.arity
+    return list(layer.columns) or [_EXAMPLES.get(name, "") for name in operands for _ in range(each)]
 
 
 def disturbances(x: np.ndarray, row: int, columns: Sequence[str]) -> dict[str, np.ndarray]:

@@ -15,7 +15,7 @@ import pandas as pd
 import tensorflow as tf
 
 from btprep.errors import BtprepWarning, ConfigError
-from btprep.layers.base import CausalLayer, Channel, State, Step, is_stock, stateful
+from btprep.layers.base import RESERVED, STOCK, CausalLayer, Channel, State, Step, as_saved, is_stock, stateful
 from btprep.layers.causality import refuse_look_ahead
 from btprep.layers.expressions.program import (
     Program,
@@ -54,6 +54,22 @@ class Features(CausalLayer):
         for layer in self.stages:
             layer.dtype_policy = self.dtype_policy
         self._checked = False
+        self._chosen_lead_in: int | None = None  # set by a ForecastData that is told to use less than the lookback
+
+    def get_config(self) -> dict[str, Any]:
+        used = self._program.functions_used.items()
+        stock = sorted(name for name, kind in used if name not in RESERVED and kind is STOCK.get(name))
+        config = super().get_config() | ({"stock_functions": stock} if stock else {})
+        return config if self._chosen_lead_in is None else config | {"chosen_lead_in": self._chosen_lead_in}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Features":
+        config = dict(config)
+        lead_in = config.pop("chosen_lead_in", None)
+        with as_saved(config.pop("stock_functions", ())):
+            features = super().from_config(config)
+        features._chosen_lead_in = lead_in
+        return features
 
     @property
     def channel_names(self) -> list[str]:
@@ -85,7 +101,7 @@ class Features(CausalLayer):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         warn_of_float32(x)
-        warn_of_no_lead_in(x, self.warmup, self.lookback)
+        warn_of_no_lead_in(x, self.warmup, self.lookback if self._chosen_lead_in is None else self._chosen_lead_in)
         x = tf.cast(x, self.compute_dtype)
         values, _ = run(self._program.nodes, {self._program.source: x}, self.initial_state(size(x, 0)))
         if tf.executing_eagerly() and np.isfinite(x).all():
@@ -196,8 +212,11 @@ def check_expressions(expressions: str | Sequence[str]) -> None:
 
 
 def columns_used(expressions: str | Sequence[str], available: Sequence[str]) -> list[str]:
-    """Those of the `available` columns that the expressions read, in the same order."""
-    read = Program(expressions, list(available)).columns_read
+    """Those of the `available` columns that the expressions read, in the same order.
+
+    Constants read none, and are given the close or else the first column, by which to count the bars.
+    """
+    read = Program(expressions, list(available)).columns_read or {"close"} & set(available) or set(available[:1])
     return [name for name in available if name in read]
 
 

@@ -1,12 +1,13 @@
 """Layers that look at one bar alone."""
 
+import math
 from typing import Any
 
 import tensorflow as tf
 
 from btprep.layers import arguments
 from btprep.layers.base import POSITIVE, CausalLayer, State, Step, register
-from btprep.layers.maths import guards
+from btprep.layers.maths import guards, logic
 
 
 @register("log")
@@ -55,3 +56,64 @@ class Clip(CausalLayer):
 
     def step(self, x: tf.Tensor, state: State) -> Step:
         return tf.minimum(tf.maximum(x, guards.constant(self.low, x)), guards.constant(self.high, x)), state
+
+
+@register("sign")
+class Sign(CausalLayer):
+    """1 where x is positive, -1 where it is negative, and 0 where it is 0."""
+
+    def step(self, x: tf.Tensor, state: State) -> Step:
+        return logic.sign(x), state
+
+
+@register("exp")
+class Exp(CausalLayer):
+    """e to the power of x."""
+
+    _needs, _operands = "values of at most 709, or the result overflows", ("exponent",)
+
+    def step(self, x: tf.Tensor, state: State) -> Step:
+        return guards.exp(x), state
+
+
+@register("sqrt")
+class Sqrt(CausalLayer):
+    """The square root. Its gradient at 0 is taken as 0."""
+
+    _needs = "values that are not negative"
+
+    def step(self, x: tf.Tensor, state: State) -> Step:
+        return tf.where(x >= 0, guards.root(x), guards.constant(math.nan, x)), state
+
+
+@register("maximum")
+class Maximum(CausalLayer):
+    """The greater of two series, bar by bar."""
+
+    arity, _operands = 2, ("a", "b")
+
+    def step(self, x: tf.Tensor, state: State) -> Step:
+        a, b = tf.split(x, 2, axis=2)
+        return logic.keep_blanks(tf.maximum(a, b), a, b), state
+
+
+@register("minimum")
+class Minimum(CausalLayer):
+    """The lesser of two series, bar by bar."""
+
+    arity, _operands = 2, ("a", "b")
+
+    def step(self, x: tf.Tensor, state: State) -> Step:
+        a, b = tf.split(x, 2, axis=2)
+        return logic.keep_blanks(tf.minimum(a, b), a, b), state
+
+
+@register("where")
+class Where(CausalLayer):
+    """a where the condition is not 0, and b where it is. A blank in the one that is not taken does no harm."""
+
+    arity, _operands, _hides_blanks = 3, ("condition", "a", "b"), True
+
+    def step(self, x: tf.Tensor, state: State) -> Step:
+        condition, a, b = tf.split(x, 3, axis=2)
+        return logic.keep_blanks(tf.where(logic.true(condition), a, b), condition), state

@@ -55,6 +55,14 @@ class VWAP(Rolling):
         return windows.weighted_mean(typical, volume, period)
 
 
+@register("sum")
+class RollingSum(Rolling):
+    """The sum of the last `period` bars."""
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        return windows.total(x, period)
+
+
 @register("var")
 class RollingVariance(Rolling):
     """The variance of the last `period` bars."""

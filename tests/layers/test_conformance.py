@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import btprep.layers as bl
 from btprep.layers.base import FUNCTIONS, is_stock
-from btprep.layers.causality import example_input, input_columns
+from btprep.layers.causality import CONDITION, example_input, input_columns
 from btprep.testing import layers as testing
 
 
@@ -25,6 +25,7 @@ def changed(layer):
 EXPRESSIONS = [
     "(close - ema(sma(close, [2, 5]), 4, learn=True)) / atr(3)",
     "log(1 + std(close, 4)) * time_of_day().sin",
+    "where(low < lag(close) <= high and not diff(close) > 1, sqrt(high - lag(close)), -1)",
 ]
 CASES = {
     "SMA": lambda: bl.SMA([1, 5, 40]),
@@ -74,6 +75,16 @@ CASES = {
     "TimeOfWeek": bl.TimeOfWeek,
     "HigherTimeframe": lambda: bl.HigherTimeframe("1w", "1d"),
     "ForwardFill": lambda: bl.ForwardFill(3, default=-1),
+    "RollingSum": lambda: bl.RollingSum([1, 7]),
+    "Sign": bl.Sign,
+    "Exp": bl.Exp,
+    "Sqrt": bl.Sqrt,
+    "Maximum": bl.Maximum,
+    "Minimum": bl.Minimum,
+    "Where": bl.Where,
+    "Cross": bl.Cross,
+    "Hold": bl.Hold,
+    "BarsSince": lambda: bl.BarsSince(6),
     "Features": lambda: changed(bl.Features(EXPRESSIONS, ["time", "high", "low", "close"])),
 }
 each_case = pytest.mark.parametrize("make", CASES.values(), ids=CASES)
@@ -147,7 +158,7 @@ def test_gradients_under_xla_equal_finite_differences(make):
     layer = make()
     x = tf.constant(testing._input_for(layer))
     rng = np.random.default_rng(0)
-    direction = rng.normal(size=x.shape) * [name != "time" for name in input_columns(layer)]
+    direction = rng.normal(size=x.shape) * [name not in ("time", CONDITION) for name in input_columns(layer)]
     mix = rng.normal(size=layer(x).shape)
 
     @tf.function(jit_compile=True)

@@ -35,8 +35,9 @@ def test_a_division_by_zero_is_zero_and_any_other_is_exact():
 
 def test_each_channels_name_is_an_expression_for_it(bars):
     banks = ["-(close - lag(col('[hl]*'), lag=[1, 2])) * -2", "bollinger(close, [3, 4], 1.5)"]
+    banks += ["where(not low < sma(close, [2, 3]) <= high or (close > open) == 0, -1, 2)"]
     table = compute_features(bars, [*banks, "corr(close, diff(open, [1, 2]), 5)"])
-    assert len(set(table.columns)) == table.shape[1] == 4 + 6 + 2
+    assert len(set(table.columns)) == table.shape[1] == 4 + 6 + 2 + 2
     pd.testing.assert_frame_equal(compute_features(bars, list(table.columns)), table)
 
 
@@ -100,12 +101,20 @@ def test_a_shared_subexpression_is_computed_once(bars, monkeypatch):
         ("macd(close).hist", "Did you mean 'histogram'"),
         ("sma(close, 3).upper", "nothing to pick"),
         ("col(close)", "in quotes"),
-        ("3 + 4", "is a number"),
+        ("rsi(14)", r"14 is a number.*rsi\(x, period=14\)"),
+        ("where(close > open, 1)", r"where\(condition, a, b\)"),
+        ("max(close, 0)", r"period = 0.*maximum\(a, b\)"),
+        ("min(close, open)", r"minimum\(a, b\)"),
+        ("bars_since(close > open, 0)", "limit = 0"),
         ("close * 9 ** 9 ** 9", "not a finite number"),
         ("close + 1 / 0", "not a finite number"),
         ("", "cannot be read"),
         ("adj close", r'col\("its name"\)'),
-        ("close > open", "not allowed"),
+        ("close > 1 & open < 2", "Write `a and b`"),
+        ("(close > 1) | (open < 2)", "Write `a or b`"),
+        ("~(close > 1)", "Write `not a`"),
+        ("1 if close > open else 0", r"Write `where\(condition, a, b\)`"),
+        ("0 < close in open", "not allowed"),
         ("close[1]", "not allowed"),
         ("__import__('os').getcwd()", "not allowed"),
         ("(lambda: close)()", "not allowed"),

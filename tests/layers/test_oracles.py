@@ -70,6 +70,9 @@ TALIB = {
     "minmax(close, 14)": lambda b: [talib.STOCHF(b.close, b.close, b.close, 14, 1)[0] / 100],
     "diff(close, [1, 10])": lambda b: [talib.MOM(b.close, n) for n in (1, 10)],
     "returns(close, [1, 10])": lambda b: [talib.ROCP(b.close, n) for n in (1, 10)],
+    "sum(close, [2, 30])": lambda b: [talib.SUM(b.close, n) for n in (2, 30)],
+    "sqrt(close)": lambda b: [talib.SQRT(b.close)],
+    "exp(returns(close))": lambda b: [talib.EXP(talib.ROCP(b.close, 1))],
     "log(close)": lambda b: [talib.LN(b.close)],
     "squash(diff(close) / atr(5))": lambda b: [talib.TANH(b.close.diff() / talib.ATR(b.high, b.low, b.close, 5))],
     "rsi(close, [2, 14])": lambda b: [talib.RSI(b.close, n) for n in (2, 14)],
@@ -108,6 +111,10 @@ NUMPY = {
         over(b.close, 50, lambda w: w[:, ::-1] @ (binom(0.4, np.arange(50)) * (-1) ** np.arange(50)))
     ],
     "wavelet(close, [2, 4, 8])": lambda b: [mean(b.close, n // 2) - mean(b.close, n) for n in (2, 4, 8)],
+    "sign(diff(close))": lambda b: [np.sign(b.close.diff())],
+    "maximum(diff(close), 0)": lambda b: [np.maximum(b.close.diff(), 0)],
+    "minimum(open, close)": lambda b: [np.minimum(b.open, b.close)],
+    "where(close > open, high, low)": lambda b: [np.where(b.close > b.open, b.high, b.low)],
     "candle()": candle,
     "parkinson(10)": lambda b: [np.sqrt(mean(np.log(b.high / b.low) ** 2, 10) / (4 * np.log(2)))],
     "garman_klass(10)": lambda b: [garman_klass(b, 10)],
@@ -122,7 +129,7 @@ ORACLES = TALIB | NUMPY
 def test_every_function_has_an_oracle():
     tested = {name for text in ORACLES for name in re.findall(r"(\w+)\(", text)}
     stock = {name for name, kind in FUNCTIONS.items() if is_stock(kind)}
-    assert stock - tested == {"timeframe"}  # it has a file of its own
+    assert stock - tested == {"timeframe", "cross", "hold", "bars_since"}  # they have files of their own
 
 
 @pytest.mark.filterwarnings("ignore:standardise was fitted")

@@ -2,6 +2,7 @@
 
 import ast
 import fnmatch
+import functools
 import keyword
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -11,13 +12,22 @@ import tensorflow as tf
 
 from btprep.errors import ConfigError, suggest
 from btprep.layers.base import TIME, CausalLayer, Channel, constructor, is_stock
-from btprep.layers.expressions.syntax import Arithmetic, Call, Column, Series
-from btprep.layers.maths import guards
+from btprep.layers.expressions.syntax import Call, Column, Operation, Series
+from btprep.layers.maths import guards, logic
 
 MAX_CHANNELS = 4_096
 MAX_HISTORY = 100_000_000  # values that one layer holds
 
-_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": guards.divide, "**": guards.power}
+_UNARY: dict[str, Callable[..., tf.Tensor]] = {"-": operator.neg, "not": logic.negate}
+_BINARY: dict[str, Callable[..., tf.Tensor]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": guards.divide,
+    "**": guards.power,
+    "and": logic.both,
+    "or": logic.either,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +58,7 @@ class Graph:
         self.columns = list(columns)
         self.source = Node([_written(name) for name in columns], [0] * len(columns), 0, [], tf.identity)
         self.columns_read: set[str] = set()
+        self.functions_used: dict[str, type[CausalLayer]] = {}
         self._nodes: dict[Hashable, Node] = {}
 
     @property
@@ -62,11 +73,15 @@ class Graph:
                 names = self._matches(series)
                 self.columns_read.update(names)
                 return self._pick(self.source, [self.columns.index(name) for name in names])
-            case Arithmetic(symbol, operands):
+            case Operation(symbols, operands):
                 terms = [each if isinstance(each, float) else self.add(each) for each in operands]
-                return self._share((symbol, *terms), lambda: _arithmetic(symbol, terms))
+                if not any(isinstance(term, Node) for term in terms):
+                    terms[0] = self.add(operands[0])
+                return self._share((symbols, *terms), lambda: _operation(symbols, terms))
             case Call():
                 return self._call(series)
+            case _:
+                return self._share(series, lambda: _number(series, self.source))
 
     def _share(self, key: Hashable, make: Callable[[], Node]) -> Node:
         if key not in self._nodes:
@@ -92,6 +107,7 @@ class Graph:
 
     def _call(self, call: Call) -> Node:
         inputs = [self.add(each) for each in call.inputs]
+        self.functions_used[call.function.rpartition(".")[2]] = type(call.layer)
         given = dict(call.arguments)
         settings = [given.get(name, each.default) for name, each in constructor(type(call.layer)).parameters.items()]
         node = self._share((call.function, repr(settings), *inputs), lambda: _apply(call, inputs))
@@ -129,7 +145,13 @@ def _apply(call: Call, inputs: list[Node]) -> Node:
     )
 
 
-def _arithmetic(symbol: str, terms: list[Node | float]) -> Node:
+def _number(value: float, source: Node) -> Node:
+    """The node of a number that stands for a series. It reads the bars only to count them."""
+    return Node([f"{value:.15g}"], [0], 0, [source], lambda x: tf.zeros_like(x[:, :, :1]) + guards.constant(value, x))
+
+
+def _operation(symbols: Sequence[str], terms: list[Node | float]) -> Node:
+    """The node of arithmetic, a comparison or logic."""
     inputs = [term for term in terms if isinstance(term, Node)]
     width = _common_width(inputs)
     operands = [_widened(term, width).names if isinstance(term, Node) else [f"{term:.15g}"] * width for term in terms]
@@ -137,15 +159,17 @@ def _arithmetic(symbol: str, terms: list[Node | float]) -> Node:
     def combine(*series: tf.Tensor) -> tf.Tensor:
         rest = iter(series)
         values = [next(rest) if isinstance(term, Node) else guards.constant(term, series[0]) for term in terms]
-        return -values[0] if len(values) == 1 else _OPERATIONS[symbol](*values)
+        if symbols[0] in logic.COMPARISONS:
+            return logic.compare(symbols, values)
+        return _UNARY[symbols[0]](*values) if len(values) == 1 else functools.reduce(_BINARY[symbols[0]], values)
 
     return Node(
-        names=[_arithmetic_name(symbol, names) for names in zip(*operands, strict=True)],
+        names=[_operation_name(symbols, names) for names in zip(*operands, strict=True)],
         warmups=[max(waits) for waits in zip(*(_widened(node, width).warmups for node in inputs), strict=True)],
         lookback=max(node.lookback for node in inputs),
         inputs=inputs,
         combine=combine,
-        may_fail=symbol == "**",
+        may_fail="**" in symbols,
     )
 
 
@@ -181,6 +205,8 @@ def _call_name(call: Call, channel: Channel, inputs: list[str]) -> str:
     return f"{call.function}({', '.join(words)})" + (f".{channel.part}" if channel.part else "")
 
 
-def _arithmetic_name(symbol: str, operands: Sequence[str]) -> str:
-    bracketed = [f"({name})" for name in operands]
-    return ast.unparse(ast.parse(f"-{bracketed[0]}" if len(operands) == 1 else symbol.join(bracketed)))
+def _operation_name(symbols: Sequence[str], operands: Sequence[str]) -> str:
+    """An expression for one channel of an operation, with only the brackets that it needs."""
+    before = symbols if len(operands) == 1 else ["", *symbols]
+    text = " ".join(f"{symbol} ({name})" for symbol, name in zip(before, operands, strict=True))
+    return ast.unparse(ast.parse(text.strip()))

@@ -15,7 +15,7 @@ from btprep.errors import ConfigError, DataError, suggest
 from btprep.layers.base import TIME, State
 from btprep.layers.expressions.nodes import MAX_CHANNELS, Graph, Node
 from btprep.layers.expressions.syntax import blaming, parse_all
-from btprep.layers.maths.guards import constant, rounded
+from btprep.layers.maths.guards import constant, finite_gradient, rounded
 from btprep.layers.maths.shapes import Size, row_numbers, size
 
 Values = dict[Node, tf.Tensor]
@@ -47,6 +47,7 @@ class Program:
             if sum(node.width for node in self.outputs) > MAX_CHANNELS:
                 raise ConfigError(f"The features have over {MAX_CHANNELS:,} channels, which is the limit. Use fewer.")
         self.source, self.nodes, self.columns_read = graph.source, graph.nodes, graph.columns_read
+        self.functions_used = graph.functions_used
         self.split = self.cut()
 
     @property
@@ -97,8 +98,11 @@ def run(nodes: Sequence[Node], given: Values, state: State) -> tuple[Values, Sta
     """The values of `nodes` on the next rows, from those of the nodes that they read."""
     seen, states = state
     values, new_states = dict(given), []
+    may_be_blank = _hidden(nodes)
     for node, own in zip(nodes, states, strict=True):
-        value = node.combine(*(rounded(values[each]) for each in node.inputs))
+        inputs = [rounded(values[each]) for each in node.inputs]
+        # A branch that `where` does not take has a gradient of 0, but 0 times a blank in it would be NaN.
+        value = node.combine(*(map(finite_gradient, inputs) if node in may_be_blank else inputs))
         if node.layer:
             value, own = node.layer.step(value, own)
             _check_width(node, value)
@@ -111,6 +115,15 @@ def run(nodes: Sequence[Node], given: Values, state: State) -> tuple[Values, Sta
 def gather(nodes: Sequence[Node], values: Values) -> tf.Tensor:
     """The channels of `nodes`, side by side."""
     return tf.concat([values[node] for node in nodes], axis=2)
+
+
+def _hidden(nodes: Sequence[Node]) -> set[Node]:
+    """The nodes whose blanks a later layer may keep from the output."""
+    hidden: set[Node] = set()
+    for node in reversed(nodes):
+        if node in hidden or (node.layer and node.layer._hides_blanks):
+            hidden.update(node.inputs)
+    return hidden
 
 
 def _check_width(node: Node, value: tf.Tensor) -> None:
@@ -235,9 +248,13 @@ def _first_fault(value: np.ndarray) -> tuple[int, ...] | None:
 
 def _origin(node: Node, fault: tuple[int, ...], values: Values) -> tuple[Node, tuple[int, ...]]:
     """Follows a value that is not finite back to the node and the place where it arose."""
-    for each in node.inputs:
-        if each.inputs and (earlier := _first_fault(values[each][:, : fault[1] + 1])):
-            return _origin(each, earlier, values)
+    row = fault[1]
+    # The layer's own window first, since an older blank may be one that `where` passed over.
+    for span in (node.layer.warmup, node.layer.lookback and row) if node.layer else (0,):
+        start = max(row - int(span), 0)
+        for each in node.inputs:
+            if each.inputs and (found := _first_fault(values[each][:, start : row + 1])):
+                return _origin(each, (found[0], start + found[1], found[2]), values)
     return node, fault
 
 

@@ -17,6 +17,7 @@ MAX_DEPTH = 100
 MAX_TOTAL_LENGTH = 50_000
 
 _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+_COMPARISONS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.Eq: "==", ast.NotEq: "!="}
 _ON_NUMBERS: dict[str, Callable[[float, float], float]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -24,6 +25,14 @@ _ON_NUMBERS: dict[str, Callable[[float, float], float]] = {
     "/": operator.truediv,
     "**": math.pow,
 }
+_INSTEAD: dict[type, str] = {
+    ast.BitAnd: "Write `a and b` in place of `a & b`.",
+    ast.BitOr: "Write `a or b` in place of `a | b`.",
+    ast.BitXor: "Write `a ** b` for a power, or `a != b` for one condition without the other.",
+    ast.Invert: "Write `not a` in place of `~a`.",
+    ast.IfExp: "Write `where(condition, a, b)` in place of `a if condition else b`.",
+}
+_MISTAKEN_FOR = {"max": "maximum", "min": "minimum"}
 
 
 @dataclass(frozen=True)
@@ -47,12 +56,14 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Arithmetic:
-    symbol: str
-    operands: Sequence["Series | float"]  # a single one for a minus sign
+class Operation:
+    """Operands with a symbol between each pair, as in `a + b` or `a < b <= c`, or a single one after `-` or `not`."""
+
+    symbols: tuple[str, ...]
+    operands: Sequence["Series"]
 
 
-Series = Column | Call | Arithmetic
+Series = Column | Call | Operation | float  # a number is the same at every bar
 
 
 def parse_all(expressions: str | Sequence[str]) -> list[tuple[str, Series]]:
@@ -67,12 +78,12 @@ def parse_all(expressions: str | Sequence[str]) -> list[tuple[str, Series]]:
     return [(text, parse(text)) for text in texts]
 
 
-def columns_in(series: Series | float) -> Iterator[Column]:
+def columns_in(series: Series) -> Iterator[Column]:
     """Every column that a tree reads."""
     match series:
         case Column():
             yield series
-        case Call(inputs=parts) | Arithmetic(operands=parts):
+        case Call(inputs=parts) | Operation(operands=parts):
             for part in parts:
                 yield from columns_in(part)
 
@@ -93,7 +104,7 @@ def parse(text: str) -> Series:
             ) from None
         except (RecursionError, MemoryError):
             raise _too_deep() from None
-        return _series(tree.body, depth=1)
+        return _term(tree.body, depth=1)
 
 
 @contextlib.contextmanager
@@ -110,14 +121,7 @@ def _too_deep() -> ConfigError:
     return ConfigError(f"It is nested more than {MAX_DEPTH} deep, which is the limit. Split it up.")
 
 
-def _series(node: ast.expr, depth: int) -> Series:
-    term = _term(node, depth)
-    if isinstance(term, float):
-        raise ConfigError(f"{ast.unparse(node)} is a number, where a series such as close is needed.")
-    return term
-
-
-def _term(node: ast.expr, depth: int) -> Series | float:
+def _term(node: ast.expr, depth: int) -> Series:
     """The tree of one piece of Python's syntax. Arithmetic on plain numbers is done at once."""
     if depth > MAX_DEPTH:
         raise _too_deep()
@@ -140,15 +144,25 @@ def _term(node: ast.expr, depth: int) -> Series | float:
             return _term(operand, depth + 1)
         case ast.UnaryOp(op=ast.USub(), operand=operand):
             term = _term(operand, depth + 1)
-            return -term if isinstance(term, float) else Arithmetic("-", [term])
+            return -term if isinstance(term, float) else Operation(("-",), [term])
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _SYMBOLS:
             symbol, a, b = _SYMBOLS[type(op)], _term(left, depth + 1), _term(right, depth + 1)
             if isinstance(a, float) and isinstance(b, float):
                 return _number(node, lambda: _ON_NUMBERS[symbol](a, b))
-            return Arithmetic(symbol, [a, b])
-    raise ConfigError(
-        f"{_excerpt(node)} is not allowed. An expression is made of columns, numbers, functions and + - * / **."
+            return Operation((symbol,), [a, b])
+        case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _COMPARISONS for op in ops):
+            symbols = tuple(_COMPARISONS[type(op)] for op in ops)
+            return Operation(symbols, [_term(each, depth + 1) for each in (left, *rest)])
+        case ast.BoolOp(op=op, values=values):
+            symbols = ("and" if isinstance(op, ast.And) else "or",) * (len(values) - 1)
+            return Operation(symbols, [_term(each, depth + 1) for each in values])
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return Operation(("not",), [_term(operand, depth + 1)])
+    advice = _INSTEAD.get(
+        type(getattr(node, "op", node)),
+        "An expression is made of columns, numbers, functions, + - * / **, < <= > >= == != and the words and, or, not.",
     )
+    raise ConfigError(f"{_excerpt(node)} is not allowed. {advice}")
 
 
 def _excerpt(node: ast.expr) -> str:
@@ -172,7 +186,7 @@ def _quoted_column(node: ast.Call) -> Column:
     raise ConfigError('col takes one name or pattern in quotes, as in col("adj close") or col("bid_*").')
 
 
-def _part(call: Series | float, part: str) -> Call:
+def _part(call: Series, part: str) -> Call:
     if not isinstance(call, Call) or not call.layer.parts:
         raise ConfigError(f"There is nothing to pick with .{part}: only a function with several results has parts.")
     if part not in call.layer.parts:
@@ -184,20 +198,28 @@ def _call(node: ast.Call, asset: str, name: str, depth: int) -> Call:
     kind = base.find(name)
     arity = 0 if kind.columns else kind.arity
     usage = f"Write it as {_usage(name, kind, arity)}."
+    if name in _MISTAKEN_FOR:
+        usage += f" To compare two series bar by bar, write {_MISTAKEN_FOR[name]}(a, b)."
     if asset and arity:
         raise ConfigError(f"{name} takes a series, so the asset goes there: {name}({asset}close, ...).")
     if len(node.args) < arity:
         raise ConfigError(f"{name} is missing its input. {usage}")
+    inputs = [_term(each, depth + 1) for each in node.args[:arity]]
+    # sqrt(252) is meant, but rsi(14) has lost its series.
+    remembers = kind.initial_state is not CausalLayer.initial_state
+    if remembers and inputs and all(isinstance(each, float) for each in inputs):
+        raise ConfigError(f"{_excerpt(node.args[0])} is a number, where a series such as close is needed. {usage}")
     try:
-        inputs = [_series(each, depth + 1) for each in node.args[:arity]]
         keywords = {str(each.arg): _literal(each.value) for each in node.keywords}
         bound = constructor(kind).bind(*map(_literal, node.args[arity:]), **keywords)
     except TypeError as error:
         raise ConfigError(f"{name} has the wrong arguments ({error}). {usage}") from None
+    try:
+        layer = kind(**bound.arguments)
+    except ConfigError as error:
+        raise ConfigError(f"{error} {usage}" if name in _MISTAKEN_FOR else str(error)) from None
     columns = [Column(column if column == TIME else asset + column) for column in kind.columns]
-    return Call(
-        asset + name, kind(**bound.arguments), inputs or columns, [*bound.arguments.items()], frozenset(keywords)
-    )
+    return Call(asset + name, layer, inputs or columns, [*bound.arguments.items()], frozenset(keywords))
 
 
 def _literal(node: ast.expr) -> Any:
@@ -215,6 +237,8 @@ def _literal(node: ast.expr) -> Any:
 def _usage(name: str, kind: type[CausalLayer], arity: int) -> str:
     """How a call is written, for an error message."""
     inputs = ["x", "y"][:arity] if arity <= 2 else [f"x{index + 1}" for index in range(arity)]
+    if len(kind._operands) == arity:
+        inputs = list(kind._operands)
     own = constructor(kind).parameters.values()
     arguments = [each.name if each.default is each.empty else f"{each.name}={each.default!r}" for each in own]
     return f"{name}({', '.join([*inputs, *arguments])})"

@@ -3,6 +3,8 @@
 Each hides the bad points from the inner function too, since a gradient of 0 times infinity is NaN.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import tensorflow as tf
 
@@ -27,12 +29,29 @@ def log(x: tf.Tensor) -> tf.Tensor:
     return tf.where(positive, tf.math.log(tf.where(positive, x, constant(1, x))), constant(np.nan, x))
 
 
+def exp(x: tf.Tensor) -> tf.Tensor:
+    """e ** x, which is NaN where it would overflow."""
+    fits = x <= np.floor(np.log(np.finfo(x.dtype.as_numpy_dtype).max))
+    return tf.where(fits, tf.exp(tf.where(fits, x, constant(0, x))), constant(np.nan, x))
+
+
 def power(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     """a ** b. It is NaN for a fractional power of a negative number, and a power of 0 is 0 unless it is 0 ** 0."""
     zero = tf.equal(a, 0) & tf.not_equal(b, 0)
     undefined = (a < 0) & tf.not_equal(b, tf.round(b))
     result = tf.pow(tf.where(zero | undefined, constant(1, a), a), b)
     return tf.where(zero, constant(0, a), tf.where(undefined, constant(np.nan, a), result))
+
+
+@tf.custom_gradient
+def finite_gradient(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+    """x, through which a gradient that is not finite flows back as 0."""
+
+    def backward(gradient: tf.Tensor) -> tf.Tensor:
+        gradient = tf.convert_to_tensor(gradient)
+        return tf.where(tf.math.is_finite(gradient), gradient, constant(0, gradient))
+
+    return tf.identity(x), backward
 
 
 def rounded(x: tf.Tensor) -> tf.Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from btprep.layers.maths.guards import constant
-from btprep.layers.maths.shapes import delay, overwrite, previous, row_numbers, size
+from btprep.layers.maths.shapes import delay, overwrite, previous, row_numbers, size, take
 
 BLOCK = 32
 LEVELS = 6  # enough for a billion rows
@@ -50,6 +50,12 @@ def latest(marks: tf.Tensor) -> tf.Tensor:
     runs = tf.cumsum(flat) - 1  # each mark begins a run
     firsts = tf.math.unsorted_segment_sum(numbers * flat, runs, batch * rows * channels)
     return tf.transpose(tf.reshape(tf.gather(firsts, runs), [batch, channels, rows]), [0, 2, 1])
+
+
+def carry_forward(x: tf.Tensor, marks: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
+    """x at the latest marked row, or `before`, [B, 1, C], until there is one."""
+    x = tf.where(marks, x, before)
+    return x if x.shape[1] == 1 else take(x, latest(marks))
 
 
 def within_runs(combine: Callable[..., tf.Tensor], x: tf.Tensor, firsts: tf.Tensor, longest: int) -> tf.Tensor:

@@ -80,6 +80,13 @@ def mean(x: tf.Tensor, period: int) -> tf.Tensor:
     return blocks.series(blocks.anchor + blocks.centred().means())
 
 
+def total(x: tf.Tensor, period: int) -> tf.Tensor:
+    """The sum of each window. Nothing is divided, so a count is exact."""
+    blocks = Blocks.of(x, period)
+    centred = blocks.centred()
+    return blocks.series(period * blocks.anchor + _sums(centred.older, centred.newer))
+
+
 def weighted_mean(x: tf.Tensor, weights: tf.Tensor, period: int) -> tf.Tensor:
     """The plain mean stands in where all the weights are 0."""
     blocks, shares = Blocks.of(x, period), Blocks.of(weights, period)
