@@ -28,6 +28,7 @@ from btprep.layers.indicators import (
     Parkinson,
     Stochastic,
 )
+from btprep.layers.labels import Direction, ForwardReturn, LabelColumn, TripleBarrier
 from btprep.layers.pointwise import Abs, Clip, Exp, Log, Maximum, Minimum, Sign, SignedLog, Sqrt, Squash, Where
 from btprep.layers.scaling import EWZScore, MinMax, Rank, Standardiser, VolatilityScale, ZScore
 from btprep.layers.signals import BarsSince, Cross, Hold
@@ -70,16 +71,19 @@ __all__ = [
     "Correlation",
     "Cross",
     "Difference",
+    "Direction",
     "EWVariance",
     "EWZScore",
     "Exp",
     "Features",
     "ForecastData",
     "ForwardFill",
+    "ForwardReturn",
     "FractionalDifference",
     "GarmanKlass",
     "HigherTimeframe",
     "Hold",
+    "LabelColumn",
     "Lag",
     "Log",
     "LogReturn",
@@ -104,6 +108,7 @@ __all__ = [
     "Stochastic",
     "TimeOfDay",
     "TimeOfWeek",
+    "TripleBarrier",
     "VolatilityScale",
     "Wavelet",
     "Where",

@@ -23,6 +23,12 @@ Values = dict[Node, tf.Tensor]
 CHUNK_VALUES = 2**23  # in all the nodes together
 MIN_CHUNK_ROWS, MAX_CHUNK_ROWS = 2**10, 2**18
 
+_FOR_A_BLANK = {
+    "feature": "Carry the last one forward with ffill({}).",
+    # Never ffill, which would give later bars an earlier one's label.
+    "label": "Mark a missing one as NaN, and use no exponential average of it, which never recovers from a blank.",
+}
+
 
 class Split(NamedTuple):
     """The nodes divided into those that can be computed once and those that change with training."""
@@ -143,12 +149,12 @@ def _finite_in_warmup(value: tf.Tensor, seen: tf.Tensor, node: Node) -> tf.Tenso
     return tf.where(ready | tf.math.is_finite(value), value, constant(0, value))
 
 
-def table(program: Program, nodes: Sequence[Node], bars: pd.DataFrame) -> np.ndarray:
-    """The channels of `nodes`, float64 `[N, K]`. Every feature must be finite."""
+def table(program: Program, nodes: Sequence[Node], bars: pd.DataFrame, excused: np.ndarray | None = None) -> np.ndarray:
+    """The channels of `nodes`, float64 `[N, K]`. Every output must be finite, but for a label on `excused` rows."""
     check_frame(bars)
     result = np.empty((len(bars), sum(node.width for node in nodes)))
     for rows, values in _chunks(program, program.nodes, bars):
-        refuse_non_finite(program, values, bars.index[rows])
+        refuse_non_finite(program, values, bars.index[rows], None if excused is None else excused[rows])
         np.concatenate([np.asarray(values[node])[0] for node in nodes], axis=1, out=result[rows])
     return result
 
@@ -225,15 +231,21 @@ def _numbers(bars: pd.DataFrame, name: str) -> np.ndarray:
     return column.to_numpy(np.float64, na_value=np.nan)
 
 
-def refuse_non_finite(program: Program, values: Values, labels: Sequence[object]) -> None:
-    """Raises a DataError for an output that is not finite. `labels` has the time or the number of each row."""
+def refuse_non_finite(
+    program: Program, values: Values, places: Sequence[object], excused: np.ndarray | None = None
+) -> None:
+    """Raises a DataError for an output that is not finite. `places` has the time or the number of each row.
+
+    With `excused` the outputs are labels, which may be blank on those rows.
+    """
+    noun = "feature" if excused is None else "label"
     for text, node in zip(program.texts, program.outputs, strict=True):
-        if found := _first_fault(values[node]):
+        if found := _first_fault(values[node] if excused is None else np.where(excused[:, None], 0, values[node])):
             culprit, (batch, row, channel) = _origin(node, found, values)
-            label = labels[row]
-            place = label.isoformat() if isinstance(label, pd.Timestamp) else f"row {label}"
+            when = places[row]
+            place = when.isoformat() if isinstance(when, pd.Timestamp) else f"row {when}"
             given = [np.asarray(values[each])[batch, row] for each in culprit.inputs]
-            raise DataError(f"The feature {text!r} fails at {place}: {_reason(culprit, channel, given)}")
+            raise DataError(f"The {noun} {text!r} fails at {place}: {_reason(culprit, channel, given, noun)}")
 
 
 def _first_fault(value: np.ndarray) -> tuple[int, ...] | None:
@@ -258,11 +270,11 @@ def _origin(node: Node, fault: tuple[int, ...], values: Values) -> tuple[Node, t
     return node, fault
 
 
-def _reason(node: Node, channel: int, given: list[np.ndarray]) -> str:
+def _reason(node: Node, channel: int, given: list[np.ndarray], noun: str) -> str:
     """Why a node's value is not finite, and the way out."""
     name = node.names[channel]
     if not node.inputs[0].inputs:
-        return f"the column {name} has no finite value there. Carry the last one forward with ffill({name})."
+        return f"the column {name} has no finite value there. {_FOR_A_BLANK[noun].format(name)}"
     found = ", ".join(f"{value:.10g}" for value in np.concatenate(given)[:6])
     if node.layer and node.layer._needs:
         return f"{name} is given {found}, but needs {node.layer._needs}."

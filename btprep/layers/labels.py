@@ -1,0 +1,246 @@
+"""What a forecaster learns to predict: a column of the user's, a ready-made kind, or an expression some bars later.
+
+Each gives a table with a row for the bar at whose close the forecast is made. A label that is not known is NaN.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from btprep.errors import ConfigError, DataError
+from btprep.layers import arguments
+from btprep.layers.expressions.program import as_array, blank_warmup, table
+from btprep.layers.features import Features, check_expressions, features_for
+
+ROUNDING = 1e-15  # of a return, so that a move from 1.00 to 1.01 is 1% and no more or less
+
+
+class Target:
+    """The base of the kinds of label."""
+
+    def compute(self, bars: pd.DataFrame, horizon: int) -> np.ndarray:
+        """The labels, `[N, K]`. Each may read the `horizon` bars after its own."""
+        raise NotImplementedError
+
+    def names(self, bars: pd.DataFrame) -> list[str]:
+        """The K names of the labels."""
+        raise NotImplementedError
+
+    def adapt(self, bars: pd.DataFrame) -> None:
+        """Fits whatever is fitted on the training bars."""
+
+    def get_config(self) -> Any:
+        """What `as_target` rebuilds it from, as JSON."""
+        return {"kind": type(self).__name__, **vars(self)}
+
+    def _keep(self, **checked: Any) -> None:
+        """Replaces a frozen instance's fields by their checked values, which are plain Python."""
+        vars(self).update(checked)
+
+
+class ExpressionTarget(Target):
+    """The value of a feature expression, `horizon` bars later."""
+
+    def __init__(self, expression: str | Sequence[str]) -> None:
+        check_expressions(expression)
+        self.expression = expression
+        self._features: Features | None = None
+
+    def compute(self, bars: pd.DataFrame, horizon: int) -> np.ndarray:
+        return _ahead(_with_blanks(bars, self._features_for(bars)), horizon)
+
+    def names(self, bars: pd.DataFrame) -> list[str]:
+        try:
+            return self._features_for(bars).channel_names
+        except ConfigError:  # bars to forecast need not have the label's columns
+            return [self.expression] if isinstance(self.expression, str) else list(self.expression)
+
+    def adapt(self, bars: pd.DataFrame) -> None:
+        self._features_for(bars).adapt(bars)
+
+    def get_config(self) -> Any:
+        return self.expression if isinstance(self.expression, str) else list(self.expression)
+
+    def _features_for(self, bars: pd.DataFrame) -> Features:
+        if self._features is None:
+            self._features = features_for(bars, self.expression)
+        return self._features
+
+
+@dataclass(frozen=True)
+class LabelColumn(Target):
+    """Your own labels, from the column `name`. Each is on the row of the bar at which it is to be forecast.
+
+    They are not shifted, and blanks are left out. `ForecastData`'s `horizon` must say how many bars ahead they look:
+    `ForecastData(features, window=32, target=LabelColumn("y"), horizon=10)`.
+    """
+
+    name: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise arguments.refusal(self, "name", self.name, "the name of a column of the bars")
+
+    def compute(self, bars: pd.DataFrame, horizon: int) -> np.ndarray:
+        return _columns(bars, self.name)
+
+    def names(self, bars: pd.DataFrame) -> list[str]:
+        return [self.name]
+
+
+@dataclass(frozen=True)
+class ForwardReturn(Target):
+    """The return from a bar's close to the close `horizon` bars later.
+
+    With `volatility_period` it is in units of volatility: it is divided by sqrt(horizon) times the standard deviation
+    of that many one-bar returns, up to the bar itself. `ForwardReturn(volatility_period=60)` is about 1 in size.
+    """
+
+    volatility_period: int | None = None
+
+    def __post_init__(self) -> None:
+        self._keep(volatility_period=_checked_period(self, self.volatility_period))
+
+    def compute(self, bars: pd.DataFrame, horizon: int) -> np.ndarray:
+        return _forward_return(bars, horizon) / _unit(bars, self.volatility_period, horizon)
+
+    def names(self, bars: pd.DataFrame) -> list[str]:
+        return ["forward_return"]
+
+
+@dataclass(frozen=True)
+class Direction(Target):
+    """1 if the close is higher `horizon` bars later, -1 if it is lower, and 0 if it is the same.
+
+    A return no larger than `threshold` counts as none: `Direction(0.001)` leaves moves of up to 0.1% as 0.
+    """
+
+    threshold: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._keep(threshold=arguments.number(self, "threshold", self.threshold))
+        if self.threshold < 0:
+            raise arguments.refusal(self, "threshold", self.threshold, "0 or more")
+
+    def compute(self, bars: pd.DataFrame, horizon: int) -> np.ndarray:
+        returns = _forward_return(bars, horizon)
+        return np.where(np.abs(returns) <= self.threshold + ROUNDING, 0.0, np.sign(returns))
+
+    def names(self, bars: pd.DataFrame) -> list[str]:
+        return ["direction"]
+
+
+@dataclass(frozen=True)
+class TripleBarrier(Target):
+    """1 if the price rises by `take_profit` first, -1 if it falls by `stop_loss` first, or 0 after `horizon` bars.
+
+    Both are returns from the bar's close, as in `TripleBarrier(0.02, 0.01)`, or with `volatility_period` are in the
+    units of `ForwardReturn`. Closes reach them, or with `intrabar` highs and lows do. A bar that spans both counts as
+    the stop, unless it opens at or above the take-profit.
+    """
+
+    take_profit: float
+    stop_loss: float
+    volatility_period: int | None = None
+    intrabar: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.intrabar, bool):
+            raise arguments.refusal(self, "intrabar", self.intrabar, "True or False")
+        self._keep(
+            take_profit=arguments.number(self, "take_profit", self.take_profit, above=0),
+            stop_loss=arguments.number(self, "stop_loss", self.stop_loss, above=0),
+            volatility_period=_checked_period(self, self.volatility_period),
+        )
+
+    def compute(self, bars: pd.DataFrame, horizon: int) -> np.ndarray:
+        close, unit = _columns(bars, "close"), _unit(bars, self.volatility_period, horizon)
+        prices = _columns(bars, "open", "high", "low") if self.intrabar else np.tile(close, 3)
+        upper, lower = self.take_profit * unit - ROUNDING, ROUNDING - self.stop_loss * unit
+        labels = np.where(np.isnan(close * unit), np.nan, 0.0)[:, 0]
+        rows = np.flatnonzero(labels[: max(len(bars) - horizon, 0)] == 0)  # those that have reached no barrier yet
+        for ahead in range(1, min(horizon, len(bars)) + 1):
+            returns = _return(close[rows], prices[rows + ahead])
+            up, down = returns >= upper[rows], returns <= lower[rows]
+            labels[rows] = np.select(
+                [np.isnan(returns).any(axis=1), up[:, 0], down[:, 2], up[:, 1]], [np.nan, 1, -1, 1]
+            )
+            rows = rows[labels[rows] == 0]
+        return labels[:, None]
+
+    def names(self, bars: pd.DataFrame) -> list[str]:
+        return ["triple_barrier"]
+
+
+KINDS: dict[str, Any] = {kind.__name__: kind for kind in (LabelColumn, ForwardReturn, Direction, TripleBarrier)}
+
+
+def as_target(target: Any) -> Target:
+    """A target from itself, from an expression, or from its config."""
+    if isinstance(target, Target):
+        return target
+    if isinstance(target, str | list | tuple):
+        return ExpressionTarget(target)
+    if isinstance(target, dict) and str(target.get("kind")) in KINDS:
+        settings = dict(target)
+        kind = KINDS[settings.pop("kind")]
+        try:
+            return kind(**settings)
+        except TypeError:
+            known = ", ".join(field.name for field in dataclasses.fields(kind))
+            raise ConfigError(f"{kind.__name__} cannot be made from {settings}. Its settings are {known}.") from None
+    raise ConfigError(
+        f"The target cannot be {target!r:.80}. Give an expression, ForwardReturn(), Direction() or "
+        'TripleBarrier(take_profit, stop_loss), or put your own labels in the bars and give LabelColumn("their name").'
+    )
+
+
+def _checked_period(owner: Target, period: Any) -> int | None:
+    return None if period is None else arguments.whole(owner, "volatility_period", period, least=2)
+
+
+def _columns(bars: pd.DataFrame, *names: str) -> np.ndarray:
+    """Columns as `[N, len(names)]`, which may have blanks but no infinities."""
+    values = as_array(bars, names)
+    for row, column in np.argwhere(np.isinf(values))[:1]:
+        raise DataError(
+            f"The column {names[column]!r} is infinite at {bars.index[row]}. Make it NaN there to leave that label out."
+        )
+    return values
+
+
+def _with_blanks(bars: pd.DataFrame, features: Features) -> np.ndarray:
+    """The features, `[N, K]`, with NaN during their warm-up and wherever a blank in the bars leaves them undefined."""
+    features._ensure_usable()
+    program = features._program
+    blank = pd.Series(np.isnan(as_array(bars, features.columns)).any(axis=1))
+    excused = blank.rolling(int(min(features.lookback, len(bars))) + 1, min_periods=1).max().to_numpy(bool)
+    return blank_warmup(table(program, program.outputs, bars, excused), program.warmups)
+
+
+def _ahead(x: np.ndarray, count: int) -> np.ndarray:
+    """x[n + count], or NaN past the end."""
+    return np.concatenate([x[count:], np.full_like(x[:count], np.nan)])
+
+
+def _return(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """(end - start) / |start|, so that a rise is positive at a negative price too. From a price of 0 it is NaN."""
+    return (end - start) / np.where(start == 0, np.nan, np.abs(start))
+
+
+def _forward_return(bars: pd.DataFrame, horizon: int) -> np.ndarray:
+    close = _columns(bars, "close")
+    return _return(close, _ahead(close, horizon))
+
+
+def _unit(bars: pd.DataFrame, period: int | None, horizon: int) -> np.ndarray:
+    """The return that counts as 1, `[N, 1]`: with a period, the volatility over the horizon, or NaN if flat."""
+    if period is None:
+        return np.ones((len(bars), 1))
+    spread = _with_blanks(bars, Features(f"std(returns(close), {period})", ["close"]))
+    return np.where(spread > ROUNDING, spread * math.sqrt(horizon), np.nan)
