@@ -63,7 +63,7 @@ class Sign(CausalLayer):
     """1 where x is positive, -1 where it is negative, and 0 where it is 0."""
 
     def step(self, x: tf.Tensor, state: State) -> Step:
-        return logic.sign(x), state
+        return logic.sign(tf.cast(x, self.compute_dtype)), state
 
 
 @register("exp")
@@ -73,7 +73,7 @@ class Exp(CausalLayer):
     _needs, _operands = "values of at most 709, or the result overflows", ("exponent",)
 
     def step(self, x: tf.Tensor, state: State) -> Step:
-        return guards.exp(x), state
+        return guards.exp(tf.cast(x, self.compute_dtype)), state
 
 
 @register("sqrt")
@@ -83,6 +83,7 @@ class Sqrt(CausalLayer):
     _needs = "values that are not negative"
 
     def step(self, x: tf.Tensor, state: State) -> Step:
+        x = tf.cast(x, self.compute_dtype)
         return tf.where(x >= 0, guards.root(x), guards.constant(math.nan, x)), state
 
 

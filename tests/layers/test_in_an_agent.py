@@ -33,7 +33,8 @@ def market():
 @pytest.fixture(scope="module")
 def trained(market):
     learned = ["ewzscore(close, 4, learn=True)", "(close - ema(close, 3, learn=True)) / atr(9)"]
-    agent = agent_with(*learned, "standardise(diff(close))", "time_of_day()", "rose(close, [2, 5])")
+    rules = ["where(diff(close) > 0, sqrt(diff(close)), -1)", "hold(rsi(close, 5) < 30, cross(close, open) > 0)"]
+    agent = agent_with(*learned, *rules, "standardise(diff(close))", "time_of_day()", "rose(close, [2, 5])")
     return agent.fit(market[0], steps=320, progress=False)
 
 
