@@ -114,6 +114,19 @@ def weighted(b: pd.DataFrame, period: int) -> object:
 
 EVERY: dict[str, tuple[Peer, Peer]] = main_four(20) | {
     "ema(close, 20, learn=True)": main_four(20)["ema(close, 20)"],
+    "sign(close - open)": (lambda b: np.sign(b.close - b.open), None),
+    "where(close > open, high, low)": (lambda b: b.high.where(b.close > b.open, b.low), None),
+    "exp(close / open)": (lambda b: np.exp(b.close / b.open), None),
+    "sqrt(close)": (lambda b: np.sqrt(b.close), lambda b: talib.SQRT(b.close)),
+    "sum(close, 20)": (lambda b: b.close.rolling(20).sum(), lambda b: talib.SUM(b.close, 20)),
+    "maximum(close, open)": (lambda b: np.maximum(b.close, b.open), None),
+    "minimum(close, open)": (lambda b: np.minimum(b.close, b.open), None),
+    "cross(close, open)": (lambda b: np.sign(b.close - b.open).replace(0, np.nan).ffill().diff() / 2, None),
+    "bars_since(close > open, 20)": (
+        lambda b: b.close.groupby((b.close > b.open).cumsum()).cumcount().clip(0, 20),
+        None,
+    ),
+    "hold(close > open, close < open)": (lambda b: np.sign(b.close - b.open).replace(0, np.nan).ffill().clip(0), None),
     "wma(close, 20)": (lambda b: weighted(b, 20), lambda b: talib.WMA(b.close, 20)),
     "wilder(close)": (lambda b: wilder(b.close), None),
     "vwap(20)": (

@@ -19,6 +19,7 @@ _HOMES = {
     "data": ["read_bars", "split", "synthetic"],
     "errors": ["BtprepError", "BtprepWarning", "ConfigError", "DataError", "RunError", "TrainingError"],
     "evaluation": ["Audit", "Result", "Verdict"],
+    "evaluation.targets": ["backtest"],
     "layers": ["compute_features"],
     "learning.algorithm": ["Algorithm", "Schedule"],
     "learning.auxiliary": ["Auxiliary"],
@@ -30,6 +31,9 @@ _HOMES = {
     "learning.workers.pool": ["Workers"],
     "live": ["Trader", "AgentStrategy"],
     "market": ["Market", "Column", "Outcome"],
+    "strategies.ensembles": ["Ensemble"],
+    "strategies.forecasters": ["Forecaster"],
+    "strategies.rules": ["Rule"],
     "strategies.policies": ["AccountStream", "FeedForwardPolicy", "Policy", "RecurrentPolicy", "Stream"],
     "profiling": ["Profile"],
     "sweeps": ["sweep", "Folds"],
@@ -45,6 +49,7 @@ if TYPE_CHECKING:
     from btprep.data import synthetic as synthetic
     from btprep.errors import *  # noqa: F403
     from btprep.evaluation import *  # noqa: F403
+    from btprep.evaluation.targets import backtest as backtest
     from btprep.layers import compute_features as compute_features
     from btprep.learning.algorithm import Algorithm as Algorithm
     from btprep.learning.algorithm import Schedule as Schedule
@@ -59,7 +64,10 @@ if TYPE_CHECKING:
     from btprep.live.cerebro import AgentStrategy as AgentStrategy
     from btprep.market import *  # noqa: F403
     from btprep.profiling import Profile as Profile
+    from btprep.strategies.ensembles import Ensemble as Ensemble
+    from btprep.strategies.forecasters import Forecaster as Forecaster
     from btprep.strategies.policies import *  # noqa: F403
+    from btprep.strategies.rules import Rule as Rule
     from btprep.sweeps import *  # noqa: F403
 
 

@@ -1,4 +1,4 @@
-"""The agent joins a policy, a market and a learner."""
+"""The agent: the public object that joins a policy, a market and a learner."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -13,15 +13,19 @@ import pandas as pd
 
 from btprep import timers
 from btprep._runtime import compiling
+from btprep._runtime.internals import layers_in
+from btprep._runtime.randomness import keras_seeded
 from btprep._runtime.settings import DEFAULT_STEPS
-from btprep.data.instruments import Bars, Instruments, as_instruments, fingerprint
+from btprep.data.instruments import FEWEST_TO_JUDGE, Bars, Instruments, as_instruments, fingerprint
 from btprep.data.schema import DataSchema, with_fingerprints
 from btprep.errors import ConfigError, RunError
 from btprep.evaluation import Audit, Result
 from btprep.evaluation.backtest import Backtester, Each
+from btprep.layers import Features
 from btprep.learning import environments, preparation
 from btprep.learning.algorithm import Algorithm
 from btprep.learning.batches import IndexedSource
+from btprep.learning.fitting import FitRequest, fit_model
 from btprep.learning.monitors import progress_bar, tensorboard_logs
 from btprep.learning.ppo import PPO
 from btprep.learning.preparation import (
@@ -46,8 +50,9 @@ from btprep.live.export import export
 from btprep.market import Market
 from btprep.storage.folder import write_timers
 from btprep.storage.runs import SavedAgent, read_run, write_run
-from btprep.strategies.policies import Policy, RecurrentPolicy
-from btprep.strategies.policies.acting import PolicyStrategy
+from btprep.strategies.model import StrategyModel, as_strategy
+from btprep.strategies.policies import RecurrentPolicy
+from btprep.strategies.strategy import Strategy
 
 if TYPE_CHECKING:
     from btprep.evaluation.reports import Page
@@ -55,14 +60,19 @@ if TYPE_CHECKING:
 
 
 class Agent:
-    """A policy that learns to trade a market. The same seed, settings and bars give the same weights.
+    """Trains, tests and runs a policy in a market. The same seed, settings and bars give the same weights.
 
     Compiled functions hold its parts, so they cannot be swapped. To change one, give the policy to a new Agent.
+
+    Args:
+        policy: a `Policy`, which learns by acting, or a `Rule`, `Forecaster` or `Ensemble`.
+        market: the rules and costs of trading.
+        algorithm, workers: how a `Policy` learns, and in how many environments.
     """
 
     def __init__(
         self,
-        policy: Policy | None = None,
+        policy: StrategyModel | None = None,
         market: Market | None = None,
         algorithm: Algorithm | None = None,
         workers: Workers | None = None,
@@ -77,13 +87,14 @@ class Agent:
         ).checked()
         compiling.ask_for_threads(self.workers.tensorflow_threads)
         self._market_is_settled = market is not None  # until it is, an environment may bring its own
-        self._schema: DataSchema | None = None
+        members = filter(None, getattr(self.policy, "agents", ()) if self.policy._stands_alone else ())
+        self._schema: DataSchema | None = next((member._schema for member in members if member._schema), None)
         self._trainer: Trainer | None = None
         self._validation = Validation()
         self._recording: timers.Recording | None = None  # of the last fit that trained
 
     @property
-    def policy(self) -> Policy:
+    def policy(self) -> StrategyModel:
         return self._spec.policy
 
     @property
@@ -135,10 +146,15 @@ class Agent:
         With `validation`, those bars are backtested now and then, and it ends with the weights that did best on them.
         Each of `callbacks` is called with a `Progress` after every round, and `logs` is a folder for TensorBoard.
         After an error or Ctrl-C, the agent is as it was when its last whole round ended.
+
+        A `Forecaster` trains for its own epochs unless `steps` is 0, and an `Ensemble` trains each of its members.
+        Those have no rounds, so they call no callback and write no logs.
         """
         steps = whole_number("steps", steps)
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise ConfigError(f"callbacks must be a list of functions, but it is {callbacks!r}.")
+        if self.policy._stands_alone:
+            return self._fit_alone(bars, steps, validation, progress)
         with timers.record(all_threads=False) as recording, ExitStack() as stack:
             given: Any = bars if environments.is_meant(bars) else as_instruments(bars)
             backend, trainer = self._backend_for(given), self._current_trainer()
@@ -199,6 +215,7 @@ class Agent:
     def read_out(self, bars: pd.DataFrame, history: Bars | None = ...) -> Readout: ...
     def read_out(self, bars: Bars, history: Bars | None = None) -> Each[Readout]:
         """A `Readout` of the features, encodings, probabilities and values behind each decision of that `backtest`."""
+        self._require_policy("read_out")
         bars = self._meet(bars)
         return self._backtester.for_each_account(bars, history, partial(read_out, self._strategy, self._backtester))
 
@@ -210,6 +227,7 @@ class Agent:
         """The time and peak memory of each stage of training on `bars`. See `btprep.profiling.profile`."""
         from btprep.profiling import profile
 
+        self._require_policy("profile")
         return profile(self, bars, **options)
 
     def live(
@@ -245,30 +263,54 @@ class Agent:
             write_timers(Path(path), self._recording.summary())
 
     @cached_property
-    def _strategy(self) -> PolicyStrategy:
+    def _strategy(self) -> Any:
         """The policy as backtests and traders take it. It must have met some bars."""
-        return PolicyStrategy(self.policy, self.market)
+        return as_strategy(self.policy, self.market)
 
     @cached_property
     def _backtester(self) -> Backtester:
         return Backtester(self._strategy, self.market)
 
-    def _tradable(self) -> tuple[PolicyStrategy, Market, DataSchema]:
+    def _tradable(self) -> tuple[Strategy, Market, DataSchema | None]:
+        """What a trader or an export is made of. A rule needs no bars first: it learns their kind as they come."""
         preparation.check_trades(self.policy)
-        if self._schema is None:
+        ready = self.policy.built and (self._schema or self.policy._stands_alone)
+        if not ready or not all(x.fitted for x in layers_in(self.policy) if isinstance(x, Features)):
             raise RunError("The agent has not been fitted to any bars, so it cannot trade them. Call fit(bars) first.")
         return self._strategy, self.market, self._schema
+
+    def _require_policy(self, what: str) -> None:
+        if self.policy._stands_alone:
+            raise ConfigError(
+                f"{what} is for a Policy, which learns by acting, and not for a {type(self.policy).__name__}."
+            )
+
+    def _fit_alone(self, given: Any, steps: int, validation: Bars | None, progress: bool) -> "Agent":
+        if environments.is_meant(given):
+            self._require_policy("Training in an environment")
+        bars = self._meet(given)
+        schema = schema_of(self.market, bars)
+        held_out = {} if validation is None else self._meet(validation, like=schema)
+        fit_model(self.policy, FitRequest(self.market, self.seed, bars, held_out, steps, progress))
+        self._schema = schema
+        return self
+
+    def _start_afresh(self) -> None:
+        """Forget what the policy may have come trained on. A sweep calls it on each new agent."""
+        with keras_seeded(self.seed):
+            self.policy._start_afresh()
+        for name in ("_strategy", "_backtester"):
+            vars(self).pop(name, None)
 
     def _report(self, found: Each[Result], bars: Bars, history: Bars | None, **heading: Any) -> "Page":
         """The page for what a backtest of these bars `found`."""
         from btprep.evaluation.reports.agents import Subject, changes, page_of  # Matplotlib loads only when asked for
 
-        facts = {
-            "Policy": f"{type(self.policy).__name__}, {self.policy.count_params():,} weights",
-            "Learner": f"{type(self.algorithm).__name__}, {changes(self.algorithm, always=set()) or 'as by default'}",
-            "Training": f"{self.steps:,} steps, seed {self.seed}",
-        }
-        subject = Subject(self._strategy, self.market, self.learning_curve, self.validation_curve, facts)
+        facts, learns = {"Policy": str(self.policy)}, not self.policy._stands_alone
+        if learns:
+            learner = f"{type(self.algorithm).__name__}, {changes(self.algorithm, always=set()) or 'as by default'}"
+            facts |= {"Learner": learner, "Training": f"{self.steps:,} steps, seed {self.seed}"}
+        subject = Subject(self._strategy, self.market, self.learning_curve, self.validation_curve, learns, facts)
         return page_of(subject, found, bars, history, **heading)
 
     def _meet(self, given: Bars, like: DataSchema | None = None) -> Instruments:
@@ -276,11 +318,15 @@ class Agent:
         bars = as_instruments(given)
         meet_bars(self._spec, bars)
         self._market_is_settled = True
+        frames = traded(self.market, bars).values()
         if schema := like or self._schema:
-            schema.compare(traded(self.market, bars).values(), self.policy.columns_read)
+            schema.compare(frames, self._strategy.columns_read)
+        elif self.policy._stands_alone and max(map(len, frames)) >= FEWEST_TO_JUDGE:
+            self._schema = schema_of(self.market, bars)  # it may never be fitted, so its first bars stand for that
         return bars
 
     def _meet_env(self, env: gym.Env) -> Spaces:
+        self._require_policy("An environment")
         offered = None if self._market_is_settled else spaces_of(env).market
         spec = self._spec._replace(market=offered or self.market)
         spaces = environments.meet(spec, env)

@@ -56,10 +56,14 @@ class Features(CausalLayer):
         self._checked = False
         self._chosen_lead_in: int | None = None  # set by a ForecastData that is told to use less than the lookback
 
-    def get_config(self) -> dict[str, Any]:
+    @property
+    def stock_functions(self) -> list[str]:
+        """The functions that it takes from btprep, of those whose names a user's own layer may have instead."""
         used = self._program.functions_used.items()
-        stock = sorted(name for name, kind in used if name not in RESERVED and kind is STOCK.get(name))
-        config = super().get_config() | ({"stock_functions": stock} if stock else {})
+        return sorted(name for name, kind in used if name not in RESERVED and kind is STOCK.get(name))
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config() | ({"stock_functions": self.stock_functions} if self.stock_functions else {})
         return config if self._chosen_lead_in is None else config | {"chosen_lead_in": self._chosen_lead_in}
 
     @classmethod

@@ -11,6 +11,7 @@ import pandas as pd
 import tensorflow as tf
 
 from btprep.data.bars import with_history
+from btprep.data.schema import DataFingerprint, with_fingerprints
 from btprep.errors import BtprepWarning, ConfigError, DataError
 from btprep.layers import arguments
 from btprep.layers.expressions.program import as_array, check_frame
@@ -62,6 +63,7 @@ class ForecastData:
         self.horizon = arguments.whole(self, "horizon", 1 if horizon is None else horizon, least=0 if own else 1)
         self.stretch = None if stretch is None else arguments.whole(self, "stretch", stretch)
         self._lead_in = None if lead_in is None else arguments.whole(self, "lead_in", lead_in, least=features.warmup)
+        self.learnt_from: tuple[DataFingerprint, ...] = ()  # so that a backtest on those bars is not taken for fair
         if lead_in is not None:
             features._chosen_lead_in = self._lead_in
 
@@ -94,7 +96,10 @@ class ForecastData:
         """
         self.features.adapt(bars)
         self._target.adapt(bars)
-        return self._labelled(bars, history, batch_size, arguments.whole(self, "seed", seed, least=0, most=2**62))
+        dataset = self._labelled(bars, history, batch_size, arguments.whole(self, "seed", seed, least=0, most=2**62))
+        if isinstance(bars.index, pd.DatetimeIndex) and "close" in bars:
+            self.learnt_from = with_fingerprints(self.learnt_from, [bars])
+        return dataset
 
     def testing(
         self, bars: pd.DataFrame, history: pd.DataFrame | None = None, *, batch_size: int = 32
@@ -236,7 +241,7 @@ def _check_own_labels(name: str, features: Features, horizon: int | None) -> Non
             f"Say how many bars ahead the labels in {name!r} look at most, as in horizon=10. That many are left out "
             "before a split, so that no label comes from the test bars."
         )
-    if name in features._program.columns_read:
+    if name in features.columns_read:
         raise ConfigError(
             f"The features read the column {name!r}, which holds the labels and so tells the future. "
             "Take it out of their expressions."

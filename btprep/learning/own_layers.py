@@ -21,8 +21,8 @@ from btprep.encoders.probes import describe
 from btprep.errors import BtprepWarning, ConfigError, first_cause
 from btprep.layers.causality import example_input
 from btprep.learning.batches import ObservationBatch
+from btprep.strategies.parts import custom_objects_of, is_btprep
 from btprep.strategies.policies import Policy
-from btprep.strategies.policies.parts import custom_objects_of, is_btprep
 
 WAY_OUT = (
     "Derive each class from keras.layers.Layer, whose arguments Keras remembers; a keras.Model with arguments needs a "
@@ -109,6 +109,16 @@ def check_saveable(policy: Policy) -> None:
     pairs = zip(tf.nest.flatten(found), tf.nest.flatten(expected), strict=True)
     if not all(np.allclose(a, b, atol=1e-6, equal_nan=True) for a, b in pairs):
         raise ConfigError(f"The policy with {suspects} would decide differently after saving and loading. {WAY_OUT}")
+
+
+def check_reloads(model: keras.Model) -> None:
+    """Save and load a model once, so that one that would be lost is found before it is trained."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            _reloaded(model)
+        except Exception as error:  # whatever the user's code raises
+            raise ConfigError(f"{describe(model)} cannot be saved. {first_cause(error)} {WAY_OUT}") from error
 
 
 def _reloaded(model: keras.Model) -> keras.Model:

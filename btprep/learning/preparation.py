@@ -25,8 +25,12 @@ from btprep.market import Market
 from btprep.market.accounts import traded_symbols
 from btprep.market.panels import Panel, available_columns, require_a_choice
 from btprep.simulation.cache import FeatureCache, panels_for, require_columns
+from btprep.strategies.ensembles import Ensemble, own_settings
+from btprep.strategies.forecasters import Forecaster
+from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.policies import Policy, Stream
 from btprep.strategies.policies.acting import PolicyStrategy
+from btprep.strategies.rules import Rule
 from btprep.timers import timer
 
 FLOAT = 4
@@ -36,14 +40,14 @@ COPIES_OF_A_WEIGHT = 7  # itself, its gradient, Adam's two moments, and all but 
 class AgentSpec(NamedTuple):
     """An agent's parts, in the order of `Agent`'s arguments."""
 
-    policy: Policy
+    policy: StrategyModel
     market: Market
     algorithm: Algorithm
     workers: Workers
     seed: int
 
     def checked(self) -> "AgentSpec":
-        _require("policy", self.policy, Policy)
+        _require("policy", self.policy, Policy, Rule, Forecaster, Ensemble)
         _require("market", self.market, Market)
         _require("algorithm", self.algorithm, Algorithm)
         _require("workers", self.workers, Workers)
@@ -83,11 +87,16 @@ def meet_bars(spec: AgentSpec, bars: Instruments) -> None:
     """Build the policy for the first bars that it sees, and check that it suits any later ones."""
     policy, market = spec.policy, spec.market
     available = available_columns(market, bars)
-    if not policy.built:
-        spec.build(available, market.choices)
-    check_actions(policy, market)
-    check_head(policy, spec.algorithm)
-    require_columns(policy.columns, available)
+    if isinstance(policy, Policy):
+        if not policy.built:
+            spec.build(available, market.choices)
+        check_actions(policy, market)
+        check_head(policy, spec.algorithm)
+    elif isinstance(policy, Ensemble):
+        for agent in filter(None, policy.agents):
+            meet_bars(agent._spec._replace(market=Market(**dict(market) | own_settings(agent.market))), bars)
+        policy.built = True
+    require_columns(as_strategy(policy, market).columns, available)
 
 
 def traded(market: Market, bars: Instruments) -> Instruments:
@@ -158,8 +167,8 @@ def check_precision() -> None:
         )
 
 
-def check_trades(policy: Policy) -> None:
-    if policy.built and not policy.is_for_market:
+def check_trades(policy: StrategyModel) -> None:
+    if isinstance(policy, Policy) and policy.built and not policy.is_for_market:
         raise ConfigError(
             "The policy was built for an environment that is not a market, so it cannot trade bars. Run it with "
             "agent.play(env), or train a new one on bars or on btprep's environments with raw observations."

@@ -36,7 +36,7 @@ class Validation:
         self, policy: keras.Model, backtester: Backtester, training: Instruments, bars: Instruments, rounds: range
     ) -> Iterator[Callback]:
         """A callback for a fit whose rounds start at these steps. Unless it fails, it ends with the best weights."""
-        history = _history_for(bars, training)
+        history = history_for(bars, training)
         if fingerprint(bars) != self.checkpoints.fingerprint:
             self.checkpoints = Checkpoints(fingerprint(bars), {}, [])
         # Counted from the agent's first step, so that a resumed run checks the same weights as an unbroken one.
@@ -59,7 +59,7 @@ class Validation:
         self.checkpoints = Checkpoints(digest, returns | {steps: score}, weights if better else best)
 
 
-def _history_for(bars: Instruments, training: Instruments) -> Instruments:
+def history_for(bars: Instruments, training: Instruments) -> Instruments:
     """The training bars that come before them. Any that are the same bars are refused."""
     pairs = {symbol: (training[symbol], x) for symbol, x in bars.items() if len(x) and len(training.get(symbol, ()))}
     for earlier, later in pairs.values():

@@ -22,8 +22,13 @@ _SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 Outputs = dict[str, tf.Tensor]
 
 
-def export(strategy: Strategy, market: Market, schema: DataSchema, path: Path, symbols: Sequence[str] | None) -> None:
+def export(
+    strategy: Strategy, market: Market, schema: DataSchema | None, path: Path, symbols: Sequence[str] | None
+) -> None:
     """Write the SavedModel to the folder `path`, in place of any earlier export."""
+    if schema is None and market.hours:
+        raise RunError("Trading hours depend on the size of the bars, but the agent has met none. Backtest it first.")
+    schema = schema or DataSchema(bar_seconds=0, zoned=False, absent=())
     if path.exists() and not (path.is_dir() and {each.name for each in path.iterdir()} <= _SAVED_MODEL):
         raise RunError(f"{path} holds something other than an earlier export. Name a new folder.")
     layout = SymbolLayout(strategy, market, _symbols(strategy, market, schema, symbols))

@@ -21,6 +21,7 @@ from btprep.data.instruments import (
 from btprep.data.io.checks import COLUMNS
 from btprep.data.names import identifier, is_time_name, names_another_time, ranked_role
 from btprep.data.schema import DataSchema
+from btprep.data.spacing import bar_size
 from btprep.errors import BtprepWarning, DataError
 from btprep.layers.base import TIME
 from btprep.live.step import CompiledStep, RefusedBar, compiled_step_for
@@ -44,8 +45,14 @@ class FeedValidator:
     Its checks change nothing, so a refused bar leaves no trace.
     """
 
-    def __init__(self, strategy: Strategy, market: Market, schema: DataSchema, asked: Sequence[str] | None) -> None:
-        self.strategy, self._market, self.schema, self.asked = strategy, market, schema, asked
+    def __init__(
+        self, strategy: Strategy, market: Market, schema: DataSchema | None, asked: Sequence[str] | None
+    ) -> None:
+        """With no `schema`, as for a rule that has met no bars, it learns their size from their times."""
+        self.strategy, self._market, self.asked = strategy, market, asked
+        zoned = any(hours.read_session(text).zone for text in market.hours)
+        self.schema, self._trained = schema or DataSchema(bar_seconds=0, zoned=zoned, absent=()), schema is not None
+        self.first_times: tuple[float, ...] = ()  # in epoch seconds, kept only to learn that size
         self.compiled: CompiledStep | None = None  # until the first bars or a state show which symbols there are
         self.seen = -math.inf  # the last bar's time, in epoch seconds
         self.zoned: bool | None = None
@@ -92,7 +99,8 @@ class FeedValidator:
         """A backtest's checks of many bars at once. Returns those that it reads and that have bars, placed."""
         frames = self.place(layout, {symbol: x for symbol, x in instruments.items() if len(x)})
         if traded := {layout.symbols[at]: x for at, x in frames.items() if at < len(layout.traded)}:
-            self.schema.compare(traded.values(), self.strategy.columns_read)
+            if self._trained:
+                self.schema.compare(traded.values(), self.strategy.columns_read)
             if self._market.one_account:
                 try:
                     require_same_starts(traded)
@@ -122,14 +130,15 @@ class FeedValidator:
 
     def warn_of_oddities(self, time: pd.Timestamp, row: np.ndarray) -> None:
         """Warn of a long gap, or of another kind of bars than in training. `row` is the first instrument's."""
-        if max(LONG_GAP_SECONDS, LONG_GAP_BARS * self.schema.bar_seconds) < time.timestamp() - self.seen < math.inf:
+        size = self.schema.bar_seconds
+        if size and max(LONG_GAP_SECONDS, LONG_GAP_BARS * size) < time.timestamp() - self.seen < math.inf:
             warnings.warn(
                 f"The bar at {time.isoformat()} comes long after the last, at {self.timestamp(self.seen)}. The "
                 "features take it for the very next, and no earlier bar can follow it.",
                 BtprepWarning,
                 stacklevel=3,
             )
-        if len(self._first_bars) < BARS_TO_JUDGE and not np.isnan(row[0]):
+        if self._trained and len(self._first_bars) < BARS_TO_JUDGE and not np.isnan(row[0]):
             self._first_bars[time if time.tz is None else time.tz_convert("UTC")] = row[: len(COLUMNS)]
             if len(self._first_bars) == BARS_TO_JUDGE:
                 frame = pd.DataFrame(list(self._first_bars.values()), list(self._first_bars), COLUMNS)
@@ -140,6 +149,19 @@ class FeedValidator:
         self.seen, self.zoned = time.timestamp(), time.tz is not None
         if self._market.one_account:
             self._starts |= {at: self.seen for at in rows if at < len(layout.traded)}
+
+    def bar_seconds(self, later: Sequence[float]) -> float:
+        """The size of its bars once those at the `later` times have come, or 0 if that is not yet known."""
+        if self._trained or len(self.first_times) == BARS_TO_JUDGE:
+            return self.schema.bar_seconds
+        times = pd.to_datetime([*self.first_times, *later][-BARS_TO_JUDGE:], unit="s").round("us")
+        return bar_size(pd.DataFrame(index=times)).total_seconds() if len(times) > 1 else 0.0
+
+    def learn_size(self, later: Sequence[float]) -> None:
+        """Note the times of bars that have been taken, while it has too few to know their size."""
+        if not self._trained and len(self.first_times) < BARS_TO_JUDGE:
+            self.schema = self.schema.model_copy(update={"bar_seconds": self.bar_seconds(later)})
+            self.first_times = (*self.first_times, *later)[-BARS_TO_JUDGE:]
 
     def timestamp(self, seconds: float) -> pd.Timestamp:
         return pd.Timestamp(round(seconds * 1e6), unit="us", tz="UTC" if self.zoned else None)

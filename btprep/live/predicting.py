@@ -80,6 +80,11 @@ class Predictor:
     @property
     def _early(self) -> pd.Timedelta:
         """From a bar's written time back to its start. One bar cannot show its size, so it is that of training."""
+        if self.options.times_at_end and not self._validator.schema.bar_seconds:
+            raise DataError(
+                "times_at_end needs the size of the bars, but the agent has met none. Backtest it once on bars of "
+                "that size, and save it again."
+            )
         return pd.Timedelta(seconds=self._validator.schema.bar_seconds * self.options.times_at_end)
 
     def _read(self, files: list[str], names: Sequence[str]) -> tuple[Instruments, list[Table]]:

@@ -22,7 +22,7 @@ from btprep.market import Market
 from btprep.market.broker import account_from_arrays, account_to_arrays
 from btprep.strategies.strategy import State, Strategy
 
-FORMAT = 1
+FORMAT = 2
 HEADER, PRIVATE, TIME, ACCOUNT = "header", "mind", "time", "account."
 OF_ACCOUNT = "stake", "opened", "real", "close", "day"  # the other fields of a LiveAccount, in order
 TRAINING_ONLY = {"reward", "drawdown_penalty", "episode_bars", "episodes", "max_gap"}
@@ -41,6 +41,8 @@ class Header(Settings):
     zoned: bool | None
     names: tuple[str, ...]
     """The last line of column names that `btprep predict` read."""
+    first_times: tuple[float, ...] = ()
+    """From which a trader whose agent had met no bars learnt their size. Format 1 is the same without it."""
 
 
 class SavedState(NamedTuple):

@@ -9,7 +9,7 @@ from btprep._runtime.graphs import Nest, restart
 from btprep.market import Market
 from btprep.market.accounts import per_position
 from btprep.market.broker import Account, Array, Bar, Holdings, floored, mark, settle, total
-from btprep.market.orders import is_forced, side_held
+from btprep.market.orders import is_choosing, side_held
 from btprep.strategies.strategy import State
 
 
@@ -82,7 +82,7 @@ def _rescaled(market: Market, live: LiveAccount, equity: tf.Tensor, where: tf.Te
 def _has_strayed(market: Market, account: Account, bar: Bar) -> tf.Tensor:
     """Whether the strategy is about to choose, with a position that is not on the side that it ordered: [B, P]."""
     wrong = per_position(market, abs(tf.sign(account.size) - tf.sign(account.ordered))) > 0
-    return wrong & ~is_forced(market, bar) & (account.age % market.decide_every == 0)
+    return wrong & is_choosing(market, account, bar)
 
 
 def _adopted(market: Market, account: Account, bar: Bar, where: tf.Tensor) -> Account:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from btprep.data.instruments import Bars, all_times, as_instruments
 from btprep.data.schema import DataSchema
+from btprep.data.spacing import epoch_seconds
 from btprep.errors import ConfigError, RunError
 from btprep.live import feed
 from btprep.live.feed import FeedValidator
@@ -33,7 +34,7 @@ class Trader:
         self,
         strategy: Strategy,
         market: Market,
-        schema: DataSchema,
+        schema: DataSchema | None,
         state: str | PathLike | None = None,
         *,
         symbols: Sequence[str] | None = None,
@@ -85,6 +86,7 @@ class Trader:
             validator.check_time(compiled.layout, times[0], first)
             self._state = compiled.warm_up(self._state_on(compiled), frames, times)
             validator.note(compiled.layout, times[-1], last)
+            validator.learn_size(epoch_seconds(times[-feed.BARS_TO_JUDGE :]).tolist())
         validator.compiled = compiled
         return self
 
@@ -106,6 +108,7 @@ class Trader:
         state, targets, _ = compiled.step(self._state_on(compiled), time, table, self._in_hours(time), report)
         validator.warn_of_oddities(time, table[0])  # a warning may be an error, so nothing has changed yet
         validator.note(compiled.layout, time, placed)
+        validator.learn_size([validator.seen])
         validator.compiled, self._state = compiled, state
         return self._by_position(targets)
 
@@ -121,8 +124,10 @@ class Trader:
         return compiled.initial_state if self._state is None else self._state
 
     def _in_hours(self, time: pd.Timestamp) -> bool:
-        sessions, size = self._market.hours, self.validator.schema.bar_seconds
-        return not sessions or hours.may_hold(sessions, np.array([time.timestamp()]), size).item()
+        if not (sessions := self._market.hours):
+            return True
+        size = self.validator.bar_seconds([time.timestamp()])
+        return bool(size) and hours.may_hold(sessions, np.array([time.timestamp()]), size).item()
 
     def _saved(self) -> SavedState:
         header = Header(
@@ -132,6 +137,7 @@ class Trader:
             actions=actions_of(self._market),
             zoned=self.validator.zoned,
             names=self.validator.names,
+            first_times=self.validator.first_times,
         )
         if not (compiled := self._compiled_step):
             return SavedState(header)
@@ -155,6 +161,7 @@ class Trader:
     def _take_over(self, saved: SavedState) -> None:
         header, live, market = saved.header, saved.live, self._market
         self.validator.zoned, self.validator.names = header.zoned, header.names
+        self.validator.learn_size(header.first_times)
         if live is None:
             return
         traded = header.traded

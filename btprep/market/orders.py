@@ -15,7 +15,7 @@ WHOLE_LOT = 1 + 1e-12  # so that rounding in a division does not cost a lot
 
 def order(xp: ModuleType, market: Market, account: Account, position: Array, bar: Bar) -> Account:
     """The account with its order placed. An unchanged target orders nothing."""
-    choosing = ~is_forced(market, bar) & (account.age % market.decide_every == 0)
+    choosing = is_choosing(market, account, bar)
     target = xp.where(choosing, _target_of(xp, market, account, position, choosing), account.target)
     flat, barred = account.halted | ~bar.in_hours, account.barred
     if market.stop_loss or market.take_profit:
@@ -35,6 +35,11 @@ def order(xp: ModuleType, market: Market, account: Account, position: Array, bar
 def hold(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:
     """`order` at a close between two decisions, where only stops, hours and limits act."""
     return order(xp, market, account, first_leg(market, account.target), bar)
+
+
+def is_choosing(market: Market, account: Account, bar: Bar) -> Array:
+    """Where the position that is asked for at this close counts, [B, P]."""
+    return ~is_forced(market, bar) & (account.age % market.decide_every == 0)
 
 
 def is_forced(market: Market, bar: Bar) -> Array:

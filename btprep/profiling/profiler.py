@@ -24,9 +24,9 @@ from btprep.profiling import measuring, stages
 from btprep.profiling.measuring import Cost, SetupCosts, Trainable, cost_of, steps_in_a_round, time_rounds
 from btprep.profiling.result import Profile, stage_table
 from btprep.simulation.cache import panels_for
+from btprep.strategies.parts import acceptable, custom_objects_of, explained
 from btprep.strategies.policies import Policy, Stream
 from btprep.strategies.policies.acting import PolicyStrategy
-from btprep.strategies.policies.parts import acceptable, custom_objects_of, explained
 
 ROUNDS = 16  # at the defaults, one episode
 AT_MOST = Field(max_length=32)

@@ -67,7 +67,7 @@ def require_columns(needed: Collection[str], available: Collection[str]) -> None
         raise DataError(
             f"The policy reads the column {missing[0]!r}, but these bars have only "
             f"{', '.join(name for name in available if '.' not in name)}. "
-            "Use bars with the columns that it was trained on."
+            "Check its spelling, or use bars with the columns that it was trained on."
         )
 
 

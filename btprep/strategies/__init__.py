@@ -1,1 +1,1 @@
-"""What decides the positions: the `Strategy` protocol, and the policies that keep it."""
+"""The `Strategy` protocol, and the policies, rules, forecasters and ensembles that keep it."""

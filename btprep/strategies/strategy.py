@@ -26,13 +26,32 @@ from btprep.market.orders import order
 State = dict[str, Nest]  # arrays [B, ...] that a strategy carries from one decision to the next
 
 
+class FeatureLayer(Protocol):
+    """What the loops need of `Features`, which documents each member: channels of the bars, in bulk or bar by bar."""
+
+    columns: Sequence[str]
+    columns_read: Sequence[str]
+    expressions: Sequence[str]
+    channel_names: Sequence[str]
+    warmup: int
+    lead_in: int
+
+    def precompute(self, bars: pd.DataFrame) -> Array: ...
+
+    def finish(self, segment: tf.Tensor) -> tf.Tensor: ...
+
+    def initial_state(self, batch_size: int) -> Nest: ...
+
+    def step(self, x: tf.Tensor, state: Nest) -> tuple[tf.Tensor, Nest]: ...
+
+
 class Input(NamedTuple):
     """Something that a strategy reads from the market: features of the bars, and perhaps an encoder of their windows.
 
     Neither may depend on the account. That is what lets a backtest work them out along the whole series at once.
     """
 
-    features: Features
+    features: Features | FeatureLayer
     window: int = 0
     """The rows of features that `encode` needs for one bar. With 0 there is no encoder, and no row is kept."""
     encode: Callable[[tf.Tensor], tf.Tensor] = tf.identity
@@ -128,7 +147,8 @@ class Strategy(Protocol):
 
     def features_shown(self, bars: pd.DataFrame, rows: int) -> dict[str, pd.DataFrame]:
         """What it decides on, over the last `rows` of one position's `bars`, for a report."""
-        return {name: compute_features(bars, each.features).tail(rows) for name, each in self.inputs.items()}
+        layers = {name: x.features for name, x in self.inputs.items() if isinstance(x.features, Features)}
+        return {name: compute_features(bars, features).tail(rows) for name, features in layers.items()}
 
 
 class RolloutState(NamedTuple):

@@ -36,6 +36,7 @@ class Subject(NamedTuple):
     market: Market
     learning_curve: pd.DataFrame
     validation_curve: pd.Series
+    learns: bool  # by acting, so that it has learning curves and an encoder
     facts: Mapping[str, str]  # more lines for its table of settings
 
 
@@ -100,6 +101,8 @@ def _listed(names: Sequence[str]) -> str:
 
 def curves(agent: Subject) -> Markup:
     curve, checks = agent.learning_curve, agent.validation_curve
+    if not agent.learns:
+        return Markup()
     if not len(curve):
         return page.section("Learning curves", page.note("The agent has not been trained."))
     main = [_curve(caption, curve[name]) for name, caption in CURVES.items() if name in curve]
@@ -126,7 +129,7 @@ def features(agent: Subject, results: dict[str, Result], bars: Bars, history: Ba
     where = (
         f"The last {rows:,} bars{f' of {symbol}' if symbol else ''}, to {time_format(frame.index)(frame.index[-1])}."
     )
-    return page.section("Features, as the encoder saw them", *parts, page.note(where))
+    return page.section("Features, as the encoder saw them" if agent.learns else "Features", *parts, page.note(where))
 
 
 def _frame_of_one(strategy: "Strategy", market: Market, bars: Bars, history: Bars | None) -> tuple[str, pd.DataFrame]:

@@ -15,8 +15,8 @@ from btprep.layers.base import TIME
 from btprep.learning.batches import WINDOW, Records, records_of
 from btprep.learning.workers.spaces import EnvObservation, Spaces
 from btprep.learning.workers.vector_env import TimeStep
+from btprep.strategies.parts import is_btprep
 from btprep.strategies.policies.acting import LAST_ACTION, RECURRENT_STATE, initial_policy_state, select_action
-from btprep.strategies.policies.parts import is_btprep
 from btprep.strategies.policies.policy import AccountObservation, Policy
 from btprep.strategies.policies.streams import LARGEST_FEATURE, Stream
 from btprep.strategies.strategy import State

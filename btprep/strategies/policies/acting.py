@@ -16,6 +16,7 @@ from btprep.market import Market
 from btprep.market.accounts import first_leg
 from btprep.market.observation import observe
 from btprep.market.orders import is_forced
+from btprep.strategies.model import as_strategy
 from btprep.strategies.policies.heads import HeadOutput
 from btprep.strategies.policies.policy import AccountObservation, Policy
 from btprep.strategies.policies.streams import Stream
@@ -62,6 +63,7 @@ def select_action(
     return state, PolicyStep(observation, output, action, *for_learning)
 
 
+@as_strategy.register(Policy)
 class PolicyStrategy(Strategy):
     """A built `policy`, whose actions stand for the positions of `market`."""
 

@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from btprep._runtime.graphs import Nest, map_rows, scan
+from btprep.strategies.parts import explained
 from btprep.strategies.policies.fused_cells import State, fused_form_of
-from btprep.strategies.policies.parts import explained
 from btprep.strategies.policies.streams import AccountStream, Stream
 
 

@@ -13,11 +13,13 @@ from btprep._runtime.settings import arguments_of, refuse_unknown
 from btprep.data.names import PRICES
 from btprep.errors import ConfigError
 from btprep.layers import Features
+from btprep.layers.base import as_saved
 from btprep.layers.features import columns_used
 from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
+from btprep.strategies.model import StrategyModel
+from btprep.strategies.parts import KERAS_KEYS, acceptable, clone, require_layer
 from btprep.strategies.policies.core import Core, DenseCell, LayerNormLSTMCell, Trunk
 from btprep.strategies.policies.heads import HeadKind, HeadOutput, head_for
-from btprep.strategies.policies.parts import KERAS_KEYS, acceptable, clone, require_layer
 from btprep.strategies.policies.settings import ACCOUNT, UNITS, CellSettings, PolicySettings
 from btprep.strategies.policies.streams import AccountStream, Plan, Stream, pick
 from btprep.strategies.policies.summary import summarise
@@ -41,7 +43,7 @@ class AccountObservation(NamedTuple):
     forced: tf.Tensor  # [..., A] true where the market leaves the policy no choice
 
 
-class Policy(keras.Model):
+class Policy(StrategyModel):
     """Named streams, then a core, then a head. It has no weights until an `Agent` first gives it bars.
 
     A subclass writes `make_cells`, and may change what they see in `join`.
@@ -55,7 +57,7 @@ class Policy(keras.Model):
         static_graph: unroll as a static graph in place of a compiled loop.
     """
 
-    learnt_from: tuple = ()  # fingerprints of the bars. They stay with the weights, which another agent may be given.
+    _stands_alone = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         policy = super().__new__(cls)
@@ -99,6 +101,9 @@ class Policy(keras.Model):
         if not self.built:
             raise ConfigError("The policy's shapes depend on the bars. Call agent.summary(bars), or fit it first.")
         summarise(self, self.trunks, self.head)
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}, {self.count_params():,} weights" if self.built else type(self).__name__
 
     # What follows is for btprep's other parts.
 
@@ -260,14 +265,22 @@ class Policy(keras.Model):
         actions = {"choices": self.choices, "head": self.head.kind, "action_size": self.action_size}
         # A subclass is rebuilt from its own arguments, which say nothing of the defaults that an environment gave it.
         features = {} if self.is_for_market else {name: list(x.expressions) for name, x in self.streams.items()}
-        return {"columns": list(self.columns), "plans": plans, "features": features, **actions}
+        stock = sorted({name for x in self.market_streams().values() for name in x.features.stock_functions})
+        return {
+            "columns": list(self.columns),
+            "plans": plans,
+            "features": features,
+            "stock_functions": stock,
+            **actions,
+        }
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         for name, features in config.get("features", {}).items():
             _of_market(self.streams)[name].default_to(features)
         plans = {name: Plan(**plan) for name, plan in config["plans"].items()}
         head, action_size = config.get("head", "policy"), config.get("action_size")
-        self.build_for(config["columns"], config["choices"], plans, head, action_size)
+        with as_saved(config.get("stock_functions", ())):
+            self.build_for(config["columns"], config["choices"], plans, head, action_size)
 
 
 @keras.saving.register_keras_serializable(package="btprep")

@@ -19,7 +19,7 @@ from btprep.layers import Features
 from btprep.layers.base import State, Step
 from btprep.layers.causality import example_input
 from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
-from btprep.strategies.policies.parts import KERAS_KEYS, clone, explained, is_btprep, require_layer, warn
+from btprep.strategies.parts import KERAS_KEYS, clone, explained, is_btprep, require_layer, warn
 from btprep.strategies.policies.settings import FEATURES, AccountStreamSettings, StreamSettings
 from btprep.strategies.strategy import Input
 

@@ -9,14 +9,16 @@ from btprep._runtime.plugins import Named, find
 from btprep._runtime.settings import arguments_of, refuse_unknown
 from btprep.encoders import CausalConv
 from btprep.errors import ConfigError
+from btprep.strategies.parts import explained
 from btprep.strategies.policies import AccountStream, FeedForwardPolicy, Policy, RecurrentPolicy, Stream
-from btprep.strategies.policies.parts import explained
+from btprep.strategies.rules import Rule
 
 BUILT_IN: dict[str, Named] = {  # the first of each is the default
     "policy": {"recurrent": RecurrentPolicy, "feed_forward": FeedForwardPolicy},
     "encoder": {"causal_conv": CausalConv},
     "preprocessor": {},
 }
+ADDED: dict[str, Named] = {"policy": {"rule": Rule}}  # after the first release, so a user's own of that name wins
 
 
 def policy_from(table: dict[str, Any], code: Named) -> Policy:
@@ -42,7 +44,9 @@ def _part(role: str, table: object, code: Named) -> Any:
             f'The {role} needs a name, as in {{ name = "MyLayer" }}, of a class in the file given to --code.'
         )
     name = str(arguments.pop("name", None) or next(iter(BUILT_IN[role]), ""))
-    return _call(find(role, name, {**code, **BUILT_IN[role]}), arguments, code, f"The {role} {name!r}")
+    return _call(
+        find(role, name, {**ADDED.get(role, {}), **code, **BUILT_IN[role]}), arguments, code, f"The {role} {name!r}"
+    )
 
 
 def _stream(name: str, table: object, code: Named) -> Stream | AccountStream:

@@ -1,0 +1,127 @@
+"""`backtest`: positions that were made anywhere, checked and then traded as a rule's are."""
+
+import functools
+import warnings
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.instruments import Bars, Instruments, all_times, as_instruments, is_lone, of_symbol
+from btprep.errors import BtprepWarning, ConfigError, DataError, quoted, suggest
+from btprep.evaluation.backtest import Backtester, Each
+from btprep.evaluation.result import Result
+from btprep.market import Market
+from btprep.market.accounts import traded_symbols
+from btprep.strategies.model import as_strategy
+from btprep.strategies.rules import Rule
+
+COLUMN = "_target"  # no column of the bars can have such a name
+HORIZONS = 1, 5, 20  # bars, over which a label that leaks is looked for
+MOST_CORRELATION, STANDARD_ERRORS = 0.3, 3  # real signals seldom pass 0.1, and an unshifted label gives about 0.8
+
+
+def backtest(
+    targets: pd.Series | pd.DataFrame, bars: Bars, market: Market | None = None, *, engine: str = "simulator"
+) -> Each[Result]:
+    """Trade positions that were made elsewhere, with the costs and rules of `market`.
+
+    Args:
+        targets: a Series on the bars' times, or for several instruments a DataFrame with a column for each symbol. Each
+            value is the position chosen at that bar's close, which is filled at the next open. NaN, or a time that is
+            left out, keeps the last. Before the first it is flat.
+        bars: one DataFrame, or `{symbol: DataFrame}`.
+        market: by default, `Market()`.
+        engine: "simulator", or "backtrader" to have a real Cerebro fill the orders and keep the account.
+
+    Returns:
+        A `Result`, or `{symbol: Result}` for several instruments that do not share an account.
+
+    Example:
+        btprep.backtest(np.sign(bars.close.diff(20)), bars, btprep.Market(fee=0.0005)).verdict()
+    """
+    market, instruments = Market() if market is None else market, as_instruments(bars)
+    if not isinstance(market, Market):
+        raise ConfigError(f"market must be a btprep.Market, but it is {market!r:.200}.")
+    columns = _by_position(targets, market, instruments)
+    times = all_times(instruments.values())
+    held = {symbol: _on_times(symbol, x, times) for symbol, x in columns.items()}
+    if market.legs == 1:  # a spread has no return of its own to compare with
+        _warn_of_look_ahead({symbol: (x, instruments[symbol]["close"]) for symbol, x in held.items()})
+    with_targets = {symbol: x.assign(**{COLUMN: held.get(symbol, 0.0)}) for symbol, x in instruments.items()}
+    return _backtester(market)(with_targets, None, engine)
+
+
+@functools.lru_cache(maxsize=8)
+def _backtester(market: Market) -> Backtester:
+    return Backtester(as_strategy(Rule(f"col({COLUMN!r})"), market), market)
+
+
+def _by_position(targets: object, market: Market, instruments: Instruments) -> dict[str, pd.Series]:
+    """The targets of each position, under the symbol of its first leg."""
+    symbols = traded_symbols(market, instruments)[:: market.legs]
+    if isinstance(targets, pd.DataFrame) and targets.shape[1] == 1 and (is_lone(symbols) or market.legs > 1):
+        targets = targets.iloc[:, 0]
+    if isinstance(targets, pd.Series) and len(symbols) == 1:
+        return {symbols[0]: targets}
+    if not isinstance(targets, pd.DataFrame) or is_lone(symbols) or market.legs > 1:
+        wanted = "a Series" if len(symbols) == 1 else "a DataFrame with a column for each symbol,"
+        raise DataError(f"The targets must be {wanted} on the bars' times, but they are a {type(targets).__name__}.")
+    for name in targets.columns:
+        if name not in symbols:
+            raise DataError(
+                f"The targets have the symbol {quoted(name)}, which is not traded. {suggest(str(name), symbols)}"
+            )
+    for symbol in symbols:
+        if (count := list(targets.columns).count(symbol)) != 1:
+            raise DataError(
+                f"The targets have {count} columns for {quoted(symbol)}, but need one. To trade only some of the "
+                "instruments, name them in Market(symbols=...)."
+            )
+    return {symbol: targets[symbol] for symbol in symbols}
+
+
+def _on_times(symbol: str, targets: pd.Series, times: pd.DatetimeIndex) -> pd.Series:
+    """The target in force at each of the bars' `times`."""
+    index, whose = targets.index, f"The targets{of_symbol(symbol)}"
+    if not len(targets):
+        raise DataError(f"{whose} are empty. Give a position for at least one bar.")
+    if not isinstance(index, pd.DatetimeIndex):
+        raise DataError(f"{whose} begin at {quoted(index[0])}, which is no time. Give them the bars' index.")
+    if (index.tz is None) != (times.tz is None):
+        zone, bars = ("no zone", "have one") if index.tz is None else ("a zone", "have none")
+        raise DataError(
+            f"{whose} begin at {index[0].isoformat()}, with {zone}, but the bars {bars}. Use the bars' index."
+        )
+    index = index if times.tz is None else index.tz_convert(times.tz)
+    values = pd.to_numeric(targets, errors="coerce").to_numpy(np.float64, na_value=np.nan)
+    faults = {
+        "which is no bar's time. Stamp each with the start of the bar at whose close it is chosen": ~index.isin(times),
+        "a second time. Give each time once": index.duplicated(),
+        "which is not a finite number. Use NaN to keep the last": ~np.isfinite(values) & targets.notna().to_numpy(),
+    }
+    for fault, where in faults.items():
+        for row in np.flatnonzero(where)[:1]:
+            raise DataError(f"{whose} have {quoted(targets.iloc[row])} at {index[row].isoformat()}, {fault}.")
+    return pd.Series(values, index).reindex(times).ffill().fillna(0.0)
+
+
+def _warn_of_look_ahead(series: dict[str, tuple[pd.Series, pd.Series]]) -> None:
+    """One warning, for the first symbol whose targets foretell its closes better than anything real does."""
+    for symbol, (targets, close) in series.items():
+        for horizon in HORIZONS:
+            ahead = (close.shift(-horizon) / close).dropna()
+            own, samples = targets[ahead.index], len(ahead) / horizon  # returns that overlap count once
+            if samples < 10 or own.nunique() < 2 or ahead.nunique() < 2:
+                continue
+            correlation = own.rank().corr(ahead.rank())
+            margin = STANDARD_ERRORS / np.sqrt(samples - 3)
+            if abs(correlation) > np.tanh(np.arctanh(MOST_CORRELATION) + margin):
+                span = "the next bar" if horizon == 1 else f"the next {horizon} bars"
+                warnings.warn(
+                    f"The targets{of_symbol(symbol)} have a correlation of {correlation:+.2f} with the return over "
+                    f"{span}, which is implausibly good: they may look ahead, as a label that was not shifted does. "
+                    "Each must use nothing later than its own bar's close.",
+                    BtprepWarning,
+                    stacklevel=3,
+                )
+                return

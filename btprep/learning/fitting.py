@@ -1,0 +1,137 @@
+"""Fitting what does not learn by acting: a rule's standardisers, a forecaster's model, and an ensemble's members."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from btprep._runtime.randomness import Purpose, rng_for
+from btprep.data.instruments import Instruments, view_of
+from btprep.data.schema import with_fingerprints
+from btprep.errors import ConfigError, TrainingError
+from btprep.learning.own_layers import check_reloads
+from btprep.learning.validation import history_for
+from btprep.market import Market
+from btprep.market.accounts import traded_symbols
+from btprep.strategies.ensembles import Ensemble
+from btprep.strategies.forecasters import Forecaster, ForecastFeatures
+from btprep.strategies.model import StrategyModel
+from btprep.strategies.rules import Rule
+
+
+class FitRequest(NamedTuple):
+    """What `Agent.fit` was asked. With no `steps`, nothing is trained."""
+
+    market: Market
+    seed: int
+    bars: Instruments
+    held_out: Instruments
+    steps: int
+    progress: bool
+
+
+@functools.singledispatch
+def fit_model(model: StrategyModel, request: FitRequest) -> None:
+    raise ConfigError(
+        f"The ensemble's {type(model).__name__} was saved without its learner, so it cannot train on. Train that "
+        "member's own agent, and make the ensemble again."
+    )
+
+
+@fit_model.register
+def _fit_rule(rule: Rule, request: FitRequest) -> None:
+    """Only a rule that had something to fit counts as trained on these bars."""
+    if not rule.features.fitted:
+        rule.features.adapt(list(_frames(request.market, request.bars, rule.features.columns).values()))
+        rule.learnt_from = with_fingerprints(rule.learnt_from, request.bars.values())
+
+
+@fit_model.register
+def _fit_ensemble(ensemble: Ensemble, request: FitRequest) -> None:
+    for model, agent in zip(ensemble.members, ensemble.agents, strict=True):
+        if agent:
+            agent.fit(request.bars, request.steps, validation=request.held_out or None, progress=request.progress)
+        elif request.steps or model._stands_alone:
+            fit_model(model, request)
+
+
+@fit_model.register
+def _fit_forecaster(forecaster: Forecaster, request: FitRequest) -> None:
+    """With held-out bars, it ends with the weights of the epoch whose loss on them was least."""
+    model, data, features = forecaster.model, forecaster.data, ForecastFeatures(forecaster)
+    frames = _long_enough(forecaster, _frames(request.market, request.bars, features.columns))
+    check_reloads(forecaster)
+    if not request.steps:
+        return
+    data.features.adapt(list(frames.values()))
+    rng, batch_size = rng_for(request.seed, Purpose.LEARNING), forecaster.settings.batch_size
+    training = [data.training(x, batch_size=batch_size, seed=int(rng.integers(2**31))) for x in frames.values()]
+    callbacks: list[keras.callbacks.Callback] = [_EachEpoch(forecaster, _say if request.progress else lambda _: None)]
+    validation = None
+    if request.held_out:
+        history = _frames(request.market, history_for(request.held_out, request.bars), features.columns)
+        held_out = _frames(request.market, request.held_out, features.columns)
+        validation = _mixed([data.testing(x, history.get(name)) for name, x in held_out.items() if len(x)], rng)
+        callbacks.append(keras.callbacks.EarlyStopping(patience=forecaster.settings.epochs, restore_best_weights=True))
+    if not model.compiled:
+        model.compile("adam", "mse")
+    forecaster.learnt_from = with_fingerprints(forecaster.learnt_from, request.held_out.values())
+    options = {"epochs": forecaster.settings.epochs, "callbacks": callbacks, "shuffle": False, "verbose": 0}
+    model.fit(_mixed(training, rng), validation_data=validation, **options)
+    if not forecaster.position.fitted:
+        forecaster.position.adapt([features.with_forecasts(x) for x in frames.values()])
+
+
+class _EachEpoch(keras.callbacks.Callback):
+    """Tells of each epoch, and undoes one that leaves the loss not finite."""
+
+    def __init__(self, forecaster: Forecaster, say: Callable[[str], None]) -> None:
+        super().__init__()
+        self._epochs, self._say = forecaster.settings.epochs, say
+
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float]) -> None:
+        self._before = self.model.get_weights()
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
+        if not np.isfinite(logs["loss"]):
+            self.model.set_weights(self._before)
+            raise TrainingError(
+                f"The loss stopped being finite in epoch {epoch + 1}. The model is as it was before that epoch. Lower "
+                "the learning rate, and check that the features and the labels are near unit scale."
+            )
+        self._say(f"{epoch + 1}/{self._epochs} epochs  {'  '.join(f'{name} {x:.4g}' for name, x in logs.items())}")
+
+
+def _frames(market: Market, bars: Instruments, columns: Sequence[str]) -> Instruments:
+    """What each position's features read, on its instrument's own times, so that no label is carried forward."""
+    symbols = traded_symbols(market, bars)[:: market.legs] if bars else []
+    return {symbol: view_of(symbol, bars, bars[symbol].index, columns) for symbol in symbols}
+
+
+def _long_enough(forecaster: Forecaster, frames: Instruments) -> Instruments:
+    """Those that give a labelled input. If none does, the longest is kept, for `ForecastData` to explain."""
+    needed = forecaster.data.input().shape[1] + forecaster.data.horizon
+    longest = max(frames, key=lambda symbol: len(frames[symbol]))
+    return {symbol: x for symbol, x in frames.items() if len(x) >= needed or symbol == longest}
+
+
+def _mixed(datasets: Sequence[tf.data.Dataset], rng: np.random.Generator) -> tf.data.Dataset:
+    """Every batch of several instruments once, in an order that mixes them."""
+    if len(datasets) == 1:
+        return datasets[0]
+    if any(len(each.element_spec) == 3 for each in datasets):  # some have sample weights, so all must
+        datasets = [
+            each if len(each.element_spec) == 3 else each.map(lambda x, y: (x, y, tf.ones_like(y[..., 0])))
+            for each in datasets
+        ]
+    order = rng.permutation(np.repeat(np.arange(len(datasets)), [len(each) for each in datasets]))
+    mixed = tf.data.Dataset.choose_from_datasets(list(datasets), tf.data.Dataset.from_tensor_slices(order))
+    return mixed.apply(tf.data.experimental.assert_cardinality(len(order)))
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,192 @@
+"""A forecaster: a supervised Keras model, and an expression that turns its forecast into a position."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+from tensorflow.experimental import numpy as tnp
+
+from btprep._runtime.graphs import Nest, restart
+from btprep._runtime.internals import layers_in
+from btprep._runtime.settings import Count, Settings
+from btprep.data.schema import DataFingerprint, with_fingerprints
+from btprep.errors import ConfigError
+from btprep.layers import Features, ForecastData, compute_features
+from btprep.market import Market
+from btprep.strategies.model import StrategyModel, as_strategy
+from btprep.strategies.parts import clone, explained
+from btprep.strategies.rules import SignalStrategy, position_layer
+
+FORECAST = "forecast"
+
+
+class ForecasterSettings(Settings, title="The forecaster"):
+    epochs: Count
+    batch_size: Count
+
+
+@keras.saving.register_keras_serializable(package="btprep")
+class Forecaster(StrategyModel):
+    """A policy that trades the forecasts of a Keras model. The model may come trained, and `Agent.fit` trains it.
+
+    Args:
+        model: takes the inputs of `data`. Unless it is compiled, it is trained by Adam on the squared error.
+        data: the model's `ForecastData`.
+        position: an expression of the bars' columns and of `forecast`, the model's output. Several outputs are
+            `forecast_0`, `forecast_1` and so on.
+        epochs: the passes over the training bars in one `fit`.
+        batch_size: the inputs in one update.
+
+    Example:
+        agent = btprep.Agent(btprep.Forecaster(model, data, position="clip(forecast, -1, 1)"), market).fit(train)
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        data: ForecastData,
+        position: str | Features = f"sign({FORECAST})",
+        *,
+        epochs: int = 10,
+        batch_size: int = 32,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**{"name": "forecaster"} | kwargs)
+        if not isinstance(model, keras.Model) or not isinstance(data, ForecastData):
+            raise ConfigError(f"Forecaster takes a Keras model and its ForecastData, not {model!r} and {data!r}.")
+        if data.features not in _features_in(model):
+            raise ConfigError("The model does not hold data.features. Give the model and ForecastData the same layer.")
+        self.settings = ForecasterSettings(epochs=epochs, batch_size=batch_size)
+        self.model, self.data, self.position = model, data, position_layer("A forecaster's position", position)
+        self.outputs_named = _output_names(model, data, self.position)
+        self.built = True
+
+    @property
+    def learnt_from(self) -> tuple[DataFingerprint, ...]:
+        """The bars that `data` has made a training set of, by hand or in `fit`."""
+        return self.data.learnt_from
+
+    @learnt_from.setter
+    def learnt_from(self, fingerprints: tuple[DataFingerprint, ...]) -> None:
+        self.data.learnt_from = with_fingerprints(fingerprints, ())
+
+    def summary(self) -> None:
+        self.model.summary()
+        print(f"{self}. The first decision needs {ForecastFeatures(self).warmup:,} earlier bars.")
+
+    def __str__(self) -> str:
+        return f"Forecaster: {self.position.expressions[0]}, of a model with {self.model.count_params():,} weights"
+
+    def _start_afresh(self) -> None:
+        model, place = clone(self.model, {}), _features_in(self.model).index(self.data.features)
+        position = clone(self.position, {})
+        del self.model, self.position  # or Keras goes on counting their weights
+        self.model, self.position = model, position_layer("A forecaster's position", position)
+        self.data = ForecastData(_features_in(model)[place], **self.data.get_config())
+
+    def get_config(self) -> dict[str, Any]:
+        data = {"features": _features_in(self.model).index(self.data.features), **self.data.get_config()}
+        return {"name": self.name, "model": self.model, "data": data, "position": self.position, **dict(self.settings)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Forecaster":
+        config = keras.saving.deserialize_keras_object(config)
+        data = dict(config.pop("data"))
+        return cls(data=ForecastData(_features_in(config["model"])[data.pop("features")], **data), **config)
+
+
+class ForecastFeatures:
+    """A forecaster's position as a `FeatureLayer`: from raw bars, through the model, to one channel.
+
+    The position's expression begins at the first bar that has a forecast, so no stand-in ever sets its state.
+    """
+
+    lead_in = 0
+
+    def __init__(self, forecaster: Forecaster) -> None:
+        self._model, self._data, self._position = forecaster.model, forecaster.data, forecaster.position
+        self._outputs, self._first = list(forecaster.outputs_named), self._data.lead_in + self._data.window - 1
+        own = [name for name in self._position.columns if name not in self._outputs]
+        self.columns = list(dict.fromkeys([*self._data.features.columns, *own]))
+        self.columns_read = [name for name in self.columns if name in (*self._data.features.columns_read, *own)]
+        self.expressions = [*self._data.features.expressions, *self._position.expressions]
+        self.channel_names, self.warmup = self._position.channel_names, self._first + self._position.warmup
+
+    def with_forecasts(self, bars: pd.DataFrame) -> pd.DataFrame:
+        """Those of the bars that have a forecast, with that as more columns."""
+        values = self._data.predict(self._model, bars).to_numpy(np.float64)
+        return bars[self._first :].assign(**dict(zip(self._outputs, values.T, strict=True)))
+
+    def precompute(self, bars: pd.DataFrame) -> np.ndarray:
+        positions = np.zeros((len(bars), 1))
+        if len(bars) > self._first:
+            positions[self._first :] = compute_features(self.with_forecasts(bars), self._position).fillna(0)
+        return positions
+
+    def finish(self, segment: tf.Tensor) -> tf.Tensor:
+        return segment
+
+    def initial_state(self, batch_size: int) -> Nest:
+        """The bars seen, the newest of them, and the state of the position's expression."""
+        newest = tf.zeros([batch_size, *self._data.input().shape[1:]], tf.float64)
+        return tf.zeros([batch_size], tf.int32), newest, self._position.initial_state(batch_size)
+
+    def step(self, x: tf.Tensor, state: Nest) -> tuple[tf.Tensor, Nest]:
+        """One bar, [B, 1, columns]. The model gets the same input as in `ForecastData.predict`, up to this bar."""
+        seen, newest, before = state
+        columns = dict(zip(self.columns, tf.unstack(x, axis=2), strict=True))
+        newest = tf.concat([newest[:, 1:], tf.stack([columns[name] for name in self._data.features.columns], 2)], 1)
+        steps, length = self._data.stretch or 1, newest.shape[1]
+        place = (seen - self._first) % steps  # of this bar's window, among those of one input
+        rows = tf.minimum(tf.range(length) + (steps - 1 - place)[:, None], length - 1)
+        outputs = self._model(tf.gather(newest, rows, batch_dims=1), training=False)
+        outputs = tf.gather(tf.reshape(tf.cast(outputs, tf.float64), [x.shape[0], steps, -1]), place, batch_dims=1)
+        columns |= dict(zip(self._outputs, tf.unstack(outputs[:, None], axis=2), strict=True))
+        position, after = self._position.step(tf.stack([columns[name] for name in self._position.columns], 2), before)
+        position, after = restart(tnp, seen >= self._first, (position, after), (tf.zeros_like(position), before))
+        return position, (seen + 1, newest, after)
+
+
+@as_strategy.register(Forecaster)
+class ForecastStrategy(SignalStrategy):
+    """Holds the position that a forecaster's expression makes of its model's output."""
+
+    model: Forecaster
+
+    def __init__(self, forecaster: Forecaster, market: Market) -> None:
+        self._features = ForecastFeatures(forecaster)
+        super().__init__(forecaster, self._features)
+
+    @property
+    def design(self) -> Any:
+        return [super().design, self.model.data.get_config()]
+
+    def features_shown(self, bars: pd.DataFrame, rows: int) -> dict[str, pd.DataFrame]:
+        forecasts = self._features.with_forecasts(bars)[list(self.model.outputs_named)]
+        return {FORECAST: forecasts.tail(rows), "features": compute_features(bars, self.model.data.features).tail(rows)}
+
+
+def _features_in(model: keras.Model) -> list[Features]:
+    return [layer for layer in layers_in(model) if isinstance(layer, Features)]
+
+
+def _output_names(model: keras.Model, data: ForecastData, position: Features) -> tuple[str, ...]:
+    """What the position's expression calls each of the model's numbers for one bar."""
+    with explained(model, "cannot take data.input()"):
+        shape = model(data.input()).shape[1:]
+    if data.stretch and shape[:1] != (data.stretch,):
+        raise ConfigError(
+            f"The model gives {shape} for a stretch of {data.stretch} windows. Wrap its encoder in AlongSeries, or "
+            "leave out `stretch`."
+        )
+    count = math.prod(shape) // (data.stretch or 1)
+    names = (FORECAST,) if count == 1 else tuple(f"{FORECAST}_{index}" for index in range(count))
+    if not set(names) & set(position.columns):
+        offered = names[0] if count == 1 else f"any of its {count:,} outputs, {names[0]} to {names[-1]}"
+        raise ConfigError(
+            f"The position {position.expressions[0]!r} ignores the model. Write it in terms of {offered}."
+        )
+    return names

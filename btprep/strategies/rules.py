@@ -1,0 +1,97 @@
+"""A rule: a strategy that is one feature expression, whose value is the position."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from btprep.data.schema import DataFingerprint
+from btprep.errors import ConfigError
+from btprep.layers import Features
+from btprep.layers.features import check_expressions, columns_named
+from btprep.market import Market
+from btprep.strategies.model import StrategyModel, as_strategy
+from btprep.strategies.strategy import Decision, FeatureLayer, Input, Observation, State, Strategy
+
+POSITION = "position"
+
+
+@keras.saving.register_keras_serializable(package="btprep")
+class Rule(StrategyModel):
+    """A policy that holds the value of a feature expression as its position. It needs no training.
+
+    The position is not rounded to the market's `positions`. There is no decision during the expression's warm-up.
+
+    Args:
+        expression: one number for each bar, as in "hold(rsi(close, 14) < 30, rsi(close, 14) > 55)".
+
+    Example:
+        trend = btprep.Agent(btprep.Rule("sign(ema(close, 12) - ema(close, 48))"), btprep.Market(fee=0.0005))
+        print(trend.backtest(bars).verdict())
+    """
+
+    def __init__(self, expression: str | Features, **kwargs: Any) -> None:
+        super().__init__(**{"name": "rule"} | kwargs)
+        self.features = position_layer("A rule", expression)
+        self.built = True
+
+    @property
+    def expression(self) -> str:
+        return self.features.expressions[0]
+
+    def summary(self) -> None:
+        print(f"{self}. The first decision needs {self.features.warmup:,} earlier bars.")
+
+    def __str__(self) -> str:
+        return f"Rule: {self.expression}"
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "expression": self.features}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Rule":
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+class SignalStrategy(Strategy):
+    """Holds the one channel of some `features` as its position. `model` has their variables."""
+
+    def __init__(self, model: StrategyModel, features: Features | FeatureLayer) -> None:
+        self.model, self.inputs = model, {POSITION: Input(features)}
+
+    def decide(self, observation: Observation, state: State) -> Decision:
+        return Decision(observation.encodings[POSITION][..., 0], state)
+
+    @property
+    def layers(self) -> Sequence[keras.Layer]:
+        return [self.model]
+
+    @property
+    def learnt_from(self) -> Sequence[DataFingerprint]:
+        return self.model.learnt_from
+
+
+@as_strategy.register
+def _(rule: Rule, market: Market) -> Strategy:
+    return SignalStrategy(rule, rule.features)
+
+
+def position_layer(owner: str, expression: str | Features) -> Features:
+    """The built layer of an expression that stands for a position, over the columns that it names."""
+    if isinstance(expression, Features):
+        features = expression
+    elif not isinstance(expression, str):
+        raise ConfigError(f'{owner} is one expression as text, such as "sign(diff(close))", not {expression!r:.200}.')
+    else:
+        check_expressions(expression)
+        columns = columns_named(expression)
+        if patterns := [name for name in columns if set(name) & set("*?[")]:
+            raise ConfigError(f"{owner} names each column that it reads, but {patterns[0]!r} is a pattern. Pick one.")
+        features = Features(expression, columns or ["close"], name=POSITION)
+    if len(names := features.channel_names) > 1:
+        raise ConfigError(
+            f"{owner} must give one position at each bar, but {features.expressions[0]!r} gives {len(names):,} "
+            f"channels. Pick one by writing it out, as in {names[0]!r}, or combine them, as by adding them up."
+        )
+    features.initial_state(1)  # builds it
+    return features
