@@ -95,7 +95,6 @@ def meet_bars(spec: AgentSpec, bars: Instruments) -> None:
     elif isinstance(policy, Ensemble):
         for agent in filter(None, policy.agents):
             meet_bars(agent._spec._replace(market=Market(**dict(market) | own_settings(agent.market))), bars)
-        policy.built = True
     require_columns(as_strategy(policy, market).columns, available)
 
 

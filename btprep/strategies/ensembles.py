@@ -67,7 +67,15 @@ class Ensemble(StrategyModel):
         agents = [None if member is model else member for member, model in zip(members, self.members, strict=True)]
         markets = [own_settings(agent.market) if agent else {} for agent in agents]
         self._unsaved = SimpleNamespace(agents=agents, markets=markets, learnt_from=())  # out of Keras's sight
-        self.built = all(model.built for model in self.members)
+
+    @property
+    def built(self) -> bool:
+        """Whether every member is. Their own agents may build them at any time, and Keras does after loading."""
+        return all(model.built for model in getattr(self, "members", ()))
+
+    @built.setter
+    def built(self, _: bool) -> None:
+        """Keras sets it on every layer."""
 
     @property
     def agents(self) -> list[Any]:

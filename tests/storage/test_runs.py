@@ -164,3 +164,17 @@ def test_a_missing_run_and_a_newer_format_are_explained(run):
 def test_a_folder_that_cannot_be_written_is_explained(run):
     with pytest.raises(bp.RunError, match="Cannot write"):
         bp.load(run).save(run / "bars.csv" / "inside")
+
+
+def test_a_run_that_used_the_users_own_sign_never_gets_btpreps_in_its_place(run):
+    def with_sign(content):
+        policy = json.loads(content)
+        stream = policy["config"]["streams"]["market"]["config"]
+        stream["features"] = [f"sign({text})" for text in stream["features"]]
+        return json.dumps(policy)
+
+    rewrite(run, "config.json", with_sign)
+    with pytest.raises(bp.RunError, match="sign"):
+        bp.load(run)
+    small_agent(small_policy(features=["sign(diff(close))"])).fit(BARS, 0).save(run)
+    assert bp.load(run).policy.streams["market"].features.stock_functions == ["sign"]
