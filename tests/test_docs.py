@@ -9,7 +9,7 @@ from btprep.config import make_agent, read_config
 from tests.helpers import BARS, run_python
 
 ROOT = Path(__file__).parents[1]
-TOPICS = "training", "policies", "market", "learners", "judging", "live", "gymnasium", "replay", "profiling", "sweeps"
+TOPICS = "training", "strategies", "policies", "market", "learners", "judging", "live", "gymnasium", "replay", "profiling", "sweeps"
 PAGES = ["README.md", *(f"docs/{topic}.md" for topic in TOPICS)]
 
 
@@ -27,7 +27,7 @@ def test_the_python_runs(page, tmp_path):
 def test_a_config_builds(text, tmp_path):
     (tmp_path / "config.toml").write_text(text)
     bars = BARS.assign(spread=10.0).tz_localize("UTC").shift(9, "h")
-    assert make_agent(read_config(tmp_path / "config.toml")).fit(bars, 0).policy.weights
+    assert make_agent(read_config(tmp_path / "config.toml")).fit(bars, 0).policy.built
 
 
 def test_every_link_leads_to_a_file():
