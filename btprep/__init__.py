@@ -19,6 +19,7 @@ _HOMES = {
     "data": ["read_bars", "split", "synthetic"],
     "errors": ["BtprepError", "BtprepWarning", "ConfigError", "DataError", "RunError", "TrainingError"],
     "evaluation": ["Audit", "Result", "Verdict"],
+    "evaluation.explanation": ["Explanation"],
     "evaluation.targets": ["backtest"],
     "layers": ["compute_features"],
     "learning.algorithm": ["Algorithm", "Schedule"],
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from btprep.data import synthetic as synthetic
     from btprep.errors import *  # noqa: F403
     from btprep.evaluation import *  # noqa: F403
+    from btprep.evaluation.explanation import Explanation as Explanation
     from btprep.evaluation.targets import backtest as backtest
     from btprep.layers import compute_features as compute_features
     from btprep.learning.algorithm import Algorithm as Algorithm

@@ -1,7 +1,9 @@
 """The agent: the public object that joins a policy, a market and a learner."""
 
+import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
@@ -16,11 +18,12 @@ from btprep._runtime import compiling
 from btprep._runtime.internals import layers_in
 from btprep._runtime.randomness import keras_seeded
 from btprep._runtime.settings import DEFAULT_STEPS
-from btprep.data.instruments import FEWEST_TO_JUDGE, Bars, Instruments, as_instruments, fingerprint
-from btprep.data.schema import DataSchema, with_fingerprints
-from btprep.errors import ConfigError, RunError
-from btprep.evaluation import Audit, Result
+from btprep.data.instruments import FEWEST_TO_JUDGE, Bars, Instruments, as_instruments, by_symbol, fingerprint, for_each
+from btprep.data.schema import DataSchema, share_covered, with_fingerprints
+from btprep.errors import BtprepWarning, ConfigError, DataError, RunError
+from btprep.evaluation import Audit, Result, overfitting
 from btprep.evaluation.backtest import Backtester, Each
+from btprep.evaluation.explanation import Explanation, explain
 from btprep.layers import Features
 from btprep.learning import environments, preparation
 from btprep.learning.algorithm import Algorithm
@@ -57,6 +60,9 @@ from btprep.strategies.strategy import Strategy
 if TYPE_CHECKING:
     from btprep.evaluation.reports import Page
     from btprep.profiling import Profile
+
+BARS_EXPLAINED = 100_000  # in a report, over all features and accounts
+ROUNDS_JUDGED = 5
 
 
 class Agent:
@@ -171,6 +177,9 @@ class Agent:
             if progress and steps:
                 monitors.append(stack.enter_context(progress_bar(rounds.start, rounds.stop)))
             self._schema = schema  # only now, so that bars that were refused leave no trace
+            if steps and isinstance(backend, BarBackend) and not held_out:
+                rows = sum(map(len, backend.source.cache.data.spans))
+                overfitting.warn_of_many_passes(rounds.stop, max(rows // self.market.decide_every, 1))
             if steps:
                 self._recording = recording
                 self._validation = self._validation if held_out else Validation()
@@ -198,7 +207,7 @@ class Agent:
         `engine` is "simulator", or "backtrader" to have a real Cerebro fill the orders and keep the account.
         """
         bars = self._meet(bars)
-        return self._backtester(bars, history, engine)
+        return for_each(self._advised, self._backtester(bars, history, engine))
 
     @overload
     def audit(self, bars: Instruments, history: Bars | None = ...) -> Each[Audit]: ...
@@ -218,6 +227,16 @@ class Agent:
         self._require_policy("read_out")
         bars = self._meet(bars)
         return self._backtester.for_each_account(bars, history, partial(read_out, self._strategy, self._backtester))
+
+    def explain(self, bars: Bars, history: Bars | None = None, *, repeats: int = 3) -> Explanation:
+        """How much that `backtest` depends on each feature, and how the position answers to it.
+
+        Each feature is shuffled in blocks of time, `repeats` times over, with a backtest for each.
+        """
+        if not whole_number("repeats", repeats):
+            raise ConfigError("repeats is 0, but each feature must be shuffled at least once. Try 3.")
+        bars = self._meet(bars)
+        return explain(self._backtester, bars, history, int(repeats))
 
     def report(self, bars: Bars, history: Bars | None = None) -> "Page":
         """That `backtest` as one HTML page, which shows in a notebook and has `save(path)`."""
@@ -310,8 +329,33 @@ class Agent:
         if learns:
             learner = f"{type(self.algorithm).__name__}, {changes(self.algorithm, always=set()) or 'as by default'}"
             facts |= {"Learner": learner, "Training": f"{self.steps:,} steps, seed {self.seed}"}
-        subject = Subject(self._strategy, self.market, self.learning_curve, self.validation_curve, learns, facts)
+        explanation = None
+        if any(len(result.trades) for result in by_symbol(found).values()):
+            count = sum(len(x.explained.expressions) for x in self._strategy.inputs.values() if x.explained)
+            with suppress(ConfigError):  # a model whose features cannot be reached still has its report
+                rows = max(BARS_EXPLAINED // (count * len(by_symbol(found))), 1000)
+                explanation = explain(self._backtester, as_instruments(bars), history, repeats=2, most_bars=rows)
+        curves, in_sample = (self.learning_curve, self.validation_curve), self._in_sample(history)
+        subject = Subject(self._strategy, self.market, *curves, learns, in_sample, explanation, facts)
         return page_of(subject, found, bars, history, **heading)
+
+    def _in_sample(self, bars: Bars | None) -> dict[str, Result]:
+        """Its backtest of some earlier bars, if it learnt from most of them and they outlast its warm-up."""
+        frames = [] if bars is None or not len(bars) else as_instruments(bars).values()
+        seen = (share_covered(self.policy.learnt_from, x[["close"]]) for x in frames if len(x) > self._strategy.warmup)
+        if not any(share > 0.5 for share in seen):
+            return {}
+        with warnings.catch_warnings(), suppress(DataError):  # those long enough may not be the ones that it trades
+            warnings.simplefilter("ignore", BtprepWarning)
+            return overfitting.in_sample(self._backtester, as_instruments(bars))
+        return {}
+
+    def _advised(self, result: Result) -> Result:
+        """With advice, if the policy's last rounds sampled many more trades than its likeliest actions make."""
+        latest = self._trainer.curve[-ROUNDS_JUDGED:] if self._trainer else []
+        if self.market.continuous or not latest or not all("entropy" in row and "traded" in row for row in latest):
+            return result
+        return replace(result, advice=overfitting.advice_if_undecided(result, np.mean([x["traded"] for x in latest])))
 
     def _meet(self, given: Bars, like: DataSchema | None = None) -> Instruments:
         """Build the policy if these are its first bars, and check them against it and its training bars."""

@@ -19,7 +19,7 @@ from btprep.envs.settings import EnvSettings
 LISTED = Path(__file__).with_name("public.txt")
 MODULES = ["btprep", *(f"btprep.{name}" for name in ("layers", "encoders", "replay", "testing", "timers"))]
 # The other classes' methods are for btprep's own parts, or are Keras's.
-WITH_METHODS = {"Agent", "Audit", "Profile", "Readout", "Result", "SequenceReplay", "Trader", "Verdict"}
+WITH_METHODS = {"Agent", "Audit", "Explanation", "Profile", "Readout", "Result", "SequenceReplay", "Trader", "Verdict"}
 
 
 def arguments(name, function):

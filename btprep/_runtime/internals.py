@@ -20,6 +20,13 @@ def layers_in(layer: keras.Layer, *, itself: bool = True, nested: bool = True) -
     return layer._flatten_layers(include_self=itself, recursive=nested)
 
 
+def output_within(model: keras.Model, layer: keras.Layer) -> keras.KerasTensor:
+    """A layer's output in a model's graph. `layer.output` is that of its first call, which may be in another model."""
+    graph = getattr(model, "_functional", model)  # as a Sequential has it
+    (node,) = (x for nodes in graph._nodes_by_depth.values() for x in nodes if x.operation is layer)
+    return node.outputs[0]
+
+
 def call_unchecked(function: ConcreteFunction, tensors: Sequence[tf.Tensor]) -> Any:
     """Call a traced function. The public call checks each argument, which takes longer than a small graph runs."""
     return function._call_flat(tensors, function.captured_inputs)

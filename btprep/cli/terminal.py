@@ -32,7 +32,7 @@ def describe(title: str, found: "Result | dict[str, Result]") -> str:
     """Format a backtest's figures as text, ending with the verdict."""
     from btprep.data.instruments import by_symbol
     from btprep.evaluation import wording
-    from btprep.evaluation.result import overview
+    from btprep.evaluation.result import overview, remarks
     from btprep.evaluation.verdict import judge
 
     results = by_symbol(found)
@@ -41,5 +41,5 @@ def describe(title: str, found: "Result | dict[str, Result]") -> str:
         table = overview(found)
     else:
         table, heading = wording.in_words(found.statistics()), f"{heading}, trades: {len(found.trades):,}"
-    details = "\n".join([table.to_string(col_space=10), *wording.events(results)])
+    details = "\n".join([table.to_string(col_space=10), *remarks(results)])
     return f"{heading}\n{textwrap.indent(details, '  ')}\n{judge(list(results.values()))}"

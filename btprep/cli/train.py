@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import signal
+import textwrap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,7 +53,7 @@ def train(
 ) -> None:
     """Train an agent, save it, and test it on the bars held out."""
     from btprep.cli.jobs import Job
-    from btprep.data.instruments import count_bars
+    from btprep.data.instruments import by_symbol, count_bars
 
     folder = _choose_folder(out, resume, pretrained)
     job = plan_job(data, config, reading, steps=steps, seed=seed, test=test, validation=validation)
@@ -76,10 +77,25 @@ def train(
         say(f"Kept the weights of step {checks[::-1].idxmax():,}, which returned {checks.max():+.2%} in validation.")
 
     result = agent.backtest(parts.test, parts.history) if count_bars(parts.test) else None
+    from btprep.evaluation.overfitting import figures, side_by_side
+    from btprep.evaluation.wording import strict
+
+    trained = agent._in_sample(parts.training)
     if as_json:
         report = {"run": str(folder), "steps": agent.steps, "steps_per_second": _speed_of(agent)}
-        print(json.dumps(report | {"test": summarise(result) if result else None}))
+        print(
+            json.dumps(
+                report
+                | {
+                    "training": strict(figures(trained)) if trained else None,
+                    "test": summarise(result) if result else None,
+                }
+            )
+        )
     elif result:
+        if trained:
+            table = side_by_side(trained, by_symbol(result)).to_string(col_space=10)
+            print(f"Training beside the test, net of costs\n{textwrap.indent(table, '  ')}")
         print(describe("Held out", result))
         _advise_if_brief(agent, result, folder)
 

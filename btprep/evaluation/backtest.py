@@ -34,11 +34,11 @@ class Backtester:
     def __call__(self, bars: Instruments, history: Any, engine: str) -> Each[Result]:
         if engine not in self._by_name:
             raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, self._by_name)}")
-        return self.for_each_account(bars, history, lambda *where: self._result(engine, *where))
+        return self.for_each_account(bars, history, lambda *where: self.result(engine, *where))
 
     def audit(self, bars: Instruments, history: Any) -> Each[Audit]:
         def both(*where: Any) -> Audit:
-            return compare(self._result("simulator", *where), self._result("backtrader", *where))
+            return compare(self.result("simulator", *where), self.result("backtrader", *where))
 
         return self.for_each_account(bars, history, both)
 
@@ -70,7 +70,8 @@ class Backtester:
             warnings.warn(message, BtprepWarning, stacklevel=4)
         return Accounts(self.market, traded).by_account(list(found.values()))
 
-    def _result(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
+    def result(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
+        """One account's backtest over those rows of the cache."""
         ledger = self._by_name[engine](cache, panel, rows)
         for row in np.flatnonzero(np.isnan(ledger.after.target).any(axis=1))[:1]:
             raise DataError(

@@ -15,7 +15,7 @@ from btprep.evaluation.breakdown import units_bought_and_held
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.statistics import statistics
 from btprep.evaluation.verdict import Verdict, judge, share_trained_on
-from btprep.evaluation.wording import in_words, strict
+from btprep.evaluation.wording import events, in_words, strict
 from btprep.market import Market, hours
 from btprep.market.accounts import names_positions
 from btprep.market.broker import Account, Bar, Costs, Fill, Ledger, costs, fill_at, floored, is_ruined, open_accounts
@@ -34,6 +34,9 @@ TABLES = "frame", "trades", "opens", "closes", "exposures", "costs"
 @dataclass(frozen=True, repr=False, eq=False)
 class Result(BacktestRecord):
     """A backtest: one pass over some bars, net of costs. `frame` has a row for each bar, and `trades` for each fill."""
+
+    advice: str | None = None
+    """What to do about a policy that is still undecided, and so trades far less here than it did in training."""
 
     @property
     def profit(self) -> pd.Series:
@@ -80,6 +83,7 @@ class Result(BacktestRecord):
             "profit": strict(self.profit.to_dict()),
             "statistics": strict(self.statistics().to_dict()),
             "verdict": self.verdict().summary(),
+            "advice": self.advice,
         }
 
     def plot(self) -> "Figure":
@@ -105,7 +109,7 @@ class Result(BacktestRecord):
         return (
             f"Result(bars={len(self.frame)}, trades={len(self.trades)}, total_return={self.total_return:.4f}, "
             f"buy_and_hold_return={self.buy_and_hold_return:.4f})"
-        )
+        ) + (f"\n{self.advice}" if self.advice else "")
 
 
 def _growth(equity: pd.Series) -> float:
@@ -232,3 +236,8 @@ def overview(results: Mapping[str, Result]) -> pd.DataFrame:
         }
 
     return pd.DataFrame(map(row, results.values()), list(results))
+
+
+def remarks(results: Mapping[str, Result]) -> list[str]:
+    """What a reader should know beside the figures: what took trading out of the agent's hands, and any advice."""
+    return [*events(results), *[x.advice for x in results.values() if x.advice][:1]]

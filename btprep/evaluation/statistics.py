@@ -1,5 +1,6 @@
 """A result's statistics, net of costs, beside those of three baselines."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 import numpy as np
@@ -58,6 +59,13 @@ def performance(equity: np.ndarray, years: float) -> Figures:
         "sortino": annual * _mean(returns) / (downside or np.nan),
         "max_drawdown": drawdown(equity).min(),
     }
+
+
+def sharpe_ratio(results: Iterable[BacktestRecord]) -> float:
+    """The mean over some accounts of their net Sharpe ratios. One that never changes has a ratio of 0."""
+    curves = [x.frame["equity"] for x in results]
+    each = [performance(x.to_numpy(), (x.index[-1] - x.index[0]) / YEAR or np.nan)["sharpe"] for x in curves]
+    return float(np.nan_to_num(each).mean())
 
 
 def drawdown(equity: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from btprep.market.accounts import traded_symbols
 from btprep.strategies.model import as_strategy
 from btprep.strategies.rules import Rule
 
-COLUMN = "_target"  # no column of the bars can have such a name
+COLUMN = "btprep_target"  # the targets ride on the bars, for a rule to read
 HORIZONS = 1, 5, 20  # bars, over which a label that leaks is looked for
 MOST_CORRELATION, STANDARD_ERRORS = 0.3, 3  # real signals seldom pass 0.1, and an unshifted label gives about 0.8
 
@@ -53,7 +53,7 @@ def backtest(
 
 @functools.lru_cache(maxsize=8)
 def _backtester(market: Market) -> Backtester:
-    return Backtester(as_strategy(Rule(f"col({COLUMN!r})"), market), market)
+    return Backtester(as_strategy(Rule(COLUMN), market), market)
 
 
 def _by_position(targets: object, market: Market, instruments: Instruments) -> dict[str, pd.Series]:

@@ -79,6 +79,11 @@ class Features(CausalLayer):
     def channel_names(self) -> list[str]:
         return self._program.names
 
+    def channels_of(self, expression: str) -> list[int]:
+        """Which of its channels come from one of its `expressions`."""
+        sources = [text for text, node in zip(self.expressions, self._program.outputs, strict=True) for _ in node.names]
+        return [channel for channel, text in enumerate(sources) if text == expression]
+
     @property
     def columns_read(self) -> list[str]:
         """Those of its `columns` that the expressions use."""

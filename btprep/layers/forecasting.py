@@ -119,18 +119,22 @@ class ForecastData:
         """The model's forecast at the close of every bar that has enough bars before it, indexed by that bar's time."""
         joined = _joined(history, bars)
         first = self._first_row(joined, bars, 1)
-        rows = np.arange(first, len(joined), self._steps)
-        inputs = self._inputs(joined)
-        batches = tf.data.Dataset.from_tensor_slices(rows).batch(max(1, PREDICTED_ROWS // self._length)).map(inputs)
-        forecasts = model.predict(batches, verbose=0)
+        forecasts = self._predict_from(model, self._values(joined), first)
+        names = self._target.names(joined)
+        return pd.DataFrame(forecasts, joined.index[first:], names if len(names) == forecasts.shape[1] else None)
+
+    def _predict_from(self, model: keras.Model, values: np.ndarray, first: int | None = None) -> np.ndarray:
+        """The forecasts for the rows of `values` from `first` on, which is by default the first that can have one."""
+        first = self.lead_in + self.window - 1 if first is None else first
+        rows = np.arange(first, len(values), self._steps)
+        batches = tf.data.Dataset.from_tensor_slices(rows).batch(max(1, PREDICTED_ROWS // self._length))
+        forecasts = model.predict(batches.map(self._inputs(values)), verbose=0)
         if self.stretch and forecasts.shape[1:2] != (self.stretch,):
             raise ConfigError(
                 f"The model gives {forecasts.shape[1:]} for a stretch of {self.stretch} windows. "
                 "Wrap its encoder in AlongSeries, or leave out `stretch`."
             )
-        forecasts = forecasts.reshape(len(rows) * self._steps, -1)[: len(joined) - first]
-        names = self._target.names(joined)
-        return pd.DataFrame(forecasts, joined.index[first:], names if len(names) == forecasts.shape[1] else None)
+        return forecasts.reshape(len(rows) * self._steps, -1)[: len(values) - first]
 
     @property
     def _steps(self) -> int:
@@ -150,19 +154,22 @@ class ForecastData:
             )
         return first
 
-    def _inputs(self, bars: pd.DataFrame) -> Callable[[tf.Tensor], tf.Tensor]:
-        """A function from the rows at which first windows end to their inputs. Past the end, the last bar repeats."""
+    def _values(self, bars: pd.DataFrame) -> np.ndarray:
+        """The columns that the model takes."""
         self.features.precompute(bars)  # for its errors, since a compiled model would carry NaN on in silence
-        values = tf.constant(as_array(bars, self.features.columns))
-        offsets = np.arange(self._length) - (self._length - self._steps)
-        return lambda rows: tf.gather(values, tf.minimum(rows[:, None] + offsets, len(bars) - 1))
+        return as_array(bars, self.features.columns)
+
+    def _inputs(self, values: np.ndarray) -> Callable[[tf.Tensor], tf.Tensor]:
+        """A function from the rows at which first windows end to their inputs. Past the end, the last row repeats."""
+        table, offsets = tf.constant(values), np.arange(self._length) - (self._length - self._steps)
+        return lambda rows: tf.gather(table, tf.minimum(rows[:, None] + offsets, len(values) - 1))
 
     def _labelled(
         self, bars: pd.DataFrame, history: pd.DataFrame | None, batch_size: int, seed: int | None
     ) -> tf.data.Dataset:
         joined = _joined(history, bars)
         first = self._first_row(joined, bars, self._steps + self.horizon)
-        inputs, values = self._inputs(joined), self.labels(joined).to_numpy()
+        inputs, values = self._inputs(self._values(joined)), self.labels(joined).to_numpy()
         known = np.isfinite(values).all(axis=1)
         rows = self._labelled_rows(known, first)
         self._warn_of_lead_in(len(bars), len(joined) - len(bars))

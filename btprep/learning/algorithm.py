@@ -85,6 +85,8 @@ class Algorithm(Settings):
     """The worth of a reward one step later."""
     max_gradient_norm: Positive = 0.5
     """Longer gradients are scaled down to this length."""
+    weight_decay: NonNegative = 0.0
+    """Each update shrinks the kernels by this times the learning rate, as AdamW does. Biases and periods are spared."""
 
     def targets(self, rollouts: Records) -> Nest:
         """What `loss` needs of a round, worked out once in NumPy. By default, the rollouts as they are.
@@ -159,7 +161,9 @@ class Learner:
     ) -> None:
         """`shards` is false for a loss whose terms are means over different steps, as its shards would not add up."""
         self._algorithm, self._policy, self._reward_scale = algorithm, policy, RewardScale()
-        self._adam = Adam([*policy.trainable_weights, *own_weights], algorithm.max_gradient_norm)
+        self._adam = Adam(
+            [*policy.trainable_weights, *own_weights], algorithm.max_gradient_norm, algorithm.weight_decay
+        )
         self._updates = Updates(self._adam, self._loss, cores=cores() if shards else 1, xla=policy.xla)
         # All of its state, beside the policy's weights and the replay. The order is part of the run format.
         self.variables = [self._reward_scale.sums, *self._adam.variables, *own_weights]

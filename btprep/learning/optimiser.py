@@ -55,13 +55,15 @@ def adam_step(before: OptimiserState, gradient: tf.Tensor, learning_rate: tf.Ten
 class Adam:
     """Adam's state for some weights. `begin` reads it as an `OptimiserState`, and `commit` writes one back."""
 
-    def __init__(self, weights: Sequence[keras.Variable], max_norm: float) -> None:
+    def __init__(self, weights: Sequence[keras.Variable], max_norm: float, weight_decay: float = 0.0) -> None:
         if not weights:
             raise ConfigError(
                 "Every weight of the policy is frozen. Set trainable = True on the parts that should learn."
             )
         self._weights, self._max_norm = list(weights), max_norm
         self._sizes = [int(np.prod(weight.shape)) for weight in weights]
+        kernels = np.repeat([len(weight.shape) > 1 and "bias" not in weight.name for weight in weights], self._sizes)
+        self._decay = np.float32(weight_decay) * kernels if weight_decay else None
         shapes = {"mean": [sum(self._sizes)], "square": [sum(self._sizes)], "updates": []}
         self.variables = [keras.Variable(tf.zeros(shape), trainable=False, name=name) for name, shape in shapes.items()]
         self.begin = tf.function(self._read, autograph=False).get_concrete_function()
@@ -76,6 +78,8 @@ class Adam:
         return tape.gradient(terms["loss"], weights), terms
 
     def step(self, before: OptimiserState, gradient: tf.Tensor, learning_rate: tf.Tensor) -> OptimiserState:
+        if self._decay is not None:
+            before = before._replace(weights=before.weights * (1 - learning_rate * self._decay))
         return adam_step(before, gradient, learning_rate, self._max_norm)
 
     def holding(self, flat: tf.Tensor) -> keras.StatelessScope:

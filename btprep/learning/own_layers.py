@@ -113,6 +113,8 @@ def check_saveable(policy: Policy) -> None:
 
 def check_reloads(model: keras.Model) -> None:
     """Save and load a model once, so that one that would be lost is found before it is trained."""
+    if all(each.__module__.startswith("btprep.") for each in custom_objects_of(model).values()):
+        return
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

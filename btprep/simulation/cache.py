@@ -1,6 +1,8 @@
 """A strategy's features on some bars, worked out once and then handed out a segment at a time."""
 
-from collections.abc import Collection
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -26,6 +28,13 @@ class FeatureCache:
             name: data.lay_along([_precomputed(each, frame) for frame in data.frames])
             for name, each in strategy.inputs.items()
         }
+
+    def replaced(self, values: Mapping[str, Sequence[np.ndarray]]) -> Self:
+        """A copy in which some inputs have other values: a table for each of the data's `frames`."""
+        other = copy.copy(self)
+        laid = {name: self.data.lay_along(tables).astype(self._inputs[name].dtype) for name, tables in values.items()}
+        other._cached = self._cached | laid
+        return other
 
     def segments(self, first: np.ndarray, steps: int, names: Collection[str] = ()) -> dict[str, np.ndarray]:
         """The rows [B, P, context + bars, K] that encode `steps` decisions from each of the rows `first` [B].

@@ -1,5 +1,6 @@
 """A forecaster: a supervised Keras model, and an expression that turns its forecast into a position."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.graphs import Nest, restart
-from btprep._runtime.internals import layers_in
+from btprep._runtime.internals import layers_in, output_within
 from btprep._runtime.settings import Count, Settings
 from btprep.data.schema import DataFingerprint, with_fingerprints
 from btprep.errors import ConfigError
@@ -19,6 +20,7 @@ from btprep.market import Market
 from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.parts import clone, explained
 from btprep.strategies.rules import SignalStrategy, position_layer
+from btprep.strategies.strategy import Input
 
 FORECAST = "forecast"
 
@@ -115,16 +117,28 @@ class ForecastFeatures:
         self.expressions = [*self._data.features.expressions, *self._position.expressions]
         self.channel_names, self.warmup = self._position.channel_names, self._first + self._position.warmup
 
-    def with_forecasts(self, bars: pd.DataFrame) -> pd.DataFrame:
-        """Those of the bars that have a forecast, with that as more columns."""
-        values = self._data.predict(self._model, bars).to_numpy(np.float64)
+    def with_forecasts(self, bars: pd.DataFrame, channels: np.ndarray | None = None) -> pd.DataFrame:
+        """Those of the bars that have a forecast, with that as more columns.
+
+        With `channels`, the model is given those values in place of its own features'.
+        """
+        if channels is None:
+            values = self._data.predict(self._model, bars).to_numpy(np.float64)
+        else:
+            values = self._data._predict_from(self._after_features, channels).astype(np.float64)
         return bars[self._first :].assign(**dict(zip(self._outputs, values.T, strict=True)))
 
-    def precompute(self, bars: pd.DataFrame) -> np.ndarray:
+    def precompute(self, bars: pd.DataFrame, channels: np.ndarray | None = None) -> np.ndarray:
         positions = np.zeros((len(bars), 1))
         if len(bars) > self._first:
-            positions[self._first :] = compute_features(self.with_forecasts(bars), self._position).fillna(0)
+            positions[self._first :] = compute_features(self.with_forecasts(bars, channels), self._position).fillna(0)
         return positions
+
+    @functools.cached_property
+    def _after_features(self) -> keras.Model:
+        """The rest of the model. The features' output is that of its own graph, whatever else has called them."""
+        with explained(self._model, "must be a Sequential or functional model whose features alone read its input"):
+            return keras.Model(output_within(self._model, self._data.features), self._model.outputs[0])
 
     def finish(self, segment: tf.Tensor) -> tf.Tensor:
         return segment
@@ -158,7 +172,8 @@ class ForecastStrategy(SignalStrategy):
 
     def __init__(self, forecaster: Forecaster, market: Market) -> None:
         self._features = ForecastFeatures(forecaster)
-        super().__init__(forecaster, self._features)
+        position = Input(self._features, explained=forecaster.data.features, from_explained=self._features.precompute)
+        super().__init__(forecaster, position)
 
     @property
     def design(self) -> Any:

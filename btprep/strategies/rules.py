@@ -11,7 +11,7 @@ from btprep.layers import Features
 from btprep.layers.features import check_expressions, columns_named
 from btprep.market import Market
 from btprep.strategies.model import StrategyModel, as_strategy
-from btprep.strategies.strategy import Decision, FeatureLayer, Input, Observation, State, Strategy
+from btprep.strategies.strategy import Decision, Input, Observation, State, Strategy
 
 POSITION = "position"
 
@@ -54,10 +54,10 @@ class Rule(StrategyModel):
 
 
 class SignalStrategy(Strategy):
-    """Holds the one channel of some `features` as its position. `model` has their variables."""
+    """Holds the one channel of an input as its position. `model` has its variables."""
 
-    def __init__(self, model: StrategyModel, features: Features | FeatureLayer) -> None:
-        self.model, self.inputs = model, {POSITION: Input(features)}
+    def __init__(self, model: StrategyModel, position: Input) -> None:
+        self.model, self.inputs = model, {POSITION: position}
 
     def decide(self, observation: Observation, state: State) -> Decision:
         return Decision(observation.encodings[POSITION][..., 0], state)
@@ -73,7 +73,7 @@ class SignalStrategy(Strategy):
 
 @as_strategy.register
 def _(rule: Rule, market: Market) -> Strategy:
-    return SignalStrategy(rule, rule.features)
+    return SignalStrategy(rule, Input(rule.features, explained=rule.features))
 
 
 def position_layer(owner: str, expression: str | Features) -> Features:

@@ -60,6 +60,10 @@ class Input(NamedTuple):
     """In which the features are cached."""
     largest: float = sys.float_info.max
     """A bar with a feature beyond this size is refused."""
+    explained: Features | None = None
+    """The features that the user wrote, which `explain` shuffles: `features` itself, a layer inside them, or none."""
+    from_explained: Callable[[pd.DataFrame, Array], Array] = lambda bars, channels: channels
+    """From some bars and other values for the channels of `explained` to those of `features`."""
 
     @property
     def context(self) -> int:

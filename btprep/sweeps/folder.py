@@ -19,6 +19,7 @@ from btprep._runtime.files import replacing
 from btprep._version import __version__
 from btprep.errors import RunError
 from btprep.evaluation import Result
+from btprep.evaluation.record import BacktestRecord
 from btprep.market.settings import Market, market_from
 from btprep.sweeps.plans import Trial
 
@@ -60,7 +61,7 @@ class TrialResult:
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive:
             archive.writestr(RECORD, json.dumps(dataclasses.asdict(self.record), indent=2))
-            names = [x.name for x in dataclasses.fields(Result)]
+            names = [x.name for x in dataclasses.fields(BacktestRecord)]
             layout = {
                 symbol: {name: _store(getattr(result, name), f"{n}/{name}", archive) for name in names}
                 for n, (symbol, result) in enumerate(self.results.items())

@@ -27,6 +27,7 @@ HEADINGS = [
     "Trades",
     "Costs",
     "Learning curves",
+    "What it depends on",
     "Features, as the encoder saw them",
     "Settings",
 ]

@@ -29,3 +29,19 @@ def test_flat_adam_follows_keras_and_moves_the_weights_only_on_commit():
     adam.commit(optimiser_state)
     for weight, expected in zip(ours.get_weights(), theirs.get_weights(), strict=True):
         np.testing.assert_allclose(weight, expected, atol=1e-4)
+
+
+def test_weight_decay_follows_adamw_and_spares_the_biases():
+    x = np.random.default_rng(0).normal(size=(8, 3)).astype("float32")
+    ours, theirs = (keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, bias_initializer="ones")]) for _ in "ab")
+    ours.set_weights(theirs.get_weights())
+    adam = Adam(ours.trainable_weights, max_norm=1e9, weight_decay=2.0)
+    reference = keras.optimizers.AdamW(0.05, weight_decay=2.0, epsilon=EPSILON)
+    reference.exclude_from_weight_decay(var_names=["bias"])
+    state = adam.begin()
+    for _ in range(10):
+        state = adam.step(state, adam.gradient(state.weights, lambda: {"loss": tf.reduce_mean(ours(x) ** 2)})[0], 0.05)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(theirs(x) ** 2)
+        reference.apply(tape.gradient(loss, theirs.trainable_weights), theirs.trainable_weights)
+    np.testing.assert_allclose(state.weights, np.concatenate(theirs.get_weights(), axis=None), atol=1e-5)

@@ -19,6 +19,14 @@ def test_keras_flatten_layers_lists_nested_layers_with_the_outer_first():
     assert internals.layers_in(outer, itself=False, nested=False) == [inner]
 
 
+def test_keras_nodes_by_depth_find_a_layers_output_in_each_model_that_calls_it():
+    shared, first = keras.layers.Dense(1), keras.Input((2,))
+    functional = keras.Model(first, keras.layers.ReLU()(output := shared(first)))
+    sequential = keras.Sequential([keras.Input((3, 2)), shared])
+    assert internals.output_within(functional, shared) is output
+    assert internals.output_within(sequential, shared).shape == (None, 3, 1)
+
+
 def scaled_by(weight):
     return tf.function(lambda x: {"y": weight * x}, autograph=False).get_concrete_function(tf.TensorSpec([]))
 
@@ -54,7 +62,7 @@ def test_tensorflow_record_operation_gives_a_tape_the_declared_gradient():
 
 
 def test_no_other_module_reaches_for_them():
-    private = {"_flatten_layers", "_call_flat", "set_external_captures"}
+    private = {"_flatten_layers", "_call_flat", "set_external_captures", "_nodes_by_depth"}
     for path in set(Path(internals.__file__).parents[1].rglob("*.py")) - {Path(internals.__file__)}:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             assert getattr(node, "attr", None) not in private, path

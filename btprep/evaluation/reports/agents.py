@@ -10,10 +10,12 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from btprep._runtime.settings import Settings
 from btprep.data.instruments import Bars, as_instruments, by_symbol
 from btprep.evaluation import Result
+from btprep.evaluation.explanation import MOST_CURVES, Explanation, draw_importance, draw_response
+from btprep.evaluation.overfitting import side_by_side
 from btprep.evaluation.reports import charts, page, sections
-from btprep.evaluation.result import overview
+from btprep.evaluation.result import overview, remarks
 from btprep.evaluation.verdict import judge
-from btprep.evaluation.wording import events, extent, time_format
+from btprep.evaluation.wording import extent, number, time_format
 from btprep.market import Market
 
 if TYPE_CHECKING:
@@ -37,6 +39,8 @@ class Subject(NamedTuple):
     learning_curve: pd.DataFrame
     validation_curve: pd.Series
     learns: bool  # by acting, so that it has learning curves and an encoder
+    in_sample: Mapping[str, Result]  # its backtest of the history, if that is what it was trained on
+    explanation: Explanation | None
     facts: Mapping[str, str]  # more lines for its table of settings
 
 
@@ -51,9 +55,11 @@ def page_of(
     """The page for what an agent's backtest of those bars `found`."""
     results = by_symbol(found)
     parts = [
-        sections.banner(judge(list(results.values())), *map(page.note, events(results))),
+        sections.banner(judge(list(results.values())), *map(page.note, remarks(results))),
         *([_instruments(found)] if isinstance(found, dict) else _one_account(found)),
+        _training_and_test(agent.in_sample, results),
         curves(agent),
+        _explanation(agent.explanation),
         features(agent, results, bars, history),
         _settings(agent, bars, files),
     ]
@@ -73,6 +79,33 @@ def _instruments(results: dict[str, Result]) -> Markup:
     table = overview(results).rename(columns=str.capitalize)
     each = [page.details(symbol, *_one_account(results[symbol]), folded=symbol != charted[0]) for symbol in charted]
     return page.section("Instruments", page.table(table), page.note(remark), *each)
+
+
+def _training_and_test(in_sample: Mapping[str, Result], results: Mapping[str, Result]) -> Markup:
+    if not in_sample:
+        return Markup()
+    remark = "The training figures are from bars that the agent has learnt from. Only the test says what it is worth."
+    table = side_by_side(in_sample, results).rename(index=str.capitalize, columns=str.capitalize)
+    return page.section("Training and test", page.table(table), page.note(remark))
+
+
+def _explanation(found: Explanation | None) -> Markup:
+    if found is None:
+        return Markup()
+    height = 0.8 + 0.22 * min(len(found.importance), 20)
+    with charts.chart("How much the result depends on each feature", height=height) as importance:
+        draw_importance(importance.axes[0], found.importance, color=charts.AGENT)
+    responses = []
+    for name in found.importance.index[:MOST_CURVES]:
+        with charts.chart(name, height=1.8, width=charts.NARROW) as chart:
+            draw_response(chart.axes[0], found.responses[name])
+            chart.axes[0].margins(x=0.03)
+        responses.append(chart.html)
+    remark = (
+        f"With nothing shuffled, the Sharpe ratio of the bars used here is {number(found.sharpe)}. A small fall, or a "
+        "rise, may be luck. The small charts give the mean target at each tenth of a feature's values."
+    )
+    return page.section("What it depends on", importance.html, page.grid(*responses), page.note(remark))
 
 
 def _settings(agent: Subject, bars: Bars, files: Sequence[str]) -> Markup:

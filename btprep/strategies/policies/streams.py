@@ -133,7 +133,13 @@ class Stream(WindowStream):
 
     def as_input(self) -> Input:
         """The built stream as what a strategy reads."""
-        plain = Input(self.features, self.plan.lookback + self.window, self.encode_features, self.cache_dtype)
+        plain = Input(
+            self.features,
+            self.plan.lookback + self.window,
+            self.encode_features,
+            self.cache_dtype,
+            explained=self.features,
+        )
         return plain._replace(largest=LARGEST_FEATURE) if self.preprocessor is None else plain
 
     @property

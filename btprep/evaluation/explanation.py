@@ -1,0 +1,177 @@
+"""Which features a strategy's result depends on, by permutation, and how its position answers to each."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.instruments import Instruments
+from btprep.evaluation.backtest import Backtester
+from btprep.evaluation.result import Result
+from btprep.evaluation.statistics import sharpe_ratio
+from btprep.layers import Features, compute_features
+from btprep.market.panels import Panel
+from btprep.simulation.cache import FeatureCache
+from btprep.strategies.strategy import Input
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+BLOCKS = 20  # long, so that a shuffled feature changes as often as it did, and costs as much to follow
+QUANTILES = 10
+MOST_BARS, MOST_CURVES, LONGEST_NAME = 20, 6, 60  # in a plot
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Explanation:
+    """What `Agent.explain` found."""
+
+    sharpe: float
+    """The net Sharpe ratio with nothing shuffled. Over several accounts it is their mean."""
+    importance: pd.Series
+    """By feature expression, largest first: how far that ratio falls when the feature is shuffled in blocks of time."""
+    responses: dict[str, pd.DataFrame]
+    """By feature expression: for each tenth of each `channel`'s values, their mean `value` and `target`."""
+
+    def plot(self) -> "Figure":
+        """The importance of each feature, over the responses to the most important."""
+        from matplotlib import pyplot
+
+        names = self.importance.index[:MOST_CURVES]
+        heights = 1 + 0.25 * min(len(self.importance), MOST_BARS), 2.2 * -(-len(names) // 3)
+        figure = pyplot.figure(figsize=(9, sum(heights)), layout="constrained")
+        top, bottom = figure.subfigures(2, height_ratios=heights)
+        draw_importance(top.subplots(), self.importance)
+        for place, name in enumerate(names, 1):
+            axes = bottom.add_subplot(-(-len(names) // 3), min(len(names), 3), place)
+            draw_response(axes, self.responses[name])
+            axes.set_xlabel(_shortened(name, LONGEST_NAME // 2), parse_math=False, fontsize="small")
+        return figure
+
+    def __repr__(self) -> str:
+        table = self.importance.to_string(float_format="{:+.2f}".format, header=False)
+        return f"The net Sharpe ratio is {self.sharpe:.2f}. When one feature is shuffled, it falls by:\n{table}"
+
+
+def draw_importance(axes: "Axes", importance: pd.Series, **looks: Any) -> None:
+    shown = importance.iloc[:MOST_BARS][::-1]
+    axes.barh(range(len(shown)), shown, **looks)
+    axes.set_yticks(range(len(shown)), [_shortened(name, LONGEST_NAME) for name in shown.index], parse_math=False)
+    axes.axvline(0, color="grey", linewidth=0.8)
+    axes.set_xlabel("fall in the net Sharpe ratio when shuffled")
+
+
+def draw_response(axes: "Axes", response: pd.DataFrame) -> None:
+    """A line for each channel of one feature."""
+    for _, points in response.groupby("channel", sort=False):
+        axes.plot(points["value"], points["target"], marker=".")
+    axes.set_ylabel("mean target")
+
+
+class _Run(NamedTuple):
+    """One account's backtest."""
+
+    cache: FeatureCache
+    panel: Panel
+    rows: range
+
+
+def explain(
+    backtester: Backtester, bars: Instruments, history: Any, repeats: int, most_bars: int | None = None
+) -> Explanation:
+    """Backtest `repeats` times for each feature. With `most_bars`, only the last so many of each account are traded."""
+    if any(each.features.lead_in for each in backtester.strategy.inputs.values()):
+        backtester = _with_finished_features(backtester)
+    runs: list[_Run] = []
+    backtester.for_each_account(bars, history, lambda *run: runs.append(_Run(*run)))
+    runs = [run._replace(rows=run.rows[-(most_bars or 0) :]) for run in runs]
+    cache, inputs = runs[0].cache, backtester.strategy.inputs
+    layers = {name: each.explained for name, each in inputs.items() if each.explained}
+    tables = {name: [compute_features(x, layer).fillna(0) for x in cache.data.frames] for name, layer in layers.items()}
+    traded = {id(frame): len(run.rows) for run in runs for frame in run.panel.frames}
+
+    def results(cache: FeatureCache) -> list[Result]:
+        return [backtester.result("simulator", cache, run.panel, run.rows) for run in runs]
+
+    def shuffled(expression: str, seed: int) -> FeatureCache:
+        def values(name: str) -> Iterator[np.ndarray]:
+            for frame, table in zip(cache.data.frames, tables[name], strict=True):
+                channels = _shuffled(table, layers[name].channels_of(expression), traded.get(id(frame), 0), seed)
+                yield inputs[name].from_explained(frame, channels)
+
+        return cache.replaced({name: list(values(name)) for name in layers if expression in layers[name].expressions})
+
+    plain = results(cache)
+    sharpe, expressions = sharpe_ratio(plain), dict.fromkeys(text for x in layers.values() for text in x.expressions)
+    falls = {x: sharpe - np.mean([sharpe_ratio(results(shuffled(x, n))) for n in range(repeats)]) for x in expressions}
+    importance = pd.Series(falls, name="importance").rename_axis("feature").sort_values(ascending=False, kind="stable")
+    targets = {
+        id(frame): target
+        for run, result in zip(runs, plain, strict=True)
+        for frame, (_, target) in zip(run.panel.frames, result.frame.filter(regex="^target").items(), strict=True)
+    }
+    responses = {
+        text: _response([(x.iloc[:, layer.channels_of(text)], targets.get(id(frame))) for frame, x in pairs], layer)
+        for name, layer in layers.items()
+        for text in layer.expressions
+        if (pairs := list(zip(cache.data.frames, tables[name], strict=True)))
+    }
+    return Explanation(sharpe, importance, {name: responses[name] for name in importance.index})
+
+
+def _shuffled(table: pd.DataFrame, channels: Sequence[int], rows: int, seed: int) -> np.ndarray:
+    """The values, with each block of the last `rows` of those channels in the place of another."""
+    values, first = table.to_numpy(copy=True), max(len(table) - rows, 0)
+    blocks = np.array_split(np.arange(first, len(table)), BLOCKS)
+    cycle = np.random.default_rng(seed).permutation(BLOCKS)
+    sources = np.roll(cycle, 1)[np.argsort(cycle)]
+    values[first:, channels] = values[np.concatenate([blocks[source] for source in sources])][:, channels]
+    return values
+
+
+def _response(parts: Sequence[tuple[pd.DataFrame, pd.Series | None]], layer: Features) -> pd.DataFrame:
+    """From some channels and the targets of each position, past the warm-up, their means by quantile."""
+    points = pd.concat(
+        table.iloc[layer.warmup :].join(target.rename(0), how="inner").melt(0, var_name="channel", value_name="value")
+        for table, target in parts
+        if target is not None
+    ).rename(columns={0: "target"})
+    by_channel = points.groupby("channel", sort=False)["value"]
+    quantile = np.ceil(QUANTILES * by_channel.rank(pct=True)).to_numpy()  # equal values stay together
+    means = points.groupby([points["channel"].to_numpy(), quantile])[["value", "target"]].mean()
+    return means.droplevel(1).rename_axis("channel").reset_index()
+
+
+class _Finished:
+    """Trainable features as fixed ones, so that all their channels are cached and can be shuffled."""
+
+    lead_in = 0
+
+    def __init__(self, features: Features) -> None:
+        self._features, self.warmup = features, max(features.warmup, features.lead_in)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._features, name)
+
+    def precompute(self, bars: pd.DataFrame) -> np.ndarray:
+        return compute_features(bars, self._features).fillna(0).to_numpy()
+
+    def finish(self, segment: Any) -> Any:
+        return segment
+
+
+def _with_finished_features(backtester: Backtester) -> Backtester:
+    def finished(each: Input) -> Input:
+        return each._replace(features=_Finished(each.features)) if each.features.lead_in else each
+
+    strategy = copy.copy(backtester.strategy)
+    strategy.inputs = {name: finished(each) for name, each in strategy.inputs.items()}
+    return Backtester(strategy, backtester.market)
+
+
+def _shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}\N{HORIZONTAL ELLIPSIS}"

@@ -1,0 +1,76 @@
+"""Signs that a result says more of the training bars than of the market."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.instruments import Instruments, by_symbol
+from btprep.errors import BtprepWarning
+from btprep.evaluation.backtest import Backtester
+from btprep.evaluation.record import BacktestRecord
+from btprep.evaluation.result import Result
+from btprep.evaluation.statistics import sharpe_ratio
+from btprep.evaluation.wording import number, percent
+
+MOST_BARS = 100_000  # of each account's training bars, the last, so that a long history adds no long wait
+MOST_PASSES = 200
+LEAST_TRADING, UNDECIDED_RATIO = 0.01, 10
+
+
+def in_sample(backtester: Backtester, training: Instruments) -> dict[str, Result]:
+    """A backtest of the bars that the strategy learnt from."""
+
+    def trade(cache: Any, panel: Any, rows: range) -> Result:
+        return backtester.result("simulator", cache, panel, rows[-MOST_BARS:])
+
+    return by_symbol(backtester.for_each_account(training, None, trade))
+
+
+def figures(results: Mapping[str, Result]) -> dict[str, float]:
+    """Sums of bars and trades, and means of the rest, over the accounts."""
+    each = list(results.values())
+    return {
+        "bars": sum(len(x.frame) for x in each),
+        "trades": sum(len(x.trades) for x in each),
+        "total_return": float(np.mean([x.total_return for x in each])),
+        "buy_and_hold_return": float(np.mean([x.buy_and_hold_return for x in each])),
+        "sharpe": sharpe_ratio(each),
+    }
+
+
+def side_by_side(training: Mapping[str, Result], test: Mapping[str, Result]) -> pd.DataFrame:
+    """A table of text, with a column for each."""
+
+    def column(found: dict[str, float]) -> dict[str, str]:
+        counts = {name: f"{found[name]:,}" for name in ("bars", "trades")}
+        returns = {"return": percent(found["total_return"]), "buy and hold": percent(found["buy_and_hold_return"])}
+        return counts | returns | {"Sharpe ratio": number(found["sharpe"])}
+
+    return pd.DataFrame({"training": column(figures(training)), "test": column(figures(test))})
+
+
+def warn_of_many_passes(steps: int, bars: int) -> None:
+    """`bars` are those on which a decision can be made."""
+    if steps > MOST_PASSES * bars:
+        warnings.warn(
+            f"{steps:,} steps are {steps // bars:,} passes over only {bars:,} bars, enough to learn them by heart. "
+            "Trust only a test on other bars. Supply more bars, take fewer steps, or pass validation bars to stop at "
+            "the best.",
+            BtprepWarning,
+            stacklevel=3,
+        )
+
+
+def advice_if_undecided(result: BacktestRecord, traded_in_training: float) -> str | None:
+    """For a policy that trades far less on its likeliest actions than on sampled ones, as a share of its decisions."""
+    traded = result.trades.index.nunique() * result.market.decide_every / len(result.frame)
+    if traded_in_training < LEAST_TRADING or UNDECIDED_RATIO * traded > traded_in_training or result.halted_at:
+        return None
+    return (
+        f"The policy is still undecided: it traded on {percent(traded_in_training, sign='')} of its last steps in "
+        f"training, where actions are drawn by chance, and on {percent(traded, sign='')} here, where the likeliest is "
+        "taken. Train it for longer or lower its entropy. If that changes nothing, it may have found no edge."
+    )
