@@ -1,4 +1,4 @@
-"""Trains one supervised forecaster on windows and on stretches, and prints a Markdown table.
+"""Trains one supervised forecaster on windows and on segments, and prints a Markdown table.
 
     python benchmarks/forecaster.py
 

@@ -341,7 +341,7 @@ def test_the_times_of_bars_must_rise(rows, bars):
 
 
 @pytest.mark.parametrize(("freq", "size"), [("5min", "5min"), ("bh", "1h"), ("B", "1D"), ("W", "7D"), ("BME", "30D")])
-def test_bar_size_is_the_same_for_any_stretch(freq, size):
+def test_bar_size_is_the_same_for_any_segment(freq, size):
     times = pd.date_range("2024-01-01", periods=60, freq=freq, tz="America/New_York").tz_convert("UTC")
     sizes = {bar_size(pd.DataFrame(index=times[start : start + 4])) for start in range(56)}
     assert sizes == {pd.Timedelta(size)}

@@ -90,7 +90,7 @@ def test_flat_prices_leave_the_weights_finite(trained):
 
 
 class Watched:
-    """A world whose actor notes the weights before and after a pause in each rollout."""
+    """A backend whose actor notes the weights before and after a pause in each rollout."""
 
     def __init__(self, agent):
         self.agent, self.inner, self.seen = agent, agent._backend_for(as_instruments(BARS)), []

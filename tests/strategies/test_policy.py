@@ -9,7 +9,7 @@ from tests.helpers import BARS, backend_of, lively, small_agent, small_policy
 
 
 def inputs_for(policy, assets, steps=6):
-    """Raw bars of several assets, which are stretches of one series, and random situations."""
+    """Raw bars of several assets, which are segments of one series, and random situations."""
     rng, count = np.random.default_rng(0), policy.warmup + steps
     frames = [BARS.iloc[100 * asset :][:count] for asset in range(assets)]
     return {
