@@ -158,14 +158,16 @@ class Trader:
         if live is None:
             return
         traded = header.traded
-        own = symbols_to_trade(market, self.validator.asked, traded)
+        mismatch = RunError(
+            f"The account to go on from holds {', '.join(traded) or 'one instrument'}, and this agent trades other "
+            "symbols or holds them in another way. Give the same symbols, or start a new trader."
+        )
+        if symbols_to_trade(market, self.validator.asked, traded) != traded or header.pair != bool(market.pair):
+            raise mismatch
         compiled = compiled_step_for(self._strategy, market, traded)
         fresh = compiled.graph.initial_state
-        if own != traded or header.pair != bool(market.pair) or live.close.shape != fresh.live.close.shape:
-            raise RunError(
-                f"The account to go on from holds {', '.join(traded) or 'one instrument'}, and this agent trades other "
-                "symbols or holds them in another way. Give the same symbols, or start a new trader."
-            )
+        if live.close.shape != fresh.live.close.shape:
+            raise mismatch
         if header.zoned is not None:
             hours.check_zones(market.hours, header.zoned)
         offered = saved.transferable if header.actions == actions_of(market) else {}
