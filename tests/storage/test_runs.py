@@ -14,7 +14,7 @@ import pytest
 
 import btprep as bp
 from btprep.data.instruments import fingerprint
-from tests.helpers import BARS, ROUND, decide, run_python, small_agent, small_policy, weights_of
+from tests.helpers import BARS, ROUND, decide, small_agent, small_policy, weights_of
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-1"
 SCHEDULES = {
@@ -73,27 +73,35 @@ def test_a_run_of_format_1_with_every_kind_of_part_decides_as_it_did():
         np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
-def test_the_file_is_a_keras_model_and_the_saved_thread_count_applies_in_a_new_process(run):
-    rewrite(run, "btprep.json", json_with(workers={"envs": 4, "tensorflow_threads": 3}))
-    code = """
-import sys, btprep, keras, tensorflow as tf
-btprep.load(sys.argv[1])
-print(tf.config.threading.get_intra_op_parallelism_threads())
-print(keras.saving.load_model(sys.argv[1] + "/agent.keras").name)
-"""
-    assert run_python(code, run).split() == ["3", "policy"]
-
-
-def test_a_kill_in_the_middle_of_a_save_leaves_the_last_one_whole(run):
-    code = """
-import os, signal, sys, btprep, numpy
+LOAD_THEN_DIE_SAVING = """
+import os, signal, sys, btprep, keras, numpy, tensorflow as tf
 agent = btprep.load(sys.argv[1])
+print(tf.config.threading.get_intra_op_parallelism_threads())
+print(keras.saving.load_model(sys.argv[1] + "/agent.keras").name, flush=True)
 numpy.savez = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
 agent.save(sys.argv[1])
 """
-    assert subprocess.run([sys.executable, "-c", code, run], capture_output=True).returncode == -signal.SIGKILL
+
+
+@pytest.fixture(scope="module")
+def killed(tmp_path_factory):
+    """A run, its file as it was, and a new process that loaded it and was killed while saving it again."""
+    run = shutil.copytree(SAMPLE, tmp_path_factory.mktemp("killed") / "run")
+    rewrite(run, "btprep.json", json_with(workers={"envs": 4, "tensorflow_threads": 3}))
+    before = (run / "agent.keras").read_bytes()
+    child = subprocess.run([sys.executable, "-c", LOAD_THEN_DIE_SAVING, run], capture_output=True, text=True)
+    assert child.returncode == -signal.SIGKILL, child.stderr
+    return run, before, child
+
+
+def test_the_file_is_a_keras_model_and_the_saved_thread_count_applies_in_a_new_process(killed):
+    assert killed[2].stdout.split() == ["3", "policy"]
+
+
+def test_a_kill_in_the_middle_of_a_save_leaves_the_last_one_whole(killed):
+    run, before, _ = killed
     assert list(run.glob(".saving-*/agent.keras"))
-    assert (run / "agent.keras").read_bytes() == (SAMPLE / "agent.keras").read_bytes()
+    assert (run / "agent.keras").read_bytes() == before
 
 
 def test_a_class_of_the_users_own_needs_custom_objects(tmp_path):
