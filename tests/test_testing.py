@@ -101,8 +101,9 @@ def test_a_fault_is_caught(layer, fault):
         check_layer(layer)
 
 
-@pytest.mark.parametrize("seed", [1, 8])  # these saturate the GRU, so that its output is tiny beside its rounding
+@pytest.mark.parametrize("seed", [1, pytest.param(8, marks=pytest.mark.slow)])
 def test_a_causal_keras_model_passes(seed):
+    """These seeds saturate the GRU, so that its output is tiny beside its rounding."""
     random.seed(seed)
     layers = [SMA(2), keras.layers.Conv1D(2, 3, padding="causal"), keras.layers.GRU(2, return_sequences=True)]
     check_layer(keras.Sequential([keras.Input((None, 3), dtype="float64"), *layers]), reload=False)

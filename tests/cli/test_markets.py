@@ -31,6 +31,7 @@ def job(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_minute_bars_with_a_spread_column_in_london_and_new_york_hours(job):
     times = pd.date_range("2024-03-08 14:00", "2024-03-11 09:00", freq="min")  # New York's clocks change on the Sunday
     times = times[(times < "2024-03-08 22:00") | (times >= "2024-03-11")]

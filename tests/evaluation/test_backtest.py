@@ -5,6 +5,7 @@ import pytest
 from arch.data import sp500
 
 import btprep as bp
+from btprep.simulation import rollout
 from tests.helpers import lively, small_agent, small_policy
 
 REAL = bp.read_bars(sp500.load())[:1500]  # longer than one compiled chunk
@@ -62,7 +63,9 @@ def test_history_warms_up_the_features_and_is_not_traded(agent):
     assert len(agent.backtest(REAL[200:400], history=REAL[190:200]).frame) == 210 - warmup
 
 
-def test_a_static_graph_decides_the_same(result):
+@pytest.mark.parametrize("chunk", [4, pytest.param(rollout.STATIC_CHUNK, marks=pytest.mark.slow)])
+def test_a_static_graph_decides_the_same(result, chunk, monkeypatch):
+    monkeypatch.setattr(rollout, "STATIC_CHUNK", chunk)  # the graph has a copy of the step for each bar of a chunk
     static = lively(small_agent(small_policy(static_graph=True), market=MARKET), REAL).backtest(REAL[:200]).frame
     pd.testing.assert_frame_equal(static, result.frame[: len(static)])
 
