@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 
 import btprep as bp
@@ -35,7 +36,9 @@ def test_of_an_ensemble_the_member_that_knows_comes_first_and_its_response_is_it
     assert found.importance["useful"] == pytest.approx(found.sharpe, rel=0.1)
     assert abs(found.importance["sign(noise)"]) < 0.1 * found.sharpe
     response = found.responses["useful"].set_index("value")["target"]
-    assert response[[-1, 1]].tolist() == pytest.approx([-0.75, 0.75], abs=0.03)
+    traded = pd.concat([WITH_COLUMNS[600:], WITH_COLUMNS[900:]])
+    expected = (0.75 * traded.useful + 0.25 * np.sign(traded.noise)).groupby(traded.useful).mean()
+    assert response.to_dict() == pytest.approx(expected.to_dict())
     assert len(found.plot().axes) == 3
 
 
