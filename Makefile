@@ -8,7 +8,7 @@ demo: .venv/installed  ## train on a built-in synthetic market
 	$(BIN)/btprep train
 
 test: .venv/installed-dev lint  ## linters, tests and notebooks
-	$(BIN)/pytest --nbmake -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --nbmake -n 2 --dist loadgroup --no-loadscope-reorder
 
 test-slow: .venv/installed-dev  ## full-size checks of learning, memory and installing
 	$(BIN)/pytest -m slow -n 2

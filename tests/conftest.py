@@ -10,11 +10,40 @@ QUICK_TO_COMPILE = (
     "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true --xla_cpu_parallel_codegen_split_count=1"
 )
 
+# Equal graphs share a compilation within a process, which keeps only the last few dozen. So the files of each group,
+# whose agents have the same sizes and markets, run one after another on one worker.
+GROUPS = {
+    "small agents": (  # helpers.small_agent and SMALL_CONFIG
+        "tests/cli/test_train.py",
+        "tests/cli/test_report.py",
+        "tests/cli/test_markets.py",
+        "tests/learning/test_validation.py",
+        "tests/runtime/test_gradients.py",
+        "tests/test_agent.py",
+        "tests/learning/test_own_algorithm.py",
+        "tests/learning/test_acting.py",
+        "tests/strategies/test_classes.py",
+    ),
+    "live agents": ("tests/live/", "tests/cli/test_predict.py", "tests/evaluation/test_several_assets.py"),
+}
+
 
 def pytest_configure(config):
     """Child processes and notebooks inherit the flags. Slow tests, or XLA_FLAGS="", get XLA as users have it."""
     if "not slow" in config.option.markexpr:
         os.environ.setdefault("XLA_FLAGS", QUICK_TO_COMPILE)
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(items):
+    """For `--dist loadgroup`. The groups are long, so they go first. Any other file is a group of its own."""
+    paths = [(path, group) for group, paths in GROUPS.items() for path in paths]
+    places = {}
+    for item in items:
+        found = ((place, group) for place, (path, group) in enumerate(paths) if item.nodeid.startswith(path))
+        places[item], group = next(found, (len(paths), item.nodeid.partition("::")[0]))
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=places.get)
 
 
 def pytest_collection_finish():
