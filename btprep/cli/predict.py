@@ -49,7 +49,7 @@ def predict(
     from btprep.live.predicting import Predictor
     from btprep.live.saving import identity, read_state
 
-    if state and resuming and read_state(state).header.agent == identity(agent.policy, agent.market):
+    if state and resuming and read_state(state).header.agent == identity(agent._strategy, agent.market):
         take_over = None  # an earlier start has done it
     saved = state if resuming and not take_over else None
     trader = agent.live(saved, symbols=split_symbols(symbols), take_over=take_over)
