@@ -1,7 +1,9 @@
-"""The agent joins a policy, a market and a learner."""
+"""The agent: the public object that joins a policy, a market and a learner."""
 
+import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
@@ -13,15 +15,20 @@ import pandas as pd
 
 from btprep import timers
 from btprep._runtime import compiling
+from btprep._runtime.internals import layers_in
+from btprep._runtime.randomness import keras_seeded
 from btprep._runtime.settings import DEFAULT_STEPS
-from btprep.data.instruments import Bars, Instruments, as_instruments, fingerprint
-from btprep.data.schema import DataSchema, with_fingerprints
-from btprep.errors import ConfigError, RunError
-from btprep.evaluation import Audit, Result
+from btprep.data.instruments import FEWEST_TO_JUDGE, Bars, Instruments, as_instruments, by_symbol, fingerprint, for_each
+from btprep.data.schema import DataSchema, share_covered, with_fingerprints
+from btprep.errors import BtprepWarning, ConfigError, DataError, RunError
+from btprep.evaluation import Audit, Result, overfitting
 from btprep.evaluation.backtest import Backtester, Each
+from btprep.evaluation.explanation import Explanation, explain
+from btprep.layers import Features
 from btprep.learning import environments, preparation
 from btprep.learning.algorithm import Algorithm
 from btprep.learning.batches import IndexedSource
+from btprep.learning.fitting import FitRequest, fit_model
 from btprep.learning.monitors import progress_bar, tensorboard_logs
 from btprep.learning.ppo import PPO
 from btprep.learning.preparation import (
@@ -46,23 +53,32 @@ from btprep.live.export import export
 from btprep.market import Market
 from btprep.storage.folder import write_timers
 from btprep.storage.runs import SavedAgent, read_run, write_run
-from btprep.strategies.policies import Policy, RecurrentPolicy
-from btprep.strategies.policies.acting import PolicyStrategy
+from btprep.strategies.model import StrategyModel, as_strategy
+from btprep.strategies.policies import RecurrentPolicy
+from btprep.strategies.strategy import Strategy
 
 if TYPE_CHECKING:
     from btprep.evaluation.reports import Page
     from btprep.profiling import Profile
 
+BARS_EXPLAINED = 100_000  # in a report, over all features and accounts
+ROUNDS_JUDGED = 5
+
 
 class Agent:
-    """A policy that learns to trade a market. The same seed, settings and bars give the same weights.
+    """Trains, tests and runs a policy in a market. The same seed, settings and bars give the same weights.
 
     Compiled functions hold its parts, so they cannot be swapped. To change one, give the policy to a new Agent.
+
+    Args:
+        policy: a `Policy`, which learns by acting, or a `Rule`, `Forecaster` or `Ensemble`.
+        market: the rules and costs of trading.
+        algorithm, workers: how a `Policy` learns, and in how many environments.
     """
 
     def __init__(
         self,
-        policy: Policy | None = None,
+        policy: StrategyModel | None = None,
         market: Market | None = None,
         algorithm: Algorithm | None = None,
         workers: Workers | None = None,
@@ -77,13 +93,14 @@ class Agent:
         ).checked()
         compiling.ask_for_threads(self.workers.tensorflow_threads)
         self._market_is_settled = market is not None  # until it is, an environment may bring its own
-        self._schema: DataSchema | None = None
+        members = filter(None, getattr(self.policy, "agents", ()) if self.policy._stands_alone else ())
+        self._schema: DataSchema | None = next((member._schema for member in members if member._schema), None)
         self._trainer: Trainer | None = None
         self._validation = Validation()
         self._recording: timers.Recording | None = None  # of the last fit that trained
 
     @property
-    def policy(self) -> Policy:
+    def policy(self) -> StrategyModel:
         return self._spec.policy
 
     @property
@@ -135,10 +152,15 @@ class Agent:
         With `validation`, those bars are backtested now and then, and it ends with the weights that did best on them.
         Each of `callbacks` is called with a `Progress` after every round, and `logs` is a folder for TensorBoard.
         After an error or Ctrl-C, the agent is as it was when its last whole round ended.
+
+        A `Forecaster` trains for its own epochs unless `steps` is 0, and an `Ensemble` trains each of its members.
+        Those have no rounds, so they call no callback and write no logs.
         """
         steps = whole_number("steps", steps)
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise ConfigError(f"callbacks must be a list of functions, but it is {callbacks!r}.")
+        if self.policy._stands_alone:
+            return self._fit_alone(bars, steps, validation, progress)
         with timers.record(all_threads=False) as recording, ExitStack() as stack:
             given: Any = bars if environments.is_meant(bars) else as_instruments(bars)
             backend, trainer = self._backend_for(given), self._current_trainer()
@@ -155,6 +177,9 @@ class Agent:
             if progress and steps:
                 monitors.append(stack.enter_context(progress_bar(rounds.start, rounds.stop)))
             self._schema = schema  # only now, so that bars that were refused leave no trace
+            if steps and isinstance(backend, BarBackend) and not held_out:
+                rows = sum(map(len, backend.source.cache.data.spans))
+                overfitting.warn_of_many_passes(rounds.stop, max(rows // self.market.decide_every, 1))
             if steps:
                 self._recording = recording
                 self._validation = self._validation if held_out else Validation()
@@ -182,7 +207,7 @@ class Agent:
         `engine` is "simulator", or "backtrader" to have a real Cerebro fill the orders and keep the account.
         """
         bars = self._meet(bars)
-        return self._backtester(bars, history, engine)
+        return for_each(self._advised, self._backtester(bars, history, engine))
 
     @overload
     def audit(self, bars: Instruments, history: Bars | None = ...) -> Each[Audit]: ...
@@ -199,8 +224,19 @@ class Agent:
     def read_out(self, bars: pd.DataFrame, history: Bars | None = ...) -> Readout: ...
     def read_out(self, bars: Bars, history: Bars | None = None) -> Each[Readout]:
         """A `Readout` of the features, encodings, probabilities and values behind each decision of that `backtest`."""
+        self._require_policy("read_out")
         bars = self._meet(bars)
         return self._backtester.for_each_account(bars, history, partial(read_out, self._strategy, self._backtester))
+
+    def explain(self, bars: Bars, history: Bars | None = None, *, repeats: int = 3) -> Explanation:
+        """How much that `backtest` depends on each feature, and how the position answers to it.
+
+        Each feature is shuffled in blocks of time, `repeats` times over, with a backtest for each.
+        """
+        if not whole_number("repeats", repeats):
+            raise ConfigError("repeats is 0, but each feature must be shuffled at least once. Try 3.")
+        bars = self._meet(bars)
+        return explain(self._backtester, bars, history, int(repeats))
 
     def report(self, bars: Bars, history: Bars | None = None) -> "Page":
         """That `backtest` as one HTML page, which shows in a notebook and has `save(path)`."""
@@ -210,6 +246,7 @@ class Agent:
         """The time and peak memory of each stage of training on `bars`. See `btprep.profiling.profile`."""
         from btprep.profiling import profile
 
+        self._require_policy("profile")
         return profile(self, bars, **options)
 
     def live(
@@ -245,42 +282,95 @@ class Agent:
             write_timers(Path(path), self._recording.summary())
 
     @cached_property
-    def _strategy(self) -> PolicyStrategy:
+    def _strategy(self) -> Any:
         """The policy as backtests and traders take it. It must have met some bars."""
-        return PolicyStrategy(self.policy, self.market)
+        return as_strategy(self.policy, self.market)
 
     @cached_property
     def _backtester(self) -> Backtester:
         return Backtester(self._strategy, self.market)
 
-    def _tradable(self) -> tuple[PolicyStrategy, Market, DataSchema]:
+    def _tradable(self) -> tuple[Strategy, Market, DataSchema | None]:
+        """What a trader or an export is made of. A rule needs no bars first: it learns their kind as they come."""
         preparation.check_trades(self.policy)
-        if self._schema is None:
+        ready = self.policy.built and (self._schema or self.policy._stands_alone)
+        if not ready or not all(x.fitted for x in layers_in(self.policy) if isinstance(x, Features)):
             raise RunError("The agent has not been fitted to any bars, so it cannot trade them. Call fit(bars) first.")
         return self._strategy, self.market, self._schema
+
+    def _require_policy(self, what: str) -> None:
+        if self.policy._stands_alone:
+            raise ConfigError(
+                f"{what} is for a Policy, which learns by acting, and not for a {type(self.policy).__name__}."
+            )
+
+    def _fit_alone(self, given: Any, steps: int, validation: Bars | None, progress: bool) -> "Agent":
+        if environments.is_meant(given):
+            self._require_policy("Training in an environment")
+        bars = self._meet(given)
+        schema = schema_of(self.market, bars)
+        held_out = {} if validation is None else self._meet(validation, like=schema)
+        fit_model(self.policy, FitRequest(self.market, self.seed, bars, held_out, steps, progress))
+        self._schema = schema
+        return self
+
+    def _start_afresh(self) -> None:
+        """Forget what the policy may have come trained on. A sweep calls it on each new agent."""
+        with keras_seeded(self.seed):
+            self.policy._start_afresh()
+        for name in ("_strategy", "_backtester"):
+            vars(self).pop(name, None)
 
     def _report(self, found: Each[Result], bars: Bars, history: Bars | None, **heading: Any) -> "Page":
         """The page for what a backtest of these bars `found`."""
         from btprep.evaluation.reports.agents import Subject, changes, page_of  # Matplotlib loads only when asked for
 
-        facts = {
-            "Policy": f"{type(self.policy).__name__}, {self.policy.count_params():,} weights",
-            "Learner": f"{type(self.algorithm).__name__}, {changes(self.algorithm, always=set()) or 'as by default'}",
-            "Training": f"{self.steps:,} steps, seed {self.seed}",
-        }
-        subject = Subject(self._strategy, self.market, self.learning_curve, self.validation_curve, facts)
+        facts, learns = {"Policy": str(self.policy)}, not self.policy._stands_alone
+        if learns:
+            learner = f"{type(self.algorithm).__name__}, {changes(self.algorithm, always=set()) or 'as by default'}"
+            facts |= {"Learner": learner, "Training": f"{self.steps:,} steps, seed {self.seed}"}
+        explanation = None
+        if any(len(result.trades) for result in by_symbol(found).values()):
+            count = sum(len(x.explained.expressions) for x in self._strategy.inputs.values() if x.explained)
+            with suppress(ConfigError):  # a model whose features cannot be reached still has its report
+                rows = max(BARS_EXPLAINED // (count * len(by_symbol(found))), 1000)
+                explanation = explain(self._backtester, as_instruments(bars), history, repeats=2, most_bars=rows)
+        curves, in_sample = (self.learning_curve, self.validation_curve), self._in_sample(history)
+        subject = Subject(self._strategy, self.market, *curves, learns, in_sample, explanation, facts)
         return page_of(subject, found, bars, history, **heading)
+
+    def _in_sample(self, bars: Bars | None) -> dict[str, Result]:
+        """Its backtest of some earlier bars, if it learnt from most of them and they outlast its warm-up."""
+        frames = [] if bars is None or not len(bars) else as_instruments(bars).values()
+        seen = (share_covered(self.policy.learnt_from, x[["close"]]) for x in frames if len(x) > self._strategy.warmup)
+        if not any(share > 0.5 for share in seen):
+            return {}
+        with warnings.catch_warnings(), suppress(DataError):  # those long enough may not be the ones that it trades
+            warnings.simplefilter("ignore", BtprepWarning)
+            return overfitting.in_sample(self._backtester, as_instruments(bars))
+        return {}
+
+    def _advised(self, result: Result) -> Result:
+        """With advice, if the policy's last rounds sampled many more trades than its likeliest actions make."""
+        latest = self._trainer.curve[-ROUNDS_JUDGED:] if self._trainer else []
+        if self.market.continuous or not latest or not all("entropy" in row and "traded" in row for row in latest):
+            return result
+        return replace(result, advice=overfitting.advice_if_undecided(result, np.mean([x["traded"] for x in latest])))
 
     def _meet(self, given: Bars, like: DataSchema | None = None) -> Instruments:
         """Build the policy if these are its first bars, and check them against it and its training bars."""
         bars = as_instruments(given)
         meet_bars(self._spec, bars)
         self._market_is_settled = True
+        frames = traded(self.market, bars).values()
         if schema := like or self._schema:
-            schema.compare(traded(self.market, bars).values(), self.policy.columns_read)
+            schema.compare(frames, self._strategy.columns_read)
+        elif self.policy._stands_alone and max(map(len, frames)) >= FEWEST_TO_JUDGE:
+            self._schema = schema_of(self.market, bars)  # it may never be fitted, so its first bars stand for that
         return bars
 
     def _meet_env(self, env: gym.Env) -> Spaces:
+        self._require_policy("An environment")
         offered = None if self._market_is_settled else spaces_of(env).market
         spec = self._spec._replace(market=offered or self.market)
         spaces = environments.meet(spec, env)

@@ -11,6 +11,7 @@ import pandas as pd
 import tensorflow as tf
 
 from btprep.data.bars import with_history
+from btprep.data.schema import DataFingerprint, with_fingerprints
 from btprep.errors import BtprepWarning, ConfigError, DataError
 from btprep.layers import arguments
 from btprep.layers.expressions.program import as_array, check_frame
@@ -62,6 +63,7 @@ class ForecastData:
         self.horizon = arguments.whole(self, "horizon", 1 if horizon is None else horizon, least=0 if own else 1)
         self.stretch = None if stretch is None else arguments.whole(self, "stretch", stretch)
         self._lead_in = None if lead_in is None else arguments.whole(self, "lead_in", lead_in, least=features.warmup)
+        self.learnt_from: tuple[DataFingerprint, ...] = ()  # so that a backtest on those bars is not taken for fair
         if lead_in is not None:
             features._chosen_lead_in = self._lead_in
 
@@ -94,7 +96,10 @@ class ForecastData:
         """
         self.features.adapt(bars)
         self._target.adapt(bars)
-        return self._labelled(bars, history, batch_size, arguments.whole(self, "seed", seed, least=0, most=2**62))
+        dataset = self._labelled(bars, history, batch_size, arguments.whole(self, "seed", seed, least=0, most=2**62))
+        if isinstance(bars.index, pd.DatetimeIndex) and "close" in bars:
+            self.learnt_from = with_fingerprints(self.learnt_from, [bars])
+        return dataset
 
     def testing(
         self, bars: pd.DataFrame, history: pd.DataFrame | None = None, *, batch_size: int = 32
@@ -114,18 +119,22 @@ class ForecastData:
         """The model's forecast at the close of every bar that has enough bars before it, indexed by that bar's time."""
         joined = _joined(history, bars)
         first = self._first_row(joined, bars, 1)
-        rows = np.arange(first, len(joined), self._steps)
-        inputs = self._inputs(joined)
-        batches = tf.data.Dataset.from_tensor_slices(rows).batch(max(1, PREDICTED_ROWS // self._length)).map(inputs)
-        forecasts = model.predict(batches, verbose=0)
+        forecasts = self._predict_from(model, self._values(joined), first)
+        names = self._target.names(joined)
+        return pd.DataFrame(forecasts, joined.index[first:], names if len(names) == forecasts.shape[1] else None)
+
+    def _predict_from(self, model: keras.Model, values: np.ndarray, first: int | None = None) -> np.ndarray:
+        """The forecasts for the rows of `values` from `first` on, which is by default the first that can have one."""
+        first = self.lead_in + self.window - 1 if first is None else first
+        rows = np.arange(first, len(values), self._steps)
+        batches = tf.data.Dataset.from_tensor_slices(rows).batch(max(1, PREDICTED_ROWS // self._length))
+        forecasts = model.predict(batches.map(self._inputs(values)), verbose=0)
         if self.stretch and forecasts.shape[1:2] != (self.stretch,):
             raise ConfigError(
                 f"The model gives {forecasts.shape[1:]} for a stretch of {self.stretch} windows. "
                 "Wrap its encoder in AlongSeries, or leave out `stretch`."
             )
-        forecasts = forecasts.reshape(len(rows) * self._steps, -1)[: len(joined) - first]
-        names = self._target.names(joined)
-        return pd.DataFrame(forecasts, joined.index[first:], names if len(names) == forecasts.shape[1] else None)
+        return forecasts.reshape(len(rows) * self._steps, -1)[: len(values) - first]
 
     @property
     def _steps(self) -> int:
@@ -145,19 +154,22 @@ class ForecastData:
             )
         return first
 
-    def _inputs(self, bars: pd.DataFrame) -> Callable[[tf.Tensor], tf.Tensor]:
-        """A function from the rows at which first windows end to their inputs. Past the end, the last bar repeats."""
+    def _values(self, bars: pd.DataFrame) -> np.ndarray:
+        """The columns that the model takes."""
         self.features.precompute(bars)  # for its errors, since a compiled model would carry NaN on in silence
-        values = tf.constant(as_array(bars, self.features.columns))
-        offsets = np.arange(self._length) - (self._length - self._steps)
-        return lambda rows: tf.gather(values, tf.minimum(rows[:, None] + offsets, len(bars) - 1))
+        return as_array(bars, self.features.columns)
+
+    def _inputs(self, values: np.ndarray) -> Callable[[tf.Tensor], tf.Tensor]:
+        """A function from the rows at which first windows end to their inputs. Past the end, the last row repeats."""
+        table, offsets = tf.constant(values), np.arange(self._length) - (self._length - self._steps)
+        return lambda rows: tf.gather(table, tf.minimum(rows[:, None] + offsets, len(values) - 1))
 
     def _labelled(
         self, bars: pd.DataFrame, history: pd.DataFrame | None, batch_size: int, seed: int | None
     ) -> tf.data.Dataset:
         joined = _joined(history, bars)
         first = self._first_row(joined, bars, self._steps + self.horizon)
-        inputs, values = self._inputs(joined), self.labels(joined).to_numpy()
+        inputs, values = self._inputs(self._values(joined)), self.labels(joined).to_numpy()
         known = np.isfinite(values).all(axis=1)
         rows = self._labelled_rows(known, first)
         self._warn_of_lead_in(len(bars), len(joined) - len(bars))
@@ -236,7 +248,7 @@ def _check_own_labels(name: str, features: Features, horizon: int | None) -> Non
             f"Say how many bars ahead the labels in {name!r} look at most, as in horizon=10. That many are left out "
             "before a split, so that no label comes from the test bars."
         )
-    if name in features._program.columns_read:
+    if name in features.columns_read:
         raise ConfigError(
             f"The features read the column {name!r}, which holds the labels and so tells the future. "
             "Take it out of their expressions."

@@ -19,7 +19,7 @@ from btprep.layers import Features
 from btprep.layers.base import State, Step
 from btprep.layers.causality import example_input
 from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
-from btprep.strategies.policies.parts import KERAS_KEYS, clone, explained, is_btprep, require_layer, warn
+from btprep.strategies.parts import KERAS_KEYS, clone, explained, is_btprep, require_layer, warn
 from btprep.strategies.policies.settings import FEATURES, AccountStreamSettings, StreamSettings
 from btprep.strategies.strategy import Input
 
@@ -133,7 +133,13 @@ class Stream(WindowStream):
 
     def as_input(self) -> Input:
         """The built stream as what a strategy reads."""
-        plain = Input(self.features, self.plan.lookback + self.window, self.encode_features, self.cache_dtype)
+        plain = Input(
+            self.features,
+            self.plan.lookback + self.window,
+            self.encode_features,
+            self.cache_dtype,
+            explained=self.features,
+        )
         return plain._replace(largest=LARGEST_FEATURE) if self.preprocessor is None else plain
 
     @property
