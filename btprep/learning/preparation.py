@@ -20,6 +20,7 @@ from btprep.errors import BtprepWarning, ConfigError, DataError
 from btprep.layers.features import warn_of_bad_scales
 from btprep.learning.algorithm import Algorithm
 from btprep.learning.own_layers import check_saveable, warn_of_dropout
+from btprep.learning.registry import ALGORITHMS
 from btprep.learning.workers.pool import Workers
 from btprep.market import Market
 from btprep.market.accounts import traded_symbols
@@ -49,7 +50,7 @@ class AgentSpec(NamedTuple):
     def checked(self) -> "AgentSpec":
         _require("policy", self.policy, Policy, Rule, Forecaster, Ensemble)
         _require("market", self.market, Market)
-        _require("algorithm", self.algorithm, Algorithm)
+        _require("algorithm", self.algorithm, *ALGORITHMS.values(), Algorithm)
         _require("workers", self.workers, Workers)
         self.algorithm._check(self.workers.envs)
         return self._replace(seed=whole_number("seed", self.seed))
