@@ -1,7 +1,7 @@
 """btprep's errors and warning, and helpers for their messages. Each message names the cause and the way out."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 __all__ = ["BtprepError", "BtprepWarning", "ConfigError", "DataError", "RunError", "TrainingError"]
 
@@ -30,11 +30,11 @@ class BtprepWarning(UserWarning):
     """Work goes on, but perhaps not as the user meant."""
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
     """A sentence with the nearest of the `known` names, or with all of them if none is near."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name.lower(), names, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(map(spell, names))}."
 
 
 def counted(count: int, noun: str) -> str:

@@ -28,7 +28,7 @@ def find(role: str, name: str, known: Named) -> Callable[..., Any]:
     offered = entry_points(group=GROUPS[role])
     if name not in offered.names:
         raise ConfigError(
-            f"There is no {role} named {name!r}. {suggest(name, [*known, *offered.names])} "
+            f"There is no {role} named {name!r}. {suggest(name, [*known, *offered.names], repr)} "
             "Install the package that offers it, or if it is your own, pass its file with --code."
         )
     _refuse_clash(offered[name])
