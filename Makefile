@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := benchmarks/.peers
 
-.PHONY: demo test test-slow lint format benchmark
+.PHONY: demo test-fast test test-slow lint format benchmark
 
 demo: .venv/installed  ## train on a built-in synthetic market
 	$(BIN)/btprep train
+
+test-fast: .venv/installed-dev  ## some tests of every package, and one small agent from training to backtest
+	$(BIN)/pytest @tests/fast.txt -n 2 --dist loadgroup --no-loadscope-reorder
 
 test: .venv/installed-dev lint  ## linters, tests and notebooks
 	$(BIN)/pytest --nbmake -n 2 --dist loadgroup --no-loadscope-reorder
