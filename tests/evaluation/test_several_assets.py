@@ -122,6 +122,7 @@ def test_the_oracle_sees_no_further_than_an_instruments_own_training_bars(agents
     np.testing.assert_allclose(ahead, [np.log(STOCKS["spx"].close).diff(2).iloc[-1], np.nan])
 
 
+@pytest.mark.slow
 def test_a_portfolio_resumes_bit_for_bit(tmp_path):
     def new():
         return small_agent(market=bp.Market(portfolio=True, stop_loss=0.01, reward="differential_sharpe"))
