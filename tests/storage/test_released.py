@@ -12,6 +12,7 @@ import pytest
 import btprep as bp
 from tests.cli.commands import btprep
 from tests.samples.write import ROUND, STATE_AT, SWEEP, decisions, rows_of, three_assets
+from tests.sweeps.fakes import InlinePool
 
 RELEASE = Path(__file__).parents[1] / "samples" / "1915deb"
 EXPECTED, BARS = json.loads((RELEASE / "expected.json").read_text()), bp.read_bars(RELEASE / "bars.csv")
@@ -53,7 +54,8 @@ def test_a_run_that_was_stopped_resumes_to_the_end_of_an_unbroken_one(tmp_path):
     assert bp.load(run).learning_curve["loss"].tolist() == pytest.approx(EXPECTED["stopped"]["losses"], rel=1e-3)
 
 
-def test_a_sweep_keeps_its_finished_trial_and_runs_the_other(tmp_path):
+def test_a_sweep_keeps_its_finished_trial_and_runs_the_other(tmp_path, monkeypatch):
+    monkeypatch.setattr("btprep.sweeps.running.LocalPool", InlinePool)  # the stopped run has compiled its graphs here
     out = shutil.copytree(RELEASE / "sweep", tmp_path / "sweep")
     trials = bp.sweep(BARS, RELEASE / "config.toml", out=out, **SWEEP).summary()["trials"]
     kept, rerun = EXPECTED["sweep"]["trials"]
