@@ -219,9 +219,14 @@ class Agent:
         bars = self._meet(bars)
         return self._backtester.for_each_account(bars, history, partial(read_out, self._strategy, self._backtester))
 
-    def report(self, bars: Bars, history: Bars | None = None) -> "Page":
-        """That `backtest` as one HTML page, which shows in a notebook and has `save(path)`."""
-        return self._report(self.backtest(bars, history), bars, history)
+    def report(
+        self, bars: Bars, history: Bars | None = None, *, baselines: Mapping[str, Each[Result]] | None = None
+    ) -> "Page":
+        """That `backtest` as one HTML page, which shows in a notebook and has `save(path)`.
+
+        `baselines` are other strategies' backtests of the same bars, by name, to set beside it.
+        """
+        return self._report(self.backtest(bars, history), bars, history, baselines=baselines)
 
     def profile(self, bars: Any, **options: Any) -> "Profile":
         """The time and peak memory of each stage of training on `bars`. See `btprep.profiling.profile`."""
@@ -299,12 +304,21 @@ class Agent:
         """Forget what the policy may have come trained on. A sweep calls it on each new agent."""
         with keras_seeded(self.seed):
             self.policy._start_afresh()
+        self._forget_compiled()
+
+    def _change_costs(self, costs: Mapping[str, Any]) -> None:
+        """Pay these in backtests from now on. The commands call it on an agent that they have just loaded."""
+        self._spec = self._spec._replace(market=Market(**dict(self.market) | dict(costs)))
+        self._forget_compiled()
+
+    def _forget_compiled(self) -> None:
         for name in ("_strategy", "_backtester"):
             vars(self).pop(name, None)
 
     def _report(self, found: Each[Result], bars: Bars, history: Bars | None, **heading: Any) -> "Page":
         """The page for what a backtest of these bars `found`."""
-        from btprep.evaluation.reports.agents import Subject, changes, page_of  # Matplotlib loads only when asked for
+        from btprep.evaluation.reports.agents import Subject, page_of  # Matplotlib loads only when asked for
+        from btprep.evaluation.reports.sections import changes
 
         facts, learns = {"Policy": str(self.policy)}, not self.policy._stands_alone
         if learns:

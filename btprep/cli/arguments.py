@@ -20,6 +20,9 @@ ConfigFile = Annotated[Path | None, typer.Option(help="A TOML file of settings, 
 Start = Annotated[str | None, typer.Option(help="The date to trade from. Earlier bars are history.")]
 Symbols = Annotated[str | None, typer.Option(help="Which of several instruments to trade, as in eth,btc.")]
 Code = Annotated[Path | None, typer.Option(help="A Python file to run, with your own encoders, policies or layers.")]
+Fee = Annotated[
+    float | None, typer.Option(help="The commission, as a share of each fill's value: 0.0005 is 5 basis points.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 

@@ -1,27 +1,51 @@
 """`btprep backtest` and `btprep report`"""
 
 import json
+import os
+import re
 from collections.abc import Callable
 from operator import attrgetter, methodcaller
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from btprep._runtime.files import replacing
-from btprep.cli.arguments import AsJson, Code, Data, Run, Start, with_read_options
-from btprep.cli.loading import load_agent, read_like_run
+from btprep._runtime.plugins import Named
+from btprep.cli.arguments import AsJson, Code, Fee, Start, with_read_options
+from btprep.cli.loading import load_code, read_like_run
 from btprep.cli.terminal import describe, say, summarise
-from btprep.errors import ConfigError, DataError, suggest
+from btprep.errors import ConfigError, DataError, quoted, suggest
+
+if TYPE_CHECKING:
+    from btprep.agent import Agent
+    from btprep.market import Market
 
 ENGINES = "simulator", "backtrader"
 ENGINES_DIFFER = 1
+NAMED = re.compile(r"(\w[\w -]*)=(?!=)(.+)", re.DOTALL)  # no expression begins like this
+
+RunUnlessRule = Annotated[
+    str | None, typer.Argument(help="The folder of a trained agent. Leave it out with --rule.", show_default=False)
+]
+Rule = Annotated[str | None, typer.Option(help='Trade this in place of a run, as in "sign(close - sma(close, 50))".')]
+Baselines = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[NAME=]RULE|RUN", help="A rule or a run to set beside it, at the same costs. Repeat for more."
+    ),
+]
 
 
 @with_read_options
 def backtest(
-    run: Run,
-    data: Data,
+    run: RunUnlessRule = None,
+    data: Annotated[
+        list[str] | None, typer.Argument(help="Price files, folders or patterns.", show_default=False)
+    ] = None,
+    rule: Rule = None,
+    fee: Fee = None,
+    baseline: Baselines = None,
     start: Start = None,
     engine: Annotated[str, typer.Option(help="What fills the orders: simulator or backtrader.")] = "simulator",
     audit: Annotated[bool, typer.Option("--audit", help="Run both engines, and find where they first differ.")] = False,
@@ -31,64 +55,141 @@ def backtest(
     *,
     reading: dict[str, Any],
 ) -> None:
-    """Trade some bars once with a trained agent."""
+    """Trade some bars once with a trained agent or a rule."""
     from btprep.data.io.files import find_files
-    from btprep.storage.folder import require_run
 
-    require_run(run)
+    folder, files = _run_and_files(run, data, rule)
+    if not files:
+        raise ConfigError(f"Name the bars to trade, as in: btprep backtest {folder} prices.csv")
     if engine not in ENGINES:
         raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, ENGINES)}")
-    if csv and csv.resolve() in [file.resolve() for file in find_files(data)]:
+    if csv and csv.resolve() in [file.resolve() for file in find_files(files)]:
         raise ConfigError(f"--csv would overwrite the price file {csv}. Name another file.")
-    history, traded = read_like_run(run, data, start, reading)
-    agent = load_agent(run, code)
+    history, traded = read_like_run(folder, files, start, reading)
+    agent, others = _agents(folder or rule or "", baseline or [], fee, history, load_code(code))
     from btprep.data.instruments import for_each
 
     audits: Any = agent.audit(traded, history) if audit else {}
     result = for_each(attrgetter(engine), audits) if audit else agent.backtest(traded, history, engine=engine)
-    if csv:
-        _write_csv(result, csv)
+    baselines = _backtest_each(others, traded, history, engine)
     audited = {"audit": for_each(methodcaller("summary"), audits)} if audit else {}
-    print(json.dumps(summarise(result) | audited) if as_json else describe("Backtest", result))
+    text = json.dumps(summarise(result, baselines) | audited) if as_json else describe("Backtest", result, baselines)
+    if csv:
+        _write_csv(result, baselines, csv)
+    print(text)
     if audit:
         _conclude_audit(audits, say if as_json else print)
 
 
 @with_read_options
 def report(
-    run: Run,
+    run: RunUnlessRule = None,
     data: Annotated[
         list[str] | None, typer.Argument(help="Price files, folders or patterns.", show_default="the bars held out")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="The page to write.", show_default="RUN/report.html")] = None,
+    rule: Rule = None,
+    fee: Fee = None,
+    baseline: Baselines = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The page to write.", show_default="report.html, in RUN if there is one")
+    ] = None,
     start: Start = None,
     code: Code = None,
     as_json: AsJson = False,
     *,
     reading: dict[str, Any],
 ) -> None:
-    """Backtest a trained agent, and write one HTML page that judges it."""
-    from btprep.storage.folder import require_run
-
-    require_run(run)
-    out = out or run / "report.html"
+    """Backtest a trained agent or a rule, and write one HTML page that judges it."""
+    folder, named = _run_and_files(run, data, rule)
+    out = out or (folder or Path()) / "report.html"
     if out.exists() and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
         raise ConfigError(f"--out would overwrite {out}, which is not a page. Name a file that ends in .html.")
-    files = data or _own_files(run)
-    if data or start or reading:
-        if not files:
-            raise ConfigError("The run has no price files for --start or a reading option to apply to. Name some.")
-        history, bars = read_like_run(run, files, start, reading)
+    files = _own_files(folder) if folder and not named else named
+    if folder and not (named or start or reading):
+        history, bars = _held_out(folder)
+    elif files:
+        history, bars = read_like_run(folder, files, start, reading)
     else:
-        history, bars = _held_out(run)
-    agent = load_agent(run, code)
+        raise ConfigError("The run has no price files for --start or a reading option to apply to. Name some.")
+    agent, others = _agents(folder or rule or "", baseline or [], fee, history, load_code(code))
 
-    found = agent.backtest(bars, history)
+    found, baselines = agent.backtest(bars, history), _backtest_each(others, bars, history)
     names = [Path(file).name for file in files]  # a page gets passed on, and need not say where its author keeps things
-    title = f"Backtest of the run {run.resolve().name}{'' if files else ', on a synthetic market'}"
-    agent._report(found, bars, history, title=title, files=names).save(out)
+    subject = f"the run {folder.resolve().name}" if folder else f"the rule {rule}"
+    title = f"Backtest of {subject}{'' if files else ', on a synthetic market'}"
+    agent._report(found, bars, history, title=title, files=names, baselines=baselines).save(out)
     say(f"Wrote {out}")
-    print(json.dumps({"report": str(out), **summarise(found)}) if as_json else describe("Backtest", found))
+    if as_json:
+        print(json.dumps({"report": str(out), **summarise(found, baselines)}))
+    else:
+        print(describe("Backtest", found, baselines))
+
+
+def _run_and_files(first: str | None, rest: list[str] | None, rule: str | None) -> tuple[Path | None, list[str]]:
+    """Sort out the arguments: the first is a run, unless there is a rule, and all the others are price files."""
+    from btprep.storage.folder import holds_run, require_run
+
+    if first is None:
+        raise ConfigError('Name a run and its price files, or a rule and some: --rule "sign(diff(close))" prices.csv')
+    if rule is None:
+        require_run(Path(first))
+        return Path(first), rest or []
+    if holds_run(Path(first)):
+        raise ConfigError(f"--rule takes the place of the run {first}. To compare the two, give it as --baseline.")
+    return None, [first, *(rest or [])]
+
+
+def _agents(
+    subject: Path | str, baselines: list[str], fee: float | None, history: Any, code: Named
+) -> "tuple[Agent, dict[str, Agent]]":
+    """The agent of a run or a rule, and those of the --baseline flags by name, which pay the same costs."""
+    from btprep.evaluation.baselines import costs_of
+    from btprep.market import Market
+
+    agent, others = _agent(subject, Market(), history, code), {}
+    if fee is not None:
+        agent._change_costs({"fee": fee})
+    for flag in baselines:
+        named = None if _is_folder(flag) else NAMED.fullmatch(flag)
+        name, text = map(str.strip, named.groups()) if named else (flag, flag)
+        if name in others:
+            raise ConfigError(f"Two baselines are called {quoted(name)}. Name each, as in --baseline slow=runs/a.")
+        others[name] = _agent(Path(text) if _is_folder(text) else text, agent.market, history, code)
+        others[name]._change_costs(costs_of(agent.market))
+    return agent, others
+
+
+def _agent(source: Path | str, market: "Market", history: Any, code: Named) -> "Agent":
+    """Load a run, or put a rule in `market` and fit any standardiser that it has on the history."""
+    from btprep.agent import Agent, load
+    from btprep.data.instruments import count_bars
+    from btprep.strategies import rules
+
+    if isinstance(source, Path):
+        return load(source, code)
+    agent = Agent(rule := rules.Rule(source), market)
+    if rule.features.fitted:
+        return agent
+    if history is None or not count_bars(history):
+        raise ConfigError(
+            f"The rule {quoted(source)} has standardise, which must be fitted on earlier bars. Set some aside with "
+            "--start, or use zscore."
+        )
+    return agent.fit(history)
+
+
+def _is_folder(text: str) -> bool:
+    return os.path.isdir(text)  # noqa: PTH112, as Path.is_dir raises for a rule too long to be a name
+
+
+def _backtest_each(agents: "dict[str, Agent]", bars: Any, history: Any, engine: str = ENGINES[0]) -> dict[str, Any]:
+    results = {}
+    for name, agent in agents.items():
+        try:
+            results[name] = agent.backtest(bars, history, engine=engine)
+        except (ConfigError, DataError) as error:  # a mistyped folder, such as runs/b, reads as a rule
+            raise type(error)(f"Cannot trade the baseline {quoted(name)} ({agent.policy}). {error}") from error
+    return results
 
 
 def _conclude_audit(audits: Any, tell: Callable[[str], None]) -> None:
@@ -100,15 +201,21 @@ def _conclude_audit(audits: Any, tell: Callable[[str], None]) -> None:
         raise typer.Exit(ENGINES_DIFFER)
 
 
-def _write_csv(found: Any, path: Path) -> None:
-    """Write each bar's target and equity.
+def _write_csv(found: Any, baselines: dict[str, Any], path: Path) -> None:
+    """Write each bar's target and equity, and then each baseline's.
 
-    Symbols go into the names of columns, behind a prefix, so that a spreadsheet cannot take one for a formula.
+    Symbols and rules go into the names of columns, behind a prefix, so that no spreadsheet can take one for a formula.
     """
     import pandas as pd
 
-    results = {f"_{symbol}": x for symbol, x in found.items()} if isinstance(found, dict) else {"": found}
-    tables = [result.frame.filter(regex="^(target|equity)").add_suffix(suffix) for suffix, result in results.items()]
+    from btprep.data.instruments import by_symbol
+
+    prefixed = {"": found} | {f"baseline_{name}_": other for name, other in baselines.items()}
+    tables = [
+        result.frame.filter(regex="^(target|equity)").add_prefix(prefix).add_suffix(symbol and f"_{symbol}")
+        for prefix, each in prefixed.items()
+        for symbol, result in by_symbol(each).items()
+    ]
     with replacing(path) as draft:
         pd.concat(tables, axis=1, sort=True).rename(lambda time: time.isoformat()).to_csv(draft)
 

@@ -16,25 +16,31 @@ if TYPE_CHECKING:
     from btprep.data.instruments import Bars
 
 
-def plan_job(data: list[str] | None, config: Path | None, reading: dict[str, Any], **flags: Any) -> "Job":
+def plan_job(
+    data: list[str] | None, config: Path | None, reading: dict[str, Any], fee: float | None = None, **flags: Any
+) -> "Job":
     """Make a job from a command's arguments. Flags override the config file."""
     from btprep.cli.jobs import Job, absolute
     from btprep.config import Config, read_config
 
     given = read_config(config).model_dump(exclude_unset=True) if config else {}
     given |= {key: value for key, value in flags.items() if value is not None}
+    if fee is not None:
+        given["market"] = given.get("market", {}) | {"fee": fee}
     return Job(files=absolute(data or []), config=Config(**given | {"data": given.get("data", {}) | reading}))
 
 
-def read_like_run(run: Path, data: list[str], start: str | None, reading: dict[str, Any]) -> "tuple[Bars | None, Bars]":
-    """Read bars with the run's options. Return the history, if `start` leaves one, and the bars to trade."""
+def read_like_run(
+    run: Path | None, data: list[str], start: str | None, reading: dict[str, Any]
+) -> "tuple[Bars | None, Bars]":
+    """Read bars with any run's options. Return the history, if `start` leaves one, and the bars to trade."""
     from btprep.cli.jobs import inherited_options, read_for_market
     from btprep.data.instruments import all_times, as_instruments, count_bars
     from btprep.data.splitting import split_at
     from btprep.storage.folder import read_manifest
 
-    options = merge_options(inherited_options(run, data), reading)
-    bars = read_for_market(data, options, read_manifest(run)["market"])
+    options = merge_options(inherited_options(run, data), reading) if run else reading
+    bars = read_for_market(data, options, read_manifest(run)["market"] if run else {})
     history, traded = split_at(bars, start) if start else (None, bars)
     if not count_bars(traded):
         last = all_times(as_instruments(bars).values())[-1]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from btprep._runtime.files import replacing
-from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic, with_read_options
+from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic, Fee, with_read_options
 from btprep.cli.loading import load_code, plan_job
 from btprep.cli.terminal import say
 from btprep.errors import ConfigError
@@ -23,6 +23,7 @@ def _scan(what: str, example: str) -> Any:
 def profile(
     data: DataOrSynthetic = None,
     config: ConfigFile = None,
+    fee: Fee = None,
     rounds: Annotated[int | None, typer.Option(help="The rounds of training to time.", show_default="16")] = None,
     window: Annotated[str | None, _scan("the encoder's window", "32,128,512")] = None,
     episode_bars: Annotated[str | None, _scan("the length of an episode", "64,1024")] = None,
@@ -38,7 +39,7 @@ def profile(
         raise ConfigError(f"--plot is {plot}, but its name must end in one of {', '.join(PICTURES)}.")
     scans = {"window": window, "episode_bars": episode_bars, "threads": threads}
     given: dict[str, Any] = {name: _numbers(name, text) for name, text in scans.items() if text is not None}
-    job = plan_job(data, config, reading)
+    job = plan_job(data, config, reading, fee)
     own = load_code(code)
     from btprep.config import make_agent
     from btprep.profiling.measuring import cost_of
@@ -46,6 +47,7 @@ def profile(
 
     options = ProfileOptions(**given | ({} if rounds is None else {"rounds": rounds}))
     agent = make_agent(job.config, code=own)
+    agent._require_policy("profile")
     parts, cost = cost_of(job.load_bars)
     found = profile_loaded(agent, parts.training, cost, options)
     print(json.dumps(found.summary()) if as_json else found)

@@ -10,8 +10,8 @@ import typer
 from typer.core import TyperCommand
 
 from btprep._runtime.settings import DEFAULT_STEPS
-from btprep.cli.arguments import AsJson, Code, ConfigFile, Data, with_read_options
-from btprep.cli.loading import load_code
+from btprep.cli.arguments import AsJson, Code, ConfigFile, Data, Fee, with_read_options
+from btprep.cli.loading import load_code, plan_job
 from btprep.cli.terminal import say
 from btprep.errors import ConfigError, TrainingError
 
@@ -35,23 +35,33 @@ def _fold_option(text: str, default: str | bool = False, *names: str) -> Any:
 def sweep(
     data: Data,
     config: ConfigFile = None,
+    rule: Annotated[
+        str | None, typer.Option(help='A rule, with names for --set: "sign(close - sma(close, {period}))".')
+    ] = None,
+    fee: Fee = None,
     vary: Annotated[
         list[str] | None,
         typer.Option(
             "--set",
             metavar="KEY=VALUES",
-            help="A config key and values to try: policy.cell=lstm,gru or algorithm.entropy={low=0.001,high=0.1}.",
+            help="A config key, or a name in the rule, and values to try: policy.cell=lstm,gru or period=20,50 or "
+            "algorithm.entropy={low=0.001,high=0.1}.",
         ),
     ] = None,
     draws: Annotated[int | None, typer.Option(help="Try this many settings at random, in place of all.")] = None,
-    seeds: Annotated[int, typer.Option(help="How many seeds, counting up from the config's.")] = 3,
+    seeds: Annotated[
+        int | None, typer.Option(help="How many seeds, counting up from the config's.", show_default="3; 1 for a rule")
+    ] = None,
     steps: Annotated[int | None, typer.Option(help="Each trial's steps.", show_default=str(DEFAULT_STEPS))] = None,
     out: Annotated[Path | None, typer.Option(help="The folder to resume from.", show_default="one in runs/")] = None,
+    keep_agents: Annotated[bool, typer.Option("--keep-agents", help="Save each trial's agent as a run.")] = False,
     folds: Annotated[int | None, _fold_option("How many.", "5, or with --train and --test all that fit")] = None,
     train: Annotated[str | None, _fold_option("What a fold learns from: bars, or a duration such as 1y.")] = None,
     test: Annotated[str | None, _fold_option("A test period: bars, or a duration such as 1M.")] = None,
     gap: Annotated[str | None, _fold_option("What to skip before each test period.", "0")] = None,
-    validation: Annotated[str | None, _fold_option("The part of --train that settings are chosen on.", "0.2")] = None,
+    validation: Annotated[
+        str | None, _fold_option("The part of --train that settings are chosen on.", "0.2; 0.8 for a rule")
+    ] = None,
     expand: Annotated[
         bool | None, _fold_option("Learn from the first bar on, or move.", "slide with --train", "--expand/--slide")
     ] = None,
@@ -68,15 +78,15 @@ def sweep(
     """Train and test over walk-forward folds, seeds and settings, and judge the whole."""
     from btprep import sweeps
     from btprep.cli.jobs import read_for_market
-    from btprep.config import Config, read_config
     from btprep.sweeps.folder import REPORT
     from btprep.sweeps.plans import AgentFactory
 
     lengths = {"train": train, "test": test, "gap": gap, "validation": validation}
     given = {name: length for name, length in lengths.items() if length is not None}
     walk = sweeps.Folds(folds, expand=expand, warm_start=warm_start, **given)
-    settings, base = _read_settings(vary or []), read_config(config) if config else Config()
-    bars = read_for_market(data, base.data | reading, base.market)
+    policy = None if rule is None else {"name": "rule", "expression": rule}
+    settings, base = _read_settings(vary or []), plan_job(data, config, reading, fee, policy=policy).config
+    bars = read_for_market(data, base.data, base.market)
     factory = AgentFactory(base, load_code(code) if code else {})
     try:
         result = sweeps.sweep(
@@ -88,6 +98,7 @@ def sweep(
             seeds=seeds,
             steps=steps,
             out=out,
+            keep_agents=keep_agents,
             jobs=jobs,
             ray=ray or False,
         )
@@ -98,6 +109,8 @@ def sweep(
     say(f"The report is {result.out / REPORT}")
     if not result.verdict:
         raise TrainingError("Every chosen trial failed. The report lists their errors.")
+    if keep_agents and not result.describe_failures():
+        say(f"The last fold chose: {', '.join(map(str, result.runs().values()))}")
 
 
 def _read_settings(flags: list[str]) -> dict[str, Any]:

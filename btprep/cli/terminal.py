@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -13,33 +14,41 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def summarise(found: "Result | dict[str, Result]") -> dict[str, Any]:
+def summarise(found: "Result | dict[str, Result]", baselines: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Summarise a backtest for JSON.
 
     Over several symbols, the counts are summed, the return is their mean, and the verdict is pooled.
     """
+    from btprep.data.instruments import as_given, by_symbol
+    from btprep.evaluation.baselines import compare_each
     from btprep.evaluation.verdict import judge
+    from btprep.evaluation.wording import strict
 
+    each = {symbol: result.summary() for symbol, result in by_symbol(found).items()}
+    for symbol, comparison in compare_each(found, baselines).items() if baselines else ():
+        each[symbol] |= {"statistics": strict(comparison.statistics().to_dict()), "remarks": comparison.remarks}
     if not isinstance(found, dict):
-        return found.summary()
-    each = {symbol: result.summary() for symbol, result in found.items()}
+        return as_given(each)
     sums = {key: sum(summary[key] for summary in each.values()) for key in ("bars", "trades", "total_return")}
     verdict = judge(list(found.values())).summary()
     return sums | {"total_return": sums["total_return"] / len(each), "verdict": verdict, "symbols": each}
 
 
-def describe(title: str, found: "Result | dict[str, Result]") -> str:
+def describe(title: str, found: "Result | dict[str, Result]", baselines: Mapping[str, Any] | None = None) -> str:
     """Format a backtest's figures as text, ending with the verdict."""
     from btprep.data.instruments import by_symbol
     from btprep.evaluation import wording
+    from btprep.evaluation.baselines import compare_each
     from btprep.evaluation.result import overview
     from btprep.evaluation.verdict import judge
 
-    results = by_symbol(found)
+    results, compared = by_symbol(found), compare_each(found, baselines)
     heading = f"{title}: {wording.extent(results)}, net of costs"
     if isinstance(found, dict):
-        table = overview(found)
+        table = overview(found, compared)
     else:
-        table, heading = wording.in_words(found.statistics()), f"{heading}, trades: {len(found.trades):,}"
-    details = "\n".join([table.to_string(col_space=10), *wording.events(results)])
+        (comparison,) = compared.values()
+        table, heading = wording.in_words(comparison.statistics()), f"{heading}, trades: {len(found.trades):,}"
+    remarks = [f"{symbol}: {x}" if symbol else x for symbol, each in compared.items() for x in each.remarks]
+    details = "\n".join([table.to_string(col_space=10), *remarks, *wording.events(results)])
     return f"{heading}\n{textwrap.indent(details, '  ')}\n{judge(list(results.values()))}"

@@ -14,7 +14,7 @@ import typer
 
 from btprep._runtime.files import replacing
 from btprep._runtime.settings import DEFAULT_STEPS
-from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic, with_read_options
+from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic, Fee, with_read_options
 from btprep.cli.loading import load_agent, load_code, plan_job
 from btprep.cli.terminal import describe, say, summarise
 from btprep.errors import ConfigError, RunError
@@ -34,6 +34,7 @@ def train(
     steps: Annotated[
         int | None, typer.Option(help="The run's total of steps.", show_default=str(DEFAULT_STEPS))
     ] = None,
+    fee: Fee = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same weights.", show_default="0")] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder.", show_default="a new one in runs/")] = None,
     test: Annotated[
@@ -55,7 +56,7 @@ def train(
     from btprep.data.instruments import count_bars
 
     folder = _choose_folder(out, resume, pretrained)
-    job = plan_job(data, config, reading, steps=steps, seed=seed, test=test, validation=validation)
+    job = plan_job(data, config, reading, fee, steps=steps, seed=seed, test=test, validation=validation)
     if resume:
         job = Job.read(folder).resumed(job.files, job.config)
     elif pretrained:
@@ -64,14 +65,16 @@ def train(
     job = job.bound_to(parts)
     agent = load_agent(folder, code) if resume else _new_agent(job, pretrained, code)
 
-    _announce(job, parts)
+    learns = not agent.policy._stands_alone
+    _announce(job, parts, "Training" if learns else "Setting up the strategy")
     try:
         with _one_ctrl_c():
             job.train(agent, parts, folder)
     except KeyboardInterrupt:
         _tell_how_to_resume(agent, folder, code)
         raise
-    say(f"Saved the run in {folder}. To see its curves: tensorboard --logdir {folder}")
+    hint = f"To see its curves: tensorboard --logdir {folder}" if learns else f"To trade it: btprep predict {folder}"
+    say(f"Saved the run in {folder}. {hint}")
     if len(checks := agent.validation_curve):
         say(f"Kept the weights of step {checks[::-1].idxmax():,}, which returned {checks.max():+.2%} in validation.")
 
@@ -102,7 +105,8 @@ def init(
 
 def _advise_if_brief(agent: "Agent", result: "Result | dict[str, Result]", folder: Path) -> None:
     results = result.values() if isinstance(result, dict) else [result]
-    if agent.steps < DEFAULT_STEPS and all(len(each.trades) <= 1 for each in results):
+    brief = agent.steps < DEFAULT_STEPS and not agent.policy._stands_alone
+    if brief and all(len(each.trades) <= 1 for each in results):
         more = f"--resume --out {shlex.quote(str(folder))} --steps {DEFAULT_STEPS}"
         say(f"A briefly trained agent often keeps one position. To train it further, use {more}")
 
@@ -132,14 +136,14 @@ def _new_agent(job: "Job", pretrained: Path | None, code: Path | None) -> "Agent
     )
 
 
-def _announce(job: "Job", parts: "JobBars") -> None:
+def _announce(job: "Job", parts: "JobBars", doing: str) -> None:
     from btprep.data.instruments import count_bars
 
     where = "" if job.files else " of a synthetic market with a planted pattern"
     if isinstance(parts.training, dict):
         where = f" of {len(parts.training):,} instruments"
     checking = "" if parts.validation is None else f"{count_bars(parts.validation):,} for validation and "
-    say(f"Training on {count_bars(parts.training):,} bars{where}, with {checking}{count_bars(parts.test):,} held out.")
+    say(f"{doing} on {count_bars(parts.training):,} bars{where}, with {checking}{count_bars(parts.test):,} held out.")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What a backtest found: made from an engine's ledger, and joined to the backtests before and after it."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -10,10 +11,11 @@ import pandas as pd
 
 from btprep.data.instruments import is_lone
 from btprep.data.spacing import epoch_seconds
-from btprep.errors import DataError
+from btprep.errors import BtprepWarning, DataError
+from btprep.evaluation.baselines import Comparison
 from btprep.evaluation.breakdown import units_bought_and_held
 from btprep.evaluation.record import BacktestRecord
-from btprep.evaluation.statistics import statistics
+from btprep.evaluation.statistics import profit
 from btprep.evaluation.verdict import Verdict, judge, share_trained_on
 from btprep.evaluation.wording import in_words, strict
 from btprep.market import Market, hours
@@ -23,6 +25,8 @@ from btprep.market.panels import Panel
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from btprep.evaluation.reports.page import Page
 
 MOST_IN_LEGEND = 10  # beyond that, the colours repeat
 
@@ -38,8 +42,7 @@ class Result(BacktestRecord):
     @property
     def profit(self) -> pd.Series:
         """In money: the `gross` profit, what each cost took from it, and the `net`."""
-        net, paid = self.frame["equity"].iloc[-1] - self.frame["equity"].iloc[0], self.costs.sum()
-        return pd.Series({"gross": net + paid.sum(), **(0 - paid), "net": net}, name="profit")
+        return profit(self)
 
     @property
     def total_return(self) -> float:
@@ -51,12 +54,29 @@ class Result(BacktestRecord):
         """The return of buying at the first decision, at the same costs."""
         return _growth(self.frame["buy_and_hold"])
 
-    def statistics(self) -> pd.DataFrame:
+    def statistics(self, baselines: Mapping[str, "Result"] | None = None) -> pd.DataFrame:
         """Return, risk and activity, net of costs: a column each for the agent, and for three baselines.
 
         Those are `flat`, `buy_and_hold`, and `random_timing` with the agent's own turnover and exposure.
+
+        Args:
+            baselines: other strategies' results on the same bars, by name. Each adds a column. The table then covers
+                the bars that all share, and has rows for the `correlation` of each one's returns with the agent's,
+                and for the agent's `lead` over it, whose paired 95% interval is `lead_low` to `lead_high`.
+
+        Example:
+            result.statistics({"trend": trend.backtest(test, history=train)})
         """
-        return statistics(self)
+        comparison = Comparison(self, baselines)
+        for remark in comparison.remarks:
+            warnings.warn(remark, BtprepWarning, stacklevel=2)
+        return comparison.statistics()
+
+    def report(self, baselines: Mapping[str, "Result"] | None = None) -> "Page":
+        """One HTML page, which shows in a notebook and has `save(path)`. `baselines` are as for `statistics`."""
+        from btprep.evaluation.reports.sections import result_page  # Matplotlib loads only when asked for
+
+        return result_page(self, Comparison(self, baselines))
 
     def verdict(self, *, confidence: float = 0.95, trials: int = 1) -> Verdict:
         """Whether it can be told from luck. With no edge, one is claimed at most `1 - confidence` of the time.
@@ -218,17 +238,19 @@ def _scaled(result: Result, scale: float, market_scale: float) -> Result:
     )
 
 
-def overview(results: Mapping[str, Result]) -> pd.DataFrame:
+def overview(results: Mapping[str, Result], comparisons: Mapping[str, Comparison]) -> pd.DataFrame:
     """A row of text for each symbol."""
 
-    def row(result: Result) -> dict[str, str]:
-        table = in_words(result.statistics())
+    def row(result: Result, comparison: Comparison) -> dict[str, str]:
+        table = in_words(comparison.statistics())
+        leads = {f"lead over {name}": "{} ({} to {})".format(*table[name].iloc[-3:]) for name in comparison.baselines}
         return {
             **table.loc["return"].drop("flat"),
             "Sharpe": table.loc["Sharpe ratio", "agent"],
             "drawdown": table.loc["largest drawdown", "agent"],
             "trades": f"{len(result.trades):,}",
             "on its own": result.verdict().headline.lower(),
+            **leads,
         }
 
-    return pd.DataFrame(map(row, results.values()), list(results))
+    return pd.DataFrame(map(row, results.values(), comparisons.values()), list(results))

@@ -1,5 +1,6 @@
 """A result's statistics, net of costs, beside those of three baselines."""
 
+from collections.abc import Mapping
 from itertools import pairwise
 
 import numpy as np
@@ -21,8 +22,11 @@ YEAR = pd.Timedelta(days=365.25)
 Figures = dict[str, float]
 
 
-def statistics(result: BacktestRecord) -> pd.DataFrame:
-    """A row for each statistic and a column for each strategy. Random timing's are medians over its draws."""
+def statistics(result: BacktestRecord, others: Mapping[str, BacktestRecord]) -> pd.DataFrame:
+    """A row for each statistic and a column for each strategy. Random timing's are medians over its draws.
+
+    The `others` were traded on the same bars.
+    """
     frame, bars = result.frame, break_down(result)
     years = (frame.index[-1] - frame.index[0]) / YEAR or np.nan
 
@@ -36,10 +40,17 @@ def statistics(result: BacktestRecord) -> pd.DataFrame:
         "flat": performance(np.ones(len(frame)), years) | {"turnover": 0, "exposure": 0},
         "buy_and_hold": performance(frame["buy_and_hold"].to_numpy(), years) | _holding(result, years),
         "random_timing": draws.quantile(0.5, interpolation="lower").to_dict(),
+        **{name: figures(other.frame["equity"].to_numpy(), break_down(other)) for name, other in others.items()},
     }
     table = pd.DataFrame(columns)
     table.loc["break_even_fee"] = table.loc["break_even_fee"].where(lambda fee: fee >= 0)
     return table
+
+
+def profit(result: BacktestRecord) -> pd.Series:
+    """In money: the `gross` profit, what each cost took from it, and the `net`."""
+    net, paid = result.frame["equity"].iloc[-1] - result.frame["equity"].iloc[0], result.costs.sum()
+    return pd.Series({"gross": net + paid.sum(), **(0 - paid), "net": net}, name="profit")
 
 
 def performance(equity: np.ndarray, years: float) -> Figures:

@@ -119,6 +119,14 @@ def judge(results: Sequence[BacktestRecord], *, trials: int = 1, confidence: flo
     return Verdict(finding, net, lead, float(confidence), int(trials), seen, len(terms) + 1, len(results))
 
 
+def lead_over(equity: np.ndarray, other: np.ndarray) -> Estimate:
+    """By how much one equity curve outgrew another on the same bars, with a 95% interval.
+
+    The returns are paired bar by bar, so luck that the two share does not widen it.
+    """
+    return _estimate(_log_returns(equity) - _log_returns(other), _standard_errors_for(0.95, trials=1))
+
+
 def share_trained_on(results: Sequence[BacktestRecord]) -> float:
     return float(np.average([x.trained_on for x in results], weights=[len(x.frame) for x in results]))
 
@@ -137,10 +145,13 @@ def _standard_error(terms: np.ndarray) -> float:
 
 def _terms(result: BacktestRecord) -> pd.DataFrame:
     """What each bar adds to the log return, and to each measure of the lead."""
-    equity, bars = result.frame["equity"].to_numpy(), break_down(result)
-    net = np.diff(np.log(np.maximum(equity, LEAST_LEFT * equity[0])))
+    net, bars = _log_returns(result.frame["equity"].to_numpy()), break_down(result)
     terms = {"net": net, "plain": lead_by_bar(bars), "fair": lead_without_hindsight(bars)}
     return pd.DataFrame(terms, result.frame.index[1:])
+
+
+def _log_returns(equity: np.ndarray) -> np.ndarray:
+    return np.diff(np.log(np.maximum(equity, LEAST_LEFT * equity[0])))
 
 
 def _estimate(terms: np.ndarray, width: float) -> Estimate:

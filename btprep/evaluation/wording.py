@@ -50,6 +50,10 @@ STATISTICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "turnover": ("annual turnover", number),
     "exposure": ("mean exposure", partial(percent, sign="")),
     "break_even_fee": ("break-even fee", lambda fee: UNDEFINED if math.isnan(fee) else f"{100 * fee:.3g}%"),
+    "correlation": ("correlation with agent", number),
+    "lead": ("agent's lead", percent),
+    "lead_low": ("95% interval from", percent),
+    "lead_high": ("95% interval to", percent),
 }
 
 

@@ -57,8 +57,7 @@ class Forecaster(StrategyModel):
         super().__init__(**{"name": "forecaster"} | kwargs)
         if not isinstance(model, keras.Model) or not isinstance(data, ForecastData):
             raise ConfigError(f"Forecaster takes a Keras model and its ForecastData, not {model!r} and {data!r}.")
-        if data.features not in _features_in(model):
-            raise ConfigError("The model does not hold data.features. Give the model and ForecastData the same layer.")
+        data = _bound_to(model, data)
         self.settings = ForecasterSettings(epochs=epochs, batch_size=batch_size)
         self.model, self.data, self.position = model, data, position_layer("A forecaster's position", position)
         self.outputs_named = _output_names(model, data, self.position)
@@ -171,6 +170,19 @@ class ForecastStrategy(SignalStrategy):
 
 def _features_in(model: keras.Model) -> list[Features]:
     return [layer for layer in layers_in(model) if isinstance(layer, Features)]
+
+
+def _bound_to(model: keras.Model, data: ForecastData) -> ForecastData:
+    """`data` over the model's own features. A model that was loaded, or sent to a worker, has a copy of the layer."""
+    held, wanted = _features_in(model), data.features
+    if wanted in held:
+        return data
+    copies = [x for x in held if (x.expressions, x.columns) == (wanted.expressions, wanted.columns)]
+    if len(copies) != 1:
+        raise ConfigError("The model does not hold data.features. Give the model and ForecastData the same layer.")
+    bound = ForecastData(copies[0], **data.get_config())
+    bound.learnt_from = data.learnt_from
+    return bound
 
 
 def _output_names(model: keras.Model, data: ForecastData, position: Features) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from btprep.layers import Features
 from btprep.layers.features import check_expressions, columns_named
 from btprep.market import Market
 from btprep.strategies.model import StrategyModel, as_strategy
+from btprep.strategies.parts import clone
 from btprep.strategies.strategy import Decision, FeatureLayer, Input, Observation, State, Strategy
 
 POSITION = "position"
@@ -44,6 +45,11 @@ class Rule(StrategyModel):
 
     def __str__(self) -> str:
         return f"Rule: {self.expression}"
+
+    def _start_afresh(self) -> None:
+        features = clone(self.features, {})
+        del self.features  # or Keras goes on counting its weights
+        self.features, self.learnt_from = position_layer("A rule", features), ()
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name, "expression": self.features}

@@ -1,6 +1,6 @@
 """A sweep's folder: what was asked, and a file for each trial that has ended. Every write is atomic.
 
-A trial's file is a zip of JSON, Parquet and plain arrays, and holds no code.
+A trial's file is a zip of JSON, Parquet and plain arrays, and holds no code. An agent that is kept is an ordinary run.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -20,10 +20,11 @@ from btprep._version import __version__
 from btprep.errors import RunError
 from btprep.evaluation import Result
 from btprep.market.settings import Market, market_from
+from btprep.storage.folder import AGENT_FILE, holds_run
 from btprep.sweeps.plans import Trial
 
 FORMAT = 1
-PLAN, TRIALS, SUMMARY, REPORT = "sweep.json", "trials", "summary.json", "report.html"
+PLAN, TRIALS, AGENTS, SUMMARY, REPORT = "sweep.json", "trials", "agents", "summary.json", "report.html"
 RECORD, LAYOUT, WEIGHTS = "trial.json", "results.json", "weights.npz"  # the members of a trial's zip
 DIFFERENCES = {"warm_start": "starting weights", "config": "config keys", "code": "code, or values that it uses"}
 
@@ -72,6 +73,13 @@ class TrialResult:
         return buffer.getvalue()
 
 
+class TrialFiles(NamedTuple):
+    """What a worker sends back, since it may share no disk with the sweep."""
+
+    result: bytes  # a `TrialResult`
+    agent: bytes | None = None  # the file of its saved run
+
+
 class SweepFolder:
     """Reads and writes one sweep's folder.
 
@@ -83,7 +91,7 @@ class SweepFolder:
         self.begun = (path / PLAN).exists()
         if self.begun:
             self._require_the_same(self._read_plan())
-        elif taken := [x for x in (path / TRIALS, path / SUMMARY, path / REPORT) if x.exists()]:
+        elif taken := [path / name for name in (TRIALS, AGENTS, SUMMARY, REPORT) if (path / name).exists()]:
             raise RunError(f"{taken[0]} is not a sweep's, as there is no {PLAN} beside it. Choose another folder.")
 
     def begin(self) -> None:
@@ -94,14 +102,22 @@ class SweepFolder:
         with replacing(self.path / name) as draft:
             draft.write_text(json.dumps(content, indent=2), encoding="utf-8")
 
-    def keep(self, trial: Trial, outcome: bytes) -> None:
-        """Save a trial's result, as `TrialResult.to_bytes` gave it."""
+    def keep(self, trial: Trial, files: TrialFiles) -> None:
+        """Save a trial. Its result goes last, as that marks it as done."""
+        if files.agent:
+            with replacing(self.run_of(trial) / AGENT_FILE) as draft:
+                draft.write_bytes(files.agent)
         with replacing(self._file(trial)) as draft:
-            draft.write_bytes(outcome)
+            draft.write_bytes(files.result)
 
-    def has_finished(self, trial: Trial) -> bool:
+    def run_of(self, trial: Trial) -> Path:
+        """Where the trial's agent is, if it was kept."""
+        return self.path / AGENTS / self._file(trial).stem
+
+    def has_finished(self, trial: Trial, with_agent: bool) -> bool:
         """Whether the trial ended without an error. One that failed runs again, as its cause may be gone."""
-        return self._file(trial).exists() and self.record(trial).error is None
+        ended = self._file(trial).exists() and self.record(trial).error is None
+        return ended and (not with_agent or holds_run(self.run_of(trial)))
 
     def record(self, trial: Trial) -> TrialRecord:
         return self._read(trial, _read_record)

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -38,6 +39,10 @@ MAX_SETTINGS = 100_000
 DIGITS = 5  # of a drawn number, so that it can be read and typed again
 ATTEMPTS = 100  # for each draw, after which there are taken to be no new combinations left
 SEED_LIMIT = 2**32  # NumPy's global generator takes no more
+DEFAULT_SEEDS = 3
+
+PLACEHOLDER = re.compile(r"\{(\w+)\}")  # in a rule, for a setting's value
+RULE_VALIDATION = 0.8  # a rule needs its training bars only to warm up, so most of a fold can go to choosing
 
 Setting = dict[str, Any]
 
@@ -87,11 +92,15 @@ def make_plan(
     settings: Mapping[str, Any],
     draws: int | None,
     folds: Folds,
-    seeds: int | Sequence[int],
+    seeds: int | Sequence[int] | None,
 ) -> Plan:
     """Check a sweep's arguments, and work out its folds, seeds and settings."""
     if not len(times := all_times(bars.values())):
         raise DataError("There are no bars to sweep over.")
+    if seeds is None:
+        seeds = DEFAULT_SEEDS if factory.rule is None else 1
+    if factory.rule is not None and "validation" not in folds.model_fields_set:
+        folds = folds.model_copy(update={"validation": RULE_VALIDATION})
     seeds = _list_seeds(seeds, factory.config.seed)
     tried = combinations(settings, draws, seeds[0])
     factory.check_keys(settings.keys())
@@ -153,22 +162,43 @@ class AgentFactory:
             )
         return cls(function=agent)
 
+    @property
+    def rule(self) -> str | None:
+        """The config's expression, if its policy is a rule."""
+        policy = self.config.policy
+        is_rule = policy.get("name") == "rule" and "rule" not in self.code
+        return str(policy.get("expression", "")) if is_rule else None
+
+    @property
+    def placeholders(self) -> list[str]:
+        """The names that the rule has in braces. Each is a key to sweep."""
+        return PLACEHOLDER.findall(self.rule or "")
+
     def check_keys(self, keys: Collection[str]) -> None:
         """Refuse keys that cannot be swept, without TensorFlow. Deeper config keys are checked as an agent is made."""
+        for name in self.placeholders:
+            if name in Config.model_fields:
+                raise ConfigError(f"The rule has {{{name}}}, but {name} is a key of the config. Choose another name.")
+            if name not in keys:
+                raise ConfigError(f"The rule has {{{name}}}, which has no values. Give some, as in --set {name}=8,12.")
         for key in keys:
             if (table := key.partition(".")[0]) in NOT_SETTINGS and (key == "seed" or not self.function):
                 raise ConfigError(f"{key} cannot be swept. {NOT_SETTINGS[table]}")
         if self.function:
             _check_arguments(self.function, ["seed", *(key for key in keys if key != "steps")])
         else:
-            known = Config.model_fields.keys() - NOT_SETTINGS
-            refuse_unknown([key.partition(".")[0] for key in keys], known, "The config")
+            known = [*self.placeholders, *(key for key in Config.model_fields if key not in NOT_SETTINGS)]
+            owner = "The config" if self.rule is None else "A rule names each number to sweep in braces, and this one"
+            refuse_unknown([key.partition(".")[0] for key in keys], known, owner)
 
     def configure(self, setting: Setting, seed: int) -> Config:
         """Return the config with this setting and seed put in."""
-        tables = self.config.model_dump(exclude_unset=True) | {"seed": seed}
-        for key in sorted(setting.keys() & {"steps"} if self.function else setting):  # a table before its own keys
+        tables: dict[str, Any] = self.config.model_dump(exclude_unset=True) | {"seed": seed}
+        keys = setting.keys() & {"steps"} if self.function else setting.keys() - self.placeholders
+        for key in sorted(keys):  # a table before its own keys
             _put(tables, key.split("."), copy.deepcopy(setting[key]))
+        if self.placeholders:
+            tables["policy"]["expression"] = _filled(str(tables["policy"].get("expression")), setting)
         return Config(**tables)
 
     def make(self, setting: Setting, seed: int) -> "Agent":
@@ -182,6 +212,16 @@ class AgentFactory:
                 "End it with: return btprep.Agent(..., seed=seed)."
             )
         return agent
+
+
+def _filled(rule: str, setting: Setting) -> str:
+    """Write the setting's values in place of their names. A negative one is bracketed, as `-1 ** 2` is -1."""
+
+    def written(placeholder: re.Match[str]) -> str:
+        text = str(setting.get(placeholder[1], placeholder[0]))
+        return f"({text})" if text.startswith("-") else text
+
+    return PLACEHOLDER.sub(written, rule)
 
 
 def _put(table: dict[str, Any], path: list[str], value: Any) -> None:

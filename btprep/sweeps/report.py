@@ -43,6 +43,7 @@ class SweepTables(Protocol):
     def folds(self) -> pd.DataFrame: ...
     @property
     def settings(self) -> pd.DataFrame: ...
+    def describe_spread(self) -> str: ...
     def describe_failures(self) -> str: ...
 
 
@@ -51,7 +52,7 @@ def sweep_text(sweep: SweepTables) -> str:
     if not sweep.verdict:
         return f"{_describe_size(sweep)}. No chosen trial finished, so there is nothing to judge."
     folds, seeds = (_format_table(x, sweep).reset_index().to_string(index=False) for x in (sweep.folds, sweep.seeds))
-    return "\n\n".join([_describe_size(sweep), folds, seeds, f"{_describe_spread(sweep)}\n{sweep.verdict}"])
+    return "\n\n".join([_describe_size(sweep), folds, seeds, f"{sweep.describe_spread()}\n{sweep.verdict}"])
 
 
 def sweep_page(sweep: SweepTables, buy_and_hold: pd.Series, failures: Mapping[str, str]) -> page.Page:
@@ -82,7 +83,7 @@ def _curves(sweep: SweepTables, buy_and_hold: pd.Series) -> Markup:
 
 
 def _seeds(sweep: SweepTables) -> Markup:
-    return page.section("Seeds", _table(sweep.seeds, sweep), page.note(_describe_spread(sweep)))
+    return page.section("Seeds", _table(sweep.seeds, sweep), page.note(sweep.describe_spread()))
 
 
 def _folds(sweep: SweepTables) -> Markup:
@@ -127,13 +128,3 @@ def _describe_size(sweep: SweepTables) -> str:
     folds, seeds, settings = (sweep.trials[name].nunique() for name in ("fold", "seed", "setting"))
     parts = f"{counted(folds, 'fold')}, {counted(seeds, 'seed')} and {counted(settings, 'setting')}"
     return f"{counted(folds * seeds * settings, 'trial')}: {parts}"
-
-
-def _describe_spread(sweep: SweepTables) -> str:
-    returns = sweep.seeds["total_return"]
-    if len(returns) == 1:
-        return "One seed shows nothing of how much the result depends on it."
-    return (
-        f"Across {len(returns):,} seeds the return runs from {percent(returns.min())} to {percent(returns.max())}, "
-        f"with a standard deviation of {percent(returns.std(), sign='')}."
-    )

@@ -1,24 +1,29 @@
 """The result of a sweep: the settings chosen for each fold, the joined test periods, and tables of the figures."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from btprep.data.instruments import as_given
-from btprep.errors import counted
+from btprep.errors import ConfigError, RunError, counted
 from btprep.evaluation import Result
 from btprep.evaluation.reports.page import Page
 from btprep.evaluation.result import stitch
 from btprep.evaluation.verdict import Verdict, judge
-from btprep.evaluation.wording import strict
+from btprep.evaluation.wording import percent, strict
+from btprep.storage.folder import holds_run
 from btprep.sweeps.folder import SweepFolder
 from btprep.sweeps.plans import Plan, Trial, describe_setting
 from btprep.sweeps.report import COLUMNS, sweep_page, sweep_text
 from btprep.sweeps.trials import Results, figures
+
+if TYPE_CHECKING:
+    from btprep.agent import Agent
 
 SCORE = "sharpe"
 FIGURES = ["validation_sharpe", "test_sharpe", "test_return"]
@@ -31,7 +36,7 @@ class Sweep:
     """
 
     def __init__(self, plan: Plan, folder: SweepFolder) -> None:
-        self.out = folder.path
+        self.out, self._folder = folder.path, folder
         self._plan, self._records = plan, {trial: folder.record(trial) for trial in plan.trials}
         self._chosen = [choose(self._scores(fold)) for fold in range(len(plan.folds))]
         stitched = {seed: self._stitch(seed, folder) for seed in plan.seeds}
@@ -45,7 +50,8 @@ class Sweep:
     @cached_property
     def verdict(self) -> Verdict | None:
         """The verdict on all seeds together, allowing for the settings tried. None if every chosen trial failed."""
-        results = [result for results in self._stitched.values() for result in results.values()]
+        seeds = list(self._stitched.values())[: 1 if self._seeds_agree else None]
+        results = [result for results in seeds for result in results.values()]
         return judge(results, trials=len(self._plan.settings)) if results else None
 
     @property
@@ -78,6 +84,44 @@ class Sweep:
         counts = {"folds_chosen": groups["chosen"].sum() // len(self._plan.seeds), "failed": groups["error"].count()}
         return self._with_settings(groups[FIGURES].mean().assign(**counts).reset_index()).set_index("setting")
 
+    def runs(self, fold: int = -1) -> dict[int, Path]:
+        """For each seed, the saved run of the setting that a fold chose. The sweep must have had `keep_agents`."""
+        count = len(self._plan.folds)
+        if fold not in range(-count, count):
+            raise ConfigError(f"fold is {fold!r}, but must be from 0 to {count - 1}, or -1 for the last.")
+        trials = [Trial(fold % count, seed, self._chosen[fold]) for seed in self._plan.seeds]
+        for trial in trials:
+            if error := self._records[trial].error:
+                raise RunError(f"There is no agent for {self._name(trial)}, as that trial failed with {error}")
+            if not holds_run(self._folder.run_of(trial)):
+                raise RunError("This sweep kept no agents. Run it again with keep_agents=True.")
+        return {trial.seed: self._folder.run_of(trial) for trial in trials}
+
+    def agent(
+        self, fold: int = -1, seed: int | None = None, custom_objects: Mapping[str, Any] | None = None
+    ) -> "Agent":
+        """Load the agent that traded a fold's test period. The sweep must have had `keep_agents`.
+
+        Args:
+            fold: counted from 0. The default is the last, which learnt from the latest bars.
+            seed: one of the sweep's seeds. The default is the first, since the best one is only the luckiest.
+            custom_objects: any classes of your own in it, as for `btprep.load`.
+        """
+        from btprep.agent import load
+
+        runs, seed = self.runs(fold), self._plan.seeds[0] if seed is None else seed
+        if seed not in runs:
+            raise ConfigError(f"seed is {seed!r}, but must be one of the sweep's: {list(runs)!r:.200}.")
+        return load(runs[seed], {**self._plan.factory.code, **(custom_objects or {})})
+
+    def ensemble(self, fold: int = -1, custom_objects: Mapping[str, Any] | None = None) -> "Agent":
+        """An agent that holds the mean position of a fold's chosen agents, one for each seed. See `agent`."""
+        from btprep.agent import Agent
+        from btprep.strategies.ensembles import Ensemble
+
+        members = [self.agent(fold, seed, custom_objects) for seed in self._plan.seeds]
+        return Agent(Ensemble(members), members[0].market)
+
     def summary(self) -> dict[str, Any]:
         """Return all but the curves, ready for JSON. It holds no timing, so it is the same on any worker."""
         plan, returns = self._plan, self.seeds.get("total_return", pd.Series(dtype=float))
@@ -96,6 +140,20 @@ class Sweep:
         """Make the HTML page that is also in the sweep's folder. It shows as the last value of a notebook's cell."""
         failures = {self._name(trial): str(self._records[trial].error) for trial in self._failed}
         return sweep_page(self, self._curves("buy_and_hold").mean(axis=1), failures)
+
+    def describe_spread(self) -> str:
+        """Say how much the result depends on the seed."""
+        returns = self.seeds["total_return"]
+        if self._plan.factory.rule is not None:
+            return "A rule has no randomness, so one seed says all that more would."
+        if len(returns) == 1:
+            return "One seed shows nothing of how much the result depends on it."
+        if self._seeds_agree:
+            return f"All {len(returns):,} seeds gave the same curve, so they count as one."
+        return (
+            f"Across {len(returns):,} seeds the return runs from {percent(returns.min())} to {percent(returns.max())}, "
+            f"with a standard deviation of {percent(returns.std(), sign='')}."
+        )
 
     def describe_failures(self) -> str:
         """Say how many trials failed and why the first did. Empty if none did."""
@@ -142,6 +200,11 @@ class Sweep:
 
         curves = pd.DataFrame({seed: growth(results) for seed, results in self._stitched.items()})
         return curves.ffill().fillna(1).rename_axis(columns="seed")
+
+    @cached_property
+    def _seeds_agree(self) -> bool:
+        curves = self.curves.to_numpy()
+        return bool((curves == curves[:, :1]).all())
 
     @cached_property
     def _failed(self) -> list[Trial]:

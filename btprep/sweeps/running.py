@@ -20,7 +20,7 @@ from btprep._runtime.settings import Count, Settings
 from btprep.data.instruments import Bars, as_instruments, count_bars
 from btprep.errors import BtprepWarning, ConfigError, DataError
 from btprep.sweeps import user_code
-from btprep.sweeps.folder import REPORT, SUMMARY, SweepFolder, TrialRecord, TrialResult
+from btprep.sweeps.folder import REPORT, SUMMARY, SweepFolder, TrialFiles, TrialRecord, TrialResult
 from btprep.sweeps.folds import Folds
 from btprep.sweeps.plans import AgentFactory, Plan, Trial, describe_setting, make_plan
 from btprep.sweeps.pools import LOCAL, LocalPool, Pool, default_jobs, ray_pool, require_ray
@@ -48,6 +48,7 @@ class _Options(Settings, title="A sweep"):
     draws: Count | None
     jobs: Annotated[Count, Field(le=1024)] | None
     ray: Annotated[bool, Field(strict=True)] | Annotated[str, Field(min_length=1)]
+    keep_agents: Annotated[bool, Field(strict=True)]
 
 
 def sweep(
@@ -57,9 +58,10 @@ def sweep(
     *,
     draws: int | None = None,
     folds: Folds | int = 5,
-    seeds: int | Sequence[int] = 3,
+    seeds: int | Sequence[int] | None = None,
     steps: int | None = None,
     out: str | PathLike | None = None,
+    keep_agents: bool = False,
     jobs: int | None = None,
     ray: bool | str = False,
     progress: bool = True,
@@ -70,12 +72,14 @@ def sweep(
         bars: a DataFrame of bars, or a dict of them by symbol.
         agent: a function that takes `seed` and each setting by name and returns an `Agent`, or a config file.
         settings: for each of the function's arguments, or for config keys such as "algorithm.entropy", a list of
-            values or a range such as {"low": 1e-4, "high": 1e-2, "log": True}. "steps" may be among them.
+            values or a range such as {"low": 1e-4, "high": 1e-2, "log": True}. "steps" may be among them, and so may
+            the names that a config's rule has in braces, as in "sign(close - sma(close, {period}))".
         draws: try this many combinations at random, in place of them all.
         folds: how to walk forward, or just how many times.
-        seeds: how many, or which.
+        seeds: how many, or which. The default is 3, or 1 for a config's rule, which has no randomness.
         steps: how long each trial trains. The default is the config's.
         out: the sweep's folder, from which it resumes. The default is one in runs/ that is named for this sweep.
+        keep_agents: save every trial's agent in that folder, for the result's `agent` and `ensemble`.
         jobs: the trials that run at once on this machine. The default is one for each core.
         ray: True to start Ray on this machine, or the address of a cluster to join.
         progress: whether to show progress on standard error.
@@ -83,7 +87,7 @@ def sweep(
     Returns:
         A `Sweep`, with the verdict, the out-of-sample curves, and tables of the folds, seeds, settings and trials.
     """
-    options = _Options(draws=draws, jobs=jobs, ray=ray)
+    options = _Options(draws=draws, jobs=jobs, ray=ray, keep_agents=keep_agents)
     if ray:
         require_ray()
     factory = AgentFactory.of(agent)
@@ -94,10 +98,10 @@ def sweep(
     folder = SweepFolder(_default_folder(plan) if out is None else Path(out).expanduser(), plan.identity)
 
     trials = plan.trials
-    if unfinished := [trial for trial in trials if not folder.has_finished(trial)]:
+    if unfinished := [trial for trial in trials if not folder.has_finished(trial, with_agent=keep_agents)]:
         done = len(trials) - len(unfinished)
         with _open_pool(plan, options) as pool, progress_bar(done, len(trials), shown=progress) as advance:
-            runner = TrialRunner(plan, folder, pool)
+            runner = TrialRunner(plan, folder, pool, keep_agents)
             if not folder.begun:
                 runner.dry_run()
                 folder.begin()  # only now, so that a mistake leaves no folder behind
@@ -108,8 +112,8 @@ def sweep(
 class TrialRunner:
     """Submits a plan's trials to a pool, and saves each result in the sweep's folder as it arrives."""
 
-    def __init__(self, plan: Plan, folder: SweepFolder, pool: Pool) -> None:
-        self._plan, self._folder, self._pool = plan, folder, pool
+    def __init__(self, plan: Plan, folder: SweepFolder, pool: Pool, keep_agents: bool) -> None:
+        self._plan, self._folder, self._pool, self._keep_agents = plan, folder, pool, keep_agents
         self._running: dict[Future, Trial] = {}
         self._completed: queue.SimpleQueue[Future] = queue.SimpleQueue()
         self._warned: set[str] = set()
@@ -159,14 +163,15 @@ class TrialRunner:
     def _start(self, trial: Trial) -> None:
         """Submit a trial, with the previous fold's weights if the sweep warm-starts."""
         plan = self._plan
-        inherits = plan.warm_start and trial.fold > 0
-        start = self._folder.weights(trial._replace(fold=trial.fold - 1)) if inherits else []
-        if inherits and not start:
+        inherits, previous = plan.warm_start and trial.fold > 0, trial._replace(fold=trial.fold - 1)
+        if inherits and self._folder.record(previous).weights is None:
             refused: Future = Future()
             refused.set_exception(ConfigError(f"It starts from the weights of fold {trial.fold - 1}, which failed."))
             self._watch(trial, refused)
         else:
-            self._submit(trial, run_trial, start, plan.warm_start and trial.fold + 1 < len(plan.folds))
+            start = self._folder.weights(previous) if inherits else []
+            hands_on = plan.warm_start and trial.fold + 1 < len(plan.folds)
+            self._submit(trial, run_trial, start, hands_on, self._keep_agents)
 
     def _submit(self, trial: Trial, work: Callable[..., Any], *args: Any) -> None:
         task = TrialSpec(self._plan.folds[trial.fold], trial.seed, self._plan.settings[trial.setting])
@@ -186,7 +191,7 @@ class TrialRunner:
 
     def _save(self, trial: Trial, future: Future) -> None:
         if error := future.exception():
-            self._folder.keep(trial, TrialResult(TrialRecord(error=error_line(error))).to_bytes())
+            self._folder.keep(trial, TrialFiles(TrialResult(TrialRecord(error=error_line(error))).to_bytes()))
         else:
             self._folder.keep(trial, self._value_of(future))
 

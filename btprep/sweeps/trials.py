@@ -3,19 +3,23 @@
 import hashlib
 import pickle
 import random
+import tempfile
 import traceback
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from btprep.data.instruments import Instruments, by_symbol
+from btprep.data.schema import with_fingerprints
 from btprep.data.splitting import split_off_validation
 from btprep.errors import BtprepError, BtprepWarning, ConfigError
 from btprep.evaluation import Result
 from btprep.evaluation.statistics import YEAR, performance
-from btprep.sweeps.folder import TrialResult
+from btprep.storage.folder import AGENT_FILE
+from btprep.sweeps.folder import TrialFiles, TrialResult
 from btprep.sweeps.folds import Fold, Span
 from btprep.sweeps.plans import Setting
 
@@ -48,13 +52,15 @@ class DryRunFailure(NamedTuple):
     traceback: str
 
 
-def run_trial(shared: SharedInputs, task: TrialSpec, start: list[np.ndarray], keep_weights: bool) -> bytes:
-    """Train an agent from the weights `start`, if any, backtest it, and return the `TrialResult` as bytes.
+def run_trial(
+    shared: SharedInputs, task: TrialSpec, start: list[np.ndarray], keep_weights: bool, keep_agent: bool
+) -> TrialFiles:
+    """Train an agent from the weights `start`, if any, and backtest it.
 
     Each stage is recorded as it ends, so that not even an error in the test period can change what is chosen.
     """
     outcome, bars, fold = TrialResult(), shared.bars, task.fold
-    record = outcome.record
+    record, saved = outcome.record, None
     try:
         agent = _train(shared, task, start)
         weights = agent.policy.get_weights()
@@ -64,9 +70,10 @@ def run_trial(shared: SharedInputs, task: TrialSpec, start: list[np.ndarray], ke
             record.validation = figures(_backtest(agent, bars, fold, fold.validation))
         results = _backtest(agent, bars, fold, fold.test)
         record.test, outcome.results = figures(results), results
+        saved = _saved(agent, bars, fold) if keep_agent else None
     except Exception as error:  # whatever the user's code raises
         record.error, record.traceback = error_line(error), traceback.format_exc()
-    return outcome.to_bytes()
+    return TrialFiles(outcome.to_bytes(), saved)
 
 
 def dry_run(shared: SharedInputs, task: TrialSpec) -> DryRunFailure | None:
@@ -116,6 +123,7 @@ def _prepare(shared: SharedInputs, task: TrialSpec) -> tuple["Agent", int, Any, 
     agent, config = factory.make(task.setting, task.seed), factory.configure(task.setting, task.seed)
     if agent.workers.tensorflow_threads not in (None, 1):
         raise ConfigError("A trial has one TensorFlow thread, on any machine. Leave tensorflow_threads out.")
+    agent._start_afresh()  # the user's function may hand over a model that was trained on the test bars
     return agent, config.steps, *split_off_validation(task.fold.train.cut(shared.bars), config.validation)
 
 
@@ -128,6 +136,15 @@ def _train(shared: SharedInputs, task: TrialSpec, start: list[np.ndarray]) -> "A
 
 def _backtest(agent: "Agent", bars: Instruments, fold: Fold, span: Span) -> Results:
     return by_symbol(agent.backtest(span.cut(bars), history=fold.history(bars, span)))
+
+
+def _saved(agent: "Agent", bars: Instruments, fold: Fold) -> bytes:
+    """The file of the agent's run. The bars on which its setting may be chosen are no fair test of it either."""
+    if fold.validation:
+        agent.policy.learnt_from = with_fingerprints(agent.policy.learnt_from, fold.validation.cut(bars).values())
+    with tempfile.TemporaryDirectory() as folder:
+        agent.save(folder)
+        return Path(folder, AGENT_FILE).read_bytes()
 
 
 def _digest(weights: list[np.ndarray]) -> str:

@@ -10,6 +10,7 @@ import pytest
 from bs4 import BeautifulSoup
 
 import btprep as bp
+from btprep.evaluation.baselines import Comparison
 from btprep.evaluation.reports import charts, page, sections
 from btprep.evaluation.wording import extent
 from tests.evaluation.strategies import bars_from, level, trade
@@ -92,6 +93,8 @@ def test_only_daily_bars_are_shown_by_their_dates(freq, first, second, last):
 def test_the_statistics_on_the_page_are_the_results_own():
     bars = bp.synthetic.autocorrelated(500)
     result = trade(bars, np.sign(bars["close"] - bars["open"]), fee=0.0001)
-    rows = {row.th.text: [x.text for x in row("td")] for row in read(sections.statistics(result)).tbody("tr")}
+    rows = {
+        row.th.text: [x.text for x in row("td")] for row in read(sections.statistics(Comparison(result))).tbody("tr")
+    }
     assert rows["Return"][:3] == [f"{result.total_return:+.2%}", "0%", f"{result.buy_and_hold_return:+.2%}"]
     assert rows["Sharpe ratio"][:2] == [f"{result.statistics().loc['sharpe', 'agent']:.2f}", "n/a"]

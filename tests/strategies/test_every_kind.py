@@ -2,6 +2,7 @@
 
 import functools
 import json
+from unittest.mock import patch
 
 import backtrader as bt
 import numpy as np
@@ -11,8 +12,10 @@ import tensorflow as tf
 
 import btprep as bp
 from btprep.data.spacing import epoch_seconds
+from btprep.sweeps import running
 from tests.cli.commands import btprep
 from tests.strategies.kinds import MARKET, TEST, TRAIN, agent_of, untrained
+from tests.sweeps.fakes import InlinePool
 
 KINDS = ["rule", "forecaster", "ensemble"]
 
@@ -71,12 +74,23 @@ def in_a_cerebro(agent, folder):
     return targets
 
 
+def swept(agent, folder):
+    """A fold trains an agent of its own, so its decisions are held to the backtest of the one that it kept."""
+    make = functools.partial(untrained, type(agent.policy).__name__.lower())
+    options = {"folds": bp.Folds(train=len(TRAIN), test=len(TEST)), "seeds": 1, "steps": 32, "keep_agents": True}
+    with patch.object(running, "LocalPool", InlinePool):
+        result = bp.sweep(pd.concat([TRAIN, TEST]), make, out=folder, progress=False, **options)
+    kept = result.agent()
+    pd.testing.assert_frame_equal(result.results[0].frame, kept.backtest(TEST, TRAIN).frame, check_freq=False)
+    assert kept.backtest(TRAIN).trained_on == agent.backtest(TRAIN).trained_on
+
+
 @functools.cache
 def backtested(kind):
     return agent_of(kind).backtest(TEST, TRAIN)
 
 
-@pytest.mark.parametrize("way", [audited, reported, live, saved_and_predicted, exported, in_a_cerebro])
+@pytest.mark.parametrize("way", [audited, reported, live, saved_and_predicted, exported, in_a_cerebro, swept])
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_decides_as_its_backtest_does(kind, way, tmp_path):
     expected = backtested(kind).frame.target

@@ -27,6 +27,9 @@ class Follower:
 
     policy = property(lambda self: self)
 
+    def _start_afresh(self):
+        pass
+
     def get_weights(self):
         return [self.weights]
 

@@ -1,15 +1,15 @@
 """The report of an agent's backtest, with how it learnt and what it was shown."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 from markupsafe import Markup
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from btprep._runtime.settings import Settings
 from btprep.data.instruments import Bars, as_instruments, by_symbol
 from btprep.evaluation import Result
+from btprep.evaluation.baselines import Comparison, compare_each
 from btprep.evaluation.reports import charts, page, sections
 from btprep.evaluation.result import overview
 from btprep.evaluation.verdict import judge
@@ -47,12 +47,17 @@ def page_of(
     history: Bars | None,
     title: str = "Backtest",
     files: Sequence[str] = (),
+    baselines: Mapping[str, Any] | None = None,
 ) -> page.Page:
     """The page for what an agent's backtest of those bars `found`."""
-    results = by_symbol(found)
+    results, compared = by_symbol(found), compare_each(found, baselines)
     parts = [
         sections.banner(judge(list(results.values())), *map(page.note, events(results))),
-        *([_instruments(found)] if isinstance(found, dict) else _one_account(found)),
+        *(
+            [_instruments(found, compared)]
+            if isinstance(found, dict)
+            else sections.one_account(found, *compared.values())
+        ),
         curves(agent),
         features(agent, results, bars, history),
         _settings(agent, bars, files),
@@ -60,18 +65,13 @@ def page_of(
     return page.Page(title, extent(results), parts)
 
 
-def _one_account(result: Result) -> list[Markup]:
-    shown = sections.equity, sections.statistics, sections.prices, sections.trades, sections.costs
-    return [section(result) for section in shown]
-
-
-def _instruments(results: dict[str, Result]) -> Markup:
+def _instruments(results: dict[str, Result], compared: dict[str, Comparison]) -> Markup:
     charted = list(results)[: sections.MOST_ASSETS]
     remark = "Each is traded in an account of its own. Of many with no edge, as many as 1 in 20 may seem to have one."
     if len(charted) < len(results):
         remark += f" The first {len(charted)} have charts. To see another's, make a report of it alone."
-    table = overview(results).rename(columns=str.capitalize)
-    each = [page.details(symbol, *_one_account(results[symbol]), folded=symbol != charted[0]) for symbol in charted]
+    table = sections.as_headings(overview(results, compared), compared[charted[0]])
+    each = [page.details(x, *sections.one_account(results[x], compared[x]), folded=x != charted[0]) for x in charted]
     return page.section("Instruments", page.table(table), page.note(remark), *each)
 
 
@@ -81,17 +81,10 @@ def _settings(agent: Subject, bars: Bars, files: Sequence[str]) -> Markup:
     facts = {
         "Files": _listed(files),
         "Columns": _listed(list(columns)),
-        "Market": changes(agent.market, always={"positions", "fee"}),
+        "Market": sections.changes(agent.market, always={"positions", "fee"}),
         **agent.facts,
     }
     return page.section("Settings", page.part("settings", {name: text for name, text in facts.items() if text}))
-
-
-def changes(settings: Settings, always: set[str]) -> str:
-    """The settings that differ from the defaults, and those that are `always` shown, as a line of text."""
-    stock = next(kind for kind in type(settings).__mro__ if kind.__module__.startswith("btprep."))
-    given, usual = (x.model_dump(mode="json") for x in (settings, stock()))
-    return ", ".join(f"{name} = {x}" for name, x in given.items() if name in always or x != usual.get(name))
 
 
 def _listed(names: Sequence[str]) -> str:

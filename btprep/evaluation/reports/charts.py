@@ -19,6 +19,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator
 from btprep.evaluation.reports import page
 
 AGENT, MARKET, RANDOM, GAIN, LOSS, INK = "#1d5fd1", "#6b7280", "#d99a2b", "#14855c", "#c8402f", "#1b2230"
+BASELINES = RANDOM, GAIN, LOSS, "#8a4fc7", "#1aa3b8", MARKET
 WIDE, NARROW = 10.0, 3.3  # inches
 SPANS_AN_INCH = 50  # a long series is drawn as the extremes of each span
 
@@ -99,6 +100,6 @@ def as_multiples(axes: Axes) -> None:
     axes.minorticks_off()
 
 
-def legend(axes: Axes) -> None:
+def legend(axes: Axes, columns: int = 6) -> None:
     """Above the plot, where it hides nothing."""
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=6, borderaxespad=0.2, borderpad=0)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderaxespad=0.2, borderpad=0)

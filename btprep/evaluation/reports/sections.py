@@ -1,17 +1,22 @@
 """The sections of a report that need only a result: its equity, statistics, trades and costs."""
 
+import textwrap
+
 import numpy as np
 import pandas as pd
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
+from btprep._runtime.settings import Settings
+from btprep.data.instruments import by_symbol
 from btprep.errors import counted
-from btprep.evaluation import Result
+from btprep.evaluation.baselines import Comparison
 from btprep.evaluation.breakdown import break_down, growth_of, random_timings
+from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.reports import charts, page
-from btprep.evaluation.statistics import drawdown
-from btprep.evaluation.verdict import Verdict
-from btprep.evaluation.wording import STRATEGIES, in_words, number, percent, time_format
+from btprep.evaluation.statistics import drawdown, profit
+from btprep.evaluation.verdict import Verdict, judge
+from btprep.evaluation.wording import STRATEGIES, events, extent, in_words, number, percent, time_format
 
 TONES = {"edge": "good", "loss": "bad", "ruin": "bad", "trained_on": "unfair"}
 BAND_POINTS = 300
@@ -19,6 +24,33 @@ WIDEST_LINEAR = 20  # curves whose highest point is more times their lowest than
 
 MOST_ASSETS, CLOSE_UP_BARS, LISTED_TRADES = 6, 150, 50
 EXPOSURE_SPANS = 300
+LONGEST_LABEL = 50  # characters, so that three fit across a chart
+
+
+def result_page(result: BacktestRecord, comparison: Comparison) -> page.Page:
+    """The page for a backtest of which nothing is known but its result."""
+    results = by_symbol(result)
+    market = page.part("settings", {"Market": changes(result.market, always={"fee"})})
+    verdict = banner(judge([result]), *map(page.note, events(results)))
+    return page.Page(
+        "Backtest", extent(results), [verdict, *one_account(result, comparison), page.section("Settings", market)]
+    )
+
+
+def one_account(result: BacktestRecord, comparison: Comparison) -> list[Markup]:
+    return [equity(result), statistics(comparison), prices(result), trades(result), costs(result)]
+
+
+def changes(settings: Settings, always: set[str]) -> str:
+    """The settings that differ from the defaults, and those that are `always` shown, as a line of text."""
+    stock = next(kind for kind in type(settings).__mro__ if kind.__module__.startswith("btprep."))
+    given, usual = (x.model_dump(mode="json") for x in (settings, stock()))
+    return ", ".join(f"{name} = {x}" for name, x in given.items() if name in always or x != usual.get(name))
+
+
+def as_headings(table: pd.DataFrame, comparison: Comparison) -> pd.DataFrame:
+    """With a capital at the start of each column's name, unless that is a baseline's, which stays as written."""
+    return table.rename(columns=lambda name: name if name in comparison.baselines else name[0].upper() + name[1:])
 
 
 def banner(verdict: Verdict, *notes: Markup) -> Markup:
@@ -32,20 +64,41 @@ def banner(verdict: Verdict, *notes: Markup) -> Markup:
     return page.part("verdict", TONES.get(verdict.finding, "unsure"), verdict.headline, rest, shown, notes)
 
 
-def statistics(result: Result) -> Markup:
+def statistics(comparison: Comparison) -> Markup:
     return page.section(
         "Statistics",
-        page.table(in_words(result.statistics()).rename(columns=str.capitalize, index=str.capitalize)),
+        page.table(as_headings(in_words(comparison.statistics()), comparison).rename(index=str.capitalize)),
         page.note(
             "All are net of costs, and annualised from the dates of these bars. Random timing is the agent's own "
             "positions moved in time, so it has the same turnover and exposure; its figures are medians. Turnover "
             "is the value traded in a year, in multiples of the equity. Above the break-even fee the profit is gone; "
             "there is none for what loses even with no fee."
         ),
+        *(_baselines(comparison) if comparison.baselines else []),
     )
 
 
-def equity(result: Result) -> Markup:
+def _baselines(comparison: Comparison) -> list[Markup]:
+    def growth(result: BacktestRecord) -> pd.Series:
+        return result.frame["equity"] / result.frame["equity"].iloc[0] - 1
+
+    with charts.chart("Return after costs, beside the baselines") as chart:
+        (axes,) = chart.axes
+        axes.set_prop_cycle(color=charts.BASELINES)
+        charts.line(axes, growth(comparison.result), color=charts.AGENT, linewidth=1.6, label="agent", zorder=3)
+        for name, other in comparison.baselines.items():
+            label = textwrap.shorten(name, LONGEST_LABEL, placeholder="...").lstrip("_")  # or the legend skips it
+            charts.line(axes, growth(other), linewidth=0.9, label=label)
+        charts.as_percent(axes)
+        charts.legend(axes, columns=3)
+    meaning = (
+        "The lead is how much more the agent ended with, from the same start. Its interval pairs the two strategies' "
+        "returns bar by bar. Where it spans 0, these bars cannot tell which is better."
+    )
+    return [page.note(meaning), *map(page.note, comparison.remarks), chart.html]
+
+
+def equity(result: BacktestRecord) -> Markup:
     curves = result.frame[["buy_and_hold", "equity"]] / result.frame[["buy_and_hold", "equity"]].iloc[0]
     band = _random_band(result)
     lowest = min(curves.min().min(), band.min().min())
@@ -67,13 +120,13 @@ def equity(result: Result) -> Markup:
     return page.section("Equity and drawdown", chart.html)
 
 
-def _random_band(result: Result) -> pd.DataFrame:
+def _random_band(result: BacktestRecord) -> pd.DataFrame:
     rows = np.unique(np.linspace(0, len(result.frame) - 1, BAND_POINTS, dtype=int))
     draws = [growth_of(draw)[rows] for draw in random_timings(break_down(result))]
     return pd.DataFrame(np.quantile(draws, [0.05, 0.95], axis=0).T, result.frame.index[rows])
 
 
-def prices(result: Result) -> Markup:
+def prices(result: BacktestRecord) -> Markup:
     assets = _by_exposure(result)
     parts = [_price_and_position(result, asset) for asset in assets[:MOST_ASSETS]]
     if len(assets) > MOST_ASSETS:
@@ -81,7 +134,7 @@ def prices(result: Result) -> Markup:
     return page.section("Price and position", *parts)
 
 
-def trades(result: Result) -> Markup:
+def trades(result: BacktestRecord) -> Markup:
     fills = result.trades
     if not len(fills):
         return page.section("Trades", page.note("The agent never traded."))
@@ -97,8 +150,8 @@ def trades(result: Result) -> Markup:
     return page.section("Trades", page.facts(facts), _close_up(result), listing)
 
 
-def costs(result: Result) -> Markup:
-    equity, amounts = result.frame["equity"], result.profit
+def costs(result: BacktestRecord) -> Markup:
+    equity, amounts = result.frame["equity"], profit(result)
     amounts = amounts[(amounts != 0) | amounts.index.isin(["gross", "fee", "net"])]
     names = {"gross": "Profit before costs", "fee": "Fees", "net": "Profit after costs"}
     table = pd.DataFrame({"Money": amounts, "Of the starting equity": amounts / equity.iloc[0]})
@@ -114,11 +167,11 @@ def costs(result: Result) -> Markup:
     return page.section("Costs", chart.html, page.table(table, {"Money": page.money, table.columns[1]: percent}))
 
 
-def _by_exposure(result: Result) -> list[str]:
+def _by_exposure(result: BacktestRecord) -> list[str]:
     return list(result.exposures.abs().sum().sort_values(ascending=False, kind="stable").index)
 
 
-def _price_and_position(result: Result, asset: str) -> Markup:
+def _price_and_position(result: BacktestRecord, asset: str) -> Markup:
     exposure = _exposure(result, asset)
     span = -(-len(exposure) // EXPOSURE_SPANS)
     caption = "The close, over the exposure" + (f" (the mean of each {span:,} bars)" if span > 1 else "")
@@ -129,7 +182,7 @@ def _price_and_position(result: Result, asset: str) -> Markup:
     return chart.html
 
 
-def _close_up(result: Result) -> Markup:
+def _close_up(result: BacktestRecord) -> Markup:
     """Near enough to see single trades: the bars up to the last trade of the asset that was held most."""
     fills = result.trades
     asset = next(x for x in _by_exposure(result) if "symbol" not in fills or (fills["symbol"] == x).any())
@@ -158,15 +211,15 @@ def _sides(axes: Axes, exposure: pd.Series, span: int) -> None:
     charts.as_percent(axes)
 
 
-def _closes(result: Result, asset: str) -> pd.Series:
+def _closes(result: BacktestRecord, asset: str) -> pd.Series:
     """On the bars that the asset has."""
     return result.closes[asset].where(result.opens[asset].notna())
 
 
-def _exposure(result: Result, asset: str) -> pd.Series:
+def _exposure(result: BacktestRecord, asset: str) -> pd.Series:
     """As a share of next to nothing, it would dwarf the rest of the chart."""
     return result.exposures[asset].mask(result.frame.index == result.ruined_at).fillna(0)
 
 
-def _about(result: Result, asset: str, caption: str) -> str:
+def _about(result: BacktestRecord, asset: str, caption: str) -> str:
     return f"{asset}. {caption}" if "symbol" in result.trades else caption

@@ -1,0 +1,143 @@
+"""A backtest beside those of other strategies: their statistics on the bars that all share, and its lead over each."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.instruments import by_symbol, of_symbol
+from btprep.errors import ConfigError, DataError, counted, quoted
+from btprep.evaluation.breakdown import returns_of
+from btprep.evaluation.record import BacktestRecord
+from btprep.evaluation.statistics import statistics
+from btprep.evaluation.verdict import lead_over
+from btprep.evaluation.wording import STRATEGIES, percent, time_format
+from btprep.market import Market
+
+COSTS = {"fee", "slippage", "spread", "interest", "funding"}
+
+Baselines: TypeAlias = Mapping[str, BacktestRecord]
+
+
+class Comparison:
+    """A backtest and any number of baselines, cut to the bars that all of them traded.
+
+    Attributes:
+        remarks: a sentence for each way in which the comparison is not like for like.
+    """
+
+    def __init__(self, result: BacktestRecord, baselines: Baselines | None = None) -> None:
+        baselines = _checked(baselines)
+        first, last = result.frame.index[[0, -1]]
+        for name, other in baselines.items():
+            _require_same_bars(result, name, other)
+            first, last = max(first, other.frame.index[0]), min(last, other.frame.index[-1])
+        if baselines and first >= last:
+            raise DataError("The baselines have no bars in common. Backtest them all on the same bars.")
+        self.result = _between(result, first, last)
+        self.baselines = {name: _between(other, first, last) for name, other in baselines.items()}
+        self.remarks = list(self._remarks(result, baselines))
+
+    def statistics(self) -> pd.DataFrame:
+        """The usual table. Each baseline adds a column, and with any there are rows for the correlation and lead."""
+        table, frame = statistics(self.result, self.baselines), self.result.frame
+        if not self.baselines:
+            return table
+        equities = {name: other.frame["equity"].to_numpy() for name, other in self.baselines.items()}
+        equities |= {"flat": np.ones(len(frame)), "buy_and_hold": frame["buy_and_hold"].to_numpy()}
+        paired = {name: _paired(frame["equity"].to_numpy(), other) for name, other in equities.items()}
+        return pd.concat([table, pd.DataFrame(paired)])
+
+    def _remarks(self, result: BacktestRecord, baselines: Baselines) -> Iterator[str]:
+        times = self.result.frame.index
+        if any(len(each.frame) > len(times) for each in (result, *baselines.values())):
+            written = time_format(times)
+            yield (
+                f"The strategies were not all traded over the same period, as when their warm-ups differ. The table is "
+                f"for the {counted(len(times), 'bar')} that they share, {written(times[0])} to {written(times[-1])}."
+            )
+        ours = costs_of(result.market)
+        for name, other in baselines.items():
+            theirs = costs_of(other.market)
+            if differing := [f"{key} {theirs[key]} against {x}" for key, x in ours.items() if theirs[key] != x]:
+                yield f"The baseline {quoted(name)} paid other costs: {', '.join(differing)}."
+            if other.trained_on:
+                yield f"The baseline {quoted(name)} was trained on {percent(other.trained_on, sign='')} of its bars."
+
+
+def compare_each(found: Any, baselines: Mapping[str, Any] | None) -> dict[str, Comparison]:
+    """A comparison for each account. `found` and each baseline are a result, or `{symbol: Result}`."""
+    others = {name: by_symbol(other) for name, other in _named(baselines).items()}
+    for name, other in others.items():
+        for symbol in [symbol for symbol in by_symbol(found) if symbol not in other]:
+            raise DataError(
+                f"The baseline {quoted(name)} has no account for the bars{of_symbol(symbol)}. Backtest it on the same "
+                "instruments, and hold them in the same way: one at a time, as a portfolio or as a pair."
+            )
+    return {
+        symbol: Comparison(result, {name: other[symbol] for name, other in others.items()})
+        for symbol, result in by_symbol(found).items()
+    }
+
+
+def costs_of(market: Market) -> dict[str, Any]:
+    """The market's settings that say what trading costs."""
+    return market.model_dump(include=COSTS)
+
+
+def _named(baselines: object) -> Mapping[str, Any]:
+    if baselines is None:
+        return {}
+    if not isinstance(baselines, Mapping) or not all(isinstance(name, str) for name in baselines):
+        raise ConfigError(f'baselines must map names to results, as in {{"trend": result}}, not {baselines!r:.200}.')
+    return baselines
+
+
+def _checked(baselines: object) -> Baselines:
+    for name, other in _named(baselines).items():
+        if name in (*STRATEGIES, *STRATEGIES.values()):
+            raise ConfigError(f"The table already has a column {quoted(name)}. Give the baseline another name.")
+        if not isinstance(other, BacktestRecord):
+            raise ConfigError(
+                f"The baseline {quoted(name)} is {other!r:.200}, but must be a Result, as agent.backtest(bars) gives."
+            )
+    return _named(baselines)
+
+
+def _require_same_bars(result: BacktestRecord, name: str, other: BacktestRecord) -> None:
+    """Where their periods overlap, both must have the same times, assets and closes."""
+
+    def refusal(fault: str) -> DataError:
+        return DataError(f"The baseline {quoted(name)} {fault}. Backtest it on the same bars.")
+
+    ours, theirs = result.closes, other.closes
+    if set(ours) != set(theirs):
+        raise refusal(f"traded {list(theirs)!r:.200}, and not {list(ours)!r:.200}")
+    if (ours.index.tz is None) != (theirs.index.tz is None):
+        raise refusal("has times with no zone" if theirs.index.tz is None else "has times with a zone")
+    theirs = theirs.tz_convert(ours.index.tz) if ours.index.tz else theirs
+    first, last = max(ours.index[0], theirs.index[0]), min(ours.index[-1], theirs.index[-1])
+    if first >= last:
+        raise refusal(f"runs from {theirs.index[0].isoformat()} to {theirs.index[-1].isoformat()}, and shares no bars")
+    ours, theirs = ours.loc[first:last].align(theirs.loc[first:last])
+    for time in ours.index[~np.isclose(ours, theirs, rtol=1e-9, atol=0, equal_nan=True).all(axis=1)][:1]:
+        raise refusal(f"was traded on other bars, which first differ at {time.isoformat()}")
+
+
+def _between(result: BacktestRecord, first: pd.Timestamp, last: pd.Timestamp) -> BacktestRecord:
+    """The part from the close of `first` on, which starts with whatever was held then."""
+    times, fills = result.frame.index, result.trades
+    rows = (times >= first) & (times <= last)
+    if rows.all():
+        return result
+    tables = {name: getattr(result, name)[rows] for name in ("frame", "opens", "closes", "exposures", "costs")}
+    return replace(result, **tables, trades=fills[(fills.index > first) & (fills.index <= last)])
+
+
+def _paired(equity: np.ndarray, other: np.ndarray) -> dict[str, float]:
+    ours, theirs = returns_of(equity), returns_of(other)
+    correlation = np.corrcoef(ours, theirs)[0, 1] if ours.std() and theirs.std() else np.nan
+    lead = lead_over(equity, other)
+    return {"correlation": correlation, "lead": lead.value, "lead_low": lead.low, "lead_high": lead.high}

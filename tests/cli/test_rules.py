@@ -1,0 +1,102 @@
+"""Rules, --fee and --baseline on the command line."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from bs4 import BeautifulSoup
+
+import btprep as bp
+from btprep.sweeps import running
+from tests.cli.commands import btprep
+from tests.evaluation.strategies import trade
+from tests.sweeps.fakes import BARS, InlinePool
+
+RULE, SLOW = "sign(diff(close))", "sign(diff(close, 20))"
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    BARS.to_csv("bars.csv")
+    (tmp_path / "rule.toml").write_text(f'[policy]\nname = "rule"\nexpression = "{RULE}"\n[market]\ncash = 500')
+
+
+def answer(*arguments):
+    done = btprep(*arguments, "--json")
+    assert done.status == 0, done.said
+    return json.loads(done.printed)
+
+
+def by_hand(lag, first, fee):
+    """The return of following the last `lag` bars, from the row `first` on."""
+    return pytest.approx(trade(BARS[first:], np.sign(BARS.close.diff(lag))[first:], fee).total_return)
+
+
+def test_a_rule_is_backtested_over_several_files_at_its_fee():
+    BARS[:150].to_csv("a.csv"), BARS[150:].to_csv("b.csv")
+    assert answer("backtest", "--rule", RULE, "a.csv", "b.csv", "--fee", 0.001)["total_return"] == by_hand(1, 1, 0.001)
+
+
+def test_a_rules_config_gives_a_run_to_predict_with_and_to_cost_again():
+    done = btprep("train", "bars.csv", "--config", "rule.toml", "--fee", 0.002, "--out", "run")
+    assert "btprep predict run" in done.said
+    assert "tensorboard" not in done.said
+    assert bp.load("run").market == bp.Market(cash=500, fee=0.002)
+    targets = [json.loads(line)["target"] for line in btprep("predict", "run", "bars.csv").printed.splitlines()]
+    assert targets[-50:] == np.sign(BARS.close.diff())[-50:].tolist()
+    assert answer("backtest", "run", "bars.csv", "--fee", 0.001)["total_return"] == by_hand(1, 1, 0.001)
+
+
+def test_baselines_are_rules_or_runs_at_the_same_costs_and_their_names_stay_text():
+    bp.Agent(bp.Rule(SLOW), bp.Market(fee=0.05)).save("=run")
+    flags = "--baseline", "=run", "--baseline", "always = close == close", "--fee", 0.001, "--start", BARS.index[50]
+    found = answer("backtest", "--rule", RULE, "bars.csv", *flags, "--csv", "out.csv")
+    assert found["statistics"]["=run"]["total_return"] == by_hand(20, 50, 0.001)
+    assert found["statistics"]["always"]["total_return"] == pytest.approx(found["buy_and_hold_return"])
+    assert found["remarks"] == []
+    names = [f"{prefix}{x}" for prefix in ("", "baseline_=run_", "baseline_always_") for x in ("target", "equity")]
+    assert list(pd.read_csv("out.csv", index_col="time")) == names
+
+
+def test_a_rules_report_shows_it_and_its_baseline_as_written(tmp_path):
+    rule, other = "close <open or close> high", "close >sma(close, 20)"
+    done = btprep("report", "--rule", rule, "bars.csv", "--baseline", other)
+    page = BeautifulSoup((tmp_path / "report.html").read_text(), "html.parser")
+    assert (page.h1.text, page.thead("th")[-1].text) == (f"Backtest of the rule {rule}", other)
+    assert "the 381 bars that they share" in done.printed
+
+
+def test_each_of_several_instruments_has_its_lead_over_a_baseline():
+    pd.concat([BARS.assign(symbol="a"), (BARS**2).assign(symbol="b")]).to_csv("both.csv")
+    done = btprep("backtest", "--rule", RULE, "both.csv", "--all-symbols", "--baseline", f"same={RULE}")
+    assert "lead over same" in done.printed
+    assert done.printed.count("0% (0% to 0%)") == 2
+
+
+def test_a_sweep_of_a_rule_has_one_seed_and_keeps_a_run(monkeypatch):
+    monkeypatch.setattr(running, "LocalPool", InlinePool)
+    flags = "--set", "lag=20,1", "--folds", 1, "--fee", 0.001, "--keep-agents", "--out", "out"
+    found = answer("sweep", "--rule", "sign(diff(close, {lag}))", "bars.csv", *flags)
+    assert (len(found["trials"]), found["verdict"]["trials"]) == (2, 2)
+    assert found["total_return"]["mean"] == by_hand(1, 200, 0.001)
+    assert bp.load("out/agents/fold0-seed0-setting1").policy.expression == "sign(diff(close, 1))"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["backtest"], "Name a run and its price files, or a rule"),
+        (["report", "--rule", RULE], "Name a run and its price files, or a rule"),
+        (["backtest", "--rule", RULE, "bars.csv", "--fee", 5], "cannot take fee = 5"),
+        (["backtest", "--rule", "standardise(close)", "bars.csv"], "Set some aside with --start"),
+        (["backtest", "--rule", RULE, "bars.csv", "--baseline", "runs/b"], "baseline 'runs/b' (Rule: runs/b)"),
+        (["backtest", "--rule", RULE, "bars.csv", "--baseline", "a=1", "--baseline", "a=0"], "Two baselines"),
+        (["profile", "bars.csv", "--config", "rule.toml"], "profile is for a Policy"),
+    ],
+)
+def test_mistakes_are_explained(arguments, message):
+    done = btprep(*arguments)
+    assert (done.status, done.printed) == (2, "")
+    assert message in done.said
