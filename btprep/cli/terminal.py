@@ -39,7 +39,7 @@ def describe(title: str, found: "Result | dict[str, Result]", baselines: Mapping
     from btprep.data.instruments import by_symbol
     from btprep.evaluation import wording
     from btprep.evaluation.baselines import compare_each
-    from btprep.evaluation.result import overview
+    from btprep.evaluation.result import overview, remarks
     from btprep.evaluation.verdict import judge
 
     results, compared = by_symbol(found), compare_each(found, baselines)
@@ -49,6 +49,6 @@ def describe(title: str, found: "Result | dict[str, Result]", baselines: Mapping
     else:
         (comparison,) = compared.values()
         table, heading = wording.in_words(comparison.statistics()), f"{heading}, trades: {len(found.trades):,}"
-    remarks = [f"{symbol}: {x}" if symbol else x for symbol, each in compared.items() for x in each.remarks]
-    details = "\n".join([table.to_string(col_space=10), *remarks, *wording.events(results)])
+    unlike = [f"{symbol}: {x}" if symbol else x for symbol, each in compared.items() for x in each.remarks]
+    details = "\n".join([table.to_string(col_space=10), *unlike, *remarks(results)])
     return f"{heading}\n{textwrap.indent(details, '  ')}\n{judge(list(results.values()))}"

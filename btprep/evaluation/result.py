@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import is_lone
+from btprep.data.instruments import by_symbol, is_lone
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import BtprepWarning, DataError
 from btprep.evaluation.baselines import Comparison
@@ -17,7 +17,7 @@ from btprep.evaluation.breakdown import units_bought_and_held
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.statistics import profit
 from btprep.evaluation.verdict import Verdict, judge, share_trained_on
-from btprep.evaluation.wording import in_words, strict
+from btprep.evaluation.wording import events, in_words, strict
 from btprep.market import Market, hours
 from btprep.market.accounts import names_positions
 from btprep.market.broker import Account, Bar, Costs, Fill, Ledger, costs, fill_at, floored, is_ruined, open_accounts
@@ -38,6 +38,9 @@ TABLES = "frame", "trades", "opens", "closes", "exposures", "costs"
 @dataclass(frozen=True, repr=False, eq=False)
 class Result(BacktestRecord):
     """A backtest: one pass over some bars, net of costs. `frame` has a row for each bar, and `trades` for each fill."""
+
+    advice: str | None = None
+    """What to do about a policy that is still undecided, and so trades far less here than it did in training."""
 
     @property
     def profit(self) -> pd.Series:
@@ -76,7 +79,7 @@ class Result(BacktestRecord):
         """One HTML page, which shows in a notebook and has `save(path)`. `baselines` are as for `statistics`."""
         from btprep.evaluation.reports.sections import result_page  # Matplotlib loads only when asked for
 
-        return result_page(self, Comparison(self, baselines))
+        return result_page(self, Comparison(self, baselines), remarks(by_symbol(self)))
 
     def verdict(self, *, confidence: float = 0.95, trials: int = 1) -> Verdict:
         """Whether it can be told from luck. With no edge, one is claimed at most `1 - confidence` of the time.
@@ -100,6 +103,7 @@ class Result(BacktestRecord):
             "profit": strict(self.profit.to_dict()),
             "statistics": strict(self.statistics().to_dict()),
             "verdict": self.verdict().summary(),
+            "advice": self.advice,
         }
 
     def plot(self) -> "Figure":
@@ -125,7 +129,7 @@ class Result(BacktestRecord):
         return (
             f"Result(bars={len(self.frame)}, trades={len(self.trades)}, total_return={self.total_return:.4f}, "
             f"buy_and_hold_return={self.buy_and_hold_return:.4f})"
-        )
+        ) + (f"\n{self.advice}" if self.advice else "")
 
 
 def _growth(equity: pd.Series) -> float:
@@ -254,3 +258,8 @@ def overview(results: Mapping[str, Result], comparisons: Mapping[str, Comparison
         }
 
     return pd.DataFrame(map(row, results.values(), comparisons.values()), list(results))
+
+
+def remarks(results: Mapping[str, Result]) -> list[str]:
+    """What a reader should know beside the figures: what took trading out of the agent's hands, and any advice."""
+    return [*events(results), *[x.advice for x in results.values() if x.advice][:1]]

@@ -16,7 +16,6 @@ from btprep.evaluation.wording import extent
 from tests.evaluation.strategies import bars_from, level, trade
 
 MARKUP = '<b id="ours">$\\oops{$ & "名前"</b>'
-SECTIONS = sections.equity, sections.statistics, sections.prices, sections.trades, sections.costs
 
 
 def read(html):
@@ -71,8 +70,7 @@ def test_thinning_keeps_the_ends_and_every_spike():
 )
 def test_there_is_a_page_whatever_happened(returns, targets, words):
     result = trade(bars_from(np.array(returns)).tz_localize("UTC"), targets)
-    parts = [sections.banner(result.verdict()), *(section(result) for section in SECTIONS)]
-    shown = read(page.Page("", "", parts).html).body
+    shown = read(result.report().html).body
     assert words in shown.select_one(".verdict").text
     assert "nan" not in shown.text
 

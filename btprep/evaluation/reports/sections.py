@@ -1,6 +1,7 @@
 """The sections of a report that need only a result: its equity, statistics, trades and costs."""
 
 import textwrap
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.reports import charts, page
 from btprep.evaluation.statistics import drawdown, profit
 from btprep.evaluation.verdict import Verdict, judge
-from btprep.evaluation.wording import STRATEGIES, events, extent, in_words, number, percent, time_format
+from btprep.evaluation.wording import STRATEGIES, extent, in_words, number, percent, time_format
 
 TONES = {"edge": "good", "loss": "bad", "ruin": "bad", "trained_on": "unfair"}
 BAND_POINTS = 300
@@ -27,14 +28,11 @@ EXPOSURE_SPANS = 300
 LONGEST_LABEL = 50  # characters, so that three fit across a chart
 
 
-def result_page(result: BacktestRecord, comparison: Comparison) -> page.Page:
+def result_page(result: BacktestRecord, comparison: Comparison, remarks: Sequence[str]) -> page.Page:
     """The page for a backtest of which nothing is known but its result."""
-    results = by_symbol(result)
     market = page.part("settings", {"Market": changes(result.market, always={"fee"})})
-    verdict = banner(judge([result]), *map(page.note, events(results)))
-    return page.Page(
-        "Backtest", extent(results), [verdict, *one_account(result, comparison), page.section("Settings", market)]
-    )
+    parts = [banner(judge([result]), *map(page.note, remarks)), *one_account(result, comparison)]
+    return page.Page("Backtest", extent(by_symbol(result)), [*parts, page.section("Settings", market)])
 
 
 def one_account(result: BacktestRecord, comparison: Comparison) -> list[Markup]:
