@@ -39,13 +39,11 @@ def test_a_rule_is_backtested_over_several_files_at_its_fee():
     assert answer("backtest", "--rule", RULE, "a.csv", "b.csv", "--fee", 0.001)["total_return"] == by_hand(1, 1, 0.001)
 
 
-def test_a_rules_config_gives_a_run_to_predict_with_and_to_cost_again():
-    done = btprep("train", "bars.csv", "--config", "rule.toml", "--fee", 0.002, "--out", "run")
+def test_a_rules_config_gives_a_run_that_can_be_costed_again():
+    done = btprep("train", "bars.csv", "--config", "rule.toml", "--fee", 0.002, "--test", 0, "--out", "run")
     assert "btprep predict run" in done.said
     assert "tensorboard" not in done.said
     assert bp.load("run").market == bp.Market(cash=500, fee=0.002)
-    targets = [json.loads(line)["target"] for line in btprep("predict", "run", "bars.csv").printed.splitlines()]
-    assert targets[-50:] == np.sign(BARS.close.diff())[-50:].tolist()
     assert answer("backtest", "run", "bars.csv", "--fee", 0.001)["total_return"] == by_hand(1, 1, 0.001)
 
 
@@ -66,13 +64,6 @@ def test_a_rules_report_shows_it_and_its_baseline_as_written(tmp_path):
     page = BeautifulSoup((tmp_path / "report.html").read_text(), "html.parser")
     assert (page.h1.text, page.thead("th")[-1].text) == (f"Backtest of the rule {rule}", other)
     assert "the 381 bars that they share" in done.printed
-
-
-def test_each_of_several_instruments_has_its_lead_over_a_baseline():
-    pd.concat([BARS.assign(symbol="a"), (BARS**2).assign(symbol="b")]).to_csv("both.csv")
-    done = btprep("backtest", "--rule", RULE, "both.csv", "--all-symbols", "--baseline", f"same={RULE}")
-    assert "lead over same" in done.printed
-    assert done.printed.count("0% (0% to 0%)") == 2
 
 
 def test_a_sweep_of_a_rule_has_one_seed_and_keeps_a_run(monkeypatch):

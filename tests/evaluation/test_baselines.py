@@ -9,6 +9,7 @@ from bs4 import BeautifulSoup
 from scipy import stats
 
 import btprep as bp
+from btprep.cli.terminal import describe
 from btprep.evaluation.verdict import lead_over
 from tests.evaluation.strategies import bars_from, clustered, coin, level, momentum, trade
 
@@ -48,18 +49,20 @@ def test_the_lead_over_flat_is_the_verdicts_return_and_over_itself_is_exactly_no
     assert table.loc[PAIRED, "itself"].tolist() == pytest.approx([1, 0, 0, 0])
 
 
-@pytest.mark.parametrize("market", [level, clustered])
-def test_the_interval_covers_the_true_lead_95_times_in_100(market):
-    """Both hold much the same, so their luck is shared. One is given a known sum on top."""
+@pytest.mark.parametrize(("market", "drift"), [(level, 0), (clustered, 0.001)])
+def test_the_interval_covers_the_true_lead_95_times_in_100(market, drift):
+    """The two share most of their luck. The true lead is a known gift, and the drift on what one holds more of."""
     rng, bars, gift, covered = np.random.default_rng(1), 600, 0.2, []
-    for _ in range(300):
+    for _ in range(500):
         moves = market(rng, bars)
         close = bars_from(moves).close
-        shared, own = momentum(rng, close).to_numpy(), coin(rng, close) / 4
-        ours, theirs = (np.r_[0, np.cumsum((shared + x)[:-1] * np.log1p(moves[1:]))] for x in (own, -own))
+        shared, more = momentum(rng, close).to_numpy(), coin(rng, close) / 2
+        ours, theirs = (np.r_[0, np.cumsum(held[:-1] * moves[1:])] for held in (shared + more, shared))
         lead = lead_over(np.exp(ours + np.linspace(0, gift, bars)), np.exp(theirs))
-        covered.append(lead.low < np.expm1(gift) < lead.high)
-    assert 0.92 < np.mean(covered) < 0.99
+        if more[:-1].any():
+            covered.append(lead.low < np.expm1(gift + drift * more[:-1].sum()) < lead.high)
+    print(f"{market.__name__}: {sum(covered)} of {len(covered)}")
+    assert 0.93 < np.mean(covered) < 0.985
 
 
 @pytest.mark.parametrize("late", ["agent", "other"])
@@ -113,3 +116,13 @@ def test_a_result_makes_a_page_without_an_agent_in_which_a_name_stays_text():
     assert not page.select("#ours")
     assert "the 350 bars that they share" in page.text
     assert page.find("img", alt="Return after costs, beside the baselines")
+
+
+def test_each_of_several_instruments_has_its_own_lead_and_needs_its_own_baseline():
+    found = {"a": FAST, "b": SLOW}
+    heading, a, b = describe("", found, {"slow": {"b": SLOW, "a": SLOW}}).splitlines()[1:4]
+    assert heading.endswith("lead over slow")
+    assert f"{FAST.statistics({'slow': SLOW}).loc['lead', 'slow']:+.2%} (" in a
+    assert b.endswith("0% (0% to 0%)")
+    with pytest.raises(bp.DataError, match="no account for the bars of b"):
+        describe("", found, {"slow": {"a": SLOW}})

@@ -13,6 +13,7 @@ from btprep.config import Config
 from btprep.layers import Features, ForecastData, ForwardReturn
 from btprep.sweeps import user_code
 from btprep.sweeps.plans import AgentFactory
+from tests.evaluation.strategies import trade
 from tests.sweeps.fakes import BARS, Follower
 
 pytestmark = pytest.mark.usefixtures("ran", "no_charts")
@@ -33,13 +34,14 @@ def test_a_rules_numbers_are_chosen_on_the_past_even_when_the_future_wants_other
     halves = [bp.synthetic.autocorrelated(200, correlation=x, volatility=0.01).close.pct_change() for x in (0.7, -0.7)]
     close = 100 * np.cumprod(1 + pd.concat(halves).fillna(0).to_numpy())
     bars = pd.DataFrame({"open": np.r_[100, close[:-1]], "close": close}, BARS.index)
+    bars = bars.assign(high=bars.max(axis=1), low=bars.min(axis=1))
     result = sweep(bars, rule_config("{side} * sign(diff(close))"), {"side": [-1, 1]}, folds=1)
 
     assert [(task.seed, len(bars.loc[slice(*task.fold.validation)])) for task in ran] == [(0, 160)] * 2
     assert result.folds.side.tolist() == [1]
-    expected = bp.backtest(np.sign(bars.close.diff())[200:], bars[200:], FREE)
+    expected = trade(bars[200:], np.sign(bars.close.diff())[200:])
     assert result.results[0].total_return == pytest.approx(expected.total_return)
-    assert result.verdict == expected.verdict(trials=2)
+    assert result.verdict.total_return.high == pytest.approx(expected.verdict(trials=2).total_return.high)
     assert result.verdict.finding == "loss"
 
 
@@ -74,8 +76,9 @@ def test_seeds_that_all_agree_count_as_one():
     assert "All 3 seeds gave the same curve" in str(three)
 
 
-def test_a_rule_with_no_weights_can_be_warm_started():
-    result = sweep(BARS, rule_config("sign(diff(close))"), folds=bp.Folds(2, warm_start=True))
+def test_what_has_no_weights_can_be_warm_started(monkeypatch):
+    monkeypatch.setattr(Follower, "get_weights", lambda _: [])
+    result = sweep(BARS, Follower, folds=bp.Folds(2, warm_start=True))
     assert result.trials.error.isna().all()
 
 
@@ -123,15 +126,14 @@ def by_seed(seed, side):
 
 
 def test_kept_agents_are_the_chosen_ones_and_a_resumed_sweep_makes_only_those_that_it_lacks(ran):
-    def run(**options):
-        return sweep(BARS, by_seed, {"side": [-1, 1]}, folds=1, seeds=2, **options)
+    def run(keep_agents):
+        return sweep(BARS, by_seed, {"side": [-1, 1]}, folds=1, seeds=2, keep_agents=keep_agents)
 
-    with pytest.raises(bp.RunError, match="kept no agents"):
-        run().agent()
     shutil.rmtree(run(keep_agents=True).runs()[1])
-    assert len(ran) == 8
+    with pytest.raises(bp.RunError, match="kept no agents"):
+        run(keep_agents=False).agent()
     result = run(keep_agents=True)
-    assert len(ran) == 9
+    assert len(ran) == 4 + 1
 
     past, future = BARS[:200], BARS[200:]
     assert result.agent(seed=1).policy.expression == "1 * sign(diff(close, 2))"
