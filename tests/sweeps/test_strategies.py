@@ -15,6 +15,7 @@ from btprep.sweeps import user_code
 from btprep.sweeps.plans import AgentFactory
 from tests.evaluation.strategies import trade
 from tests.sweeps.fakes import BARS, Follower
+from tests.sweeps.processes import run_script
 
 pytestmark = pytest.mark.usefixtures("ran", "no_charts")
 
@@ -143,3 +144,23 @@ def test_kept_agents_are_the_chosen_ones_and_a_resumed_sweep_makes_only_those_th
     for arguments in [{"fold": 1}, {"seed": 2}]:
         with pytest.raises(bp.ConfigError, match="but must be"):
             result.agent(**arguments)
+
+
+ON_RAY = """
+import numpy as np
+import btprep as bp
+from tests.sweeps.test_strategies import BARS, trained_model
+
+model, data = trained_model()
+make = lambda seed: bp.Agent(bp.Forecaster(model, data, "clip(forecast, -1, 1)", epochs=1), seed=seed)
+result = bp.sweep(BARS, make, folds=1, seeds=2, jobs=1, ray=True, keep_agents=True)
+first, second = (x.frame.target for x in result.results.values())
+assert not first.equals(second)
+np.testing.assert_allclose(result.ensemble().backtest(BARS[200:], BARS[:200]).frame.target, (first + second) / 2, 1e-4)
+print(result.verdict.trained_on, result.ensemble().backtest(BARS[:200]).trained_on)
+"""
+
+
+@pytest.mark.slow
+def test_a_trained_model_goes_to_ray_and_its_fresh_clones_come_back(tmp_path):
+    assert run_script(ON_RAY, tmp_path, isolated=True).splitlines()[-1] == "0.0 1.0"
