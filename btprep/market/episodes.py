@@ -47,6 +47,13 @@ class EpisodeStarts:
         """How many bars an episode can go on for, from each of `rows`."""
         return self._stops[np.searchsorted(self._stops, rows)] - rows
 
+    def spread(self, first: int, count: int, offset: float) -> np.ndarray:
+        """Terms `first` to `first + count` of a sequence of starts, any long run of which covers the rows evenly."""
+        shares = (offset + GOLDEN * np.arange(first, first + count)) % 1
+        if self._order == "recent":
+            return self._rows[np.searchsorted(self._weights, shares * self._weights[-1])]
+        return self._rows[(shares * len(self._rows)).astype(int)]
+
     def choose(self, rng: np.random.Generator, env: int, last: int) -> int:
         """A start for the environment numbered `env`, whose last episode ended at the row `last`, or 0 if none has."""
         index: int | np.integer

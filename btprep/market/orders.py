@@ -16,7 +16,7 @@ WHOLE_LOT = 1 + 1e-12  # so that rounding in a division does not cost a lot
 def order(xp: ModuleType, market: Market, account: Account, position: Array, bar: Bar) -> Account:
     """The account with its order placed. An unchanged target orders nothing."""
     choosing = ~is_forced(market, bar) & (account.age % market.decide_every == 0)
-    target = xp.where(choosing, _target_of(xp, market, account, position, choosing), account.target)
+    target = xp.where(choosing, target_of(xp, market, account, position, choosing), account.target)
     flat, barred = account.halted | ~bar.in_hours, account.barred
     if market.stop_loss or market.take_profit:
         barred = _barred_side(xp, market, account, (choosing & (xp.sign(target) != barred)) | ~bar.in_hours, bar)
@@ -61,7 +61,7 @@ def side_held(xp: ModuleType, market: Market, account: Account) -> Array:
     return xp.sign(first_leg(market, account.size))
 
 
-def _target_of(xp: ModuleType, market: Market, account: Account, position: Array, choosing: Array) -> Array:
+def target_of(xp: ModuleType, market: Market, account: Account, position: Array, choosing: Array) -> Array:
     """The share of equity that each position asks for, [B, A]."""
     nothing = xp.zeros_like(account.target)
     if not market.weighted:

@@ -1,6 +1,7 @@
 """Policies: named streams of features, then a core, then a head."""
 
 from btprep.strategies.policies.policy import FeedForwardPolicy, Policy, RecurrentPolicy
+from btprep.strategies.policies.sparse import SparsePolicy
 from btprep.strategies.policies.streams import AccountStream, Stream
 
-__all__ = ["AccountStream", "FeedForwardPolicy", "Policy", "RecurrentPolicy", "Stream"]
+__all__ = ["AccountStream", "FeedForwardPolicy", "Policy", "RecurrentPolicy", "SparsePolicy", "Stream"]

@@ -1,4 +1,4 @@
-"""From the core's output to a choice and a value. There are heads for a few positions, any amount, and Q."""
+"""From the core's output to a choice and a value. Heads for a few positions, any amount, Q, and `Direct`."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,9 @@ INERTIA = 3.0
 MEAN_LIMIT = 1.25
 LOG_ROOT_TAU = math.log(math.tau) / 2
 
-HeadKind = Literal["policy", "q"]  # the chances of actions, or their values
+FIRST_BAND = 0.05  # of half the range of positions
+
+HeadKind = Literal["policy", "q", "direct"]  # the chances of actions, their values, or an aim
 
 
 class Categorical(NamedTuple):
@@ -66,7 +68,7 @@ class Gaussian(NamedTuple):
         return self._replace(mean=tf.where(forced, 0.0, self.mean), log_std=tf.where(forced, 0.0, self.log_std))
 
     def table(self, positions: Sequence[float]) -> dict[Any, np.ndarray]:
-        middle, half = (max(positions) + min(positions)) / 2, (max(positions) - min(positions)) / 2
+        middle, half = middle_and_half(positions)
         return {"mean": middle + half * self.mean, "std": half * np.exp(self.log_std)}
 
 
@@ -94,12 +96,36 @@ class ActionValues(NamedTuple):
         return {position: values[..., index] for index, position in enumerate(positions)}
 
 
+class Aim(NamedTuple):
+    """An action to aim for, and a band around it within which the last action stands. Nothing is left to chance."""
+
+    aim: tf.Tensor  # [..., A]
+    band: tf.Tensor  # [..., A]
+    last_action: tf.Tensor  # [..., A]
+    value: tf.Tensor  # [...] 0, as it has no value function; NaN if an aim is
+
+    def choose(self, noise: tf.Tensor) -> tf.Tensor:
+        return tf.minimum(tf.maximum(self.last_action, self.aim - self.band), self.aim + self.band)
+
+    def unless(self, forced: tf.Tensor) -> "Aim":
+        return self._replace(aim=tf.where(forced, 0.0, self.aim))
+
+    def table(self, positions: Sequence[float]) -> dict[Any, np.ndarray]:
+        middle, half = middle_and_half(positions)
+        return {"aim": middle + half * self.aim, "band": half * self.band}
+
+
+def middle_and_half(positions: Sequence[float]) -> tuple[float, float]:
+    """The position that an action of 0 stands for, and what an action of 1 adds to it."""
+    return (max(positions) + min(positions)) / 2, (max(positions) - min(positions)) / 2
+
+
 def _sum_over_taken(by_action: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(by_action * tf.one_hot(action, by_action.shape[-1]), axis=[-2, -1])
 
 
 Distribution = Categorical | Gaussian
-HeadOutput = Distribution | ActionValues
+HeadOutput = Distribution | ActionValues | Aim
 
 
 class LinearHead(keras.layers.Layer):
@@ -109,12 +135,12 @@ class LinearHead(keras.layers.Layer):
 
     def __init__(self, size: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.size = size
+        self.size, self.width = size, size + 1
 
     def build(self, actor_shape: tuple[int | None, ...]) -> None:
         near_zero = keras.initializers.VarianceScaling(1e-4)
-        self.kernel = self.add_weight((actor_shape[-1], self.size + 1), near_zero, name="kernel")
-        self.bias = self.add_weight((self.size + 1,), "zeros", name="bias")
+        self.kernel = self.add_weight((actor_shape[-1], self.width), near_zero, name="kernel")
+        self.bias = self.add_weight((self.width,), "zeros", name="bias")
 
     def _project(self, actor: tf.Tensor, critic: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
         """[..., A, D] -> the distribution's parameters [..., A, size], and the value [...]."""
@@ -183,8 +209,57 @@ class GaussianHead(LinearHead):
         return min(positions) + share * (max(positions) - min(positions))
 
 
-def head_for(choices: int | None, kind: HeadKind, action_size: int | None = None) -> CategoricalHead | GaussianHead:
+class AimHead(keras.layers.Layer):
+    """The head that `Direct` trains: it trades to the edge of a learned no-trade band around its aim.
+
+    An action from -1 to 1 spans the positions, and if `discrete` is rounded to one of them. A core with one output
+    gives the aim's score itself.
+    """
+
+    kind: HeadKind = "direct"
+    no_action = np.float32(0)
+    width = 1
+
+    def __init__(self, discrete: bool, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.discrete = discrete
+
+    def build(self, actor_shape: tuple[int | None, ...]) -> None:
+        width, small = actor_shape[-1], keras.initializers.VarianceScaling(1e-2)
+        self.kernel = None if width == 1 else self.add_weight((width, 1), small, name="kernel")
+        self.bias = self.add_weight((), "zeros", name="bias")
+        self.log_band = self.add_weight((), keras.initializers.Constant(math.log(FIRST_BAND)), name="log_band")
+        self.gain = self.add_weight((), "ones", trainable=False, name="gain")  # less where weights share the equity
+        self.flat = self.add_weight((), "zeros", trainable=False, name="flat")  # 1 if it is to hold no position
+
+    def call(self, actor: tf.Tensor, critic: tf.Tensor | None, last_action: tf.Tensor) -> Aim:
+        score = (actor if self.kernel is None else dense(actor, self.kernel))[..., 0] + self.bias
+        band = self.gain * tf.exp(self.log_band)
+        aim = (1 + band) * tf.tanh(self.gain * score)  # so that the band's near edge just spans -1 to 1
+        return Aim(aim, band + tf.zeros_like(aim), last_action, 0 * tf.reduce_sum(aim, axis=-1))
+
+    def as_input(self, action: tf.Tensor) -> tf.Tensor:
+        """The core is not shown the last action, which is the band's concern."""
+        return action[..., None][..., :0]
+
+    def target(self, action: tf.Tensor, positions: Sequence[float]) -> tf.Tensor:
+        middle, half = middle_and_half(positions)
+        position = middle + half * tf.cast(tf.clip_by_value(action, -1, 1), tf.float64)
+        if self.discrete:
+            choices = tf.constant(positions, tf.float64)
+            position = tf.gather(choices, tf.argmin(tf.abs(position[..., None] - choices), axis=-1))
+        return tf.where(self.flat > 0, tf.zeros_like(position), position)
+
+
+Head = CategoricalHead | GaussianHead | AimHead
+
+
+def head_for(choices: int | None, kind: HeadKind, action_size: int | None = None) -> Head:
     """`action_size` is None for trading, which alone has a use for inertia."""
+    if kind == "direct":
+        if action_size:
+            raise ConfigError("Direct needs the market's rules and bars, not an environment. Use PPO, or pass bars.")
+        return AimHead(discrete=choices is not None, name="head")
     if choices is not None:
         head = {"policy": CategoricalHead, "q": QHead}[kind](choices, name="head")
         head.inertia = 0.0 if action_size else INERTIA

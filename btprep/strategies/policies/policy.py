@@ -153,6 +153,12 @@ class Policy(keras.Model):
         return self.action_size is None
 
     @property
+    def sees_account(self) -> bool:
+        """False if its core's outputs follow from the bars alone, as under `Direct` with `account=()`."""
+        of_account = len(self.streams) > len(_of_market(self.streams)) or bool(self.settings.account)
+        return of_account or self.head.kind != "direct"
+
+    @property
     def recurrent_size(self) -> int:
         return sum(trunk.recurrent_size for trunk in self.trunks)
 
@@ -236,7 +242,8 @@ class Policy(keras.Model):
         return tf.split(fold(recurrent_state), [trunk.recurrent_size for trunk in self.trunks], axis=-1)
 
     def _joined(self, encoding: tf.Tensor, series: tf.Tensor, last_action: tf.Tensor) -> tf.Tensor:
-        parts = encoding, series[..., :1], pick(series, self.settings.account), self.head.as_input(last_action)
+        last_return = series[..., : int(self.sees_account)]
+        parts = encoding, last_return, pick(series, self.settings.account), self.head.as_input(last_action)
         return map_rows(self.join, *parts)
 
     def get_config(self) -> dict[str, Any]:

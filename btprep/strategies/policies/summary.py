@@ -10,7 +10,7 @@ import rich.table
 import rich.text
 
 from btprep.strategies.policies.core import Trunk
-from btprep.strategies.policies.heads import LinearHead
+from btprep.strategies.policies.heads import Head
 from btprep.strategies.policies.streams import AccountStream, Stream
 
 
@@ -22,7 +22,7 @@ class Stage(NamedTuple):
     runs: str
 
 
-def summarise(policy: keras.Model, trunks: Sequence[Trunk], head: LinearHead) -> None:
+def summarise(policy: keras.Model, trunks: Sequence[Trunk], head: Head) -> None:
     """Print the table of a built `Policy` that has these parts."""
     caption = (
         f"{_count(policy):,} trainable weights. The first decision needs {policy.warmup:,} earlier bars. "
@@ -38,13 +38,13 @@ def summarise(policy: keras.Model, trunks: Sequence[Trunk], head: LinearHead) ->
     rich.console.Console(force_jupyter=False, width=120).print(table)
 
 
-def _stages(trunks: Sequence[Trunk], head: LinearHead) -> Iterator[Stage]:
+def _stages(trunks: Sequence[Trunk], head: Head) -> Iterator[Stage]:
     for trunk in trunks:
         for name, stream in trunk.streams.items():
             yield from _stages_of(name, stream)
         for cell, width, sizes in zip(trunk.core.cells, trunk.core.widths[1:], trunk.core.state_sizes, strict=True):
             yield Stage(f"{trunk.name} core", cell, width, "", "step by step" if sizes else "all steps at once")
-    yield Stage("head", head, head.size + 1, "", "all steps at once")
+    yield Stage("head", head, head.width, "", "all steps at once")
 
 
 def _stages_of(name: str, stream: Stream | AccountStream) -> Iterator[Stage]:

@@ -1,0 +1,99 @@
+"""`Direct`, the learner for faint edges: its settings, the objectives that it ascends, and what it reports."""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+import tensorflow as tf
+from pydantic import Field
+
+from btprep._runtime.settings import Count
+from btprep.learning.algorithm import Algorithm, NonNegative, Positive, Schedule, TwoOrMore
+from btprep.learning.direct.account import running_max
+from btprep.strategies.policies.heads import HeadKind
+
+# Both are in units of the risk of a full position.
+LEAST_RISK = 0.1  # added to a ratio's risk, so that the ratio has a gradient at no position and grows with a small one
+USUAL_RISK = 0.6  # divides the mean-variance objective, to give it the size of the ratios
+
+
+class Direct(Algorithm):
+    """Ascends the net Sharpe ratio by its gradient through the market's rules, with no sampling and no value function.
+
+    Each of `members` copies of the policy learns from all the bars but one block of time, and is backtested on that
+    block after every round. Training stops once that held-out score does not improve, and the policy takes the mean of
+    the members' weights from the best round. If their held-out profit could be luck, it holds no position.
+
+    Example:
+        agent = btprep.Agent(algorithm=btprep.Direct(), market=btprep.Market(fee=0.0005)).fit(bars)
+        print(agent.held_out)
+    """
+
+    head: ClassVar[HeadKind] = "direct"
+    discount: ClassVar[float] = 1.0  # type: ignore[misc]  # no setting here: every bar counts alike
+
+    objective: Literal["sharpe", "drawdown", "mean_variance"] = "sharpe"
+    """What it ascends: net return over its deviation ("sharpe") or over its "drawdown", or "mean_variance"."""
+    risk_aversion: Positive = 10.0
+    """The "mean_variance" objective is the mean return, less half of this times its variance."""
+    discrete: bool = False
+    """Round to the market's `positions`. Otherwise it takes any position from the lowest to the highest."""
+    least_t: float = 2.0
+    """A held-out profit with a lower t-statistic than this could be luck."""
+    stay_flat: bool = True
+    """Hold no position if the held-out profit could be luck."""
+    members: Annotated[TwoOrMore, Field(le=64)] = 8
+    """The blocks of time, and the copies of the policy that each leave one out."""
+    gap: Annotated[int, Field(ge=0)] | None = None
+    """The bars on each side of its block that a member also leaves out. By default the warm-up, or 5% of a block."""
+    patience: Count = 5
+    """It stops after this many rounds in a row without a better held-out score."""
+    sparsity: NonNegative = 2.0
+    """The L1 penalty on the weights that make the aim, in standard errors, so it eases as the bars grow in number."""
+    weight_decay: NonNegative = 0.1
+    """Each update shrinks the network's kernels by this times the learning rate, as in AdamW."""
+    learning_rate: NonNegative | Schedule = 3e-3
+    """Adam's step size: a number, or a schedule such as { start = 3e-3, end = 3e-4, steps = 2000000 }."""
+    unroll: Annotated[Count, Field(ge=8)] = 256
+    """The decisions in a training sequence. The first eighth only settle the position and any memory."""
+    batch_size: Count | None = None
+    """The sequences in an update. By default they hold a twelfth of the bars, within limits."""
+    max_gradient_norm: Positive = 10.0
+    """Longer gradients are scaled down to this length."""
+
+    def score(self, returns: tf.Tensor, counted: tf.Tensor, risk: tf.Tensor) -> tf.Tensor:
+        """The objective, from the net `returns` [B, T] at the steps where `counted` is 1.
+
+        The returns are in units of `risk`, which is the deviation of a full position's.
+        """
+        weights = counted / tf.maximum(tf.reduce_sum(counted), 1)
+        mean = tf.reduce_sum(weights * returns)
+        variance = tf.reduce_sum(weights * (returns - mean) ** 2)
+        if self.objective == "mean_variance":
+            return (mean - self.risk_aversion * risk * variance / 2) / USUAL_RISK
+        if self.objective == "drawdown":  # scaled so that, for a random walk, it is about the variance
+            equity = tf.cumsum(counted * returns, axis=1)[..., None]
+            drawdown = (running_max(tf.nn.relu(equity)) - equity)[..., 0]
+            variance = tf.reduce_sum(weights * drawdown**2) * 2 / returns.shape[1]
+        return mean / (tf.sqrt(variance + 1e-12) + LEAST_RISK)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """How `Direct`'s members did on the blocks that they did not learn from, in the round whose weights were kept."""
+
+    sharpe: float
+    """The yearly Sharpe ratio of all the blocks together, net of costs and under all the market's rules."""
+    t: float
+    """The t-statistic of the same returns. It is a little high, since the best round was chosen."""
+    least_t: float
+    flat: bool
+    """Whether the agent holds no position."""
+
+    @property
+    def could_be_luck(self) -> bool:
+        return self.t < self.least_t
+
+    def __str__(self) -> str:
+        figure = f"On held-out blocks the net Sharpe ratio was {self.sharpe:.2f}, with t = {self.t:.1f}"
+        doubt = f", which could be luck (under {self.least_t:g})" if self.could_be_luck else ""
+        return f"{figure}{doubt}.{' The agent stays flat.' if self.flat else ''}"

@@ -1,0 +1,118 @@
+"""The training bars cut into blocks of time: the sequences that members learn from, and those that each is tested on."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from btprep._runtime.graphs import take
+from btprep.errors import DataError
+from btprep.evaluation.statistics import YEAR
+from btprep.learning.direct.algorithm import Direct
+from btprep.market import Market
+from btprep.market.accounts import per_position
+from btprep.market.broker import Bar
+from btprep.market.episodes import EpisodeStarts
+from btprep.market.orders import unit_target, units_for
+from btprep.simulation.cache import FeatureCache
+from btprep.simulation.rollout import LOOP_CHUNK, STATIC_CHUNK
+from btprep.strategies.strategy import Strategy
+
+SHORTEST_BLOCK = 16  # decisions
+FEWEST_STEPS, MOST_STEPS = 2048, 32_768  # decisions in an update, over all positions, unless the user says
+TESTS_AT_ONCE = 16
+
+
+class Sequences(NamedTuple):
+    """B sequences of T decisions, as a rollout takes them."""
+
+    segments: dict[str, np.ndarray]
+    bars: Bar  # [B, T * stride + 1, A]
+
+
+class Test(NamedTuple):
+    """Some stretches of a member's block."""
+
+    first: np.ndarray  # [B] their first rows
+    rows: np.ndarray  # [B, T] the row of each decision
+    counted: np.ndarray  # [B, T] false past the end of the block
+
+
+class Blocks:
+    """Cuts a cache's rows by their times, so that no member learns one instrument's move and is tested on another's."""
+
+    def __init__(self, algorithm: Direct, strategy: Strategy, market: Market, cache: FeatureCache) -> None:
+        self._cache, data, stride, members = cache, cache.data, cache.stride, algorithm.members
+        spans = [span[:-stride] for span in data.spans if len(span) > stride]  # rows with a whole step after them
+        rows = np.concatenate([np.arange(0), *(np.arange(span.start, span.stop) for span in spans)])
+        times = data.times[rows].unique().sort_values()
+        if len(times) < (needed := members * SHORTEST_BLOCK * stride):
+            raise DataError(
+                f"Direct needs {needed:,} bars for its {members} blocks, after {strategy.warmup:,} to warm up, but has "
+                f"{len(times):,}. Supply more bars, or use fewer members or shorter periods."
+            )
+        self._moment = times.searchsorted(data.times)  # each row's place among the distinct times
+        self._years = (times[-1] - times[0]) / YEAR
+        edges = np.linspace(0, len(times), members + 1).astype(int)
+        gap = min(strategy.warmup, len(times) // members // 20) if algorithm.gap is None else algorithm.gap
+        self._left_out = (edges[:-1] - max(gap, stride), edges[1:] + max(gap, stride))
+        if (self._left_out[1] - self._left_out[0]).max() >= len(times):
+            raise DataError(f"A gap of {gap:,} leaves a member none of the {len(times):,} bars. Use a smaller gap.")
+
+        self.decisions = len(rows) // stride
+        self.risk = _risk_of_full_positions(market, data.at(rows), data.at(rows + stride).close)
+        self.unroll = min(algorithm.unroll, max(len(times) // stride // 8, 8))
+        positions = data.assets // market.legs
+        steps = np.clip(self.decisions * positions // 12, FEWEST_STEPS, MOST_STEPS) // positions
+        self.batch_size = algorithm.batch_size or max(int(steps) // self.unroll, 4)
+        self._starts = EpisodeStarts(market, data.times, data.spans, stride)
+
+        by_member = [[_within(span, self._moment, *block) for span in spans] for block in pairwise(edges)]
+        longest = max(len(part[::stride]) for parts in by_member for part in parts)
+        length = min(longest, STATIC_CHUNK if strategy.static else max(LOOP_CHUNK // stride, SHORTEST_BLOCK))
+        self.tests = _tests_of(by_member, length, stride)
+
+    def sequences(self, first: np.ndarray, steps: int) -> Sequences:
+        return Sequences(self._cache.segments(first, steps + 1), self._cache.bars(first, steps * self._cache.stride + 1))
+
+    def batch(self, update: int, offset: float) -> tuple[Sequences, np.ndarray]:
+        """The sequences of this update, and the steps of them that each member learns from, [members, B, T]."""
+        first, steps = self._starts.spread(update * self.batch_size, self.batch_size, offset), np.arange(self.unroll)
+        ahead = self._cache.stride * steps
+        usable = (steps >= self.unroll // 8) & (ahead + self._cache.stride <= self._starts.room(first)[:, None])
+        moment = self._moment.take(first[:, None] + ahead, mode="clip")
+        start, stop = (edges[:, None, None] for edges in self._left_out)
+        return self.sequences(first, self.unroll), (usable & ((moment < start) | (moment >= stop))).astype(np.float32)
+
+    def sharpe_and_t(self, rows: np.ndarray, returns: np.ndarray) -> tuple[float, float]:
+        """Of the returns that followed these rows. Accounts that trade at one time count as one, since they may agree."""
+        by_time = pd.Series(returns).groupby(self._moment[rows]).sum()
+        t = float(by_time.mean() / by_time.sem()) if by_time.std() > 0 else 0.0
+        return t / self._years**0.5, t
+
+
+def _risk_of_full_positions(market: Market, bars: Bar, later: np.ndarray) -> float:
+    """The deviation of an account's return from these closes to the `later` ones, if positions are full and random."""
+    full = unit_target(market, later.shape[1]) * np.ptp(market.positions) / 2
+    units = units_for(np, market.model_copy(update={"lot": 0.0}), full, bars)
+    gains = per_position(market, np.where(bars.in_hours, units * (later - bars.close), 0))
+    return float(np.sqrt((gains**2).sum(axis=1).mean())) or 1.0
+
+
+def _within(span: range, moment: np.ndarray, start: int, stop: int) -> range:
+    return span[slice(*np.searchsorted(moment[span.start : span.stop], [start, stop]))]
+
+
+def _tests_of(by_member: list[list[range]], length: int, stride: int) -> list[list[Test]]:
+    """Each member's ranges of rows, cut into tests that all have one shape, and so share a compilation."""
+    stretches = [[(row, part.stop) for part in parts for row in part[:: length * stride]] for parts in by_member]
+    width = min(max(map(len, stretches)), TESTS_AT_ONCE)
+
+    def tests(own: list[tuple[int, int]]) -> list[Test]:
+        first, stop = np.array(own + [(own[0][0], 0)] * (-len(own) % width)).T
+        rows = first[:, None] + stride * np.arange(length)
+        whole = Test(first, rows, rows < stop[:, None])
+        return [take(whole, np.s_[start : start + width]) for start in range(0, len(first), width)]
+
+    return list(map(tests, stretches))
