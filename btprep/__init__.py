@@ -23,6 +23,7 @@ _HOMES = {
     "layers": ["compute_features"],
     "learning.algorithm": ["Algorithm", "Schedule"],
     "learning.auxiliary": ["Auxiliary"],
+    "learning.direct.algorithm": ["Direct", "HeldOut"],
     "learning.dqn": ["DQN"],
     "learning.ppo": ["PPO"],
     "learning.readout": ["Readout"],
@@ -34,7 +35,14 @@ _HOMES = {
     "strategies.ensembles": ["Ensemble"],
     "strategies.forecasters": ["Forecaster"],
     "strategies.rules": ["Rule"],
-    "strategies.policies": ["AccountStream", "FeedForwardPolicy", "Policy", "RecurrentPolicy", "Stream"],
+    "strategies.policies": [
+        "AccountStream",
+        "FeedForwardPolicy",
+        "Policy",
+        "RecurrentPolicy",
+        "SparsePolicy",
+        "Stream",
+    ],
     "profiling": ["Profile"],
     "sweeps": ["sweep", "Folds"],
 }
@@ -54,6 +62,8 @@ if TYPE_CHECKING:
     from btprep.learning.algorithm import Algorithm as Algorithm
     from btprep.learning.algorithm import Schedule as Schedule
     from btprep.learning.auxiliary import Auxiliary as Auxiliary
+    from btprep.learning.direct.algorithm import Direct as Direct
+    from btprep.learning.direct.algorithm import HeldOut as HeldOut
     from btprep.learning.dqn import DQN as DQN
     from btprep.learning.ppo import PPO as PPO
     from btprep.learning.readout import Readout as Readout

@@ -15,7 +15,6 @@ from btprep import timers
 from btprep._runtime import compiling
 from btprep._runtime.internals import layers_in
 from btprep._runtime.randomness import keras_seeded
-from btprep._runtime.settings import DEFAULT_STEPS
 from btprep.data.instruments import FEWEST_TO_JUDGE, Bars, Instruments, as_instruments, fingerprint
 from btprep.data.schema import DataSchema, with_fingerprints
 from btprep.errors import ConfigError, RunError
@@ -25,8 +24,11 @@ from btprep.layers import Features
 from btprep.learning import environments, preparation
 from btprep.learning.algorithm import Algorithm
 from btprep.learning.batches import IndexedSource
+from btprep.learning.direct.algorithm import Direct, HeldOut
+from btprep.learning.direct.blocks import Blocks
+from btprep.learning.direct.trainer import DirectTrainer
 from btprep.learning.fitting import FitRequest, fit_model
-from btprep.learning.monitors import progress_bar, tensorboard_logs
+from btprep.learning.monitors import open_ended_bar, progress_bar, tensorboard_logs
 from btprep.learning.ppo import PPO
 from btprep.learning.preparation import (
     AgentSpec,
@@ -51,7 +53,6 @@ from btprep.market import Market
 from btprep.storage.folder import write_timers
 from btprep.storage.runs import SavedAgent, read_run, write_run
 from btprep.strategies.model import StrategyModel, as_strategy
-from btprep.strategies.policies import RecurrentPolicy
 from btprep.strategies.strategy import Strategy
 
 if TYPE_CHECKING:
@@ -78,10 +79,11 @@ class Agent:
         workers: Workers | None = None,
         seed: int = 0,
     ) -> None:
+        algorithm = PPO() if algorithm is None else algorithm
         self._spec = AgentSpec(
-            RecurrentPolicy() if policy is None else policy,
+            algorithm.default_policy() if policy is None and isinstance(algorithm, Algorithm) else policy,
             Market() if market is None else market,
-            PPO() if algorithm is None else algorithm,
+            algorithm,
             Workers() if workers is None else workers,
             seed,
         ).checked()
@@ -89,7 +91,7 @@ class Agent:
         self._market_is_settled = market is not None  # until it is, an environment may bring its own
         members = filter(None, getattr(self.policy, "agents", ()) if self.policy._stands_alone else ())
         self._schema: DataSchema | None = next((member._schema for member in members if member._schema), None)
-        self._trainer: Trainer | None = None
+        self._trainer: Trainer | DirectTrainer | None = None
         self._validation = Validation()
         self._recording: timers.Recording | None = None  # of the last fit that trained
 
@@ -116,7 +118,7 @@ class Agent:
     @property
     def steps(self) -> int:
         """The steps that it has trained for."""
-        return self._trainer.state.steps if self._trainer else 0
+        return self._trainer.steps if self._trainer else 0
 
     @property
     def learning_curve(self) -> pd.DataFrame:
@@ -130,18 +132,31 @@ class Agent:
             "steps"
         )
 
+    @property
+    def held_out(self) -> HeldOut | None:
+        """How `Direct` did on the blocks that it held out, and whether it stays flat. None for any other learner."""
+        return self._trainer.held_out if isinstance(self._trainer, DirectTrainer) else None
+
+    def trade_anyway(self) -> "Agent":
+        """Trade what `Direct` learnt, though its held-out profit could be luck. More training decides afresh."""
+        if self.held_out is None:
+            raise RunError("Only an agent that Direct has trained can stay flat, so there is nothing to override.")
+        self.policy.head.flat.assign(0.0)
+        return self
+
     def fit(
         self,
         bars: Bars | MakeEnv,
-        steps: int = DEFAULT_STEPS,
+        steps: int | None = None,
         *,
         validation: Bars | None = None,
         callbacks: Sequence[Callback] = (),
         progress: bool = True,
         logs: str | PathLike | None = None,
     ) -> "Agent":
-        """Train for `steps` more steps, rounded up to whole rounds of `envs * unroll`.
+        """Train for `steps` more steps, rounded up to whole rounds of `envs * unroll`. The default is 300,000.
 
+        `Direct` stops by itself. For it `steps` is a cap, and by default there is none.
         In place of bars it takes a function that makes a Gymnasium environment.
         With `validation`, those bars are backtested now and then, and it ends with the weights that did best on them.
         Each of `callbacks` is called with a `Progress` after every round, and `logs` is a folder for TensorBoard.
@@ -150,28 +165,31 @@ class Agent:
         A `Forecaster` trains for its own epochs unless `steps` is 0, and an `Ensemble` trains each of its members.
         Those have no rounds, so they call no callback and write no logs.
         """
-        steps = whole_number("steps", steps)
+        steps = None if steps is None else whole_number("steps", steps)
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise ConfigError(f"callbacks must be a list of functions, but it is {callbacks!r}.")
         if self.policy._stands_alone:
             return self._fit_alone(bars, steps, validation, progress)
+        steps = self.algorithm.default_steps if steps is None else steps
         with timers.record(all_threads=False) as recording, ExitStack() as stack:
             given: Any = bars if environments.is_meant(bars) else as_instruments(bars)
             backend, trainer = self._backend_for(given), self._current_trainer()
             training = backend.bars if isinstance(backend, GymBackend) else given
             schema = schema_of(self.market, training) if training else self._schema
             held_out = {} if validation is None else self._meet(validation, like=schema)
-            rounds = range(self.steps, self.steps + trainer.whole_rounds(steps), trainer.whole_rounds(1))
+            rounds = trainer.rounds(backend, steps)
             monitors = []
             if held_out:
                 keeping = self._validation.keeping_the_best(self.policy, self._backtester, training, held_out, rounds)
                 monitors.append(stack.enter_context(keeping))
             if logs is not None:
                 monitors.append(stack.enter_context(tensorboard_logs(Path(logs), self.policy)))
-            if progress and steps:
-                monitors.append(stack.enter_context(progress_bar(rounds.start, rounds.stop)))
+            if progress and rounds:
+                ends = self.algorithm.default_steps is not None
+                bar = progress_bar(rounds.start, rounds.stop) if ends else open_ended_bar(rounds.start)
+                monitors.append(stack.enter_context(bar))
             self._schema = schema  # only now, so that bars that were refused leave no trace
-            if steps:
+            if rounds:
                 self._recording = recording
                 self._validation = self._validation if held_out else Validation()
                 frames = [*training.values(), *held_out.values()]
@@ -285,7 +303,7 @@ class Agent:
                 f"{what} is for a Policy, which learns by acting, and not for a {type(self.policy).__name__}."
             )
 
-    def _fit_alone(self, given: Any, steps: int, validation: Bars | None, progress: bool) -> "Agent":
+    def _fit_alone(self, given: Any, steps: int | None, validation: Bars | None, progress: bool) -> "Agent":
         if environments.is_meant(given):
             self._require_policy("Training in an environment")
         bars = self._meet(given)
@@ -333,9 +351,11 @@ class Agent:
         self._spec, self._market_is_settled = spec, True
         return spaces
 
-    def _backend_for(self, given: Any) -> EnvBackend:
+    def _backend_for(self, given: Any) -> EnvBackend | Blocks:
         """Check that it can train on these bars or environments, and make them ready for that."""
         if environments.is_meant(given):
+            if isinstance(self.algorithm, Direct):
+                raise ConfigError("Direct learns through the market's own rules. Pass bars, or use PPO or VTrace.")
             with environments.made_by(given) as env:
                 spaces = self._meet_env(env)
                 self._spec.check_trainable(first_time=self._trainer is None)
@@ -344,17 +364,21 @@ class Agent:
         panels = panels_to_train_on(self._spec, bars)
         self._spec.check_trainable(first_time=self._trainer is None)
         cache = training_cache(self._strategy, self.market, bars, panels)
+        if isinstance(self.algorithm, Direct):
+            if self.held_out is None:
+                preparation.warn_if_learnt_from(self.policy, bars)
+            return Blocks(self.algorithm, self._strategy, self.market, cache, fingerprint(bars))
         source = IndexedSource(cache, list(self.policy.market_streams()), self.market)
         return BarBackend(self._current_trainer().rollout, source, fingerprint(bars))
 
-    def _current_trainer(self) -> Trainer:
+    def _current_trainer(self) -> Any:
         """Its trainer, which is made afresh once freezing or thawing a layer has changed what there is to optimise."""
         old = self._trainer
         if old and old.trainable == [weight.trainable for weight in self.policy.weights]:
             return old
-        new = Trainer(*self._spec)
+        new = self._spec.new_trainer()
         if old:
-            new.state, new.curve, new.learner.replay = old.state, old.curve, old.learner.replay
+            new.carry_on_from(old)
         self._trainer = new
         return new
 

@@ -10,7 +10,7 @@ from bs4 import UnicodeDammit
 from pydantic import Field
 
 from btprep._runtime.plugins import Named
-from btprep._runtime.settings import DEFAULT_STEPS, Settings
+from btprep._runtime.settings import Settings
 from btprep.data import ReadOptions
 from btprep.errors import ConfigError
 from btprep.market import Market
@@ -33,8 +33,8 @@ class Config(Settings, title="The config"):
 
     seed: Whole = 0
     """The same seed, settings and bars give the same weights."""
-    steps: Whole = DEFAULT_STEPS
-    """How long to train, over all environments."""
+    steps: Whole | None = None
+    """How long to train, over all environments: by default 300000. For Direct it is a cap, and by default none."""
     test: Any = 0.2
     """The bars held out at the end: a fraction (0 for none), a date, or a duration such as "90D"."""
     validation: Any = 0
@@ -92,7 +92,7 @@ def make_agent(config: Config, pretrained: "Agent | None" = None, code: Named | 
 
     parts = market_from(table("market"), code), algorithm_from(table("algorithm"), code), Workers(**table("workers"))
     with keras_seeded(config.seed):  # a user's function may build its model at once
-        policy = policy_from(config.policy, code)
+        policy = policy_from(config.policy, code) if config.policy else parts[1].default_policy()
     if pretrained and config.policy and design_of(policy) != design_of(pretrained.policy):
         raise ConfigError(
             "The config's [policy] differs from that of the run whose weights it would start from. "

@@ -9,7 +9,19 @@ from btprep.config import make_agent, read_config
 from tests.helpers import BARS, run_python
 
 ROOT = Path(__file__).parents[1]
-TOPICS = "training", "strategies", "policies", "market", "learners", "judging", "live", "gymnasium", "replay", "profiling", "sweeps"
+TOPICS = (
+    "training",
+    "strategies",
+    "policies",
+    "market",
+    "learners",
+    "judging",
+    "live",
+    "gymnasium",
+    "replay",
+    "profiling",
+    "sweeps",
+)
 PAGES = ["README.md", *(f"docs/{topic}.md" for topic in TOPICS)]
 
 

@@ -11,7 +11,9 @@ UpdateBar = Callable[[int, str, bool], None]
 
 
 @contextmanager
-def open_bar(text: str, done: int, total: int, *, quiet: bool = False, speed_period: float = 30) -> Iterator[UpdateBar]:
+def open_bar(
+    text: str, done: int, total: int | None, *, quiet: bool = False, speed_period: float = 30
+) -> Iterator[UpdateBar]:
     """Show a live bar on standard error, and yield `update(done, text, log)` to move it.
 
     Where standard error is no terminal there is no bar, and updates with `log` set are printed as plain lines. The time

@@ -110,7 +110,8 @@ class Job(Settings):
     def train(self, agent: "Agent", parts: JobBars, folder: Path) -> None:
         """Take the agent to the job's total of steps, saving it as it goes and however it stops."""
         agent.fit(parts.training, 0)  # checks and builds, so that a mistake leaves no folder behind
-        steps, save = max(self.config.steps - agent.steps, 0), partial(agent.save, folder)
+        total = agent.algorithm.default_steps if self.config.steps is None else self.config.steps
+        steps, save = None if total is None else max(total - agent.steps, 0), partial(agent.save, folder)
         checkpoint = _every(CHECKPOINT_SECONDS, save)
         self.write(folder)
         try:

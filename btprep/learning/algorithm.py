@@ -12,14 +12,14 @@ from pydantic import Field, model_validator
 
 from btprep._runtime.compiling import cores
 from btprep._runtime.graphs import Nest
-from btprep._runtime.settings import Count, Fraction, Settings
+from btprep._runtime.settings import DEFAULT_STEPS, Count, Fraction, Settings
 from btprep.errors import ConfigError
 from btprep.learning.batches import ObservationBatch, Records, Source, decide_again
 from btprep.learning.optimiser import Adam, OptimiserState, Terms, Updates, weighted_means
 from btprep.learning.returns import RewardScale, running_returns
 from btprep.market import Market
 from btprep.replay import SequenceReplay
-from btprep.strategies.policies import Policy
+from btprep.strategies.policies import Policy, RecurrentPolicy
 from btprep.strategies.policies.acting import RECURRENT_STATE
 from btprep.strategies.policies.heads import HeadKind
 from btprep.timers import gauge, timer
@@ -76,6 +76,7 @@ class Algorithm(Settings):
     """
 
     head: ClassVar[HeadKind] = "policy"
+    default_steps: ClassVar[int | None] = DEFAULT_STEPS  # None for one that stops by itself
 
     learning_rate: NonNegative | Schedule = 1e-3
     """Adam's step size: a number, or a schedule such as { start = 1e-3, end = 1e-4, steps = 300000 }."""
@@ -119,6 +120,14 @@ class Algorithm(Settings):
         return [np.arange(sequences)]
 
     # What follows is for btprep's other parts.
+
+    def default_policy(self) -> Policy:
+        """What an agent trains if it is given none."""
+        return RecurrentPolicy()
+
+    def choices(self, market: Market) -> int | None:
+        """How many positions its policy chooses among, unless it may take any."""
+        return market.choices
 
     def steps_kept(self, envs: int) -> int:
         """The steps that its replay holds."""

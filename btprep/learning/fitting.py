@@ -24,13 +24,13 @@ from btprep.strategies.rules import Rule
 
 
 class FitRequest(NamedTuple):
-    """What `Agent.fit` was asked. With no `steps`, nothing is trained."""
+    """What `Agent.fit` was asked. With `steps` of 0 nothing is trained, and with None each learner has its default."""
 
     market: Market
     seed: int
     bars: Instruments
     held_out: Instruments
-    steps: int
+    steps: int | None
     progress: bool
 
 
@@ -55,7 +55,7 @@ def _fit_ensemble(ensemble: Ensemble, request: FitRequest) -> None:
     for model, agent in zip(ensemble.members, ensemble.agents, strict=True):
         if agent:
             agent.fit(request.bars, request.steps, validation=request.held_out or None, progress=request.progress)
-        elif request.steps or model._stands_alone:
+        elif request.steps != 0 or model._stands_alone:
             fit_model(model, request)
 
 
@@ -65,7 +65,7 @@ def _fit_forecaster(forecaster: Forecaster, request: FitRequest) -> None:
     model, data, features = forecaster.model, forecaster.data, ForecastFeatures(forecaster)
     frames = _long_enough(forecaster, _frames(request.market, request.bars, features.columns))
     check_reloads(forecaster)
-    if not request.steps:
+    if request.steps == 0:
         return
     data.features.adapt(list(frames.values()))
     rng, batch_size = rng_for(request.seed, Purpose.LEARNING), forecaster.settings.batch_size

@@ -35,6 +35,22 @@ def progress_bar(done: int, goal: int) -> Iterator[Callback]:
 
 
 @contextmanager
+def open_ended_bar(done: int) -> Iterator[Callback]:
+    """`progress_bar` for `Direct`, which cannot tell when it will stop. Plain lines come now and then, and at the end."""
+    quiet_until = 0.0
+    with open_bar("compiling", done, None) as update:
+
+        def show(progress: Progress) -> None:
+            nonlocal quiet_until
+            if log := progress.steps == progress.goal or time.monotonic() >= quiet_until:
+                quiet_until = time.monotonic() + SECONDS_BETWEEN_LINES
+            text = "{steps:,} steps  {steps_per_second:,.0f} steps/s  held-out Sharpe ratio {held_out_sharpe:.2f}"
+            update(progress.steps, text.format(**progress.metrics), log)
+
+        yield show
+
+
+@contextmanager
 def tensorboard_logs(folder: Path, policy: Policy) -> Iterator[Callback]:
     """Write the model's graph for TensorBoard, and yield a callback that writes each round's metrics."""
     writer = tf.summary.create_file_writer(str(folder))

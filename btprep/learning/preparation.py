@@ -5,7 +5,7 @@ Memory is estimated low, so only what cannot fit is refused.
 
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -14,12 +14,15 @@ from btprep._runtime import compiling
 from btprep._runtime.randomness import keras_seeded, redraw_initialisers
 from btprep._runtime.settings import require_memory
 from btprep.data.instruments import Instruments, borrowable
-from btprep.data.schema import DataSchema
+from btprep.data.schema import DataSchema, share_covered
 from btprep.encoders import CausalConv
 from btprep.errors import BtprepWarning, ConfigError, DataError
 from btprep.layers.features import warn_of_bad_scales
 from btprep.learning.algorithm import Algorithm
+from btprep.learning.direct.algorithm import Direct
+from btprep.learning.direct.trainer import DirectTrainer
 from btprep.learning.own_layers import check_saveable, warn_of_dropout
+from btprep.learning.trainer import Trainer
 from btprep.learning.workers.pool import Workers
 from btprep.market import Market
 from btprep.market.accounts import traded_symbols
@@ -30,6 +33,7 @@ from btprep.strategies.forecasters import Forecaster
 from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.policies import Policy, Stream
 from btprep.strategies.policies.acting import PolicyStrategy
+from btprep.strategies.policies.handover import handed_over
 from btprep.strategies.rules import Rule
 from btprep.timers import timer
 
@@ -52,7 +56,21 @@ class AgentSpec(NamedTuple):
         _require("algorithm", self.algorithm, Algorithm)
         _require("workers", self.workers, Workers)
         self.algorithm._check(self.workers.envs)
-        return self._replace(seed=whole_number("seed", self.seed))
+        spec = self._replace(seed=whole_number("seed", self.seed))
+        if isinstance(self.policy, Policy) and self.policy.built:
+            return spec._replace(policy=spec._policy_for_its_learner())
+        return spec
+
+    def _policy_for_its_learner(self) -> Policy:
+        if (self.policy.head.kind, self.algorithm.head) != ("direct", "policy"):
+            return self.policy
+        with keras_seeded(self.seed):
+            return handed_over(self.policy, self.market)
+
+    def new_trainer(self) -> Any:
+        if isinstance(self.algorithm, Direct):
+            return DirectTrainer(self.policy, self.market, self.algorithm, self.seed)
+        return Trainer(*self)
 
     def build(self, columns: Sequence[str], choices: int | None, action_size: int | None = None) -> None:
         """Give the policy its weights, from the seed alone."""
@@ -89,9 +107,10 @@ def meet_bars(spec: AgentSpec, bars: Instruments) -> None:
     available = available_columns(market, bars)
     if isinstance(policy, Policy):
         if not policy.built:
-            spec.build(available, market.choices)
-        check_actions(policy, market)
+            policy.choose_features(market, bars)
+            spec.build(available, spec.algorithm.choices(market))
         check_head(policy, spec.algorithm)
+        check_actions(policy, spec.algorithm.choices(market))
     elif isinstance(policy, Ensemble):
         for agent in filter(None, policy.agents):
             meet_bars(agent._spec._replace(market=Market(**dict(market) | own_settings(agent.market))), bars)
@@ -110,8 +129,9 @@ def schema_of(market: Market, bars: Instruments) -> DataSchema:
 def panels_to_train_on(spec: AgentSpec, bars: Instruments) -> list[Panel]:
     policy, market, algorithm, workers, _ = spec
     panels = panels_for(PolicyStrategy(policy, market), market, bars)
-    check_enough_bars(policy, algorithm, market, panels)
-    check_round_fits(policy, algorithm, workers, market, panels)
+    if not isinstance(algorithm, Direct):  # which has no environments, and fits its sequences to the bars
+        check_enough_bars(policy, algorithm, market, panels)
+        check_round_fits(policy, algorithm, workers, market, panels)
     require_a_choice(market, panels)
     return panels
 
@@ -144,9 +164,19 @@ def _warn_of_one_leg(policy: Policy, legs: Instruments) -> None:
         )
 
 
+def warn_if_learnt_from(policy: Policy, bars: Instruments) -> None:
+    if any(share_covered(policy.learnt_from, frame[["close"]]) for frame in bars.values() if len(frame)):
+        warnings.warn(
+            "The policy has already learnt from some of these bars, so no block of them is truly held out, and "
+            "Direct's held-out figures will be too high. Start from a new policy, or use other bars.",
+            BtprepWarning,
+            stacklevel=4,
+        )
+
+
 def check_head(policy: Policy, algorithm: Algorithm) -> None:
     if policy.head.kind != algorithm.head:
-        built = "DQN" if policy.head.kind == "q" else "PPO or VTrace"
+        built = {"q": "DQN", "policy": "PPO or VTrace", "direct": "Direct"}[policy.head.kind]
         raise ConfigError(
             f"The policy's head was built for {built}, and means nothing to {type(algorithm).__name__}. Keep to "
             f"{built}, or start a new policy, which may be given the same encoder."
@@ -174,10 +204,10 @@ def check_trades(policy: StrategyModel) -> None:
         )
 
 
-def check_actions(policy: Policy, market: Market) -> None:
+def check_actions(policy: Policy, choices: int | None) -> None:
     check_trades(policy)
-    if policy.choices != market.choices:
-        built, offered = (f"{n} positions" if n else "a continuous position" for n in (policy.choices, market.choices))
+    if policy.choices != choices:
+        built, offered = (f"{n} positions" if n else "a continuous position" for n in (policy.choices, choices))
         raise ConfigError(
             f"The policy was built for {built}, but the market has {offered}. Keep to that, or start a new policy."
         )

@@ -6,11 +6,14 @@ from typing import Any
 from btprep._runtime.plugins import Named, find
 from btprep.errors import ConfigError
 from btprep.learning.algorithm import Algorithm
+from btprep.learning.direct.algorithm import Direct
 from btprep.learning.dqn import DQN
 from btprep.learning.ppo import PPO
 from btprep.learning.vtrace import VTrace
 
-ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "vtrace": VTrace, "dqn": DQN}  # the first is the default
+# The first is the default.
+ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "vtrace": VTrace, "dqn": DQN, "direct": Direct}
+METHODS = "targets", "loss", "batches", "score"  # which a subclass may write
 
 
 def algorithm_from(table: Mapping[str, Any], code: Named) -> Algorithm:
@@ -31,6 +34,6 @@ def algorithm_table(algorithm: Algorithm) -> dict[str, Any]:
         for name, base in ALGORITHMS.items()
         if issubclass(kind, base)
         and kind.model_fields.keys() == base.model_fields.keys()
-        and all(getattr(kind, method) is getattr(base, method) for method in ("targets", "loss", "batches"))
+        and all(getattr(kind, method) is getattr(base, method) for method in METHODS if hasattr(base, method))
     ]
     return algorithm.model_dump(mode="json") | {"name": stock[0] if stock else kind.__name__}

@@ -65,6 +65,18 @@ class Trainer:
             lambda: [tf.identity(variable.value) for variable in self._variables], autograph=False
         ).get_concrete_function()
 
+    @property
+    def steps(self) -> int:
+        return self.state.steps
+
+    def carry_on_from(self, old: "Trainer") -> None:
+        """Take over from a trainer for which other weights were trainable."""
+        self.state, self.curve, self.learner.replay = old.state, old.curve, old.learner.replay
+
+    def rounds(self, backend: EnvBackend, steps: int) -> range:
+        """The steps at which the rounds of a `run` start."""
+        return range(self.steps, self.steps + self.whole_rounds(steps), self.whole_rounds(1))
+
     def whole_rounds(self, steps: int) -> int:
         """`steps`, rounded up to what whole rounds take."""
         return steps + -steps % (self._workers.envs * self._unroll)
@@ -76,7 +88,7 @@ class Trainer:
             self.state = self.state._replace(envs=backend.new_envs(workers.envs), fingerprint=backend.fingerprint)
         if not steps:
             return
-        starts = range(self.state.steps, self.state.steps + self.whole_rounds(steps), workers.envs * self._unroll)
+        starts = self.rounds(backend, steps)
         shares, stopping = shares_of(workers.envs, workers.threads), threading.Event()
         spec = ActorSpec(shares, self._unroll, self._seed, self.learner.noise, self._lock.reading, stopping)
         with backend.actor(spec) as actor, ActorPool(actor, shares, stopping) as pool:

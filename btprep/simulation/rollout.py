@@ -40,7 +40,7 @@ class Rollout:
 
     def __init__(self, strategy: Strategy, market: Market, *, episodes: bool) -> None:
         self.strategy, self.market, self._episodes = strategy, market, episodes
-        self._compiled = Packed(self._run, xla=strategy.xla)
+        self._compiled = Packed(self.run, xla=strategy.xla)
 
     def initial_state(self, count: int, assets: int = 1) -> RolloutState:
         return initial_state(self.strategy, self.market, count, assets)
@@ -56,7 +56,8 @@ class Rollout:
         bars = cache.bars(first, steps * self.strategy.stride + 1)
         return self._compiled(cache.segments(first, steps + 1), bars, state, noise)
 
-    def _run(self, segments: Nest, bars: Bar, state: RolloutState, noise: tf.Tensor | None) -> Nest:
+    def run(self, segments: Nest, bars: Bar, state: RolloutState, noise: tf.Tensor | None) -> Nest:
+        """The same on tensors, to be traced into a larger graph."""
         strategy, stride = self.strategy, self.strategy.stride
         steps = (bars.close.shape[1] - 1) // stride
         encodings, bars, noise = swap_time((encode_segments(strategy.inputs, segments, steps + 1), bars, noise))

@@ -25,6 +25,9 @@ from btprep._runtime.randomness import keras_seeded
 from btprep._version import __version__
 from btprep.data.schema import DataFingerprint, DataSchema
 from btprep.errors import ConfigError, RunError, first_cause
+from btprep.learning.direct.members import Member
+from btprep.learning.direct.trainer import Checkpoint, DirectTrainer, Search
+from btprep.learning.optimiser import OptimiserState
 from btprep.learning.preparation import AgentSpec
 from btprep.learning.registry import algorithm_from, algorithm_table
 from btprep.learning.trainer import Trainer, TrainState
@@ -38,6 +41,9 @@ from btprep.strategies.strategy import RolloutState
 
 ARRAYS = "training.npz"
 ENVS, STRATEGY, ACCOUNT = "position.envs.", "position.envs.traders.", "position.envs.traders.account."
+SEARCH = "search."  # Direct's state
+OF_MEMBER = "weights", "mean", "square", "updates", "smoothed"  # its optimiser's state, then its moving average
+OF_CHECKPOINT = "weights", "score", "sharpe", "t"
 
 Arrays = dict[str, np.ndarray]
 
@@ -47,7 +53,7 @@ class SavedAgent(NamedTuple):
 
     spec: AgentSpec
     schema: DataSchema | None
-    trainer: Trainer | None
+    trainer: Trainer | DirectTrainer | None
     validation: Validation
 
 
@@ -97,7 +103,7 @@ def read_run(folder: Path, custom_objects: Mapping[str, Any]) -> SavedAgent:
             weight.trainable = trainable
         policy.learnt_from = tuple(DataFingerprint(**each) for each in manifest.get("learnt_from", ()))
         spec = AgentSpec(policy, market_from(manifest["market"], custom_objects), algorithm, workers, seed).checked()
-        trainer = _restored(Trainer(*spec), arrays) if arrays else None
+        trainer = _restored(spec.new_trainer(), arrays) if arrays else None
         schema = manifest["bars"] and DataSchema(**manifest["bars"])
         return SavedAgent(spec, schema, trainer, _validation_from(arrays, len(policy.weights)))
 
@@ -128,13 +134,53 @@ def _from_format_1(arrays: Arrays) -> Arrays:
     return arrays | _prefixed(ACCOUNT, added)
 
 
-def _trainer_arrays(trainer: Trainer) -> Arrays:
-    state, replay, columns = trainer.state, trainer.learner.replay, dict.fromkeys(chain(*trainer.curve))
+def _trainer_arrays(trainer: Trainer | DirectTrainer) -> Arrays:
+    curve = {name: [row.get(name, np.nan) for row in trainer.curve] for name in dict.fromkeys(chain(*trainer.curve))}
+    own = _search_arrays(trainer.search) if isinstance(trainer, DirectTrainer) else _learner_arrays(trainer)
+    return own | _prefixed("curve.", curve)
+
+
+def _restored(trainer: Trainer | DirectTrainer, arrays: Arrays) -> Trainer | DirectTrainer:
+    if isinstance(trainer, DirectTrainer):
+        trainer.search = _search_from(_under(SEARCH, arrays))
+    else:
+        _restore_learner(trainer, arrays)
+    curve = {name: x.tolist() for name, x in _under("curve.", arrays).items()}
+    trainer.curve = [dict(zip(curve, row, strict=True)) for row in zip(*curve.values(), strict=True)]
+    return trainer
+
+
+def _search_arrays(search: Search | None) -> Arrays:
+    if search is None:
+        return {}
+    members = zip(*([*member.optimiser, member.smoothed] for member in search.members), strict=True)
+    counts = {"fingerprint": search.fingerprint, "updates": search.updates, "stale": search.stale}
+    arrays = counts | {"start": search.start} | _prefixed("members.", dict(zip(OF_MEMBER, members, strict=True)))
+    for name, checkpoint in {"best.": search.best, "kept.": search.kept}.items():
+        arrays |= _prefixed(name, dict(zip(OF_CHECKPOINT, checkpoint, strict=True)))
+    return _prefixed(SEARCH, arrays)
+
+
+def _search_from(saved: Arrays) -> Search | None:
+    if not saved:
+        return None
+
+    def checkpoint(prefix: str) -> Checkpoint:
+        weights, *figures = (saved[prefix + name] for name in OF_CHECKPOINT)
+        return Checkpoint(weights, *map(float, figures))
+
+    rows = zip(*(saved[f"members.{name}"] for name in OF_MEMBER), strict=True)
+    members = [Member(OptimiserState(*row[:-1]), row[-1]) for row in rows]
+    fingerprint, updates, stale = (saved[name].item() for name in ("fingerprint", "updates", "stale"))
+    return Search(fingerprint, saved["start"], members, updates, checkpoint("best."), checkpoint("kept."), stale)
+
+
+def _learner_arrays(trainer: Trainer) -> Arrays:
+    state, replay = trainer.state, trainer.learner.replay
     counts = {"steps": state.steps, "rounds": state.rounds, "fingerprint": state.fingerprint}
     arrays = {
         **_prefixed("position.", counts),
         **{f"learner.{index}": variable.numpy() for index, variable in enumerate(trainer.learner.variables)},
-        **{f"curve.{name}": np.array([row.get(name, np.nan) for row in trainer.curve]) for name in columns},
         **_prefixed("replay.", {} if replay is None else replay.to_arrays()),
     }
     if envs := state.envs:  # environments that are stepped in Python leave nothing
@@ -143,7 +189,7 @@ def _trainer_arrays(trainer: Trainer) -> Arrays:
     return arrays
 
 
-def _restored(trainer: Trainer, arrays: Arrays) -> Trainer:
+def _restore_learner(trainer: Trainer, arrays: Arrays) -> None:
     steps, rounds, fingerprint = (arrays[f"position.{name}"].item() for name in ("steps", "rounds", "fingerprint"))
     trainer.state = TrainState(
         steps, rounds, _envs_from(trainer, arrays) if ENVS + "bar" in arrays else (), fingerprint
@@ -152,9 +198,6 @@ def _restored(trainer: Trainer, arrays: Arrays) -> Trainer:
         variable.assign(arrays[f"learner.{index}"])
     if trainer.learner.replay is not None:
         trainer.learner.replay.restore(_under("replay.", arrays))
-    curve = {name: x.tolist() for name, x in _under("curve.", arrays).items()}
-    trainer.curve = [dict(zip(curve, row, strict=True)) for row in zip(*curve.values(), strict=True)]
-    return trainer
 
 
 def _envs_from(trainer: Trainer, arrays: Arrays) -> EnvState:

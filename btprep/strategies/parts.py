@@ -55,10 +55,15 @@ def acceptable(config: Any) -> Any:
 def clone(layer: keras.Layer, clones: dict[int, keras.Layer]) -> keras.Layer:
     """The same design with new weights. `clones` remembers it, so that what was shared stays shared."""
     if id(layer) not in clones:
-        with explained(layer, "cannot be copied"), keras.saving.custom_object_scope(custom_objects_of(layer)):
-            config = acceptable(keras.saving.serialize_keras_object(layer))
-            clones[id(layer)] = keras.saving.deserialize_keras_object(config)
+        clones[id(layer)] = copy_of_design(layer, built=True)
     return clones[id(layer)]
+
+
+def copy_of_design(layer: keras.Layer, built: bool = False) -> keras.Layer:
+    """A new layer from the same config. It is left for the caller to build, unless it is to be `built` as this is."""
+    with explained(layer, "cannot be copied"), keras.saving.custom_object_scope(custom_objects_of(layer)):
+        config = acceptable(keras.saving.serialize_keras_object(layer))
+        return keras.saving.deserialize_keras_object(config if built else config | {"build_config": None})
 
 
 @contextmanager

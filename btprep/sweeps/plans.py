@@ -17,7 +17,7 @@ import numpy as np
 from pydantic import model_validator
 
 from btprep._runtime.plugins import Named
-from btprep._runtime.settings import Settings, refuse_unknown
+from btprep._runtime.settings import DEFAULT_STEPS, Settings, refuse_unknown
 from btprep.config import Config, make_agent, read_config
 from btprep.data.instruments import Instruments, all_times, fingerprint
 from btprep.errors import ConfigError, DataError
@@ -73,7 +73,7 @@ class Plan:
             "bars": _digest(self.bars),
             "settings": self.settings,
             "seeds": self.seeds,
-            "steps": config.steps,
+            "steps": DEFAULT_STEPS if config.steps is None else config.steps,
             "folds": [fold.describe() for fold in self.folds],
             "warm_start": self.warm_start,
             "config": config.model_dump(mode="json", exclude_defaults=True, exclude={"steps", *NOT_SETTINGS}),

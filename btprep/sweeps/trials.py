@@ -108,7 +108,7 @@ def error_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:1000]}"
 
 
-def _prepare(shared: SharedInputs, task: TrialSpec) -> tuple["Agent", int, Any, Any]:
+def _prepare(shared: SharedInputs, task: TrialSpec) -> tuple["Agent", int | None, Any, Any]:
     """Return a new agent, its steps, its training bars, and any bars held out to choose a checkpoint on."""
     factory = pickle.loads(shared.factory)
     random.seed(task.seed)  # the process is the sweep's own, and the user's function may draw from either generator

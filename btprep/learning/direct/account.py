@@ -66,11 +66,13 @@ def gains_and_costs(market: Market, positions: tf.Tensor, bars: Bar) -> tuple[tf
     nothing = tf.zeros_like(now.close)
     account = open_accounts(market, 1)._replace(target=nothing)
 
-    choosing = ~is_forced(market, now) & (np.arange(nothing.shape[1]) % stride == 0)[:, None]
-    wanted = target_of(tnp, market, account, tf.repeat(positions, stride, axis=1), choosing)
-    target = carried(tf.where(now.in_hours, wanted, nothing), choosing | ~now.in_hours)
-    ordered = carried(units_for(tnp, market, target, now), target != delay(target, 1))
-    size = carried(ordered, following.present)
+    rows = np.arange(nothing.shape[1])[:, None]
+    choosing = ~is_forced(market, now) & (rows % stride == 0)
+    target = target_of(tnp, market, account, tf.repeat(positions, stride, axis=1), choosing)
+    if market.one_account or market.hours or stride > 1:  # otherwise it chooses at every bar
+        target = carried(tf.where(now.in_hours, target, nothing), choosing | ~now.in_hours)
+    ordered = carried(units_for(tnp, market, target, now), (target != delay(target, 1)) | (rows == 0))
+    size = carried(ordered, following.present) if market.one_account else ordered  # which alone can lack a bar
 
     before = delay(size, 1)
     fill = fill_at(tnp, size - before, following)

@@ -9,6 +9,8 @@ from pydantic import Field
 from btprep._runtime.settings import Count
 from btprep.learning.algorithm import Algorithm, NonNegative, Positive, Schedule, TwoOrMore
 from btprep.learning.direct.account import running_max
+from btprep.market import Market
+from btprep.strategies.policies import Policy, SparsePolicy
 from btprep.strategies.policies.heads import HeadKind
 
 # Both are in units of the risk of a full position.
@@ -29,6 +31,7 @@ class Direct(Algorithm):
     """
 
     head: ClassVar[HeadKind] = "direct"
+    default_steps: ClassVar[int | None] = None
     discount: ClassVar[float] = 1.0  # type: ignore[misc]  # no setting here: every bar counts alike
 
     objective: Literal["sharpe", "drawdown", "mean_variance"] = "sharpe"
@@ -59,6 +62,12 @@ class Direct(Algorithm):
     """The sequences in an update. By default they hold a twelfth of the bars, within limits."""
     max_gradient_norm: Positive = 10.0
     """Longer gradients are scaled down to this length."""
+
+    def default_policy(self) -> Policy:
+        return SparsePolicy()
+
+    def choices(self, market: Market) -> int | None:
+        return len(market.positions) if self.discrete else None
 
     def score(self, returns: tf.Tensor, counted: tf.Tensor, risk: tf.Tensor) -> tf.Tensor:
         """The objective, from the net `returns` [B, T] at the steps where `counted` is 1.

@@ -42,7 +42,10 @@ class Test(NamedTuple):
 class Blocks:
     """Cuts a cache's rows by their times, so that no member learns one instrument's move and is tested on another's."""
 
-    def __init__(self, algorithm: Direct, strategy: Strategy, market: Market, cache: FeatureCache) -> None:
+    def __init__(
+        self, algorithm: Direct, strategy: Strategy, market: Market, cache: FeatureCache, fingerprint: str
+    ) -> None:
+        self.fingerprint = fingerprint  # of the bars
         self._cache, data, stride, members = cache, cache.data, cache.stride, algorithm.members
         spans = [span[:-stride] for span in data.spans if len(span) > stride]  # rows with a whole step after them
         rows = np.concatenate([np.arange(0), *(np.arange(span.start, span.stop) for span in spans)])
@@ -64,6 +67,8 @@ class Blocks:
         self.risk = _risk_of_full_positions(market, data.at(rows), data.at(rows + stride).close)
         self.unroll = min(algorithm.unroll, max(len(times) // stride // 8, 8))
         positions = data.assets // market.legs
+        # Weights that compete for the equity start small enough to fit in it, unless they start from the middle of it.
+        self.gain = min(2 / positions, 1) if market.weighted and min(market.positions) < 0 else 1
         steps = np.clip(self.decisions * positions // 12, FEWEST_STEPS, MOST_STEPS) // positions
         self.batch_size = algorithm.batch_size or max(int(steps) // self.unroll, 4)
         self._starts = EpisodeStarts(market, data.times, data.spans, stride)
@@ -74,7 +79,9 @@ class Blocks:
         self.tests = _tests_of(by_member, length, stride)
 
     def sequences(self, first: np.ndarray, steps: int) -> Sequences:
-        return Sequences(self._cache.segments(first, steps + 1), self._cache.bars(first, steps * self._cache.stride + 1))
+        return Sequences(
+            self._cache.segments(first, steps + 1), self._cache.bars(first, steps * self._cache.stride + 1)
+        )
 
     def batch(self, update: int, offset: float) -> tuple[Sequences, np.ndarray]:
         """The sequences of this update, and the steps of them that each member learns from, [members, B, T]."""

@@ -4,12 +4,9 @@ They start from the same weights and see the same sequences, less their own bloc
 their mean weights to act as their ensemble does, so what is traded is one ordinary policy.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -25,7 +22,7 @@ from btprep.market import Market
 from btprep.market.orders import is_forced
 from btprep.simulation.rollout import Rollout, Trajectory
 from btprep.strategies.policies import Policy
-from btprep.strategies.policies.acting import LAST_ACTION, RECURRENT_STATE, PolicyStrategy
+from btprep.strategies.policies.acting import RECURRENT_STATE, PolicyStrategy
 from btprep.strategies.policies.policy import ACCOUNT_CHANNELS, AccountObservation
 from btprep.strategies.policies.sparse import InteractionCell
 
@@ -61,20 +58,22 @@ class Members:
         self.update = Compiled(partial(_update_each, update), xla=False, xla_inside=policy.xla)
         self.test = Compiled(lambda *each: [test(*one) for one in each], xla=False, xla_inside=policy.xla)
 
-    def policy_weights(self) -> tf.Tensor:
-        return self._adam.begin().weights
+    def policy_weights(self) -> np.ndarray:
+        return self._adam.begin().weights.numpy()
 
-    def assign(self, weights: tf.Tensor) -> None:
+    def assign(self, weights: np.ndarray) -> None:
         self._adam.commit(self._adam.begin()._replace(weights=tf.constant(weights)))
 
-    def starting_from(self, weights: tf.Tensor) -> list[Member]:
+    def starting_from(self, weights: np.ndarray) -> list[Member]:
         return [Member(self._adam.begin()._replace(weights=weights), weights)] * self._algorithm.members
 
     def _update(self, member: Member, sequences: Sequences, counted: tf.Tensor, rates: Rates) -> tuple[Member, Terms]:
         """A step of Adam, then the weight decay, then the L1 penalty's proximal step, which gives exact zeros."""
         before = member.optimiser
         observations = self._observations(before.weights, sequences)
-        gradient, terms = self._adam.gradient(before.weights, partial(self._loss, sequences, observations, counted, rates))
+        gradient, terms = self._adam.gradient(
+            before.weights, partial(self._loss, sequences, observations, counted, rates)
+        )
         rate = rates.learning_rate * self._pace
         after = self._adam.step(before, gradient, rate)
         weights = after.weights * tf.exp(-rate * self._algorithm.weight_decay * self._decays)
@@ -87,11 +86,14 @@ class Members:
         policy, market, steps = self._policy, self._market, np.s_[:, :-1]
         segments = {name: sequences.segments[name] for name in policy.market_streams()}
         encodings = take(policy.encode(segments, counted.shape[1] + 1), steps)
-        output, _ = policy.unroll(encodings, observations, tf.constant(self._start(sequences).strategy[RECURRENT_STATE]))
+        output, _ = policy.unroll(
+            encodings, observations, tf.constant(self._start(sequences).strategy[RECURRENT_STATE])
+        )
         actions = follow(market, output, take(sequences.bars, np.s_[:, : -1 : market.decide_every]))
         positions = smooth_positions(actions, market.positions, policy.head.discrete)
         gain, cost = (
-            tf.where(counted > 0, tf.cast(x, tf.float32), 0.0) for x in gains_and_costs(market, positions, sequences.bars)
+            tf.where(counted > 0, tf.cast(x, tf.float32), 0.0)
+            for x in gains_and_costs(market, positions, sequences.bars)
         )
         score = self._algorithm.score((gain - rates.cost_share * cost) / rates.risk, counted, rates.risk)
         count = tf.maximum(tf.reduce_sum(counted), 1)

@@ -27,13 +27,6 @@ SMOOTHING = 0.02  # the least weight of an update in the moving average of weigh
 LEAST_GAIN = 0.05  # in standard errors. A round that improves the held-out score by less does not renew the patience.
 
 
-class DirectBackend(NamedTuple):
-    """Bars that are ready to train on."""
-
-    blocks: Blocks
-    fingerprint: str
-
-
 class Checkpoint(NamedTuple):
     """The members' mean weights after a round, and how the members did on their blocks."""
 
@@ -47,7 +40,7 @@ class Search(NamedTuple):
     """Training on one set of bars, as far as it has come."""
 
     fingerprint: str
-    start: tf.Tensor  # the policy's weights before it had learnt anything here
+    start: np.ndarray  # the policy's weights before it had learnt anything here
     members: list[Member]
     updates: int
     best: Checkpoint  # of the whole rounds
@@ -80,18 +73,18 @@ class DirectTrainer:
         """Other weights are trainable than for `old`, so the search starts again from those that the policy has."""
         self.curve = old.curve
 
-    def rounds(self, backend: DirectBackend, steps: int | None) -> range:
+    def rounds(self, blocks: Blocks, steps: int | None) -> range:
         """The steps at which rounds would start if it never stopped by itself."""
-        size = backend.blocks.batch_size * backend.blocks.unroll
+        size = blocks.batch_size * blocks.unroll
         limit = 2**62 if steps is None else steps - steps % size
-        first_time = steps and not (self.search and self.search.fingerprint == backend.fingerprint)
+        first_time = steps and not (self.search and self.search.fingerprint == blocks.fingerprint)
         return range(self.steps, self.steps + max(limit, size if first_time else 0), size * UPDATES)
 
-    def run(self, backend: DirectBackend, steps: int | None, callbacks: Sequence[Callback]) -> None:
-        blocks, rounds, patience = backend.blocks, self.rounds(backend, steps), self._algorithm.patience
+    def run(self, blocks: Blocks, steps: int | None, callbacks: Sequence[Callback]) -> None:
+        rounds, patience = self.rounds(blocks, steps), self._algorithm.patience
         if not rounds:
             return
-        search, size = self._search_on(backend.fingerprint), rounds.step // UPDATES
+        search, size = self._search_on(blocks), rounds.step // UPDATES
         while search.stale < patience and self.steps < rounds.stop:
             began = time.perf_counter()
             count = min(UPDATES - search.updates % UPDATES, (rounds.stop - self.steps) // size)
@@ -107,13 +100,14 @@ class DirectTrainer:
             advice = "To trade anyway, use Direct(stay_flat=False), or call agent.trade_anyway()."
             warnings.warn(f"{self.held_out} {advice}", BtprepWarning, stacklevel=3)
 
-    def _search_on(self, fingerprint: str) -> Search:
+    def _search_on(self, blocks: Blocks) -> Search:
         """Other bars start again from the first weights, since later ones may know the new blocks already."""
-        if self.search and self.search.fingerprint == fingerprint:
+        if self.search and self.search.fingerprint == blocks.fingerprint:
             return self.search
+        self._policy.head.gain.assign(blocks.gain)
         start = self.search.start if self.search else self.members.policy_weights()
-        untested = Checkpoint(start.numpy(), -math.inf, 0.0, 0.0)
-        return Search(fingerprint, start, self.members.starting_from(start), 0, untested, untested, 0)
+        untested = Checkpoint(start, -math.inf, 0.0, 0.0)
+        return Search(blocks.fingerprint, start, self.members.starting_from(start), 0, untested, untested, 0)
 
     @timer("learn")
     def _learn(self, search: Search, blocks: Blocks, count: int) -> tuple[Search, dict[str, float]]:

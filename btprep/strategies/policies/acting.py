@@ -67,11 +67,10 @@ def select_action(
 class PolicyStrategy(Strategy):
     """A built `policy`, whose actions stand for the positions of `market`."""
 
-    transferable = (LAST_ACTION,)
-
     def __init__(self, policy: Policy, market: Market) -> None:
         self.policy, self._positions = policy, market.positions
         self.stride, self.xla, self.static = market.decide_every, policy.xla, policy.settings.static_graph
+        self.transferable = () if policy.head.kind == "direct" else (LAST_ACTION,)  # its actions mean other things
         self.inputs = policy.market_inputs() | {VOLATILITY: Input(policy.volatility)}
 
     def initial_state(self, batch_size: int, positions: int) -> State:

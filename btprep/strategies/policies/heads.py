@@ -257,8 +257,6 @@ Head = CategoricalHead | GaussianHead | AimHead
 def head_for(choices: int | None, kind: HeadKind, action_size: int | None = None) -> Head:
     """`action_size` is None for trading, which alone has a use for inertia."""
     if kind == "direct":
-        if action_size:
-            raise ConfigError("Direct needs the market's rules and bars, not an environment. Use PPO, or pass bars.")
         return AimHead(discrete=choices is not None, name="head")
     if choices is not None:
         head = {"policy": CategoricalHead, "q": QHead}[kind](choices, name="head")

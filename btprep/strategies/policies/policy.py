@@ -10,11 +10,13 @@ import tensorflow as tf
 
 from btprep._runtime.graphs import fold, map_rows, swap_time, unfold
 from btprep._runtime.settings import arguments_of, refuse_unknown
+from btprep.data.instruments import Instruments
 from btprep.data.names import PRICES
 from btprep.errors import ConfigError
 from btprep.layers import Features
 from btprep.layers.base import as_saved
 from btprep.layers.features import columns_used
+from btprep.market import Market
 from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
 from btprep.strategies.model import StrategyModel
 from btprep.strategies.parts import KERAS_KEYS, acceptable, clone, require_layer
@@ -106,6 +108,9 @@ class Policy(StrategyModel):
         return f"{type(self).__name__}, {self.count_params():,} weights" if self.built else type(self).__name__
 
     # What follows is for btprep's other parts.
+
+    def choose_features(self, market: Market, bars: Instruments) -> None:
+        """Before it is built, settle any features that depend on its first bars."""
 
     def build_for(
         self,

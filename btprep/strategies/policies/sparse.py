@@ -10,8 +10,13 @@ import pandas as pd
 import tensorflow as tf
 
 from btprep._runtime.graphs import matmul
+from btprep.data.instruments import Instruments, borrowable
 from btprep.data.names import PRICES
+from btprep.market import Market
+from btprep.market.accounts import traded_symbols
 from btprep.strategies.policies.policy import Policy
+from btprep.strategies.policies.settings import FEATURES
+from btprep.strategies.policies.streams import Stream
 
 HORIZONS = 7
 SHORTEST_SPAN, LONGEST_SPAN = 32, 729  # bounds on the longest horizon, which is a twentieth of the bars
@@ -63,21 +68,25 @@ class SparsePolicy(Policy):
     def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
         return [InteractionCell()]
 
-    def choose_features(self, frames: Sequence[pd.DataFrame]) -> None:
+    def choose_features(self, market: Market, bars: Instruments) -> None:
         for stream in self.streams.values():
-            if getattr(stream, "has_default_features", False):
-                stream.expressions = tuple(default_features(frames))
+            if isinstance(stream, Stream) and stream.expressions == FEATURES:
+                stream.expressions = tuple(default_features(market, bars))
 
 
-def default_features(frames: Sequence[pd.DataFrame], price: str = "close") -> list[str]:
-    """Expressions of unit scale for these instruments' bars.
+def default_features(market: Market, bars: Instruments) -> list[str]:
+    """Expressions of unit scale for what the market trades.
 
     They are the returns over horizons from one bar up, in units of volatility; how volatility stands against its usual
     level; and every other column that varies.
     """
-    bars = max(map(len, frames))
-    longest, usual = np.clip(bars // 20, SHORTEST_SPAN, LONGEST_SPAN), int(np.clip(bars // 50, 32, 256))
-    returns = f"log_returns({price})"
+    symbols = traded_symbols(market, bars)
+    frames = [bars[symbol] for symbol in symbols[:: market.legs]]
+    count, returns = max(map(len, frames)), "log_returns(close)"
+    longest, usual = np.clip(count // 20, SHORTEST_SPAN, LONGEST_SPAN), int(np.clip(count // 50, 32, 256))
+    if market.pair:
+        other = _column(next(name for name, of in borrowable(bars).items() if of == (symbols[1], "close")))
+        returns = f"diff(close) - ({market.hedge_ratio}) * diff({other})"
     scaled = f"clip(volscale({returns}, {usual}), -5, 5)"
     horizons = np.geomspace(1, longest, HORIZONS).round().astype(int)[1:]
     shared = [name for name in frames[0] if name not in PRICES and all(name in frame for frame in frames)]
@@ -101,7 +110,11 @@ def _scale_free(name: str, columns: Sequence[pd.Series], period: int) -> str | N
     parts = [part for x in known if len(x) > period for part in np.array_split(x, 3)]
     spreads = [part.std() for part in parts]
     steady = np.std([part.mean() for part in parts]) < 0.5 * np.mean(spreads) and max(spreads) < 3 * min(spreads)
-    column = name if name.isidentifier() and not keyword.iskeyword(name) else f"col({name!r})"
-    filled = "ffill({})" if any(x.hasnans for x in columns) else "{}"
+    column, filled = _column(name), "ffill({})" if any(x.hasnans for x in columns) else "{}"
     scaled = filled.format(f"standardise({column})") if steady else f"ewzscore({filled.format(column)}, {period})"
     return f"clip({scaled}, -4, 4)"
+
+
+def _column(name: str) -> str:
+    plain = all(part.isidentifier() and not keyword.iskeyword(part) for part in name.split("."))
+    return name if plain else f"col({name!r})"

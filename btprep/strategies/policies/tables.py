@@ -10,7 +10,7 @@ from btprep._runtime.settings import arguments_of, refuse_unknown
 from btprep.encoders import CausalConv
 from btprep.errors import ConfigError
 from btprep.strategies.parts import explained
-from btprep.strategies.policies import AccountStream, FeedForwardPolicy, Policy, RecurrentPolicy, Stream
+from btprep.strategies.policies import AccountStream, FeedForwardPolicy, Policy, RecurrentPolicy, SparsePolicy, Stream
 from btprep.strategies.rules import Rule
 
 BUILT_IN: dict[str, Named] = {  # the first of each is the default
@@ -18,7 +18,8 @@ BUILT_IN: dict[str, Named] = {  # the first of each is the default
     "encoder": {"causal_conv": CausalConv},
     "preprocessor": {},
 }
-ADDED: dict[str, Named] = {"policy": {"rule": Rule}}  # after the first release, so a user's own of that name wins
+# After the first release, so a user's own of the same name wins.
+ADDED: dict[str, Named] = {"policy": {"rule": Rule, "sparse": SparsePolicy}}
 
 
 def policy_from(table: dict[str, Any], code: Named) -> Policy:

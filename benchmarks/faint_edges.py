@@ -1,0 +1,146 @@
+"""How much of a faint edge `Direct` finds after fees, beside a ridge regression.
+
+    python benchmarks/faint_edges.py [--seeds 5] [--first-seed 0] [NAME ...]
+
+Each learner is given `TRAIN` hourly bars and the fee. Its score is its net Sharpe ratio on `TEST` other bars, as a share
+of the best rule's, which knows the true expected return. Every score is from a btprep backtest.
+"""
+
+import argparse
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.signal import lfilter
+
+import btprep as bp
+from btprep.encoders import CausalConv
+
+TRAIN, TEST, TEST_SEED = 50_000, 200_000, 1000  # the test is long, so that a score measures a strategy and not its luck
+FEE, HOURS_A_YEAR = 0.0005, 8766
+MARKET = bp.Market(fee=FEE, ruin=0)
+
+
+class Case(NamedTuple):
+    market: Callable[..., bp.synthetic.Planted]
+    policy: Callable[[], bp.Policy | None] = lambda: None
+
+
+def convolutions() -> bp.Policy:
+    return bp.FeedForwardPolicy(["volscale(log_returns(close), 256)"], CausalConv(16, 16), units=[16], account=[])
+
+
+def average_of_flow(learn: bool) -> bp.Policy:
+    period = "4, learn=True, max_period=100" if learn else "4"
+    return bp.SparsePolicy([f"ema(flow, {period}) * 4"])
+
+
+synthetic = bp.synthetic
+CASES = {
+    "trend": Case(synthetic.trend),
+    "reversal": Case(synthetic.reversal),
+    "factor": Case(synthetic.factor),
+    "regime": Case(synthetic.regime),
+    "nothing": Case(synthetic.nothing),
+    "zigzag": Case(synthetic.zigzag),
+    "zigzag-conv": Case(synthetic.zigzag, convolutions),
+    "flow-fixed": Case(synthetic.order_flow, partial(average_of_flow, learn=False)),
+    "flow-learned": Case(synthetic.order_flow, partial(average_of_flow, learn=True)),
+}
+
+
+def sharpe(result: bp.Result) -> float:
+    returns = result.frame["equity"].pct_change()
+    return float(returns.mean() / returns.std() * HOURS_A_YEAR**0.5) if returns.std() else 0.0
+
+
+def follow(aim: np.ndarray, bands: np.ndarray) -> np.ndarray:
+    """[N], [K] -> [N, K]: positions that trade only as far as the edge of a band around the aim."""
+    held, positions = np.zeros(len(bands)), np.zeros((len(aim), len(bands)))
+    for n, (low, high) in enumerate(zip(aim[:, None] - bands, aim[:, None] + bands, strict=True)):
+        positions[n] = held = np.minimum(np.maximum(held, low), high)
+    return positions
+
+
+def best_band(aim: np.ndarray, close: pd.Series) -> np.ndarray:
+    """Of 16 bands, the one [1] with the best net Sharpe ratio."""
+    bands = aim.std() * np.linspace(0, 1.5, 16)
+    positions = follow(aim, bands)[:-1]
+    net = positions * close.pct_change().to_numpy()[1:, None] - FEE * np.abs(np.diff(positions, axis=0, prepend=0))
+    return bands[[np.argmax(net.mean(axis=0) / net.std(axis=0))]]
+
+
+def score_of(aim: np.ndarray, band: np.ndarray, bars: pd.DataFrame) -> float:
+    """The ratio of following an aim of any scale, with positions of about a half."""
+    positions = follow(aim, band)[:, 0] / (2 * aim.std())
+    return sharpe(bp.backtest(pd.Series(positions, bars.index), bars, MARKET))
+
+
+def best_rule(test: bp.synthetic.Planted) -> float:
+    """The yardstick: a position in proportion to the true expected return, with the band that is best on the test."""
+    aim = test.expected.to_numpy()
+    return score_of(aim, best_band(aim, test.bars["close"]), test.bars) if aim.any() else 0.0
+
+
+def feature_bank(bars: pd.DataFrame) -> np.ndarray:
+    """Where a practitioner would start: returns over four horizons in units of volatility, and the extra columns."""
+    returns = np.log(bars["close"]).diff().fillna(0)
+    scaled = (returns / (returns**2).ewm(span=256).mean() ** 0.5).fillna(0).to_numpy()
+    bank = [lfilter([(1 - keep**2) ** 0.5], [1, -keep], scaled) for keep in 0.5 ** (1 / np.array([2, 8, 32, 128]))]
+    return np.column_stack([*bank, bars.iloc[:, 5:].to_numpy()])
+
+
+def ridge(train: pd.DataFrame, test: pd.DataFrame) -> float:
+    """The peer: a ridge forecast of the next eight bars' return, with the band that was best in training."""
+    x, y = feature_bank(train), np.log(train["close"]).diff(8).to_numpy()[8:]
+    weights = np.linalg.solve(x[:-8].T @ x[:-8] + 0.1 * len(y) * np.eye(x.shape[1]), x[:-8].T @ y)
+    return score_of(feature_bank(test) @ weights, best_band(x @ weights, train["close"]), test)
+
+
+def measure(case: Case, seeds: range) -> pd.DataFrame:
+    """A row for each seed."""
+    test, rows = case.market(TEST, seed=TEST_SEED), []
+    best = best_rule(test)
+    for seed in seeds:
+        train, wall, cpu = case.market(TRAIN, seed=seed).bars, time.perf_counter(), time.process_time()
+        agent = bp.Agent(case.policy(), MARKET, bp.Direct(), seed=seed).fit(train, progress=False)
+        row = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
+        direct = 0.0 if agent.held_out.flat else sharpe(agent.backtest(test.bars))
+        row |= {"best": best, "direct": direct, "ridge": ridge(train, test.bars)}
+        rows.append(row | {"t": agent.held_out.t, "flat": agent.held_out.flat})
+    return pd.DataFrame(rows, seeds)
+
+
+def describe(name: str, found: pd.DataFrame) -> str:
+    best, speed = found["best"].iloc[0], f"{found['seconds'].max():.0f} s ({found['cpu_seconds'].max():.0f} s of CPU)"
+
+    def share(learner: str) -> str:
+        if not best:
+            return f"ratio {found[learner].median():.2f}"
+        return f"{found[learner].median() / best:.0%} (worst {found[learner].min() / best:.0%})"
+
+    return (
+        f"{name:13} best rule {best:4.2f}   Direct {share('direct'):18} ridge {share('ridge'):18} "
+        f"flat {found['flat'].sum()}/{len(found)}   t {found['t'].min():.1f} to {found['t'].max():.1f}   "
+        f"slowest fit {speed}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--seeds", type=int, default=5, help='how many; "nothing" has four times as many')
+    parser.add_argument("--first-seed", type=int, default=0)
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "On held-out blocks", bp.BtprepWarning)
+    for name in options.names:
+        seeds = range(options.first_seed, options.first_seed + options.seeds * (4 if name == "nothing" else 1))
+        print(describe(name, measure(CASES[name], seeds)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
