@@ -2,8 +2,8 @@
 
     python benchmarks/faint_edges.py [--seeds 5] [--first-seed 0] [NAME ...]
 
-Each learner is given `TRAIN` hourly bars and the fee. Its score is its net Sharpe ratio on `TEST` other bars, as a share
-of the best rule's, which knows the true expected return. Every score is from a btprep backtest.
+Each learner is given `TRAIN` hourly bars and the fee. Its score is its net Sharpe ratio on `TEST` other bars, as a
+share of the best rule's, which knows the true expected return. Every score is from a btprep backtest.
 """
 
 import argparse

@@ -75,6 +75,10 @@ class Job(Settings):
         given["data"] = self.config.data | asked.data
         return self.model_copy(update={"files": files or self.files, "config": Config(**saved | given)})
 
+    def with_algorithm(self, name: str) -> Self:
+        config = self.config.model_copy(update={"algorithm": self.config.algorithm | {"name": name}})
+        return self.model_copy(update={"config": config})
+
     def with_options_of(self, pretrained: Path) -> Self:
         """Return the job with the reading options that go with the market which it inherits from `pretrained`."""
         market, options = read_manifest(pretrained)["market"], inherited_options(pretrained, [])

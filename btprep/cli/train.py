@@ -4,9 +4,11 @@ import json
 import os
 import shlex
 import signal
+import textwrap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -36,6 +38,10 @@ def train(
     ] = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same weights.", show_default="0")] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder.", show_default="a new one in runs/")] = None,
+    algorithm: Annotated[
+        str | None,
+        typer.Option(help='The learner: "direct" suits faint edges, and stops by itself.', show_default="ppo"),
+    ] = None,
     test: Annotated[
         str | None,
         typer.Option(help="What to hold out: a fraction (0 for none), date or duration.", show_default="0.2"),
@@ -52,10 +58,11 @@ def train(
 ) -> None:
     """Train an agent, save it, and test it on the bars held out."""
     from btprep.cli.jobs import Job
-    from btprep.data.instruments import count_bars
+    from btprep.data.instruments import by_symbol, count_bars
 
     folder = _choose_folder(out, resume, pretrained)
     job = plan_job(data, config, reading, steps=steps, seed=seed, test=test, validation=validation)
+    job = job.with_algorithm(algorithm) if algorithm else job
     if resume:
         job = Job.read(folder).resumed(job.files, job.config)
     elif pretrained:
@@ -72,16 +79,35 @@ def train(
         _tell_how_to_resume(agent, folder, code)
         raise
     say(f"Saved the run in {folder}. To see its curves: tensorboard --logdir {folder}")
+    if agent.held_out and not agent.held_out.flat:  # a warning has told of one that stays flat
+        say(str(agent.held_out))
     if len(checks := agent.validation_curve):
         say(f"Kept the weights of step {checks[::-1].idxmax():,}, which returned {checks.max():+.2%} in validation.")
 
     result = agent.backtest(parts.test, parts.history) if count_bars(parts.test) else None
+    from btprep.evaluation.overfitting import figures, side_by_side
+    from btprep.evaluation.wording import strict
+
+    trained = agent._in_sample(parts.training)
     if as_json:
         report = {"run": str(folder), "steps": agent.steps, "steps_per_second": _speed_of(agent)}
-        print(json.dumps(report | {"test": summarise(result) if result else None}))
+        report |= {"held_out": asdict(agent.held_out)} if agent.held_out else {}
+        print(
+            json.dumps(
+                report
+                | {
+                    "training": strict(figures(trained)) if trained else None,
+                    "test": summarise(result) if result else None,
+                }
+            )
+        )
     elif result:
+        if trained:
+            table = side_by_side(trained, by_symbol(result)).to_string(col_space=10)
+            print(f"Training beside the test, net of costs\n{textwrap.indent(table, '  ')}")
         print(describe("Held out", result))
-        _advise_if_brief(agent, result, folder)
+        if not agent.held_out:  # Direct has its own reasons to keep one position
+            _advise_if_brief(agent, result, folder)
 
 
 def init(

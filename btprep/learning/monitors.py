@@ -36,7 +36,7 @@ def progress_bar(done: int, goal: int) -> Iterator[Callback]:
 
 @contextmanager
 def open_ended_bar(done: int) -> Iterator[Callback]:
-    """`progress_bar` for `Direct`, which cannot tell when it will stop. Plain lines come now and then, and at the end."""
+    """`progress_bar` for `Direct`, which cannot tell when it will stop. Plain lines come now and then."""
     quiet_until = 0.0
     with open_bar("compiling", done, None) as update:
 

@@ -53,7 +53,7 @@ class Direct(Algorithm):
     sparsity: NonNegative = 2.0
     """The L1 penalty on the weights that make the aim, in standard errors, so it eases as the bars grow in number."""
     weight_decay: NonNegative = 0.1
-    """Each update shrinks the network's kernels by this times the learning rate, as in AdamW."""
+    """Each update shrinks the kernels by this times the learning rate, as AdamW does. Biases and periods are spared."""
     learning_rate: NonNegative | Schedule = 3e-3
     """Adam's step size: a number, or a schedule such as { start = 3e-3, end = 3e-4, steps = 2000000 }."""
     unroll: Annotated[Count, Field(ge=8)] = 256

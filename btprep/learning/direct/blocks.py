@@ -1,4 +1,4 @@
-"""The training bars cut into blocks of time: the sequences that members learn from, and those that each is tested on."""
+"""The training bars cut into blocks of time: the sequences that each member learns from, and is tested on."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -93,7 +93,7 @@ class Blocks:
         return self.sequences(first, self.unroll), (usable & ((moment < start) | (moment >= stop))).astype(np.float32)
 
     def sharpe_and_t(self, rows: np.ndarray, returns: np.ndarray) -> tuple[float, float]:
-        """Of the returns that followed these rows. Accounts that trade at one time count as one, since they may agree."""
+        """Of the returns that followed these rows. Those of one time are added up, since they may be correlated."""
         by_time = pd.Series(returns).groupby(self._moment[rows]).sum()
         t = float(by_time.mean() / by_time.sem()) if by_time.std() > 0 else 0.0
         return t / self._years**0.5, t

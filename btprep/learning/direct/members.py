@@ -50,9 +50,9 @@ class Members:
 
     def __init__(self, policy: Policy, market: Market, algorithm: Direct) -> None:
         self._policy, self._market, self._algorithm = policy, market, algorithm
-        self._adam = Adam(policy.trainable_weights, algorithm.max_gradient_norm)
+        self._adam = Adam(policy.trainable_weights, algorithm.max_gradient_norm, algorithm.weight_decay)
         self._rollout = Rollout(PolicyStrategy(policy, market), market, episodes=False)
-        self._pace, self._decays, self._penalised = _treatment_of_weights(policy)
+        self._pace, self._penalised = _paces_and_penalties(policy)
         # Members are separate calls in a plain graph, which runs them side by side on one compilation.
         update, test = (tf.function(f, jit_compile=policy.xla, autograph=False) for f in (self._update, self._test))
         self.update = Compiled(partial(_update_each, update), xla=False, xla_inside=policy.xla)
@@ -68,7 +68,7 @@ class Members:
         return [Member(self._adam.begin()._replace(weights=weights), weights)] * self._algorithm.members
 
     def _update(self, member: Member, sequences: Sequences, counted: tf.Tensor, rates: Rates) -> tuple[Member, Terms]:
-        """A step of Adam, then the weight decay, then the L1 penalty's proximal step, which gives exact zeros."""
+        """A step of Adam, and then the L1 penalty's proximal step, which gives exact zeros."""
         before = member.optimiser
         observations = self._observations(before.weights, sequences)
         gradient, terms = self._adam.gradient(
@@ -76,9 +76,9 @@ class Members:
         )
         rate = rates.learning_rate * self._pace
         after = self._adam.step(before, gradient, rate)
-        weights = after.weights * tf.exp(-rate * self._algorithm.weight_decay * self._decays)
         deviation = (tf.sqrt(after.square) + EPSILON) / tf.sqrt(1 - BETA_2**after.updates)
-        weights = tf.sign(weights) * tf.nn.relu(tf.abs(weights) - rate * rates.penalty * self._penalised / deviation)
+        threshold = rate * rates.penalty * self._penalised / deviation
+        weights = tf.sign(after.weights) * tf.nn.relu(tf.abs(after.weights) - threshold)
         smoothed = member.smoothed + rates.smoothing * (weights - member.smoothed)
         return Member(after._replace(weights=weights), smoothed), terms
 
@@ -129,15 +129,14 @@ def _update_each(
     return list(updated), tf.nest.map_structure(lambda *xs: tf.add_n(xs) / len(xs), *terms)
 
 
-def _treatment_of_weights(policy: Policy) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each number in the flat vector: its multiple of the learning rate, of weight decay and of the L1 penalty."""
-    special = {id(policy.head.log_band): (LOG_PACE, 0, 0), id(policy.head.kernel): (1, 0, 1)}
+def _paces_and_penalties(policy: Policy) -> np.ndarray:
+    """[2, W]: for each number in the flat vector, its multiple of the learning rate, and of the L1 penalty."""
+    special = {id(policy.head.log_band): (LOG_PACE, 0), id(policy.head.kernel): (1, 1)}
     for layer in layers_in(policy):
         if isinstance(layer, InteractionCell):
-            special |= {id(layer.linear): (CELL_PACE, 0, 1), id(layer.pairs): (CELL_PACE, 0, PAIR_PENALTY)}
+            special |= {id(layer.linear): (CELL_PACE, 1), id(layer.pairs): (CELL_PACE, PAIR_PENALTY)}
         elif isinstance(layer, CausalLayer) and hasattr(layer, "shifts"):  # learned periods
-            special[id(layer.shifts)] = LOG_PACE, 0, 0
+            special[id(layer.shifts)] = LOG_PACE, 0
     weights = policy.trainable_weights
-    table = np.array([special.get(id(x), (1, len(x.shape) > 1, 0)) for x in weights], np.float32)
-    pace, decays, penalised = np.repeat(table, [np.prod(x.shape, dtype=int) for x in weights], axis=0).T
-    return pace, decays, penalised
+    table = np.array([special.get(id(x), (1, 0)) for x in weights], np.float32)
+    return np.repeat(table, [np.prod(x.shape, dtype=int) for x in weights], axis=0).T

@@ -158,7 +158,7 @@ class DirectTrainer:
 
 
 def _noting(search: Search, found: Checkpoint, least_gain: float) -> Search:
-    """The search once it has `found` this. Part of a round leaves no trace on later ones, so a cap changes no result."""
+    """The search once it has `found` this. Part of a round leaves no trace on later ones, so a cap can be lifted."""
     kept = found if found.score > search.best.score else search.best
     if search.updates % UPDATES:
         return search._replace(kept=kept)
