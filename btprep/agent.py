@@ -349,6 +349,7 @@ class Agent:
         if learns:
             learner = f"{type(self.algorithm).__name__}, {changes(self.algorithm, always=set()) or 'as by default'}"
             facts |= {"Learner": learner, "Training": f"{self.steps:,} steps, seed {self.seed}"}
+            facts |= {"Held out": str(self.held_out or "")}
         explanation = None
         if any(len(result.trades) for result in by_symbol(found).values()):
             count = sum(len(x.explained.expressions) for x in self._strategy.inputs.values() if x.explained)

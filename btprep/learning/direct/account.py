@@ -35,7 +35,7 @@ def follow(market: Market, output: Aim, bars: Bar) -> tf.Tensor:
         action = tf.minimum(tf.maximum(last, edges[0]), edges[1])
         return action, action
 
-    forced, unchosen = is_forced(market, bars), tf.where(first_leg(market, bars.in_hours), 2.0, 0.0)
+    forced, unchosen = is_forced(market, bars), 2 * tf.cast(first_leg(market, bars.in_hours), output.aim.dtype)
     low = tf.where(forced, -unchosen, output.aim - output.band)  # free to stand on a missing bar, and 0 out of hours
     high = tf.where(forced, unchosen, output.aim + output.band)
     first, *edges = map(tf.stop_gradient, (output.aim[:, 0], low, high))

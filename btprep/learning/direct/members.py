@@ -1,7 +1,7 @@
 """Copies of one policy, each a flat vector of weights: their updates, and their backtests.
 
-They start from the same weights and see the same sequences, less their own blocks. That keeps them close enough for
-their mean weights to act as their ensemble does, so what is traded is one ordinary policy.
+They start from the same weights and see the same sequences, less their own blocks. That keeps them close, so that their
+mean weights can stand for their ensemble, and what is traded is one ordinary policy.
 """
 
 from functools import partial

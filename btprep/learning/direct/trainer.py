@@ -24,11 +24,12 @@ from btprep.timers import timer
 UPDATES = 25  # in a round
 FREE_UPDATES = 50  # Costs come in over these. At full cost from the start, a policy learns not to trade before why to.
 SMOOTHING = 0.02  # the least weight of an update in the moving average of weights
+MEAN_MAY_LOSE = 0.1  # of one member's score on the training bars, which that member fits more closely
 LEAST_GAIN = 0.05  # in standard errors. A round that improves the held-out score by less does not renew the patience.
 
 
 class Checkpoint(NamedTuple):
-    """The members' mean weights after a round, and how the members did on their blocks."""
+    """The weights to trade after a round, and how the members did on their blocks."""
 
     weights: np.ndarray
     score: float
@@ -89,7 +90,7 @@ class DirectTrainer:
             began = time.perf_counter()
             count = min(UPDATES - search.updates % UPDATES, (rounds.stop - self.steps) // size)
             search, terms = self._learn(search, blocks, count)
-            found = self._test(search.members, blocks)
+            found = self._checkpoint(search, blocks)
             search = _noting(search, found, least_gain=LEAST_GAIN / blocks.decisions**0.5)
             row = {"steps": self.steps + count * size, **terms, "held_out_sharpe": found.sharpe, "held_out_t": found.t}
             self._commit(search, row | {"steps_per_second": count * size / (time.perf_counter() - began)})
@@ -134,10 +135,25 @@ class DirectTrainer:
             )
         return search._replace(members=members, updates=search.updates + count), means
 
+    def _checkpoint(self, search: Search, blocks: Blocks) -> Checkpoint:
+        """The members' held-out figures, and the weights that stand for them all.
+
+        Those are their mean, which for a linear policy is their ensemble. But deep members can drift so far apart that
+        their mean is no good, and then the one nearest to it stands in.
+        """
+        members = np.stack([member.smoothed for member in search.members])
+        mean, figures = members.mean(axis=0), self._backtest(members, blocks)
+        if figures[0] > search.best.score:
+            central = members[np.linalg.norm(members - mean, axis=1).argmin()]
+            of_mean, of_central = (self._backtest([x] * len(members), blocks)[0] for x in (mean, central))
+            if of_mean < of_central - MEAN_MAY_LOSE * abs(of_central):
+                return Checkpoint(central, *figures)
+        return Checkpoint(mean, *figures)
+
     @timer("test")
-    def _test(self, members: list[Member], blocks: Blocks) -> Checkpoint:
-        """Backtest each member on its own block."""
-        jobs = [(x.smoothed, test) for x, own in zip(members, blocks.tests, strict=True) for test in own]
+    def _backtest(self, members: Sequence[np.ndarray] | np.ndarray, blocks: Blocks) -> tuple[float, float, float]:
+        """The score, the Sharpe ratio and its t-statistic, when each block is traded with the weights given for it."""
+        jobs = [(x, test) for x, own in zip(members, blocks.tests, strict=True) for test in own]
         found = []
         for first in range(0, len(jobs), len(members)):
             some = (jobs + jobs)[first : first + len(members)]  # always as many, for one compilation
@@ -146,8 +162,7 @@ class DirectTrainer:
         rows, counted = (np.concatenate([getattr(test, name) for _, test in jobs]) for name in ("rows", "counted"))
         in_units = np.where(counted, returns, 0) / blocks.risk
         score = self._algorithm.score(*map(tf.constant, (in_units, counted.astype(float), np.float64(blocks.risk))))
-        weights = np.mean([member.smoothed for member in members], axis=0)
-        return Checkpoint(weights, float(score), *blocks.sharpe_and_t(rows[counted], returns[counted]))
+        return float(score), *blocks.sharpe_and_t(rows[counted], returns[counted])
 
     def _commit(self, search: Search, row: dict[str, float]) -> None:
         with uninterrupted():

@@ -1,0 +1,272 @@
+"""`Direct`: its account against the simulator, its gradient against finite differences, and its agents."""
+
+import functools
+import json
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+import btprep as bp
+from benchmarks import faint_edges
+from btprep._runtime.graphs import take
+from btprep.data.instruments import as_instruments
+from btprep.learning.direct.account import follow, gains_and_costs, smooth_positions
+from btprep.learning.direct.blocks import Blocks
+from btprep.market.broker import Bar
+from btprep.simulation.cache import FeatureCache
+from btprep.strategies.policies.heads import Aim
+from btprep.strategies.policies.sparse import default_features
+from tests.cli.commands import btprep
+from tests.market.markets import REAL, THREE, bars_of, panel_of, simulator, with_cost_columns
+from tests.strategies import test_every_kind as ways
+
+STEPS = 48
+DAYS = with_cost_columns(REAL[: STEPS + 1], np.random.default_rng(0))
+HOURS = bp.synthetic.trend(STEPS + 1).bars
+UNALIGNED = {"spx": REAL[: STEPS + 1], "ndx": THREE["ndx"][: STEPS + 1].drop(REAL.index[[5, 6, 20]])}
+ALIGNED = {symbol: THREE[symbol][: STEPS + 1] for symbol in UNALIGNED}
+SMOOTH_MARKETS = {
+    "costs": ({"fee": 0.001, "slippage": 0.004, "spread": "width", "funding": "rate"}, DAYS),
+    "interest": ({"interest": 0.3}, bars_of(np.full(STEPS + 1, 50.0), times=DAYS.index)),
+    "hours": ({"hours": "03:00-15:00", "decide_every": 4}, HOURS),
+    "portfolio": ({"portfolio": True}, UNALIGNED),
+    "weights": ({"portfolio": True, "continuous": True}, ALIGNED),
+    "pair": ({"pair": ("spx", "ndx"), "hedge_ratio": 0.5}, UNALIGNED),
+}
+
+
+def as_sequence(panel):
+    return Bar(*(tf.constant(x[None]) for x in panel.bars))
+
+
+@pytest.mark.parametrize("name", SMOOTH_MARKETS)
+def test_the_account_equals_the_simulator_where_equity_barely_moves(name):
+    settings, bars = SMOOTH_MARKETS[name]
+    market = bp.Market(leverage=1e-6, **{"fee": 0.002} | settings)
+    panel, stride = panel_of(market, bars), market.decide_every
+    positions = np.random.default_rng(1).choice([-1, -0.3, 0, 0.6, 0.6], (STEPS // stride + 1, len(panel.frames)))
+    equity = simulator(market, panel, positions.repeat(stride, axis=0)).after.equity[:STEPS, 0] / market.cash
+    expected = np.diff(equity, prepend=1).reshape(-1, stride).sum(axis=1)
+    gain, cost = gains_and_costs(market, tf.constant(positions[None, :-1]), as_sequence(panel))
+    assert np.count_nonzero(cost) > 3
+    np.testing.assert_allclose((gain - cost)[0], expected, rtol=1e-4, atol=1e-15)
+
+
+def test_the_band_along_a_sequence_equals_the_head_bar_by_bar():
+    market, aims = bp.Market(), np.random.default_rng(2).uniform(-1, 1, (1, STEPS + 1, 1)).astype(np.float32)
+    band, expected = np.full_like(aims, 0.4), [aims[:, 0]]
+    for step in range(STEPS + 1):
+        expected.append(Aim(aims[:, step], band[:, step], expected[-1], ()).choose(()))
+    found = follow(market, Aim(tf.constant(aims), band, (), ()), as_sequence(panel_of(market, DAYS)))
+    np.testing.assert_array_equal(found, np.stack(expected[1:], axis=1))
+    assert 10 < np.count_nonzero(np.diff(found, axis=1)) < STEPS - 10
+
+
+@pytest.mark.parametrize(("objective", "discrete"), [("sharpe", False), ("drawdown", True), ("mean_variance", False)])
+def test_the_gradient_equals_finite_differences(objective, discrete):
+    market, rng = bp.Market(**SMOOTH_MARKETS["costs"][0]), np.random.default_rng(3)
+    bars, risk = as_sequence(panel_of(market, DAYS)), np.float64(0.01)
+
+    def score(x):  # the aims, and then the band
+        actions = follow(market, Aim(x[None, :-1, None], x[-1], (), ()), take(bars, np.s_[:, :-1]))
+        gain, cost = gains_and_costs(market, smooth_positions(actions, market.positions, discrete), bars)
+        return bp.Direct(objective=objective).score((gain - cost) / risk, tf.ones_like(gain), risk)
+
+    x, direction = tf.constant(np.r_[rng.uniform(-1, 1, STEPS), 0.2]), rng.normal(0, 1e-7, STEPS + 1)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        value = score(x)
+    slope = np.dot(tf.convert_to_tensor(tape.gradient(value, x)), direction)
+    assert slope == pytest.approx((score(x + direction) - score(x - direction)).numpy() / 2, rel=1e-5, abs=0)
+
+
+def test_the_drawdown_objective_minds_the_order_of_returns_and_sharpe_does_not():
+    mixed, bunched, counted = tf.constant([[2.0, -1] * 8]), tf.constant([[2.0] * 8 + [-1] * 8]), tf.ones([1, 16])
+    names = "sharpe", "drawdown"
+    sharpe, drawdown = (functools.partial(bp.Direct(objective=x).score, counted=counted, risk=1.0) for x in names)
+    assert sharpe(mixed) == sharpe(bunched)
+    assert drawdown(mixed) > 2 * drawdown(bunched)
+
+
+def test_blocks_test_each_bar_once_and_keep_it_and_its_neighbours_from_that_member():
+    bars = {"a": bp.synthetic.random_walk(900), "b": bp.synthetic.random_walk(900, seed=1)[300:]}
+    agent = bp.Agent(bp.Rule("sign(diff(close))"))
+    cache = FeatureCache(agent._strategy, bars, agent.market)
+    blocks = Blocks(bp.Direct(members=3, gap=10, unroll=16), agent._strategy, agent.market, cache, "")
+    tested = [np.concatenate([test.rows[test.counted] for test in own]) for own in blocks.tests]
+    assert sorted(np.concatenate(tested)) == [row for span in cache.data.spans for row in span[:-1]]
+
+    times, closes = cache.data.times, pd.Index(cache.data.bars.close[:, 0])
+    batches = [blocks.batch(update, offset=0.5) for update in range(5)]
+    for member, rows in enumerate(tested):
+        seen = np.concatenate([x.bars.close[:, :-1, 0][counted[member] > 0] for x, counted in batches])
+        learnt = times[closes.get_indexer(seen)].unique()
+        distances = np.abs(learnt.to_numpy()[:, None] - times[rows].to_numpy())
+        assert distances.min() == pd.Timedelta(minutes=11)
+        assert len(learnt) > 550
+
+
+def test_default_features_are_of_unit_scale_whatever_the_columns():
+    rng, bars = np.random.default_rng(4), bp.synthetic.trend(3000, price=2e-8, volatility=1e-4).bars
+    sparse = np.where(rng.random(3000) < 0.7, np.nan, rng.normal(5e-6, 1e-6, 3000))
+    bars = bars.assign(level=1e9 + rng.normal(0, 1e6, 3000).cumsum(), funding=sparse, same=7.0)
+    expressions = default_features(bp.Market(), as_instruments(bars))
+    with pytest.warns(bp.BtprepWarning, match="standardise was fitted"):
+        table = bp.compute_features(bars, expressions)[400:]
+    assert table.std().between(0.3, 2).all()
+    assert not table.isna().any(axis=None)
+    assert [sum(name in text for text in expressions) for name in ("level", "funding", "same")] == [1, 1, 0]
+
+
+# One small design serves all the quick tests of an agent, so that it compiles once.
+MARKET = bp.Market(fee=0.0005, stop_loss=0.05)
+SMALL = {"members": 2, "patience": 2, "unroll": 32, "batch_size": 8}
+UPDATE = 32 * 8
+SAMPLE = Path(__file__).parents[1] / "samples" / "direct-1"
+
+
+def daily(correlation, seed=0):
+    bars = bp.synthetic.autocorrelated(1500, correlation=correlation, volatility=0.01, seed=seed)
+    return bars.set_axis(pd.date_range(end=ways.TRAIN.index[0], periods=len(bars), name="time"))
+
+
+BARS = daily(0.3)
+
+
+def small_agent(seed=0, **settings):
+    policy = bp.SparsePolicy(["100 * returns(close)", "100 * lag(returns(close))"])
+    return bp.Agent(policy, MARKET, bp.Direct(**SMALL | settings), seed=seed)
+
+
+@functools.cache
+def trained():
+    return small_agent().fit(BARS, progress=False)
+
+
+def same_weights(a, b):
+    return all(map(np.array_equal, a.policy.get_weights(), b.policy.get_weights()))
+
+
+def test_it_finds_an_edge_stops_by_itself_and_beats_following_the_last_sign():
+    agent, test = trained(), daily(0.3, seed=1)
+    rule = bp.Agent(bp.Rule("sign(diff(close))"), MARKET)
+    assert faint_edges.sharpe(agent.backtest(test)) > faint_edges.sharpe(rule.backtest(test)) > 0
+    assert agent.held_out.t > 5
+    assert agent.held_out.t in agent.learning_curve["held_out_t"].tolist()
+    assert agent.steps == agent.fit(BARS).steps
+
+
+def test_with_no_edge_it_stays_flat_and_says_so_until_overruled():
+    with pytest.warns(bp.BtprepWarning, match=r"t = -?\d\.\d, which could be luck \(under 2\)\. The agent stays flat"):
+        agent = small_agent().fit(daily(0), progress=False)
+    assert agent.held_out.flat
+    assert not len(agent.backtest(BARS).trades)
+    assert len(agent.trade_anyway().backtest(BARS).trades)
+    assert same_weights(agent, small_agent(stay_flat=False).fit(daily(0), progress=False))
+
+
+def test_other_bars_start_it_afresh():
+    agent = small_agent().fit(daily(-0.3), 25 * UPDATE, progress=False)
+    assert same_weights(agent.fit(BARS, progress=False), trained())
+
+
+def test_a_policy_that_knows_the_bars_is_warned_of():
+    with pytest.warns(bp.BtprepWarning, match="no block of them is truly held out"):
+        bp.Agent(trained().policy, MARKET, bp.Direct(**SMALL)).fit(BARS, 0)
+
+
+def test_a_cap_an_interrupt_and_a_save_change_nothing_but_the_seed_does(tmp_path, monkeypatch):
+    agent = small_agent().fit(BARS, 31 * UPDATE + 5, progress=False)
+    assert agent.steps == 31 * UPDATE
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(agent._trainer.members, "test", interrupt)
+        agent.fit(BARS, progress=False)
+    agent.save(tmp_path)
+    resumed = bp.load(tmp_path)
+    assert (resumed.steps, resumed.held_out) == (31 * UPDATE, agent.held_out)
+    assert same_weights(resumed.fit(BARS, progress=False), trained())
+    assert not same_weights(small_agent(seed=1).fit(BARS, progress=False), trained())
+
+
+def test_the_saved_sample_opens_and_trains_on():
+    """It is `small_agent().fit(BARS, 31 * UPDATE)`, as the first release with Direct saved it."""
+    agent, expected = bp.load(SAMPLE), json.loads((SAMPLE / "expected.json").read_text())
+    assert agent.held_out.t == expected["t"]
+    assert agent.backtest(BARS[:60]).frame.target.tolist() == pytest.approx(expected["targets"], abs=1e-5)
+    assert agent.fit(BARS, progress=False).held_out.t == pytest.approx(expected["final_t"], rel=0.02)
+
+
+@pytest.mark.parametrize("way", [ways.audited, ways.live, pytest.param(ways.exported, marks=pytest.mark.slow)])
+def test_it_decides_as_its_backtest_does(way, tmp_path):
+    expected = trained().backtest(ways.TEST, ways.TRAIN).frame.target
+    assert expected.nunique() > 20
+    np.testing.assert_allclose(way(trained(), tmp_path), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_ppo_starts_from_what_it_learnt(continuous):
+    ppo = bp.Agent(trained().policy, bp.Market(continuous=continuous), bp.PPO())
+    taught, found = (x.backtest(BARS[:300]).frame.target for x in (trained(), ppo))
+    assert taught.corr(found) > (0.95 if continuous else 0.7)
+    assert (ppo.policy.head.kind, trained().policy.head.kind) == ("policy", "direct")
+
+
+def test_mistakes_are_explained():
+    with pytest.raises(bp.DataError, match="Direct needs 32 bars for its 2 blocks, after 32 to warm up, but has 17"):
+        small_agent().fit(BARS[:50])
+    with pytest.raises(bp.DataError, match="A gap of 900 leaves a member none"):
+        small_agent(gap=900).fit(BARS)
+    with pytest.raises(bp.ConfigError, match="Direct has no setting 'discount'"):
+        bp.Direct(discount=0.9)
+    with pytest.raises(bp.ConfigError, match="Pass bars, or use PPO"):
+        small_agent().fit(lambda: None)
+    with pytest.raises(bp.RunError, match="nothing to override"):
+        bp.Agent().trade_anyway()
+
+
+@pytest.mark.slow
+def test_the_command_trains_with_no_cap(tmp_path):
+    BARS.to_csv(tmp_path / "bars.csv")
+    done = btprep("train", tmp_path / "bars.csv", "--algorithm", "direct", "--out", tmp_path / "run", "--json")
+    assert done.status == 0, done.said
+    report, agent = json.loads(done.printed), bp.load(tmp_path / "run")
+    assert report["held_out"]["t"] == agent.held_out.t > 5
+    assert agent.steps == agent.fit(bp.split(BARS, 0.2)[0], 10**9).steps > 300_000
+
+
+@pytest.mark.slow
+def test_a_recurrent_policy_of_the_users_own_parts_learns_a_portfolio_in_whole_positions():
+    encoder = keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(6, "tanh")])
+    features = ["volscale(returns(close), 16, learn=True)"]
+    policy = bp.RecurrentPolicy(features, encoder, window=3, preprocessor=keras.layers.Dense(3), cell="gru", units=[6])
+    market = bp.Market(portfolio=True, lot=1, interest=0.02)
+    train, test = ({symbol: daily(0.3, seed + n) for n, symbol in enumerate("ab")} for seed in (0, 2))
+    agent = bp.Agent(policy, market, bp.Direct(discrete=True, **SMALL)).fit(train, progress=False)
+    result = agent.backtest(test)
+    assert faint_edges.sharpe(result) > 0.7 * faint_edges.sharpe(
+        bp.Agent(bp.Rule("sign(diff(close))"), market).backtest(test)
+    )
+    assert set(np.unique(result.targets)) == {-0.5, 0, 0.5}
+    assert policy.streams["market"].features.stages[-1].current_periods != [16]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "share"), [("regime", 0.75), ("zigzag-conv", 0.5), ("flow-learned", 0.8)])
+def test_it_finds_most_of_a_faint_edge(name, share):
+    found = faint_edges.measure(faint_edges.CASES[name], range(1))
+    assert (found["direct"] > share * found["best"]).all()
+    assert (found["direct"] > found["ridge"]).all()
+
+
+@pytest.mark.slow
+def test_it_stays_flat_on_nothing():
+    with pytest.warns(bp.BtprepWarning, match="stays flat"):
+        assert faint_edges.measure(faint_edges.CASES["nothing"], range(2))["flat"].all()
