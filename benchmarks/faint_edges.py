@@ -3,7 +3,7 @@
     python benchmarks/faint_edges.py [--seeds 5] [--first-seed 0] [NAME ...]
 
 Each learner is given `TRAIN` hourly bars and the fee. Its score is its net Sharpe ratio on `TEST` other bars, as a
-share of the best rule's, which knows the true expected return. Every score is from a btprep backtest.
+share of the best rule's, which knows the true expected return. Direct's positions come from its backtest.
 """
 
 import argparse
@@ -53,37 +53,28 @@ CASES = {
 }
 
 
-def sharpe(result: bp.Result) -> float:
-    returns = result.frame["equity"].pct_change()
-    return float(returns.mean() / returns.std() * HOURS_A_YEAR**0.5) if returns.std() else 0.0
+def sharpe(positions: np.ndarray, close: pd.Series) -> float:
+    """The yearly net Sharpe ratio of holding `positions[n]` from close n to the next."""
+    net = positions[:-1] * close.pct_change().to_numpy()[1:] - FEE * np.abs(np.diff(positions, prepend=0))[:-1]
+    return float(net.mean() / net.std() * HOURS_A_YEAR**0.5) if net.std() else 0.0
 
 
-def follow(aim: np.ndarray, bands: np.ndarray) -> np.ndarray:
-    """[N], [K] -> [N, K]: positions that trade only as far as the edge of a band around the aim."""
-    held, positions = np.zeros(len(bands)), np.zeros((len(aim), len(bands)))
-    for n, (low, high) in enumerate(zip(aim[:, None] - bands, aim[:, None] + bands, strict=True)):
-        positions[n] = held = np.minimum(np.maximum(held, low), high)
-    return positions
+def follow(aim: np.ndarray, band: float) -> np.ndarray:
+    """Positions that trade only as far as the edge of a band around the aim."""
+    positions = [0.0]
+    for low, high in zip((aim - band).tolist(), (aim + band).tolist(), strict=True):
+        positions.append(low if positions[-1] < low else high if positions[-1] > high else positions[-1])
+    return np.array(positions[1:])
 
 
-def best_band(aim: np.ndarray, close: pd.Series) -> np.ndarray:
-    """Of 16 bands, the one [1] with the best net Sharpe ratio."""
-    bands = aim.std() * np.linspace(0, 1.5, 16)
-    positions = follow(aim, bands)[:-1]
-    net = positions * close.pct_change().to_numpy()[1:, None] - FEE * np.abs(np.diff(positions, axis=0, prepend=0))
-    return bands[[np.argmax(net.mean(axis=0) / net.std(axis=0))]]
-
-
-def score_of(aim: np.ndarray, band: np.ndarray, bars: pd.DataFrame) -> float:
-    """The ratio of following an aim of any scale, with positions of about a half."""
-    positions = follow(aim, band)[:, 0] / (2 * aim.std())
-    return sharpe(bp.backtest(pd.Series(positions, bars.index), bars, MARKET))
+def best_band(aim: np.ndarray, close: pd.Series) -> float:
+    return max(aim.std() * np.linspace(0, 1.5, 16), key=lambda band: sharpe(follow(aim, band), close))
 
 
 def best_rule(test: bp.synthetic.Planted) -> float:
     """The yardstick: a position in proportion to the true expected return, with the band that is best on the test."""
-    aim = test.expected.to_numpy()
-    return score_of(aim, best_band(aim, test.bars["close"]), test.bars) if aim.any() else 0.0
+    aim, close = test.expected.to_numpy(), test.bars["close"]
+    return sharpe(follow(aim, best_band(aim, close)), close)
 
 
 def feature_bank(bars: pd.DataFrame) -> np.ndarray:
@@ -98,7 +89,12 @@ def ridge(train: pd.DataFrame, test: pd.DataFrame) -> float:
     """The peer: a ridge forecast of the next eight bars' return, with the band that was best in training."""
     x, y = feature_bank(train), np.log(train["close"]).diff(8).to_numpy()[8:]
     weights = np.linalg.solve(x[:-8].T @ x[:-8] + 0.1 * len(y) * np.eye(x.shape[1]), x[:-8].T @ y)
-    return score_of(feature_bank(test) @ weights, best_band(x @ weights, train["close"]), test)
+    return sharpe(follow(feature_bank(test) @ weights, best_band(x @ weights, train["close"])), test["close"])
+
+
+def backtested(agent: bp.Agent, test: pd.DataFrame) -> float:
+    frame = agent.backtest(test).frame
+    return sharpe(frame["target"].to_numpy(), frame["close"])
 
 
 def measure(case: Case, seeds: range) -> pd.DataFrame:
@@ -109,7 +105,7 @@ def measure(case: Case, seeds: range) -> pd.DataFrame:
         train, wall, cpu = case.market(TRAIN, seed=seed).bars, time.perf_counter(), time.process_time()
         agent = bp.Agent(case.policy(), MARKET, bp.Direct(), seed=seed).fit(train, progress=False)
         row = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
-        direct = 0.0 if agent.held_out.flat else sharpe(agent.backtest(test.bars))
+        direct = 0.0 if agent.held_out.flat else backtested(agent, test.bars)
         row |= {"best": best, "direct": direct, "ridge": ridge(train, test.bars)}
         rows.append(row | {"t": agent.held_out.t, "flat": agent.held_out.flat})
     return pd.DataFrame(rows, seeds)

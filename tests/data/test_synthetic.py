@@ -97,3 +97,32 @@ def test_a_market_that_cannot_be_made_is_refused(make, settings, message):
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(ConfigError, match=next(iter(settings))):
         synthetic.autocorrelated(**settings)
+
+
+@pytest.mark.parametrize("name", ["trend", "reversal", "factor", "regime", "zigzag", "order_flow"])
+def test_the_expected_return_is_the_mean_of_the_next_one_and_leaves_nothing_to_find(name):
+    bars, expected = getattr(synthetic, name)(200_000, volatility=0.002, price=3e-8)
+    following = bars.close.pct_change().shift(-1)
+    assert following.cov(expected) / expected.var() == pytest.approx(1, abs=0.2)
+    assert (following - expected).std() == pytest.approx(0.002, rel=0.02)
+    assert abs((following - expected).corr(bars.close.pct_change(50))) < 0.01
+    assert (bars.high >= bars[["open", "close"]].max(axis=1)).all()
+
+
+def test_a_zigzag_is_hidden_from_linear_functions_of_past_returns():
+    bars, expected = synthetic.zigzag()
+    returns = bars.close.pct_change()
+    assert max(abs(expected.corr(returns.shift(lag))) for lag in range(16)) < 0.12
+    assert expected.corr(np.sign(returns * returns.shift()).rolling(12).sum()) < -0.9
+
+
+def test_nothing_has_clustered_volatility_and_no_edge():
+    bars, expected = synthetic.nothing()
+    returns = bars.close.pct_change()
+    assert abs(returns.autocorr()) < 0.02 < returns.abs().autocorr(20) - 0.05
+    assert not expected.any()
+
+
+def test_a_trend_that_would_run_away_is_refused():
+    with pytest.raises(ConfigError, match="feed on themselves without bound from 0.076 on"):
+        synthetic.trend(strength=0.1)

@@ -5,7 +5,7 @@ mean weights can stand for their ensemble, and what is traded is one ordinary po
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -86,6 +86,7 @@ class Members:
         policy, market, steps = self._policy, self._market, np.s_[:, :-1]
         segments = {name: sequences.segments[name] for name in policy.market_streams()}
         encodings = take(policy.encode(segments, counted.shape[1] + 1), steps)
+        output: Any
         output, _ = policy.unroll(
             encodings, observations, tf.constant(self._start(sequences).strategy[RECURRENT_STATE])
         )
@@ -131,10 +132,10 @@ def _update_each(
 
 def _paces_and_penalties(policy: Policy) -> np.ndarray:
     """[2, W]: for each number in the flat vector, its multiple of the learning rate, and of the L1 penalty."""
-    special = {id(policy.head.log_band): (LOG_PACE, 0), id(policy.head.kernel): (1, 1)}
+    special = {id(policy.head.log_band): (LOG_PACE, 0.0), id(policy.head.kernel): (1.0, 1.0)}
     for layer in layers_in(policy):
         if isinstance(layer, InteractionCell):
-            special |= {id(layer.linear): (CELL_PACE, 1), id(layer.pairs): (CELL_PACE, PAIR_PENALTY)}
+            special |= {id(layer.linear): (CELL_PACE, 1.0), id(layer.pairs): (CELL_PACE, PAIR_PENALTY)}
         elif isinstance(layer, CausalLayer) and hasattr(layer, "shifts"):  # learned periods
             special[id(layer.shifts)] = LOG_PACE, 0
     weights = policy.trainable_weights

@@ -1,13 +1,16 @@
 """Starting PPO or V-trace from what `Direct` learnt."""
 
+from typing import cast
+
 import numpy as np
 
 from btprep.market import Market
 from btprep.strategies.parts import copy_of_design
-from btprep.strategies.policies.heads import AimHead, GaussianHead, middle_and_half
+from btprep.strategies.policies.heads import AimHead, GaussianHead, LinearHead, middle_and_half
 from btprep.strategies.policies.policy import Policy
 
 FIRST_STD = 0.2  # of a continuous action
+STRETCH = 3.0  # a usual aim is about a third of a full position, which rounding would turn into none
 SHARPNESS = 12.0  # of a discrete choice, which inertia then holds until the aim is well past half way to the next
 
 
@@ -36,14 +39,14 @@ def _widened(value: np.ndarray, shape: tuple[int, ...], at: int) -> np.ndarray:
 
 def _aim_alike(policy: Policy, taught: AimHead, market: Market) -> None:
     """Set the head's outputs, all but its value, to multiples of the taught score."""
-    head, gain = policy.head, taught.gain.numpy()
+    head, gain = cast(LinearHead, policy.head), taught.gain.numpy()
     if isinstance(head, GaussianHead):
         slopes, offsets = np.ones(1), np.zeros(1)
         head.log_std.assign(np.log(FIRST_STD * gain))
-    else:  # logits of -SHARPNESS * (action - score) ** 2 / 2, less the part that they have in common
+    else:  # logits of -SHARPNESS * (action - STRETCH * score) ** 2 / 2, less the part that they have in common
         middle, half = middle_and_half(market.positions)
         actions = (np.array(market.positions) - middle) / half
-        slopes, offsets = SHARPNESS * actions, -SHARPNESS * actions**2 / 2
+        slopes, offsets = SHARPNESS * STRETCH * actions, -SHARPNESS * actions**2 / 2
     kernel = gain * (np.ones((1, 1)) if taught.kernel is None else taught.kernel.numpy())
     head.kernel.assign(np.concatenate([kernel * slopes, head.kernel[:, -1:]], axis=1))
     head.bias.assign(np.r_[gain * taught.bias.numpy() * slopes + offsets, 0])
