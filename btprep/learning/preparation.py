@@ -22,6 +22,7 @@ from btprep.learning.algorithm import Algorithm
 from btprep.learning.direct.algorithm import Direct
 from btprep.learning.direct.trainer import DirectTrainer
 from btprep.learning.own_layers import check_saveable, warn_of_dropout
+from btprep.learning.registry import ALGORITHMS
 from btprep.learning.trainer import Trainer
 from btprep.learning.workers.pool import Workers
 from btprep.market import Market
@@ -53,7 +54,7 @@ class AgentSpec(NamedTuple):
     def checked(self) -> "AgentSpec":
         _require("policy", self.policy, Policy, Rule, Forecaster, Ensemble)
         _require("market", self.market, Market)
-        _require("algorithm", self.algorithm, Algorithm)
+        _require("algorithm", self.algorithm, *ALGORITHMS.values(), Algorithm)
         _require("workers", self.workers, Workers)
         self.algorithm._check(self.workers.envs)
         spec = self._replace(seed=whole_number("seed", self.seed))

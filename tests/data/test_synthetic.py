@@ -124,5 +124,5 @@ def test_nothing_has_clustered_volatility_and_no_edge():
 
 
 def test_a_trend_that_would_run_away_is_refused():
-    with pytest.raises(ConfigError, match="feed on themselves without bound from 0.076 on"):
+    with pytest.raises(ConfigError, match=r"feed on themselves without bound from 0\.076 on"):
         synthetic.trend(strength=0.1)
