@@ -32,7 +32,6 @@ from btprep.learning.direct.blocks import Blocks
 from btprep.learning.direct.trainer import DirectTrainer
 from btprep.learning.fitting import FitRequest, fit_model
 from btprep.learning.monitors import open_ended_bar, progress_bar, tensorboard_logs
-from btprep.learning.ppo import PPO
 from btprep.learning.preparation import (
     AgentSpec,
     meet_bars,
@@ -56,6 +55,7 @@ from btprep.market import Market
 from btprep.storage.folder import write_timers
 from btprep.storage.runs import SavedAgent, read_run, write_run
 from btprep.strategies.model import StrategyModel, as_strategy
+from btprep.strategies.policies.heads import AimHead
 from btprep.strategies.strategy import Strategy
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class Agent:
         workers: Workers | None = None,
         seed: int = 0,
     ) -> None:
-        algorithm = PPO() if algorithm is None else algorithm
+        algorithm = preparation.default_algorithm(policy) if algorithm is None else algorithm
         self._spec = AgentSpec(
             algorithm.default_policy() if policy is None and isinstance(algorithm, Algorithm) else policy,
             Market() if market is None else market,
@@ -145,7 +145,7 @@ class Agent:
 
     def trade_anyway(self) -> "Agent":
         """Trade what `Direct` learnt, though its held-out profit could be luck. More training decides afresh."""
-        if self.held_out is None:
+        if not isinstance(getattr(self.policy, "head", None), AimHead):
             raise RunError("Only an agent that Direct has trained can stay flat, so there is nothing to override.")
         self.policy.head.flat.assign(0.0)
         return self

@@ -22,6 +22,7 @@ from btprep.learning.algorithm import Algorithm
 from btprep.learning.direct.algorithm import Direct
 from btprep.learning.direct.trainer import DirectTrainer
 from btprep.learning.own_layers import check_saveable, warn_of_dropout
+from btprep.learning.ppo import PPO
 from btprep.learning.registry import ALGORITHMS
 from btprep.learning.trainer import Trainer
 from btprep.learning.workers.pool import Workers
@@ -35,6 +36,7 @@ from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.policies import Policy, Stream
 from btprep.strategies.policies.acting import PolicyStrategy
 from btprep.strategies.policies.handover import handed_over
+from btprep.strategies.policies.heads import AimHead
 from btprep.strategies.rules import Rule
 from btprep.timers import timer
 
@@ -88,6 +90,12 @@ class AgentSpec(NamedTuple):
                 check_saveable(self.policy)
             warn_of_dropout(self.policy)
         compiling.warn_of_other_threads(self.workers.tensorflow_threads)
+
+
+def default_algorithm(policy: StrategyModel | None) -> Algorithm:
+    """PPO, unless `Direct` built the policy. PPO would take a copy of that, which trades differently."""
+    head = getattr(policy, "head", None)
+    return Direct(discrete=head.discrete) if isinstance(head, AimHead) else PPO()
 
 
 def whole_number(name: str, value: float) -> int:

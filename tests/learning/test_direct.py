@@ -182,7 +182,8 @@ def test_it_may_be_told_beforehand_to_trade_anyway_and_the_seed_matters():
 
 def test_a_policy_that_knows_the_bars_is_warned_of():
     with pytest.warns(bp.BtprepWarning, match="no block of them is truly held out"):
-        bp.Agent(trained().policy, MARKET, bp.Direct(**SMALL)).fit(BARS, 0)
+        agent = bp.Agent(trained().policy, MARKET).fit(BARS, 0)
+    assert agent.policy is trained().policy
 
 
 def test_a_cap_an_interrupt_and_a_save_change_nothing(tmp_path, monkeypatch):
