@@ -75,6 +75,10 @@ class Job(Settings):
         given["data"] = self.config.data | asked.data
         return self.model_copy(update={"files": files or self.files, "config": Config(**saved | given)})
 
+    def with_algorithm(self, name: str) -> Self:
+        config = self.config.model_copy(update={"algorithm": self.config.algorithm | {"name": name}})
+        return self.model_copy(update={"config": config})
+
     def with_options_of(self, pretrained: Path) -> Self:
         """Return the job with the reading options that go with the market which it inherits from `pretrained`."""
         market, options = read_manifest(pretrained)["market"], inherited_options(pretrained, [])
@@ -110,7 +114,8 @@ class Job(Settings):
     def train(self, agent: "Agent", parts: JobBars, folder: Path) -> None:
         """Take the agent to the job's total of steps, saving it as it goes and however it stops."""
         agent.fit(parts.training, 0)  # checks and builds, so that a mistake leaves no folder behind
-        steps, save = max(self.config.steps - agent.steps, 0), partial(agent.save, folder)
+        total = agent.algorithm.default_steps if self.config.steps is None else self.config.steps
+        steps, save = None if total is None else max(total - agent.steps, 0), partial(agent.save, folder)
         checkpoint = _every(CHECKPOINT_SECONDS, save)
         self.write(folder)
         try:

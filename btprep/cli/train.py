@@ -8,6 +8,7 @@ import textwrap
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -38,6 +39,10 @@ def train(
     fee: Fee = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same weights.", show_default="0")] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder.", show_default="a new one in runs/")] = None,
+    algorithm: Annotated[
+        str | None,
+        typer.Option(help='The learner: "direct" suits faint edges, and stops by itself.', show_default="ppo"),
+    ] = None,
     test: Annotated[
         str | None,
         typer.Option(help="What to hold out: a fraction (0 for none), date or duration.", show_default="0.2"),
@@ -58,6 +63,7 @@ def train(
 
     folder = _choose_folder(out, resume, pretrained)
     job = plan_job(data, config, reading, fee, steps=steps, seed=seed, test=test, validation=validation)
+    job = job.with_algorithm(algorithm) if algorithm else job
     if resume:
         job = Job.read(folder).resumed(job.files, job.config)
     elif pretrained:
@@ -76,6 +82,8 @@ def train(
         raise
     hint = f"To see its curves: tensorboard --logdir {folder}" if learns else f"To trade it: btprep predict {folder}"
     say(f"Saved the run in {folder}. {hint}")
+    if agent.held_out and not agent.held_out.flat:  # a warning has told of one that stays flat
+        say(str(agent.held_out))
     if len(checks := agent.validation_curve):
         say(f"Kept the weights of step {checks[::-1].idxmax():,}, which returned {checks.max():+.2%} in validation.")
 
@@ -86,6 +94,7 @@ def train(
     trained = agent._in_sample(parts.training)
     if as_json:
         report = {"run": str(folder), "steps": agent.steps, "steps_per_second": _speed_of(agent)}
+        report |= {"held_out": asdict(agent.held_out)} if agent.held_out else {}
         print(
             json.dumps(
                 report
@@ -100,7 +109,8 @@ def train(
             table = side_by_side(trained, by_symbol(result)).to_string(col_space=10)
             print(f"Training beside the test, net of costs\n{textwrap.indent(table, '  ')}")
         print(describe("Held out", result))
-        _advise_if_brief(agent, result, folder)
+        if not agent.held_out:  # Direct has its own reasons to keep one position
+            _advise_if_brief(agent, result, folder)
 
 
 def init(

@@ -10,11 +10,13 @@ import tensorflow as tf
 
 from btprep._runtime.graphs import fold, map_rows, swap_time, unfold
 from btprep._runtime.settings import arguments_of, refuse_unknown
+from btprep.data.instruments import Instruments
 from btprep.data.names import PRICES
 from btprep.errors import ConfigError
 from btprep.layers import Features
 from btprep.layers.base import as_saved
 from btprep.layers.features import columns_used
+from btprep.market import Market
 from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
 from btprep.strategies.model import StrategyModel
 from btprep.strategies.parts import KERAS_KEYS, acceptable, clone, require_layer
@@ -107,6 +109,9 @@ class Policy(StrategyModel):
 
     # What follows is for btprep's other parts.
 
+    def choose_features(self, market: Market, bars: Instruments) -> None:
+        """Before it is built, settle any features that depend on its first bars."""
+
     def build_for(
         self,
         available: Sequence[str],
@@ -156,6 +161,12 @@ class Policy(StrategyModel):
     def is_for_market(self) -> bool:
         """False for one that was built for a Gymnasium environment with no market."""
         return self.action_size is None
+
+    @property
+    def sees_account(self) -> bool:
+        """False if its core's outputs follow from the bars alone, as under `Direct` with `account=()`."""
+        of_account = len(self.streams) > len(_of_market(self.streams)) or bool(self.settings.account)
+        return of_account or self.head.kind != "direct"
 
     @property
     def recurrent_size(self) -> int:
@@ -241,7 +252,8 @@ class Policy(StrategyModel):
         return tf.split(fold(recurrent_state), [trunk.recurrent_size for trunk in self.trunks], axis=-1)
 
     def _joined(self, encoding: tf.Tensor, series: tf.Tensor, last_action: tf.Tensor) -> tf.Tensor:
-        parts = encoding, series[..., :1], pick(series, self.settings.account), self.head.as_input(last_action)
+        last_return = series[..., : int(self.sees_account)]
+        parts = encoding, last_return, pick(series, self.settings.account), self.head.as_input(last_action)
         return map_rows(self.join, *parts)
 
     def get_config(self) -> dict[str, Any]:
