@@ -14,6 +14,7 @@ TOPICS = (
     "strategies",
     "policies",
     "market",
+    "orders",
     "learners",
     "judging",
     "live",

@@ -17,11 +17,11 @@ from btprep.envs.spaces import LARGEST
 from btprep.envs.trading import TradingEnv
 from btprep.errors import ConfigError
 from btprep.market import Market, quick
-from btprep.market.broker import open_accounts
 from btprep.market.cerebro import BacktraderAdapter, make_cerebro
 from btprep.market.orders import order
 from btprep.market.panels import MarketData, Panel
 from btprep.market.rewards import rewards
+from btprep.market.state import open_accounts
 from btprep.timers import timer
 
 MakeStrategy = Callable[..., bt.Strategy]
@@ -100,15 +100,15 @@ class Backtrader:
         cerebro, before = self._cerebro, self.account
         assert cerebro is not None
         with timer("backtrader"):
-            self._adapter.submit(order(quick, self._market, before, positions, self._market_data.at(rows)))
+            self._adapter.submit(rows.item(), order(quick, self._market, before, positions, self._market_data.at(rows)))
             cerebro.advance()
-            fill = self._adapter.settle(cerebro.row)
+            fills = self._adapter.settle()
             self._readings.take(cerebro.strategy)
             own_reward = reward_of(cerebro.strategy)
         if cerebro.asked_to_stop:
             self._adapter.account = self._adapter.account._replace(halted=np.ones((1, 1), bool))
         self.account = self._adapter.account
-        return rewards(self._market, before, self.account, fill) if own_reward is None else np.array([own_reward])
+        return rewards(self._market, before, self.account, fills) if own_reward is None else np.array([own_reward])
 
     def close(self) -> None:
         cerebro, self._cerebro = self._cerebro, None

@@ -1,9 +1,11 @@
 """B episodes side by side: where they start, the engine that trades them, and when they end."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
+import optree
 import pandas as pd
 from gymnasium.error import ResetNeeded
 
@@ -13,11 +15,12 @@ from btprep.envs.settings import EnvSettings
 from btprep.envs.spaces import Actions, Observation, Observer, Tables
 from btprep.errors import BtprepError, ConfigError, DataError, suggest
 from btprep.market import Market, quick
-from btprep.market.broker import Account, Bar, open_accounts, settle
+from btprep.market.broker import settle
 from btprep.market.episodes import EpisodeStarts, is_over
 from btprep.market.orders import order
 from btprep.market.panels import MarketData
 from btprep.market.rewards import rewards
+from btprep.market.state import Account, Bar, open_accounts, rows_of
 
 
 class Engine(Protocol):
@@ -51,8 +54,9 @@ class Simulator:
     def __init__(self, market: Market, market_data: MarketData, count: int) -> None:
         self._market, self.spans = market, market_data.spans
         # Most terms of trade are the same on every bar, so they are looked up only once.
-        self._first = market_data.at(np.zeros(count, int))
-        self._changing = {n: np.ascontiguousarray(x) for n, x in enumerate(market_data.bars) if (x != x[0]).any()}
+        columns, self._structure = optree.tree_flatten(market_data.bars)
+        self._first = rows_of(columns, np.zeros(count, int))
+        self._changing = {n: np.ascontiguousarray(x) for n, x in enumerate(columns) if (x != x[0]).any()}
         self.account = self._fresh = open_accounts(market, count, market_data.assets)
 
     def window(self) -> None:
@@ -64,9 +68,9 @@ class Simulator:
     def trade(self, which: np.ndarray, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         market, before = self._market, self.account
         ordered = order(quick, market, before, positions, self._bars_at(rows))
-        after, fill = settle(quick, market, ordered, self._bars_at(rows + which))
+        after, fills = settle(quick, market, ordered, self._bars_at(rows + which))
         self._update(which, after)
-        return np.where(which, rewards(market, before, after, fill), 0.0)
+        return np.where(which, rewards(market, before, after, fills), 0.0)
 
     def close(self) -> None:
         pass
@@ -75,11 +79,11 @@ class Simulator:
         fields = list(self._first)
         for field, column in self._changing.items():
             fields[field] = column.take(rows, axis=0)
-        return Bar(*fields)
+        return self._structure.unflatten(fields)
 
     def _update(self, which: np.ndarray, new: Account) -> None:
         if np.count_nonzero(which) < len(which):
-            new = Account(*(np.where(which[:, None], *pair) for pair in zip(new, self.account, strict=True)))
+            new = optree.tree_map(partial(np.where, which[:, None]), new, self.account)
         self.account = new
 
 
@@ -248,7 +252,8 @@ class Batch:
         """Until each asset that is held has had a bar. It does not wait for one that has none left in the episode."""
         account, row = self.engine.account, self._rows[env]
         left = self._market.episode_bars + self._market.decide_every - int(account.age[env, 0])
-        ahead = self._market_data.bars.present[row + 1 : min(row + left, self._ends[env]) + 1, account.size[env] != 0]
+        bars = self._market_data.at(np.arange(row + 1, min(row + left, self._ends[env]) + 1))
+        ahead = bars.can_fill[:, account.size[env] != 0]
         return int(ahead.argmax(axis=0).max()) + 1 if len(ahead) else 0
 
     def _leave_trail(self, which: np.ndarray) -> None:

@@ -15,9 +15,9 @@ from btprep.envs.settings import EnvSettings
 from btprep.errors import ConfigError, DataError, suggest
 from btprep.market import Market, quick
 from btprep.market.accounts import names_positions, per_position, traded_symbols
-from btprep.market.broker import Account
 from btprep.market.observation import ACCOUNT_SERIES, BOUND, observe
 from btprep.market.panels import MarketData, Panel, available_columns, make_panels, require_a_choice
+from btprep.market.state import Account
 
 LARGEST = 1e30  # the bound of the spaces: finite, and the same for any bars, so that one agent fits them all
 FEATURES = ("zscore(diff(log(close), [1, 4]), 64)", "zscore(close, [16, 64])")  # they need no window and no volume

@@ -8,15 +8,17 @@ import pandas as pd
 
 from btprep.errors import counted
 from btprep.evaluation.result import Result
-from btprep.market import Market
+from btprep.market.settings import EXITS, Market
 
 TOLERANCE = 1e-9
 
 # backtrader has none of these, so both engines run btprep's own code for them.
 OWN_RULES = (
-    *("leverage", "lot", "decide_every", "hours", "stop_loss", "take_profit", "max_drawdown", "max_profit", "pair"),
-    *("spread", "funding"),
+    *("leverage", "lot", "decide_every", "hours", *EXITS, "max_drawdown", "max_profit", "pair", "spread", "funding"),
+    *("neutral", "target_volatility", "band", "rebalance", "tradable", "maker_fee", "unit_fee"),
 )
+# With `intrabar`, exits are backtrader's own Stop and Limit orders, but for these.
+OWN_RULES_OF_EXITS = "the levels of exits", "exits on the bar of a fill", "which order fills first within a bar"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -72,6 +74,8 @@ def compare(simulator: Result, backtrader: Result) -> Audit:
 
 def _unchecked(market: Market) -> tuple[str, ...]:
     used = [name for name in OWN_RULES if getattr(market, name) != Market.model_fields[name].default]
+    if market.intrabar and market.exits:
+        used = [*(name for name in used if name not in EXITS), *OWN_RULES_OF_EXITS]
     return "sizing", "ruin", *used
 
 

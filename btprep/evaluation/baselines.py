@@ -16,7 +16,7 @@ from btprep.evaluation.verdict import lead_over
 from btprep.evaluation.wording import STRATEGIES, percent, time_format
 from btprep.market import Market
 
-COSTS = {"fee", "slippage", "spread", "interest", "funding"}
+COSTS = {"fee", "maker_fee", "unit_fee", "slippage", "spread", "interest", "funding"}
 
 Baselines: TypeAlias = Mapping[str, BacktestRecord]
 

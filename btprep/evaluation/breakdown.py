@@ -1,6 +1,7 @@
 """A result bar by bar, in shares of the equity that each bar began with. Statistics and verdicts start from this.
 
-It trades as much and holds as much as the agent, for as long at a time, but knows nothing of the prices.
+Random timing is the same positions, moved in time. It trades as much and holds as much as the agent, for as long at a
+time, but knows nothing of the prices.
 """
 
 from collections.abc import Iterator
@@ -16,11 +17,12 @@ BARS_IN_ALL_DRAWS = 4_000_000  # long tests get fewer draws, so that none takes 
 
 
 class Leg(NamedTuple):
-    """One asset over one part of each bar: from the last close to the open, or from the open to the close."""
+    """One asset over one part of each bar: the last close to the open, or the open or a later fill to the close."""
 
     rows: np.ndarray  # [N] bool: the bars that the asset has
     weights: np.ndarray  # on those bars, the exposure, which was settled before the move
     moves: np.ndarray  # and the change in price, as a share of the last close
+    long: np.ndarray  # bool: whether the position is a long. A fill that reduces one has a weight of the other sign.
 
 
 class Breakdown(NamedTuple):
@@ -35,16 +37,23 @@ class Breakdown(NamedTuple):
 
 def break_down(result: BacktestRecord) -> Breakdown:
     equity, values = result.frame["equity"].to_numpy(), result.trades["size"].abs() * result.trades["price"]
-    traded = values.groupby(level=0).sum().reindex(result.frame.index, fill_value=0).to_numpy()
+    traded = result.market.multiplier * values.groupby(level=0).sum().reindex(result.frame.index, fill_value=0)
     opens, closes = result.opens.to_numpy(), result.closes.ffill().to_numpy()
     basis = np.where(equity > 0, equity, EQUITY_FLOOR * result.market.cash)  # what the exposures are shares of
     units = result.exposures.to_numpy() * basis[:, None] / closes
+    # What is held from the open must not depend on what the bar went on to do, so later fills are legs of their own.
+    later = list(_resting_fills(result))
+    from_open = units - sum(size for size, _ in later)
+    from_open[abs(from_open) < 1e-9 * abs(units)] = 0
+    parts = [(units[:-1], opens[1:] - closes[:-1], units[:-1]), (from_open[1:], (closes - opens)[1:], from_open[1:])]
+    held = np.where(from_open != 0, from_open, sum(size for size, _ in later[:1]))  # the side that the bar first had
+    parts += [(size[1:], np.where(size != 0, closes - quote, 0)[1:], held[1:]) for size, quote in later]
     return Breakdown(
-        legs=[leg for asset in zip(units.T, opens.T, closes.T, strict=True) for leg in _legs(equity, *asset)],
+        legs=[leg for asset in range(units.shape[1]) for leg in _legs(equity, opens, closes, parts, asset)],
         costs=share_of(result.costs.to_numpy()[1:].sum(axis=1), equity[:-1]),
         fees=share_of(result.costs["fee"].to_numpy()[1:], equity[:-1]),
-        traded=share_of(traded[1:], equity[:-1]),
-        exposure=share_of(np.nansum(np.abs(units[1:] * closes[:-1]), axis=1), equity[:-1]),
+        traded=share_of(traded.to_numpy()[1:], equity[:-1]),
+        exposure=share_of(np.nansum(np.abs(from_open[1:] * closes[:-1]), axis=1), equity[:-1]),
     )
 
 
@@ -59,12 +68,28 @@ def returns_of(equity: np.ndarray) -> np.ndarray:
     return share_of(np.diff(equity), equity[:-1])
 
 
-def _legs(equity: np.ndarray, units: np.ndarray, opens: np.ndarray, closes: np.ndarray) -> Iterator[Leg]:
-    rows = np.isfinite(opens[1:] + closes[:-1])
-    last, start = closes[:-1][rows], equity[:-1][rows]
-    for held, change in [(units[:-1], opens[1:] - closes[:-1]), (units[1:], closes[1:] - opens[1:])]:
-        if change[rows].any():
-            yield Leg(rows, share_of(held[rows] * last, start), change[rows] / last)
+def _resting_fills(result: BacktestRecord) -> Iterator[np.ndarray]:
+    """For each type of resting order, limits first: the units traded and their quotes, [2, N, A]."""
+    trades = result.trades
+    for _, fills in trades[trades["order"] != "market"].groupby("order") if "order" in trades else ():
+        table = np.zeros((2, *result.closes.shape))
+        assets = result.closes.columns.get_indexer(fills["symbol"]) if "symbol" in fills else 0
+        table[:, result.frame.index.get_indexer(fills.index), assets] = (
+            result.market.multiplier * fills["size"],
+            fills["quote"],
+        )
+        yield table
+
+
+def _legs(
+    equity: np.ndarray, opens: np.ndarray, closes: np.ndarray, parts: list[tuple[np.ndarray, ...]], asset: int
+) -> Iterator[Leg]:
+    """One asset's. Each of the `parts` is the units, the change in price and the side that is held, [N, A]."""
+    rows = np.isfinite(opens[1:, asset] + closes[:-1, asset])
+    last, start = closes[:-1, asset][rows], equity[:-1][rows]
+    for held, change, side in ((x[rows, asset] for x in part) for part in parts):
+        if change.any():
+            yield Leg(rows, share_of(held * last, start), change / last, side > 0)
 
 
 def share_of(money: np.ndarray, equity: np.ndarray) -> np.ndarray:
@@ -99,7 +124,7 @@ def growth_of(bars: Breakdown) -> np.ndarray:
 def lead_by_bar(bars: Breakdown) -> np.ndarray:
     """(w - mean w) * (r - mean r), which sums to the agent's gain over the mean of all random timings."""
     lead = np.zeros(len(bars.costs))
-    for rows, weights, moves in bars.legs:
+    for rows, weights, moves, _ in bars.legs:
         lead[rows] += (weights - weights.mean()) * (moves - moves.mean())
     return lead
 
@@ -112,7 +137,7 @@ def lead_without_hindsight(bars: Breakdown) -> np.ndarray:
     a mean of exactly 0, whatever the drift. Collected by move, that is sum(z * r), where z[n] is known before r[n].
     """
     lead = np.zeros(len(bars.costs))
-    for rows, weights, moves in bars.legs:
+    for rows, weights, moves, _ in bars.legs:
         counts = np.arange(1, len(weights) + 1)
         unusual = weights - np.cumsum(weights) / counts
         lead[rows] += (unusual - np.cumsum(unusual / counts[::-1])) * (moves - moves.mean())

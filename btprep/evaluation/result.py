@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,15 +13,30 @@ from btprep.data.instruments import by_symbol, is_lone
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import BtprepWarning, DataError
 from btprep.evaluation.baselines import Comparison
-from btprep.evaluation.breakdown import units_bought_and_held
+from btprep.evaluation.breakdown import returns_of, units_bought_and_held
 from btprep.evaluation.record import BacktestRecord
+from btprep.evaluation.round_trips import History, round_trips, trade_statistics
 from btprep.evaluation.statistics import profit
 from btprep.evaluation.verdict import Verdict, judge, share_trained_on
 from btprep.evaluation.wording import events, in_words, strict
 from btprep.market import Market, hours
 from btprep.market.accounts import names_positions
-from btprep.market.broker import Account, Bar, Costs, Fill, Ledger, costs, fill_at, floored, is_ruined, open_accounts
+from btprep.market.broker import costs, fee_for, floored, is_ruined, worth
+from btprep.market.exits import levels, passes, slipped
 from btprep.market.panels import Panel
+from btprep.market.state import (
+    LIMIT,
+    Account,
+    Bar,
+    Fills,
+    Ledger,
+    Nest,
+    end_to_end,
+    no_fills,
+    open_accounts,
+    order_types,
+    rows_of,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,9 +45,8 @@ if TYPE_CHECKING:
 
 MOST_IN_LEGEND = 10  # beyond that, the colours repeat
 
-Rows = TypeVar("Rows", Account, Fill)
-
 TABLES = "frame", "trades", "opens", "closes", "exposures", "costs"
+EVENTS = "carried", "unfilled", "ambiguous"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -51,6 +65,11 @@ class Result(BacktestRecord):
     def total_return(self) -> float:
         """0.05 is 5%."""
         return _growth(self.frame["equity"])
+
+    @property
+    def returns(self) -> pd.Series:
+        """The simple return of each bar after the first, net of costs, as QuantStats and empyrical take it."""
+        return pd.Series(returns_of(self.frame["equity"].to_numpy()), self.frame.index[1:], name="returns")
 
     @property
     def buy_and_hold_return(self) -> float:
@@ -74,6 +93,14 @@ class Result(BacktestRecord):
         for remark in comparison.remarks:
             warnings.warn(remark, BtprepWarning, stacklevel=2)
         return comparison.statistics()
+
+    def trade_statistics(self) -> pd.DataFrame:
+        """What traders read from `round_trips`, with a column each for `all`, `long` and `short`.
+
+        The rows are their `count`, `win_rate`, `profit_factor`, `mean_win`, `mean_loss`, `expectancy`, `profit` and
+        `mean_bars`. Amounts are in money, net of costs. One that is still open counts at the last close.
+        """
+        return trade_statistics(self.round_trips)
 
     def report(self, baselines: Mapping[str, "Result"] | None = None) -> "Page":
         """One HTML page, which shows in a notebook and has `save(path)`. `baselines` are as for `statistics`."""
@@ -99,9 +126,10 @@ class Result(BacktestRecord):
             "buy_and_hold_return": self.buy_and_hold_return,
             "ruined_at": None if self.ruined_at is None else self.ruined_at.isoformat(),
             "halted_at": None if self.halted_at is None else self.halted_at.isoformat(),
-            "carried": len(self.carried),
+            **{name: len(getattr(self, name)) for name in EVENTS},
             "profit": strict(self.profit.to_dict()),
             "statistics": strict(self.statistics().to_dict()),
+            "round_trips": strict(self.trade_statistics().to_dict()),
             "verdict": self.verdict().summary(),
             "advice": self.advice,
         }
@@ -141,9 +169,10 @@ def result_of(market: Market, panel: Panel, ledger: Ledger) -> Result:
     rows = np.s_[len(panel) - len(ledger.after.equity) :]
     times, bars, symbols = panel.times[rows], panel.at(rows), list(panel.instruments)
     opening = open_accounts(market, 1, len(symbols))
-    account = _delayed(ledger.after, opening)  # now as it stood at each close, after that bar's fill
-    fill = _delayed(ledger.fill, Fill(opening.size, opening.size))
-    paid = costs(np, _delayed(account, opening), fill, bars)
+    # Now as they stood at each close, after that bar's fills.
+    account, fills = _delayed(ledger, Ledger(opening, no_fills(market, opening.size)))
+    before = _delayed(account, opening)
+    paid = costs(np, market, before, fills, bars)
 
     def by_asset(values: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame(values, times, ["price"] if is_lone(symbols) else symbols)
@@ -159,20 +188,24 @@ def result_of(market: Market, panel: Panel, ledger: Ledger) -> Result:
     ruined = halted[is_ruined(market, account.equity[halted, 0])]
     return Result(
         frame=pd.DataFrame(frame, times),
-        trades=_trades(times, symbols, account, fill, paid, several=market.one_account),
+        trades=_trades(market, times, symbols, account, fills, bars),
         ruined_at=times[ruined[0]] if len(ruined) else None,
         halted_at=times[halted[0]] if len(halted) else None,
         opens=by_asset(np.where(bars.present, bars.open, np.nan)),
         closes=by_asset(closes),
-        exposures=by_asset(account.size * bars.close / floored(np, market, account.equity)),
+        exposures=by_asset(worth(market, account.size, bars.close) / floored(np, market, account.equity)),
         costs=pd.DataFrame({name: x.sum(axis=1) for name, x in paid._asdict().items()}, times),
         carried=_carried(market, times, account.size),
         market=market,
+        name=str(panel.instruments[symbols[0]].attrs.get("name", "")) if is_lone(symbols) else "",
+        round_trips=round_trips(market, History(times, symbols, bars, before, account, fills, paid)),
+        unfilled=times[_unfilled(account, fills, bars).nonzero()[0]],
+        ambiguous=times[_ambiguous(market, account, fills, bars).nonzero()[0]],
     )
 
 
-def _delayed(rows: Rows, first: Rows) -> Rows:
-    return type(rows)(*(np.concatenate([start, x[:-1]]) for start, x in zip(first, rows, strict=True)))
+def _delayed(rows: Nest, first: Nest) -> Nest:
+    return end_to_end([first, rows_of(rows, np.s_[:-1])])
 
 
 def _named(name: str, values: np.ndarray, symbols: list[str] | None) -> dict[str, np.ndarray]:
@@ -180,22 +213,40 @@ def _named(name: str, values: np.ndarray, symbols: list[str] | None) -> dict[str
 
 
 def _trades(
-    times: pd.DatetimeIndex, symbols: list[str], account: Account, fill: Fill, paid: Costs, *, several: bool
+    market: Market, times: pd.DatetimeIndex, symbols: list[str], account: Account, fills: Fills, bars: Bar
 ) -> pd.DataFrame:
-    where = rows, assets = np.nonzero(fill.size)
-    columns = {"size": fill.size, "price": fill.price, "fee": paid.fee, "target": account.target}
-    trades = pd.DataFrame({name: values[where] for name, values in columns.items()}, times[rows])
-    return trades.assign(symbol=np.array(symbols)[assets]) if several else trades
+    kinds = order_types(market)
+    size, price, quote = (np.stack(each, axis=1) for each in zip(*(fills[kind] for kind in kinds), strict=True))
+    fee = np.stack([fee_for(market, kind, fills[kind], bars) for kind in kinds], axis=1)
+    where = rows, kind, assets = np.nonzero(size)
+    columns = {"size": size[where], "price": price[where], "fee": fee[where], "target": account.target[rows, assets]}
+    columns |= {"symbol": np.array(symbols)[assets]} if market.one_account else {}
+    columns |= {"order": np.array(kinds)[kind], "quote": quote[where]} if len(kinds) > 1 else {}
+    return pd.DataFrame(columns, times[rows])
+
+
+def _unfilled(account: Account, fills: Fills, bars: Bar) -> np.ndarray:
+    return bars.present & (account.working[LIMIT] > 0) & (fills["limit"].size == 0) if "limit" in fills else np.zeros(0)
+
+
+def _ambiguous(market: Market, account: Account, fills: Fills, bars: Bar) -> np.ndarray:
+    """Where a stop filled after the open, on a bar that passed the take-profit too."""
+    if "take_profit" not in fills:
+        return np.zeros(0)
+    stops = [fills[name] for name in market.exits if name != "take_profit"]
+    side = -np.sign(sum((np.where(x.quote == bars.open, 0, x.size) for x in stops), np.zeros_like(account.size)))
+    level = levels(np, market, account._replace(size=side))["take_profit"]
+    return passes(side, np.where(side > 0, bars.high, bars.low), level)
 
 
 def _buy_and_hold(market: Market, bars: Bar) -> np.ndarray:
     """The equity of buying and holding, at the same costs."""
-    size = units_bought_and_held(market.cash, bars.close, bars.present)
+    size = units_bought_and_held(market.cash / market.multiplier, bars.close, bars.present)
     bought = np.diff(size, axis=0, prepend=0)
-    fill = fill_at(np, bought, bars)
-    paid = costs(np, open_accounts(market, 1)._replace(size=size - bought), fill, bars)
-    spent = np.cumsum(bought * fill.price + paid.fee + paid.spread + paid.funding, axis=0)
-    return market.cash + (size * bars.close - spent).sum(axis=1)
+    fill = slipped(np, bought, bars.open, bars)
+    paid = costs(np, market, open_accounts(market, 1)._replace(size=size - bought), {"market": fill}, bars)
+    spent = np.cumsum(worth(market, bought, fill.price) + paid.fee + paid.spread + paid.funding, axis=0)
+    return market.cash + (worth(market, size, bars.close) - spent).sum(axis=1)
 
 
 def _carried(market: Market, times: pd.DatetimeIndex, size: np.ndarray) -> pd.DatetimeIndex:
@@ -220,9 +271,15 @@ def stitch(results: Sequence[Result]) -> Result:
         **{name: pd.concat([getattr(part, name) for part in parts]) for name in TABLES},
         ruined_at=next((part.ruined_at for part in parts if part.ruined_at), None),
         halted_at=next((part.halted_at for part in parts if part.halted_at), None),
-        carried=parts[0].carried.append([part.carried for part in parts[1:]]),
+        round_trips=pd.concat([part.round_trips for part in parts], ignore_index=True),
+        **{name: _joined([getattr(part, name) for part in parts]) for name in EVENTS},
         trained_on=share_trained_on(parts),
     )
+
+
+def _joined(events: Sequence[pd.DatetimeIndex]) -> pd.DatetimeIndex:
+    first, *others = [times for times in events if len(times)] or events[:1]
+    return first.append(others)
 
 
 def _scales(results: Sequence[Result], column: str) -> np.ndarray:
@@ -232,12 +289,13 @@ def _scales(results: Sequence[Result], column: str) -> np.ndarray:
 
 
 def _scaled(result: Result, scale: float, market_scale: float) -> Result:
-    frame, trades = result.frame, result.trades
+    frame, trades, trips = result.frame, result.trades, result.round_trips
     return replace(
         result,
         frame=frame.assign(equity=scale * frame["equity"], buy_and_hold=market_scale * frame["buy_and_hold"]),
         trades=trades.assign(size=scale * trades["size"], fee=scale * trades["fee"]),
         costs=scale * result.costs,
+        round_trips=trips.assign(profit=scale * trips["profit"]) if len(trips) else trips,
         opens=result.opens.iloc[1:].reindex(frame.index),  # no position could be held over its first bar
     )
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
+from btprep.data.calendar import years_spanned
 from btprep.evaluation.breakdown import (
     Breakdown,
     break_down,
@@ -17,8 +18,6 @@ from btprep.evaluation.breakdown import (
 )
 from btprep.evaluation.record import BacktestRecord
 
-YEAR = pd.Timedelta(days=365.25)
-
 Figures = dict[str, float]
 
 
@@ -28,7 +27,7 @@ def statistics(result: BacktestRecord, others: Mapping[str, BacktestRecord]) -> 
     The `others` were traded on the same bars.
     """
     frame, bars = result.frame, break_down(result)
-    years = (frame.index[-1] - frame.index[0]) / YEAR or np.nan
+    years = years_spanned(frame.index)
 
     def figures(equity: np.ndarray, bars: Breakdown) -> Figures:
         activity = {"turnover": bars.traded.sum() / years, "exposure": _mean(bars.exposure)}
@@ -74,7 +73,7 @@ def performance(equity: np.ndarray, years: float) -> Figures:
 def sharpe_ratio(results: Iterable[BacktestRecord]) -> float:
     """The mean over some accounts of their net Sharpe ratios. One that never changes has a ratio of 0."""
     curves = [x.frame["equity"] for x in results]
-    each = [performance(x.to_numpy(), (x.index[-1] - x.index[0]) / YEAR or np.nan)["sharpe"] for x in curves]
+    each = [performance(x.to_numpy(), years_spanned(x.index))["sharpe"] for x in curves]
     return float(np.nan_to_num(each).mean())
 
 

@@ -84,6 +84,14 @@ def events(results: Mapping[str, BacktestRecord]) -> Iterator[str]:
                 f"{about}A position was carried past the trading hours {counted(len(result.carried), 'time')}, for "
                 f"want of a bar to leave on, first after {written(result.carried[0])}."
             )
+        if len(result.unfilled):
+            placed = len(result.unfilled) + (result.trades["order"] == "limit").sum()
+            yield f"{about}Of {counted(placed, 'limit order')}, {len(result.unfilled):,} lapsed unfilled."
+        if len(result.ambiguous):
+            yield (
+                f"{about}{counted(len(result.ambiguous), 'bar')} reached both a stop and the take-profit. The stop was "
+                "taken to come first. Shorter bars would tell."
+            )
         for asset in result.opens.columns[result.opens.iloc[-1].isna() & (result.exposures.iloc[-1] != 0)]:
             last = result.opens[asset].last_valid_index()
             yield f"{asset} has no bar after {written(last)}, so the position in it stands at that last close."

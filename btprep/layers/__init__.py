@@ -3,6 +3,7 @@
 from btprep.layers import backend as _backend  # noqa: F401
 from btprep.layers.banks import Rolling
 from btprep.layers.base import CausalLayer, register
+from btprep.layers.calendar import BarsPerYear
 from btprep.layers.clock import HigherTimeframe, TimeOfDay, TimeOfWeek
 from btprep.layers.differences import (
     BankDifference,
@@ -62,6 +63,7 @@ __all__ = [
     "Abs",
     "AlongSeries",
     "BankDifference",
+    "BarsPerYear",
     "BarsSince",
     "Beta",
     "BollingerBands",

@@ -11,7 +11,7 @@ from btprep.learning.algorithm import Positive, Rates
 from btprep.learning.batches import Records
 from btprep.learning.optimiser import Terms
 from btprep.learning.returns import advantages
-from btprep.market.broker import Array
+from btprep.market.state import Array
 from btprep.strategies.policies.heads import Distribution
 
 

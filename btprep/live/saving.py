@@ -19,7 +19,7 @@ from btprep._runtime.settings import Settings
 from btprep.errors import RunError
 from btprep.live.state import LiveAccount, LiveState
 from btprep.market import Market
-from btprep.market.broker import account_from_arrays, account_to_arrays
+from btprep.market.state import account_from_arrays, account_to_arrays
 from btprep.strategies.strategy import State, Strategy
 
 FORMAT = 2

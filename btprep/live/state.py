@@ -8,8 +8,9 @@ from tensorflow.experimental import numpy as tnp
 from btprep._runtime.graphs import Nest, restart
 from btprep.market import Market
 from btprep.market.accounts import per_position
-from btprep.market.broker import Account, Array, Bar, Holdings, floored, mark, settle, total
+from btprep.market.broker import floored, mark, settle, total
 from btprep.market.orders import is_choosing, side_held
+from btprep.market.state import Account, Array, Bar, Holdings
 from btprep.strategies.strategy import State
 
 

@@ -25,9 +25,9 @@ from btprep.live.state import FeatureState, LiveAccount, LiveState, settle_live,
 from btprep.live.symbols import SymbolLayout, tables_of
 from btprep.market import Market
 from btprep.market.accounts import first_leg
-from btprep.market.broker import Array, Bar
 from btprep.market.hours import DAY
 from btprep.market.panels import TERMS, UNLISTED_PRICE, is_sound, make_bar
+from btprep.market.state import Array, Bar
 from btprep.strategies.strategy import Input, RolloutState, StepInputs, Strategy, initial_state, is_due, step
 
 HEDGE = "the hedge ratio"  # beside the names of the strategy's inputs
@@ -186,7 +186,7 @@ class LiveStep:
             last_close=live.close,
             days=day - live.day,
             in_hours=in_hours & self._ready(features),
-            hedge_ratio=ratio,
+            readings={"hedge_ratio": ratio} if market.expressions else {},
         )
 
     def _decide(self, received: Received) -> tuple[LiveState, Check]:

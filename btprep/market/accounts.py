@@ -12,8 +12,8 @@ from typing import Any
 from btprep.data.instruments import as_given, is_lone
 from btprep.data.names import identifier
 from btprep.errors import DataError, suggest
-from btprep.market.broker import Array
 from btprep.market.settings import Market
+from btprep.market.state import Array
 
 
 def per_position(market: Market, per_asset: Array, combine: Callable[[Array, Array], Array] = operator.add) -> Array:

@@ -1,150 +1,124 @@
-"""Broker rules, written once as pure functions over an array module `xp`: NumPy, or TensorFlow's copy of it.
+"""The broker: it fills an account's orders over one bar, charges the costs, and values the account at the close.
 
-An account goes round two steps: `orders.order` at a bar's close, and `settle` over the next bar. Everything is float64.
-What belongs to an asset is [B, A], and what belongs to a whole account is [B, 1].
+An account goes round two steps: `orders.order` at a bar's close, and `settle` over the next bar. These rules are
+written once, as pure functions over an array module `xp`: NumPy, or TensorFlow's copy of it.
 """
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable
+from functools import reduce
 from types import ModuleType
-from typing import Any, NamedTuple
 
-import numpy as np
-
+from btprep.market.exits import fill_exits, note_close, passes, slipped, start_exits
 from btprep.market.settings import Market
-
-Array = Any
+from btprep.market.state import LIMIT, MAKER_ORDERS, Account, Array, Bar, Costs, Fill, Fills, Holdings
 
 # Ratios are taken against at least this share of the starting cash, so they stay finite when a gap wipes equity out.
 EQUITY_FLOOR = 1e-3
 MOMENT_RATE = 0.01  # how fast the running moments of the return forget, per bar
 
 
-class Bar(NamedTuple):
-    """A bar's prices, and the terms of trade on it. Where an asset lacks the bar, its last close stands in."""
-
-    open: Array
-    high: Array
-    low: Array
-    close: Array
-    fee: Array
-    slippage: Array
-    spread: Array
-    interest: Array
-    funding: Array
-    lot: Array
-    days: Array  # calendar days since the asset's last bar
-    hedge: Array  # a pair's units of each leg, for one unit of the spread
-    present: Array  # bool
-    in_hours: Array  # bool: a position may be chosen at this close
+def settle(xp: ModuleType, market: Market, account: Account, bar: Bar) -> tuple[Account, Fills]:
+    """Take the account through a bar: fill its order, then any resting exit, and value it at the close."""
+    size, fills = fill_order(xp, market, account, bar)
+    after = holding(xp, account, size, _average_price(xp, account, size, fills))
+    if market.intrabar and market.exits:
+        exits = fill_exits(xp, market, after, rest_of_bar(xp, account, bar, fills))
+        after, fills = closed(xp, after, added(x.size for x in exits.values()) != 0), {**fills, **exits}
+    paid = costs(xp, market, account, fills, bar)
+    bought = added(worth(market, fill.size, fill.price) for fill in fills.values())
+    cash = account.cash - total(xp, bought + paid.fee + paid.spread + paid.interest + paid.funding)
+    return mark(xp, market, after, Holdings(after.size, after.entry, cash), bar.close), fills
 
 
-class Account(NamedTuple):
-    """An account as it stands at a bar's close."""
+def fill_order(xp: ModuleType, market: Market, account: Account, bar: Bar) -> tuple[Array, Fills]:
+    """The units that are held once the strategy's order has had its chance, and its fills.
 
-    target: Array  # [B, A] the fraction of equity last asked for
-    ordered: Array  # [B, A] the units that it came to, which are held once the order has filled
-    barred: Array  # [B, A] the side, 1 or -1, that a stop has closed and the strategy has not yet given up; or 0
-    size: Array  # [B, A] units held
-    entry: Array  # [B, A] their average price
-    bars_held: Array  # [B, A] since the target changed
-    cash: Array  # [B, 1]
-    equity: Array  # [B, 1]
-    peak: Array  # [B, 1] the highest equity so far
-    last_return: Array  # [B, 1] the log return over the last bar, net of costs
-    mean_return: Array  # [B, 1] its running mean
-    mean_square: Array  # [B, 1] and that of its square
-    age: Array  # [B, 1] bars since the account was opened
-    halted: Array  # [B, 1] bool: by ruin or a limit, and for good
-
-
-# What saved runs and traders' states call the fields of an Account, in order. These never change.
-STORED_NAMES = (
-    *("target", "ordered", "barred", "size", "entry", "bars_held"),
-    *("cash", "equity", "peak", "last_return", "mean_return", "mean_square", "age", "halted"),
-)
-
-
-class Holdings(NamedTuple):
-    """What an account owns, as the simulator, backtrader or a real broker reports it."""
-
-    size: Array
-    entry: Array
-    cash: Array
-
-
-class Fill(NamedTuple):
-    size: Array  # [B, A] units bought, or sold if negative; 0 where nothing traded
-    price: Array
-
-
-class Costs(NamedTuple):
-    """What a bar cost each asset, in money."""
-
-    fee: Array
-    slippage: Array
-    spread: Array
-    interest: Array
-    funding: Array
-
-
-class Ledger(NamedTuple):
-    """One account's record over a backtest, whichever engine kept it: [N, A] and [N, 1].
-
-    Row n is what followed the decision at close n: the fill, and the account at the next close. No bar follows the last
-    decision, so of the last row only the target counts.
+    A market order fills at the open. A limit fills if the price passes it: at its price, or at an open beyond that.
     """
-
-    after: Account
-    fill: Fill
-
-
-def account_to_arrays(account: Account, prefix: str) -> dict[str, np.ndarray]:
-    return {prefix + name: values for name, values in zip(STORED_NAMES, account, strict=True)}
-
-
-def account_from_arrays(arrays: Mapping[str, np.ndarray], prefix: str) -> Account:
-    return Account(*(arrays[prefix + name] for name in STORED_NAMES))
-
-
-def open_accounts(market: Market, count: int, assets: int = 1) -> Account:
-    flat, zero = np.zeros((count, assets)), np.zeros((count, 1))
-    cash = zero + market.cash
-    return Account(flat, flat, flat, flat, flat, flat, cash, cash, cash, zero, zero, zero, zero, halted=zero > 0)
+    if LIMIT not in account.working:
+        size = xp.where(bar.can_fill, account.ordered, account.size)
+        return size, {"market": slipped(xp, size - account.size, bar.open, bar)}
+    limit, change, nothing = account.working[LIMIT], account.ordered - account.size, xp.zeros_like(account.size)
+    side, extreme = xp.sign(change), xp.where(change > 0, bar.low, bar.high)
+    price = xp.where(passes(-side, bar.open, limit), bar.open, limit)
+    at_market = bar.can_fill & (limit == 0)
+    at_limit = bar.can_fill & (limit > 0) & passes(-side, extreme, limit) & ~is_overtaken(xp, market, account, bar)
+    fills = {
+        "market": slipped(xp, xp.where(at_market, change, nothing), bar.open, bar),
+        "limit": Fill(xp.where(at_limit, change, nothing), price, price),
+    }
+    return xp.where(at_market | at_limit, account.ordered, account.size), fills
 
 
-def settle(xp: ModuleType, market: Market, account: Account, bar: Bar) -> tuple[Account, Fill]:
-    """Fill what is ordered at the bar's open, if the asset has the bar, and value the account at its close."""
-    size = xp.where(bar.present, account.ordered, account.size)
-    fill = fill_at(xp, size - account.size, bar)
-    paid = costs(xp, account, fill, bar)
-    cash = account.cash - total(xp, fill.size * fill.price + paid.fee + paid.spread + paid.interest + paid.funding)
-    return mark(xp, market, account, Holdings(size, _average_price(xp, account, size, fill), cash), bar.close), fill
+def is_overtaken(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Array:
+    """Where an exit of what is held comes before the limit order, which then lapses.
+
+    On one side of the open, the nearer comes first. On opposite sides, the loss is taken to come first.
+    """
+    limit, side = account.working[LIMIT], xp.sign(account.size)
+    at_open = passes(xp.sign(account.size - account.ordered), bar.open, limit)
+    reduces, overtaken = side * (account.ordered - account.size) < 0, xp.zeros_like(at_open)
+    for name, fill in (fill_exits(xp, market, account, bar) if market.intrabar else {}).items():
+        nearer = abs(fill.quote - bar.open) <= abs(limit - bar.open)
+        first = (reduces & nearer) | (fill.quote == bar.open) if name == "take_profit" else reduces | nearer
+        overtaken = overtaken | ((fill.size != 0) & first)
+    return overtaken & ~at_open
 
 
-def fill_at(xp: ModuleType, size: Array, bar: Bar) -> Fill:
-    """A market order for `size` units fills at the open, made worse by slippage but within the bar's range."""
-    buying = xp.minimum(bar.open * (1 + bar.slippage), bar.high)
-    selling = xp.maximum(bar.open * (1 - bar.slippage), bar.low)
-    return Fill(size, xp.where(size > 0, buying, selling))
-
-
-def costs(xp: ModuleType, before: Account, fill: Fill, bar: Bar) -> Costs:
-    """What the bar cost. Interest and funding fall on what was carried into it, and slippage is in the fill's price."""
-    return Costs(
-        fee=abs(fill.size) * fill.price * bar.fee,
-        slippage=fill.size * (fill.price - bar.open),
-        spread=abs(fill.size) * bar.spread / 2,
-        interest=xp.maximum(-before.size, 0.0) * before.entry * bar.interest * bar.days / 365,
-        funding=before.size * bar.open * bar.funding,
+def rest_of_bar(xp: ModuleType, account: Account, bar: Bar, fills: Fills) -> Bar:
+    """The prices that surely came after the order's fill. A purchase on the way down may have missed the high."""
+    if "limit" not in fills:
+        return bar
+    size, price, _ = fills["limit"]
+    within = (size != 0) & ~passes(-xp.sign(size), bar.open, account.working[LIMIT])
+    return bar._replace(
+        open=xp.where(within, price, bar.open),
+        high=xp.where(within & (size > 0), xp.maximum(price, bar.close), bar.high),
+        low=xp.where(within & (size < 0), xp.minimum(price, bar.close), bar.low),
     )
+
+
+def holding(xp: ModuleType, account: Account, size: Array, entry: Array) -> Account:
+    """The account once its order has left it with these units, at this average price."""
+    held = account._replace(size=size, entry=entry)
+    return start_exits(xp, held, (size != 0) & (account.size * size <= 0)) if account.working else held
+
+
+def closed(xp: ModuleType, account: Account, where: Array) -> Account:
+    """The account after resting exits have closed some positions. Each bars its side, and drops any order for it."""
+    side, nothing = xp.sign(account.size), xp.zeros_like(account.size)
+    return account._replace(
+        size=xp.where(where, nothing, account.size),
+        ordered=xp.where(where & (account.ordered * side > 0), nothing, account.ordered),
+        barred=xp.where(where, side, account.barred),
+    )
+
+
+def costs(xp: ModuleType, market: Market, before: Account, fills: Fills, bar: Bar) -> Costs:
+    """What the bar cost. Interest and funding fall on what was carried into it, and slippage is in a fill's price."""
+    return Costs(
+        fee=added(fee_for(market, kind, fill, bar) for kind, fill in fills.items()),
+        slippage=added(worth(market, x.size, x.price - x.quote) for x in fills.values()),
+        spread=added(worth(market, abs(x.size), bar.spread) for x in fills.values()) / 2,
+        interest=worth(market, xp.maximum(-before.size, 0.0), before.entry) * bar.interest * bar.days / 365,
+        funding=worth(market, before.size, bar.open) * bar.funding,
+    )
+
+
+def fee_for(market: Market, kind: str, fill: Fill, bar: Bar) -> Array:
+    """The commission on a fill of that type of order."""
+    rate = bar.setting(market, "maker_fee") if kind in MAKER_ORDERS and market.maker_fee is not None else bar.fee
+    fee = worth(market, abs(fill.size), fill.price) * rate
+    return fee + abs(fill.size) * bar.setting(market, "unit_fee") if market.unit_fee else fee
 
 
 def mark(xp: ModuleType, market: Market, before: Account, holdings: Holdings, close: Array) -> Account:
     """The account one bar after `before`, whichever engine kept its `holdings`."""
-    equity = holdings.cash + total(xp, holdings.size * close)
+    equity = holdings.cash + total(xp, worth(market, holdings.size, close))
     peak = xp.maximum(before.peak, equity)
     last_return = xp.log(floored(xp, market, equity) / floored(xp, market, before.equity))
-    return before._replace(
+    after = before._replace(
         **holdings._asdict(),
         bars_held=before.bars_held + 1,
         equity=equity,
@@ -155,10 +129,26 @@ def mark(xp: ModuleType, market: Market, before: Account, holdings: Holdings, cl
         age=before.age + 1,
         halted=before.halted | _past_a_limit(market, equity, peak),
     )
+    return note_close(xp, market, after, close)
+
+
+def worth(market: Market, units: Array, price: Array) -> Array:
+    """In money."""
+    return units * price if market.multiplier == 1 else units * price * market.multiplier
+
+
+def turnover(market: Market, fills: Fills) -> Array:
+    """The value that each asset traded, in money."""
+    return added(worth(market, abs(fill.size), fill.price) for fill in fills.values())
 
 
 def is_ruined(market: Market, equity: Array) -> Array:
     return equity <= market.ruin * market.cash
+
+
+def added(terms: Iterable[Array]) -> Array:
+    """`sum`, without the 0 that it starts from."""
+    return reduce(operator.add, terms)
 
 
 def total(xp: ModuleType, per_asset: Array) -> Array:
@@ -178,13 +168,11 @@ def _past_a_limit(market: Market, equity: Array, peak: Array) -> Array:
     return past
 
 
-def _average_price(xp: ModuleType, before: Account, size: Array, fill: Fill) -> Array:
+def _average_price(xp: ModuleType, before: Account, size: Array, fills: Fills) -> Array:
     """The fill's price after opening or reversing, a blend after adding, and unchanged after reducing."""
+    fill = fills["market"]
+    if limit := fills.get("limit"):
+        fill = Fill(*(xp.where(limit.size != 0, *either) for either in zip(limit, fill, strict=True)))
     blend = (before.entry * before.size + fill.price * fill.size) / xp.where(size == 0, xp.ones_like(size), size)
     kept = xp.where(before.size * fill.size > 0, blend, before.entry)
     return xp.where(before.size * size > 0, kept, fill.price)
-
-
-def stacked(parts: Sequence[Ledger]) -> Ledger:
-    accounts, fills = (map(np.concatenate, zip(*rows, strict=True)) for rows in zip(*parts, strict=True))
-    return Ledger(Account(*accounts), Fill(*fills))

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from btprep.errors import DataError
-from btprep.market.broker import Account, Array
 from btprep.market.settings import Market
+from btprep.market.state import Account, Array
 
 GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly round a circle, however many there are
 HALVINGS = 4  # of a "recent" start's weight, from the last bar back to the first

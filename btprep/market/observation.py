@@ -7,9 +7,10 @@ from types import ModuleType
 from typing import Literal, get_args
 
 from btprep.market.accounts import first_leg, per_position
-from btprep.market.broker import Account, Array, floored, total
-from btprep.market.orders import side_held, unit_target
+from btprep.market.broker import floored, total, worth
+from btprep.market.orders import exposure, unit_target
 from btprep.market.settings import Market
+from btprep.market.state import Account, Array
 
 AccountSeries = Literal["position", "exposure", "unrealised", "realised", "drawdown", "bars_held"]
 ACCOUNT_SERIES: tuple[AccountSeries, ...] = get_args(AccountSeries)
@@ -25,14 +26,13 @@ def observe(xp: ModuleType, market: Market, account: Account, close: Array, vola
     """
     equity, unit = floored(xp, market, account.equity), unit_target(market, close.shape[-1])
     volatility = xp.maximum(volatility, LEAST_VOLATILITY)
-    target, bars_held = first_leg(market, account.target), first_leg(market, account.bars_held)
-    value = side_held(xp, market, account) * per_position(market, abs(account.size) * close)
-    open_profit = per_position(market, account.size * (close - account.entry))
+    target, bars_held = first_leg(market, account.unsized), first_leg(market, account.bars_held)
+    open_profit = per_position(market, worth(market, account.size, close - account.entry))
     over_bar = volatility * market.leverage
     over_trade, over_episode = volatility * unit * xp.sqrt(bars_held + 1), over_bar * xp.sqrt(account.age + 1)
     series = {
         "position": target / unit,
-        "exposure": value / equity / unit,
+        "exposure": exposure(xp, market, account, close) / unit,
         "unrealised": open_profit / equity / over_trade,
         "realised": (account.equity - total(xp, open_profit) - market.cash) / market.cash / over_episode,
         "drawdown": (1 - equity / account.peak) / over_episode,

@@ -1,4 +1,4 @@
-"""From the position that a strategy asks for at a close to the units that are ordered, under the market's rules.
+"""From the position that a strategy asks for at a close to the order that is placed, under the market's rules.
 
 A strategy chooses P positions, [B, P]: one for each asset, or one for both legs of a pair.
 """
@@ -7,33 +7,49 @@ import operator
 from types import ModuleType
 
 from btprep.market.accounts import first_leg, per_position
-from btprep.market.broker import Account, Array, Bar, total
+from btprep.market.broker import floored, total, worth
+from btprep.market.exits import hit_at_close, note_shares
 from btprep.market.settings import Market
+from btprep.market.state import LIMIT, SIZING, UNSIZED, Account, Array, Bar
 
 WHOLE_LOT = 1 + 1e-12  # so that rounding in a division does not cost a lot
+DUST = 1e-12  # of a weight: what rounding leaves of one that equals the mean
 
 
 def order(xp: ModuleType, market: Market, account: Account, position: Array, bar: Bar) -> Account:
-    """The account with its order placed. An unchanged target orders nothing."""
+    """The account with its order placed. An unchanged position orders nothing, unless the market's sizing says so."""
     choosing = is_choosing(market, account, bar)
-    target = xp.where(choosing, target_of(xp, market, account, position, choosing), account.target)
+    asked = xp.where(choosing, target_of(xp, market, account, position, choosing), account.unsized)
     flat, barred = account.halted | ~bar.in_hours, account.barred
-    if market.stop_loss or market.take_profit:
-        barred = _barred_side(xp, market, account, (choosing & (xp.sign(target) != barred)) | ~bar.in_hours, bar)
-        flat = flat | (target * barred > 0)
-    nothing = xp.zeros_like(target)
-    target = xp.where(flat, nothing, target)
-    unchanged = target == account.target
-    return account._replace(
+    if market.exits:
+        barred = _barred_side(xp, market, account, (choosing & (xp.sign(asked) != barred)) | ~bar.in_hours, bar)
+        flat = flat | (asked * barred > 0)
+    nothing = xp.zeros_like(asked)
+    asked = xp.where(flat, nothing, asked)
+    changed = asked != account.unsized
+    due = _is_due(market, account, bar, changed, choosing)
+    target = xp.where(due, sized(asked, bar), account.target) if market.target_volatility else asked
+    placed = account._replace(
         target=target,
-        ordered=xp.where(unchanged, account.ordered, units_for(xp, market, target * account.equity, bar)),
+        ordered=xp.where(due, units_for(xp, market, target * account.equity, bar), account.ordered),
         barred=barred,
-        bars_held=xp.where(unchanged, account.bars_held, nothing),
+        bars_held=xp.where(changed, nothing, account.bars_held),
     )
+    if not (market.band or market.rebalance or account.working):
+        return placed
+
+    urgent = flat | (side_held(xp, market, account) * barred > 0)  # the market's own exits wait for no band or price
+    if market.band:
+        near = abs(exposure(xp, market, account, bar.close) - target) <= market.band
+        units = xp.where(near & ~urgent, account.size, units_for(xp, market, target * account.equity, bar))
+        placed = placed._replace(ordered=xp.where(due | urgent, units, account.ordered))
+    placed = placed._replace(ordered=xp.where(is_unmet(placed), placed.ordered, account.size))  # no trade in dust
+    placed = note_shares(market, placed.remembering({UNSIZED: asked}), bar)
+    return placed if market.limit_offset is None else _at_a_limit(xp, market, placed, bar, urgent)
 
 
 def hold(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:
-    """`order` at a close between two decisions, where only stops, hours and limits act."""
+    """`order` at a close between two decisions, where only the market's own rules act."""
     return order(xp, market, account, first_leg(market, account.target), bar)
 
 
@@ -47,14 +63,44 @@ def is_forced(market: Market, bar: Bar) -> Array:
     return per_position(market, ~(bar.present & bar.in_hours), operator.or_)
 
 
+def is_unmet(account: Account) -> Array:
+    """Where there is still something to trade, [B, A]. Another broker's sums of fills may miss by a rounding."""
+    return abs(account.ordered - account.size) > 1e-9 * abs(account.ordered)
+
+
 def unit_target(market: Market, assets: int) -> float:
     """The share of equity that a position of 1 takes, in an account of so many assets."""
     return market.leverage / (assets // market.legs)
 
 
+def target_of(xp: ModuleType, market: Market, account: Account, position: Array, choosing: Array) -> Array:
+    """The share of equity that each position asks for, before volatility targeting: [B, A]."""
+    nothing = xp.zeros_like(account.target)
+    weights = nothing + position * (market.leverage if market.weighted else unit_target(market, nothing.shape[-1]))
+    if not (market.weighted or market.neutral):
+        return weights
+    weights, fixed = xp.where(choosing, weights, nothing), xp.where(choosing, nothing, account.unsized)
+    if market.neutral:
+        each = xp.where(choosing, 1 / xp.maximum(total(xp, xp.where(choosing, nothing + 1, nothing)), 1.0), nothing)
+        weights = weights - each * total(xp, weights)
+    if market.weighted:  # scaled down to fit, beside those that cannot change, within the largest single position
+        room = xp.maximum(market.leverage * max(map(abs, market.positions)) - total(xp, abs(fixed)), 0.0)
+        gross = total(xp, abs(weights))
+        weights = weights * xp.where(gross > room, room / xp.maximum(gross, 1e-30), xp.ones_like(room))
+    if market.neutral:
+        weights = weights - each * total(xp, fixed)
+        weights = xp.where(abs(weights) < DUST * market.leverage, nothing, weights)
+    return weights
+
+
+def sized(target: Array, bar: Bar) -> Array:
+    """The target after volatility targeting, if the market has that."""
+    return target * bar.varying[SIZING] if SIZING in bar.varying else target
+
+
 def units_for(xp: ModuleType, market: Market, value: Array, bar: Bar) -> Array:
     """The units of each asset, in whole lots, that make a position worth `value` over all its legs."""
-    units = value * bar.hedge / per_position(market, abs(bar.hedge) * bar.close)
+    units = value * bar.hedge / per_position(market, worth(market, abs(bar.hedge), bar.close))
     if not market.lot:
         return units
     lot = xp.where(bar.lot > 0, bar.lot, xp.ones_like(bar.lot))
@@ -66,25 +112,31 @@ def side_held(xp: ModuleType, market: Market, account: Account) -> Array:
     return xp.sign(first_leg(market, account.size))
 
 
-def target_of(xp: ModuleType, market: Market, account: Account, position: Array, choosing: Array) -> Array:
-    """The share of equity that each position asks for, [B, A]."""
-    nothing = xp.zeros_like(account.target)
-    if not market.weighted:
-        return nothing + position * unit_target(market, nothing.shape[-1])
-    # Weights are scaled down to fit, beside those that cannot change, within the largest single position.
-    weights = xp.where(choosing, position * market.leverage, nothing)
-    fixed = total(xp, xp.where(choosing, nothing, abs(account.target)))
-    room = xp.maximum(market.leverage * max(map(abs, market.positions)) - fixed, 0.0)
-    gross = total(xp, abs(weights))
-    return weights * xp.where(gross > room, room / xp.maximum(gross, 1e-30), xp.ones_like(room))
+def exposure(xp: ModuleType, market: Market, account: Account, close: Array) -> Array:
+    """The share of equity that each position holds over all its legs, [B, P]. Negative is short."""
+    value = side_held(xp, market, account) * per_position(market, worth(market, abs(account.size), close))
+    return value / floored(xp, market, account.equity)
+
+
+def _is_due(market: Market, account: Account, bar: Bar, changed: Array, choosing: Array) -> Array:
+    """Where the order is sized afresh at this close."""
+    due = changed
+    if market.rebalance:
+        due = due | (~is_forced(market, bar) & (account.bars_held % market.rebalance == 0))
+    elif market.band or market.target_volatility:
+        due = due | choosing
+    return due if market.limit_offset is None else due | is_unmet(account)
+
+
+def _at_a_limit(xp: ModuleType, market: Market, account: Account, bar: Bar, urgent: Array) -> Account:
+    side = xp.sign(account.ordered - account.size)
+    limit = xp.maximum(bar.close * (1 - side * bar.setting(market, "limit_offset")), 1e-300)  # as 0 is no limit
+    return account.remembering({LIMIT: xp.where(urgent | (side == 0), xp.zeros_like(limit), limit)})
 
 
 def _barred_side(xp: ModuleType, market: Market, account: Account, lifted: Array, bar: Bar) -> Array:
-    """The side that a stop has closed. It stays barred until `lifted`, or the next decision would undo the stop."""
-    gain = per_position(market, account.size * (bar.close - account.entry))
-    stake = per_position(market, abs(account.size) * account.entry)
+    """The side that an exit has closed. It stays barred until `lifted`, or the next decision would undo the exit."""
     barred = xp.where(lifted, xp.zeros_like(account.barred), account.barred)
-    for limit, direction in ((market.stop_loss, -1), (market.take_profit, 1)):
-        if limit:
-            barred = xp.where((stake > 0) & (direction * gain >= limit * stake), side_held(xp, market, account), barred)
+    for hit in () if market.intrabar else hit_at_close(xp, market, account, bar.close).values():
+        barred = xp.where(hit, side_held(xp, market, account), barred)
     return barred

@@ -23,13 +23,14 @@ from btprep.data.spacing import bar_size, epoch_seconds
 from btprep.errors import DataError, suggest
 from btprep.market import hours
 from btprep.market.accounts import Accounts, traded_symbols
-from btprep.market.broker import Array, Bar
 from btprep.market.orders import is_forced, unit_target, units_for
-from btprep.market.settings import Column, Market
+from btprep.market.settings import EXITS, Column, Market
+from btprep.market.state import SIZING, Array, Bar, end_to_end, rows_of
 
 Evaluate = Callable[[pd.DataFrame, str], np.ndarray]  # an expression along some bars, NaN during its warm-up
 
-TERMS = "fee", "slippage", "spread", "interest", "funding", "lot"
+TERMS = "fee", "slippage", "spread", "interest", "funding", "lot", "maker_fee", "unit_fee"  # each may be a column
+SHARES = (*EXITS, "limit_offset")  # of a price. Each may be an expression.
 UNLISTED_PRICE = 1.0  # before an asset lists, any positive price will do, since none of it is held
 WIDEST_SPREAD = 0.5  # of the price. One that is wider was surely written in points.
 
@@ -50,7 +51,7 @@ class Panel:
         return len(self.times)
 
     def at(self, rows: np.ndarray | slice) -> Bar:
-        return Bar(*(column[rows] for column in self.bars))
+        return rows_of(self.bars, rows)
 
     def warmed_up(self, warmup: int) -> Self:
         """The panel in which no position may be chosen until its frame has run for `warmup` rows."""
@@ -73,7 +74,7 @@ class MarketData:
         self.times = panels[0].times.append([panel.times for panel in panels[1:]])
         ends = pairwise(accumulate(map(len, panels), initial=0))
         self.spans = [range(a + panel.first_ready(warmup), b) for panel, (a, b) in zip(panels, ends, strict=True)]
-        self.bars = Bar(*map(_end_to_end, zip(*(panel.bars for panel in panels), strict=True)))
+        self.bars = end_to_end([panel.bars for panel in panels])
 
     def __len__(self) -> int:
         return len(self.times)
@@ -83,7 +84,7 @@ class MarketData:
         return [frame for panel in self.panels for frame in panel.frames]
 
     def at(self, rows: np.ndarray) -> Bar:
-        return Bar(*(column[rows] for column in self.bars))
+        return rows_of(self.bars, rows)
 
     def locate(self, row: int) -> tuple[Panel, int]:
         """The panel that a row lies on, and the row at which that panel begins."""
@@ -114,7 +115,7 @@ def make_panels(
 ) -> list[Panel]:
     """A panel for each account.
 
-    `columns` may name other assets' columns for the frames. `evaluate` is needed if the hedge ratio is an expression.
+    `columns` may name other assets' columns for the frames. `evaluate` is needed if the market has expressions.
     """
     accounts = Accounts(market, traded_symbols(market, instruments))
     return [_panel(market, instruments, symbols, columns, evaluate) for symbols in accounts.symbols]
@@ -129,12 +130,13 @@ def make_bar(
     last_close: Array,
     days: Array,
     in_hours: Array,
-    hedge_ratio: Array,
+    readings: Mapping[str, Array],
 ) -> Bar:
     """The broker's bars, [n, A], from the user's: n times of a panel, or one time of n live accounts.
 
     `columns` has the prices, and those of `TERMS` that the market reads from the bars. They count only where an asset
-    is `present`, as do its `days`. `in_hours` and `hedge_ratio` are [n, 1], and a ratio that is NaN allows no position.
+    is `present`, as do its `days`. `in_hours` is [n, 1]. `readings` has the value of each of the market's
+    expressions, [n, P], and one that is NaN, as in its warm-up, allows no position.
     """
 
     def constant(value: float) -> Array:  # which is not repeated in memory
@@ -145,16 +147,22 @@ def make_bar(
 
     opens, high, low, close = (xp.where(present, columns[name], last_close) for name in PRICES)
     high, low = xp.maximum(high, opens), xp.minimum(low, opens)  # or a range without its own open would improve on it
-    terms = {name: on_own_bars(columns[name]) if name in columns else constant(getattr(market, name)) for name in TERMS}
+    terms = {name: constant(getattr(market, name)) for name in TERMS if name in Bar._fields and name not in columns}
+    terms |= {name: on_own_bars(columns[name]) for name in TERMS if name in columns}
     if market.funding:
         terms["funding"] = on_own_bars(terms["funding"])
-    known, hedge = ~xp.isnan(hedge_ratio), constant(1)
+    for name, values in readings.items():
+        known = ~xp.isnan(values)
+        in_hours, terms[name] = in_hours & known, constant(0) + xp.where(known, values, 0)
+    hedge = constant(1)
     if market.legs > 1:
-        hedge = xp.concatenate([hedge[:, :1], xp.where(known, -hedge_ratio, 0)], axis=1)
-    in_hours = xp.broadcast_to(in_hours & known, present.shape)
-    return Bar(
-        opens, high, low, close, **terms, days=on_own_bars(days), hedge=hedge, present=present, in_hours=in_hours
-    )
+        ratio = terms.pop("hedge_ratio") if "hedge_ratio" in terms else constant(market.hedge_ratio)
+        hedge = xp.concatenate([hedge[:, :1], -ratio[:, 1:]], axis=1)
+    if wanted := market.target_volatility:
+        terms[SIZING] = wanted / xp.maximum(terms.pop("target_volatility"), wanted / market.max_leverage)
+    fields = {name: terms.pop(name) for name in TERMS if name in Bar._fields}
+    masks = {"present": present, "in_hours": xp.broadcast_to(in_hours, present.shape)}
+    return Bar(opens, high, low, close, **fields, days=on_own_bars(days), hedge=hedge, **masks, varying=terms)
 
 
 def available_columns(market: Market, instruments: Instruments) -> list[str]:
@@ -173,9 +181,11 @@ def _panel(
     held = {symbol: instruments[symbol] for symbol in symbols}
     require_one_bar_size(held)
     require_same_starts(held)
-    times = all_times(held.values())
+    if market.intrabar:
+        _require_ranges(held)
+    times, texts = all_times(held.values()), market.expressions
     of_legs = borrowable(held) if market.legs > 1 else ()  # a spread begins with its later leg
-    frames = [view_of(symbol, instruments, times, {*columns, *of_legs}) for symbol in symbols[:: market.legs]]
+    frames = {symbol: view_of(symbol, instruments, times, {*columns, *of_legs}) for symbol in symbols[:: market.legs]}
     assets = [_own_columns(market, symbol, bars).reindex(times) for symbol, bars in held.items()]
     table = {name: np.stack([asset[name] for asset in assets], axis=1) for name in assets[0]}
     bars = make_bar(
@@ -186,14 +196,16 @@ def _panel(
         last_close=pd.DataFrame(table["close"]).ffill().fillna(UNLISTED_PRICE).to_numpy(),
         days=table.get("days", 0.0),
         in_hours=_in_hours(market, held, times)[:, None],
-        hedge_ratio=_hedge_ratio(market, frames[0], len(times), evaluate)[:, None],
+        readings={name: _read_along(name, text, frames, len(times), evaluate) for name, text in texts.items()},
     )
-    return Panel(held, times, bars, frames)
+    return Panel(held, times, bars, list(frames.values()))
 
 
 def _own_columns(market: Market, symbol: str, bars: pd.DataFrame) -> pd.DataFrame:
     """An asset's prices, the terms that it has columns for, and the days since its last bar if they cost anything."""
-    columns = {name: x for name in TERMS if np.ndim(x := read_term(market, name, symbol, bars))}
+    columns = {
+        name: x for name in TERMS if getattr(market, name) and np.ndim(x := read_term(market, name, symbol, bars))
+    }
     if market.interest:
         dates = epoch_seconds(bars.index) // hours.DAY
         columns["days"] = np.diff(dates, prepend=dates[:1])
@@ -208,15 +220,28 @@ def _in_hours(market: Market, held: Instruments, times: pd.DatetimeIndex) -> np.
     return hours.may_hold(market.hours, epoch_seconds(times), bar_size(longest).total_seconds())
 
 
-def _hedge_ratio(market: Market, frame: pd.DataFrame, rows: int, evaluate: Evaluate | None) -> np.ndarray:
-    if not isinstance(market.hedge_ratio, str):
-        return np.full(rows, market.hedge_ratio)
+def _read_along(name: str, text: str, frames: Instruments, rows: int, evaluate: Evaluate | None) -> np.ndarray:
+    """One of the market's expressions for each position, [N, P]. It is NaN before a frame starts and warms up."""
     assert evaluate is not None
-    return np.pad(evaluate(frame, market.hedge_ratio), (rows - len(frame), 0), constant_values=np.nan)
+    table = np.full((rows, len(frames)), np.nan)
+    for position, (symbol, frame) in enumerate(frames.items()):
+        table[rows - len(frame) :, position] = values = evaluate(frame, text)
+        sound, rule = is_sound(name, values, frame["close"])
+        for row in np.flatnonzero(~sound & ~np.isnan(values))[:1] if name in SHARES else ():
+            raise DataError(
+                f"The {name} {text!r}{of_symbol(symbol)} is {values[row]:g} at {frame.index[row].isoformat()}, but "
+                f"{rule}. Bound it, as with abs or maximum."
+            )
+    return table
 
 
-def _end_to_end(parts: Sequence[np.ndarray]) -> np.ndarray:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+def _require_ranges(held: Instruments) -> None:
+    for symbol, bars in held.items():
+        if len(bars) > 1 and (bars["high"] == bars["low"]).all():
+            raise DataError(
+                f"intrabar needs each bar's high and low to tell whether a level was reached, but the bars"
+                f"{of_symbol(symbol)} have only closes. Use bars with a range, or leave intrabar out."
+            )
 
 
 def read_term(market: Market, term: str, symbol: str, bars: pd.DataFrame) -> np.ndarray | float:
@@ -247,6 +272,10 @@ def is_sound(term: str, values: Array, close: Array) -> tuple[Array, str]:
     """Which of the values can be right, and the rule."""
     if term == "funding":
         return abs(values) < 1, "must be a share of the position's value, between -1 and 1"
+    if term == "maker_fee":
+        return abs(values) < 1, "must be a share of the fill's value, between -1 and 1"
+    if term in SHARES:
+        return values >= 0, "must be a share of the price, 0 or more"
     if term == "spread":
         return (values >= 0) & (values <= WIDEST_SPREAD * close), "must be from 0 to half of the price"
     if term in ("fee", "slippage"):

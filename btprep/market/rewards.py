@@ -6,8 +6,9 @@ import numpy as np
 
 from btprep.errors import ConfigError
 from btprep.market.accounts import first_leg
-from btprep.market.broker import Account, Fill, floored, total
+from btprep.market.broker import floored, total, turnover
 from btprep.market.settings import Market
+from btprep.market.state import Account, Fills
 
 LARGEST_SHARPE_STEP = 5.0  # after a quiet spell the variance is near 0, and the formula has no bound
 
@@ -26,20 +27,20 @@ class Outcome(NamedTuple):
     """The value traded, as a share of equity."""
 
 
-def rewards(market: Market, before: Account, after: Account, fill: Fill) -> np.ndarray:
+def rewards(market: Market, before: Account, after: Account, fills: Fills) -> np.ndarray:
     """One for each account and bar: [..., A] -> [...]."""
     match market.reward:
         case "log_return":
             return after.last_return[..., 0]
         case "profit":
-            return _outcome(market, before, after, fill).profit
+            return _outcome(market, before, after, fills).profit
         case "differential_sharpe":
             return _differential_sharpe(after.last_return, before.mean_return, before.mean_square)[..., 0]
         case "drawdown":
             deepening = np.maximum(_drawdown(after) - _drawdown(before), 0)
             return (after.last_return - market.drawdown_penalty * deepening)[..., 0]
         case function:
-            outcome = _outcome(market, before, after, fill)
+            outcome = _outcome(market, before, after, fills)
             return _checked(function(outcome), outcome.log_return.shape)
 
 
@@ -54,13 +55,13 @@ def _drawdown(account: Account) -> np.ndarray:
     return 1 - account.equity / account.peak
 
 
-def _outcome(market: Market, before: Account, after: Account, fill: Fill) -> Outcome:
+def _outcome(market: Market, before: Account, after: Account, fills: Fills) -> Outcome:
     columns = (
         after.last_return.copy(),  # the user's function may change it in place
         (after.equity - before.equity) / market.cash,
         _drawdown(after),
         total(np, abs(first_leg(market, after.target))),
-        total(np, abs(fill.size) * fill.price) / floored(np, market, before.equity),
+        total(np, turnover(market, fills)) / floored(np, market, before.equity),
     )
     return Outcome(*(column[..., 0] for column in columns))
 

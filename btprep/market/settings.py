@@ -4,18 +4,30 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Annotated, Any, Literal, NoReturn, Self, get_args
 
-from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from btprep._runtime.settings import Count, Settings
+from btprep.data.names import identifier
 from btprep.errors import ConfigError, suggest
 from btprep.market.hours import read_session
 
 RewardName = Literal["log_return", "profit", "differential_sharpe", "drawdown"]
 REWARDS = get_args(RewardName)
+EXITS = "stop_loss", "trailing_stop", "take_profit"
+VOLATILITY_PERIOD = 40  # bars, in the moving average of squared returns that volatility targeting goes by
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
+Rate = Annotated[float, Field(gt=-1, lt=1)]
 NUMBER_FIRST = Field(union_mode="left_to_right")
 
 
@@ -26,7 +38,16 @@ class Column(Settings):
     scale: float = 1.0
 
 
+def _not_a_number(text: str, field: ValidationInfo) -> str:
+    """Or a number that is out of range would pass as an expression, when it is written as text."""
+    if not any(map(str.isalpha, text)):
+        raise ValueError(f"{field.field_name} is {text!r}, but must be a number in its range, or read some column.")
+    return text
+
+
 Named = Annotated[Column, BeforeValidator(lambda given: {"name": given} if isinstance(given, str) else given)]
+Expression = Annotated[str, AfterValidator(_not_a_number)]
+Level = Annotated[Positive | Expression | None, NUMBER_FIRST]
 
 
 class Market(Settings):
@@ -44,22 +65,45 @@ class Market(Settings):
     """The bars from one decision to the next."""
     hours: tuple[str, ...] = ()
     """When it may hold a position, as in ["Mon-Fri 08:00-16:30 Europe/London"]. With none, always."""
+    tradable: Expression | None = None
+    """An expression, such as "volume > 0". On a bar where it is 0, nothing fills and orders wait."""
+    limit_offset: Annotated[Share | Expression | None, NUMBER_FIRST] = None
+    """Place limit orders, this share better than the close. Each lasts a bar. It may be an expression."""
+    multiplier: Positive = 1.0
+    """For futures, the money for each point of the price. Units are then contracts."""
+
+    target_volatility: Annotated[float, Field(gt=0, le=10)] | None = None
+    """Size a position of 1 to this yearly volatility: 0.1 is 10%."""
+    max_leverage: Annotated[float, Field(gt=0, le=1000)] = 4.0
+    """The most that `target_volatility` multiplies a position by."""
+    band: NonNegative = 0.0
+    """Trade only when the exposure is further than this from the target, as a fraction of equity."""
+    rebalance: Count | None = None
+    """Trade back to an unchanged target every so many bars."""
 
     fee: Annotated[Share | Named, NUMBER_FIRST] = 0.0001
     """The share of each fill's value that is paid as commission. Any cost may be a column: { name, scale }."""
+    maker_fee: Annotated[Rate | Named | None, NUMBER_FIRST] = None
+    """The same for a limit order or a resting take-profit. By default it is `fee`. It may be negative."""
+    unit_fee: Annotated[NonNegative | Named, NUMBER_FIRST] = 0.0
+    """A commission in money for each unit that is traded, besides `fee`."""
     slippage: Annotated[Share | Named, NUMBER_FIRST] = 0.0
     """The share by which a fill is worse than the open, up to the bar's high or low."""
     spread: Annotated[NonNegative | Named, NUMBER_FIRST] = 0.0
     """The ask less the bid, in the units of the price. Each fill pays half of it."""
     interest: Annotated[NonNegative | Named, NUMBER_FIRST] = 0.0
     """The yearly rate that a short pays on its entry value."""
-    funding: Annotated[Annotated[float, Field(gt=-1, lt=1)] | Named, NUMBER_FIRST] = 0.0
+    funding: Annotated[Rate | Named, NUMBER_FIRST] = 0.0
     """The share of its value that a long pays, and a short receives, as each bar opens."""
 
-    stop_loss: Positive | None = None
-    """Leave a position that has lost this share of its entry value at a close."""
-    take_profit: Positive | None = None
-    """Leave a position that has gained this share of its entry value at a close."""
+    stop_loss: Level = None
+    """Leave a position that has lost this share of its entry price. It may be an expression: "2 * atr(14) / close"."""
+    trailing_stop: Level = None
+    """The same, measured from the entry price or the best close since, whichever is better."""
+    take_profit: Level = None
+    """Leave a position that has gained this share of its entry price."""
+    intrabar: bool = False
+    """Those three exits rest in the market, and fill within a bar. Otherwise they are judged at closes."""
     cash: Positive = 100_000.0
     """The equity at the start."""
     ruin: Share = 0.1
@@ -73,6 +117,8 @@ class Market(Settings):
     """Which of several instruments to trade. With none, all. Features may read the others."""
     portfolio: bool = False
     """Hold several instruments in one account, each with an equal share of it, or as weights if `continuous`."""
+    neutral: bool = False
+    """Take the mean off a portfolio's weights, so that its longs and shorts cancel."""
     pair: tuple[str, str] | None = None
     """Two symbols to trade as one spread. A long buys the first and sells the second."""
     hedge_ratio: float | str = 1.0
@@ -113,6 +159,23 @@ class Market(Settings):
     def weighted(self) -> bool:
         """Whether positions are weights that compete for the equity. Otherwise each has an equal share of it."""
         return self.portfolio and self.continuous
+
+    @property
+    def exits(self) -> list[str]:
+        """The names of the stops and the take-profit that are set."""
+        return [name for name in EXITS if getattr(self, name)]
+
+    @property
+    def expressions(self) -> dict[str, str]:
+        """The feature expressions that its rules read at each close, by the name of their setting."""
+        given = {name: getattr(self, name) for name in ("hedge_ratio", "tradable", "limit_offset", *EXITS)}
+        if self.target_volatility:
+            returns = "returns(close)"
+            if self.pair:
+                other, ratio = f"col({identifier(self.pair[1]) + '.close'!r})", f"({self.hedge_ratio})"
+                returns = f"(diff(close) - {ratio} * diff({other})) / (close + abs({ratio} * {other}))"
+            given["target_volatility"] = f"(ema(({returns}) ** 2, {VOLATILITY_PERIOD}) * bars_per_year()) ** 0.5"
+        return {name: text for name, text in given.items() if isinstance(text, str)}
 
     @field_validator("positions")
     @classmethod
@@ -160,6 +223,13 @@ class Market(Settings):
             raise ValueError("pair names the two symbols that are traded, so leave out portfolio and symbols.")
         if not self.pair and self.hedge_ratio != 1:
             raise ValueError('hedge_ratio belongs to a pair. Name its two symbols, as in pair = ["gld", "gdx"].')
+        if self.neutral and not self.portfolio:
+            raise ValueError("neutral balances the assets of one account, so it needs portfolio = true.")
+        if self.pair and (self.intrabar or self.limit_offset is not None):
+            raise ValueError(
+                "A pair's spread has no known high or low, so its orders cannot rest within a bar. "
+                "Leave out intrabar and limit_offset."
+            )
         traded = self.named_symbols
         if len(set(traded)) < len(traded):
             raise ValueError(f"The symbols to trade are {list(traded)}, but each may be named only once.")

@@ -17,8 +17,9 @@ from btprep._runtime.graphs import Nest, scan
 from btprep.layers.causality import example_input
 from btprep.learning.optimiser import OptimiserState, adam_step
 from btprep.market import Market
-from btprep.market.broker import Account, Bar, Fill, open_accounts, settle
+from btprep.market.broker import settle
 from btprep.market.orders import order
+from btprep.market.state import Account, Bar, Fills, open_accounts, rows_of
 from btprep.profiling.measuring import Cost, cost_of
 from btprep.strategies.policies import AccountStream, Policy, Stream
 
@@ -82,12 +83,12 @@ def broker_cost(market: Market, bars: Bar, load: Workload) -> Cost:
     rows = np.maximum(len(bars.close) + np.arange(-count - 1, 0), 0)[:, None].repeat(load.envs, axis=1)
     positions = rng.uniform(-1, 1, (count, load.envs, load.positions))
 
-    def trade(account: Account, row: tuple[tf.Tensor, Bar, Bar]) -> tuple[Account, tuple[Account, Fill]]:
+    def trade(account: Account, row: tuple[tf.Tensor, Bar, Bar]) -> tuple[Account, tuple[Account, Fills]]:
         position, close, following = row
-        account, fill = settle(tnp, market, order(tnp, market, account, position, close), following)
-        return account, (account, fill)
+        account, fills = settle(tnp, market, order(tnp, market, account, position, close), following)
+        return account, (account, fills)
 
-    steps = positions, Bar(*(x[rows[:-1]] for x in bars)), Bar(*(x[rows[1:]] for x in bars))
+    steps = positions, rows_of(bars, rows[:-1]), rows_of(bars, rows[1:])
     return _measure(partial(scan, trade), open_accounts(market, load.envs, bars.close.shape[1]), steps, xla=True)
 
 

@@ -11,8 +11,8 @@ from btprep.data.instruments import Bars, as_instruments
 from btprep.errors import DataError
 from btprep.layers.features import one_channel
 from btprep.market import Market
-from btprep.market.broker import Bar
 from btprep.market.panels import MarketData, Panel, available_columns, make_panels
+from btprep.market.state import Bar
 from btprep.strategies.strategy import Input, Strategy
 from btprep.timers import timer
 

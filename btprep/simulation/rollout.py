@@ -12,10 +12,11 @@ from tensorflow.experimental import numpy as tnp
 from btprep._runtime.compiling import Packed
 from btprep._runtime.graphs import Nest, restart, scan, swap_time, take
 from btprep.market import Market, quick
-from btprep.market.broker import Account, Array, Bar, Ledger, settle
+from btprep.market.broker import settle
 from btprep.market.episodes import is_over
 from btprep.market.orders import hold
 from btprep.market.panels import Panel
+from btprep.market.state import Account, Array, Bar, Ledger
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.strategy import RolloutState, StepInputs, Strategy, encode_segments, initial_state, step
 from btprep.timers import timer

@@ -10,7 +10,7 @@ from typing import Any
 from btprep._runtime.files import replacing
 from btprep.errors import RunError
 
-FORMAT = 2
+FORMAT = 3
 AGENT_FILE, TIMERS_FILE = "agent.keras", "timers.json"
 MANIFEST = "btprep.json"  # a member of the agent's file
 

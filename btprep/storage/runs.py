@@ -34,8 +34,8 @@ from btprep.learning.trainer import Trainer, TrainState
 from btprep.learning.validation import Checkpoints, Validation
 from btprep.learning.workers.actor import EnvState
 from btprep.learning.workers.pool import Workers
-from btprep.market.broker import account_from_arrays, account_to_arrays
 from btprep.market.settings import market_from
+from btprep.market.state import account_from_arrays, account_to_arrays
 from btprep.storage.folder import AGENT_FILE, FORMAT, MANIFEST, manifest_in, reading
 from btprep.strategies.strategy import RolloutState
 

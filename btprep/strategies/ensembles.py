@@ -16,8 +16,9 @@ from btprep.data.schema import DataFingerprint, with_fingerprints
 from btprep.errors import ConfigError
 from btprep.market import Market
 from btprep.market.accounts import first_leg
-from btprep.market.broker import Array, settle
+from btprep.market.broker import settle
 from btprep.market.orders import is_choosing
+from btprep.market.state import Array
 from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.parts import acceptable
 from btprep.strategies.strategy import (

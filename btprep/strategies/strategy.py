@@ -20,8 +20,8 @@ from btprep.data.schema import DataFingerprint
 from btprep.layers import Features, compute_features
 from btprep.layers.base import TIME
 from btprep.market import Market
-from btprep.market.broker import Account, Array, Bar, open_accounts
 from btprep.market.orders import order
+from btprep.market.state import Account, Array, Bar, open_accounts
 
 State = dict[str, Nest]  # arrays [B, ...] that a strategy carries from one decision to the next
 

@@ -7,7 +7,8 @@ import pandas as pd
 from markupsafe import Markup
 
 from btprep.errors import counted
-from btprep.evaluation.reports import charts, page, sections
+from btprep.evaluation.reports import charts, page, sections, tear_sheet
+from btprep.evaluation.statistics import drawdown
 from btprep.evaluation.verdict import Verdict
 from btprep.evaluation.wording import number, percent, time_format
 
@@ -66,20 +67,28 @@ def sweep_page(sweep: SweepTables, buy_and_hold: pd.Series, failures: Mapping[st
 
 def _curves(sweep: SweepTables, buy_and_hold: pd.Series) -> Markup:
     curves, starts = sweep.curves, sweep.folds["test_from"].iloc[1:]
-    with charts.chart("Return after costs, with the test periods joined end to end", height=3.6) as chart:
-        (axes,) = chart.axes
+    mean, log = curves.mean(axis=1), min(curves.min().min(), buy_and_hold.min()) > 0
+    caption = "Equity after costs, with the test periods joined end to end, and the fall from its highest so far"
+    with charts.chart(caption, rows=2, height=4.4) as chart:
+        top, bottom = chart.axes
         for start in starts if len(starts) < MAX_CURVES else []:
-            axes.axvline(start, color=charts.MARKET, linewidth=0.5, linestyle=":")
-        charts.line(axes, buy_and_hold - 1, color=charts.MARKET, label="buy and hold")
-        if len(curves.columns) > 1:
-            for place, seed in enumerate(curves.columns[:MAX_CURVES]):
-                label = None if place else "one seed"
-                charts.line(axes, curves[seed] - 1, color=charts.AGENT, alpha=0.35, linewidth=0.7, label=label)
-        charts.line(axes, curves.mean(axis=1) - 1, color=charts.AGENT, linewidth=1.6, label="mean of the seeds")
-        charts.as_percent(axes)
-        charts.legend(axes)
+            top.axvline(start, color=charts.MARKET, linewidth=0.5, linestyle=":")
+        for place, seed in enumerate(curves.columns[:MAX_CURVES] if len(curves.columns) > 1 else []):
+            label = None if place else "one seed"
+            charts.line(top, curves[seed], color=charts.AGENT, alpha=0.35, linewidth=0.7, label=label)
+        for curve, label, color in [
+            (buy_and_hold, "buy and hold", charts.MARKET),
+            (mean, "mean of the seeds", charts.AGENT),
+        ]:
+            charts.line(top, curve, color=color, linewidth=1.4, label=label)
+            charts.line(bottom, pd.Series(drawdown(curve.to_numpy()), curve.index), color=color, linewidth=0.9)
+        (charts.as_multiples if log else charts.as_percent)(top)
+        charts.as_percent(bottom)
+        charts.legend(top)
+        top.set_ylabel("equity, on a log scale" if log else "equity")
+        bottom.set_ylabel("drawdown")
     note = "Each period starts flat, and is traded by an agent that learnt only from earlier bars."
-    return page.section("Out of sample", chart.html, page.note(note))
+    return page.section("Out of sample", chart.html, page.note(note), tear_sheet.drawdowns(mean))
 
 
 def _seeds(sweep: SweepTables) -> Markup:

@@ -17,7 +17,7 @@ from btprep.data.schema import with_fingerprints
 from btprep.data.splitting import split_off_validation
 from btprep.errors import BtprepError, BtprepWarning, ConfigError
 from btprep.evaluation import Result
-from btprep.evaluation.statistics import YEAR, performance
+from btprep.evaluation.statistics import sharpe_ratio
 from btprep.storage.folder import AGENT_FILE
 from btprep.sweeps.folder import TrialFiles, TrialResult
 from btprep.sweeps.folds import Fold, Span
@@ -100,12 +100,10 @@ def figures(results: Results) -> dict[str, Any]:
     An account that never changes has a Sharpe ratio of 0.
     """
     each = results.values()
-    years = [(x.frame.index[-1] - x.frame.index[0]) / YEAR or np.nan for x in each]
-    sharpes = [performance(x.frame["equity"].to_numpy(), span)["sharpe"] for x, span in zip(each, years, strict=True)]
     return {
         "total_return": float(np.mean([x.total_return for x in each])),
         "buy_and_hold_return": float(np.mean([x.buy_and_hold_return for x in each])),
-        "sharpe": float(np.nan_to_num(sharpes).mean()),
+        "sharpe": sharpe_ratio(each),
         "trades": sum(len(x.trades) for x in each),
     }
 

@@ -23,6 +23,8 @@ SYMBOL, COLUMN, FILE = "<b class=ours>$x_$</b>", "<img class=ours src=/column>",
 HEADINGS = [
     "Equity and drawdown",
     "Statistics",
+    "Returns over time",
+    "Long and short",
     "Price and position",
     "Trades",
     "Costs",

@@ -28,6 +28,8 @@ def test_the_statistics_match_empyrical(freq, column, curve):
     result = example(freq=freq)
     returns, times = result.frame[curve].pct_change().dropna(), result.frame.index
     year = {"annualization": len(returns) * 365.25 * 86400 / (times[-1] - times[0]).total_seconds()}
+    if freq == "bh":  # eight on each weekday, wherever in the week they start and end
+        year = {"annualization": 8 * 5 / 7 * 365.25}
     expected = {
         "total_return": empyrical.cum_returns_final(returns),
         "annual_return": empyrical.annual_return(returns, **year),
@@ -103,7 +105,7 @@ def test_the_lead_is_the_gain_over_the_mean_of_every_possible_move():
 
 def test_the_lead_without_hindsight_looks_back_for_weights_and_ahead_for_moves():
     bars = break_down(example(101))
-    slow = sum((w[n] - w[: n + 1].mean()) * (r[n] - r[n:].mean()) for _, w, r in bars.legs for n in range(100))
+    slow = sum((w[n] - w[: n + 1].mean()) * (r[n] - r[n:].mean()) for _, w, r, _ in bars.legs for n in range(100))
     assert lead_without_hindsight(bars).sum() == pytest.approx(slow)
 
 

@@ -73,6 +73,7 @@ CASES = {
     "GarmanKlass": lambda: bl.GarmanKlass(5),
     "TimeOfDay": bl.TimeOfDay,
     "TimeOfWeek": bl.TimeOfWeek,
+    "BarsPerYear": bl.BarsPerYear,
     "HigherTimeframe": lambda: bl.HigherTimeframe("1w", "1d"),
     "ForwardFill": lambda: bl.ForwardFill(3, default=-1),
     "RollingSum": lambda: bl.RollingSum([1, 7]),

@@ -16,7 +16,6 @@ from btprep._runtime.graphs import take
 from btprep.data.instruments import as_instruments
 from btprep.learning.direct.account import follow, gains_and_costs, smooth_positions
 from btprep.learning.direct.blocks import Blocks
-from btprep.market.broker import Bar
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.policies.heads import Aim
 from btprep.strategies.policies.sparse import default_features
@@ -40,7 +39,7 @@ SMOOTH_MARKETS = {
 
 
 def as_sequence(panel):
-    return Bar(*(tf.constant(x[None]) for x in panel.bars))
+    return tf.nest.map_structure(lambda x: tf.constant(x[None]), panel.bars)
 
 
 @pytest.mark.parametrize("name", SMOOTH_MARKETS)

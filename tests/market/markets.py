@@ -2,15 +2,17 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 from arch.data import nasdaq, sp500, wti
 
-from btprep import read_bars
+from btprep import Market, read_bars
 from btprep.data.instruments import as_instruments
 from btprep.evaluation.result import result_of
-from btprep.market.broker import Ledger, open_accounts, settle, stacked
+from btprep.market.broker import settle
 from btprep.market.cerebro import run_cerebro
 from btprep.market.orders import order
 from btprep.market.panels import make_panels
+from btprep.market.state import Ledger, end_to_end, open_accounts
 
 
 def bars_of(opens, closes=None, times=None, **columns):
@@ -18,6 +20,11 @@ def bars_of(opens, closes=None, times=None, **columns):
     prices = {"open": opens, "high": np.maximum(opens, closes), "low": np.minimum(opens, closes), "close": closes}
     index = pd.date_range("2024-01-01", periods=len(opens)) if times is None else pd.DatetimeIndex(times)
     return pd.DataFrame(prices | {"volume": 0} | columns, index=index, dtype=float)
+
+
+def ohlc(*rows):
+    opens, high, low, close = np.array(rows, float).T
+    return bars_of(opens, close, high=high, low=low)
 
 
 REAL = read_bars(sp500.load())
@@ -40,7 +47,12 @@ def with_cost_columns(bars, rng):
 
 
 def panel_of(market, bars):
-    return make_panels(market, as_instruments(bars), evaluate=lambda view, text: view.eval(text).to_numpy())[0]
+    """pandas works out the market's expressions, and the volatility to size by is a column."""
+
+    def evaluate(view, text):
+        return view.eval("volatility" if text == market.expressions.get("target_volatility") else text).to_numpy(float)
+
+    return make_panels(market, as_instruments(bars), evaluate=evaluate)[0]
 
 
 def simulator(market, panel, positions):
@@ -49,13 +61,20 @@ def simulator(market, panel, positions):
         account = order(np, market, account, _row(positions, row), panel.at([row]))
         entries.append(Ledger(*settle(np, market, account, panel.at([min(row + 1, len(panel) - 1)]))))
         account = entries[-1].after
-    return stacked(entries)
+    return end_to_end(entries)
 
 
 def backtrader(market, panel, positions):
     return run_cerebro(
         market, panel, 0, lambda row, account: order(np, market, account, _row(positions, row), panel.at([row]))
     )
+
+
+both_engines = pytest.mark.parametrize("engine", [simulator, backtrader])
+
+
+def free(**rules):
+    return Market(**{"cash": 1000, "fee": 0} | rules)
 
 
 def trade(market, bars, positions, engine=simulator):

@@ -6,17 +6,24 @@ from hypothesis import strategies as st
 
 from btprep import Column, ConfigError, DataError, Market
 from btprep.evaluation.audit import compare
+from btprep.evaluation.breakdown import break_down, growth_of
 from btprep.evaluation.wording import events
-from btprep.market.broker import Account
 from btprep.market.observation import observe
 from btprep.market.panels import require_a_choice
-from tests.market.markets import REAL, THREE, backtrader, bars_of, held, panel_of, simulator, trade, with_cost_columns
-
-both_engines = pytest.mark.parametrize("engine", [simulator, backtrader])
-
-
-def free(**rules):
-    return Market(**{"cash": 1000, "fee": 0} | rules)
+from btprep.market.state import rows_of
+from tests.market.markets import (
+    REAL,
+    THREE,
+    backtrader,
+    bars_of,
+    both_engines,
+    free,
+    held,
+    panel_of,
+    simulator,
+    trade,
+    with_cost_columns,
+)
 
 
 @both_engines
@@ -154,6 +161,22 @@ RULES = {
     "max_profit": perhaps(0.2),
     "ruin": perhaps(0.8),
 }
+SIZING = {
+    "trailing_stop": perhaps(0.01, "range / 2"),
+    "take_profit": perhaps(0.01, "range"),
+    "target_volatility": perhaps(0.1),
+    "band": perhaps(0.02, 0.3),
+    "rebalance": perhaps(1, 4),
+    "tradable": perhaps("range > 0.009"),
+    "multiplier": perhaps(50, 0.1),
+    "unit_fee": perhaps("width"),
+}
+RESTING = {
+    "intrabar": perhaps(True, True, True, False),
+    "stop_loss": perhaps(None, 0.005, "range"),
+    "limit_offset": perhaps(None, 0, 0.003, "range / 4"),
+    "maker_fee": perhaps(None, -1e-4, "rate"),
+}
 HOLDINGS = [
     {"symbols": ["spx"]},
     {"portfolio": True},
@@ -163,8 +186,11 @@ HOLDINGS = [
 ]
 
 
+quickly = settings(derandomize=True, max_examples=20, deadline=None, database=None, phases=[Phase.generate])
+
+
 @pytest.mark.parametrize("holding", HOLDINGS, ids=str)
-@settings(derandomize=True, max_examples=20, deadline=None, database=None, phases=[Phase.generate])
+@quickly
 @given(
     seed=st.integers(0, 1000),
     rules=st.fixed_dictionaries({}, optional=RULES),
@@ -172,22 +198,43 @@ HOLDINGS = [
     lots=st.booleans(),
 )
 def test_the_simulator_keeps_the_same_account_as_backtrader(holding, seed, rules, scale, lots):
-    rng, market = np.random.default_rng(seed), Market(**holding, **rules, lot=lots * 0.7 / scale)
-    dates, bars = REAL.index[4 * seed :][:90], {}
+    assert len(both_agree(Market(**holding, **rules, lot=lots * 0.7 / scale), seed, scale).trades) > 0
+
+
+@pytest.mark.parametrize("holding", [*HOLDINGS[:4], {"portfolio": True, "neutral": True}], ids=str)
+@quickly
+@given(
+    seed=st.integers(0, 1000),
+    rules=st.fixed_dictionaries({}, optional=RULES | SIZING),
+    resting=st.fixed_dictionaries(RESTING),
+    scale=perhaps(1, 1e-8, 1e4),
+)
+def test_so_it_does_with_resting_orders_sizing_futures_and_halts(holding, seed, rules, resting, scale):
+    both_agree(Market(**holding | rules | ({} if "pair" in holding else resting)), seed, scale)
+
+
+def both_agree(market, seed, scale):
+    rng, dates, bars = np.random.default_rng(seed), REAL.index[4 * seed :][:90], {}
     for symbol, whole in THREE.items():  # each lists and delists at its own dates, and lacks some bars
         own = whole.loc[dates[rng.integers(15)] : dates[-1 - rng.integers(15)]]
-        bars[symbol] = with_cost_columns(own[rng.random(len(own)) > 0.1] * scale, rng)
+        own = with_cost_columns(own[rng.random(len(own)) > 0.1] * scale, rng)
+        bars[symbol] = own.assign(range=own.high / own.low - 1, volatility=rng.uniform(0.05, 0.3, len(own)))
     positions = rng.choice([-2, -1, -0.5, 0, 0.5, 1, 3], (60, 3 if market.portfolio else 1)).repeat(2, axis=0)
 
     ours, theirs = (trade(market, bars, positions, engine) for engine in (simulator, backtrader))
-    assert len(ours.trades) > 0
     assert compare(ours, theirs).agrees
     pd.testing.assert_frame_equal(ours.frame, theirs.frame, rtol=1e-9, atol=0)
     pd.testing.assert_frame_equal(ours.trades, theirs.trades, rtol=1e-9, atol=0)
+    pd.testing.assert_frame_equal(ours.round_trips, theirs.round_trips, rtol=1e-9, atol=1e-7)
 
     trades = ours.trades if "symbol" in ours.trades else ours.trades.assign(symbol="spx")
-    moves = [x.size * (ours.closes[x.symbol].iloc[-1] - bars[x.symbol].open[x.Index]) for x in trades.itertuples()]
-    assert ours.profit["gross"] == pytest.approx(sum(moves), abs=1e-9 * market.cash)
+    quotes = [getattr(x, "quote", None) or bars[x.symbol].open[x.Index] for x in trades.itertuples()]
+    moves = trades["size"] * (ours.closes.iloc[-1][trades.symbol].to_numpy() - quotes) * market.multiplier
+    assert ours.profit["gross"] == pytest.approx(moves.sum(), abs=1e-9 * market.cash)
+    assert ours.round_trips.profit.sum() == pytest.approx(ours.profit["net"], abs=1e-9 * market.cash)
+    if ours.frame.equity.min() > 0:
+        np.testing.assert_allclose(market.cash * growth_of(break_down(ours)), ours.frame.equity, rtol=1e-9)
+    return ours
 
 
 def test_the_audit_names_the_first_bar_that_differs():
@@ -207,7 +254,7 @@ def test_buy_and_hold_is_a_long_held_throughout_at_the_same_costs():
 def seen_at_the_end(bars, volatility=0.01, **rules):
     market = Market(**rules)
     panel = panel_of(market, bars)
-    account = Account(*(x[-2:-1] for x in simulator(market, panel, [1] * 10 + [-1] * len(panel)).after))
+    account = rows_of(simulator(market, panel, [1] * 10 + [-1] * len(panel)).after, np.s_[-2:-1])
     return observe(np, market, account, panel.bars.close[-1:], np.full((1, len(panel.frames)), volatility))[0, 0]
 
 

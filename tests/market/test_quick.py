@@ -3,9 +3,10 @@ import pytest
 
 from btprep import Market
 from btprep.market import quick
-from btprep.market.broker import open_accounts, settle
+from btprep.market.broker import settle
 from btprep.market.observation import observe
 from btprep.market.orders import order
+from btprep.market.state import open_accounts
 from tests.market.markets import REAL, THREE, panel_of
 
 

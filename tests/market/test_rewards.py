@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from btprep import ConfigError, Market
-from btprep.market.broker import Account, open_accounts
 from btprep.market.rewards import rewards
 from btprep.market.settings import market_from
+from btprep.market.state import end_to_end, open_accounts, rows_of
 from tests.market.markets import REAL, bars_of, panel_of, simulator
 
 UP_AND_DOWN = bars_of([100, 100, 110, 99], [100, 110, 99, 104.5])
@@ -14,7 +14,7 @@ LOG_RETURNS = np.log([1.1, 0.9, 104.5 / 99])
 def earned(reward, bars=UP_AND_DOWN, **rules):
     market = Market(reward=reward, fee=0, **rules)
     after, fill = simulator(market, panel_of(market, bars), [1] * len(bars))
-    before = Account(*(np.concatenate([a, x[:-1]]) for a, x in zip(open_accounts(market, 1), after, strict=True)))
+    before = end_to_end([open_accounts(market, 1), rows_of(after, np.s_[:-1])])
     return rewards(market, before, after, fill)[:-1]
 
 

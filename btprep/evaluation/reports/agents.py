@@ -16,7 +16,7 @@ from btprep.evaluation.reports import charts, page, sections
 from btprep.evaluation.reports.sections import one_account
 from btprep.evaluation.result import overview, remarks
 from btprep.evaluation.verdict import judge
-from btprep.evaluation.wording import extent, number, time_format
+from btprep.evaluation.wording import number, time_format
 from btprep.market import Market
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def page_of(
         features(agent, results, bars, history),
         _settings(agent, bars, files),
     ]
-    return page.Page(title, extent(results), parts)
+    return page.Page(title, sections.subtitle(results), parts)
 
 
 def _instruments(results: dict[str, Result], compared: dict[str, Comparison]) -> Markup:

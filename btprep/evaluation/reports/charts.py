@@ -14,13 +14,14 @@ from markupsafe import Markup
 from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
 from btprep.evaluation.reports import page
 
 AGENT, MARKET, RANDOM, GAIN, LOSS, INK = "#1d5fd1", "#6b7280", "#d99a2b", "#14855c", "#c8402f", "#1b2230"
 BASELINES = RANDOM, GAIN, LOSS, "#8a4fc7", "#1aa3b8", MARKET
 WIDE, NARROW = 10.0, 3.3  # inches
+WIDEST_LINEAR = 20  # curves whose highest point is more times their lowest than this get a logarithmic scale
 SPANS_AN_INCH = 50  # a long series is drawn as the extremes of each span
 
 STYLE = {
@@ -69,7 +70,7 @@ def chart(caption: str, rows: int = 1, height: float = 3.0, width: float = WIDE)
         yield made
         image = io.BytesIO()
         figure.savefig(image, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    made.html = page.part("figure", caption, base64.b64encode(image.getvalue()).decode())
+    made.html = page.part("figure", caption, base64.b64encode(image.getvalue()).decode(), width > NARROW)
 
 
 def line(axes: Axes, series: pd.Series, **looks: Any) -> None:
@@ -91,11 +92,17 @@ def as_percent(axes: Axes) -> None:
     axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{round(100 * y, 9) + 0.0:,.7g}%"))
 
 
+def needs_log_scale(*curves: pd.DataFrame | pd.Series) -> bool:
+    values = np.concatenate([x.to_numpy().ravel() for x in curves])
+    return bool(0 < WIDEST_LINEAR * np.nanmin(values) < np.nanmax(values))
+
+
 def as_multiples(axes: Axes) -> None:
     """On a logarithmic scale."""
     axes.set_yscale("log")
     low, high = axes.get_ylim()
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
+    steps = LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,))
+    axes.yaxis.set_major_locator(steps if high > 5 * low else MaxNLocator(6))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{y:,.7g}\N{MULTIPLICATION SIGN}"))
     axes.minorticks_off()
 

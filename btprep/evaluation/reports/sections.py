@@ -1,7 +1,7 @@
 """The sections of a report that need only a result: its equity, statistics, trades and costs."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,14 +14,13 @@ from btprep.errors import counted
 from btprep.evaluation.baselines import Comparison
 from btprep.evaluation.breakdown import break_down, growth_of, random_timings
 from btprep.evaluation.record import BacktestRecord
-from btprep.evaluation.reports import charts, page
+from btprep.evaluation.reports import charts, page, tear_sheet
 from btprep.evaluation.statistics import drawdown, profit
 from btprep.evaluation.verdict import Verdict, judge
-from btprep.evaluation.wording import STRATEGIES, extent, in_words, number, percent, time_format
+from btprep.evaluation.wording import STRATEGIES, extent, in_words, percent, time_format
 
 TONES = {"edge": "good", "loss": "bad", "ruin": "bad", "trained_on": "unfair"}
 BAND_POINTS = 300
-WIDEST_LINEAR = 20  # curves whose highest point is more times their lowest than this get a logarithmic scale
 
 MOST_ASSETS, CLOSE_UP_BARS, LISTED_TRADES = 6, 150, 50
 EXPOSURE_SPANS = 300
@@ -32,11 +31,21 @@ def result_page(result: BacktestRecord, comparison: Comparison, remarks: Sequenc
     """The page for a backtest of which nothing is known but its result."""
     market = page.part("settings", {"Market": changes(result.market, always={"fee"})})
     parts = [banner(judge([result]), *map(page.note, remarks)), *one_account(result, comparison)]
-    return page.Page("Backtest", extent(by_symbol(result)), [*parts, page.section("Settings", market)])
+    return page.Page("Backtest", subtitle(by_symbol(result)), [*parts, page.section("Settings", market)])
+
+
+def subtitle(results: Mapping[str, BacktestRecord]) -> str:
+    """What was traded, and when."""
+    names = [
+        name for symbol, x in results.items() for name in (x.closes if x.market.one_account else [symbol or x.name])
+    ]
+    more = f" and {len(names) - MOST_ASSETS:,} more" if len(names) > MOST_ASSETS else ""
+    return f"{', '.join(names[:MOST_ASSETS])}{more}: {extent(results)}" if any(names) else extent(results)
 
 
 def one_account(result: BacktestRecord, comparison: Comparison) -> list[Markup]:
-    return [equity(result), statistics(comparison), prices(result), trades(result), costs(result)]
+    over_time = tear_sheet.over_time(result), tear_sheet.sides(result)
+    return [equity(result), statistics(comparison), *over_time, prices(result), trades(result), costs(result)]
 
 
 def changes(settings: Settings, always: set[str]) -> str:
@@ -99,8 +108,7 @@ def _baselines(comparison: Comparison) -> list[Markup]:
 def equity(result: BacktestRecord) -> Markup:
     curves = result.frame[["buy_and_hold", "equity"]] / result.frame[["buy_and_hold", "equity"]].iloc[0]
     band = _random_band(result)
-    lowest = min(curves.min().min(), band.min().min())
-    logarithmic = lowest > 0 and curves.max().max() > WIDEST_LINEAR * lowest
+    logarithmic = charts.needs_log_scale(curves, band)
     base = 0 if logarithmic else 1
     with charts.chart("Return after costs, and the fall from the highest equity so far", rows=2, height=4.4) as chart:
         top, bottom = chart.axes
@@ -140,12 +148,12 @@ def trades(result: BacktestRecord) -> Markup:
         "Trades": f"{len(fills):,}",
         "Purchases": f"{(fills['size'] > 0).sum():,}",
         "Sales": f"{(fills['size'] < 0).sum():,}",
-        "Bars for each trade": number(len(result.frame) / len(fills)),
     }
+    facts |= {"Limit orders that lapsed": f"{len(result.unfilled):,}"} if result.market.limit_offset is not None else {}
     listed = fills.tail(LISTED_TRADES).rename(time_format(result.frame.index)).rename_axis("time")
-    formats = {"size": "{:+,.6g}".format, "price": "{:,.8g}".format, "fee": page.money}
+    formats = {"size": "{:+,.6g}".format, "fee": page.money} | dict.fromkeys(["price", "quote"], "{:,.8g}".format)
     listing = page.details(f"A table of the last {counted(len(listed), 'trade')}", page.table(listed, formats))
-    return page.section("Trades", page.facts(facts), _close_up(result), listing)
+    return page.section("Trades", page.facts(facts), *tear_sheet.round_trips(result), _close_up(result), listing)
 
 
 def costs(result: BacktestRecord) -> Markup:
@@ -162,7 +170,8 @@ def costs(result: BacktestRecord) -> Markup:
         charts.line(axes, net, color=charts.AGENT, label="after costs")
         charts.as_percent(axes)
         charts.legend(axes)
-    return page.section("Costs", chart.html, page.table(table, {"Money": page.money, table.columns[1]: percent}))
+    listing = page.table(table, {"Money": page.money, table.columns[1]: percent})
+    return page.section("Costs", chart.html, listing, tear_sheet.other_costs(result))
 
 
 def _by_exposure(result: BacktestRecord) -> list[str]:

@@ -1,7 +1,7 @@
 """The market's smooth rules along a whole sequence at once, so that net returns can be differentiated cheaply.
 
 The simulator's loop is their slow twin. Here equity is taken to stay at 1, a short's interest is on the last close, and
-lots, stops and limits are left out. Everything else is the broker's own arithmetic.
+lots, the band, stops and limits are left out. The rest is the broker's own arithmetic.
 
 Axes: B sequences, T decisions, N bars, P positions, A assets.
 """
@@ -18,8 +18,10 @@ from btprep.layers.maths.shapes import delay
 from btprep.layers.maths.shapes import take as take_rows
 from btprep.market import Market
 from btprep.market.accounts import first_leg
-from btprep.market.broker import Bar, costs, fill_at, open_accounts
-from btprep.market.orders import is_forced, target_of, units_for
+from btprep.market.broker import costs, worth
+from btprep.market.exits import slipped
+from btprep.market.orders import is_forced, sized, target_of, units_for
+from btprep.market.state import Bar, open_accounts
 from btprep.strategies.policies.heads import Aim, middle_and_half
 
 ROUNDING_WIDTH = 0.15  # of the step between two positions
@@ -64,20 +66,26 @@ def gains_and_costs(market: Market, positions: tf.Tensor, bars: Bar) -> tuple[tf
     market, stride = market.model_copy(update={"lot": 0.0}), market.decide_every
     now, following = take(bars, np.s_[:, :-1]), take(bars, np.s_[:, 1:])
     nothing = tf.zeros_like(now.close)
-    account = open_accounts(market, 1)._replace(target=nothing)
+    account = open_accounts(market, 1)._replace(target=nothing, working={})
 
     rows = np.arange(nothing.shape[1])[:, None]
     choosing = ~is_forced(market, now) & (rows % stride == 0)
     target = target_of(tnp, market, account, tf.repeat(positions, stride, axis=1), choosing)
     if market.one_account or market.hours or stride > 1:  # otherwise it chooses at every bar
         target = carried(tf.where(now.in_hours, target, nothing), choosing | ~now.in_hours)
-    ordered = carried(units_for(tnp, market, target, now), (target != delay(target, 1)) | (rows == 0))
-    size = carried(ordered, following.present) if market.one_account else ordered  # which alone can lack a bar
+    due = (target != delay(target, 1)) | (rows == 0)
+    if market.rebalance:
+        due |= rows % market.rebalance == 0
+    elif market.target_volatility:
+        due |= choosing
+    size = carried(units_for(tnp, market, sized(target, now), now), due)
+    if market.one_account or market.tradable:  # otherwise every bar fills
+        size = carried(size, following.can_fill)
 
     before = delay(size, 1)
-    fill = fill_at(tnp, size - before, following)
-    paid = sum(costs(tnp, account._replace(size=before, entry=now.close), fill, following))
-    gain = before * (following.open - now.close) + size * (following.close - following.open)
+    fills = {"market": slipped(tnp, size - before, following.open, following)}
+    paid = sum(costs(tnp, market, account._replace(size=before, entry=now.close), fills, following))
+    gain = worth(market, before, following.open - now.close) + worth(market, size, following.close - following.open)
     return _by_decision(gain, stride), _by_decision(paid, stride)
 
 

@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 
 from btprep._runtime.graphs import take
+from btprep.data.calendar import years_spanned
 from btprep.errors import DataError
-from btprep.evaluation.statistics import YEAR
 from btprep.learning.direct.algorithm import Direct
 from btprep.market import Market
 from btprep.market.accounts import per_position
-from btprep.market.broker import Bar
 from btprep.market.episodes import EpisodeStarts
 from btprep.market.orders import unit_target, units_for
+from btprep.market.state import Bar
 from btprep.simulation.cache import FeatureCache
 from btprep.simulation.rollout import LOOP_CHUNK, STATIC_CHUNK
 from btprep.strategies.strategy import Strategy
@@ -56,7 +56,7 @@ class Blocks:
                 f"{len(times):,}. Supply more bars, or use fewer members or shorter periods."
             )
         self._moment = times.searchsorted(data.times)  # each row's place among the distinct times
-        self._years = (times[-1] - times[0]) / YEAR
+        self._years = years_spanned(times)
         edges = np.linspace(0, len(times), members + 1).astype(int)
         gap = min(strategy.warmup, len(times) // members // 20) if algorithm.gap is None else algorithm.gap
         self._left_out = (edges[:-1] - max(gap, stride), edges[1:] + max(gap, stride))

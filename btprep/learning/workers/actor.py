@@ -7,13 +7,14 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import optree
 
 from btprep._runtime.graphs import Nest, restart
 from btprep._runtime.randomness import Purpose, rng_for
 from btprep.learning.batches import IndexedSource, Records, Source, records_of
-from btprep.market.broker import Account, Fill
 from btprep.market.episodes import EpisodeStarts
 from btprep.market.rewards import rewards
+from btprep.market.state import Account
 from btprep.simulation.cache import FeatureCache
 from btprep.simulation.rollout import Rollout, Trajectory
 from btprep.strategies.strategy import RolloutState
@@ -131,15 +132,14 @@ class BarActor:
             "reward": self._rewards(envs.state.account, trajectory),
             "terminated": trajectory.ledger.after.halted[:, :, -1, 0],
             "final": trajectory.final,
-            "traded": (trajectory.ledger.fill.size != 0).any(axis=(2, 3)),
+            "traded": np.any([fill.size for fill in trajectory.ledger.fills.values()], axis=(0, 3, 4)),
         }
 
     @timer("rewards")
     def _rewards(self, first: Account, trajectory: Trajectory) -> np.ndarray:
         """Each step earns the sum over its bars."""
         count = len(trajectory.final)
-        accounts, fills = ([x.reshape(count, self._length, -1) for x in part] for part in trajectory.ledger)
-        after, fill = Account(*accounts), Fill(*fills)
-        earlier = (np.concatenate([a[:, None], x[:, :-1]], axis=1) for a, x in zip(first, after, strict=True))
-        before = Account(*map(partial(np.where, after.age == 1), self._fresh.account, earlier))
-        return rewards(self._rollout.market, before, after, fill).reshape(count, self._spec.unroll, -1).sum(axis=2)
+        after, fills = optree.tree_map(lambda x: x.reshape(count, self._length, -1), trajectory.ledger)
+        earlier = optree.tree_map(lambda a, x: np.concatenate([a[:, None], x[:, :-1]], axis=1), first, after)
+        before = optree.tree_map(partial(np.where, after.age == 1), self._fresh.account, earlier)
+        return rewards(self._rollout.market, before, after, fills).reshape(count, self._spec.unroll, -1).sum(axis=2)
