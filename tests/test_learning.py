@@ -7,6 +7,7 @@ import pytest
 
 import btprep as bp
 from benchmarks.models import MODELS, measure
+from benchmarks.own_encoders import ENCODERS, share_found
 from btprep.config import make_agent, read_config
 from tests.helpers import share_of_the_best_rule
 
@@ -87,3 +88,9 @@ def test_with_fees_on_a_random_walk_it_stops_trading(fee):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_finds_a_planted_edge(name):
     assert measure(name)["share"] >= 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ENCODERS)
+def test_a_small_keras_encoder_finds_most_of_it_too(name):
+    assert share_found(name, seed=0) >= 0.6

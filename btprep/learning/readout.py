@@ -20,7 +20,7 @@ class Readout:
     features: dict[str, pd.DataFrame]
     """Each market stream's channels, before any preprocessor."""
     encodings: dict[str, pd.DataFrame]
-    """Each market stream's output."""
+    """The output of each market stream's encoder."""
     probabilities: pd.DataFrame
     """A column for each position, which for DQN holds its Q value. NaN where the policy had no choice.
 
@@ -45,7 +45,10 @@ def read_out(
         for name, stream in streams.items()
     }
     encoded, steps = backtester.engines.encodings(cache, rows), backtester.engines.extras(cache, rows)
-    encodings = {name: table([pd.DataFrame(x, times) for x in encoded[name].swapaxes(0, 1)]) for name in streams}
+    encodings = {
+        name: table([pd.DataFrame(x[:, : stream.encoder_width], times) for x in encoded[name].swapaxes(0, 1)])
+        for name, stream in streams.items()
+    }
     columns = steps.output.table(market.positions)
     probabilities = [
         pd.DataFrame({name: np.where(forced, np.nan, x[:, position]) for name, x in columns.items()}, times)

@@ -285,3 +285,25 @@ def test_one_that_would_differ_runs_per_window_and_says_why(model, reason, probe
 def test_check_encoder_says_what_is_wrong(encoder, message):
     with pytest.raises(AssertionError, match=message):
         check_encoder(encoder(), window=6)
+
+
+class Joining(bp.RecurrentPolicy):
+    def join(self, encoding, last_return, account, last_action):
+        return encoding
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "skips"),
+    [
+        (bp.RecurrentPolicy, {}, True),
+        (bp.RecurrentPolicy, {"skip_connection": False}, False),
+        (bp.RecurrentPolicy, {"features": ["close"]}, False),
+        (Joining, {}, False),
+    ],
+)
+def test_the_newest_features_go_round_an_encoder_of_ones_own_unless_that_would_surprise(kind, settings, skips):
+    settings = {"features": ["zscore(close, 4)"], "window": 3, "units": 2} | settings
+    policy = small_agent(kind(encoder=keras.Sequential([Flatten(), Dense(5)]), **settings)).fit(BARS, 0).policy
+    x = np.arange(5, dtype=np.float32).reshape(1, 5, 1) / 4
+    encoded = policy.streams["market"].encode_channels(x)
+    np.testing.assert_allclose(encoded[..., 5:], np.tanh(x[:, 2:, : int(skips)]), rtol=1e-6)

@@ -55,6 +55,7 @@ class Policy(StrategyModel):
         streams: in place of those, a mapping from names to `Stream`s and `AccountStream`s.
         units: the width of each layer of the core.
         account: the account's series that the core sees, beside the last action and return.
+        skip_connection: show the core the newest features too, beside what an encoder of your own makes of them.
         separate_critic: give the value function its own copy of the streams and the core.
         static_graph: unroll as a static graph in place of a compiled loop.
     """
@@ -78,12 +79,17 @@ class Policy(StrategyModel):
         account: Sequence[AccountSeries] = ACCOUNT,
         separate_critic: bool = False,
         static_graph: bool = False,
+        skip_connection: bool = True,
         **kwargs: Any,
     ) -> None:
         refuse_unknown(kwargs, [*arguments_of(type(self)), *KERAS_KEYS], type(self).__name__)
         super().__init__(**{"name": "policy", "autocast": False} | kwargs)
         self.settings = PolicySettings(
-            units=units, account=account, separate_critic=separate_critic, static_graph=static_graph
+            units=units,
+            account=account,
+            separate_critic=separate_critic,
+            static_graph=static_graph,
+            skip_connection=skip_connection,
         )
         only = dict(zip(STREAM_KEYS, (features, encoder, window, preprocessor), strict=True))
         self.streams = _named_streams(streams, {key: value for key, value in only.items() if value is not None})
@@ -141,8 +147,10 @@ class Policy(StrategyModel):
         self.built = True
 
     def _build_trunk(self, name: str, streams: Streams, plans: Mapping[str, Plan]) -> Trunk:
+        # A subclass that shapes the core's input may count on the encoders' widths.
+        stock = all(x.__module__.startswith("btprep.") for x in (self.make_cells, self.join))
         for key, stream in streams.items():
-            stream.build_for([*self.columns, "time"], plans.get(key))
+            stream.build_for([*self.columns, "time"], plans.get(key), may_skip=stock and self.settings.skip_connection)
         encoding = tf.zeros([1, 1, sum(stream.width for stream in streams.values())])
         core = Core(
             self.make_cells(self.settings.units, encoding.shape[-1]), static=self.settings.static_graph, name="core"

@@ -43,6 +43,8 @@ class PolicySettings(Settings, title="The policy"):
     """Give the value function its own copy of the streams and the core."""
     static_graph: bool = False
     """Unroll as a static graph in place of a compiled loop. The results are the same, and it is slower."""
+    skip_connection: bool = True
+    """Show the core the newest features too, beside what an encoder of your own makes of them."""
 
 
 class CellSettings(Settings, title="The policy"):

@@ -27,6 +27,7 @@ PLAIN_FILTERS = 64
 LARGEST_FEATURE = 1e18  # its square still fits in float32
 
 PROBED_ROWS = 4096
+LARGEST_SKIPPED = 10.0  # a channel that is larger on example bars is a raw price, which is the encoder's to normalise
 
 
 class Plan(NamedTuple):
@@ -35,6 +36,7 @@ class Plan(NamedTuple):
     lookback: int = 0  # the preprocessor's
     along_series: bool = False
     xla: bool = True
+    skip: bool = False  # whether the newest row of channels goes round the encoder too
 
 
 class WindowStream(keras.layers.Layer):
@@ -57,6 +59,11 @@ class WindowStream(keras.layers.Layer):
         self.encoder = encoder
         self.window: int = window or own
 
+    @property
+    def width(self) -> int:
+        """The channels that the built stream gives the core."""
+        return self.encoder_width + self.plan.skip * self.channels
+
     def _build_encoder(self, channels: int) -> None:
         wanted = f"must turn [B, {self.window}, {channels}] into [B, D]"
         windows = probes.noise(channels)(self.window)
@@ -68,7 +75,7 @@ class WindowStream(keras.layers.Layer):
                 f"The encoder {probes.describe(self.encoder)} {wanted}, but it turns {list(windows.shape)} into "
                 f"{shape}. End it with pooling or Flatten, or wrap a causal model in btprep.encoders.SeriesEncoder."
             )
-        self.channels, self.width = channels, shape[1]
+        self.channels, self.encoder_width = channels, shape[1]
 
     def _check_encoder(self) -> None:
         windows = probes.noise(self.channels)(self.window)
@@ -121,14 +128,14 @@ class Stream(WindowStream):
             del self.encoder  # or Keras goes on counting it as a layer
             self.encoder, self.window = CausalConv(window=1, filters=PLAIN_FILTERS), 1
 
-    def build_for(self, columns: Sequence[str], plan: Plan | None) -> None:
+    def build_for(self, columns: Sequence[str], plan: Plan | None, may_skip: bool) -> None:
         """Create the weights, and without a `plan`, check the user's parts and make one."""
         self.features = Features(self.expressions, columns, name="features")
         channels = self.features(keras.Input((None, len(columns)), dtype="float64")).shape[2]
         if self.preprocessor is not None:
             channels = build_preprocessor(self.preprocessor, channels, self._example_features)
         self._build_encoder(channels)
-        self.plan = plan or self._make_plan()
+        self.plan = plan or self._make_plan(may_skip)
         self.built = True
 
     def as_input(self) -> Input:
@@ -173,8 +180,10 @@ class Stream(WindowStream):
         """[B, N, C'] -> [B, N - W + 1, D]."""
         with tf.name_scope("encoder"):
             if self.plan.along_series:
-                return tf.cast(self.encoder.encode_series(x), tf.float32)
-            return tf.cast(encode_windows(self.encoder, x, self.window), tf.float32)
+                encoding = tf.cast(self.encoder.encode_series(x), tf.float32)
+            else:
+                encoding = tf.cast(encode_windows(self.encoder, x, self.window), tf.float32)
+        return tf.concat([encoding, tf.tanh(x[:, self.window - 1 :])], axis=-1) if self.plan.skip else encoding
 
     def cache_step(self, columns: tf.Tensor, state: State) -> Step:
         """What the features cache, for rows that arrive a few at a time. `state` is as for their `step`."""
@@ -198,13 +207,23 @@ class Stream(WindowStream):
         bars = example_input(self.features.columns, self.features.warmup + rows)
         return np.nan_to_num(self.features.step(tf.constant(bars), self.features.initial_state(2))[0][:, -rows:])
 
-    def _make_plan(self) -> Plan:
+    def _make_plan(self, may_skip: bool) -> Plan:
         self._check_encoder()
         lookback = 0 if self.preprocessor is None else check_preprocessor(self.preprocessor, self._example_features)
         # The last check runs the stream, which follows the plan so far.
         self.plan = Plan(lookback, hasattr(self.encoder, "encode_series") and self._fast_path_is_sound())
         xla = self._compiles(self.encode_features, self._example_features, lookback + self.window + 1)
-        return self.plan._replace(xla=xla)
+        return self.plan._replace(xla=xla, skip=may_skip and self._needs_skip_connection())
+
+    def _needs_skip_connection(self) -> bool:
+        """A new encoder blurs the newest bar with the rest of its window, and a policy gradient is slow to undo that.
+
+        `CausalConv` starts out passing that bar on.
+        """
+        if is_btprep(self.encoder) or self.window == 1:
+            return False
+        channels = self.preprocess(self._example_features(self.plan.lookback + self.window))
+        return bool(np.median(np.abs(channels), axis=(0, 1)).max() < LARGEST_SKIPPED)
 
     def _fast_path_is_sound(self) -> bool:
         if type(self.encoder) is CausalConv:
@@ -231,7 +250,7 @@ class AccountStream(WindowStream):
         self.series = settings.series
         self.recurrent_size = self.window * len(self.series)
 
-    def build_for(self, columns: Sequence[str], plan: Plan | None) -> None:
+    def build_for(self, columns: Sequence[str], plan: Plan | None, may_skip: bool) -> None:
         self._build_encoder(len(self.series))
         if plan is None:
             self._check_encoder()

@@ -57,7 +57,9 @@ def _stages_of(name: str, stream: Stream | AccountStream) -> Iterator[Stage]:
     if stream.preprocessor is not None:
         yield Stage(f"{name} preprocessor", stream.preprocessor, stream.channels, stream.plan.lookback, along)
     runs = along if stream.plan.along_series else "per window"
-    yield Stage(f"{name} encoder", stream.encoder, stream.width, stream.window - 1, runs)
+    yield Stage(f"{name} encoder", stream.encoder, stream.encoder_width, stream.window - 1, runs)
+    if stream.plan.skip:
+        yield Stage(f"{name} skip connection", keras.layers.Concatenate(), stream.width, "", along)
 
 
 def _count(layer: keras.Layer) -> int:
