@@ -70,7 +70,7 @@ def chart(caption: str, rows: int = 1, height: float = 3.0, width: float = WIDE)
         yield made
         image = io.BytesIO()
         figure.savefig(image, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    made.html = page.part("figure", caption, base64.b64encode(image.getvalue()).decode(), width > NARROW)
+    made.html = page.part("figure", caption, base64.b64encode(image.getvalue()).decode())
 
 
 def line(axes: Axes, series: pd.Series, **looks: Any) -> None:
