@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from btprep.data.io.checks import COLUMNS
+from btprep.data.bar_rules import COLUMNS
 from btprep.data.io.reader import read_bars
 from btprep.data.names import PRICES, identifier
 from btprep.data.spacing import instants

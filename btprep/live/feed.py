@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from btprep.data.bar_rules import COLUMNS
 from btprep.data.instruments import (
     ONE_INSTRUMENT,
     SHORTEST_BAR,
@@ -18,7 +19,6 @@ from btprep.data.instruments import (
     of_symbol,
     require_same_starts,
 )
-from btprep.data.io.checks import COLUMNS
 from btprep.data.names import identifier, is_time_name, names_another_time, ranked_role
 from btprep.data.schema import DataSchema
 from btprep.data.spacing import bar_size

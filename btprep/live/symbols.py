@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from btprep.data.bar_rules import COLUMNS
 from btprep.data.instruments import is_lone, of_symbol
-from btprep.data.io.checks import COLUMNS
 from btprep.data.names import identifier
 from btprep.errors import ConfigError, DataError
 from btprep.layers.base import TIME

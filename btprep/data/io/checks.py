@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from btprep.data import bar_rules
+from btprep.data.bar_rules import COLUMNS
 from btprep.data.io.options import ReadOptions, ReadReport, find_zone, option
 from btprep.data.io.rows import Rows
 from btprep.data.io.table import Table, is_number
@@ -15,10 +17,7 @@ from btprep.data.io.times import Times, read_zone, zone_in_name
 from btprep.data.names import PRICES, names_an_end
 from btprep.errors import DataError, counted
 
-COLUMNS = (*PRICES, "volume")
-
 _RELABEL = f"The columns may be mislabelled: say which is which, as with {option('columns', {'high': 3, 'low': 4})}."
-_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -109,11 +108,10 @@ class _RowChecker:
             )
 
     def _check_price(self, name: str) -> None:
-        prices = self._column(name)
         self._reject(
-            ~((prices > 0) & (prices < np.inf)),
+            ~bar_rules.is_price(self._column(name)),
             f"whose {name} is not a positive number",
-            lambda line: self._explain_value(line, name, "a price must be a positive number"),
+            lambda line: self._explain_value(line, name, bar_rules.PRICE_RULE),
         )
 
     def _explain_value(self, line: int, name: str, rule: str) -> str:
@@ -148,7 +146,7 @@ class _RowChecker:
         price, high, low = self._column(name), self._column("high"), self._column("low")
         outside = (price > high) | (price < low)
         if outside.any():
-            outside = (price > high * (1 + _ROUNDING)) | (price < low * (1 - _ROUNDING))
+            outside = bar_rules.is_outside(price, low, high)
         if not (count := int(outside.sum())):
             return
         line = self.rows.line(outside)
@@ -157,14 +155,14 @@ class _RowChecker:
             f"{self.table.at(line)}: {name} {cells[name]} is not between low {cells['low']} and high {cells['high']}"
         )
         confirmed = {"high", "low"} <= self.options.columns.keys()
-        if not confirmed and count > max(1, np.count_nonzero((high != low) | outside) / 2):
+        if not confirmed and bar_rules.look_mislabelled(outside, low, high):
             raise DataError(f"{fault}, as in {count:,} of {len(price):,} bars. {_RELABEL}")
-        wild = (price > high * 2) | (price < low / 2)
+        wild = bar_rules.is_wild(price, low, high)
         if self.options.bad_bars == "drop" or wild.any():
             self._reject(
                 outside if self.options.bad_bars == "drop" else wild,
                 f"whose {name} is outside its range",
-                lambda line: self._explain_value(line, name, "that is far outside the bar's low and high"),
+                lambda line: self._explain_value(line, name, bar_rules.WILD_RULE),
             )
         else:
             self.report.warnings.append(
@@ -179,11 +177,10 @@ class _RowChecker:
             self._set(volume=np.where(blank, 0.0, self._column("volume")))
             where = self.table.at(self.rows.line(blank))
             self.report.warnings.append(f"Read {counted(int(blank.sum()), 'blank volume')} as 0, from {where}.")
-        volume = self._column("volume")
         self._reject(
-            (volume < 0) | (volume == np.inf),
+            ~bar_rules.is_volume(self._column("volume")),
             "with an unusable volume",
-            lambda line: self._explain_value(line, "volume", "a volume must be a number, zero or more"),
+            lambda line: self._explain_value(line, "volume", bar_rules.VOLUME_RULE),
         )
 
     def _blank_unreadable_extras(self) -> None:
@@ -249,8 +246,7 @@ class _RowChecker:
         some = bars.iloc[:1000].sort_index()
         if len(some) < (4 if self.rows.columns.by_position else 20):
             return
-        opens, closes = some["open"].to_numpy(), some["close"].to_numpy()
-        if np.abs(closes[1:] - opens[:-1]).sum() >= np.abs(opens[1:] - closes[:-1]).sum() / 4:
+        if not bar_rules.look_swapped(some["open"].to_numpy(), some["close"].to_numpy()):
             return
         at = self.rows.columns.numbers
         fault = (

@@ -1,0 +1,71 @@
+"""What makes a bar's values usable. Files, pipes, DataFrames, the live step and the export all ask these functions.
+
+Those that judge single bars use only operators, so they take NumPy arrays or tensors.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from btprep.data.names import PRICES
+
+COLUMNS = (*PRICES, "volume")
+
+PRICE_RULE = "a price must be a positive number"
+VOLUME_RULE = "a volume must be a number, zero or more"
+WILD_RULE = "that is far outside the bar's low and high"
+
+_ROUNDING = 1e-9
+_WILD = 2
+
+
+class Judgement(NamedTuple):
+    """One rule, applied to one column."""
+
+    column: str
+    sound: Any  # for each bar
+    rule: str  # to follow "but"
+
+
+def judge(columns: Mapping[str, Any]) -> Iterator[Judgement]:
+    """Apply every rule by which a bar is refused. `columns` has the five `COLUMNS`, and perhaps others."""
+    for name, values in columns.items():
+        if name in PRICES:
+            yield Judgement(name, is_price(values), PRICE_RULE)
+        elif name == "volume":
+            yield Judgement(name, is_volume(values), VOLUME_RULE)
+        else:
+            yield Judgement(name, ~(abs(values) >= np.inf), "an extra column may hold only numbers and blanks")
+    low, high = columns["low"], columns["high"]
+    yield Judgement("high", high >= low, "that is below the bar's low")
+    for name in ("open", "close"):
+        yield Judgement(name, ~is_wild(columns[name], low, high), WILD_RULE)
+
+
+def is_price(values: Any) -> Any:
+    return (values > 0) & (values < np.inf)
+
+
+def is_volume(values: Any) -> Any:
+    return (values >= 0) & (values < np.inf)
+
+
+def is_outside(price: Any, low: Any, high: Any) -> Any:
+    """Whether an open or a close lies outside its bar's range. Real data has a few such, as with settlement prices."""
+    return (price > high * (1 + _ROUNDING)) | (price < low * (1 - _ROUNDING))
+
+
+def is_wild(price: Any, low: Any, high: Any) -> Any:
+    """Whether an open or a close is so far outside its bar's range that it must be a bad tick."""
+    return (price > high * _WILD) | (price < low / _WILD)
+
+
+def look_mislabelled(outside: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
+    """Whether more prices are `outside` their bars' ranges than rightly named columns would have."""
+    return bool(np.count_nonzero(outside) > max(1, np.count_nonzero((high != low) | outside) / 2))
+
+
+def look_swapped(opens: np.ndarray, closes: np.ndarray) -> bool:
+    """Whether each close is near the open before it. Such a swap passes every other check, and shows the future."""
+    return bool(np.abs(closes[1:] - opens[:-1]).sum() < np.abs(opens[1:] - closes[:-1]).sum() / 4)
