@@ -16,6 +16,7 @@ import pandas as pd
 from btprep import timers
 from btprep._runtime import compiling
 from btprep._runtime.internals import layers_in
+from btprep._runtime.locks import one_thread
 from btprep._runtime.randomness import keras_seeded
 from btprep.data.instruments import FEWEST_TO_JUDGE, Bars, Instruments, as_instruments, by_symbol, fingerprint, for_each
 from btprep.data.schema import DataSchema, share_covered, with_fingerprints
@@ -50,6 +51,7 @@ from btprep.learning.workers.pool import Workers
 from btprep.learning.workers.spaces import Spaces, spaces_of
 from btprep.learning.workers.vector_env import MakeEnv
 from btprep.live import Trader
+from btprep.live.drift import with_ranges
 from btprep.live.export import export
 from btprep.market import Market
 from btprep.storage.folder import write_timers
@@ -174,10 +176,12 @@ class Agent:
         steps = None if steps is None else whole_number("steps", steps)
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise ConfigError(f"callbacks must be a list of functions, but it is {callbacks!r}.")
+        training_it = one_thread(self.policy, "This policy is being trained already. Wait for that fit to end.")
         if self.policy._stands_alone:
-            return self._fit_alone(bars, steps, validation, progress)
+            with training_it:
+                return self._fit_alone(bars, steps, validation, progress)
         steps = self.algorithm.default_steps if steps is None else steps
-        with timers.record(all_threads=False) as recording, ExitStack() as stack:
+        with training_it, timers.record(all_threads=False) as recording, ExitStack() as stack:
             given: Any = bars if environments.is_meant(bars) else as_instruments(bars)
             backend, trainer = self._backend_for(given), self._current_trainer()
             training = backend.bars if isinstance(backend, GymBackend) else given
@@ -194,7 +198,7 @@ class Agent:
                 ends = self.algorithm.default_steps is not None
                 bar = progress_bar(rounds.start, rounds.stop) if ends else open_ended_bar(rounds.start)
                 monitors.append(stack.enter_context(bar))
-            self._schema = schema  # only now, so that bars that were refused leave no trace
+            self._adopt(schema, training if rounds else {})  # only now, so that bars that were refused leave no trace
             if steps and isinstance(backend, BarBackend) and not held_out:
                 rows = sum(map(len, backend.source.cache.data.spans))
                 overfitting.warn_of_many_passes(rounds.stop, max(rows // self.market.decide_every, 1))
@@ -204,6 +208,8 @@ class Agent:
                 frames = [*training.values(), *held_out.values()]
                 self.policy.learnt_from = with_fingerprints(self.policy.learnt_from, frames)
             trainer.run(backend, steps, [*monitors, *callbacks])
+            if rounds and training and any(x.features.lead_in for x in self._strategy.inputs.values()):
+                self._adopt(schema, training)  # trainable features have moved
         return self
 
     def play(self, env: gym.Env | MakeEnv, episodes: int = 10, *, seed: int = 0) -> np.ndarray:
@@ -280,12 +286,16 @@ class Agent:
         *,
         symbols: Sequence[str] | None = None,
         take_over: Trader | str | PathLike | None = None,
+        journal: str | PathLike | None = None,
+        all_closed: bool = False,
     ) -> Trader:
         """A `Trader`, for one bar at a time. `state` is a file that one of this agent's traders saved.
 
         `take_over` is any agent's trader or state, whose account goes on. `symbols` names those to trade, of several.
+        `journal` is a file to add each bar, decision and order to. `all_closed` says that no bar is still forming.
         """
-        return Trader(*self._tradable(), state, symbols=symbols, take_over=take_over)
+        parts = self._tradable()
+        return Trader(*parts, state, symbols=symbols, take_over=take_over, journal=journal, all_closed=all_closed)
 
     def export(self, path: str | PathLike, *, symbols: Sequence[str] | None = None) -> None:
         """Write a SavedModel, from raw bars to a decision, to the folder `path`. It runs without btprep."""
@@ -336,8 +346,12 @@ class Agent:
         schema = schema_of(self.market, bars)
         held_out = {} if validation is None else self._meet(validation, like=schema)
         fit_model(self.policy, FitRequest(self.market, self.seed, bars, held_out, steps, progress))
-        self._schema = schema
+        self._adopt(schema, {} if steps == 0 else bars)
         return self
+
+    def _adopt(self, schema: DataSchema | None, trained_on: Instruments) -> None:
+        """Take this for the kind of its training bars, and add the features' ranges on those to any that it had."""
+        self._schema = schema and with_ranges(schema, self._schema, self._strategy, self.market, trained_on)
 
     def _start_afresh(self) -> None:
         """Forget what the policy may have come trained on. A sweep calls it on each new agent."""

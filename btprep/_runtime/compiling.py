@@ -4,7 +4,7 @@ import hashlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import optree
@@ -25,6 +25,18 @@ _graphs: dict[str, Any] = {}  # by digest, the most recently used last
 _graphs_lock = threading.Lock()
 
 
+class Snapshot:
+    """Copies of some variables as they are now, on which a `Compiled` function can run in their place."""
+
+    def __init__(self, variables: Iterable[tf.Variable]) -> None:
+        self._originals = list(variables)  # kept, so that no other handle can take one's id
+        self._copies = {id(x.handle): tf.Variable(x.read_value(), trainable=False) for x in self._originals}
+
+    def captures(self, function: Any) -> list[tf.Tensor]:
+        """What the concrete `function` captured, with the copies in place of the originals."""
+        return [self._copies[id(x)].handle if id(x) in self._copies else x for x in function.captured_inputs]
+
+
 class Compiled:
     """A pure function of nests of arrays, compiled once for each set of shapes. A call releases the GIL.
 
@@ -37,18 +49,18 @@ class Compiled:
         self._function, self._xla, self._xla_inside = function, xla, xla_inside
         self._ready: dict[tuple, Any] = {}
 
-    def __call__(self, *args: Nest) -> Nest:
+    def __call__(self, *args: Nest, weights: Snapshot | None = None) -> Nest:
         arrays = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in tf.nest.flatten(args)]
         layout = tuple((x.dtype, *x.shape) for x in arrays)
         if ready := self._ready.get(layout):
-            return call_unchecked(ready, arrays)
+            return call_unchecked(ready, arrays, weights and weights.captures(ready))
 
         def compile_and_run() -> Nest:
             flat = tf.function(
                 lambda *xs: self._function(*tf.nest.pack_sequence_as(args, xs)), jit_compile=self._xla, autograph=False
             ).get_concrete_function(*arrays)
             flat = shared(flat) if self._xla or self._xla_inside else flat
-            result = flat(*arrays)
+            result = call_unchecked(flat, arrays, weights.captures(flat)) if weights else flat(*arrays)
             self._ready[layout] = flat
             return result
 

@@ -1,12 +1,23 @@
-"""Writing a file so that a crash leaves either the old one or the new one."""
+"""Files on a machine that is shared and may crash: written whole or not at all, and by one process at a time."""
 
+import lzma
 import os
 import tempfile
+import time
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from btprep.errors import RunError
+
+# What reading a damaged file can raise. One changed byte in a zip may name another compression, or call for a password.
+DAMAGE = (
+    *(OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, RuntimeError),
+    *(AttributeError, LookupError, TypeError, ValueError),
+)
+WAITS = 0.01, 0.05, 0.2, 0.5, 1.0, 2.0  # seconds between tries to replace a file that is open
 
 
 @contextmanager
@@ -24,11 +35,25 @@ def replacing(path: Path) -> Iterator[Path]:
             yield draft
             with draft.open("r+b") as written:
                 os.fsync(written.fileno())
-            draft.replace(target)
+            _replace(draft, target)
     except OSError as error:
         raise RunError(
             f"Cannot write {path}: {error.strerror or error}. Choose another place, or make room."
         ) from error
+
+
+def _replace(draft: Path, target: Path) -> None:
+    """Windows refuses while another process, such as a reader or a virus scanner, has the target open."""
+    for seconds in WAITS:
+        try:
+            draft.replace(target)
+        except PermissionError as error:
+            if not getattr(error, "winerror", None):
+                raise
+            time.sleep(seconds)
+        else:
+            return
+    draft.replace(target)
 
 
 def _is_printed_to(path: Path) -> bool:

@@ -27,9 +27,14 @@ def output_within(model: keras.Model, layer: keras.Layer) -> keras.KerasTensor:
     return node.outputs[0]
 
 
-def call_unchecked(function: ConcreteFunction, tensors: Sequence[tf.Tensor]) -> Any:
-    """Call a traced function. The public call checks each argument, which takes longer than a small graph runs."""
-    return function._call_flat(tensors, function.captured_inputs)
+def call_unchecked(
+    function: ConcreteFunction, tensors: Sequence[tf.Tensor], captures: Sequence[tf.Tensor] | None = None
+) -> Any:
+    """Call a traced function. The public call checks each argument, which takes longer than a small graph runs.
+
+    `captures` stand in for the variables that it captured.
+    """
+    return function._call_flat(tensors, function.captured_inputs if captures is None else captures)
 
 
 def with_captures_of(function: ConcreteFunction, other: ConcreteFunction) -> ConcreteFunction:

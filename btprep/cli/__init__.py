@@ -8,7 +8,7 @@ import typer
 
 from btprep.cli.backtest import backtest, report
 from btprep.cli.inspect import inspect
-from btprep.cli.predict import export, predict
+from btprep.cli.predict import export, predict, replay
 from btprep.cli.profile import profile
 from btprep.cli.sweep import SweepCommand, sweep
 from btprep.cli.terminal import say
@@ -23,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, backtest, report, predict, export, profile, inspect, init):
+for command in (train, backtest, report, predict, replay, export, profile, inspect, init):
     app.command()(command)
 app.command(cls=SweepCommand)(sweep)
 

@@ -1,20 +1,26 @@
-"""`btprep predict` and `btprep export`"""
+"""`btprep predict`, `btprep replay` and `btprep export`"""
 
+import json
 import sys
 import warnings
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from btprep.cli.arguments import Code, Run, Symbols, split_symbols, with_read_options
+from btprep.cli.arguments import AsJson, Code, Run, Symbols, split_symbols, with_read_options
 from btprep.cli.loading import load_agent, merge_options
 from btprep.cli.terminal import say
 from btprep.data.io.options import ReadOptions
 from btprep.errors import BtprepWarning, ConfigError
 
 CHUNK_BYTES = 2**16
+
+
+def _of_the_account(text: str) -> Any:
+    return typer.Option(help=text, metavar="NUMBER|COLUMN", rich_help_panel="A real account")
 
 
 @with_read_options
@@ -27,10 +33,18 @@ def predict(
     skip_seen: Annotated[bool, typer.Option("--skip-seen", help="Pass over bars that are not after the last.")] = False,
     symbols: Symbols = None,
     code: Code = None,
+    all_closed: Annotated[bool, typer.Option("--all-closed", help="No bar in the input is still forming.")] = False,
+    restate: Annotated[list[str] | None, typer.Option(help="Go on from this history, as after a split.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Trade again after a halt. Give it once.")] = False,
+    journal: Annotated[Path | None, typer.Option(help="Add each bar, decision and order to this file.")] = None,
+    units: Annotated[str | None, _of_the_account("The units held. For several symbols, as in eth=2,btc=0.")] = None,
+    equity: Annotated[str | None, _of_the_account("The account's value at the close.")] = None,
+    entry: Annotated[str | None, _of_the_account("The average price paid, which stops are measured from.")] = None,
     *,
     reading: dict[str, Any],
 ) -> None:
-    """Print a JSON line with the target position for each bar of a file or a pipe."""
+    """Print a JSON line with the target position and the order for each bar of a file or a pipe."""
+    from btprep._runtime.locks import lock_beside, one_process
     from btprep.cli.jobs import inherited_options
     from btprep.data.io.files import find_files
     from btprep.storage.folder import require_run
@@ -38,33 +52,61 @@ def predict(
     require_run(run)
     files = [] if data in (None, ["-"]) else data or []
     find_files(files)  # so that a wrong path is refused before TensorFlow loads
-    resuming = state is not None and state.exists()
-    if resuming and take_over and state != take_over:
-        raise ConfigError(f"{state} has an account of its own. Leave out --take-over, or name a new state file.")
-    inherited = inherited_options(run, files)
-    if not files or reading.get("symbol") or reading.get("join"):
-        inherited.pop("all_symbols", None)
-    given = merge_options(inherited, reading)
-    agent = load_agent(run, code)
-    from btprep.live.predicting import Predictor
-    from btprep.live.saving import identity, read_state
+    with ExitStack() as locks:
+        for kept in filter(None, (state, journal)):
+            refusal = f"Another btprep predict is using {kept}. Wait for it to end, or give this one its own file."
+            locks.enter_context(one_process(lock_beside(kept), refusal))
+        resuming = state is not None and state.exists()
+        if resuming and take_over and state != take_over:
+            raise ConfigError(f"{state} has an account of its own. Leave out --take-over, or name a new state file.")
+        inherited = inherited_options(run, files)
+        if not files or reading.get("symbol") or reading.get("join"):
+            inherited.pop("all_symbols", None)
+        given = merge_options(inherited, reading)
+        agent = load_agent(run, code)
+        from btprep.live.predicting import Predictor
+        from btprep.live.real_account import RealAccount
+        from btprep.live.saving import identity, read_state
 
-    if state and resuming and read_state(state).header.agent == identity(agent._strategy, agent.market):
-        take_over = None  # an earlier start has done it
-    saved = state if resuming and not take_over else None
-    trader = agent.live(saved, symbols=split_symbols(symbols), take_over=take_over)
-    if trader.validator.needs_symbols and not given.get("symbol"):
-        given.setdefault("all_symbols", True)
-    options, warn = ReadOptions(**given), partial(warnings.warn, category=BtprepWarning)
-    predictor = Predictor(trader, state, options, skip_seen, partial(print, flush=True), warn)
-    if history:
-        predictor.catch_up(history)
-    if files:
-        predictor.run_files(files)
-    else:
-        if sys.stdin.isatty():
-            say("Reading bars from standard input, one to a line. End with Ctrl-D.")
-        predictor.run_pipe(iter(partial(sys.stdin.buffer.read1, CHUNK_BYTES), b""))  # type: ignore[union-attr]
+        if state and resuming and read_state(state).header.agent == identity(agent._strategy, agent.market):
+            take_over = None  # an earlier start has done it
+        saved = state if resuming and not take_over else None
+        account = RealAccount.from_flags(units=units, equity=equity, entry=entry)
+        asked = split_symbols(symbols)
+        trader = agent.live(saved, symbols=asked, take_over=take_over, journal=journal, all_closed=all_closed)
+        if trader.validator.needs_symbols and not given.get("symbol"):
+            given.setdefault("all_symbols", True)
+        options, warn = ReadOptions(**given), partial(warnings.warn, category=BtprepWarning)
+        predictor = Predictor(trader, state, options, skip_seen, partial(print, flush=True), warn, account)
+        if resume:
+            trader.resume()
+        if restate:
+            predictor.restate(restate)
+        if history:
+            predictor.catch_up(history)
+        if files:
+            predictor.run_files(files)
+        else:
+            if sys.stdin.isatty():
+                say("Reading bars from standard input, one to a line. End with Ctrl-D.")
+            predictor.run_pipe(iter(partial(sys.stdin.buffer.read1, CHUNK_BYTES), b""))  # type: ignore[union-attr]
+
+
+def replay(
+    run: Run,
+    journal: Annotated[Path, typer.Argument(help="What predict --journal, or a trader, has kept.")],
+    code: Code = None,
+    as_json: AsJson = False,
+) -> None:
+    """Backtest the bars in a journal, and show where the account parted from that."""
+    from btprep.storage.folder import require_run
+
+    require_run(run)
+    agent = load_agent(run, code)
+    from btprep.live.replaying import replay_journal
+
+    found = replay_journal(agent._strategy, agent.market, journal)
+    print(json.dumps(found.summary()) if as_json else found)
 
 
 def export(

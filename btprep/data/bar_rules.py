@@ -36,7 +36,7 @@ def judge(columns: Mapping[str, Any]) -> Iterator[Judgement]:
         elif name == "volume":
             yield Judgement(name, is_volume(values), VOLUME_RULE)
         else:
-            yield Judgement(name, ~(abs(values) >= np.inf), "an extra column may hold only numbers and blanks")
+            yield Judgement(name, abs(values) != np.inf, "an extra column may hold only numbers and blanks")
     low, high = columns["low"], columns["high"]
     yield Judgement("high", high >= low, "that is below the bar's low")
     for name in ("open", "close"):

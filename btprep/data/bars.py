@@ -1,13 +1,17 @@
 """One instrument's bars as a DataFrame: checking them, and putting history in front of them."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 
-from btprep.data.bar_rules import COLUMNS
+from btprep.data.bar_rules import COLUMNS, is_outside, judge, look_mislabelled, look_swapped
 from btprep.data.io.reader import read_bars
-from btprep.data.names import PRICES, identifier
+from btprep.data.names import identifier
 from btprep.data.spacing import instants
-from btprep.errors import DataError
+from btprep.errors import BtprepWarning, DataError
+
+SAMPLE, FEWEST_TO_SWAP = 1_000, 20  # bars, by which the names of the columns are judged
 
 
 def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
@@ -15,15 +19,10 @@ def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
     if not _has_the_form(frame):
         return read_bars(frame)
     _check_times(frame.index)
-    for name in frame.columns:
-        values = frame[name].to_numpy()
-        if name in PRICES:
-            _require(frame, name, (values > 0) & (values < np.inf), "a price must be a positive number")
-        elif name == "volume":
-            _require(frame, name, (values >= 0) & (values < np.inf), "a volume must be a number, zero or more")
-        else:
-            _require(frame, name, ~np.isinf(values), "an extra column may hold only numbers and blanks")
-    _require(frame, "high", frame["high"].to_numpy() >= frame["low"].to_numpy(), "that is below the bar's low")
+    columns = {name: frame[name].to_numpy() for name in frame.columns}
+    for judgement in judge(columns):
+        _require(frame, *judgement)
+    _warn_of_wrong_names(*(columns[name][:SAMPLE] for name in COLUMNS[:4]))
     return (frame if frame.index.tz is None else frame.tz_convert("UTC")).rename_axis("time")
 
 
@@ -82,6 +81,17 @@ def _require(frame: pd.DataFrame, name: str, sound: np.ndarray, rule: str) -> No
             f"The bar at {frame.index[at].isoformat()} has {name} {frame[name].iloc[at]}, but {rule}. "
             "Mend it, or pass the frame through btprep.read_bars with bad_bars='drop'."
         )
+
+
+def _warn_of_wrong_names(opens: np.ndarray, high: np.ndarray, low: np.ndarray, close: np.ndarray) -> None:
+    """The reader's checks of whole columns. They only warn, as it may have been told that the names are right."""
+    if any(look_mislabelled(is_outside(price, low, high), low, high) for price in (opens, close)):
+        fault = "Most bars' open or close is not between their low and high, so the columns may be mislabelled"
+    elif len(close) >= FEWEST_TO_SWAP and look_swapped(opens, close):
+        fault = "The bars' open and close look swapped, as each close is near the open before it"
+    else:
+        return
+    warnings.warn(f"{fault}. If so, rename them.", BtprepWarning, stacklevel=3)
 
 
 def _label(row: object) -> object:

@@ -1,7 +1,7 @@
 """What an agent remembers of its training bars, to notice bars of another kind and bars that it has learnt from."""
 
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Self
 
 import numpy as np
@@ -9,12 +9,16 @@ import pandas as pd
 
 from btprep._runtime.settings import Settings
 from btprep.data.bars import absent_columns
+from btprep.data.calendar import HOUR, TradingCalendar
 from btprep.data.instruments import FEWEST_TO_JUDGE, is_lone
 from btprep.data.spacing import bar_size, epoch_seconds, in_words
 from btprep.errors import BtprepWarning, DataError
 
 MARKS = 128
 ALIKE = 0.1  # the usual gap between two series' moves, as a share of the usual move, below which they are one series
+FEWEST_FOUND = 3  # marks whose closes turn up the same time apart, to show that the bars were restamped
+MOST_FOUND = 2_000  # bars with one mark's close, beyond which it shows nothing
+FEWEST_TO_TRACK = 8  # marks, to tell that longer bars follow the same path
 
 
 class DataSchema(Settings):
@@ -26,16 +30,25 @@ class DataSchema(Settings):
     """The standard columns that held nothing of their own."""
     symbols: tuple[str, ...] = ()
     """Those that it last trained to trade."""
+    calendars: Mapping[str, TradingCalendar] = {}
+    """When each of those had bars. Earlier runs have none."""
+    ranges: Mapping[str, tuple[float, float]] = {}
+    """The least and the greatest value of each feature in training. Earlier runs have none."""
 
     @classmethod
     def of(cls, frames: Iterable[pd.DataFrame], symbols: Iterable[str] = ()) -> Self:
+        """The schema of the `frames`, which are those of the `symbols` if any are named."""
+        frames, symbols = list(frames), tuple(symbols)
         longest, *others = sorted(frames, key=len, reverse=True)
         judged = [longest, *(bars for bars in others if len(bars) >= FEWEST_TO_JUDGE)]
+        size = bar_size(longest).total_seconds()
+        named = {symbol: bars for symbol, bars in zip(symbols, frames, strict=False) if len(bars) >= FEWEST_TO_JUDGE}
         return cls(
-            bar_seconds=bar_size(longest).total_seconds(),
+            bar_seconds=size,
             zoned=longest.index.tz is not None,
             absent=tuple(dict.fromkeys(name for bars in judged for name in _absent(bars))),
-            symbols=tuple(symbols),
+            symbols=symbols,
+            calendars={symbol: TradingCalendar.of(epoch_seconds(x.index), size) for symbol, x in named.items()},
         )
 
     @property
@@ -81,20 +94,51 @@ class DataFingerprint(Settings):
         marks = bars.iloc[np.unique(np.linspace(0, len(bars) - 1, MARKS).round().astype(int))]
         return cls(times=epoch_seconds(marks.index).tolist(), closes=marks["close"].tolist())
 
-    def covers(self, times: np.ndarray, closes: np.ndarray) -> np.ndarray:
-        """Which of these bars are among its own: those of the same period, unless their closes show otherwise.
+    def covers(self, times: np.ndarray, closes: np.ndarray, ranked: np.ndarray) -> np.ndarray:
+        """Which of these bars are among its own, though they be restamped, resampled or adjusted for a dividend.
 
-        Moves are compared, not levels, as a later download may be adjusted for a dividend or stamped in another zone.
+        `ranked` is `np.argsort(closes)`.
         """
         marks = np.array(self.times)
-        shared = (marks >= times[0]) & (marks <= times[-1])
-        nearest = np.interp(marks[shared], times, np.arange(len(times))).round().astype(int)
-        ours, theirs = np.log(self.closes)[shared], np.log(closes[nearest])
-        if len(ours) < 2:
-            same = np.allclose(ours, theirs, rtol=0, atol=1e-6)
-        else:
-            same = bool(np.median(np.abs(np.diff(ours - theirs))) <= ALIKE * np.median(np.abs(np.diff(ours))))
-        return (times >= marks[0]) & (times <= marks[-1]) & same
+        for moved in (*self._restamped(times, closes, ranked), marks):
+            shared = (moved >= times[0]) & (moved <= times[-1])
+            if _are_one_series(moved[shared], np.log(self.closes)[shared], times, closes):
+                # A bar that was merged from the first or the last few is stamped outside them.
+                reach = np.median(np.diff(times[:MARKS])) - 1e-6 if shared.sum() > 1 and len(times) > 1 else 0
+                return (times >= moved[0] - reach) & (times <= moved[-1] + reach)
+        return np.zeros(len(times), bool)
+
+    def _restamped(self, times: np.ndarray, closes: np.ndarray, ranked: np.ndarray) -> list[np.ndarray]:
+        """The times that its marks have among these bars, if the same closes turn up there at one clear offset."""
+        marks, own = np.array(self.times), np.array(self.closes)
+        first, last = (np.searchsorted(closes, own * (1 + x), sorter=ranked) for x in (-1e-12, 1e-12))
+        (found,) = np.nonzero((last > first) & (last - first <= MOST_FOUND))
+        if len(found) < FEWEST_FOUND:
+            return []
+        whose = np.repeat(found, (last - first)[found])
+        offsets = (times[np.concatenate([ranked[first[at] : last[at]] for at in found])] - marks[whose]).round(3)
+        values, counts = np.unique(offsets, return_counts=True)
+        apart = np.abs(values - values[counts.argmax()])
+        agreeing = np.isin(apart, (0, HOUR)) & (counts >= FEWEST_FOUND)  # a zone has two offsets in a year
+        if not agreeing.any() or counts[~agreeing].max(initial=0) > counts.max() / 2:  # as on a sine wave
+            return []
+        kept = np.isin(offsets, values[agreeing])
+        nearest = np.interp(np.arange(len(marks)), whose[kept], np.arange(kept.sum())).round().astype(int)
+        return [marks + offsets[kept][nearest]]
+
+
+def _are_one_series(marks: np.ndarray, ours: np.ndarray, times: np.ndarray, closes: np.ndarray) -> bool:
+    """Whether these bars follow the log closes `ours`, at the times `marks`."""
+    nearest = np.interp(marks, times, np.arange(len(times))).round().astype(int)
+    theirs = np.log(closes[nearest])
+    if len(ours) < 2:
+        return np.allclose(ours, theirs, rtol=0, atol=1e-6)
+    if np.median(np.abs(np.diff(ours - theirs))) <= ALIKE * np.median(np.abs(np.diff(ours))):
+        return True
+    # Longer bars lack most of the closes, but have one near each, by the measure of their own moves.
+    around = np.log(closes[np.clip(nearest[:, None] + [-1, 0, 1], 0, len(closes) - 1)])
+    move, distance = np.median(np.abs(np.diff(around))), np.median(np.abs(around - ours[:, None]).min(axis=1))
+    return bool(len(ours) >= FEWEST_TO_TRACK and distance <= move / 2 and np.std(ours) >= 2 * move)
 
 
 def with_fingerprints(known: Iterable[DataFingerprint], frames: Iterable[pd.DataFrame]) -> tuple[DataFingerprint, ...]:
@@ -104,9 +148,12 @@ def with_fingerprints(known: Iterable[DataFingerprint], frames: Iterable[pd.Data
 
 def share_covered(fingerprints: Collection[DataFingerprint], closes: pd.DataFrame) -> float:
     """The share of the rows on which any asset's bar is a known one. `closes` is NaN where an asset has no bar."""
+    if not fingerprints or closes.empty:
+        return 0.0
     times, covered = epoch_seconds(closes.index), np.zeros(len(closes), bool)
     for column in closes.dropna(axis=1, how="all").to_numpy().T:
         present = ~np.isnan(column)
+        bars = times[present], column[present], np.argsort(column[present])
         for fingerprint in fingerprints:
-            covered[present] |= fingerprint.covers(times[present], column[present])
-    return float(covered.mean()) if len(covered) else 0.0
+            covered[present] |= fingerprint.covers(*bars)
+    return float(covered.mean())

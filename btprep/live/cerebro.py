@@ -1,21 +1,21 @@
 """A trained agent as a backtrader strategy, for the user's own Cerebro, broker and analyzers."""
 
 import math
+import sys
 import warnings
-from datetime import UTC, time
 from typing import Any
 
 import backtrader as bt
 import pandas as pd
 
-from btprep.data.instruments import by_symbol, is_lone
+from btprep.data.instruments import as_given, by_symbol, is_lone
 from btprep.data.names import identifier
 from btprep.errors import BtprepWarning, ConfigError, counted
+from btprep.live.feed_times import is_backfill, start_of_bar
+from btprep.live.inputs import NO_EQUITY, frames_of
+from btprep.live.state import ROUNDING
 from btprep.market import Column
 from btprep.market.panels import TERMS
-
-ROUNDING = 1e-9  # of a position: backtrader's sums of fills miss their target by less
-END_OF_DAY = time(23, 59, 59, 999_000)  # backtrader's readers put a daily bar just after this
 
 
 class AgentStrategy(bt.Strategy):
@@ -24,15 +24,17 @@ class AgentStrategy(bt.Strategy):
     Add it as `cerebro.addstrategy(AgentStrategy, agent=agent)`.
     `history` holds earlier bars to warm up on. Several feeds are named by their symbols, and `symbols` says which of
     them to trade. Afterwards, `target` is the last decision, and `refused` lists the orders that the broker refused.
+    `times_at_end` says that the feeds stamp each bar with its end, and `journal` is as for `agent.live`.
+    A live feed's backfill only warms the agent up.
     """
 
-    params = (("agent", None), ("history", None), ("symbols", None))
+    params = (("agent", None), ("history", None), ("symbols", None), ("times_at_end", False), ("journal", None))
 
     def start(self) -> None:
         agent = self.p.agent
         if not hasattr(agent, "live"):
             raise ConfigError("AgentStrategy needs a trained agent: cerebro.addstrategy(AgentStrategy, agent=agent).")
-        self._trader = agent.live(symbols=self.p.symbols)
+        self._trader = agent.live(symbols=self.p.symbols, journal=self.p.journal, all_closed=True)
         self._feeds = self._feeds_by_symbol()
         self._traded = self._traded_feeds()
         if self.p.history is not None:
@@ -42,6 +44,8 @@ class AgentStrategy(bt.Strategy):
         columns = {identifier(cost.name) for cost in costs if isinstance(cost, Column)}
         self._free = dict.fromkeys(columns - set(self._trader.validator.strategy.columns_read), 0.0)
         self._lengths = dict.fromkeys(self._feeds, 0)
+        self._starts: dict[str, pd.Timestamp] = {}  # of each feed's last bar
+        self._backfill: dict[pd.Timestamp, dict[str, dict[str, float]]] = {}
         self._waiting: dict[str, tuple[bt.Order, float]] = {}
         self.target: Any = None
         self.refused: list[bt.Order] = []
@@ -50,15 +54,42 @@ class AgentStrategy(bt.Strategy):
         self.next()  # the agent has its own warm-up, and does not wait for every feed to begin
 
     def next(self) -> None:
-        bars = {symbol: self._bar(feed) for symbol, feed in self._feeds.items() if len(feed) > self._lengths[symbol]}
-        if not bars:
-            return
+        fresh = {symbol: feed for symbol, feed in self._feeds.items() if len(feed) > self._lengths[symbol]}
         self._lengths = {symbol: len(feed) for symbol, feed in self._feeds.items()}
+        moments: dict[pd.Timestamp, dict[str, dict[str, float]]] = {}
+        for symbol, feed in fresh.items():
+            self._starts[symbol] = start = self._start_of(symbol, feed)
+            moments.setdefault(start, {})[symbol] = self._bar(feed)
+        size = self._trader.validator.schema.bar_seconds
+        for time, bars in sorted(moments.items()):
+            if any(is_backfill(fresh[symbol], size) for symbol in bars):
+                self._backfill.setdefault(time, {}).update(bars)
+            else:
+                self._catch_up()
+                self._trade(time, bars)
+
+    def _catch_up(self) -> None:
+        """Warm up on the backfill, which may overlap the history, or follow a lost connection."""
+        if self._backfill:
+            self._trader.warm_up(self._trader.unseen(as_given(frames_of(self._backfill))))
+            self._backfill = {}
+
+    def _trade(self, time: pd.Timestamp, bars: dict[str, dict[str, float]]) -> None:
+        if self._trader.validator.has_seen(time):  # as in the hour that a change of the clocks repeats
+            self._trader.validator.check_again({time: bars})
+            _warn(f"Passed over the bar at {time.isoformat()}, as the agent is already at {self._trader.time}.")
+            return
         self._note_refusals()
+        given, equity = {symbol: bar | {"time": time} for symbol, bar in bars.items()}, self.broker.getvalue()
+        if not equity and not isinstance(self.broker, bt.brokers.BackBroker):
+            _warn(f"No order is placed at {time.isoformat()}. {NO_EQUITY.partition('. ')[0]}.")
+            self._backfill[time] = bars
+            return
         positions = {symbol: self.broker.getposition(feed) for symbol, feed in self._traded.items()}
         units = {symbol: position.size for symbol, position in positions.items()}
         entry = {symbol: position.price for symbol, position in positions.items()}
-        self.target = self._trader.step(bars, units=units, equity=self.broker.getvalue(), entry=entry)
+        equity = equity or sys.float_info.min  # a simulated broker that has nothing is really ruined
+        self.target = self._trader.step(given, units=units, equity=equity, entry=entry)
         wanted = by_symbol(self._trader.wanted)
         for symbol in sorted(units, key=lambda symbol: wanted[symbol] > units[symbol]):  # sales pay for purchases
             self._order(symbol, units[symbol], wanted[symbol])
@@ -66,7 +97,9 @@ class AgentStrategy(bt.Strategy):
     def stop(self) -> None:
         if len(self.refused) > 1:
             _warn(f"The broker refused {counted(len(self.refused), 'order')} in all. They are in strategy.refused.")
-        if self.target in (None, dict.fromkeys(self._traded)):
+        if self._backfill and self.target is None:
+            _warn("The agent placed no order, since its feed never went live. A live feed must send the LIVE notice.")
+        elif self.target in (None, dict.fromkeys(self._traded)):
             _warn(
                 f"The agent made no decision, since it needs {self._trader.validator.strategy.warmup:,} bars to warm "
                 "up. Supply more bars, or earlier ones as history."
@@ -103,15 +136,16 @@ class AgentStrategy(bt.Strategy):
             )
         return traded
 
-    def _bar(self, feed: bt.DataBase) -> dict[str, Any]:
+    def _bar(self, feed: bt.DataBase) -> dict[str, float]:
         bar = self._free | {name: getattr(feed.lines, name)[0] for name in feed.getlinealiases() if name != "datetime"}
         if math.isnan(bar["volume"]):
             del bar["volume"]
-        when = pd.Timestamp(bt.num2date(feed.datetime[0]))  # in UTC if the feed has a zone
-        when = when.normalize() if when.time() > END_OF_DAY else when.round("ms")  # its floats are not exact
+        return bar
+
+    def _start_of(self, symbol: str, feed: bt.DataBase) -> pd.Timestamp:
         validator = self._trader.validator
         zoned = validator.schema.zoned if validator.zoned is None else validator.zoned
-        return bar | {"time": when.tz_localize(UTC) if zoned else when}
+        return start_of_bar(feed, zoned, validator.schema.bar_seconds, self.p.times_at_end, self._starts.get(symbol))
 
     def _order(self, symbol: str, held: float, wanted: float) -> None:
         if symbol in self._waiting:

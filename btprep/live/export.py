@@ -10,6 +10,7 @@ import tensorflow as tf
 from btprep.data.instruments import ONE_INSTRUMENT
 from btprep.data.schema import DataSchema
 from btprep.errors import RunError
+from btprep.live.inputs import NO_EQUITY
 from btprep.live.step import Check, LiveInputs, LiveStep, all_sound, first_fault
 from btprep.live.symbols import SymbolLayout, symbols_to_trade
 from btprep.market import Market, hours
@@ -33,7 +34,8 @@ def export(
         raise RunError(f"{path} holds something other than an earlier export. Name a new folder.")
     layout = SymbolLayout(strategy, market, _symbols(strategy, market, schema, symbols))
     model = Exported(strategy, market, layout, schema.bar_seconds)
-    signatures = {name: getattr(model, name) for name in ("initial_state", "warm_up", "step", "step_real")}
+    signatures = {name: getattr(model, name) for name in ("initial_state", "begin", "warm_up", "step", "step_real")}
+    signatures[tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY] = model.step
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as scratch:
@@ -63,11 +65,12 @@ class Exported(tf.Module):
         @tf.function(input_signature=[time, bars, state, _spec("report", *graph.no_report.shape)], autograph=False)
         def advance(time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor, report: tf.Tensor) -> Outputs:
             in_hours, on_calendar = _in_hours(spans, time)
-            (state, target, _), checks = graph(LiveInputs(state, time, bars, in_hours, report))
+            stepped, checks = graph(LiveInputs(state, time, bars, in_hours, report))
             checks = [*checks, on_calendar, Check(time, _has_a_bar(bars), ["Every value at the time {} is NaN."])]
-            account = graph.states.unpack(state).live.account
+            account = graph.states.unpack(stepped.state).live.account
             shown = {"wanted": account.ordered, "held": account.size, "equity": account.equity}
-            outputs = {"target": target, "state": state} | {name: tf.reshape(x, [-1]) for name, x in shown.items()}
+            shown |= {"halted": tf.cast(account.halted, tf.float64), "target": stepped.targets, "state": stepped.state}
+            outputs = {name: tf.reshape(x, [-1]) for name, x in shown.items()}
             return _provided(all_sound(checks), ["The bar is refused.", first_fault(checks)], outputs)
 
         def initial_state() -> Outputs:
@@ -79,6 +82,10 @@ class Exported(tf.Module):
             message = ["The history is refused. Give step its faulty row to learn why. That row is", taken]
             return _provided(tf.equal(taken, tf.maximum(tf.size(time), tf.shape(bars)[0])), message, {"state": state})
 
+        def begin(time: tf.Tensor, bars: tf.Tensor) -> Outputs:
+            """For TensorFlow Serving, whose REST interface cannot call a signature that has no input."""
+            return warm_up(time, bars, initial_state()["state"])
+
         def step(time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor) -> Outputs:
             return advance(time, bars, state, graph.no_report)
 
@@ -87,13 +94,16 @@ class Exported(tf.Module):
         ) -> Outputs:
             report = [tf.reshape(x, [accounts, -1]) + np.zeros(layout.accounts.shape) for x in (units, equity, entry)]
             finite = tf.reduce_all(tf.math.is_finite(report[:2]) & ~tf.math.is_inf(report[2]))
-            outputs = advance(time, bars, state, tf.stack(report))
+            known = tf.reduce_all((report[1] != 0) | graph.states.unpack(state).live.account.halted)
+            outputs = _provided(known, [NO_EQUITY], advance(time, bars, state, tf.stack(report)))
             return _provided(finite, ["The units, equity and entry must be finite."], outputs)
 
         real = _spec("units", assets), _spec("equity", accounts), _spec("entry", assets)
+        history = _spec("time", None), _spec("bars", None, *table)
         for function, specs in {
             initial_state: [],
-            warm_up: [_spec("time", None), _spec("bars", None, *table), state],
+            begin: [*history],
+            warm_up: [*history, state],
             step: [time, bars, state],
             step_real: [time, bars, state, *real],
         }.items():

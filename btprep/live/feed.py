@@ -1,42 +1,46 @@
-"""What a trader is fed: bars and accounts as users hold them, checked and turned into the arrays of a step."""
+"""Which bars a trader can take next, and what to say of a feed that runs ahead, skips bars or changes its mind."""
 
-import functools
 import math
+import time as clock
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from datetime import date, datetime
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
 from btprep.data.bar_rules import COLUMNS
+from btprep.data.calendar import GAP, TradingCalendar
 from btprep.data.instruments import (
-    ONE_INSTRUMENT,
+    FEWEST_TO_JUDGE,
     SHORTEST_BAR,
     Instruments,
+    all_times,
     is_lone,
     of_symbol,
     require_same_starts,
 )
-from btprep.data.names import identifier, is_time_name, names_another_time, ranked_role
+from btprep.data.io.options import option
+from btprep.data.names import PRICES
 from btprep.data.schema import DataSchema
-from btprep.data.spacing import bar_size
-from btprep.errors import BtprepWarning, DataError
+from btprep.data.spacing import bar_size, epoch_seconds
+from btprep.errors import BtprepWarning, DataError, counted
 from btprep.layers.base import TIME
+from btprep.live.inputs import frames_of
+from btprep.live.recent import RecentBars, Revision, rows_of
 from btprep.live.step import CompiledStep, RefusedBar, compiled_step_for
-from btprep.live.symbols import SymbolLayout, require_fed, symbols_to_trade
+from btprep.live.symbols import SymbolLayout, symbols_to_trade
 from btprep.market import Market, hours
 from btprep.strategies.strategy import Strategy
 
 BARS_TO_JUDGE = 32  # to notice that they are of another size than in training
-LONG_GAP_SECONDS, LONG_GAP_BARS = 12 * hours.DAY, 5  # a gap must pass both, so that holidays do not
+LONG_GAP_SECONDS, LONG_GAP_BARS = 12 * hours.DAY, 5  # a gap that passes both is told of, whatever the calendar says
+CLOCK_SKEW = 2.0  # seconds by which a feed's clock may be ahead, or a twentieth of a bar if that is less
+JUMP = 1.9  # from a close to the next open, which is taken for a split
+
+RESTATE = "trader.restate(bars) (--restate FILE)"
 
 Given = TypeVar("Given")
-
-Cells = dict[str, Any]  # one bar, by the names that `read_bars` gives its columns, with its "time"
-
-_ROWS = Mapping, pd.Series, pd.DataFrame, tuple
 
 
 class FeedValidator:
@@ -46,7 +50,12 @@ class FeedValidator:
     """
 
     def __init__(
-        self, strategy: Strategy, market: Market, schema: DataSchema | None, asked: Sequence[str] | None
+        self,
+        strategy: Strategy,
+        market: Market,
+        schema: DataSchema | None,
+        asked: Sequence[str] | None,
+        all_closed: bool = False,
     ) -> None:
         """With no `schema`, as for a rule that has met no bars, it learns their size from their times."""
         self.strategy, self._market, self.asked = strategy, market, asked
@@ -57,8 +66,14 @@ class FeedValidator:
         self.seen = -math.inf  # the last bar's time, in epoch seconds
         self.zoned: bool | None = None
         self.names: tuple[str, ...] = ()  # the last header that `btprep predict` read
+        self.all_closed = all_closed
+        self.recent = RecentBars({})
         self._starts: dict[int, float] = {}  # of the last bar of each asset, if they share an account
-        self._first_bars: dict[pd.Timestamp, np.ndarray] = {}
+        self._first_bars: dict[pd.Timestamp, list[float]] = {}
+
+    @property
+    def one_account(self) -> bool:
+        return self._market.one_account
 
     @property
     def needs_symbols(self) -> bool:
@@ -76,8 +91,16 @@ class FeedValidator:
 
     def fix_symbols(self, symbols: Collection[str]) -> SymbolLayout:
         """Settle the symbols, for a caller who knows them all before any bar."""
-        self.compiled = self.find_step(symbols)
-        return self.compiled.layout
+        compiled = self.find_step(symbols)
+        self.settle(compiled)
+        return compiled.layout
+
+    def settle(self, compiled: CompiledStep, recent: Mapping[str, np.ndarray] | None = None) -> None:
+        """Keep to this step from now on. `recent` has the latest bars of a trader that it goes on from."""
+        if not self.compiled:
+            layout = compiled.layout
+            own = {layout.symbols[at]: x for name, x in (recent or {}).items() if (at := layout.find(name)) is not None}
+            self.compiled, self.recent = compiled, RecentBars(own, len(layout.symbols))
 
     def place(self, layout: SymbolLayout, bars_by_symbol: Mapping[str, Given | None]) -> dict[int, Given]:
         """The bars by row of the table. As in a backtest, others are passed over only if those to trade were named."""
@@ -108,8 +131,10 @@ class FeedValidator:
                     warnings.warn(str(error), BtprepWarning, stacklevel=3)
         return frames
 
-    def check_time(self, layout: SymbolLayout, time: pd.Timestamp, rows: Collection[int]) -> None:
-        """Check that bars of these rows of the table can come next, at this time."""
+    def check_time(
+        self, layout: SymbolLayout, time: pd.Timestamp, rows: Collection[int], values: Mapping[int, list[float]] = {}
+    ) -> None:
+        """Check that bars of these rows of the table can come next, at this time, with these `values` if known."""
         zoned = time.tz is not None
         if self.zoned is None:
             hours.check_zones(self._market.hours, zoned)
@@ -121,34 +146,150 @@ class FeedValidator:
         if self.has_seen(time):
             last = self.timestamp(self.seen).isoformat()
             problem = "has been seen already" if time.timestamp() == self.seen else f"is before the last, at {last}"
-            raise RefusedBar(f"The bar at {time.isoformat()} {problem}. Give each closed bar once, in order.")
+            revisions = {at: self.recent.compare(layout.symbols[at], np.array([x]), PRICES) for at, x in values.items()}
+            revised = {at: revision for at, revision in revisions.items() if revision}
+            self.refuse_splits(layout, revised)
+            changes = "".join(f", and {self._change(revision)}" for revision in revised.values())
+            raise RefusedBar(f"The bar at {time.isoformat()} {problem}{changes}. Give each closed bar once, in order.")
         if self._starts:
             self._check_start(layout, time, [at for at in rows if at < len(layout.traded)])
 
     def has_seen(self, time: pd.Timestamp) -> bool:
         return time.timestamp() <= self.seen and (time.tz is not None) == self.zoned
 
-    def warn_of_oddities(self, time: pd.Timestamp, row: np.ndarray) -> None:
-        """Warn of a long gap, or of another kind of bars than in training. `row` is the first instrument's."""
-        size = self.schema.bar_seconds
-        if size and max(LONG_GAP_SECONDS, LONG_GAP_BARS * size) < time.timestamp() - self.seen < math.inf:
-            warnings.warn(
-                f"The bar at {time.isoformat()} comes long after the last, at {self.timestamp(self.seen)}. The "
-                "features take it for the very next, and no earlier bar can follow it.",
-                BtprepWarning,
-                stacklevel=3,
+    def new_bars(self, instruments: Instruments) -> Instruments:
+        """Those that it has not seen. Where the zones disagree that is all of them, for `check_time` to refuse."""
+        return {
+            symbol: x[epoch_seconds(x.index) > self.seen] if (x.index.tz is not None) == self.zoned else x
+            for symbol, x in instruments.items()
+        }
+
+    def is_forming(self, time: pd.Timestamp, fetched: Sequence[float] = (), later: Sequence[float] = ()) -> bool:
+        """Whether the bar at `time` is known not to have closed, now or when it was `fetched`. If so, it says so.
+
+        `later` has the times of bars yet to be taken, for a trader that has to learn their size.
+        """
+        size = self.bar_seconds(later or [time.timestamp()])
+        if time.tz is None or size >= hours.DAY or not (end := self._end_if_open(time, size, *fetched)):
+            return False
+        _warn(
+            f"The bar at {time.isoformat()} is held back, as it was still forming when it was fetched. Fetch it again "
+            f"from {_at(end, True).isoformat()}. If your feed sends only closed bars, set {option('all_closed')}."
+        )
+        return True
+
+    def closed_bars(self, instruments: Instruments, fetched: Sequence[float] = ()) -> Instruments:
+        """The bars, less those of the last time if they are new and still forming."""
+        longest = max(instruments.values(), key=len)
+        if not len(longest):
+            return instruments
+        last = max(x.index[-1] for x in instruments.values() if len(x))
+        later = [x for x in epoch_seconds(longest.index[-BARS_TO_JUDGE:]).tolist() if x > self.seen]
+        if self.has_seen(last) or not self.is_forming(last, fetched, later):
+            return instruments
+        return {symbol: x[x.index < last] for symbol, x in instruments.items()}
+
+    def check_again(self, moments: Mapping[pd.Timestamp, Mapping[str, Mapping[str, float]]]) -> None:
+        """`check_seen`, for bars that came a time at a time."""
+        if self.compiled and moments:
+            frames = frames_of(moments)
+            self.check_seen(self.compiled.layout, self.place(self.compiled.layout, frames))
+
+    def revisions(self, layout: SymbolLayout, frames: Mapping[int, pd.DataFrame]) -> dict[int, Revision]:
+        """How these bars differ from those that it has had at the same times, by row of the table."""
+        found = {}
+        for at, bars in frames.items():
+            symbol = layout.symbols[at]
+            if (last := self.recent.last(symbol)) and (bars.index.tz is not None) == self.zoned:
+                again = bars[: np.searchsorted(epoch_seconds(bars.index), last[0], side="right")]
+                found[at] = self.recent.compare(symbol, rows_of(again), {*PRICES, *layout.needs[at]})
+        return {at: revision for at, revision in found.items() if revision}
+
+    def refuse_splits(self, layout: SymbolLayout, revisions: Mapping[int, Revision]) -> None:
+        for at, revision in revisions.items():
+            if revision.ratio != 1:
+                raise DataError(
+                    f"The bars{of_symbol(layout.symbols[at])} that the trader has had now come at {revision.ratio:.6g} "
+                    f"times their prices, as after a split: {self._change(revision)}. To carry the account over, with "
+                    f"{1 / revision.ratio:.6g} units for each, give the restated history to {RESTATE}."
+                )
+
+    def check_seen(self, layout: SymbolLayout, frames: Mapping[int, pd.DataFrame]) -> None:
+        """Refuse bars that come again at another scale. Tell of any other change once, and remember the new values."""
+        revisions = self.revisions(layout, frames)
+        self.refuse_splits(layout, revisions)
+        for at, revision in revisions.items():
+            _warn(
+                f"{counted(len(revision.times), 'bar')}{of_symbol(layout.symbols[at])} came again with other values: "
+                f"{self._change(revision)}. What was decided stands, and the features keep the old values unless you "
+                f"give the revised history to {RESTATE}."
             )
-        if self._trained and len(self._first_bars) < BARS_TO_JUDGE and not np.isnan(row[0]):
-            self._first_bars[time if time.tz is None else time.tz_convert("UTC")] = row[: len(COLUMNS)]
+        for at, revision in revisions.items():
+            revised = frames[at][np.isin(epoch_seconds(frames[at].index), revision.times)]
+            self.recent.add(layout.symbols[at], rows_of(revised).tolist())
+
+    def check_restated(self, layout: SymbolLayout, frames: Mapping[int, pd.DataFrame]) -> None:
+        """Check that the features can start again on these bars, and be where they are now by the end of them."""
+        for at, symbol in enumerate(layout.symbols):
+            last, bars = self.recent.last(symbol), frames.get(at, ())
+            if last and last[0] not in (epoch_seconds(frames[at].index[-1:]) if len(bars) else ()):
+                raise DataError(
+                    f"The restated history{of_symbol(symbol)} lacks the trader's last bar, at "
+                    f"{self.timestamp(last[0]).isoformat()}. Give one that reaches it, with times written as before."
+                )
+        count, needed = len(all_times(frames.values())) if frames else 0, max(self.strategy.warmup, 1)
+        if count < needed:
+            raise DataError(
+                f"The restated history has {counted(count, 'bar')} up to the trader's last, but the features need "
+                f"{needed:,} to warm up. Give a longer one."
+            )
+
+    def warn_of_oddities(self, layout: SymbolLayout, time: pd.Timestamp, rows: Mapping[int, list[float]]) -> None:
+        """Warn of bars that may be forming, follow a hole or a split, or are of another kind than in training."""
+        self.warn_if_open(time)
+        for at, row in rows.items():
+            self.warn_of_breaks(layout.symbols[at], [row])
+        if self._trained and len(self._first_bars) < BARS_TO_JUDGE and 0 in rows:
+            self._first_bars[time if time.tz is None else time.tz_convert("UTC")] = rows[0][1:]
             if len(self._first_bars) == BARS_TO_JUDGE:
                 frame = pd.DataFrame(list(self._first_bars.values()), list(self._first_bars), COLUMNS)
                 self.schema.compare([frame], {TIME} & {*self.strategy.columns_read})
 
-    def note(self, layout: SymbolLayout, time: pd.Timestamp, rows: Collection[int]) -> None:
-        """Note that bars of these rows have been taken."""
+    def warn_if_open(self, time: pd.Timestamp) -> None:
+        """A time with no zone may be in UTC or on this machine's clock, so either reading draws the warning."""
+        size, now = self.schema.bar_seconds, clock.time()
+        if abs(now - time.timestamp()) > size + hours.DAY:
+            return
+        local = [] if time.tz else [now + clock.localtime(now).tm_gmtoff]
+        if self._end_if_open(time, size, *local):
+            _warn(
+                f"The bar at {time.isoformat()} may still be forming, but is taken as closed. Give each bar only once "
+                f"it has closed. If you do, set {option('all_closed')}."
+            )
+
+    def warn_of_breaks(self, symbol: str, rows: Sequence[list[float]]) -> None:
+        """Warn of holes and splits among a symbol's next bars, which are rows as `RecentBars` holds them."""
+        last, size = self.recent.last(symbol), self.schema.bar_seconds
+        if not last or last[0] > self.seen:  # an agent that has taken over is still warming up
+            return
+        for row in rows:
+            if size and row[0] - last[0] > GAP * size:
+                self._warn_of_hole(symbol, last[0], row[0])
+            if not 1 / JUMP < row[1] / last[4] < JUMP:
+                _warn(
+                    f"The bar{of_symbol(symbol)} at {self.timestamp(row[0]).isoformat()} opens at {row[1]:g}, after a "
+                    f"close of {last[4]:g}. If that is a split, the features and a paper account have taken it for a "
+                    "real move. Start a new trader on prices that are adjusted for it."
+                )
+            last = row
+
+    def note(self, layout: SymbolLayout, time: pd.Timestamp, rows: Mapping[int, list[list[float]]]) -> None:
+        """Note that bars up to this time have been taken: for some rows of the table, as `RecentBars` holds them."""
         self.seen, self.zoned = time.timestamp(), time.tz is not None
-        if self._market.one_account:
-            self._starts |= {at: self.seen for at in rows if at < len(layout.traded)}
+        for at, own in rows.items():
+            self.recent.add(layout.symbols[at], own)
+            if self._market.one_account and at < len(layout.traded):
+                self._starts[at] = own[-1][0]
 
     def bar_seconds(self, later: Sequence[float]) -> float:
         """The size of its bars once those at the `later` times have come, or 0 if that is not yet known."""
@@ -164,126 +305,56 @@ class FeedValidator:
             self.first_times = (*self.first_times, *later)[-BARS_TO_JUDGE:]
 
     def timestamp(self, seconds: float) -> pd.Timestamp:
-        return pd.Timestamp(round(seconds * 1e6), unit="us", tz="UTC" if self.zoned else None)
+        return _at(seconds, bool(self.zoned))
+
+    def _end_if_open(self, time: pd.Timestamp, size: float, *others: float) -> float | None:
+        """When the bar closes, if it is open now or at any of the `others` moments. The end of the hours closes it."""
+        start, skew = time.timestamp(), min(CLOCK_SKEW, size / 20)
+        end = start + size
+        moments = [x + skew for x in (clock.time(), *others) if start <= x + skew < end and not self.all_closed]
+        if moments and self._market.hours:
+            closing = hours.ends(self._market.hours, np.array([end - 1e-3])).item()
+            end = closing if start < closing < end else end
+        return end if any(moment < end for moment in moments) else None
+
+    def _change(self, revision: Revision) -> str:
+        time = self.timestamp(revision.times[-1]).isoformat()
+        return f"the {revision.column} at {time} was {revision.before:.10g} and is {revision.after:.10g}"
+
+    def _warn_of_hole(self, symbol: str, before: float, after: float) -> None:
+        size, calendar = self.schema.bar_seconds, self._calendar(symbol)
+        count = calendar.missing(np.array([before]), np.array([after]), size).item() if calendar else 0
+        long = after - before > max(LONG_GAP_SECONDS, LONG_GAP_BARS * size)
+        if count or long:
+            missing = f", with {counted(count, 'bar')} missing" if count else ""
+            _warn(
+                f"The bar{of_symbol(symbol)} at {self.timestamp(after).isoformat()} comes {'long ' * long}after the "
+                f"last, at {self.timestamp(before).isoformat()}{missing}. The features take it for the very next, and "
+                "no earlier bar can follow it."
+            )
+
+    def _calendar(self, symbol: str) -> TradingCalendar | None:
+        """That of training, or else what the symbol's recent bars show."""
+        calendars = self.schema.calendars if self.schema.zoned == self.zoned else {}
+        if symbol in calendars or (len(calendars) == 1 and is_lone([symbol, *calendars])):
+            return calendars.get(symbol) or next(iter(calendars.values()))
+        times = self.recent.of(symbol)[:, 0]
+        return TradingCalendar.of(times, self.schema.bar_seconds) if len(times) >= FEWEST_TO_JUDGE else None
 
     def _check_start(self, layout: SymbolLayout, time: pd.Timestamp, assets: list[int]) -> None:
         """`require_same_starts`, for one time. It only warns, as a trader with positions should go on answering."""
         last, start = max(self._starts.items(), key=lambda item: item[1])
         early = time.timestamp() - start < SHORTEST_BAR * self.schema.bar_seconds
         if early and assets and all(self._starts.get(at) != start for at in assets):
-            warnings.warn(
+            _warn(
                 f"A bar of {layout.symbols[assets[0]]} opens during that of {layout.symbols[last]}, so they cannot "
-                "share an account. Give bars of one period the same time, in one step.",
-                BtprepWarning,
-                stacklevel=4,
+                "share an account. Give bars of one period the same time, in one step."
             )
 
 
-def bars_by_symbol(given: Any) -> dict[str, Cells | None]:
-    """One bar, or `{symbol: bar}`, in which None stands for a bar that is missing."""
-    if isinstance(given, Mapping) and all(bar is None or isinstance(bar, _ROWS) for bar in given.values()):
-        return {str(symbol): None if bar is None else _cells(bar) for symbol, bar in given.items()}
-    return dict.fromkeys(ONE_INSTRUMENT, _cells(given))
+def _at(seconds: float, zoned: bool) -> pd.Timestamp:
+    return pd.Timestamp(round(seconds * 1e6), unit="us", tz="UTC" if zoned else None)
 
 
-def time_of(bars: Mapping[str, Cells | None]) -> pd.Timestamp:
-    times = {symbol: _timestamp(cells.get("time")) for symbol, cells in bars.items() if cells is not None}
-    if not times:
-        raise DataError("There is no bar in this step. Give at least one.")
-    if len(set(times.values())) > 1:
-        listing = " and ".join(f"{symbol} is at {time.isoformat()}" for symbol, time in times.items())
-        raise DataError(f"The bars of one step must share a time, but {listing}. Leave out a symbol that has no bar.")
-    return times.popitem()[1]
-
-
-def table_of(layout: SymbolLayout, bars: Mapping[int, Cells], optional: Collection[str]) -> np.ndarray:
-    """[I, C], all NaN for an instrument with no bar. Stand-ins will do even where features read the `optional`."""
-    table = np.full((len(layout.symbols), len(layout.columns)), np.nan)
-    for instrument, cells in bars.items():
-        require_fed(layout, instrument, cells, optional)
-        where = of_symbol(layout.symbols[instrument])
-        values = {name: _number(cells[name], f"The bar's {name}{where}") for name in layout.columns if name in cells}
-        if math.isnan(values["close"]):
-            raise DataError(f"The bar's close{where} is blank, but must be a positive number. Leave the bar out.")
-        ends = values.setdefault("open", values["close"]), values["close"]
-        values = {"high": max(ends), "low": min(ends), "volume": 0.0} | values
-        table[instrument] = [values.get(name, math.nan) for name in layout.columns]
-    return table
-
-
-def report_of(layout: SymbolLayout, units: Any, equity: Any, entry: Any) -> np.ndarray:
-    """The user's real account as [3, B, A], where NaN leaves a value to the paper account."""
-    report = np.full((3, *layout.accounts.shape), np.nan)
-    if units is None or equity is None:
-        raise DataError("A real account needs both units and equity, since a position is the one over the other.")
-    holders = layout.traded[:: layout.accounts.shape[1]]
-    report[0] = _for_each("units", units, layout.traded).reshape(layout.accounts.shape)
-    report[1] = _for_each("equity", equity, holders)[:, None]
-    if entry is not None:
-        report[2] = _for_each("entry", entry, layout.traded).reshape(layout.accounts.shape)
-    return report
-
-
-def _cells(bar: Any) -> Cells:
-    if isinstance(bar, pd.DataFrame) and len(bar) == 1:
-        bar = bar.iloc[0]
-    if isinstance(bar, pd.Series):
-        keys, values = (*bar.index.tolist(), "Index"), [*bar.tolist(), bar.name]
-    elif isinstance(bar, Mapping):
-        keys, values = tuple(bar), list(bar.values())
-    elif isinstance(bar, tuple) and hasattr(bar, "_fields"):
-        keys, values = bar._fields, list(bar)
-    else:
-        kind = f"DataFrame of {len(bar):,} rows" if isinstance(bar, pd.DataFrame) else type(bar).__name__
-        raise DataError(
-            f"A bar is one row, such as bars.iloc[n], or a dict with its time and prices, but this is a {kind}. "
-            "Many earlier bars go to warm_up."
-        )
-    cells = {name: values[at] for name, at in _places(keys).items()}
-    return cells | {"time": cells["index"]} if isinstance(cells.get("index"), date) else cells
-
-
-@functools.lru_cache(maxsize=256)
-def _places(keys: tuple) -> dict[str, int]:
-    """Where each column is. As in a file, "Close", "c" and "Last" all name the close, and the best name wins."""
-    names = list(map(str, keys))
-    places = {identifier(name): at for at, name in enumerate(names)}
-    roles = sorted((role[1], role[0], at) for at, name in enumerate(names) if (role := ranked_role(name)))
-    for _, name, at in roles:
-        places.setdefault(name, at)
-    if times := [at for at, name in enumerate(names) if is_time_name(name) and not names_another_time(name)]:
-        places.setdefault("time", times[0])
-    return places
-
-
-def _timestamp(value: Any) -> pd.Timestamp:
-    """Numbers and other spellings are refused, since one value cannot show its unit or its order of day and month."""
-    try:
-        time = datetime.fromisoformat(value) if isinstance(value, str) else value
-        if isinstance(time, date | np.datetime64) and not pd.isna(time):
-            return pd.Timestamp(time)
-    except ValueError:
-        pass
-    raise DataError(
-        f'The bar\'s time is {value!r:.80}, but must be a datetime or ISO text, under "time" or as the name of its '
-        'row. For epoch seconds, use pd.Timestamp(seconds, unit="s", tz="UTC").'
-    )
-
-
-def _number(value: Any, what: str) -> float:
-    try:
-        return math.nan if value is None or value is pd.NA else float(value)
-    except (TypeError, ValueError, OverflowError):
-        raise DataError(f"{what} is {value!r:.80}, but must be a number.") from None
-
-
-def _for_each(name: str, given: Any, symbols: Sequence[str]) -> np.ndarray:
-    if not isinstance(given, Mapping) and len(symbols) == 1:
-        given = {symbols[0]: given}
-    if not isinstance(given, Mapping) or set(given) != set(symbols):
-        wanted = "one number" if len(symbols) == 1 else f"a dict with a number for each of {', '.join(symbols)}"
-        raise DataError(f"{name} is {given!r:.200}, but must be {wanted}.")
-    values = np.array([_number(given[symbol], name) for symbol in symbols])
-    if not np.isfinite(values).all():
-        raise DataError(f"{name} has the value {values[~np.isfinite(values)][0]}, but must be finite.")
-    return values
+def _warn(message: str) -> None:
+    warnings.warn(message, BtprepWarning, stacklevel=4)

@@ -2,28 +2,29 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from btprep.data.instruments import ONE_INSTRUMENT, Instruments, all_times, as_instruments
+from btprep.data.instruments import ONE_INSTRUMENT, Instruments, all_times, as_instruments, by_symbol
 from btprep.data.io.files import find_files, open_table
 from btprep.data.io.options import ReadOptions, option
 from btprep.data.io.pipe import ORIGIN, Line, Pipe
 from btprep.data.io.reader import read_series
 from btprep.data.io.rows import column_groups
 from btprep.data.io.table import Table, with_names
-from btprep.data.spacing import epoch_seconds
-from btprep.errors import DataError
+from btprep.errors import DataError, counted
 from btprep.live.feed import FeedValidator
+from btprep.live.real_account import RealAccount
 from btprep.live.step import RefusedBar
 from btprep.live.trader import Trader
 
 BATCH = 1024  # bars of a file from one save to the next
+SHOWN = "wanted", "equity", "held", "order", "halted"  # of the trader, in each answer
 
 
 class Moment(NamedTuple):
@@ -32,6 +33,15 @@ class Moment(NamedTuple):
     where: str  # to put before an error
     time: pd.Timestamp
     bars: dict[str, dict[str, float]]
+    last: bool = False  # of the input, where that has been looked for
+
+
+class Download(NamedTuple):
+    """What some files hold."""
+
+    instruments: Instruments
+    tables: list[Table]
+    written: list[float]  # when each file was, in epoch seconds
 
 
 @dataclass(frozen=True)
@@ -44,27 +54,44 @@ class Predictor:
     skip_seen: bool
     write: Callable[[str], None]
     warn: Callable[[str], None]
+    account: RealAccount | None = None
 
     @property
     def _validator(self) -> FeedValidator:
         return self.trader.validator
 
+    def restate(self, files: list[str]) -> None:
+        """`Trader.restate`, unless the trader has gone beyond these bars and agrees with them, as on a second run."""
+        validator, history = self._validator, self._read(files, names=()).instruments
+        if compiled := validator.compiled:
+            behind = all_times(history.values())[-1].timestamp() < validator.seen
+            if behind and not validator.revisions(compiled.layout, validator.place(compiled.layout, history)):
+                self.warn("The bars of --restate end before the trader's last, and change none that it remembers.")
+            else:
+                self.trader.restate(history)
+
     def catch_up(self, files: list[str]) -> None:
         """Warm up on those of the bars that are new to the trader, so that one command serves every restart."""
-        history, tables = self._read(files, names=())
-        self.trader.warm_up({symbol: x[epoch_seconds(x.index) > self._validator.seen] for symbol, x in history.items()})
-        self._validator.names = self._validator.names or _header_of(tables)
+        validator, (history, tables, written) = self._validator, self._read(files, names=())
+        new = validator.closed_bars(validator.new_bars(history), written)
+        if (compiled := validator.compiled) and any(map(len, new.values())):
+            placed = validator.place(compiled.layout, history)
+            validator.refuse_splits(compiled.layout, validator.revisions(compiled.layout, placed))
+        self.trader.warm_up(new)
+        validator.names = validator.names or _header_of(tables)
 
     def run_files(self, files: list[str]) -> None:
         """Answer each bar of some files. Stand-ins for absent columns are left out, for the trader to judge."""
-        instruments, tables = self._read(files, self._validator.names)
-        layout = self._validator.fix_symbols(instruments)
-        self._validator.check_series(layout, instruments)
-        self._validator.names = _header_of(tables) or self._validator.names
+        validator, (instruments, tables, written) = self._validator, self._read(files, self._validator.names)
+        layout = validator.fix_symbols(instruments)
+        validator.check_seen(layout, validator.check_series(layout, instruments))
+        validator.names = _header_of(tables) or validator.names
         given = {name for table in tables for x in column_groups(table, self.options).values() for name in x.numbers}
         wanted = {symbol: x for symbol, x in instruments.items() if layout.find(symbol) is not None}
-        moments = _moments({symbol: x[[name for name in x if name in given]] for symbol, x in wanted.items()})
-        self._run(iter(lambda: list(islice(moments, BATCH)), []))
+        wanted = validator.closed_bars(wanted, written) if wanted else wanted
+        self._run(
+            _batched(_moments({symbol: x[[name for name in x if name in given]] for symbol, x in wanted.items()}))
+        )
 
     def run_pipe(self, chunks: Iterable[bytes]) -> None:
         pipe = Pipe(self.options, self.warn, self._validator.names)
@@ -75,7 +102,8 @@ class Predictor:
                 yield lines
 
         gathered = self._by_time(batches()) if self.options.all_symbols else _one_by_one(batches())
-        self._run([_joined(lines, self._early) for lines in batch] for batch in gathered)
+        moments = self._closed([_joined(lines, self._early) for lines in batch] for batch in gathered)
+        self._run(_batched(chain.from_iterable(moments)) if self.account and self.account.is_of_now else moments, True)
 
     @property
     def _early(self) -> pd.Timedelta:
@@ -87,59 +115,100 @@ class Predictor:
             )
         return pd.Timedelta(seconds=self._validator.schema.bar_seconds * self.options.times_at_end)
 
-    def _read(self, files: list[str], names: Sequence[str]) -> tuple[Instruments, list[Table]]:
+    def _read(self, files: list[str], names: Sequence[str]) -> Download:
         options = self.options.model_copy(update={"times_at_end": False})
         series, report = read_series(files, options, names)
         for message in dict.fromkeys(report.warnings):
             self.warn(message)
-        tables = [with_names(open_table(path, options), names, options) for path in find_files(files)]
+        paths = find_files(files)
+        tables = [with_names(open_table(path, options), names, options) for path in paths]
         shifted = {symbol: bars.set_axis(bars.index - self._early) for symbol, bars in series.items()}
-        return as_instruments(shifted if options.all_symbols else shifted.popitem()[1]), tables
+        instruments = as_instruments(shifted if options.all_symbols else shifted.popitem()[1])
+        return Download(instruments, tables, [path.stat().st_mtime for path in paths])
 
-    def _run(self, batches: Iterable[list[Moment]]) -> None:
-        """Answer each batch. The state is saved first, so it is never behind an answer that may have been acted on."""
-        self._save()
-        latest = -math.inf
+    def _closed(self, batches: Iterable[list[Moment]]) -> Iterator[list[Moment]]:
+        """Hold back a bar that is forming, until it comes again after its close, or a later one comes."""
+        waiting: list[Moment] = []
         for batch in batches:
-            answers = []
+            closed: list[Moment] = []
+            for moment in batch:
+                if not waiting or moment.time >= waiting[0].time:
+                    closed, waiting = closed + [x for x in waiting if x.time < moment.time], []
+                if not self._validator.has_seen(moment.time) and self._validator.is_forming(moment.time):
+                    waiting = [moment]
+                else:
+                    closed.append(moment)
+            yield closed
+
+    def _run(self, batches: Iterable[list[Moment]], compare: bool = False) -> None:
+        """Answer each batch. With `compare`, the bars that are passed over have yet to be set against those it had."""
+        if again := self.trader.undelivered:
+            first, last = (json.loads(again[at])["time"] for at in (0, -1))
+            self.warn(
+                f"The last run stopped while it printed {counted(len(again), 'answer')}, from {first} to {last}, so "
+                "they come again. Do not place an order twice."
+            )
+        self._deliver(again)
+        latest, unwarned = -math.inf, self.trader.time is None and bool(self.state or self.account)
+        for batch in batches:
+            answers: list[dict[str, Any]] = []
+            latest = max([latest, *(moment.time.timestamp() for moment in batch)])
             try:
-                for moment in batch:
-                    latest = max(latest, moment.time.timestamp())
+                for moment in self._new(batch, compare):
                     answers += self._answer(moment)
+                if unwarned and len(decided := [x for x in answers if _decides(x) and self._on_paper(x)]) > 1:
+                    unwarned = False
+                    self.warn(
+                        f"A new account trades every bar on paper, from {decided[0]['time']} on. To start flat at the "
+                        "latest bar, begin a new state and give the earlier bars as --history."
+                    )
             finally:
                 if answers:
-                    self._save()
-                    self._deliver(answers)
+                    self._deliver(tuple(map(json.dumps, answers)))
         if self.skip_seen and -math.inf < latest < self._validator.seen:
             self.warn(f"Every bar was passed over, since the state is already at {self.trader.time}.")
 
-    def _deliver(self, answers: list[str]) -> None:
-        try:
-            for answer in answers:
-                self.write(answer)
-        except OSError:
-            if self.state:
-                self.warn(
-                    f"Not every answer could be written, but the state has had their bars. The last: {answers[-1]}"
-                )
-            raise
+    def _on_paper(self, answer: Mapping[str, Any]) -> bool:
+        return self.account is None or answer["order"] is None
 
-    def _answer(self, moment: Moment) -> list[str]:
-        trader, time = self.trader, moment.time
+    def _new(self, batch: list[Moment], compare: bool) -> Iterator[Moment]:
+        """The moments to answer. Those passed over are compared before the next is, so a split is found in time."""
+        for seen, moments in groupby(batch, lambda x: self.skip_seen and self._validator.has_seen(x.time)):
+            if not seen:
+                yield from moments
+            elif compare:
+                self._validator.check_again({moment.time: moment.bars for moment in moments})
+
+    def _deliver(self, answers: tuple[str, ...]) -> None:
+        """The state is saved with the answers before they are printed, so a kill neither loses nor changes one."""
+        self.trader.undelivered = answers
+        self._save()
+        for answer in answers:
+            self.write(answer)
+        if answers:
+            self._deliver(())
+
+    def _answer(self, moment: Moment) -> list[dict[str, Any]]:
+        trader, time, real = self.trader, moment.time, self._real(moment)
         seen = self._validator.has_seen(time)
-        if seen and self.skip_seen:
-            return []
         try:
-            target = trader.step({symbol: bar | {"time": time} for symbol, bar in moment.bars.items()})
+            target = trader.step({symbol: bar | {"time": time} for symbol, bar in moment.bars.items()}, **real)
         except RefusedBar as error:
             if self.options.bad_bars == "drop":
                 self.warn(f"{moment.where}{error} It was dropped.")
                 return []
             way_out = "--skip-seen" if seen else "--bad-bars drop"
             raise DataError(f"{moment.where}{error} To pass over such bars, use {way_out}.") from None
-        return [
-            json.dumps({"time": time.isoformat(), "target": target, "wanted": trader.wanted, "equity": trader.equity})
-        ]
+        shown = {name: getattr(trader, name) for name in SHOWN}
+        unplaced = {"order": None} if self.account and not real else {}  # it was made on paper, for a bar gone by
+        return [{"time": time.isoformat(), "target": target} | shown | unplaced]
+
+    def _real(self, moment: Moment) -> dict[str, Any]:
+        """The real account at this bar's close, as arguments of `step`, if it is known."""
+        if not self.account or (self.account.is_of_now and not moment.last):
+            return {}
+        self._validator.fix_symbols(moment.bars)
+        return self.account.at(moment.bars, self.trader.held, self._validator.one_account)
 
     def _by_time(self, batches: Iterable[list[Line]]) -> Iterator[list[list[Line]]]:
         """A time is answered once every symbol's bar for it has come, or else at the next time's first, or the end."""
@@ -166,7 +235,19 @@ def _header_of(tables: list[Table]) -> tuple[str, ...]:
     return tuple(tables[-1].names) if any(tables[-1].names) else ()
 
 
+def _decides(answer: Mapping[str, Any]) -> bool:
+    return any(target is not None for target in by_symbol(answer["target"]).values())
+
+
+def _batched(moments: Iterable[Moment]) -> Iterator[list[Moment]]:
+    """In batches, with the last one marked."""
+    marked = (x._replace(last=after is None) for x, after in pairwise(chain(moments, [None])) if x)
+    return iter(lambda: list(islice(marked, BATCH)), [])
+
+
 def _moments(instruments: Instruments) -> Iterator[Moment]:
+    if not instruments:
+        return
     rows = {symbol: bars.itertuples(name=None) for symbol, bars in instruments.items()}
     names = {symbol: list(bars.columns) for symbol, bars in instruments.items()}
     upcoming = {symbol: next(own, None) for symbol, own in rows.items()}

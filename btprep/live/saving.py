@@ -6,30 +6,30 @@ The account's arrays have names, so that any agent can take them over. The rest 
 import hashlib
 import json
 import zipfile
-import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from btprep._runtime.files import replacing
+from btprep._runtime.files import DAMAGE, replacing
 from btprep._runtime.packing import Packing
 from btprep._runtime.settings import Settings
 from btprep.errors import RunError
 from btprep.live.state import LiveAccount, LiveState
 from btprep.market import Market
 from btprep.market.broker import account_from_arrays, account_to_arrays
+from btprep.market.hours import DAY
 from btprep.strategies.strategy import State, Strategy
 
 FORMAT = 2
-HEADER, PRIVATE, TIME, ACCOUNT = "header", "mind", "time", "account."
+HEADER, PRIVATE, TIME, ACCOUNT, RECENT = "header", "mind", "time", "account.", "recent."
 OF_ACCOUNT = "stake", "opened", "real", "close", "day"  # the other fields of a LiveAccount, in order
 TRAINING_ONLY = {"reward", "drawdown_penalty", "episode_bars", "episodes", "max_gap"}
 
 
 class Header(Settings):
-    """What a state file says of itself, under these names."""
+    """What a state file says of itself, under these names. Format 1 lacks those that have a default."""
 
     agent: str
     """From `identity`."""
@@ -42,7 +42,13 @@ class Header(Settings):
     names: tuple[str, ...]
     """The last line of column names that `btprep predict` read."""
     first_times: tuple[float, ...] = ()
-    """From which a trader whose agent had met no bars learnt their size. Format 1 is the same without it."""
+    """From which a trader whose agent had met no bars learnt their size."""
+    recent: tuple[str, ...] = ()
+    """The symbol of each array of recent bars, in order."""
+    drifting: tuple[tuple[int, int], ...] = ()
+    """The position and the channel of each feature that has been said to be outside its range."""
+    undelivered: tuple[str, ...] = ()
+    """Answers that `btprep predict` has made, and may not have printed."""
 
 
 class SavedState(NamedTuple):
@@ -52,14 +58,24 @@ class SavedState(NamedTuple):
     live: LiveAccount | None = None
     transferable: Mapping[str, np.ndarray] = {}
     private: np.ndarray = np.zeros(0)
+    recent: Sequence[np.ndarray] = ()  # as `RecentBars` holds them
 
     @classmethod
-    def of(cls, header: Header, state: LiveState, strategy: Strategy) -> "SavedState":
+    def of(cls, header: Header, state: LiveState, strategy: Strategy, recent: Sequence[np.ndarray]) -> "SavedState":
         transferable, private = (
             {name: state.strategy[name] for name in strategy.transferable},
             _private(state, strategy),
         )
-        return cls(header, state.live, transferable, Packing(private).pack(private))
+        return cls(header, state.live, transferable, Packing(private).pack(private), recent)
+
+    def recent_bars(self) -> dict[str, np.ndarray]:
+        """By symbol. Where none were saved, as in format 1, the account's last close is all that is known."""
+        rows = dict(zip(self.header.recent, self.recent, strict=True))
+        if live := self.live:
+            for symbol, close, day in zip(self.header.traded, live.close.flat, live.day.flat, strict=True):
+                if day == live.time // DAY:
+                    rows.setdefault(symbol, np.array([[live.time, np.nan, np.nan, np.nan, close, np.nan]]))
+        return rows
 
     def with_private_part(self, state: LiveState, strategy: Strategy) -> LiveState | None:
         """`state` with the saved features and the rest of the strategy's state, or None if they do not fit it."""
@@ -88,6 +104,7 @@ def write_state(path: Path, saved: SavedState) -> None:
     if saved.live:
         time, account, *others = saved.live
         arrays |= {TIME: time, **account_to_arrays(account, ACCOUNT), **dict(zip(OF_ACCOUNT, others, strict=True))}
+    arrays |= {f"{RECENT}{at}": rows for at, rows in enumerate(saved.recent)}
     with replacing(path) as draft, draft.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays, **saved.transferable)
 
@@ -101,7 +118,7 @@ def read_state(path: Path) -> SavedState:
             if fields.pop("format") > FORMAT:
                 raise RunError(f"The state in {path} was written by a newer btprep. Upgrade to read it.")
             return _from_arrays(Header(**fields), dict(file))
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error, LookupError, TypeError, ValueError) as error:
+    except DAMAGE as error:
         raise RunError(
             f"{path} is not a trader's state, or is damaged: {error}. Use an earlier copy, or start a new trader."
         ) from error
@@ -112,8 +129,11 @@ def _from_arrays(header: Header, arrays: dict[str, np.ndarray]) -> SavedState:
         return SavedState(header)
     live = LiveAccount(arrays[TIME], account_from_arrays(arrays, ACCOUNT), *(arrays[name] for name in OF_ACCOUNT))
     known = HEADER, PRIVATE, TIME, *OF_ACCOUNT
-    transferable = {name: x for name, x in arrays.items() if name not in known and not name.startswith(ACCOUNT)}
-    return SavedState(header, live, transferable, arrays[PRIVATE])
+    transferable = {
+        name: x for name, x in arrays.items() if name not in known and not name.startswith((ACCOUNT, RECENT))
+    }
+    recent = [arrays[f"{RECENT}{at}"] for at in range(len(header.recent))]
+    return SavedState(header, live, transferable, arrays[PRIVATE], recent)
 
 
 def _private(state: LiveState, strategy: Strategy) -> tuple[object, State]:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+import optree
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
@@ -11,6 +13,8 @@ from btprep.market.accounts import per_position
 from btprep.market.broker import Account, Array, Bar, Holdings, floored, mark, settle, total
 from btprep.market.orders import is_choosing, side_held
 from btprep.strategies.strategy import State
+
+ROUNDING = 1e-9  # of a position: a broker's sums of fills miss their target by less
 
 
 class LiveAccount(NamedTuple):
@@ -68,6 +72,36 @@ def settle_live(market: Market, live: LiveAccount, bar: Bar, report: tf.Tensor) 
     account = restart(tnp, live.opened, account, waiting)
     account = _adopted(market, account, bar, first | (reported & _has_strayed(market, account, bar)))
     return live._replace(account=account, real=live.real | reported)
+
+
+def order_to_place(account: Account) -> np.ndarray:
+    """The units to buy at the next open, or to sell if negative: [B, A]."""
+    order = account.ordered - account.size
+    return np.where(abs(order) <= ROUNDING * abs(account.ordered), 0.0, order)
+
+
+def after_split(state: LiveState, ratios: np.ndarray) -> LiveState:
+    """The state once each asset's prices are `ratios` [B, A] times what they were. Every position keeps its value.
+
+    That goes for any account that the strategy keeps on paper too.
+    """
+
+    def restated(part: Nest) -> Nest:
+        if not isinstance(part, Account):
+            return part
+        return part._replace(size=part.size / ratios, ordered=part.ordered / ratios, entry=part.entry * ratios)
+
+    state = optree.tree_map(restated, state, is_leaf=lambda part: isinstance(part, Account))  # type: ignore[arg-type, assignment]
+    return state._replace(live=state.live._replace(close=state.live.close * ratios))
+
+
+def resumed(market: Market, live: LiveAccount) -> LiveAccount:
+    """With each halted account trading again, and its ruin and limits measured from its equity now."""
+    account, halted = live.account, live.account.halted
+    equity = np.where(halted, floored(np, staked(market, live), account.equity), account.equity)
+    account = account._replace(equity=equity, peak=np.where(halted, equity, account.peak), halted=np.zeros_like(halted))
+    # The next report counts as a first one, so that neither a deposit nor a mended figure is a profit.
+    return live._replace(account=account, stake=np.where(halted, equity, live.stake), real=live.real & ~halted)
 
 
 def _rescaled(market: Market, live: LiveAccount, equity: tf.Tensor, where: tf.Tensor) -> LiveAccount:

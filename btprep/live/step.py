@@ -13,20 +13,23 @@ import pandas as pd
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
-from btprep._runtime.compiling import Compiled, to_numpy, to_tensors
+from btprep._runtime.compiling import Compiled, Snapshot, to_numpy
 from btprep._runtime.graphs import restart
 from btprep._runtime.packing import Packing
+from btprep.data.bar_rules import judge
 from btprep.data.instruments import of_symbol
 from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError
 from btprep.layers import Features
+from btprep.live.drift import watched_inputs
 from btprep.live.state import FeatureState, LiveAccount, LiveState, settle_live, staked
 from btprep.live.symbols import SymbolLayout, tables_of
 from btprep.market import Market
 from btprep.market.accounts import first_leg
 from btprep.market.broker import Array, Bar
 from btprep.market.hours import DAY
+from btprep.market.orders import is_forced
 from btprep.market.panels import TERMS, UNLISTED_PRICE, is_sound, make_bar
 from btprep.strategies.strategy import Input, RolloutState, StepInputs, Strategy, initial_state, is_due, step
 
@@ -60,6 +63,8 @@ class LiveOutputs(NamedTuple):
     state: Array
     targets: Array  # [V], NaN during the warm-up
     sound: Array  # if not, the new state is to be thrown away
+    watched: Array  # [V, K] the features that are watched for drift, or NaN where the strategy had no say
+    halts: Array  # whether any account is halted
 
 
 class Received(NamedTuple):
@@ -77,7 +82,9 @@ class LiveStep:
 
     def __init__(self, strategy: Strategy, market: Market, layout: SymbolLayout) -> None:
         self._strategy, self._market, self._layout = strategy, market, layout
-        self._inputs = dict(strategy.inputs)
+        self._watched = watched_inputs(strategy)
+        self.watched_names = [name for x in self._watched.values() for name in x.features.channel_names]
+        self._inputs = self._watched | dict(strategy.inputs)
         if isinstance(market.hedge_ratio, str):
             self._inputs[HEDGE] = Input(Features(market.hedge_ratio, layout.hedge_columns))
         self._positions = len(layout.accounts), len(layout.owners) // len(layout.accounts)  # B and P
@@ -92,7 +99,11 @@ class LiveStep:
         warm = after.live.opened & self._any_ready(after.features) & (inputs.time > before.live.time)
         targets = tnp.where(warm, first_leg(self._market, after.live.account.target), np.nan)
         checks = [*received.checks, check]
-        return LiveOutputs(self.states.pack(after), tf.reshape(targets, [-1]), all_sound(checks)), checks
+        unwatched = tf.reshape(is_forced(self._market, received.bar), [-1, 1])
+        watched = [tnp.where(unwatched, np.nan, received.channels[name][:, 0]) for name in self._watched]
+        watched = tf.concat([np.zeros((len(self._layout.owners), 0)), *watched], axis=1)
+        state, halts = self.states.pack(after), tf.reduce_any(after.live.account.halted)
+        return LiveOutputs(state, tf.reshape(targets, [-1]), all_sound(checks), watched, halts), checks
 
     def warm_up(
         self, state: tf.Tensor, times: tf.Tensor, tables: tf.Tensor, count: tf.Tensor
@@ -233,7 +244,10 @@ class LiveStep:
 
 
 class CompiledStep:
-    """A `LiveStep` for a trader: compiled, on NumPy arrays, and raising its refusals. It holds no state."""
+    """A `LiveStep` for a trader: compiled, on NumPy arrays, and raising its refusals.
+
+    It holds no state, and runs on the `weights` that each call is given, so traders share it.
+    """
 
     def __init__(self, strategy: Strategy, market: Market, traded: tuple[str, ...]) -> None:
         self.layout = SymbolLayout(strategy, market, traded)
@@ -241,36 +255,45 @@ class CompiledStep:
         self.initial_state = state = graph.states.pack(graph.initial_state)
         self.accounts = Packing(graph.initial_state.live)  # with which a packed state begins
         self._inputs = Packing(LiveInputs(state, 0.0, graph.initial_state.features.latest, False, graph.no_report))
-        self._outputs = Packing(LiveOutputs(state, np.zeros(len(self.layout.owners)), False))
+        watched = np.zeros((len(self.layout.owners), len(graph.watched_names)))
+        self._outputs = Packing(LiveOutputs(state, np.zeros(len(watched)), False, watched, False))
         self._step = _compiled(lambda inputs: self._outputs.pack(graph(self._inputs.unpack(inputs))[0]))
         self._warm_up = _compiled(graph.warm_up)
+        self._fault = Compiled(lambda inputs: first_fault(graph(self._inputs.unpack(inputs))[1]), xla=False)
 
     def step(
-        self, state: np.ndarray, time: pd.Timestamp, table: np.ndarray, in_hours: bool, report: np.ndarray
+        self,
+        weights: Snapshot,
+        state: np.ndarray,
+        time: pd.Timestamp,
+        table: np.ndarray,
+        in_hours: bool,
+        report: np.ndarray,
     ) -> LiveOutputs:
         inputs = LiveInputs(state, np.float64(time.timestamp()), table, in_hours, report)
-        outputs = self._outputs.unpack(self._step(self._inputs.pack(inputs)).numpy())
+        outputs = self._outputs.unpack(self._step(self._inputs.pack(inputs), weights=weights).numpy())
         if not outputs.sound:
-            raise self._refusal(time, inputs)
+            raise self._refusal(weights, time, inputs)
         return outputs
 
-    def warm_up(self, state: np.ndarray, frames: Mapping[int, pd.DataFrame], times: pd.DatetimeIndex) -> np.ndarray:
+    def warm_up(
+        self, weights: Snapshot, state: np.ndarray, frames: Mapping[int, pd.DataFrame], times: pd.DatetimeIndex
+    ) -> np.ndarray:
         for chunk in (times[start : start + CHUNK] for start in range(0, len(times), CHUNK)):
             seconds, tables = epoch_seconds(chunk), tables_of(self.layout, frames, chunk)
             padded = [np.resize(x, (CHUNK, *x.shape[1:])) for x in (seconds, tables)]
-            after, taken = self._warm_up(state, *padded, len(chunk))
+            after, taken = self._warm_up(state, *padded, len(chunk), weights=weights)
             if (row := int(taken)) < len(chunk):
-                before = self._warm_up(state, *padded, row)[0].numpy()
-                raise self._refusal(
-                    chunk[row], LiveInputs(before, seconds[row], tables[row], False, self.graph.no_report)
-                )
+                before = self._warm_up(state, *padded, row, weights=weights)[0].numpy()
+                inputs = LiveInputs(before, seconds[row], tables[row], False, self.graph.no_report)
+                raise self._refusal(weights, chunk[row], inputs)
             state = after.numpy()
         return state
 
-    def _refusal(self, time: pd.Timestamp, inputs: LiveInputs) -> RefusedBar:
-        """The step again, uncompiled, to learn what failed."""
-        _, checks = self.graph(to_tensors(inputs))
-        return RefusedBar(f"The bar at {time.isoformat()} is refused. {first_fault(checks).numpy().decode()}")
+    def _refusal(self, weights: Snapshot, time: pd.Timestamp, inputs: LiveInputs) -> RefusedBar:
+        """The step again, without XLA, to learn what failed."""
+        fault = self._fault(self._inputs.pack(inputs), weights=weights).numpy().decode()
+        return RefusedBar(f"The bar at {time.isoformat()} is refused. {fault}")
 
 
 compiled_step_for: Callable[[Strategy, Market, tuple[str, ...]], CompiledStep] = functools.lru_cache(maxsize=8)(
@@ -291,21 +314,11 @@ def first_fault(checks: Sequence[Check]) -> tf.Tensor:
 
 
 def _check_bars(layout: SymbolLayout, table: tf.Tensor, given: tf.Tensor) -> Iterator[Check]:
-    """The rules of `as_bars`, for the rows of the table that are `given`."""
+    """The rules for any bar's values, on the rows of the table that are `given`."""
     columns = dict(zip(layout.columns, tf.unstack(table, axis=1), strict=True))
-
-    def check(name: str, sound: tf.Tensor, rule: str) -> Check:
+    for name, sound, rule in judge(columns):
         faults = [f"The {name}{of_symbol(symbol)} is {{}}, but {rule}." for symbol in layout.symbols]
-        return Check(columns[name], sound | ~given, faults)
-
-    for name, values in columns.items():
-        if name in PRICES:
-            yield check(name, tf.math.is_finite(values) & (values > 0), "a price must be a positive number")
-        elif name == "volume":
-            yield check(name, tf.math.is_finite(values) & (values >= 0), "a volume must be a number, zero or more")
-        else:
-            yield check(name, ~tf.math.is_inf(values), "an extra column may hold only numbers and blanks")
-    yield check("high", columns["high"] >= columns["low"], "that is below the bar's low")
+        yield Check(columns[name], sound | ~given, faults)
 
 
 def _with_table(before: FeatureState, time: tf.Tensor, table: tf.Tensor, given: tf.Tensor) -> FeatureState:
@@ -324,12 +337,12 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """With XLA, unless a user's layer turns out to be beyond it. Training never compiles those in the features."""
     compiled = Compiled(function, xla=True)
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, weights: Snapshot | None = None) -> Any:
         nonlocal compiled
         try:
-            return compiled(*arguments)
+            return compiled(*arguments, weights=weights)
         except tf.errors.InvalidArgumentError:
             compiled = Compiled(function, xla=False)
-            return compiled(*arguments)
+            return compiled(*arguments, weights=weights)
 
     return call

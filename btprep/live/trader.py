@@ -1,6 +1,7 @@
 """A trained agent that is given one bar at a time."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -9,24 +10,31 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import Bars, all_times, as_instruments
+from btprep._runtime.compiling import Snapshot
+from btprep.data.bar_rules import COLUMNS
+from btprep.data.instruments import Bars, all_times, as_given, as_instruments, of_symbol
 from btprep.data.schema import DataSchema
 from btprep.data.spacing import epoch_seconds
-from btprep.errors import ConfigError, RunError
-from btprep.live import feed
-from btprep.live.feed import FeedValidator
+from btprep.errors import BtprepWarning, ConfigError, DataError, RunError
+from btprep.live import inputs
+from btprep.live.drift import DriftWatch
+from btprep.live.feed import BARS_TO_JUDGE, FeedValidator
+from btprep.live.journal import Journal
+from btprep.live.recent import rows_of
 from btprep.live.saving import Header, SavedState, actions_of, identity, read_state, write_state
-from btprep.live.state import LiveAccount, LiveState
+from btprep.live.state import LiveAccount, LiveState, after_split, order_to_place, resumed, staked
 from btprep.live.step import CompiledStep, compiled_step_for
-from btprep.live.symbols import symbols_to_trade
+from btprep.live.symbols import SymbolLayout, symbols_to_trade
 from btprep.market import Market, hours
 from btprep.market.accounts import Accounts
+from btprep.market.broker import is_ruined
 from btprep.strategies.strategy import Strategy
 
 
 class Trader:
     """Makes the decisions of a backtest, one bar at a time and at a constant cost. Get one from `agent.live()`.
 
+    It keeps the weights that its agent had when it was made.
     A call that raises an error changes nothing. For several symbols, numbers come and go as `{symbol: number}`.
     """
 
@@ -39,16 +47,24 @@ class Trader:
         *,
         symbols: Sequence[str] | None = None,
         take_over: "Trader | str | PathLike | None" = None,
+        journal: str | PathLike | None = None,
+        all_closed: bool = False,
     ) -> None:
         self._strategy, self._market = strategy, market
-        self.validator = FeedValidator(strategy, market, schema, symbols)
+        self._weights = Snapshot(x.value for layer in strategy.layers for x in layer.variables)
+        self._identity = identity(strategy, market)
+        self.validator = FeedValidator(strategy, market, schema, symbols, all_closed)
+        self.undelivered: tuple[str, ...] = ()  # what `btprep predict` has yet to print, which is saved with the state
+        self._drift = DriftWatch(self.validator.schema.ranges)
         self._state: np.ndarray | None = None  # until its first bar
+        self._halts_told = 0
         if state is not None and take_over is not None:
             raise ConfigError("A state has an account of its own, so give either state or take_over.")
         if state is not None:
             self._restore(Path(state))
         elif take_over is not None:
             self._take_over(take_over._saved() if isinstance(take_over, Trader) else read_state(Path(take_over)))
+        self._journal = None if journal is None else Journal(Path(journal), self._identity)
 
     @property
     def time(self) -> pd.Timestamp | None:
@@ -68,8 +84,13 @@ class Trader:
 
     @property
     def wanted(self) -> Any:
-        """The units to hold from the next open. The order to place is this less `held`."""
+        """The units to hold from the next open."""
         return self._by_asset(self._account().account.ordered) if self._compiled_step else 0.0
+
+    @property
+    def order(self) -> Any:
+        """The units to buy at the next open, or to sell if negative. It is `wanted` less `held`."""
+        return self._by_asset(order_to_place(self._account().account)) if self._compiled_step else 0.0
 
     @property
     def halted(self) -> Any:
@@ -78,17 +99,43 @@ class Trader:
 
     def warm_up(self, history: Bars) -> "Trader":
         """Take in earlier bars without deciding on them. An account that is already trading holds through them."""
-        validator, instruments = self.validator, as_instruments(history)
+        validator, instruments = self.validator, self.validator.closed_bars(as_instruments(history))
         compiled = validator.find_step(instruments)
-        if frames := validator.check_series(compiled.layout, instruments):
-            times = all_times(frames.values())
-            first, last = ([at for at, x in frames.items() if x.index[end] == times[end]] for end in (0, -1))
-            validator.check_time(compiled.layout, times[0], first)
-            self._state = compiled.warm_up(self._state_on(compiled), frames, times)
-            validator.note(compiled.layout, times[-1], last)
-            validator.learn_size(epoch_seconds(times[-feed.BARS_TO_JUDGE :]).tolist())
-        validator.compiled = compiled
+        layout = compiled.layout
+        if not (frames := validator.check_series(layout, instruments)):
+            validator.settle(compiled)
+            return self
+        times, rows = all_times(frames.values()), {at: rows_of(x).tolist() for at, x in frames.items()}
+        validator.refuse_splits(layout, validator.revisions(layout, frames))
+        validator.check_time(layout, times[0], [at for at, x in frames.items() if x.index[0] == times[0]])
+        state = compiled.warm_up(self._weights, self._state_on(compiled), frames, times)
+        validator.warn_if_open(times[-1])
+        for at, own in rows.items():
+            if len(own) == len(frames[at]):  # or those left out would count as a hole
+                validator.warn_of_breaks(layout.symbols[at], own)
+        halts = self._tell_of_halts(compiled, state)
+        if self._journal:
+            self._journal.add_history(layout, frames)
+        validator.settle(compiled)
+        validator.note(layout, times[-1], rows)
+        validator.learn_size(epoch_seconds(times[-BARS_TO_JUDGE:]).tolist())
+        self._state, self._halts_told = state, halts
         return self
+
+    def unseen(self, bars: Bars) -> Bars:
+        """Those bars of a download that are new to the trader and have closed, in the form that they came in.
+
+        The others are compared with what it was given before. A revised bar gets a warning, and bars that are
+        restated for a split raise a DataError.
+
+        Example:
+            for bar in trader.unseen(download).itertuples():
+                trader.step(bar)
+        """
+        validator, instruments = self.validator, as_instruments(bars)
+        if compiled := validator.compiled:
+            validator.check_seen(compiled.layout, validator.place(compiled.layout, instruments))
+        return as_given(validator.new_bars(validator.closed_bars(instruments)))
 
     def step(self, bar: Any, *, units: Any = None, equity: Any = None, entry: Any = None) -> Any:
         """The target position at the close of `bar`, as a fraction of equity, or None during the warm-up.
@@ -97,23 +144,73 @@ class Trader:
         To decide from a real account in place of the paper one, give the `units` that it holds and its `equity` at
         this close. `entry` is their average price, which is otherwise estimated from the opens.
         """
-        validator, bars = self.validator, feed.bars_by_symbol(bar)
-        time, trained = feed.time_of(bars), validator.schema.symbols
+        validator, bars = self.validator, inputs.bars_by_symbol(bar)
+        time, trained = inputs.time_of(bars), validator.schema.symbols
         compiled = validator.find_step(trained if set(bars) <= set(trained) else bars)
-        placed = validator.place(compiled.layout, bars)
-        table = feed.table_of(compiled.layout, placed, validator.schema.absent)
-        unreported = units is None and equity is None and entry is None
-        report = compiled.graph.no_report if unreported else feed.report_of(compiled.layout, units, equity, entry)
-        validator.check_time(compiled.layout, time, placed)
-        state, targets, _ = compiled.step(self._state_on(compiled), time, table, self._in_hours(time), report)
-        validator.warn_of_oddities(time, table[0])  # a warning may be an error, so nothing has changed yet
-        validator.note(compiled.layout, time, placed)
+        layout = compiled.layout
+        placed = validator.place(layout, bars)
+        table = inputs.table_of(layout, placed, validator.schema.absent)
+        real = not (units is None and equity is None and entry is None)
+        report = self._report(compiled, units, equity, entry) if real else compiled.graph.no_report
+        rows = {at: [time.timestamp(), *table[at, : len(COLUMNS)].tolist()] for at in placed}
+        validator.check_time(layout, time, placed, rows)
+        out = compiled.step(self._weights, self._state_on(compiled), time, table, self._in_hours(time), report)
+        target = self._by_position(layout, out.targets)
+
+        # A warning may be an error, and the journal may fail, so nothing changes until they are done.
+        validator.warn_of_oddities(layout, time, rows)
+        drifting = self._drift.check(layout, compiled.graph.watched_names, time, out.watched)
+        halts = self._tell_of_halts(compiled, out.state) if out.halts or self._halts_told else 0
+        if self._journal:
+            account = compiled.accounts.unpack(out.state).account
+            self._journal.add_step(layout, time, {at: table[at] for at in placed}, out.targets, account, real)
+        validator.settle(compiled)
+        validator.note(layout, time, {at: [row] for at, row in rows.items()})
         validator.learn_size([validator.seen])
-        validator.compiled, self._state = compiled, state
-        return self._by_position(targets)
+        self._state, self._drift.drifting, self._halts_told = out.state, drifting, halts
+        return target
+
+    def restate(self, history: Bars) -> "Trader":
+        """Go on from bars that the feed has revised, or restated for a split. The features start again on them.
+
+        `history` must outlast the warm-up, and reach the trader's last bar. Any later bars in it are left for `step`.
+        After a split, the units and their entry price are converted, so that each position keeps its value.
+        """
+        validator, instruments = self.validator, as_instruments(history)
+        if not (compiled := validator.compiled) or (last := self.time) is None:
+            return self
+        layout, states, end = compiled.layout, compiled.graph.states, max(last.timestamp(), validator.seen)
+        seen = {symbol: x[epoch_seconds(x.index) <= end] for symbol, x in instruments.items()}
+        frames = validator.check_series(layout, seen)
+        validator.check_restated(layout, frames)
+        times, ratios = all_times(frames.values()), np.ones(len(layout.symbols))
+        for at, revision in validator.revisions(layout, frames).items():
+            ratios[at] = revision.ratio
+        before = after_split(states.unpack(self._state_on(compiled)), ratios[layout.accounts])
+        state = states.pack(before._replace(features=compiled.graph.initial_state.features))
+        state = compiled.warm_up(self._weights, state, frames, times)
+        if self._journal and math.isinf(validator.seen):  # it has just taken over, so these are its first bars
+            self._journal.add_history(layout, frames)
+        elif self._journal and (ratios != 1).any():
+            self._journal.add_restatement(layout, times[-1], ratios)
+        for at in np.flatnonzero(ratios != 1):
+            validator.recent.forget(layout.symbols[at])
+        validator.note(layout, times[-1], {at: rows_of(x).tolist() for at, x in frames.items()})
+        self._state = state
+        return self
+
+    def resume(self) -> "Trader":
+        """Trade again after a halt. Ruin and the market's limits are measured afresh, from the next equity."""
+        if compiled := self._compiled_step:
+            state = compiled.graph.states.unpack(self._state_on(compiled))
+            self._state = compiled.graph.states.pack(state._replace(live=resumed(self._market, state.live)))
+            self._halts_told = 0
+        return self
 
     def save(self, path: str | PathLike) -> None:
         """Write its state, for `agent.live(path)`. A crash leaves either the old file or the new one."""
+        if self._journal:
+            self._journal.sync()
         write_state(Path(path), self._saved())
 
     @property
@@ -123,25 +220,55 @@ class Trader:
     def _state_on(self, compiled: CompiledStep) -> np.ndarray:
         return compiled.initial_state if self._state is None else self._state
 
+    def _report(self, compiled: CompiledStep, units: Any, equity: Any, entry: Any) -> np.ndarray:
+        report = inputs.report_of(compiled.layout, units, equity, entry)
+        nothing = report[1] == 0
+        if nothing.any() and (nothing & ~compiled.accounts.unpack(self._state_on(compiled)).account.halted).any():
+            raise DataError(inputs.NO_EQUITY)
+        return report
+
     def _in_hours(self, time: pd.Timestamp) -> bool:
         if not (sessions := self._market.hours):
             return True
         size = self.validator.bar_seconds([time.timestamp()])
         return bool(size) and hours.may_hold(sessions, np.array([time.timestamp()]), size).item()
 
+    def _tell_of_halts(self, compiled: CompiledStep, state: np.ndarray) -> int:
+        """Warn if more accounts are halted than it has told of, and return how many are."""
+        live, layout = compiled.accounts.unpack(state), compiled.layout
+        halted = np.flatnonzero(live.account.halted)
+        for at in halted if len(halted) > self._halts_told else ():
+            equity, stake, peak = (x[at].item() for x in (live.account.equity, live.stake, live.account.peak))
+            cause = "ruin" if is_ruined(staked(self._market, live), live.account.equity)[at] else "a limit"
+            whose = "" if self._market.one_account else of_symbol(layout.traded[at])
+            warnings.warn(
+                f"Trading{whose} is halted by {cause}, so the target is 0 from now on. The equity is {equity:,.2f}, "
+                f"from {stake:,.2f} at the start and {peak:,.2f} at its peak. To trade again, call trader.resume() "
+                "(--resume).",
+                BtprepWarning,
+                stacklevel=3,
+            )
+        return len(halted)
+
     def _saved(self) -> SavedState:
+        validator, compiled = self.validator, self._compiled_step
+        recent = validator.recent.whole_bars()
         header = Header(
-            agent=identity(self._strategy, self._market),
-            traded=self._compiled_step.layout.traded if self._compiled_step else (),
+            agent=self._identity,
+            traded=compiled.layout.traded if compiled else (),
             pair=bool(self._market.pair),
             actions=actions_of(self._market),
-            zoned=self.validator.zoned,
-            names=self.validator.names,
-            first_times=self.validator.first_times,
+            zoned=validator.zoned,
+            names=validator.names,
+            first_times=validator.first_times,
+            recent=tuple(recent),
+            drifting=sorted(self._drift.drifting),
+            undelivered=self.undelivered,
         )
-        if not (compiled := self._compiled_step):
+        if not compiled:
             return SavedState(header)
-        return SavedState.of(header, compiled.graph.states.unpack(self._state_on(compiled)), self._strategy)
+        state = compiled.graph.states.unpack(self._state_on(compiled))
+        return SavedState.of(header, state, self._strategy, list(recent.values()))
 
     def _restore(self, path: Path) -> None:
         saved = read_state(path)
@@ -149,9 +276,10 @@ class Trader:
             f"The state in {path} belongs to another agent, or to this one before it was trained further. To carry "
             "on with its account alone, give it as take_over (--take-over), and warm up on recent bars."
         )
-        if saved.header.agent != identity(self._strategy, self._market):
+        if saved.header.agent != self._identity:
             raise foreign
         self._take_over(saved)
+        self._drift.drifting = frozenset(saved.header.drifting)
         if compiled := self._compiled_step:
             states = compiled.graph.states
             if not (state := saved.with_private_part(states.unpack(self._state), self._strategy)):
@@ -161,6 +289,7 @@ class Trader:
     def _take_over(self, saved: SavedState) -> None:
         header, live, market = saved.header, saved.live, self._market
         self.validator.zoned, self.validator.names = header.zoned, header.names
+        self.undelivered = header.undelivered
         self.validator.learn_size(header.first_times)
         if live is None:
             return
@@ -179,7 +308,7 @@ class Trader:
             hours.check_zones(market.hours, header.zoned)
         offered = saved.transferable if header.actions == actions_of(market) else {}
         of_strategy = fresh.strategy | {name: offered[name] for name in self._strategy.transferable if name in offered}
-        self.validator.compiled = compiled
+        self.validator.settle(compiled, saved.recent_bars())
         self._state = compiled.graph.states.pack(LiveState(live, fresh.features, of_strategy))
 
     def _account(self) -> LiveAccount:
@@ -197,7 +326,7 @@ class Trader:
     def _by_account(self, values: np.ndarray) -> Any:
         return self._shown.by_account(values.ravel().tolist())
 
-    def _by_position(self, targets: np.ndarray) -> Any:
+    def _by_position(self, layout: SymbolLayout, targets: np.ndarray) -> Any:
         """None for an account that is warming up."""
         chosen = [None if math.isnan(target) else target for target in targets.tolist()]
-        return None if self._market.one_account and chosen[0] is None else self._shown.by_position(chosen)
+        return None if self._market.one_account and chosen[0] is None else layout.shown.by_position(chosen)

@@ -43,8 +43,11 @@ symbols, columns = ([name.decode() for name in names.numpy()] for names in (mode
 times, bars = data["time"], np.array([[data[f"{s}.{c}"] for c in columns] for s in symbols]).transpose(2, 0, 1)
 state = model.warm_up(times[:history], bars[:history], model.initial_state()["state"])["state"]
 found = {"symbols": symbols, "target": [], "equity": [], "refusals": []}
+begun = model.signatures["begin"](time=tf.constant(times[:history]), bars=tf.constant(bars[:history]))["state"]
+np.testing.assert_array_equal(begun, state)
 for time, table in zip(times[history:], bars[history:]):
-    before, out = state, model.signatures["step"](time=tf.constant(time), bars=tf.constant(table), state=state)
+    signature = model.signatures[["step", "serving_default"][len(found["target"]) % 2]]
+    before, out = state, signature(time=tf.constant(time), bars=tf.constant(table), state=state)
     state = out["state"]
     for name in ("target", "equity"):
         found[name].append(out[name].numpy().tolist())
@@ -54,6 +57,8 @@ for call in (
     lambda: model.step(time, table, state),
     lambda: model.step(time, -table, before),
     lambda: model.step(time, table * np.nan, before),
+    lambda: model.step(time, table / np.where(np.array(columns) == "open", 3, 1), before),
+    lambda: model.step_real(time, table, before, real[0], 0 * real[1], real[2]),
     lambda: model.warm_up(times[[0, 1, 1]], bars[:3], model.initial_state()["state"]),
 ):
     try:

@@ -1,0 +1,50 @@
+"""Locks that refuse a second holder at once, between processes and between threads."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from btprep.errors import RunError
+
+_busy: dict[int, object] = {}  # by id, since what is locked must stay fit to copy and to pickle
+_guard = threading.Lock()
+
+
+@contextmanager
+def one_process(path: Path, refusal: str) -> Iterator[None]:
+    """Hold the lock file `path`, or raise `refusal`. The system frees it when its holder dies, however that happens."""
+    lock = filelock.FileLock(path, blocking=False)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise RunError(refusal) from None
+    except (OSError, NotImplementedError) as error:
+        raise RunError(f"Cannot write {path}: {error}. Choose another place.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def lock_beside(file: Path) -> Path:
+    """The lock file for one that is replaced at each save, and so cannot hold a lock itself. Links share it."""
+    real = Path(os.path.realpath(file))
+    return real.with_name(f".{real.name}.lock")
+
+
+@contextmanager
+def one_thread(thing: object, refusal: str) -> Iterator[None]:
+    """Have `thing` for the block, or raise `refusal`."""
+    with _guard:
+        if id(thing) in _busy:
+            raise RunError(refusal)
+        _busy[id(thing)] = thing
+    try:
+        yield
+    finally:
+        del _busy[id(thing)]

@@ -1,0 +1,157 @@
+"""A trader's journal: a line of JSON for each time, with its bars and any decision and order. Lines are only added.
+
+A trader that starts again from an earlier state writes some times again, and the later lines stand.
+"""
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.instruments import all_times
+from btprep.errors import BtprepWarning, RunError, counted
+from btprep.live.state import order_to_place
+from btprep.live.symbols import SymbolLayout
+from btprep.market.broker import Account
+
+FORMAT = 1
+FIRST_KEY = "btprep_journal"  # of the first line, which has the format
+DIGITS = 12  # of an agent's identity
+
+Entry = dict[str, Any]
+
+
+class Journal:
+    """Adds one agent's lines to the file at `path`, which is made if absent."""
+
+    def __init__(self, path: Path, agent: str) -> None:
+        self._path, self._agent = path, agent[:DIGITS]
+        self._add([])
+
+    def add_history(self, layout: SymbolLayout, frames: Mapping[int, pd.DataFrame]) -> None:
+        """Bars that were not decided on, by row of the table."""
+        rows = {
+            at: dict(zip(x.index, x.reindex(columns=layout.columns).to_numpy(), strict=True))
+            for at, x in frames.items()
+        }
+        self._add(
+            self._entry(time, bars=_bars(layout, {at: own[time] for at, own in rows.items() if time in own}))
+            for time in all_times(frames.values())
+        )
+
+    def add_step(
+        self,
+        layout: SymbolLayout,
+        time: pd.Timestamp,
+        rows: Mapping[int, np.ndarray],
+        targets: np.ndarray,
+        account: Account,
+        real: bool,
+    ) -> None:
+        """The bars of one time, what was decided at their close, and the account, which is `real` or on paper."""
+
+        def named(holders: Iterable[int], values: np.ndarray) -> dict[str, float]:
+            return _known([layout.symbols[at] for at in holders], values)
+
+        units = {"held": account.size, "wanted": account.ordered, "order": order_to_place(account)}
+        decided = {"target": named(layout.owners, targets), "equity": named(layout.accounts[:, 0], account.equity)}
+        decided |= {name: named(layout.accounts.flat, x) for name, x in units.items()}
+        self._add([self._entry(time, bars=_bars(layout, rows), **decided, real=real)])
+
+    def add_restatement(self, layout: SymbolLayout, time: pd.Timestamp, ratios: np.ndarray) -> None:
+        """From the bar after `time`, each symbol's prices are `ratios` times what they would have been."""
+        self._add([self._entry(time, restated=_known(layout.symbols, ratios))])
+
+    def sync(self) -> None:
+        """Have it on the disk, so that it is never behind a saved state."""
+        with self._opened() as file:
+            os.fsync(file.fileno())
+
+    def _entry(self, time: pd.Timestamp, **fields: Any) -> Entry:
+        time = time if time.tz is None else time.tz_convert("UTC")
+        return {"time": time.isoformat(), "agent": self._agent, **fields}
+
+    def _add(self, entries: Iterable[Entry]) -> None:
+        with self._opened() as file:
+            file.writelines(json.dumps(entry).encode() + b"\n" for entry in entries)
+
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        """Ready for a new line. It is opened each time, so it can be moved aside while a trader runs."""
+        try:
+            if not self._path.is_file():
+                if self._path.exists():
+                    raise RunError(f"Cannot keep a journal in {self._path}: it is a folder, a device or a pipe.")
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a+b") as file:
+                if file.tell():
+                    file.seek(0)
+                    _check_format(self._path, file.readline(100))
+                    file.seek(-1, os.SEEK_END)
+                    file.write(b"" if file.read(1) == b"\n" else b"\n")  # a kill has cut the last line short
+                else:
+                    file.write(json.dumps({FIRST_KEY: FORMAT}).encode() + b"\n")
+                yield file
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {self._path}: {error.strerror}. Choose another place, or make room."
+            ) from error
+
+
+def read_journal(path: Path) -> list[Entry]:
+    """The lines that stand, in order, with `time` as a Timestamp. A damaged one is left out, with a warning."""
+    try:
+        first, *lines = path.read_bytes().splitlines() or [b""]
+    except OSError as error:
+        raise RunError(f"Cannot read {path}: {error.strerror}. Name the file that a trader kept.") from error
+    _check_format(path, first)
+    entries: list[Entry] = []
+    damaged = []
+    for number, line in enumerate(lines, 2):
+        try:
+            entry = json.loads(line)
+            entry |= {"time": pd.Timestamp(entry["time"]), "agent": entry["agent"]}
+            _drop_superseded(entries, entry)
+        except (ValueError, LookupError, TypeError):
+            damaged.append(number)
+        else:
+            entries.append(entry)
+    if damaged:
+        message = f"Left out {counted(len(damaged), 'damaged line')} of {path}, the first at line {damaged[0]:,}."
+        warnings.warn(message, BtprepWarning, stacklevel=2)
+    return entries
+
+
+def _drop_superseded(entries: list[Entry], new: Entry) -> None:
+    """Drop the last lines, if the same agent has gone back to before them. A restatement follows its time's bar."""
+
+    def place(entry: Entry) -> tuple[pd.Timestamp, bool]:
+        return entry["time"], "restated" in entry
+
+    while entries and entries[-1]["agent"] == new["agent"] and place(entries[-1]) >= place(new):
+        entries.pop()
+
+
+def _check_format(path: Path, first_line: bytes) -> None:
+    try:
+        newer = json.loads(first_line)[FIRST_KEY] > FORMAT
+    except (ValueError, LookupError, TypeError):
+        raise RunError(f"{path} is not a trader's journal. Name another file.") from None
+    if newer:
+        raise RunError(f"The journal in {path} was written by a newer btprep. Upgrade to use it.")
+
+
+def _bars(layout: SymbolLayout, rows: Mapping[int, np.ndarray]) -> dict[str, dict[str, float]]:
+    return {layout.symbols[at]: _known(layout.columns, row) for at, row in rows.items()}
+
+
+def _known(names: Iterable[str], values: np.ndarray) -> dict[str, float]:
+    """The values by name, without the blanks, which JSON cannot hold."""
+    return {name: x for name, x in zip(names, values.ravel().tolist(), strict=True) if not math.isnan(x)}

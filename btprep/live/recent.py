@@ -1,0 +1,90 @@
+"""The latest bars that a trader has had, by which it notices a feed that revises them or restates them for a split."""
+
+from collections import deque
+from collections.abc import Collection, Mapping
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.bar_rules import COLUMNS
+from btprep.data.names import PRICES
+from btprep.data.spacing import epoch_seconds
+
+KEPT, FEWEST_KEPT = 2_048, 64  # bars: over all instruments, and of each
+SAME = 1e-6  # of a value, which float32 or a shorter spelling may round off
+LATEST = 16  # of the bars that came again, by which a ratio is judged
+SPLIT = 1.04  # the least ratio that is refused. A dividend's is smaller, and moves prices as much if not adjusted for.
+LONE_SPLIT = 1.45  # the least where one price is all there is to go by, as that may be a candle's that was forming
+
+
+class Revision(NamedTuple):
+    """How an instrument's bars differ from those that it had at the same times."""
+
+    times: np.ndarray  # of the bars that differ, in epoch seconds
+    column: str  # a value of the last of them
+    before: float
+    after: float
+    ratio: float  # by which the latest bars were all scaled, as for a split; or 1
+
+
+class RecentBars:
+    """Each symbol's latest bars, as rows of the time in epoch seconds and the five `COLUMNS`. NaN is unknown."""
+
+    def __init__(self, rows: Mapping[str, np.ndarray], instruments: int = 1) -> None:
+        self._length = max(KEPT // instruments, FEWEST_KEPT)
+        self._rows = {symbol: deque(x.tolist(), self._length) for symbol, x in rows.items()}
+
+    def of(self, symbol: str) -> np.ndarray:
+        return np.array(self._rows.get(symbol, ())).reshape(-1, 1 + len(COLUMNS))
+
+    def whole_bars(self) -> dict[str, np.ndarray]:
+        """What is worth saving: each symbol's rows, unless one close is all that is known."""
+        return {symbol: self.of(symbol) for symbol, rows in self._rows.items() if len(rows) > 1 or rows[0][1] > 0}
+
+    def last(self, symbol: str) -> list[float] | None:
+        return rows[-1] if (rows := self._rows.get(symbol)) else None
+
+    def add(self, symbol: str, rows: list[list[float]]) -> None:
+        """Keep these rows, whose times rise, in place of any that have the same times."""
+        kept = self._rows.get(symbol) or self._rows.setdefault(symbol, deque(maxlen=self._length))
+        if kept and rows[0][0] <= kept[-1][0]:
+            rows = sorted({row[0]: row for row in [*kept, *rows]}.values())
+            kept.clear()
+        kept.extend(rows)
+
+    def forget(self, symbol: str) -> None:
+        self._rows.pop(symbol, None)
+
+    def compare(self, symbol: str, rows: np.ndarray, columns: Collection[str]) -> Revision | None:
+        """How these `columns` of the rows differ from those kept, if they do."""
+        kept = self.of(symbol)
+        times, ours, theirs = np.intersect1d(kept[:, 0], rows[:, 0], assume_unique=True, return_indices=True)
+        before, after = kept[ours, 1:], rows[theirs, 1:]
+        differs = (np.abs(after - before) > SAME * before) & np.isin(COLUMNS, list(columns))
+        (changed,) = np.nonzero(differs.any(axis=1))
+        if not len(changed):
+            return None
+        row, close = changed[-1], COLUMNS.index("close")
+        at = close if differs[row, close] else differs[row].argmax()
+        ratios = after[-LATEST:, : len(PRICES)] / before[-LATEST:, : len(PRICES)]
+        return Revision(times[changed], COLUMNS[at], before[row, at], after[row, at], _common_ratio(ratios))
+
+
+def rows_of(bars: pd.DataFrame) -> np.ndarray:
+    """The last of these bars, as `RecentBars` holds them."""
+    return np.column_stack([epoch_seconds(bars.index[-KEPT:]), bars[-KEPT:].reindex(columns=COLUMNS)])
+
+
+def _common_ratio(ratios: np.ndarray) -> float:
+    """The ratio that most of these have, as the simple fraction that it is near, if it is large enough for a split."""
+    logs = np.log(ratios[~np.isnan(ratios)])
+    usual = np.median(logs) if len(logs) else 0.0
+    shared = np.abs(logs - usual) <= min(abs(usual) / 10, 0.01)  # prices are rounded to a tick
+    if abs(usual) < np.log(SPLIT if len(logs) > 1 else LONE_SPLIT) or shared.mean() <= 0.75:
+        return 1.0
+    size = float(np.exp(abs(usual)))
+    simple = Fraction(size).limit_denominator(20 if size < 1.2 else 4)
+    size = float(simple) if abs(simple / size - 1) < 0.002 else size
+    return size if usual > 0 else 1 / size

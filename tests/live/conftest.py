@@ -1,0 +1,1 @@
+from tests.live.feeds import predict as predict
