@@ -45,8 +45,10 @@ def start_of_bar(
         start = _start_of_resampled(exact, size, resampler.p)
         # With rightedge=False, the feed's very last bar alone has its left edge for a stamp.
         return shown(start + size if shown(start) == previous and not resampler.p.rightedge else start)
-    if stamp.time() > END_OF_DAY or (daily and (resampler or stamp.time() == feed.p.sessionend)):
-        day = stamp.tz_localize(None).normalize()
+    # These stamp a day with the end of its session, which in some zones rounds to the next midnight.
+    at_its_end = resampler.p.timeframe == bt.TimeFrame.Days if resampler else _is_a_daily_file(feed)
+    if stamp.time() > END_OF_DAY or (daily and (resampler or at_its_end or stamp.time() == feed.p.sessionend)):
+        day = (stamp.tz_localize(None) - pd.Timedelta(milliseconds=at_its_end)).normalize()
         if resampler and resampler.p.timeframe in _PERIODS:
             day = (day.to_period(_PERIODS[resampler.p.timeframe]) - (resampler.p.compression - 1)).start_time
         return shown(day.tz_localize(zone, nonexistent="shift_forward", ambiguous=True))
@@ -63,6 +65,10 @@ def _start_of_resampled(stamp: pd.Timestamp, size: pd.Timedelta, settings: bt.Au
         stamp += settings.boundoff * size / settings.compression
     wall = stamp.tz_localize(None)
     return stamp - ((wall - wall.normalize()) % size or size)
+
+
+def _is_a_daily_file(feed: bt.DataBase) -> bool:
+    return isinstance(feed, bt.CSVDataBase) and feed._timeframe >= bt.TimeFrame.Days
 
 
 def _source(feed: bt.DataBase) -> bt.DataBase:

@@ -22,12 +22,11 @@ from btprep.live.feed import BARS_TO_JUDGE, FeedValidator
 from btprep.live.journal import Journal
 from btprep.live.recent import rows_of
 from btprep.live.saving import Header, SavedState, actions_of, identity, read_state, write_state
-from btprep.live.state import LiveAccount, LiveState, after_split, order_to_place, resumed, staked
+from btprep.live.state import LiveAccount, LiveState, after_split, order_to_place, resumed
 from btprep.live.step import CompiledStep, compiled_step_for
 from btprep.live.symbols import SymbolLayout, symbols_to_trade
 from btprep.market import Market, hours
 from btprep.market.accounts import Accounts
-from btprep.market.broker import is_ruined
 from btprep.strategies.strategy import Strategy
 
 
@@ -239,10 +238,9 @@ class Trader:
         halted = np.flatnonzero(live.account.halted)
         for at in halted if len(halted) > self._halts_told else ():
             equity, stake, peak = (x[at].item() for x in (live.account.equity, live.stake, live.account.peak))
-            cause = "ruin" if is_ruined(staked(self._market, live), live.account.equity)[at] else "a limit"
             whose = "" if self._market.one_account else of_symbol(layout.traded[at])
             warnings.warn(
-                f"Trading{whose} is halted by {cause}, so the target is 0 from now on. The equity is {equity:,.2f}, "
+                f"Trading{whose} is halted by ruin or a limit, so the target stays 0. The equity is {equity:,.2f}, "
                 f"from {stake:,.2f} at the start and {peak:,.2f} at its peak. To trade again, call trader.resume() "
                 "(--resume).",
                 BtprepWarning,

@@ -12,7 +12,7 @@ DAY = 86_400
 def session(start, end, freq):
     """New York's hours, in UTC."""
     times = pd.date_range(start, end, freq=freq, tz="America/New_York")
-    return times[(times.weekday < 5) & (times.hour >= 10) & (times.hour < 16)].tz_convert("UTC")
+    return times[(times.day_of_week < 5) & (times.hour >= 10) & (times.hour < 16)].tz_convert("UTC")
 
 
 def holes(trained, live, size):

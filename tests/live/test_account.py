@@ -110,7 +110,7 @@ def test_answers_that_a_kill_may_have_lost_come_again_unchanged(predict, monkeyp
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("btprep.cli.predict.print", dies, raising=False)
+        patch.setattr(sys.modules["btprep.cli.predict"], "print", dies, raising=False)
         patch.setattr("os._exit", sys.exit)
         assert predict(NEW[:100], "--history", PAST, *STATE)[1] == []
     _, answers, said = predict(NEW[90:], *STATE)

@@ -102,9 +102,12 @@ def test_a_feed_may_stamp_each_bar_with_its_end():
     assert_as_backtest(strategy, in_hours(True), NEW[:80])
 
 
-def test_days_resampled_in_a_zone_have_their_own_dates():
+def test_days_in_a_zone_have_their_own_dates_from_a_resampler_or_a_file(tmp_path):
     local = HOURLY.tz_convert(NEW_YORK).between_time("09:00", "15:00")
     days = local.tz_localize(None).resample("D").agg(MERGE)
     feed = bt.feeds.PandasData(dataname=local, timeframe=bt.TimeFrame.Minutes, tz=NEW_YORK)
     agent = bp.Agent(trend().policy, trend().market).fit(days)
     assert pd.DatetimeIndex(run(agent, feed, {"timeframe": bt.TimeFrame.Days}).targets).equals(days.index)
+    days.to_csv(path := tmp_path / "days.csv")
+    feed = bt.feeds.GenericCSVData(dataname=str(path), dtformat="%Y-%m-%d", openinterest=-1, tz=NEW_YORK)
+    assert pd.DatetimeIndex(run(agent, feed).targets).equals(days.index)
