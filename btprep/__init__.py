@@ -10,6 +10,7 @@ from btprep.envs import registration as _registration
 # Read once, as TensorFlow loads. What the user has set stands.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # its banner ignores the log level, and XLA has no use for it
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or the first process takes all of a card's memory
 
 _registration.register_with_gymnasium()
 

@@ -15,8 +15,12 @@ class StridedConv2D(keras.layers.Layer):
     def __init__(self, window: int = 32, filters: int = 8, units: int = 32, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.window = window
-        levels = [keras.layers.Conv2D(filters, (4, 3), (4, 2), "same", activation="elu") for _ in range(2)]
-        self.image = keras.Sequential([*levels, keras.layers.Flatten(), keras.layers.Dense(units, "elu")])
+        levels = [
+            keras.layers.Conv2D(filters, (4, 3), (4, 2), "same", "channels_last", activation="elu") for _ in range(2)
+        ]
+        self.image = keras.Sequential(
+            [*levels, keras.layers.Flatten("channels_last"), keras.layers.Dense(units, "elu")]
+        )
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         self.image.build((*input_shape, 1))

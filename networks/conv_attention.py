@@ -14,7 +14,9 @@ class ConvAttention(keras.layers.Layer):
     def __init__(self, window: int = 32, filters: int = 32, width: int = 4, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.window, self.filters, self.width = window, filters, width
-        self.patterns = keras.layers.Conv1D(filters, width, padding="causal", activation="elu")
+        self.patterns = keras.layers.Conv1D(
+            filters, width, padding="causal", data_format="channels_last", activation="elu"
+        )
         self.query = keras.layers.Dense(filters, use_bias=False)
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:

@@ -20,7 +20,9 @@ class TCN(keras.layers.Layer):
 
     def _block(self, dilation: int) -> keras.Sequential:
         small = keras.initializers.VarianceScaling(0.1)  # so that a deep stack starts close to its input
-        wide = keras.layers.Conv1D(self.filters, 2, padding="causal", dilation_rate=dilation, activation="relu")
+        wide = keras.layers.Conv1D(
+            self.filters, 2, padding="causal", data_format="channels_last", dilation_rate=dilation, activation="relu"
+        )
         return keras.Sequential([wide, keras.layers.Dense(self.filters, kernel_initializer=small)])
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:

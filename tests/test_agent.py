@@ -2,6 +2,7 @@ import random
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import keras
@@ -178,3 +179,21 @@ def test_a_mistake_gets_one_clear_error(attempt, message):
 def test_another_tensorflow_thread_count_is_a_warning_once_tensorflow_has_started(six_rounds):
     with pytest.warns(bp.BtprepWarning, match="TF_NUM_INTRAOP_THREADS=977"):
         small_agent(workers=bp.Workers(envs=4, tensorflow_threads=977)).fit(BARS, 0)
+
+
+def test_a_second_fit_at_the_same_time_is_refused_and_the_first_counts_as_usual():
+    agent, refusals = small_agent(), []
+
+    def meanwhile(_):
+        with ThreadPoolExecutor() as threads:
+            refusals.append(threads.submit(agent.fit, BARS, ROUND).exception())
+
+    assert agent.fit(BARS, 2 * ROUND, callbacks=[meanwhile]).fit(BARS, ROUND).steps == 3 * ROUND
+    assert [(type(x), "being trained already" in str(x)) for x in refusals] == [(bp.RunError, True)] * 2
+
+
+def test_logs_that_cannot_be_written_are_a_run_error_before_any_step(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(bp.RunError, match=r"Cannot write the logs in .*file"):
+        (agent := small_agent()).fit(BARS, ROUND, logs=tmp_path / "file" / "logs")
+    assert agent.steps == 0

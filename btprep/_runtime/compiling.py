@@ -13,8 +13,8 @@ import tensorflow as tf
 from btprep._runtime.graphs import Nest
 from btprep._runtime.internals import call_unchecked, with_captures_of
 from btprep._runtime.interrupts import on_daemon_thread
+from btprep._runtime.limits import visible_cores
 from btprep._runtime.packing import Packing
-from btprep._runtime.processes import usable_cores
 from btprep.errors import BtprepWarning
 from btprep.timers import timer
 
@@ -53,7 +53,7 @@ class Compiled:
         arrays = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in tf.nest.flatten(args)]
         layout = tuple((x.dtype, *x.shape) for x in arrays)
         if ready := self._ready.get(layout):
-            return call_unchecked(ready, arrays, weights and weights.captures(ready))
+            return call_unchecked(ready, arrays, weights.captures(ready) if weights else None)
 
         def compile_and_run() -> Nest:
             flat = tf.function(
@@ -102,7 +102,7 @@ class Packed:
 def tensorflow_threads() -> int:
     """The threads that TensorFlow has for one operation. Their number changes the order of its sums."""
     chosen = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
-    return chosen or usable_cores()
+    return chosen or visible_cores()
 
 
 def cores() -> int:

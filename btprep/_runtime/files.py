@@ -2,6 +2,7 @@
 
 import lzma
 import os
+import struct
 import tempfile
 import time
 import zipfile
@@ -14,8 +15,8 @@ from btprep.errors import RunError
 
 # What reading a damaged file can raise. One changed byte in a zip may name another compression, or call for a password.
 DAMAGE = (
-    *(OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, RuntimeError),
-    *(AttributeError, LookupError, TypeError, ValueError),
+    *(OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error, RuntimeError),
+    *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
 )
 WAITS = 0.01, 0.05, 0.2, 0.5, 1.0, 2.0  # seconds between tries to replace a file that is open
 
@@ -40,6 +41,12 @@ def replacing(path: Path) -> Iterator[Path]:
         raise RunError(
             f"Cannot write {path}: {error.strerror or error}. Choose another place, or make room."
         ) from error
+
+
+def require_whole(archive: zipfile.ZipFile) -> None:
+    """Raise one of `DAMAGE` if a member fails its checksum, before anything tries to make sense of it."""
+    if damaged := archive.testzip():
+        raise ValueError(f"{damaged} fails its checksum")
 
 
 def _replace(draft: Path, target: Path) -> None:

@@ -8,6 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from btprep._runtime import backend as _backend  # noqa: F401
+
+# isort: split
 import keras
 import tensorflow as tf
 from tensorflow.python.eager import record

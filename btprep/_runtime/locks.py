@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -29,6 +29,21 @@ def one_process(path: Path, refusal: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def one_writer(folder: Path, command: str) -> Iterator[None]:
+    """Have a folder that this `command` fills. One that is made for the lock and gets nothing else is removed again."""
+    made, lock = [each for each in (folder, *folder.parents) if not os.path.lexists(each)], folder / ".lock"
+    with one_process(lock, f"Another {command} is writing to {folder}. Wait for it to end, or choose another folder."):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                if made and list(folder.iterdir()) == [lock]:
+                    lock.unlink()
+                    for each in made:
+                        each.rmdir()
 
 
 def lock_beside(file: Path) -> Path:

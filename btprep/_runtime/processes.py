@@ -5,6 +5,8 @@
 
 import os
 import pickle
+import shlex
+import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,8 +15,8 @@ from subprocess import PIPE, Popen
 from typing import IO, Any
 
 import cloudpickle
-import psutil
 
+WINDOWS = os.name == "nt"
 CONNECTION_LOST = (EOFError, OSError, pickle.UnpicklingError)  # what a pipe raises once its worker has died
 _IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
 
@@ -23,13 +25,14 @@ class WorkerProcess(Popen):
     """Runs the module-level function `main` in a new interpreter, with this one's import path and `env` added.
 
     Ctrl-C reaches every process of a terminal, but the parent decides when its workers end. So the worker ignores it,
-    or with `new_session` leaves the terminal altogether.
+    or with `new_session` leaves the terminal altogether, where the system has sessions.
     """
 
     stdin: IO[bytes]
     stdout: IO[bytes]
 
     def __init__(self, main: Callable[[], None], env: Mapping[str, str] = {}, *, new_session: bool = False) -> None:
+        new_session = new_session and not WINDOWS
         code = ("" if new_session else _IGNORE_CTRL_C) + f"from {main.__module__} import {main.__name__} as f; f()"
         command = [sys.executable, "-P", "-c", code]  # -P, or files in the current folder would hide modules
         env = {**os.environ, **env, "PYTHONPATH": os.pathsep.join(str(x or os.curdir) for x in sys.path)}
@@ -54,9 +57,9 @@ def connect_to_parent() -> Iterator[tuple[Callable[[], Any], Callable[[object], 
         replies.close()
 
 
-def usable_cores() -> int:
-    """Count the CPU cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count()
+def as_typed(*words: object) -> str:
+    """The words of a command, quoted as this system's shell needs them."""
+    return (subprocess.list2cmdline if WINDOWS else shlex.join)(list(map(str, words)))
 
 
 def _send(pipe: IO[bytes], message: object) -> None:

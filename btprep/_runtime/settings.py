@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 import numpy as np
-import psutil
 import pydantic
 
+from btprep._runtime.limits import free_memory
 from btprep.errors import ConfigError, suggest
 
 DEFAULT_STEPS = 300_000
@@ -58,7 +58,7 @@ def arguments_of(make: Callable[..., Any]) -> list[str]:
 
 def require_memory(needed: float, what: str, way_out: str) -> None:
     """Raise a ConfigError if fewer than `needed` bytes are free."""
-    free = psutil.virtual_memory().available
+    free = free_memory()
     if needed > free:
         raise ConfigError(
             f"{what} would take about {needed / 1e9:,.1f} GB of memory, but {free / 1e9:,.1f} GB is free. {way_out}"

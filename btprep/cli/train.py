@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import signal
 import textwrap
 import time
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from btprep._runtime.files import replacing
+from btprep._runtime.processes import as_typed
 from btprep._runtime.settings import DEFAULT_STEPS
 from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic, Fee, with_read_options
 from btprep.cli.loading import load_agent, load_code, plan_job
@@ -58,28 +58,39 @@ def train(
     reading: dict[str, Any],
 ) -> None:
     """Train an agent, save it, and test it on the bars held out."""
+    from btprep._runtime.locks import one_writer
     from btprep.cli.jobs import Job
-    from btprep.data.instruments import by_symbol, count_bars
+    from btprep.storage.folder import holds_run
 
     folder = _choose_folder(out, resume, pretrained)
-    job = plan_job(data, config, reading, fee, steps=steps, seed=seed, test=test, validation=validation)
-    job = job.with_algorithm(algorithm) if algorithm else job
-    if resume:
-        job = Job.read(folder).resumed(job.files, job.config)
-    elif pretrained:
-        job = job.with_options_of(pretrained)
-    parts = job.load_bars()
-    job = job.bound_to(parts)
-    agent = load_agent(folder, code) if resume else _new_agent(job, pretrained, code)
+    with one_writer(folder, "btprep train"):
+        if holds_run(folder) and not resume:
+            raise RunError(f"{folder} already holds a run. Add --resume to finish it, or choose another --out.")
+        job = plan_job(data, config, reading, fee, steps=steps, seed=seed, test=test, validation=validation)
+        job = job.with_algorithm(algorithm) if algorithm else job
+        if resume:
+            job = Job.read(folder).resumed(job.files, job.config)
+        elif pretrained:
+            job = job.with_options_of(pretrained)
+        parts = job.load_bars()
+        job = job.bound_to(parts)
+        agent = load_agent(folder, code) if resume else _new_agent(job, pretrained, code)
+
+        _announce(job, parts, "Setting up the strategy" if agent.policy._stands_alone else "Training")
+        try:
+            with _one_ctrl_c():
+                job.train(agent, parts, folder)
+        except KeyboardInterrupt:
+            _tell_how_to_resume(agent, folder, code)
+            raise
+    _conclude(agent, parts, folder, as_json)
+
+
+def _conclude(agent: "Agent", parts: "JobBars", folder: Path, as_json: bool) -> None:
+    """Say where the run is, and print its test."""
+    from btprep.data.instruments import by_symbol, count_bars
 
     learns = not agent.policy._stands_alone
-    _announce(job, parts, "Training" if learns else "Setting up the strategy")
-    try:
-        with _one_ctrl_c():
-            job.train(agent, parts, folder)
-    except KeyboardInterrupt:
-        _tell_how_to_resume(agent, folder, code)
-        raise
     hint = f"To see its curves: tensorboard --logdir {folder}" if learns else f"To trade it: btprep predict {folder}"
     say(f"Saved the run in {folder}. {hint}")
     if agent.held_out and not agent.held_out.flat:  # a warning has told of one that stays flat
@@ -133,21 +144,18 @@ def _advise_if_brief(agent: "Agent", result: "Result | dict[str, Result]", folde
     results = result.values() if isinstance(result, dict) else [result]
     brief = agent.steps < DEFAULT_STEPS and not agent.policy._stands_alone
     if brief and all(len(each.trades) <= 1 for each in results):
-        more = f"--resume --out {shlex.quote(str(folder))} --steps {DEFAULT_STEPS}"
+        more = as_typed("--resume", "--out", folder, "--steps", DEFAULT_STEPS)
         say(f"A briefly trained agent often keeps one position. To train it further, use {more}")
 
 
 def _choose_folder(out: Path | None, resume: bool, pretrained: Path | None) -> Path:
-    from btprep.storage.folder import holds_run, require_run
+    from btprep.storage.folder import require_run
 
     if resume and (pretrained or not out):
         raise ConfigError("--resume finishes the run in --out, so it needs --out and cannot go with --from.")
     if pretrained:
         require_run(pretrained)
-    folder = out or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    if holds_run(folder) and not resume:
-        raise RunError(f"{folder} already holds a run. Add --resume to finish it, or choose another --out.")
-    return folder
+    return out or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
 
 
 def _new_agent(job: "Job", pretrained: Path | None, code: Path | None) -> "Agent":
@@ -196,7 +204,7 @@ def _tell_how_to_resume(agent: "Agent", folder: Path, code: Path | None) -> None
 
     if holds_run(folder):
         command = ["btprep", "train", "--resume", "--out", str(folder), *(["--code", str(code)] if code else [])]
-        say(f"Stopped and saved at {agent.steps:,} steps. To go on: {shlex.join(command)}")
+        say(f"Stopped and saved at {agent.steps:,} steps. To go on: {as_typed(*command)}")
 
 
 def _speed_of(agent: "Agent") -> float | None:

@@ -96,7 +96,8 @@ def _sessions(starts: np.ndarray, ends: np.ndarray) -> tuple[tuple[int, int], ..
     by_day = [np.tile(x.reshape(7, -1).sum(axis=0), 7) for x in (covered, passed)]
     likely = (by_day[0] >= USUALLY * by_day[1]) & (np.arange(_MINUTES) < _WEEKEND)
     usual = np.where(passed > 0, covered >= USUALLY * passed, likely)
-    return tuple(map(tuple, np.flatnonzero(np.diff(np.r_[False, usual, False])).reshape(-1, 2).tolist()))
+    edges = np.flatnonzero(np.diff(np.r_[False, usual, False])).tolist()
+    return tuple(zip(edges[::2], edges[1::2], strict=True))
 
 
 def _visits(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:

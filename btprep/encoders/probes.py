@@ -43,9 +43,20 @@ def as_if_trained(layer: keras.Layer) -> Iterator[None]:
     """Add noise to the weights for the block, since one that starts at zero hides a path that training will open."""
     rng = np.random.default_rng(0)
     perturbed = [(w, w + rng.normal(0, math.prod(w.shape[:-1]) ** -0.5 / 2, w.shape)) for w in layer.trainable_weights]
-    with keras.StatelessScope(perturbed), warnings.catch_warnings():
+    with keras.StatelessScope(perturbed), _in_full_precision(), warnings.catch_warnings():
         warnings.simplefilter("ignore", BtprepWarning)  # short inputs are meant
         yield
+
+
+@contextmanager
+def _in_full_precision() -> Iterator[None]:
+    """Recent GPUs round a product's factors to TensorFloat-32 by default, which is far coarser than `TOLERANCE`."""
+    usual = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(usual)
 
 
 def part_that_looks_ahead(layer: keras.Layer, x: np.ndarray) -> str | None:

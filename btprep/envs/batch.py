@@ -1,5 +1,6 @@
 """B episodes side by side: where they start, the engine that trades them, and when they end."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -146,7 +147,14 @@ class NoEpisode(BtprepError, ResetNeeded):
 
 
 class Batch:
-    def __init__(self, settings: EnvSettings, tables: Tables, make_engine: Callable[[MarketData], Engine]) -> None:
+    def __init__(
+        self,
+        settings: EnvSettings,
+        tables: Tables,
+        make_engine: Callable[[MarketData], Engine],
+        max_steps: float = math.inf,
+    ) -> None:
+        self._max_age = max_steps * settings.market.decide_every
         self._market, self._rendering = settings.market, bool(settings.render_mode)
         self._market_data = market_data = MarketData(
             tables.panels, max(settings.warmup, tables.warmup + settings.rows - 1)
@@ -167,13 +175,24 @@ class Batch:
         self._running = False
         self.over = np.zeros(count, bool)
 
-    def reset(self, rngs: Sequence[np.random.Generator], options: Mapping[str, Any] | None, *, seeded: bool) -> None:
+    def reset(
+        self,
+        rngs: Sequence[np.random.Generator],
+        options: Mapping[str, Any] | None,
+        *,
+        seeded: bool,
+        which: np.ndarray | None = None,
+    ) -> None:
+        """Start every episode afresh, or those marked in `which`."""
         row = self._placer.row_asked_for(options) if options else None
+        which = np.ones_like(self.over) if which is None else which
+        if not (self._running or which.all()):
+            raise NoEpisode("No episode is running, so reset_mask cannot leave any out. Reset them all first.")
         self._rngs, self._running = rngs, False
         if seeded:
-            self._rows[:] = 0  # or episodes that go in order would not repeat
-        self._start(np.ones_like(self.over), row)
-        self.over, self._running = np.zeros_like(self.over), True
+            self._rows[which] = 0  # or episodes that go in order would not repeat
+        self._start(which, row)
+        self.over, self._running = self.over & ~which, True
 
     def step(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rewards, and which episodes terminated and were truncated. Those that were over start again instead."""
@@ -185,6 +204,8 @@ class Batch:
             reward = reward + self._trade(going, positions)
         terminated, truncated = np.zeros((2, len(going)), bool)
         ended = is_over(self._market, self.engine.account)[:, 0] | (self._ends - self._rows < stride)
+        if self._max_age < math.inf:
+            ended |= self.engine.account.age[:, 0] >= self._max_age
         if np.count_nonzero(ended):  # as are those that were over, which have not moved
             terminated = going & self.engine.account.halted[:, 0]
             truncated = going & ended & ~terminated

@@ -1,5 +1,6 @@
 """btprep/Trading-v0, alone and batched."""
 
+import math
 from typing import Any
 
 import gymnasium as gym
@@ -8,7 +9,7 @@ from gymnasium.utils.seeding import np_random
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from btprep._runtime.settings import require_memory
+from btprep._runtime.settings import check_counts, require_memory
 from btprep.data.instruments import Bars
 from btprep.envs.batch import Batch, Engine, NoEpisode, Simulator
 from btprep.envs.settings import EnvSettings
@@ -79,14 +80,19 @@ class TradingVectorEnv(VectorEnv):
 
     metadata = METADATA | {"autoreset_mode": AutoresetMode.NEXT_STEP}
 
-    def __init__(self, bars: Bars, num_envs: int = 1, **settings: Any) -> None:
+    def __init__(self, bars: Bars, num_envs: int = 1, *, max_episode_steps: int | None = None, **settings: Any) -> None:
         if not isinstance(num_envs, int | np.integer) or not 1 <= num_envs <= MAX_ENVS:
             raise ConfigError(f"num_envs is {num_envs!r}, but must be a whole number from 1 to {MAX_ENVS:,}.")
-        given = EnvSettings(**settings)
+        given, max_steps = EnvSettings(**settings), math.inf
+        if max_episode_steps is not None and max_episode_steps != -1:  # which `gym.make` takes for no limit
+            check_counts(max_episode_steps=max_episode_steps)
+            max_steps = max_episode_steps
         tables = make_tables(bars, given)
         numbers = num_envs * given.rows * (len(tables.panels[0].frames) * len(tables.columns) + 1)
         require_memory(BYTES_A_NUMBER * numbers, f"{num_envs:,} environments", "Use fewer, or a shorter window.")
-        self._batch = batch = Batch(given, tables, lambda market_data: Simulator(given.market, market_data, num_envs))
+        self._batch = batch = Batch(
+            given, tables, lambda market_data: Simulator(given.market, market_data, num_envs), max_steps
+        )
         self.num_envs, self.render_mode = num_envs, given.render_mode
         self.market, self.window, self.columns = given.market, given.rows, batch.columns
         self.single_observation_space, self.single_action_space = batch.observation_space, batch.actions.space
@@ -97,15 +103,19 @@ class TradingVectorEnv(VectorEnv):
     def reset(
         self, *, seed: int | list[int] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict]:
-        """One seed stands for seed, seed + 1 and so on."""
+        """One seed stands for seed, seed + 1 and so on. The option `reset_mask` marks those to reset, if not all."""
+        options = dict(options or {})
+        which = np.asarray(options.pop("reset_mask", np.ones(self.num_envs, bool)))
+        if which.dtype != bool or which.shape != (self.num_envs,):
+            raise ConfigError(f"reset_mask is {which!r:.200}, but must be {self.num_envs} booleans, one for each.")
         if seed is not None:
             seeds = range(seed, seed + self.num_envs) if isinstance(seed, int | np.integer) else seed
             if len(seeds) != self.num_envs:
                 raise ConfigError(f"There are {len(seeds)} seeds for {self.num_envs} environments. Give one for each.")
             super().reset(seed=seeds[0])
-            self._rngs = [np_random(x)[0] for x in seeds]
-        self._batch.reset(self._rngs, options, seeded=seed is not None)
-        return self._batch.observe(), self._info()
+            self._rngs = [np_random(x)[0] if own else old for x, own, old in zip(seeds, which, self._rngs, strict=True)]
+        self._batch.reset(self._rngs, options, seeded=seed is not None, which=which)
+        return self._batch.observe(), self._info(which)
 
     def step(self, actions: Any) -> tuple[Observation, np.ndarray, np.ndarray, np.ndarray, dict]:
         reward, terminated, truncated = self._batch.step(self._batch.actions.positions(actions, (self.num_envs,)))
@@ -115,8 +125,8 @@ class TradingVectorEnv(VectorEnv):
         frames = self._batch.render()
         return frames and tuple(frames)
 
-    def _info(self) -> dict[str, np.ndarray]:
+    def _info(self, which: np.ndarray | bool = True) -> dict[str, np.ndarray]:
         """Gymnasium gives each key a mask of the environments that have it."""
         info = self._batch.info()
-        masks = np.ones((len(info), self.num_envs), bool)
+        masks = np.full((len(info), self.num_envs), which)
         return info | {f"_{name}": masks[n] for n, name in enumerate(info)}

@@ -1,6 +1,6 @@
 """Causal preprocessing of price bars as Keras layers, `[B, N, C] -> [B, N, C']`. They need no agent."""
 
-from btprep.layers import backend as _backend  # noqa: F401
+from btprep._runtime import backend as _backend  # noqa: F401
 from btprep.layers.banks import Rolling
 from btprep.layers.base import CausalLayer, register
 from btprep.layers.clock import HigherTimeframe, TimeOfDay, TimeOfWeek

@@ -9,6 +9,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from btprep._runtime.progress import open_bar
+from btprep.errors import RunError
 from btprep.learning.trainer import Callback, Progress
 from btprep.strategies.policies import Policy
 
@@ -53,20 +54,32 @@ def open_ended_bar(done: int) -> Iterator[Callback]:
 @contextmanager
 def tensorboard_logs(folder: Path, policy: Policy) -> Iterator[Callback]:
     """Write the model's graph for TensorBoard, and yield a callback that writes each round's metrics."""
-    writer = tf.summary.create_file_writer(str(folder))
+    with _writing(folder):
+        writer = tf.summary.create_file_writer(str(folder))
 
     def log(progress: Progress) -> None:
-        with writer.as_default(step=progress.steps):
+        with _writing(folder), writer.as_default(step=progress.steps):
             for name, value in progress.metrics.items():
                 if name != "steps" and not math.isnan(value):
                     tf.summary.scalar(f"training/{name}", value)
 
     try:
-        with writer.as_default():
-            tf.summary.graph(_graph_of(policy))
+        graph = _graph_of(policy)
+        with _writing(folder), writer.as_default():
+            tf.summary.graph(graph)
         yield log
     finally:
-        writer.close()
+        with _writing(folder):
+            writer.close()
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.OpError as error:
+        cause = error.message.rpartition("}} ")[2].partition(" [Op:")[0].strip()
+        raise RunError(f"Cannot write the logs in {folder}: {cause}. Choose another place, or make room.") from error
 
 
 def _describe(progress: Progress) -> str:

@@ -1,7 +1,8 @@
 """Noticing that a feature has left the range that it had in training."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 from btprep.data.instruments import Instruments, of_symbol
 from btprep.data.schema import DataSchema
-from btprep.errors import BtprepWarning
+from btprep.errors import BtprepWarning, DataError
 from btprep.live.symbols import SymbolLayout
 from btprep.market import Market
 from btprep.market.orders import is_forced
@@ -42,19 +43,26 @@ def with_ranges(
     schema: DataSchema, earlier: DataSchema | None, strategy: Strategy, market: Market, bars: Instruments
 ) -> DataSchema:
     """The schema with each feature's range: over the `bars` on which a position is chosen, and as it was `earlier`."""
-    ranges, watched = dict(earlier.ranges if earlier else {}), _Watched(strategy)  # type: ignore[abstract]
-    cache = FeatureCache(watched, bars, market) if bars and watched.inputs else None
-    for rows in (x[at : at + ROWS] for x in cache.data.spans for at in range(0, len(x), ROWS)) if cache else ():
-        assert cache
+    ranges = dict(earlier.ranges if earlier else {})
+    with suppress(DataError):  # an environment may add columns that its bars lack, and such a policy cannot go live
+        for name, values in _channels(_Watched(strategy), market, bars):  # type: ignore[abstract]
+            ends = [values.min(), values.max(), *ranges.get(name, ())]
+            ranges[name] = float(min(ends)), float(max(ends))
+    return schema.model_copy(update={"ranges": {name: x for name, x in ranges.items() if np.isfinite(x).all()}})
+
+
+def _channels(watched: Strategy, market: Market, bars: Instruments) -> Iterator[tuple[str, np.ndarray]]:
+    """Each channel's name and values, a part at a time."""
+    if not (bars and watched.inputs):
+        return
+    cache = FeatureCache(watched, bars, market)
+    for rows in (span[at : at + ROWS] for span in cache.data.spans for at in range(0, len(span), ROWS)):
         first = np.array([rows.start])
         choosing = ~is_forced(market, cache.bars(first, len(rows)))[0].T  # [P, N]
         for name, segment in cache.segments(first, len(rows)).items() if choosing.any() else ():
             each = watched.inputs[name]
             values = each.finish(tf.constant(segment[0])).numpy()[choosing]
-            for channel, *ends in zip(each.features.channel_names, values.min(0), values.max(0), strict=True):
-                ends += ranges.get(channel, ())
-                ranges[channel] = float(min(ends)), float(max(ends))
-    return schema.model_copy(update={"ranges": {name: x for name, x in ranges.items() if np.isfinite(x).all()}})
+            yield from zip(each.features.channel_names, values.T, strict=True)
 
 
 class DriftWatch:

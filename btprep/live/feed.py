@@ -1,9 +1,12 @@
 """Which bars a trader can take next, and what to say of a feed that runs ahead, skips bars or changes its mind."""
 
 import math
+import sys
 import time as clock
+import traceback
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
 from typing import TypeVar
 
 import numpy as np
@@ -357,4 +360,6 @@ def _at(seconds: float, zoned: bool) -> pd.Timestamp:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, BtprepWarning, stacklevel=4)
+    """Warn at the line that called the trader, however deep the check lies."""
+    names = (frame.f_globals.get("__package__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    warnings.warn(message, BtprepWarning, stacklevel=1 + len(list(takewhile(lambda name: name == __package__, names))))

@@ -48,7 +48,7 @@ def start_of_bar(
     # These stamp a day with the end of its session, which in some zones rounds to the next midnight.
     at_its_end = resampler.p.timeframe == bt.TimeFrame.Days if resampler else _is_a_daily_file(feed)
     if stamp.time() > END_OF_DAY or (daily and (resampler or at_its_end or stamp.time() == feed.p.sessionend)):
-        day = (stamp.tz_localize(None) - pd.Timedelta(milliseconds=at_its_end)).normalize()
+        day = (stamp.tz_localize(None) - pd.Timedelta(milliseconds=int(at_its_end))).normalize()
         if resampler and resampler.p.timeframe in _PERIODS:
             day = (day.to_period(_PERIODS[resampler.p.timeframe]) - (resampler.p.compression - 1)).start_time
         return shown(day.tz_localize(zone, nonexistent="shift_forward", ambiguous=True))

@@ -62,7 +62,7 @@ class Journal:
 
         units = {"held": account.size, "wanted": account.ordered, "order": order_to_place(account)}
         decided = {"target": named(layout.owners, targets), "equity": named(layout.accounts[:, 0], account.equity)}
-        decided |= {name: named(layout.accounts.flat, x) for name, x in units.items()}
+        decided |= {name: named(range(len(layout.traded)), x) for name, x in units.items()}
         self._add([self._entry(time, bars=_bars(layout, rows), **decided, real=real)])
 
     def add_restatement(self, layout: SymbolLayout, time: pd.Timestamp, ratios: np.ndarray) -> None:

@@ -17,6 +17,7 @@ from btprep.data.io.pipe import ORIGIN, Line, Pipe
 from btprep.data.io.reader import read_series
 from btprep.data.io.rows import column_groups
 from btprep.data.io.table import Table, with_names
+from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError, counted
 from btprep.live.feed import FeedValidator
 from btprep.live.real_account import RealAccount
@@ -89,6 +90,9 @@ class Predictor:
         given = {name for table in tables for x in column_groups(table, self.options).values() for name in x.numbers}
         wanted = {symbol: x for symbol, x in instruments.items() if layout.find(symbol) is not None}
         wanted = validator.closed_bars(wanted, written) if wanted else wanted
+        if self.skip_seen and (last := self.trader.time) and validator.seen < last.timestamp():  # it has taken over
+            earlier = {symbol: x[epoch_seconds(x.index) <= last.timestamp()] for symbol, x in wanted.items()}
+            self.trader.warm_up(validator.new_bars(earlier))
         self._run(
             _batched(_moments({symbol: x[[name for name in x if name in given]] for symbol, x in wanted.items()}))
         )
@@ -148,7 +152,8 @@ class Predictor:
                 f"The last run stopped while it printed {counted(len(again), 'answer')}, from {first} to {last}, so "
                 "they come again. Do not place an order twice."
             )
-        self._deliver(again)
+        self._save()
+        self._deliver(list(map(json.loads, again)))
         latest, unwarned = -math.inf, self.trader.time is None and bool(self.state or self.account)
         for batch in batches:
             answers: list[dict[str, Any]] = []
@@ -162,9 +167,10 @@ class Predictor:
                         f"A new account trades every bar on paper, from {decided[0]['time']} on. To start flat at the "
                         "latest bar, begin a new state and give the earlier bars as --history."
                     )
-            finally:
-                if answers:
-                    self._deliver(tuple(map(json.dumps, answers)))
+            except Exception:  # not Ctrl-C, which may come between a step and its answer: that batch is done again
+                self._deliver(answers)
+                raise
+            self._deliver(answers)
         if self.skip_seen and -math.inf < latest < self._validator.seen:
             self.warn(f"Every bar was passed over, since the state is already at {self.trader.time}.")
 
@@ -179,14 +185,15 @@ class Predictor:
             elif compare:
                 self._validator.check_again({moment.time: moment.bars for moment in moments})
 
-    def _deliver(self, answers: tuple[str, ...]) -> None:
+    def _deliver(self, answers: list[dict[str, Any]]) -> None:
         """The state is saved with the answers before they are printed, so a kill neither loses nor changes one."""
-        self.trader.undelivered = answers
-        self._save()
-        for answer in answers:
-            self.write(answer)
         if answers:
-            self._deliver(())
+            self.trader.undelivered = tuple(map(json.dumps, answers))
+            self._save()
+            for line in self.trader.undelivered:
+                self.write(line)
+            self.trader.undelivered = ()
+            self._save()
 
     def _answer(self, moment: Moment) -> list[dict[str, Any]]:
         trader, time, real = self.trader, moment.time, self._real(moment)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from btprep._runtime.files import DAMAGE, replacing
+from btprep._runtime.files import DAMAGE, replacing, require_whole
 from btprep._runtime.packing import Packing
 from btprep._runtime.settings import Settings
 from btprep.errors import RunError
@@ -113,7 +113,8 @@ def read_state(path: Path) -> SavedState:
     if not path.is_file():
         raise RunError(f"There is no state file {path}. For a new trader, leave the state out.")
     try:
-        with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as file:
+        with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
+            require_whole(archive)
             fields = json.loads(file[HEADER].item())
             if fields.pop("format") > FORMAT:
                 raise RunError(f"The state in {path} was written by a newer btprep. Upgrade to read it.")

@@ -91,7 +91,7 @@ def after_split(state: LiveState, ratios: np.ndarray) -> LiveState:
             return part
         return part._replace(size=part.size / ratios, ordered=part.ordered / ratios, entry=part.entry * ratios)
 
-    state = optree.tree_map(restated, state, is_leaf=lambda part: isinstance(part, Account))  # type: ignore[arg-type, assignment]
+    state = optree.tree_map(restated, state, is_leaf=lambda part: isinstance(part, Account))
     return state._replace(live=state.live._replace(close=state.live.close * ratios))
 
 

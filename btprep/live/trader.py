@@ -192,7 +192,7 @@ class Trader:
             self._journal.add_history(layout, frames)
         elif self._journal and (ratios != 1).any():
             self._journal.add_restatement(layout, times[-1], ratios)
-        for at in np.flatnonzero(ratios != 1):
+        for at in np.flatnonzero(ratios != 1).tolist():
             validator.recent.forget(layout.symbols[at])
         validator.note(layout, times[-1], {at: rows_of(x).tolist() for at, x in frames.items()})
         self._state = state

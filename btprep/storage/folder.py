@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from btprep._runtime.files import replacing
+from btprep._runtime.files import DAMAGE, replacing
 from btprep.errors import RunError
 
 FORMAT = 2
@@ -42,8 +42,10 @@ def reading(folder: Path) -> Iterator[None]:
     require_run(folder)
     try:
         yield
-    except (OSError, EOFError, zipfile.BadZipFile, AttributeError, KeyError, TypeError, ValueError) as error:
-        raise RunError(f"Cannot read the run in {folder}: {error}") from error
+    except DAMAGE as error:
+        raise RunError(
+            f"Cannot read the run in {folder}: {error}. If {folder / AGENT_FILE} is damaged, use an earlier copy."
+        ) from error
 
 
 def manifest_in(archive: zipfile.ZipFile, folder: Path) -> dict[str, Any]:

@@ -18,7 +18,7 @@ import keras
 import numpy as np
 
 from btprep._runtime.compiling import ask_for_threads, tensorflow_threads
-from btprep._runtime.files import replacing
+from btprep._runtime.files import replacing, require_whole
 from btprep._runtime.internals import layers_in
 from btprep._runtime.plugins import find, names_offering
 from btprep._runtime.randomness import keras_seeded
@@ -118,8 +118,7 @@ def _needs_code(problem: str) -> RunError:
 def _read_members(file: Path, folder: Path) -> tuple[dict[str, Any], Arrays]:
     """The manifest, and the arrays in the present format."""
     with zipfile.ZipFile(file) as archive:
-        if damaged := archive.testzip():
-            raise ValueError(f"{damaged} fails its checksum")
+        require_whole(archive)
         manifest = manifest_in(archive, folder)
         with archive.open(ARRAYS) as member:
             arrays = dict(np.load(member, allow_pickle=False))

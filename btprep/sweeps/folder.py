@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from btprep._runtime.files import replacing
+from btprep._runtime.files import DAMAGE, replacing
 from btprep._version import __version__
 from btprep.errors import RunError
 from btprep.evaluation import Result
@@ -136,7 +136,7 @@ class SweepFolder:
         try:
             with zipfile.ZipFile(self._file(trial)) as archive:
                 return reader(archive)
-        except (OSError, EOFError, zipfile.BadZipFile, AttributeError, KeyError, TypeError, ValueError) as error:
+        except DAMAGE as error:
             raise RunError(
                 f"Cannot read {self._file(trial)}: {error}. Delete it, and that trial runs again."
             ) from error

@@ -19,7 +19,8 @@ from urllib.parse import urlsplit
 import psutil
 
 from btprep._runtime.interrupts import uninterrupted
-from btprep._runtime.processes import CONNECTION_LOST, WorkerProcess, connect_to_parent, usable_cores
+from btprep._runtime.limits import free_memory, usable_cores
+from btprep._runtime.processes import CONNECTION_LOST, WorkerProcess, connect_to_parent
 from btprep.errors import ConfigError, TrainingError
 
 # TensorFlow's thread count changes its sums, so every worker has one thread, on any machine. Trials fill the cores.
@@ -35,6 +36,7 @@ MAX_GROWTH = 10**9  # TensorFlow never frees what it has compiled, so a worker t
 
 LOCAL = "local"  # Ray's own name for an instance that it is to start
 RETRIES = 3
+TASKS_PER_WORKER = 16  # Ray cannot replace a worker for its size, as `MAX_GROWTH` does, but can for its age
 SECONDS_TO_ANSWER, SECONDS_TO_END = 10, 3
 QUIETLY = {"log_to_driver": False, "logging_level": logging.ERROR}  # Ray prints its workers' lines on standard output
 
@@ -48,7 +50,7 @@ class Pool(Protocol):
 
 def default_jobs() -> int:
     """Choose how many trials run at once: one for each core, as far as the memory goes."""
-    return max(min(usable_cores(), psutil.virtual_memory().available // BYTES_PER_WORKER), 1)
+    return max(min(usable_cores(), free_memory() // BYTES_PER_WORKER), 1)
 
 
 class LocalPool:
@@ -139,7 +141,11 @@ class RayPool:
 
     def __init__(self, ray: Any, shared: object) -> None:
         self._ray, self._shared = ray, ray.put(shared)
-        self._call = ray.remote(num_cpus=1, max_retries=RETRIES, runtime_env={"env_vars": ENVIRONMENT})(_call)
+        # A task that asks for more memory than any node has would wait for ever.
+        offers = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        memory = min(BYTES_PER_WORKER, max((int(x.get("memory", 0)) for x in offers), default=BYTES_PER_WORKER))
+        needs = {"num_cpus": 1, "memory": memory, "runtime_env": {"env_vars": ENVIRONMENT}}
+        self._call = ray.remote(max_retries=RETRIES, max_calls=TASKS_PER_WORKER, **needs)(_call)
         self._unfinished: dict[Future, Any] = {}
 
     def submit(self, task: Callable[..., Any], /, *args: Any) -> Future:
@@ -172,7 +178,7 @@ def ray_pool(shared: object, address: str, jobs: int) -> Iterator[RayPool]:
 def require_ray() -> None:
     if not importlib.util.find_spec("ray"):
         raise ConfigError(
-            "Ray is not installed. Install it with: pip install 'btprep[ray]'. Or leave ray out, and the trials run "
+            "Ray is not installed. Install it with: pip install 'ray>=2.59'. Or leave ray out, and the trials run "
             "in processes on this machine."
         )
 

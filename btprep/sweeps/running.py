@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from btprep._runtime.interrupts import POLL_SECONDS, uninterrupted
+from btprep._runtime.locks import one_writer
 from btprep._runtime.progress import open_bar
 from btprep._runtime.settings import Count, Settings
 from btprep.data.instruments import Bars, as_instruments, count_bars
@@ -95,18 +96,20 @@ def sweep(
         factory = dataclasses.replace(factory, config=factory.configure({"steps": steps}, factory.config.seed))
     folds = folds if isinstance(folds, Folds) else Folds(folds)
     plan = make_plan(as_instruments(bars), factory, {} if settings is None else settings, draws, folds, seeds)
-    folder = SweepFolder(_default_folder(plan) if out is None else Path(out).expanduser(), plan.identity)
+    path = _default_folder(plan) if out is None else Path(out).expanduser()
 
-    trials = plan.trials
-    if unfinished := [trial for trial in trials if not folder.has_finished(trial, with_agent=keep_agents)]:
-        done = len(trials) - len(unfinished)
-        with _open_pool(plan, options) as pool, progress_bar(done, len(trials), shown=progress) as advance:
-            runner = TrialRunner(plan, folder, pool, keep_agents)
-            if not folder.begun:
-                runner.dry_run()
-                folder.begin()  # only now, so that a mistake leaves no folder behind
-            runner.run(unfinished, advance)
-    return _conclude(plan, folder)
+    with one_writer(path, "sweep"):
+        folder = SweepFolder(path, plan.identity)
+        trials = plan.trials
+        if unfinished := [trial for trial in trials if not folder.has_finished(trial, with_agent=keep_agents)]:
+            done = len(trials) - len(unfinished)
+            with _open_pool(plan, options) as pool, progress_bar(done, len(trials), shown=progress) as advance:
+                runner = TrialRunner(plan, folder, pool, keep_agents)
+                if not folder.begun:
+                    runner.dry_run()
+                    folder.begin()  # only now, so that a mistake leaves no folder behind
+                runner.run(unfinished, advance)
+        return _conclude(plan, folder)
 
 
 class TrialRunner:

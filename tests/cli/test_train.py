@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import btprep as bp
+from btprep._runtime.locks import one_writer
 from tests.cli.commands import btprep
 from tests.helpers import BARS, ROUND, SMALL_CONFIG, weights_of
 
@@ -106,6 +107,15 @@ def test_a_loss_that_stops_being_finite_leaves_a_usable_run(folder):
     status, _, said = btprep("train", "bars.csv", "--config", "wild.toml", "--out", "wild")
     assert (status, "stopped being finite" in said) == (2, True)
     assert np.isfinite(weights_of(bp.load(folder / "wild"))).all()
+
+
+def test_a_second_command_on_one_folder_is_refused(folder):
+    with one_writer(folder / "busy", "test"):
+        status, _, said = btprep(*TRAIN, "--out", "busy")
+        assert (status, said.startswith("error: Another btprep train is writing to busy")) == (2, True)
+        with pytest.raises(bp.RunError, match="Another sweep"):
+            bp.sweep(BARS, "small.toml", out="busy", folds=2)
+    assert not (folder / "busy").exists()
 
 
 def test_init_writes_what_it_would_print(folder):

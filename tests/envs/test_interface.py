@@ -190,6 +190,28 @@ def test_a_batch_checks_its_size_seeds_and_actions():
         envs.step([0, 1])
 
 
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_batch_takes_a_step_limit_and_a_reset_mask_as_gymnasiums_own_does(every):
+    settings = {"bars": BARS, "market": Market(decide_every=every), "max_episode_steps": 3}
+    both = [gym.make_vec(TRADING, 3, mode, **settings) for mode in ("vector_entry_point", "sync")]
+    actions, mask, truncations = np.array([LONG, SHORT, LONG]), np.array([True, False, True]), 0
+    with pytest.raises(gym.error.ResetNeeded):
+        both[0].reset(options={"reset_mask": mask})
+    assert_alike(*(envs.reset(seed=0)[0] for envs in both))
+    for step in range(12):
+        if step in (1, 4, 9):
+            ours, theirs = (envs.reset(seed=step % 3 or None, options={"reset_mask": mask}) for envs in both)
+            assert_alike((ours[0], ours[1]["_equity"]), (theirs[0], theirs[1]["_equity"]))
+        ours, theirs = (envs.step(actions)[:4] for envs in both)
+        assert_alike(ours, theirs)
+        truncations += ours[3].sum()
+    assert truncations > 3
+    with pytest.raises(ConfigError, match="3 booleans"):
+        both[0].reset(options={"reset_mask": [0, 2]})
+    with pytest.raises(ConfigError, match="max_episode_steps"):
+        gym.make_vec(TRADING, 3, bars=BARS, max_episode_steps=0)
+
+
 def test_gymnasiums_vector_wrappers_work_on_a_batch():
     envs = gym.make_vec(TRADING, 2, bars=BARS, market=Market(episode_bars=3))
     envs = gym.wrappers.vector.DictInfoToList(gym.wrappers.vector.RecordEpisodeStatistics(envs))

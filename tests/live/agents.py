@@ -116,7 +116,9 @@ def stepped(trader, rows):
     """A table like a backtest's, of the rows after the warm-up."""
     table = {}
     for row in rows:
-        target = trader.step(row)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* bars? missing")  # the stocks have holes on purpose
+            target = trader.step(row)
         if any(x is not None for x in _spread("target", target).values()):
             table[trader.time] = _spread("target", target) | _spread("equity", trader.equity)
     return pd.DataFrame(list(table.values()), list(table), dtype=float)

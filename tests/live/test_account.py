@@ -98,6 +98,15 @@ def test_an_account_that_makes_no_sense_is_refused_with_no_answer(predict, flags
     assert message in said
 
 
+def test_a_retrained_agent_takes_over_from_a_download_and_answers_only_its_new_bars(predict):
+    last = predict(NEW[:50], "--history", PAST, *STATE)[1][-1]
+    heir = bp.Agent(trend().policy, trend().market.model_copy(update={"stop_loss": 0.5}))
+    for count in (10, 0):
+        status, answers, said = predict(HOURLY[:460], *STATE, "--take-over", "state", agent=lambda: heir)
+        assert (status, len(answers), said) == (0, count, "")
+        assert all(x["held"] == last["wanted"] and x["target"] for x in answers[:1])
+
+
 def test_a_new_state_that_trades_all_of_history_says_so(predict):
     assert "--history" in predict(PAST, *STATE)[2]
     assert predict(HOURLY, *STATE)[2] == predict(HOURLY, "--history", PAST, "--skip-seen", "--state", "new")[2] == ""

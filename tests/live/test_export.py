@@ -26,7 +26,7 @@ def test_it_takes_a_real_account_as_a_trader_does(portfolio):
 
 def test_it_refuses_bad_bars_and_says_why(portfolio):
     reasons = "must be later than the last", "a price must be a positive number", "is NaN"
-    reasons += "far outside the bar's low and high", "equity is 0", "That row is] [2]"
+    reasons += "that is far outside the bar", "equity is 0", "That row is] [2]"
     for reason, message in zip(reasons, portfolio[1]["refusals"], strict=True):
         assert reason in message
 

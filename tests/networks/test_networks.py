@@ -4,6 +4,7 @@ import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -31,6 +32,19 @@ def test_every_file_is_offered_by_name_or_is_the_autoencoder():
 @pytest.mark.parametrize("name", ENCODERS)
 def test_every_encoder_passes_the_checks(name):
     check_encoder(ENCODERS[name]())
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_keras_own_default_layout_changes_no_encoder(name):
+    x, usual = np.random.default_rng(0).normal(size=(2, 32, 3)).astype("float32"), ENCODERS[name](32)
+    expected = usual(x)
+    keras.config.set_image_data_format("channels_first")
+    try:
+        (other := ENCODERS[name](32))(x)
+    finally:
+        keras.config.set_image_data_format("channels_last")
+    other.set_weights(usual.get_weights())
+    np.testing.assert_array_equal(other(x), expected)
 
 
 @pytest.mark.parametrize("name", [name for name, kind in ENCODERS.items() if hasattr(kind, "encode_series")])

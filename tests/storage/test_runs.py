@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import shutil
 import signal
@@ -14,6 +15,8 @@ import pytest
 
 import btprep as bp
 from btprep.data.instruments import fingerprint
+from btprep.storage.folder import reading
+from btprep.storage.runs import _read_members
 from tests.helpers import BARS, ROUND, decide, small_agent, small_policy, weights_of
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-1"
@@ -159,6 +162,21 @@ def test_a_damaged_run_is_refused(run, damage):
     (run / "agent.keras").write_bytes(damage((run / "agent.keras").read_bytes()))
     with pytest.raises(bp.RunError, match="Cannot read the run"):
         bp.load(run)
+
+
+def test_any_damage_to_the_zips_own_records_is_a_run_error_that_names_the_file(run):
+    file, messages = run / "agent.keras", []
+    whole = file.read_bytes()
+    start = whole.index(b"PK\x01\x02")
+    for at, value in itertools.product(range(start, start + 46), (1, 8, 12, 14, 99, 255)):
+        file.write_bytes(whole[:at] + bytes([value]) + whole[at + 1 :])
+        try:
+            with reading(run):
+                _read_members(file, run)
+        except bp.RunError as error:
+            messages.append(str(error))
+    assert all(str(file) in message for message in messages)
+    assert {True} == {any(x in message for message in messages) for x in ("encrypted", "decompress", "not supported")}
 
 
 def test_a_missing_run_and_a_newer_format_are_explained(run):
