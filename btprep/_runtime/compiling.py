@@ -31,10 +31,14 @@ class Snapshot:
     def __init__(self, variables: Iterable[tf.Variable]) -> None:
         self._originals = list(variables)  # kept, so that no other handle can take one's id
         self._copies = {id(x.handle): tf.Variable(x.read_value(), trainable=False) for x in self._originals}
+        self._captures: dict[Any, list[tf.Tensor]] = {}
 
     def captures(self, function: Any) -> list[tf.Tensor]:
         """What the concrete `function` captured, with the copies in place of the originals."""
-        return [self._copies[id(x)].handle if id(x) in self._copies else x for x in function.captured_inputs]
+        if function not in self._captures:
+            copies, captured = self._copies, function.captured_inputs
+            self._captures[function] = [copies[id(x)].handle if id(x) in copies else x for x in captured]
+        return self._captures[function]
 
 
 class Compiled:

@@ -167,7 +167,7 @@ def test_a_damaged_run_is_refused(run, damage):
 def test_any_damage_to_the_zips_own_records_is_a_run_error_that_names_the_file(run):
     file, messages = run / "agent.keras", []
     whole = file.read_bytes()
-    start = whole.index(b"PK\x01\x02")
+    start = whole.rindex(b"PK\x01\x02")
     for at, value in itertools.product(range(start, start + 46), (1, 8, 12, 14, 99, 255)):
         file.write_bytes(whole[:at] + bytes([value]) + whole[at + 1 :])
         try:
