@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.bar_rules import COLUMNS
-from btprep.data.calendar import GAP, TradingCalendar
+from btprep.data.holes import GAP, TradingCalendar
 from btprep.data.instruments import (
     FEWEST_TO_JUDGE,
     SHORTEST_BAR,

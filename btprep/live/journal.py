@@ -19,7 +19,7 @@ from btprep.data.instruments import all_times
 from btprep.errors import BtprepWarning, RunError, counted
 from btprep.live.state import order_to_place
 from btprep.live.symbols import SymbolLayout
-from btprep.market.broker import Account
+from btprep.market.state import Account
 
 FORMAT = 1
 FIRST_KEY = "btprep_journal"  # of the first line, which has the format

@@ -10,8 +10,9 @@ from tensorflow.experimental import numpy as tnp
 from btprep._runtime.graphs import Nest, restart
 from btprep.market import Market
 from btprep.market.accounts import per_position
-from btprep.market.broker import Account, Array, Bar, Holdings, floored, mark, settle, total
+from btprep.market.broker import floored, mark, settle, total
 from btprep.market.orders import is_choosing, side_held
+from btprep.market.state import BEST, LIMIT, Account, Array, Bar, Holdings
 from btprep.strategies.strategy import State
 
 ROUNDING = 1e-9  # of a position: a broker's sums of fills miss their target by less
@@ -89,6 +90,7 @@ def after_split(state: LiveState, ratios: np.ndarray) -> LiveState:
     def restated(part: Nest) -> Nest:
         if not isinstance(part, Account):
             return part
+        part = part.remembering({name: x * ratios for name, x in part.working.items() if name in (LIMIT, BEST)})
         return part._replace(size=part.size / ratios, ordered=part.ordered / ratios, entry=part.entry * ratios)
 
     state = optree.tree_map(restated, state, is_leaf=lambda part: isinstance(part, Account))

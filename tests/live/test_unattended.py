@@ -23,18 +23,7 @@ pytestmark = pytest.mark.slow
 
 ZONE, HISTORY, WINDOW = "America/New_York", 400, 4
 FILES = Path("state"), Path("journal")
-COMMAND = (
-    "predict",
-    "run",
-    "download.csv",
-    "--timezone",
-    ZONE,
-    "--state",
-    "state",
-    "--skip-seen",
-    "--journal",
-    "journal",
-)
+COMMAND = f"predict run download.csv --timezone {ZONE} --state state --skip-seen --journal journal".split()
 
 
 class Feed:

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from pandas.tseries.holiday import GoodFriday, USFederalHolidayCalendar
 
-from btprep.data.calendar import TradingCalendar
+from btprep.data.holes import TradingCalendar
 from btprep.data.spacing import epoch_seconds
 
 DAY = 86_400
