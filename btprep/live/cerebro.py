@@ -13,8 +13,9 @@ from btprep.data.names import identifier
 from btprep.errors import BtprepWarning, ConfigError, counted
 from btprep.live.feed_times import is_backfill, start_of_bar
 from btprep.live.inputs import NO_EQUITY, frames_of
-from btprep.live.state import ROUNDING
+from btprep.live.levels import NAMES, rests_orders
 from btprep.market import Column
+from btprep.market.orders import ROUNDING
 from btprep.market.panels import TERMS
 
 
@@ -25,7 +26,7 @@ class AgentStrategy(bt.Strategy):
     `history` holds earlier bars to warm up on. Several feeds are named by their symbols, and `symbols` says which of
     them to trade. Afterwards, `target` is the last decision, and `refused` lists the orders that the broker refused.
     `times_at_end` says that the feeds stamp each bar with its end, and `journal` is as for `agent.live`.
-    A live feed's backfill only warms the agent up.
+    A live feed's backfill only warms the agent up. If the market rests orders, it places Limit and Stop orders.
     """
 
     params = (("agent", None), ("history", None), ("symbols", None), ("times_at_end", False), ("journal", None))
@@ -46,7 +47,7 @@ class AgentStrategy(bt.Strategy):
         self._lengths = dict.fromkeys(self._feeds, 0)
         self._starts: dict[str, pd.Timestamp] = {}  # of each feed's last bar
         self._backfill: dict[pd.Timestamp, dict[str, dict[str, float]]] = {}
-        self._waiting: dict[str, tuple[bt.Order, float]] = {}
+        self._working: dict[str, tuple[object, list[bt.Order]]] = {}  # each symbol's orders, and what they are for
         self.target: Any = None
         self.refused: list[bt.Order] = []
 
@@ -91,8 +92,11 @@ class AgentStrategy(bt.Strategy):
         equity = equity or sys.float_info.min  # a simulated broker that has nothing is really ruined
         self.target = self._trader.step(given, units=units, equity=equity, entry=entry)
         wanted = by_symbol(self._trader.wanted)
+        levels = dict.fromkeys(units, dict.fromkeys(NAMES))
+        if rests_orders(self.p.agent.market):
+            levels = dict.fromkeys(units, self._trader.levels) if is_lone(units) else self._trader.levels
         for symbol in sorted(units, key=lambda symbol: wanted[symbol] > units[symbol]):  # sales pay for purchases
-            self._order(symbol, units[symbol], wanted[symbol])
+            self._order(symbol, units[symbol], wanted[symbol], levels[symbol])
 
     def stop(self) -> None:
         if len(self.refused) > 1:
@@ -127,13 +131,18 @@ class AgentStrategy(bt.Strategy):
         if unfed := [symbol for at, symbol in enumerate(layout.symbols) if at not in fed]:
             raise ConfigError(f"The agent needs {unfed[0]}. Add it, as with cerebro.adddata(feed, name={unfed[0]!r}).")
         traded = {symbol: self._feeds[symbol] for symbol in layout.traded}
-        if not all(
-            terms.stocklike and terms.p.mult == 1 for terms in map(self.broker.getcommissioninfo, traded.values())
-        ):
-            raise ConfigError(
-                "The agent sizes positions as units times price, but the broker keeps a futures account. "
-                "Call setcommission with stocklike=True, and no margin or mult."
-            )
+        multiplier = self.p.agent.market.multiplier
+        for terms in map(self.broker.getcommissioninfo, traded.values()):
+            if multiplier == 1 and not (terms.stocklike and terms.p.mult == 1):
+                raise ConfigError(
+                    "The agent sizes positions as units times price, but the broker keeps a futures account. Call "
+                    "setcommission with stocklike=True, and no margin or mult, or give the market a multiplier."
+                )
+            if multiplier != 1 and (terms.stocklike or terms.p.mult != multiplier):
+                raise ConfigError(
+                    f"The agent trades contracts with a multiplier of {multiplier:g}, so the broker must too. Call "
+                    f"setcommission with mult={multiplier:g} and a margin."
+                )
         return traded
 
     def _bar(self, feed: bt.DataBase) -> dict[str, float]:
@@ -147,17 +156,43 @@ class AgentStrategy(bt.Strategy):
         zoned = validator.schema.zoned if validator.zoned is None else validator.zoned
         return start_of_bar(feed, zoned, validator.schema.bar_seconds, self.p.times_at_end, self._starts.get(symbol))
 
-    def _order(self, symbol: str, held: float, wanted: float) -> None:
-        if symbol in self._waiting:
-            if self._waiting[symbol][1] == wanted:
-                return
-            self.cancel(self._waiting.pop(symbol)[0])
+    def _order(self, symbol: str, held: float, wanted: float, levels: dict[str, Any]) -> None:
+        """Leave the symbol's orders as they are if they all still serve, and otherwise place them anew."""
+        purpose, orders = self._working.get(symbol, (None, []))
+        if orders and purpose == (held, wanted, levels):
+            return
+        for order in orders:
+            self.cancel(order)
+        feed, limit, covered = self._traded[symbol], levels["limit"], levels["exit_units"] or 0.0
+        kept = math.copysign(min(abs(held), abs(covered)), held) if held * covered > 0 else 0.0
+        terms: dict[str, Any] = {"exectype": bt.Order.Limit, "price": limit} if limit else {}
+        orders = []
+        if limit and kept * (wanted - held) < 0:  # it takes from what the exits close, so only one of them may fill
+            orders, kept, covered = self._exits(feed, kept, levels), 0.0, 0.0
+            terms["oco"] = orders[0]
         if not math.isclose(held, wanted, rel_tol=ROUNDING):
-            self._waiting[symbol] = self.order_target_size(self._traded[symbol], wanted), wanted
+            orders.append(parent := self.order_target_size(feed, wanted, transmit=covered == kept, **terms))
+            orders += self._exits(feed, covered - kept, levels, parent)
+        self._working[symbol] = (held, wanted, levels), orders + self._exits(feed, kept, levels)
+
+    def _exits(
+        self, feed: bt.DataBase, units: float, levels: dict[str, Any], parent: bt.Order | None = None
+    ) -> list[bt.Order]:
+        """A Stop and a Limit that close these units, of which one cancels the other. They wait for any `parent`."""
+        kinds = {bt.Order.Stop: levels["stop"], bt.Order.Limit: levels["take_profit"]}
+        prices, orders = {kind: price for kind, price in kinds.items() if price and units}, list[bt.Order]()
+        for kind, price in prices.items():
+            last, first = len(orders) == len(prices) - 1, next(iter(orders), None)
+            link = {"oco": first} if parent is None else {"parent": parent, "transmit": last}
+            orders.append((self.sell if units > 0 else self.buy)(feed, abs(units), price, exectype=kind, **link))
+        return orders
 
     def _note_refusals(self) -> None:
         """Here, and not in `notify_order`, which a subclass may well replace."""
-        done = [self._waiting.pop(symbol)[0] for symbol, (order, _) in [*self._waiting.items()] if not order.alive()]
+        done = []
+        for symbol, (_, orders) in self._working.items():
+            if ended := [order for order in orders if not order.alive()]:
+                self._working[symbol], done = (None, [order for order in orders if order.alive()]), done + ended
         for order in done:
             if order.status in (order.Margin, order.Rejected):
                 self.refused.append(order)

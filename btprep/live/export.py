@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.experimental import numpy as tnp
 
 from btprep.data.instruments import ONE_INSTRUMENT
 from btprep.data.schema import DataSchema
 from btprep.errors import RunError
 from btprep.live.inputs import NO_EQUITY
+from btprep.live.levels import resting_levels, rests_orders
 from btprep.live.step import Check, LiveInputs, LiveStep, all_sound, first_fault
 from btprep.live.symbols import SymbolLayout, symbols_to_trade
 from btprep.market import Market, hours
@@ -67,9 +69,11 @@ class Exported(tf.Module):
             in_hours, on_calendar = _in_hours(spans, time)
             stepped, checks = graph(LiveInputs(state, time, bars, in_hours, report))
             checks = [*checks, on_calendar, Check(time, _has_a_bar(bars), ["Every value at the time {} is NaN."])]
-            account = graph.states.unpack(stepped.state).live.account
+            live = graph.states.unpack(stepped.state).live
+            account = live.account
             shown = {"wanted": account.ordered, "held": account.size, "equity": account.equity}
             shown |= {"halted": tf.cast(account.halted, tf.float64), "target": stepped.targets, "state": stepped.state}
+            shown |= resting_levels(tnp, market, account, live.close) if rests_orders(market) else {}
             outputs = {name: tf.reshape(x, [-1]) for name, x in shown.items()}
             return _provided(all_sound(checks), ["The bar is refused.", first_fault(checks)], outputs)
 

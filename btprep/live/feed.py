@@ -61,7 +61,7 @@ class FeedValidator:
         all_closed: bool = False,
     ) -> None:
         """With no `schema`, as for a rule that has met no bars, it learns their size from their times."""
-        self.strategy, self._market, self.asked = strategy, market, asked
+        self.strategy, self.market, self.asked = strategy, market, asked
         zoned = any(hours.read_session(text).zone for text in market.hours)
         self.schema, self._trained = schema or DataSchema(bar_seconds=0, zoned=zoned, absent=()), schema is not None
         self.first_times: tuple[float, ...] = ()  # in epoch seconds, kept only to learn that size
@@ -76,20 +76,20 @@ class FeedValidator:
 
     @property
     def one_account(self) -> bool:
-        return self._market.one_account
+        return self.market.one_account
 
     @property
     def needs_symbols(self) -> bool:
         """Whether bars must come by symbol."""
         if self.compiled:
             return not is_lone(self.compiled.layout.traded)
-        market, borrows = self._market, any("." in name for name in self.strategy.columns)
+        market, borrows = self.market, any("." in name for name in self.strategy.columns)
         return bool(self.asked or market.one_account or market.symbols or borrows)
 
     def find_step(self, symbols: Collection[str]) -> CompiledStep:
         """The trader's compiled step, or the one that it would have if its first bars had these symbols."""
         return self.compiled or compiled_step_for(
-            self.strategy, self._market, symbols_to_trade(self._market, self.asked, symbols)
+            self.strategy, self.market, symbols_to_trade(self.market, self.asked, symbols)
         )
 
     def fix_symbols(self, symbols: Collection[str]) -> SymbolLayout:
@@ -114,7 +114,7 @@ class FeedValidator:
             elif is_lone([symbol, *layout.traded]):
                 form = "without a symbol" if symbol else "as {symbol: bar}"
                 raise DataError(f"This trader's first bars came {form}, so all must.")
-            elif not (self.asked or self._market.named_symbols):
+            elif not (self.asked or self.market.named_symbols):
                 raise DataError(
                     f"This trader trades {', '.join(layout.traded)}, and has no place for {symbol!r}. Name every "
                     "symbol from the start, with agent.live(symbols=[...]) or --symbols."
@@ -127,7 +127,7 @@ class FeedValidator:
         if traded := {layout.symbols[at]: x for at, x in frames.items() if at < len(layout.traded)}:
             if self._trained:
                 self.schema.compare(traded.values(), self.strategy.columns_read)
-            if self._market.one_account:
+            if self.market.one_account:
                 try:
                     require_same_starts(traded)
                 except DataError as error:
@@ -140,7 +140,7 @@ class FeedValidator:
         """Check that bars of these rows of the table can come next, at this time, with these `values` if known."""
         zoned = time.tz is not None
         if self.zoned is None:
-            hours.check_zones(self._market.hours, zoned)
+            hours.check_zones(self.market.hours, zoned)
         elif zoned != self.zoned:
             raise DataError(
                 f"The time {time.isoformat()} has {'a' if zoned else 'no'} zone, unlike the trader's earlier bars. "
@@ -291,7 +291,7 @@ class FeedValidator:
         self.seen, self.zoned = time.timestamp(), time.tz is not None
         for at, own in rows.items():
             self.recent.add(layout.symbols[at], own)
-            if self._market.one_account and at < len(layout.traded):
+            if self.market.one_account and at < len(layout.traded):
                 self._starts[at] = own[-1][0]
 
     def bar_seconds(self, later: Sequence[float]) -> float:
@@ -315,8 +315,8 @@ class FeedValidator:
         start, skew = time.timestamp(), min(CLOCK_SKEW, size / 20)
         end = start + size
         moments = [x + skew for x in (clock.time(), *others) if start <= x + skew < end and not self.all_closed]
-        if moments and self._market.hours:
-            closing = hours.ends(self._market.hours, np.array([end - 1e-3])).item()
+        if moments and self.market.hours:
+            closing = hours.ends(self.market.hours, np.array([end - 1e-3])).item()
             end = closing if start < closing < end else end
         return end if any(moment < end for moment in moments) else None
 

@@ -20,6 +20,7 @@ from btprep.data.io.table import Table, with_names
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError, counted
 from btprep.live.feed import FeedValidator
+from btprep.live.levels import rests_orders
 from btprep.live.real_account import RealAccount
 from btprep.live.step import RefusedBar
 from btprep.live.trader import Trader
@@ -207,6 +208,7 @@ class Predictor:
             way_out = "--skip-seen" if seen else "--bad-bars drop"
             raise DataError(f"{moment.where}{error} To pass over such bars, use {way_out}.") from None
         shown = {name: getattr(trader, name) for name in SHOWN}
+        shown |= {"levels": trader.levels} if rests_orders(self._validator.market) else {}
         unplaced = {"order": None} if self.account and not real else {}  # it was made on paper, for a bar gone by
         return [{"time": time.isoformat(), "target": target} | shown | unplaced]
 

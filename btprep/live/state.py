@@ -10,12 +10,11 @@ from tensorflow.experimental import numpy as tnp
 from btprep._runtime.graphs import Nest, restart
 from btprep.market import Market
 from btprep.market.accounts import per_position
-from btprep.market.broker import floored, mark, settle, total
-from btprep.market.orders import is_choosing, side_held
-from btprep.market.state import BEST, LIMIT, Account, Array, Bar, Holdings
+from btprep.market.broker import added, average_price, floored, holding, mark, settle, total, worth
+from btprep.market.exits import fill_exits, slipped
+from btprep.market.orders import exposure, is_choosing, is_unmet, sized
+from btprep.market.state import BEST, LIMIT, UNSIZED, Account, Array, Bar, Holdings
 from btprep.strategies.strategy import State
-
-ROUNDING = 1e-9  # of a position: a broker's sums of fills miss their target by less
 
 
 class LiveAccount(NamedTuple):
@@ -62,12 +61,13 @@ def settle_live(market: Market, live: LiveAccount, bar: Bar, report: tf.Tensor) 
     live = _rescaled(market, live, equity, first & (equity > 0))
     market, before = staked(market, live), live.account
 
-    # Whatever the user traded is taken to have filled at this open, which gives an entry price if none is reported.
-    asked = before._replace(ordered=tnp.where(reported, units, before.ordered))
-    paper, _ = settle(tnp, market, asked, bar._replace(present=bar.present | reported))
-    entry = tnp.where(tf.math.is_nan(entry), paper.entry, entry)
-    real = mark(tnp, market, before, Holdings(units, entry, equity - total(tnp, units * bar.close)), bar.close)
-    account = restart(tnp, reported, real, paper)
+    paper, _ = settle(tnp, market, before, bar)
+    entry = tnp.where(tf.math.is_nan(entry), _likely_entry(before, units, bar), entry)
+    real = holding(tnp, before, units, entry)
+    if market.intrabar and market.exits:
+        real = restart(tnp, first, real, _after_exits(market, before, real, paper, bar))
+    cash = equity - total(tnp, worth(market, units, bar.close))
+    account = restart(tnp, reported, mark(tnp, market, real, Holdings(units, entry, cash), bar.close), paper)
 
     waiting = account._replace(age=before.age, bars_held=before.bars_held)  # its time starts with its first decision
     account = restart(tnp, live.opened, account, waiting)
@@ -77,8 +77,7 @@ def settle_live(market: Market, live: LiveAccount, bar: Bar, report: tf.Tensor) 
 
 def order_to_place(account: Account) -> np.ndarray:
     """The units to buy at the next open, or to sell if negative: [B, A]."""
-    order = account.ordered - account.size
-    return np.where(abs(order) <= ROUNDING * abs(account.ordered), 0.0, order)
+    return np.where(is_unmet(account), account.ordered - account.size, 0.0)
 
 
 def after_split(state: LiveState, ratios: np.ndarray) -> LiveState:
@@ -95,6 +94,12 @@ def after_split(state: LiveState, ratios: np.ndarray) -> LiveState:
 
     state = optree.tree_map(restated, state, is_leaf=lambda part: isinstance(part, Account))
     return state._replace(live=state.live._replace(close=state.live.close * ratios))
+
+
+def taken_over(live: LiveAccount, fresh: Account) -> LiveAccount:
+    """With what another market's rules remember, as in its `fresh` account, in place of what the old one's did."""
+    working = fresh.remembering({UNSIZED: live.account.target, **live.account.working}).working
+    return live._replace(account=live.account._replace(working=working))
 
 
 def resumed(market: Market, live: LiveAccount) -> LiveAccount:
@@ -115,18 +120,45 @@ def _rescaled(market: Market, live: LiveAccount, equity: tf.Tensor, where: tf.Te
     )
 
 
+def _likely_entry(before: Account, units: tf.Tensor, bar: Bar) -> tf.Tensor:
+    """The average price, if whatever the user traded filled at its limit, or else at this open."""
+    fill = slipped(tnp, units - before.size, bar.open, bar)
+    if (limit := before.working.get(LIMIT)) is not None:
+        fill = fill._replace(price=tnp.where(limit > 0, limit, fill.price))
+    return average_price(tnp, before, units, fill)
+
+
+def _after_exits(market: Market, before: Account, real: Account, paper: Account, bar: Bar) -> Account:
+    """A real account in which each side is barred that a resting exit has closed, or should have.
+
+    A position that went unasked was closed by one. One that is still there is due to go if the bar touched its stop or
+    closed beyond its take-profit.
+    """
+    long = real.size > 0
+    sure = bar._replace(
+        open=bar.close, high=tnp.where(long, bar.close, bar.high), low=tnp.where(long, bar.low, bar.close)
+    )
+    overdue = -tf.sign(added(fill.size for fill in fill_exits(tnp, market, real, sure).values()))
+    on_paper = tnp.where(paper.barred != before.barred, paper.barred, 0)
+    gone = tnp.where(before.size * before.ordered > 0, tf.sign(before.size), on_paper)
+    side = tnp.where(real.size == 0, gone, overdue)
+    return real._replace(
+        barred=tnp.where(side != 0, side, real.barred), ordered=tnp.where(side * real.ordered > 0, 0, real.ordered)
+    )
+
+
 def _has_strayed(market: Market, account: Account, bar: Bar) -> tf.Tensor:
-    """Whether the strategy is about to choose, with a position that is not on the side that it ordered: [B, P]."""
-    wrong = per_position(market, abs(tf.sign(account.size) - tf.sign(account.ordered))) > 0
+    """Whether the strategy is about to choose, off the side that an order had to take it to: [B, P]."""
+    had_to = bar.can_fill & (account.working.get(LIMIT, 0) == 0)
+    wrong = per_position(market, tnp.where(had_to, abs(tf.sign(account.size) - tf.sign(account.ordered)), 0)) > 0
     return wrong & is_choosing(market, account, bar)
 
 
 def _adopted(market: Market, account: Account, bar: Bar, where: tf.Tensor) -> Account:
     """What is held becomes the target, so the strategy chooses from where the user really stands."""
-    value = side_held(tnp, market, account) * per_position(market, abs(account.size) * bar.close)
-    held = value / floored(tnp, market, account.equity)
+    held = exposure(tnp, market, account, bar.close)
     return account._replace(
         target=tnp.where(where, held, account.target),
         ordered=tnp.where(where, tnp.where(held == 0, 0, account.size), account.ordered),  # a pair's lone leg is closed
         bars_held=tnp.where(where, 0, account.bars_held),
-    )
+    ).remembering({UNSIZED: tnp.where(where, held / sized(1.0, bar), account.unsized)})

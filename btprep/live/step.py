@@ -14,14 +14,14 @@ import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.compiling import Compiled, Snapshot, to_numpy
-from btprep._runtime.graphs import restart
+from btprep._runtime.graphs import Nest, restart
 from btprep._runtime.packing import Packing
 from btprep.data.bar_rules import judge
 from btprep.data.instruments import of_symbol
 from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError
-from btprep.layers import Features
+from btprep.layers.features import Features, columns_named
 from btprep.live.drift import watched_inputs
 from btprep.live.state import FeatureState, LiveAccount, LiveState, settle_live, staked
 from btprep.live.symbols import SymbolLayout, tables_of
@@ -29,11 +29,10 @@ from btprep.market import Market
 from btprep.market.accounts import first_leg
 from btprep.market.hours import DAY
 from btprep.market.orders import is_forced
-from btprep.market.panels import TERMS, UNLISTED_PRICE, is_sound, make_bar
+from btprep.market.panels import SHARES, TERMS, UNLISTED_PRICE, is_sound, make_bar
 from btprep.market.state import Array, Bar
 from btprep.strategies.strategy import Input, RolloutState, StepInputs, Strategy, initial_state, is_due, step
 
-HEDGE = "the hedge ratio"  # beside the names of the strategy's inputs
 CHUNK = 4096  # bars of history to a compiled call
 
 
@@ -85,8 +84,8 @@ class LiveStep:
         self._watched = watched_inputs(strategy)
         self.watched_names = [name for x in self._watched.values() for name in x.features.channel_names]
         self._inputs = self._watched | dict(strategy.inputs)
-        if isinstance(market.hedge_ratio, str):
-            self._inputs[HEDGE] = Input(Features(market.hedge_ratio, layout.hedge_columns))
+        for name, text in market.expressions.items():
+            self._inputs[_input_for(name)] = Input(Features(text, columns_named(text) or ["close"]))
         self._positions = len(layout.accounts), len(layout.owners) // len(layout.accounts)  # B and P
         self.initial_state = self._initial_state()
         self.states = Packing(self.initial_state)
@@ -149,7 +148,7 @@ class LiveStep:
         features, channels = self._advance(features, stepping=begun & tf.repeat(moved[:, 0], self._positions[1]))
         checks += [self._check_features(name, values) for name, values in channels.items()]
 
-        bar = self._bar(live, features, present, in_hours, channels.get(HEDGE))
+        bar = self._bar(live, features, present, in_hours, channels)
         checks += self._check_terms(bar)
         traded = moved & (time > live.time)
         settled = settle_live(self._market, live, bar, report)._replace(close=bar.close, day=live.day + bar.days)
@@ -171,7 +170,7 @@ class LiveStep:
         return before._replace(rows=rows, layers=layers, windows=windows), channels
 
     def _bar(
-        self, live: LiveAccount, features: FeatureState, present: tf.Tensor, in_hours: tf.Tensor, ratio: Array
+        self, live: LiveAccount, features: FeatureState, present: tf.Tensor, in_hours: tf.Tensor, channels: Nest
     ) -> Bar:
         """As `read_term` has it, a blank in a column of funding is 0, and in any other the last value stands."""
         market, layout = self._market, self._layout
@@ -184,10 +183,11 @@ class LiveStep:
         for term, name in layout.terms.items():
             table = blanks_as_zero if term == "funding" else features.filled
             columns[term] = getattr(market, term).scale * column(table, name)
-        if ratio is None:
-            ratio = tf.constant(market.hedge_ratio, tf.float64, (len(layout.accounts), 1))
-        else:
-            ratio = tnp.where(features.rows[:, None] > self._inputs[HEDGE].warmup, ratio[:, 0], np.nan)
+
+        def reading(name: str) -> tf.Tensor:
+            values = tnp.where(features.rows > self._inputs[name].warmup, channels[name][:, 0, 0], np.nan)
+            return tf.reshape(values, self._positions)
+
         day = tf.cast(tf.cast(tf.floor(features.time), tf.int64) // DAY, tf.float64)  # XLA's float division is inexact
         return make_bar(
             tnp,
@@ -197,7 +197,7 @@ class LiveStep:
             last_close=live.close,
             days=day - live.day,
             in_hours=in_hours & self._ready(features),
-            readings={"hedge_ratio": ratio} if market.expressions else {},
+            readings={name: reading(_input_for(name)) for name in market.expressions},
         )
 
     def _decide(self, received: Received) -> tuple[LiveState, Check]:
@@ -236,11 +236,13 @@ class LiveStep:
         return Check(values, abs(values) <= np.float64(self._inputs[name].largest), faults)
 
     def _check_terms(self, bar: Bar) -> Iterator[Check]:
-        for name in TERMS:
-            if getattr(self._market, name):
-                sound, rule = is_sound(name, getattr(bar, name), bar.close)
-                faults = [f"The {name}{of_symbol(symbol)} is {{}}, but {rule}." for symbol in self._layout.traded]
-                yield Check(getattr(bar, name), sound | ~bar.present, faults)
+        market = self._market
+        for name in [x for x in TERMS if getattr(market, x)] + [x for x in SHARES if x in market.expressions]:
+            if tf.is_tensor(values := bar.setting(market, name)):
+                sound, rule = is_sound(name, values, bar.close)
+                what = f"{name} {market.expressions[name]!r}" if name in SHARES else name
+                faults = [f"The {what}{of_symbol(symbol)} is {{}}, but {rule}." for symbol in self._layout.traded]
+                yield Check(values, sound | ~bar.present, faults)
 
 
 class CompiledStep:
@@ -311,6 +313,11 @@ def first_fault(checks: Sequence[Check]) -> tf.Tensor:
     halves = tf.constant([fault.rpartition("{}")[::2] for check in checks for fault in check.faults])[at]
     value = _joined([tf.cast(check.values, tf.float64) for check in checks])[at]
     return tf.strings.join([halves[0], tf.strings.as_string(value, precision=12, shortest=True), halves[1]])
+
+
+def _input_for(setting: str) -> str:
+    """The name of one of the market's expressions, beside those of the strategy's inputs. Saved states sort by it."""
+    return f"the {setting.replace('_', ' ')}"
 
 
 def _check_bars(layout: SymbolLayout, table: tf.Tensor, given: tf.Tensor) -> Iterator[Check]:

@@ -26,8 +26,8 @@ class SymbolLayout:
 
     def __init__(self, strategy: Strategy, market: Market, traded: Sequence[str]) -> None:
         self.traded = self.symbols = tuple(traded)
-        self.hedge_columns = columns_named(market.hedge_ratio) if isinstance(market.hedge_ratio, str) else []
-        read = [name for name in (*strategy.columns_read, *self.hedge_columns) if name != TIME]
+        of_market = [name for text in market.expressions.values() for name in columns_named(text)]
+        read = [name for name in (*strategy.columns_read, *of_market) if name != TIME]
         if is_lone(traded):
             require_columns(strategy.columns, [name for name in strategy.columns if "." not in name])
         for lender in _lenders(read):

@@ -16,13 +16,15 @@ from btprep.data.instruments import Bars, all_times, as_given, as_instruments, o
 from btprep.data.schema import DataSchema
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import BtprepWarning, ConfigError, DataError, RunError
+from btprep.evaluation.wording import strict
 from btprep.live import inputs
 from btprep.live.drift import DriftWatch
 from btprep.live.feed import BARS_TO_JUDGE, FeedValidator
 from btprep.live.journal import Journal
+from btprep.live.levels import NAMES, resting_levels
 from btprep.live.recent import rows_of
 from btprep.live.saving import Header, SavedState, actions_of, identity, read_state, write_state
-from btprep.live.state import LiveAccount, LiveState, after_split, order_to_place, resumed
+from btprep.live.state import LiveAccount, LiveState, after_split, order_to_place, resumed, taken_over
 from btprep.live.step import CompiledStep, compiled_step_for
 from btprep.live.symbols import SymbolLayout, symbols_to_trade
 from btprep.market import Market, hours
@@ -90,6 +92,20 @@ class Trader:
     def order(self) -> Any:
         """The units to buy at the next open, or to sell if negative. It is `wanted` less `held`."""
         return self._by_asset(order_to_place(self._account().account)) if self._compiled_step else 0.0
+
+    @property
+    def levels(self) -> Any:
+        """What to rest at the broker over the next bar, as a dict whose values are None where there is nothing.
+
+        `limit` is the price of `order`. `stop` and `take_profit` each close the position of `exit_units`, and one
+        cancels the other. For a position that has yet to be filled, they are measured from the limit or the last close.
+        """
+        if not self._compiled_step:
+            return dict.fromkeys(NAMES)
+        live = self._account()
+        found = resting_levels(np, self._market, live.account, live.close)
+        rows = np.stack([found[name].ravel() for name in NAMES], axis=1).tolist()
+        return self._shown.by_asset([strict(dict(zip(NAMES, row, strict=True))) for row in rows])
 
     @property
     def halted(self) -> Any:
@@ -307,6 +323,7 @@ class Trader:
         offered = saved.transferable if header.actions == actions_of(market) else {}
         of_strategy = fresh.strategy | {name: offered[name] for name in self._strategy.transferable if name in offered}
         self.validator.settle(compiled, saved.recent_bars())
+        live = taken_over(live, fresh.live.account)
         self._state = compiled.graph.states.pack(LiveState(live, fresh.features, of_strategy))
 
     def _account(self) -> LiveAccount:

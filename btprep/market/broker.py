@@ -21,7 +21,7 @@ MOMENT_RATE = 0.01  # how fast the running moments of the return forget, per bar
 def settle(xp: ModuleType, market: Market, account: Account, bar: Bar) -> tuple[Account, Fills]:
     """Take the account through a bar: fill its order, then any resting exit, and value it at the close."""
     size, fills = fill_order(xp, market, account, bar)
-    after = holding(xp, account, size, _average_price(xp, account, size, fills))
+    after = holding(xp, account, size, average_price(xp, account, size, _own_fill(xp, fills)))
     if market.intrabar and market.exits:
         exits = fill_exits(xp, market, after, rest_of_bar(xp, account, bar, fills))
         after, fills = closed(xp, after, added(x.size for x in exits.values()) != 0), {**fills, **exits}
@@ -77,6 +77,13 @@ def rest_of_bar(xp: ModuleType, account: Account, bar: Bar, fills: Fills) -> Bar
         high=xp.where(within & (size > 0), xp.maximum(price, bar.close), bar.high),
         low=xp.where(within & (size < 0), xp.minimum(price, bar.close), bar.low),
     )
+
+
+def average_price(xp: ModuleType, before: Account, size: Array, fill: Fill) -> Array:
+    """The fill's price after opening or reversing, a blend after adding, and unchanged after reducing."""
+    blend = (before.entry * before.size + fill.price * fill.size) / xp.where(size == 0, xp.ones_like(size), size)
+    kept = xp.where(before.size * fill.size > 0, blend, before.entry)
+    return xp.where(before.size * size > 0, kept, fill.price)
 
 
 def holding(xp: ModuleType, account: Account, size: Array, entry: Array) -> Account:
@@ -168,11 +175,8 @@ def _past_a_limit(market: Market, equity: Array, peak: Array) -> Array:
     return past
 
 
-def _average_price(xp: ModuleType, before: Account, size: Array, fills: Fills) -> Array:
-    """The fill's price after opening or reversing, a blend after adding, and unchanged after reducing."""
-    fill = fills["market"]
-    if limit := fills.get("limit"):
-        fill = Fill(*(xp.where(limit.size != 0, *either) for either in zip(limit, fill, strict=True)))
-    blend = (before.entry * before.size + fill.price * fill.size) / xp.where(size == 0, xp.ones_like(size), size)
-    kept = xp.where(before.size * fill.size > 0, blend, before.entry)
-    return xp.where(before.size * size > 0, kept, fill.price)
+def _own_fill(xp: ModuleType, fills: Fills) -> Fill:
+    """The fill of the strategy's order, which is of one type or the other."""
+    if "limit" not in fills:
+        return fills["market"]
+    return Fill(*(xp.where(fills["limit"].size != 0, *x) for x in zip(fills["limit"], fills["market"], strict=True)))

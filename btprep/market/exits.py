@@ -7,7 +7,7 @@ from types import ModuleType
 
 from btprep.market.accounts import per_position
 from btprep.market.settings import Market
-from btprep.market.state import BEST, NEXT, Account, Array, Bar, Fill, Fills
+from btprep.market.state import BEST, NEXT, UNREAD, Account, Array, Bar, Fill, Fills
 
 # Of a price. 100 * (1 - 0.07) is not quite 93, and neither a touch nor a pass may hang on that.
 ROUNDING = 1e-14
@@ -72,9 +72,14 @@ def passes(direction: Array, price: Array, level: Array) -> Array:
     return direction * (price - level) > ROUNDING * abs(level)
 
 
-def note_shares(market: Market, account: Account, bar: Bar) -> Account:
-    """Remember the exits that are expressions as they read at this close, for a position that the next bar opens."""
-    return account.remembering({NEXT + name: bar.varying[name] for name in market.exits if name in bar.varying})
+def note_shares(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:
+    """Remember the exits that are expressions as they read at this close, for a position that the next bar opens.
+
+    A position that has none yet, as when a live trader takes it over, gets them at once.
+    """
+    old, read = account.working, [name for name in market.exits if name in bar.varying]
+    noted = {NEXT + name: xp.where(bar.in_hours, bar.varying[name], old[NEXT + name]) for name in read}
+    return account.remembering(noted | {x: xp.where(old[x] == UNREAD, noted[NEXT + x], old[x]) for x in read})
 
 
 def start_exits(xp: ModuleType, account: Account, opened: Array) -> Account:

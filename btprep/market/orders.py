@@ -13,6 +13,7 @@ from btprep.market.settings import Market
 from btprep.market.state import LIMIT, SIZING, UNSIZED, Account, Array, Bar
 
 WHOLE_LOT = 1 + 1e-12  # so that rounding in a division does not cost a lot
+ROUNDING = 1e-9  # of a position: another broker's sums of fills miss their target by less
 DUST = 1e-12  # of a weight: what rounding leaves of one that equals the mean
 
 
@@ -44,7 +45,7 @@ def order(xp: ModuleType, market: Market, account: Account, position: Array, bar
         units = xp.where(near & ~urgent, account.size, units_for(xp, market, target * account.equity, bar))
         placed = placed._replace(ordered=xp.where(due | urgent, units, account.ordered))
     placed = placed._replace(ordered=xp.where(is_unmet(placed), placed.ordered, account.size))  # no trade in dust
-    placed = note_shares(market, placed.remembering({UNSIZED: asked}), bar)
+    placed = note_shares(xp, market, placed.remembering({UNSIZED: asked}), bar)
     return placed if market.limit_offset is None else _at_a_limit(xp, market, placed, bar, urgent)
 
 
@@ -64,8 +65,8 @@ def is_forced(market: Market, bar: Bar) -> Array:
 
 
 def is_unmet(account: Account) -> Array:
-    """Where there is still something to trade, [B, A]. Another broker's sums of fills may miss by a rounding."""
-    return abs(account.ordered - account.size) > 1e-9 * abs(account.ordered)
+    """Where there is still something to trade, [B, A]."""
+    return abs(account.ordered - account.size) > ROUNDING * abs(account.ordered)
 
 
 def unit_target(market: Market, assets: int) -> float:

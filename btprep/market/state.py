@@ -21,6 +21,7 @@ UNSIZED = "unsized"  # the target before volatility targeting
 LIMIT = "limit"  # the price of the order, or 0 for a market order
 BEST = "best"  # the best close since the position opened, or 0 before the first
 NEXT = "next_"
+UNREAD = 1e9  # a share that no price reaches, until the expression has been read
 
 SIZING = "sizing"  # in `Bar.varying`: what volatility targeting multiplies a position by
 
@@ -143,8 +144,8 @@ def open_accounts(market: Market, count: int, assets: int = 1) -> Account:
     flat, zero = np.zeros((count, assets)), np.zeros((count, 1))
     cash = zero + market.cash
     needs = {UNSIZED: market.target_volatility, LIMIT: market.limit_offset is not None, BEST: market.trailing_stop}
-    needs |= {prefix + name: isinstance(getattr(market, name), str) for name in EXITS for prefix in ("", NEXT)}
     working = {name: flat for name, needed in needs.items() if needed}
+    working |= {prefix + name: flat + UNREAD for name in EXITS if name in market.expressions for prefix in ("", NEXT)}
     return Account(flat, flat, flat, flat, flat, flat, cash, cash, cash, zero, zero, zero, zero, zero > 0, working)
 
 
