@@ -1,9 +1,7 @@
 """The agent: the public object that joins a policy, a market and a learner."""
 
-import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import replace
+from contextlib import ExitStack, nullcontext
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
@@ -18,9 +16,9 @@ from btprep._runtime import compiling
 from btprep._runtime.internals import layers_in
 from btprep._runtime.locks import one_thread
 from btprep._runtime.randomness import keras_seeded
-from btprep.data.instruments import FEWEST_TO_JUDGE, Bars, Instruments, as_instruments, by_symbol, fingerprint, for_each
-from btprep.data.schema import DataSchema, share_covered, with_fingerprints
-from btprep.errors import BtprepWarning, ConfigError, DataError, RunError
+from btprep.data.instruments import FEWEST_TO_JUDGE, Bars, Instruments, as_instruments, fingerprint, for_each
+from btprep.data.schema import DataSchema, with_fingerprints
+from btprep.errors import ConfigError, RunError
 from btprep.evaluation import Audit, Result, overfitting
 from btprep.evaluation.backtest import Backtester, Each
 from btprep.evaluation.explanation import Explanation, explain
@@ -63,9 +61,6 @@ from btprep.strategies.strategy import Strategy
 if TYPE_CHECKING:
     from btprep.evaluation.reports import Page
     from btprep.profiling import Profile
-
-BARS_EXPLAINED = 100_000  # in a report, over all features and accounts
-ROUNDS_JUDGED = 5
 
 
 class Agent:
@@ -231,7 +226,8 @@ class Agent:
         `engine` is "simulator", or "backtrader" to have a real Cerebro fill the orders and keep the account.
         """
         bars = self._meet(bars)
-        return for_each(self._advised, self._backtester(bars, history, engine))
+        advised = partial(overfitting.with_advice, curve=self._trainer.curve if self._trainer else [])
+        return for_each(advised, self._backtester(bars, history, engine))
 
     @overload
     def audit(self, bars: Instruments, history: Bars | None = ...) -> Each[Audit]: ...
@@ -378,33 +374,8 @@ class Agent:
             learner = f"{type(self.algorithm).__name__}, {changes(self.algorithm, always=set()) or 'as by default'}"
             facts |= {"Learner": learner, "Training": f"{self.steps:,} steps, seed {self.seed}"}
             facts |= {"Held out": str(self.held_out or "")}
-        explanation = None
-        if any(len(result.trades) for result in by_symbol(found).values()):
-            count = sum(len(x.explained.expressions) for x in self._strategy.inputs.values() if x.explained)
-            with suppress(ConfigError):  # a model whose features cannot be reached still has its report
-                rows = max(BARS_EXPLAINED // (count * len(by_symbol(found))), 1000)
-                explanation = explain(self._backtester, as_instruments(bars), history, repeats=2, most_bars=rows)
-        curves, in_sample = (self.learning_curve, self.validation_curve), self._in_sample(history)
-        subject = Subject(self._strategy, self.market, *curves, learns, in_sample, explanation, facts)
+        subject = Subject(self._backtester, self.learning_curve, self.validation_curve, learns, facts)
         return page_of(subject, found, bars, history, **heading)
-
-    def _in_sample(self, bars: Bars | None) -> dict[str, Result]:
-        """Its backtest of some earlier bars, if it learnt from most of them and they outlast its warm-up."""
-        frames = [] if bars is None or not len(bars) else as_instruments(bars).values()
-        seen = (share_covered(self.policy.learnt_from, x[["close"]]) for x in frames if len(x) > self._strategy.warmup)
-        if not any(share > 0.5 for share in seen):
-            return {}
-        with warnings.catch_warnings(), suppress(DataError):  # those long enough may not be the ones that it trades
-            warnings.simplefilter("ignore", BtprepWarning)
-            return overfitting.in_sample(self._backtester, as_instruments(bars))
-        return {}
-
-    def _advised(self, result: Result) -> Result:
-        """With advice, if the policy's last rounds sampled many more trades than its likeliest actions make."""
-        latest = self._trainer.curve[-ROUNDS_JUDGED:] if self._trainer else []
-        if self.market.continuous or not latest or not all("entropy" in row and "traded" in row for row in latest):
-            return result
-        return replace(result, advice=overfitting.advice_if_undecided(result, np.mean([x["traded"] for x in latest])))
 
     def _meet(self, given: Bars, like: DataSchema | None = None) -> Instruments:
         """Build the policy if these are its first bars, and check them against it and its training bars."""

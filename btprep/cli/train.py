@@ -99,10 +99,10 @@ def _conclude(agent: "Agent", parts: "JobBars", folder: Path, as_json: bool) -> 
         say(f"Kept the weights of step {checks[::-1].idxmax():,}, which returned {checks.max():+.2%} in validation.")
 
     result = agent.backtest(parts.test, parts.history) if count_bars(parts.test) else None
-    from btprep.evaluation.overfitting import figures, side_by_side
+    from btprep.evaluation.overfitting import figures, in_sample, side_by_side
     from btprep.evaluation.wording import strict
 
-    trained = agent._in_sample(parts.training)
+    trained = in_sample(agent._backtester, parts.training)
     if as_json:
         report = {"run": str(folder), "steps": agent.steps, "steps_per_second": _speed_of(agent)}
         report |= {"held_out": asdict(agent.held_out)} if agent.held_out else {}

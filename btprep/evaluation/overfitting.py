@@ -1,14 +1,17 @@
 """Signs that a result says more of the training bars than of the market."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import Instruments, by_symbol
-from btprep.errors import BtprepWarning
+from btprep.data.instruments import Bars, as_instruments, by_symbol
+from btprep.data.schema import share_covered
+from btprep.errors import BtprepWarning, DataError
 from btprep.evaluation.backtest import Backtester
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.result import Result
@@ -17,16 +20,24 @@ from btprep.evaluation.wording import number, percent
 
 MOST_BARS = 100_000  # of each account's training bars, the last, so that a long history adds no long wait
 MOST_PASSES = 200
+ROUNDS_JUDGED = 5
 LEAST_TRADING, UNDECIDED_RATIO = 0.01, 10
 
 
-def in_sample(backtester: Backtester, training: Instruments) -> dict[str, Result]:
-    """A backtest of the bars that the strategy learnt from."""
+def in_sample(backtester: Backtester, bars: Bars | None) -> dict[str, Result]:
+    """A backtest of some earlier bars, if the strategy learnt from most of them and they outlast its warm-up."""
+    strategy, training = backtester.strategy, {} if bars is None or not len(bars) else as_instruments(bars)
+    long_enough = (x[["close"]] for x in training.values() if len(x) > strategy.warmup)
+    if not any(share_covered(strategy.learnt_from, closes) > 0.5 for closes in long_enough):
+        return {}
 
     def trade(cache: Any, panel: Any, rows: range) -> Result:
         return backtester.result("simulator", cache, panel, rows[-MOST_BARS:])
 
-    return by_symbol(backtester.for_each_account(training, None, trade))
+    with warnings.catch_warnings(), suppress(DataError):  # those long enough may not be the ones that it trades
+        warnings.simplefilter("ignore", BtprepWarning)
+        return by_symbol(backtester.for_each_account(training, None, trade))
+    return {}
 
 
 def figures(results: Mapping[str, Result]) -> dict[str, float]:
@@ -62,6 +73,14 @@ def warn_of_many_passes(steps: int, bars: int) -> None:
             BtprepWarning,
             stacklevel=3,
         )
+
+
+def with_advice(result: Result, curve: Sequence[Mapping[str, float]]) -> Result:
+    """The result of a policy with this learning curve, and any advice. Only sampled choices can be undecided."""
+    latest = curve[-ROUNDS_JUDGED:]
+    if result.market.continuous or not latest or not all("entropy" in row and "traded" in row for row in latest):
+        return result
+    return replace(result, advice=advice_if_undecided(result, float(np.mean([row["traded"] for row in latest]))))
 
 
 def advice_if_undecided(result: BacktestRecord, traded_in_training: float) -> str | None:

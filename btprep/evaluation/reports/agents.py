@@ -1,6 +1,7 @@
 """The report of an agent's backtest, with how it learnt and what it was shown."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
@@ -8,10 +9,12 @@ from markupsafe import Markup
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from btprep.data.instruments import Bars, as_instruments, by_symbol
+from btprep.errors import ConfigError
 from btprep.evaluation import Result
+from btprep.evaluation.backtest import Backtester
 from btprep.evaluation.baselines import Comparison, compare_each
-from btprep.evaluation.explanation import MOST_CURVES, Explanation, draw_importance, draw_response
-from btprep.evaluation.overfitting import side_by_side
+from btprep.evaluation.explanation import MOST_CURVES, Explanation, draw_importance, draw_response, explain
+from btprep.evaluation.overfitting import in_sample, side_by_side
 from btprep.evaluation.reports import charts, page, sections
 from btprep.evaluation.reports.sections import one_account
 from btprep.evaluation.result import overview, remarks
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from btprep.strategies.strategy import Strategy
 
 MOST_NAMES = 40
+BARS_EXPLAINED = 100_000  # over all features and accounts
 
 RECENT_BARS, MOST_CHANNELS = 250, 24
 CURVES = {  # the rest are folded away
@@ -35,14 +39,19 @@ CURVES = {  # the rest are folded away
 class Subject(NamedTuple):
     """What a report tells of the agent."""
 
-    strategy: "Strategy"
-    market: Market
+    backtester: Backtester
     learning_curve: pd.DataFrame
     validation_curve: pd.Series
     learns: bool  # by acting, so that it has learning curves and an encoder
-    in_sample: Mapping[str, Result]  # its backtest of the history, if that is what it was trained on
-    explanation: Explanation | None
     facts: Mapping[str, str]  # more lines for its table of settings
+
+    @property
+    def strategy(self) -> "Strategy":
+        return self.backtester.strategy
+
+    @property
+    def market(self) -> Market:
+        return self.backtester.market
 
 
 def page_of(
@@ -59,9 +68,9 @@ def page_of(
     parts = [
         sections.banner(judge(list(results.values())), *map(page.note, remarks(results))),
         *([_instruments(found, compared)] if isinstance(found, dict) else one_account(found, *compared.values())),
-        _training_and_test(agent.in_sample, results),
+        _training_and_test(in_sample(agent.backtester, history), results),
         curves(agent),
-        _explanation(agent.explanation),
+        _explanation(_explained(agent, results, bars, history)),
         features(agent, results, bars, history),
         _settings(agent, bars, files),
     ]
@@ -78,12 +87,22 @@ def _instruments(results: dict[str, Result], compared: dict[str, Comparison]) ->
     return page.section("Instruments", page.table(table), page.note(remark), *each)
 
 
-def _training_and_test(in_sample: Mapping[str, Result], results: Mapping[str, Result]) -> Markup:
-    if not in_sample:
+def _training_and_test(training: Mapping[str, Result], results: Mapping[str, Result]) -> Markup:
+    if not training:
         return Markup()
     remark = "The training figures are from bars that the agent has learnt from. Only the test says what it is worth."
-    table = side_by_side(in_sample, results).rename(index=str.capitalize, columns=str.capitalize)
+    table = side_by_side(training, results).rename(index=str.capitalize, columns=str.capitalize)
     return page.section("Training and test", page.table(table), page.note(remark))
+
+
+def _explained(agent: Subject, results: dict[str, Result], bars: Bars, history: Bars | None) -> Explanation | None:
+    """On few enough bars that the report stays quick."""
+    count = sum(len(x.explained.expressions) for x in agent.strategy.inputs.values() if x.explained)
+    if count and any(len(result.trades) for result in results.values()):
+        rows = max(BARS_EXPLAINED // (count * len(results)), 1000)
+        with suppress(ConfigError):  # a model whose features cannot be reached still has its report
+            return explain(agent.backtester, as_instruments(bars), history, repeats=2, most_bars=rows)
+    return None
 
 
 def _explanation(found: Explanation | None) -> Markup:
