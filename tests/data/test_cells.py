@@ -177,7 +177,7 @@ def test_times_at_the_end_move_back_one_bar(times):
 def test_cutting_stamps_by_place_equals_cutting_by_pattern(spelling):
     text = _as_text(pd.Series(pd.date_range("2023-12-30", periods=500, freq="317min").strftime(spelling)))
     quick, slow = _split_by_place(text), _split_by_pattern(text)
-    assert [part.to_pylist() for part in quick] == [part.to_pylist() for part in slow]
+    assert [part.tolist() for part in quick] == [part.tolist() for part in slow]
 
 
 def test_stamps_of_one_length_may_still_differ_in_shape(times):

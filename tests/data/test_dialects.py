@@ -12,7 +12,6 @@ import pytest
 
 from btprep.data import read_bars
 from btprep.data.bars import as_bars
-from btprep.data.io import delimited
 from btprep.data.io.delimited import TextTable
 from btprep.errors import BtprepWarning, DataError
 
@@ -110,18 +109,25 @@ def test_random_bars_come_back_from_a_random_dialect(seed, save):
     assert_same(read_bars(save(gzip.compress(content), "bars.csv.gz") if seed % 5 == 0 else save(content)), bars)
 
 
-@pytest.mark.parametrize("seed", range(150, 170))
-def test_the_slow_parser_gives_the_same_bars(seed, save, monkeypatch):
+@pytest.mark.parametrize("seed", range(150, 190))
+def test_the_parser_of_uneven_rows_gives_the_same_bars(seed, save, monkeypatch):
     content, bars = random_file(seed)
-    monkeypatch.setattr(TextTable, "_parse_quickly", lambda *_: None)
+    monkeypatch.setattr(TextTable, "_is_even", lambda _: False)
     assert_same(read_bars(save(content)), bars)
 
 
-@pytest.mark.parametrize("seed", range(170, 190))
-def test_small_blocks_give_the_same_bars(seed, save, monkeypatch):
-    content, bars = random_file(seed)
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 1201)
-    assert_same(read_bars(save(content)), bars)
+@pytest.mark.parametrize("footer", ["", "Source: somewhere"])
+def test_a_file_of_several_megabytes_is_read_exactly_to_its_last_cell(footer, save):
+    """Its volumes are whole numbers until the last, and its only character outside ASCII is there too."""
+    times = pd.date_range("2020", periods=40_000, freq="min", unit="us")
+    closes = 100 + np.random.default_rng(0).random(len(times))
+    lines = [f"{time},{close!r},7,{'x' * 20}" for time, close in zip(times.astype(str), closes.tolist(), strict=True)]
+    text = "\n".join(["Date,Close,Volume,Note", *lines[:-1], f"{times[-1]},€5,0.5,x", footer])
+    with warnings.catch_warnings(action="ignore"):
+        bars = read_bars(save(text, encoding="cp1252"))
+    assert bars.index.equals(times)
+    assert bars["close"].tolist() == [*closes[:-1], 5]
+    assert bars["volume"].sum() == 7 * 39_999 + 0.5
 
 
 def damaged(seed):

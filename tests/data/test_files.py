@@ -11,7 +11,7 @@ import pytest
 from arch.data import nasdaq
 
 from btprep.data import read_bars
-from btprep.data.io import delimited, files
+from btprep.data.io import files
 from btprep.errors import BtprepWarning, DataError
 
 TEXT = "Date,Close\n2024-03-11,5\n2024-03-12,6\n"
@@ -130,8 +130,7 @@ def test_a_sheet_with_a_far_stray_cell_is_refused_before_it_is_loaded(tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-def test_line_numbers_hold_across_blocks_and_notes(ending, save, monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK_BYTES", 101)
+def test_line_numbers_hold_across_notes_and_empty_lines(ending, save):
     rows = [
         f'{day:%F},{0 if at == 90 else 5},"two\nlines"\n\n' for at, day in enumerate(pd.date_range("2024", periods=99))
     ]

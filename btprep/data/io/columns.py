@@ -9,7 +9,7 @@ import pandas as pd
 
 from btprep.data.io.options import NUMBER_ROLES, ROLES, ReadOptions, option
 from btprep.data.io.table import Table, find_decimal, is_blank, is_number, to_numbers
-from btprep.data.io.times import is_clock, is_stamp, read_clock
+from btprep.data.io.times import Times, is_clock, is_stamp, read_clock, read_times
 from btprep.data.names import (
     PRICES,
     identifier,
@@ -39,6 +39,15 @@ class Columns:
     """Whether the dates are written as plain numbers."""
     by_position: bool
     """Whether the prices had no names, and were taken to be in the usual order."""
+
+    @property
+    def numeric(self) -> set[int]:
+        """The positions of all the columns that are read as numbers."""
+        return {*self.numbers.values(), *[self.date] * self.counted_dates}
+
+    def times(self, cells: pd.DataFrame, table: Table, options: ReadOptions) -> Times:
+        dates = pd.Series(to_numbers(cells[self.date], self.decimal)) if self.counted_dates else cells[self.date]
+        return read_times(dates, cells.get(self.clock), table, options)
 
 
 def find_columns(table: Table, positions: list[int], options: ReadOptions) -> Columns:

@@ -1,6 +1,5 @@
 """From paths to tables: finding files, unpacking them, and the limits on their size."""
 
-import codecs
 import glob
 import os
 import re
@@ -15,7 +14,6 @@ import pyarrow.parquet as pq
 from bs4 import UnicodeDammit
 from pandas.io.common import get_handle
 
-from btprep.data.io import delimited
 from btprep.data.io.delimited import TextTable
 from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.table import FrameTable, Table, refuse_too_wide
@@ -45,17 +43,22 @@ def open_table(path: Path, options: ReadOptions) -> Table:
             return _parquet_table(path)
         if path.suffix.lower() in _WORKBOOKS:
             return _workbook_table(path, options)
-        encoding = _measure_text(path, options)
-    return TextTable(lambda: _utf8_chunks(path, encoding), str(path), options, encoding=encoding)
+        with _open_bytes(path) as stream:
+            stream.seek(_size_limit(path))  # so that a file past the limit is never held
+            _refuse_too_large(path, _size_limit(path) + len(stream.read(1)))
+        with _open_bytes(path) as stream:
+            data = stream.read()
+    encoding = encoding_of(data, options)
+    if encoding != "utf-8" or options.encoding != "auto":
+        data = data.decode(encoding, "replace").encode()
+    return TextTable(data, str(path), options, encoding=encoding)
 
 
-def encoding_of(head: bytes, options: ReadOptions) -> str:
-    """Return the encoding that the options give, or else guess it from a text's first bytes."""
+def encoding_of(data: bytes, options: ReadOptions) -> str:
+    """The encoding that the options or a byte-order mark give, or else the first of these that fits."""
     if options.encoding != "auto":
         return options.encoding
-    head = head.rstrip(bytes(range(128, 256)))  # not to end within a character
-    head += b"\n\n"  # it logs a complaint about text that is empty
-    return UnicodeDammit(head, user_encodings=["utf-8", "cp1252", "latin-1"]).original_encoding or "utf-8"
+    return UnicodeDammit(data or b"\n", user_encodings=["utf-8", "cp1252", "latin-1"]).original_encoding or "utf-8"
 
 
 def _expand(name: str, report: ReadReport) -> list[Path]:
@@ -132,21 +135,6 @@ def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
             yield stream
 
 
-def _measure_text(path: Path, options: ReadOptions) -> str:
-    """Refuse a file that is too large before any of it is parsed, and give its encoding."""
-    with _open_bytes(path) as stream:
-        head = stream.read(2**20)
-        stream.seek(_size_limit(path))
-        _refuse_too_large(path, _size_limit(path) + len(stream.read(1)))
-    return encoding_of(head, options)
-
-
-def _utf8_chunks(path: Path, encoding: str) -> Iterator[bytes]:
-    with _as_data_error(path), _open_bytes(path) as stream:
-        chunks = iter(lambda: stream.read(delimited.BLOCK_BYTES), b"")
-        yield from chunks if encoding == "utf-8" else map(str.encode, codecs.iterdecode(chunks, encoding, "replace"))
-
-
 def _parquet_table(path: Path) -> Table:
     metadata = pq.read_metadata(path)
     refuse_too_wide(metadata.num_columns, str(path))
@@ -192,4 +180,4 @@ def _sheet_table(sheet: pd.DataFrame, origin: str, options: ReadOptions) -> Tabl
     pasted = sheet.shape[1] == 1  # whole lines of CSV in the first column
     cells = sheet.map(lambda cell: str(cell).replace("\n", " "))
     text = "\n".join(cells[0]) if pasted else cells.to_csv(sep="\t", header=False, index=False, lineterminator="\n")
-    return TextTable(lambda: [text.encode()], origin, options)
+    return TextTable(text.encode(), origin, options)

@@ -1,8 +1,10 @@
 """Where the table is in a text file: its separator, its header and its first bar."""
 
 import csv
+import itertools
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from btprep.data.io.options import ReadOptions, option
@@ -27,10 +29,10 @@ class Layout:
     symbols: list[str]
 
 
-def find_layout(lines: list[str], origin: str, options: ReadOptions) -> Layout:
+def find_layout(text: Iterable[str], origin: str, options: ReadOptions) -> Layout:
     """The layout of a file that begins with these lines."""
     given = options.header_line
-    lines = lines[: SEARCHED_LINES + (0 if given == "auto" else given)]
+    lines = list(itertools.islice(text, SEARCHED_LINES + (0 if given == "auto" else given)))
     if given not in ("auto", 0) and not re.search(r"\w", "".join(lines[int(given) - 1 : int(given)])):
         raise DataError(f"{origin}: header_line is {given}, but that line has no names. Lines count from 1.")
     separator, rows, bars = _best_separator(lines, origin, options)

@@ -20,7 +20,7 @@ from btprep.data.io.files import encoding_of
 from btprep.data.io.layout import SEARCHED_LINES, could_be_bar, split_line
 from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.rows import column_groups, read_rows
-from btprep.data.io.table import T, find_decimal, shows_decimal, with_names
+from btprep.data.io.table import find_decimal, shows_decimal, with_names
 from btprep.data.io.times import ORDERS, AmbiguousDateOrder
 from btprep.data.names import folded
 from btprep.errors import DataError
@@ -69,7 +69,7 @@ class Pipe:
 
     def _open(self, lines: Lines) -> Lines:
         """Settle the layout, and return the lines from the first bar on."""
-        table = _StreamTable(lambda: ["\n".join(lines.values()).encode()], ORIGIN, self._options)
+        table = _StreamTable("\n".join(lines.values()).encode(), ORIGIN, self._options)
         self._groups = column_groups(with_names(table, self.names, self._options), self._options)
         for columns in () if "volume" in self._options.columns else self._groups.values():
             _refuse_doubtful_volume(table, columns)
@@ -142,13 +142,11 @@ class _StreamTable(TextTable):
     def hold(self, lines: Lines) -> bool:
         """Make these lines the table's rows, and return whether any has a cell."""
         rows = {number: split_line(line, self._separator) for number, line in lines.items()}
-        for number, row in rows.items():
-            self._refuse_surplus(number, row)
-        self.sample = {number: self._padded(row) for number, row in rows.items() if any(row)}
+        self.sample = {number: self._fitted(number, row) for number, row in rows.items() if any(row)}
         return bool(self.sample)
 
-    def map(self, convert: Callable[[pd.DataFrame], T], numbers: Collection[int], decimal: str) -> Iterator[T]:
-        yield convert(pd.DataFrame(list(self.sample.values()), list(self.sample), dtype="str"))
+    def cells(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
+        return pd.DataFrame(list(self.sample.values()), list(self.sample), dtype="str")
 
     def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
         return ((line, self.sample[line]) for line in sorted(lines))
@@ -158,7 +156,8 @@ def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], 
     """The lines that each chunk completes."""
     chunks = iter(chunks)
     first, rest, number, returned = next(chunks, b""), "", 1, False
-    texts = codecs.iterdecode(itertools.chain([first], chunks), encoding_of(first, options), "replace")
+    whole_lines = re.split(rb"(?<=\n)[^\n\0]+$", first)[0]  # a chunk may end within a character
+    texts = codecs.iterdecode(itertools.chain([first], chunks), encoding_of(whole_lines, options), "replace")
     for text in itertools.chain(texts, [None]):
         if text is None and rest.strip("\x1a \t") and number > 1:
             warn(f"{ORIGIN} ended within line {number}. It is read as it stands, but its last number may be cut short.")

@@ -1,26 +1,20 @@
 """Converts a table's cells to rows of times and numbers, one set for each symbol, and drops titles and footers."""
 
 import dataclasses
-import functools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from btprep.data.io.columns import Columns, find_columns
 from btprep.data.io.layout import date_position, refuse_foreign_bar
 from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.table import Table, is_number, to_numbers
-from btprep.data.io.times import ORDERS, Times, as_labels, compact_times, read_times
+from btprep.data.io.times import ORDERS, Times, as_labels
 from btprep.data.names import PRICES, names_prices, price_role, ranked_role
 from btprep.errors import DataError, quoted
 
 _MAX_NOTES = 20_000
-_Converted: TypeAlias = tuple[pd.Index, dict[str, np.ndarray], dict[str, pa.Array]]  # lines, values, times and symbol
 
 
 @dataclass(frozen=True)
@@ -60,15 +54,18 @@ def read_rows(
 ) -> list[Rows]:
     """Convert a table into each symbol's rows. `groups` are those of `column_groups`, if they are known already."""
     groups = groups or column_groups(table, options)
+    decimal = next(iter(groups.values())).decimal
+    parsed = table.cells({at for each in groups.values() if each.decimal == decimal for at in each.numeric}, decimal)
     found = []
-    for (symbol, columns), blocks in zip(groups.items(), _convert(table, list(groups.values()), options), strict=True):
-        values, labels = _stack(blocks)
-        if values.empty:
+    for symbol, columns in groups.items():
+        cells = _without_empty_rows(parsed, columns.date)
+        if cells.empty:
             raise DataError(f"{table.origin} has no bars.")
-        rows = Rows(table, columns, symbol, read_times(labels, table, options), values)
-        notes = _find_notes(rows, report)
-        rows = rows.without(notes)
-        found += _by_symbol(rows, labels["symbol"][~notes]) if "symbol" in labels else [rows]
+        values = {name: to_numbers(cells[at], columns.decimal) for name, at in columns.numbers.items()}
+        times = columns.times(cells, table, options)
+        rows = Rows(table, columns, symbol, times, pd.DataFrame(values, cells.index, copy=False))
+        rows = rows.without(notes := _find_notes(rows, report))
+        found += [rows] if columns.symbol is None else _by_symbol(rows, as_labels(cells[columns.symbol])[~notes])
     report.files.append(_describe(found[0]))
     return found
 
@@ -90,50 +87,13 @@ def column_groups(table: Table, options: ReadOptions) -> dict[str, Columns]:
     return {"": find_columns(table, everything, options)}
 
 
-def _convert(table: Table, groups: list[Columns], options: ReadOptions) -> list[Iterator[_Converted]]:
-    """The converted blocks of each group of columns. However many groups there are, the table is parsed once."""
-    converters = [functools.partial(_convert_block, columns, options.date_format) for columns in groups]
-    decimal = groups[0].decimal
-    numbers = {at for columns in groups if columns.decimal == decimal for at in columns.numbers.values()}
-    numbers |= {groups[0].date} if groups[0].counted_dates else set()
-    if len(groups) == 1:
-        return [table.map(converters[0], numbers, decimal)]
-    blocks = list(table.map(lambda cells: cells, numbers, decimal))
-    return [map(convert, blocks) for convert in converters]
-
-
-def _convert_block(columns: Columns, date_format: str, cells: pd.DataFrame) -> _Converted:
-    cells = _without_empty_rows(cells, columns.date)
-    dates = cells[columns.date]
-    if columns.counted_dates:
-        dates = pd.Series(to_numbers(dates, columns.decimal), copy=False)
-    labels = compact_times(dates, cells.get(columns.clock), date_format)
-    if columns.symbol is not None:
-        labels["symbol"] = as_labels(cells[columns.symbol])
-    return cells.index, {name: to_numbers(cells[at], columns.decimal) for name, at in columns.numbers.items()}, labels
-
-
-def _stack(blocks: Iterable[_Converted]) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Join blocks into a frame of values and one of labels. Values grow in place, so that none is ever held twice."""
-    indexes, labels, buffers = [], [], defaultdict[str, bytearray](bytearray)
-    for index, block_values, block_labels in blocks:
-        indexes.append(index)
-        labels.append(pa.table(block_labels))
-        for name, column in block_values.items():
-            buffers[name] += np.ascontiguousarray(column).data
-    lines = indexes[0].append(indexes[1:])
-    values = pd.DataFrame({name: np.frombuffer(buffer) for name, buffer in buffers.items()}, lines, copy=False)
-    return values, pa.concat_tables(labels).to_pandas().set_axis(lines)
-
-
-def _without_empty_rows(block: pd.DataFrame, date: int) -> pd.DataFrame:
-    dates = block[date]
+def _without_empty_rows(cells: pd.DataFrame, date: int) -> pd.DataFrame:
+    dates = cells[date]
     undated = ~(dates >= "!") if dates.dtype == "str" else dates.isna()  # empty, or begun with a space
     if not undated.any():
-        return block
-    for _, cells in block.items():
-        undated &= cells.fillna("").str.strip() == "" if cells.dtype == "str" else cells.isna()
-    return block[~undated]
+        return cells
+    empty = cells[undated].apply(lambda column: column.astype("str").fillna("").str.strip() == "").all(axis=1)
+    return cells.drop(empty.index[empty])
 
 
 def _find_notes(rows: Rows, report: ReadReport) -> np.ndarray:
@@ -179,14 +139,14 @@ def _usual_order(roles: list[str | None]) -> list[str | None]:
     return [role and next(usual, None) for role in roles]
 
 
-def _by_symbol(rows: Rows, symbols: pd.Series) -> list[Rows]:
+def _by_symbol(rows: Rows, symbols: pd.Categorical) -> list[Rows]:
     named = [symbol for symbol in symbols.unique() if symbol]
     if len(named) <= 1:
         return [dataclasses.replace(rows, symbol="".join(named))]
-    groups = symbols.groupby(symbols, observed=True).indices
+    groups = pd.Series(symbols).groupby(symbols, observed=True).indices
     if "" in groups:
         raise DataError(
-            f"{rows.table.at(symbols.index[groups[''][0]])} has no symbol, and the file has several. "
+            f"{rows.table.at(rows.values.index[groups[''][0]])} has no symbol, and the file has several. "
             f"Fill it in or, if that column holds no symbols, set {option('columns', {'symbol': ''})}."
         )
     return [dataclasses.replace(rows[at], symbol=symbol) for symbol, at in groups.items()]

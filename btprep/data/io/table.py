@@ -5,8 +5,8 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,9 +16,8 @@ from btprep.data.names import price_role
 from btprep.errors import DataError, quoted
 
 MAX_COLUMNS = 10_000
-SAMPLE_CELLS = 3_000
-
-T = TypeVar("T")
+_SAMPLE_CELLS = 3_000
+_FREE_CELLS = 2**23
 
 _BLANK_WORDS = "", "-", "--", "\u2013", "\u2014", ".", "NaN", "NaT", "Null", "None", "NA", "N/A", "#N/A", "<NA>", "\\N"
 BLANKS = frozenset(spelling for word in _BLANK_WORDS for spelling in (word, word.lower(), word.upper()))
@@ -49,15 +48,12 @@ class Table(ABC):
     """How the file was laid out, for `btprep inspect`."""
 
     @abstractmethod
-    def map(self, convert: Callable[[pd.DataFrame], T], numbers: Collection[int], decimal: str) -> Iterator[T]:
-        """Convert all the rows, a block at a time. A block is indexed by line number and by position.
-
-        The columns at `numbers` may come already parsed, with this decimal mark.
-        """
+    def cells(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
+        """All the cells, by line number and position. Those at `numbers` may come parsed, with this decimal mark."""
 
     @abstractmethod
     def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
-        """The cells of these lines as they were written. It may be slow."""
+        """The cells of these lines as they were written."""
 
     def at(self, line: int) -> str:
         """Name a line for a message."""
@@ -68,6 +64,11 @@ class Table(ABC):
 
     def label(self, position: int) -> str:
         return self.names[position] or f"column {position + 1}"
+
+    def sample_lines(self, first: int, last: int) -> list[int]:
+        """Pick the first lines of a range, and more from all over it."""
+        spread = np.linspace(first, last, max(20, _SAMPLE_CELLS // len(self.names))).astype(int).tolist()
+        return sorted({*range(first, min(first + 20, last + 1)), *spread})
 
 
 class FrameTable(Table):
@@ -86,12 +87,11 @@ class FrameTable(Table):
         self.origin = origin
         self.names = [str(frame.index.names[level] or "") for level in levels] + names
         self.symbols = [""] * len(levels) + symbols
-        picks = np.linspace(1, len(frame), sample_rows(len(columns))).astype(int)
-        self.sample = dict(self.rows(sorted({*picks.tolist(), *self._frame.index[:20]})))
+        self.sample = dict(self.rows(self.sample_lines(1, len(frame))))
         self.facts = {}
 
-    def map(self, convert: Callable[[pd.DataFrame], T], numbers: Collection[int], decimal: str) -> Iterator[T]:
-        yield convert(self._frame)
+    def cells(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
+        return self._frame
 
     def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
         for line, *cells in self._frame.loc[list(lines)].itertuples(name=None):
@@ -101,8 +101,10 @@ class FrameTable(Table):
         return f"{self.origin}, row {line}"
 
 
-def sample_rows(width: int) -> int:
-    return max(20, SAMPLE_CELLS // width)
+def refuse_mostly_empty(cells: int, size: int, where: str) -> None:
+    """Refuse `size` bytes of short rows that, padded to the table's width, could take all the memory there is."""
+    if cells > max(2 * size, _FREE_CELLS):
+        raise DataError(f"{where} begins nearly empty lines that would make {cells:,} cells. Remove them.")
 
 
 def refuse_too_wide(width: int, where: str) -> None:
@@ -150,7 +152,7 @@ def find_decimal(table: Table, positions: list[int]) -> str:
 def to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     """Parse cells as float64, with NaN for a blank and infinity for a cell that is not a number."""
     if pd.api.types.is_any_real_numeric_dtype(cells):
-        return cells.to_numpy(np.float64, na_value=np.nan)
+        return np.require(cells.to_numpy(np.float64, na_value=np.nan), requirements="W")
     text = cells.astype("str").fillna("").str.normalize("NFKC").str.replace("\u2212", "-")
     text = text.str.replace(_UNIT_MARKS, r"\1", regex=True).str.strip()
     readable = text.str.fullmatch(_NUMBER[decimal])

@@ -1,6 +1,6 @@
 """Parses dates, times of day and zones as files write them, singly or by the column.
 
-Years of bars have few distinct dates and times of day, so the text is not kept and each spelling is read only once.
+Years of bars have few distinct dates and times of day, so each spelling is read only once.
 """
 
 import datetime as dt
@@ -73,39 +73,28 @@ class Times:
         return Times(self.wall[rows], self.zones[rows], self.spelling)
 
 
-def compact_times(dates: pd.Series, clocks: pd.Series | None, date_format: str) -> dict[str, pa.Array]:
-    """Reduce one block's times to the few compact columns that `read_times` takes. It needs no other block."""
-    if "%" in date_format and dates.dtype.kind != "M":
-        return {"instant": pa.array(_by_format([dates] if clocks is None else [dates, clocks], date_format))}
+def read_times(dates: pd.Series, clocks: pd.Series | None, table: Table, options: ReadOptions) -> Times:
+    """Parse a column of dates, indexed by line number, with any column that has their times of day."""
     if dates.dtype.kind == "M":
-        columns = {"instant": pa.array(dates, from_pandas=True)}
+        times = _from_datetimes(dates, "dates")
+    elif "%" in options.date_format:
+        return _from_datetimes(_by_format(dates, clocks, options.date_format), options.date_format)
     elif dates.dtype.kind in "iuf":
-        columns = {"number": pa.array(dates, from_pandas=False)}
+        times = _from_numbers(dates.to_numpy(np.float64, na_value=np.nan), options.date_format)
     else:
-        columns = dict(zip(("day", "clock"), _split_stamps(dates), strict=True))
-    return columns if clocks is None else columns | {"clock_apart": as_labels(clocks)}
-
-
-def read_times(columns: pd.DataFrame, table: Table, options: ReadOptions) -> Times:
-    """The times of a whole table, from the columns of `compact_times` indexed by line number."""
-    if "instant" in columns:
-        times = _from_datetimes(columns["instant"], options.date_format.replace("auto", "dates"))
-    elif "number" in columns:
-        times = _from_numbers(columns["number"].to_numpy(), options.date_format)
-    else:
-        times = _from_text(columns["day"], columns["clock"].array, table, options.date_order)
-    if "clock_apart" not in columns:
+        times = _from_text(dates, table, options.date_order)
+    if clocks is None:
         return times
-    since_midnight, zones = _read_clocks(columns["clock_apart"].array, apart=True)
+    since_midnight, zones = _read_clocks(as_labels(clocks), apart=True)
     midnight = times.wall.astype("datetime64[D]")
     return Times(midnight + since_midnight, zones if any(zones.categories) else times.zones, times.spelling)
 
 
-def as_labels(column: pd.Series) -> pa.DictionaryArray:
-    """Dictionary-encode cells that take few values, such as symbols."""
+def as_labels(column: pd.Series) -> pd.Categorical:
+    """Cells that take few values, such as symbols, as categories of text."""
     if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all():
         column = column.map("{:.0f}".format, na_action="ignore")
-    return _dictionary_encode(_tidy(_as_text(column)))
+    return _categories(_tidy(_as_text(column)))
 
 
 def read_day(text: str, order: str) -> dt.date | None:
@@ -209,13 +198,7 @@ def _fits(cell: str, date_format: str) -> bool:
     return False
 
 
-def _split_stamps(column: pd.Series) -> tuple[pa.DictionaryArray, pa.DictionaryArray]:
-    """Split each cell into its date and its time of day."""
-    text = _as_text(column)
-    return _split_by_place(text) or _split_by_pattern(text)
-
-
-def _split_by_place(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryArray] | None:
+def _split_by_place(text: pa.ChunkedArray) -> list[pd.Categorical] | None:
     """Split all the stamps at one position, if they have the length of the first and its separator in that place."""
     first = text[0].as_py() if len(text) else ""
     model = re.match(STAMP, first)
@@ -228,31 +211,28 @@ def _split_by_place(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryAr
     end, start = model.end("day"), model.start("clock") if model["clock"] else len(first)
     if start > end and len(pc.binary_slice(fixed, end, start).unique()) > 1:
         return None
-    return _dictionary_encode(pc.binary_slice(fixed, 0, end)), _dictionary_encode(
-        pc.binary_slice(fixed, start, len(first))
-    )
+    return [_categories(pc.binary_slice(fixed, *ends)) for ends in ((0, end), (start, len(first)))]
 
 
-def _split_by_pattern(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryArray]:
+def _split_by_pattern(text: pa.ChunkedArray) -> list[pd.Categorical]:
     parts = pc.extract_regex(_tidy(text), STAMP)
-    days, clocks = (_dictionary_encode(pc.struct_field(parts, name).fill_null("")) for name in ("day", "clock"))
-    return days, clocks
+    return [_categories(pc.struct_field(parts, name).fill_null("")) for name in ("day", "clock")]
 
 
-def _as_text(column: pd.Series) -> pa.Array:
-    text = pa.array(column.astype("str"), pa.large_string())
-    return (text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text).fill_null("")
+def _as_text(column: pd.Series) -> pa.ChunkedArray:
+    return pa.table([column.astype("str").fillna("")], ["text"])["text"]
 
 
-def _tidy(text: pa.Array) -> pa.Array:
+def _tidy(text: pa.ChunkedArray) -> pa.ChunkedArray:
     """Trim spaces from the ends, and turn no-break spaces into plain ones."""
     plain = pc.all(pc.string_is_ascii(text)).as_py()
     return pc.utf8_trim_whitespace(text if plain else pc.utf8_normalize(text, "NFKC"))
 
 
-def _dictionary_encode(text: pa.Array) -> pa.DictionaryArray:
-    coded = text.dictionary_encode()
-    return pa.DictionaryArray.from_arrays(coded.indices, coded.dictionary.cast(pa.large_string()), safe=False)
+def _categories(text: pa.ChunkedArray) -> pd.Categorical:
+    """The text as categories, which are in the order of their first rows."""
+    coded = text.dictionary_encode().combine_chunks()
+    return pd.Categorical.from_codes(coded.indices, coded.dictionary.cast(pa.string()).to_pylist(), validate=False)
 
 
 def _in_zone(wall: np.ndarray, zone: str, spelling: str) -> Times:
@@ -270,9 +250,10 @@ def _from_datetimes(column: pd.Series, spelling: str) -> Times:
     return _in_zone(index.tz_convert(None).to_numpy(), "UTC", spelling)
 
 
-def _by_format(columns: list[pd.Series], date_format: str) -> pd.DatetimeIndex:
-    first, *others = (pd.Index(as_labels(column).dictionary_decode(), dtype="str") for column in columns)
-    text = first + " " + others[0] if others else first
+def _by_format(dates: pd.Series, clocks: pd.Series | None, date_format: str) -> pd.DatetimeIndex:
+    text = pd.Index(as_labels(dates), dtype="str")
+    if clocks is not None:
+        text += " " + pd.Index(as_labels(clocks), dtype="str")
     try:
         return pd.to_datetime(text, format=date_format, errors="coerce", utc="%z" in date_format.lower()).as_unit("us")
     except (ValueError, re.error) as error:
@@ -332,15 +313,17 @@ def _from_digits(values: np.ndarray) -> np.ndarray:
     return midnight[day_codes] + since[clock_codes]
 
 
-def _from_text(days: pd.Series, clocks: pd.Categorical, table: Table, order: str) -> Times:
+def _from_text(stamps: pd.Series, table: Table, order: str) -> Times:
+    text = _as_text(stamps)
+    days, clocks = _split_by_place(text) or _split_by_pattern(text)
     since_midnight, zones = _read_clocks(clocks)
-    codes, spellings = days.array.codes, days.array.categories.tolist()  # in the order of their first rows
+    codes, spellings = days.codes, days.categories.tolist()
     readings = {
         each: np.array([read_day(day, each) for day in spellings], "datetime64[us]")
         for each in (ORDERS if order == "auto" else [order])
     }
     if order == "auto":
-        order = _settle_order(readings, days, table)
+        order = _settle_order(readings, pd.Series(days, stamps.index), table)
     wall = readings[order or "ymd"][codes]
     wall += since_midnight
     return Times(wall, zones, order or "dates")
