@@ -11,8 +11,8 @@ from btprep.errors import counted
 
 @with_read_options
 def inspect(data: Data, as_json: AsJson = False, *, reading: dict[str, Any]) -> None:
-    """Show how price files are read: columns, dropped rows, bar size, gaps and suspicious jumps."""
-    from btprep.data.io.reader import survey  # pandas is slow to load, and --help does not need it
+    """Show how price files are read: columns, dropped rows, bar size, gaps, jumps and padding."""
+    from btprep.data.io.survey import survey  # pandas is slow to load, and --help does not need it
 
     found = survey(data, ReadOptions(**reading))
     print(json.dumps(found, allow_nan=False) if as_json else "\n".join(map(_printable, _lines(found))))
@@ -53,6 +53,10 @@ def _series_rows(series: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield from (("", f"{gap['length']} after {gap['after']}") for gap in series["longest_gaps"])
     yield "jumps", f"{series['jumps']:,}"
     yield from (("", f"{jump['change']:+.1%} at {jump['time']}") for jump in series["largest_jumps"])
+    yield "padded", f"{counted(series['padded_runs'], 'run')} of bars at one price with no volume"
+    yield from (("", f"{run['bars']:,} bars from {run['start']}") for run in series["longest_padded_runs"])
+    if change := series["volume_change"]:
+        yield "volume", f"becomes {change['factor']:.3g} times as large at {change['time']}: has its unit changed?"
 
 
 def _printable(line: str) -> str:

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 FORMAT = 2
 JOB_FILE, LOGS = "job.json", "logs"
 CHECKPOINT_SECONDS = 30
-FOR_ANY_FILE = "adjusted", "timezone", "times_at_end", "all_symbols"  # what bars mean, not how a file is laid out
+# What bars mean, not how a file is laid out.
+FOR_ANY_FILE = "adjusted", "timezone", "times_at_end", "resample", "all_symbols"
 
 
 class JobBars(NamedTuple):

@@ -6,23 +6,25 @@ import unicodedata
 
 PRICES = ("open", "high", "low", "close")
 
-# Best first: with both "Close" and "Last", the close is "Close". Spelled as `_words` leaves them, and joined.
+# Best first: with both "Close" and "Last", the close is "Close". A name of several words is joined into one.
 _SPELLINGS = {
     "open": "open o opening first eroffnung eroffnungskurs erster ouverture ouv apertura abertura otwarcie "
-    "adjopen открытие откр 开盘 开盘价 始値",
+    "adjopen открытие откр 开盘 开盘价 始値 開盤 開盤價 開市 开市 寄付 시가 açılış pembukaan mởcửa öppning",
     "high": "high h hi highest max hoch hochstkurs plushaut haut maximo maxima massimo najwyzszy "
-    "adjhigh максимум макс 最高 最高价 高値",
+    "adjhigh максимум макс 最高 最高价 高値 最高價 高 고가 yüksek enyüksek tertinggi cao caonhất hoog högsta",
     "low": "low l lo lowest min tief tiefstkurs plusbas bas minimo minima najnizszy "
-    "adjlow минимум мин 最低 最低价 安値",
+    "adjlow минимум мин 最低 最低价 安値 最低價 低 저가 düşük endüşük terendah thấp thấpnhất laag lägsta",
     "close": "close c closing closelast last latest settle settlement schluss schlusskurs zuletzt cloture dernier "
-    "cierre ultimo fechamento chiusura zamkniecie закрытие 收盘 收盘价 終値 price kurs цена",
+    "cierre ultimo fechamento chiusura zamkniecie закрытие 收盘 收盘价 終値 收盤 收盤價 收市 종가 kapanış penutupan "
+    "đóngcửa slotkoers stängning price kurs цена 현재가 şimdi terakhir lầncuối laatste senaste ostatnio ltp 成交价",
     "volume": "volume vol v realvolume volumefrom basevolume totalvolume volumen volumi wolumen объем 成交量 出来高 "
-    "tickvol tickvolume",
-    "adj_close": "adjclose adjustedclose closeadj closeadjusted",
+    "tickvol tickvolume 交易量 成交股數 売買高 거래량 hacim hac khốilượng kl volym stücke",
+    "adj_close": "adjclose adjustedclose closeadj closeadjusted 調整後終値 終値調整値",
     "symbol": "symbol ticker sym pair instrument tscode code stock asset",
 }
-_RANKS = {word: (role, rank) for role, words in _SPELLINGS.items() for rank, word in enumerate(words.split())}
 _LOOSE = 100
+_QUANTITY = re.compile(r"(?:total|tot|ttl|noof|numberof)?(?:traded?|trd)?(?:quantity|qty|qnty|shares|shrs)(?:traded)?")
+_PRICE_WORD = re.compile(r"^(?:px|gia|precode|preciode|preco|precio|coursde|цена)|price$")
 
 # With one of these beside it, "open" or "close" is something else.
 _OTHER_THINGS = frozenset(
@@ -32,9 +34,17 @@ _OTHER_THINGS = frozenset(
         "week wk year ytd to is taker",
     )
 )
+_DATE_PARTS = (
+    "year yr yyyy yy jahr année año ano год 年 년",
+    "month mon mo mm monat mois mes mês месяц 月 월",
+    "day dd tag jour día dia день 日 일",
+    "hour hr hh stunde",
+    "minute min mi",
+    "second sec ss",
+)
 _TIME_WORDS = re.compile(
     r"\b(?:\w*(?:date|time|timestamp)s?|time(?:utc|gmt|open|close)|dateutc|unix|epoch|ts|dt|t|day|month|period|datum|"
-    r"zeit|uhrzeit|data|czas|fecha|hora|heure|ora|дата|время|日期|时间|日付)\b"
+    r"zeit|uhrzeit|data|czas|fecha|hora|heure|ora|дата|время|日期|时间|日付|時間|日時|tarih|tanggal|ngay|start)\b"
 )
 
 
@@ -45,7 +55,7 @@ def ranked_role(name: str) -> tuple[str, int] | None:
     if words[1:] and words[0].isdigit() and len(words[0]) == 1:  # numbered, as in "1. open"
         words = words[1:]
     joined = "".join(words)
-    if found := _RANKS.get(joined) or _RANKS.get(joined.removesuffix("price")):
+    if found := _ranks().get(joined) or _ranks().get(_PRICE_WORD.sub("", joined)):
         return found
     if is_time_name(name) or any(word.isdigit() for word in words):
         return None
@@ -58,13 +68,43 @@ def ranked_role(name: str) -> tuple[str, int] | None:
                 return role, _LOOSE
         if words[:1] in (["price"], ["last"]):
             return "close", _LOOSE + 1
-    return None
+        if (bare := re.sub(r"(?<=.)\(.*\)", "", folded(name))) != folded(name) and (found := ranked_role(bare)):
+            return (found[0], _LOOSE + 2) if found[0] != "symbol" else None  # with a unit, as in 成交量(手)
+    return ("volume", _LOOSE + 3) if _QUANTITY.fullmatch(joined) else None
 
 
 def price_role(name: str) -> str | None:
     """Which of open, high, low and close the name suggests, if any."""
     role, _ = ranked_role(name) or (None, 0)
     return role if role in PRICES else None
+
+
+def quote_side(name: str) -> str | None:
+    """Whether the name is that of the "bid" or the "ask" of a quote."""
+    match = re.fullmatch(r"(?:best|px)?(bid|ask|offer)(?:price|px)?", "".join(_words(name)))
+    return match and match[1].replace("offer", "ask")
+
+
+def names_a_size(name: str) -> bool:
+    """Whether the name is that of a trade's size. Beside bars, an amount is more often their turnover."""
+    return "".join(_words(name)) in ("amount", "size", "tradesize", "lastsize", "baseamount")
+
+
+def names_a_total(name: str) -> bool:
+    """Whether the column adds up over a bar, as a volume does."""
+    return bool(re.search(r"vol(?:ume|\b|_)|qty|quantity|amount|turnover|trades|count|transactions|dividend", name))
+
+
+def names_another_thing(name: str) -> bool:
+    """Whether the name says that the column is none of a bar's prices, however much it looks like one."""
+    words = _words(name)
+    indicator = re.search(r"\d|band|upper|lower|vwap|average|mean|pred|forecast|target|bid|ask", " ".join(words))
+    return bool(indicator) or not _OTHER_THINGS.isdisjoint(words)
+
+
+def date_part(name: str) -> int | None:
+    """Which part of a time the name is that of, from 0 for the year to 5 for the second."""
+    return next((at for at, names in enumerate(_DATE_PARTS) if folded(name).strip("<># ") in names.split()), None)
 
 
 def names_prices(names: list[str]) -> bool:
@@ -80,7 +120,9 @@ def is_time_name(name: str) -> bool:
 def is_clock_name(name: str) -> bool:
     """Whether the name says "time of day" and no more, unlike "time to expiry"."""
     words = " ".join(_words(name))
-    return bool(re.fullmatch(r"(?:time|hour|zeit|uhrzeit|czas|hora|heure|ora|время|时间)(?: \w+t| utc)?", words))
+    return bool(
+        re.fullmatch(r"(?:time|hour|zeit|uhrzeit|czas|hora|heure|ora|время|时间|時間|時刻|saat)(?: \w+t| utc)?", words)
+    )
 
 
 def names_another_time(name: str) -> bool:
@@ -107,6 +149,13 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).lower()
 
 
-def _words(name: str) -> list[str]:
-    letters = (char for char in unicodedata.normalize("NFKD", name[:100].lower()) if not unicodedata.combining(char))
-    return re.findall(r"[^\W_]+", "".join(letters))
+@functools.cache
+def _ranks() -> dict[str, tuple[str, int]]:
+    spellings = {role: _words(words, len(words)) for role, words in _SPELLINGS.items()}
+    return {word: (role, rank) for role, words in spellings.items() for rank, word in enumerate(words)}
+
+
+def _words(name: str, limit: int = 100) -> list[str]:
+    """The name's words, in lower case and without accents."""
+    text = unicodedata.normalize("NFKD", name[:limit].lower()).translate(str.maketrans("\u0131đ", "id"))
+    return re.findall(r"[^\W_]+", "".join(char for char in text if not unicodedata.combining(char)))

@@ -10,12 +10,12 @@ import pandas as pd
 
 from btprep.data import bar_rules
 from btprep.data.bar_rules import COLUMNS
-from btprep.data.io.options import ReadOptions, ReadReport, find_zone, option
+from btprep.data.io.options import ROLES, ReadOptions, ReadReport, find_zone, option
 from btprep.data.io.rows import Rows
 from btprep.data.io.table import Table, is_number
 from btprep.data.io.times import Times, read_zone, zone_in_name
 from btprep.data.names import PRICES, names_an_end
-from btprep.errors import DataError, counted
+from btprep.errors import DataError, counted, listed
 
 _RELABEL = f"The columns may be mislabelled: say which is which, as with {option('columns', {'high': 3, 'low': 4})}."
 
@@ -29,33 +29,46 @@ class CheckedBars:
     lines: pd.Index
     given: list[str]
     """The columns that the table itself had."""
+    zone: dt.tzinfo | None
+    """The zone that the times were written in."""
+
+    @property
+    def has_one_price(self) -> bool:
+        return not {"open", "high", "low"} & set(self.given)
 
 
-def check_rows(rows: Rows, options: ReadOptions, report: ReadReport) -> CheckedBars:
-    """Check one symbol's rows, and return those that are sound as bars."""
-    return _RowChecker(rows, options, report).check()
+def check_rows(rows: Rows, options: ReadOptions, report: ReadReport, *, early: bool = False) -> CheckedBars:
+    """Check one symbol's rows, and return those that are sound as bars.
+
+    With `early`, a time that comes twice as the clocks go back is taken for the first of the two.
+    """
+    return _RowChecker(rows, options, report, early).check()
 
 
 class _RowChecker:
     """Runs the checks in order. Each may refuse the table, or drop or mend some of `rows`."""
 
-    def __init__(self, rows: Rows, options: ReadOptions, report: ReadReport) -> None:
-        self.rows, self.options, self.report, self.table = rows, options, report, rows.table
+    def __init__(self, rows: Rows, options: ReadOptions, report: ReadReport, early: bool) -> None:
+        self.rows, self.options, self.report, self.table, self.early = rows, options, report, rows.table, early
+        self.zone: dt.tzinfo | None = None
 
     def check(self) -> CheckedBars:
         self._check_times()
+        if self.rows.columns.quotes:
+            self._take_middle()
         self._drop_unpriced()
         for name in self.rows.values.columns.intersection(PRICES):
             self._check_price(name)
         self._check_range()
         self._check_volume()
         self._blank_unreadable_extras()
+        self._warn_of_stand_ins()
         if self.options.adjusted:
             self._adjust()
         index = self._settle_zones()
         bars = _complete(self.rows.values).set_axis(index)
         self._check_open_and_close(bars)
-        return CheckedBars(self.table, bars, self.rows.values.index, list(self.rows.values))
+        return CheckedBars(self.table, bars, self.rows.values.index, list(self.rows.values), self.zone)
 
     def _column(self, name: str) -> np.ndarray:
         return self.rows.values[name].to_numpy()
@@ -96,16 +109,40 @@ class _RowChecker:
                 f"set {option('times_at_end')}."
             )
 
+    def _take_middle(self) -> None:
+        """Make the close the middle of the bid and the ask. A side that is blank has not changed."""
+        step = -1 if self.rows.times.wall[0] > self.rows.times.wall[-1] else 1
+        sides = self.rows.values[["close", "ask"]].iloc[::step].ffill().iloc[::step]
+        middle = sides.mean(axis=1, skipna=False).mask((sides <= 0).any(axis=1), 0)
+        self.rows = dataclasses.replace(self.rows, values=self.rows.values.drop(columns="ask").assign(close=middle))
+
     def _drop_unpriced(self) -> None:
         blanks = {name: np.isnan(self._column(name)) for name in self.rows.values.columns.intersection(PRICES)}
         self._drop(np.logical_and.reduce(list(blanks.values())), "with no prices")
         empty = [name for name, blank in blanks.items() if blank.all() and name != "close"]
         self.rows = dataclasses.replace(self.rows, values=self.rows.values.drop(columns=empty))
-        if len(blanks) > 1 and (absent := [name for name in PRICES if name not in self.rows.values]):
+
+    def _warn_of_stand_ins(self) -> None:
+        """Warn of a missing column if the table has other prices than the close, or an unused one that could be it."""
+        values, at = self.rows.values, self.rows.columns.numbers
+        absent = [name for name in COLUMNS if name not in values and self.options.columns.get(name) != ""]
+        unused = [name for name in values if absent and name not in ROLES and values[name].min() >= 0]
+        near = [name for name in unused if 0.5 < (values[name] / values["close"]).median() < 2]
+        prices, several = [name for name in absent if name in PRICES], len(at.keys() & PRICES) > 1
+
+        def warn(missing: list[str], result: str, spare: list[str]) -> None:
+            names = listed([self.table.label(at[name]) for name in spare])
+            example = option("columns", {missing[0]: at[spare[0]] + 1 if spare else 2})
             self.report.warnings.append(
-                f"{self.table.origin} has no {' or '.join(absent)}, so each bar's other prices stand in. "
-                f"If a column has it, name that, as with {option('columns', {absent[0]: 2})}."
+                f"{self.table.origin} has no {' or '.join(missing)}, so {result}. "
+                + (f"No use was found for {names}. " if spare else "")
+                + f"If a column has it, name that, as with {example}; an empty name says that none has."
             )
+
+        if prices and (several or (near and not self.options.resample)):
+            warn(prices, "each bar's other prices stand in", near)
+        if "volume" in absent and unused:
+            warn(["volume"], "it is 0", unused)
 
     def _check_price(self, name: str) -> None:
         self._reject(
@@ -226,7 +263,7 @@ class _RowChecker:
                     f"{self.table.at(line)}: {self.rows.stamp(line)} names {problem}. "
                     f"Give it, as with {option('timezone', 'America/Chicago')}."
                 )
-            utc[mask] = _to_utc(times.wall[mask], zone)
+            utc[mask], self.zone = _to_utc(times.wall[mask], zone, self.early), zone
         self.rows = dataclasses.replace(self.rows, times=Times(utc, times.zones, times.spelling))
         self._reject(
             np.isnat(utc),
@@ -258,7 +295,7 @@ class _RowChecker:
         self.report.warnings.append(fault)
 
 
-def _to_utc(wall: np.ndarray, zone: dt.tzinfo) -> np.ndarray:
+def _to_utc(wall: np.ndarray, zone: dt.tzinfo, early: bool) -> np.ndarray:
     """Convert local times to UTC.
 
     Where the clocks change they are NaT, unless the order of the rows shows which of two equal times is the earlier.
@@ -266,7 +303,7 @@ def _to_utc(wall: np.ndarray, zone: dt.tzinfo) -> np.ndarray:
     step = -1 if wall[0] > wall[-1] else 1
     index = pd.DatetimeIndex(wall[::step])
     try:
-        local = index.tz_localize(zone, ambiguous="infer", nonexistent="NaT")
+        local = index.tz_localize(zone, ambiguous=early or "infer", nonexistent="NaT")
     except ValueError:
         local = index.tz_localize(zone, ambiguous="NaT", nonexistent="NaT")
     return local.tz_convert(None).to_numpy()[::step]

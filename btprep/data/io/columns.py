@@ -1,5 +1,7 @@
-"""Finds which column is which: from the user's options, then by name, then by content."""
+"""Finds which column is which: from the user's options, then by name, then by place and by values."""
 
+import dataclasses
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,22 +9,31 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from btprep.data.io.inference import MAX_CANDIDATES, fit_prices, fit_volume, tracks
 from btprep.data.io.options import NUMBER_ROLES, ROLES, ReadOptions, option
 from btprep.data.io.table import Table, find_decimal, is_blank, is_number, to_numbers
-from btprep.data.io.times import Times, is_clock, is_stamp, read_clock, read_times
+from btprep.data.io.times import Times, as_labels, is_clock, is_date_apart, is_stamp, read_clock, read_times
 from btprep.data.names import (
     PRICES,
+    date_part,
     identifier,
     is_clock_name,
     is_index_name,
     is_time_name,
+    names_a_size,
+    names_another_thing,
     names_another_time,
     names_prices,
+    quote_side,
     ranked_role,
 )
 from btprep.errors import DataError, listed, quoted, suggest
 
 _EXAMPLE: dict[str, str | int] = {"open": 2, "high": 3, "low": 4, "close": 5}
+
+
+class UnclearColumns(DataError):
+    """Raised when the names do not show which column is which. Each may hold the closes of one symbol."""
 
 
 @dataclass(frozen=True)
@@ -31,22 +42,37 @@ class Columns:
 
     date: int
     clock: int | None
+    date_parts: list[int]
+    """The year, month, day and any hour, minute and second, if each has a column. `date` is then the year."""
     symbol: int | None
-    numbers: dict[str, int]
-    """By their names in the bars."""
     decimal: str
     counted_dates: bool
     """Whether the dates are written as plain numbers."""
-    by_position: bool
+    numbers: dict[str, int] = dataclasses.field(default_factory=dict)
+    """By their names in the bars."""
+    by_position: bool = False
     """Whether the prices had no names, and were taken to be in the usual order."""
+    quotes: bool = False
+    """Whether "close" is only the bid, to be averaged with "ask"."""
+    notes: list[str] = dataclasses.field(default_factory=list)
+    """What the user should be told of these choices."""
+
+    @property
+    def time_columns(self) -> list[int]:
+        return [*(self.date_parts or [self.date]), *([] if self.clock is None else [self.clock])]
 
     @property
     def numeric(self) -> set[int]:
         """The positions of all the columns that are read as numbers."""
-        return {*self.numbers.values(), *[self.date] * self.counted_dates}
+        return {*self.numbers.values(), *self.date_parts, *[self.date] * self.counted_dates}
 
     def times(self, cells: pd.DataFrame, table: Table, options: ReadOptions) -> Times:
-        dates = pd.Series(to_numbers(cells[self.date], self.decimal)) if self.counted_dates else cells[self.date]
+        dates = cells[self.date]
+        if self.counted_dates:
+            dates = pd.Series(to_numbers(dates, self.decimal), copy=False)
+        for at in self.date_parts[1:]:  # into digits such as 20240311
+            dates = dates * 100 + pd.Series(to_numbers(cells[at], self.decimal)).where(lambda x: x.isin(range(100)))
+        dates = dates * 100 if len(self.date_parts) == 4 else dates
         return read_times(dates, cells.get(self.clock), table, options)
 
 
@@ -63,23 +89,34 @@ class _ColumnFinder:
         self.cells = {at: [row[at] for row in table.sample.values() if not is_blank(row[at])] for at in positions}
         self.roles = {role: self._locate(role, column) for role, column in options.columns.items()}
         self.headerless = not any(self.names[at] for at in positions if self._mostly(is_number, at))
+        self.date_parts: list[int] = []
+        self.notes: list[str] = []
 
     def find(self) -> Columns:
         date, clock = self._take_times()
         self._take_symbol()
-        numeric = [at for at in self.cells if at not in (date, clock, self.roles["symbol"]) and self._is_data(at)]
+        taken = (date, clock, self.roles["symbol"], *self.date_parts)
+        numeric = [at for at in self.cells if at not in taken and self._is_data(at)]
         decimal = self.options.decimal if self.options.decimal != "auto" else find_decimal(self.table, numeric)
+        counted = self._mostly(is_number, date) and "%" not in self.options.date_format
+        self.columns = Columns(date, clock, self.date_parts, self.roles["symbol"], decimal, counted, notes=self.notes)
         for role in (*PRICES, "adj_close"):
             self._take_by_name(role)
-        by_position = self.headerless and self.roles["close"] is None
-        if by_position:
-            self._take_by_position([at for at in numeric if at > date] or numeric, decimal)
-        self._take_volume(decimal)
+        after_date = [at for at in numeric if at > date] or numeric
+        ask = self._take_ticks(after_date if self.headerless else numeric) if self.options.resample else None
+        by_position = self.headerless and self.roles["close"] is None and self._take_by_position(after_date)
+        self._take_volume()
+        numeric = [at for at in numeric if not self._is_bookkeeping(at, date)]
+        if len(numeric) > 2 and not (
+            self.headerless or ask is not None or self.options.columns or names_prices(self.names)
+        ):
+            self.roles["close"] = None  # a lone C is more likely a symbol
+        if not self.headerless:
+            self._take_by_values([at for at in self._free(numeric) if not names_another_thing(self.names[at])])
         self._require_close(numeric)
         numbers = {role: at for role in NUMBER_ROLES if (at := self.roles[role]) is not None}
-        numbers |= self._extras([at for at in numeric if not self._is_bookkeeping(at, date)])
-        counted = self._mostly(is_number, date) and "%" not in self.options.date_format
-        return Columns(date, clock, self.roles["symbol"], numbers, decimal, counted, by_position)
+        numbers |= {"ask": ask} if ask is not None else self._extras(numeric)
+        return dataclasses.replace(self.columns, numbers=numbers, by_position=by_position, quotes=ask is not None)
 
     def _locate(self, role: str, column: str | int) -> int | None:
         """The position of a column that the user named. An empty name says that there is none."""
@@ -95,9 +132,10 @@ class _ColumnFinder:
         hint = suggest(str(column), names) if names else f"Give a number from 1 to {len(self.names)}."
         raise DataError(f"{self.table.origin} has no column {column!r} to use as {role}. {hint}")
 
-    def _free(self) -> list[int]:
+    def _free(self, among: list[int] | None = None) -> list[int]:
         """The columns that have no role yet."""
-        return [at for at in self.cells if at not in self.roles.values()]
+        taken = {*self.roles.values(), *self.date_parts}
+        return [at for at in (self.cells if among is None else among) if at not in taken]
 
     def _mostly(self, test: Callable[[str], object], at: int) -> bool:
         """Whether over half of some cells from the column pass the test."""
@@ -110,8 +148,9 @@ class _ColumnFinder:
             return False
         return self._mostly(is_number, at) if self.cells[at] else bool(self.names[at])
 
-    def _values(self, at: int, decimal: str) -> np.ndarray:
-        return to_numbers(pd.Series([row[at] for row in self.table.sample.values()], dtype="str"), decimal)
+    def _values(self, at: int) -> pd.Series:
+        cells = pd.Series([row[at] for row in self.table.sample.values()], dtype="str")
+        return pd.Series(to_numbers(cells, self.columns.decimal))
 
     def _take_times(self) -> tuple[int, int | None]:
         date, clock = self.roles.get("date"), self.roles.get("time")
@@ -120,7 +159,7 @@ class _ColumnFinder:
         elif date is None:
             date = self._best_date()
         if "time" not in self.roles:
-            clock = self._clock_for(date)
+            clock = self._clock_for(date) if len(self.date_parts) < 4 else None
         self.roles |= {"date": date, "time": clock}
         return date, clock
 
@@ -132,12 +171,17 @@ class _ColumnFinder:
         dated = [at for at in self._free() if self._holds_dates(at)]
         sure = [at for at in dated if is_time_name(self.names[at]) or not self._mostly(is_number, at)]
         sure = [at for at in sure if not self._is_clock_beside_date(at, dated)]
+        if all(self._mostly(_is_short_number, at) for at in sure) and (parts := self._find_date_parts()):
+            self.date_parts = parts
+            return parts[0]
         candidates = sure or [at for at in dated if is_index_name(self.names[at])][:1]
         candidates = candidates or [at for at in self._free() if is_time_name(self.names[at]) and self.cells[at]]
+        candidates = candidates or [at for at in dated if self._counts_time(at)]
         if not candidates:
             raise DataError(
                 f"{self.table.origin} has no column of dates among {self._listing()}. "
                 f"Name it, as with {option('columns', {'date': 1})}, and give date_format if it is unusual."
+                + self.table.encoding_hint()
             )
 
         def merit(at: int) -> tuple[bool, int]:
@@ -145,7 +189,34 @@ class _ColumnFinder:
             stamps = {(row[at], clock is not None and row[clock]) for row in self.table.sample.values()}
             return not names_another_time(self.names[at]), len(stamps)
 
-        return max(candidates, key=merit)
+        best = max(candidates, key=merit)
+        epochs = [at for at in candidates if self._mostly(re.compile(r"(?!19|20)\d{9}").match, at)]
+        written = [at for at in candidates if not self._mostly(is_number, at)]
+        rivals = [at for at in (written if best in epochs else epochs * (best in written)) if merit(at) == merit(best)]
+        if rivals:
+            self.notes.append(
+                f"{self.table.origin} has both epochs, which are in UTC, and written dates. The times are from "
+                f"{self.table.label(best)!r}; for those of {self.table.label(rivals[0])!r}, "
+                f"set {option('columns', {'date': self.names[rivals[0]] or rivals[0] + 1})}."
+            )
+        return best
+
+    def _find_date_parts(self) -> list[int]:
+        """The columns of the year, month and day and of any smaller parts: by name, or else in that order."""
+        named = {date_part(self.names[at]): at for at in reversed(self._free()) if self._mostly(is_number, at)}
+        parts = [named[part] for part in itertools.takewhile(named.__contains__, range(6))]
+        if len(parts) >= 3:
+            return parts
+        row = next(iter(self.table.sample.values()))
+        years = [at for at in self._free()[:5] if len(row[at]) == 4 and is_date_apart(row[at : at + 3])]
+        return [years[0] + part for part in range(3)] if years else []
+
+    def _counts_time(self, at: int) -> bool:
+        """Whether the column holds long numbers that run one way, as epochs do and volumes do not."""
+        if len(self.cells[at]) < 3 or not all(re.fullmatch(r"(?:19|20)\d{6}|\d{10,19}", x) for x in self.cells[at]):
+            return False
+        numbers = list(map(int, self.cells[at]))
+        return sorted(numbers) in (numbers, numbers[::-1])
 
     def _is_clock_beside_date(self, at: int, dated: list[int]) -> bool:
         """Whether the column is a time such as 013000, which could pass for a spreadsheet's day number."""
@@ -189,44 +260,105 @@ class _ColumnFinder:
         named = self._named(role)
         if role not in self.roles and len(named) > 1 and named[0][0] == named[1][0]:
             rivals = [at for rank, at in named if rank == named[0][0]]
-            raise DataError(
+            raise UnclearColumns(
                 f"{self.table.origin}: the {role} could be any of {listed([self.names[at] for at in rivals])}. "
                 f"Choose by name or number, as with {option('columns', {role: rivals[0] + 1})}."
             )
         self.roles.setdefault(role, named[0][1] if named else None)
 
-    def _take_by_position(self, numeric: list[int], decimal: str) -> None:
-        free = [at for at in numeric if at in self._free()]
-        if len(free) < 4 or any(self.roles[role] is not None for role in PRICES):
-            return
-        self.roles |= dict(zip(PRICES, free, strict=False))
-        rest = free[4:]
-        if len(rest) > 1 and _tracks_close(self._values(rest[0], decimal), self._values(free[3], decimal)):
-            rest = rest[1:]  # an adjusted close or an average price comes before the volume
-        self.roles.setdefault("volume", next(iter(rest), None))
+    def _take_ticks(self, numeric: list[int]) -> int | None:
+        """Take the price and size of trades, or the bid of quotes. For quotes, return the position of the ask."""
+        free, close = [at for at in self._free(numeric) if self.cells[at]], self.roles["close"]
+        if any(self.roles[role] is not None for role in ("open", "high", "low")) or (self.headerless and free[3:]):
+            return None
+        sides = {quote_side(self.names[at]): at for at in free}
+        if self.headerless and close is None and len(free) > 1:
+            if (self._values(free[1]) / self._values(free[0])).between(1, 1.05).mean() > 0.9:
+                sides = {"bid": free[0], "ask": free[1]}
+            else:
+                self.roles = {"volume": free[1]} | self.roles | {"close": free[0]}
+        if {"bid", "ask"} <= sides.keys() and not self.cells.get(close) and "close" not in self.options.columns:
+            self.roles = {"volume": None} | self.roles | {"close": sides["bid"]}
+            return sides["ask"]
+        if not self._named("volume"):
+            self.roles.setdefault("volume", next((at for at in free if names_a_size(self.names[at])), None))
+        return None
 
-    def _take_volume(self, decimal: str) -> None:
+    def _take_by_position(self, numeric: list[int]) -> bool:
+        """Take unnamed columns for the prices and the volume, and return whether they are in the usual order."""
+        free = self._free(numeric)
+        if len(free) < 4 or any(self.roles[role] is not None for role in PRICES):
+            return False
+        opens, high, low, close, *rest = map(self._values, free[:6])
+        if len(rest) > 1 and tracks(rest[0], close) and 0.001 < rest[0][0] / close[0] < 1.1:
+            del free[4]  # an adjusted close or an average price comes before the volume
+        self.roles.setdefault("volume", next(iter(free[4:]), None))
+        usual = ((high >= np.maximum(opens, close)) & (low <= np.minimum(opens, close))).mean() > 0.5
+        if not usual and self._take_by_values(free[:4]):
+            return False
+        self.roles |= dict(zip(PRICES, free, strict=False))
+        return True
+
+    def _take_volume(self) -> None:
         """Choose the best-named volume that is not all zero, as MetaTrader's real volume is for currencies."""
         named = [at for _, at in self._named("volume")]
-        traded = [at for at in named if (self._values(at, decimal) > 0).any()]
+        traded = [at for at in named if (self._values(at) > 0).any()]
         self.roles.setdefault("volume", next(iter(traded + named), None))
 
+    def _take_by_values(self, free: list[int]) -> bool:
+        """Complete the four prices from these columns if their values allow just one way, and say what was taken."""
+        known = {role: at for role in PRICES if (at := self.roles[role]) is not None}
+        declined = any(self.options.columns.get(role) == "" for role in PRICES)
+        if not 0 < 4 - len(known) <= len(free) <= MAX_CANDIDATES or declined or self.table.encoding_hint():
+            return False
+        values = self._one_series([*known.values(), *free])
+        readings = fit_prices(values, known)
+        if len(readings) > 1:
+            first, second = (option("columns", {role: at + 1 for role, at in x.items()}) for x in readings[:2])
+            raise DataError(
+                f"{self.table.origin}: the values of {self._listing()} fit more than one reading. "
+                f"Choose one, such as {first} or {second}."
+            )
+        if not readings:
+            return False
+        taken = {role: at for role, at in readings[0].items() if role not in known}
+        if len(taken) > 1 and self.roles["volume"] is None and "volume" not in self.options.columns:
+            volume = fit_volume(values.drop(columns=list(readings[0].values())), values[readings[0]["close"]])
+            taken |= {} if volume is None else {"volume": volume}
+        self.roles |= taken
+        self.notes.append(
+            f"{self.table.origin}: by their values, took "
+            + ", ".join(f"{self.table.label(at)!r} for the {role}" for role, at in taken.items())
+            + f". To confirm or change that, set {option('columns', {role: at + 1 for role, at in taken.items()})}."
+        )
+        return True
+
+    def _one_series(self, positions: list[int]) -> pd.DataFrame:
+        """The numbers in these columns, for the rows of one symbol in order of time."""
+        cells = self.table.cells({*positions, *self.columns.numeric}, self.columns.decimal)
+        times = self.columns.times(cells, self.table, self.options).wall
+        values = pd.DataFrame({at: to_numbers(cells[at], self.columns.decimal) for at in positions}, times)
+        if self.columns.symbol is not None:
+            symbols = pd.Series(as_labels(cells[self.columns.symbol]))
+            values = values[symbols.eq(symbols.mode()[0]).to_numpy()]
+        return values[values.index.notna()].sort_index().reset_index(drop=True)
+
     def _require_close(self, numeric: list[int]) -> None:
-        if len(numeric) > 2 and not (self.headerless or self.options.columns or names_prices(self.names)):
-            self.roles["close"] = None
         if self.roles["close"] is not None:
             return
-        free = [at for at in numeric if at in self._free() and self.cells[at] and not self._counts_rows(at)]
+        free = [at for at in self._free(numeric) if self.cells[at] and not self._counts_rows(at)]
         if self.roles["adj_close"] is not None:
             self.roles["close"] = self.roles["adj_close"]
         elif len(free) == 1 and all(self.roles[role] is None for role in PRICES):
             self.roles["close"] = free[0]
         else:
             example = _EXAMPLE if len(free) > 3 else {"close": free[0] + 1 if free else 2}
-            raise DataError(
-                f"{self.table.origin}: none of {self._listing()} is clearly the close. "
-                f"Say which column is which, by name or number, as with {option('columns', example)}. "
-                f"If each holds one symbol's closes, set symbol (--symbol) or {option('all_symbols')}."
+            hint = f" If each holds one symbol's closes, set symbol (--symbol) or {option('all_symbols')}."
+            if any(map(quote_side, self.names)) or (self.headerless and len(free) in (2, 3)):
+                hint = f" If these are single trades or quotes, make bars of them with {option('resample', '1min')}."
+            raise UnclearColumns(
+                f"{self.table.origin}: none of {self._listing()} is clearly the close. Say which column is which, "
+                f"by name or number, as with {option('columns', example)}.{self.table.encoding_hint() or hint}"
             )
 
     def _counts_rows(self, at: int) -> bool:
@@ -256,11 +388,3 @@ class _ColumnFinder:
 
 def _is_short_number(cell: str) -> bool:
     return bool(re.fullmatch(r"\d{1,6}(?:\.0)?", cell))
-
-
-def _tracks_close(values: np.ndarray, close: np.ndarray) -> bool:
-    """Whether the values are prices too: a steady share of the close."""
-    with np.errstate(all="ignore"):
-        share = values / close
-        steady = np.abs(share[1:] / share[:-1] - 1) < 0.03
-    return bool(len(steady) and steady.mean() > 0.8 and np.ptp(values) > 0 and 0.001 < share[0] < 1.1)

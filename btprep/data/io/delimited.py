@@ -31,7 +31,7 @@ class TextTable(Table):
         if not any(line.strip() for line in head):
             raise DataError(f"{origin} is empty.")
         self._data, self.origin, self._date_format, self.facts = data, origin, options.date_format, dict(facts)
-        layout = find_layout(map(bytes.decode, head), origin, options)
+        layout = find_layout(map(bytes.decode, head), origin, options, facts.get("encoding", ""))
         self._separator, self._first_line = layout.separator, layout.first_line
         self._start = sum(len(line) + 1 for line in head[: layout.first_line - 1])
         self._stop = len(data) - len(tail := data[-MAX_LINE:]) + len(tail.rstrip(b"\n"))

@@ -1,31 +1,36 @@
 """From paths to tables: finding files, unpacking them, and the limits on their size."""
 
+import functools
 import glob
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 import pandas as pd
-import pyarrow.parquet as pq
+import pyarrow.dataset
 from bs4 import UnicodeDammit
 from pandas.io.common import get_handle
 
+from btprep.data.io import nested
 from btprep.data.io.delimited import TextTable
+from btprep.data.io.layout import date_position
 from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.table import FrameTable, Table, refuse_too_wide
-from btprep.errors import BtprepError, DataError, listed, suggest
+from btprep.errors import BtprepError, DataError, listed, quoted, suggest
 
 MAX_BYTES = 4 * 2**30
 MAX_PACKING = 200  # prices pack to about a fifth; this limit applies past FREE_BYTES
 FREE_BYTES = 2**27
 
-_PARQUET = (".parquet", ".pq")
+_COLUMNAR = {".parquet": "parquet", ".pq": "parquet", ".feather": "feather", ".arrow": "feather"}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".gz", ".bz2", ".xz", ".zip", ".zst", ".tar", *_PARQUET, *_WORKBOOKS)
+_JSON = (".json", ".jsonl", ".ndjson")
+_TEXT = (".csv", ".tsv", ".txt", ".dat", ".gz", ".bz2", ".xz", ".zip", ".zst", ".tar")
+SUFFIXES = (*_TEXT, *_COLUMNAR, *_WORKBOOKS, *_JSON)
 
 
 def find_files(names: Iterable[str | os.PathLike[str]], report: ReadReport | None = None) -> list[Path]:
@@ -35,12 +40,12 @@ def find_files(names: Iterable[str | os.PathLike[str]], report: ReadReport | Non
 
 
 def open_table(path: Path, options: ReadOptions) -> Table:
-    """Open a text, Parquet or Excel file as a table, within the limits on size."""
+    """Open a file as a table, within the limits on size."""
     with _as_data_error(path):
         if not path.stat().st_size:
             raise DataError(f"{path} is empty.")
-        if path.suffix.lower() in _PARQUET:
-            return _parquet_table(path)
+        if path.suffix.lower() in _COLUMNAR:
+            return _columnar_table(path)
         if path.suffix.lower() in _WORKBOOKS:
             return _workbook_table(path, options)
         with _open_bytes(path) as stream:
@@ -51,6 +56,10 @@ def open_table(path: Path, options: ReadOptions) -> Table:
     encoding = encoding_of(data, options)
     if encoding != "utf-8" or options.encoding != "auto":
         data = data.decode(encoding, "replace").encode()
+    if nested.START.match(data):
+        with _as_data_error(path):
+            frames = nested.json_frames(data.decode(), str(path))
+            return _only_table(path, frames, functools.partial(_json_table, path, options), options)
     return TextTable(data, str(path), options, encoding=encoding)
 
 
@@ -85,10 +94,11 @@ def _expand(name: str, report: ReadReport) -> list[Path]:
 def _in_folder(folder: Path, report: ReadReport) -> list[Path]:
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
     files = [path for path in entries if path.is_file() and path.suffix.lower() in SUFFIXES]
+    files = [path for path in files if path.suffix.lower() not in _JSON] or files  # beside others, it is their notes
     if not files:
-        raise DataError(f"{folder} has no CSV, Parquet or Excel files. For its subfolders, use {folder}/**/*.csv.")
+        raise DataError(f"{folder} has no CSV or other price files. For its subfolders, use {folder}/**/*.csv.")
     if others := [path.name for path in entries if path not in files]:
-        report.warnings.append(f"Left out {listed(others)} in {folder}: only CSV, Parquet and Excel files are read.")
+        report.warnings.append(f"Left out {listed(others)} in {folder}. To read such a file, name it.")
     return files
 
 
@@ -135,11 +145,38 @@ def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
             yield stream
 
 
-def _parquet_table(path: Path) -> Table:
-    metadata = pq.read_metadata(path)
-    refuse_too_wide(metadata.num_columns, str(path))
-    _refuse_too_large(path, metadata.num_rows * metadata.num_columns * 8)
-    return FrameTable(pd.read_parquet(path), str(path))
+def _columnar_table(path: Path) -> Table:
+    dataset = pyarrow.dataset.dataset(path, format=_COLUMNAR[path.suffix.lower()])
+    refuse_too_wide(len(dataset.schema), str(path))
+    _refuse_too_large(path, dataset.count_rows() * len(dataset.schema) * 8)
+    return FrameTable(dataset.to_table().to_pandas(), str(path))
+
+
+def _only_table(
+    path: Path, parts: dict[str, pd.DataFrame], make: Callable[[str, pd.DataFrame], Table], options: ReadOptions
+) -> Table:
+    """The table of the part that the option sheet names, or else of the only one that has bars."""
+    if options.sheet != "auto" and options.sheet not in parts:
+        raise DataError(f"{path} has no sheet {options.sheet!r}. {suggest(options.sheet, parts)}")
+    tables, errors = {}, []
+    for name in parts if options.sheet == "auto" else [options.sheet]:
+        try:
+            tables[name] = make(name, parts[name])
+        except DataError as error:
+            errors.append(error)
+    if len(tables) > 1:
+        raise DataError(f"{path} has bars in each of {listed(list(tables))}. Set {option('sheet', min(tables))}.")
+    if not tables:
+        raise errors[0]
+    return tables.popitem()[1]
+
+
+def _json_table(path: Path, options: ReadOptions, keys: str, frame: pd.DataFrame) -> Table:
+    table = FrameTable(frame, f"{path}, under {keys!r}" if keys else str(path))
+    if all(date_position(row, options.date_format) is None for row in table.sample.values()):
+        first = quoted(", ".join(map(" ".join, zip(table.names, table.sample[1], strict=True))))
+        raise DataError(f"{table.origin} is JSON, but has no rows with a time and a price. The first is {first}.")
+    return table
 
 
 def _workbook_table(path: Path, options: ReadOptions) -> Table:
@@ -148,22 +185,8 @@ def _workbook_table(path: Path, options: ReadOptions) -> Table:
         with zipfile.ZipFile(path) as archive:
             _refuse_too_large(path, sum(member.file_size for member in archive.infolist()))
             _refuse_too_large(path, max((_grid_bytes(archive, name) for name in archive.namelist()), default=0))
-    with pd.ExcelFile(path, engine="calamine") as book:
-        if options.sheet != "auto" and options.sheet not in book.sheet_names:
-            raise DataError(f"{path} has no sheet {options.sheet!r}. {suggest(options.sheet, book.sheet_names)}")
-        names = book.sheet_names if options.sheet == "auto" else [options.sheet]
-        sheets = pd.read_excel(book, names, header=None, dtype=object, na_filter=False)
-    tables, errors = {}, []
-    for name, sheet in sheets.items():
-        try:
-            tables[name] = _sheet_table(sheet, f"{path}, sheet {name!r}", options)
-        except DataError as error:
-            errors.append(error)
-    if len(tables) > 1:
-        raise DataError(f"{path} has bars on the sheets {listed(list(tables))}. Set {option('sheet', min(tables))}.")
-    if not tables:
-        raise errors[0]
-    return tables.popitem()[1]
+    sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="calamine")
+    return _only_table(path, sheets, functools.partial(_sheet_table, path, options), options)
 
 
 def _grid_bytes(archive: zipfile.ZipFile, name: str) -> int:
@@ -176,8 +199,8 @@ def _grid_bytes(archive: zipfile.ZipFile, name: str) -> int:
     return 8 * columns * int(corner[2])
 
 
-def _sheet_table(sheet: pd.DataFrame, origin: str, options: ReadOptions) -> Table:
+def _sheet_table(path: Path, options: ReadOptions, name: str, sheet: pd.DataFrame) -> Table:
     pasted = sheet.shape[1] == 1  # whole lines of CSV in the first column
     cells = sheet.map(lambda cell: str(cell).replace("\n", " "))
     text = "\n".join(cells[0]) if pasted else cells.to_csv(sep="\t", header=False, index=False, lineterminator="\n")
-    return TextTable(text.encode(), origin, options)
+    return TextTable(text.encode(), f"{path}, sheet {name!r}", options)

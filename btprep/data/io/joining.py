@@ -1,4 +1,4 @@
-"""Joins one instrument's bars from several tables into a sorted series, and finds jumps and splits in its prices."""
+"""Joins one instrument's bars from several tables into a sorted series, and warns of splits in its prices."""
 
 import itertools
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import pandas as pd
 
 from btprep.data.io.checks import CheckedBars
 from btprep.data.io.options import ReadOptions, ReadReport, option
+from btprep.data.io.resampling import look_like_ticks, resample
 from btprep.data.spacing import bar_size, in_words, instants
 from btprep.errors import DataError, counted, listed
 
@@ -17,10 +18,39 @@ _SPLITS = np.array([1.5, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 10
 _TOLERANCE = np.where(_SPLITS < 2, 0.015, 0.05)
 
 
-def join_parts(parts: list[CheckedBars], options: ReadOptions, report: ReadReport) -> pd.DataFrame:
-    """Join the parts in order of time, with each time once. Refuse parts that look like different instruments."""
+def make_series(parts: list[CheckedBars], options: ReadOptions, report: ReadReport) -> pd.DataFrame:
+    """One instrument's bars from all its tables: sorted, stamped with their starts, and of the size asked for."""
     _refuse_mixed_zones(parts)
     _warn_of_missing_columns(parts, report)
+    ticks = bool(options.resample) and all(part.has_one_price for part in parts)
+    bars = _join_ticks(parts) if ticks else _without_last_quote(_join_bars(parts, options, report), report)
+    if options.times_at_end:
+        bars = bars.set_axis((bars.index - bar_size(bars)).as_unit("us"))
+    return resample(bars, ticks, options, report) if options.resample else bars
+
+
+def _join_ticks(parts: list[CheckedBars]) -> pd.DataFrame:
+    """Join trades or quotes. Those of one time keep the order in which they happened."""
+    parts = sorted(parts, key=lambda part: part.bars.index.min())
+    for first, second in itertools.pairwise(parts):
+        if second.bars.index.min() < first.bars.index.max():
+            raise DataError(
+                f"{first.table.origin} and {second.table.origin} overlap in time, so trades could count twice. "
+                f"Cut one short. Or are they different instruments? {_SEPARATE}"
+            )
+    forwards = [part.bars.iloc[:: -1 if part.bars.index[0] > part.bars.index[-1] else 1] for part in parts]
+    return pd.concat(forwards).sort_index(kind="stable")
+
+
+def _join_bars(parts: list[CheckedBars], options: ReadOptions, report: ReadReport) -> pd.DataFrame:
+    """Join the parts in order of time, with each time once. Refuse parts that look like different instruments."""
+    for part in parts if options.repeats == "refuse" else ():
+        if part.has_one_price and look_like_ticks(part.bars["close"]):
+            raise DataError(
+                f"{part.table.origin} looks like single trades or quotes, not bars: it has one price to a row, at "
+                f"repeated or uneven times. Make bars of them, as with {option('resample', '1min')}. "
+                f"If each row is a bar, set {option('repeats', 'last')}."
+            )
     bars = parts[0].bars if len(parts) == 1 else pd.concat([part.bars for part in parts])
     times = instants(bars.index)
     if len(parts) == 1 and (times[1:] > times[:-1]).all():
@@ -48,12 +78,18 @@ def usual_move(close: np.ndarray) -> float:
     return float(np.median(moves[moves > 0])) if moves.any() else 0.0
 
 
-def find_jumps(bars: pd.DataFrame) -> pd.Series:
-    """The changes from close to close of more than 2% and 20 usual moves, largest first."""
-    close = bars["close"].to_numpy()
-    moves = pd.Series(np.log(close[1:] / close[:-1]), bars.index[1:])
-    jumps = moves[moves.abs() > min(max(0.02, 20 * usual_move(close)), np.log(1.9))]
-    return np.expm1(jumps.sort_values(key=abs, ascending=False))
+def _without_last_quote(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
+    """Drop a last row that lies within the bar before it, as when a vendor appends the price of the moment."""
+    times = bars.index[-1000:]
+    if len(times) < 4:
+        return bars
+    step, shortest = times[-1] - times[-2], (times[1:-1] - times[:-2]).min()
+    same_day = times[-1].date() == times[-2].date() or step < pd.Timedelta(hours=18)
+    off_the_minute = times[-1].second and not times[:-1].second.any()
+    if not (step < shortest and (same_day if shortest >= pd.Timedelta(hours=23) else off_the_minute)):
+        return bars
+    report.drop(1, "with a quote from within the last bar", times[-1].isoformat())
+    return bars.iloc[:-1]
 
 
 def warn_of_splits(bars: pd.DataFrame, name: str, report: ReadReport) -> None:

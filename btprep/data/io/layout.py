@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from btprep.data.io.options import ReadOptions, option
-from btprep.data.io.table import is_number, refuse_too_wide
-from btprep.data.io.times import is_clock, is_stamp, is_written_date
+from btprep.data.io.table import encoding_hint, is_number, refuse_too_wide
+from btprep.data.io.times import is_clock, is_date_apart, is_stamp, is_written_date
 from btprep.data.names import identifier, is_time_name, price_role, ranked_role
 from btprep.errors import DataError, quoted
 
@@ -29,13 +29,15 @@ class Layout:
     symbols: list[str]
 
 
-def find_layout(text: Iterable[str], origin: str, options: ReadOptions) -> Layout:
+def find_layout(text: Iterable[str], origin: str, options: ReadOptions, encoding: str) -> Layout:
     """The layout of a file that begins with these lines."""
     given = options.header_line
     lines = list(itertools.islice(text, SEARCHED_LINES + (0 if given == "auto" else given)))
     if given not in ("auto", 0) and not re.search(r"\w", "".join(lines[int(given) - 1 : int(given)])):
         raise DataError(f"{origin}: header_line is {given}, but that line has no names. Lines count from 1.")
-    separator, rows, bars = _best_separator(lines, origin, options)
+    if not (best := _best_separator(lines, origin, options)):
+        raise DataError(_why_no_bars(lines, origin) + encoding_hint("".join(lines), encoding))
+    separator, rows, bars = best
     header = _find_header(rows[: bars[0]], rows[bars[0]], options) if given == "auto" else given - 1
     first = bars[0]
     # A damaged first bar must meet the same checks as any other, and not pass for a title.
@@ -64,6 +66,9 @@ def date_position(row: list[str], date_format: str = "auto") -> int | None:
     """Where the date is, if the row looks like a bar: it has a date, and a number beside."""
     stamps = [at for at, cell in enumerate(row) if not 50 < at < len(row) - 5 and is_stamp(cell, date_format)]
     date = min(stamps, key=lambda at: is_number(row[at]), default=None)
+    if date is None or is_number(row[date]):
+        apart = (at for at in range(min(len(row) - 3, 5 if date is None else date)) if is_date_apart(row[at : at + 3]))
+        date = next(apart, date)
     return date if date is not None and any(is_number(cell) for at, cell in enumerate(row) if at != date) else None
 
 
@@ -86,7 +91,9 @@ def refuse_foreign_bar(line: str, where: str) -> None:
             )
 
 
-def _best_separator(lines: list[str], origin: str, options: ReadOptions) -> tuple[str, list[list[str]], list[int]]:
+def _best_separator(
+    lines: list[str], origin: str, options: ReadOptions
+) -> tuple[str, list[list[str]], list[int]] | None:
     """The separator that makes the most lines into bars, with the rows that it gives and which of them are bars."""
     skip = 0 if options.header_line == "auto" else options.header_line
     found = []
@@ -99,15 +106,13 @@ def _best_separator(lines: list[str], origin: str, options: ReadOptions) -> tupl
             # A wrong cut can leave a large number that passes for a time, but not a written date.
             written = any(map(is_written_date, rows[bars[0]]))
             found.append(((written, len(bars)), separator, rows, bars))
-    if not found:
-        raise DataError(_why_no_bars(lines, origin))
-    return max(found, key=lambda each: each[0])[1:]
+    return max(found, key=lambda each: each[0])[1:] if found else None
 
 
 def _why_no_bars(lines: list[str], origin: str) -> str:
     """Write the error message for a file in which no line looks like a bar."""
     start = "".join(lines).lstrip()
-    if kind := {"<!": "a web page", "<h": "a web page", "<?": "XML", '{"': "JSON", "[{": "JSON"}.get(start[:2].lower()):
+    if kind := {"<!": "a web page", "<h": "a web page", "<?": "XML"}.get(start[:2].lower()):
         return f"{origin} is {kind}, not a table of bars. It begins {quoted(start)}. Export the prices as CSV."
     numbered = [(number, line) for number, line in enumerate(lines, 1) if len(re.findall(r"\d+", line)) > 1]
     if all(line.startswith('"') and len(split_line(line, ",")) == 1 and "," in line for line in lines if line):

@@ -17,6 +17,14 @@ ROLES = ("date", "time", "symbol", *NUMBER_ROLES)
 COUNTED_TIMES = ("s", "ms", "us", "ns", "excel")
 
 _OFFSET = re.compile(r"(?:UTC|GMT)? ?([-+])([01]?\d):?([0-5]\d)?", re.IGNORECASE)
+_UNITS = {
+    "milliseconds": "ms",
+    "seconds": "s|sec",
+    "minutes": "m|min",
+    "hours": "[hH]",
+    "days": "[dD]",
+    "weeks": "[wW]",
+}
 
 
 class ReadOptions(Settings):
@@ -32,6 +40,8 @@ class ReadOptions(Settings):
     """The zone of times that name none, such as America/New_York or -05:00. They are converted to UTC."""
     times_at_end: bool = False
     """The times mark each bar's end, and are moved back to its start."""
+    resample: str = ""
+    """Make bars of this size, such as 30s, 5min, 4h, 1d or 1w, from trades, quotes or smaller bars."""
     symbol: str = ""
     """The one symbol to read, where there are several."""
     all_symbols: bool = False
@@ -53,7 +63,7 @@ class ReadOptions(Settings):
     header_line: Annotated[int, pydantic.Field(ge=0)] | Literal["auto"] = "auto"
     """The number of the line with the column names, or 0 if there is none."""
     sheet: str = "auto"
-    """The name of the sheet to read in a workbook."""
+    """The name of the sheet to read in a workbook, or the keys of the table in JSON."""
 
     @pydantic.field_validator("columns", mode="before")
     @classmethod
@@ -83,6 +93,13 @@ class ReadOptions(Settings):
     def _zone_exists(cls, value: str) -> str:
         if value and find_zone(value) is None:
             raise ValueError(f"timezone cannot be {value!r}. Give a name such as Europe/London, or an offset: -05:00.")
+        return value
+
+    @pydantic.field_validator("resample")
+    @classmethod
+    def _size_is_a_length(cls, value: str) -> str:
+        if value and find_length(value) is None:
+            raise ValueError(f"resample cannot be {value!r}. Give a fixed size such as 30s, 5min, 4h, 1d or 1w.")
         return value
 
     @pydantic.field_validator("separator")
@@ -136,6 +153,14 @@ def find_zone(name: str) -> dt.tzinfo | None:
         return zoneinfo.ZoneInfo(name)
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
         return None
+
+
+def find_length(text: str) -> dt.timedelta | None:
+    """The length of time that is written as "5min" or "2 hours"."""
+    for unit, short in _UNITS.items():
+        if match := re.fullmatch(rf"([1-9]\d{{0,3}})? ?(?:{short}|{unit}?)", text):
+            return dt.timedelta(**{unit: int(match[1] or 1)})
+    return None
 
 
 def option(name: str, value: str | bool | Mapping[str, str | int] = True) -> str:

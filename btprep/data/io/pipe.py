@@ -5,6 +5,7 @@ The first bar settles the layout and the columns. Nothing is sorted, and what th
 
 import codecs
 import dataclasses
+import datetime as dt
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -51,10 +52,16 @@ class Pipe:
         self._table: _StreamTable | None = None
         self._groups: dict[str, Columns] = {}
         self._latest: dict[str, tuple[int, str]] = {}  # each symbol's last sound line
+        self._last_bars: dict[str, Line] = {}
         self._said: set[str] = set()
 
     def read(self, chunks: Iterable[bytes]) -> Iterator[list[Line]]:
         """Yield each chunk's bars without waiting for the next. Those before a faulty line come before its error."""
+        if self._options.resample:
+            raise DataError(
+                f"{ORIGIN} is answered line by line, so it cannot be resampled. Read a file or, if the lines are "
+                f"finished bars of that size, set {option('resample', '')}."
+            )
         waiting: Lines = {}
         for lines in _lines(chunks, self._options, self._warn):
             if self._table:
@@ -100,15 +107,24 @@ class Pipe:
             return []
         groups = self._with_decimal(self._table)
         found = [x for x in read_rows(self._table, self._options, report, groups) if self._is_wanted(x.symbol)]
-        parts = [(rows.symbol, check_rows(rows, self._options, report)) for rows in found]
+        parts = [(rows.symbol, check_rows(rows, self._options, report, early=True)) for rows in found]
         for rows in found:
             days = pd.DatetimeIndex(rows.times.wall).dropna()
             if rows.times.spelling in ORDERS and (days.day != days.month).any():
                 self._settle(date_order=rows.times.spelling)
         self._latest |= {symbol: (part.lines[-1], texts[part.lines[-1]]) for symbol, part in parts}
         self._say(report)
-        bars = [bar for symbol, part in parts for bar in _bars(symbol, part) if bar.number in lines]
+        bars = [self._in_order(x, part) for symbol, part in parts for x in _bars(symbol, part) if x.number in lines]
         return sorted(bars, key=lambda bar: bar.number)
+
+    def _in_order(self, bar: Line, part: CheckedBars) -> Line:
+        """Move a bar to the second pass of an hour that the clocks repeat, if its first is already over."""
+        last = self._last_bars.get(bar.symbol)
+        if last and part.zone and bar.time <= last.time and (bar.time, bar.values) != (last.time, last.values):
+            second = bar.time.to_pydatetime().astimezone(part.zone).replace(fold=1)
+            bar = bar._replace(time=pd.Timestamp(second.astimezone(dt.UTC)))
+        self._last_bars[bar.symbol] = bar
+        return bar
 
     def _with_decimal(self, table: "_StreamTable") -> dict[str, Columns]:
         """Return the columns with their decimal mark. Whole numbers show none, so it stays open until a cell does."""

@@ -1,4 +1,4 @@
-"""`read_bars`, the one way in for price data, and the survey of it that `btprep inspect` shows."""
+"""`read_bars`, the one way in for price data."""
 
 import io
 import os
@@ -7,33 +7,39 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import pandas as pd
+import pyarrow as pa
 
 from btprep.data.io.checks import check_rows
 from btprep.data.io.files import SUFFIXES, find_files, open_table
-from btprep.data.io.joining import find_jumps, join_parts, warn_of_splits
+from btprep.data.io.joining import make_series, warn_of_splits
 from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.rows import Rows, read_rows
 from btprep.data.io.table import FrameTable, Table, with_names
 from btprep.data.io.times import MONTH_NUMBERS, ORDERS, AmbiguousDateOrder
 from btprep.data.names import folded
-from btprep.data.spacing import bar_size, find_gaps, in_words
 from btprep.errors import BtprepWarning, DataError, listed
 
-Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pd.Series
 
-_WHOLE = (str, bytes, dict, io.IOBase, pd.DataFrame, pd.Series)  # iterable, but not lists of sources
+@runtime_checkable
+class ArrowTable(Protocol):
+    """Any table that can hand its columns to Arrow, as those of Polars and DuckDB can."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pd.Series | ArrowTable
+
+_WHOLE = (str, bytes, dict, io.IOBase, pd.Series, ArrowTable)  # iterable, but not lists of sources
 
 # In a file's name, these tell one segment of a series from the next.
 _SEGMENT = re.compile(r"(?:19|20)\d\d(?:[01]\d(?:[0-3]\d)?)?|(?:q|part)?\d{0,3}|part|to|copy", re.IGNORECASE)
 
-_SHOWN = 5
-
 
 def read_bars(source: Source | Iterable[Source], **options: Any) -> pd.DataFrame | dict[str, pd.DataFrame]:
-    """Read price bars from a file, a pattern, a folder, a DataFrame, or a list of those.
+    """Read price bars from a file, a pattern, a folder, a pandas, Polars or Arrow table, or a list of those.
 
     The result has a rising index named `time`, then float64 `open`, `high`, `low`, `close`, `volume` and any other
     columns of numbers. With `all_symbols=True` it is a `{symbol: DataFrame}`. The layout is worked out from the
@@ -57,24 +63,9 @@ def read_series(
     series = {}
     for symbol in list(chosen):
         parts = [check_rows(rows, options, report) for rows in chosen.pop(symbol)]
-        bars = join_parts(parts, options, report)
-        if options.times_at_end:
-            bars = bars.set_axis((bars.index - bar_size(bars)).as_unit("us"))
-        warn_of_splits(bars, symbol, report)
-        series[symbol] = bars
+        series[symbol] = make_series(parts, options, report)
+        warn_of_splits(series[symbol], symbol, report)
     return series, report
-
-
-def survey(paths: list[str], options: ReadOptions) -> dict[str, Any]:
-    """Read the files, and describe them and their bars as JSON-ready data for `btprep inspect`."""
-    series, report = read_series(paths, options)
-    return {
-        "bars": sum(map(len, series.values())),
-        "files": report.files,
-        "series": [_summary(symbol, bars) for symbol, bars in series.items()],
-        "dropped": report.dropped,
-        "warnings": report.warnings,
-    }
 
 
 def _open_tables(
@@ -83,17 +74,24 @@ def _open_tables(
     """Each table, with the symbol that its name suggests."""
     items = [source] if isinstance(source, _WHOLE) or not isinstance(source, Iterable) else list(source)
     for item in items:
-        if not isinstance(item, str | os.PathLike | pd.DataFrame | pd.Series):
+        if not isinstance(item, str | os.PathLike | pd.Series | ArrowTable):
             raise DataError(f"Bars come from a path, a DataFrame or a list of those, not from {type(item).__name__}.")
     if not items:
         raise DataError("No files were given to read bars from.")
-    frames = [pd.DataFrame(item) for item in items if isinstance(item, pd.DataFrame | pd.Series)]
+    frames = [_as_frame(item) for item in items if not isinstance(item, str | os.PathLike)]
     paths = find_files([item for item in items if isinstance(item, str | os.PathLike)], report)
     opened = [with_names(open_table(path, options), names, options) for path in paths]
     tables = list(zip(file_symbols(paths), opened, strict=True))
     for number, frame in enumerate(frames, 1):
         tables.append(("DataFrame", FrameTable(frame, f"DataFrame {number}" if len(frames) > 1 else "The DataFrame")))
     return tables
+
+
+def _as_frame(table: pd.DataFrame | pd.Series | ArrowTable) -> pd.DataFrame:
+    try:
+        return pd.DataFrame(table) if isinstance(table, pd.DataFrame | pd.Series) else pa.table(table).to_pandas()
+    except pa.ArrowException as error:
+        raise DataError(f"The {type(table).__name__} is not a table of times and prices: {error}") from None
 
 
 def _read_tables(tables: list[tuple[str, Table]], options: ReadOptions, report: ReadReport) -> list[tuple[str, Rows]]:
@@ -169,28 +167,3 @@ def _without_segments(path: Path) -> str:
     words = re.split(r"[-_ ()/\\]+|\.(?=\d)|(?<=[A-Za-z])(?=(?:19|20)\d\d)", str(path))
     kept = [word for word in words if not _SEGMENT.fullmatch(word)]
     return "_".join(kept[:1] + [word for word in kept[1:] if word.lower() not in MONTH_NUMBERS])
-
-
-def _summary(symbol: str, bars: pd.DataFrame) -> dict[str, Any]:
-    size = bar_size(bars) if len(bars) > 1 else None
-    gaps = find_gaps(bars) if size else pd.Series()
-    jumps = find_jumps(bars)
-    return {
-        "symbol": symbol,
-        "bars": len(bars),
-        "start": bars.index[0].isoformat(),
-        "end": bars.index[-1].isoformat(),
-        "timezone": bars.index.tz and "UTC",
-        "columns": list(bars.columns),
-        "bar_size": size and in_words(size),
-        "bar_seconds": size and size.total_seconds(),
-        "lowest_close": float(bars["close"].min()),
-        "highest_close": float(bars["close"].max()),
-        "gaps": len(gaps),
-        "longest_gaps": [
-            {"after": time.isoformat(), "length": in_words(gap), "seconds": gap.total_seconds()}
-            for time, gap in gaps.head(_SHOWN).items()
-        ],
-        "jumps": len(jumps),
-        "largest_jumps": [{"time": time.isoformat(), "change": change} for time, change in jumps.head(_SHOWN).items()],
-    }

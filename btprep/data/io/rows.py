@@ -1,12 +1,13 @@
 """Converts a table's cells to rows of times and numbers, one set for each symbol, and drops titles and footers."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.io.columns import Columns, find_columns
+from btprep.data.io.columns import Columns, UnclearColumns, find_columns
 from btprep.data.io.layout import date_position, refuse_foreign_bar
 from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.table import Table, is_number, to_numbers
@@ -46,7 +47,7 @@ class Rows:
     def stamp(self, line: int) -> str:
         """Quote a line's time as it was written, for a message."""
         cells = next(self.table.rows([line]))[1]
-        return quoted(" ".join(cells[at] for at in (self.columns.date, self.columns.clock) if at is not None))
+        return quoted(" ".join(cells[at] for at in self.columns.time_columns))
 
 
 def read_rows(
@@ -58,6 +59,7 @@ def read_rows(
     parsed = table.cells({at for each in groups.values() if each.decimal == decimal for at in each.numeric}, decimal)
     found = []
     for symbol, columns in groups.items():
+        report.warnings += columns.notes
         cells = _without_empty_rows(parsed, columns.date)
         if cells.empty:
             raise DataError(f"{table.origin} has no bars.")
@@ -82,6 +84,9 @@ def column_groups(table: Table, options: ReadOptions) -> dict[str, Columns]:
         date = date_position(next(iter(table.sample.values())), options.date_format)
         priced = [at for at in everything if at != date and any(is_number(row[at]) for row in table.sample.values())]
         if date is not None and len(priced) > 1 and all(table.names[at] for at in priced):
+            with contextlib.suppress(UnclearColumns):  # the values may show one bar's prices, under foreign names
+                if "high" in (columns := find_columns(table, everything, options)).numbers:
+                    return {"": columns}
             given = {at: options.model_copy(update={"columns": {"close": at + 1, "date": date + 1}}) for at in priced}
             return {table.names[at]: find_columns(table, sorted([date, at]), given[at]) for at in priced}
     return {"": find_columns(table, everything, options)}
@@ -155,12 +160,14 @@ def _by_symbol(rows: Rows, symbols: pd.Categorical) -> list[Rows]:
 def _describe(rows: Rows) -> dict[str, object]:
     table, columns = rows.table, rows.columns
     used = {"date": columns.date, "time": columns.clock, "symbol": columns.symbol} | columns.numbers
-    unused = [at for at, name in enumerate(table.names) if at not in used.values() and name and not table.symbols[at]]
+    taken = {*used.values(), *columns.date_parts}
+    unused = [at for at, name in enumerate(table.names) if at not in taken and name and not table.symbols[at]]
+    names = {role: table.label(at) for role, at in used.items() if at is not None}
     return {
         "file": table.origin,
         **table.facts,
         "decimal": columns.decimal,
         "times": ORDERS.get(rows.times.spelling, rows.times.spelling),
-        "columns": {role: table.label(at) for role, at in used.items() if at is not None},
+        "columns": names | {"date": " + ".join(map(table.label, columns.date_parts or [columns.date]))},
         "unused_columns": [table.label(at) for at in unused],
     }

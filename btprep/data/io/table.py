@@ -19,16 +19,17 @@ MAX_COLUMNS = 10_000
 _SAMPLE_CELLS = 3_000
 _FREE_CELLS = 2**23
 
-_BLANK_WORDS = "", "-", "--", "\u2013", "\u2014", ".", "NaN", "NaT", "Null", "None", "NA", "N/A", "#N/A", "<NA>", "\\N"
-BLANKS = frozenset(spelling for word in _BLANK_WORDS for spelling in (word, word.lower(), word.upper()))
+_BLANK_WORDS = "|-|--|---|\u2013|\u2014|.|NaN|NaT|Null|None|NA|N/A|#N/A|#N/A N/A|<NA>|\\N"
+BLANKS = frozenset(spelling for word in _BLANK_WORDS.split("|") for spelling in (word, word.lower(), word.upper()))
 
-_CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₽₩₺₿]|USDT?|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR|zł|kr\.?)"
+_CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₽₩₺₫₿円元원株股]|USDT?|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR|zł|Rs\.?|Rp|TL|kr\.?)"
 _UNIT_MARKS = rf"^\s*(-?){_CURRENCY}\s*|\s*(?:{_CURRENCY}|%)\s*$"
-_POWERS = {"[kK]": "e3", "M": "e6", "B": "e9"}
+_POWERS = {"[kK千천]": 3, "[万萬만]": 4, "Lakhs?|L": 5, r"Mio\.?": 6, "Cr": 7, "[億亿억]": 8, r"Mrd\.?|B": 9, "M": 6}
+_POWER = f" ?(?:{'|'.join(_POWERS)})"
 _GROUP_MARKS = {".": "[,' \u2019]", ",": "[.' \u2019]"}
 _NUMBER = {
-    decimal: rf"[-+]?(?:(?:[0-9]+(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+| ?[kKMB])?"
-    rf"|[1-9][0-9]{{0,2}}(?:{mark}[0-9]{{2,3}})*{mark}[0-9]{{3}}(?:[{decimal}][0-9]*)?(?: ?[kKMB])?)"
+    decimal: rf"[-+]?(?:(?:[0-9]+(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+|{_POWER})?"
+    rf"|[1-9][0-9]{{0,2}}(?:{mark}[0-9]{{2,3}})*{mark}[0-9]{{3}}(?:[{decimal}][0-9]*)?(?:{_POWER})?)"
     for decimal, mark in _GROUP_MARKS.items()
 }
 
@@ -65,6 +66,9 @@ class Table(ABC):
     def label(self, position: int) -> str:
         return self.names[position] or f"column {position + 1}"
 
+    def encoding_hint(self) -> str:
+        return encoding_hint("".join(self.names), self.facts.get("encoding", ""))
+
     def sample_lines(self, first: int, last: int) -> list[int]:
         """Pick the first lines of a range, and more from all over it."""
         spread = np.linspace(first, last, max(20, _SAMPLE_CELLS // len(self.names))).astype(int).tolist()
@@ -99,6 +103,18 @@ class FrameTable(Table):
 
     def at(self, line: int) -> str:
         return f"{self.origin}, row {line}"
+
+
+def encoding_hint(text: str, encoding: str) -> str:
+    """A sentence for a message if the text looks garbled, or else nothing. Western words are mostly ASCII."""
+    letters = re.sub(r"[\s\d,;|\"'./:-]", "", text, flags=re.ASCII)
+    foreign = len(re.findall(r"[^\0-\x7f]" if encoding in ("cp1252", "latin-1") else "\ufffd", letters))
+    if foreign < max(3, 0.4 * len(letters)):
+        return ""
+    return (
+        f" The text may be in another encoding than {encoding}: name it, as with {option('encoding', 'shift_jis')}, "
+        "gbk, big5, cp949 or cp1251."
+    )
 
 
 def refuse_mostly_empty(cells: int, size: int, where: str) -> None:
@@ -158,7 +174,7 @@ def to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     readable = text.str.fullmatch(_NUMBER[decimal])
     plain = text[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
     for suffix, power in _POWERS.items():
-        plain = plain.str.replace(suffix, power, regex=True)
+        plain = plain.str.replace(suffix, f"e{power}", regex=True)
     values = np.where(text.isin(BLANKS), np.nan, np.inf)
     values[readable] = plain.astype("float64[pyarrow]")
     return values
@@ -172,7 +188,7 @@ def _decimal_marks(cell: str) -> str:
 
 
 def _is_row_count(index: pd.Index) -> bool:
-    return index.name is None and pd.api.types.is_integer_dtype(index) and index.max() < 10**7
+    return index.name is None and pd.api.types.is_integer_dtype(index) and index.max() < max(10**7, len(index))
 
 
 def _names_and_symbols(columns: pd.Index) -> tuple[list[str], list[str]]:

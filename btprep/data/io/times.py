@@ -22,31 +22,36 @@ STAMP = r"^(?P<day>\d{8}|\d+[-/.]\d+[-/.]\d+\.?|[^:]*[^:\s,])(?:[T\s_,-]+(?P<clo
 SERIAL_DAYS = (10_000, 50_000)  # as spreadsheets count them: 1927 to 2036
 
 _MONTHS = (
-    "jan january januar janv janvier ene enero gen",
-    "feb february februar févr février febrero fev",
-    "mar march mär märz mrz mars marzo",
-    "apr april avr avril abr abril",
-    "may mai mayo mag",
-    "jun june juni juin junio giu",
-    "jul july juli juil juillet julio lug",
-    "aug august août ago agosto",
-    "sep sept september septembre septiembre set",
-    "oct october okt oktober octobre octubre out ott",
-    "nov november novembre noviembre",
-    "dec december dez dezember déc décembre dic diciembre",
+    "jan january januar janv janvier ene enero gen gennaio janeiro januari oca ocak янв января",
+    "feb february februar févr février febrero fev febbraio fevereiro februari şub şubat фев февр февраля",
+    "mar march mär märz mrz mars marzo março mrt maart maret mart мар марта",
+    "apr april avr avril abr abril aprile nis nisan апр апреля",
+    "may mai mayo mag maggio maio mei maj may\u0131s мая май",
+    "jun june juni juin junio giu giugno junho haz haziran июн июня",
+    "jul july juli juil juillet julio lug luglio julho tem temmuz июл июля",
+    "aug august août ago agosto augustus agustus agu ağu ağustos авг августа",
+    "sep sept september septembre septiembre set settembre setembro eyl eylül сен сент сентября",
+    "oct october okt oktober octobre octubre out ott ottobre outubro eki ekim окт октября",
+    "nov november novembre noviembre novembro kas kas\u0131m ноя нояб ноября",
+    "dec december dez dezember déc décembre dic diciembre dicembre dezembro des desember ara aral\u0131k дек декабря",
 )
 MONTH_NUMBERS = {name: number for number, names in enumerate(_MONTHS, 1) for name in names.split()}
-_WEEKDAY_OR_SUFFIX = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +|(?<=\d)(?:st|nd|rd|th)\b|日$")
-_YEAR_FIRST = re.compile(r"(\d{4})(?:(\d\d)(\d\d)|[-/.年] ?(\d\d?)[-/.月] ?(\d\d?)\.?|[-/](\d\d))")
+_WEEKDAY_OR_SUFFIX = re.compile(
+    r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +|(?<=\d)(?:st|nd|rd|th)\b| de\b|(?:[日일]| ?\u0433\.)?(?: ?\(\w\))?$"
+)
+_YEAR_FIRST = re.compile(r"(\d{4})(?:(\d\d)(\d\d)|[-/.年년] ?(\d\d?)(?:[-/.月월] ?(\d\d?)\.?|[月월])|[-/](\d\d))")
+_TAIWANESE = re.compile(r"(1[0-4]\d)[/年](\d\d?)[/月](\d\d?)")  # years from 1912
 _YEAR_UNSURE = re.compile(r"(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d\d|\d{4})\.?")
 _CLOCK = re.compile(
-    r"(?:(\d\d?)(?:[:.h](\d\d)(?:[:.](\d\d))?|(?<=\d\d)(\d\d)(\d\d)?)?(?:[.,](\d+))?)?"
+    r"(?:(\d\d?)(?:[:.h](\d\d)(?:[:.](\d\d))?|(?<=\d\d)(\d\d)(\d\d)?)?(?:(?:[.,]|(?<=^\d{6})(?=\d{3}$))(\d+))?)?"
     r"(?:[- ]?([ap])\.?m\.?)? *(Z|[-+][\d:]+|[a-z]{2}[\w/+:-]*)?(?: \(.*\))?",
     re.IGNORECASE,
 )
 # Only abbreviations with one meaning: CST, IST and BST each have several.
 _ZONE_HOURS = {"EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "CEST": 2, "EEST": 3}
 _ZONE_HOURS |= {"MSK": 3, "HKT": 8, "SGT": 8, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11}
+
+LAST_SHORT_YEAR = 2049  # 49 is 2049, and 50 is 1950
 
 NAT = np.datetime64("NaT", "us")
 
@@ -97,19 +102,24 @@ def as_labels(column: pd.Series) -> pd.Categorical:
     return _categories(_tidy(_as_text(column)))
 
 
-def read_day(text: str, order: str) -> dt.date | None:
-    """The date, if the text is one. `order` matters only where the spelling leaves it open."""
+def read_day(text: str, order: str, latest: int = LAST_SHORT_YEAR) -> dt.date | None:
+    """The date, if the text is one. `order` matters only where the spelling leaves it open.
+
+    A year of two digits is the last such up to `latest`.
+    """
     text = _WEEKDAY_OR_SUFFIX.sub("", text.strip().lower())
     if match := _YEAR_FIRST.fullmatch(text):
         year, month, day = [*filter(None, match.groups()), "1"][:3]
     elif match := _YEAR_UNSURE.fullmatch(text):
         year, month, day = (match[order.index(part) + 1] for part in "ymd")
+    elif match := _TAIWANESE.fullmatch(text):
+        year, month, day = str(int(match[1]) + 1911), match[2], match[3]
     elif parts := _with_month_name(text):
         year, month, day = parts
     else:
         return None
     try:
-        date = dt.date(_full_year(year), int(month), int(day))
+        date = dt.date(latest - (latest - int(year)) % 100 if len(year) == 2 else int(year), int(month), int(day))
     except ValueError:
         return None
     return date if 1700 <= date.year <= 2200 else None
@@ -163,6 +173,12 @@ def is_written_date(cell: str) -> bool:
     return bool(match and any(read_day(match["day"], order) for order in ORDERS) and read_clock(match["clock"] or ""))
 
 
+def is_date_apart(cells: list[str]) -> bool:
+    """Whether three cells could be a year, a month and a day, with the year first or last."""
+    text = "/".join(cells)
+    return bool(re.fullmatch(r"(?:19|20)\d\d/\d\d?/\d\d?|\d\d?/\d\d?/(?:19|20)\d\d", text)) and is_written_date(text)
+
+
 def is_clock(cell: str) -> bool:
     """Whether the cell can only be a time of day, and not a number."""
     return bool(re.match(r"\d\d?(?::\d\d|\.\d\d\.\d\d$|[- ]?[AaPp][Mm])", cell) and read_clock(cell))
@@ -178,14 +194,6 @@ def _with_month_name(text: str) -> tuple[str, str, str] | None:
         day, year = reversed(numbers) if len(numbers[0]) == 4 else numbers
         return (year, month, day) if len(year) in (2, 4) and len(day) <= 2 else None
     return (numbers[0], month, "1") if len(numbers) == 1 and len(numbers[0]) == 4 else None
-
-
-def _full_year(text: str) -> int:
-    """Parse a year. One of two digits is the latest such year that is not after the next."""
-    if len(text) == 2:
-        latest = dt.date.today().year + 1
-        return latest - (latest - int(text)) % 100
-    return int(text) if len(text) == 4 else 0
 
 
 def _fits(cell: str, date_format: str) -> bool:
@@ -317,16 +325,21 @@ def _from_text(stamps: pd.Series, table: Table, order: str) -> Times:
     text = _as_text(stamps)
     days, clocks = _split_by_place(text) or _split_by_pattern(text)
     since_midnight, zones = _read_clocks(clocks)
-    codes, spellings = days.codes, days.categories.tolist()
-    readings = {
-        each: np.array([read_day(day, each) for day in spellings], "datetime64[us]")
-        for each in (ORDERS if order == "auto" else [order])
-    }
+    readings = {each: _read_days(days.categories, each) for each in (ORDERS if order == "auto" else [order])}
     if order == "auto":
         order = _settle_order(readings, pd.Series(days, stamps.index), table)
-    wall = readings[order or "ymd"][codes]
+    wall = readings[order or "ymd"][days.codes]
     wall += since_midnight
     return Times(wall, zones, order or "dates")
+
+
+def _read_days(spellings: pd.Index, order: str, latest: int = LAST_SHORT_YEAR) -> np.ndarray:
+    """Parse dates. Years of two digits that run on from 49 to 50 are all of one century, as 1928 to 1950 are."""
+    days = [read_day(day, order, latest) for day in spellings.tolist()]
+    years = {day.year for day in days if day}
+    if latest == LAST_SHORT_YEAR and {latest, latest - 99} <= years:
+        return _read_days(spellings, order, max(set(range(latest - 100, latest)) - years))
+    return np.array(days, "datetime64[us]")
 
 
 def _settle_order(readings: dict[str, np.ndarray], days: pd.Series, table: Table) -> str:
@@ -361,7 +374,10 @@ def _differences(readings: dict[str, np.ndarray], orders: list[str]) -> np.ndarr
 
 
 def _runs_one_way(dates: np.ndarray) -> bool:
-    return bool((dates[1:] >= dates[:-1]).all() or (dates[1:] <= dates[:-1]).all())
+    """Whether the dates rise or fall. One month's days, read as years with the weekends left out, do not count."""
+    steps = np.diff(dates) / np.timedelta64(365, "D")
+    years_left_out = len(steps) > 1 and np.abs(steps).min() >= 1 and np.abs(steps).max() >= 2 > np.abs(steps).min()
+    return bool((steps >= 0).all() or (steps <= 0).all()) and not years_left_out
 
 
 def _read_clocks(text: pd.Categorical, apart: bool = False) -> tuple[np.ndarray, pd.Categorical]:
