@@ -9,13 +9,13 @@ PRICES = ("open", "high", "low", "close")
 # Best first: with both "Close" and "Last", the close is "Close". A name of several words is joined into one.
 _SPELLINGS = {
     "open": "open o opening first eroffnung eroffnungskurs erster ouverture ouv apertura abertura otwarcie "
-    "adjopen открытие откр 开盘 开盘价 始値 開盤 開盤價 開市 开市 寄付 시가 açılış pembukaan mởcửa öppning",
+    "adjopen открытие откр 开盘 开盘价 始値 開盤 開盤價 開市 开市 寄付 시가 acilis pembukaan mở mởcửa öppning",
     "high": "high h hi highest max hoch hochstkurs plushaut haut maximo maxima massimo najwyzszy "
     "adjhigh максимум макс 最高 最高价 高値 最高價 高 고가 yüksek enyüksek tertinggi cao caonhất hoog högsta",
     "low": "low l lo lowest min tief tiefstkurs plusbas bas minimo minima najnizszy "
     "adjlow минимум мин 最低 最低价 安値 最低價 低 저가 düşük endüşük terendah thấp thấpnhất laag lägsta",
     "close": "close c closing closelast last latest settle settlement schluss schlusskurs zuletzt cloture dernier "
-    "cierre ultimo fechamento chiusura zamkniecie закрытие 收盘 收盘价 終値 收盤 收盤價 收市 종가 kapanış penutupan "
+    "cierre ultimo fechamento chiusura zamkniecie закрытие 收盘 收盘价 終値 收盤 收盤價 收市 종가 kapanis penutupan "
     "đóngcửa slotkoers stängning price kurs цена 현재가 şimdi terakhir lầncuối laatste senaste ostatnio ltp 成交价",
     "volume": "volume vol v realvolume volumefrom basevolume totalvolume volumen volumi wolumen объем 成交量 出来高 "
     "tickvol tickvolume 交易量 成交股數 売買高 거래량 hacim hac khốilượng kl volym stücke",
@@ -44,7 +44,7 @@ _DATE_PARTS = (
 )
 _TIME_WORDS = re.compile(
     r"\b(?:\w*(?:date|time|timestamp)s?|time(?:utc|gmt|open|close)|dateutc|unix|epoch|ts|dt|t|day|month|period|datum|"
-    r"zeit|uhrzeit|data|czas|fecha|hora|heure|ora|дата|время|日期|时间|日付|時間|日時|tarih|tanggal|ngay|start)\b"
+    r"zeit|uhrzeit|data|czas|fecha|hora|heure|ora|дата|время|日期|时间|日付け?|時間|日時|tarih|tanggal|ngay|start)\b"
 )
 
 
@@ -98,7 +98,7 @@ def names_a_total(name: str) -> bool:
 def names_another_thing(name: str) -> bool:
     """Whether the name says that the column is none of a bar's prices, however much it looks like one."""
     words = _words(name)
-    indicator = re.search(r"\d|band|upper|lower|vwap|average|mean|pred|forecast|target|bid|ask", " ".join(words))
+    indicator = re.search(r"band|upper|lower|wap|average|predict|forecast|target|\b(?:bid|ask|mean)\b", " ".join(words))
     return bool(indicator) or not _OTHER_THINGS.isdisjoint(words)
 
 

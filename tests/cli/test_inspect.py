@@ -3,9 +3,11 @@ import subprocess
 import sys
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pytest
 import typer
+from arch.data import sp500
 from typer.testing import CliRunner
 
 from btprep.cli import app
@@ -48,6 +50,24 @@ def test_the_text_shows_users_names_as_they_are(path):
         "line 23",
     ):
         assert part in text
+
+
+def test_padding_and_a_change_of_the_volumes_unit_are_shown(tmp_path):
+    def series(frame, *flags):
+        frame.to_csv(tmp_path / "a.csv")
+        return CliRunner().invoke(app, ["inspect", str(tmp_path), *flags]).stdout
+
+    bars = sp500.load().drop(columns="Adj Close")
+    (sound,) = json.loads(series(bars, "--json"))["series"]
+    assert (sound["padded_runs"], sound["volume_change"]) == (0, None)
+    bars.loc["2010-06-01":, "Volume"] *= 100
+    bars.loc["2001-03-05":"2001-03-07"] = np.array([1234] * 4 + [0])
+    (found,) = json.loads(series(bars, "--json"))["series"]
+    assert found["longest_padded_runs"] == [{"start": "2001-03-05T00:00:00", "bars": 3}]
+    assert found["volume_change"] == {"time": "2010-06-01T00:00:00", "factor": pytest.approx(100, rel=0.3)}
+    text = series(bars)
+    assert "3 bars from 2001-03-05" in text
+    assert "times as large at 2010-06-01" in text
 
 
 def test_one_bar_has_no_size(tmp_path):

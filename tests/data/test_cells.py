@@ -14,9 +14,18 @@ NUMBERS = {
         **{"1,201.5": 1201.5, "1'201.5": 1201.5, "1\u202f201.5": 1201.5, "12,34,567": 1234567, ".5": 0.5, "2e-8": 2e-8},
         **{"US$ 5": 5, "-$5": -5, "5 USD": 5, "\u22120.5%": -0.5, "3.10K": 3100, "8.2 M": 8.2e6, "1.07B": 1.07e9},
         **{"\uff11\uff12": 12, "null": np.nan, "-": np.nan, " ": np.nan},
+        **{"1.5万": 15_000, "2.31億": 2.31e8, "1,234.5亿": 1.2345e11, "3만": 30_000, "1.2 Cr": 1.2e7, "1,201円": 1201},
         **dict.fromkeys(["1,5", "0,123", "1,2345", "1.2.3", "about 5", "5 5", "#REF!", "inf", "0x10"], np.inf),
     },
-    ",": {"1.201,5": 1201.5, "1 201,5 €": 1201.5, "1.500": 1500, "1,5E+03": 1500, "1.5": np.inf, "1.500E+03": np.inf},
+    ",": {
+        "2,5 Mio.": 2.5e6,
+        "1.201,5": 1201.5,
+        "1 201,5 €": 1201.5,
+        "1.500": 1500,
+        "1,5E+03": 1500,
+        "1.5": np.inf,
+        "1.500E+03": np.inf,
+    },
 }
 
 
@@ -54,6 +63,13 @@ def times(save):
         *["2024-03-13T21:30", "2024/3/13 21:30:00.000", "20240313 2130", "20240313-21:30:00", "20240313213000"],
         *["202403132130", "13.03.2024 21.30", "3/13/24 9:30\u202fPM", "13-Mar-24 9:30 p.m.", "13. März 2024, 21:30"],
         *["Wed, March 13th, 2024 21:30", "2024年3月13日 21:30", "45364.8958333333"],
+        *[
+            "2024년 03월 13일 21:30",
+            "13 de marzo de 2024 21:30",
+            "13 \u043c\u0430\u0440. 2024 \u0433. 21:30",
+            "113/03/13 21:30",
+        ],
+        *["13 Mart 2024 21:30", "2024/03/13(水) 21:30", "20240313 213000000"],
     ],
 )
 def test_the_usual_spellings_of_a_time(cell, times):
@@ -101,7 +117,8 @@ def test_a_spreadsheet_may_strip_zeros_and_midnights(times):
 
 
 def test_a_time_of_something_else_is_not_the_bars(times):
-    assert times("2024-03-13;9", header="Date;time_to_expiry") == ["2024-03-13T00:00:00"]
+    with pytest.warns(BtprepWarning, match="'time_to_expiry' left over"):
+        assert times("2024-03-13;9", header="Date;time_to_expiry") == ["2024-03-13T00:00:00"]
     assert times("2024-05-01 10:00;2024-03-13", header="update_time;Date") == ["2024-03-13T00:00:00"]
 
 
@@ -119,6 +136,48 @@ def test_date_order_settles_what_nothing_else_does(order, first, times):
     with pytest.raises(DataError, match=f"all fit '01/02/03'.*--date-order {order}"):
         times("01/02/03", "01/02/04")
     assert times("01/02/03", "01/02/04", date_order=order)[0].startswith(first)
+
+
+@pytest.mark.parametrize("years", [(1950, 2024), (1928, 2020), (2020, 2049), (1962, 1968), (1935, 1955)])
+def test_years_of_two_digits_are_read_by_the_file_alone(years, times):
+    days = pd.date_range(f"{years[0]}-01-15", f"{years[1]}-12-31", freq="73D")
+    assert times(*days.strftime("%d-%b-%y")) == [day.isoformat() for day in days]
+
+
+@pytest.mark.parametrize("spelling", ["%d.%m.%y", "%y-%m-%d"])
+def test_the_working_days_of_a_month_are_not_taken_for_years(spelling, times):
+    days = pd.bdate_range("2024-03-01", "2024-03-31")
+    assert times(*days.strftime(spelling)) == [day.isoformat() for day in days]
+    with pytest.raises(DataError, match="both fit"):
+        times("31.12.19", "31.12.20", "31.12.21")
+
+
+@pytest.mark.parametrize(
+    ("header", "cell", "expected"),
+    [
+        ("Day;Month;Year", "4;3;2024", "2024-03-04T00:00:00"),
+        ("month;day;year;time", "4;3;2024;9:30", "2024-04-03T09:30:00"),
+        ("YEAR;MO;DD;HH", "2024;03;04;9", "2024-03-04T09:00:00"),
+        ("Year;Month;Day;Hour;Minute;Second", "2024;3;4;9;30;5", "2024-03-04T09:30:05"),
+        ("Rok;Měsíc;Den", "2024;3;4", "2024-03-04T00:00:00"),
+    ],
+)
+def test_each_part_of_a_time_may_have_a_column(header, cell, expected, times):
+    assert times(cell, header=header) == [expected]
+
+
+@pytest.mark.parametrize("cell", ["2024;2;30", "2024;2;105", "2024;;5"])
+def test_parts_that_make_no_date_are_refused(cell, times):
+    with pytest.raises(DataError, match=f"line 3: '{cell.replace(';', ' ')}' is not a date"):
+        times("2024;2;1", cell, "2024;3;9", header="Year;Month;Day")
+
+
+@pytest.mark.parametrize(("step", "used", "zone"), [(1, "unix", "+00:00"), (-1, "date", "")])
+def test_of_an_epoch_and_a_date_the_first_is_used_and_named(step, used, zone, times):
+    header, cell = ";".join(["unix", "date"][::step]), ";".join(["1710365400", "2024-03-13 21:30"][::step])
+    with pytest.warns(BtprepWarning, match=f"The times are from '{used}'"):
+        assert times(cell, header=header) == [f"2024-03-13T21:30:00{zone}"]
+    assert times(cell, header=header, columns={"date": "date"}) == ["2024-03-13T21:30:00"]
 
 
 def test_dates_in_two_orders_are_refused(times):

@@ -1,12 +1,14 @@
 """Containers, damaged files and the limits."""
 
 import gzip
+import json
 import random
 import re
 import zipfile
 
 import openpyxl
 import pandas as pd
+import pyarrow as pa
 import pytest
 from arch.data import nasdaq
 
@@ -15,7 +17,7 @@ from btprep.data.io import files
 from btprep.errors import BtprepWarning, DataError
 
 TEXT = "Date,Close\n2024-03-11,5\n2024-03-12,6\n"
-WRITERS = {"parquet": pd.DataFrame.to_parquet, "xlsx": pd.DataFrame.to_excel}
+WRITERS = {"parquet": pd.DataFrame.to_parquet, "xlsx": pd.DataFrame.to_excel, "feather": pd.DataFrame.to_feather}
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +25,9 @@ def index():
     return nasdaq.load().head(100)
 
 
-@pytest.mark.parametrize("suffix", ["CSV", "csv.gz", "csv.bz2", "csv.xz", "zip", "tar.gz", "parquet", "xlsx"])
+@pytest.mark.parametrize(
+    "suffix", ["CSV", "csv.gz", "csv.bz2", "csv.xz", "zip", "tar.gz", "parquet", "xlsx", "feather"]
+)
 def test_every_container_gives_the_same_bars(suffix, index, tmp_path):
     path = tmp_path / f"bars [1].{suffix}"
     WRITERS.get(suffix, pd.DataFrame.to_csv)(index, path)
@@ -32,6 +36,67 @@ def test_every_container_gives_the_same_bars(suffix, index, tmp_path):
     assert (
         bars.to_numpy().tolist() == index[["Open", "High", "Low", "Close", "Volume", "Adj Close"]].to_numpy().tolist()
     )
+
+
+def candles(frame):
+    return [[int(time.timestamp()) * 1000, *values] for time, *values in frame.itertuples()]
+
+
+def records(frame):
+    return [dict(zip("tohlcv", row, strict=True)) for row in candles(frame)]
+
+
+JSON = {
+    **{
+        f"pandas, {orient}": lambda frame, orient=orient: frame.to_json(orient=orient, date_format="iso")
+        for orient in ("columns", "index", "split", "table")
+    },
+    "arrays": lambda frame: json.dumps(candles(frame)),
+    "arrays of text": lambda frame: json.dumps([list(map(str, row)) for row in candles(frame)], indent=1),
+    "lines of arrays": lambda frame: "\n".join(map(json.dumps, candles(frame))),
+    "lines of records": lambda frame: "\ufeff" + "\r\n".join(map(json.dumps, records(frame))),
+    "records in a reply": lambda frame: json.dumps({"ticker": "A", "notes": [{"a": 1}], "results": records(frame)}),
+    "records in records": lambda frame: json.dumps([{"t": row.pop("t"), "mid": row} for row in records(frame)]),
+    "columns": lambda frame: json.dumps({"s": "ok"} | pd.DataFrame(records(frame)).to_dict("list")),
+    "names beside rows": lambda frame: json.dumps(
+        {"set": {"fields": list("vclhot"), "data": [row[::-1] for row in candles(frame)]}}
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", JSON)
+def test_every_shape_of_json_gives_the_same_bars(shape, index, save):
+    frame = index.drop(columns="Adj Close").round(2).tz_localize("UTC")
+    bars = read_bars(save(JSON[shape](frame), "bars.json"))
+    assert list(bars.index) == list(frame.index)
+    assert bars.to_numpy().tolist() == frame.to_numpy().tolist()
+
+
+def test_two_tables_in_json_need_the_option(save):
+    path = save(json.dumps({"bars": {"A": [[1710115200, 5], [1710201600, 6]], "B": [[1710115200, 7]]}}), "a.json")
+    with pytest.raises(DataError, match=r"'bars.A', 'bars.B'.*--sheet bars.A"):
+        read_bars(path)
+    assert read_bars(path, sheet="bars.B")["close"].item() == 7
+
+
+def test_json_in_a_folder_is_read_unless_it_lies_beside_other_files(save, tmp_path):
+    save("[[1710115200, 7]]", "a.json")
+    assert read_bars(tmp_path)["close"].item() == 7
+    save(TEXT)
+    with pytest.warns(BtprepWarning, match="Left out 'a.json'"):
+        assert len(read_bars(tmp_path)) == 2
+
+
+def test_any_table_that_speaks_arrow_is_read(index):
+    class Foreign:  # as Polars's are
+        def __arrow_c_stream__(self, requested_schema=None):
+            return table.__arrow_c_stream__(requested_schema)
+
+    table = pa.table({"Date": index.index.date, **{name: index[name].to_numpy() for name in index}})
+    for source in (table, Foreign(), [table[:50], table[50:]]):
+        assert read_bars(source).equals(read_bars(index))
+    with pytest.raises(DataError, match="not a table of times and prices"):
+        read_bars(table["Close"])
 
 
 def test_an_archive_may_hold_notes_but_only_one_table(tmp_path):
@@ -94,10 +159,19 @@ def test_what_is_no_source_is_refused(source):
         ("a.csv", b"Date,Close\n2024-03-11,null\n2024-03-12,\n", "has no bars|no date with a price"),
         ("a.csv", TEXT.encode() + bytes(9), "line 4 has zero bytes"),
         ("a.csv", TEXT.encode("utf-16-le"), "--encoding utf-16-le"),
+        ("a.json", b"[[1710115200, 5],\n[17102", "line 2 is not valid JSON"),
+        ("a.json", b'{"error": "Too many requests"}', "no rows with a time and a price.*Too many"),
+        ("a.json", b"[]", "is empty"),
+        ("a.json", b"[" * 10**6, "nested too deeply"),
+        ("a.json", b'{"a":' * 20 + b"1" + b"}" * 20, "nested too deeply"),
+        ("a.json", json.dumps([[1] * 10_001] * 2).encode(), "10,001 columns"),
+        ("a.json", json.dumps([{f"k{at}": 1} for at in range(5000)]).encode(), "nearly empty"),
+        ("a.csv", b'Date,Close\n2024-03-11,5\n2024-03-12,"6', "line 3.* never closes"),
+        ("a.csv", "Дата;Цена\n11 марта 2024;5\n".encode("cp1251"), "--encoding"),
         ("a.csv.gz", gzip.compress(TEXT.encode(), mtime=0)[:-12], "damaged"),
         *[
             (f"a.{suffix}", random.Random(0).randbytes(999), "damaged")
-            for suffix in ("csv", "gz", "zip", "xz", "parquet", "xlsx")
+            for suffix in ("csv", "gz", "zip", "xz", "parquet", "xlsx", "feather")
         ],
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -119,6 +193,13 @@ def test_input_past_a_limit_is_refused(save, monkeypatch):
     monkeypatch.setattr(files, "FREE_BYTES", 2**20)
     with pytest.raises(DataError, match="holds more than its limit"):
         read_bars(save(gzip.compress(TEXT.encode() * 10**5), "a.csv.gz"))
+    with pytest.raises(DataError, match="holds more than its limit"):
+        read_bars(save(gzip.compress(b"[1710115200,5]\n" * 10**5), "a.jsonl.gz"))
+    pd.DataFrame({"time": 1710115200, "close": [5.0] * 10**6}).to_feather(
+        path := save("", "a.feather"), compression="zstd"
+    )
+    with pytest.raises(DataError, match="holds more than its limit"):
+        read_bars(path)
 
 
 def test_a_sheet_with_a_far_stray_cell_is_refused_before_it_is_loaded(tmp_path):

@@ -13,6 +13,10 @@ HEADER = "time,open,high,low,close,volume\n"
 FIRST = "2024-01-02,10,12,9,11,5\n"
 
 
+def is_piped(path):
+    return not path.name.startswith(("refuse", "trades", "extra_row", "names_unknown"))  # these need the whole file
+
+
 def piped(text, whole=False, names=(), **options):
     """The bars, what was said, and any error, with the text sent a line at a time."""
     data = text if isinstance(text, bytes) else text.encode()
@@ -26,15 +30,13 @@ def piped(text, whole=False, names=(), **options):
 
 
 @pytest.mark.parametrize("whole", [False, True])
-@pytest.mark.parametrize(
-    "path", sorted(x for x in SAMPLES.glob("*.csv") if "refuse" not in x.name), ids=lambda x: x.stem
-)
+@pytest.mark.parametrize("path", sorted(x for x in SAMPLES.glob("*.csv") if is_piped(x)), ids=lambda x: x.stem)
 def test_a_pipe_gives_a_files_bars_or_asks_for_what_one_line_cannot_show(path, whole):
     with warnings.catch_warnings(action="ignore"):
         expected = bp.read_bars(path)
     bars, _, error = piped(path.read_bytes(), whole or "utf16" in path.name)  # its lines do not end at a byte
     if error and not whole:
-        answer = {"date_order": "dmy" if "day_first" in path.name else "mdy"}
+        answer = {"date_order": "dmy" if path.stem in ("day_first_decimal_commas", "names_turkish") else "mdy"}
         answer = answer if "date_order" in error else {"columns": {"volume": 6}}
         assert next(iter(answer)) in error
         bars, _, error = piped(path.read_bytes(), **answer)
@@ -86,6 +88,32 @@ def test_the_order_of_day_and_month_holds_once_a_date_has_shown_it():
     assert "date_order" in piped("Date,Close\n01/01/2024,5\n01/02/2024,6\n")[2]
     bars, _, error = piped("Date,Close\n31/01/2024,5\n01/02/2024,6\n02/02/2024,6\n03/02/2024,7\n")
     assert (list(bars.index.month), error) == ([1, 2, 2, 2], "")
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize(
+    ("clocks", "step"), [("01:00 01:30 01:00 01:30", "30min"), ("01:00 01:00 02:00", "h"), ("01:00 01:15", "15min")]
+)
+def test_the_hour_that_the_clocks_repeat_is_read_twice(clocks, step, whole):
+    lines = [f"2024-11-03 {clock},{close}\n" for close, clock in enumerate(clocks.split(), 1)]
+    bars, _, error = piped("Date,Close\n" + "".join(lines), whole, timezone="America/New_York")
+    assert (list(bars.index), error) == (list(pd.date_range("2024-11-03 05:00Z", periods=len(lines), freq=step)), "")
+
+
+def test_a_line_sent_again_in_that_hour_keeps_its_time():
+    bars = piped("Date,Close\n" + "2024-11-03 01:30,5\n" * 2, timezone="America/New_York")[0]
+    assert list(bars.index) == [pd.Timestamp("2024-11-03 05:30Z")] * 2
+
+
+def test_a_first_chunk_may_end_within_a_character():
+    data = "Date,Schluss,Eröffnung\n2024-01-02,5 €,4 €\n".encode()
+    batches = Pipe(ReadOptions(), print).read([data[:-2], data[-2:]])
+    assert [bar.values for batch in batches for bar in batch] == [{"open": 4, "close": 5}]
+
+
+def test_what_needs_a_whole_file_is_refused_with_the_way_out():
+    assert "--resample ''" in piped(HEADER + FIRST, resample="1h")[2]
+    assert "--columns open=" in piped((SAMPLES / "names_unknown.csv").read_bytes())[2]
 
 
 def test_whole_numbers_leave_the_decimal_mark_open():

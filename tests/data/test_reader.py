@@ -1,5 +1,7 @@
 """Columns, faulty rows, symbols and the joining of files."""
 
+import contextlib
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -54,11 +56,13 @@ def test_a_stand_in_high_is_never_below_the_low(save):
 
 def test_a_name_matches_however_its_accent_is_encoded(save):
     path = save("Date,Symbol,A,Cl\xf4t\n2024-03-11,Nestl\xe9 SA,1,5\n2024-03-11,X,1,6\n")
-    assert read_bars(path, symbol="nestle\u0301\xa0sa", columns={"close": "Clo\u0302t"})["close"].item() == 5
+    with pytest.warns(BtprepWarning, match="'A' left over"):
+        assert read_bars(path, symbol="nestle\u0301\xa0sa", columns={"close": "Clo\u0302t"})["close"].item() == 5
 
 
 def test_the_plainest_name_wins_and_the_rest_are_extras(save):
-    bars = read_bars(save("Date,Prev Close,Last,Close,Open Interest,52 Week High,Note\n2024-03-11,1,2,3,4,5,x\n"))
+    with pytest.warns(BtprepWarning, match="'52 Week High' left over"):
+        bars = read_bars(save("Date,Prev Close,Last,Close,Open Interest,52 Week High,Note\n2024-03-11,1,2,3,4,5,x\n"))
     assert bars.iloc[0].to_dict() == {
         **{"open": 3, "high": 3, "low": 3, "close": 3, "volume": 0},
         **{"prev_close": 1, "last": 2, "open_interest": 4, "_52_week_high": 5},
@@ -70,7 +74,7 @@ def test_two_candidates_for_the_close_need_the_option(header, save):
     path = save(f"{header}\n2024-03-11,5,6\n")
     with pytest.raises(DataError, match="--columns close=2"):
         read_bars(path)
-    assert read_bars(path, columns="close=3")["close"].item() == 6
+    assert read_bars(path, columns="close=3,open=,high=,low=,volume=")["close"].item() == 6
 
 
 def test_columns_mends_wrong_names(save):
@@ -191,6 +195,22 @@ def test_repeats_keeps_the_first_or_the_last(keep, close, save):
     with pytest.warns(BtprepWarning, match="1 row with the time of another"):
         bars = read_bars(save(HEADER + ROWS + "2024-03-12,101,103,100,103,20\n"), repeats=keep)
     assert bars["close"].tolist() == [101, close, 103]
+
+
+@pytest.mark.parametrize(
+    ("freq", "later", "dropped"),
+    [("B", "15:42:07", True), ("B", "16:00:00", True), ("5min", "00:02:07", True), ("B", "24:00:00", False)],
+)
+def test_a_quote_from_within_the_last_bar_is_dropped(freq, later, dropped, bars):
+    times = pd.date_range("2024-03-04", periods=9, freq=freq, unit="us", name="time")
+    frame = bars[:10].set_axis(times.insert(9, times[-1] + pd.Timedelta(later)))
+    with pytest.warns(BtprepWarning, match="1 row with a quote") if dropped else contextlib.nullcontext():
+        assert_same(read_bars(frame), frame[: 10 - dropped])
+
+
+def test_a_last_day_that_closes_early_is_kept(bars):
+    frame = bars[:10].set_axis(bars.index[:10] + pd.to_timedelta([16] * 9 + [13], "h"))
+    assert len(read_bars(frame)) == 10
 
 
 def with_a_split(index):
@@ -355,6 +375,8 @@ def test_bar_size_is_the_same_for_any_segment(freq, size):
         ({"columns": {"clsoe": 1}}, "Did you mean 'close'"),
         ({"columns": "close"}, "Write pairs"),
         ({"separator": "::"}, "one character"),
+        ({"resample": "1M"}, "a fixed size"),
+        ({"resample": "0min"}, "a fixed size"),
         ({"encoding": "base64"}, "encoding cannot be"),
         ({"date_format": "dd/mm/yyyy"}, "strptime"),
         ({"symbol": "A", "all_symbols": True}, "cannot both"),

@@ -1,9 +1,12 @@
 """The same three bars, laid out as each vendor does, read with no options."""
 
+import contextlib
+
 import pandas as pd
 import pytest
 
 from btprep.data import read_bars
+from btprep.errors import BtprepWarning
 
 BARS = [
     {"o": 1201.5, "h": 1210.25, "l": 1198.0, "c": 1205.75, "v": 1500},
@@ -128,6 +131,17 @@ LAYOUTS = {
     "R, row names": ('"Date","Open","High","Low","Close","Volume"', '"{i}",{t:%F},' + OHLCV, DAYS, []),
     "pandas, no names": (",0,1,2,3,4,5", "{i},{t:%F}," + OHLCV, DAYS, []),
     "Aligned with spaces": ("Date   Open  High  Low  Close  Volume", " {t:%F %R}  {o}  {h}  {l}  {c}  {v} ", HOURS, []),
+    "NSE, bhavcopy": (
+        "SYMBOL, DATE1, PREV_CLOSE, OPEN_PRICE, HIGH_PRICE, LOW_PRICE, CLOSE_PRICE, TTL_TRD_QNTY, DELIV_QTY",
+        "ABC, {t:%d-%b-%Y}, 1200, {o}, {h}, {l}, {c}, {v}, 7",
+        DAYS,
+        ["prev_close", "deliv_qty"],
+    ),
+    "Chinese, with units": ("日期,开盘价(元),最高价(元),最低价(元),收盘价(元),成交量(手)", "{t:%F}," + OHLCV, DAYS, []),
+    "Taiwan": ("日期,成交股數,開盤價,最高價,最低價,收盤價", "113/{t:%m/%d},{v}," + OHLC, DAYS, []),
+    "Vietnamese": ("Ngày,Lần cuối,Mở,Cao,Thấp,KL", "{t:%d/%m/%Y},{c},{o},{h},{l},{v}", DAYS, []),
+    "An epoch under a foreign name": ("Aika,Open,High,Low,Close,Volume", "{s}," + OHLCV, UTC, []),
+    "Year, month and day, no header": ("", "{t:%Y,%m,%d}," + OHLCV, DAYS, []),
     "Markdown": (
         "| Date | Open | High | Low | Close | Volume |\n|-|-|-|-|-|-|",
         "| {t:%F} | {o} | {h} | {l} | {c} | {v} |",
@@ -145,7 +159,9 @@ def test_an_export_reads_with_no_options(vendor, newest_first, save):
         pattern.format(i=i, t=time, s=int(time.timestamp()), k=bar["v"] / 1000, **bar)
         for i, (time, bar) in enumerate(zip(times, BARS, strict=True))
     ]
-    bars = read_bars(save("\n".join([head, *(lines[::-1] if newest_first else lines)]).lstrip("\n")))
+    two_times = vendor == "CryptoDataDownload"
+    with pytest.warns(BtprepWarning, match="times are from 'Unix'") if two_times else contextlib.nullcontext():
+        bars = read_bars(save("\n".join([head, *(lines[::-1] if newest_first else lines)]).lstrip("\n")))
     assert list(bars.columns) == ["open", "high", "low", "close", "volume", *extras]
     assert bars.iloc[:, :5].to_numpy().tolist() == [list(bar.values()) for bar in BARS]
     assert list(bars.index) == list(times)

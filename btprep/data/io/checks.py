@@ -1,9 +1,7 @@
 """Whether rows make sense as bars. A faulty row is refused or, if the user chose so, dropped and reported."""
 
-import dataclasses
 import datetime as dt
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -12,69 +10,41 @@ from btprep.data import bar_rules
 from btprep.data.bar_rules import COLUMNS
 from btprep.data.io.options import ROLES, ReadOptions, ReadReport, find_zone, option
 from btprep.data.io.rows import Rows
-from btprep.data.io.table import Table, is_number
-from btprep.data.io.times import Times, read_zone, zone_in_name
+from btprep.data.io.table import is_number
+from btprep.data.io.times import read_zone, zone_in_name
 from btprep.data.names import PRICES, names_an_end
 from btprep.errors import DataError, counted, listed
 
 _RELABEL = f"The columns may be mislabelled: say which is which, as with {option('columns', {'high': 3, 'low': 4})}."
 
 
-@dataclass(frozen=True)
 class CheckedBars:
-    """One symbol's sound bars from one table, still in the table's order."""
+    """One symbol's sound `bars` from one table, still in the table's order.
 
-    table: Table
-    bars: pd.DataFrame
-    lines: pd.Index
-    given: list[str]
-    """The columns that the table itself had."""
-    zone: dt.tzinfo | None
-    """The zone that the times were written in."""
-
-    @property
-    def has_one_price(self) -> bool:
-        return not {"open", "high", "low"} & set(self.given)
-
-
-def check_rows(rows: Rows, options: ReadOptions, report: ReadReport, *, early: bool = False) -> CheckedBars:
-    """Check one symbol's rows, and return those that are sound as bars.
-
-    With `early`, a time that comes twice as the clocks go back is taken for the first of the two.
+    Making it runs the checks in turn. Each may refuse the table, or drop or mend some of the rows. With `early`, a
+    time that comes twice as the clocks go back is taken for the first of the two.
     """
-    return _RowChecker(rows, options, report, early).check()
 
-
-class _RowChecker:
-    """Runs the checks in order. Each may refuse the table, or drop or mend some of `rows`."""
-
-    def __init__(self, rows: Rows, options: ReadOptions, report: ReadReport, early: bool) -> None:
-        self.rows, self.options, self.report, self.table, self.early = rows, options, report, rows.table, early
-        self.zone: dt.tzinfo | None = None
-
-    def check(self) -> CheckedBars:
+    def __init__(self, rows: Rows, options: ReadOptions, report: ReadReport, *, early: bool = False) -> None:
+        self.rows, self.options, self.report, self.table = rows, options, report, rows.table
+        self.zone: dt.tzinfo | None = None  # that the times were written in
         self._check_times()
-        if self.rows.columns.quotes:
+        if rows.columns.ask is not None:
             self._take_middle()
         self._drop_unpriced()
-        for name in self.rows.values.columns.intersection(PRICES):
+        for name in rows.values.columns.intersection(PRICES):
             self._check_price(name)
         self._check_range()
         self._check_volume()
         self._blank_unreadable_extras()
         self._warn_of_stand_ins()
-        if self.options.adjusted:
+        if options.adjusted:
             self._adjust()
-        index = self._settle_zones()
-        bars = _complete(self.rows.values).set_axis(index)
-        self._check_open_and_close(bars)
-        return CheckedBars(self.table, bars, self.rows.values.index, list(self.rows.values), self.zone)
-
-    def _column(self, name: str) -> np.ndarray:
-        return self.rows.values[name].to_numpy()
-
-    def _set(self, **columns: np.ndarray) -> None:
-        self.rows = dataclasses.replace(self.rows, values=self.rows.values.assign(**columns))
+        index = self._settle_zones(early)
+        self.bars, self.lines = _complete(rows.values).set_axis(index), rows.values.index
+        self.given = list(rows.values)  # the columns that the table itself had
+        self.has_one_price = len(set(self.given) & set(PRICES)) == 1
+        self._check_open_and_close()
 
     def _drop(self, mask: np.ndarray, reason: str) -> None:
         if mask.all():
@@ -82,7 +52,7 @@ class _RowChecker:
             raise DataError(f"{self.table.origin} has only rows {reason}{whose}.")
         if mask.any():
             self.report.drop(int(mask.sum()), reason, self.table.at(self.rows.line(mask)))
-            self.rows = self.rows.without(mask)
+            self.rows.drop(mask)
 
     def _reject(self, mask: np.ndarray, reason: str, explain: Callable[[int], str]) -> None:
         """Refuse or drop the rows in `mask`, as the option bad_bars says. `explain` says what is wrong with a line."""
@@ -114,39 +84,35 @@ class _RowChecker:
         step = -1 if self.rows.times.wall[0] > self.rows.times.wall[-1] else 1
         sides = self.rows.values[["close", "ask"]].iloc[::step].ffill().iloc[::step]
         middle = sides.mean(axis=1, skipna=False).mask((sides <= 0).any(axis=1), 0)
-        self.rows = dataclasses.replace(self.rows, values=self.rows.values.drop(columns="ask").assign(close=middle))
+        self.rows.values = self.rows.values.drop(columns="ask").assign(close=middle)
 
     def _drop_unpriced(self) -> None:
-        blanks = {name: np.isnan(self._column(name)) for name in self.rows.values.columns.intersection(PRICES)}
+        blanks = {name: np.isnan(self.rows[name]) for name in self.rows.values.columns.intersection(PRICES)}
         self._drop(np.logical_and.reduce(list(blanks.values())), "with no prices")
         empty = [name for name, blank in blanks.items() if blank.all() and name != "close"]
-        self.rows = dataclasses.replace(self.rows, values=self.rows.values.drop(columns=empty))
+        self.rows.values = self.rows.values.drop(columns=empty)
 
     def _warn_of_stand_ins(self) -> None:
         """Warn of a missing column if the table has other prices than the close, or an unused one that could be it."""
         values, at = self.rows.values, self.rows.columns.numbers
         absent = [name for name in COLUMNS if name not in values and self.options.columns.get(name) != ""]
-        unused = [name for name in values if absent and name not in ROLES and values[name].min() >= 0]
-        near = [name for name in unused if 0.5 < (values[name] / values["close"]).median() < 2]
-        prices, several = [name for name in absent if name in PRICES], len(at.keys() & PRICES) > 1
-
-        def warn(missing: list[str], result: str, spare: list[str]) -> None:
-            names = listed([self.table.label(at[name]) for name in spare])
-            example = option("columns", {missing[0]: at[spare[0]] + 1 if spare else 2})
+        spare = [name for name in values if absent and name not in ROLES and values[name].min() >= 0]
+        near = [name for name in spare if 0.5 < (values[name] / values["close"]).median() < 2]
+        prices_matter = len(at.keys() & PRICES) > 1 or (near and not self.options.resample)
+        if missing := [name for name in absent if (spare if name == "volume" else prices_matter)]:
+            spare = spare if "volume" in missing else near
+            results = {"volume": "every volume is 0"} | dict.fromkeys(PRICES, "each bar's other prices stand in")
             self.report.warnings.append(
-                f"{self.table.origin} has no {' or '.join(missing)}, so {result}. "
-                + (f"No use was found for {names}. " if spare else "")
-                + f"If a column has it, name that, as with {example}; an empty name says that none has."
+                f"{self.table.origin} has no {' or '.join(missing)}, so "
+                f"{' and '.join(dict.fromkeys(map(results.__getitem__, missing)))}. "
+                + (f"It has {listed([self.table.label(at[name]) for name in spare])} left over. " if spare else "")
+                + f"Name the column, as with {option('columns', {missing[-1]: at[spare[0]] + 1 if spare else 2})}, "
+                "or give an empty name if there is none."
             )
-
-        if prices and (several or (near and not self.options.resample)):
-            warn(prices, "each bar's other prices stand in", near)
-        if "volume" in absent and unused:
-            warn(["volume"], "it is 0", unused)
 
     def _check_price(self, name: str) -> None:
         self._reject(
-            ~bar_rules.is_price(self._column(name)),
+            ~bar_rules.is_price(self.rows[name]),
             f"whose {name} is not a positive number",
             lambda line: self._explain_value(line, name, bar_rules.PRICE_RULE),
         )
@@ -168,7 +134,7 @@ class _RowChecker:
         def inverted(line: int) -> str:
             return f"high {self.rows.cell(line, 'high')} is below low {self.rows.cell(line, 'low')}. {_RELABEL}"
 
-        below = self._column("high") < self._column("low")
+        below = self.rows["high"] < self.rows["low"]
         if below.sum() > max(1, len(below) / 3):
             raise DataError(f"{self.table.at(self.rows.line(below))}: {inverted(self.rows.line(below))}")
         self._reject(below, "whose high is below its low", inverted)
@@ -180,7 +146,7 @@ class _RowChecker:
 
         Real data has a few bars where it does not, as when the close is a settlement price. Many mean wrong names.
         """
-        price, high, low = self._column(name), self._column("high"), self._column("low")
+        price, high, low = self.rows[name], self.rows["high"], self.rows["low"]
         outside = (price > high) | (price < low)
         if outside.any():
             outside = bar_rules.is_outside(price, low, high)
@@ -209,22 +175,22 @@ class _RowChecker:
     def _check_volume(self) -> None:
         if "volume" not in self.rows.values:
             return
-        blank = np.isnan(self._column("volume")) | (self._column("volume") == -1)  # Interactive Brokers' blank
+        blank = np.isnan(self.rows["volume"]) | (self.rows["volume"] == -1)  # Interactive Brokers' blank
         if blank.any():
-            self._set(volume=np.where(blank, 0.0, self._column("volume")))
+            self.rows.values["volume"] = np.where(blank, 0.0, self.rows["volume"])
             where = self.table.at(self.rows.line(blank))
             self.report.warnings.append(f"Read {counted(int(blank.sum()), 'blank volume')} as 0, from {where}.")
         self._reject(
-            ~bar_rules.is_volume(self._column("volume")),
+            ~bar_rules.is_volume(self.rows["volume"]),
             "with an unusable volume",
             lambda line: self._explain_value(line, "volume", bar_rules.VOLUME_RULE),
         )
 
     def _blank_unreadable_extras(self) -> None:
         for name in self.rows.values.columns.difference(COLUMNS):
-            if (unreadable := np.isinf(self._column(name))).any():
+            if (unreadable := np.isinf(self.rows[name])).any():
                 line = self.rows.line(unreadable)
-                self._set(**{name: np.where(unreadable, np.nan, self._column(name))})
+                self.rows.values[name] = np.where(unreadable, np.nan, self.rows[name])
                 self.report.warnings.append(
                     f"{self.table.at(line)}: {name} is {self.rows.cell(line, name)}, which is not a number. "
                     f"Left {counted(int(unreadable.sum()), 'such cell')} blank."
@@ -240,10 +206,10 @@ class _RowChecker:
         self._check_price("adj_close")
         prices = self.rows.values.columns.intersection(PRICES)
         # Relative to the close, so that a high equal to the close stays equal to it.
-        scaled = {name: self._column(name) / self._column("close") * self._column("adj_close") for name in prices}
-        self._set(**scaled)
+        scaled = {name: self.rows[name] / self.rows["close"] * self.rows["adj_close"] for name in prices}
+        self.rows.values = self.rows.values.assign(**scaled)
 
-    def _settle_zones(self) -> pd.DatetimeIndex:
+    def _settle_zones(self, early: bool) -> pd.DatetimeIndex:
         """Return the times as an index, converted to UTC if they have a zone."""
         times, columns = self.rows.times, self.rows.columns
         heading = " ".join(self.table.names[at] for at in (columns.date, columns.clock) if at is not None)
@@ -263,8 +229,8 @@ class _RowChecker:
                     f"{self.table.at(line)}: {self.rows.stamp(line)} names {problem}. "
                     f"Give it, as with {option('timezone', 'America/Chicago')}."
                 )
-            utc[mask], self.zone = _to_utc(times.wall[mask], zone, self.early), zone
-        self.rows = dataclasses.replace(self.rows, times=Times(utc, times.zones, times.spelling))
+            utc[mask], self.zone = _to_utc(times.wall[mask], zone, early), zone
+        times.wall = utc
         self._reject(
             np.isnat(utc),
             "at a time that a change of the clocks skips or repeats",
@@ -275,12 +241,12 @@ class _RowChecker:
         )
         return pd.DatetimeIndex(self.rows.times.wall, name="time").tz_localize("UTC")
 
-    def _check_open_and_close(self, bars: pd.DataFrame) -> None:
+    def _check_open_and_close(self) -> None:
         """Detect a swapped open and close, which would pass every other check and show the future.
 
         A bar should open near the last close.
         """
-        some = bars.iloc[:1000].sort_index()
+        some = self.bars.iloc[:1000].sort_index()
         if len(some) < (4 if self.rows.columns.by_position else 20):
             return
         if not bar_rules.look_swapped(some["open"].to_numpy(), some["close"].to_numpy()):

@@ -1,10 +1,8 @@
 """Finds which column is which: from the user's options, then by name, then by place and by values."""
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -33,29 +31,43 @@ _EXAMPLE: dict[str, str | int] = {"open": 2, "high": 3, "low": 4, "close": 5}
 
 
 class UnclearColumns(DataError):
-    """Raised when the names do not show which column is which. Each may hold the closes of one symbol."""
+    """Raised when neither names nor values show which column is which. Each may be one symbol's closes."""
 
 
-@dataclass(frozen=True)
 class Columns:
-    """Where a table has its times, symbol and numbers, as positions from 0, and how they are written."""
+    """Where some of a table's columns have the times, symbol and numbers, as positions from 0.
 
-    date: int
-    clock: int | None
-    date_parts: list[int]
-    """The year, month, day and any hour, minute and second, if each has a column. `date` is then the year."""
-    symbol: int | None
-    decimal: str
-    counted_dates: bool
-    """Whether the dates are written as plain numbers."""
-    numbers: dict[str, int] = dataclasses.field(default_factory=dict)
-    """By their names in the bars."""
-    by_position: bool = False
-    """Whether the prices had no names, and were taken to be in the usual order."""
-    quotes: bool = False
-    """Whether "close" is only the bid, to be averaged with "ask"."""
-    notes: list[str] = dataclasses.field(default_factory=list)
-    """What the user should be told of these choices."""
+    Each role is given a column, one role after another, judging by the table's sample of rows.
+    """
+
+    def __init__(self, table: Table, positions: list[int], options: ReadOptions) -> None:
+        self.table, self.options, self.names = table, options, table.names
+        self.cells = {at: [row[at] for row in table.sample.values() if not is_blank(row[at])] for at in positions}
+        self.roles = {role: self._locate(role, column) for role, column in options.columns.items()}
+        self.headerless = not any(self.names[at] for at in positions if self._mostly(is_number, at))
+        self.notes: list[str] = []  # what the user should be told of the choices
+        self.date_parts: list[int] = []  # the year, month, day and so on, if each has a column
+        self.date, self.clock = self._take_times()
+        self.symbol = self._take_symbol()
+        taken = (self.date, self.clock, self.symbol, *self.date_parts)
+        numeric = [at for at in self.cells if at not in taken and self._is_data(at)]
+        self.decimal: str = options.decimal if options.decimal != "auto" else find_decimal(table, numeric)
+        self.counted_dates = self._mostly(is_number, self.date) and "%" not in options.date_format
+        for role in (*PRICES, "adj_close"):
+            self._take_by_name(role)
+        after_date = [at for at in numeric if at > self.date] or numeric
+        self.ask = self._take_ticks(after_date if self.headerless else numeric) if options.resample else None
+        self.by_position = self.headerless and self.roles["close"] is None and self._take_by_position(after_date)
+        self._take_volume()
+        named = self.headerless or self.ask is not None or options.columns or names_prices(self.names)
+        if len(numeric) > 2 and not named:
+            self.roles["close"] = None  # a lone C is more likely a symbol
+        numeric = [at for at in numeric if not self._is_bookkeeping(at)]
+        if not self.headerless:
+            self._take_by_values([at for at in self._free(numeric) if not names_another_thing(self.names[at])])
+        self._require_close(numeric)
+        self.numbers = {role: at for role in NUMBER_ROLES if (at := self.roles[role]) is not None}
+        self.numbers |= self._extras(numeric) if self.ask is None else {"ask": self.ask}
 
     @property
     def time_columns(self) -> list[int]:
@@ -66,57 +78,14 @@ class Columns:
         """The positions of all the columns that are read as numbers."""
         return {*self.numbers.values(), *self.date_parts, *[self.date] * self.counted_dates}
 
-    def times(self, cells: pd.DataFrame, table: Table, options: ReadOptions) -> Times:
+    def times(self, cells: pd.DataFrame, options: ReadOptions) -> Times:
         dates = cells[self.date]
         if self.counted_dates:
             dates = pd.Series(to_numbers(dates, self.decimal), copy=False)
         for at in self.date_parts[1:]:  # into digits such as 20240311
             dates = dates * 100 + pd.Series(to_numbers(cells[at], self.decimal)).where(lambda x: x.isin(range(100)))
         dates = dates * 100 if len(self.date_parts) == 4 else dates
-        return read_times(dates, cells.get(self.clock), table, options)
-
-
-def find_columns(table: Table, positions: list[int], options: ReadOptions) -> Columns:
-    """Work out the meaning of the table's columns at these positions."""
-    return _ColumnFinder(table, positions, options).find()
-
-
-class _ColumnFinder:
-    """Gives each role a column, one role after another, judging by the table's sample of rows."""
-
-    def __init__(self, table: Table, positions: list[int], options: ReadOptions) -> None:
-        self.table, self.options, self.names = table, options, table.names
-        self.cells = {at: [row[at] for row in table.sample.values() if not is_blank(row[at])] for at in positions}
-        self.roles = {role: self._locate(role, column) for role, column in options.columns.items()}
-        self.headerless = not any(self.names[at] for at in positions if self._mostly(is_number, at))
-        self.date_parts: list[int] = []
-        self.notes: list[str] = []
-
-    def find(self) -> Columns:
-        date, clock = self._take_times()
-        self._take_symbol()
-        taken = (date, clock, self.roles["symbol"], *self.date_parts)
-        numeric = [at for at in self.cells if at not in taken and self._is_data(at)]
-        decimal = self.options.decimal if self.options.decimal != "auto" else find_decimal(self.table, numeric)
-        counted = self._mostly(is_number, date) and "%" not in self.options.date_format
-        self.columns = Columns(date, clock, self.date_parts, self.roles["symbol"], decimal, counted, notes=self.notes)
-        for role in (*PRICES, "adj_close"):
-            self._take_by_name(role)
-        after_date = [at for at in numeric if at > date] or numeric
-        ask = self._take_ticks(after_date if self.headerless else numeric) if self.options.resample else None
-        by_position = self.headerless and self.roles["close"] is None and self._take_by_position(after_date)
-        self._take_volume()
-        numeric = [at for at in numeric if not self._is_bookkeeping(at, date)]
-        if len(numeric) > 2 and not (
-            self.headerless or ask is not None or self.options.columns or names_prices(self.names)
-        ):
-            self.roles["close"] = None  # a lone C is more likely a symbol
-        if not self.headerless:
-            self._take_by_values([at for at in self._free(numeric) if not names_another_thing(self.names[at])])
-        self._require_close(numeric)
-        numbers = {role: at for role in NUMBER_ROLES if (at := self.roles[role]) is not None}
-        numbers |= {"ask": ask} if ask is not None else self._extras(numeric)
-        return dataclasses.replace(self.columns, numbers=numbers, by_position=by_position, quotes=ask is not None)
+        return read_times(dates, cells.get(self.clock), self.table, options)
 
     def _locate(self, role: str, column: str | int) -> int | None:
         """The position of a column that the user named. An empty name says that there is none."""
@@ -150,7 +119,7 @@ class _ColumnFinder:
 
     def _values(self, at: int) -> pd.Series:
         cells = pd.Series([row[at] for row in self.table.sample.values()], dtype="str")
-        return pd.Series(to_numbers(cells, self.columns.decimal))
+        return pd.Series(to_numbers(cells, self.decimal))
 
     def _take_times(self) -> tuple[int, int | None]:
         date, clock = self.roles.get("date"), self.roles.get("time")
@@ -171,10 +140,10 @@ class _ColumnFinder:
         dated = [at for at in self._free() if self._holds_dates(at)]
         sure = [at for at in dated if is_time_name(self.names[at]) or not self._mostly(is_number, at)]
         sure = [at for at in sure if not self._is_clock_beside_date(at, dated)]
-        if all(self._mostly(_is_short_number, at) for at in sure) and (parts := self._find_date_parts()):
+        candidates = sure or [at for at in dated if is_index_name(self.names[at])][:1]
+        if all(self._mostly(_is_short_number, at) for at in candidates) and (parts := self._find_date_parts()):
             self.date_parts = parts
             return parts[0]
-        candidates = sure or [at for at in dated if is_index_name(self.names[at])][:1]
         candidates = candidates or [at for at in self._free() if is_time_name(self.names[at]) and self.cells[at]]
         candidates = candidates or [at for at in dated if self._counts_time(at)]
         if not candidates:
@@ -249,12 +218,12 @@ class _ColumnFinder:
         found = ((ranked_role(self.names[at]), at) for at in self._free())
         return sorted((ranked[1], at) for ranked, at in found if ranked and ranked[0] == role)
 
-    def _take_symbol(self) -> None:
+    def _take_symbol(self) -> int | None:
         candidates = [at for _, at in self._named("symbol") if self.cells[at]]
         if not candidates:  # by content: capitals, in a column that has no name or is called "Name"
             unnamed = [at for at in self._free() if identifier(self.names[at]) in ("", "name")]
             candidates = [at for at in unnamed if self._mostly(re.compile(r"\^?[A-Z][\w./=:-]*$").match, at)]
-        self.roles.setdefault("symbol", next(iter(candidates), None))
+        return self.roles.setdefault("symbol", next(iter(candidates), None))
 
     def _take_by_name(self, role: str) -> None:
         named = self._named(role)
@@ -267,7 +236,7 @@ class _ColumnFinder:
         self.roles.setdefault(role, named[0][1] if named else None)
 
     def _take_ticks(self, numeric: list[int]) -> int | None:
-        """Take the price and size of trades, or the bid of quotes. For quotes, return the position of the ask."""
+        """Take the price and size of trades, or the bid of quotes. For quotes, return where the ask is."""
         free, close = [at for at in self._free(numeric) if self.cells[at]], self.roles["close"]
         if any(self.roles[role] is not None for role in ("open", "high", "low")) or (self.headerless and free[3:]):
             return None
@@ -308,6 +277,8 @@ class _ColumnFinder:
     def _take_by_values(self, free: list[int]) -> bool:
         """Complete the four prices from these columns if their values allow just one way, and say what was taken."""
         known = {role: at for role in PRICES if (at := self.roles[role]) is not None}
+        if "close" in known:  # beside it, a name with a number is an indicator's
+            free = [at for at in free if not re.search(r"\d", self.names[at])]
         declined = any(self.options.columns.get(role) == "" for role in PRICES)
         if not 0 < 4 - len(known) <= len(free) <= MAX_CANDIDATES or declined or self.table.encoding_hint():
             return False
@@ -315,7 +286,7 @@ class _ColumnFinder:
         readings = fit_prices(values, known)
         if len(readings) > 1:
             first, second = (option("columns", {role: at + 1 for role, at in x.items()}) for x in readings[:2])
-            raise DataError(
+            raise UnclearColumns(
                 f"{self.table.origin}: the values of {self._listing()} fit more than one reading. "
                 f"Choose one, such as {first} or {second}."
             )
@@ -335,11 +306,11 @@ class _ColumnFinder:
 
     def _one_series(self, positions: list[int]) -> pd.DataFrame:
         """The numbers in these columns, for the rows of one symbol in order of time."""
-        cells = self.table.cells({*positions, *self.columns.numeric}, self.columns.decimal)
-        times = self.columns.times(cells, self.table, self.options).wall
-        values = pd.DataFrame({at: to_numbers(cells[at], self.columns.decimal) for at in positions}, times)
-        if self.columns.symbol is not None:
-            symbols = pd.Series(as_labels(cells[self.columns.symbol]))
+        cells = self.table.cells({*positions, *self.date_parts}, self.decimal)
+        times = self.times(cells, self.options).wall
+        values = pd.DataFrame({at: to_numbers(cells[at], self.decimal) for at in positions}, times)
+        if self.symbol is not None:
+            symbols = pd.Series(as_labels(cells[self.symbol]))
             values = values[symbols.eq(symbols.mode()[0]).to_numpy()]
         return values[values.index.notna()].sort_index().reset_index(drop=True)
 
@@ -364,9 +335,9 @@ class _ColumnFinder:
     def _counts_rows(self, at: int) -> bool:
         return at == 0 and is_index_name(self.names[at])
 
-    def _is_bookkeeping(self, at: int, date: int) -> bool:
+    def _is_bookkeeping(self, at: int) -> bool:
         """Whether the column is a saved row number, or an unnamed epoch for the bar's end."""
-        row = next(iter(self.table.sample.values()))
+        row, date = next(iter(self.table.sample.values())), self.date
         ends = len(row[at]) == len(row[date]) >= 10 and row[at][:3] == row[date][:3] and row[at].isdecimal()
         return is_index_name(self.names[at]) and (at < date or ends)
 

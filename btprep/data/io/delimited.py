@@ -129,14 +129,12 @@ class TextTable(Table):
 
 def refuse_unreadable(data: bytes, origin: str, line: int) -> None:
     """Refuse text with zero bytes or an overlong line. `line` is the number of its first."""
-    start, fault = (
-        data.find(b"\0"),
-        (
-            "has zero bytes, so the file is binary or damaged. If it is packed, give it the right extension, such as .gz. "
-            f"If it is text, name its encoding, as with {option('encoding', 'utf-16-le')}."
-        ),
-    )
-    if start < 0:
+    if (start := data.find(b"\0")) >= 0:
+        fault = (
+            "has zero bytes, so the file is binary or damaged. If it is packed, give it the right extension, such as "
+            f".gz. If it is text, name its encoding, as with {option('encoding', 'utf-16-le')}."
+        )
+    else:
         start, fault = 0, f"is longer than the limit of {MAX_LINE:,} bytes. Each bar needs a line of its own."
         while (end := data.rfind(b"\n", start, start + MAX_LINE + 1)) >= 0:
             start = end + 1

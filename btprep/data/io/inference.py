@@ -8,7 +8,7 @@ import pandas as pd
 
 from btprep.data.names import PRICES
 
-MIN_BARS = 4
+_MIN_BARS = 4
 MAX_CANDIDATES = 30
 _MAX_ROWS = 5_000
 _MARGIN = 1.5  # how much better than the next a reading must fit
@@ -26,27 +26,29 @@ def fit_prices(values: pd.DataFrame, known: dict[str, int]) -> list[dict[str, in
     `values` are one instrument's columns in order of time. A high is above the other three and a low below them,
     and an open is nearer to the close before it than that bar's open is to the next close.
     """
-    recent = values.tail(_MAX_ROWS).where(lambda x: np.isfinite(x) & (x > 0))
-    recent = recent.loc[:, recent.count() > recent.count().max() / 2].dropna()
-    if len(recent) < MIN_BARS or not set(known.values()) <= set(recent):
+    x = values.where(np.isfinite(values) & (values > 0)).tail(_MAX_ROWS)
+    bars = x.count().max()
+    free = [at for at in x if at not in known.values() and x[at].count() > bars / 2]
+    if bars < _MIN_BARS:
         return []
-    x = {at: column.to_numpy() for at, column in recent.items()}
-    above = {(a, b) for a, b in itertools.permutations(x, 2) if np.mean(x[a] >= x[b]) >= 0.97}
-    choices = {
-        role: [known[role]] if role in known else [at for at in x if at not in known.values()] for role in PRICES
-    }
-    readings = {}
+    above = {(a, b) for a, b in itertools.permutations(x, 2) if (x[a] < x[b]).sum() <= 0.03 * bars}
+    choices = {role: [known[role]] if role in known else free for role in PRICES}
+    readings: dict[bytes, _Reading] = {}
     for o, c in itertools.product(choices["open"], choices["close"]):
-        gap, backwards = np.abs(x[o][1:] - x[c][:-1]).mean(), np.abs(x[c][1:] - x[o][:-1]).mean()
-        if gap >= backwards * (0.9 if len(recent) > 200 else 0.6) and not {"open", "close"} <= known.keys():
+        gap = (x[o] - x[c].shift()).abs().mean()
+        # A known close needs no open, so one must also beat an average price, which lies midway between closes.
+        further = (x[c] - x[o].shift(0 if "close" in known else 1)).abs().mean()
+        one_sided = (o, c) in above or (c, o) in above  # as two instruments are, far more often than open and close
+        share = 0.3 if one_sided else 0.6 if bars < 40 else 0.85
+        if not (gap < share * further or {"open", "close"} <= known.keys()):
             continue
-        # Beside a named close, the other columns are as likely to be bands around it, which are wider than bars.
-        widest = np.abs(np.diff(x[c])).mean() * (5 if list(known) == ["close"] else 30)
-        highs = [h for h in choices["high"] if {(h, o), (h, c)} <= above]
-        lows = [low for low in choices["low"] if {(o, low), (c, low)} <= above]
+        # Likewise, what lies around a known close may be bands, which are wider than bars.
+        widest = x[c].diff().abs().mean() * (6 if "close" in known and "high" not in known else 30)
+        highs = [h for h in choices["high"] if {(h, o), (h, c)} <= above and (x[h] - x[c]).mean() <= widest]
+        lows = [low for low in choices["low"] if {(o, low), (c, low)} <= above and (x[c] - x[low]).mean() <= widest]
         for four in itertools.product([o], highs[:4], lows[:4], [c]):
             if len(set(four)) == 4 and (width := (x[four[1]] - x[four[2]]).mean()) <= widest:
-                same = b"".join(x[at].tobytes() for at in four)  # equal columns make one reading
+                same = x[list(four)].to_numpy().tobytes()  # equal columns make one reading
                 readings.setdefault(same, _Reading(gap, width, dict(zip(PRICES, four, strict=True))))
     ranked = sorted(readings.values(), key=lambda reading: reading[:2])
     return [reading.prices for reading in ranked if reading is ranked[0] or _is_rival(reading, ranked[0])]

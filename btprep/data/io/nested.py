@@ -1,5 +1,6 @@
 """Finds the tables in JSON and JSON Lines: rows as arrays or records, or columns, wherever they are nested."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -10,82 +11,66 @@ import pandas as pd
 from btprep.data.io.table import refuse_mostly_empty, refuse_too_wide
 from btprep.errors import DataError
 
-START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\{\s*["}]|\[\s*[\[\]{]|\[\d{9})')
+START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\{\s*["}]|\[\s*[\[\]{]|\["?\d{4}[^\]\n]*,[^\]\n]*\]\s*(?:\[|$))')
 MAX_DEPTH = 8
 MAX_TABLES = 1_000
-_BETWEEN = re.compile(r"[\s\ufeff]*")
+_NEXT_VALUE = re.compile(r"[^\s\ufeff]")
 
 
 def json_frames(text: str, origin: str) -> dict[str, pd.DataFrame]:
-    """Each table in the text, by the keys that lead to it."""
+    """Each table in the text, by the keys that lead to it. Without any, the text's values are the rows of one."""
     try:
-        values = list(_values(text))
-        frames = {}
-        for keys, rows in _tables(values[0] if len(values) == 1 else values, ()):
-            if len(frames) == MAX_TABLES:
-                raise DataError(f"{origin} holds over {MAX_TABLES:,} tables. Save the one with the bars by itself.")
-            frames[".".join(keys)] = _frame(rows, len(text), origin)
-        return frames or {"": _frame(values, len(text), origin)}  # JSON Lines with one line
+        values, decoder, at = [], json.JSONDecoder(), 0
+        while start := _NEXT_VALUE.search(text, at):  # JSON has one value, and JSON Lines one to a line
+            value, at = decoder.raw_decode(text, start.start())
+            values.append(value)
+        tables = list(itertools.islice(_tables(values[0] if len(values) == 1 else values, [], {}), MAX_TABLES + 1))
     except json.JSONDecodeError as error:
         raise DataError(f"{origin}, line {error.lineno} is not valid JSON: {error.msg}. Is it cut short?") from None
     except RecursionError:
-        raise DataError(f"{origin} is nested too deeply. Bars may lie {MAX_DEPTH} levels down at most.") from None
+        raise DataError(f"{origin} is nested too deeply: bars may lie {MAX_DEPTH} levels down at most.") from None
+    if len(tables) > MAX_TABLES:
+        raise DataError(f"{origin} holds over {MAX_TABLES:,} tables. Save the one with the bars by itself.")
+    frames, cells = {}, 0
+    for keys, rows, index, names in tables or [([], values, None, None)]:
+        width = len(set().union(*rows)) if isinstance(rows[0], dict) else max(map(len, rows))
+        refuse_too_wide(width, origin)
+        refuse_mostly_empty(cells := cells + width * len(rows), len(text), origin)
+        frames[".".join(keys)] = pd.DataFrame(rows, index, names)
+    return frames
 
 
-def _values(text: str) -> Iterator[Any]:
-    """The values that follow one another: one in JSON, and one for each line in JSON Lines."""
-    decoder, at = json.JSONDecoder(), 0
-    while (space := _BETWEEN.match(text, at)) and space.end() < len(text):
-        value, at = decoder.raw_decode(text, space.end())
-        yield value
-
-
-def _tables(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _tables(value: Any, keys: list[str], beside: dict[str, Any]) -> Iterator[tuple[list[str], list[Any], Any, Any]]:
+    """Yield each table's keys and rows, and any index and names. `beside` is the object that holds the value."""
     if len(keys) > MAX_DEPTH:
         raise RecursionError
-    if isinstance(value, list) and value:
-        if len(value) == 1 and (inner := list(_tables(value[0], (*keys, "0")))):
-            yield from inner
-        elif all(isinstance(row, list) for row in value) or all(isinstance(row, dict) for row in value):
-            yield keys, value
+    if _all_of(list | dict, value) and len(value) == 1 and (inner := list(_tables(value[0], [*keys, "0"], {}))):
+        yield from inner
+    elif _all_of(list, value):
+        names = (x for key, x in beside.items() if key != "index" and _all_of(str, x) and len(x) == len(value[0]))
+        yield keys, value, beside.get("index") if "columns" in beside else None, next(names, None)
+    elif _all_of(dict, value):
+        nests = any(isinstance(x, dict) for x in value[0].values())
+        yield keys, list(map(_flattened, value)) if nests else value, None, None
+    elif _is_by_time(value):
+        yield keys, [x if isinstance(x, list | dict) else [x] for x in value.values()], list(value), None
     elif isinstance(value, dict):
-        if _is_table(value):
-            yield keys, value
+        columns = {key: x for key, x in value.items() if _is_by_time(x) or _all_of(str | int | float | None, x)}
+        if len(columns) > 1 and len(set(map(len, columns.values()))) == 1 and not _all_of(list, value.get("data")):
+            first = next(iter(columns.values()))
+            cells = [x if isinstance(x, list) else list(map(x.get, first)) for x in columns.values()]
+            yield keys, list(zip(*cells, strict=True)), list(first) if isinstance(first, dict) else None, list(columns)
         else:
-            for key, inner in value.items():
-                yield from _tables(inner, (*keys, key))
+            yield from (table for key, x in value.items() for table in _tables(x, [*keys, key], value))
 
 
-def _is_table(value: dict[str, Any]) -> bool:
-    """Whether the object has times for keys, or several columns of plain cells, or is what pandas calls split."""
-    columns = [x for x in value.values() if _is_by_time(x) or (isinstance(x, list) and x)]
-    firsts = [next(iter(x.values())) if isinstance(x, dict) else x[0] for x in columns]
-    plain = sum(not isinstance(first, list | dict) for first in firsts)
-    return _is_by_time(value) or plain > 1 or {"columns", "data"} <= value.keys()
+def _all_of(kind: Any, value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
 
 
 def _is_by_time(value: Any) -> bool:
-    return isinstance(value, dict) and bool(value) and all(re.fullmatch(r"[-+\d/.:TZ ]+", key) for key in value)
-
-
-def _frame(rows: Any, size: int, origin: str) -> pd.DataFrame:
-    index, names, by_column = None, None, False
-    if isinstance(rows, dict) and {"columns", "data"} <= rows.keys():
-        index, names, rows = rows.get("index"), rows["columns"], rows["data"]
-    elif isinstance(rows, dict):
-        by_column = not _is_by_time(rows)
-        parts = {key: x for key, x in rows.items() if isinstance(x, list | dict)} or rows
-        index, rows = list(parts), list(parts.values())
-    if any(isinstance(row, dict) for row in rows[:1]):
-        rows = list(map(_flattened, rows)) if any(isinstance(x, dict) for x in rows[0].values()) else rows
-        length = len(set().union(*rows))
-    else:
-        length = max((len(row) for row in rows if isinstance(row, list)), default=1)
-    refuse_too_wide(len(rows) if by_column else length, origin)
-    refuse_mostly_empty(len(rows) * length, size, origin)
-    if by_column:
-        return pd.DataFrame(dict(zip(parts, map(pd.Series, rows), strict=True)))
-    return pd.DataFrame(rows, index, names)
+    """Whether the value is an object whose keys are times or row numbers."""
+    return isinstance(value, dict) and bool(value) and all(re.fullmatch(r"[-+\d/.:TZ ]*\dZ?", key) for key in value)
 
 
 def _flattened(record: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import datetime as dt
 import re
 import zoneinfo
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -24,6 +24,46 @@ _UNITS = {
     "hours": "[hH]",
     "days": "[dD]",
     "weeks": "[wW]",
+}
+
+
+def find_zone(name: str) -> dt.tzinfo | None:
+    """The zone with this name or this offset from UTC."""
+    if name.upper() in ("Z", "UTC", "GMT"):
+        return dt.UTC
+    if offset := _OFFSET.fullmatch(name):
+        sign, hours, minutes = offset.groups("0")
+        return dt.timezone(dt.timedelta(hours=int(sign + hours), minutes=int(sign + minutes)))
+    try:
+        return zoneinfo.ZoneInfo(name)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        return None
+
+
+def find_length(text: str) -> dt.timedelta | None:
+    """The length of time that is written as "5min" or "2 hours"."""
+    for unit, short in _UNITS.items():
+        if match := re.fullmatch(rf"([1-9]\d{{0,3}})? ?(?:{short}|{unit}?)", text):
+            return dt.timedelta(**{unit: int(match[1] or 1)})
+    return None
+
+
+def _is_encoding(name: str) -> bool:
+    try:
+        return bool("a".encode(name))
+    except (LookupError, ValueError):
+        return False
+
+
+_RULES: dict[str, tuple[Callable[[str], object], str]] = {
+    "date_format": (
+        re.compile(rf"(?s).*%[Yy].*|{'|'.join(COUNTED_TIMES)}").fullmatch,
+        f"a strptime format with a year, such as '%d/%m/%Y %H:%M', or one of {', '.join(COUNTED_TIMES)}",
+    ),
+    "timezone": (find_zone, "a name such as Europe/London, or an offset: -05:00"),
+    "resample": (find_length, "a fixed size such as 30s, 5min, 4h, 1d or 1w"),
+    "separator": (re.compile(r'(?!["\r\n])[\x01-\x7f]').fullmatch, "one character such as ';', or tab, or space"),
+    "encoding": (_is_encoding, "a name such as utf-8, cp1251 or gbk"),
 }
 
 
@@ -78,45 +118,17 @@ class ReadOptions(Settings):
                 raise ValueError(f"columns has no role {role!r}. {suggest(str(role), ROLES)}")
         return value
 
-    @pydantic.field_validator("date_format")
-    @classmethod
-    def _format_is_usable(cls, value: str) -> str:
-        if value not in ("auto", *COUNTED_TIMES) and not re.search("%[Yy]", value):
-            raise ValueError(
-                f"date_format cannot be {value!r}. Give a strptime format with a year, such as '%d/%m/%Y %H:%M', "
-                f"or one of {', '.join(COUNTED_TIMES)}."
-            )
-        return value
-
-    @pydantic.field_validator("timezone")
-    @classmethod
-    def _zone_exists(cls, value: str) -> str:
-        if value and find_zone(value) is None:
-            raise ValueError(f"timezone cannot be {value!r}. Give a name such as Europe/London, or an offset: -05:00.")
-        return value
-
-    @pydantic.field_validator("resample")
-    @classmethod
-    def _size_is_a_length(cls, value: str) -> str:
-        if value and find_length(value) is None:
-            raise ValueError(f"resample cannot be {value!r}. Give a fixed size such as 30s, 5min, 4h, 1d or 1w.")
-        return value
-
     @pydantic.field_validator("separator")
     @classmethod
-    def _separator_is_one_character(cls, value: str) -> str:
-        value = {"tab": "\t", "\\t": "\t", "space": " "}.get(value, value)
-        if value != "auto" and (len(value) != 1 or not value.isascii() or value in '"\r\n\0'):
-            raise ValueError(f"separator cannot be {value!r}. Give one character such as ';', or tab, or space.")
-        return value
+    def _separator_has_a_name(cls, value: str) -> str:
+        return {"tab": "\t", "\\t": "\t", "space": " "}.get(value, value)
 
-    @pydantic.field_validator("encoding")
+    @pydantic.field_validator(*_RULES)
     @classmethod
-    def _encoding_exists(cls, value: str) -> str:
-        try:
-            "a".encode("utf-8" if value == "auto" else value)
-        except (LookupError, ValueError):
-            raise ValueError(f"encoding cannot be {value!r}. Give a name such as utf-8, cp1251 or gbk.") from None
+    def _text_is_usable(cls, value: str, info: pydantic.ValidationInfo) -> str:
+        is_usable, wanted = _RULES[name := str(info.field_name)]
+        if value != cls.model_fields[name].default and not is_usable(value):
+            raise ValueError(f"{name} cannot be {value!r}. Give {wanted}.")
         return value
 
     @pydantic.model_validator(mode="after")
@@ -140,27 +152,6 @@ class ReadReport:
         self.warnings.append(
             f"Dropped {counted(count, 'row')} {reason}{', the first' if count > 1 else ''} at {first}."
         )
-
-
-def find_zone(name: str) -> dt.tzinfo | None:
-    """The zone with this name or this offset from UTC."""
-    if name.upper() in ("Z", "UTC", "GMT"):
-        return dt.UTC
-    if offset := _OFFSET.fullmatch(name):
-        sign, hours, minutes = offset.groups("0")
-        return dt.timezone(dt.timedelta(hours=int(sign + hours), minutes=int(sign + minutes)))
-    try:
-        return zoneinfo.ZoneInfo(name)
-    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-        return None
-
-
-def find_length(text: str) -> dt.timedelta | None:
-    """The length of time that is written as "5min" or "2 hours"."""
-    for unit, short in _UNITS.items():
-        if match := re.fullmatch(rf"([1-9]\d{{0,3}})? ?(?:{short}|{unit}?)", text):
-            return dt.timedelta(**{unit: int(match[1] or 1)})
-    return None
 
 
 def option(name: str, value: str | bool | Mapping[str, str | int] = True) -> str:

@@ -4,7 +4,6 @@ The first bar settles the layout and the columns. Nothing is sorted, and what th
 """
 
 import codecs
-import dataclasses
 import datetime as dt
 import itertools
 import re
@@ -14,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from btprep.data.io.checks import CheckedBars, check_rows
+from btprep.data.io.checks import CheckedBars
 from btprep.data.io.columns import Columns
 from btprep.data.io.delimited import MAX_LINE, TextTable, refuse_unreadable
 from btprep.data.io.files import encoding_of
@@ -105,9 +104,9 @@ class Pipe:
         texts, report = dict(sorted(self._latest.values())) | lines, ReadReport()
         if not self._table.hold(texts):
             return []
-        groups = self._with_decimal(self._table)
-        found = [x for x in read_rows(self._table, self._options, report, groups) if self._is_wanted(x.symbol)]
-        parts = [(rows.symbol, check_rows(rows, self._options, report, early=True)) for rows in found]
+        self._settle_decimal(self._table)
+        found = [x for x in read_rows(self._table, self._options, report, self._groups) if self._is_wanted(x.symbol)]
+        parts = [(rows.symbol, CheckedBars(rows, self._options, report, early=True)) for rows in found]
         for rows in found:
             days = pd.DatetimeIndex(rows.times.wall).dropna()
             if rows.times.spelling in ORDERS and (days.day != days.month).any():
@@ -126,15 +125,15 @@ class Pipe:
         self._last_bars[bar.symbol] = bar
         return bar
 
-    def _with_decimal(self, table: "_StreamTable") -> dict[str, Columns]:
-        """Return the columns with their decimal mark. Whole numbers show none, so it stays open until a cell does."""
-        decimal: str = self._options.decimal
-        if decimal == "auto":
+    def _settle_decimal(self, table: "_StreamTable") -> None:
+        """Find the decimal mark of the lines at hand. Whole numbers show none, so it stays open until a cell does."""
+        if self._options.decimal == "auto":
             numbers = [at for columns in self._groups.values() for at in columns.numbers.values()]
             decimal = find_decimal(table, numbers)
+            for columns in self._groups.values():
+                columns.decimal = decimal
             if any(shows_decimal(row[at]) for row in table.sample.values() for at in numbers):
                 self._settle(decimal=decimal)
-        return {symbol: dataclasses.replace(columns, decimal=decimal) for symbol, columns in self._groups.items()}
 
     def _is_wanted(self, symbol: str) -> bool:
         return not (symbol and self._options.symbol) or folded(symbol) == folded(self._options.symbol)

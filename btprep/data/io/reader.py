@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import pandas as pd
 import pyarrow as pa
 
-from btprep.data.io.checks import check_rows
+from btprep.data.io.checks import CheckedBars
 from btprep.data.io.files import SUFFIXES, find_files, open_table
 from btprep.data.io.joining import make_series, warn_of_splits
 from btprep.data.io.options import ReadOptions, ReadReport, option
@@ -62,7 +62,7 @@ def read_series(
     chosen = choose_series(_read_tables(_open_tables(source, options, report, names), options, report), options, report)
     series = {}
     for symbol in list(chosen):
-        parts = [check_rows(rows, options, report) for rows in chosen.pop(symbol)]
+        parts = [CheckedBars(rows, options, report) for rows in chosen.pop(symbol)]
         series[symbol] = make_series(parts, options, report)
         warn_of_splits(series[symbol], symbol, report)
     return series, report

@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.io.columns import Columns, UnclearColumns, find_columns
+from btprep.data.io.columns import Columns, UnclearColumns
 from btprep.data.io.layout import date_position, refuse_foreign_bar
 from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.table import Table, is_number, to_numbers
@@ -18,9 +17,9 @@ from btprep.errors import DataError, quoted
 _MAX_NOTES = 20_000
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass
 class Rows:
-    """One symbol's rows in one table, in the table's order and not yet checked."""
+    """One symbol's rows in one table, in the table's order."""
 
     table: Table
     columns: Columns
@@ -30,11 +29,12 @@ class Rows:
     values: pd.DataFrame
     """Indexed by line number. NaN is a blank, and infinity a cell that is not a number."""
 
-    def __getitem__(self, rows: np.ndarray) -> "Rows":
-        return dataclasses.replace(self, times=self.times[rows], values=self.values.iloc[rows])
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.values[name].to_numpy()
 
-    def without(self, mask: np.ndarray) -> "Rows":
-        return self[~mask] if mask.any() else self
+    def drop(self, mask: np.ndarray) -> None:
+        if mask.any():
+            self.times, self.values = self.times[~mask], self.values[~mask]
 
     def line(self, mask: np.ndarray) -> int:
         """The line of the first row in the mask."""
@@ -64,9 +64,9 @@ def read_rows(
         if cells.empty:
             raise DataError(f"{table.origin} has no bars.")
         values = {name: to_numbers(cells[at], columns.decimal) for name, at in columns.numbers.items()}
-        times = columns.times(cells, table, options)
+        times = columns.times(cells, options)
         rows = Rows(table, columns, symbol, times, pd.DataFrame(values, cells.index, copy=False))
-        rows = rows.without(notes := _find_notes(rows, report))
+        rows.drop(notes := _find_notes(rows, report))
         found += [rows] if columns.symbol is None else _by_symbol(rows, as_labels(cells[columns.symbol])[~notes])
     report.files.append(_describe(found[0]))
     return found
@@ -77,19 +77,20 @@ def column_groups(table: Table, options: ReadOptions) -> dict[str, Columns]:
     everything = list(range(len(table.names)))
     if symbols := [each for each, name in zip(table.symbols, table.names, strict=True) if each and ranked_role(name)]:
         return {
-            each: find_columns(table, [at for at in everything if table.symbols[at] in ("", each)], options)
+            each: Columns(table, [at for at in everything if table.symbols[at] in ("", each)], options)
             for each in dict.fromkeys(symbols)
         }
     if (options.symbol or options.all_symbols) and not options.columns and not names_prices(table.names):
         date = date_position(next(iter(table.sample.values())), options.date_format)
         priced = [at for at in everything if at != date and any(is_number(row[at]) for row in table.sample.values())]
         if date is not None and len(priced) > 1 and all(table.names[at] for at in priced):
+            tickers = options.symbol in table.names or all(table.names[at].isupper() for at in priced)
             with contextlib.suppress(UnclearColumns):  # the values may show one bar's prices, under foreign names
-                if "high" in (columns := find_columns(table, everything, options)).numbers:
+                if not tickers and (columns := Columns(table, everything, options)).numbers.keys() >= set(PRICES):
                     return {"": columns}
             given = {at: options.model_copy(update={"columns": {"close": at + 1, "date": date + 1}}) for at in priced}
-            return {table.names[at]: find_columns(table, sorted([date, at]), given[at]) for at in priced}
-    return {"": find_columns(table, everything, options)}
+            return {table.names[at]: Columns(table, sorted([date, at]), given[at]) for at in priced}
+    return {"": Columns(table, everything, options)}
 
 
 def _without_empty_rows(cells: pd.DataFrame, date: int) -> pd.DataFrame:
@@ -130,18 +131,14 @@ def _find_notes(rows: Rows, report: ReadReport) -> np.ndarray:
 def _refuse_other_header(table: Table, line: int, cells: list[str]) -> None:
     """Refuse a later header with other columns or symbols, as when unlike files were joined end to end."""
     roles, expected = (list(map(price_role, names)) for names in (cells, table.names))
-    moved = sum(map(bool, roles)) > 1 and roles != (expected if any(expected) else _usual_order(roles))
+    named = tuple(filter(None, roles))
+    moved = len(named) > 1 and (roles != expected if any(expected) else named != PRICES[: len(named)])
     renamed = any(table.symbols) and cells[0].lower() == "ticker" and cells[1:] != table.symbols[1:]
     if moved or renamed:
         raise DataError(
             f"{table.at(line)} starts a table with other {'columns' if moved else 'symbols'}: "
             f"{quoted(', '.join(cells))}. Keep the tables in separate files, and name them all."
         )
-
-
-def _usual_order(roles: list[str | None]) -> list[str | None]:
-    usual = iter(PRICES)
-    return [role and next(usual, None) for role in roles]
 
 
 def _by_symbol(rows: Rows, symbols: pd.Categorical) -> list[Rows]:
@@ -154,7 +151,7 @@ def _by_symbol(rows: Rows, symbols: pd.Categorical) -> list[Rows]:
             f"{rows.table.at(rows.values.index[groups[''][0]])} has no symbol, and the file has several. "
             f"Fill it in or, if that column holds no symbols, set {option('columns', {'symbol': ''})}."
         )
-    return [dataclasses.replace(rows[at], symbol=symbol) for symbol, at in groups.items()]
+    return [Rows(rows.table, rows.columns, name, rows.times[at], rows.values.iloc[at]) for name, at in groups.items()]
 
 
 def _describe(rows: Rows) -> dict[str, object]:

@@ -169,14 +169,18 @@ def to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     """Parse cells as float64, with NaN for a blank and infinity for a cell that is not a number."""
     if pd.api.types.is_any_real_numeric_dtype(cells):
         return np.require(cells.to_numpy(np.float64, na_value=np.nan), requirements="W")
-    text = cells.astype("str").fillna("").str.normalize("NFKC").str.replace("\u2212", "-")
-    text = text.str.replace(_UNIT_MARKS, r"\1", regex=True).str.strip()
-    readable = text.str.fullmatch(_NUMBER[decimal])
-    plain = text[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
-    for suffix, power in _POWERS.items():
-        plain = plain.str.replace(suffix, f"e{power}", regex=True)
-    values = np.where(text.isin(BLANKS), np.nan, np.inf)
-    values[readable] = plain.astype("float64[pyarrow]")
+    text = cells.astype("str").fillna("")
+    plain = text.str.fullmatch(rf"[0-9]+(?:[{decimal}][0-9]*)?").to_numpy()  # which need none of the slow steps
+    dressed = text[~plain].str.normalize("NFKC").str.replace("\u2212", "-")
+    dressed = dressed.str.replace(_UNIT_MARKS, r"\1", regex=True).str.strip()
+    values = np.full(len(text), np.inf)
+    values[plain] = text[plain].str.replace(",", ".").astype("float64[pyarrow]")
+    values[~plain] = np.where(dressed.isin(BLANKS), np.nan, np.inf)
+    readable = dressed.str.fullmatch(_NUMBER[decimal]).to_numpy()
+    digits = dressed[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
+    for suffix, power in _POWERS.items() if digits.str.contains(_POWER).any() else ():
+        digits = digits.str.replace(suffix, f"e{power}", regex=True)
+    values[np.flatnonzero(~plain)[readable]] = digits.astype("float64[pyarrow]")
     return values
 
 

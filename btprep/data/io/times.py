@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from btprep.data.io.options import COUNTED_TIMES, ReadOptions, find_zone, option
 from btprep.data.io.table import Table
+from btprep.data.spacing import instants
 from btprep.errors import DataError, quoted
 
 ORDERS = {"dmy": "day-first", "mdy": "month-first", "ymd": "year-first"}
@@ -63,7 +64,7 @@ class AmbiguousDateOrder(DataError):
     """Raised when more than one order of day, month and year fits. Another file of the series may settle it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Times:
     """The parsed times of a table's rows, before they are converted to UTC."""
 
@@ -244,18 +245,12 @@ def _categories(text: pa.ChunkedArray) -> pd.Categorical:
 
 
 def _in_zone(wall: np.ndarray, zone: str, spelling: str) -> Times:
-    return Times(wall, _one_zone(zone, len(wall)), spelling)
-
-
-def _one_zone(zone: str, rows: int) -> pd.Categorical:
-    return pd.Categorical.from_codes(np.zeros(rows, np.int8), [zone], validate=False)
+    return Times(wall, pd.Categorical.from_codes(np.zeros(len(wall), np.int8), [zone], validate=False), spelling)
 
 
 def _from_datetimes(column: pd.Series, spelling: str) -> Times:
     index = pd.DatetimeIndex(column).as_unit("us")
-    if index.tz is None:
-        return _in_zone(index.to_numpy(), "", spelling)
-    return _in_zone(index.tz_convert(None).to_numpy(), "UTC", spelling)
+    return _in_zone(instants(index), "UTC" if index.tz else "", spelling)
 
 
 def _by_format(dates: pd.Series, clocks: pd.Series | None, date_format: str) -> pd.DatetimeIndex:
@@ -276,9 +271,9 @@ def _from_numbers(values: np.ndarray, unit: str) -> Times:
     typical = np.quantile(np.abs(known[:: len(known) // 1000 + 1]), 0.75, method="nearest") if len(known) else 0
     if unit == "excel" or (unit not in COUNTED_TIMES and SERIAL_DAYS[0] <= typical <= SERIAL_DAYS[1]):
         seconds = np.round((values - 25_569) * 86_400)  # a spreadsheet's day 25,569 is 1970-01-01
-        return _in_zone(_instants(seconds * 1e6), "", "spreadsheet day numbers")
+        return _in_zone(_from_microseconds(seconds * 1e6), "", "spreadsheet day numbers")
     if unit in _MICROSECONDS:
-        return _in_zone(_instants(values * _MICROSECONDS[unit]), "UTC", f"epoch {unit}")
+        return _in_zone(_from_microseconds(values * _MICROSECONDS[unit]), "UTC", f"epoch {unit}")
     for digits, spelling in ((8, "%Y%m%d"), (12, "%Y%m%d%H%M"), (14, "%Y%m%d%H%M%S")):
         if 17 <= typical / 10 ** (digits - 2) < 22:
             wall = _from_digits(values * 10 ** (14 - digits))
@@ -300,16 +295,16 @@ def _from_epochs(values: np.ndarray, known: np.ndarray, typical: float) -> np.nd
         each = values * scales[np.searchsorted(bounds, values)]
         modern = (each >= _SECONDS_1980 * 1e6) & (each <= _SECONDS_2100 * 1e6)
         if modern.sum() > 0.9 * len(known) and known.min() >= 0:
-            return _instants(np.where(modern, each, np.nan))
-    return _instants(values * scales[np.searchsorted(bounds, typical)])
+            return _from_microseconds(np.where(modern, each, np.nan))
+    return _from_microseconds(values * scales[np.searchsorted(bounds, typical)])
 
 
-def _instants(microseconds: np.ndarray) -> np.ndarray:
+def _from_microseconds(microseconds: np.ndarray) -> np.ndarray:
     usable = (microseconds > -8e15) & (microseconds < 8e15)  # within 250 years of 1970
     with np.errstate(invalid="ignore"):
-        instants = np.rint(microseconds, out=microseconds).astype(np.int64).view("datetime64[us]")
-    instants[~usable] = NAT
-    return instants
+        times = np.rint(microseconds, out=microseconds).astype(np.int64).view("datetime64[us]")
+    times[~usable] = NAT
+    return times
 
 
 def _from_digits(values: np.ndarray) -> np.ndarray:
@@ -389,4 +384,4 @@ def _read_clocks(text: pd.Categorical, apart: bool = False) -> tuple[np.ndarray,
     clocks = [read_clock(clock) if clock or not apart or len(spellings) == 1 else None for clock in spellings]
     since_midnight = np.array([clock and clock[0] for clock in clocks], "timedelta64[us]")
     zones = pd.Categorical([clock[1] if clock else "" for clock in clocks])
-    return since_midnight[codes], zones[codes] if len(zones.categories) > 1 else _one_zone(zones[0], len(codes))
+    return since_midnight[codes], zones[codes]
