@@ -81,9 +81,9 @@ class Columns:
     def times(self, cells: pd.DataFrame, options: ReadOptions) -> Times:
         dates = cells[self.date]
         if self.counted_dates:
-            dates = pd.Series(to_numbers(dates, self.decimal), copy=False)
+            dates = to_numbers(dates, self.decimal)
         for at in self.date_parts[1:]:  # into digits such as 20240311
-            dates = dates * 100 + pd.Series(to_numbers(cells[at], self.decimal)).where(lambda x: x.isin(range(100)))
+            dates = dates * 100 + to_numbers(cells[at], self.decimal).where(lambda x: x.isin(range(100)))
         dates = dates * 100 if len(self.date_parts) == 4 else dates
         return read_times(dates, cells.get(self.clock), self.table, options)
 
@@ -118,8 +118,7 @@ class Columns:
         return self._mostly(is_number, at) if self.cells[at] else bool(self.names[at])
 
     def _values(self, at: int) -> pd.Series:
-        cells = pd.Series([row[at] for row in self.table.sample.values()], dtype="str")
-        return pd.Series(to_numbers(cells, self.decimal))
+        return to_numbers(pd.Series([row[at] for row in self.table.sample.values()], dtype="str"), self.decimal)
 
     def _take_times(self) -> tuple[int, int | None]:
         date, clock = self.roles.get("date"), self.roles.get("time")
@@ -308,7 +307,7 @@ class Columns:
         """The numbers in these columns, for the rows of one symbol in order of time."""
         cells = self.table.cells({*positions, *self.date_parts}, self.decimal)
         times = self.times(cells, self.options).wall
-        values = pd.DataFrame({at: to_numbers(cells[at], self.decimal) for at in positions}, times)
+        values = pd.DataFrame({at: to_numbers(cells[at], self.decimal) for at in positions}).set_axis(times)
         if self.symbol is not None:
             symbols = pd.Series(as_labels(cells[self.symbol]))
             values = values[symbols.eq(symbols.mode()[0]).to_numpy()]

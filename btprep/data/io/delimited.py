@@ -70,25 +70,28 @@ class TextTable(Table):
 
     def _is_even(self) -> bool:
         """Whether Arrow can parse the rows: each is one line, with the same separators and quotes as the first."""
-        if self._separator == " " or (b'"' in self._data and b' "' in self._data):  # Arrow skips no spaces
+        quote = self._data.find(b'"', self._start)
+        if self._separator == " " or (quote >= 0 and self._data.find(b' "', self._start) >= 0):  # Arrow skips no spaces
             return False
         content = bytes(set(range(256)) - set(b'\n"' + self._separator.encode()))
-        shapes = self._data.translate(None, content).split(b"\n", self._first_line - 1)[-1]
-        shapes = shapes[: len(shapes) - (len(self._data) - self._stop)] + b"\n"
-        first = shapes[: shapes.index(b"\n") + 1]
-        whole = self._width >= len(self.names) and first.count(b'"') % 2 == 0
-        return whole and shapes == first * (len(shapes) // len(first))
+        shapes, start = self._data.translate(None, content), len(self._data[: self._start].translate(None, content))
+        first = shapes[start : start + MAX_LINE].partition(b"\n")[0]
+        rest = len(shapes) - (len(self._data) - self._stop) - (start := start + len(first))
+        alike = rest % (len(first) + 1) == 0 and shapes.startswith((b"\n" + first) * (rest // (len(first) + 1)), start)
+        return alike and self._width >= len(self.names) and first.count(b'"') % 2 == 0
 
     def _parse_even(self, body: pa.Buffer, numbers: Collection[int], decimal: str) -> pd.DataFrame:
         names = list(map(str, range(self._width)))
         texts = {name: pa.large_string() for name in names if int(name) not in numbers}
-        cells = pyarrow.csv.read_csv(
+        table = pyarrow.csv.read_csv(  # a column of `numbers` stays text if any of its cells is not a plain one
             body,
             pyarrow.csv.ReadOptions(column_names=names),
             pyarrow.csv.ParseOptions(delimiter=self._separator),
             pyarrow.csv.ConvertOptions(column_types=texts, null_values=BLANKS, decimal_point=decimal),
-        ).to_pandas(types_mapper={kind: pd.ArrowDtype(kind) for kind in (pa.float64(), pa.int64())}.get)
-        return cells.rename(columns=int).set_axis(range(self._first_line, self._first_line + len(cells)))
+        )
+        pa.default_memory_pool().release_unused()  # the parser's blocks, which are larger than the file
+        lines = range(self._first_line, self._first_line + len(table))
+        return table.to_pandas().rename(columns=int).set_axis(lines)
 
     def _parse_uneven(self, body: pa.Buffer, numbers: Collection[int], decimal: str) -> pd.DataFrame:
         lines, columns = len(self._line_ends) - self._first_line, range(len(self.names) + 1)  # one for any surplus

@@ -65,7 +65,7 @@ def read_rows(
             raise DataError(f"{table.origin} has no bars.")
         values = {name: to_numbers(cells[at], columns.decimal) for name, at in columns.numbers.items()}
         times = columns.times(cells, options)
-        rows = Rows(table, columns, symbol, times, pd.DataFrame(values, cells.index, copy=False))
+        rows = Rows(table, columns, symbol, times, pd.DataFrame(values, copy=False))
         rows.drop(notes := _find_notes(rows, report))
         found += [rows] if columns.symbol is None else _by_symbol(rows, as_labels(cells[columns.symbol])[~notes])
     report.files.append(_describe(found[0]))

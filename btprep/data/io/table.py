@@ -1,5 +1,6 @@
 """A table of cells whose meaning is not yet known, and the numbers in them as people write them: 1.201,50, 3.10K."""
 
+import contextlib
 import functools
 import re
 import unicodedata
@@ -10,6 +11,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from btprep.data.io.options import ReadOptions, option
 from btprep.data.names import price_role
@@ -18,6 +21,7 @@ from btprep.errors import DataError, quoted
 MAX_COLUMNS = 10_000
 _SAMPLE_CELLS = 3_000
 _FREE_CELLS = 2**23
+_BLOCK_ROWS = 50_000
 
 _BLANK_WORDS = "|-|--|---|\u2013|\u2014|.|NaN|NaT|Null|None|NA|N/A|#N/A|#N/A N/A|<NA>|\\N"
 BLANKS = frozenset(spelling for word in _BLANK_WORDS.split("|") for spelling in (word, word.lower(), word.upper()))
@@ -165,22 +169,27 @@ def find_decimal(table: Table, positions: list[int]) -> str:
     return "."
 
 
-def to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
+def to_numbers(cells: pd.Series, decimal: str) -> pd.Series:
     """Parse cells as float64, with NaN for a blank and infinity for a cell that is not a number."""
     if pd.api.types.is_any_real_numeric_dtype(cells):
-        return np.require(cells.to_numpy(np.float64, na_value=np.nan), requirements="W")
-    text = cells.astype("str").fillna("")
-    plain = text.str.fullmatch(rf"[0-9]+(?:[{decimal}][0-9]*)?").to_numpy()  # which need none of the slow steps
-    dressed = text[~plain].str.normalize("NFKC").str.replace("\u2212", "-")
-    dressed = dressed.str.replace(_UNIT_MARKS, r"\1", regex=True).str.strip()
-    values = np.full(len(text), np.inf)
-    values[plain] = text[plain].str.replace(",", ".").astype("float64[pyarrow]")
-    values[~plain] = np.where(dressed.isin(BLANKS), np.nan, np.inf)
-    readable = dressed.str.fullmatch(_NUMBER[decimal]).to_numpy()
-    digits = dressed[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
+        return cells.astype("float64")
+    blocks = pa.table([cells.astype("str").fillna("")], ["text"]).to_batches(_BLOCK_ROWS)
+    return pd.Series(np.concatenate([[], *(_parse_block(block[0], decimal) for block in blocks)]), cells.index)
+
+
+def _parse_block(cells: pa.Array, decimal: str) -> np.ndarray:
+    """Parse some text as numbers. Most blocks have only plain numbers, and need none of the slow steps."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        plain = cells if decimal == "." else pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".")
+        return plain.cast(pa.float64()).to_numpy()
+    text = cells.to_pandas().str.normalize("NFKC").str.replace("\u2212", "-")
+    text = text.str.replace(_UNIT_MARKS, r"\1", regex=True).str.strip()
+    readable = text.str.fullmatch(_NUMBER[decimal])
+    digits = text[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
     for suffix, power in _POWERS.items() if digits.str.contains(_POWER).any() else ():
         digits = digits.str.replace(suffix, f"e{power}", regex=True)
-    values[np.flatnonzero(~plain)[readable]] = digits.astype("float64[pyarrow]")
+    values = np.where(text.isin(BLANKS), np.nan, np.inf)
+    values[readable] = digits.astype("float64[pyarrow]")
     return values
 
 

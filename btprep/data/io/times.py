@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from btprep.data.io.options import COUNTED_TIMES, ReadOptions, find_zone, option
 from btprep.data.io.table import Table
+from btprep.data.names import folded
 from btprep.data.spacing import instants
 from btprep.errors import DataError, quoted
 
@@ -86,7 +87,7 @@ def read_times(dates: pd.Series, clocks: pd.Series | None, table: Table, options
     elif "%" in options.date_format:
         return _from_datetimes(_by_format(dates, clocks, options.date_format), options.date_format)
     elif dates.dtype.kind in "iuf":
-        times = _from_numbers(dates.to_numpy(np.float64, na_value=np.nan), options.date_format)
+        times = _from_numbers(dates.to_numpy(np.float64), options.date_format)
     else:
         times = _from_text(dates, table, options.date_order)
     if clocks is None:
@@ -108,7 +109,7 @@ def read_day(text: str, order: str, latest: int = LAST_SHORT_YEAR) -> dt.date | 
 
     A year of two digits is the last such up to `latest`.
     """
-    text = _WEEKDAY_OR_SUFFIX.sub("", text.strip().lower())
+    text = _WEEKDAY_OR_SUFFIX.sub("", folded(text).strip())
     if match := _YEAR_FIRST.fullmatch(text):
         year, month, day = [*filter(None, match.groups()), "1"][:3]
     elif match := _YEAR_UNSURE.fullmatch(text):
