@@ -168,6 +168,7 @@ def test_what_is_no_source_is_refused(source):
         ("a.json", json.dumps([{f"k{at}": 1} for at in range(5000)]).encode(), "nearly empty"),
         ("a.csv", b'Date,Close\n2024-03-11,5\n2024-03-12,"6', "line 3.* never closes"),
         ("a.csv", "Дата;Цена\n11 марта 2024;5\n".encode("cp1251"), "--encoding"),
+        ("a.csv", b"\xff\xfe1,2", "no date with a price"),
         ("a.csv.gz", gzip.compress(TEXT.encode(), mtime=0)[:-12], "damaged"),
         *[
             (f"a.{suffix}", random.Random(0).randbytes(999), "damaged")

@@ -120,11 +120,11 @@ class CheckedBars:
     def _explain_value(self, line: int, name: str, rule: str) -> str:
         fault = f"{name} is {self.rows.cell(line, name)} at {self.rows.stamp(line)}, but {rule}."
         columns = self.rows.columns
-        if "\ufffd" in fault:
-            return f"{fault} If the file is in another encoding, name it, as with {option('encoding', 'cp1252')}."
         if np.isinf(self.rows.values[name][line]) and is_number(self.table.cell(line, columns.numbers[name])):
             other = "," if columns.decimal == "." else "."
             return f"{fault} The decimal mark was read as {columns.decimal!r}; the other is {option('decimal', other)}."
+        if not fault.isascii():
+            return f"{fault} If the file is in another encoding, name it, as with {option('encoding', 'utf-8')}."
         return fault
 
     def _check_range(self) -> None:

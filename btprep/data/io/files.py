@@ -54,7 +54,7 @@ def open_table(path: Path, options: ReadOptions) -> Table:
         with _open_bytes(path) as stream:
             data = stream.read()
     encoding = encoding_of(data, options)
-    if encoding != "utf-8" or options.encoding != "auto":
+    if encoding != "utf-8" or not data.isascii():
         data = data.decode(encoding, "replace").encode()
     if nested.START.match(data):
         with _as_data_error(path):

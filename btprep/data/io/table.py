@@ -182,8 +182,8 @@ def _parse_block(cells: pa.Array, decimal: str) -> np.ndarray:
     with contextlib.suppress(pa.ArrowInvalid):
         plain = cells if decimal == "." else pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".")
         return plain.cast(pa.float64()).to_numpy()
-    text = cells.to_pandas().str.normalize("NFKC").str.replace("\u2212", "-")
-    text = text.str.replace(_UNIT_MARKS, r"\1", regex=True).str.strip()
+    text = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\u2212", "-")
+    text = pc.replace_substring_regex(text, _UNIT_MARKS, r"\1").to_pandas().str.strip()
     readable = text.str.fullmatch(_NUMBER[decimal])
     digits = text[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
     for suffix, power in _POWERS.items() if digits.str.contains(_POWER).any() else ():
