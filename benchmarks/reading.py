@@ -70,12 +70,12 @@ def read_with_pandas(path: str, layout: Layout) -> pd.DataFrame:
 
 
 def measure(reader: str, path: str, name: str) -> dict[str, float]:
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), time.process_time()
     frame = read_bars(path) if reader == "btprep" else read_with_pandas(path, LAYOUTS[name])
-    seconds = time.perf_counter() - start
+    seconds, cpu = time.perf_counter() - start, time.process_time() - cpu_start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     digest = float(frame.sum().sum() + frame.index.as_unit("s").asi8.mean())
-    return {"seconds": seconds, "memory": peak / frame.memory_usage().sum(), "digest": digest}
+    return {"seconds": seconds, "cpu": cpu, "memory": peak / frame.memory_usage().sum(), "digest": digest}
 
 
 def in_new_process(*arguments: object) -> dict[str, float]:
@@ -92,11 +92,13 @@ def compare(name: str, rows: int, pairs: int) -> bool:
     if not np.isclose(ours[0]["digest"], theirs[0]["digest"], rtol=1e-12, atol=0):
         raise SystemExit(f"{name}: the two readers disagree.")
     ratios = [mine["seconds"] / peer["seconds"] for mine, peer in runs]
+    cpu = statistics.median(mine["cpu"] / peer["cpu"] for mine, peer in runs)
     ratio, memory = statistics.median(ratios), max(run["memory"] for run in ours)
     seconds = [statistics.median(run["seconds"] for run in side) for side in (ours, theirs)]
     print(
         f"{name:17} {seconds[0]:5.2f} s, pandas {seconds[1]:5.2f} s: {ratio:.2f} ({min(ratios):.2f}-{max(ratios):.2f}) "
-        f"times the time. Peak memory {memory:.1f} frames, pandas {max(run['memory'] for run in theirs):.1f}"
+        f"times the time, {cpu:.2f} the CPU time. "
+        f"Peak memory {memory:.1f} frames, pandas {max(run['memory'] for run in theirs):.1f}"
     )
     return ratio <= TIME_LIMIT and memory < MEMORY_LIMIT
 

@@ -18,7 +18,7 @@ _SPELLINGS = {
     "cierre ultimo fechamento chiusura zamkniecie закрытие 收盘 收盘价 終値 收盤 收盤價 收市 종가 kapanis penutupan "
     "đóngcửa slotkoers stängning price kurs цена 현재가 şimdi terakhir lầncuối laatste senaste ostatnio ltp 成交价",
     "volume": "volume vol v realvolume volumefrom basevolume totalvolume volumen volumi wolumen объем 成交量 出来高 "
-    "tickvol tickvolume 交易量 成交股數 売買高 거래량 hacim hac khốilượng kl volym stücke",
+    "tickvol tickvolume 交易量 总手 成交股數 売買高 거래량 hacim hac khốilượng kl volym stücke",
     "adj_close": "adjclose adjustedclose closeadj closeadjusted 調整後終値 終値調整値",
     "symbol": "symbol ticker sym pair instrument tscode code stock asset",
 }

@@ -17,6 +17,7 @@ from btprep.data.io.pipe import ORIGIN, Line, Pipe
 from btprep.data.io.reader import read_series
 from btprep.data.io.rows import column_groups
 from btprep.data.io.table import Table, with_names
+from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError
 from btprep.live.feed import FeedValidator
@@ -62,6 +63,7 @@ class Predictor:
         self._validator.check_series(layout, instruments)
         self._validator.names = _header_of(tables) or self._validator.names
         given = {name for table in tables for x in column_groups(table, self.options).values() for name in x.numbers}
+        given |= set(PRICES if self.options.resample else ())  # a bar made of trades has all four
         wanted = {symbol: x for symbol, x in instruments.items() if layout.find(symbol) is not None}
         moments = _moments({symbol: x[[name for name in x if name in given]] for symbol, x in wanted.items()})
         self._run(iter(lambda: list(islice(moments, BATCH)), []))
@@ -80,6 +82,8 @@ class Predictor:
     @property
     def _early(self) -> pd.Timedelta:
         """From a bar's written time back to its start. One bar cannot show its size, so it is that of training."""
+        if self.options.resample:  # the reader moves the rows, before it merges them
+            return pd.Timedelta(0)
         if self.options.times_at_end and not self._validator.schema.bar_seconds:
             raise DataError(
                 "times_at_end needs the size of the bars, but the agent has met none. Backtest it once on bars of "
@@ -89,7 +93,7 @@ class Predictor:
 
     def _read(self, files: list[str], names: Sequence[str]) -> tuple[Instruments, list[Table]]:
         options = self.options.model_copy(update={"times_at_end": False})
-        series, report = read_series(files, options, names)
+        series, report = read_series(files, self.options if options.resample else options, names)
         for message in dict.fromkeys(report.warnings):
             self.warn(message)
         tables = [with_names(open_table(path, options), names, options) for path in find_files(files)]

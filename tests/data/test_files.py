@@ -58,6 +58,9 @@ JSON = {
     "records in a reply": lambda frame: json.dumps({"ticker": "A", "notes": [{"a": 1}], "results": records(frame)}),
     "records in records": lambda frame: json.dumps([{"t": row.pop("t"), "mid": row} for row in records(frame)]),
     "columns": lambda frame: json.dumps({"s": "ok"} | pd.DataFrame(records(frame)).to_dict("list")),
+    "columns under their times": lambda frame: json.dumps(
+        {"chart": [{"timestamp": [row[0] for row in candles(frame)], "quote": [frame.to_dict("list")]}]}
+    ),
     "names beside rows": lambda frame: json.dumps(
         {"set": {"fields": list("vclhot"), "data": [row[::-1] for row in candles(frame)]}}
     ),

@@ -101,8 +101,8 @@ def test_the_hour_that_the_clocks_repeat_is_read_twice(clocks, step, whole):
 
 
 def test_a_line_sent_again_in_that_hour_keeps_its_time():
-    bars = piped("Date,Close\n" + "2024-11-03 01:30,5\n" * 2, timezone="America/New_York")[0]
-    assert list(bars.index) == [pd.Timestamp("2024-11-03 05:30Z")] * 2
+    text = "Date,Close\n2024-11-03 01:00,5\n2024-11-03 01:30,5\n2024-11-03 01:30,6\n"
+    assert list(piped(text, timezone="America/New_York")[0].index.strftime("%R")) == ["05:00", "05:30", "05:30"]
 
 
 def test_a_first_chunk_may_end_within_a_character():

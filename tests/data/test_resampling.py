@@ -50,7 +50,7 @@ def test_quotes_become_bars_of_their_middle(header, trades, save):
     quotes = pd.DataFrame({"<BID>": trades["price"], "<ASK>": trades["price"] + 1})
     expected = minutes(quotes.mean(axis=1))
     if header:  # as MetaTrader leaves blank the side that did not change
-        quotes.iloc[5::7, 0] = np.nan
+        quotes.iloc[5::7, 0] = quotes["<LAST>"] = np.nan
         expected = minutes(quotes.ffill().mean(axis=1))
     path = save(quotes.to_csv(header=header))
     assert_same(read_bars(path, resample="1min"), expected)

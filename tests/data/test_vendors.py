@@ -138,6 +138,7 @@ LAYOUTS = {
         ["prev_close", "deliv_qty"],
     ),
     "Chinese, with units": ("日期,开盘价(元),最高价(元),最低价(元),收盘价(元),成交量(手)", "{t:%F}," + OHLCV, DAYS, []),
+    "Chinese, with weekdays": ("时间\t开盘\t最高\t最低\t收盘\t总手", "{t:%F},三\t{o}\t{h}\t{l}\t{c}\t{v:,}", DAYS, []),
     "Taiwan": ("日期,成交股數,開盤價,最高價,最低價,收盤價", "113/{t:%m/%d},{v}," + OHLC, DAYS, []),
     "Vietnamese": ("Ngày,Lần cuối,Mở,Cao,Thấp,KL", "{t:%d/%m/%Y},{c},{o},{h},{l},{v}", DAYS, []),
     "An epoch under a foreign name": ("Aika,Open,High,Low,Close,Volume", "{s}," + OHLCV, UTC, []),

@@ -106,6 +106,9 @@ class Columns:
         taken = {*self.roles.values(), *self.date_parts}
         return [at for at in (self.cells if among is None else among) if at not in taken]
 
+    def _has_cells(self, at: int | None) -> bool:
+        return at is not None and bool(self.cells[at])
+
     def _mostly(self, test: Callable[[str], object], at: int) -> bool:
         """Whether over half of some cells from the column pass the test."""
         cells = self.cells[at][:: len(self.cells[at]) // 30 + 1]
@@ -245,7 +248,7 @@ class Columns:
                 sides = {"bid": free[0], "ask": free[1]}
             else:
                 self.roles = {"volume": free[1]} | self.roles | {"close": free[0]}
-        if {"bid", "ask"} <= sides.keys() and not self.cells.get(close) and "close" not in self.options.columns:
+        if {"bid", "ask"} <= sides.keys() and not self._has_cells(close) and "close" not in self.options.columns:
             self.roles = {"volume": None} | self.roles | {"close": sides["bid"]}
             return sides["ask"]
         if not self._named("volume"):
@@ -314,7 +317,8 @@ class Columns:
         return values[values.index.notna()].sort_index().reset_index(drop=True)
 
     def _require_close(self, numeric: list[int]) -> None:
-        if self.roles["close"] is not None:
+        quoted_only = any(map(quote_side, self.names)) and not self._has_cells(self.roles["close"])
+        if self.roles["close"] is not None and not quoted_only:
             return
         free = [at for at in self._free(numeric) if self.cells[at] and not self._counts_rows(at)]
         if self.roles["adj_close"] is not None:
@@ -324,7 +328,7 @@ class Columns:
         else:
             example = _EXAMPLE if len(free) > 3 else {"close": free[0] + 1 if free else 2}
             hint = f" If each holds one symbol's closes, set symbol (--symbol) or {option('all_symbols')}."
-            if any(map(quote_side, self.names)) or (self.headerless and len(free) in (2, 3)):
+            if quoted_only or (self.headerless and len(free) in (2, 3)):
                 hint = f" If these are single trades or quotes, make bars of them with {option('resample', '1min')}."
             raise UnclearColumns(
                 f"{self.table.origin}: none of {self._listing()} is clearly the close. Say which column is which, "

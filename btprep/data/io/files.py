@@ -53,9 +53,9 @@ def open_table(path: Path, options: ReadOptions) -> Table:
             _refuse_too_large(path, _size_limit(path) + len(stream.read(1)))
         with _open_bytes(path) as stream:
             data = stream.read()
-    encoding = encoding_of(data, options)
-    if encoding != "utf-8" or not data.isascii():
-        data = data.decode(encoding, "replace").encode()
+    encoding = "utf-8"
+    if not data.isascii() or options.encoding != "auto":  # ASCII is UTF-8 as it stands
+        data = data.decode(encoding := encoding_of(data, options), "replace").encode()
     if nested.START.match(data):
         with _as_data_error(path):
             frames = nested.json_frames(data.decode(), str(path))

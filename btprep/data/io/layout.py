@@ -67,7 +67,7 @@ def date_position(row: list[str], date_format: str = "auto") -> int | None:
     stamps = [at for at, cell in enumerate(row) if not 50 < at < len(row) - 5 and is_stamp(cell, date_format)]
     date = min(stamps, key=lambda at: is_number(row[at]), default=None)
     if date is None or is_number(row[date]):
-        apart = (at for at in range(min(len(row) - 3, 5 if date is None else date)) if is_date_apart(row[at : at + 3]))
+        apart = (at for at in range(min(len(row) - 2, 50 if date is None else date)) if is_date_apart(row[at : at + 3]))
         date = next(apart, date)
     return date if date is not None and any(is_number(cell) for at, cell in enumerate(row) if at != date) else None
 

@@ -41,10 +41,10 @@ def json_frames(text: str, origin: str) -> dict[str, pd.DataFrame]:
 
 
 def _tables(value: Any, keys: list[str], beside: dict[str, Any]) -> Iterator[tuple[list[str], list[Any], Any, Any]]:
-    """Yield each table's keys and rows, and any index and names. `beside` is the object that holds the value."""
+    """Yield each table's keys and rows, and any index and names. `beside` has the arrays of the objects around it."""
     if len(keys) > MAX_DEPTH:
         raise RecursionError
-    if _all_of(list | dict, value) and len(value) == 1 and (inner := list(_tables(value[0], [*keys, "0"], {}))):
+    if _all_of(list | dict, value) and len(value) == 1 and (inner := list(_tables(value[0], [*keys, "0"], beside))):
         yield from inner
     elif _all_of(list, value):
         names = (x for key, x in beside.items() if key != "index" and _all_of(str, x) and len(x) == len(value[0]))
@@ -59,9 +59,11 @@ def _tables(value: Any, keys: list[str], beside: dict[str, Any]) -> Iterator[tup
         if len(columns) > 1 and len(set(map(len, columns.values()))) == 1 and not _all_of(list, value.get("data")):
             first = next(iter(columns.values()))
             cells = [x if isinstance(x, list) else list(map(x.get, first)) for x in columns.values()]
-            yield keys, list(zip(*cells, strict=True)), list(first) if isinstance(first, dict) else None, list(columns)
+            times = list(first) if isinstance(first, dict) else beside.get("timestamp")  # where Yahoo keeps them
+            yield keys, list(zip(*cells, strict=True)), times if isinstance(times, list) else None, list(columns)
         else:
-            yield from (table for key, x in value.items() for table in _tables(x, [*keys, key], value))
+            beside = beside | {key: x for key, x in value.items() if isinstance(x, list)}
+            yield from (table for key, x in value.items() for table in _tables(x, [*keys, key], beside))
 
 
 def _all_of(kind: Any, value: Any) -> bool:

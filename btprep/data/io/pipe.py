@@ -51,7 +51,7 @@ class Pipe:
         self._table: _StreamTable | None = None
         self._groups: dict[str, Columns] = {}
         self._latest: dict[str, tuple[int, str]] = {}  # each symbol's last sound line
-        self._last_bars: dict[str, Line] = {}
+        self._recent: dict[str, list[pd.Timestamp]] = {}  # each symbol's last two times
         self._said: set[str] = set()
 
     def read(self, chunks: Iterable[bytes]) -> Iterator[list[Line]]:
@@ -117,12 +117,16 @@ class Pipe:
         return sorted(bars, key=lambda bar: bar.number)
 
     def _in_order(self, bar: Line, part: CheckedBars) -> Line:
-        """Move a bar to the second pass of an hour that the clocks repeat, if its first is already over."""
-        last = self._last_bars.get(bar.symbol)
-        if last and part.zone and bar.time <= last.time and (bar.time, bar.values) != (last.time, last.values):
+        """Move a bar to the second pass of an hour that the clocks repeat, if its first is already over.
+
+        The last time over again is a bar sent twice, unless bars are an hour apart, or may be.
+        """
+        recent = self._recent.get(bar.symbol, [])
+        hourly = len(recent) < 2 or recent[1] - recent[0] >= pd.Timedelta(hours=1)
+        if recent and part.zone and (bar.time < recent[-1] or (bar.time == recent[-1] and hourly)):
             second = bar.time.to_pydatetime().astimezone(part.zone).replace(fold=1)
             bar = bar._replace(time=pd.Timestamp(second.astimezone(dt.UTC)))
-        self._last_bars[bar.symbol] = bar
+        self._recent[bar.symbol] = sorted({*recent, bar.time})[-2:]
         return bar
 
     def _settle_decimal(self, table: "_StreamTable") -> None:

@@ -20,7 +20,7 @@ from btprep.data.spacing import instants
 from btprep.errors import DataError, quoted
 
 ORDERS = {"dmy": "day-first", "mdy": "month-first", "ymd": "year-first"}
-STAMP = r"^(?P<day>\d{8}|\d+[-/.]\d+[-/.]\d+\.?|[^:]*[^:\s,])(?:[T\s_,-]+(?P<clock>.*))?$"
+STAMP = r"^(?P<day>\d{8}|\d+[-/.]\d+[-/.]\d+\.?|[^:]*[^:\s,])(?:[TD\s_,-]+(?P<clock>.*))?$"
 SERIAL_DAYS = (10_000, 50_000)  # as spreadsheets count them: 1927 to 2036
 
 _MONTHS = (
@@ -46,7 +46,7 @@ _TAIWANESE = re.compile(r"(1[0-4]\d)[/年](\d\d?)[/月](\d\d?)")  # years from 1
 _YEAR_UNSURE = re.compile(r"(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d\d|\d{4})\.?")
 _CLOCK = re.compile(
     r"(?:(\d\d?)(?:[:.h](\d\d)(?:[:.](\d\d))?|(?<=\d\d)(\d\d)(\d\d)?)?(?:(?:[.,]|(?<=^\d{6})(?=\d{3}$))(\d+))?)?"
-    r"(?:[- ]?([ap])\.?m\.?)? *(Z|[-+][\d:]+|[a-z]{2}[\w/+:-]*)?(?: \(.*\))?",
+    r"(?:[- ]?([ap])\.?m\.?)? *(Z|[-+][\d:]+|[a-z]{2}[\w/+:-]*)?(?: \(.*\)|[一二三四五六日])?",  # or a weekday
     re.IGNORECASE,
 )
 # Only abbreviations with one meaning: CST, IST and BST each have several.
@@ -177,7 +177,7 @@ def is_written_date(cell: str) -> bool:
 
 def is_date_apart(cells: list[str]) -> bool:
     """Whether three cells could be a year, a month and a day, with the year first or last."""
-    text = "/".join(cells)
+    text = "/".join(cell.removesuffix(".0") for cell in cells)
     return bool(re.fullmatch(r"(?:19|20)\d\d/\d\d?/\d\d?|\d\d?/\d\d?/(?:19|20)\d\d", text)) and is_written_date(text)
 
 
