@@ -51,6 +51,16 @@ def test_an_input_with_no_header_takes_the_one_before(predict, tmp_path, earlier
     assert_same(answers, whole.loc[answers.index])
 
 
+def test_trades_are_answered_as_the_bars_that_they_make(predict, tmp_path):
+    bars = DAILY[:100]
+    trades = [
+        pd.DataFrame({"price": bars[name], "size": bars["volume"] / 4}).shift(hour, "h")
+        for hour, name in enumerate(["open", "high", "low", "close"])
+    ]
+    pd.concat(trades).sort_index().to_csv(tmp_path / "trades.csv")
+    assert_same(table(predict("trades.csv", "--resample", "1d")[1]), backtested(single(), bars))
+
+
 def test_doubtful_input_gets_a_warning(predict, tmp_path):
     assert "may be cut short" in predict(stdin=BARS[:3].to_csv()[:-5])[2]
     assert "long after the last" in predict("--state", "state", stdin=BARS.iloc[[0, 1, 200]].to_csv())[2]
