@@ -4,7 +4,7 @@ The first bar settles the layout and the columns. Nothing is sorted, and what th
 """
 
 import codecs
-import dataclasses
+import datetime as dt
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from btprep.data.io.checks import CheckedBars, check_rows
+from btprep.data.io.checks import CheckedBars
 from btprep.data.io.columns import Columns
 from btprep.data.io.delimited import MAX_LINE, TextTable, refuse_unreadable
 from btprep.data.io.files import encoding_of
 from btprep.data.io.layout import SEARCHED_LINES, could_be_bar, split_line
 from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.rows import column_groups, read_rows
-from btprep.data.io.table import T, find_decimal, shows_decimal, with_names
+from btprep.data.io.table import find_decimal, shows_decimal, with_names
 from btprep.data.io.times import ORDERS, AmbiguousDateOrder
 from btprep.data.names import folded
 from btprep.errors import DataError
@@ -51,10 +51,16 @@ class Pipe:
         self._table: _StreamTable | None = None
         self._groups: dict[str, Columns] = {}
         self._latest: dict[str, tuple[int, str]] = {}  # each symbol's last sound line
+        self._recent: dict[str, list[pd.Timestamp]] = {}  # each symbol's last two times
         self._said: set[str] = set()
 
     def read(self, chunks: Iterable[bytes]) -> Iterator[list[Line]]:
         """Yield each chunk's bars without waiting for the next. Those before a faulty line come before its error."""
+        if self._options.resample:
+            raise DataError(
+                f"{ORIGIN} is answered line by line, so it cannot be resampled. Read a file or, if the lines are "
+                f"finished bars of that size, set {option('resample', '')}."
+            )
         waiting: Lines = {}
         for lines in _lines(chunks, self._options, self._warn):
             if self._table:
@@ -69,7 +75,7 @@ class Pipe:
 
     def _open(self, lines: Lines) -> Lines:
         """Settle the layout, and return the lines from the first bar on."""
-        table = _StreamTable(lambda: ["\n".join(lines.values()).encode()], ORIGIN, self._options)
+        table = _StreamTable("\n".join(lines.values()).encode(), ORIGIN, self._options)
         self._groups = column_groups(with_names(table, self.names, self._options), self._options)
         for columns in () if "volume" in self._options.columns else self._groups.values():
             _refuse_doubtful_volume(table, columns)
@@ -98,27 +104,40 @@ class Pipe:
         texts, report = dict(sorted(self._latest.values())) | lines, ReadReport()
         if not self._table.hold(texts):
             return []
-        groups = self._with_decimal(self._table)
-        found = [x for x in read_rows(self._table, self._options, report, groups) if self._is_wanted(x.symbol)]
-        parts = [(rows.symbol, check_rows(rows, self._options, report)) for rows in found]
+        self._settle_decimal(self._table)
+        found = [x for x in read_rows(self._table, self._options, report, self._groups) if self._is_wanted(x.symbol)]
+        parts = [(rows.symbol, CheckedBars(rows, self._options, report, early=True)) for rows in found]
         for rows in found:
             days = pd.DatetimeIndex(rows.times.wall).dropna()
             if rows.times.spelling in ORDERS and (days.day != days.month).any():
                 self._settle(date_order=rows.times.spelling)
         self._latest |= {symbol: (part.lines[-1], texts[part.lines[-1]]) for symbol, part in parts}
         self._say(report)
-        bars = [bar for symbol, part in parts for bar in _bars(symbol, part) if bar.number in lines]
+        bars = [self._in_order(x, part) for symbol, part in parts for x in _bars(symbol, part) if x.number in lines]
         return sorted(bars, key=lambda bar: bar.number)
 
-    def _with_decimal(self, table: "_StreamTable") -> dict[str, Columns]:
-        """Return the columns with their decimal mark. Whole numbers show none, so it stays open until a cell does."""
-        decimal: str = self._options.decimal
-        if decimal == "auto":
+    def _in_order(self, bar: Line, part: CheckedBars) -> Line:
+        """Move a bar to the second pass of an hour that the clocks repeat, if its first is already over.
+
+        The last time over again is a bar sent twice, unless bars are an hour apart, or may be.
+        """
+        recent = self._recent.get(bar.symbol, [])
+        hourly = len(recent) < 2 or recent[1] - recent[0] >= pd.Timedelta(hours=1)
+        if recent and part.zone and (bar.time < recent[-1] or (bar.time == recent[-1] and hourly)):
+            second = bar.time.to_pydatetime().astimezone(part.zone).replace(fold=1)
+            bar = bar._replace(time=pd.Timestamp(second.astimezone(dt.UTC)))
+        self._recent[bar.symbol] = sorted({*recent, bar.time})[-2:]
+        return bar
+
+    def _settle_decimal(self, table: "_StreamTable") -> None:
+        """Find the decimal mark of the lines at hand. Whole numbers show none, so it stays open until a cell does."""
+        if self._options.decimal == "auto":
             numbers = [at for columns in self._groups.values() for at in columns.numbers.values()]
             decimal = find_decimal(table, numbers)
+            for columns in self._groups.values():
+                columns.decimal = decimal
             if any(shows_decimal(row[at]) for row in table.sample.values() for at in numbers):
                 self._settle(decimal=decimal)
-        return {symbol: dataclasses.replace(columns, decimal=decimal) for symbol, columns in self._groups.items()}
 
     def _is_wanted(self, symbol: str) -> bool:
         return not (symbol and self._options.symbol) or folded(symbol) == folded(self._options.symbol)
@@ -142,13 +161,11 @@ class _StreamTable(TextTable):
     def hold(self, lines: Lines) -> bool:
         """Make these lines the table's rows, and return whether any has a cell."""
         rows = {number: split_line(line, self._separator) for number, line in lines.items()}
-        for number, row in rows.items():
-            self._refuse_surplus(number, row)
-        self.sample = {number: self._padded(row) for number, row in rows.items() if any(row)}
+        self.sample = {number: self._fitted(number, row) for number, row in rows.items() if any(row)}
         return bool(self.sample)
 
-    def map(self, convert: Callable[[pd.DataFrame], T], numbers: Collection[int], decimal: str) -> Iterator[T]:
-        yield convert(pd.DataFrame(list(self.sample.values()), list(self.sample), dtype="str"))
+    def cells(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
+        return pd.DataFrame(list(self.sample.values()), list(self.sample), dtype="str")
 
     def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
         return ((line, self.sample[line]) for line in sorted(lines))
@@ -158,7 +175,8 @@ def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], 
     """The lines that each chunk completes."""
     chunks = iter(chunks)
     first, rest, number, returned = next(chunks, b""), "", 1, False
-    texts = codecs.iterdecode(itertools.chain([first], chunks), encoding_of(first, options), "replace")
+    whole_lines = re.split(rb"(?<=\n)[^\n\0]+$", first)[0]  # a chunk may end within a character
+    texts = codecs.iterdecode(itertools.chain([first], chunks), encoding_of(whole_lines, options), "replace")
     for text in itertools.chain(texts, [None]):
         if text is None and rest.strip("\x1a \t") and number > 1:
             warn(f"{ORIGIN} ended within line {number}. It is read as it stands, but its last number may be cut short.")

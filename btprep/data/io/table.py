@@ -1,35 +1,39 @@
 """A table of cells whose meaning is not yet known, and the numbers in them as people write them: 1.201,50, 3.10K."""
 
+import contextlib
 import functools
 import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from btprep.data.io.options import ReadOptions, option
 from btprep.data.names import price_role
 from btprep.errors import DataError, quoted
 
 MAX_COLUMNS = 10_000
-SAMPLE_CELLS = 3_000
+_SAMPLE_CELLS = 3_000
+_FREE_CELLS = 2**23
+_BLOCK_ROWS = 50_000
 
-T = TypeVar("T")
+_BLANK_WORDS = "|-|--|---|\u2013|\u2014|.|NaN|NaT|Null|None|NA|N/A|#N/A|#N/A N/A|<NA>|\\N"
+BLANKS = frozenset(spelling for word in _BLANK_WORDS.split("|") for spelling in (word, word.lower(), word.upper()))
 
-_BLANK_WORDS = "", "-", "--", "\u2013", "\u2014", ".", "NaN", "NaT", "Null", "None", "NA", "N/A", "#N/A", "<NA>", "\\N"
-BLANKS = frozenset(spelling for word in _BLANK_WORDS for spelling in (word, word.lower(), word.upper()))
-
-_CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₽₩₺₿]|USDT?|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR|zł|kr\.?)"
+_CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₽₩₺₫₿円元원株股]|USDT?|EUR|GBP|JPY|CHF|CAD|AUD|CNY|INR|zł|Rs\.?|Rp|TL|kr\.?)"
 _UNIT_MARKS = rf"^\s*(-?){_CURRENCY}\s*|\s*(?:{_CURRENCY}|%)\s*$"
-_POWERS = {"[kK]": "e3", "M": "e6", "B": "e9"}
+_POWERS = {"[kK千천]": 3, "[万萬만]": 4, "Lakhs?|L": 5, r"Mio\.?": 6, "Cr": 7, "[億亿억]": 8, r"Mrd\.?|B": 9, "M": 6}
+_POWER = f" ?(?:{'|'.join(_POWERS)})"
 _GROUP_MARKS = {".": "[,' \u2019]", ",": "[.' \u2019]"}
 _NUMBER = {
-    decimal: rf"[-+]?(?:(?:[0-9]+(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+| ?[kKMB])?"
-    rf"|[1-9][0-9]{{0,2}}(?:{mark}[0-9]{{2,3}})*{mark}[0-9]{{3}}(?:[{decimal}][0-9]*)?(?: ?[kKMB])?)"
+    decimal: rf"[-+]?(?:(?:[0-9]+(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+|{_POWER})?"
+    rf"|[1-9][0-9]{{0,2}}(?:{mark}[0-9]{{2,3}})*{mark}[0-9]{{3}}(?:[{decimal}][0-9]*)?(?:{_POWER})?)"
     for decimal, mark in _GROUP_MARKS.items()
 }
 
@@ -49,15 +53,12 @@ class Table(ABC):
     """How the file was laid out, for `btprep inspect`."""
 
     @abstractmethod
-    def map(self, convert: Callable[[pd.DataFrame], T], numbers: Collection[int], decimal: str) -> Iterator[T]:
-        """Convert all the rows, a block at a time. A block is indexed by line number and by position.
-
-        The columns at `numbers` may come already parsed, with this decimal mark.
-        """
+    def cells(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
+        """All the cells, by line number and position. Those at `numbers` may come parsed, with this decimal mark."""
 
     @abstractmethod
     def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
-        """The cells of these lines as they were written. It may be slow."""
+        """The cells of these lines as they were written."""
 
     def at(self, line: int) -> str:
         """Name a line for a message."""
@@ -68,6 +69,14 @@ class Table(ABC):
 
     def label(self, position: int) -> str:
         return self.names[position] or f"column {position + 1}"
+
+    def encoding_hint(self) -> str:
+        return encoding_hint("".join(self.names), self.facts.get("encoding", ""))
+
+    def sample_lines(self, first: int, last: int) -> list[int]:
+        """Pick the first lines of a range, and more from all over it."""
+        spread = np.linspace(first, last, max(20, _SAMPLE_CELLS // len(self.names))).astype(int).tolist()
+        return sorted({*range(first, min(first + 20, last + 1)), *spread})
 
 
 class FrameTable(Table):
@@ -86,12 +95,11 @@ class FrameTable(Table):
         self.origin = origin
         self.names = [str(frame.index.names[level] or "") for level in levels] + names
         self.symbols = [""] * len(levels) + symbols
-        picks = np.linspace(1, len(frame), sample_rows(len(columns))).astype(int)
-        self.sample = dict(self.rows(sorted({*picks.tolist(), *self._frame.index[:20]})))
+        self.sample = dict(self.rows(self.sample_lines(1, len(frame))))
         self.facts = {}
 
-    def map(self, convert: Callable[[pd.DataFrame], T], numbers: Collection[int], decimal: str) -> Iterator[T]:
-        yield convert(self._frame)
+    def cells(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
+        return self._frame
 
     def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
         for line, *cells in self._frame.loc[list(lines)].itertuples(name=None):
@@ -101,8 +109,22 @@ class FrameTable(Table):
         return f"{self.origin}, row {line}"
 
 
-def sample_rows(width: int) -> int:
-    return max(20, SAMPLE_CELLS // width)
+def encoding_hint(text: str, encoding: str) -> str:
+    """A sentence for a message if the text looks garbled, or else nothing. Western words are mostly ASCII."""
+    letters = re.sub(r"[\s\d,;|\"'./:-]", "", text, flags=re.ASCII)
+    foreign = len(re.findall(r"[^\0-\x7f]" if encoding in ("cp1252", "latin-1") else "\ufffd", letters))
+    if foreign < max(3, 0.4 * len(letters)):
+        return ""
+    return (
+        f" The text may be in another encoding than {encoding}: name it, as with {option('encoding', 'shift_jis')}, "
+        "gbk, big5, cp949 or cp1251."
+    )
+
+
+def refuse_mostly_empty(cells: int, size: int, where: str) -> None:
+    """Refuse `size` bytes of short rows that, padded to the table's width, could take all the memory there is."""
+    if cells > max(2 * size, _FREE_CELLS):
+        raise DataError(f"{where} begins nearly empty lines that would make {cells:,} cells. Remove them.")
 
 
 def refuse_too_wide(width: int, where: str) -> None:
@@ -147,18 +169,27 @@ def find_decimal(table: Table, positions: list[int]) -> str:
     return "."
 
 
-def to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
+def to_numbers(cells: pd.Series, decimal: str) -> pd.Series:
     """Parse cells as float64, with NaN for a blank and infinity for a cell that is not a number."""
     if pd.api.types.is_any_real_numeric_dtype(cells):
-        return cells.to_numpy(np.float64, na_value=np.nan)
-    text = cells.astype("str").fillna("").str.normalize("NFKC").str.replace("\u2212", "-")
-    text = text.str.replace(_UNIT_MARKS, r"\1", regex=True).str.strip()
+        return cells.astype("float64")
+    blocks = pa.table([cells.astype("str").fillna("")], ["text"]).to_batches(_BLOCK_ROWS)
+    return pd.Series(np.concatenate([[], *(_parse_block(block[0], decimal) for block in blocks)]), cells.index)
+
+
+def _parse_block(cells: pa.Array, decimal: str) -> np.ndarray:
+    """Parse some text as numbers. Most blocks have only plain numbers, and need none of the slow steps."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        plain = cells if decimal == "." else pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".")
+        return plain.cast(pa.float64()).to_numpy()
+    text = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\u2212", "-")
+    text = pc.replace_substring_regex(text, _UNIT_MARKS, r"\1").to_pandas().str.strip()
     readable = text.str.fullmatch(_NUMBER[decimal])
-    plain = text[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
-    for suffix, power in _POWERS.items():
-        plain = plain.str.replace(suffix, power, regex=True)
+    digits = text[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
+    for suffix, power in _POWERS.items() if digits.str.contains(_POWER).any() else ():
+        digits = digits.str.replace(suffix, f"e{power}", regex=True)
     values = np.where(text.isin(BLANKS), np.nan, np.inf)
-    values[readable] = plain.astype("float64[pyarrow]")
+    values[readable] = digits.astype("float64[pyarrow]")
     return values
 
 
@@ -170,7 +201,7 @@ def _decimal_marks(cell: str) -> str:
 
 
 def _is_row_count(index: pd.Index) -> bool:
-    return index.name is None and pd.api.types.is_integer_dtype(index) and index.max() < 10**7
+    return index.name is None and pd.api.types.is_integer_dtype(index) and index.max() < max(10**7, len(index))
 
 
 def _names_and_symbols(columns: pd.Index) -> tuple[list[str], list[str]]:
