@@ -25,7 +25,7 @@ import pyarrow.csv
 
 from btprep.data import read_bars
 
-TIME_LIMIT, MEMORY_LIMIT = 1.5, 8.0
+TIME_LIMIT, MEMORY_LIMIT = 1.5, 4.0
 VALUES = ["Open", "High", "Low", "Close", "Volume"]
 
 

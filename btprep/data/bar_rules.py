@@ -13,6 +13,7 @@ from btprep.data.names import PRICES
 COLUMNS = (*PRICES, "volume")
 
 PRICE_RULE = "a price must be a positive number"
+NEGATIVE_RULE = f"{PRICE_RULE}. For back-adjusted futures, use a ratio-adjusted series, which stays above 0"
 VOLUME_RULE = "a volume must be a number, zero or more"
 WILD_RULE = "that is far outside the bar's low and high"
 
@@ -32,6 +33,7 @@ def judge(columns: Mapping[str, Any]) -> Iterator[Judgement]:
     """Apply every rule by which a bar is refused. `columns` has the five `COLUMNS`, and perhaps others."""
     for name, values in columns.items():
         if name in PRICES:
+            yield Judgement(name, ~(values < 0), NEGATIVE_RULE)
             yield Judgement(name, is_price(values), PRICE_RULE)
         elif name == "volume":
             yield Judgement(name, is_volume(values), VOLUME_RULE)

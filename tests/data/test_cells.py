@@ -242,3 +242,8 @@ def test_cutting_stamps_by_place_equals_cutting_by_pattern(spelling):
 
 def test_stamps_of_one_length_may_still_differ_in_shape(times):
     assert times("1/13/2024 9:00", "2/1/2024 10:00") == ["2024-01-13T09:00:00", "2024-02-01T10:00:00"]
+
+
+def test_a_whole_month_of_short_dates_is_not_taken_for_years(save):
+    bars = read_bars(save("Date,Close\n" + "".join(f"{day:02}.03.24,{100 + day}\n" for day in range(1, 32))))
+    assert bars.index.equals(pd.date_range("2024-03-01", "2024-03-31"))

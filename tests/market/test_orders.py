@@ -208,3 +208,10 @@ def test_a_negative_level_and_bars_with_only_closes_are_refused():
         trade(free(take_profit="close - 101"), bars_of([102, 100]), [1, 1])
     with pytest.raises(DataError, match="have only closes"):
         trade(free(intrabar=True, stop_loss=0.1), bars_of([102, 100]), [1, 1])
+
+
+def test_negative_prices_are_refused_with_the_way_out():
+    bars = bars_of([3, 1, -2])
+    for given in (bars, bars[["close"]]):
+        with pytest.raises(DataError, match="ratio-adjusted"):
+            trade(free(), given, [1] * 3)

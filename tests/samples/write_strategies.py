@@ -1,4 +1,4 @@
-"""Writes samples of each kind of strategy, in a market that rests orders: `python -m tests.samples.write_strategies DIR`.
+"""Writes samples of each strategy, in a market that rests orders: `python -m tests.samples.write_strategies DIR`.
 
 It uses the public API alone. `tests/storage/test_strategies.py` holds every later release to what it wrote.
 """

@@ -114,7 +114,9 @@ class CheckedBars:
         self._reject(
             ~bar_rules.is_price(self.rows[name]),
             f"whose {name} is not a positive number",
-            lambda line: self._explain_value(line, name, bar_rules.PRICE_RULE),
+            lambda line: self._explain_value(
+                line, name, bar_rules.NEGATIVE_RULE if self.rows.values[name][line] < 0 else bar_rules.PRICE_RULE
+            ),
         )
 
     def _explain_value(self, line: int, name: str, rule: str) -> str:

@@ -91,7 +91,7 @@ class TextTable(Table):
         )
         pa.default_memory_pool().release_unused()  # the parser's blocks, which are larger than the file
         lines = range(self._first_line, self._first_line + len(table))
-        return table.to_pandas().rename(columns=int).set_axis(lines)
+        return table.to_pandas(split_blocks=True, self_destruct=True).rename(columns=int).set_axis(lines)
 
     def _parse_uneven(self, body: pa.Buffer, numbers: Collection[int], decimal: str) -> pd.DataFrame:
         lines, columns = len(self._line_ends) - self._first_line, range(len(self.names) + 1)  # one for any surplus

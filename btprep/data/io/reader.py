@@ -32,6 +32,7 @@ class ArrowTable(Protocol):
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pd.Series | ArrowTable
 
+UNNAMED = "DataFrame"  # the symbol of a table that is no file
 _WHOLE = (str, bytes, dict, io.IOBase, pd.Series, ArrowTable)  # iterable, but not lists of sources
 
 # In a file's name, these tell one segment of a series from the next.
@@ -64,6 +65,7 @@ def read_series(
     for symbol in list(chosen):
         parts = [CheckedBars(rows, options, report) for rows in chosen.pop(symbol)]
         series[symbol] = make_series(parts, options, report)
+        series[symbol].attrs = {} if symbol == UNNAMED else {"name": symbol}  # for a report's heading
         warn_of_splits(series[symbol], symbol, report)
     return series, report
 
@@ -83,7 +85,7 @@ def _open_tables(
     opened = [with_names(open_table(path, options), names, options) for path in paths]
     tables = list(zip(file_symbols(paths), opened, strict=True))
     for number, frame in enumerate(frames, 1):
-        tables.append(("DataFrame", FrameTable(frame, f"DataFrame {number}" if len(frames) > 1 else "The DataFrame")))
+        tables.append((UNNAMED, FrameTable(frame, f"DataFrame {number}" if len(frames) > 1 else "The DataFrame")))
     return tables
 
 

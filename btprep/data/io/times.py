@@ -370,10 +370,16 @@ def _differences(readings: dict[str, np.ndarray], orders: list[str]) -> np.ndarr
 
 
 def _runs_one_way(dates: np.ndarray) -> bool:
-    """Whether the dates rise or fall. One month's days, read as years with the weekends left out, do not count."""
+    """Whether the dates rise or fall. One month's days, read as years, do not count.
+
+    Real yearly bars leave out no years, as weekends would, and lie at the turn of a month.
+    """
     steps = np.diff(dates) / np.timedelta64(365, "D")
-    years_left_out = len(steps) > 1 and np.abs(steps).min() >= 1 and np.abs(steps).max() >= 2 > np.abs(steps).min()
-    return bool((steps >= 0).all() or (steps <= 0).all()) and not years_left_out
+    if len(steps) > 1 and abs(steps).min() >= 1:
+        left_out, day = abs(steps).max() >= 2 > abs(steps).min(), pd.DatetimeIndex(dates).day
+        if left_out or (day.nunique() == 1 and 3 < day[0] < 28):
+            return False
+    return bool((steps >= 0).all() or (steps <= 0).all())
 
 
 def _read_clocks(text: pd.Categorical, apart: bool = False) -> tuple[np.ndarray, pd.Categorical]:
