@@ -38,12 +38,12 @@ class Feed:
     def write(self, now):
         """The download at 20 minutes into the bar in row `now`. The last closed bar may be wrong, until the next."""
         bars = self.bars[: now + 1].copy()
-        wrong = [now, now - 1] if self.rng.random() < 0.1 and now - 1 not in self.lost else [now]
+        wrong = [now, now - 1] if self.rng.random() < 0.2 and now - 1 not in self.lost else [now]
         for at in wrong:
             bars.iloc[at, 3] = bars.iloc[at, :4].mean() * (1 + 1e-4)
         self.mistakes += wrong[1:]
         bars = scaled(bars, 0.5 if now > self.split_at else 1).drop(self.bars.index[self.lost], errors="ignore")
-        bars[-self.rng.integers(100, 200) :].tz_convert(ZONE).tz_localize(None).to_csv("download.csv")
+        bars[-self.rng.integers(130, 200) :].tz_convert(ZONE).tz_localize(None).to_csv("download.csv")
         os.utime("download.csv", (0, self.bars.index[now].timestamp() + 1200))
 
 
@@ -96,13 +96,13 @@ def test_a_year_of_a_troubled_feed_gives_the_decisions_of_a_clean_one(tmp_path, 
 
     changes = np.flatnonzero(np.diff(bars.index.tz_convert(ZONE).hour) % 24 != 1)
     assert len(changes) == 2
-    nows = np.unique([*(HISTORY + np.cumsum(rng.integers(1, 48, 500))), *(changes[:, None] + range(-1, 4)).flat])
+    nows = np.unique([*(HISTORY + np.cumsum(rng.integers(1, 110, 300))), *(changes[:, None] + range(-1, 4)).flat])
     lines, told, refusals = [], "", []
     for count, now in enumerate([*nows[nows < len(bars) - 1], len(bars) - 1]):
         feed.write(now)
         advice = []
         while True:
-            if count % 120 == 60 and not advice:
+            if count % 80 == 40 and not advice:
                 printed, said = really_killed(COMMAND)
                 lines, told = lines + printed.splitlines(), told + said
             while rng.random() < 0.25:
