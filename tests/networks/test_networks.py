@@ -36,11 +36,11 @@ def test_every_encoder_passes_the_checks(name):
 
 @pytest.mark.parametrize("name", ENCODERS)
 def test_keras_own_default_layout_changes_no_encoder(name):
-    x, usual = np.random.default_rng(0).normal(size=(2, 32, 3)).astype("float32"), ENCODERS[name](32)
+    x, usual = np.random.default_rng(0).normal(size=(2, 32, 3)).astype("float32"), ENCODERS[name]()
     expected = usual(x)
     keras.config.set_image_data_format("channels_first")
     try:
-        (other := ENCODERS[name](32))(x)
+        (other := ENCODERS[name]())(x)
     finally:
         keras.config.set_image_data_format("channels_last")
     other.set_weights(usual.get_weights())

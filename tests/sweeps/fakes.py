@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 import btprep as bp
+from btprep._runtime.settings import DEFAULT_STEPS
 from btprep.errors import DataError
 from tests.evaluation.strategies import trade
 
@@ -40,7 +41,7 @@ class Follower:
         closes = pd.concat(bars.values())["close"]
         if len(closes) <= self.lag:
             raise DataError(f"Training needs {self.lag + 1} bars.")
-        if steps:
+        if steps := DEFAULT_STEPS if steps is None else steps:
             self.steps, self.weights = self.steps + steps, self.weights + np.array([len(closes), closes.sum()])
         return self
 

@@ -294,7 +294,7 @@ LOCK = threading.Lock()
         ({"seeds": 50_000}, bp.ConfigError, "300,000 trials"),
         ({"steps": -1}, bp.ConfigError, "steps = -1"),
         ({"jobs": 0}, bp.ConfigError, "jobs = 0"),
-        ({"ray": True}, bp.ConfigError, r"pip install 'btprep\[ray\]'"),
+        ({"ray": True}, bp.ConfigError, r"pip install 'ray>="),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
