@@ -15,7 +15,9 @@ class MLP(keras.layers.Layer):
     def __init__(self, window: int = 32, units: Sequence[int] = (32,), **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.window = window
-        self.stack = keras.Sequential([keras.layers.Flatten(), *(keras.layers.Dense(n, "elu") for n in units)])
+        self.stack = keras.Sequential(
+            [keras.layers.Flatten("channels_last"), *(keras.layers.Dense(n, "elu") for n in units)]
+        )
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         self.stack.build(input_shape)

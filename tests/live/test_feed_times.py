@@ -111,3 +111,17 @@ def test_days_in_a_zone_have_their_own_dates_from_a_resampler_or_a_file(tmp_path
     days.to_csv(path := tmp_path / "days.csv")
     feed = bt.feeds.GenericCSVData(dataname=str(path), dtformat="%Y-%m-%d", openinterest=-1, tz=NEW_YORK)
     assert pd.DatetimeIndex(run(agent, feed).targets).equals(days.index)
+
+
+def test_a_bar_on_which_a_real_broker_reports_no_equity_gets_no_order_and_halts_nothing(monkeypatch):
+    getvalue = bt.BackBroker.getvalue
+
+    def down_on_one_bar(broker, *arguments):
+        return 0.0 if len(broker.cerebro.datas[0]) == 10 else getvalue(broker, *arguments)
+
+    monkeypatch.setattr(bt.BackBroker, "getvalue", down_on_one_bar)
+    monkeypatch.setattr(bt.brokers, "BackBroker", type(None))  # so that it passes for a real one
+    with pytest.warns(bp.BtprepWarning, match="No order is placed .* equity is 0"):
+        strategy = run(trend(), bt.feeds.PandasData(dataname=NEW[:30]), history=PAST)
+    assert 10 not in strategy.ordered_at
+    assert strategy.target == trend().backtest(NEW[:30], PAST).frame.target.iloc[-1] != 0
