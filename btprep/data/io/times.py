@@ -1,6 +1,6 @@
 """Parses dates, times of day and zones as files write them, singly or by the column.
 
-Years of bars have few distinct dates and times of day, so the text is not kept and each spelling is read only once.
+Years of bars have few distinct dates and times of day, so each spelling is read only once.
 """
 
 import datetime as dt
@@ -15,38 +15,45 @@ import pyarrow.compute as pc
 
 from btprep.data.io.options import COUNTED_TIMES, ReadOptions, find_zone, option
 from btprep.data.io.table import Table
+from btprep.data.names import folded
+from btprep.data.spacing import instants
 from btprep.errors import DataError, quoted
 
 ORDERS = {"dmy": "day-first", "mdy": "month-first", "ymd": "year-first"}
-STAMP = r"^(?P<day>\d{8}|\d+[-/.]\d+[-/.]\d+\.?|[^:]*[^:\s,])(?:[T\s_,-]+(?P<clock>.*))?$"
+STAMP = r"^(?P<day>\d{8}|\d+[-/.]\d+[-/.]\d+\.?|[^:]*[^:\s,])(?:[TD\s_,-]+(?P<clock>.*))?$"
 SERIAL_DAYS = (10_000, 50_000)  # as spreadsheets count them: 1927 to 2036
 
 _MONTHS = (
-    "jan january januar janv janvier ene enero gen",
-    "feb february februar févr février febrero fev",
-    "mar march mär märz mrz mars marzo",
-    "apr april avr avril abr abril",
-    "may mai mayo mag",
-    "jun june juni juin junio giu",
-    "jul july juli juil juillet julio lug",
-    "aug august août ago agosto",
-    "sep sept september septembre septiembre set",
-    "oct october okt oktober octobre octubre out ott",
-    "nov november novembre noviembre",
-    "dec december dez dezember déc décembre dic diciembre",
+    "jan january januar janv janvier ene enero gen gennaio janeiro januari oca ocak янв января",
+    "feb february februar févr février febrero fev febbraio fevereiro februari şub şubat фев февр февраля",
+    "mar march mär märz mrz mars marzo março mrt maart maret mart мар марта",
+    "apr april avr avril abr abril aprile nis nisan апр апреля",
+    "may mai mayo mag maggio maio mei maj may\u0131s мая май",
+    "jun june juni juin junio giu giugno junho haz haziran июн июня",
+    "jul july juli juil juillet julio lug luglio julho tem temmuz июл июля",
+    "aug august août ago agosto augustus agustus agu ağu ağustos авг августа",
+    "sep sept september septembre septiembre set settembre setembro eyl eylül сен сент сентября",
+    "oct october okt oktober octobre octubre out ott ottobre outubro eki ekim окт октября",
+    "nov november novembre noviembre novembro kas kas\u0131m ноя нояб ноября",
+    "dec december dez dezember déc décembre dic diciembre dicembre dezembro des desember ara aral\u0131k дек декабря",
 )
 MONTH_NUMBERS = {name: number for number, names in enumerate(_MONTHS, 1) for name in names.split()}
-_WEEKDAY_OR_SUFFIX = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +|(?<=\d)(?:st|nd|rd|th)\b|日$")
-_YEAR_FIRST = re.compile(r"(\d{4})(?:(\d\d)(\d\d)|[-/.年] ?(\d\d?)[-/.月] ?(\d\d?)\.?|[-/](\d\d))")
+_WEEKDAY_OR_SUFFIX = re.compile(
+    r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +|(?<=\d)(?:st|nd|rd|th)\b| de\b|(?:[日일]| ?\u0433\.)?(?: ?\(\w\))?$"
+)
+_YEAR_FIRST = re.compile(r"(\d{4})(?:(\d\d)(\d\d)|[-/.年년] ?(\d\d?)(?:[-/.月월] ?(\d\d?)\.?|[月월])|[-/](\d\d))")
+_TAIWANESE = re.compile(r"(1[0-4]\d)[/年](\d\d?)[/月](\d\d?)")  # years from 1912
 _YEAR_UNSURE = re.compile(r"(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d\d|\d{4})\.?")
 _CLOCK = re.compile(
-    r"(?:(\d\d?)(?:[:.h](\d\d)(?:[:.](\d\d))?|(?<=\d\d)(\d\d)(\d\d)?)?(?:[.,](\d+))?)?"
-    r"(?:[- ]?([ap])\.?m\.?)? *(Z|[-+][\d:]+|[a-z]{2}[\w/+:-]*)?(?: \(.*\))?",
+    r"(?:(\d\d?)(?:[:.h](\d\d)(?:[:.](\d\d))?|(?<=\d\d)(\d\d)(\d\d)?)?(?:(?:[.,]|(?<=^\d{6})(?=\d{3}$))(\d+))?)?"
+    r"(?:[- ]?([ap])\.?m\.?)? *(Z|[-+][\d:]+|[a-z]{2}[\w/+:-]*)?(?: \(.*\)|[一二三四五六日])?",  # or a weekday
     re.IGNORECASE,
 )
 # Only abbreviations with one meaning: CST, IST and BST each have several.
 _ZONE_HOURS = {"EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7, "CEST": 2, "EEST": 3}
 _ZONE_HOURS |= {"MSK": 3, "HKT": 8, "SGT": 8, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11}
+
+LAST_SHORT_YEAR = 2049  # 49 is 2049, and 50 is 1950
 
 NAT = np.datetime64("NaT", "us")
 
@@ -58,7 +65,7 @@ class AmbiguousDateOrder(DataError):
     """Raised when more than one order of day, month and year fits. Another file of the series may settle it."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Times:
     """The parsed times of a table's rows, before they are converted to UTC."""
 
@@ -73,54 +80,48 @@ class Times:
         return Times(self.wall[rows], self.zones[rows], self.spelling)
 
 
-def compact_times(dates: pd.Series, clocks: pd.Series | None, date_format: str) -> dict[str, pa.Array]:
-    """Reduce one block's times to the few compact columns that `read_times` takes. It needs no other block."""
-    if "%" in date_format and dates.dtype.kind != "M":
-        return {"instant": pa.array(_by_format([dates] if clocks is None else [dates, clocks], date_format))}
+def read_times(dates: pd.Series, clocks: pd.Series | None, table: Table, options: ReadOptions) -> Times:
+    """Parse a column of dates, indexed by line number, with any column that has their times of day."""
     if dates.dtype.kind == "M":
-        columns = {"instant": pa.array(dates, from_pandas=True)}
+        times = _from_datetimes(dates, "dates")
+    elif "%" in options.date_format:
+        return _from_datetimes(_by_format(dates, clocks, options.date_format), options.date_format)
     elif dates.dtype.kind in "iuf":
-        columns = {"number": pa.array(dates, from_pandas=False)}
+        times = _from_numbers(dates.to_numpy(np.float64), options.date_format)
     else:
-        columns = dict(zip(("day", "clock"), _split_stamps(dates), strict=True))
-    return columns if clocks is None else columns | {"clock_apart": as_labels(clocks)}
-
-
-def read_times(columns: pd.DataFrame, table: Table, options: ReadOptions) -> Times:
-    """The times of a whole table, from the columns of `compact_times` indexed by line number."""
-    if "instant" in columns:
-        times = _from_datetimes(columns["instant"], options.date_format.replace("auto", "dates"))
-    elif "number" in columns:
-        times = _from_numbers(columns["number"].to_numpy(), options.date_format)
-    else:
-        times = _from_text(columns["day"], columns["clock"].array, table, options.date_order)
-    if "clock_apart" not in columns:
+        times = _from_text(dates, table, options.date_order)
+    if clocks is None:
         return times
-    since_midnight, zones = _read_clocks(columns["clock_apart"].array, apart=True)
+    since_midnight, zones = _read_clocks(as_labels(clocks), apart=True)
     midnight = times.wall.astype("datetime64[D]")
     return Times(midnight + since_midnight, zones if any(zones.categories) else times.zones, times.spelling)
 
 
-def as_labels(column: pd.Series) -> pa.DictionaryArray:
-    """Dictionary-encode cells that take few values, such as symbols."""
+def as_labels(column: pd.Series) -> pd.Categorical:
+    """Cells that take few values, such as symbols, as categories of text."""
     if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all():
         column = column.map("{:.0f}".format, na_action="ignore")
-    return _dictionary_encode(_tidy(_as_text(column)))
+    return _categories(_tidy(_as_text(column)))
 
 
-def read_day(text: str, order: str) -> dt.date | None:
-    """The date, if the text is one. `order` matters only where the spelling leaves it open."""
-    text = _WEEKDAY_OR_SUFFIX.sub("", text.strip().lower())
+def read_day(text: str, order: str, latest: int = LAST_SHORT_YEAR) -> dt.date | None:
+    """The date, if the text is one. `order` matters only where the spelling leaves it open.
+
+    A year of two digits is the last such up to `latest`.
+    """
+    text = _WEEKDAY_OR_SUFFIX.sub("", folded(text).strip())
     if match := _YEAR_FIRST.fullmatch(text):
         year, month, day = [*filter(None, match.groups()), "1"][:3]
     elif match := _YEAR_UNSURE.fullmatch(text):
         year, month, day = (match[order.index(part) + 1] for part in "ymd")
+    elif match := _TAIWANESE.fullmatch(text):
+        year, month, day = str(int(match[1]) + 1911), match[2], match[3]
     elif parts := _with_month_name(text):
         year, month, day = parts
     else:
         return None
     try:
-        date = dt.date(_full_year(year), int(month), int(day))
+        date = dt.date(latest - (latest - int(year)) % 100 if len(year) == 2 else int(year), int(month), int(day))
     except ValueError:
         return None
     return date if 1700 <= date.year <= 2200 else None
@@ -174,6 +175,12 @@ def is_written_date(cell: str) -> bool:
     return bool(match and any(read_day(match["day"], order) for order in ORDERS) and read_clock(match["clock"] or ""))
 
 
+def is_date_apart(cells: list[str]) -> bool:
+    """Whether three cells could be a year, a month and a day, with the year first or last."""
+    text = "/".join(cell.removesuffix(".0") for cell in cells)
+    return bool(re.fullmatch(r"(?:19|20)\d\d/\d\d?/\d\d?|\d\d?/\d\d?/(?:19|20)\d\d", text)) and is_written_date(text)
+
+
 def is_clock(cell: str) -> bool:
     """Whether the cell can only be a time of day, and not a number."""
     return bool(re.match(r"\d\d?(?::\d\d|\.\d\d\.\d\d$|[- ]?[AaPp][Mm])", cell) and read_clock(cell))
@@ -191,14 +198,6 @@ def _with_month_name(text: str) -> tuple[str, str, str] | None:
     return (numbers[0], month, "1") if len(numbers) == 1 and len(numbers[0]) == 4 else None
 
 
-def _full_year(text: str) -> int:
-    """Parse a year. One of two digits is the latest such year that is not after the next."""
-    if len(text) == 2:
-        latest = dt.date.today().year + 1
-        return latest - (latest - int(text)) % 100
-    return int(text) if len(text) == 4 else 0
-
-
 def _fits(cell: str, date_format: str) -> bool:
     """Whether the cell fits the format, which may go on to a time of day that is in another column."""
     for attempt in (date_format, re.split(r"\s+(?=%[HI])", date_format)[0]):
@@ -209,13 +208,7 @@ def _fits(cell: str, date_format: str) -> bool:
     return False
 
 
-def _split_stamps(column: pd.Series) -> tuple[pa.DictionaryArray, pa.DictionaryArray]:
-    """Split each cell into its date and its time of day."""
-    text = _as_text(column)
-    return _split_by_place(text) or _split_by_pattern(text)
-
-
-def _split_by_place(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryArray] | None:
+def _split_by_place(text: pa.ChunkedArray) -> list[pd.Categorical] | None:
     """Split all the stamps at one position, if they have the length of the first and its separator in that place."""
     first = text[0].as_py() if len(text) else ""
     model = re.match(STAMP, first)
@@ -228,51 +221,43 @@ def _split_by_place(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryAr
     end, start = model.end("day"), model.start("clock") if model["clock"] else len(first)
     if start > end and len(pc.binary_slice(fixed, end, start).unique()) > 1:
         return None
-    return _dictionary_encode(pc.binary_slice(fixed, 0, end)), _dictionary_encode(
-        pc.binary_slice(fixed, start, len(first))
-    )
+    return [_categories(pc.binary_slice(fixed, *ends)) for ends in ((0, end), (start, len(first)))]
 
 
-def _split_by_pattern(text: pa.Array) -> tuple[pa.DictionaryArray, pa.DictionaryArray]:
+def _split_by_pattern(text: pa.ChunkedArray) -> list[pd.Categorical]:
     parts = pc.extract_regex(_tidy(text), STAMP)
-    days, clocks = (_dictionary_encode(pc.struct_field(parts, name).fill_null("")) for name in ("day", "clock"))
-    return days, clocks
+    return [_categories(pc.struct_field(parts, name).fill_null("")) for name in ("day", "clock")]
 
 
-def _as_text(column: pd.Series) -> pa.Array:
-    text = pa.array(column.astype("str"), pa.large_string())
-    return (text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text).fill_null("")
+def _as_text(column: pd.Series) -> pa.ChunkedArray:
+    return pa.table([column.astype("str").fillna("")], ["text"])["text"]
 
 
-def _tidy(text: pa.Array) -> pa.Array:
+def _tidy(text: pa.ChunkedArray) -> pa.ChunkedArray:
     """Trim spaces from the ends, and turn no-break spaces into plain ones."""
     plain = pc.all(pc.string_is_ascii(text)).as_py()
     return pc.utf8_trim_whitespace(text if plain else pc.utf8_normalize(text, "NFKC"))
 
 
-def _dictionary_encode(text: pa.Array) -> pa.DictionaryArray:
-    coded = text.dictionary_encode()
-    return pa.DictionaryArray.from_arrays(coded.indices, coded.dictionary.cast(pa.large_string()), safe=False)
+def _categories(text: pa.ChunkedArray) -> pd.Categorical:
+    """The text as categories, which are in the order of their first rows."""
+    coded = text.dictionary_encode().combine_chunks()
+    return pd.Categorical.from_codes(coded.indices, coded.dictionary.cast(pa.string()).to_pylist(), validate=False)
 
 
 def _in_zone(wall: np.ndarray, zone: str, spelling: str) -> Times:
-    return Times(wall, _one_zone(zone, len(wall)), spelling)
-
-
-def _one_zone(zone: str, rows: int) -> pd.Categorical:
-    return pd.Categorical.from_codes(np.zeros(rows, np.int8), [zone], validate=False)
+    return Times(wall, pd.Categorical.from_codes(np.zeros(len(wall), np.int8), [zone], validate=False), spelling)
 
 
 def _from_datetimes(column: pd.Series, spelling: str) -> Times:
     index = pd.DatetimeIndex(column).as_unit("us")
-    if index.tz is None:
-        return _in_zone(index.to_numpy(), "", spelling)
-    return _in_zone(index.tz_convert(None).to_numpy(), "UTC", spelling)
+    return _in_zone(instants(index), "UTC" if index.tz else "", spelling)
 
 
-def _by_format(columns: list[pd.Series], date_format: str) -> pd.DatetimeIndex:
-    first, *others = (pd.Index(as_labels(column).dictionary_decode(), dtype="str") for column in columns)
-    text = first + " " + others[0] if others else first
+def _by_format(dates: pd.Series, clocks: pd.Series | None, date_format: str) -> pd.DatetimeIndex:
+    text = pd.Index(as_labels(dates), dtype="str")
+    if clocks is not None:
+        text += " " + pd.Index(as_labels(clocks), dtype="str")
     try:
         return pd.to_datetime(text, format=date_format, errors="coerce", utc="%z" in date_format.lower()).as_unit("us")
     except (ValueError, re.error) as error:
@@ -287,9 +272,9 @@ def _from_numbers(values: np.ndarray, unit: str) -> Times:
     typical = np.quantile(np.abs(known[:: len(known) // 1000 + 1]), 0.75, method="nearest") if len(known) else 0
     if unit == "excel" or (unit not in COUNTED_TIMES and SERIAL_DAYS[0] <= typical <= SERIAL_DAYS[1]):
         seconds = np.round((values - 25_569) * 86_400)  # a spreadsheet's day 25,569 is 1970-01-01
-        return _in_zone(_instants(seconds * 1e6), "", "spreadsheet day numbers")
+        return _in_zone(_from_microseconds(seconds * 1e6), "", "spreadsheet day numbers")
     if unit in _MICROSECONDS:
-        return _in_zone(_instants(values * _MICROSECONDS[unit]), "UTC", f"epoch {unit}")
+        return _in_zone(_from_microseconds(values * _MICROSECONDS[unit]), "UTC", f"epoch {unit}")
     for digits, spelling in ((8, "%Y%m%d"), (12, "%Y%m%d%H%M"), (14, "%Y%m%d%H%M%S")):
         if 17 <= typical / 10 ** (digits - 2) < 22:
             wall = _from_digits(values * 10 ** (14 - digits))
@@ -311,16 +296,16 @@ def _from_epochs(values: np.ndarray, known: np.ndarray, typical: float) -> np.nd
         each = values * scales[np.searchsorted(bounds, values)]
         modern = (each >= _SECONDS_1980 * 1e6) & (each <= _SECONDS_2100 * 1e6)
         if modern.sum() > 0.9 * len(known) and known.min() >= 0:
-            return _instants(np.where(modern, each, np.nan))
-    return _instants(values * scales[np.searchsorted(bounds, typical)])
+            return _from_microseconds(np.where(modern, each, np.nan))
+    return _from_microseconds(values * scales[np.searchsorted(bounds, typical)])
 
 
-def _instants(microseconds: np.ndarray) -> np.ndarray:
+def _from_microseconds(microseconds: np.ndarray) -> np.ndarray:
     usable = (microseconds > -8e15) & (microseconds < 8e15)  # within 250 years of 1970
     with np.errstate(invalid="ignore"):
-        instants = np.rint(microseconds, out=microseconds).astype(np.int64).view("datetime64[us]")
-    instants[~usable] = NAT
-    return instants
+        times = np.rint(microseconds, out=microseconds).astype(np.int64).view("datetime64[us]")
+    times[~usable] = NAT
+    return times
 
 
 def _from_digits(values: np.ndarray) -> np.ndarray:
@@ -332,18 +317,25 @@ def _from_digits(values: np.ndarray) -> np.ndarray:
     return midnight[day_codes] + since[clock_codes]
 
 
-def _from_text(days: pd.Series, clocks: pd.Categorical, table: Table, order: str) -> Times:
+def _from_text(stamps: pd.Series, table: Table, order: str) -> Times:
+    text = _as_text(stamps)
+    days, clocks = _split_by_place(text) or _split_by_pattern(text)
     since_midnight, zones = _read_clocks(clocks)
-    codes, spellings = days.array.codes, days.array.categories.tolist()  # in the order of their first rows
-    readings = {
-        each: np.array([read_day(day, each) for day in spellings], "datetime64[us]")
-        for each in (ORDERS if order == "auto" else [order])
-    }
+    readings = {each: _read_days(days.categories, each) for each in (ORDERS if order == "auto" else [order])}
     if order == "auto":
-        order = _settle_order(readings, days, table)
-    wall = readings[order or "ymd"][codes]
+        order = _settle_order(readings, pd.Series(days, stamps.index), table)
+    wall = readings[order or "ymd"][days.codes]
     wall += since_midnight
     return Times(wall, zones, order or "dates")
+
+
+def _read_days(spellings: pd.Index, order: str, latest: int = LAST_SHORT_YEAR) -> np.ndarray:
+    """Parse dates. Years of two digits that run on from 49 to 50 are all of one century, as 1928 to 1950 are."""
+    days = [read_day(day, order, latest) for day in spellings.tolist()]
+    years = {day.year for day in days if day}
+    if latest == LAST_SHORT_YEAR and {latest, latest - 99} <= years:
+        return _read_days(spellings, order, max(set(range(latest - 100, latest)) - years))
+    return np.array(days, "datetime64[us]")
 
 
 def _settle_order(readings: dict[str, np.ndarray], days: pd.Series, table: Table) -> str:
@@ -378,7 +370,10 @@ def _differences(readings: dict[str, np.ndarray], orders: list[str]) -> np.ndarr
 
 
 def _runs_one_way(dates: np.ndarray) -> bool:
-    return bool((dates[1:] >= dates[:-1]).all() or (dates[1:] <= dates[:-1]).all())
+    """Whether the dates rise or fall. One month's days, read as years with the weekends left out, do not count."""
+    steps = np.diff(dates) / np.timedelta64(365, "D")
+    years_left_out = len(steps) > 1 and np.abs(steps).min() >= 1 and np.abs(steps).max() >= 2 > np.abs(steps).min()
+    return bool((steps >= 0).all() or (steps <= 0).all()) and not years_left_out
 
 
 def _read_clocks(text: pd.Categorical, apart: bool = False) -> tuple[np.ndarray, pd.Categorical]:
@@ -390,4 +385,4 @@ def _read_clocks(text: pd.Categorical, apart: bool = False) -> tuple[np.ndarray,
     clocks = [read_clock(clock) if clock or not apart or len(spellings) == 1 else None for clock in spellings]
     since_midnight = np.array([clock and clock[0] for clock in clocks], "timedelta64[us]")
     zones = pd.Categorical([clock[1] if clock else "" for clock in clocks])
-    return since_midnight[codes], zones[codes] if len(zones.categories) > 1 else _one_zone(zones[0], len(codes))
+    return since_midnight[codes], zones[codes]
