@@ -23,9 +23,9 @@ class Noting(bp.AgentStrategy):
         super().next()
         self.targets[self._trader.time] = self.target
 
-    def order_target_size(self, *arguments):
+    def order_target_size(self, *arguments, **terms):
         self.ordered_at.append(len(self))
-        return super().order_target_size(*arguments)
+        return super().order_target_size(*arguments, **terms)
 
 
 class Live(bt.feeds.PandasData):
