@@ -23,7 +23,7 @@ import talib
 import btprep as bp
 from btprep.layers import Features
 from btprep.layers.base import FUNCTIONS
-from btprep.layers.expressions.program import as_array
+from btprep.layers.expressions.tables import as_array
 from btprep.layers.features import features_for
 
 import tensorflow as tf  # isort: skip  (after btprep, which quietens it)

@@ -7,7 +7,8 @@ takes it off whatever comes out.
 import functools
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ Bars: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame]
 ONE_INSTRUMENT = ("",)  # the symbols of a lone DataFrame. Saved runs, states and sweeps hold this spelling.
 FEWEST_TO_JUDGE = 10  # bars, to tell their size
 SHORTEST_BAR = 0.9  # of the usual one: a day on which clocks change, or February
+MERGED_AT_ONCE = 32
 
 
 def as_instruments(bars: Any) -> Instruments:
@@ -76,23 +78,33 @@ def count_bars(bars: Bars) -> int:
 
 
 def all_times(frames: Iterable[pd.DataFrame]) -> pd.DatetimeIndex:
-    return functools.reduce(pd.Index.union, (frame.index for frame in frames))
+    """Every time at which any of them has a bar."""
+    first, *others = (frame.index for frame in frames)
+    distinct = [index for index in others if not index.equals(first)]
+    while distinct:  # some at a time, so that many long ones are never all copied at once
+        first, distinct = first.append(distinct[:MERGED_AT_ONCE]).unique().sort_values(), distinct[MERGED_AT_ONCE:]
+    return first
 
 
 def borrowable(instruments: Instruments) -> dict[str, tuple[str, str]]:
     """The symbol and column behind each name such as `eth.close`. A symbol is written as it is, or in lower case."""
+    spellings = _spellings(tuple(instruments)).items()
     return {
-        f"{spelling}.{column}": (symbol, column)
-        for spell in (identifier, str)
-        for symbol, frame in instruments.items()
-        if (spelling := spell(symbol)).isidentifier()
-        for column in frame.columns
+        f"{name}.{column}": (symbol, column) for name, symbol in spellings for column in instruments[symbol].columns
     }
+
+
+@functools.lru_cache(maxsize=8)
+def _spellings(symbols: tuple[str, ...]) -> dict[str, str]:
+    """The symbol behind each word that an expression may use for one."""
+    return {name: symbol for spell in (identifier, str) for symbol in symbols if (name := spell(symbol)).isidentifier()}
 
 
 def view_of(symbol: str, instruments: Instruments, times: pd.DatetimeIndex, columns: Collection[str]) -> pd.DataFrame:
     """An instrument at `times`, with any of the others' `columns`, from the first time at which all have begun."""
-    sources = {name: source for name, source in borrowable(instruments).items() if name in columns}
+    spellings = _spellings(tuple(instruments))
+    named = {other: instruments[other] for name in columns if (other := spellings.get(name.partition(".")[0]))}
+    sources = {name: source for name, source in borrowable(named).items() if name in columns}
     lenders = {lender: instruments[lender] for lender in [symbol, *(lender for lender, _ in sources.values())]}
     require_one_bar_size(lenders)
     carried = {lender: carry_forward(frame, times) for lender, frame in lenders.items()}
@@ -111,6 +123,70 @@ def carry_forward(bars: pd.DataFrame, times: pd.DatetimeIndex) -> pd.DataFrame:
     return carried.assign(**flat, volume=np.where(missing, 0, carried["volume"]))
 
 
+class Alignment(NamedTuple):
+    """Where the rows of several frames lie among all their times."""
+
+    times: int
+    places: dict[str, np.ndarray]  # [n] for each symbol: the number of each row's time
+    present: dict[str, np.ndarray]  # [n] bool: the row is a bar of the instrument's own, and not carried forward
+
+
+@dataclass(frozen=True, eq=False)
+class Universe:
+    """The instruments that features are computed for, which are also those that a cross-section compares."""
+
+    frames: Instruments
+    """What each one's features read."""
+    bars: Instruments
+    """Each one's own bars."""
+
+    @classmethod
+    def of(cls, given: Any) -> "Universe":
+        """A universe as it is, or from a frame, a list of frames or `{symbol: frame}` in which nothing is carried."""
+        if isinstance(given, Universe):
+            return given
+        frames = {f"series {n}": x for n, x in enumerate(given)} if isinstance(given, list) else by_symbol(given)
+        return cls(frames, frames)
+
+    @classmethod
+    def viewing(cls, bars: Instruments, columns: Collection[str], symbols: Iterable[str] = ()) -> "Universe":
+        """The `symbols`, or else all, each on its own times and with any of the others' `columns`."""
+        return cls({symbol: view_of(symbol, bars, bars[symbol].index, columns) for symbol in symbols or bars}, bars)
+
+    @classmethod
+    def side_by_side(cls, bars: Instruments, columns: Collection[str]) -> "Universe":
+        """All of them as a portfolio has them: on the times of all, with a missing bar flat at the last close."""
+        require_comparable(bars)
+        times = all_times(bars.values())
+        return cls({symbol: view_of(symbol, bars, times, columns) for symbol in bars}, bars)
+
+    def map(self, function: Callable[[str, pd.DataFrame], pd.DataFrame]) -> "Universe":
+        """The same with each frame changed by `function(symbol, frame)`."""
+        return Universe({symbol: function(symbol, frame) for symbol, frame in self.frames.items()}, self.bars)
+
+    def only(self, symbols: Iterable[str]) -> "Universe":
+        return Universe({symbol: self.frames[symbol] for symbol in symbols}, self.bars)
+
+    @functools.cached_property
+    def alignment(self) -> Alignment:
+        own = {symbol: self.bars[symbol] for symbol in self.frames}
+        if all(isinstance(frame.index, pd.DatetimeIndex) for frame in own.values()):
+            require_comparable(own)
+        times = all_times(self.frames.values())
+        places = {symbol: times.get_indexer(frame.index) for symbol, frame in self.frames.items()}
+        return Alignment(len(times), places, {x: _among(self.frames[x].index, own[x].index) for x in own})
+
+
+def _among(times: pd.Index, others: pd.Index) -> np.ndarray:
+    return np.ones(len(times), bool) if times.equals(others) else times.isin(others)
+
+
+def require_comparable(instruments: Instruments) -> None:
+    """Refuses instruments whose bars of one time would not all close together."""
+    require_one_bar_size(instruments)
+    require_same_starts(instruments)
+
+
 def require_one_bar_size(instruments: Instruments) -> None:
     """A time is a bar's start, so a longer bar beside a shorter one would show it a close from its future."""
     if len(instruments) < 2:
@@ -122,19 +198,19 @@ def require_one_bar_size(instruments: Instruments) -> None:
 
 
 def require_same_starts(instruments: Instruments) -> None:
-    """In one account, a bar that opened during another would be traded on that one's close, before it was known."""
+    """A bar that opened during another would be traded on, or compared with, that one's close before it was known."""
     longest = max(instruments.values(), key=len)
     if len(instruments) < 2 or len(longest) < FEWEST_TO_JUDGE:
         return
     times = all_times(instruments.values())
-    present = np.array([times.isin(frame.index) for frame in instruments.values()])
+    present = np.array([_among(times, frame.index) for frame in instruments.values()])
     early = times[1:] - times[:-1] < SHORTEST_BAR * bar_size(longest)
     for row in np.flatnonzero(early & ~(present[:, 1:] & present[:, :-1]).any(axis=0))[:1]:
         first, second = (list(instruments)[present[:, at].argmax()] for at in (row, row + 1))
         raise DataError(
             f"The bar of {second} at {times[row + 1].isoformat()} opens during that of {first} at "
-            f"{times[row].isoformat()}, so they cannot share an account. Give bars of one period the same time, as "
-            "frame.set_axis(frame.index.normalize()) does for daily bars."
+            f"{times[row].isoformat()}, so they cannot be set side by side. Give bars of one period the same time, "
+            "as frame.set_axis(frame.index.normalize()) does for daily bars."
         )
 
 

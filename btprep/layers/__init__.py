@@ -4,6 +4,12 @@ from btprep.layers import backend as _backend  # noqa: F401
 from btprep.layers.banks import Rolling
 from btprep.layers.base import CausalLayer, register
 from btprep.layers.clock import HigherTimeframe, TimeOfDay, TimeOfWeek
+from btprep.layers.cross_sections import (
+    CrossSectionalDemean,
+    CrossSectionalMean,
+    CrossSectionalRank,
+    CrossSectionalZScore,
+)
 from btprep.layers.differences import (
     BankDifference,
     Difference,
@@ -40,6 +46,7 @@ from btprep.layers.statistics import (
     Beta,
     Correlation,
     EWVariance,
+    OrnsteinUhlenbeck,
     RollingMax,
     RollingMin,
     RollingStd,
@@ -70,6 +77,10 @@ __all__ = [
     "Clip",
     "Correlation",
     "Cross",
+    "CrossSectionalDemean",
+    "CrossSectionalMean",
+    "CrossSectionalRank",
+    "CrossSectionalZScore",
     "Difference",
     "Direction",
     "EWVariance",
@@ -90,6 +101,7 @@ __all__ = [
     "Maximum",
     "MinMax",
     "Minimum",
+    "OrnsteinUhlenbeck",
     "Parkinson",
     "Rank",
     "Return",

@@ -70,6 +70,7 @@ class CausalLayer(keras.layers.Layer):
 
     _needs = ""  # what the input must be, for a layer that is not defined on every finite one
     _operands: Sequence[str] = ()  # what its series are called, in error messages and to choose example inputs
+    _optional = ""  # an argument that is True if an expression gives the last of `_operands`, which it need not
     _hides_blanks = False  # whether its output may be finite where an input is not
 
     def __init__(self, **kwargs: Any) -> None:

@@ -11,7 +11,7 @@ from btprep.layers.base import TIME, CausalLayer
 
 SPIKE = 1e3
 CONDITION, EXPONENT = "<condition>", "<exponent>"  # stand for columns, where a price would not do as an example
-_EXAMPLES = {"condition": CONDITION, "enter": CONDITION, "exit": CONDITION, "exponent": EXPONENT}
+_EXAMPLES = {"condition": CONDITION, "enter": CONDITION, "exit": CONDITION, "group": CONDITION, "exponent": EXPONENT}
 
 
 def example_input(columns: Sequence[str], rows: int) -> np.ndarray:

@@ -1,9 +1,17 @@
-"""Layers that read the time, in epoch seconds. Days begin at midnight on the bars' own clock, and weeks on Monday."""
+"""Layers that read the time, in epoch seconds. Weeks begin on Monday.
 
+They go by the bars' own clock, which is UTC if the bars have a zone, or else by the local clock of their `zone`.
+"""
+
+import bisect
+import functools
 import math
 import re
-from typing import Any
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
 
+import numpy as np
 import tensorflow as tf
 
 from btprep.layers import arguments
@@ -13,75 +21,144 @@ from btprep.layers.maths import smoothing
 from btprep.layers.maths.guards import constant
 from btprep.layers.maths.shapes import previous
 
-DAY = 86_400
+HOUR, DAY = 3_600, 86_400
 MONDAY = -3 * DAY  # the epoch was a Thursday
 CLOSEST = 0.9  # of a bar: daily ones are 23 hours apart when the clocks change
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+FIRST_DAY, LAST_DAY = -25_567, 47_482  # 1900 and 2100. Outside them a zone's clocks are taken not to change.
+UNITS = {"s": 1, "min": 60, "h": HOUR, "d": DAY, "w": 7 * DAY}
+
+
+class Clock(NamedTuple):
+    """A zone's changes of the clocks, as a table. It becomes part of a graph, so an exported model needs no zones."""
+
+    starts: np.ndarray  # of each run of time with one offset, in epoch seconds
+    offsets: np.ndarray  # from UTC, in seconds
+
+    def local(self, time: tf.Tensor, backwards: bool = True) -> tf.Tensor:
+        """The time on this clock. Unless it may go `backwards`, it stands still through an hour that is repeated."""
+        if len(self.starts) == 1:
+            return time + self.offsets[0]
+        starts = tf.constant(self.starts[None, 1:], time.dtype)
+        run = tf.reshape(tf.searchsorted(starts, tf.reshape(tf.stop_gradient(time), [1, -1]), "right"), tf.shape(time))
+        local = time + tf.gather(tf.constant(self.offsets, time.dtype), run)
+        reached = self.starts + np.roll(self.offsets, 1) - 1
+        return local if backwards else tf.maximum(local, tf.gather(tf.constant(reached, time.dtype), run))
+
+
+class Clocked(CausalLayer):
+    """A layer that goes by the local clock of a `zone`, such as "America/New_York", if it is given one."""
+
+    def _set_zone(self, zone: str | None) -> None:
+        try:
+            if zone is not None:
+                ZoneInfo(zone)
+        except (LookupError, ValueError, OSError, TypeError):
+            raise arguments.refusal(self, "zone", zone, 'a time zone such as "America/New_York" or "UTC"') from None
+        self.zone = zone
+
+
+class Cycle(Clocked):
+    """The time as a point on a circle."""
+
+    columns = ("time",)
+    parts = ("sin", "cos")
+    _turn: int  # in seconds
+
+    def __init__(self, zone: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._set_zone(zone)
+
+    def step(self, x: tf.Tensor, state: State) -> Step:
+        time = _clock_of(self.zone).local(tf.cast(x, self.compute_dtype))
+        angle = (time - MONDAY - self._turn * _whole_spans(time, self._turn)) * (2 * math.pi / self._turn)
+        return tf.concat([tf.sin(angle), tf.cos(angle)], axis=2), state
 
 
 @register("time_of_day")
-class TimeOfDay(CausalLayer):
-    """The time as a point on a circle that turns once a day."""
+class TimeOfDay(Cycle):
+    """The time as a point on a circle that turns once a day, on the local clock of `zone` if that is given."""
 
-    columns = ("time",)
-    parts = ("sin", "cos")
-
-    def step(self, x: tf.Tensor, state: State) -> Step:
-        return _on_circle(x, DAY), state
+    _turn = DAY
 
 
 @register("time_of_week")
-class TimeOfWeek(CausalLayer):
-    """The time as a point on a circle that turns once a week."""
+class TimeOfWeek(Cycle):
+    """The time as a point on a circle that turns once a week, on the local clock of `zone` if that is given."""
 
-    columns = ("time",)
-    parts = ("sin", "cos")
-
-    def step(self, x: tf.Tensor, state: State) -> Step:
-        return _on_circle(x, 7 * DAY), state
+    _turn = 7 * DAY
 
 
 @register("timeframe")
-class HigherTimeframe(Rolling):
+class HigherTimeframe(Clocked, Rolling):
     """The latest completed bar of length `span`, such as "1h", made from bars of length `bar`, such as "5min".
 
-    It is complete at the close of its last bar or, if that bar is missing, when a later one comes.
+    It is complete at the close of its last bar or, if that bar is missing, when a later one comes. Spans are counted
+    from `offset` after the midnight that begins Monday, on the local clock of `zone`: days that end at 17:00 in New
+    York are `HigherTimeframe("1d", "1h", zone="America/New_York", offset="17h")`.
     """
 
     columns = ("open", "high", "low", "close", "volume", "time")
     parts = ("open", "high", "low", "close", "volume")
 
-    def __init__(self, span: str, bar: str, **kwargs: Any) -> None:
+    def __init__(self, span: str, bar: str, zone: str | None = None, offset: str | None = None, **kwargs: Any) -> None:
         long, short = _seconds(self, "span", span), _seconds(self, "bar", bar)
         if long % short or not 2 <= long // short <= arguments.MAX_PERIOD:
             raise arguments.refusal(self, "span", span, f"from 2 to {arguments.MAX_PERIOD:,} whole bars of {bar}")
-        super().__init__(long // short, **kwargs)
-        self.span, self.bar, self._bar_seconds = span, bar, short
+        super().__init__(period=long // short, **kwargs)
+        self._set_zone(zone)
+        self.span, self.bar, self.offset, self._bar_seconds = span, bar, offset, short
+        self._shift = 0 if offset is None else _seconds(self, "offset", offset, signed=True)
+        self._extra_bars = -(-HOUR // short) if zone and long > HOUR else 0  # in a span when the clocks go back
         self._needs = f"times that are at least one bar of {bar} apart"
 
     def reach(self, period: int) -> int:
-        return 2 * period - 2  # the span in progress, and the whole one before it
+        return 2 * period - 2 + self._extra_bars  # the span in progress, and the whole one before it
+
+    def _spans(self, time: tf.Tensor, seconds: int) -> tuple[tf.Tensor, tf.Tensor]:
+        """The number of the span in which each bar starts, and of that in which the next one would."""
+        clock, bar = _clock_of(self.zone), self._bar_seconds
+        if HOUR % seconds == 0:  # an hour that is repeated has spans of its own
+            clock = clock._replace(offsets=clock.offsets % seconds)
+        start = clock.local(time, backwards=False)
+        end = start + bar if bar >= DAY else clock.local(time + bar, backwards=False)
+        return _whole_spans(start - self._shift, seconds), _whole_spans(end - self._shift, seconds)
 
     def compute(self, x: tf.Tensor, period: int) -> Result:
         open_, high, low, close, volume, time = tf.split(x, 6, axis=2)
         advance = time - previous(time, time[:, :1])
-        spans = _whole_spans(time, period * self._bar_seconds)
+        spans, next_spans = self._spans(time, period * self._bar_seconds)
         # The copies that fill the first window share one time, and must not add to the first span's volume.
         begins = tf.not_equal(spans, previous(spans, spans[:, :1])) | tf.equal(advance, 0)
-        ends = _whole_spans(time + self._bar_seconds, period * self._bar_seconds) > spans
+        firsts, lasts = smoothing.latest(begins), smoothing.latest(next_spans > spans)
 
-        firsts, lasts = smoothing.latest(begins), smoothing.latest(ends)
-        extremes = smoothing.within_runs(tf.maximum, tf.concat([high, -low], axis=2), firsts, period)
-        total = smoothing.within_runs(tf.add, volume, firsts, period)
+        longest = period + self._extra_bars
+        extremes = smoothing.within_runs(tf.maximum, tf.concat([high, -low], axis=2), firsts, longest)
+        total = smoothing.within_runs(tf.add, volume, firsts, longest)
         so_far = tf.concat([_rows(open_, firsts), extremes[..., :1], -extremes[..., 1:], close, total], axis=2)
         completed = _rows(so_far, tf.maximum(lasts, firsts - 1))
         usable = (advance >= CLOSEST * self._bar_seconds) | tf.equal(advance, 0)
         return tf.split(tf.where(usable, completed, constant(math.nan, x)), 5, axis=2)
 
 
-def _on_circle(time: tf.Tensor, turn: int) -> tf.Tensor:
-    """The sine and cosine of the time, for a circle that takes `turn` seconds."""
-    angle = (time - MONDAY - turn * _whole_spans(time, turn)) * (2 * math.pi / turn)
-    return tf.concat([tf.sin(angle), tf.cos(angle)], axis=2)
+@functools.cache
+def _clock_of(zone: str | None) -> Clock:
+    """Finds the days on which a zone's offset changes, and then the second within each."""
+    if zone is None:
+        return Clock(np.array([-np.inf]), np.zeros(1))
+    rules = ZoneInfo(zone)
+
+    def offset(time: int) -> float:
+        change = (EPOCH + timedelta(seconds=time)).astimezone(rules).utcoffset()
+        return change.total_seconds() if change else 0.0
+
+    starts, offsets = [-np.inf], [offset(FIRST_DAY * DAY)]
+    for end in range(FIRST_DAY * DAY, LAST_DAY * DAY, DAY):
+        if (new := offset(end)) != offsets[-1]:
+            day = range(end - DAY, end + 1)
+            starts.append(day[bisect.bisect_left(day, True, key=lambda time: offset(time) != offsets[-1])])
+            offsets.append(new)
+    return Clock(np.array(starts), np.array(offsets))
 
 
 def _whole_spans(time: tf.Tensor, seconds: int) -> tf.Tensor:
@@ -94,10 +171,12 @@ def _rows(x: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
     return tf.gather(x, numbers[..., 0], batch_dims=1)
 
 
-def _seconds(owner: object, name: str, duration: Any) -> int:
-    """A duration such as "5min", in seconds."""
-    units = {"s": 1, "min": 60, "h": 3_600, "d": DAY, "w": 7 * DAY}
-    found = re.fullmatch(r"([1-9]\d{0,5}) ?(s|min|h|d|w)", duration.lower()) if isinstance(duration, str) else None
-    if not found:
-        raise arguments.refusal(owner, name, duration, 'a length of time such as "30s", "5min", "4h", "1d" or "1w"')
-    return int(found[1]) * units[found[2]]
+def _seconds(owner: object, name: str, duration: Any, signed: bool = False) -> int:
+    """A duration such as "5min" or "9h30min", in seconds. Only one that is `signed` may be 0 or less."""
+    part, text = rf"(\d{{1,6}}) ?({'|'.join(UNITS)}) ?", duration.lower() if isinstance(duration, str) else ""
+    seconds = sum(int(count) * UNITS[unit] for count, unit in re.findall(part, text)) * (-1 if "-" in text else 1)
+    if not re.fullmatch(f"-?({part})+", text) or not (signed or seconds > 0):
+        raise arguments.refusal(
+            owner, name, duration, 'a length of time such as "30s", "5min", "9h30min", "1d" or "1w"'
+        )
+    return seconds

@@ -6,7 +6,7 @@ badly from.
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -14,21 +14,22 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from btprep.data.instruments import Bars, Instruments, Universe, as_given, as_instruments, borrowable
 from btprep.errors import BtprepWarning, ConfigError
-from btprep.layers.base import RESERVED, STOCK, CausalLayer, Channel, State, Step, as_saved, is_stock, stateful
+from btprep.layers.base import RESERVED, STOCK, CausalLayer, Channel, State, Step, as_saved, is_stock
 from btprep.layers.causality import refuse_look_ahead
-from btprep.layers.expressions.program import (
-    Program,
+from btprep.layers.expressions.nodes import Node
+from btprep.layers.expressions.program import Program, gather, initial_state, run
+from btprep.layers.expressions.syntax import columns_in, parse, parse_all
+from btprep.layers.expressions.tables import (
+    Tables,
     available_columns,
     blank_warmup,
-    gather,
-    initial_state,
     refuse_non_finite,
-    run,
+    require_several,
     series,
-    table,
+    tables,
 )
-from btprep.layers.expressions.syntax import columns_in, parse, parse_all
 from btprep.layers.maths.shapes import Size, origin, size
 from btprep.layers.scaling import Standardiser
 
@@ -42,7 +43,9 @@ MOST_NAMED = 5
 class Features(CausalLayer):
     """Computes feature expressions: raw bars `[B, N, len(columns)]` to their channels, side by side.
 
-    A column called "time" holds each bar's start in epoch seconds.
+    A column called "time" holds each bar's start in epoch seconds. A batch of windows holds no cross-section, so if the
+    expressions have cross-sectional functions, it is called on the columns and then those functions' channels, as
+    `ForecastData` gives them.
     """
 
     def __init__(self, expressions: str | Sequence[str], columns: Sequence[str], **kwargs: Any) -> None:
@@ -90,6 +93,16 @@ class Features(CausalLayer):
         return [name for name in self.columns if name in self._program.columns_read]
 
     @property
+    def cross_sectional(self) -> bool:
+        """Whether an asset's channels depend on the other assets."""
+        return bool(self._program.crossings)
+
+    @property
+    def input_width(self) -> int:
+        """The channels that it is called on."""
+        return len(self.columns) + sum(node.width for node in self._program.crossings)
+
+    @property
     def warmup(self) -> int:
         return max(self._program.warmups)
 
@@ -108,16 +121,32 @@ class Features(CausalLayer):
         self._ensure_built()
         return initial_state(self._program.nodes, batch_size, self.compute_dtype)
 
-    @stateful
-    def step(self, x: tf.Tensor, state: State) -> Step:
-        values, state = run(self._program.nodes, {self._program.source: x}, state)
-        return gather(self._program.outputs, values), state
+    def step(self, x: tf.Tensor, state: State, present: tf.Tensor | None = None) -> Step:
+        """Advances by any number of bars, `[B, n, len(columns)]`, and returns their channels and the new state.
+
+        Cross-sectional functions need `present`, bool `[G, A, n]`: the batch is G sets of A assets, and it says which
+        of them have a bar.
+        """
+        return self._advance(self._program.outputs, x, state, present)
+
+    def input_step(self, x: tf.Tensor, state: State, present: tf.Tensor | None) -> Step:
+        """`inputs_of` for rows that arrive a few at a time. The state is that of `step`."""
+        return self._advance([self._program.source, *self._program.crossings], x, state, present)
+
+    def _advance(self, nodes: Sequence[Node], x: tf.Tensor, state: State, present: tf.Tensor | None = None) -> Step:
+        x = tf.cast(x, self.compute_dtype)
+        if x.shape[1] == 0:
+            return tf.zeros([size(x, 0), 0, sum(node.width for node in nodes)], x.dtype), state
+        values, state = run(self._program.nodes, {self._program.source: x}, state, present)
+        return gather(nodes, values), state
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         warn_of_float32(x)
         warn_of_no_lead_in(x, self.warmup, self.lookback if self._chosen_lead_in is None else self._chosen_lead_in)
         x = tf.cast(x, self.compute_dtype)
-        values, _ = run(self._program.nodes, {self._program.source: x}, self.initial_state(size(x, 0)))
+        nodes = [self._program.source, *self._program.crossings]
+        pieces = tf.split(x, [node.width for node in nodes], axis=2) if self.cross_sectional else [x]
+        values, _ = run(self._program.nodes, dict(zip(nodes, pieces, strict=True)), self.initial_state(size(x, 0)))
         if tf.executing_eagerly() and np.isfinite(x).all():
             refuse_non_finite(self._program, values, range(x.shape[1]))
         return gather(self._program.outputs, values)
@@ -127,23 +156,49 @@ class Features(CausalLayer):
         """Whether `adapt` has nothing left to do."""
         return not self._unfitted()
 
-    def adapt(self, bars: pd.DataFrame | list[pd.DataFrame]) -> None:
+    def adapt(self, bars: Bars | list[pd.DataFrame] | Universe) -> None:
         """Fits the standardisers that are not yet fitted. Give it training bars only, of one instrument or more."""
-        for node in self._unfitted():
-            frames = bars if isinstance(bars, list) else [bars]
-            node.layer.adapt(np.concatenate([series(self._program, node.inputs[0], x) for x in frames])[None])
+        if unfitted := self._unfitted():
+            universe = self._universe_of(bars)
+            for node in unfitted:
+                node.layer.adapt(np.concatenate(series(self._program, node.inputs[0], universe))[None])
 
     def precompute(self, bars: pd.DataFrame) -> np.ndarray:
         """Computes all that no trainable weight affects, float64 `[N, K]`, to be cached and passed to `finish`."""
+        return as_given(self.precompute_each(Universe.of(bars)))
+
+    def precompute_each(self, universe: Universe) -> Tables:
+        """`precompute` for every instrument."""
         self._ensure_usable()
-        return table(self._program, self._program.split.cached, bars)
+        return tables(self._program, self._program.split.cached, universe)
 
     def precompute_step(self, x: tf.Tensor, state: State) -> Step:
         """`precompute` for rows that arrive a few at a time, `[B, n, K]`. The state is that of `step`."""
         with tf.init_scope():
             self._ensure_usable()
-        values, state = run(self._program.nodes, {self._program.source: x}, state)
-        return gather(self._program.split.cached, values), state
+        return self._advance(self._program.split.cached, x, state)
+
+    def tables_of(self, universe: Universe) -> Instruments:
+        """Each instrument's channels, on the rows of its frame, with NaN during their warm-up."""
+        self._ensure_usable()
+        program, names = self._program, self.channel_names
+        return {
+            symbol: pd.DataFrame(blank_warmup(x, program.warmups), universe.frames[symbol].index, names, copy=False)
+            for symbol, x in tables(program, program.outputs, universe).items()
+        }
+
+    def table_of(self, universe: Universe, symbol: str) -> pd.DataFrame:
+        """One of `tables_of`."""
+        return self.tables_of(universe if self.cross_sectional else universe.only([symbol]))[symbol]
+
+    def inputs_of(self, universe: Universe) -> Tables:
+        """What it is called on, `[N, input_width]`. Faults are refused here, as a compiled model would pass NaN on."""
+        self._ensure_usable()
+        return tables(self._program, [self._program.source, *self._program.crossings], universe)
+
+    def require_several(self, assets: int) -> None:
+        """Refuses a cross-section of one."""
+        require_several(self._program, assets)
 
     def finish(self, segment: tf.Tensor) -> tf.Tensor:
         """Rows of `precompute`, `[B, n, K]`, to the channels. They equal a full pass from row `lead_in` on."""
@@ -164,10 +219,27 @@ class Features(CausalLayer):
     def _channels(self, width: int) -> list[Channel]:
         return [Channel(tuple(range(width)), warmup) for warmup in self._program.warmups]
 
+    def _check_width(self, width: int) -> None:
+        if not self.cross_sectional:
+            super()._check_width(width)
+        elif width != self.input_width:
+            raise ConfigError(
+                f"{self._program.crossings[0].names[0]} compares assets, which a batch of windows cannot do. So "
+                f"Features takes it ready-made after the columns, {self.input_width} channels in all, but its input "
+                f"has {width}. Feed the model from btprep.layers.ForecastData, or use compute_features."
+            )
+
+    def _universe_of(self, bars: Bars | list[pd.DataFrame] | Universe) -> Universe:
+        return (
+            Universe.side_by_side(as_instruments(bars), self.columns)
+            if isinstance(bars, Mapping)
+            else Universe.of(bars)
+        )
+
     def _ensure_built(self) -> None:
         if not self.built:
             with tf.init_scope():
-                self.build((None, None, len(self.columns)))
+                self.build((None, None, self.input_width))
 
     def _unfitted(self) -> list[Any]:
         self._ensure_built()
@@ -184,12 +256,17 @@ class Features(CausalLayer):
             self._checked = True
 
 
-def compute_features(bars: pd.DataFrame, expressions: str | Sequence[str] | Features) -> pd.DataFrame:
+def compute_features(bars: Bars, expressions: str | Sequence[str] | Features) -> Any:
     """The features of `bars` as a float64 table, with one column for each channel and NaN during its warm-up.
+
+    `{symbol: bars}` gives `{symbol: table}`, each on its own bars' times. The instruments are set side by side as in a
+    portfolio, so a bar that one lacks counts as flat at its last close, and is left out of any cross-section.
 
     Pass a `Features` layer in place of expressions to see it with its fitted and trained weights.
     """
-    features = expressions if isinstance(expressions, Features) else features_for(bars, expressions)
+    given = as_instruments(bars) if isinstance(bars, Mapping) else bars
+    features = expressions if isinstance(expressions, Features) else features_for(given, expressions)
+    universe = Universe.side_by_side(given, features.columns) if isinstance(given, dict) else Universe.of(given)
     if features is not expressions and not features.fitted:
         warnings.warn(
             "standardise was fitted on all of these bars, so early rows reflect later ones. "
@@ -197,11 +274,13 @@ def compute_features(bars: pd.DataFrame, expressions: str | Sequence[str] | Feat
             BtprepWarning,
             stacklevel=2,
         )
-        features.adapt(bars)
-    features._ensure_usable()
-    program = features._program
-    values = blank_warmup(table(program, program.outputs, bars), program.warmups)
-    return pd.DataFrame(values, bars.index, features.channel_names, copy=False)
+        features.adapt(universe)
+    found = features.tables_of(universe)
+    return (
+        {symbol: x.reindex(given[symbol].index) for symbol, x in found.items()}
+        if given is not bars
+        else as_given(found)
+    )
 
 
 def one_channel(bars: pd.DataFrame, expression: str) -> np.ndarray:
@@ -215,9 +294,13 @@ def one_channel(bars: pd.DataFrame, expression: str) -> np.ndarray:
     return compute_features(bars, features).to_numpy()[:, 0]
 
 
-def features_for(bars: pd.DataFrame, expressions: str | Sequence[str]) -> Features:
-    """A layer over just those columns of `bars` that the expressions read."""
-    return Features(expressions, columns_used(expressions, available_columns(bars)))
+def features_for(bars: Bars, expressions: str | Sequence[str]) -> Features:
+    """A layer over just those columns of `bars` that the expressions read. Several instruments must all have them."""
+    first, *others = map(available_columns, Universe.of(bars).frames.values())
+    available = [name for name in first if all(name in each for each in others)]
+    if others and any("." in name for text, _ in parse_all(expressions) for name in columns_named(text)):
+        available += sorted(borrowable(dict(bars)).keys() - available)
+    return Features(expressions, columns_used(expressions, available))
 
 
 def check_expressions(expressions: str | Sequence[str]) -> None:
@@ -276,9 +359,13 @@ def warn_of_no_lead_in(x: tf.Tensor, warmup: int, lookback: float) -> None:
         )
 
 
-def warn_of_bad_scales(features: Features, bars: pd.DataFrame) -> None:
-    """One BtprepWarning for all the channels that are far from unit scale on the first bars."""
-    sample = compute_features(bars.iloc[: features.warmup + SAMPLE_BARS], features).to_numpy()[features.warmup :]
+def warn_of_bad_scales(features: Features, bars: pd.DataFrame | Universe) -> None:
+    """One BtprepWarning for all the channels that are far from unit scale on the longest instrument's first bars."""
+    universe = Universe.of(bars)
+    symbol, frame = max(universe.frames.items(), key=lambda each: len(each[1]))
+    if len(frame) > (rows := features.warmup + SAMPLE_BARS):
+        universe = universe.map(lambda _, x: x[x.index < frame.index[rows]])
+    sample = features.table_of(universe, symbol).to_numpy()[features.warmup :]
     if len(sample) < 2:
         return
     described = zip(features.channel_names, map(_scale_fault, sample.T), strict=True)

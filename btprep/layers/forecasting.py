@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -11,15 +11,23 @@ import pandas as pd
 import tensorflow as tf
 
 from btprep.data.bars import with_history
+from btprep.data.instruments import Bars, Universe, as_given, by_symbol, is_lone
 from btprep.data.schema import DataFingerprint, with_fingerprints
 from btprep.errors import BtprepWarning, ConfigError, DataError
 from btprep.layers import arguments
-from btprep.layers.expressions.program import as_array, check_frame
+from btprep.layers.expressions.tables import Tables, check_frame
 from btprep.layers.features import Features
 from btprep.layers.labels import LabelColumn, Target, as_target
 
 PREDICTED_ROWS = 2**18  # of input, in one batch
 LARGE_LEAD_IN = 0.2  # as a share of the bars
+
+
+class Joined(NamedTuple):
+    """Some instruments' bars, each behind its history."""
+
+    universe: Universe
+    history: dict[str, int]  # the rows of it that each has
 
 
 class ForecastData:
@@ -34,6 +42,9 @@ class ForecastData:
 
     With `stretch`, an input holds that many consecutive windows and has a label for each, which an encoder under
     `AlongSeries` gets through in one pass.
+
+    Each method also takes `{symbol: bars}`, as cross-sectional features and targets need. A data set then mixes the
+    instruments, and `labels` and `predict` give `{symbol: DataFrame}`.
 
         data = ForecastData(features, window=32, target=ForwardReturn(volatility_period=60), horizon=5)
         model.fit(data.training(train), shuffle=False)
@@ -84,57 +95,66 @@ class ForecastData:
 
     def input(self) -> keras.KerasTensor:
         """The model's float64 Input."""
-        return keras.Input((self._length, len(self.features.columns)), dtype="float64", name="bars")
+        return keras.Input((self._length, self.features.input_width), dtype="float64", name="bars")
 
     def training(
-        self, bars: pd.DataFrame, history: pd.DataFrame | None = None, *, batch_size: int = 32, seed: int = 0
+        self, bars: Bars, history: Bars | None = None, *, batch_size: int = 32, seed: int = 0
     ) -> tf.data.Dataset:
         """Shuffled `(inputs, labels)` for `model.fit`, after fitting any standardiser that is not yet fitted.
 
         No label needs a bar past the end of `bars`, so none crosses into the test bars. If a stretch has blank labels,
         each batch has a third item: sample weights, which are 0 for those.
         """
-        self.features.adapt(bars)
-        self._target.adapt(bars)
+        universe = _joined(None, bars).universe
+        self.features.adapt(universe)
+        self._target.adapt(universe)
         dataset = self._labelled(bars, history, batch_size, arguments.whole(self, "seed", seed, least=0, most=2**62))
-        if isinstance(bars.index, pd.DatetimeIndex) and "close" in bars:
-            self.learnt_from = with_fingerprints(self.learnt_from, [bars])
+        dated = [x for x in universe.frames.values() if isinstance(x.index, pd.DatetimeIndex) and "close" in x]
+        self.learnt_from = with_fingerprints(self.learnt_from, dated)
         return dataset
 
-    def testing(
-        self, bars: pd.DataFrame, history: pd.DataFrame | None = None, *, batch_size: int = 32
-    ) -> tf.data.Dataset:
+    def testing(self, bars: Bars, history: Bars | None = None, *, batch_size: int = 32) -> tf.data.Dataset:
         """`(inputs, labels)` in order, for `model.evaluate`. `history` holds earlier bars, for the lead-in alone."""
         return self._labelled(bars, history, batch_size, seed=None)
 
-    def labels(self, bars: pd.DataFrame, history: pd.DataFrame | None = None) -> pd.DataFrame:
-        """The label of each bar, or NaN where there is none."""
-        joined = _joined(history, bars)
-        labels = pd.DataFrame(self._target.compute(joined, self.horizon), joined.index, self._target.names(joined))
-        # Even those that a barrier settles early, or only the quick ones would be left.
-        labels.iloc[max(len(joined) - self.horizon, 0) :] = np.nan
-        return labels.iloc[len(joined) - len(bars) :]
+    def labels(self, bars: Bars, history: Bars | None = None) -> Any:
+        """The label of each bar, or NaN where there is none, as a DataFrame."""
+        universe, skipped = _joined(history, bars)
+        labels = self._labels(universe)
+        return as_given(
+            {
+                symbol: pd.DataFrame(labels[symbol], x.index, self._target.names(x)).iloc[skipped[symbol] :]
+                for symbol, x in universe.frames.items()
+            }
+        )
 
-    def predict(self, model: keras.Model, bars: pd.DataFrame, history: pd.DataFrame | None = None) -> pd.DataFrame:
-        """The model's forecast at the close of every bar that has enough bars before it, indexed by that bar's time."""
+    def predict(self, model: keras.Model, bars: Bars, history: Bars | None = None) -> Any:
+        """A DataFrame of the model's forecast at the close of every bar that has enough bars before it."""
         joined = _joined(history, bars)
-        first = self._first_row(joined, bars, 1)
-        forecasts = self._predict_from(model, self._values(joined), first)
-        names = self._target.names(joined)
-        return pd.DataFrame(forecasts, joined.index[first:], names if len(names) == forecasts.shape[1] else None)
+        firsts, frames = self._first_rows(joined, 1), joined.universe.frames
+        forecasts = self._predict_from(model, self.features.inputs_of(joined.universe), firsts)
 
-    def _predict_from(self, model: keras.Model, values: np.ndarray, first: int | None = None) -> np.ndarray:
-        """The forecasts for the rows of `values` from `first` on, which is by default the first that can have one."""
-        first = self.lead_in + self.window - 1 if first is None else first
-        rows = np.arange(first, len(values), self._steps)
-        batches = tf.data.Dataset.from_tensor_slices(rows).batch(max(1, PREDICTED_ROWS // self._length))
+        def table(x: np.ndarray, frame: pd.DataFrame) -> pd.DataFrame:
+            names = self._target.names(frame)
+            return pd.DataFrame(x, frame.index[len(frame) - len(x) :], names if len(names) == x.shape[1] else None)
+
+        return as_given({symbol: table(x, frames[symbol]) for symbol, x in forecasts.items()})
+
+    def _predict_from(self, model: keras.Model, values: Tables, firsts: Mapping[str, int] | None = None) -> Tables:
+        """The forecasts for the rows of `values` from `firsts` on, by default all that can have one. Some must."""
+        firsts = firsts or dict.fromkeys(values, self.lead_in + self.window - 1)
+        rows = {symbol: np.arange(firsts[symbol], len(x), self._steps) for symbol, x in values.items()}
+        batches = tf.data.Dataset.from_tensor_slices(_end_to_end(values, rows))
+        batches = batches.batch(max(1, PREDICTED_ROWS // self._length))
         forecasts = model.predict(batches.map(self._inputs(values)), verbose=0)
         if self.stretch and forecasts.shape[1:2] != (self.stretch,):
             raise ConfigError(
                 f"The model gives {forecasts.shape[1:]} for a stretch of {self.stretch} windows. "
                 "Wrap its encoder in AlongSeries, or leave out `stretch`."
             )
-        return forecasts.reshape(len(rows) * self._steps, -1)[: len(values) - first]
+        ends = np.cumsum([len(x) * self._steps for x in rows.values()])
+        parts = zip(values, np.split(forecasts.reshape(ends[-1], -1), ends[:-1]), strict=True)
+        return {symbol: x[: max(len(values[symbol]) - firsts[symbol], 0)] for symbol, x in parts}
 
     @property
     def _steps(self) -> int:
@@ -144,43 +164,51 @@ class ForecastData:
     def _length(self) -> int:
         return self.lead_in + self.window - 1 + self._steps
 
-    def _first_row(self, joined: pd.DataFrame, bars: pd.DataFrame, after: int) -> int:
-        """The first of `bars` with a whole input behind it. It must leave `after` rows, itself included."""
-        first = max(self.lead_in + self.window - 1, len(joined) - len(bars))
-        if first + after > len(joined):
+    def _first_rows(self, joined: Joined, after: int) -> dict[str, int]:
+        """Each instrument's first bar with a whole input behind it. One must leave `after` rows, itself included."""
+        firsts = {symbol: max(self.lead_in + self.window - 1, rows) for symbol, rows in joined.history.items()}
+        best = max(firsts, key=lambda symbol: len(joined.universe.frames[symbol]) - firsts[symbol])
+        if (needed := firsts[best] + after) > (count := len(joined.universe.frames[best])):
             raise DataError(
-                f"The lead-in, window, stretch and horizon need {first + after:,} bars, but there are {len(joined):,}. "
+                f"The lead-in, window, stretch and horizon need {needed:,} bars, but there are {count:,}. "
                 f"Shorten one of them, or supply more bars or history. The lead-in is {self.lead_in:,} of them."
             )
-        return first
+        return firsts
 
-    def _values(self, bars: pd.DataFrame) -> np.ndarray:
-        """The columns that the model takes."""
-        self.features.precompute(bars)  # for its errors, since a compiled model would carry NaN on in silence
-        return as_array(bars, self.features.columns)
+    def _labels(self, universe: Universe) -> Tables:
+        labels = {symbol: x.copy() for symbol, x in self._target.compute_each(universe, self.horizon).items()}
+        for x in labels.values():
+            # Even those that a barrier settles early, or only the quick ones would be left.
+            x[max(len(x) - self.horizon, 0) :] = np.nan
+        return labels
 
-    def _inputs(self, values: np.ndarray) -> Callable[[tf.Tensor], tf.Tensor]:
-        """A function from the rows at which first windows end to their inputs. Past the end, the last row repeats."""
-        table, offsets = tf.constant(values), np.arange(self._length) - (self._length - self._steps)
-        return lambda rows: tf.gather(table, tf.minimum(rows[:, None] + offsets, len(values) - 1))
+    def _inputs(self, values: Tables) -> Callable[[tf.Tensor], tf.Tensor]:
+        """A function from what `_end_to_end` gives to those inputs. Past an instrument's end, its last row repeats."""
+        table = tf.constant(np.concatenate(list(values.values())))
+        offsets = np.arange(self._length) - (self._length - self._steps)
+        return lambda rows: tf.gather(table, tf.minimum(rows[:, :1] + offsets, rows[:, 1:]))
 
-    def _labelled(
-        self, bars: pd.DataFrame, history: pd.DataFrame | None, batch_size: int, seed: int | None
-    ) -> tf.data.Dataset:
+    def _labelled(self, bars: Bars, history: Bars | None, batch_size: int, seed: int | None) -> tf.data.Dataset:
         joined = _joined(history, bars)
-        first = self._first_row(joined, bars, self._steps + self.horizon)
-        inputs, values = self._inputs(self._values(joined)), self.labels(joined).to_numpy()
-        known = np.isfinite(values).all(axis=1)
-        rows = self._labelled_rows(known, first)
-        self._warn_of_lead_in(len(bars), len(joined) - len(bars))
-        offsets = np.arange(self._steps)
-        tables = [tf.constant(np.where(known[:, None], values, 0))]
-        if (share := known[rows[:, None] + offsets].mean()) < 1:
+        firsts = self._first_rows(joined, self._steps + self.horizon)
+        values, labels = self.features.inputs_of(joined.universe), self._labels(joined.universe)
+        own_rows = {symbol: self._labelled_rows(x, firsts[symbol]) for symbol, x in labels.items()}
+        inputs, rows, whole = self._inputs(values), _end_to_end(values, own_rows), np.concatenate(list(labels.values()))
+        if not len(rows):
+            raise DataError(
+                f"No bar has a label once the first {min(firsts.values()):,} are set aside as history, lead-in and "
+                "window. The target is blank or still warming up on the rest: supply more bars, or shorten its periods."
+            )
+        longest = max(values, key=lambda symbol: len(values[symbol]))
+        self._warn_of_lead_in(len(values[longest]) - joined.history[longest], joined.history[longest])
+        known, offsets = np.isfinite(whole).all(axis=1), np.arange(self._steps)
+        tables = [tf.constant(np.where(known[:, None], whole, 0))]
+        if (share := known[rows[:, :1] + offsets].mean()) < 1:
             # Keras divides by the count of all the labels, so this makes its loss the mean over the known ones.
             tables.append(tf.constant(known / share))
 
         def batch(rows: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            places = rows[:, None] + offsets if self.stretch else rows
+            places = rows[:, :1] + offsets if self.stretch else rows[:, 0]
             return inputs(rows), *(tf.gather(each, places) for each in tables)
 
         dataset = tf.data.Dataset.from_tensor_slices(rows)
@@ -188,14 +216,12 @@ class ForecastData:
             dataset = dataset.shuffle(len(rows), seed)
         return dataset.batch(arguments.whole(self, "batch_size", batch_size)).map(batch).prefetch(2)
 
-    def _labelled_rows(self, known: np.ndarray, first: int) -> np.ndarray:
+    def _labelled_rows(self, labels: np.ndarray, first: int) -> np.ndarray:
         """The rows from `first` on at which inputs' first windows end, leaving out any input that has no label."""
+        known = np.isfinite(labels).all(axis=1)
         labelled = first + np.flatnonzero(known[first:])
-        if not len(labelled):
-            raise DataError(
-                f"No bar has a label once the first {first:,} are set aside as history, lead-in and window. "
-                "The target is blank or still warming up on the rest: supply more bars, or shorten its periods."
-            )
+        if not len(labelled) or first + self._steps + self.horizon > len(labels):
+            return labelled[:0]
         last = max(labelled[-1] - self._steps + 1, first)
         rows = np.union1d(np.arange(labelled[0], last, self._steps), [last])  # the last may overlap the one before
         return rows[known[rows[:, None] + np.arange(self._steps)].any(axis=1)]
@@ -255,9 +281,27 @@ def _check_own_labels(name: str, features: Features, horizon: int | None) -> Non
         )
 
 
-def _joined(history: pd.DataFrame | None, bars: pd.DataFrame) -> pd.DataFrame:
-    check_frame(bars)
-    if history is None:
-        return bars
-    check_frame(history)
-    return with_history(history, bars)
+def _joined(history: Bars | None, bars: Bars) -> Joined:
+    frames, earlier = _frames(bars), {} if history is None else _frames(history)
+    if not frames:
+        raise DataError("There are no bars: the dict of instruments is empty.")
+    if earlier and is_lone(earlier) != is_lone(frames):
+        raise DataError("Of the history and the bars, only one is a dict of symbols. Give both in the same form.")
+    whole = {symbol: with_history(earlier[symbol], x) if symbol in earlier else x for symbol, x in frames.items()}
+    return Joined(Universe.of(whole), {symbol: len(whole[symbol]) - len(x) for symbol, x in frames.items()})
+
+
+def _frames(bars: Bars) -> dict[str, pd.DataFrame]:
+    frames = by_symbol(bars)
+    for frame in frames.values():
+        check_frame(frame)
+    return frames
+
+
+def _end_to_end(values: Tables, rows: Mapping[str, np.ndarray]) -> np.ndarray:
+    """[n, 2]: each of the `rows` and its instrument's last, as numbered with all the `values` in one table."""
+    parts, start = [], 0
+    for symbol, x in values.items():
+        parts.append(start + np.stack([rows[symbol], np.full_like(rows[symbol], len(x) - 1)], axis=1))
+        start += len(x)
+    return np.concatenate(parts)

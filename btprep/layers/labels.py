@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from btprep.data.instruments import Bars, Universe, as_given
 from btprep.errors import ConfigError, DataError
 from btprep.layers import arguments
-from btprep.layers.expressions.program import as_array, blank_warmup, table
+from btprep.layers.expressions.tables import Tables, as_array, blank_warmup, tables
 from btprep.layers.features import Features, check_expressions, features_for
 
 ROUNDING = 1e-15  # of a return, so that a move from 1.00 to 1.01 is 1% and no more or less
@@ -27,11 +28,15 @@ class Target:
         """The labels, `[N, K]`. Each may read the `horizon` bars after its own."""
         raise NotImplementedError
 
+    def compute_each(self, universe: Universe, horizon: int) -> Tables:
+        """`compute` for every instrument."""
+        return {symbol: self.compute(bars, horizon) for symbol, bars in universe.frames.items()}
+
     def names(self, bars: pd.DataFrame) -> list[str]:
         """The K names of the labels."""
         raise NotImplementedError
 
-    def adapt(self, bars: pd.DataFrame) -> None:
+    def adapt(self, universe: Universe) -> None:
         """Fits whatever is fitted on the training bars."""
 
     def get_config(self) -> Any:
@@ -51,8 +56,9 @@ class ExpressionTarget(Target):
         self.expression = expression
         self._features: Features | None = None
 
-    def compute(self, bars: pd.DataFrame, horizon: int) -> np.ndarray:
-        return _ahead(_with_blanks(bars, self._features_for(bars)), horizon)
+    def compute_each(self, universe: Universe, horizon: int) -> Tables:
+        values = _with_blanks(universe, self._features_for(universe.frames))
+        return {symbol: _ahead(x, horizon) for symbol, x in values.items()}
 
     def names(self, bars: pd.DataFrame) -> list[str]:
         try:
@@ -60,13 +66,13 @@ class ExpressionTarget(Target):
         except ConfigError:  # bars to forecast need not have the label's columns
             return [self.expression] if isinstance(self.expression, str) else list(self.expression)
 
-    def adapt(self, bars: pd.DataFrame) -> None:
-        self._features_for(bars).adapt(bars)
+    def adapt(self, universe: Universe) -> None:
+        self._features_for(universe.frames).adapt(universe)
 
     def get_config(self) -> Any:
         return self.expression if isinstance(self.expression, str) else list(self.expression)
 
-    def _features_for(self, bars: pd.DataFrame) -> Features:
+    def _features_for(self, bars: Bars) -> Features:
         if self._features is None:
             self._features = features_for(bars, self.expression)
         return self._features
@@ -214,13 +220,17 @@ def _columns(bars: pd.DataFrame, *names: str) -> np.ndarray:
     return values
 
 
-def _with_blanks(bars: pd.DataFrame, features: Features) -> np.ndarray:
+def _with_blanks(universe: Universe, features: Features) -> Tables:
     """The features, `[N, K]`, with NaN during their warm-up and wherever a blank in the bars leaves them undefined."""
+
+    def near_blanks(bars: pd.DataFrame) -> np.ndarray:
+        blank = pd.Series(np.isnan(as_array(bars, features.columns)).any(axis=1))
+        return blank.rolling(int(min(features.lookback, len(bars))) + 1, min_periods=1).max().to_numpy(bool)
+
     features._ensure_usable()
-    program = features._program
-    blank = pd.Series(np.isnan(as_array(bars, features.columns)).any(axis=1))
-    excused = blank.rolling(int(min(features.lookback, len(bars))) + 1, min_periods=1).max().to_numpy(bool)
-    return blank_warmup(table(program, program.outputs, bars, excused), program.warmups)
+    program, excused = features._program, {symbol: near_blanks(bars) for symbol, bars in universe.frames.items()}
+    found = tables(program, program.outputs, universe, excused)
+    return {symbol: blank_warmup(x, program.warmups) for symbol, x in found.items()}
 
 
 def _ahead(x: np.ndarray, count: int) -> np.ndarray:
@@ -242,5 +252,5 @@ def _unit(bars: pd.DataFrame, period: int | None, horizon: int) -> np.ndarray:
     """The return that counts as 1, `[N, 1]`: with a period, the volatility over the horizon, or NaN if flat."""
     if period is None:
         return np.ones((len(bars), 1))
-    spread = _with_blanks(bars, Features(f"std(returns(close), {period})", ["close"]))
+    spread = as_given(_with_blanks(Universe.of(bars), Features(f"std(returns(close), {period})", ["close"])))
     return np.where(spread > ROUNDING, spread * math.sqrt(horizon), np.nan)

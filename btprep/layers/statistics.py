@@ -1,11 +1,13 @@
 """Moving averages and other statistics of recent bars. Variances divide by the period, as TA-Lib's do."""
 
+import math
+
 import tensorflow as tf
 
 from btprep.layers.banks import Exponential, Result, Rolling, Smoother, Wilders
 from btprep.layers.base import register
 from btprep.layers.maths import windows
-from btprep.layers.maths.guards import divide, root
+from btprep.layers.maths.guards import constant, divide, root
 
 
 @register("sma")
@@ -143,3 +145,28 @@ class Beta(Rolling):
     def compute(self, x: tf.Tensor, period: int) -> Result:
         market, asset = tf.split(windows.returns(x, 1), 2, axis=2)
         return divide(windows.covariance(market, asset, period), windows.variance(market, period))
+
+
+@register("ornstein_uhlenbeck")
+class OrnsteinUhlenbeck(Rolling):
+    """A mean-reverting process fitted to the last `period` steps of x, by least squares of x on its previous value.
+
+    With a slope of b, x is drawn back to `level`, half way in `half_life` = -ln 2 / ln b bars, and strays from it by a
+    standard `deviation`. b is kept between 0 and the slope whose half-life is `period`, so a series that does not
+    revert within the window has that half-life. A flat window has a half-life of 0.
+    """
+
+    parts, _least_period = ("half_life", "level", "deviation"), 3
+
+    def reach(self, period: int) -> int:
+        return period
+
+    def compute(self, x: tf.Tensor, period: int) -> Result:
+        then, now = windows.ends(x, 1)
+        variance, covariance = windows.variance(then, period), windows.covariance(then, now, period)
+        slope = tf.minimum(tf.nn.relu(divide(covariance, variance)), constant(0.5 ** (1 / period), x))
+        half_life = divide(constant(-math.log(2), x), tf.math.log(tf.where(slope > 0, slope, constant(1, x))))
+        first, last = windows.ends(x, period)
+        level = windows.mean(then, period) + (last - first) / (period * (1 - slope))
+        residual = windows.variance(now, period) - slope * (2 * covariance - slope * variance)
+        return half_life, level, root(residual / (1 - tf.square(slope)))

@@ -124,7 +124,7 @@ class ForecastFeatures:
         if channels is None:
             values = self._data.predict(self._model, bars).to_numpy(np.float64)
         else:
-            values = self._data._predict_from(self._after_features, channels).astype(np.float64)
+            values = self._data._predict_from(self._after_features, {"": channels})[""].astype(np.float64)
         return bars[self._first :].assign(**dict(zip(self._outputs, values.T, strict=True)))
 
     def precompute(self, bars: pd.DataFrame, channels: np.ndarray | None = None) -> np.ndarray:

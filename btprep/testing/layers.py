@@ -20,6 +20,7 @@ from btprep.errors import BtprepWarning
 from btprep.layers import CausalLayer
 from btprep.layers.base import is_stock
 from btprep.layers.causality import agree, disturbances, example_input, input_columns, look_ahead
+from btprep.layers.cross_sections import CrossSectional
 
 _SINGLE_BARS = 150
 _IN_NEW_PROCESS = "BTPREP_CHECKING_RELOAD"
@@ -97,7 +98,8 @@ def _check_shape(layer: keras.Layer, x: np.ndarray, y: np.ndarray) -> None:
 def _check_causal(layer: keras.Layer, x: np.ndarray, y: np.ndarray) -> None:
     fault = look_ahead(lambda other: _run(layer, other), x, _columns(layer, x))
     _require(layer, not fault, f"looks ahead: {fault}")
-    _require_equal(layer, _run(layer, x[-1:]), y[-1:], "when a series is taken out of its batch")
+    if not isinstance(layer, CrossSectional):  # whose batch is the assets
+        _require_equal(layer, _run(layer, x[-1:]), y[-1:], "when a series is taken out of its batch")
 
 
 def _check_finite(layer: keras.Layer, x: np.ndarray, y: np.ndarray) -> None:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from btprep.errors import BtprepWarning, ConfigError, DataError
 from btprep.layers import Features, compute_features
-from btprep.layers.expressions import program
+from btprep.layers.expressions import tables
 from btprep.layers.features import columns_used, warn_of_bad_scales
 
 EXPRESSIONS = ["zscore(diff(log(close)), 256)", "(close - ema(close, [8, 32, 128])) / atr(64)"]
@@ -40,8 +40,8 @@ def test_columns_used_keeps_the_order_of_those_available():
 
 
 def test_precompute_in_chunks_equals_one_compiled_pass(bars, monkeypatch):
-    monkeypatch.setattr(program, "CHUNK_VALUES", 1)
-    monkeypatch.setattr(program, "MIN_CHUNK_ROWS", 1)
+    monkeypatch.setattr(tables, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(tables, "MIN_CHUNK_ROWS", 1)
     features = Features(EXPRESSIONS, COLUMNS)
     cache = features.precompute(bars)
     whole = tf.function(features, jit_compile=True)(bars[COLUMNS].to_numpy()[None])

@@ -41,6 +41,18 @@ def ew_zscore(x, period):
     return (x - means) / np.sqrt(variances)
 
 
+def ornstein_uhlenbeck(x, period):
+    def fit(window):
+        if np.isnan(window).any():
+            return [np.nan] * 3
+        then, now = window[:-1], window[1:]
+        slope = np.clip(np.polyfit(then - then[0], now, 1)[0], 0, 0.5 ** (1 / period))
+        rest = now - slope * then
+        return -np.log(2) / np.log(slope) if slope else 0, rest.mean() / (1 - slope), rest.std() / np.sqrt(1 - slope**2)
+
+    return np.transpose([[np.nan] * 3] * period + [fit(w) for w in sliding_window_view(np.asarray(x), period + 1)])
+
+
 def candle(b):
     top, bottom = np.maximum(b.open, b.close), np.minimum(b.open, b.close)
     return [part / (b.high - b.low) for part in (b.close - b.open, b.high - top, bottom - b.low)]
@@ -115,6 +127,8 @@ NUMPY = {
     "maximum(diff(close), 0)": lambda b: [np.maximum(b.close.diff(), 0)],
     "minimum(open, close)": lambda b: [np.minimum(b.open, b.close)],
     "where(close > open, high, low)": lambda b: [np.where(b.close > b.open, b.high, b.low)],
+    "ornstein_uhlenbeck(close, 40)": lambda b: ornstein_uhlenbeck(b.close, 40),
+    "ornstein_uhlenbeck(diff(close), 10)": lambda b: ornstein_uhlenbeck(b.close.diff(), 10),
     "candle()": candle,
     "parkinson(10)": lambda b: [np.sqrt(mean(np.log(b.high / b.low) ** 2, 10) / (4 * np.log(2)))],
     "garman_klass(10)": lambda b: [garman_klass(b, 10)],
@@ -129,7 +143,8 @@ ORACLES = TALIB | NUMPY
 def test_every_function_has_an_oracle():
     tested = {name for text in ORACLES for name in re.findall(r"(\w+)\(", text)}
     stock = {name for name, kind in FUNCTIONS.items() if is_stock(kind)}
-    assert stock - tested == {"timeframe", "cross", "hold", "bars_since"}  # they have files of their own
+    elsewhere = {"timeframe", "cross", "hold", "bars_since", "cs_mean", "cs_demean", "cs_zscore", "cs_rank"}
+    assert stock - tested == elsewhere  # they have files of their own
 
 
 @pytest.mark.filterwarnings("ignore:standardise was fitted")

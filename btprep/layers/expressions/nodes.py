@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from btprep.errors import ConfigError, suggest
 from btprep.layers.base import TIME, CausalLayer, Channel, constructor, is_stock
+from btprep.layers.cross_sections import CrossSectional
 from btprep.layers.expressions.syntax import Call, Column, Operation, Series
 from btprep.layers.maths import guards, logic
 
@@ -49,6 +50,11 @@ class Node:
     @property
     def warmup(self) -> int:
         return max(self.warmups)
+
+    @property
+    def crosses(self) -> bool:
+        """Whether it reads the other assets."""
+        return isinstance(self.layer, CrossSectional)
 
 
 class Graph:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import inspect
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -204,22 +205,32 @@ def _call(node: ast.Call, asset: str, name: str, depth: int) -> Call:
         raise ConfigError(f"{name} takes a series, so the asset goes there: {name}({asset}close, ...).")
     if len(node.args) < arity:
         raise ConfigError(f"{name} is missing its input. {usage}")
-    inputs = [_term(each, depth + 1) for each in node.args[:arity]]
+    positional, named = node.args[arity:], {str(each.arg): each.value for each in node.keywords}
+    inputs, implied = [_term(each, depth + 1) for each in node.args[:arity]], {}
     # sqrt(252) is meant, but rsi(14) has lost its series.
     remembers = kind.initial_state is not CausalLayer.initial_state
     if remembers and inputs and all(isinstance(each, float) for each in inputs):
         raise ConfigError(f"{_excerpt(node.args[0])} is a number, where a series such as close is needed. {usage}")
+    if kind._optional and (extra := positional.pop(0) if positional else named.pop(kind._operands[-1], None)):
+        if isinstance(extra, ast.Constant):
+            raise ConfigError(f"{_excerpt(extra)} is a constant, where a series such as a column is needed. {usage}")
+        inputs, implied = [*inputs, _term(extra, depth + 1)], {kind._optional: True}
     try:
-        keywords = {str(each.arg): _literal(each.value) for each in node.keywords}
-        bound = constructor(kind).bind(*map(_literal, node.args[arity:]), **keywords)
+        keywords = {key: _literal(value) for key, value in named.items()}
+        bound = _arguments(kind).bind(*map(_literal, positional), **keywords)
     except TypeError as error:
         raise ConfigError(f"{name} has the wrong arguments ({error}). {usage}") from None
     try:
-        layer = kind(**bound.arguments)
+        layer = kind(**bound.arguments, **implied)
     except ConfigError as error:
         raise ConfigError(f"{error} {usage}" if name in _MISTAKEN_FOR else str(error)) from None
     columns = [Column(column if column == TIME else asset + column) for column in kind.columns]
     return Call(asset + name, layer, inputs or columns, [*bound.arguments.items()], frozenset(keywords))
+
+
+def _arguments(kind: type[CausalLayer]) -> inspect.Signature:
+    """Those of a layer's arguments that an expression may write."""
+    return inspect.Signature([each for name, each in constructor(kind).parameters.items() if name != kind._optional])
 
 
 def _literal(node: ast.expr) -> Any:
@@ -239,6 +250,8 @@ def _usage(name: str, kind: type[CausalLayer], arity: int) -> str:
     inputs = ["x", "y"][:arity] if arity <= 2 else [f"x{index + 1}" for index in range(arity)]
     if len(kind._operands) == arity:
         inputs = list(kind._operands)
-    own = constructor(kind).parameters.values()
+    if kind._optional:
+        inputs.append(f"[{kind._operands[-1]}]")
+    own = _arguments(kind).parameters.values()
     arguments = [each.name if each.default is each.empty else f"{each.name}={each.default!r}" for each in own]
     return f"{name}({', '.join([*inputs, *arguments])})"

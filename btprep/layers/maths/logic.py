@@ -43,8 +43,13 @@ def side(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     Prices move in ticks, so a price and its average often tie. The average's last digit depends on where its chunk
     began, and would break the tie one way in a backtest and the other way live.
     """
-    slack = ROUNDING * float(np.finfo(a.dtype.as_numpy_dtype).eps) * tf.maximum(tf.abs(a), tf.abs(b))
-    return keep_blanks(tf.cast(a - b > slack, a.dtype) - tf.cast(b - a > slack, a.dtype), a, b)
+    margin = tf.maximum(slack(a), slack(b))
+    return keep_blanks(tf.cast(a - b > margin, a.dtype) - tf.cast(b - a > margin, a.dtype), a, b)
+
+
+def slack(x: tf.Tensor) -> tf.Tensor:
+    """How far rounding may have moved x."""
+    return ROUNDING * float(np.finfo(x.dtype.as_numpy_dtype).eps) * tf.abs(x)
 
 
 def compare(symbols: Sequence[str], operands: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -188,7 +188,8 @@ class Policy(StrategyModel):
         columns = fold(tf.concat([inputs["bars"], inputs["time"][..., None]], axis=-1))
         steps, assets = inputs["start"].shape[1], inputs["bars"].shape[1]
         encodings = {
-            name: _by_asset(stream(columns)[:, -steps:], assets) for name, stream in self.market_streams().items()
+            name: _by_asset(stream(columns, assets=assets)[:, -steps:], assets)
+            for name, stream in self.market_streams().items()
         }
         free = tf.zeros_like(inputs["account"][..., 0], tf.bool)
         observations = AccountObservation(inputs["account"], inputs["last_action"], inputs["start"], forced=free)

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from btprep._runtime.graphs import Nest, scan
+from btprep._runtime.graphs import Nest, scan, unfold
 from btprep._runtime.internals import layers_in
 from btprep._runtime.settings import arguments_of, refuse_unknown
 from btprep.encoders import CausalConv, probes
@@ -124,7 +124,7 @@ class Stream(WindowStream):
     def build_for(self, columns: Sequence[str], plan: Plan | None) -> None:
         """Create the weights, and without a `plan`, check the user's parts and make one."""
         self.features = Features(self.expressions, columns, name="features")
-        channels = self.features(keras.Input((None, len(columns)), dtype="float64")).shape[2]
+        channels = self.features(keras.Input((None, self.features.input_width), dtype="float64")).shape[2]
         if self.preprocessor is not None:
             channels = build_preprocessor(self.preprocessor, channels, self._example_features)
         self._build_encoder(channels)
@@ -152,10 +152,11 @@ class Stream(WindowStream):
         """float64 if the features have yet to pass through another layer, since they may be raw prices."""
         return "float64" if self.features.lead_in or self.preprocessor is not None else "float32"
 
-    def call(self, columns: tf.Tensor) -> tf.Tensor:
-        """Raw columns [B, N, C] -> encodings [B, N - lookback - W + 1, D]."""
+    def call(self, columns: tf.Tensor, assets: int = 1) -> tf.Tensor:
+        """Raw columns [B, N, C] -> encodings [B, N - lookback - W + 1, D]. Each `assets` in a row are side by side."""
         with tf.name_scope("features"):
-            channels, _ = self.features.step(columns, self.features.initial_state(tf.shape(columns)[0]))
+            present = unfold(tf.ones_like(columns[..., 0], tf.bool), assets)
+            channels, _ = self.features.step(columns, self.features.initial_state(tf.shape(columns)[0]), present)
         return self.encode_features(channels)
 
     def encode_features(self, features: tf.Tensor) -> tf.Tensor:
@@ -196,7 +197,9 @@ class Stream(WindowStream):
 
     def _example_features(self, rows: int) -> np.ndarray:
         bars = example_input(self.features.columns, self.features.warmup + rows)
-        return np.nan_to_num(self.features.step(tf.constant(bars), self.features.initial_state(2))[0][:, -rows:])
+        present = tf.ones([1, *bars.shape[:2]], tf.bool)
+        channels, _ = self.features.step(tf.constant(bars), self.features.initial_state(2), present)
+        return np.nan_to_num(channels[:, -rows:])
 
     def _make_plan(self) -> Plan:
         self._check_encoder()

@@ -1,0 +1,252 @@
+"""Runs a `Program` over DataFrames, and names the cause of any value that is not finite.
+
+They go through in eager chunks: nothing is traced or compiled, so a pass starts at once and Ctrl-C stops it. Several
+instruments go through as a batch, each from its own first bar. A cross-sectional node needs them side by side in time
+instead, so it is worked out first, and later passes are given its values as they are given the columns.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from btprep.data.instruments import Universe, of_symbol
+from btprep.errors import DataError, suggest
+from btprep.layers.base import TIME
+from btprep.layers.clock import Clocked
+from btprep.layers.cross_sections import CrossSectional
+from btprep.layers.expressions.nodes import Node
+from btprep.layers.expressions.program import Program, Values, initial_state, run
+
+Tables = dict[str, np.ndarray]  # float64 [N, K] for each symbol
+
+CHUNK_VALUES = 2**23  # in all the nodes together
+MIN_CHUNK_ROWS, MAX_CHUNK_ROWS = 2**10, 2**18
+SECTION_COPIES = 4  # of its values, that a cross-sectional layer holds at once
+
+_FOR_A_BLANK = {
+    "feature": "Carry the last one forward with ffill({}).",
+    # Never ffill, which would give later bars an earlier one's label.
+    "label": "Mark a missing one as NaN, and use no exponential average of it, which never recovers from a blank.",
+}
+
+
+def tables(
+    program: Program, nodes: Sequence[Node], universe: Universe, excused: Mapping[str, np.ndarray] | None = None
+) -> Tables:
+    """The channels of `nodes`. Every output must be finite, but for a label on `excused` rows."""
+    known = _cross_sections(program, program.crossings, universe)
+    return _collect(program, nodes, universe, known, checked=True, excused=excused)
+
+
+def series(program: Program, node: Node, universe: Universe) -> list[np.ndarray]:
+    """One node alone, `[N, C]` for each instrument, with NaN during its warm-up."""
+    known = _cross_sections(program, [each for each in program.upstream([node]) if each.crosses], universe)
+    return [blank_warmup(x, node.warmups) for x in _collect(program, [node], universe, known).values()]
+
+
+def blank_warmup(values: np.ndarray, warmups: Sequence[int]) -> np.ndarray:
+    """Sets each channel's warm-up to NaN, in place."""
+    for channel, warmup in enumerate(warmups):
+        values[:warmup, channel] = np.nan
+    return values
+
+
+def require_several(program: Program, count: int) -> None:
+    if program.crossings and count < 2:
+        raise DataError(
+            f"{program.crossings[0].names[0]} compares assets with each other, so it needs several, but there is only "
+            "one. Pass {symbol: DataFrame}, or files of several symbols, and trade two or more of them."
+        )
+
+
+def require_zone(program: Program, zoned: bool) -> None:
+    local = [node for node in program.nodes if isinstance(node.layer, Clocked) and node.layer.zone]
+    if local and not zoned:
+        raise DataError(
+            f"{local[0].names[0]} has a time zone, but the bars' times have none. Say which zone they were written in, "
+            'with the reading option timezone or bars.tz_localize("UTC"). If they are local already, leave out zone.'
+        )
+
+
+def _cross_sections(program: Program, crossings: Sequence[Node], universe: Universe) -> dict[Node, Tables]:
+    """The values of cross-sectional nodes, of which each comes after any that it reads."""
+    known: dict[Node, Tables] = {}
+    if crossings:
+        require_several(program, len(universe.frames))
+    for node in crossings:
+        known[node] = _across(program, node, _collect(program, node.inputs, universe, known), universe)
+    return known
+
+
+def _across(program: Program, node: Node, inputs: Tables, universe: Universe) -> Tables:
+    """One cross-sectional node, from the channels of its inputs."""
+    assert isinstance(node.layer, CrossSectional)
+    count, places, present = universe.alignment
+    widths, result = (
+        [each.width for each in node.inputs],
+        {name: np.empty((len(x), node.width)) for name, x in inputs.items()},
+    )
+    length = max(CHUNK_VALUES // (SECTION_COPIES * len(inputs) * (node.width + sum(widths))), 1)
+    for start in range(0, count, length):
+        shape = len(inputs), min(length, count - start)
+        x, counted = np.zeros((*shape, sum(widths))), np.zeros((*shape, node.width), bool)
+        own = {name: np.arange(*np.searchsorted(places[name], [start, start + length])) for name in inputs}
+        for asset, (name, rows) in enumerate(own.items()):
+            at = asset, places[name][rows] - start
+            x[at], counted[at] = inputs[name][rows], present[name][rows, None] & (rows[:, None] >= node.warmups)
+        combined = node.combine(*tf.split(tf.constant(x, program.dtype), widths, axis=2))
+        y = np.asarray(node.layer.across(combined, tf.constant(counted[None])))
+        for asset, (name, rows) in enumerate(own.items()):
+            result[name][rows] = y[asset, places[name][rows] - start]
+    return result
+
+
+def _collect(
+    program: Program,
+    nodes: Sequence[Node],
+    universe: Universe,
+    known: Mapping[Node, Tables],
+    checked: bool = False,
+    excused: Mapping[str, np.ndarray] | None = None,
+) -> Tables:
+    """The channels of `nodes`. If `checked`, the whole program is run, and an output that is not finite is refused."""
+    frames, needed = universe.frames, program.nodes if checked else program.upstream(nodes, known)
+    for frame in frames.values():
+        _check_times(program, frame)
+    result = {name: np.empty((len(x), sum(node.width for node in nodes))) for name, x in frames.items()}
+    for names, rows, values in _chunks(program, needed, frames, known):
+        suspect = checked and not all(np.isfinite(values[node]).all() for node in program.outputs)
+        arrays = [np.asarray(values[node]) for node in nodes]
+        for place, name in enumerate(names):
+            out = result[name][rows]
+            if suspect and len(out):
+                own = {node: np.asarray(x)[place : place + 1, : len(out)] for node, x in values.items()}
+                refuse_non_finite(program, own, frames[name].index[rows], excused and excused[name][rows], name)
+            np.concatenate([x[place, : len(out)] for x in arrays], axis=1, out=out)
+    return result
+
+
+def _chunks(
+    program: Program, nodes: Sequence[Node], frames: Mapping[str, pd.DataFrame], known: Mapping[Node, Tables]
+) -> Iterator[tuple[list[str], slice, Values]]:
+    """Yields the symbols of a batch, some rows, and the values of `nodes` on them. A short frame's last row repeats."""
+    width = program.source.width + sum(node.width for node in nodes)
+    length = max(min(CHUNK_VALUES // width, MAX_CHUNK_ROWS), MIN_CHUNK_ROWS, *(node.warmup for node in nodes))
+    waiting = sorted((name for name in frames if len(frames[name])), key=lambda name: -len(frames[name]))
+    while waiting:
+        longest = len(frames[waiting[0]])
+        names, waiting = waiting[: max(length // longest, 1)], waiting[max(length // longest, 1) :]
+        state = initial_state(nodes, len(names), program.dtype)
+        for start in range(0, longest, length):  # only a batch of one has several chunks
+            rows = slice(start, start + length)
+            given = {program.source: [as_array(frames[name].iloc[rows], program.columns) for name in names]}
+            given |= {node: [known[node][name][rows] for name in names] for node in nodes if node in known}
+            values, state = run(nodes, {node: _stacked(x, program.dtype) for node, x in given.items()}, state)
+            yield names, rows, values
+
+
+def _stacked(arrays: Sequence[np.ndarray], dtype: str) -> tf.Tensor:
+    """`[B, N, C]`, with each array as long as the first."""
+    first, *others = arrays
+    padded = [np.pad(x, [(0, len(first) - len(x)), (0, 0)], "edge") for x in others]
+    return tf.constant(np.stack([first, *padded]) if others else first[None], dtype)
+
+
+def available_columns(bars: pd.DataFrame) -> list[str]:
+    """The names that an expression can read from these bars."""
+    check_frame(bars)
+    names = [name for name in bars.columns if isinstance(name, str) and name != TIME]
+    return [*dict.fromkeys(names), TIME]
+
+
+def as_array(bars: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
+    """The columns as float64 `[N, len(columns)]`, with "time" in epoch seconds from the index."""
+    check_frame(bars)
+    array = np.empty((len(bars), len(columns)))
+    for index, name in enumerate(columns):
+        array[:, index] = _seconds(bars.index) if name == TIME else _numbers(bars, name)
+    return array
+
+
+def check_frame(bars: pd.DataFrame) -> None:
+    if not isinstance(bars, pd.DataFrame):
+        raise DataError(f"Bars must be a DataFrame, as read_bars gives, not a {type(bars).__name__}.")
+
+
+def _check_times(program: Program, bars: pd.DataFrame) -> None:
+    check_frame(bars)
+    if isinstance(bars.index, pd.DatetimeIndex) and not bars.index.is_monotonic_increasing:
+        raise DataError("The bars are not in order of time, so features would see the future. Use bars.sort_index().")
+    if isinstance(bars.index, pd.DatetimeIndex) and len(bars):
+        require_zone(program, bars.index.tz is not None)
+
+
+def _seconds(index: pd.Index) -> np.ndarray:
+    if not isinstance(index, pd.DatetimeIndex):
+        raise DataError(f"The features use the time, but the bars have a {type(index).__name__}. Index them by time.")
+    return ((index - pd.Timestamp(0, tz=index.tz)) / pd.Timedelta(seconds=1)).to_numpy()
+
+
+def _numbers(bars: pd.DataFrame, name: str) -> np.ndarray:
+    if name not in bars.columns:
+        raise DataError(f"The bars have no column {name!r}. {suggest(name, available_columns(bars))}")
+    column = bars[name]
+    if column.ndim != 1:
+        raise DataError(f"The bars have {column.shape[1]} columns called {name!r}. Keep one.")
+    if not pd.api.types.is_numeric_dtype(column):
+        raise DataError(f"The column {name!r} holds {column.dtype}, not numbers. Convert it with pd.to_numeric.")
+    return column.to_numpy(np.float64, na_value=np.nan)
+
+
+def refuse_non_finite(
+    program: Program, values: Values, places: Sequence[object], excused: np.ndarray | None = None, symbol: str = ""
+) -> None:
+    """Raises a DataError for an output that is not finite. `places` has the time or the number of each row.
+
+    With `excused` the outputs are labels, which may be blank on those rows.
+    """
+    noun = "feature" if excused is None else "label"
+    for text, node in zip(program.texts, program.outputs, strict=True):
+        if found := _first_fault(values[node] if excused is None else np.where(excused[:, None], 0, values[node])):
+            culprit, (batch, row, channel) = _origin(node, found, values)
+            when = places[row]
+            place = when.isoformat() if isinstance(when, pd.Timestamp) else f"row {when}"
+            given = [np.asarray(values[each])[batch, row] for each in culprit.inputs]
+            raise DataError(
+                f"The {noun} {text!r}{of_symbol(symbol)} fails at {place}: {_reason(culprit, channel, given, noun)}"
+            )
+
+
+def _first_fault(value: np.ndarray) -> tuple[int, ...] | None:
+    """The batch, row and channel of the earliest value that is not finite."""
+    finite = np.isfinite(value)
+    if finite.all():
+        return None
+    row = int(np.argmin(finite.all(axis=(0, 2))))
+    batch, channel = np.argwhere(~finite[:, row])[0]
+    return batch, row, channel
+
+
+def _origin(node: Node, fault: tuple[int, ...], values: Values) -> tuple[Node, tuple[int, ...]]:
+    """Follows a value that is not finite back to the node and the place where it arose."""
+    row = fault[1]
+    # The layer's own window first, since an older blank may be one that `where` passed over.
+    for span in (node.layer.warmup, node.layer.lookback and row) if node.layer else (0,):
+        start = max(row - int(span), 0)
+        for each in node.inputs:
+            if each.inputs and (found := _first_fault(values[each][:, start : row + 1])):
+                return _origin(each, (found[0], start + found[1], found[2]), values)
+    return node, fault
+
+
+def _reason(node: Node, channel: int, given: list[np.ndarray], noun: str) -> str:
+    """Why a node's value is not finite, and the way out."""
+    name = node.names[channel]
+    if not node.inputs[0].inputs:
+        return f"the column {name} has no finite value there. {_FOR_A_BLANK[noun].format(name)}"
+    found = ", ".join(f"{value:.10g}" for value in np.concatenate(given)[:6])
+    if node.layer and node.layer._needs:
+        return f"{name} is given {found}, but needs {node.layer._needs}."
+    return f"{name} is given {found}, for which it is undefined or too large. Clip or rescale its input."

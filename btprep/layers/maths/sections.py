@@ -1,0 +1,72 @@
+"""Statistics across assets. Each row of a matrix `[R, A]` is one cross-section: one channel of A assets at one time.
+
+An asset is measured against the members of its group, whether or not it is a member itself. The cost is A log A.
+"""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from btprep.layers.maths import logic
+from btprep.layers.maths.guards import constant, divide, root
+from btprep.layers.maths.shapes import size
+
+
+class Sections(NamedTuple):
+    """Finite values, with the group of each and whether it counts towards that group's statistics."""
+
+    x: tf.Tensor
+    members: tf.Tensor  # bool
+    groups: tf.Tensor | None  # int32, from 0 up to A
+
+    def mean(self) -> tf.Tensor:
+        anchor = self._anchor()
+        return anchor + self._average(self.x - anchor)
+
+    def demeaned(self) -> tf.Tensor:
+        centred = self.x - self._anchor()
+        return centred - self._average(centred)
+
+    def zscore(self) -> tf.Tensor:
+        """0 where the members are all equal."""
+        gaps = self.demeaned()
+        return divide(gaps, root(self._average(tf.square(gaps))))
+
+    def rank(self) -> tf.Tensor:
+        """The share of the other members that lie below, or 0.5 if there are none. Ties are as in `logic.side`."""
+        x = tf.stop_gradient(self.x)
+        slack, ordered = logic.slack(x), tf.sort(tf.where(self.members, x, constant(float("inf"), x)))
+        bounds = [tf.searchsorted(ordered, x - slack), tf.searchsorted(ordered, x + slack, side="right")]
+        if self.groups is not None:  # count again, in an order that goes by group first
+            span = size(x, 1) + 1
+            first = self.groups * span
+            keys = tf.sort(tf.where(self.members, first + tf.searchsorted(ordered, x), span * span))
+            bounds = [tf.searchsorted(keys, first + each) - tf.searchsorted(keys, first) for each in bounds]
+        itself = tf.cast(self.members, x.dtype)
+        return divide((tf.cast(sum(bounds), x.dtype) - itself) / 2, self._count() - itself, otherwise=0.5)
+
+    def _anchor(self) -> tf.Tensor:
+        """One member's value, from which equal ones differ by exactly 0. In an empty group, each asset's own."""
+        values = tf.where(self.members, tf.stop_gradient(self.x), constant(-float("inf"), self.x))
+        return tf.where(self._count() > 0, self._reduced(values, greatest=True), self.x)
+
+    def _count(self) -> tf.Tensor:
+        return self._reduced(tf.cast(self.members, self.x.dtype))
+
+    def _average(self, values: tf.Tensor) -> tf.Tensor:
+        return divide(self._reduced(tf.where(self.members, values, constant(0, values))), self._count())
+
+    def _reduced(self, values: tf.Tensor, greatest: bool = False) -> tf.Tensor:
+        """For each asset, the sum or the greatest of its group's values."""
+        if self.groups is None:
+            return (tf.reduce_max if greatest else tf.reduce_sum)(values, axis=1, keepdims=True)
+        rows, assets = size(values, 0), size(values, 1)
+        segments = self.groups + assets * tf.range(rows)[:, None]
+        reduce = tf.math.unsorted_segment_max if greatest else tf.math.unsorted_segment_sum
+        return tf.gather(reduce(values, segments, rows * assets), segments)
+
+
+def numbered(labels: tf.Tensor) -> tf.Tensor:
+    """Finite labels `[R, A]` as numbers from 0 up to A, which are equal in a row where the labels are."""
+    labels = tf.stop_gradient(labels)
+    return tf.searchsorted(tf.sort(labels), labels)
