@@ -20,6 +20,7 @@ _HOMES = {
     "errors": ["BtprepError", "BtprepWarning", "ConfigError", "DataError", "RunError", "TrainingError"],
     "evaluation": ["Audit", "Result", "Verdict"],
     "evaluation.explanation": ["Explanation"],
+    "evaluation.signals": ["SignalAnalysis", "judge_signal"],
     "evaluation.targets": ["backtest"],
     "layers": ["compute_features"],
     "learning.algorithm": ["Algorithm", "Schedule"],
@@ -59,6 +60,8 @@ if TYPE_CHECKING:
     from btprep.errors import *  # noqa: F403
     from btprep.evaluation import *  # noqa: F403
     from btprep.evaluation.explanation import Explanation as Explanation
+    from btprep.evaluation.signals import SignalAnalysis as SignalAnalysis
+    from btprep.evaluation.signals import judge_signal as judge_signal
     from btprep.evaluation.targets import backtest as backtest
     from btprep.layers import compute_features as compute_features
     from btprep.learning.algorithm import Algorithm as Algorithm

@@ -1,8 +1,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from arch.bootstrap import StationaryBootstrap
+from arch.univariate import StudentsT
 
-from btprep import ConfigError, read_bars, synthetic
+from btprep import BtprepError, ConfigError, read_bars, synthetic
 
 
 def log_returns(bars):
@@ -67,10 +69,13 @@ def test_a_pair_reverts_at_its_ratio_and_at_no_other():
     assert (a - b).autocorr(10) > 0.98
 
 
-@pytest.mark.parametrize("name", synthetic.__all__)
+@pytest.mark.parametrize(
+    "name", sorted({*synthetic.__all__} - {"Planted", "block_bootstrap", "fit_ornstein_uhlenbeck"})
+)
 def test_bars_open_at_the_last_close_pass_the_reader_and_repeat(name):
     made, again = (getattr(synthetic, name)(50) for _ in range(2))
-    bars, again = (x["a"] if isinstance(x, dict) else x for x in (made, again))
+    made, again = (x.bars if isinstance(x, synthetic.Planted) else x for x in (made, again))
+    bars, again = (next(iter(x.values())) if isinstance(x, dict) else x for x in (made, again))
     np.testing.assert_array_equal(bars.open[1:], bars.close[:-1])
     pd.testing.assert_frame_equal(read_bars(bars), again, check_freq=False)
 
@@ -126,3 +131,61 @@ def test_nothing_has_clustered_volatility_and_no_edge():
 def test_a_trend_that_would_run_away_is_refused():
     with pytest.raises(ConfigError, match=r"feed on themselves without bound from 0\.076 on"):
         synthetic.trend(strength=0.1)
+
+
+def test_relative_value_has_a_common_factor_and_an_edge_that_is_neutral():
+    bars, expected = synthetic.relative_value(20_000, assets=10, strength=0.05, price=3e-8)
+    following = pd.DataFrame({symbol: x.close.pct_change().shift(-1) for symbol, x in bars.items()})[:-1]
+    assert following.s0.corr(following.s1) == pytest.approx(0.5, abs=0.04)
+    assert expected.sum(axis=1).abs().max() < 1e-15
+    found, foretold = following.stack(), expected[:-1].stack()
+    assert found.cov(foretold) / foretold.var() == pytest.approx(1, abs=0.15)
+    assert foretold.std() / 0.015 == pytest.approx(0.05, rel=0.2)
+
+
+def test_a_fitted_process_is_that_of_least_squares_and_of_the_likeliest_tails():
+    settings = {"half_life": 12, "deviation": 0.02, "degrees": 4, "price": 3e-8}
+    bars = synthetic.ornstein_uhlenbeck(50_000, **settings)
+    fit, logs = synthetic.fit_ornstein_uhlenbeck(bars), np.log(bars.close.to_numpy())
+    slope, intercept = np.polyfit(logs[:-1], logs[1:], 1)
+    shocks = logs[1:] - slope * logs[:-1] - intercept
+    degrees = np.linspace(3, 6, 100)
+    likelihoods = [StudentsT().loglikelihood([x], shocks, np.full_like(shocks, shocks.var())) for x in degrees]
+    assert fit.pop("degrees") == pytest.approx(degrees[np.argmax(likelihoods)], rel=0.02)
+    expected = np.log(0.5) / np.log(slope), shocks.std() / np.sqrt(1 - slope**2), np.exp(intercept / (1 - slope))
+    np.testing.assert_allclose(list(fit.values()), expected, rtol=1e-7)
+    np.testing.assert_allclose(list(synthetic.fit_ornstein_uhlenbeck(bars).values()), list(settings.values()), rtol=0.1)
+
+
+def test_a_bootstrap_draws_the_bars_that_arch_does_and_the_same_ones_for_every_symbol():
+    bars = synthetic.relative_value(300, assets=2).bars
+    drawn = synthetic.block_bootstrap(bars, block=7, seed=3)
+    rows = 1 + StationaryBootstrap(7, np.arange(299), seed=np.random.default_rng(3)).update_indices()
+
+    def moves(x):
+        return x.iloc[:, :4].div(x.close.shift(), axis=0).assign(volume=x.volume)
+
+    for symbol, own in bars.items():
+        assert drawn[symbol].index.equals(own.index)
+        assert drawn[symbol].iloc[0].equals(own.iloc[0])
+        np.testing.assert_allclose(moves(drawn[symbol])[1:], moves(own).iloc[rows], rtol=1e-12)
+    pd.testing.assert_frame_equal(synthetic.block_bootstrap(bars["s0"], block=7, seed=3), drawn["s0"])
+
+
+WALK = synthetic.random_walk(100)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: synthetic.fit_ornstein_uhlenbeck(synthetic.geometric_brownian(500, drift=0.01)), "do not revert"),
+        (lambda: synthetic.fit_ornstein_uhlenbeck(WALK[:10]), "30 or more"),
+        (lambda: synthetic.block_bootstrap(WALK, block=0), "block is 0"),
+        (lambda: synthetic.block_bootstrap(WALK, block=100), "Shorten the block"),
+        (lambda: synthetic.block_bootstrap({"a": WALK, "b": WALK[1:]}), "have other times"),
+        (lambda: synthetic.relative_value(assets=1), "assets is 1"),
+    ],
+)
+def test_bars_that_nothing_can_be_made_of_are_refused(make, message):
+    with pytest.raises(BtprepError, match=message):
+        make()

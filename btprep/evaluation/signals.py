@@ -1,0 +1,186 @@
+"""`judge_signal`: how well a number for each asset sorts their later returns, before any rule trades it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.instruments import Bars, Instruments, all_times, as_instruments, require_comparable
+from btprep.errors import ConfigError, DataError, quoted, suggest
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class SignalAnalysis:
+    """What `judge_signal` found. Each table has a column for each horizon, in bars. Nothing is net of costs."""
+
+    correlations: pd.DataFrame
+    """At each time, Spearman's correlation across the assets of the signal with the later return: the rank IC."""
+    returns: pd.DataFrame
+    """For each quantile, from 1 for the lowest signal: the mean later return, less that of all the assets."""
+    turnover: pd.DataFrame
+    """For each quantile: the mean share of its assets that were not in it a horizon earlier."""
+    autocorrelation: pd.Series
+    """By horizon: the mean correlation of the signal's ranks with their own a horizon earlier."""
+
+    def table(self) -> pd.DataFrame:
+        """The main figures. `ic_t` allows for returns that overlap, by Newey and West's method."""
+        rows = {
+            "ic": self.correlations.mean(),
+            "ic_std": self.correlations.std(),
+            "ic_t": {horizon: _t_statistic(x.dropna().to_numpy(), horizon) for horizon, x in self.correlations.items()},
+            "top_return": self.returns.iloc[-1],
+            "bottom_return": self.returns.iloc[0],
+            "spread": self.returns.iloc[-1] - self.returns.iloc[0],
+            "top_turnover": self.turnover.iloc[-1],
+            "bottom_turnover": self.turnover.iloc[0],
+            "autocorrelation": self.autocorrelation,
+        }
+        return pd.DataFrame(rows).rename_axis("horizon").T
+
+    def plot(self) -> "Figure":
+        """The running sum of the correlations, over the returns and the turnover of each quantile."""
+        from matplotlib import dates, pyplot, ticker
+
+        figure, axes = pyplot.subplot_mosaic("aa;bc", figsize=(9, 6), layout="constrained")
+        width = 0.8 / self.returns.shape[1]
+        for place, (horizon, correlations) in enumerate(self.correlations.items()):
+            label = f"{horizon} bar{'s' * (horizon > 1)}, mean {correlations.mean():+.3f}"
+            axes["a"].plot(correlations.dropna().cumsum(), label=label, color=f"C{place}")
+            for name, table in {"b": self.returns, "c": self.turnover}.items():
+                axes[name].bar(table.index - 0.4 + (place + 0.5) * width, table[horizon], width, color=f"C{place}")
+        axes["a"].set_ylabel("rank correlation, summed")
+        axes["a"].xaxis.set_major_formatter(dates.ConciseDateFormatter(axes["a"].xaxis.get_major_locator()))
+        axes["a"].legend(title="horizon")
+        for name, label in {"b": "later return, less the mean", "c": "turnover"}.items():
+            axes[name].set(xlabel="quantile of the signal", ylabel=label, xticks=self.returns.index)
+            axes[name].yaxis.set_major_formatter(ticker.PercentFormatter(1))
+        for name in "ab":
+            axes[name].axhline(0, color="grey", linewidth=0.8)
+        return figure
+
+    def __repr__(self) -> str:
+        formats = {"ic": "{:+.3f}", "ic_std": "{:.3f}", "ic_t": "{:+.1f}", "autocorrelation": "{:+.2f}"}
+        shown = self.table().apply(
+            lambda row: row.map(formats.get(row.name, "{:.0%}" if "turnover" in row.name else "{:+.3%}").format), axis=1
+        )
+        return f"The signal in {len(self.returns)} quantiles, before costs:\n{shown.to_string()}"
+
+
+def judge_signal(
+    signal: str | pd.DataFrame, bars: Bars, *, horizons: Sequence[int] = (1, 5, 20), quantiles: int = 5
+) -> SignalAnalysis:
+    """Measure how a signal ranks the assets against their later returns, as Alphalens does.
+
+    A later return is what a backtest would earn: from the open after the signal's bar to the open `horizon` bars on.
+    Where that bar is missing, as after a delisting, it runs to the last close. A time counts if it has a signal for as
+    many assets as there are quantiles. Equal signals share a quantile.
+
+    Args:
+        signal: a feature expression, or a DataFrame with a column for each symbol, whose values are known at the close
+            of the bar whose time they have. NaN leaves an asset out.
+        bars: `{symbol: DataFrame}`.
+        horizons: in bars.
+        quantiles: how many groups the assets are sorted into at each time.
+
+    Example:
+        print(btprep.judge_signal("-returns(close, 5)", bars))
+    """
+    horizons = _checked_horizons(horizons)
+    if not isinstance(quantiles, int | np.integer) or quantiles < 2:
+        raise ConfigError(f"quantiles is {quantiles!r}, but must be a whole number, 2 or more. Try 5.")
+    instruments = as_instruments(bars)
+    if len(instruments) < 2:
+        raise DataError("A signal is judged across assets, so it needs several. Pass {symbol: DataFrame}.")
+    require_comparable(instruments)
+    times = all_times(instruments.values())
+    opens, closes = (_wide(instruments, name, times) for name in ("open", "close"))
+    values = _values(signal, instruments, times).where(closes.notna())
+    if not (enough := values.count(axis=1) >= quantiles).any():
+        raise DataError(
+            f"{quantiles} quantiles need a signal for that many assets at one time, but the most is "
+            f"{values.count(axis=1).max()}. Use fewer quantiles, more assets, or a signal with a shorter warm-up."
+        )
+    ranks = values.where(enough, axis=0).rank(axis=1)
+    groups = np.ceil(((ranks - 1) * quantiles).div(ranks.count(axis=1) - 1, axis=0)).clip(lower=1)
+    members = {quantile: groups == quantile for quantile in range(1, quantiles + 1)}
+    exits = opens.fillna(closes.ffill())
+    later = {horizon: (exits.shift(-1 - horizon) / opens.shift(-1) - 1).where(ranks.notna()) for horizon in horizons}
+    for horizon in (horizon for horizon, x in later.items() if not x.notna().any(axis=None)):
+        raise DataError(f"No signal has {horizon + 1:,} bars after it. Use shorter horizons, or supply more bars.")
+
+    def by_quantile(figures: dict[int, list[float]]) -> pd.DataFrame:
+        return pd.DataFrame(figures, pd.Index(members, name="quantile")).rename_axis(columns="horizon")
+
+    excess = {horizon: x.sub(x.mean(axis=1), axis=0) for horizon, x in later.items()}
+    correlations = {h: _correlation(ranks.where(x.notna()).rank(axis=1), x.rank(axis=1)) for h, x in later.items()}
+    return SignalAnalysis(
+        pd.DataFrame(correlations).dropna(how="all").rename_axis(columns="horizon"),
+        by_quantile({h: [x.where(own).mean(axis=1).mean() for own in members.values()] for h, x in excess.items()}),
+        by_quantile({h: [_turnover(own, h) for own in members.values()] for h in horizons}),
+        pd.Series({h: _correlation(ranks, ranks.shift(h)).mean() for h in horizons}).rename_axis("horizon"),
+    )
+
+
+def _checked_horizons(horizons: Sequence[int]) -> list[int]:
+    given = np.atleast_1d(horizons)
+    if given.ndim != 1 or given.dtype.kind not in "iu" or not len(given) or given.min() < 1:
+        raise ConfigError(f"horizons is {horizons!r}, but must list whole numbers of bars, such as [1, 5, 20].")
+    return sorted(set(given.tolist()))
+
+
+def _wide(tables: Instruments, column: str, times: pd.DatetimeIndex) -> pd.DataFrame:
+    return pd.DataFrame({symbol: x[column].reindex(times).to_numpy() for symbol, x in tables.items()}, times)
+
+
+def _values(signal: object, instruments: Instruments, times: pd.DatetimeIndex) -> pd.DataFrame:
+    """The signal, with a row for each of the `times` and a column for each instrument."""
+    if isinstance(signal, str):
+        from btprep.layers import compute_features  # TensorFlow loads only for an expression
+
+        tables = compute_features(instruments, signal)
+        if len(names := next(iter(tables.values())).columns) > 1:
+            raise ConfigError(
+                f"{signal!r} gives {len(names)} channels, but a signal is one. Pick one, as {names[0]!r}."
+            )
+        return _wide(tables, names[0], times)
+    if not isinstance(signal, pd.DataFrame) or not isinstance(signal.index, pd.DatetimeIndex):
+        raise DataError("A signal is an expression, or a DataFrame on the bars' times with a column for each symbol.")
+    for name in (name for name in signal.columns if name not in instruments):
+        raise DataError(
+            f"The signal has the symbol {quoted(name)}, which the bars lack. {suggest(str(name), instruments)}"
+        )
+    if not (
+        signal.index.is_unique and signal.columns.is_unique and all(map(pd.api.types.is_numeric_dtype, signal.dtypes))
+    ):
+        raise DataError("The signal must hold numbers, with each time and each symbol once.")
+    for time in signal.index[~signal.index.isin(times)][:1]:
+        raise DataError(
+            f"The signal has the time {time.isoformat()}, which is no bar's. Stamp each value with the start of the "
+            "bar at whose close it is known, in the bars' time zone."
+        )
+    return signal.astype(float).reindex(times, columns=list(instruments))
+
+
+def _correlation(a: pd.DataFrame, b: pd.DataFrame) -> pd.Series:
+    """Pearson's in each row, over the columns that both have. NaN where either is constant."""
+    a, b = (x.sub(x.mean(axis=1), axis=0) for x in (a.where(b.notna()), b.where(a.notna())))
+    return (a * b).sum(axis=1) / np.sqrt((a**2).sum(axis=1) * (b**2).sum(axis=1))
+
+
+def _turnover(members: pd.DataFrame, horizon: int) -> float:
+    earlier = members.shift(horizon, fill_value=False)
+    return ((members & ~earlier).sum(axis=1) / members.sum(axis=1))[earlier.any(axis=1)].mean()
+
+
+def _t_statistic(x: np.ndarray, horizon: int) -> float:
+    """Of the mean. Bartlett's weights run to twice the overlap, since they would halve what lies midway along it."""
+    if len(x) < 2 or not np.ptp(x):
+        return np.nan
+    gaps, lags = x - x.mean(), 2 * (horizon - 1)
+    covariances = sum(2 * (1 - lag / (lags + 1)) * gaps[lag:] @ gaps[:-lag] for lag in range(1, lags + 1))
+    return x.sum() / np.sqrt(gaps @ gaps + covariances)
