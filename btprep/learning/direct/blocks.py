@@ -21,6 +21,8 @@ from btprep.strategies.strategy import Strategy
 
 SHORTEST_BLOCK = 16  # decisions
 FEWEST_STEPS, MOST_STEPS = 2048, 32_768  # decisions in an update, over all positions, unless the user says
+# To keep within those when positions are many, an update's sequences grow shorter, and then fewer.
+SEQUENCES, FEWEST_SEQUENCES, SHORT_UNROLL = 4, 2, 64
 TESTS_AT_ONCE = 16
 
 
@@ -65,12 +67,15 @@ class Blocks:
 
         self.decisions = len(rows) // stride
         self.risk = _risk_of_full_positions(market, data.at(rows), data.at(rows + stride).close)
-        self.unroll = min(algorithm.unroll, max(len(times) // stride // 8, 8))
         positions = data.assets // market.legs
+        self.unroll = min(algorithm.unroll, max(len(times) // stride // 8, 8))
+        if not algorithm.batch_size:
+            self.unroll = min(self.unroll, max(MOST_STEPS // (SEQUENCES * positions), SHORT_UNROLL))
         # Weights that compete for the equity start small enough to fit in it, unless they start from the middle of it.
         self.gain = min(2 / positions, 1) if market.weighted and min(market.positions) < 0 else 1
         steps = np.clip(self.decisions * positions // 12, FEWEST_STEPS, MOST_STEPS) // positions
-        self.batch_size = algorithm.batch_size or max(int(steps) // self.unroll, 4)
+        fewest = np.clip(MOST_STEPS // (self.unroll * positions), FEWEST_SEQUENCES, SEQUENCES)
+        self.batch_size = algorithm.batch_size or int(max(steps // self.unroll, fewest))
         self._starts = EpisodeStarts(market, data.times, data.spans, stride)
 
         by_member = [[_within(span, self._moment, *block) for span in spans] for block in pairwise(edges)]
