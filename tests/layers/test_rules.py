@@ -244,6 +244,14 @@ def test_a_saved_layer_keeps_the_meaning_of_its_names(forget):
         load(with_own)
 
 
+def test_a_users_layer_with_a_cross_sectional_name_needs_no_other_assets(forget):
+    save, load = keras.saving.serialize_keras_object, keras.saving.deserialize_keras_object
+    with_stock = save(Features("cs_rank(a)", ["a"]))
+    register("cs_rank")(Twice)
+    assert through(load(save(Features("cs_rank(a, 2)", ["a"]))), [3.0]) == 6
+    assert load(with_stock).cross_sectional
+
+
 def random_expression(rng, depth):
     if depth == 0 or rng.random() < 0.15:
         return rng.choice(["a", "b", "c", "col('[ab]')", "0", "1", "-2.5", "1e300"])

@@ -123,7 +123,8 @@ def _collect(
             out = result[name][rows]
             if suspect and len(out):
                 own = {node: np.asarray(x)[place : place + 1, : len(out)] for node, x in values.items()}
-                refuse_non_finite(program, own, frames[name].index[rows], excused and excused[name][rows], name)
+                blanks = None if excused is None else excused[name][rows]
+                refuse_non_finite(program, own, frames[name].index[rows], blanks, name)
             np.concatenate([x[place, : len(out)] for x in arrays], axis=1, out=out)
     return result
 
