@@ -3,6 +3,7 @@
 from btprep.layers import backend as _backend  # noqa: F401
 from btprep.layers.banks import Rolling
 from btprep.layers.base import CausalLayer, register
+from btprep.layers.calendar import BarsPerYear
 from btprep.layers.clock import HigherTimeframe, TimeOfDay, TimeOfWeek
 from btprep.layers.cross_sections import (
     CrossSectionalDemean,
@@ -69,6 +70,7 @@ __all__ = [
     "Abs",
     "AlongSeries",
     "BankDifference",
+    "BarsPerYear",
     "BarsSince",
     "Beta",
     "BollingerBands",

@@ -73,6 +73,7 @@ CASES = {
     "GarmanKlass": lambda: bl.GarmanKlass(5),
     "TimeOfDay": bl.TimeOfDay,
     "TimeOfWeek": bl.TimeOfWeek,
+    "BarsPerYear": bl.BarsPerYear,
     "HigherTimeframe": lambda: bl.HigherTimeframe("1w", "1d"),
     "TimeOfDay local": lambda: bl.TimeOfDay("Europe/London"),
     "HigherTimeframe local": lambda: bl.HigherTimeframe("1w", "1d", "Asia/Tehran", "-7h"),
