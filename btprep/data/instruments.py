@@ -149,11 +149,6 @@ class Universe:
         return cls(frames, frames)
 
     @classmethod
-    def viewing(cls, bars: Instruments, columns: Collection[str], symbols: Iterable[str] = ()) -> "Universe":
-        """The `symbols`, or else all, each on its own times and with any of the others' `columns`."""
-        return cls({symbol: view_of(symbol, bars, bars[symbol].index, columns) for symbol in symbols or bars}, bars)
-
-    @classmethod
     def side_by_side(cls, bars: Instruments, columns: Collection[str]) -> "Universe":
         """All of them as a portfolio has them: on the times of all, with a missing bar flat at the last close."""
         require_comparable(bars)

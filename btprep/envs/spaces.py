@@ -1,6 +1,6 @@
 """What an environment shows an agent, and what its actions mean."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import pandas as pd
 from gymnasium import spaces
 from numpy.lib.stride_tricks import sliding_window_view
 
-from btprep.data.instruments import Instruments, as_instruments, borrowable
+from btprep.data.instruments import Instruments, Universe, as_instruments, borrowable
 from btprep.data.names import identifier
 from btprep.data.spacing import epoch_seconds
 from btprep.envs.settings import EnvSettings
@@ -16,7 +16,7 @@ from btprep.errors import ConfigError, DataError, suggest
 from btprep.market import Market, quick
 from btprep.market.accounts import names_positions, per_position, traded_symbols
 from btprep.market.observation import ACCOUNT_SERIES, BOUND, observe
-from btprep.market.panels import MarketData, Panel, available_columns, make_panels, require_a_choice
+from btprep.market.panels import MarketData, Panel, available_columns, make_panels, require_a_choice, universe_of
 from btprep.market.state import Account
 
 LARGEST = 1e30  # the bound of the spaces: finite, and the same for any bars, so that one agent fits them all
@@ -52,7 +52,8 @@ def _raw(instruments: Instruments, settings: EnvSettings) -> Tables:
             raise DataError(f"The bars have no column {name!r} to observe. {suggest(name, available)}")
     panels = _tapes(settings.market, instruments, columns)
     # A space cannot hold blanks, so the last value stands.
-    return Tables(instruments, panels, columns, _along(panels, lambda frame: frame[columns].ffill(), np.float64), 0)
+    tables = (frame[columns].ffill() for panel in panels for frame in panel.frames)
+    return Tables(instruments, panels, columns, _finished(tables, np.float64), 0)
 
 
 def _own_columns(market: Market, instruments: Instruments) -> list[str]:
@@ -66,7 +67,7 @@ def _own_columns(market: Market, instruments: Instruments) -> list[str]:
 
 def _features(instruments: Instruments, settings: EnvSettings) -> Tables:
     from btprep.layers.base import TIME
-    from btprep.layers.features import Features, columns_used, compute_features
+    from btprep.layers.features import Features, columns_used
 
     layer = settings.features
     if not isinstance(layer, Features):
@@ -74,7 +75,7 @@ def _features(instruments: Instruments, settings: EnvSettings) -> Tables:
         available = [*available_columns(settings.market, instruments), TIME]
         layer = Features(expressions, columns_used(expressions, available))
     panels = _tapes(settings.market, instruments, layer.columns)
-    values = _along(panels, lambda frame: compute_features(frame, layer), np.float32)
+    values = _finished(layer.tables_of(universe_of(panels)).values(), np.float32)
     return Tables(instruments, panels, layer.channel_names, values, layer.warmup)
 
 
@@ -84,14 +85,14 @@ def _tapes(market: Market, instruments: Instruments, columns: Sequence[str]) -> 
     return panels
 
 
-def _one_channel(bars: pd.DataFrame, expression: str) -> np.ndarray:
+def _one_channel(universe: Universe, expression: str) -> dict[str, np.ndarray]:
     from btprep.layers.features import one_channel  # TensorFlow loads only if the hedge ratio is an expression
 
-    return one_channel(bars, expression)
+    return one_channel(universe, expression)
 
 
-def _along(panels: list[Panel], work_out: Callable[[pd.DataFrame], pd.DataFrame], dtype: type) -> list[np.ndarray]:
-    return [_bounded(work_out(frame).fillna(0)).to_numpy(dtype) for panel in panels for frame in panel.frames]
+def _finished(tables: Iterable[pd.DataFrame], dtype: type) -> list[np.ndarray]:
+    return [_bounded(table.fillna(0)).to_numpy(dtype) for table in tables]
 
 
 def _bounded(table: pd.DataFrame) -> pd.DataFrame:

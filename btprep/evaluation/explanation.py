@@ -1,18 +1,18 @@
 """Which features a strategy's result depends on, by permutation, and how its position answers to each."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import Instruments
+from btprep.data.instruments import Instruments, Universe
 from btprep.evaluation.backtest import Backtester
 from btprep.evaluation.result import Result
 from btprep.evaluation.statistics import sharpe_ratio
-from btprep.layers import Features, compute_features
+from btprep.layers import Features
 from btprep.market.panels import Panel
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.strategy import Input
@@ -91,36 +91,41 @@ def explain(
     runs = [run._replace(rows=run.rows[-(most_bars or 0) :]) for run in runs]
     cache, inputs = runs[0].cache, backtester.strategy.inputs
     layers = {name: each.explained for name, each in inputs.items() if each.explained}
-    tables = {name: [compute_features(x, layer).fillna(0) for x in cache.data.frames] for name, layer in layers.items()}
-    traded = {id(frame): len(run.rows) for run in runs for frame in run.panel.frames}
+    tables = {name: _channels(layer, cache.universe) for name, layer in layers.items()}
+    traded = {symbol: len(run.rows) for run in runs for symbol in run.panel.instruments}
 
     def results(cache: FeatureCache) -> list[Result]:
         return [backtester.result("simulator", cache, run.panel, run.rows) for run in runs]
 
     def shuffled(expression: str, seed: int) -> FeatureCache:
-        def values(name: str) -> Iterator[np.ndarray]:
-            for frame, table in zip(cache.data.frames, tables[name], strict=True):
-                channels = _shuffled(table, layers[name].channels_of(expression), traded.get(id(frame), 0), seed)
-                yield inputs[name].from_explained(frame, channels)
+        def values(name: str) -> list[np.ndarray]:
+            own = layers[name].channels_of(expression)
+            channels = {symbol: _shuffled(x, own, traded.get(symbol, 0), seed) for symbol, x in tables[name].items()}
+            return list(inputs[name].from_explained(cache.universe, channels).values())
 
-        return cache.replaced({name: list(values(name)) for name in layers if expression in layers[name].expressions})
+        return cache.replaced({name: values(name) for name in layers if expression in layers[name].expressions})
 
     plain = results(cache)
     sharpe, expressions = sharpe_ratio(plain), dict.fromkeys(text for x in layers.values() for text in x.expressions)
     falls = {x: sharpe - np.mean([sharpe_ratio(results(shuffled(x, n))) for n in range(repeats)]) for x in expressions}
     importance = pd.Series(falls, name="importance").rename_axis("feature").sort_values(ascending=False, kind="stable")
     targets = {
-        id(frame): target
+        symbol: target
         for run, result in zip(runs, plain, strict=True)
-        for frame, (_, target) in zip(run.panel.frames, result.frame.filter(regex="^target").items(), strict=True)
+        for symbol, (_, target) in zip(
+            run.panel.instruments, result.frame.filter(regex="^target").items(), strict=False
+        )
     }
     responses = {
-        text: _response([(x.iloc[:, layer.channels_of(text)], targets.get(id(frame))) for frame, x in pairs], layer)
+        text: _response([(x.iloc[:, layer.channels_of(text)], targets.get(s)) for s, x in tables[name].items()], layer)
         for name, layer in layers.items()
         for text in layer.expressions
-        if (pairs := list(zip(cache.data.frames, tables[name], strict=True)))
     }
     return Explanation(sharpe, importance, {name: responses[name] for name in importance.index})
+
+
+def _channels(layer: Features, universe: Universe) -> Instruments:
+    return {symbol: x.fillna(0) for symbol, x in layer.tables_of(universe).items()}
 
 
 def _shuffled(table: pd.DataFrame, channels: Sequence[int], rows: int, seed: int) -> np.ndarray:
@@ -157,8 +162,8 @@ class _Finished:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._features, name)
 
-    def precompute(self, bars: pd.DataFrame) -> np.ndarray:
-        return compute_features(bars, self._features).fillna(0).to_numpy()
+    def precompute_each(self, universe: Universe) -> dict[str, np.ndarray]:
+        return {symbol: x.to_numpy() for symbol, x in _channels(self._features, universe).items()}
 
     def finish(self, segment: Any) -> Any:
         return segment

@@ -6,7 +6,7 @@ badly from.
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -178,18 +178,18 @@ class Features(CausalLayer):
             self._ensure_usable()
         return self._advance(self._program.split.cached, x, state)
 
-    def tables_of(self, universe: Universe) -> Instruments:
-        """Each instrument's channels, on the rows of its frame, with NaN during their warm-up."""
+    def tables_of(self, universe: Universe, symbols: Collection[str] | None = None) -> Instruments:
+        """The channels of the `symbols`, or else of all, on the rows of their frames, with NaN during the warm-up."""
         self._ensure_usable()
-        program, names = self._program, self.channel_names
+        program, names, symbols = self._program, self.channel_names, symbols or universe.frames
+        found = tables(program, program.outputs, universe, symbols=symbols)
         return {
-            symbol: pd.DataFrame(blank_warmup(x, program.warmups), universe.frames[symbol].index, names, copy=False)
-            for symbol, x in tables(program, program.outputs, universe).items()
+            x: pd.DataFrame(blank_warmup(found[x], program.warmups), universe.frames[x].index, names, copy=False)
+            for x in symbols
         }
 
     def table_of(self, universe: Universe, symbol: str) -> pd.DataFrame:
-        """One of `tables_of`."""
-        return self.tables_of(universe if self.cross_sectional else universe.only([symbol]))[symbol]
+        return self.tables_of(universe, [symbol])[symbol]
 
     def inputs_of(self, universe: Universe) -> Tables:
         """What it is called on, `[N, input_width]`. Faults are refused here, as a compiled model would pass NaN on."""
@@ -283,15 +283,15 @@ def compute_features(bars: Bars, expressions: str | Sequence[str] | Features) ->
     )
 
 
-def one_channel(bars: pd.DataFrame, expression: str) -> np.ndarray:
+def one_channel(universe: Universe, expression: str) -> Tables:
     """An expression that stands for a number at each bar, such as a hedge ratio: `[N]`, NaN during its warm-up."""
-    features = features_for(bars, expression)
+    features = features_for(universe.frames, expression)
     if len(features.channel_names) != 1 or not features.fitted or features.weights:
         raise ConfigError(
             f"{expression!r} must give one number at each bar, and have nothing to fit or learn. "
             "Use one period, and zscore in place of standardise."
         )
-    return compute_features(bars, features).to_numpy()[:, 0]
+    return {symbol: x.to_numpy()[:, 0] for symbol, x in features.tables_of(universe).items()}
 
 
 def features_for(bars: Bars, expressions: str | Sequence[str]) -> Features:
@@ -359,7 +359,7 @@ def warn_of_no_lead_in(x: tf.Tensor, warmup: int, lookback: float) -> None:
         )
 
 
-def warn_of_bad_scales(features: Features, bars: pd.DataFrame | Universe) -> None:
+def warn_of_bad_scales(features: Features, bars: Bars | Universe) -> None:
     """One BtprepWarning for all the channels that are far from unit scale on the longest instrument's first bars."""
     universe = Universe.of(bars)
     symbol, frame = max(universe.frames.items(), key=lambda each: len(each[1]))

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from btprep._runtime.randomness import Purpose, rng_for
-from btprep.data.instruments import Instruments, view_of
+from btprep.data.instruments import Instruments, Universe, view_of
 from btprep.data.schema import with_fingerprints
 from btprep.errors import ConfigError, TrainingError
 from btprep.learning.own_layers import check_reloads
@@ -46,7 +45,7 @@ def fit_model(model: StrategyModel, request: FitRequest) -> None:
 def _fit_rule(rule: Rule, request: FitRequest) -> None:
     """Only a rule that had something to fit counts as trained on these bars."""
     if not rule.features.fitted:
-        rule.features.adapt(list(_frames(request.market, request.bars, rule.features.columns).values()))
+        rule.features.adapt(_universe(request.market, request.bars, rule.features.columns))
         rule.learnt_from = with_fingerprints(rule.learnt_from, request.bars.values())
 
 
@@ -63,27 +62,26 @@ def _fit_ensemble(ensemble: Ensemble, request: FitRequest) -> None:
 def _fit_forecaster(forecaster: Forecaster, request: FitRequest) -> None:
     """With held-out bars, it ends with the weights of the epoch whose loss on them was least."""
     model, data, features = forecaster.model, forecaster.data, ForecastFeatures(forecaster)
-    frames = _long_enough(forecaster, _frames(request.market, request.bars, features.columns))
+    universe = _universe(request.market, request.bars, features.columns)
+    features.require_several(len(universe.frames))
     check_reloads(forecaster)
     if request.steps == 0:
         return
-    data.features.adapt(list(frames.values()))
     rng, batch_size = rng_for(request.seed, Purpose.LEARNING), forecaster.settings.batch_size
-    training = [data.training(x, batch_size=batch_size, seed=int(rng.integers(2**31))) for x in frames.values()]
+    training = data.training(universe.frames, batch_size=batch_size, seed=int(rng.integers(2**31)))
     callbacks: list[keras.callbacks.Callback] = [_EachEpoch(forecaster, _say if request.progress else lambda _: None)]
     validation = None
     if request.held_out:
-        history = _frames(request.market, history_for(request.held_out, request.bars), features.columns)
-        held_out = _frames(request.market, request.held_out, features.columns)
-        validation = _mixed([data.testing(x, history.get(name)) for name, x in held_out.items() if len(x)], rng)
+        parts = request.held_out, history_for(request.held_out, request.bars)
+        validation = data.testing(*(_universe(request.market, x, features.columns).frames for x in parts))
         callbacks.append(keras.callbacks.EarlyStopping(patience=forecaster.settings.epochs, restore_best_weights=True))
     if not model.compiled:
         model.compile("adam", "mse")
     forecaster.learnt_from = with_fingerprints(forecaster.learnt_from, request.held_out.values())
     options = {"epochs": forecaster.settings.epochs, "callbacks": callbacks, "shuffle": False, "verbose": 0}
-    model.fit(_mixed(training, rng), validation_data=validation, **options)
+    model.fit(training, validation_data=validation, **options)
     if not forecaster.position.fitted:
-        forecaster.position.adapt([features.with_forecasts(x) for x in frames.values()])
+        forecaster.position.adapt(features.with_forecasts(universe))
 
 
 class _EachEpoch(keras.callbacks.Callback):
@@ -106,31 +104,10 @@ class _EachEpoch(keras.callbacks.Callback):
         self._say(f"{epoch + 1}/{self._epochs} epochs  {'  '.join(f'{name} {x:.4g}' for name, x in logs.items())}")
 
 
-def _frames(market: Market, bars: Instruments, columns: Sequence[str]) -> Instruments:
+def _universe(market: Market, bars: Instruments, columns: Sequence[str]) -> Universe:
     """What each position's features read, on its instrument's own times, so that no label is carried forward."""
     symbols = traded_symbols(market, bars)[:: market.legs] if bars else []
-    return {symbol: view_of(symbol, bars, bars[symbol].index, columns) for symbol in symbols}
-
-
-def _long_enough(forecaster: Forecaster, frames: Instruments) -> Instruments:
-    """Those that give a labelled input. If none does, the longest is kept, for `ForecastData` to explain."""
-    needed = forecaster.data.input().shape[1] + forecaster.data.horizon
-    longest = max(frames, key=lambda symbol: len(frames[symbol]))
-    return {symbol: x for symbol, x in frames.items() if len(x) >= needed or symbol == longest}
-
-
-def _mixed(datasets: Sequence[tf.data.Dataset], rng: np.random.Generator) -> tf.data.Dataset:
-    """Every batch of several instruments once, in an order that mixes them."""
-    if len(datasets) == 1:
-        return datasets[0]
-    if any(len(each.element_spec) == 3 for each in datasets):  # some have sample weights, so all must
-        datasets = [
-            each if len(each.element_spec) == 3 else each.map(lambda x, y: (x, y, tf.ones_like(y[..., 0])))
-            for each in datasets
-        ]
-    order = rng.permutation(np.repeat(np.arange(len(datasets)), [len(each) for each in datasets]))
-    mixed = tf.data.Dataset.choose_from_datasets(list(datasets), tf.data.Dataset.from_tensor_slices(order))
-    return mixed.apply(tf.data.experimental.assert_cardinality(len(order)))
+    return Universe.of({symbol: view_of(symbol, bars, bars[symbol].index, columns) for symbol in symbols})
 
 
 def _say(text: str) -> None:

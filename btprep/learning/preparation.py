@@ -28,7 +28,7 @@ from btprep.learning.trainer import Trainer
 from btprep.learning.workers.pool import Workers
 from btprep.market import Market
 from btprep.market.accounts import traded_symbols
-from btprep.market.panels import Panel, available_columns, require_a_choice
+from btprep.market.panels import Panel, available_columns, require_a_choice, universe_of
 from btprep.simulation.cache import FeatureCache, panels_for, require_columns
 from btprep.strategies.ensembles import Ensemble, own_settings
 from btprep.strategies.forecasters import Forecaster
@@ -149,13 +149,13 @@ def panels_to_train_on(spec: AgentSpec, bars: Instruments) -> list[Panel]:
 def training_cache(strategy: PolicyStrategy, market: Market, bars: Instruments, panels: list[Panel]) -> FeatureCache:
     """Fit the standardisers on the training bars, cache the features, and warn of any that look wrong."""
     policy = strategy.policy
-    frames = [frame for panel in panels for frame in panel.frames]
+    universe = universe_of(panels)
     for stream in policy.market_streams().values():
-        stream.features.adapt(frames)
+        stream.features.adapt(universe)
     cache = FeatureCache(strategy, bars, market)
     for stream in policy.streams.values():
         if isinstance(stream, Stream) and stream.preprocessor is None:  # a preprocessor may be there to scale
-            warn_of_bad_scales(stream.features, max(frames, key=len))
+            warn_of_bad_scales(stream.features, universe)
     if market.legs > 1:
         _warn_of_one_leg(policy, panels[0].instruments)
     return cache

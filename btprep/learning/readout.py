@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from btprep.evaluation.backtest import Backtester
-from btprep.layers import compute_features
+from btprep.layers import Features
 from btprep.market.accounts import names_positions
-from btprep.market.panels import Panel
+from btprep.market.panels import Panel, universe_of
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.policies.acting import PolicyStrategy
 
@@ -40,10 +40,10 @@ def read_out(
     def table(parts: list[pd.DataFrame]) -> pd.DataFrame:
         return pd.concat(parts, axis=1, keys=list(panel.instruments)) if names_positions(market) else parts[0]
 
-    features = {
-        name: table([compute_features(frame, stream.features).reindex(times) for frame in panel.frames])
-        for name, stream in streams.items()
-    }
+    def channels(layer: Features) -> pd.DataFrame:
+        return table([x.reindex(times) for x in layer.tables_of(cache.universe, universe_of([panel]).frames).values()])
+
+    features = {name: channels(stream.features) for name, stream in streams.items()}
     encoded, steps = backtester.engines.encodings(cache, rows), backtester.engines.extras(cache, rows)
     encodings = {name: table([pd.DataFrame(x, times) for x in encoded[name].swapaxes(0, 1)]) for name in streams}
     columns = steps.output.table(market.positions)

@@ -4,18 +4,18 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from types import ModuleType
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
 from btprep.data.instruments import (
     Instruments,
+    Universe,
     all_times,
     borrowable,
     of_symbol,
-    require_one_bar_size,
-    require_same_starts,
+    require_comparable,
     view_of,
 )
 from btprep.data.names import PRICES, identifier
@@ -27,7 +27,8 @@ from btprep.market.orders import is_forced, unit_target, units_for
 from btprep.market.settings import EXITS, Column, Market
 from btprep.market.state import SIZING, Array, Bar, end_to_end, rows_of
 
-Evaluate = Callable[[pd.DataFrame, str], np.ndarray]  # an expression along some bars, NaN during its warm-up
+Readings = Mapping[str, np.ndarray]  # an expression along each position's frame, NaN during its warm-up
+Evaluate = Callable[[Universe, str], Readings]
 
 TERMS = "fee", "slippage", "spread", "interest", "funding", "lot", "maker_fee", "unit_fee"  # each may be a column
 SHARES = (*EXITS, "limit_offset")  # of a price. Each may be an expression.
@@ -118,7 +119,16 @@ def make_panels(
     `columns` may name other assets' columns for the frames. `evaluate` is needed if the market has expressions.
     """
     accounts = Accounts(market, traded_symbols(market, instruments))
-    return [_panel(market, instruments, symbols, columns, evaluate) for symbols in accounts.symbols]
+    views = [_view(market, instruments, symbols, columns) for symbols in accounts.symbols]
+    universe = Universe({symbol: x for view in views for symbol, x in view.frames.items()}, instruments)
+    readings = {name: evaluate(universe, text) for name, text in market.expressions.items()} if evaluate else {}
+    return [_panel(market, view, readings) for view in views]
+
+
+def universe_of(panels: Sequence[Panel]) -> Universe:
+    """The positions of all the accounts, in the order of their frames. A pair's has the symbol of its first leg."""
+    frames = {symbol: x for panel in panels for symbol, x in zip(panel.instruments, panel.frames, strict=False)}
+    return Universe(frames, {symbol: x for panel in panels for symbol, x in panel.instruments.items()})
 
 
 def make_bar(
@@ -171,21 +181,27 @@ def available_columns(market: Market, instruments: Instruments) -> list[str]:
     return [*(name for name in first if all(name in frame for frame in others)), *borrowable(instruments)]
 
 
-def _panel(
-    market: Market,
-    instruments: Instruments,
-    symbols: Sequence[str],
-    columns: Collection[str],
-    evaluate: Evaluate | None,
-) -> Panel:
+class AccountView(NamedTuple):
+    """An account's assets, all their times, and what each position's features read."""
+
+    held: Instruments
+    times: pd.DatetimeIndex
+    frames: Instruments
+
+
+def _view(market: Market, instruments: Instruments, symbols: Sequence[str], columns: Collection[str]) -> AccountView:
     held = {symbol: instruments[symbol] for symbol in symbols}
-    require_one_bar_size(held)
-    require_same_starts(held)
+    require_comparable(held)
     if market.intrabar:
         _require_ranges(held)
-    times, texts = all_times(held.values()), market.expressions
+    times = all_times(held.values())
     of_legs = borrowable(held) if market.legs > 1 else ()  # a spread begins with its later leg
     frames = {symbol: view_of(symbol, instruments, times, {*columns, *of_legs}) for symbol in symbols[:: market.legs]}
+    return AccountView(held, times, frames)
+
+
+def _panel(market: Market, view: AccountView, readings: Mapping[str, Readings]) -> Panel:
+    held, times, frames = view
     assets = [_own_columns(market, symbol, bars).reindex(times) for symbol, bars in held.items()]
     table = {name: np.stack([asset[name] for asset in assets], axis=1) for name in assets[0]}
     bars = make_bar(
@@ -196,7 +212,7 @@ def _panel(
         last_close=pd.DataFrame(table["close"]).ffill().fillna(UNLISTED_PRICE).to_numpy(),
         days=table.get("days", 0.0),
         in_hours=_in_hours(market, held, times)[:, None],
-        readings={name: _read_along(name, text, frames, len(times), evaluate) for name, text in texts.items()},
+        readings={name: _side_by_side(name, text, readings[name], view) for name, text in market.expressions.items()},
     )
     return Panel(held, times, bars, list(frames.values()))
 
@@ -220,12 +236,11 @@ def _in_hours(market: Market, held: Instruments, times: pd.DatetimeIndex) -> np.
     return hours.may_hold(market.hours, epoch_seconds(times), bar_size(longest).total_seconds())
 
 
-def _read_along(name: str, text: str, frames: Instruments, rows: int, evaluate: Evaluate | None) -> np.ndarray:
+def _side_by_side(name: str, text: str, readings: Readings, view: AccountView) -> np.ndarray:
     """One of the market's expressions for each position, [N, P]. It is NaN before a frame starts and warms up."""
-    assert evaluate is not None
-    table = np.full((rows, len(frames)), np.nan)
-    for position, (symbol, frame) in enumerate(frames.items()):
-        table[rows - len(frame) :, position] = values = evaluate(frame, text)
+    table = np.full((len(view.times), len(view.frames)), np.nan)
+    for position, (symbol, frame) in enumerate(view.frames.items()):
+        table[len(table) - len(frame) :, position] = values = readings[symbol]
         sound, rule = is_sound(name, values, frame["close"])
         for row in np.flatnonzero(~sound & ~np.isnan(values))[:1] if name in SHARES else ():
             raise DataError(

@@ -14,6 +14,7 @@ from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.compiling import Compiled, to_tensors
 from btprep._runtime.graphs import Nest, scan
+from btprep.data.instruments import Universe
 from btprep.layers.causality import example_input
 from btprep.learning.optimiser import OptimiserState, adam_step
 from btprep.market import Market
@@ -185,7 +186,8 @@ def _example_cache(stream: Stream, load: Workload) -> np.ndarray:
     (count, rows), columns = load.segments(stream.context), stream.features.columns
     bars = pd.DataFrame(example_input(columns, stream.features.warmup + rows)[0], columns=columns)
     bars.index = pd.to_datetime(bars.pop("time"), unit="s")
-    return stream.features.precompute(bars)[None, -rows:].astype(stream.cache_dtype).repeat(count, axis=0)
+    cached = stream.features.precompute_each(Universe.of([bars] * (1 + stream.features.cross_sectional))).popitem()[1]
+    return cached[None, -rows:].astype(stream.cache_dtype).repeat(count, axis=0)
 
 
 def _weights_of(layers: Sequence[keras.Layer]) -> list[keras.Variable]:

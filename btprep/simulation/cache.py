@@ -5,13 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Self
 
 import numpy as np
-import pandas as pd
 
-from btprep.data.instruments import Bars, as_instruments
+from btprep.data.instruments import Bars, Universe, as_instruments, of_symbol
 from btprep.errors import DataError
 from btprep.layers.features import one_channel
 from btprep.market import Market
-from btprep.market.panels import MarketData, Panel, available_columns, make_panels
+from btprep.market.panels import MarketData, Panel, available_columns, make_panels, universe_of
 from btprep.market.state import Bar
 from btprep.strategies.strategy import Input, Strategy
 from btprep.timers import timer
@@ -24,10 +23,8 @@ class FeatureCache:
     def __init__(self, strategy: Strategy, bars: Bars, market: Market) -> None:
         self.data = data = MarketData(panels_for(strategy, market, bars), strategy.warmup)
         self.stride, self._inputs = strategy.stride, strategy.inputs
-        self._cached = {
-            name: data.lay_along([_precomputed(each, frame) for frame in data.frames])
-            for name, each in strategy.inputs.items()
-        }
+        self.universe = universe_of(data.panels)
+        self._cached = {name: data.lay_along(_precomputed(each, self.universe)) for name, each in self._inputs.items()}
 
     def replaced(self, values: Mapping[str, Sequence[np.ndarray]]) -> Self:
         """A copy in which some inputs have other values: a table for each of the data's `frames`."""
@@ -80,12 +77,14 @@ def require_columns(needed: Collection[str], available: Collection[str]) -> None
         )
 
 
-def _precomputed(wanted: Input, bars: pd.DataFrame) -> np.ndarray:
-    features, values = wanted.features, wanted.features.precompute(bars)
-    if not features.lead_in and max(values.max(initial=0), -values.min(initial=0)) > wanted.largest:
-        row, channel = np.argwhere(np.abs(values) > wanted.largest)[0]
-        raise DataError(
-            f"The feature {features.channel_names[channel]!r} is {values[row, channel]:.3g} at "
-            f"{bars.index[row].isoformat()}, too large for a network. Bound it, as in clip(..., -10, 10)."
-        )
-    return values.astype(wanted.dtype, copy=False)
+def _precomputed(wanted: Input, universe: Universe) -> list[np.ndarray]:
+    features, tables = wanted.features, wanted.features.precompute_each(universe)
+    for symbol, values in tables.items():
+        if not features.lead_in and max(values.max(initial=0), -values.min(initial=0)) > wanted.largest:
+            row, channel = np.argwhere(np.abs(values) > wanted.largest)[0]
+            raise DataError(
+                f"The feature {features.channel_names[channel]!r}{of_symbol(symbol)} is {values[row, channel]:.3g} at "
+                f"{universe.frames[symbol].index[row].isoformat()}, too large for a network. Bound it, as in "
+                "clip(..., -10, 10)."
+            )
+    return [tables.pop(symbol).astype(wanted.dtype, copy=False) for symbol in universe.frames]

@@ -12,6 +12,7 @@ from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.graphs import restart
 from btprep._runtime.settings import Settings
+from btprep.data.instruments import Universe
 from btprep.data.schema import DataFingerprint, with_fingerprints
 from btprep.errors import ConfigError
 from btprep.market import Market
@@ -176,8 +177,8 @@ class EnsembleStrategy(Strategy):
     def learnt_from(self) -> Sequence[DataFingerprint]:
         return self._ensemble.learnt_from
 
-    def features_shown(self, bars: pd.DataFrame, rows: int) -> dict[str, pd.DataFrame]:
-        shown = {key: strategy.features_shown(bars, rows) for key, (strategy, _) in self._members.items()}
+    def features_shown(self, universe: Universe, symbol: str, rows: int) -> dict[str, pd.DataFrame]:
+        shown = {key: strategy.features_shown(universe, symbol, rows) for key, (strategy, _) in self._members.items()}
         return {f"{key}, {name}": table for key, tables in shown.items() for name, table in tables.items()}
 
 

@@ -13,9 +13,11 @@ from tensorflow.experimental import numpy as tnp
 from btprep._runtime.graphs import Nest, restart
 from btprep._runtime.internals import layers_in, output_within
 from btprep._runtime.settings import Count, Settings
+from btprep.data.instruments import Universe
 from btprep.data.schema import DataFingerprint, with_fingerprints
 from btprep.errors import ConfigError
-from btprep.layers import Features, ForecastData, compute_features
+from btprep.layers import Features, ForecastData
+from btprep.layers.expressions.tables import Tables
 from btprep.market import Market
 from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.parts import clone, explained
@@ -116,22 +118,28 @@ class ForecastFeatures:
         self.expressions = [*self._data.features.expressions, *self._position.expressions]
         self.channel_names, self.warmup = self._position.channel_names, self._first + self._position.warmup
 
-    def with_forecasts(self, bars: pd.DataFrame, channels: np.ndarray | None = None) -> pd.DataFrame:
-        """Those of the bars that have a forecast, with that as more columns.
+    def with_forecasts(self, universe: Universe, channels: Tables | None = None) -> Universe:
+        """Those of the bars that have a forecast, with that as more columns. Some must have one.
 
         With `channels`, the model is given those values in place of its own features'.
         """
         if channels is None:
-            values = self._data.predict(self._model, bars).to_numpy(np.float64)
+            forecasts = self._data._predict_from(self._model, self._data.features.inputs_of(universe))
         else:
-            values = self._data._predict_from(self._after_features, {"": channels})[""].astype(np.float64)
-        return bars[self._first :].assign(**dict(zip(self._outputs, values.T, strict=True)))
+            forecasts = self._data._predict_from(self._after_features, channels)
+        columns = {name: dict(zip(self._outputs, x.T.astype(float), strict=True)) for name, x in forecasts.items()}
+        return universe.map(lambda symbol, bars: bars[self._first :].assign(**columns[symbol]))
 
-    def precompute(self, bars: pd.DataFrame, channels: np.ndarray | None = None) -> np.ndarray:
-        positions = np.zeros((len(bars), 1))
-        if len(bars) > self._first:
-            positions[self._first :] = compute_features(self.with_forecasts(bars, channels), self._position).fillna(0)
+    def precompute_each(self, universe: Universe, channels: Tables | None = None) -> Tables:
+        positions = {symbol: np.zeros((len(bars), 1)) for symbol, bars in universe.frames.items()}
+        if max(map(len, positions.values())) > self._first:
+            for symbol, table in self._position.tables_of(self.with_forecasts(universe, channels)).items():
+                positions[symbol][self._first :] = table.fillna(0)
         return positions
+
+    def require_several(self, assets: int) -> None:
+        self._data.features.require_several(assets)
+        self._position.require_several(assets)
 
     @functools.cached_property
     def _after_features(self) -> keras.Model:
@@ -143,24 +151,30 @@ class ForecastFeatures:
         return segment
 
     def initial_state(self, batch_size: int) -> Nest:
-        """The bars seen, the newest of them, and the state of the position's expression."""
-        newest = tf.zeros([batch_size, *self._data.input().shape[1:]], tf.float64)
-        return tf.zeros([batch_size], tf.int32), newest, self._position.initial_state(batch_size)
+        """The bars seen, the newest of them, and the states of the position's expression and of any cross-sections."""
+        features, newest = self._data.features, tf.zeros([batch_size, *self._data.input().shape[1:]], tf.float64)
+        of_sections = features.initial_state(batch_size) if features.cross_sectional else ()
+        return tf.zeros([batch_size], tf.int32), newest, self._position.initial_state(batch_size), of_sections
 
-    def step(self, x: tf.Tensor, state: Nest) -> tuple[tf.Tensor, Nest]:
+    def step(self, x: tf.Tensor, state: Nest, present: tf.Tensor | None = None) -> tuple[tf.Tensor, Nest]:
         """One bar, [B, 1, columns]. The model gets the same input as in `ForecastData.predict`, up to this bar."""
-        seen, newest, before = state
+        seen, newest, before, of_sections = state
         columns = dict(zip(self.columns, tf.unstack(x, axis=2), strict=True))
-        newest = tf.concat([newest[:, 1:], tf.stack([columns[name] for name in self._data.features.columns], 2)], 1)
+        row = tf.stack([columns[name] for name in self._data.features.columns], 2)
+        if self._data.features.cross_sectional:
+            row, of_sections = self._data.features.input_step(row, of_sections, present)
+        newest = tf.concat([newest[:, 1:], row], 1)
         steps, length = self._data.stretch or 1, newest.shape[1]
         place = (seen - self._first) % steps  # of this bar's window, among those of one input
         rows = tf.minimum(tf.range(length) + (steps - 1 - place)[:, None], length - 1)
         outputs = self._model(tf.gather(newest, rows, batch_dims=1), training=False)
         outputs = tf.gather(tf.reshape(tf.cast(outputs, tf.float64), [x.shape[0], steps, -1]), place, batch_dims=1)
         columns |= dict(zip(self._outputs, tf.unstack(outputs[:, None], axis=2), strict=True))
-        position, after = self._position.step(tf.stack([columns[name] for name in self._position.columns], 2), before)
-        position, after = restart(tnp, seen >= self._first, (position, after), (tf.zeros_like(position), before))
-        return position, (seen + 1, newest, after)
+        row, begun = tf.stack([columns[name] for name in self._position.columns], 2), seen >= self._first
+        present = None if present is None else present & tf.reshape(begun, present.shape)
+        position, after = self._position.step(row, before, present)
+        position, after = restart(tnp, begun, (position, after), (tf.zeros_like(position), before))
+        return position, (seen + 1, newest, after, of_sections)
 
 
 @as_strategy.register(Forecaster)
@@ -170,17 +184,19 @@ class ForecastStrategy(SignalStrategy):
     model: Forecaster
 
     def __init__(self, forecaster: Forecaster, market: Market) -> None:
-        self._features = ForecastFeatures(forecaster)
-        position = Input(self._features, explained=forecaster.data.features, from_explained=self._features.precompute)
+        self._features = features = ForecastFeatures(forecaster)
+        position = Input(features, explained=forecaster.data.features, from_explained=features.precompute_each)
         super().__init__(forecaster, position)
 
     @property
     def design(self) -> Any:
         return [super().design, self.model.data.get_config()]
 
-    def features_shown(self, bars: pd.DataFrame, rows: int) -> dict[str, pd.DataFrame]:
-        forecasts = self._features.with_forecasts(bars)[list(self.model.outputs_named)]
-        return {FORECAST: forecasts.tail(rows), "features": compute_features(bars, self.model.data.features).tail(rows)}
+    def features_shown(self, universe: Universe, symbol: str, rows: int) -> dict[str, pd.DataFrame]:
+        features = self.model.data.features
+        peers = universe if features.cross_sectional else universe.only([symbol])
+        forecasts = self._features.with_forecasts(peers).frames[symbol][list(self.model.outputs_named)]
+        return {FORECAST: forecasts.tail(rows), "features": features.table_of(peers, symbol).tail(rows)}
 
 
 def _features_in(model: keras.Model) -> list[Features]:

@@ -16,8 +16,9 @@ import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.graphs import Nest, fold, restart, unfold
+from btprep.data.instruments import Universe
 from btprep.data.schema import DataFingerprint
-from btprep.layers import Features, compute_features
+from btprep.layers import Features
 from btprep.layers.base import TIME
 from btprep.market import Market
 from btprep.market.orders import order
@@ -36,13 +37,15 @@ class FeatureLayer(Protocol):
     warmup: int
     lead_in: int
 
-    def precompute(self, bars: pd.DataFrame) -> Array: ...
+    def precompute_each(self, universe: Universe) -> dict[str, Array]: ...
+
+    def require_several(self, assets: int) -> None: ...
 
     def finish(self, segment: tf.Tensor) -> tf.Tensor: ...
 
     def initial_state(self, batch_size: int) -> Nest: ...
 
-    def step(self, x: tf.Tensor, state: Nest) -> tuple[tf.Tensor, Nest]: ...
+    def step(self, x: tf.Tensor, state: Nest, present: tf.Tensor | None = None) -> tuple[tf.Tensor, Nest]: ...
 
 
 class Input(NamedTuple):
@@ -62,8 +65,8 @@ class Input(NamedTuple):
     """A bar with a feature beyond this size is refused."""
     explained: Features | None = None
     """The features that the user wrote, which `explain` shuffles: `features` itself, a layer inside them, or none."""
-    from_explained: Callable[[pd.DataFrame, Array], Array] = lambda bars, channels: channels
-    """From some bars and other values for the channels of `explained` to those of `features`."""
+    from_explained: Callable[[Universe, dict[str, Array]], dict[str, Array]] = lambda universe, channels: channels
+    """From other values for each instrument's channels of `explained` to those of `features`."""
 
     @property
     def context(self) -> int:
@@ -149,10 +152,10 @@ class Strategy(Protocol):
         """The bars on which a test of it would not be fair."""
         return ()
 
-    def features_shown(self, bars: pd.DataFrame, rows: int) -> dict[str, pd.DataFrame]:
-        """What it decides on, over the last `rows` of one position's `bars`, for a report."""
+    def features_shown(self, universe: Universe, symbol: str, rows: int) -> dict[str, pd.DataFrame]:
+        """What it decides on, over the last `rows` of one position's frame, for a report."""
         layers = {name: x.features for name, x in self.inputs.items() if isinstance(x.features, Features)}
-        return {name: compute_features(bars, features).tail(rows) for name, features in layers.items()}
+        return {name: features.table_of(universe, symbol).tail(rows) for name, features in layers.items()}
 
 
 class RolloutState(NamedTuple):

@@ -49,8 +49,9 @@ def with_cost_columns(bars, rng):
 def panel_of(market, bars):
     """pandas works out the market's expressions, and the volatility to size by is a column."""
 
-    def evaluate(view, text):
-        return view.eval("volatility" if text == market.expressions.get("target_volatility") else text).to_numpy(float)
+    def evaluate(universe, text):
+        text = "volatility" if text == market.expressions.get("target_volatility") else text
+        return {symbol: view.eval(text).to_numpy(float) for symbol, view in universe.frames.items()}
 
     return make_panels(market, as_instruments(bars), evaluate=evaluate)[0]
 

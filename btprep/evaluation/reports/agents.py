@@ -7,7 +7,7 @@ import pandas as pd
 from markupsafe import Markup
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from btprep.data.instruments import Bars, as_instruments, by_symbol
+from btprep.data.instruments import Bars, Universe, as_instruments, by_symbol
 from btprep.evaluation import Result
 from btprep.evaluation.baselines import Comparison, compare_each
 from btprep.evaluation.explanation import MOST_CURVES, Explanation, draw_importance, draw_response
@@ -18,6 +18,7 @@ from btprep.evaluation.result import overview, remarks
 from btprep.evaluation.verdict import judge
 from btprep.evaluation.wording import number, time_format
 from btprep.market import Market
+from btprep.market.panels import universe_of
 
 if TYPE_CHECKING:
     from btprep.strategies.strategy import Strategy
@@ -139,10 +140,11 @@ def curves(agent: Subject) -> Markup:
 
 def features(agent: Subject, results: dict[str, Result], bars: Bars, history: Bars | None) -> Markup:
     """The features over the last bars of one instrument, where single bars can be told apart."""
-    symbol, frame = _frame_of_one(agent.strategy, agent.market, bars, history)
+    symbol, universe = _one_to_show(agent.strategy, agent.market, bars, history)
+    frame = universe.frames[symbol]
     tested = len(frame.loc[min(result.frame.index[0] for result in results.values()) :])
     rows = min(RECENT_BARS, tested, len(frame) - agent.strategy.warmup)
-    parts, streams = [], agent.strategy.features_shown(frame, rows)
+    parts, streams = [], agent.strategy.features_shown(universe, symbol, rows)
     for name, shown in streams.items():
         if len(streams) > 1:
             parts.append(page.part("heading", name))
@@ -155,20 +157,16 @@ def features(agent: Subject, results: dict[str, Result], bars: Bars, history: Ba
     return page.section("Features, as the encoder saw them" if agent.learns else "Features", *parts, page.note(where))
 
 
-def _frame_of_one(strategy: "Strategy", market: Market, bars: Bars, history: Bars | None) -> tuple[str, pd.DataFrame]:
-    """The instrument whose bars end last, and what its features read."""
+def _one_to_show(strategy: "Strategy", market: Market, bars: Bars, history: Bars | None) -> tuple[str, Universe]:
+    """The instrument whose bars end last, and what the features read up to then."""
     from btprep.simulation.cache import panels_for  # here, so that other pages can be made without TensorFlow
 
     earlier = {} if history is None or not len(history) else as_instruments(history)
     series = {symbol: pd.concat([earlier.get(symbol), x]) for symbol, x in as_instruments(bars).items()}
-    by_name = {
-        symbol: frame.loc[: panel.instruments[symbol].index[-1]]
-        for panel in panels_for(strategy, market, series)
-        for symbol, frame in zip(panel.instruments, panel.frames, strict=False)  # a pair has one frame
-        if len(frame)
-    }
-    symbol = max(by_name, key=lambda x: (len(by_name[x]) > strategy.warmup, by_name[x].index[-1]))
-    return symbol, by_name[symbol]
+    universe = universe_of(panels_for(strategy, market, series))
+    own = {symbol: x.loc[: series[symbol].index[-1]] for symbol, x in universe.frames.items() if len(x)}
+    symbol = max(own, key=lambda x: (len(own[x]) > strategy.warmup, own[x].index[-1]))
+    return symbol, universe.map(lambda _, frame: frame.loc[: own[symbol].index[-1]])
 
 
 def _curve(caption: str, values: pd.Series, percent: bool = False) -> Markup:

@@ -5,7 +5,7 @@ instruments go through as a batch, each from its own first bar. A cross-sectiona
 instead, so it is worked out first, and later passes are given its values as they are given the columns.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -33,11 +33,15 @@ _FOR_A_BLANK = {
 
 
 def tables(
-    program: Program, nodes: Sequence[Node], universe: Universe, excused: Mapping[str, np.ndarray] | None = None
+    program: Program,
+    nodes: Sequence[Node],
+    universe: Universe,
+    excused: Mapping[str, np.ndarray] | None = None,
+    symbols: Collection[str] = (),
 ) -> Tables:
-    """The channels of `nodes`. Every output must be finite, but for a label on `excused` rows."""
+    """The channels of `nodes` for the `symbols`, or all. Outputs must be finite, but for labels on `excused` rows."""
     known = _cross_sections(program, program.crossings, universe)
-    return _collect(program, nodes, universe, known, checked=True, excused=excused)
+    return _collect(program, nodes, universe.only(symbols or universe.frames), known, checked=True, excused=excused)
 
 
 def series(program: Program, node: Node, universe: Universe) -> list[np.ndarray]:

@@ -10,8 +10,8 @@ import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.graphs import take
+from btprep.data.instruments import Universe
 from btprep.data.schema import DataFingerprint
-from btprep.layers import compute_features
 from btprep.market import Market
 from btprep.market.accounts import first_leg
 from btprep.market.observation import observe
@@ -101,12 +101,13 @@ class PolicyStrategy(Strategy):
     def learnt_from(self) -> Sequence[DataFingerprint]:
         return self.policy.learnt_from
 
-    def features_shown(self, bars: pd.DataFrame, rows: int) -> dict[str, pd.DataFrame]:
-        return {name: _encoder_input(stream, bars, rows) for name, stream in self.policy.market_streams().items()}
+    def features_shown(self, universe: Universe, symbol: str, rows: int) -> dict[str, pd.DataFrame]:
+        streams = self.policy.market_streams().items()
+        return {name: _encoder_input(x, x.features.table_of(universe, symbol), rows) for name, x in streams}
 
 
-def _encoder_input(stream: Stream, bars: pd.DataFrame, rows: int) -> pd.DataFrame:
-    channels = compute_features(bars, stream.features).tail(stream.plan.lookback + rows)
+def _encoder_input(stream: Stream, features: pd.DataFrame, rows: int) -> pd.DataFrame:
+    channels = features.tail(stream.plan.lookback + rows)
     if stream.preprocessor is None:
         return channels
     output = np.asarray(stream.preprocessor(np.nan_to_num(channels.to_numpy())[None], training=False))[0]

@@ -78,7 +78,8 @@ def default_features(market: Market, bars: Instruments) -> list[str]:
     """Expressions of unit scale for what the market trades.
 
     They are the returns over horizons from one bar up, in units of volatility; how volatility stands against its usual
-    level; and every other column that varies.
+    level; and every other column that varies. A pair's returns are its spread's, and a neutral portfolio's are each
+    asset's less the mean of all.
     """
     symbols = traded_symbols(market, bars)
     frames = [bars[symbol] for symbol in symbols[:: market.legs]]
@@ -87,6 +88,8 @@ def default_features(market: Market, bars: Instruments) -> list[str]:
     if market.pair:
         other = _column(next(name for name, of in borrowable(bars).items() if of == (symbols[1], "close")))
         returns = f"diff(close) - ({market.hedge_ratio}) * diff({other})"
+    if market.neutral:
+        returns = f"cs_demean({returns})"
     scaled = f"clip(volscale({returns}, {usual}), -5, 5)"
     horizons = np.geomspace(1, longest, HORIZONS).round().astype(int)[1:]
     shared = [name for name in frames[0] if name not in PRICES and all(name in frame for frame in frames)]
