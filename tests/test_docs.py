@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 TOPICS = (
     "training",
     "strategies",
+    "assets",
     "policies",
     "market",
     "orders",

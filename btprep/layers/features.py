@@ -7,7 +7,7 @@ badly from.
 import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 import keras
 import numpy as np
@@ -25,6 +25,7 @@ from btprep.layers.expressions.tables import (
     Tables,
     available_columns,
     blank_warmup,
+    check_frame,
     refuse_non_finite,
     require_several,
     series,
@@ -158,10 +159,10 @@ class Features(CausalLayer):
 
     def adapt(self, bars: Bars | list[pd.DataFrame] | Universe) -> None:
         """Fits the standardisers that are not yet fitted. Give it training bars only, of one instrument or more."""
-        if unfitted := self._unfitted():
-            universe = self._universe_of(bars)
-            for node in unfitted:
-                node.layer.adapt(np.concatenate(series(self._program, node.inputs[0], universe))[None])
+        if isinstance(bars, Mapping) and not self.fitted:
+            bars = Universe.side_by_side(as_instruments(bars), self.columns)
+        for node in self._unfitted():
+            node.layer.adapt(np.concatenate(series(self._program, node.inputs[0], Universe.of(bars)))[None])
 
     def precompute(self, bars: pd.DataFrame) -> np.ndarray:
         """Computes all that no trainable weight affects, float64 `[N, K]`, to be cached and passed to `finish`."""
@@ -229,13 +230,6 @@ class Features(CausalLayer):
                 f"has {width}. Feed the model from btprep.layers.ForecastData, or use compute_features."
             )
 
-    def _universe_of(self, bars: Bars | list[pd.DataFrame] | Universe) -> Universe:
-        return (
-            Universe.side_by_side(as_instruments(bars), self.columns)
-            if isinstance(bars, Mapping)
-            else Universe.of(bars)
-        )
-
     def _ensure_built(self) -> None:
         if not self.built:
             with tf.init_scope():
@@ -256,7 +250,11 @@ class Features(CausalLayer):
             self._checked = True
 
 
-def compute_features(bars: Bars, expressions: str | Sequence[str] | Features) -> Any:
+@overload
+def compute_features(bars: Instruments, expressions: str | Sequence[str] | Features) -> Instruments: ...
+@overload
+def compute_features(bars: pd.DataFrame, expressions: str | Sequence[str] | Features) -> pd.DataFrame: ...
+def compute_features(bars: Bars, expressions: str | Sequence[str] | Features) -> pd.DataFrame | Instruments:
     """The features of `bars` as a float64 table, with one column for each channel and NaN during its warm-up.
 
     `{symbol: bars}` gives `{symbol: table}`, each on its own bars' times. The instruments are set side by side as in a
@@ -264,9 +262,13 @@ def compute_features(bars: Bars, expressions: str | Sequence[str] | Features) ->
 
     Pass a `Features` layer in place of expressions to see it with its fitted and trained weights.
     """
-    given = as_instruments(bars) if isinstance(bars, Mapping) else bars
-    features = expressions if isinstance(expressions, Features) else features_for(given, expressions)
-    universe = Universe.side_by_side(given, features.columns) if isinstance(given, dict) else Universe.of(given)
+    if several := isinstance(bars, Mapping):
+        bars = as_instruments(bars)
+    else:
+        check_frame(bars)
+    borrowed = borrowable(bars) if several else ()
+    features = expressions if isinstance(expressions, Features) else features_for(bars, expressions, borrowed)
+    universe = Universe.side_by_side(bars, features.columns) if several else Universe.of(bars)
     if features is not expressions and not features.fitted:
         warnings.warn(
             "standardise was fitted on all of these bars, so early rows reflect later ones. "
@@ -276,11 +278,7 @@ def compute_features(bars: Bars, expressions: str | Sequence[str] | Features) ->
         )
         features.adapt(universe)
     found = features.tables_of(universe)
-    return (
-        {symbol: x.reindex(given[symbol].index) for symbol, x in found.items()}
-        if given is not bars
-        else as_given(found)
-    )
+    return {symbol: x.reindex(bars[symbol].index) for symbol, x in found.items()} if several else as_given(found)
 
 
 def one_channel(universe: Universe, expression: str) -> Tables:
@@ -294,13 +292,11 @@ def one_channel(universe: Universe, expression: str) -> Tables:
     return {symbol: x.to_numpy()[:, 0] for symbol, x in features.tables_of(universe).items()}
 
 
-def features_for(bars: Bars, expressions: str | Sequence[str]) -> Features:
-    """A layer over just those columns of `bars` that the expressions read. Several instruments must all have them."""
+def features_for(bars: Bars, expressions: str | Sequence[str], borrowed: Collection[str] = ()) -> Features:
+    """A layer over just the columns that the expressions read: of those that all of `bars` have, or `borrowed`."""
     first, *others = map(available_columns, Universe.of(bars).frames.values())
-    available = [name for name in first if all(name in each for each in others)]
-    if others and any("." in name for text, _ in parse_all(expressions) for name in columns_named(text)):
-        available += sorted(borrowable(dict(bars)).keys() - available)
-    return Features(expressions, columns_used(expressions, available))
+    shared = [name for name in first if all(name in each for each in others)]
+    return Features(expressions, columns_used(expressions, [*shared, *borrowed]))
 
 
 def check_expressions(expressions: str | Sequence[str]) -> None:

@@ -136,9 +136,8 @@ def test_the_features_shown_are_what_the_encoder_is_given():
     history, bars = {"early": OTHER[:500], SYMBOL: BARS[:900]}, {"early": OTHER[500:600], SYMBOL: BARS[900:]}
     ((name, stream),) = agent.policy.market_streams().items()
     symbol, universe = agents._one_to_show(agent._strategy, agent.market, bars, history)
-    encoded = stream.encoder.encode_series(
-        agent._strategy.features_shown(universe, symbol, 50)[name].to_numpy()[None]
-    )[0]
+    channels = agent._strategy.features_shown(universe, symbol, 50)[name]
+    encoded = stream.encoder.encode_series(channels.to_numpy()[None])[0]
     expected = agent.read_out(bars, history)[symbol].encodings[name][-len(encoded) :]
     np.testing.assert_allclose(encoded, expected, atol=1e-5, rtol=1e-5)
 
