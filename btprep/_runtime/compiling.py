@@ -4,7 +4,7 @@ import hashlib
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import optree
@@ -13,8 +13,8 @@ import tensorflow as tf
 from btprep._runtime.graphs import Nest
 from btprep._runtime.internals import call_unchecked, with_captures_of
 from btprep._runtime.interrupts import on_daemon_thread
+from btprep._runtime.limits import visible_cores
 from btprep._runtime.packing import Packing
-from btprep._runtime.processes import usable_cores
 from btprep.errors import BtprepWarning
 from btprep.timers import timer
 
@@ -23,6 +23,22 @@ LABELS = "_class", "_gradient_op_type", "_user_specified_name"  # attributes tha
 
 _graphs: dict[str, Any] = {}  # by digest, the most recently used last
 _graphs_lock = threading.Lock()
+
+
+class Snapshot:
+    """Copies of some variables as they are now, on which a `Compiled` function can run in their place."""
+
+    def __init__(self, variables: Iterable[tf.Variable]) -> None:
+        self._originals = list(variables)  # kept, so that no other handle can take one's id
+        self._copies = {id(x.handle): tf.Variable(x.read_value(), trainable=False) for x in self._originals}
+        self._captures: dict[Any, list[tf.Tensor]] = {}
+
+    def captures(self, function: Any) -> list[tf.Tensor]:
+        """What the concrete `function` captured, with the copies in place of the originals."""
+        if function not in self._captures:
+            copies, captured = self._copies, function.captured_inputs
+            self._captures[function] = [copies[id(x)].handle if id(x) in copies else x for x in captured]
+        return self._captures[function]
 
 
 class Compiled:
@@ -37,18 +53,18 @@ class Compiled:
         self._function, self._xla, self._xla_inside = function, xla, xla_inside
         self._ready: dict[tuple, Any] = {}
 
-    def __call__(self, *args: Nest) -> Nest:
+    def __call__(self, *args: Nest, weights: Snapshot | None = None) -> Nest:
         arrays = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in tf.nest.flatten(args)]
         layout = tuple((x.dtype, *x.shape) for x in arrays)
         if ready := self._ready.get(layout):
-            return call_unchecked(ready, arrays)
+            return call_unchecked(ready, arrays, weights.captures(ready) if weights else None)
 
         def compile_and_run() -> Nest:
             flat = tf.function(
                 lambda *xs: self._function(*tf.nest.pack_sequence_as(args, xs)), jit_compile=self._xla, autograph=False
             ).get_concrete_function(*arrays)
             flat = shared(flat) if self._xla or self._xla_inside else flat
-            result = flat(*arrays)
+            result = call_unchecked(flat, arrays, weights.captures(flat)) if weights else flat(*arrays)
             self._ready[layout] = flat
             return result
 
@@ -90,7 +106,7 @@ class Packed:
 def tensorflow_threads() -> int:
     """The threads that TensorFlow has for one operation. Their number changes the order of its sums."""
     chosen = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
-    return chosen or usable_cores()
+    return chosen or visible_cores()
 
 
 def cores() -> int:
