@@ -20,6 +20,8 @@ def order(xp: ModuleType, market: Market, account: Account, position: Array, bar
     """The account with its order placed. An unchanged position orders nothing, unless the market's sizing says so."""
     choosing = is_choosing(market, account, bar)
     asked = xp.where(choosing, target_of(xp, market, account, position, choosing), account.unsized)
+    if market.neutral:  # not in `target_of`, where it would leave a flat portfolio no gradient to start from
+        asked = xp.where(abs(asked) < DUST * market.leverage, xp.zeros_like(asked), asked)
     flat, barred = account.halted | ~bar.in_hours, account.barred
     if market.exits:
         barred = _barred_side(xp, market, account, (choosing & (xp.sign(asked) != barred)) | ~bar.in_hours, bar)
@@ -87,10 +89,7 @@ def target_of(xp: ModuleType, market: Market, account: Account, position: Array,
         room = xp.maximum(market.leverage * max(map(abs, market.positions)) - total(xp, abs(fixed)), 0.0)
         gross = total(xp, abs(weights))
         weights = weights * xp.where(gross > room, room / xp.maximum(gross, 1e-30), xp.ones_like(room))
-    if market.neutral:
-        weights = weights - each * total(xp, fixed)
-        weights = xp.where(abs(weights) < DUST * market.leverage, nothing, weights)
-    return weights
+    return weights - each * total(xp, fixed) if market.neutral else weights
 
 
 def sized(target: Array, bar: Bar) -> Array:

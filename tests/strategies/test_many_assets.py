@@ -7,13 +7,16 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 
 import btprep as bp
 from benchmarks.assets import best_rule, sharpe
 from btprep.layers import Features, ForecastData
+from btprep.learning.direct.account import gains_and_costs
 from tests.helpers import small_agent, small_policy
 from tests.layers.test_cross_sections import BARS, RETURNS, by_pandas
 from tests.live.agents import assert_same, backtested, restless
+from tests.market.markets import panel_of
 
 PORTFOLIO, APART = bp.Market(portfolio=True, fee=0.001, episode_bars=20), bp.Market(fee=0.001, episode_bars=20)
 FEATURES = ["ema(cs_rank(returns(close, 2), sector), 3, learn=True, max_period=4)", "standardise(cs_demean(volume))"]
@@ -145,3 +148,17 @@ def test_a_rule_of_the_market_may_compare_assets_too():
         for text in ("cs_rank(returns(close, 5)) > 0.4", "liquid")
     )
     assert_same(found, expected)
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_a_flat_neutral_portfolio_has_the_gradient_of_relative_returns(continuous):
+    market = bp.Market(portfolio=True, neutral=True, continuous=continuous, fee=0)
+    panel = panel_of(market, bp.synthetic.relative_value(2, assets=3).bars)
+    positions = tf.zeros([1, 1, 3], tf.float64)
+    with tf.GradientTape() as tape:
+        tape.watch(positions)
+        gain, _ = gains_and_costs(market, positions, tf.nest.map_structure(tf.constant, panel.at(np.array([[0, 1]]))))
+    returns = panel.bars.close[1] / panel.bars.close[0] - 1
+    np.testing.assert_allclose(
+        tape.gradient(gain, positions)[0, 0], (returns - returns.mean()) / (1 if continuous else 3)
+    )
