@@ -15,6 +15,7 @@ from btprep.data.spacing import bar_size, epoch_seconds, in_words
 from btprep.errors import BtprepWarning, DataError
 
 MARKS = 128
+MOST_MISSES = 4
 ALIKE = 0.1  # the usual gap between two series' moves, as a share of the usual move, below which they are one series
 FEWEST_FOUND = 3  # marks whose closes turn up the same time apart, to show that the bars were restamped
 MOST_FOUND = 2_000  # bars with one mark's close, beyond which it shows nothing
@@ -141,6 +142,44 @@ def _are_one_series(marks: np.ndarray, ours: np.ndarray, times: np.ndarray, clos
     return bool(len(ours) >= FEWEST_TO_TRACK and distance <= move / 2 and np.std(ours) >= 2 * move)
 
 
+class FingerprintIndex:
+    """Many fingerprints, of which an instrument's bars are compared in full with only the likeliest few."""
+
+    def __init__(self, fingerprints: Collection[DataFingerprint]) -> None:
+        self._all = list(fingerprints)
+        self._times, self._closes = np.full((2, len(self._all), max(len(x.times) for x in self._all)), np.nan)
+        for row, each in enumerate(self._all):
+            self._times[row, : len(each.times)], self._closes[row, : len(each.times)] = each.times, each.closes
+
+    def covers(self, times: np.ndarray, closes: np.ndarray) -> np.ndarray:
+        """Which of these bars are any fingerprint's. In each order of likelihood, it stops after a few that are not."""
+        ranked, covered, tried = np.argsort(closes), np.zeros(len(times), bool), dict[int, bool]()
+        for unlikeness in (self._unlike_in_moves(times, closes), -self._closes_found(closes[ranked])):
+            misses = 0
+            for row in np.argsort(unlikeness, kind="stable"):
+                if row not in tried:
+                    found = self._all[row].covers(times, closes, ranked)
+                    tried[row], covered = found.any(), covered | found
+                if (misses := misses + (not tried[row])) == MOST_MISSES:
+                    break
+        return covered
+
+    def _unlike_in_moves(self, times: np.ndarray, closes: np.ndarray) -> np.ndarray:
+        """For each, how far these bars' moves between its marks are from its own, as a share of those."""
+        shared = (self._times >= times[0]) & (self._times <= times[-1])
+        unlike, rows = np.full(len(shared), np.inf), shared.any(axis=1)
+        ours = np.where(shared[rows], np.log(self._closes[rows]), np.nan)
+        gaps = ours - np.interp(self._times[rows], times, np.log(closes))
+        moves, errors = (np.nansum(np.abs(np.diff(x)), axis=1) for x in (ours, gaps))
+        unlike[rows] = np.where(moves > 0, errors, np.nansum(np.abs(gaps), axis=1)) / np.maximum(moves, 1e-6)
+        return unlike
+
+    def _closes_found(self, rising: np.ndarray) -> np.ndarray:
+        """For each, the share of its closes that are among these, at whatever time."""
+        above = rising.take(np.searchsorted(rising, self._closes * (1 - 1e-12)), mode="clip")
+        return (np.abs(above / self._closes - 1) <= 1e-12).sum(axis=1) / np.isfinite(self._closes).sum(axis=1)
+
+
 def with_fingerprints(known: Iterable[DataFingerprint], frames: Iterable[pd.DataFrame]) -> tuple[DataFingerprint, ...]:
     """Those `known`, and then those of these bars, each once."""
     return tuple(dict.fromkeys([*known, *(DataFingerprint.of(bars) for bars in frames if len(bars))]))
@@ -151,9 +190,9 @@ def share_covered(fingerprints: Collection[DataFingerprint], closes: pd.DataFram
     if not fingerprints or closes.empty:
         return 0.0
     times, covered = epoch_seconds(closes.index), np.zeros(len(closes), bool)
-    for column in closes.dropna(axis=1, how="all").to_numpy().T:
+    index = FingerprintIndex(fingerprints)
+    for column in closes.to_numpy().T:
         present = ~np.isnan(column)
-        bars = times[present], column[present], np.argsort(column[present])
-        for fingerprint in fingerprints:
-            covered[present] |= fingerprint.covers(*bars)
+        if not covered[present].all():
+            covered[present] |= index.covers(times[present], column[present])
     return float(covered.mean())

@@ -28,6 +28,7 @@ from btprep.layers.expressions.tables import (
     check_frame,
     refuse_non_finite,
     require_several,
+    require_zone,
     series,
     tables,
 )
@@ -200,6 +201,10 @@ class Features(CausalLayer):
     def require_several(self, assets: int) -> None:
         """Refuses a cross-section of one."""
         require_several(self._program, assets)
+
+    def require_zone(self, zoned: bool) -> None:
+        """Refuses a local clock on times that have no zone."""
+        require_zone(self._program, zoned)
 
     def finish(self, segment: tf.Tensor) -> tf.Tensor:
         """Rows of `precompute`, `[B, n, K]`, to the channels. They equal a full pass from row `lead_in` on."""

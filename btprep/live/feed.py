@@ -71,12 +71,17 @@ class FeedValidator:
         self.names: tuple[str, ...] = ()  # the last header that `btprep predict` read
         self.all_closed = all_closed
         self.recent = RecentBars({})
-        self._starts: dict[int, float] = {}  # of the last bar of each asset, if they share an account
+        self._starts: dict[int, float] = {}  # of the last bar of each asset, if they are side by side
         self._first_bars: dict[pd.Timestamp, list[float]] = {}
 
     @property
     def one_account(self) -> bool:
         return self.market.one_account
+
+    @property
+    def _side_by_side(self) -> bool:
+        """Whether the assets share an account, or are compared with each other."""
+        return self.one_account or any(each.features.cross_sectional for each in self.strategy.inputs.values())
 
     @property
     def needs_symbols(self) -> bool:
@@ -127,7 +132,7 @@ class FeedValidator:
         if traded := {layout.symbols[at]: x for at, x in frames.items() if at < len(layout.traded)}:
             if self._trained:
                 self.schema.compare(traded.values(), self.strategy.columns_read)
-            if self.market.one_account:
+            if self._side_by_side:
                 try:
                     require_same_starts(traded)
                 except DataError as error:
@@ -141,6 +146,8 @@ class FeedValidator:
         zoned = time.tz is not None
         if self.zoned is None:
             hours.check_zones(self.market.hours, zoned)
+            for each in self.strategy.inputs.values():
+                each.features.require_zone(zoned)
         elif zoned != self.zoned:
             raise DataError(
                 f"The time {time.isoformat()} has {'a' if zoned else 'no'} zone, unlike the trader's earlier bars. "
@@ -291,7 +298,7 @@ class FeedValidator:
         self.seen, self.zoned = time.timestamp(), time.tz is not None
         for at, own in rows.items():
             self.recent.add(layout.symbols[at], own)
-            if self.market.one_account and at < len(layout.traded):
+            if self._side_by_side and at < len(layout.traded):
                 self._starts[at] = own[-1][0]
 
     def bar_seconds(self, later: Sequence[float]) -> float:
@@ -351,7 +358,7 @@ class FeedValidator:
         if early and assets and all(self._starts.get(at) != start for at in assets):
             _warn(
                 f"A bar of {layout.symbols[assets[0]]} opens during that of {layout.symbols[last]}, so they cannot "
-                "share an account. Give bars of one period the same time, in one step."
+                "be set side by side. Give bars of one period the same time, in one step."
             )
 
 

@@ -86,6 +86,8 @@ class LiveStep:
         self._inputs = self._watched | dict(strategy.inputs)
         for name, text in market.expressions.items():
             self._inputs[_input_for(name)] = Input(Features(text, columns_named(text) or ["close"]))
+        for each in self._inputs.values():
+            each.features.require_several(len(layout.owners))
         self._positions = len(layout.accounts), len(layout.owners) // len(layout.accounts)  # B and P
         self.initial_state = self._initial_state()
         self.states = Packing(self.initial_state)
@@ -145,7 +147,8 @@ class LiveStep:
         moved = tf.reduce_any(present, axis=1, keepdims=True)
         features = _with_table(state.features, time, table, given)
         begun = tf.reduce_all(tf.gather(~tf.math.is_nan(features.latest[:, 0]), layout.awaited), axis=1)
-        features, channels = self._advance(features, stepping=begun & tf.repeat(moved[:, 0], self._positions[1]))
+        stepping = begun & tf.repeat(moved[:, 0], self._positions[1])
+        features, channels = self._advance(features, stepping, stepping & tf.gather(given, layout.owners))
         checks += [self._check_features(name, values) for name, values in channels.items()]
 
         bar = self._bar(live, features, present, in_hours, channels)
@@ -156,13 +159,18 @@ class LiveStep:
         live = live._replace(time=tf.maximum(time, state.live.time))
         return Received(LiveState(live, features, state.strategy), bar, channels, traded, checks)
 
-    def _advance(self, before: FeatureState, stepping: tf.Tensor) -> tuple[FeatureState, dict[str, tf.Tensor]]:
-        """One more row for the positions that are `stepping`, and each input's channels on it: 0 for the others."""
+    def _advance(
+        self, before: FeatureState, stepping: tf.Tensor, present: tf.Tensor
+    ) -> tuple[FeatureState, dict[str, tf.Tensor]]:
+        """One more row for the positions that are `stepping`, and each input's channels on it: 0 for the others.
+
+        Those that are `present` have a bar of their own, and make up the cross-section.
+        """
         cells = tf.concat([tf.reshape(before.latest, [-1]), before.time[None]], axis=0)
         channels, layers = {}, {}
         for name, each in self._inputs.items():
             row = tf.gather(cells, self._layout.cells(each.features.columns))[:, None]
-            values, layers[name] = each.features.step(row, before.layers[name])
+            values, layers[name] = each.features.step(row, before.layers[name], present[None, :, None])
             channels[name] = tnp.where(stepping[:, None, None], values, 0)
         windows = {name: tf.concat([x[:, 1:], channels[name]], axis=1) for name, x in before.windows.items()}
         new, old = (before.rows + 1, layers, windows), (before.rows, before.layers, before.windows)

@@ -117,6 +117,7 @@ class ForecastFeatures:
         self.columns_read = [name for name in self.columns if name in (*self._data.features.columns_read, *own)]
         self.expressions = [*self._data.features.expressions, *self._position.expressions]
         self.channel_names, self.warmup = self._position.channel_names, self._first + self._position.warmup
+        self.cross_sectional = self._data.features.cross_sectional or self._position.cross_sectional
 
     def with_forecasts(self, universe: Universe, channels: Tables | None = None) -> Universe:
         """Those of the bars that have a forecast, with that as more columns. Some must have one.
@@ -140,6 +141,10 @@ class ForecastFeatures:
     def require_several(self, assets: int) -> None:
         self._data.features.require_several(assets)
         self._position.require_several(assets)
+
+    def require_zone(self, zoned: bool) -> None:
+        self._data.features.require_zone(zoned)
+        self._position.require_zone(zoned)
 
     @functools.cached_property
     def _after_features(self) -> keras.Model:

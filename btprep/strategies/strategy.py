@@ -36,10 +36,13 @@ class FeatureLayer(Protocol):
     channel_names: Sequence[str]
     warmup: int
     lead_in: int
+    cross_sectional: bool
 
     def precompute_each(self, universe: Universe) -> dict[str, Array]: ...
 
     def require_several(self, assets: int) -> None: ...
+
+    def require_zone(self, zoned: bool) -> None: ...
 
     def finish(self, segment: tf.Tensor) -> tf.Tensor: ...
 

@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 
 from btprep.data import synthetic
-from btprep.data.schema import DataFingerprint, share_covered
+from btprep.data.schema import MOST_MISSES, DataFingerprint, share_covered
+from btprep.data.spacing import epoch_seconds
 from tests.market.markets import REAL
 
 MINUTES = synthetic.autocorrelated(3000)
@@ -49,3 +50,17 @@ def test_other_prices_from_the_same_start_are_not_taken_for_them(change):
 def test_the_later_bars_of_a_sine_wave_are_not_its_earlier_ones_restamped(period):
     bars = MINUTES.assign(close=np.round(1 + 0.01 * np.sin(2 * np.pi * np.arange(3000) / period), 8))
     assert share(bars[:2400], bars[2400:]) == 0
+
+
+@pytest.mark.parametrize("change", [lambda x: 0.97 * x, lambda x: x[-1:], *CHANGES.values()])
+def test_among_many_fingerprints_a_few_comparisons_find_what_all_would(change, monkeypatch):
+    others = [synthetic.autocorrelated(3000, seed=seed) for seed in range(1, 41)]
+    pieces = [MINUTES[start : start + 400] for start in range(200, 3000, 400)]
+    fingerprints, closes = [DataFingerprint.of(x) for x in (*others, *pieces)], change(MINUTES)[["close"]]
+    times, values = epoch_seconds(closes.index), closes.close.to_numpy()
+    expected = np.any([x.covers(times, values, np.argsort(values)) for x in fingerprints], axis=0).mean()
+
+    compared, covers = [], DataFingerprint.covers
+    monkeypatch.setattr(DataFingerprint, "covers", lambda *given: compared.append(1) or covers(*given))
+    assert share_covered(fingerprints, closes) == expected
+    assert len(compared) <= len(pieces) + 2 * MOST_MISSES

@@ -14,8 +14,8 @@ from benchmarks.assets import best_rule, sharpe
 from btprep.layers import Features, ForecastData
 from btprep.learning.direct.account import gains_and_costs
 from tests.helpers import small_agent, small_policy
-from tests.layers.test_cross_sections import BARS, RETURNS, by_pandas
-from tests.live.agents import assert_same, backtested, restless
+from tests.layers.test_cross_sections import BARS, CLOSES, PRESENT, RETURNS, by_pandas
+from tests.live.agents import assert_same, backtested, exported, restless, rows_of, stepped
 from tests.market.markets import panel_of
 
 PORTFOLIO, APART = bp.Market(portfolio=True, fee=0.001, episode_bars=20), bp.Market(fee=0.001, episode_bars=20)
@@ -46,6 +46,26 @@ def test_a_rule_holds_the_top_and_the_bottom_as_pandas_picks_them():
     ranks, market = by_pandas("cs_rank", RETURNS), bp.Market(portfolio=True, continuous=True, fee=0.001)
     expected = bp.backtest((1.0 * (ranks > 0.7) - (ranks < 0.3)).where(ranks.notna()), BARS, market).frame
     assert_same(backtested(bp.Agent(rule, market), BARS), expected.filter(regex="^(target|equity)")[5:])
+
+
+@pytest.mark.parametrize(
+    "kind", ["rule", "rule in separate accounts", "forecaster", pytest.param("policy", marks=pytest.mark.slow)]
+)
+def test_a_trader_decides_as_the_backtest_does(kind):
+    agent, bars = agent_of(kind), LONG if "separate" in kind else BARS
+    live = stepped(agent.live(symbols=list(bars)), rows_of(bars))
+    assert_same(live, backtested(agent, bars), 1e-5 if kind == "forecaster" else 1e-9)
+
+
+@pytest.mark.slow
+def test_an_export_follows_the_cross_section_and_the_clocks(tmp_path):
+    times = pd.date_range("2024-03-08", periods=len(CLOSES), freq="h", tz="UTC")
+    bars = {symbol: x.set_axis(times[PRESENT[symbol]]) for symbol, x in BARS.items()}
+    zone = "zone='America/New_York'"
+    rule = f"cs_rank(close / timeframe('4h', '1h', {zone}, offset='1h').close, sector) * time_of_day({zone}).sin"
+    agent = bp.Agent(bp.Rule(rule), PORTFOLIO)
+    expected = backtested(agent, bars)
+    assert_same(exported(agent, bars, tmp_path, history=3)[0], expected)
 
 
 @pytest.mark.slow
@@ -104,6 +124,7 @@ def test_one_instrument_is_refused_by_every_way_in():
     agent, pair = bp.Agent(bp.Rule("cs_rank(close)")), bp.Market(pair=("a", "b"))
     for call in (
         lambda: agent.backtest(BARS["a"]),
+        lambda: agent.live().step(next(BARS["a"].itertuples())),
         lambda: bp.Agent(bp.Rule("cs_rank(close)"), pair).backtest(BARS),
         lambda: bp.Agent(forecaster()).fit(BARS["a"]),
         lambda: small_agent(small_policy(features=FEATURES)).fit(BARS["a"]),
@@ -119,6 +140,15 @@ def test_separate_accounts_whose_bars_start_apart_are_not_compared():
     assert set(bp.Agent(bp.Rule("sign(diff(close))")).backtest(late)) == {"a", "b"}
 
 
+@pytest.mark.slow
+def test_a_trader_warns_of_such_bars_and_refuses_a_local_clock_with_no_zone():
+    with pytest.warns(bp.BtprepWarning, match="opens during"):
+        bp.Agent(bp.Rule("cs_rank(close)")).live().warm_up({"a": BARS["a"], "b": BARS["b"].shift(5, "h")})
+    with pytest.raises(bp.DataError, match="the bars' times have none"):
+        bp.Agent(bp.Rule("time_of_day('Asia/Tokyo').sin")).live().step(next(BARS["a"].itertuples()))
+
+
+@pytest.mark.slow
 def test_direct_shortens_its_updates_as_the_assets_grow_in_number():
     market, sizes = bp.Market(portfolio=True, continuous=True, neutral=True), []
     for assets in (4, 300):
@@ -140,6 +170,7 @@ def test_direct_finds_a_faint_relative_edge_with_a_neutral_portfolio():
     assert sharpe(targets.to_numpy(), closes.loc[targets.index]) > 0.85 * best_rule(expected, closes)
 
 
+@pytest.mark.slow
 def test_a_rule_of_the_market_may_compare_assets_too():
     ranks = by_pandas("cs_rank", RETURNS)
     liquid = {symbol: x.assign(liquid=1.0 * (ranks[symbol] > 0.4)) for symbol, x in BARS.items()}
