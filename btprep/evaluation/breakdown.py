@@ -4,7 +4,7 @@ Random timing is the same positions, moved in time. It trades as much and holds 
 time, but knows nothing of the prices.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -82,7 +82,7 @@ def _resting_fills(result: BacktestRecord) -> Iterator[np.ndarray]:
 
 
 def _legs(
-    equity: np.ndarray, opens: np.ndarray, closes: np.ndarray, parts: list[tuple[np.ndarray, ...]], asset: int
+    equity: np.ndarray, opens: np.ndarray, closes: np.ndarray, parts: Sequence[tuple[np.ndarray, ...]], asset: int
 ) -> Iterator[Leg]:
     """One asset's. Each of the `parts` is the units, the change in price and the side that is held, [N, A]."""
     rows = np.isfinite(opens[1:, asset] + closes[:-1, asset])

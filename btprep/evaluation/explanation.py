@@ -44,7 +44,7 @@ class Explanation:
         names = self.importance.index[:MOST_CURVES]
         heights = 1 + 0.25 * min(len(self.importance), MOST_BARS), 2.2 * -(-len(names) // 3)
         figure = pyplot.figure(figsize=(9, sum(heights)), layout="constrained")
-        top, bottom = figure.subfigures(2, height_ratios=heights)
+        top, bottom = figure.subfigures(2, height_ratios=heights, squeeze=False)[:, 0]
         draw_importance(top.subplots(), self.importance)
         for place, name in enumerate(names, 1):
             axes = bottom.add_subplot(-(-len(names) // 3), min(len(names), 3), place)
@@ -171,7 +171,8 @@ class _Finished:
 
 def _with_finished_features(backtester: Backtester) -> Backtester:
     def finished(each: Input) -> Input:
-        return each._replace(features=_Finished(each.features)) if each.features.lead_in else each
+        layer = each.features
+        return each._replace(features=_Finished(layer)) if isinstance(layer, Features) and layer.lead_in else each
 
     strategy = copy.copy(backtester.strategy)
     strategy.inputs = {name: finished(each) for name, each in strategy.inputs.items()}

@@ -189,7 +189,7 @@ class AgentStrategy(bt.Strategy):
 
     def _note_refusals(self) -> None:
         """Here, and not in `notify_order`, which a subclass may well replace."""
-        done = []
+        done: list[bt.Order] = []
         for symbol, (_, orders) in self._working.items():
             if ended := [order for order in orders if not order.alive()]:
                 self._working[symbol], done = (None, [order for order in orders if order.alive()]), done + ended

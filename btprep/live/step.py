@@ -306,9 +306,7 @@ class CompiledStep:
         return RefusedBar(f"The bar at {time.isoformat()} is refused. {fault}")
 
 
-compiled_step_for: Callable[[Strategy, Market, tuple[str, ...]], CompiledStep] = functools.lru_cache(maxsize=8)(
-    CompiledStep
-)
+compiled_step_for: Callable[..., CompiledStep] = functools.lru_cache(maxsize=8)(CompiledStep)
 
 
 def all_sound(checks: Sequence[Check]) -> tf.Tensor:

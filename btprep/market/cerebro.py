@@ -239,6 +239,7 @@ class _Costs(bt.CommInfoBase):
 class _Broker(bt.brokers.BackBroker):
     """backtrader's broker, at each bar's slippage. It calls `after_open` once its market orders have filled."""
 
+    cash: float
     after_open: Callable[[], None] | None = None
 
     def next(self) -> None:

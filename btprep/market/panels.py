@@ -166,7 +166,7 @@ def make_bar(
         in_hours, terms[name] = in_hours & known, constant(0) + xp.where(known, values, 0)
     hedge = constant(1)
     if market.legs > 1:
-        ratio = terms.pop("hedge_ratio") if "hedge_ratio" in terms else constant(market.hedge_ratio)
+        ratio = terms.pop("hedge_ratio") if "hedge_ratio" in terms else constant(float(market.hedge_ratio))
         hedge = xp.concatenate([hedge[:, :1], -ratio[:, 1:]], axis=1)
     if wanted := market.target_volatility:
         terms[SIZING] = wanted / xp.maximum(terms.pop("target_volatility"), wanted / market.max_leverage)

@@ -158,7 +158,7 @@ def account_to_arrays(account: Account, prefix: str) -> dict[str, np.ndarray]:
 def account_from_arrays(arrays: Mapping[str, np.ndarray], prefix: str) -> Account:
     inner = prefix + STORED_WORKING
     working = {name.removeprefix(inner): x for name, x in arrays.items() if name.startswith(inner)}
-    return Account(*[*(arrays[prefix + name] for name in STORED_NAMES), working])
+    return Account._make([*(arrays[prefix + name] for name in STORED_NAMES), working])
 
 
 def rows_of(nest: Nest, rows: Any) -> Nest:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -108,6 +109,10 @@ class ForecastFeatures:
     """
 
     lead_in = 0
+    columns: Sequence[str]
+    columns_read: Sequence[str]
+    expressions: Sequence[str]
+    channel_names: Sequence[str]
 
     def __init__(self, forecaster: Forecaster) -> None:
         self._model, self._data, self._position = forecaster.model, forecaster.data, forecaster.position
