@@ -5,6 +5,12 @@ from btprep.layers.banks import Rolling
 from btprep.layers.base import CausalLayer, register
 from btprep.layers.calendar import BarsPerYear
 from btprep.layers.clock import HigherTimeframe, TimeOfDay, TimeOfWeek
+from btprep.layers.cross_sections import (
+    CrossSectionalDemean,
+    CrossSectionalMean,
+    CrossSectionalRank,
+    CrossSectionalZScore,
+)
 from btprep.layers.differences import (
     BankDifference,
     Difference,
@@ -41,6 +47,7 @@ from btprep.layers.statistics import (
     Beta,
     Correlation,
     EWVariance,
+    OrnsteinUhlenbeck,
     RollingMax,
     RollingMin,
     RollingStd,
@@ -72,6 +79,10 @@ __all__ = [
     "Clip",
     "Correlation",
     "Cross",
+    "CrossSectionalDemean",
+    "CrossSectionalMean",
+    "CrossSectionalRank",
+    "CrossSectionalZScore",
     "Difference",
     "Direction",
     "EWVariance",
@@ -92,6 +103,7 @@ __all__ = [
     "Maximum",
     "MinMax",
     "Minimum",
+    "OrnsteinUhlenbeck",
     "Parkinson",
     "Rank",
     "Return",
