@@ -171,7 +171,8 @@ class AgentStrategy(bt.Strategy):
             orders, kept, covered = self._exits(feed, kept, levels), 0.0, 0.0
             terms["oco"] = orders[0]
         if not math.isclose(held, wanted, rel_tol=ROUNDING):
-            orders.append(parent := self.order_target_size(feed, wanted, transmit=covered == kept, **terms))
+            terms |= {} if covered == kept else {"transmit": False}  # it goes with its exits, as a bracket
+            orders.append(parent := self.order_target_size(feed, wanted, **terms))
             orders += self._exits(feed, covered - kept, levels, parent)
         self._working[symbol] = (held, wanted, levels), orders + self._exits(feed, kept, levels)
 
