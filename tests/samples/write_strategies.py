@@ -56,7 +56,7 @@ def write(folder):
     trader.save("ensemble.state")
     expected["live"] = stepped(trader, bars[STATE_AT:])
     expected["round_trips"] = bp.sweep(bars, "config.toml", out="sweep", **SWEEP).results[0].round_trips.profit.tolist()
-    for name in ("summary.json", "report.html"):
+    for name in ("summary.json", "report.html", ".lock"):
         Path("sweep", name).unlink()
     Path("expected.json").write_text(json.dumps(expected))
 
