@@ -147,14 +147,16 @@ class FingerprintIndex:
 
     def __init__(self, fingerprints: Collection[DataFingerprint]) -> None:
         self._all = list(fingerprints)
-        self._times, self._closes = np.full((2, len(self._all), max(len(x.times) for x in self._all)), np.nan)
-        for row, each in enumerate(self._all):
-            self._times[row, : len(each.times)], self._closes[row, : len(each.times)] = each.times, each.closes
+        times, closes = (np.concatenate([getattr(x, name) for x in self._all]) for name in ("times", "closes"))
+        self._counts = np.array([len(x.times) for x in self._all])
+        self._owners, self._logs = np.repeat(np.arange(len(self._all)), self._counts), np.log(closes)
+        self._times, self._time_of = np.unique(times, return_inverse=True)  # assets share most of theirs
+        self._rising, self._rising_owners = np.sort(closes), self._owners[np.argsort(closes)]
 
     def covers(self, times: np.ndarray, closes: np.ndarray) -> np.ndarray:
         """Which of these bars are any fingerprint's. In each order of likelihood, it stops after a few that are not."""
         ranked, covered, tried = np.argsort(closes), np.zeros(len(times), bool), dict[int, bool]()
-        for unlikeness in (self._unlike_in_moves(times, closes), -self._closes_found(closes[ranked])):
+        for unlikeness in (self._unlike_in_moves(times, closes), -self._closes_found(closes)):
             misses = 0
             for row in np.argsort(unlikeness, kind="stable"):
                 if row not in tried:
@@ -166,18 +168,22 @@ class FingerprintIndex:
 
     def _unlike_in_moves(self, times: np.ndarray, closes: np.ndarray) -> np.ndarray:
         """For each, how far these bars' moves between its marks are from its own, as a share of those."""
-        shared = (self._times >= times[0]) & (self._times <= times[-1])
-        unlike, rows = np.full(len(shared), np.inf), shared.any(axis=1)
-        ours = np.where(shared[rows], np.log(self._closes[rows]), np.nan)
-        gaps = ours - np.interp(self._times[rows], times, np.log(closes))
-        moves, errors = (np.nansum(np.abs(np.diff(x)), axis=1) for x in (ours, gaps))
-        unlike[rows] = np.where(moves > 0, errors, np.nansum(np.abs(gaps), axis=1)) / np.maximum(moves, 1e-6)
+        shared = ((self._times >= times[0]) & (self._times <= times[-1]))[self._time_of]
+        owners, ours = self._owners[shared], self._logs[shared]
+        gaps = ours - np.interp(self._times, times, np.log(closes))[self._time_of[shared]]
+        unlike, firsts = np.full(len(self._all), np.inf), np.flatnonzero(np.diff(owners, prepend=-1))
+        if len(firsts):
+            steps = np.abs(np.diff([ours, gaps], prepend=0))
+            steps[:, firsts] = 0
+            moves, errors = np.add.reduceat(steps, firsts, axis=1)
+            unlike[owners[firsts]] = np.where(moves > 0, errors, np.abs(gaps[firsts])) / np.maximum(moves, 1e-6)
         return unlike
 
-    def _closes_found(self, rising: np.ndarray) -> np.ndarray:
+    def _closes_found(self, closes: np.ndarray) -> np.ndarray:
         """For each, the share of its closes that are among these, at whatever time."""
-        above = rising.take(np.searchsorted(rising, self._closes * (1 - 1e-12)), mode="clip")
-        return (np.abs(above / self._closes - 1) <= 1e-12).sum(axis=1) / np.isfinite(self._closes).sum(axis=1)
+        first, last = (np.searchsorted(self._rising, np.unique(closes) * (1 + x)) for x in (-1e-12, 1e-12))
+        found = np.repeat(last - np.cumsum(last - first), last - first) + np.arange((last - first).sum())
+        return np.bincount(self._rising_owners[found], minlength=len(self._all)) / self._counts
 
 
 def with_fingerprints(known: Iterable[DataFingerprint], frames: Iterable[pd.DataFrame]) -> tuple[DataFingerprint, ...]:
