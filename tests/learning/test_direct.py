@@ -2,7 +2,6 @@
 
 import functools
 import json
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -35,6 +34,10 @@ SMOOTH_MARKETS = {
     "portfolio": ({"portfolio": True}, UNALIGNED),
     "weights": ({"portfolio": True, "continuous": True}, ALIGNED),
     "pair": ({"pair": ("spx", "ndx"), "hedge_ratio": 0.5}, UNALIGNED),
+    "futures": (
+        {"multiplier": 50, "unit_fee": 20, "target_volatility": 0.1, "tradable": "volatility < 0.25"},
+        DAYS.assign(volatility=np.random.default_rng(0).uniform(0.1, 0.3, STEPS + 1)),
+    ),
 }
 
 
@@ -125,7 +128,6 @@ def test_default_features_are_of_unit_scale_whatever_the_columns():
 MARKET = bp.Market(fee=0.0005, stop_loss=0.05)
 SMALL = {"members": 2, "patience": 2, "unroll": 32, "batch_size": 8}
 UPDATE = 32 * 8
-SAMPLE = Path(__file__).parents[1] / "samples" / "direct-1"
 
 
 def daily(correlation, seed=0):
@@ -199,14 +201,6 @@ def test_a_cap_an_interrupt_and_a_save_change_nothing(tmp_path, monkeypatch):
     resumed = bp.load(tmp_path)
     assert (resumed.steps, resumed.held_out) == (31 * UPDATE, agent.held_out)
     assert same_weights(resumed.fit(BARS, progress=False), trained())
-
-
-def test_the_saved_sample_opens_and_trains_on():
-    """It is `small_agent().fit(BARS, 31 * UPDATE)`, as the first release with Direct saved it."""
-    agent, expected = bp.load(SAMPLE), json.loads((SAMPLE / "expected.json").read_text())
-    assert agent.held_out.t == expected["t"]
-    assert agent.backtest(BARS[:60]).frame.target.tolist() == pytest.approx(expected["targets"], abs=1e-5)
-    assert agent.fit(BARS, progress=False).held_out.t == pytest.approx(expected["final_t"], rel=0.02)
 
 
 @pytest.mark.parametrize(

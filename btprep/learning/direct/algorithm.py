@@ -93,7 +93,7 @@ class HeldOut:
     sharpe: float
     """The yearly Sharpe ratio of all the blocks together, net of costs and under all the market's rules."""
     t: float
-    """The t-statistic of the same returns. It is a little high, since the best round was chosen."""
+    """Their t-statistic, allowing for luck that the blocks share. It is a little high, as the best round was chosen."""
     least_t: float
     flat: bool
     """Whether the agent holds no position."""

@@ -98,10 +98,14 @@ class Blocks:
         return self.sequences(first, self.unroll), (usable & ((moment < start) | (moment >= stop))).astype(np.float32)
 
     def sharpe_and_t(self, rows: np.ndarray, returns: np.ndarray) -> tuple[float, float]:
-        """Of the returns that followed these rows. Those of one time are added up, since they may be correlated."""
+        """Of the returns that followed these rows. Those of one time are added up, since they may be correlated.
+
+        Luck that two blocks share counts twice, as each is traded by a member that learnt from the other. With no edge,
+        that doubles the variance of their total, and the t-statistic allows for it.
+        """
         by_time = pd.Series(returns).groupby(self._moment[rows]).sum()
         t = float(by_time.mean() / by_time.sem()) if by_time.std() > 0 else 0.0
-        return t / self._years**0.5, t
+        return t / self._years**0.5, t / 2**0.5
 
 
 def _risk_of_full_positions(market: Market, bars: Bar, later: np.ndarray) -> float:
