@@ -9,7 +9,7 @@ from btprep.market import Market
 from btprep.market.accounts import first_leg
 from btprep.market.broker import fee_for, worth
 from btprep.market.exits import hit_at_close
-from btprep.market.state import Account, Bar, Costs, Fills, order_types
+from btprep.market.state import OWN_ORDERS, Account, Bar, Costs, Fills, order_types
 
 
 class History(NamedTuple):
@@ -125,7 +125,7 @@ def _reasons(market: Market, history: History, x: Executions) -> np.ndarray:
     for name, acted in rules.items():
         reasons[acted[at]] = name
     reasons[account.halted[x.row, 0]] = "limit"
-    return np.where((x.kind == "market") | (x.kind == "limit"), reasons, x.kind)
+    return np.where(np.isin(x.kind, OWN_ORDERS), reasons, x.kind)
 
 
 def _extremes(

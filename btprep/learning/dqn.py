@@ -40,7 +40,7 @@ class DQN(Algorithm):
     head: ClassVar[HeadKind] = "q"
 
     name: Literal["dqn"] = "dqn"
-    """The learner."""
+    """Its name in a config."""
     learning_rate: NonNegative | Schedule = 3e-4
     """Adam's step size: a number or a schedule."""
     epsilon: Fraction | Schedule = Schedule(start=1, end=0.05, steps=50_000)

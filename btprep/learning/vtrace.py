@@ -52,7 +52,7 @@ class VTrace(ActorCritic):
     """An actor-critic that learns once a round from every environment's newest sequence, mixed with replayed ones."""
 
     name: Literal["vtrace"] = "vtrace"
-    """The learner."""
+    """Its name in a config."""
     unroll: TwoOrMore = 32
     """The steps that each environment takes in a round, and the length of a training sequence."""
     minibatches: Count = 8

@@ -15,7 +15,7 @@ from btprep.live.feed_times import is_backfill, start_of_bar
 from btprep.live.inputs import NO_EQUITY, frames_of
 from btprep.live.levels import NAMES, rests_orders
 from btprep.market import Column
-from btprep.market.orders import ROUNDING
+from btprep.market.orders import UNITS_TOLERANCE
 from btprep.market.panels import TERMS
 
 
@@ -170,7 +170,7 @@ class AgentStrategy(bt.Strategy):
         if limit and kept * (wanted - held) < 0:  # it takes from what the exits close, so only one of them may fill
             orders, kept, covered = self._exits(feed, kept, levels), 0.0, 0.0
             terms["oco"] = orders[0]
-        if not math.isclose(held, wanted, rel_tol=ROUNDING):
+        if not math.isclose(held, wanted, rel_tol=UNITS_TOLERANCE):
             terms |= {} if covered == kept else {"transmit": False}  # it goes with its exits, as a bracket
             orders.append(parent := self.order_target_size(feed, wanted, **terms))
             orders += self._exits(feed, covered - kept, levels, parent)

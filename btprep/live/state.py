@@ -13,7 +13,7 @@ from btprep.market.accounts import per_position
 from btprep.market.broker import added, average_price, floored, holding, mark, settle, total, worth
 from btprep.market.exits import fill_exits, slipped
 from btprep.market.orders import exposure, is_choosing, is_unmet, sized
-from btprep.market.state import BEST, LIMIT, UNSIZED, Account, Array, Bar, Holdings
+from btprep.market.state import LIMIT, PRICE_KEYS, UNSIZED, Account, Array, Bar, Holdings
 from btprep.strategies.strategy import State
 
 
@@ -89,7 +89,7 @@ def after_split(state: LiveState, ratios: np.ndarray) -> LiveState:
     def restated(part: Nest) -> Nest:
         if not isinstance(part, Account):
             return part
-        part = part.remembering({name: x * ratios for name, x in part.working.items() if name in (LIMIT, BEST)})
+        part = part.remembering({name: x * ratios for name, x in part.working.items() if name in PRICE_KEYS})
         return part._replace(size=part.size / ratios, ordered=part.ordered / ratios, entry=part.entry * ratios)
 
     state = optree.tree_map(restated, state, is_leaf=lambda part: isinstance(part, Account))

@@ -140,7 +140,7 @@ def mark(xp: ModuleType, market: Market, before: Account, holdings: Holdings, cl
 
 
 def worth(market: Market, units: Array, price: Array) -> Array:
-    """In money."""
+    """The value of these units at this price, in money."""
     return units * price if market.multiplier == 1 else units * price * market.multiplier
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from btprep.market import quick
 from btprep.market.broker import closed, holding, is_overtaken, mark, rest_of_bar, total, worth
-from btprep.market.exits import ROUNDING, levels, passes
+from btprep.market.exits import PRICE_TOLERANCE, levels, passes
 from btprep.market.orders import is_unmet
 from btprep.market.panels import Panel
 from btprep.market.settings import Market
@@ -136,7 +136,7 @@ class BacktraderAdapter:
                 self._strategy.cancel(order)
             orders, first = {}, None
             for name, price in level.items() if size else ():
-                stop = {"exectype": bt.Order.Stop, "price": price * (1 + np.sign(size) * ROUNDING), RESTS: True}
+                stop = {"exectype": bt.Order.Stop, "price": price * (1 + np.sign(size) * PRICE_TOLERANCE), RESTS: True}
                 if price > 0:
                     terms = _limit(price, buying=size < 0) if name == "take_profit" else stop
                     orders[name] = first = self._strategy.close(self._feeds[asset], oco=first, **terms)
@@ -150,7 +150,11 @@ class BacktraderAdapter:
 
 def _limit(price: float, buying: bool) -> dict[str, float]:
     """backtrader fills a limit that is only touched, so it is given one that is just past the price."""
-    return {"exectype": bt.Order.Limit, "price": price * (1 - ROUNDING if buying else 1 + ROUNDING), RESTS: True}
+    return {
+        "exectype": bt.Order.Limit,
+        "price": price * (1 - PRICE_TOLERANCE if buying else 1 + PRICE_TOLERANCE),
+        RESTS: True,
+    }
 
 
 def _turn(name: str, side: float, level: dict[str, float], opened_at: float) -> float:

@@ -10,7 +10,7 @@ from btprep.market.settings import Market
 from btprep.market.state import BEST, NEXT, UNREAD, Account, Array, Bar, Fill, Fills
 
 # Of a price. 100 * (1 - 0.07) is not quite 93, and neither a touch nor a pass may hang on that.
-ROUNDING = 1e-14
+PRICE_TOLERANCE = 1e-14
 
 
 def hit_at_close(xp: ModuleType, market: Market, account: Account, close: Array) -> dict[str, Array]:
@@ -69,7 +69,7 @@ def slipped(xp: ModuleType, size: Array, quote: Array, bar: Bar) -> Fill:
 
 def passes(direction: Array, price: Array, level: Array) -> Array:
     """Whether the price is above the level where `direction` is 1, or below it where that is -1."""
-    return direction * (price - level) > ROUNDING * abs(level)
+    return direction * (price - level) > PRICE_TOLERANCE * abs(level)
 
 
 def note_shares(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:

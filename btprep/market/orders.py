@@ -13,7 +13,7 @@ from btprep.market.settings import Market
 from btprep.market.state import LIMIT, SIZING, UNSIZED, Account, Array, Bar
 
 WHOLE_LOT = 1 + 1e-12  # so that rounding in a division does not cost a lot
-ROUNDING = 1e-9  # of a position: another broker's sums of fills miss their target by less
+UNITS_TOLERANCE = 1e-9  # of a position: another broker's sums of fills miss their target by less
 DUST = 1e-12  # of a weight: what rounding leaves of one that equals the mean
 
 
@@ -68,7 +68,7 @@ def is_forced(market: Market, bar: Bar) -> Array:
 
 def is_unmet(account: Account) -> Array:
     """Where there is still something to trade, [B, A]."""
-    return abs(account.ordered - account.size) > ROUNDING * abs(account.ordered)
+    return abs(account.ordered - account.size) > UNITS_TOLERANCE * abs(account.ordered)
 
 
 def unit_target(market: Market, assets: int) -> float:

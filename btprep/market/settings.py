@@ -51,7 +51,7 @@ Level = Annotated[Positive | Expression | None, NUMBER_FIRST]
 
 
 class Market(Settings):
-    """The rules and costs of trading. A position is chosen and sized at a close, and filled at the next bar's open."""
+    """The rules and costs of trading. A position is chosen and sized at a close, and filled on the next bar."""
 
     positions: tuple[Annotated[float, Field(ge=-100, le=100)], ...] = (-1.0, 0.0, 1.0)
     """The targets to choose from, as fractions of equity. Negative is short."""

@@ -21,6 +21,7 @@ UNSIZED = "unsized"  # the target before volatility targeting
 LIMIT = "limit"  # the price of the order, or 0 for a market order
 BEST = "best"  # the best close since the position opened, or 0 before the first
 NEXT = "next_"
+PRICE_KEYS = LIMIT, BEST  # which a split rescales
 UNREAD = 1e9  # a share that no price reaches, until the expression has been read
 
 SIZING = "sizing"  # in `Bar.varying`: what volatility targeting multiplies a position by
@@ -106,6 +107,7 @@ class Fill(NamedTuple):
 
 
 Fills = Mapping[str, Fill]  # one bar's, for each of `order_types`
+OWN_ORDERS = "market", "limit"  # the types that a strategy's order can have. The others are exits.
 MAKER_ORDERS = "limit", "take_profit"
 
 
