@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import optree
+import numpy as np
 import tensorflow as tf
 
 from btprep._runtime.graphs import Nest
@@ -54,8 +55,12 @@ class Compiled:
         self._ready: dict[tuple, Any] = {}
 
     def __call__(self, *args: Nest, weights: Snapshot | None = None) -> Nest:
-        arrays = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in tf.nest.flatten(args)]
-        layout = tuple((x.dtype, *x.shape) for x in arrays)
+        given = tf.nest.flatten(args)
+        arrays = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in given]
+        # A tensor is slow to tell its shape.
+        layout = tuple(
+            (y.dtype, *(x if type(x) is np.ndarray else y).shape) for x, y in zip(given, arrays, strict=True)
+        )
         if ready := self._ready.get(layout):
             return call_unchecked(ready, arrays, weights.captures(ready) if weights else None)
 

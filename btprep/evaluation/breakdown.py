@@ -46,8 +46,12 @@ def break_down(result: BacktestRecord) -> Breakdown:
     from_open = units - sum(size for size, _ in later)
     from_open[abs(from_open) < 1e-9 * abs(units)] = 0
     parts = [(units[:-1], opens[1:] - closes[:-1], units[:-1]), (from_open[1:], (closes - opens)[1:], from_open[1:])]
-    held = np.where(from_open != 0, from_open, sum(size for size, _ in later[:1]))  # the side that the bar first had
-    parts += [(size[1:], np.where(size != 0, closes - quote, 0)[1:], held[1:]) for size, quote in later]
+    held = from_open
+    for size, quote in later:
+        undone = np.where(held * size < 0, np.sign(size) * np.minimum(abs(size), abs(held)), 0)
+        for part, side in [(undone, held), (size - undone, size)]:
+            parts.append((part[1:], np.where(abs(part) > 1e-9 * abs(size), closes - quote, 0)[1:], side[1:]))
+        held = held + size
     return Breakdown(
         legs=[leg for asset in range(units.shape[1]) for leg in _legs(equity, opens, closes, parts, asset)],
         costs=share_of(result.costs.to_numpy()[1:].sum(axis=1), equity[:-1]),

@@ -40,7 +40,7 @@ class BacktestRecord:
     """A row for each time in the market, from opening a position to closing or reversing it.
 
     It has the `side` (1 or -1), `entry_time`, `exit_time`, the mean `entry_price` and `exit_price`, the `bars` between
-    the two times, the net `profit` in money, the `best` and `worst` excursion as shares of the first entry's price, and
+    the two times, the net `profit` in money, the `best` and `worst` excursion as shares of the entry price, and
     what led to the `exit`. A portfolio's also have the `symbol`. The profits add up to the result's.
     """
     unfilled: pd.DatetimeIndex = field(default_factory=lambda: pd.DatetimeIndex([]))

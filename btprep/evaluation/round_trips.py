@@ -65,7 +65,9 @@ def round_trips(market: Market, history: History) -> pd.DataFrame:
     profit = worth(market, side * units, exit_ - entry) - paid - (carrying[last, asset] - carrying[first, asset])
 
     held = first + (x.kind[starts] != "market"), last + (reasons == "open")  # the bars that it was held all through
-    low, high = _extremes(bars, asset, *held, prices=[entry, exit_, x.price[starts], at_exit(x.price, np.nan)])
+    # A limit's own bar surely went on to its worst price, if the position outlasted that bar.
+    dip = np.where(first < held[1], np.where(side > 0, bars.low[first, asset], bars.high[first, asset]), np.nan)
+    low, high = _extremes(bars, asset, *held, prices=[entry, exit_, dip, x.price[starts], at_exit(x.price, np.nan)])
     best, worst = np.sort([side * (low / entry - 1), side * (high / entry - 1)], axis=0)[::-1] + 0.0
     table = pd.DataFrame(
         {"side": side.astype(int), "entry_time": times[first], "exit_time": times[last]}
@@ -116,16 +118,22 @@ def _executions(market: Market, history: History) -> Executions:
 
 
 def _reasons(market: Market, history: History, x: Executions) -> np.ndarray:
-    """What led to each fill: its own resting order, a rule that acted at the close before it, or else the target."""
+    """What led to each fill: its own resting order, a rule that acted while its order waited, or else the target."""
     account, at = history.before, (x.row, x.asset // market.legs)
     last = np.maximum(np.arange(len(history.times)) - 1, 0)
     hits = {} if market.intrabar else hit_at_close(np, market, account, history.bars.close[last])
     rules = {"hours": ~first_leg(market, history.bars.in_hours)[last], **dict(reversed(hits.items()))}
     reasons = np.full(len(x.row), "target", object)
+    waited_since = _last_row(first_leg(market, history.bars.can_fill))[last]
     for name, acted in rules.items():
-        reasons[acted[at]] = name
+        reasons[_last_row(acted)[at] > waited_since[at]] = name
     reasons[account.halted[x.row, 0]] = "limit"
     return np.where(np.isin(x.kind, OWN_ORDERS), reasons, x.kind)
+
+
+def _last_row(marks: np.ndarray) -> np.ndarray:
+    """[N, P]: the latest marked row so far, or 0."""
+    return np.maximum.accumulate(np.where(marks, np.arange(len(marks))[:, None], 0), axis=0)
 
 
 def _extremes(

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.calendar import years_spanned
-from btprep.evaluation.breakdown import break_down, growth_of, returns_of
+from btprep.evaluation.breakdown import break_down, growth_of, returns_of, share_of
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.statistics import drawdown, performance
 
@@ -49,11 +49,11 @@ def rolling_figures(equity: pd.Series, window: int) -> pd.DataFrame:
 
 
 def at_other_costs(result: BacktestRecord, multiples: Sequence[float]) -> pd.DataFrame:
-    """The statistics of the same exposures, had every cost been so many times as large. A row for each multiple."""
-    bars, years = break_down(result), years_spanned(result.frame.index)
-    return pd.DataFrame(
-        [performance(growth_of(bars._replace(costs=x * bars.costs)), years) for x in multiples], multiples
-    )
+    """The statistics of the same exposures, with a row for each multiple of the costs. Rebates stay as they were."""
+    bars, years, equity = break_down(result), years_spanned(result.frame.index), result.frame["equity"].to_numpy()
+    paid = share_of(result.costs.clip(lower=0).to_numpy()[1:].sum(axis=1), equity[:-1])
+    curves = (growth_of(bars._replace(costs=bars.costs + (x - 1) * paid)) for x in multiples)
+    return pd.DataFrame([performance(curve, years) for curve in curves], multiples)
 
 
 def sides(result: BacktestRecord) -> pd.DataFrame:

@@ -84,6 +84,8 @@ def events(results: Mapping[str, BacktestRecord]) -> Iterator[str]:
                 f"{about}A position was carried past the trading hours {counted(len(result.carried), 'time')}, for "
                 f"want of a bar to leave on, first after {written(result.carried[0])}."
             )
+        if not len(result.trades) and result.frame.filter(regex="^target").iloc[:-1].any(axis=None):
+            yield f"{about}Positions were asked for, but no order filled. Look at lot, band, tradable and limit_offset."
         if len(result.unfilled):
             placed = len(result.unfilled) + (result.trades["order"] == "limit").sum()
             yield f"{about}Of {counted(placed, 'limit order')}, {len(result.unfilled):,} lapsed unfilled."

@@ -164,13 +164,16 @@ class AgentStrategy(bt.Strategy):
         for order in orders:
             self.cancel(order)
         feed, limit, covered = self._traded[symbol], levels["limit"], levels["exit_units"] or 0.0
+        if met := math.isclose(held, wanted, rel_tol=UNITS_TOLERANCE):
+            covered = covered and held  # or an exit would leave dust
         kept = math.copysign(min(abs(held), abs(covered)), held) if held * covered > 0 else 0.0
         terms: dict[str, Any] = {"exectype": bt.Order.Limit, "price": limit} if limit else {}
         orders = []
-        if limit and kept * (wanted - held) < 0:  # it takes from what the exits close, so only one of them may fill
-            orders, kept, covered = self._exits(feed, kept, levels), 0.0, 0.0
+        if limit and kept * (wanted - held) < 0:  # the limit or an exit may close these units, but not both
+            covered = kept = wanted if wanted * held > 0 else 0.0
+            orders = self._exits(feed, held - kept, levels)
             terms["oco"] = orders[0]
-        if not math.isclose(held, wanted, rel_tol=UNITS_TOLERANCE):
+        if not met:
             terms |= {} if covered == kept else {"transmit": False}  # it goes with its exits, as a bracket
             orders.append(parent := self.order_target_size(feed, wanted, **terms))
             orders += self._exits(feed, covered - kept, levels, parent)

@@ -13,7 +13,7 @@ from btprep.market.accounts import per_position
 from btprep.market.broker import added, average_price, floored, holding, mark, settle, total, worth
 from btprep.market.exits import fill_exits, slipped
 from btprep.market.orders import exposure, is_choosing, is_unmet, sized
-from btprep.market.state import LIMIT, PRICE_KEYS, UNSIZED, Account, Array, Bar, Holdings
+from btprep.market.state import LIMIT, PRICE_KEYS, UNSIZED, Account, Array, Bar, Holdings, open_accounts
 from btprep.strategies.strategy import State
 
 
@@ -96,10 +96,11 @@ def after_split(state: LiveState, ratios: np.ndarray) -> LiveState:
     return state._replace(live=state.live._replace(close=state.live.close * ratios))
 
 
-def taken_over(live: LiveAccount, fresh: Account) -> LiveAccount:
-    """With what another market's rules remember, as in its `fresh` account, in place of what the old one's did."""
-    working = fresh.remembering({UNSIZED: live.account.target, **live.account.working}).working
-    return live._replace(account=live.account._replace(working=working))
+def taken_over(market: Market, live: LiveAccount) -> LiveAccount:
+    """The account in another market. It keeps only what that market's rules remember, and could lift."""
+    account, fresh = live.account, open_accounts(market, *live.close.shape)
+    working = fresh.remembering({UNSIZED: account.target, **account.working}).working
+    return live._replace(account=account._replace(working=working, barred=(account if market.exits else fresh).barred))
 
 
 def resumed(market: Market, live: LiveAccount) -> LiveAccount:

@@ -323,7 +323,7 @@ class Trader:
         offered = saved.transferable if header.actions == actions_of(market) else {}
         of_strategy = fresh.strategy | {name: offered[name] for name in self._strategy.transferable if name in offered}
         self.validator.settle(compiled, saved.recent_bars())
-        live = taken_over(live, fresh.live.account)
+        live = taken_over(market, live)
         self._state = compiled.graph.states.pack(LiveState(live, fresh.features, of_strategy))
 
     def _account(self) -> LiveAccount:

@@ -1,5 +1,7 @@
 """What may be traded, at what cost, and for how long."""
 
+import re
+import warnings
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Annotated, Any, Literal, NoReturn, Self, get_args
@@ -16,7 +18,7 @@ from pydantic import (
 
 from btprep._runtime.settings import Count, Settings
 from btprep.data.names import identifier
-from btprep.errors import ConfigError, suggest
+from btprep.errors import BtprepWarning, ConfigError, suggest
 from btprep.market.hours import read_session
 
 RewardName = Literal["log_return", "profit", "differential_sharpe", "drawdown"]
@@ -195,6 +197,19 @@ class Market(Settings):
         for text in hours:
             read_session(text)
         return hours
+
+    @field_validator("tradable")
+    @classmethod
+    def _warn_of_hindsight(cls, text: str | None) -> str | None:
+        prices = set(re.findall(r"\b(?:high|low|close)\b", text or ""))
+        if prices - {"high", "low"} or len(prices) == 1:
+            warnings.warn(
+                f"tradable is {text!r}, and it decides whether an order fills at that same bar's open. So it looks "
+                "ahead, unless it only marks halts. Put a filter on prices in the strategy.",
+                BtprepWarning,
+                stacklevel=2,
+            )
+        return text
 
     @field_validator("max_gap", mode="before")
     @classmethod

@@ -98,7 +98,9 @@ def test_a_job_of_format_1_resumes(folder):
 
 def test_from_starts_a_new_run_with_anothers_weights(trained, folder):
     _, printed, _ = btprep("train", "bars.csv", "--from", "run", "--steps", 0, "--test", 0, "--out", "heir", "--json")
-    assert json.loads(printed) == {"run": "heir", "steps": 0, "steps_per_second": None, "test": None}
+    report = json.loads(printed)
+    assert report.pop("training")["bars"] > 1000  # which the weights that it inherits have learnt from
+    assert report == {"run": "heir", "steps": 0, "steps_per_second": None, "test": None}
     np.testing.assert_array_equal(*(weights_of(bp.load(folder / name)) for name in ("run", "heir")))
 
 

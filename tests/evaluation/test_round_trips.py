@@ -51,6 +51,22 @@ def test_each_exit_names_its_cause(rule, reason):
     assert result.round_trips.exit.tolist() == [reason]
 
 
+def test_a_stop_that_waits_through_a_halt_is_still_its_cause():
+    bars = bars_of([100, 100, 99, 99], [100, 97, 99, 99], volume=[1, 1, 0, 1])
+    assert trade(free(stop_loss=0.02, tradable="volume > 0"), bars, [1] * 4).round_trips.exit.tolist() == ["stop_loss"]
+
+
+def test_a_limit_meets_its_own_bars_worst_price_and_a_reversal_is_shared_between_the_sides():
+    result = trade(free(limit_offset=0.01), ohlc([100] * 4, (100, 100, 80, 100), (100, 102, 90, 90)), [1, -1, -1])
+    assert result.round_trips.worst.tolist() == pytest.approx([80 / 99 - 1, 1 - 102 / 101])
+    assert tear_sheet.sides(result).iloc[-1].tolist() == pytest.approx([0.01 / 1.01, 0.11])
+
+
+def test_higher_costs_do_not_raise_what_is_received():
+    found = tear_sheet.at_other_costs(trade(free(fee=0.0005, funding=0.0003), BARS, [-1] * 800), [0, 1, 4])
+    assert found.total_return.diff().max() < 0
+
+
 def test_round_trips_are_backtraders_trades():
     class Follower(bt.Strategy):
         def start(self):

@@ -14,7 +14,7 @@ import btprep as bp
 from btprep.data.spacing import epoch_seconds
 from tests.cli.commands import btprep
 from tests.helpers import small_agent
-from tests.market.markets import REAL, THREE, held
+from tests.market.markets import REAL, THREE, held, ohlc
 
 BARS = REAL[:260].assign(volume=np.where(np.arange(260) % 9, 1.0, 0))
 MARKET = bp.Market(
@@ -132,6 +132,19 @@ def test_in_a_cerebro_real_orders_fill_as_the_backtests_do(rules):
     assert {x.exectype for x in filled} >= {bt.Order.Limit, bt.Order.Stop}
     found, expected = [(x.executed.size, x.executed.price) for x in filled], trend.backtest(bars).trades
     np.testing.assert_allclose(found, expected[["size", "price"]], rtol=1e-9)
+
+
+def test_in_a_cerebro_a_limit_that_trims_a_position_leaves_the_rest_its_stop():
+    bars = ohlc([100] * 4, (99, 100, 98, 100), (102, 102, 80, 80), [80] * 4).assign(volume=[1, 0.9, 0.9, 0.9])
+    market = bp.Market(fee=0, cash=10_000, intrabar=True, stop_loss=0.05, limit_offset=0.005)
+    trimming, cerebro = bp.Agent(bp.Rule("volume"), market), bt.Cerebro(stdstats=False)
+    cerebro.adddata(bt.feeds.PandasData(dataname=bars))
+    cerebro.broker.setcommission(leverage=1024)
+    cerebro.addstrategy(bp.AgentStrategy, agent=trimming)
+    cerebro.run()
+    sold = [(x.exectype, x.executed.size) for x in cerebro.broker.orders if x.status == x.Completed and x.issell()]
+    assert sold[-1] == (bt.Order.Stop, pytest.approx(-90.9))
+    assert cerebro.broker.getposition(cerebro.datas[0]).size == pytest.approx(0)
 
 
 def test_a_policy_trains_under_them_and_resumes_with_its_resting_orders(tmp_path):

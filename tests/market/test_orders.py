@@ -4,10 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from btprep import ConfigError, DataError, Market
+from btprep import BtprepWarning, ConfigError, DataError, Market
 from btprep.evaluation.audit import compare
 from btprep.evaluation.wording import events
-from tests.market.markets import REAL, backtrader, bars_of, both_engines, free, held, ohlc, simulator, trade
+from btprep.market.panels import require_a_choice
+from tests.market.markets import REAL, backtrader, bars_of, both_engines, free, held, ohlc, panel_of, simulator, trade
 from tests.market.plain import plain_backtest
 
 FLAT = 100, 100.5, 99.5, 100
@@ -215,3 +216,18 @@ def test_negative_prices_are_refused_with_the_way_out():
     for given in (bars, bars[["close"]]):
         with pytest.raises(DataError, match="ratio-adjusted"):
             trade(free(), given, [1] * 3)
+
+
+def test_tradable_warns_if_it_reads_prices_as_a_filter_would(recwarn):
+    Market(tradable="volume > 0 and high > low")
+    assert not recwarn
+    with pytest.warns(BtprepWarning, match="looks ahead"):
+        Market(tradable="close > sma(close, 200)")
+
+
+@pytest.mark.parametrize(("rule", "message"), [({"tradable": "volume > 0"}, "every bar"), ({"band": 1}, "the band")])
+def test_a_market_in_which_nothing_can_fill_is_refused_for_training_and_remarked_on_in_a_backtest(rule, message):
+    market, bars = free(**rule), bars_of([100] * 5)
+    with pytest.raises(DataError, match=message):
+        require_a_choice(market, [panel_of(market, bars)])
+    assert "no order filled" in next(events({"": trade(market, bars, [1] * 5)}))

@@ -74,13 +74,11 @@ def round_trips(result: BacktestRecord) -> list[Markup]:
 
 
 def other_costs(result: BacktestRecord) -> Markup:
-    if not result.costs.to_numpy().any():
+    if not (result.costs.to_numpy() > 0).any():
         return Markup()
     found = tear_sheet.at_other_costs(result, list(COST_MULTIPLES)).rename(COST_MULTIPLES)
     table = in_words(found[["total_return", "sharpe", "max_drawdown"]].T).rename(index=str.capitalize)
-    remark = (
-        "These keep the same exposures. A strategy that sees its account, or has stops, might have traded otherwise."
-    )
+    remark = "These keep the same exposures and rebates. A strategy that sees its account might have traded otherwise."
     return page.part("heading", "At other costs") + page.table(table) + page.note(remark)
 
 
