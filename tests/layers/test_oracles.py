@@ -134,6 +134,7 @@ NUMPY = {
     "garman_klass(10)": lambda b: [garman_klass(b, 10)],
     "time_of_day()": lambda b: circle(b.index.hour / 24),
     "time_of_week()": lambda b: circle((b.index.day_of_week + b.index.hour / 24) / 7),
+    "bars_per_year()": lambda b: [np.arange(len(b)) / pd.Series((b.index - b.index[0]) / pd.Timedelta(days=365.25))],
     "ffill(blanks)": lambda b: [b.blanks.ffill().fillna(0)],
     "ffill(blanks, 2, -1)": lambda b: [b.blanks.ffill(limit=2).fillna(-1)],
 }
