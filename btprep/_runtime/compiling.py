@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import optree
 import numpy as np
+import optree
 import tensorflow as tf
 
 from btprep._runtime.graphs import Nest

@@ -3,8 +3,7 @@
 from btprep._runtime import backend as _backend  # noqa: F401
 from btprep.layers.banks import Rolling
 from btprep.layers.base import CausalLayer, register
-from btprep.layers.calendar import BarsPerYear
-from btprep.layers.clock import HigherTimeframe, TimeOfDay, TimeOfWeek
+from btprep.layers.clock import BarsPerYear, HigherTimeframe, TimeOfDay, TimeOfWeek
 from btprep.layers.cross_sections import (
     CrossSectionalDemean,
     CrossSectionalMean,

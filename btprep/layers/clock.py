@@ -16,12 +16,13 @@ import tensorflow as tf
 
 from btprep.layers import arguments
 from btprep.layers.banks import Result, Rolling
-from btprep.layers.base import CausalLayer, State, Step, register
+from btprep.layers.base import CausalLayer, State, Step, register, stateful
 from btprep.layers.maths import smoothing
-from btprep.layers.maths.guards import constant
-from btprep.layers.maths.shapes import previous
+from btprep.layers.maths.guards import constant, divide
+from btprep.layers.maths.shapes import Size, previous
 
 HOUR, DAY = 3_600, 86_400
+YEAR = 365.25 * DAY
 MONDAY = -3 * DAY  # the epoch was a Thursday
 CLOSEST = 0.9  # of a bar: daily ones are 23 hours apart when the clocks change
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -87,6 +88,31 @@ class TimeOfWeek(Cycle):
     """The time as a point on a circle that turns once a week, on the local clock of `zone` if that is given."""
 
     _turn = 7 * DAY
+
+
+@register("bars_per_year")
+class BarsPerYear(CausalLayer):
+    """How many bars a year has, going by all the bars so far. Nights, weekends and holidays count once seen."""
+
+    columns = ("time",)
+
+    @property
+    def warmup(self) -> int:
+        return 1
+
+    @property
+    def lookback(self) -> float:
+        return math.inf
+
+    def initial_state(self, batch_size: Size) -> State:
+        zeros = self._zeros(batch_size, width=1)
+        return zeros, zeros
+
+    @stateful
+    def step(self, x: tf.Tensor, state: State) -> Step:
+        seen, first = state
+        first, counts = tf.where(seen > 0, first, x[:, :1]), seen + tf.cumsum(tf.ones_like(x), axis=1)
+        return divide(YEAR * (counts - 1), x - first), (counts[:, -1:], first)
 
 
 @register("timeframe")
