@@ -29,6 +29,7 @@ format: .venv/installed-dev
 benchmark: .venv/installed-dev $(PEERS)/installed
 	$(BIN)/python benchmarks/training.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/faint_edges.py
+	$(BIN)/python benchmarks/own_encoders.py
 	$(BIN)/python benchmarks/assets.py
 	$(BIN)/python benchmarks/starting.py
 	$(BIN)/python benchmarks/growth.py

@@ -1,6 +1,6 @@
 """How much of a faint edge `Direct` finds after fees, beside a ridge regression.
 
-    python benchmarks/faint_edges.py [--seeds 5] [--first-seed 0] [NAME ...]
+    python benchmarks/faint_edges.py [--seeds 5] [--first-seed 0] [--ppo] [NAME ...]
 
 Each learner is given `TRAIN` hourly bars and the fee. Its score is its net Sharpe ratio on `TEST` other bars, as a
 share of the best rule's, which knows the true expected return. Direct's positions come from its backtest.
@@ -97,7 +97,19 @@ def backtested(agent: bp.Agent, test: pd.DataFrame) -> float:
     return sharpe(frame["target"].to_numpy(), frame["close"])
 
 
-def measure(case: Case, seeds: range) -> pd.DataFrame:
+def ppo_variants(direct: bp.Agent, train: pd.DataFrame, test: pd.DataFrame) -> dict[str, float]:
+    """PPO from scratch, with a small policy on the features that Direct chose; and PPO from what Direct learnt."""
+    features, workers = direct.policy.streams["market"].expressions, bp.Workers(envs=256)
+    small = bp.FeedForwardPolicy(features, CausalConv(1, filters=8), units=[8], account=["position"])
+    settings = {"learning_rate": bp.Schedule(start=3e-3, end=1e-4, steps=2_000_000), "weight_decay": 0.3, "epochs": 2}
+    agents = {
+        "small ppo": bp.Agent(small, MARKET, bp.PPO(**settings), workers, direct.seed).fit(train, 2e6, progress=False),
+        "ppo after": bp.Agent(direct.policy, MARKET, bp.PPO(learning_rate=1e-4)).fit(train, 2e5, progress=False),
+    }
+    return {name: backtested(agent, test) for name, agent in agents.items()}
+
+
+def measure(case: Case, seeds: range, ppo: bool = False) -> pd.DataFrame:
     """A row for each seed."""
     test, rows = case.market(TEST, seed=TEST_SEED), []
     best = best_rule(test)
@@ -107,7 +119,8 @@ def measure(case: Case, seeds: range) -> pd.DataFrame:
         row = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
         direct = 0.0 if agent.held_out.flat else backtested(agent, test.bars)
         row |= {"best": best, "direct": direct, "ridge": ridge(train, test.bars)}
-        rows.append(row | {"t": agent.held_out.t, "flat": agent.held_out.flat})
+        row |= ppo_variants(agent, train, test.bars) if ppo else {}
+        rows.append(row | {"t": agent.held_out.t, "gross_t": agent.held_out.gross_t, "flat": agent.held_out.flat})
     return pd.DataFrame(rows, seeds)
 
 
@@ -122,8 +135,8 @@ def describe(name: str, found: pd.DataFrame) -> str:
     return (
         f"{name:13} best rule {best:4.2f}   Direct {share('direct'):18} ridge {share('ridge'):18} "
         f"flat {found['flat'].sum()}/{len(found)}   t {found['t'].min():.1f} to {found['t'].max():.1f}   "
-        f"slowest fit {speed}"
-    )
+        f"before costs to {found['gross_t'].max():.1f}   slowest fit {speed}"
+    ) + "".join(f"   {learner} {share(learner)}" for learner in found if "ppo" in learner)
 
 
 def main() -> None:
@@ -131,11 +144,12 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
     parser.add_argument("--seeds", type=int, default=5, help='how many; "nothing" has four times as many')
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--ppo", action="store_true", help="also train PPO, from scratch and from Direct")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "On held-out blocks", bp.BtprepWarning)
     for name in options.names:
         seeds = range(options.first_seed, options.first_seed + options.seeds * (4 if name == "nothing" else 1))
-        print(describe(name, measure(CASES[name], seeds)), flush=True)
+        print(describe(name, measure(CASES[name], seeds, options.ppo)), flush=True)
 
 
 if __name__ == "__main__":

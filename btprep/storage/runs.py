@@ -43,7 +43,7 @@ ARRAYS = "training.npz"
 ENVS, STRATEGY, ACCOUNT = "position.envs.", "position.envs.traders.", "position.envs.traders.account."
 SEARCH = "search."  # Direct's state
 OF_MEMBER = "weights", "mean", "square", "updates", "smoothed"  # its optimiser's state, then its moving average
-OF_CHECKPOINT = "weights", "score", "sharpe", "t"
+OF_CHECKPOINT = "weights", "score", "sharpe", "t", "gross_t"
 
 Arrays = dict[str, np.ndarray]
 

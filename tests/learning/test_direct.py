@@ -14,6 +14,7 @@ from benchmarks import faint_edges
 from btprep._runtime.graphs import take
 from btprep.data.instruments import as_instruments
 from btprep.learning.direct.account import follow, gains_and_costs, smooth_positions
+from btprep.learning.direct.algorithm import HeldOut
 from btprep.learning.direct.blocks import Blocks
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.policies.heads import Aim
@@ -160,9 +161,14 @@ def same_weights(a, b):
 def test_it_finds_an_edge_stops_by_itself_and_beats_following_the_last_sign():
     agent, test = trained(), daily(0.3, seed=1)
     assert sharpe(agent.backtest(test)) > sharpe(bp.backtest(np.sign(test.close.diff()), test, MARKET)) > 0
-    assert agent.held_out.t > 5
+    assert agent.held_out.gross_t > agent.held_out.t > 5
     assert agent.held_out.t in agent.learning_curve["held_out_t"].tolist()
     assert agent.steps == agent.fit(BARS).steps
+
+
+@pytest.mark.parametrize(("t", "gross_t", "luck"), [(2, 2, False), (1.9, 2.9, True), (1, 3, False), (0.9, 9, True)])
+def test_a_small_profit_is_no_luck_if_the_edge_before_costs_is_beyond_doubt(t, gross_t, luck):
+    assert HeldOut(1.0, t, gross_t, least_t=2, flat=False).could_be_luck == luck
 
 
 def test_with_no_edge_it_stays_flat_and_says_so_until_overruled():

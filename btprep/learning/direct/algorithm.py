@@ -94,15 +94,19 @@ class HeldOut:
     """The yearly Sharpe ratio of all the blocks together, net of costs and under all the market's rules."""
     t: float
     """Their t-statistic, allowing for luck that the blocks share. It is a little high, as the best round was chosen."""
+    gross_t: float
+    """The same before the costs of trading."""
     least_t: float
     flat: bool
     """Whether the agent holds no position."""
 
     @property
     def could_be_luck(self) -> bool:
-        return self.t < self.least_t
+        """Costs can leave a real edge a small profit, so half the t will do if the edge itself is beyond doubt."""
+        return self.t < self.least_t and not (self.t >= self.least_t / 2 and self.gross_t >= 1.5 * self.least_t)
 
     def __str__(self) -> str:
         figure = f"On held-out blocks the net Sharpe ratio was {self.sharpe:.2f}, with t = {self.t:.1f}"
+        figure += f" ({self.gross_t:.1f} before costs)" if self.t < self.least_t and not self.could_be_luck else ""
         doubt = f", which could be luck (under {self.least_t:g})" if self.could_be_luck else ""
         return f"{figure}{doubt}.{' The agent stays flat.' if self.flat else ''}"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.compiling import Compiled
 from btprep._runtime.graphs import Nest, take
@@ -19,6 +20,7 @@ from btprep.learning.direct.algorithm import Direct
 from btprep.learning.direct.blocks import Sequences
 from btprep.learning.optimiser import BETA_2, EPSILON, Adam, OptimiserState, Terms
 from btprep.market import Market
+from btprep.market.broker import costs, floored
 from btprep.market.orders import is_forced
 from btprep.simulation.rollout import Rollout, Trajectory
 from btprep.strategies.policies import Policy
@@ -110,8 +112,13 @@ class Members:
         return AccountObservation(account, tf.zeros(forced.shape), start, forced)
 
     def _test(self, weights: tf.Tensor, sequences: Sequences) -> tf.Tensor:
-        """The net return after each decision [B, T], under all the market's rules."""
-        return tf.math.expm1(tf.reduce_sum(self._simulate(weights, sequences).ledger.after.last_return, axis=[2, 3]))
+        """[B, T, 2]: the net return after each decision under all the market's rules, and what its fills cost."""
+        after, fills = self._simulate(weights, sequences).ledger
+        bars = tf.nest.map_structure(lambda x: tf.reshape(x[:, 1:], after.size.shape), sequences.bars)
+        paid = costs(tnp, self._market, after, fills, bars)
+        share = (paid.fee + paid.slippage + paid.spread) / floored(tnp, self._market, after.equity)
+        net, cost = (tf.reduce_sum(x, axis=[2, 3]) for x in (after.last_return, share))
+        return tf.stack([tf.math.expm1(net), cost], axis=-1)
 
     def _simulate(self, weights: tf.Tensor, sequences: Sequences) -> Trajectory:
         with self._adam.holding(weights):

@@ -35,6 +35,7 @@ class Checkpoint(NamedTuple):
     score: float
     sharpe: float
     t: float
+    gross_t: float
 
 
 class Search(NamedTuple):
@@ -67,8 +68,7 @@ class DirectTrainer:
     def held_out(self) -> HeldOut | None:
         if not self.search:
             return None
-        kept = self.search.kept
-        return HeldOut(kept.sharpe, kept.t, self._algorithm.least_t, flat=bool(self._policy.head.flat.numpy()))
+        return self._judged(self.search.kept, flat=bool(self._policy.head.flat.numpy()))
 
     def carry_on_from(self, old: "DirectTrainer") -> None:
         """Other weights are trainable than for `old`, so the search starts again from those that the policy has."""
@@ -107,7 +107,7 @@ class DirectTrainer:
             return self.search
         self._policy.head.gain.assign(blocks.gain)
         start = self.search.start if self.search else self.members.policy_weights()
-        untested = Checkpoint(start, -math.inf, 0.0, 0.0)
+        untested = Checkpoint(start, -math.inf, 0.0, 0.0, 0.0)
         return Search(blocks.fingerprint, start, self.members.starting_from(start), 0, untested, untested, 0)
 
     @timer("learn")
@@ -151,23 +151,27 @@ class DirectTrainer:
         return Checkpoint(mean, *figures)
 
     @timer("test")
-    def _backtest(self, members: Sequence[np.ndarray] | np.ndarray, blocks: Blocks) -> tuple[float, float, float]:
-        """The score, the Sharpe ratio and its t-statistic, when each block is traded with the weights given for it."""
+    def _backtest(self, members: Sequence[np.ndarray] | np.ndarray, blocks: Blocks) -> tuple[float, ...]:
+        """The figures of a `Checkpoint`, when each block is traded with the weights given for it."""
         jobs = [(x, test) for x, own in zip(members, blocks.tests, strict=True) for test in own]
         found = []
         for first in range(0, len(jobs), len(members)):
             some = (jobs + jobs)[first : first + len(members)]  # always as many, for one compilation
             found += self.members.test(*((x, blocks.sequences(test.first, test.rows.shape[1])) for x, test in some))
-        returns = np.concatenate(found[: len(jobs)])
+        returns, paid = np.moveaxis(np.concatenate(found[: len(jobs)]), -1, 0)
         rows, counted = (np.concatenate([getattr(test, name) for _, test in jobs]) for name in ("rows", "counted"))
         in_units = np.where(counted, returns, 0) / blocks.risk
         score = self._algorithm.score(*map(tf.constant, (in_units, counted.astype(float), np.float64(blocks.risk))))
-        return float(score), *blocks.sharpe_and_t(rows[counted], returns[counted])
+        net, gross = (blocks.sharpe_and_t(rows[counted], x[counted]) for x in (returns, returns + paid))
+        return float(score), *net, gross[1]
+
+    def _judged(self, kept: Checkpoint, flat: bool = False) -> HeldOut:
+        return HeldOut(kept.sharpe, kept.t, kept.gross_t, self._algorithm.least_t, flat)
 
     def _commit(self, search: Search, row: dict[str, float]) -> None:
         with uninterrupted():
             self.members.assign(search.kept.weights)
-            self._policy.head.flat.assign(float(self._algorithm.stay_flat and search.kept.t < self._algorithm.least_t))
+            self._policy.head.flat.assign(float(self._algorithm.stay_flat and self._judged(search.kept).could_be_luck))
             self.search = search
             self.curve.append(row)
 
