@@ -100,7 +100,7 @@ class Backtrader:
         cerebro, before = self._cerebro, self.account
         assert cerebro is not None
         with timer("backtrader"):
-            self._adapter.submit(rows.item(), order(quick, self._market, before, positions, self._market_data.at(rows)))
+            self._adapter.submit(cerebro.row, order(quick, self._market, before, positions, self._market_data.at(rows)))
             cerebro.advance()
             fills = self._adapter.settle()
             self._readings.take(cerebro.strategy)

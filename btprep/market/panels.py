@@ -309,9 +309,10 @@ def require_a_choice(market: Market, panels: Sequence[Panel]) -> None:
                 "sell. Check their zone against the bars' times, use shorter bars, or leave the hours out."
             )
     largest = market.cash * max(map(abs, market.positions)) * unit_target(market, len(panels[0].instruments))
-    if not any(panel.bars.can_fill.any() for panel in panels):
+    if market.tradable and not any(panel.bars.can_fill.any() for panel in panels):
         raise DataError(f"tradable is {market.tradable!r}, which is 0 on every bar. Mend it, or leave it out.")
-    if market.band >= (widest := largest / market.cash * max(np.max(sized(1.0, x.bars)) for x in panels)):
+    widest = largest / market.cash * max(np.max(sized(1.0, panel.bars), initial=0) for panel in panels)
+    if market.band >= widest > 0:
         raise DataError(f"The largest position is {widest:.3g} of the equity, which never leaves the band. Narrow it.")
     if market.lot and not any(units_for(np, market, largest, panel.bars)[panel.bars.present].any() for panel in panels):
         raise DataError(

@@ -128,7 +128,7 @@ class Stream(WindowStream):
             del self.encoder  # or Keras goes on counting it as a layer
             self.encoder, self.window = CausalConv(window=1, filters=PLAIN_FILTERS), 1
 
-    def build_for(self, columns: Sequence[str], plan: Plan | None, may_skip: bool) -> None:
+    def build_for(self, columns: Sequence[str], plan: Plan | None, may_skip: bool = False) -> None:
         """Create the weights, and without a `plan`, check the user's parts and make one."""
         self.features = Features(self.expressions, columns, name="features")
         channels = self.features(keras.Input((None, self.features.input_width), dtype="float64")).shape[2]
@@ -253,7 +253,7 @@ class AccountStream(WindowStream):
         self.series = settings.series
         self.recurrent_size = self.window * len(self.series)
 
-    def build_for(self, columns: Sequence[str], plan: Plan | None, may_skip: bool) -> None:
+    def build_for(self, columns: Sequence[str], plan: Plan | None, may_skip: bool = False) -> None:
         self._build_encoder(len(self.series))
         if plan is None:
             self._check_encoder()
