@@ -54,9 +54,9 @@ class AgentSpec(NamedTuple):
     seed: int
 
     def checked(self) -> "AgentSpec":
+        _require("algorithm", self.algorithm, *ALGORITHMS.values(), Algorithm)  # first, as it picks a default policy
         _require("policy", self.policy, Policy, Rule, Forecaster, Ensemble)
         _require("market", self.market, Market)
-        _require("algorithm", self.algorithm, *ALGORITHMS.values(), Algorithm)
         _require("workers", self.workers, Workers)
         self.algorithm._check(self.workers.envs)
         spec = self._replace(seed=whole_number("seed", self.seed))
