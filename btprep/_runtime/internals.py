@@ -55,3 +55,9 @@ def unrecorded() -> AbstractContextManager:
 def record_gradient(name: str, outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], gradient: Callable) -> None:
     """Tell the open tapes of an operation's gradient. `tf.custom_gradient` keeps its graph for ever: 40 MB an agent."""
     record.record_operation(name, outputs, inputs, gradient)
+
+
+def replace_layer(owner: keras.Layer, attribute: str, new: keras.Layer) -> None:
+    """Put a layer in place of another. Keras would go on counting the old one's weights, even after `del`."""
+    owner._tracker.untrack(getattr(owner, attribute))
+    setattr(owner, attribute, new)

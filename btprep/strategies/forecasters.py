@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.graphs import Nest, restart
-from btprep._runtime.internals import layers_in, output_within
+from btprep._runtime.internals import layers_in, output_within, replace_layer
 from btprep._runtime.settings import Count, Settings
 from btprep.data.instruments import Universe
 from btprep.data.schema import DataFingerprint, with_fingerprints
@@ -86,9 +86,8 @@ class Forecaster(StrategyModel):
 
     def _start_afresh(self) -> None:
         model, place = clone(self.model, {}), _features_in(self.model).index(self.data.features)
-        position = clone(self.position, {})
-        del self.model, self.position  # or Keras goes on counting their weights
-        self.model, self.position = model, position_layer("A forecaster's position", position)
+        replace_layer(self, "model", model)
+        replace_layer(self, "position", position_layer("A forecaster's position", clone(self.position, {})))
         self.data = ForecastData(_features_in(model)[place], **self.data.get_config())
 
     def get_config(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from btprep._runtime.internals import replace_layer
 from btprep.data.schema import DataFingerprint
 from btprep.errors import ConfigError
 from btprep.layers import Features
@@ -47,9 +48,8 @@ class Rule(StrategyModel):
         return f"Rule: {self.expression}"
 
     def _start_afresh(self) -> None:
-        features = clone(self.features, {})
-        del self.features  # or Keras goes on counting its weights
-        self.features, self.learnt_from = position_layer("A rule", features), ()
+        replace_layer(self, "features", position_layer("A rule", clone(self.features, {})))
+        self.learnt_from = ()
 
     def get_config(self) -> dict[str, Any]:
         return {"name": self.name, "expression": self.features}

@@ -67,3 +67,12 @@ def test_no_other_module_reaches_for_them():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             assert getattr(node, "attr", None) not in private, path
             assert not (getattr(node, "module", None) or "").startswith(("tensorflow.python", "keras.src")), path
+
+
+def test_a_layer_that_is_replaced_leaves_no_weights_behind():
+    owner, old, new = keras.Layer(), keras.layers.Dense(1), keras.layers.Dense(1)
+    for layer in (old, new):
+        layer.build((None, 1))
+    owner.part = old
+    internals.replace_layer(owner, "part", new)
+    assert list(map(id, owner.weights)) == list(map(id, new.weights))

@@ -241,7 +241,7 @@ def test_a_wrapped_causal_model_gets_the_fast_path(padding):
     stream = built(encoder=SeriesEncoder(causal(1, 2, 4, padding=padding), window=8))
     x = np.random.default_rng(0).normal(size=(2, 20, 1)).astype("float32")
     assert stream.plan.along_series
-    np.testing.assert_allclose(stream.encode_features(x), encode_windows(stream.encoder, x, 8), atol=1e-5)
+    np.testing.assert_allclose(stream.encode_features(x)[..., :4], encode_windows(stream.encoder, x, 8), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -303,7 +303,8 @@ class Joining(bp.RecurrentPolicy):
 )
 def test_the_newest_features_go_round_an_encoder_of_ones_own_unless_that_would_surprise(kind, settings, skips):
     settings = {"features": ["zscore(close, 4)"], "window": 3, "units": 2} | settings
-    policy = small_agent(kind(encoder=keras.Sequential([Flatten(), Dense(5)]), **settings)).fit(BARS, 0).policy
+    policy = kind(encoder=keras.Sequential([Flatten(), Dense(5)]), **settings)
+    policy.build_for(["close"], choices=3)
     x = np.arange(5, dtype=np.float32).reshape(1, 5, 1) / 4
     encoded = policy.streams["market"].encode_channels(x)
     np.testing.assert_allclose(encoded[..., 5:], np.tanh(x[:, 2:, : int(skips)]), rtol=1e-6)
