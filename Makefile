@@ -10,11 +10,11 @@ demo: .venv/installed  ## train on a built-in synthetic market
 test-fast: .venv/installed-dev  ## some tests of every package, and one small agent from training to backtest
 	$(BIN)/pytest @tests/fast.txt -n 2 --dist loadgroup --no-loadscope-reorder
 
-test: .venv/installed-dev lint  ## linters, tests and notebooks
+test: .venv/installed-dev lint  ## linters, tests and the main notebooks
 	$(BIN)/pytest --nbmake -n 2 --dist loadgroup --no-loadscope-reorder
 
 test-slow: .venv/installed-dev  ## full-size checks of learning, memory and installing
-	$(BIN)/pytest -m slow -n 2
+	$(BIN)/pytest --nbmake -m slow -n 2
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -27,6 +27,9 @@ GROUPS = {
     "live agents": ("tests/live/", "tests/cli/test_predict.py", "tests/evaluation/test_several_assets.py"),
 }
 
+# The notebooks of the three main uses run in `make test`, and the others in `make test-slow`.
+QUICK_NOTEBOOKS = {"quick_start", "policy_classes", "preprocessor_and_encoder"}
+
 
 def pytest_configure(config):
     """Child processes and notebooks inherit the flags. Slow tests, or XLA_FLAGS="", get XLA as users have it."""
@@ -43,6 +46,8 @@ def pytest_collection_modifyitems(items):
         found = ((place, group) for place, (path, group) in enumerate(paths) if item.nodeid.startswith(path))
         places[item], group = next(found, (len(paths), item.nodeid.partition("::")[0]))
         item.add_marker(pytest.mark.xdist_group(group))
+        if item.path.suffix == ".ipynb" and item.path.stem not in QUICK_NOTEBOOKS:
+            item.add_marker(pytest.mark.slow)
     items.sort(key=places.get)
 
 

@@ -52,6 +52,7 @@ def test_minute_bars_with_a_spread_column_in_london_and_new_york_hours(job):
     assert report["profit"]["spread"] < 0
 
 
+@pytest.mark.slow
 def test_hourly_bars_with_funding_on_one_row_in_eight_and_a_reward_of_ones_own(job, tmp_path):
     bars = bp.synthetic.autocorrelated(600).set_axis(pd.date_range("2024", periods=600, freq="h"))
     bars.assign(funding_rate=np.where(np.arange(600) % 8, np.nan, 1e-4)).to_csv("perp.csv", index_label="time")

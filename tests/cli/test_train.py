@@ -64,6 +64,7 @@ def test_a_backtest_from_the_split_repeats_the_held_out_result(trained, folder, 
     assert table.equity.iloc[-1] / table.equity[0] - 1 == pytest.approx(held_out["total_return"])
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_a_run_that_resumes_to_the_weights_of_an_unbroken_one(folder):
     total = 1000 * ROUND
     command = [sys.executable, "-m", "btprep", *TRAIN, "--steps", str(total), "--out", "stopped"]

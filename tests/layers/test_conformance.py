@@ -120,6 +120,7 @@ def test_a_graph_for_any_length_gives_the_same(name):
     testing._check_any_length(layer, x, testing._run(layer, x))
 
 
+@pytest.mark.slow
 def test_every_layer_is_unchanged_in_a_new_process():
     layers = [make() for make in CASES.values()]
     testing._check_reload([(layer, testing._input_for(layer)) for layer in layers])

@@ -137,6 +137,7 @@ def new_children():
     return lambda: set(psutil.Process().children()) - before
 
 
+@pytest.mark.slow
 def test_one_thread_and_four_processes_give_the_same_rollouts_and_updates(new_children):
     before, agents = (
         weights_of(plain_agent().fit(Spaced, 0)),
@@ -225,6 +226,7 @@ def test_ctrl_c_ends_a_slow_step_in_a_process_and_on_a_thread(tmp_path):
             script.kill()
 
 
+@pytest.mark.slow
 def test_workers_do_not_run_the_script_again_and_an_error_in_it_ends_them(tmp_path):
     notes = tmp_path / "notes"
     notes.mkdir()

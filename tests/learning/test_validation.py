@@ -31,6 +31,7 @@ def test_it_ends_with_the_weights_that_did_best(validated):
     assert agent.backtest(VALIDATION, history=TRAIN).total_return == curve.max()
 
 
+@pytest.mark.slow
 def test_it_only_chooses_and_an_interrupted_run_chooses_the_same(validated, tmp_path):
     def stop(progress):
         if progress.steps == 17 * ROUND:

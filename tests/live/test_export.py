@@ -10,6 +10,7 @@ def portfolio(tmp_path_factory):
     return exported(several("portfolio"), STOCKS, tmp_path_factory.mktemp("export"), history=10)
 
 
+@pytest.mark.slow
 def test_without_btprep_it_makes_the_decisions_of_a_backtest_under_every_rule(portfolio):
     assert_same(portfolio[0], backtested(several("portfolio"), STOCKS))
 

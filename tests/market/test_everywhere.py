@@ -118,6 +118,7 @@ def test_predict_and_the_export_give_the_same_levels(tmp_path):
 
 
 @pytest.mark.parametrize("rules", [{"trailing_stop": 0.06}, {"limit_offset": 0.002}, {"multiplier": 5}])
+@pytest.mark.slow
 def test_in_a_cerebro_real_orders_fill_as_the_backtests_do(rules):
     """The levels are too wide for the bar of an entry, on which backtrader would not try them."""
     market = bp.Market(fee=0, intrabar=True, stop_loss=0.05, take_profit=0.05, **rules)
@@ -147,6 +148,7 @@ def test_in_a_cerebro_a_limit_that_trims_a_position_leaves_the_rest_its_stop():
     assert cerebro.broker.getposition(cerebro.datas[0]).size == pytest.approx(0)
 
 
+@pytest.mark.slow
 def test_a_policy_trains_under_them_and_resumes_with_its_resting_orders(tmp_path):
     trained = small_agent(market=MARKET).fit(BARS, 32, progress=False)
     trained.save(tmp_path)

@@ -59,6 +59,7 @@ def test_each_fast_path_equals_its_per_window_twin_in_values_and_gradients(name,
         np.testing.assert_allclose(ours, theirs, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_every_model_is_found_by_name_and_decides_the_same_in_a_new_process(tmp_path):
     expected = {}
     for name, table in POLICIES.items():
@@ -73,6 +74,7 @@ print(json.dumps({name: decide(bp.load(f"{sys.argv[1]}/{name}")) for name in sys
     assert json.loads(run_python(code, tmp_path, *POLICIES, cwd=Path(__file__).parents[2])) == expected
 
 
+@pytest.mark.slow
 def test_a_users_own_networks_py_is_never_run_and_a_clash_is_named(tmp_path):
     (tmp_path / "networks.py").write_text("raise SystemExit('imported')")
     (tmp_path / "tcn.toml").write_text("[policy]\nencoder = 'tcn'")

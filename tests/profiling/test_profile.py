@@ -134,6 +134,7 @@ def profiled():
     return agent, profile, said.getvalue()
 
 
+@pytest.mark.slow
 def test_each_profile_is_announced_and_the_agents_own_is_made_once(profiled):
     said = [line.partition(".")[0] for line in profiled[2].splitlines()]
     assert said == ["Profiling the agent as it is (1 of 2)", "Profiling threads = 2 (2 of 2)"]
