@@ -1,4 +1,8 @@
-"""Train recurrent trading agents on price bars, with the preprocessing inside the model."""
+"""Train and backtest trading agents on price bars, with the preprocessing inside the model.
+
+Start from `read_bars`, `Market` and `Agent`. In the examples, `bp` is this package, `train` and `test` are the two
+parts of some `bars`, `agent` is an `Agent`, and `result` is its backtest.
+"""
 
 import importlib
 import os

@@ -64,14 +64,22 @@ if TYPE_CHECKING:
 
 
 class Agent:
-    """Trains, tests and runs a policy in a market. The same seed, settings and bars give the same weights.
+    """Trains, backtests and runs a strategy in a market. The same seed, settings and bars give the same weights.
 
-    Compiled functions hold its parts, so they cannot be swapped. To change one, give the policy to a new Agent.
+    Its parts cannot be swapped once it is made. To change one, give its policy to a new Agent.
 
     Args:
-        policy: a `Policy`, which learns by acting, or a `Rule`, `Forecaster` or `Ensemble`.
-        market: the rules and costs of trading.
-        algorithm, workers: how a `Policy` learns, and in how many environments.
+        policy: what chooses the position: a `Policy`, which learns by acting, or a `Rule`, `Forecaster` or `Ensemble`.
+            The default is `RecurrentPolicy()`, or with `Direct`, `SparsePolicy()`.
+        market: the rules and costs of trading. The default is `Market()`.
+        algorithm: how a `Policy` learns: `Direct`, `PPO`, `VTrace`, `DQN` or your own `Algorithm`. The default is
+            `PPO()`, or `Direct()` for a policy that `Direct` has trained.
+        workers: how many environments and threads it trains with. The default is `Workers()`.
+        seed: decides the first weights and every random choice in training.
+
+    Example:
+        agent = bp.Agent(market=bp.Market(fee=0.0001), algorithm=bp.Direct(), seed=0).fit(train)
+        print(agent.backtest(test, history=train).verdict())
     """
 
     def __init__(
@@ -100,27 +108,32 @@ class Agent:
 
     @property
     def policy(self) -> StrategyModel:
+        """What chooses the position, as a Keras model with the present weights."""
         return self._spec.policy
 
     @property
     def market(self) -> Market:
+        """The rules and costs that it trades under."""
         return self._spec.market
 
     @property
     def algorithm(self) -> Algorithm:
+        """The learner and its settings. A rule, a forecaster and an ensemble do not use it."""
         return self._spec.algorithm
 
     @property
     def workers(self) -> Workers:
+        """The settings of the environments and threads that it trains with."""
         return self._spec.workers
 
     @property
     def seed(self) -> int:
+        """The seed of its first weights and of its training."""
         return self._spec.seed
 
     @property
     def steps(self) -> int:
-        """The steps that it has trained for."""
+        """The steps that it has trained for, over all calls of `fit`."""
         return self._trainer.steps if self._trainer else 0
 
     @property
@@ -141,7 +154,11 @@ class Agent:
         return self._trainer.held_out if isinstance(self._trainer, DirectTrainer) else None
 
     def trade_anyway(self) -> "Agent":
-        """Trade what `Direct` learnt, though its held-out profit could be luck. More training decides afresh."""
+        """Trade what `Direct` learnt, though its held-out profit could be luck. More training decides afresh.
+
+        Returns:
+            This agent.
+        """
         if not isinstance(getattr(self.policy, "head", None), AimHead):
             raise RunError("Only an agent that Direct has trained can stay flat, so there is nothing to override.")
         self.policy.head.flat.assign(0.0)
@@ -157,16 +174,27 @@ class Agent:
         progress: bool = True,
         logs: str | PathLike | None = None,
     ) -> "Agent":
-        """Train for `steps` more steps, rounded up to whole rounds of `envs * unroll`. The default is 300,000.
+        """Train on some bars, going on from the present weights.
 
-        `Direct` stops by itself. For it `steps` is a cap, and by default there is none.
-        In place of bars it takes a function that makes a Gymnasium environment.
-        With `validation`, those bars are backtested now and then, and it ends with the weights that did best on them.
-        Each of `callbacks` is called with a `Progress` after every round, and `logs` is a folder for TensorBoard.
         After an error or Ctrl-C, the agent is as it was when its last whole round ended.
 
         A `Forecaster` trains for its own epochs unless `steps` is 0, and an `Ensemble` trains each of its members.
         Those have no rounds, so they call no callback and write no logs.
+
+        Args:
+            bars: a DataFrame of bars, `{symbol: DataFrame}`, or a function that makes a Gymnasium environment.
+            steps: how many more decisions to learn from, rounded up to whole rounds of `envs * unroll`. The default is
+                300,000. `Direct` stops by itself, so for it this is a cap, and by default there is none.
+            validation: later bars, which are backtested now and then. It ends with the weights that did best on them.
+            callbacks: functions that are each called with a `Progress` after every round.
+            progress: whether to show a progress bar on standard error.
+            logs: a folder to write TensorBoard's events to.
+
+        Returns:
+            This agent.
+
+        Example:
+            bp.Agent().fit(train, steps=5_000, callbacks=[lambda progress: print(progress.steps)])
         """
         steps = None if steps is None else whole_number("steps", steps)
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
@@ -208,7 +236,16 @@ class Agent:
         return self
 
     def play(self, env: gym.Env | MakeEnv, episodes: int = 10, *, seed: int = 0) -> np.ndarray:
-        """The total reward of each of `episodes` episodes, taking the most likely actions. Episode n has `seed + n`."""
+        """Play whole episodes of a Gymnasium environment, taking the most likely action at each step.
+
+        Args:
+            env: an environment, or a function that makes one.
+            episodes: how many to play.
+            seed: episode n is reset with `seed + n`.
+
+        Returns:
+            The total reward of each episode.
+        """
         first = whole_number("seed", seed)
         seeds = range(first, first + whole_number("episodes", episodes))
         with nullcontext(env) if isinstance(env, gym.Env) else environments.made_by(env) as made:
@@ -219,11 +256,20 @@ class Agent:
     @overload
     def backtest(self, bars: pd.DataFrame, history: Bars | None = ..., *, engine: str = ...) -> Result: ...
     def backtest(self, bars: Bars, history: Bars | None = None, *, engine: str = "simulator") -> Each[Result]:
-        """Trade `bars` once, taking the most likely action at each close, for a `Result`.
+        """Trade some bars once, taking the most likely action at each close.
 
-        Several instruments give `{symbol: Result}`, unless the market holds them as a portfolio or a pair.
-        `history` holds earlier bars, which warm up the features and are not traded. Without it, the first bars do.
-        `engine` is "simulator", or "backtrader" to have a real Cerebro fill the orders and keep the account.
+        Args:
+            bars: the bars to trade: a DataFrame, or `{symbol: DataFrame}`.
+            history: earlier bars, which warm up the features and are not traded. Without any, the first of `bars` do.
+            engine: "simulator", or "backtrader" to have a real Cerebro fill the orders and keep the account.
+
+        Returns:
+            A `Result`. Several instruments give `{symbol: Result}`, unless the market holds them as a portfolio or a
+            pair.
+
+        Example:
+            result = agent.backtest(test, history=train)
+            print(result.statistics(), result.verdict(), sep="\\n")
         """
         bars = self._meet(bars)
         advised = partial(overfitting.with_advice, curve=self._trainer.curve if self._trainer else [])
@@ -234,7 +280,15 @@ class Agent:
     @overload
     def audit(self, bars: pd.DataFrame, history: Bars | None = ...) -> Audit: ...
     def audit(self, bars: Bars, history: Bars | None = None) -> Each[Audit]:
-        """That `backtest` through both engines: an `Audit`, which names the first bar at which they differ."""
+        """Run a backtest through both the simulator and backtrader, and compare the two bar by bar.
+
+        Args:
+            bars: the bars to trade.
+            history: earlier bars, which only warm up the features.
+
+        Returns:
+            An `Audit`, or one by symbol where `backtest` gives a result by symbol.
+        """
         bars = self._meet(bars)
         return self._backtester.audit(bars, history)
 
@@ -243,15 +297,32 @@ class Agent:
     @overload
     def read_out(self, bars: pd.DataFrame, history: Bars | None = ...) -> Readout: ...
     def read_out(self, bars: Bars, history: Bars | None = None) -> Each[Readout]:
-        """A `Readout` of the features, encodings, probabilities and values behind each decision of that `backtest`."""
+        """Record the features, encodings, probabilities and values behind each decision that a `Policy` makes.
+
+        Args:
+            bars: the bars to trade.
+            history: earlier bars, which only warm up the features.
+
+        Returns:
+            A `Readout`, or one by symbol where `backtest` gives a result by symbol.
+        """
         self._require_policy("read_out")
         bars = self._meet(bars)
         return self._backtester.for_each_account(bars, history, partial(read_out, self._strategy, self._backtester))
 
     def explain(self, bars: Bars, history: Bars | None = None, *, repeats: int = 3) -> Explanation:
-        """How much that `backtest` depends on each feature, and how the position answers to it.
+        """Measure how much a backtest's Sharpe ratio depends on each feature, by shuffling one at a time.
 
-        Each feature is shuffled in blocks of time, `repeats` times over, with a backtest for each.
+        Args:
+            bars: the bars to trade.
+            history: earlier bars, which only warm up the features.
+            repeats: how many times each feature is shuffled in blocks of time, with a backtest for each.
+
+        Returns:
+            An `Explanation`, with each feature's importance and how the position answers to it.
+
+        Example:
+            print(agent.explain(test, history=train).importance)
         """
         if not whole_number("repeats", repeats):
             raise ConfigError("repeats is 0, but each feature must be shuffled at least once. Try 3.")
@@ -261,14 +332,32 @@ class Agent:
     def report(
         self, bars: Bars, history: Bars | None = None, *, baselines: Mapping[str, Each[Result]] | None = None
     ) -> "Page":
-        """That `backtest` as one HTML page, which shows in a notebook and has `save(path)`.
+        """Backtest some bars, and make one HTML page of the verdict, the statistics and the charts.
 
-        `baselines` are other strategies' backtests of the same bars, by name, to set beside it.
+        Args:
+            bars: the bars to trade.
+            history: earlier bars, which only warm up the features.
+            baselines: other strategies' backtests of the same bars, by name, to set beside this one.
+
+        Returns:
+            The page, which shows in a notebook, and has `save(path)` and `html`.
+
+        Example:
+            agent.report(test, history=train).save("report.html")
         """
         return self._report(self.backtest(bars, history), bars, history, baselines=baselines)
 
     def profile(self, bars: Any, **options: Any) -> "Profile":
-        """The time and peak memory of each stage of training on `bars`. See `btprep.profiling.profile`."""
+        """Measure the time and peak memory of each stage of training. It trains copies, so the agent stays as it is.
+
+        Args:
+            bars: what `fit` takes, or price files to read.
+            **options: `rounds` is how many rounds to time, 16 by default. `window`, `episode_bars` and `threads` are
+                lists of values to scan, each of which gets a profile of its own. `progress=False` keeps it quiet.
+
+        Returns:
+            A `Profile`, to print or plot.
+        """
         from btprep.profiling import profile
 
         self._require_policy("profile")
@@ -285,26 +374,51 @@ class Agent:
         journal: str | PathLike | None = None,
         all_closed: bool = False,
     ) -> Trader:
-        """A `Trader`, for one bar at a time. `state` is a file that one of this agent's traders saved.
+        """Make a trader, which takes one bar at a time and gives the position and the order for each.
 
-        `take_over` is any agent's trader or state, whose account goes on. `symbols` names those to trade, of several.
-        `journal` is a file to add each bar, decision and order to. `all_closed` says that no bar is still forming.
+        Args:
+            state: a file that one of this agent's traders saved, to go on from.
+            symbols: which of several instruments to trade. The default is the market's, or else those of its first
+                bars.
+            take_over: any agent's trader or saved state, whose account goes on under this agent.
+            journal: a file to add each bar, decision and order to.
+            all_closed: true if the feed never sends a bar that is still forming.
+
+        Returns:
+            A `Trader`, with the weights that the agent has now.
+
+        Example:
+            trader = agent.live().warm_up(train)
+            print(trader.step(test.iloc[0]), trader.order)
         """
         parts = self._tradable()
         return Trader(*parts, state, symbols=symbols, take_over=take_over, journal=journal, all_closed=all_closed)
 
     def export(self, path: str | PathLike, *, symbols: Sequence[str] | None = None) -> None:
-        """Write a SavedModel, from raw bars to a decision, to the folder `path`. It runs without btprep."""
+        """Write a TensorFlow SavedModel, from raw bars to a decision, which runs without btprep.
+
+        Args:
+            path: the folder to write.
+            symbols: which of several instruments it trades. The default is those of training.
+        """
         export(*self._tradable(), Path(path), symbols)
 
     def summary(self, bars: Bars | None = None) -> None:
-        """Print the policy's stages. Until the agent has seen some bars, it needs `bars` to know its shapes."""
+        """Print the policy's stages, with their shapes, weights and warm-up.
+
+        Args:
+            bars: some bars to work the shapes out from. They are needed only if the agent has seen none.
+        """
         if bars is not None:
             self._meet(bars)
         self.policy.summary()
 
     def save(self, path: str | PathLike) -> None:
-        """Write all that it needs to trade and to train on, to the folder `path`, in place of any earlier save."""
+        """Write all that it needs to trade and to train on, for `load`. A crash leaves the earlier save whole.
+
+        Args:
+            path: the run's folder. Any earlier save there is replaced.
+        """
         if not self.policy.built:
             raise RunError("The agent has seen no bars, so it has no weights to save. Call fit first.")
         trainer = self._current_trainer() if self._trainer else None
@@ -430,7 +544,22 @@ class Agent:
 
 
 def load(path: str | PathLike, custom_objects: Mapping[str, Any] | None = None) -> Agent:
-    """The agent saved in the folder `path`. `custom_objects` maps names to any classes of your own in it."""
+    """Open a run that `Agent.save` or `btprep train` wrote, in this release or an earlier one.
+
+    Args:
+        path: the run's folder.
+        custom_objects: any classes or functions of your own in it, by name. A run holds no code.
+
+    Returns:
+        The `Agent`, ready to backtest, to trade or to train on.
+
+    Raises:
+        RunError: if the folder holds no run that can be loaded.
+
+    Example:
+        agent.save("runs/first")
+        print(bp.load("runs/first").backtest(test, history=train))
+    """
     saved = read_run(Path(path), custom_objects or {})
     agent = Agent(*saved.spec)
     agent._schema, agent._trainer, agent._validation = saved.schema, saved.trainer, saved.validation

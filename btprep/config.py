@@ -143,7 +143,7 @@ def _tables() -> Mapping[str, list[type[Settings]]]:
 
 def _lines_of(kind: type[Settings], *, commented: bool = False) -> Iterator[str]:
     for key, field in sorted(kind.model_fields.items(), key=lambda item: item[0] != "name"):
-        if field.description:
+        if field.description and f"algorithm.{key}" not in _tables():  # or it has a table of its own
             yield f"# {' '.join(field.description.split())}"
             value = field.get_default(call_default_factory=True)
             line = f"{key} =" if value is None else f"{key} = {_as_toml(value)}"

@@ -7,27 +7,27 @@ __all__ = ["BtprepError", "BtprepWarning", "ConfigError", "DataError", "RunError
 
 
 class BtprepError(Exception):
-    """A fault that the user can mend. The command line prints it and exits with status 2."""
+    """The base of btprep's errors: a fault that the user can mend. A command prints it and exits with status 2."""
 
 
 class ConfigError(BtprepError, ValueError):
-    """A setting, a feature expression or a part of the model is not usable."""
+    """Raised for a setting, a feature expression or a part of the model that is not usable."""
 
 
 class DataError(BtprepError, ValueError):
-    """The bars cannot be read, make no sense or are too few."""
+    """Raised for bars that cannot be read, make no sense or are too few."""
 
 
 class RunError(BtprepError):
-    """A run cannot be saved or loaded."""
+    """Raised for a run, a state or a sweep that cannot be saved, loaded or used as asked."""
 
 
 class TrainingError(BtprepError):
-    """Training cannot go on. The agent is as it was after its last whole round."""
+    """Raised when training cannot go on. The agent is as it was after its last whole round."""
 
 
 class BtprepWarning(UserWarning):
-    """Work goes on, but perhaps not as the user meant."""
+    """A warning that work goes on, but perhaps not as the user meant."""
 
 
 def suggest(name: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:

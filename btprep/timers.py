@@ -29,7 +29,11 @@ class Recording:
         self.listener: Callable[[str, bool], None] | None = None  # told a timer's name, and whether it opens or ends
 
     def summary(self) -> dict[str, Any]:
-        """Return the gauges, and the tree of the timers that have ended, as JSON-ready data. Times are in seconds."""
+        """Gather the gauges, and the tree of the timers that have ended. Times are in seconds.
+
+        Returns:
+            A dict that is ready for JSON, with `format`, `seconds`, `gauges` and `timers`.
+        """
         with self._lock:
             timers, gauges = dict(self._timers), {name: dict(values) for name, values in self._gauges.items()}
         tree: dict[str, Any] = {}
@@ -85,9 +89,17 @@ _open_to_all: list[Recording] = []
 
 
 class timer(ContextDecorator):
-    """Times a block or a function as `name`, under whichever timer is open on this thread.
+    """Times a block or a function, under whichever timer is open on this thread.
 
     Use it in `with`, or as a decorator. Outside `record` nothing is kept.
+
+    Args:
+        name: what the timer is called in the tree.
+
+    Example:
+        with bp.timers.record() as recording, bp.timers.timer("work"):
+            sum(range(1000))
+        print(recording.summary()["timers"]["work"]["total"])
     """
 
     def __init__(self, name: str) -> None:
@@ -115,9 +127,11 @@ class timer(ContextDecorator):
 
 
 def gauge(name: str, value: float) -> None:
-    """Note a `value` of the level `name`, such as a queue's length.
+    """Note the present value of some level. The last, mean, least and greatest finite values are kept.
 
-    The last, mean, least and greatest finite values are kept.
+    Args:
+        name: what the level is called, such as "queue".
+        value: its value now.
     """
     recording, value = _here()[0], float(value)
     if recording and math.isfinite(value):
@@ -126,10 +140,15 @@ def gauge(name: str, value: float) -> None:
 
 @contextmanager
 def record(all_threads: bool = True) -> Iterator[Recording]:
-    """Yield a `Recording` of this block's timers and gauges. An enclosing `record` gets them too.
+    """Collect the timers and gauges of a `with` block. An enclosing `record` gets them too.
 
-    It covers this thread and those that `carry` brings in. With `all_threads`, it also covers every thread that no
-    other recording does, whose timers then hang from the root.
+    It covers this thread and those that `carry` brings in.
+
+    Args:
+        all_threads: also cover every thread that no other recording does. Their timers hang from the root.
+
+    Yields:
+        The `Recording`.
     """
     outer, path, parallel = _here()
     recording = Recording()
@@ -148,7 +167,14 @@ def record(all_threads: bool = True) -> Iterator[Recording]:
 
 
 def carry(function: Callable[P, R]) -> Callable[P, R]:
-    """Wrap `function` so that, on any thread, its timers nest under the timer that is open here and now."""
+    """Make a function's timers, on any thread, nest under the timer that is open here and now.
+
+    Args:
+        function: what another thread will run.
+
+    Returns:
+        The function, wrapped.
+    """
     recording, path, parallel = _here()
     home = threading.current_thread()
 
@@ -161,9 +187,11 @@ def carry(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def merge(summary: Mapping[str, Any], parallel: bool = True) -> None:
-    """Add another recording's `summary`, such as a worker process's, under the timer that is open here.
+    """Add another recording's timers under the timer that is open here.
 
-    `parallel` marks its timers as having run beside this thread's.
+    Args:
+        summary: that recording's, such as a worker process's.
+        parallel: mark its timers as having run beside this thread's.
     """
     recording, path, within_parallel = _here()
     if recording:
@@ -176,9 +204,14 @@ def current() -> Recording | None:
 
 
 def walk(tree: Mapping[str, Any], under: Path = ()) -> Iterator[tuple[Path, Mapping[str, Any]]]:
-    """Yield the path and node of each timer in `tree`, a summary's `timers`, parents first.
+    """Go through a tree of timers, parents first.
 
-    Paths begin with `under`.
+    Args:
+        tree: a summary's `timers`.
+        under: the names that each path begins with.
+
+    Yields:
+        Each timer's path, as a tuple of names, and its node.
     """
     for name, node in tree.items():
         yield (*under, name), node

@@ -18,7 +18,7 @@ from btprep.errors import BtprepError
 USER_ERROR, INTERRUPTED = 2, 130
 
 app = typer.Typer(
-    help="Train recurrent trading agents on price bars.",
+    help="Train, backtest and run trading agents on price bars.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

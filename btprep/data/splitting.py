@@ -33,10 +33,16 @@ _UNITS = {
 def split(bars: SomeBars, test: Cut = 0.2) -> tuple[SomeBars, SomeBars]:
     """Split bars into an earlier part to train on and a later part to test on.
 
-    `test` is the fraction of the bars to hold out (0 for none), the date on which they start, or how long they last,
-    such as "30D" or "6 months". All the symbols of a dict are cut at the same moment.
+    Args:
+        bars: a DataFrame, or `{symbol: DataFrame}`, whose symbols are all cut at the same moment.
+        test: the fraction of the bars to hold out (0 for none), the date on which they start, or how long they last,
+            such as "30D" or "6 months".
 
-    Returns the two parts, each a DataFrame or a dict as `bars` is.
+    Returns:
+        The earlier part and the later, each a DataFrame or a dict as `bars` is.
+
+    Example:
+        train, test = bp.split(bars, test=0.2)
     """
     return _hold_out(bars, test, "test")
 

@@ -25,12 +25,18 @@ class CausalConvSettings(Settings, title="CausalConv"):
 
 @keras.saving.register_keras_serializable(package="btprep")
 class CausalConv(keras.layers.Layer):
-    """Encodes a `window` of bars with a tree of convolutions, [B, W, C] -> [B, filters].
+    """Encodes a window of bars with a tree of convolutions, `[B, W, C] -> [B, filters]`. It is the default encoder.
 
-    It merges neighbouring positions in pairs, level by level, until one is left.
+    It merges neighbouring positions in pairs, level by level, until one is left. Each merge is added to the newer of
+    its pair, which carries the latest bar through a deep tree. A window that is no power of two gets one tree over its
+    oldest bars, the same tree over its newest, and a last merge of the two.
 
-    Each merge is added to the newer of its pair, which carries the latest bar through a deep tree. A window that is no
-    power of two gets one tree over its oldest bars, the same tree over its newest, and a last merge of the two.
+    Args:
+        window: `W`, the bars of features behind each decision.
+        filters: the width of each level, and of the output.
+
+    Example:
+        bp.RecurrentPolicy(encoder=bp.encoders.CausalConv(window=128, filters=32))
     """
 
     def __init__(self, window: int = 32, filters: int = 32, **kwargs: Any) -> None:

@@ -14,6 +14,14 @@ class SeriesEncoder(keras.layers.Layer):
 
     If no row of the model reaches back further than one window, a single pass along the series gives every encoding.
     The agent checks that, and otherwise runs the model on each window.
+
+    Args:
+        model: a Keras layer or model in which no row depends on a later one.
+        window: the bars behind each decision.
+
+    Example:
+        model = keras.Sequential([keras.layers.Conv1D(16, 2, padding="causal", dilation_rate=n) for n in (1, 2, 4)])
+        bp.RecurrentPolicy(encoder=bp.encoders.SeriesEncoder(model, window=8))
     """
 
     def __init__(self, model: keras.Layer, window: int, **kwargs: Any) -> None:

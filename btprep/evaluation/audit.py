@@ -23,21 +23,35 @@ OWN_RULES_OF_EXITS = "the levels of exits", "exits on the bar of a fill", "which
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Audit:
+    """One backtest through both the simulator and backtrader, compared bar by bar. Print it for the finding.
+
+    Attributes:
+        simulator: the result from btprep's own engine.
+        backtrader: the result with a Cerebro filling the orders.
+        first_difference: the first bar at which the targets, the trades or the equity differ by more than one part in a
+            billion, or None.
+        largest_gap: the greatest difference in equity, as a share of it.
+        unchecked: the rules that backtrader cannot express. It fills the orders that they lead to, but cannot judge
+            them.
+    """
+
     simulator: Result
     backtrader: Result
     first_difference: pd.Timestamp | None
-    """The first bar at which the targets, the trades or the equity differ by more than one part in a billion."""
     largest_gap: float
-    """In equity, as a share of it."""
     unchecked: tuple[str, ...]
-    """The rules that backtrader cannot express. It fills the orders that they lead to, but cannot judge them."""
 
     @property
     def agrees(self) -> bool:
+        """Whether the two engines differ on no bar."""
         return self.first_difference is None
 
     def summary(self) -> dict[str, Any]:
-        """Ready for JSON."""
+        """Gather the finding, without the two results.
+
+        Returns:
+            A dict that is ready for JSON.
+        """
         return {
             "agrees": self.agrees,
             "first_difference": None if self.first_difference is None else self.first_difference.isoformat(),

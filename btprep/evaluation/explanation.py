@@ -28,17 +28,25 @@ MOST_BARS, MOST_CURVES, LONGEST_NAME = 20, 6, 60  # in a plot
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Explanation:
-    """What `Agent.explain` found."""
+    """How much a strategy depends on each of its features, as `Agent.explain` measured it.
+
+    Attributes:
+        sharpe: the net Sharpe ratio with nothing shuffled. Over several accounts it is their mean.
+        importance: by feature expression, largest first: how far that ratio falls when the feature is shuffled in
+            blocks of time.
+        responses: by feature expression: for each tenth of each `channel`'s values, their mean `value` and `target`.
+    """
 
     sharpe: float
-    """The net Sharpe ratio with nothing shuffled. Over several accounts it is their mean."""
     importance: pd.Series
-    """By feature expression, largest first: how far that ratio falls when the feature is shuffled in blocks of time."""
     responses: dict[str, pd.DataFrame]
-    """By feature expression: for each tenth of each `channel`'s values, their mean `value` and `target`."""
 
     def plot(self) -> "Figure":
-        """The importance of each feature, over the responses to the most important."""
+        """Draw the importance of each feature, over the responses to the most important.
+
+        Returns:
+            The Matplotlib figure.
+        """
         from matplotlib import pyplot
 
         names = self.importance.index[:MOST_CURVES]

@@ -51,10 +51,38 @@ EVENTS = "carried", "unfilled", "ambiguous"
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Result(BacktestRecord):
-    """A backtest: one pass over some bars, net of costs. `frame` has a row for each bar, and `trades` for each fill."""
+    """What a backtest found in one pass over some bars, net of costs.
+
+    Attributes:
+        frame: a row for each decision: the `close`, the `target` chosen at it, the `equity` there, and the equity of
+            `buy_and_hold`.
+        trades: a row for each fill: its `size` in units (negative for a sale), `price`, `fee`, and the `target` that it
+            served. A portfolio's or a pair's also have the `symbol`. Where orders may rest, each has the type of its
+            `order` and its `quote`, which is the price before slippage.
+        round_trips: a row for each time in the market, from opening a position to closing or reversing it. It has the
+            `side` (1 or -1), `entry_time`, `exit_time`, the mean `entry_price` and `exit_price`, the `bars` between the
+            two times, the net `profit` in money, the `best` and `worst` excursion as shares of the entry price, and
+            what led to the `exit`. A portfolio's also have the `symbol`. The profits add up to the result's.
+        opens: a column for each asset, NaN on a bar that it lacks.
+        closes: a column for each asset, carried over a bar that it lacks, and NaN before it lists.
+        exposures: the value held in each asset at each close, as a share of equity. Negative is short.
+        costs: what each bar cost in money: `fee`, `slippage`, `spread`, `interest` and `funding`.
+        ruined_at: the bar at whose close the account was ruined, if it was.
+        halted_at: the bar at whose close ruin, `max_drawdown` or `max_profit` ended trading, if one did.
+        carried: the bars after which a position was carried outside the trading hours, for want of a bar to leave on.
+        unfilled: the bar of each limit order that lapsed unfilled.
+        ambiguous: the bar of each stop that was taken to come first, though the bar reached the take-profit too.
+        trained_on: the share of these bars that the agent was trained or validated on.
+        market: the rules and costs that it was traded under.
+        name: what a lone instrument is called, if its bars have `attrs["name"]`, as those read from a file do.
+        advice: what to do about a policy that is still undecided, and so trades far less here than in training.
+
+    Example:
+        result = agent.backtest(test, history=train)
+        print(result.total_return, result.verdict(), result.round_trips.tail(), sep="\\n")
+    """
 
     advice: str | None = None
-    """What to do about a policy that is still undecided, and so trades far less here than it did in training."""
 
     @property
     def profit(self) -> pd.Series:
@@ -63,7 +91,7 @@ class Result(BacktestRecord):
 
     @property
     def total_return(self) -> float:
-        """0.05 is 5%."""
+        """The compounded return from the first bar to the last, net of costs. 0.05 is 5%."""
         return _growth(self.frame["equity"])
 
     @property
@@ -77,17 +105,20 @@ class Result(BacktestRecord):
         return _growth(self.frame["buy_and_hold"])
 
     def statistics(self, baselines: Mapping[str, "Result"] | None = None) -> pd.DataFrame:
-        """Return, risk and activity, net of costs: a column each for the agent, and for three baselines.
-
-        Those are `flat`, `buy_and_hold`, and `random_timing` with the agent's own turnover and exposure.
+        """Tabulate return, risk and activity, net of costs, beside those of some baselines.
 
         Args:
             baselines: other strategies' results on the same bars, by name. Each adds a column. The table then covers
-                the bars that all share, and has rows for the `correlation` of each one's returns with the agent's,
-                and for the agent's `lead` over it, whose paired 95% interval is `lead_low` to `lead_high`.
+                the bars that all share, and has rows for the `correlation` of each one's returns with the agent's, and
+                for the agent's `lead` over it, whose paired 95% interval is `lead_low` to `lead_high`.
+
+        Returns:
+            A row for each figure, with returns as fractions and ratios by the year. The columns are `agent`, `flat`,
+            `buy_and_hold`, and `random_timing` with the agent's own turnover and exposure.
 
         Example:
-            result.statistics({"trend": trend.backtest(test, history=train)})
+            trend = bp.Agent(bp.Rule("sign(ema(close, 12) - ema(close, 48))"))
+            print(result.statistics({"trend": trend.backtest(test, history=train)}))
         """
         comparison = Comparison(self, baselines)
         for remark in comparison.remarks:
@@ -95,28 +126,45 @@ class Result(BacktestRecord):
         return comparison.statistics()
 
     def trade_statistics(self) -> pd.DataFrame:
-        """What traders read from `round_trips`, with a column each for `all`, `long` and `short`.
+        """Sum up the `round_trips`. One that is still open counts at the last close.
 
-        The rows are their `count`, `win_rate`, `profit_factor`, `mean_win`, `mean_loss`, `expectancy`, `profit` and
-        `mean_bars`. Amounts are in money, net of costs. One that is still open counts at the last close.
+        Returns:
+            The rows `count`, `win_rate`, `profit_factor`, `mean_win`, `mean_loss`, `expectancy`, `profit` and
+            `mean_bars`, for `all`, `long` and `short`. Amounts are in money, net of costs.
         """
         return trade_statistics(self.round_trips)
 
     def report(self, baselines: Mapping[str, "Result"] | None = None) -> "Page":
-        """One HTML page, which shows in a notebook and has `save(path)`. `baselines` are as for `statistics`."""
+        """Make one HTML page of the verdict, the statistics and the charts.
+
+        Args:
+            baselines: other strategies' results on the same bars, by name, to set beside this one.
+
+        Returns:
+            The page, which shows in a notebook, and has `save(path)` and `html`.
+        """
         from btprep.evaluation.reports.sections import result_page  # Matplotlib loads only when asked for
 
         return result_page(self, Comparison(self, baselines), remarks(by_symbol(self)))
 
     def verdict(self, *, confidence: float = 0.95, trials: int = 1) -> Verdict:
-        """Whether it can be told from luck. With no edge, one is claimed at most `1 - confidence` of the time.
+        """Say whether the result can be told from luck.
 
-        If this agent was picked as the best of several on these bars, give their number as `trials`.
+        Args:
+            confidence: where there is no edge, one is claimed at most `1 - confidence` of the time.
+            trials: if this agent was picked as the best of several on these bars, how many those were.
+
+        Returns:
+            A `Verdict`, which prints as one sentence.
         """
         return judge([self], confidence=confidence, trials=trials)
 
     def summary(self) -> dict[str, Any]:
-        """The headline figures, ready for JSON."""
+        """Gather the headline figures, the statistics and the verdict.
+
+        Returns:
+            A dict that is ready for JSON, with the keys of `btprep backtest --json`.
+        """
         return {
             "start": self.frame.index[0].isoformat(),
             "end": self.frame.index[-1].isoformat(),
@@ -135,7 +183,11 @@ class Result(BacktestRecord):
         }
 
     def plot(self) -> "Figure":
-        """Equity beside buy-and-hold, over the target of each position."""
+        """Draw the return beside buy-and-hold's, over the target of each position.
+
+        Returns:
+            The Matplotlib figure.
+        """
         from matplotlib import dates, pyplot, ticker
 
         frame = self.frame

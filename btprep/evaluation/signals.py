@@ -16,19 +16,29 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class SignalAnalysis:
-    """What `judge_signal` found. Each table has a column for each horizon, in bars. Nothing is net of costs."""
+    """How well a signal sorts the assets' later returns, as `judge_signal` measured it, before any cost.
+
+    Each table has a column for each horizon, in bars.
+
+    Attributes:
+        correlations: at each time, Spearman's correlation across the assets of the signal with the later return, which
+            is the rank IC.
+        returns: for each quantile, from 1 for the lowest signal: the mean later return, less that of all the assets.
+        turnover: for each quantile: the mean share of its assets that were not in it a horizon earlier.
+        autocorrelation: by horizon: the mean correlation of the signal's ranks with their own a horizon earlier.
+    """
 
     correlations: pd.DataFrame
-    """At each time, Spearman's correlation across the assets of the signal with the later return: the rank IC."""
     returns: pd.DataFrame
-    """For each quantile, from 1 for the lowest signal: the mean later return, less that of all the assets."""
     turnover: pd.DataFrame
-    """For each quantile: the mean share of its assets that were not in it a horizon earlier."""
     autocorrelation: pd.Series
-    """By horizon: the mean correlation of the signal's ranks with their own a horizon earlier."""
 
     def table(self) -> pd.DataFrame:
-        """The main figures. `ic_t` allows for returns that overlap, by Newey and West's method."""
+        """Tabulate the main figures. `ic_t` allows for returns that overlap, by Newey and West's method.
+
+        Returns:
+            A row for each figure, and a column for each horizon.
+        """
         rows = {
             "ic": self.correlations.mean(),
             "ic_std": self.correlations.std(),
@@ -43,7 +53,11 @@ class SignalAnalysis:
         return pd.DataFrame(rows).rename_axis("horizon").T
 
     def plot(self) -> "Figure":
-        """The running sum of the correlations, over the returns and the turnover of each quantile."""
+        """Draw the running sum of the correlations, over the returns and the turnover of each quantile.
+
+        Returns:
+            The Matplotlib figure.
+        """
         from matplotlib import dates, pyplot, ticker
 
         figure, axes = pyplot.subplot_mosaic("aa;bc", figsize=(9, 6), layout="constrained")
@@ -84,11 +98,14 @@ def judge_signal(
         signal: a feature expression, or a DataFrame with a column for each symbol, whose values are known at the close
             of the bar whose time they have. NaN leaves an asset out.
         bars: `{symbol: DataFrame}`.
-        horizons: in bars.
+        horizons: how many bars ahead each later return looks.
         quantiles: how many groups the assets are sorted into at each time.
 
+    Returns:
+        A `SignalAnalysis`, to print or plot.
+
     Example:
-        print(btprep.judge_signal("-returns(close, 5)", bars))
+        print(bp.judge_signal("-returns(close, 5)", bp.synthetic.relative_value(500).bars))
     """
     horizons = _checked_horizons(horizons)
     if not isinstance(quantiles, int | np.integer) or quantiles < 2:

@@ -36,24 +36,34 @@ class Estimate:
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """What can be said of the bars tested, and of no others. It prints as one sentence."""
+    """Whether a backtest shows an edge, on the bars tested and no others. It prints as one sentence.
+
+    An edge is a return after costs and a lead over random timing, each with an interval wholly above 0.
+
+    Attributes:
+        finding: "edge"; "luck" if it cannot be told from that; "loss" or "ruin"; or why it cannot be judged: "idle",
+            "passive", "few_bars" or "trained_on".
+        total_return: the return after costs, as its `value` and the `low` and `high` of its interval. 0.05 is 5%.
+        lead: the same for the lead over random timing.
+        confidence: that of the intervals, such as 0.95.
+        trials: how many settings were tried. The intervals are wide enough to hold for all of them at once.
+        trained_on: the share of the bars that the agent trained or was validated on.
+        bars: how many were judged.
+        backtests: how many were pooled. The estimates are their geometric means.
+    """
 
     finding: Finding
     total_return: Estimate
-    """After costs, which is the lead over staying flat."""
     lead: Estimate
-    """Over random timing."""
     confidence: float
     trials: int
-    """How many settings were tried. The intervals are wide enough to hold for all of them at once."""
     trained_on: float
-    """The share of the bars that the agent trained or was validated on."""
     bars: int
     backtests: int
-    """How many were pooled. The estimates are their geometric means."""
 
     @property
     def edge(self) -> bool:
+        """Whether the finding is "edge"."""
         return self.finding == "edge"
 
     @property
@@ -62,7 +72,11 @@ class Verdict:
         return str(self).partition(":")[0]
 
     def summary(self) -> dict[str, Any]:
-        """The sentence and the figures, ready for JSON."""
+        """Gather the sentence and the figures.
+
+        Returns:
+            A dict that is ready for JSON.
+        """
         return strict({"sentence": str(self), "edge": self.edge, **asdict(self)})
 
     def __repr__(self) -> str:

@@ -33,11 +33,23 @@ class Bank(CausalLayer):
     _greatest_period = arguments.MAX_PERIOD
 
     def __init__(self, period: Periods, **kwargs: Any) -> None:
+        """Set the period.
+
+        Args:
+            period: in bars, or a list of periods for a channel of each.
+        """
         super().__init__(**kwargs)
         self.period = arguments.bank(self, self._period_name, period, self._least_period, self._greatest_period)
 
     def reach(self, period: int) -> int:
-        """How many earlier bars the first proper output needs."""
+        """Say how far back an output looks. A subclass writes this if it is not `period - 1`.
+
+        Args:
+            period: one of the layer's periods.
+
+        Returns:
+            How many earlier bars the first proper output needs.
+        """
         return period - 1
 
     @property
@@ -72,10 +84,29 @@ class Rolling(Bank):
     """A layer that reads a fixed number of earlier bars. A subclass writes `compute`, and gets the rest for free.
 
     Before the first bar, the window is filled with copies of that bar.
+
+    Example:
+        @bp.layers.register("rose")
+        class Rose(bp.layers.Rolling):
+            def reach(self, period):
+                return period
+
+            def compute(self, x, period):
+                return keras.ops.sign(x[:, period:] - x[:, :-period])
+
+        print(bp.compute_features(bars, "rose(close, [1, 5])").tail())
     """
 
     def compute(self, x: tf.Tensor, period: int) -> Result:
-        """`[B, reach + N, C] -> [B, N, C]`. A longer result is cut to its last N rows."""
+        """Compute the output for one period. A subclass writes this.
+
+        Args:
+            x: `[B, reach + N, C]`, which is N new bars after the `reach(period)` before them.
+            period: one of the layer's periods.
+
+        Returns:
+            `[B, N, C]`, or a tuple with one for each of `parts`. A longer result is cut to its last N rows.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define compute(x, period).")
 
     def initial_state(self, batch_size: Size) -> State:
@@ -165,13 +196,17 @@ class Recursive(Bank):
 
 
 class Exponential(Recursive):
-    """A layer made of exponential averages with weight 2 / (period + 1).
-
-    With `learn`, the period is a weight that starts at the value given. It stays between 1 and `max_period`, four times
-    its first value by default, which keeps the lookback finite.
-    """
+    """A layer made of exponential averages with weight 2 / (period + 1), whose period may be learned."""
 
     def __init__(self, period: Periods, learn: bool = False, max_period: int | None = None, **kwargs: Any) -> None:
+        """Set the period, and whether it is learned.
+
+        Args:
+            period: in bars, or a list of periods for a channel of each.
+            learn: make each period a weight, which starts at the value given and trains with the model.
+            max_period: the most that a learned period may reach, which keeps the lookback finite. The default is four
+                times its first value.
+        """
         super().__init__(period, **kwargs)
         if not isinstance(learn, bool):
             raise arguments.refusal(self, "learn", learn, "True or False; several periods go in a list, as [8, 32]")
@@ -220,6 +255,11 @@ class Wilders(Recursive):
     """A layer made of Wilder's exponential averages, with weight 1 / period."""
 
     def __init__(self, period: Periods = 14, **kwargs: Any) -> None:
+        """Set the period.
+
+        Args:
+            period: in bars, or a list of periods for a channel of each.
+        """
         super().__init__(period, **kwargs)
 
     def _decays(self) -> list[float | tf.Tensor]:

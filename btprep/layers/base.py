@@ -90,11 +90,26 @@ class CausalLayer(keras.layers.Layer):
         return self.warmup
 
     def initial_state(self, batch_size: Size) -> State:
-        """The state before the first bar. The layer must be built."""
+        """Make the state before the first bar. The layer must be built.
+
+        Args:
+            batch_size: B, the count of series.
+
+        Returns:
+            Tensors in nested tuples, each with the batch axis first.
+        """
         return ()
 
     def step(self, x: tf.Tensor, state: State) -> Step:
-        """Advances by any number of bars, and returns their outputs and the new state."""
+        """Advance by any number of bars. Bar by bar, it gives the same as one pass.
+
+        Args:
+            x: the new bars, `[B, N, C]`.
+            state: from `initial_state`, or from the last step.
+
+        Returns:
+            Their outputs `[B, N, C']`, and the new state.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define step(x, state).")
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
@@ -179,7 +194,14 @@ def constructor(kind: type[CausalLayer]) -> inspect.Signature:
 
 
 def register(name: str) -> Callable[[Kind], Kind]:
-    """A class decorator that gives a layer a name in feature expressions, and lets Keras load it."""
+    """Give a layer of your own a name in feature expressions, and let Keras load it.
+
+    Args:
+        name: the function's name in an expression.
+
+    Returns:
+        A decorator for a subclass of `Rolling` or `CausalLayer`.
+    """
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
         raise ConfigError(f'{name!r} cannot be the name of a function. Write, for example, @register("momentum").')
     if name == COLUMN_FUNCTION or (name in RESERVED and name in STOCK):

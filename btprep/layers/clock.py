@@ -67,6 +67,11 @@ class Cycle(Clocked):
     _turn: int  # in seconds
 
     def __init__(self, zone: str | None = None, **kwargs: Any) -> None:
+        """Set the clock.
+
+        Args:
+            zone: a time zone's name, such as "Europe/London". The default is the bars' own clock.
+        """
         super().__init__(**kwargs)
         self._set_zone(zone)
 
@@ -78,21 +83,30 @@ class Cycle(Clocked):
 
 @register("time_of_day")
 class TimeOfDay(Cycle):
-    """The time as a point on a circle that turns once a day, on the local clock of `zone` if that is given."""
+    """The time as a point on a circle that turns once a day, on the local clock of `zone` if that is given.
+
+    In an expression it is `time_of_day(zone=None)`, with the parts `.sin` and `.cos`. It reads time.
+    """
 
     _turn = DAY
 
 
 @register("time_of_week")
 class TimeOfWeek(Cycle):
-    """The time as a point on a circle that turns once a week, on the local clock of `zone` if that is given."""
+    """The time as a point on a circle that turns once a week, on the local clock of `zone` if that is given.
+
+    In an expression it is `time_of_week(zone=None)`, with the parts `.sin` and `.cos`. It reads time.
+    """
 
     _turn = 7 * DAY
 
 
 @register("bars_per_year")
 class BarsPerYear(CausalLayer):
-    """How many bars a year has, going by all the bars so far. Nights, weekends and holidays count once seen."""
+    """How many bars a year has, going by all the bars so far. Nights, weekends and holidays count once seen.
+
+    In an expression it is `bars_per_year()`. It reads time.
+    """
 
     columns = ("time",)
 
@@ -122,6 +136,15 @@ class HigherTimeframe(Clocked, Rolling):
     It is complete at the close of its last bar or, if that bar is missing, when a later one comes. Spans are counted
     from `offset` after the midnight that begins Monday, on the local clock of `zone`: days that end at 17:00 in New
     York are `HigherTimeframe("1d", "1h", zone="America/New_York", offset="17h")`.
+
+    In an expression it is `timeframe(span, bar, zone=None, offset=None)`, with the parts `.open`, `.high`, `.low`,
+    `.close` and `.volume`. It reads open, high, low, close, volume and time.
+
+    Args:
+        span: the length of the larger bar, in s, min, h, d or w.
+        bar: the length of the bars that come in.
+        zone: a time zone's name. The default is the bars' own clock.
+        offset: a length of time, which may be negative. The default is none.
     """
 
     columns = ("open", "high", "low", "close", "volume", "time")

@@ -22,6 +22,11 @@ class CrossSectional(CausalLayer):
     _operands, _optional = ("x", "group"), "grouped"
 
     def __init__(self, grouped: bool = False, **kwargs: Any) -> None:
+        """Set whether assets are compared within groups.
+
+        Args:
+            grouped: the second half of the input's channels holds numbers that name each asset's group.
+        """
         super().__init__(**kwargs)
         if not isinstance(grouped, bool):
             raise arguments.refusal(self, "grouped", grouped, "True or False")
@@ -52,7 +57,10 @@ class CrossSectional(CausalLayer):
 
 @register("cs_mean")
 class CrossSectionalMean(CrossSectional):
-    """The mean over the assets at each bar."""
+    """The mean over the assets at each bar.
+
+    In an expression it is `cs_mean(x)`, or `cs_mean(x, group)` within groups.
+    """
 
     def _compute(self, sections: Sections) -> tf.Tensor:
         return sections.mean()
@@ -60,7 +68,10 @@ class CrossSectionalMean(CrossSectional):
 
 @register("cs_demean")
 class CrossSectionalDemean(CrossSectional):
-    """x less its mean over the assets."""
+    """x less its mean over the assets.
+
+    In an expression it is `cs_demean(x)`, or `cs_demean(x, group)` within groups.
+    """
 
     def _compute(self, sections: Sections) -> tf.Tensor:
         return sections.demeaned()
@@ -68,7 +79,10 @@ class CrossSectionalDemean(CrossSectional):
 
 @register("cs_zscore")
 class CrossSectionalZScore(CrossSectional):
-    """(x - mean) / std over the assets, or 0 where they are all equal."""
+    """(x - mean) / std over the assets, or 0 where they are all equal.
+
+    In an expression it is `cs_zscore(x)`, or `cs_zscore(x, group)` within groups.
+    """
 
     def _compute(self, sections: Sections) -> tf.Tensor:
         return sections.zscore()
@@ -76,7 +90,10 @@ class CrossSectionalZScore(CrossSectional):
 
 @register("cs_rank")
 class CrossSectionalRank(CrossSectional):
-    """The share of the other assets that lie below x, from 0 to 1. A tie counts as half, and one alone has 0.5."""
+    """The share of the other assets that lie below x, from 0 to 1. A tie counts as half, and one alone has 0.5.
+
+    In an expression it is `cs_rank(x)`, or `cs_rank(x, group)` within groups.
+    """
 
     def _compute(self, sections: Sections) -> tf.Tensor:
         return sections.rank()

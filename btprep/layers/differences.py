@@ -22,6 +22,11 @@ class Lagged(Rolling):
     _period_name = "lag"
 
     def __init__(self, lag: Periods = 1, **kwargs: Any) -> None:
+        """Set the lag.
+
+        Args:
+            lag: how many bars back, or a list of lags for a channel of each.
+        """
         super().__init__(lag, **kwargs)
         self.lag = self.period
 
@@ -31,7 +36,10 @@ class Lagged(Rolling):
 
 @register("diff")
 class Difference(Lagged):
-    """x[n] - x[n - lag]."""
+    """The change over `lag` bars: x[n] - x[n - lag].
+
+    In an expression it is `diff(x, lag=1)`.
+    """
 
     def compute(self, x: tf.Tensor, period: int) -> Result:
         then, now = windows.ends(x, period)
@@ -40,7 +48,10 @@ class Difference(Lagged):
 
 @register("lag")
 class Lag(Lagged):
-    """x[n - lag]."""
+    """The value `lag` bars earlier: x[n - lag].
+
+    In an expression it is `lag(x, lag=1)`.
+    """
 
     def compute(self, x: tf.Tensor, period: int) -> Result:
         return windows.ends(x, period)[0]
@@ -48,7 +59,10 @@ class Lag(Lagged):
 
 @register("returns")
 class Return(Lagged):
-    """(x[n] - x[n - lag]) / |x[n - lag]|, or 0 after a price of 0."""
+    """The simple return over `lag` bars: (x[n] - x[n - lag]) / |x[n - lag]|, or 0 after a price of 0.
+
+    In an expression it is `returns(x, lag=1)`.
+    """
 
     def compute(self, x: tf.Tensor, period: int) -> Result:
         return windows.returns(x, period)
@@ -56,7 +70,10 @@ class Return(Lagged):
 
 @register("log_returns")
 class LogReturn(Lagged):
-    """log(x[n] / x[n - lag])."""
+    """The logarithmic return over `lag` bars: log(x[n] / x[n - lag]).
+
+    In an expression it is `log_returns(x, lag=1)`.
+    """
 
     _needs = POSITIVE
 
@@ -67,7 +84,14 @@ class LogReturn(Lagged):
 
 @register("fracdiff")
 class FractionalDifference(Rolling):
-    """(1 - lag) ** order, cut to `period` terms. An order between 0 and 1 keeps some memory of the level."""
+    """The fractional difference (1 - lag) ** order. An order between 0 and 1 keeps some memory of the level.
+
+    In an expression it is `fracdiff(x, order, period=100)`.
+
+    Args:
+        order: above 0 and at most 2. With 1 it is the plain difference.
+        period: the terms kept, which is the bars that it reads, or a list of those.
+    """
 
     _least_period, _greatest_period = 2, 20_000
 
@@ -87,6 +111,11 @@ class Wavelet(Rolling):
     """Haar's detail at a scale of `period` bars: half the gap between the means of the window's two halves.
 
     The bank [2, 4, ..., p] splits a series into bands that add up to x - SMA(p).
+
+    In an expression it is `wavelet(x, period)`.
+
+    Args:
+        period: an even number of bars, or a list of those for a channel of each.
     """
 
     _least_period = 2
@@ -103,7 +132,10 @@ class Wavelet(Rolling):
 
 @register("bank_diff")
 class BankDifference(CausalLayer):
-    """Each channel less the next one, `[B, N, C] -> [B, N, C - 1]`: fast less slow, on a bank of averages."""
+    """Each channel less the next one, `[B, N, C] -> [B, N, C - 1]`: fast less slow, on a bank of averages.
+
+    In an expression it is `bank_diff(x)`.
+    """
 
     def step(self, x: tf.Tensor, state: State) -> Step:
         return x[..., :-1] - x[..., 1:], state
@@ -118,7 +150,14 @@ class BankDifference(CausalLayer):
 
 @register("ffill")
 class ForwardFill(CausalLayer):
-    """The latest value that is not blank. Before the first, or once it is over `limit` bars old, `default`."""
+    """The latest value that is not blank. Before the first, or once it is over `limit` bars old, `default`.
+
+    In an expression it is `ffill(x, limit=None, default=0)`.
+
+    Args:
+        limit: the most bars for which a value is carried. With None it is carried for good.
+        default: what stands where there is no value to carry.
+    """
 
     def __init__(self, limit: int | None = None, default: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -33,21 +33,27 @@ class Joined(NamedTuple):
 class ForecastData:
     """Cuts bars into inputs and labels for a Keras model, so that it sees the values of `compute_features`.
 
-    An input is `lead_in` bars for the model to crop after its features, and then a `window`. The lead-in is the
-    features' lookback by default. A shorter one, down to their warm-up, spares bars at some cost in precision.
-
-    The label belongs to the window's last bar, and looks `horizon` bars ahead, 1 by default. `target` is a
-    `ForwardReturn`, `Direction`, `TripleBarrier` or `LabelColumn`, or an expression, whose value `horizon` bars later
-    is the label. Blank labels are left out.
-
-    With `stretch`, an input holds that many consecutive windows and has a label for each, which an encoder under
-    `AlongSeries` gets through in one pass.
+    An input is `lead_in` bars for the model to crop after its features, and then a `window`. The label belongs to the
+    window's last bar. Blank labels are left out.
 
     Each method also takes `{symbol: bars}`, as cross-sectional features and targets need. A data set then mixes the
     instruments, and `labels` and `predict` give `{symbol: DataFrame}`.
 
-        data = ForecastData(features, window=32, target=ForwardReturn(volatility_period=60), horizon=5)
-        model.fit(data.training(train), shuffle=False)
+    Args:
+        features: the model's own `Features` layer.
+        window: the bars behind each forecast.
+        target: a `ForwardReturn`, `Direction`, `TripleBarrier` or `LabelColumn`, or an expression, whose value
+            `horizon` bars later is the label.
+        horizon: how many bars ahead a label looks. The default is 1, but a `LabelColumn` needs it given.
+        stretch: make each input hold this many consecutive windows, with a label for each. An encoder under
+            `AlongSeries` gets through them in one pass.
+        lead_in: in bars. The default is the features' lookback. A shorter one, down to their warm-up, spares bars at
+            some cost in precision.
+
+    Example:
+        features = bp.layers.Features(["zscore(returns(close), 64)"], ["close"])
+        data = bp.layers.ForecastData(features, window=32, target=bp.layers.ForwardReturn(60), horizon=5)
+        inputs, labels = next(iter(data.training(train)))
     """
 
     def __init__(
@@ -94,16 +100,29 @@ class ForecastData:
         }
 
     def input(self) -> keras.KerasTensor:
-        """The model's float64 Input."""
+        """Make the model's input, which is float64 so that raw prices keep their digits.
+
+        Returns:
+            A `keras.Input` of the right length and width.
+        """
         return keras.Input((self._length, self.features.input_width), dtype="float64", name="bars")
 
     def training(
         self, bars: Bars, history: Bars | None = None, *, batch_size: int = 32, seed: int = 0
     ) -> tf.data.Dataset:
-        """Shuffled `(inputs, labels)` for `model.fit`, after fitting any standardiser that is not yet fitted.
+        """Make a shuffled data set for `model.fit`, after fitting any standardiser that is not yet fitted.
 
-        No label needs a bar past the end of `bars`, so none crosses into the test bars. If a stretch has blank labels,
-        each batch has a third item: sample weights, which are 0 for those.
+        No label needs a bar past the end of `bars`, so none crosses into the test bars.
+
+        Args:
+            bars: those to learn from.
+            history: earlier bars, for the lead-in alone.
+            batch_size: the inputs in a batch.
+            seed: of the shuffling.
+
+        Returns:
+            Batches of `(inputs, labels)`. If a stretch has blank labels, each has a third item: sample weights, which
+            are 0 for those.
         """
         universe = _joined(None, bars).universe
         self.features.adapt(universe)
@@ -114,11 +133,28 @@ class ForecastData:
         return dataset
 
     def testing(self, bars: Bars, history: Bars | None = None, *, batch_size: int = 32) -> tf.data.Dataset:
-        """`(inputs, labels)` in order, for `model.evaluate`. `history` holds earlier bars, for the lead-in alone."""
+        """Make a data set in the order of time, for `model.evaluate`.
+
+        Args:
+            bars: those to test on.
+            history: earlier bars, for the lead-in alone.
+            batch_size: the inputs in a batch.
+
+        Returns:
+            Batches of `(inputs, labels)`.
+        """
         return self._labelled(bars, history, batch_size, seed=None)
 
     def labels(self, bars: Bars, history: Bars | None = None) -> Any:
-        """The label of each bar, or NaN where there is none, as a DataFrame."""
+        """Work out the label of each bar.
+
+        Args:
+            bars: those to label.
+            history: earlier bars, for a label that needs some.
+
+        Returns:
+            A DataFrame on the bars' times, with NaN where there is no label.
+        """
         universe, skipped = _joined(history, bars)
         labels = self._labels(universe)
         return as_given(
@@ -129,7 +165,16 @@ class ForecastData:
         )
 
     def predict(self, model: keras.Model, bars: Bars, history: Bars | None = None) -> Any:
-        """A DataFrame of the model's forecast at the close of every bar that has enough bars before it."""
+        """Run a model at the close of every bar that has enough bars before it.
+
+        Args:
+            model: one that takes these inputs.
+            bars: those to forecast from.
+            history: earlier bars, for the lead-in alone.
+
+        Returns:
+            A DataFrame of forecasts, by the bar at whose close each is made.
+        """
         joined = _joined(history, bars)
         firsts, frames = self._first_rows(joined, 1), joined.universe.frames
         forecasts = self._predict_from(model, self.features.inputs_of(joined.universe), firsts)
@@ -245,7 +290,11 @@ class ForecastData:
 
 @keras.saving.register_keras_serializable(package="btprep")
 class AlongSeries(keras.layers.Layer):
-    """An encoder's fast path as a layer: the encoding of every window, `[B, N, C] -> [B, N - W + 1, D]`."""
+    """An encoder's fast path as a layer: the encoding of every window, `[B, N, C] -> [B, N - W + 1, D]`.
+
+    Args:
+        encoder: one that has `encode_series`, such as `CausalConv`.
+    """
 
     def __init__(self, encoder: keras.Layer, **kwargs: Any) -> None:
         super().__init__(**kwargs)

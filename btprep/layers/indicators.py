@@ -17,7 +17,10 @@ from btprep.layers.maths.smoothing import ema_decay
 
 @register("rsi")
 class RSI(Wilders):
-    """The relative strength index: 100 * gains / (gains + losses), over Wilder's averages. It is 50 if flat."""
+    """The relative strength index: 100 * gains / (gains + losses), over Wilder's averages. It is 50 if flat.
+
+    In an expression it is `rsi(x, period=14)`.
+    """
 
     _least_period, _averages, _margin = 2, 2, 100
 
@@ -31,7 +34,10 @@ class RSI(Wilders):
 
 @register("atr")
 class ATR(Wilders):
-    """Wilder's average of the true range, which spans a bar and the close before it."""
+    """Wilder's average of the true range, which spans a bar and the close before it.
+
+    In an expression it is `atr(period=14)`. It reads high, low and close.
+    """
 
     columns = ("high", "low", "close")
 
@@ -45,7 +51,10 @@ class ATR(Wilders):
 
 @register("adx")
 class ADX(Wilders):
-    """The strength of the trend, from 0 to 100: Wilder's average of |+DI - -DI| / (+DI + -DI)."""
+    """The strength of the trend, from 0 to 100: Wilder's average of |+DI - -DI| / (+DI + -DI).
+
+    In an expression it is `adx(period=14)`. It reads high, low and close.
+    """
 
     columns = ("high", "low", "close")
     _least_period, _averages, _margin = 2, 3, 1000
@@ -63,7 +72,15 @@ class ADX(Wilders):
 
 @register("macd")
 class MACD(Recursive):
-    """The line EMA(fast) - EMA(slow), its EMA(signal), and the gap between those two."""
+    """The line EMA(fast) - EMA(slow), its EMA(signal), and the gap between those two.
+
+    In an expression it is `macd(x, fast=12, slow=26, signal=9)`, with the parts `.line`, `.signal` and `.histogram`.
+
+    Args:
+        fast: the faster average's period, in bars.
+        slow: the slower one's, or a list of periods for a set of channels for each.
+        signal: the period of the line's own average.
+    """
 
     parts = ("line", "signal", "histogram")
     _period_name, _least_period, _averages, _margin = "slow", 2, 3, 100
@@ -88,7 +105,14 @@ class MACD(Recursive):
 
 @register("bollinger")
 class BollingerBands(Rolling):
-    """The SMA, with a band `width` standard deviations to either side."""
+    """The SMA, with a band `width` standard deviations to either side.
+
+    In an expression it is `bollinger(x, period=20, width=2)`, with the parts `.upper`, `.middle` and `.lower`.
+
+    Args:
+        period: in bars, or a list of periods for a channel of each.
+        width: the distance of each band from the middle, in standard deviations.
+    """
 
     parts = ("upper", "middle", "lower")
     _least_period = 2
@@ -104,7 +128,16 @@ class BollingerBands(Rolling):
 
 @register("stochastic")
 class Stochastic(Rolling):
-    """Where the close lies in the range of `period` bars, from 0 to 100. Its SMA is k, and the SMA of that is d."""
+    """Where the close lies in the range of `period` bars, from 0 to 100. Its SMA is k, and the SMA of that is d.
+
+    In an expression it is `stochastic(period=14, k_period=3, d_period=3)`, with the parts `.k` and `.d`. It reads high,
+    low and close.
+
+    Args:
+        period: in bars, or a list of periods for a channel of each.
+        k_period: the bars averaged for k.
+        d_period: the values of k averaged for d.
+    """
 
     columns = ("high", "low", "close")
     parts = ("k", "d")
@@ -126,7 +159,10 @@ class Stochastic(Rolling):
 
 @register("obv")
 class OBV(CausalLayer):
-    """On-balance volume: the first bar's volume, plus that of every rise and less that of every fall since."""
+    """On-balance volume: the first bar's volume, plus that of every rise and less that of every fall since.
+
+    In an expression it is `obv()`. It reads close and volume.
+    """
 
     columns = ("close", "volume")
 
@@ -149,7 +185,11 @@ class OBV(CausalLayer):
 
 @register("candle")
 class CandleShape(CausalLayer):
-    """The signed body and the two wicks, as shares of the bar's range. All are 0 on a flat bar."""
+    """The signed body and the two wicks, as shares of the bar's range. All are 0 on a flat bar.
+
+    In an expression it is `candle()`, with the parts `.body`, `.upper` and `.lower`. It reads open, high, low and
+    close.
+    """
 
     columns = ("open", "high", "low", "close")
     parts = ("body", "upper", "lower")
@@ -162,7 +202,10 @@ class CandleShape(CausalLayer):
 
 @register("parkinson")
 class Parkinson(Rolling):
-    """Volatility per bar from `period` ranges: sqrt(mean(log(high / low) ** 2) / (4 log 2))."""
+    """Volatility per bar from `period` ranges: sqrt(mean(log(high / low) ** 2) / (4 log 2)).
+
+    In an expression it is `parkinson(period)`. It reads high and low.
+    """
 
     columns = ("high", "low")
     _needs = "positive prices"
@@ -174,7 +217,10 @@ class Parkinson(Rolling):
 
 @register("garman_klass")
 class GarmanKlass(Rolling):
-    """Volatility per bar: sqrt(mean(log(high / low) ** 2 / 2 - (2 log 2 - 1) * log(close / open) ** 2))."""
+    """Volatility per bar: sqrt(mean(log(high / low) ** 2 / 2 - (2 log 2 - 1) * log(close / open) ** 2)).
+
+    In an expression it is `garman_klass(period)`. It reads open, high, low and close.
+    """
 
     columns = ("open", "high", "low", "close")
     _needs = "positive prices"

@@ -80,10 +80,13 @@ class ExpressionTarget(Target):
 
 @dataclass(frozen=True)
 class LabelColumn(Target):
-    """Your own labels, from the column `name`. Each is on the row of the bar at which it is to be forecast.
+    """Labels of your own, from a column of the bars. Each is on the row of the bar at which it is to be forecast.
 
     They are not shifted, and blanks are left out. `ForecastData`'s `horizon` must say how many bars ahead they look:
     `ForecastData(features, window=32, target=LabelColumn("y"), horizon=10)`.
+
+    Args:
+        name: the column's.
     """
 
     name: str
@@ -101,10 +104,11 @@ class LabelColumn(Target):
 
 @dataclass(frozen=True)
 class ForwardReturn(Target):
-    """The return from a bar's close to the close `horizon` bars later.
+    """A label: the return from a bar's close to the close `horizon` bars later.
 
-    With `volatility_period` it is in units of volatility: it is divided by sqrt(horizon) times the standard deviation
-    of that many one-bar returns, up to the bar itself. `ForwardReturn(volatility_period=60)` is about 1 in size.
+    Args:
+        volatility_period: in bars. With it, the return is divided by sqrt(horizon) times the standard deviation of that
+            many one-bar returns, up to the bar itself, and so is about 1 in size.
     """
 
     volatility_period: int | None = None
@@ -121,9 +125,10 @@ class ForwardReturn(Target):
 
 @dataclass(frozen=True)
 class Direction(Target):
-    """1 if the close is higher `horizon` bars later, -1 if it is lower, and 0 if it is the same.
+    """A label: 1 if the close is higher `horizon` bars later, -1 if it is lower, and 0 if it is the same.
 
-    A return no larger than `threshold` counts as none: `Direction(0.001)` leaves moves of up to 0.1% as 0.
+    Args:
+        threshold: a return no larger than this counts as none. 0.001 leaves moves of up to 0.1% as 0.
     """
 
     threshold: float = 0.0
@@ -143,11 +148,16 @@ class Direction(Target):
 
 @dataclass(frozen=True)
 class TripleBarrier(Target):
-    """1 if the price rises by `take_profit` first, -1 if it falls by `stop_loss` first, or 0 after `horizon` bars.
+    """A label: 1 if the price rises by `take_profit` first, -1 if it falls by `stop_loss` first, and otherwise 0.
 
-    Both are returns from the bar's close, as in `TripleBarrier(0.02, 0.01)`, or with `volatility_period` are in the
-    units of `ForwardReturn`. Closes reach them, or with `intrabar` highs and lows do. A bar that spans both counts as
-    the stop, unless it opens at or above the take-profit.
+    It looks `horizon` bars ahead. A bar that spans both counts as the stop, unless it opens at or above the
+    take-profit.
+
+    Args:
+        take_profit: the upper barrier, as a return from the bar's close. 0.02 is 2%.
+        stop_loss: the lower one, also as a positive number.
+        volatility_period: in bars. With it, both are in the units of `ForwardReturn`.
+        intrabar: highs and lows reach the barriers. Otherwise only closes do.
     """
 
     take_profit: float

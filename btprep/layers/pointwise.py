@@ -12,7 +12,10 @@ from btprep.layers.maths import guards, logic
 
 @register("log")
 class Log(CausalLayer):
-    """The natural logarithm."""
+    """The natural logarithm.
+
+    In an expression it is `log(x)`.
+    """
 
     _needs = POSITIVE
 
@@ -22,7 +25,10 @@ class Log(CausalLayer):
 
 @register("signed_log")
 class SignedLog(CausalLayer):
-    """sign(x) * log(1 + |x|), which tames a heavy tail on either side of 0."""
+    """sign(x) * log(1 + |x|), which tames a heavy tail on either side of 0.
+
+    In an expression it is `signed_log(x)`.
+    """
 
     def step(self, x: tf.Tensor, state: State) -> Step:
         sign = 1 - 2 * tf.cast(x < 0, x.dtype)  # tf.sign would make the gradient at 0 vanish
@@ -31,7 +37,10 @@ class SignedLog(CausalLayer):
 
 @register("squash")
 class Squash(CausalLayer):
-    """tanh(x), which lies between -1 and 1."""
+    """tanh(x), which lies between -1 and 1.
+
+    In an expression it is `squash(x)`.
+    """
 
     def step(self, x: tf.Tensor, state: State) -> Step:
         return tf.tanh(x), state
@@ -39,7 +48,10 @@ class Squash(CausalLayer):
 
 @register("abs")
 class Abs(CausalLayer):
-    """|x|."""
+    """The absolute value.
+
+    In an expression it is `abs(x)`.
+    """
 
     def step(self, x: tf.Tensor, state: State) -> Step:
         return tf.abs(x), state
@@ -47,7 +59,14 @@ class Abs(CausalLayer):
 
 @register("clip")
 class Clip(CausalLayer):
-    """x, kept between `low` and `high`."""
+    """x, kept between `low` and `high`.
+
+    In an expression it is `clip(x, low, high)`.
+
+    Args:
+        low: the least value.
+        high: the greatest.
+    """
 
     def __init__(self, low: float, high: float, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -60,7 +79,10 @@ class Clip(CausalLayer):
 
 @register("sign")
 class Sign(CausalLayer):
-    """1 where x is positive, -1 where it is negative, and 0 where it is 0."""
+    """1 where x is positive, -1 where it is negative, and 0 where it is 0.
+
+    In an expression it is `sign(x)`.
+    """
 
     def step(self, x: tf.Tensor, state: State) -> Step:
         return logic.sign(tf.cast(x, self.compute_dtype)), state
@@ -68,7 +90,10 @@ class Sign(CausalLayer):
 
 @register("exp")
 class Exp(CausalLayer):
-    """e to the power of x."""
+    """e to the power of x.
+
+    In an expression it is `exp(x)`.
+    """
 
     _needs, _operands = "values of at most 709, or the result overflows", ("exponent",)
 
@@ -78,7 +103,10 @@ class Exp(CausalLayer):
 
 @register("sqrt")
 class Sqrt(CausalLayer):
-    """The square root. Its gradient at 0 is taken as 0."""
+    """The square root. Its gradient at 0 is taken as 0.
+
+    In an expression it is `sqrt(x)`.
+    """
 
     _needs = "values that are not negative"
 
@@ -89,7 +117,10 @@ class Sqrt(CausalLayer):
 
 @register("maximum")
 class Maximum(CausalLayer):
-    """The greater of two series, bar by bar."""
+    """The greater of two series, bar by bar.
+
+    In an expression it is `maximum(a, b)`.
+    """
 
     arity, _operands = 2, ("a", "b")
 
@@ -100,7 +131,10 @@ class Maximum(CausalLayer):
 
 @register("minimum")
 class Minimum(CausalLayer):
-    """The lesser of two series, bar by bar."""
+    """The lesser of two series, bar by bar.
+
+    In an expression it is `minimum(a, b)`.
+    """
 
     arity, _operands = 2, ("a", "b")
 
@@ -111,7 +145,10 @@ class Minimum(CausalLayer):
 
 @register("where")
 class Where(CausalLayer):
-    """a where the condition is not 0, and b where it is. A blank in the one that is not taken does no harm."""
+    """a where the condition is not 0, and b where it is. A blank in the one that is not taken does no harm.
+
+    In an expression it is `where(condition, a, b)`.
+    """
 
     arity, _operands, _hides_blanks = 3, ("condition", "a", "b"), True
 

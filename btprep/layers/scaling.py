@@ -14,7 +14,10 @@ from btprep.layers.maths.guards import divide, root
 
 @register("zscore")
 class ZScore(Rolling):
-    """(x - mean) / std over the last `period` bars, or 0 where they are all equal."""
+    """The rolling z-score: (x - mean) / std over the last `period` bars, or 0 where they are all equal.
+
+    In an expression it is `zscore(x, period)`.
+    """
 
     _least_period = 2
 
@@ -24,7 +27,10 @@ class ZScore(Rolling):
 
 @register("ewzscore")
 class EWZScore(Exponential):
-    """(x - EMA) / sqrt(EWVariance). With `learn=True` the period is trained, up to `max_period`."""
+    """The exponentially weighted z-score: (x - EMA) / sqrt(EWVariance), or 0 where x is flat.
+
+    In an expression it is `ewzscore(x, period)`.
+    """
 
     _least_period, _averages, _margin = 2, 2, 1000
 
@@ -35,7 +41,10 @@ class EWZScore(Exponential):
 
 @register("volscale")
 class VolatilityScale(Exponential):
-    """x / sqrt(EMA(x ** 2)), for returns and other series that centre on 0. It keeps their sign."""
+    """x / sqrt(EMA(x ** 2)), for returns and other series that centre on 0. It keeps their sign.
+
+    In an expression it is `volscale(x, period)`.
+    """
 
     _least_period, _margin = 2, 100
 
@@ -45,7 +54,10 @@ class VolatilityScale(Exponential):
 
 @register("minmax")
 class MinMax(Rolling):
-    """Where x lies in the range of the last `period` bars, from 0 to 1, or 0.5 where they are all equal."""
+    """Where x lies in the range of the last `period` bars, from 0 to 1, or 0.5 where they are all equal.
+
+    In an expression it is `minmax(x, period)`.
+    """
 
     _least_period = 2
 
@@ -56,7 +68,10 @@ class MinMax(Rolling):
 
 @register("rank")
 class Rank(Rolling):
-    """The share of the `period - 1` bars before x that lie below it, from 0 to 1. A tie counts as half."""
+    """The share of the `period - 1` bars before x that lie below it, from 0 to 1. A tie counts as half.
+
+    In an expression it is `rank(x, period)`.
+    """
 
     _least_period, _greatest_period = 2, 20_000
 
@@ -66,7 +81,10 @@ class Rank(Rolling):
 
 @register("standardise")
 class Standardiser(CausalLayer):
-    """(x - mean) / std, with both fixed by `adapt` and saved with the model. Until then it changes nothing."""
+    """(x - mean) / std, with both fixed by `adapt` and saved with the model. Until then it changes nothing.
+
+    In an expression it is `standardise(x)`.
+    """
 
     def build(self, input_shape: Sequence[int | None]) -> None:
         super().build(input_shape)

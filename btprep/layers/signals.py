@@ -47,6 +47,8 @@ class Cross(Latch):
     """1 on the bar where a crosses above b, -1 where it crosses below, and otherwise 0, as backtrader's CrossOver.
 
     If the two touch, it is a crossing only when they part the other way round, and on the bar that they do.
+
+    In an expression it is `cross(a, b)`.
     """
 
     arity, _operands = 2, ("a", "b")
@@ -65,7 +67,10 @@ class Cross(Latch):
 
 @register("hold")
 class Hold(Latch):
-    """1 from a bar where `enter` is true until one where `exit` is, and otherwise 0. If both are true, `exit` wins."""
+    """1 from a bar where `enter` is true until one where `exit` is, and otherwise 0. If both are true, `exit` wins.
+
+    In an expression it is `hold(enter, exit)`.
+    """
 
     arity, _operands = 2, ("enter", "exit")
 
@@ -78,7 +83,13 @@ class Hold(Latch):
 
 @register("bars_since")
 class BarsSince(Latch):
-    """The bars since the condition was last true, which is 0 while it is. It stops at `limit`, and starts there."""
+    """The bars since the condition was last true, which is 0 while it is. It stops at `limit`, and starts there.
+
+    In an expression it is `bars_since(condition, limit)`.
+
+    Args:
+        limit: the greatest count, in bars.
+    """
 
     _operands, _remembered = ("condition",), 2
 

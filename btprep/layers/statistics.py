@@ -12,7 +12,10 @@ from btprep.layers.maths.guards import constant, divide, root
 
 @register("sma")
 class SMA(Rolling):
-    """The mean of the last `period` bars."""
+    """The mean of the last `period` bars.
+
+    In an expression it is `sma(x, period)`.
+    """
 
     def compute(self, x: tf.Tensor, period: int) -> Result:
         return windows.mean(x, period)
@@ -22,7 +25,7 @@ class SMA(Rolling):
 class EMA(Exponential):
     """The exponential average with weight 2 / (period + 1), seeded with the mean of the first `period` bars.
 
-    With `learn=True` the period is trained, up to `max_period`.
+    In an expression it is `ema(x, period)`.
     """
 
     def _advance(self, x: tf.Tensor, smooth: Smoother) -> Result:
@@ -31,7 +34,10 @@ class EMA(Exponential):
 
 @register("wma")
 class WMA(Rolling):
-    """The mean of the last `period` bars, with weights that rise from 1 to `period`."""
+    """The mean of the last `period` bars, with weights that rise from 1 to `period`.
+
+    In an expression it is `wma(x, period)`.
+    """
 
     def compute(self, x: tf.Tensor, period: int) -> Result:
         return windows.mean(x, period) + windows.trend(x, period) * (2 / (period + 1))
@@ -39,7 +45,10 @@ class WMA(Rolling):
 
 @register("wilder")
 class WilderAverage(Wilders):
-    """The exponential average with weight 1 / period, seeded with the mean of the first `period` bars."""
+    """The exponential average with weight 1 / period, seeded with the mean of the first `period` bars.
+
+    In an expression it is `wilder(x, period=14)`.
+    """
 
     def _advance(self, x: tf.Tensor, smooth: Smoother) -> Result:
         return smooth.mean(x)
@@ -47,7 +56,10 @@ class WilderAverage(Wilders):
 
 @register("vwap")
 class VWAP(Rolling):
-    """The mean of (high + low + close) / 3 over `period` bars, weighted by volume if there was any."""
+    """The mean of (high + low + close) / 3 over `period` bars, weighted by volume if there was any.
+
+    In an expression it is `vwap(period)`. It reads high, low, close and volume.
+    """
 
     columns = ("high", "low", "close", "volume")
 
@@ -59,7 +71,10 @@ class VWAP(Rolling):
 
 @register("sum")
 class RollingSum(Rolling):
-    """The sum of the last `period` bars."""
+    """The sum of the last `period` bars.
+
+    In an expression it is `sum(x, period)`.
+    """
 
     def compute(self, x: tf.Tensor, period: int) -> Result:
         return windows.total(x, period)
@@ -67,7 +82,10 @@ class RollingSum(Rolling):
 
 @register("var")
 class RollingVariance(Rolling):
-    """The variance of the last `period` bars."""
+    """The variance of the last `period` bars.
+
+    In an expression it is `var(x, period)`.
+    """
 
     _least_period = 2
 
@@ -77,7 +95,10 @@ class RollingVariance(Rolling):
 
 @register("std")
 class RollingStd(Rolling):
-    """The standard deviation of the last `period` bars."""
+    """The standard deviation of the last `period` bars.
+
+    In an expression it is `std(x, period)`.
+    """
 
     _least_period = 2
 
@@ -87,7 +108,10 @@ class RollingStd(Rolling):
 
 @register("ewvar")
 class EWVariance(Exponential):
-    """The variance about the EMA, with the same weights, seeded with that of the first `period` bars."""
+    """The variance about the EMA, with the same weights, seeded with that of the first `period` bars.
+
+    In an expression it is `ewvar(x, period)`.
+    """
 
     _least_period, _averages, _margin = 2, 2, 100
 
@@ -97,7 +121,10 @@ class EWVariance(Exponential):
 
 @register("min")
 class RollingMin(Rolling):
-    """The least of the last `period` bars."""
+    """The least of the last `period` bars.
+
+    In an expression it is `min(x, period)`.
+    """
 
     def compute(self, x: tf.Tensor, period: int) -> Result:
         return windows.minimum(x, period)
@@ -105,7 +132,10 @@ class RollingMin(Rolling):
 
 @register("max")
 class RollingMax(Rolling):
-    """The greatest of the last `period` bars."""
+    """The greatest of the last `period` bars.
+
+    In an expression it is `max(x, period)`.
+    """
 
     def compute(self, x: tf.Tensor, period: int) -> Result:
         return windows.maximum(x, period)
@@ -113,7 +143,10 @@ class RollingMax(Rolling):
 
 @register("slope")
 class Slope(Rolling):
-    """The rise per bar of the least-squares line through the last `period` bars."""
+    """The rise per bar of the least-squares line through the last `period` bars.
+
+    In an expression it is `slope(x, period)`.
+    """
 
     _least_period = 2
 
@@ -123,7 +156,10 @@ class Slope(Rolling):
 
 @register("corr")
 class Correlation(Rolling):
-    """Pearson's correlation of two series over `period` bars, or 0 where either is flat."""
+    """Pearson's correlation of two series over `period` bars, or 0 where either is flat.
+
+    In an expression it is `corr(x, y, period)`.
+    """
 
     arity, _least_period = 2, 2
 
@@ -135,7 +171,10 @@ class Correlation(Rolling):
 
 @register("beta")
 class Beta(Rolling):
-    """The slope of the second price's last `period` returns on the first's. As in TA-Lib, the market comes first."""
+    """The slope of the second price's last `period` returns on the first's. As in TA-Lib, the market comes first.
+
+    In an expression it is `beta(x, y, period)`.
+    """
 
     arity, _least_period = 2, 2
 
@@ -154,6 +193,8 @@ class OrnsteinUhlenbeck(Rolling):
     With a slope of b, x is drawn back to `level`, half way in `half_life` = -ln 2 / ln b bars, and strays from it by a
     standard `deviation`. b is kept between 0 and the slope whose half-life is `period`, so a series that does not
     revert within the window has that half-life. A flat window has a half-life of 0.
+
+    In an expression it is `ornstein_uhlenbeck(x, period)`, with the parts `.half_life`, `.level` and `.deviation`.
     """
 
     parts, _least_period = ("half_life", "level", "deviation"), 3

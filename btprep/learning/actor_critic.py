@@ -25,6 +25,7 @@ class ActorCritic(Algorithm):
     value_weight: NonNegative = 0.5
     """The weight of the value function's squared error."""
     auxiliary: Auxiliary = Auxiliary()
+    """The auxiliary tasks to add to the loss, with their weights."""
 
     def batches(self, sequences: int, rng: np.random.Generator) -> list[np.ndarray]:
         return np.array_split(rng.permutation(sequences), self.minibatches)

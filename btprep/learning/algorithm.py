@@ -10,6 +10,7 @@ import optree
 import tensorflow as tf
 from pydantic import Field, model_validator
 
+from btprep._docstrings import lists_its_fields
 from btprep._runtime.compiling import cores
 from btprep._runtime.graphs import Nest
 from btprep._runtime.settings import DEFAULT_STEPS, Count, Fraction, Settings
@@ -33,16 +34,24 @@ STATE = [RECURRENT_STATE]  # a replayed sequence needs it at the first step only
 TARGETS = "action", "log_prob", "value", "next_value", "reward", "start", "terminated", "final"
 
 
+@lists_its_fields
 class Schedule(Settings):
-    """A setting that moves from `start` to `end` over the agent's first `steps` steps, and then stays there.
+    """A learner's setting that moves from `start` to `end` over the agent's first `steps` steps, and then stays there.
 
     It depends on the agent's count of steps alone, so it carries on across `fit` calls, saves and resumes.
+
+    Example:
+        bp.PPO(learning_rate=bp.Schedule(start=1e-3, end=1e-4, steps=300_000))
     """
 
     start: NonNegative
+    """The value at step 0."""
     end: NonNegative
+    """The value from `steps` on."""
     steps: Count
+    """How many of the agent's steps the move takes."""
     shape: Literal["linear", "cosine", "exponential"] = "linear"
+    """The path between the two: "linear", "cosine" or "exponential"."""
 
     @model_validator(mode="after")
     def _avoid_zero(self) -> Self:
@@ -63,14 +72,15 @@ def value_at(setting: float | Schedule, step: int) -> float:
     return setting(step) if isinstance(setting, Schedule) else setting
 
 
+@lists_its_fields
 class Algorithm(Settings):
-    """The base of PPO, VTrace and DQN, and of a learner of your own.
+    """The base of every learner, and of one of your own.
 
     In each round, every environment takes `unroll` steps, and Adam then descends `loss` on those sequences. A subclass
     declares its settings as fields and writes `loss`. It may also write `targets` and `batches`.
 
     Example:
-        class Reinforce(btprep.Algorithm):
+        class Reinforce(bp.Algorithm):
             def loss(self, output, targets, rates):
                 return {"loss": -targets["reward"] * output.log_prob(targets["action"])}
     """
@@ -118,7 +128,15 @@ class Algorithm(Settings):
         raise ConfigError(f"{type(self).__name__} must define loss(self, output, targets, rates).")
 
     def batches(self, sequences: int, rng: np.random.Generator) -> list[np.ndarray]:
-        """For each update of a round, which of its `sequences` to learn from. By default, one update on them all."""
+        """Divide a round among its updates. By default there is one update, on all of it.
+
+        Args:
+            sequences: how many the round has.
+            rng: a seeded generator, for shuffling.
+
+        Returns:
+            For each update, the numbers of the sequences to learn from.
+        """
         return [np.arange(sequences)]
 
     # What follows is for btprep's other parts.

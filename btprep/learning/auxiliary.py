@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from pydantic import Field
 
+from btprep._docstrings import lists_its_fields
 from btprep._runtime.graphs import Nest, dense
 from btprep._runtime.settings import Count, Settings
 from btprep.learning.algorithm import STATE, NonNegative
@@ -24,8 +25,13 @@ ROUNDS_KEPT, VALUE_STEPS, REWARD_STEPS = 8, 16, 3
 SIGNS = 3  # a loss, nothing, a gain
 
 
+@lists_its_fields
 class Auxiliary(Settings):
-    """The weight of each side task in the loss. One whose weight is 0 costs nothing."""
+    """The weight of each auxiliary task in the loss of `PPO` or `VTrace`. One whose weight is 0 costs nothing.
+
+    Example:
+        bp.PPO(auxiliary=bp.Auxiliary(return_prediction=0.5))
+    """
 
     value_replay: NonNegative = 0.0
     """Fit the value function to replayed sequences too. Try 0.5."""

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 from pydantic import Field, model_validator
 
+from btprep._docstrings import lists_its_fields
 from btprep._runtime.graphs import Nest
 from btprep._runtime.settings import Count, Fraction
 from btprep.learning.algorithm import (
@@ -34,8 +35,15 @@ OVERWHELMING = 1e12  # noise of this size settles the choice, whatever the value
 SHARE_OF_WORST, LEAST_PRIORITY = 0.9, 1e-3
 
 
+@lists_its_fields
 class DQN(Algorithm):
-    """Recurrent Q-learning, on sequences drawn from a replay by priority. It does not use `targets` or `loss`."""
+    """Recurrent, double, duelling Q-learning, on sequences drawn from a replay by priority, for discrete actions.
+
+    It does not use `targets` or `loss`.
+
+    Example:
+        bp.Agent(algorithm=bp.DQN(replay_steps=50_000))
+    """
 
     head: ClassVar[HeadKind] = "q"
 

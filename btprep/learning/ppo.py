@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from btprep._docstrings import lists_its_fields
 from btprep._runtime.settings import Count, Fraction
 from btprep.learning.actor_critic import ActorCritic
 from btprep.learning.algorithm import Positive, Rates
@@ -24,11 +25,16 @@ class Targets(NamedTuple):
     value: Array
 
 
+@lists_its_fields
 class PPO(ActorCritic):
-    """Proximal policy optimisation. Each epoch visits every sequence of the round once."""
+    """Proximal policy optimisation, the default learner. Each epoch visits every sequence of the round once.
+
+    Example:
+        bp.Agent(algorithm=bp.PPO(learning_rate=3e-4, entropy=0.02))
+    """
 
     name: Literal["ppo"] = "ppo"
-    """The learner. "vtrace" and "dqn" have settings of their own, in place of those below."""
+    """The learner's name in a config. "vtrace", "dqn" and "direct" have settings of their own."""
     epochs: Count = 4
     """The passes over each round's sequences."""
     gae_lambda: Fraction = 0.8

@@ -15,19 +15,20 @@ from btprep.strategies.policies.acting import PolicyStrategy
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Readout:
-    """The inside of a policy over a backtest: tables with a row for each decision, and a portfolio's by symbol."""
+    """The inside of a policy over a backtest: tables with a row for each decision, and a portfolio's by symbol.
+
+    Attributes:
+        features: each market stream's channels, before any preprocessor.
+        encodings: the output of each market stream's encoder.
+        probabilities: a column for each position, which for DQN holds its Q value, and NaN where the policy had no
+            choice. For a continuous position, the `mean` and `std` of the target before clipping.
+        values: the value function, in units of the typical reward in training.
+    """
 
     features: dict[str, pd.DataFrame]
-    """Each market stream's channels, before any preprocessor."""
     encodings: dict[str, pd.DataFrame]
-    """The output of each market stream's encoder."""
     probabilities: pd.DataFrame
-    """A column for each position, which for DQN holds its Q value. NaN where the policy had no choice.
-
-    For a continuous position, the `mean` and `std` of the target before clipping.
-    """
     values: pd.Series
-    """The value function, in units of the typical reward in training."""
 
 
 def read_out(

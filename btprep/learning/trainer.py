@@ -27,14 +27,17 @@ from btprep.timers import timer
 
 @dataclass(frozen=True)
 class Progress:
-    """What a callback is told after each round."""
+    """What each callback of `Agent.fit` is given after a round of training.
+
+    Attributes:
+        steps: the agent's steps so far, over all calls of `fit`.
+        goal: its steps when this call of `fit` ends.
+        metrics: the round's row of `Agent.learning_curve`.
+    """
 
     steps: int
-    """The agent's steps so far, over all calls of `fit`."""
     goal: int
-    """Its steps when this call of `fit` ends."""
     metrics: dict[str, float]
-    """The round's row of `Agent.learning_curve`."""
 
 
 Callback = Callable[[Progress], object]

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 from pydantic import Field
 
+from btprep._docstrings import lists_its_fields
 from btprep._runtime.graphs import scan, swap_time
 from btprep._runtime.settings import Count, Fraction
 from btprep.learning.actor_critic import ActorCritic
@@ -48,8 +49,15 @@ def vtrace_advantages(value: tf.Tensor, ratio: tf.Tensor, steps: Transitions, tr
     return swap_time(scan(earlier, tf.zeros_like(value[:, 0]), rows, reverse=True)[1])
 
 
+@lists_its_fields
 class VTrace(ActorCritic):
-    """An actor-critic that learns once a round from every environment's newest sequence, mixed with replayed ones."""
+    """An actor-critic learner with V-trace's importance weights, which suits asynchronous workers.
+
+    It learns once a round, from every environment's newest sequence mixed with replayed ones.
+
+    Example:
+        bp.Agent(algorithm=bp.VTrace(replay_ratio=2), workers=bp.Workers(asynchronous=True))
+    """
 
     name: Literal["vtrace"] = "vtrace"
     """Its name in a config."""

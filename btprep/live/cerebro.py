@@ -20,13 +20,29 @@ from btprep.market.panels import TERMS
 
 
 class AgentStrategy(bt.Strategy):
-    """A `bt.Strategy` that trades as an agent does, deciding from the broker's own account.
+    """A `bt.Strategy` that trades as an agent does, deciding from the account of your Cerebro's broker.
 
-    Add it as `cerebro.addstrategy(AgentStrategy, agent=agent)`.
-    `history` holds earlier bars to warm up on. Several feeds are named by their symbols, and `symbols` says which of
-    them to trade. Afterwards, `target` is the last decision, and `refused` lists the orders that the broker refused.
-    `times_at_end` says that the feeds stamp each bar with its end, and `journal` is as for `agent.live`.
     A live feed's backfill only warms the agent up. If the market rests orders, it places Limit and Stop orders.
+
+    Args:
+        agent: the `Agent` to trade.
+        history: earlier bars to warm up on.
+        symbols: which of several feeds to trade. Each feed is named by its symbol.
+        times_at_end: true if the feeds stamp each bar with its end, and not its start.
+        journal: a file to add each bar, decision and order to.
+
+    Attributes:
+        target: the last decision.
+        refused: the orders that the broker refused.
+
+    Example:
+        import backtrader as bt
+
+        cerebro = bt.Cerebro()
+        cerebro.adddata(bt.feeds.PandasData(dataname=test))
+        cerebro.broker.setcommission(commission=0.0001, leverage=1024)  # credit, so that no order is refused
+        cerebro.addstrategy(bp.AgentStrategy, agent=agent, history=train)
+        cerebro.run()
     """
 
     params = (("agent", None), ("history", None), ("symbols", None), ("times_at_end", False), ("journal", None))

@@ -37,6 +37,12 @@ class Trader:
 
     It keeps the weights that its agent had when it was made.
     A call that raises an error changes nothing. For several symbols, numbers come and go as `{symbol: number}`.
+
+    Example:
+        trader = agent.live().warm_up(train)
+        for bar in test[:10].itertuples():
+            print(trader.step(bar), trader.order)
+        trader.save("trader.state")
     """
 
     def __init__(
@@ -113,7 +119,14 @@ class Trader:
         return self._by_account(self._account().account.halted) if self._compiled_step else False
 
     def warm_up(self, history: Bars) -> "Trader":
-        """Take in earlier bars without deciding on them. An account that is already trading holds through them."""
+        """Take in earlier bars without deciding on them. An account that is already trading holds through them.
+
+        Args:
+            history: a DataFrame of bars, or `{symbol: DataFrame}`.
+
+        Returns:
+            This trader.
+        """
         validator, instruments = self.validator, self.validator.closed_bars(as_instruments(history))
         compiled = validator.find_step(instruments)
         layout = compiled.layout
@@ -138,13 +151,20 @@ class Trader:
         return self
 
     def unseen(self, bars: Bars) -> Bars:
-        """Those bars of a download that are new to the trader and have closed, in the form that they came in.
+        """Pick out the bars of a download that are new to the trader and have closed.
 
-        The others are compared with what it was given before. A revised bar gets a warning, and bars that are
-        restated for a split raise a DataError.
+        The others are compared with what it was given before. A revised bar gets a warning, and bars that are restated
+        for a split raise a DataError.
+
+        Args:
+            bars: a DataFrame, or `{symbol: DataFrame}`, which may overlap what it has had.
+
+        Returns:
+            The new bars, in the form that they came in.
 
         Example:
-            for bar in trader.unseen(download).itertuples():
+            trader = agent.live().warm_up(train)
+            for bar in trader.unseen(bars[: len(train) + 10]).itertuples():
                 trader.step(bar)
         """
         validator, instruments = self.validator, as_instruments(bars)
@@ -153,11 +173,21 @@ class Trader:
         return as_given(validator.new_bars(validator.closed_bars(instruments)))
 
     def step(self, bar: Any, *, units: Any = None, equity: Any = None, entry: Any = None) -> Any:
-        """The target position at the close of `bar`, as a fraction of equity, or None during the warm-up.
+        """Take in a bar that has just closed, and decide what to hold from the next open.
 
-        `bar` is a row of bars, a dict with "time" and the columns, or `{symbol: bar}` for those that have one.
-        To decide from a real account in place of the paper one, give the `units` that it holds and its `equity` at
-        this close. `entry` is their average price, which is otherwise estimated from the opens.
+        It decides from an account on paper, unless it is given the `units` and `equity` of a real one.
+
+        Args:
+            bar: a row of bars, a dict with "time" and the columns, or `{symbol: bar}` for those that have one.
+            units: the units that the real account holds at this close. Negative is short.
+            equity: its value at this close, in money.
+            entry: the average price paid for those units. By default it is estimated from the opens.
+
+        Returns:
+            The target position as a fraction of equity, or None during the warm-up. `order` has the units to trade.
+
+        Raises:
+            DataError: if the bar is repeated, out of order or unusable. The next bar can still follow.
         """
         validator, bars = self.validator, inputs.bars_by_symbol(bar)
         time, trained = inputs.time_of(bars), validator.schema.symbols
@@ -188,8 +218,13 @@ class Trader:
     def restate(self, history: Bars) -> "Trader":
         """Go on from bars that the feed has revised, or restated for a split. The features start again on them.
 
-        `history` must outlast the warm-up, and reach the trader's last bar. Any later bars in it are left for `step`.
         After a split, the units and their entry price are converted, so that each position keeps its value.
+
+        Args:
+            history: bars that outlast the warm-up and reach the trader's last. Any later ones are left for `step`.
+
+        Returns:
+            This trader.
         """
         validator, instruments = self.validator, as_instruments(history)
         if not (compiled := validator.compiled) or (last := self.time) is None:
@@ -215,7 +250,11 @@ class Trader:
         return self
 
     def resume(self) -> "Trader":
-        """Trade again after a halt. Ruin and the market's limits are measured afresh, from the next equity."""
+        """Trade again after a halt. Ruin and the market's limits are measured afresh, from the next equity.
+
+        Returns:
+            This trader.
+        """
         if compiled := self._compiled_step:
             state = compiled.graph.states.unpack(self._state_on(compiled))
             self._state = compiled.graph.states.pack(state._replace(live=resumed(self._market, state.live)))
@@ -223,7 +262,11 @@ class Trader:
         return self
 
     def save(self, path: str | PathLike) -> None:
-        """Write its state, for `agent.live(path)`. A crash leaves either the old file or the new one."""
+        """Write its state, for `agent.live(path)`. A crash leaves either the old file or the new one.
+
+        Args:
+            path: the file to write.
+        """
         if self._journal:
             self._journal.sync()
         write_state(Path(path), self._saved())

@@ -14,17 +14,26 @@ LARGEST_SHARPE_STEP = 5.0  # after a quiet spell the variance is near 0, and the
 
 
 class Outcome(NamedTuple):
-    """What some bars did to some accounts, net of costs. Arrays share a shape, which the rewards must have too."""
+    """What a reward function is given: what some bars did to some accounts, net of costs.
+
+    The arrays share a shape, which the rewards must have too.
+
+    Attributes:
+        log_return: the logarithm of the equity after the bar over that before it.
+        profit: the change in equity, as a share of the starting cash.
+        drawdown: the share by which equity stands below its peak, after the bar.
+        exposure: the targets held over the bar, long or short, summed over assets.
+        turnover: the value traded, as a share of equity.
+
+    Example:
+        bp.Market(reward=lambda outcome: outcome.log_return - 1e-4 * outcome.turnover)
+    """
 
     log_return: np.ndarray
     profit: np.ndarray
-    """As a share of the starting cash."""
     drawdown: np.ndarray
-    """The share by which equity stands below its peak, after the bar."""
     exposure: np.ndarray
-    """The targets held over the bar, long or short, summed over assets."""
     turnover: np.ndarray
-    """The value traded, as a share of equity."""
 
 
 def rewards(market: Market, before: Account, after: Account, fills: Fills) -> np.ndarray:

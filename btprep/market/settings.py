@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from btprep._docstrings import lists_its_fields
 from btprep._runtime.settings import Count, Settings
 from btprep.data.names import identifier
 from btprep.errors import BtprepWarning, ConfigError, suggest
@@ -33,11 +34,18 @@ Rate = Annotated[float, Field(gt=-1, lt=1)]
 NUMBER_FIRST = Field(union_mode="left_to_right")
 
 
+@lists_its_fields
 class Column(Settings):
-    """A cost or lot size that is read from the bars. With a scale of 1, the name alone will do."""
+    """A cost or lot size that is read from a column of the bars. With a scale of 1, the name alone will do.
+
+    Example:
+        bp.Market(spread=bp.Column(name="spread", scale=0.00001))
+    """
 
     name: str
+    """The column of the bars."""
     scale: float = 1.0
+    """Multiplies its values, as for a spread that is written in points."""
 
 
 def _not_a_number(text: str, field: ValidationInfo) -> str:
@@ -52,8 +60,16 @@ Expression = Annotated[str, AfterValidator(_not_a_number)]
 Level = Annotated[Positive | Expression | None, NUMBER_FIRST]
 
 
+@lists_its_fields
 class Market(Settings):
-    """The rules and costs of trading. A position is chosen and sized at a close, and filled on the next bar."""
+    """The rules and costs of trading. A position is chosen and sized at a close, and filled on the next bar.
+
+    They are the same in training, in backtests and on live bars. A share is a fraction, so 0.0005 is 5 basis points.
+    Each setting is also a key of a config's `[market]` table.
+
+    Example:
+        bp.Market(positions=[0, 1], fee=0.0005, stop_loss="2 * atr(14) / close", intrabar=True)
+    """
 
     positions: tuple[Annotated[float, Field(ge=-100, le=100)], ...] = (-1.0, 0.0, 1.0)
     """The targets to choose from, as fractions of equity. Negative is short."""

@@ -35,20 +35,26 @@ ALWAYS = "starting episodes", "sampling", "compiling", "waiting"  # shown even i
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """Where the time and memory of training go. Print it, or call `plot`."""
+    """Where the time and memory of training go, as `Agent.profile` measured it. Print it, or call `plot`.
+
+    Attributes:
+        table: a row for each stage: seconds `once` and `per_round`, the latter's `share` of a round, `peak_bytes`, and
+            whether it is `fused` with others in training, and so was timed apart.
+        round_steps: the steps in a round.
+        round_seconds: how long a round takes.
+        fused_seconds: what the fused stages take together in a round of training.
+        scans: for each scanned setting, the profile at each of its values.
+    """
 
     table: pd.DataFrame
-    """A row for each stage: seconds `once` and `per_round`, the latter's `share` of a round, `peak_bytes`, and whether
-    it is `fused` with others in training, and so was timed apart."""
     round_steps: int
     round_seconds: float
     fused_seconds: float
-    """What the fused stages take together in a round of training."""
     scans: Mapping[str, Mapping[int, "Profile"]] = field(default_factory=dict)
-    """For each scanned setting, the profile at each of its values."""
 
     @property
     def steps_per_second(self) -> float:
+        """The speed of training, leaving out compiling."""
         return self.round_steps / self.round_seconds
 
     @property
@@ -57,7 +63,11 @@ class Profile:
         return self.table[self.table.per_round > 0].drop("waiting", errors="ignore")
 
     def summary(self) -> dict[str, Any]:
-        """Return the whole profile as JSON-ready data."""
+        """Gather the whole profile, with its scans.
+
+        Returns:
+            A dict that is ready for JSON.
+        """
         totals = "steps_per_second", "round_steps", "round_seconds", "fused_seconds"
         return {
             **{name: getattr(self, name) for name in totals},
@@ -69,7 +79,11 @@ class Profile:
         }
 
     def plot(self) -> "Figure":
-        """Draw each stage's time and memory, and below them each scan. Return the Matplotlib figure."""
+        """Draw each stage's time and memory, and below them each scan.
+
+        Returns:
+            The Matplotlib figure.
+        """
         return _plot(self)
 
     def __repr__(self) -> str:

@@ -18,9 +18,14 @@ Batch = TypeVar("Batch")
 
 @contextmanager
 def prefetch(draw: Callable[[], Batch], depth: int = 2) -> Iterator[Iterator[Batch]]:
-    """Yield an endless iterator of `draw()`, which a thread calls up to `depth` times ahead, until the block ends.
+    """Draw batches ahead on a thread, for the length of a `with` block.
 
-    An error of `draw` is raised in its batch's place.
+    Args:
+        draw: makes one batch. An error that it raises is raised in that batch's place.
+        depth: the most batches to draw ahead.
+
+    Yields:
+        An endless iterator of the batches.
     """
     check_counts(depth=depth)
     if depth > MAX_DEPTH:

@@ -10,24 +10,36 @@ from btprep.errors import ConfigError, DataError
 
 
 class NStep(NamedTuple):
-    """The parts of n-step targets, each [B, T].
+    """The parts of n-step targets, each `[B, T]`.
 
     A step's target is `returns + discounts * np.take_along_axis(values, bootstrap, axis=1)`.
+
+    Attributes:
+        returns: the discounted sum of rewards.
+        discounts: the weight of the value that follows it, which is 0 after a termination.
+        bootstrap: the step of the sequence whose value completes the target.
+        valid: false where there is no target: on a `final` record, or with nothing to bootstrap from.
     """
 
     returns: np.ndarray
-    discounts: np.ndarray  # 0 after a termination
-    bootstrap: np.ndarray  # the step of the sequence whose value completes the target
-    valid: np.ndarray  # false where there is no target: on a `final` record, or with nothing to bootstrap from
+    discounts: np.ndarray
+    bootstrap: np.ndarray
+    valid: np.ndarray
 
 
 def n_step_returns(data: Mapping[str, np.ndarray], steps: int, discount: float) -> NStep:
-    """Sum discounted rewards over `steps` steps of data["reward"] [B, T], and return them as an `NStep`.
-
-    returns[t] = r[t] + discount * r[t + 1] + ...
+    """Sum the discounted rewards ahead of each step: `returns[t] = r[t] + discount * r[t + 1] + ...`.
 
     The sum ends sooner at a step flagged `terminated`, which leaves no value. It also ends before a `final` record, and
-    before the last step of the sequence or of an episode, whose value then completes it. Flags may be left out.
+    before the last step of the sequence or of an episode, whose value then completes it.
+
+    Args:
+        data: "reward", `[B, T]`, and any of the flags "terminated", "final" and "start".
+        steps: the most rewards in a sum.
+        discount: the worth of a reward one step later, from 0 to 1.
+
+    Returns:
+        An `NStep`.
     """
     check_counts(steps=steps)
     if not 0 <= discount <= 1:

@@ -11,6 +11,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from btprep._docstrings import lists_its_fields
 from btprep._runtime.settings import Count, Fraction, Settings
 from btprep.errors import DataError
 from btprep.replay.ring_buffer import RingBuffer
@@ -44,6 +45,7 @@ class Uniform(Settings):
         return SampledIndices(*ring.locate(tree.draw(count, rng)), weights) if tree.total() else None
 
 
+@lists_its_fields
 class Prioritised(Settings):
     """Samples a sequence with a chance in proportion to priority ** exponent. One of priority 0 is never drawn."""
 
@@ -69,6 +71,7 @@ class Prioritised(Settings):
         return SampledIndices(*ring.locate(slots), ((chances.min() / chances) ** self.correction).astype(np.float32))
 
 
+@lists_its_fields
 class RewardBalanced(Settings):
     """Samples a set share of sequences that end on a rewarded step, however rare. None ends on a `final` record."""
 

@@ -19,16 +19,19 @@ LARGE_BATCH = 2**28  # bytes; asking how much memory is free takes longer than d
 
 @dataclass(frozen=True)
 class Sequences:
-    """A batch of B sequences, copied from a replay."""
+    """A batch of B sequences, copied from a replay.
+
+    Attributes:
+        data: each field, `[B, burn_in + length, ...]`. A field of recurrent state has only its first step.
+        weights: `[B]` importance weights, which offset the sampler's bias. The greatest is 1.
+        keys: `[B]` names of the sequences, for `update_priorities`.
+        burn_in: the leading steps, which are there only to bring the recurrent state up to date.
+    """
 
     data: dict[str, np.ndarray]
-    """Each field, [B, burn_in + length, ...]. A field of recurrent state has only its first step, [B, 1, ...]."""
     weights: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
-    """[B] importance weights, which offset the sampler's bias. The greatest is 1."""
     keys: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    """[B] names of the sequences, for `update_priorities`."""
     burn_in: int = 0
-    """The leading steps, which are there only to bring the recurrent state up to date."""
 
     @property
     def mask(self) -> np.ndarray:
@@ -38,11 +41,21 @@ class Sequences:
 
 
 class SequenceReplay:
-    """Keeps the last `capacity` steps of each of `envs` environments. Several threads may add and sample at once.
+    """Stores the latest steps of some environments, and gives them back as sequences. Threads may share it.
 
     A record may have a boolean field `jump`, true where a step does not follow the one before it. No sequence runs
     across a jump, or from the newest step round to the oldest. It may cross a `start`. A call that is refused changes
     nothing.
+
+    Args:
+        capacity: the steps kept of each environment.
+        envs: how many environments there are.
+        sampler: how sequences are drawn: `Uniform()`, which is the default, `Prioritised` or `RewardBalanced`.
+
+    Example:
+        replay = bp.replay.SequenceReplay(capacity=1000, envs=4)
+        replay.add({"reward": np.zeros((4, 64))})
+        print(replay.sample(batch_size=16, length=8).data["reward"].shape)
     """
 
     def __init__(self, capacity: int, envs: int, sampler: Sampler | None = None) -> None:
@@ -60,9 +73,12 @@ class SequenceReplay:
     def add(
         self, record: Mapping[str, ArrayLike], envs: slice = slice(None), priorities: ArrayLike | None = None
     ) -> None:
-        """Append `[B, T, ...]` arrays to every environment, or to a slice of them.
+        """Append T steps to each of B environments.
 
-        `priorities` [B, T] are those of the sequences that end on each step. By default they are the greatest so far.
+        Args:
+            record: arrays `[B, T, ...]` by name. The first record fixes the names, types and shapes.
+            envs: which environments they belong to. The default is all.
+            priorities: `[B, T]`, of the sequences that end on each step. By default they are the greatest so far.
         """
         arrays = {name: np.asarray(values) for name, values in record.items()}
         rows = np.arange(self.envs)[envs, None]
@@ -86,10 +102,21 @@ class SequenceReplay:
         state: Collection[str] = (),
         sampler: Sampler | None = None,
     ) -> Sequences:
-        """Draw `batch_size` unbroken sequences of `burn_in + length` steps, with replacement.
+        """Draw unbroken sequences of `burn_in + length` steps, with replacement.
 
-        `sampler` stands in for the store's own, and `rng` makes the draw repeatable. `state` names the fields of
-        recurrent state, of which only the first step is returned. Raises DataError if there is no such sequence.
+        Args:
+            batch_size: how many sequences.
+            length: the steps to learn from in each.
+            rng: a generator, to make the draw repeatable.
+            burn_in: the steps before those, which only bring the recurrent state up to date.
+            state: the fields of recurrent state, of which only the first step is returned.
+            sampler: stands in for the store's own.
+
+        Returns:
+            The `Sequences`.
+
+        Raises:
+            DataError: if there is no such sequence.
         """
         check_counts(batch_size=batch_size, length=length)
         check_counts(least=0, burn_in=burn_in)
@@ -101,13 +128,28 @@ class SequenceReplay:
             return self._gather(draw, steps, burn_in, [state] if isinstance(state, str) else state)
 
     def can_sample(self, length: int, sampler: Sampler | None = None) -> bool:
-        """Whether `sample` would find a sequence of `length` steps, burn-in included."""
+        """Find out whether `sample` has anything to draw.
+
+        Args:
+            length: the steps in a sequence, burn-in included.
+            sampler: stands in for the store's own.
+
+        Returns:
+            True if there is such a sequence.
+        """
         check_counts(length=length)
         with self._lock:
             return self._draw(_checked_sampler(sampler, self.sampler), 1, length, np.random.default_rng(0)) is not None
 
     def newest(self, length: int) -> Sequences:
-        """Return the last `length` steps of every environment, in the environments' order."""
+        """Copy the last steps of every environment.
+
+        Args:
+            length: how many steps.
+
+        Returns:
+            `Sequences`, in the environments' order.
+        """
         check_counts(length=length)
         with self._lock:
             draw = SampledIndices(np.arange(self.envs), self._ring.written - 1, np.ones(self.envs, np.float32))
@@ -116,7 +158,12 @@ class SequenceReplay:
             return self._gather(draw, length, burn_in=0, state=())
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
-        """Set the `priorities` [B] of the sampled sequences with these `keys`. Any since overwritten are skipped."""
+        """Set the priorities of some sampled sequences. Any that have since been overwritten are passed over.
+
+        Args:
+            keys: `[B]`, from the sampled `Sequences`.
+            priorities: `[B]`, each 0 or more.
+        """
         keys = np.asarray(keys)
         if keys.dtype.kind not in "iu" or (keys < 0).any():
             raise DataError(f"The keys are {keys!r}, but must be the `keys` of sampled sequences.")
@@ -130,19 +177,27 @@ class SequenceReplay:
             self._trees.refresh(slots)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """Return a copy of the contents, as named arrays for `numpy.savez`."""
+        """Copy the contents, for saving.
+
+        Returns:
+            Named arrays, for `numpy.savez` and `restore`.
+        """
         with self._lock:
             return to_arrays(self._ring)
 
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Replace the contents with `arrays` from `to_arrays`. Draws then go on as they would have."""
+        """Replace the contents with saved ones. Draws then go on as they would have.
+
+        Args:
+            arrays: what `to_arrays` gave, for a replay of the same size.
+        """
         ring = from_arrays(arrays, self.capacity, self.envs)
         with self._lock:
             self._use(ring)
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """If the block raises, undo what any thread has added or reprioritised since it began."""
+        """Guard a `with` block: if it raises, undo what any thread has added or reprioritised since it began."""
         with self._lock:
             outer = self._journal
             journal = self._journal = [] if outer is None else outer

@@ -50,7 +50,8 @@ class Ensemble(StrategyModel):
         weights: one for each member, 0 or more. They are equal by default, and need not add up to 1.
 
     Example:
-        both = btprep.Agent(btprep.Ensemble([trend, learner], weights=[1, 3]), market)
+        trend = bp.Rule("sign(ema(close, 12) - ema(close, 48))")
+        both = bp.Agent(bp.Ensemble([trend, agent], weights=[1, 3]), bp.Market(fee=0.0005))
     """
 
     def __init__(self, members: Sequence[Any], weights: Sequence[float] | None = None, **kwargs: Any) -> None:

@@ -46,7 +46,11 @@ class Forecaster(StrategyModel):
         batch_size: the inputs in one update.
 
     Example:
-        agent = btprep.Agent(btprep.Forecaster(model, data, position="clip(forecast, -1, 1)"), market).fit(train)
+        features = bp.layers.Features(["zscore(returns(close), 64)"], ["close"])
+        data = bp.layers.ForecastData(features, window=4, target=bp.layers.ForwardReturn(volatility_period=64))
+        crop = keras.layers.Cropping1D((data.lead_in, 0))
+        model = keras.Sequential([data.input(), features, crop, keras.layers.Flatten(), keras.layers.Dense(1)])
+        bp.Agent(bp.Forecaster(model, data, position="clip(forecast, -1, 1)", epochs=2)).fit(train)
     """
 
     def __init__(

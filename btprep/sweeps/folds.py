@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from pydantic import BeforeValidator, Field
 
+from btprep._docstrings import lists_its_fields
 from btprep._runtime.settings import Count, Settings
 from btprep.data.instruments import Instruments
 from btprep.data.splitting import read_duration, read_fraction
@@ -63,11 +64,14 @@ class Fold(NamedTuple):
         return {name: span and [time.isoformat() for time in span] for name, span in self._asdict().items()}
 
 
+@lists_its_fields
 class Folds(Settings):
     """Settings of a walk-forward test: how many folds there are, and how long each trains and tests.
 
-    A length is a whole number of bars, or a duration such as "1y", "3M", "5D" or "12h". For example, `Folds(train="1y",
-    test="3M")`.
+    A length is a whole number of bars, or a duration such as "1y", "3M", "5D" or "12h".
+
+    Example:
+        bp.Folds(train="1y", test="3M")
     """
 
     count: Annotated[Count, Field(le=MAX_COUNT)] | None = None

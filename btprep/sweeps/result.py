@@ -33,6 +33,9 @@ class Sweep:
     """The result of `btprep.sweep`. Print it, or read its verdict, curves and tables.
 
     Each seed's curve joins its test periods, each traded with the settings chosen on that fold's validation bars.
+
+    Attributes:
+        out: the sweep's folder.
     """
 
     def __init__(self, plan: Plan, folder: SweepFolder) -> None:
@@ -85,7 +88,14 @@ class Sweep:
         return self._with_settings(groups[FIGURES].mean().assign(**counts).reset_index()).set_index("setting")
 
     def runs(self, fold: int = -1) -> dict[int, Path]:
-        """For each seed, the saved run of the setting that a fold chose. The sweep must have had `keep_agents`."""
+        """Find the saved runs of the setting that a fold chose. The sweep must have had `keep_agents`.
+
+        Args:
+            fold: counted from 0. The default is the last.
+
+        Returns:
+            `{seed: folder}`.
+        """
         count = len(self._plan.folds)
         if fold not in range(-count, count):
             raise ConfigError(f"fold is {fold!r}, but must be from 0 to {count - 1}, or -1 for the last.")
@@ -106,6 +116,9 @@ class Sweep:
             fold: counted from 0. The default is the last, which learnt from the latest bars.
             seed: one of the sweep's seeds. The default is the first, since the best one is only the luckiest.
             custom_objects: any classes of your own in it, as for `btprep.load`.
+
+        Returns:
+            The `Agent`.
         """
         from btprep.agent import load
 
@@ -115,7 +128,15 @@ class Sweep:
         return load(runs[seed], {**self._plan.factory.code, **(custom_objects or {})})
 
     def ensemble(self, fold: int = -1, custom_objects: Mapping[str, Any] | None = None) -> "Agent":
-        """An agent that holds the mean position of a fold's chosen agents, one for each seed. See `agent`."""
+        """Join the agents that a fold chose, one for each seed. The sweep must have had `keep_agents`.
+
+        Args:
+            fold: counted from 0. The default is the last.
+            custom_objects: any classes of your own in them, as for `btprep.load`.
+
+        Returns:
+            An `Agent` that holds the mean of their positions.
+        """
         from btprep.agent import Agent
         from btprep.strategies.ensembles import Ensemble
 
@@ -123,7 +144,11 @@ class Sweep:
         return Agent(Ensemble(members), members[0].market)
 
     def summary(self) -> dict[str, Any]:
-        """Return all but the curves, ready for JSON. It holds no timing, so it is the same on any worker."""
+        """Gather all but the curves. It holds no timing, so it is the same on any worker.
+
+        Returns:
+            A dict that is ready for JSON.
+        """
         plan, returns = self._plan, self.seeds.get("total_return", pd.Series(dtype=float))
         folds = zip(plan.folds, self._chosen, strict=True)
         return {
@@ -137,7 +162,11 @@ class Sweep:
         }
 
     def report(self) -> Page:
-        """Make the HTML page that is also in the sweep's folder. It shows as the last value of a notebook's cell."""
+        """Make the HTML page that is also in the sweep's folder.
+
+        Returns:
+            The page, which shows in a notebook, and has `save(path)` and `html`.
+        """
         failures = {self._name(trial): str(self._records[trial].error) for trial in self._failed}
         return sweep_page(self, self._curves("buy_and_hold").mean(axis=1), failures)
 

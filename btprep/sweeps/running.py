@@ -87,6 +87,12 @@ def sweep(
 
     Returns:
         A `Sweep`, with the verdict, the out-of-sample curves, and tables of the folds, seeds, settings and trials.
+
+    Example:
+        def crossover(seed, fast):
+            return bp.Agent(bp.Rule(f"sign(ema(close, {fast}) - ema(close, 48))"), seed=seed)
+
+        print(bp.sweep(bars, crossover, {"fast": [8, 12]}, folds=2, seeds=1, jobs=1).verdict)
     """
     options = _Options(draws=draws, jobs=jobs, ray=ray, keep_agents=keep_agents)
     if ray:

@@ -13,14 +13,23 @@ from btprep.strategies.policies import RecurrentPolicy
 
 
 def check_encoder(encoder: keras.Layer, window: int | None = None, channels: int = 3) -> None:
-    """Raises an AssertionError that says what is wrong with `encoder`, if anything is.
+    """Check an encoder of your own, as btprep's are checked.
 
     It must turn `[B, window, channels]` into `[B, D]`; treat each window on its own, the same way every time; give
     finite values and gradients on flat and large inputs; and be the same after saving and loading. So must it have none
     of the faults that an agent only warns of: dropout, an operation that XLA lacks, or an `encode_series` that differs
     from encoding each window.
 
-    It builds the encoder, so train a new one or give the `channels` that your features have.
+    Args:
+        encoder: the Keras layer. The check builds it.
+        window: the bars in a window, for an encoder that has no `window` of its own.
+        channels: the width of its input. To train this same encoder afterwards, give that of your features.
+
+    Raises:
+        AssertionError: which says what is wrong.
+
+    Example:
+        bp.testing.check_encoder(keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(8)]), window=16)
     """
     columns = [f"x{index}" for index in range(channels)]
     try:

@@ -39,13 +39,19 @@ for stem in job["stems"]:
 
 
 def check_layer(layer: keras.Layer, x: np.ndarray | None = None, *, reload: bool = True) -> None:
-    """Raises an AssertionError unless `layer` is a sound preprocessing layer, `[B, N, C] -> [B, N, C']`.
+    """Check a preprocessing layer of your own, `[B, N, C] -> [B, N, C']`, as btprep's are checked.
 
     It must be causal; give finite values and gradients on flat prices and spikes; and give the same under XLA, at an
-    unknown length, and after saving and loading in a new process, which `reload=False` skips. A `CausalLayer` must
-    also keep its declared warm-up and lookback, and equal one pass when it is stepped bar by bar or in uneven chunks.
+    unknown length, and after saving and loading. A `CausalLayer` must also keep its declared warm-up and lookback, and
+    equal one pass when it is stepped bar by bar or in uneven chunks.
 
-    `x` is an input, longer than the lookback. By default it is made up to suit the layer's columns.
+    Args:
+        layer: the Keras layer.
+        x: an input, longer than the lookback. By default it is made up to suit the layer's columns.
+        reload: whether to save it and load it in a new process, which takes some seconds.
+
+    Raises:
+        AssertionError: which says what is wrong.
     """
     if os.environ.get(_IN_NEW_PROCESS):  # the file that defines the layer checks it too, on import
         return

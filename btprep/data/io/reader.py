@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import pandas as pd
 import pyarrow as pa
 
+from btprep._docstrings import lists_options
 from btprep.data.io.checks import CheckedBars
 from btprep.data.io.files import SUFFIXES, find_files, open_table
 from btprep.data.io.joining import make_series, warn_of_splits
@@ -39,14 +40,24 @@ _WHOLE = (str, bytes, dict, io.IOBase, pd.Series, ArrowTable)  # iterable, but n
 _SEGMENT = re.compile(r"(?:19|20)\d\d(?:[01]\d(?:[0-3]\d)?)?|(?:q|part)?\d{0,3}|part|to|copy", re.IGNORECASE)
 
 
+@lists_options(ReadOptions)
 def read_bars(source: Source | Iterable[Source], **options: Any) -> pd.DataFrame | dict[str, pd.DataFrame]:
-    """Read price bars from a file, a pattern, a folder, a pandas, Polars or Arrow table, or a list of those.
+    """Read price bars, working out the layout from the content. Whatever is dropped gets a `BtprepWarning`.
 
-    The result has a rising index named `time`, then float64 `open`, `high`, `low`, `close`, `volume` and any other
-    columns of numbers. With `all_symbols=True` it is a `{symbol: DataFrame}`. The layout is worked out from the
-    content, and `options` are the fields of `btprep.data.ReadOptions`.
+    Args:
+        source: a file, a pattern or a folder; a pandas, Polars or Arrow table; or a list of those.
+        **options: what the content leaves open, such as `date_order="dmy"` or `timezone="America/New_York"`, and what
+            to make of it, such as `resample="1h"`, `adjusted=True` or `symbol="ABC"`.
 
-    Raises DataError where two readings fit or the bars make no sense. Whatever is dropped gets a BtprepWarning.
+    Returns:
+        A DataFrame with a rising index `time` of each bar's start, and the float64 columns `open`, `high`, `low`,
+        `close`, `volume` and any others of numbers. With `all_symbols=True`, `{symbol: DataFrame}`.
+
+    Raises:
+        DataError: where two readings fit or the bars make no sense. It names the option that settles the matter.
+
+    Example:
+        hourly = bp.read_bars("prices.csv", resample="1h")
     """
     settings = ReadOptions(**options)
     series, report = read_series(source, settings)

@@ -16,14 +16,20 @@ DEGREES = 2 + np.geomspace(0.05, 200, 200)  # those that a fit chooses among
 
 
 def fit_ornstein_uhlenbeck(bars: pd.DataFrame) -> dict[str, float]:
-    """The settings of `ornstein_uhlenbeck` that fit the log of these closes.
+    """Fit a mean-reverting process to the logarithm of some closes.
 
-    `half_life`, `deviation` and `price` are by least squares of each on the one before. The shocks' `degrees` are the
-    most likely, given their variance. A random walk also seems to revert, in about a tenth of its length, so trust
-    only a half-life far shorter than that.
+    A random walk also seems to revert, in about a tenth of its length, so trust only a half-life far shorter than that.
+
+    Args:
+        bars: a DataFrame of 30 or more bars.
+
+    Returns:
+        Arguments for `ornstein_uhlenbeck`. `half_life`, `deviation` and `price` are by least squares of each close on
+        the one before. The shocks' `degrees` are the most likely, given their variance.
 
     Example:
-        more = synthetic.ornstein_uhlenbeck(100_000, **synthetic.fit_ornstein_uhlenbeck(bars))
+        fit = bp.synthetic.fit_ornstein_uhlenbeck(bp.synthetic.ornstein_uhlenbeck(5_000))
+        more = bp.synthetic.ornstein_uhlenbeck(100_000, **fit)
     """
     logs = np.log(as_bars(bars)["close"].to_numpy())
     if len(logs) < FEWEST_BARS or not np.ptp(logs[:-1]):
@@ -55,9 +61,16 @@ def _likelihood(shocks: np.ndarray, degrees: float) -> float:
 def block_bootstrap(bars: Bars, *, block: float = 20, seed: int = 0) -> Any:
     """Make another history on the same times, from runs of these bars: Politis and Romano's stationary bootstrap.
 
-    Runs are `block` bars long on average, and what lasts longer than that is broken up. Each bar keeps its volume, its
-    other columns, and its prices as shares of the close before it. The first bar stays as it is. Several instruments,
-    `{symbol: bars}`, are drawn together, so they stay as correlated as they were.
+    Each bar keeps its volume, its other columns, and its prices as shares of the close before it. The first bar stays
+    as it is.
+
+    Args:
+        bars: a DataFrame, or `{symbol: DataFrame}`, which are drawn together and so stay as correlated as they were.
+        block: the mean length of a run, in bars. What lasts longer than that is broken up.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        New bars, in the form that `bars` has.
     """
     instruments = as_instruments(bars)
     (first, times), *others = ((symbol, frame.index) for symbol, frame in instruments.items())

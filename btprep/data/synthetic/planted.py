@@ -14,11 +14,19 @@ from btprep.errors import ConfigError
 
 
 class Planted(NamedTuple):
-    """Bars with a known edge. For several assets they are `{symbol: DataFrame}`, and a column for each symbol."""
+    """Bars with a known edge, and the truth about it.
+
+    Attributes:
+        bars: a DataFrame, or for several assets `{symbol: DataFrame}`.
+        expected: at each close, the mean of the next bar's return given all the bars so far, which is the most that any
+            strategy can know. For several assets it has a column for each symbol.
+
+    Example:
+        bars, expected = bp.synthetic.trend(10_000)
+    """
 
     bars: Any
     expected: pd.Series | pd.DataFrame
-    """At each close, the mean of the next bar's return given all the bars so far. No strategy can know more."""
 
 
 def trend(
@@ -30,7 +38,19 @@ def trend(
     price: float = 100.0,
     seed: int = 0,
 ) -> Planted:
-    """Make bars whose returns persist: the next one's mean follows a moving average of those before."""
+    """Make bars whose returns persist: the next one's mean follows a moving average of those before.
+
+    Args:
+        bars: how many bars to make.
+        half_life: of that moving average, in bars.
+        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        A `Planted`: hourly bars, and the true expected return at each close.
+    """
     check_sizes(bars, half_life=half_life, volatility=volatility, price=price)
     rng = np.random.default_rng(seed)
     return _planted(rng, *_fed_back(_shocks(rng, bars), half_life, np.full(bars, strength)), volatility, price)
@@ -45,7 +65,19 @@ def reversal(
     price: float = 100.0,
     seed: int = 0,
 ) -> Planted:
-    """Make bars whose returns are given back, fast enough that fees take much of the gain."""
+    """Make bars whose returns are given back, fast enough that fees take much of the gain.
+
+    Args:
+        bars: how many bars to make.
+        half_life: of the moving average of returns that is given back, in bars.
+        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        A `Planted`: hourly bars, and the true expected return at each close.
+    """
     return trend(bars, half_life=half_life, strength=-strength, volatility=volatility, price=price, seed=seed)
 
 
@@ -60,7 +92,21 @@ def factor(
     price: float = 100.0,
     seed: int = 0,
 ) -> Planted:
-    """Make bars with extra `columns`, "x0" and on. Number `useful` predicts the return, and the rest look the same."""
+    """Make bars with extra `columns`, "x0" and on. Number `useful` predicts the return, and the rest look the same.
+
+    Args:
+        bars: how many bars to make.
+        half_life: the bars in which a column loses half of its memory.
+        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        columns: how many extra columns there are.
+        useful: the number, from 0, of the one that predicts.
+        volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        A `Planted`: hourly bars, and the true expected return at each close.
+    """
     check_sizes(bars, half_life=half_life, volatility=volatility, price=price)
     if not 0 <= useful < columns:
         raise ConfigError(f"useful is {useful}, but the {columns} columns are numbered from 0. Choose one of them.")
@@ -78,7 +124,19 @@ def regime(
     price: float = 100.0,
     seed: int = 0,
 ) -> Planted:
-    """Make bars whose returns persist while the slow column "state" is positive, and revert while it is negative."""
+    """Make bars whose returns persist while the slow column "state" is positive, and revert while it is negative.
+
+    Args:
+        bars: how many bars to make.
+        half_life: of the moving average of returns that persists or reverts, in bars.
+        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        A `Planted`: hourly bars, and the true expected return at each close.
+    """
     check_sizes(bars, half_life=half_life, volatility=volatility, price=price)
     rng = np.random.default_rng(seed)
     state = _wandering(rng.standard_normal(bars), half_life=200)
@@ -87,7 +145,17 @@ def regime(
 
 
 def nothing(bars: int = 50_000, *, volatility: float = 0.005, price: float = 100.0, seed: int = 0) -> Planted:
-    """Make bars with clustered volatility and no edge. Whatever trades them loses its fees."""
+    """Make bars with clustered volatility and no edge. Whatever trades them loses its fees.
+
+    Args:
+        bars: how many bars to make.
+        volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        A `Planted`: hourly bars, and the true expected return at each close.
+    """
     check_sizes(bars, volatility=volatility, price=price)
     rng = np.random.default_rng(seed)
     scale = volatility * np.exp(0.4 * _wandering(rng.standard_normal(bars), half_life=100) - 0.16)
@@ -106,6 +174,17 @@ def zigzag(
     """Make bars that drift up for `duration` bars after three that zigzag, and down after three that run one way.
 
     A shape and its mirror image have the same effect, so no linear function of past returns sees it.
+
+    Args:
+        bars: how many bars to make.
+        duration: the bars for which a shape has its effect.
+        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        A `Planted`: hourly bars, and the true expected return at each close.
     """
     check_sizes(bars, duration=duration, volatility=volatility, price=price)
     rng = np.random.default_rng(seed)
@@ -127,7 +206,19 @@ def order_flow(
     price: float = 100.0,
     seed: int = 0,
 ) -> Planted:
-    """Make bars with a column "flow" of white noise, whose average `ema(flow, period)` predicts the return."""
+    """Make bars with a column "flow" of white noise, whose average `ema(flow, period)` predicts the return.
+
+    Args:
+        bars: how many bars to make.
+        period: of the average that predicts, in bars.
+        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        A `Planted`: hourly bars, and the true expected return at each close.
+    """
     check_sizes(bars, **{"period - 1": period - 1}, volatility=volatility, price=price)
     rng = np.random.default_rng(seed)
     flow = rng.standard_normal(bars)
@@ -149,6 +240,19 @@ def relative_value(
 
     The market cannot be foretold. But what an asset has gained on the others is partly given back, or with a negative
     `strength` carries on, so the expected returns add up to 0 and the edge is a neutral portfolio's.
+
+    Args:
+        bars: how many bars to make of each asset.
+        assets: how many assets there are.
+        half_life: of the moving average of an asset's gains on the others, in bars.
+        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        volatility: the standard deviation of an asset's own return for a bar.
+        market_volatility: the same for the return that they share.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        A `Planted`: `{symbol: bars}`, and the true expected returns with a column for each symbol.
     """
     check_sizes(bars, half_life=half_life, volatility=volatility, market_volatility=market_volatility, price=price)
     if not isinstance(assets, int | np.integer) or not 2 <= assets <= MAX_BARS // bars:

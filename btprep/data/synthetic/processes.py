@@ -15,6 +15,16 @@ def autocorrelated(
     """Make bars whose log returns have the lag-one `correlation` and the standard deviation `volatility`.
 
     Without costs, the best rule holds the sign of `correlation` times the last return.
+
+    Args:
+        bars: how many bars to make.
+        correlation: of each log return with the next, between -1 and 1.
+        volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        Minute bars, as `read_bars` gives them.
     """
     check_sizes(bars, volatility=volatility, price=price)
     if not -1 < correlation < 1:
@@ -25,12 +35,32 @@ def autocorrelated(
 
 
 def random_walk(bars: int = 100_000, *, volatility: float = 0.001, price: float = 100.0, seed: int = 0) -> pd.DataFrame:
-    """Make bars with independent log returns of standard deviation `volatility`: there is nothing to find."""
+    """Make bars with independent log returns of standard deviation `volatility`: there is nothing to find.
+
+    Args:
+        bars: how many bars to make.
+        volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        Minute bars, as `read_bars` gives them.
+    """
     return autocorrelated(bars, correlation=0, volatility=volatility, price=price, seed=seed)
 
 
 def sine(bars: int = 10_000, *, period: float = 256, amplitude: float = 0.01, price: float = 100.0) -> pd.DataFrame:
-    """Make bars whose log price swings by `amplitude` to either side, once every `period` bars."""
+    """Make bars whose log price swings by `amplitude` to either side, once every `period` bars.
+
+    Args:
+        bars: how many bars to make.
+        period: the bars in one cycle.
+        amplitude: how far the log price swings. 0.01 is about 1%.
+        price: the price that it swings about.
+
+    Returns:
+        Minute bars, as `read_bars` gives them.
+    """
     check_sizes(bars, period=period, amplitude=amplitude, price=price)
     return bars_from_log_prices(price, amplitude * np.sin(2 * np.pi * np.arange(bars + 1) / period))
 
@@ -38,7 +68,18 @@ def sine(bars: int = 10_000, *, period: float = 256, amplitude: float = 0.01, pr
 def geometric_brownian(
     bars: int = 100_000, *, drift: float = 0.0, volatility: float = 0.001, price: float = 100.0, seed: int = 0
 ) -> pd.DataFrame:
-    """Make bars with independent returns, whose expected price grows by a factor of exp(`drift`) with each bar."""
+    """Make bars with independent returns, whose expected price grows by a factor of exp(`drift`) with each bar.
+
+    Args:
+        bars: how many bars to make.
+        drift: the growth rate for each bar. 0.0001 is about 0.01%.
+        volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        Minute bars, as `read_bars` gives them.
+    """
     check_sizes(bars, volatility=volatility, price=price)
     return bars_from_returns(np.random.default_rng(seed).normal(drift - volatility**2 / 2, volatility, bars), price)
 
@@ -52,10 +93,18 @@ def ornstein_uhlenbeck(
     price: float = 100.0,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """Make bars whose log price reverts to log(`price`).
+    """Make bars whose log price reverts to a level.
 
-    It strays by a standard `deviation`, and is half way back in `half_life` bars. With `degrees`, its shocks are
-    Student's t and not normal.
+    Args:
+        bars: how many bars to make.
+        half_life: the bars in which it is drawn half way back.
+        deviation: the standard deviation of the log price.
+        degrees: of freedom of Student's t shocks, above 2. With None they are normal.
+        price: the price that it reverts to.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        Minute bars, as `read_bars` gives them.
     """
     check_sizes(bars, half_life=half_life, deviation=deviation, price=price)
     return bars_from_log_prices(
@@ -75,6 +124,17 @@ def regime_switching(
     """Make bars whose log returns have the mean (`drifts`) and deviation (`volatilities`) of a hidden regime.
 
     A regime lasts `duration` bars on average, and any of the others is as likely to follow it.
+
+    Args:
+        bars: how many bars to make.
+        drifts: each regime's mean log return for a bar.
+        volatilities: each regime's standard deviation of that return.
+        duration: the bars that a regime lasts, on average.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        Minute bars, as `read_bars` gives them.
     """
     if not len(drifts) == len(volatilities) >= 2:
         raise ConfigError(
@@ -92,7 +152,18 @@ def regime_switching(
 def heavy_tails(
     bars: int = 100_000, *, degrees: float = 3, volatility: float = 0.001, price: float = 100.0, seed: int = 0
 ) -> pd.DataFrame:
-    """Make bars with independent Student's t log returns. Fewer `degrees` give larger jumps at one `volatility`."""
+    """Make bars with independent Student's t log returns. Fewer `degrees` give larger jumps at one `volatility`.
+
+    Args:
+        bars: how many bars to make.
+        degrees: of freedom of Student's t, above 2.
+        volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        Minute bars, as `read_bars` gives them.
+    """
     check_sizes(bars, volatility=volatility, price=price)
     return bars_from_returns(_student(np.random.default_rng(seed), bars, degrees, volatility), price)
 
@@ -112,6 +183,18 @@ def cointegrated(
     b is a random walk, and a - `ratio` * b moves as the price of `ornstein_uhlenbeck` does.
 
     So the spread to trade is that of `Market(pair=("a", "b"), hedge_ratio=ratio)`, and it reverts to `price`.
+
+    Args:
+        bars: how many bars to make.
+        ratio: the units of b in the spread for each unit of a.
+        half_life: the bars in which the spread is drawn half way back.
+        deviation: the standard deviation of the spread's logarithm.
+        volatility: the standard deviation of each of b's log returns.
+        price: what b starts from, and the spread reverts to.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        `{"a": bars, "b": bars}`, of minute bars.
     """
     check_sizes(bars, ratio=ratio, half_life=half_life, deviation=deviation, volatility=volatility, price=price)
     rng = np.random.default_rng(seed)

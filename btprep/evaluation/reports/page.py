@@ -21,7 +21,11 @@ _TEMPLATES = Environment(
 
 
 class Page:
-    """One self-contained HTML page. As the last value of a notebook's cell, it shows there."""
+    """A report as one self-contained HTML page. As the last value of a notebook's cell, it shows there.
+
+    Attributes:
+        html: the page's text.
+    """
 
     def __init__(self, title: str, subtitle: str, parts: Sequence[Markup]) -> None:
         self._title = title
@@ -29,7 +33,11 @@ class Page:
         self.html = template.render(title=title, subtitle=subtitle, parts=parts, version=__version__)
 
     def save(self, path: str | PathLike) -> None:
-        """Write it in place of any file at `path`."""
+        """Write the page.
+
+        Args:
+            path: the file to write, in place of any that is there.
+        """
         with replacing(Path(path).expanduser()) as draft:
             draft.write_text(self.html, encoding="utf-8", errors="replace")
 

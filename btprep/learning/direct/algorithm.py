@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal
 import tensorflow as tf
 from pydantic import Field
 
+from btprep._docstrings import lists_its_fields
 from btprep._runtime.settings import Count
 from btprep.learning.algorithm import Algorithm, NonNegative, Positive, Schedule, TwoOrMore
 from btprep.learning.direct.account import running_max
@@ -18,15 +19,16 @@ LEAST_RISK = 0.1  # added to a ratio's risk, so that the ratio has a gradient at
 USUAL_RISK = 0.6  # divides the mean-variance objective, to give it the size of the ratios
 
 
+@lists_its_fields
 class Direct(Algorithm):
-    """Ascends the net Sharpe ratio by its gradient through the market's rules, with no sampling and no value function.
+    """A learner for faint edges, which ascends the net Sharpe ratio by its gradient through the market's rules.
 
     Each of `members` copies of the policy learns from all the bars but one block of time, and is backtested on that
     block after every round. Training stops once that held-out score does not improve, and the policy takes the mean of
     the members' weights from the best round. If their held-out profit could be luck, it holds no position.
 
     Example:
-        agent = btprep.Agent(algorithm=btprep.Direct(), market=btprep.Market(fee=0.0005)).fit(bars)
+        agent = bp.Agent(algorithm=bp.Direct(), market=bp.Market(fee=0.0001)).fit(train)
         print(agent.held_out)
     """
 
@@ -88,17 +90,22 @@ class Direct(Algorithm):
 
 @dataclass(frozen=True)
 class HeldOut:
-    """How `Direct`'s members did on the blocks that they did not learn from, in the round whose weights were kept."""
+    """How `Direct`'s members did on the blocks that they did not learn from, in the round whose weights were kept.
+
+    Attributes:
+        sharpe: the yearly Sharpe ratio of all the blocks together, net of costs and under all the market's rules.
+        t: their t-statistic, allowing for luck that the blocks share. It is a little high, as the best round was
+            chosen.
+        gross_t: the same before the costs of trading.
+        least_t: the setting of `Direct` that those two were judged by.
+        flat: whether the agent holds no position.
+    """
 
     sharpe: float
-    """The yearly Sharpe ratio of all the blocks together, net of costs and under all the market's rules."""
     t: float
-    """Their t-statistic, allowing for luck that the blocks share. It is a little high, as the best round was chosen."""
     gross_t: float
-    """The same before the costs of trading."""
     least_t: float
     flat: bool
-    """Whether the agent holds no position."""
 
     @property
     def could_be_luck(self) -> bool:

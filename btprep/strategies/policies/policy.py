@@ -46,18 +46,24 @@ class AccountObservation(NamedTuple):
 
 
 class Policy(StrategyModel):
-    """Named streams, then a core, then a head. It has no weights until an `Agent` first gives it bars.
+    """The base of policies that learn by acting: one Keras model from raw bars to a position.
 
-    A subclass writes `make_cells`, and may change what they see in `join`.
+    Streams encode windows of features, a core joins them with the account, and a head chooses. It has no weights until
+    an `Agent` first gives it bars. A subclass writes `make_cells`, and may change what they see in `join`.
 
     Args:
-        features, encoder, window, preprocessor: the arguments of a `Stream`, for a policy that has only one.
-        streams: in place of those, a mapping from names to `Stream`s and `AccountStream`s.
+        features: expressions over the bars' columns, which should not depend on the scale of the price. The default is
+            the last return and the distances from two averages, each in units of volatility.
+        encoder: any Keras layer from `[B, W, C]` to `[B, D]`. The default is `CausalConv(window=32, filters=32)`.
+        window: `W`, the bars behind each decision, for an encoder that has no `window` of its own.
+        preprocessor: any causal Keras layer, `[B, N, C] -> [B, N, C']`, between the features and the encoder.
+        streams: in place of those four, a `Stream` or an `AccountStream` under each of several names.
         units: the width of each layer of the core.
-        account: the account's series that the core sees, beside the last action and return.
-        skip_connection: show the core the newest features too, beside what an encoder of your own makes of them.
+        account: the account's series that the core sees, beside the last action and return. There are also "realised"
+            and "drawdown".
         separate_critic: give the value function its own copy of the streams and the core.
-        static_graph: unroll as a static graph in place of a compiled loop.
+        static_graph: unroll as a static graph in place of a compiled loop. The results are the same, and it is slower.
+        skip_connection: show the core the newest features too, beside what an encoder of your own makes of them.
     """
 
     _stands_alone = False
@@ -95,13 +101,31 @@ class Policy(StrategyModel):
         self.streams = _named_streams(streams, {key: value for key, value in only.items() if value is not None})
 
     def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
-        """The core, as new Keras RNN cells, for streams that give `encoding_width` channels in all."""
+        """Make the core. A subclass writes this.
+
+        Args:
+            units: the policy's `units`.
+            encoding_width: the channels that the streams give in all.
+
+        Returns:
+            New Keras RNN cells, which are stacked in that order.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define make_cells(units, encoding_width).")
 
     def join(
         self, encoding: tf.Tensor, last_return: tf.Tensor, account: tf.Tensor, last_action: tf.Tensor
     ) -> tf.Tensor:
-        """The first cell's input, from the streams' encodings and the account. Each is [B, channels]."""
+        """Put together what the core sees at one step. Each argument is `[B, channels]`.
+
+        Args:
+            encoding: the streams' encodings, side by side.
+            last_return: the last net return, in units of recent volatility.
+            account: the series that `account` names.
+            last_action: the last action, as the head encodes it.
+
+        Returns:
+            The first cell's input. By default it is all four, side by side.
+        """
         return tf.concat([encoding, last_return, account, last_action], axis=-1)
 
     def summary(self) -> None:
@@ -306,10 +330,18 @@ class Policy(StrategyModel):
 
 @keras.saving.register_keras_serializable(package="btprep")
 class RecurrentPolicy(Policy):
-    """A `Policy` whose core is a stack of recurrent cells. See `Policy` for the other arguments.
+    """A `Policy` whose core is a stack of recurrent cells, so that it remembers more than its window.
 
-    `cell` is "lstm", "gru" or "layer_norm_lstm", with one cell for each of `units`. It may also be any Keras RNN cell,
-    or a list of them, as a pattern: the policy trains its own copy.
+    Args:
+        features: expressions over the bars' columns, as for `Policy`.
+        encoder: any Keras layer from `[B, W, C]` to `[B, D]`. The default is `CausalConv(window=32, filters=32)`.
+        cell: a cell's name, such as "lstm", "gru" or "layer_norm_lstm", with one cell for each of `units`. It may also
+            be any Keras RNN cell, or a list of them, of which the policy trains its own copy.
+        **settings: the other arguments of `Policy`, such as `units`, `window` and `streams`.
+
+    Example:
+        encoder = bp.encoders.CausalConv(window=128)
+        bp.Agent(bp.RecurrentPolicy(["zscore(diff(log(close)), 256)"], encoder, cell="gru", units=[64]))
     """
 
     def __init__(
@@ -348,7 +380,13 @@ class RecurrentPolicy(Policy):
 
 @keras.saving.register_keras_serializable(package="btprep")
 class FeedForwardPolicy(Policy):
-    """A `Policy` whose core is dense layers of the widths `units`. It remembers nothing but its windows."""
+    """A `Policy` whose core is dense layers of the widths `units`. It remembers nothing but its windows.
+
+    It takes the arguments of `Policy`.
+
+    Example:
+        bp.Agent(bp.FeedForwardPolicy(["zscore(diff(log(close)), 256)"], units=[32, 32]))
+    """
 
     def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
         return [DenseCell(width, activation="tanh") for width in units]

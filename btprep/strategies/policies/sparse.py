@@ -56,8 +56,16 @@ class InteractionCell(keras.layers.Layer):
 class SparsePolicy(Policy):
     """A `Policy` for faint edges: a weighted sum of its features and of their pairs, most of whose weights stay at 0.
 
-    It has no memory, and by default no encoder and no view of the account. With no `features` it takes those of
-    `default_features` for the first bars that it meets. See `Policy` for the other arguments.
+    It has no memory, and by default no view of the account. It is what `Direct` trains unless given another.
+
+    Args:
+        features: expressions over the bars' columns. By default they are made from the first bars that it meets:
+            returns over several horizons, volatility, and every other column that varies.
+        encoder: any Keras layer from `[B, W, C]` to `[B, D]`. By default it sees the last bar's features alone.
+        **settings: the other arguments of `Policy`.
+
+    Example:
+        bp.Agent(bp.SparsePolicy(["volscale(returns(close, [1, 5, 20]), 60)"]), algorithm=bp.Direct())
     """
 
     def __init__(self, features: Sequence[str] | None = None, encoder: keras.Layer | None = None, **settings: Any):

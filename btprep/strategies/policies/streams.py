@@ -102,6 +102,10 @@ class Stream(WindowStream):
         encoder: any Keras layer from `[B, W, C]` to `[B, D]`. The default is a `CausalConv`.
         window: `W`, for an encoder that has no `window` of its own.
         preprocessor: any causal Keras layer, `[B, N, C] -> [B, N, C']`, between the features and the encoder.
+
+    Example:
+        fast, slow = (bp.Stream([f"zscore(diff(log(close), {lag}), 256)"], window=16) for lag in (1, 60))
+        bp.RecurrentPolicy(streams={"fast": fast, "slow": slow})
     """
 
     def __init__(
@@ -238,7 +242,15 @@ class Stream(WindowStream):
 
 @keras.saving.register_keras_serializable(package="btprep")
 class AccountStream(WindowStream):
-    """A window of the account's `series`, through an encoder. Rows from before the episode began are zero."""
+    """What a policy sees of its account's past: a window of its series, through an encoder.
+
+    Rows from before the episode began are zero.
+
+    Args:
+        series: any of "position", "exposure", "unrealised", "realised", "drawdown" and "bars_held". The default is all.
+        encoder: any Keras layer from `[B, W, C]` to `[B, D]`. The default is a `CausalConv`.
+        window: `W`, in steps, for an encoder that has no `window` of its own.
+    """
 
     def __init__(
         self,
