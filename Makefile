@@ -2,15 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := benchmarks/.peers
 
-.PHONY: demo test-fast test test-slow lint format benchmark
+.PHONY: demo notebooks test-fast test test-slow lint docs pictures format benchmark
 
 demo: .venv/installed  ## train on a built-in synthetic market
 	$(BIN)/btprep train
 
+notebooks: .venv/installed-notebooks  ## open the notebooks in JupyterLab
+	$(BIN)/jupyter lab notebooks
+
 test-fast: .venv/installed-dev  ## some tests of every package, and one small agent from training to backtest
 	$(BIN)/pytest @tests/fast.txt -n 2 --dist loadgroup --no-loadscope-reorder
 
-test: .venv/installed-dev lint  ## linters, tests and the main notebooks
+test: .venv/installed-dev lint docs  ## linters, the manual's site, tests and the main notebooks
 	$(BIN)/pytest --nbmake -n 2 --dist loadgroup --no-loadscope-reorder
 
 test-slow: .venv/installed-dev  ## full-size checks of learning, memory and installing
@@ -21,6 +24,12 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: .venv/installed-dev  ## the manual as a site, in site/; a broken link fails it
+	$(BIN)/mkdocs build
+
+pictures: .venv/installed-dev  ## run the tutorial, and draw docs/pictures/ again; the report's needs Chromium
+	$(BIN)/python docs/scripts/pictures.py
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix
@@ -58,6 +67,10 @@ $(BIN)/python:
 .venv/installed-dev: setup.cfg | $(BIN)/python
 	$(BIN)/pip install --quiet -e '.[dev]'
 	touch $@ .venv/installed
+
+.venv/installed-notebooks: .venv/installed
+	$(BIN)/pip install --quiet jupyterlab arch
+	touch $@
 
 $(PEERS)/installed:
 	$(PYTHON) -m venv $(PEERS)

@@ -1,6 +1,8 @@
 """The manual's examples run as they are written."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,8 @@ TOPICS = (
     "replay",
     "profiling",
     "sweeps",
+    "guides/policy",
+    "guides/encoder",
 )
 PAGES = ["README.md", *(f"docs/{topic}.md" for topic in TOPICS)]
 
@@ -44,7 +48,22 @@ def test_a_config_builds(text, tmp_path):
     assert make_agent(read_config(tmp_path / "config.toml")).fit(bars, 0).policy.built
 
 
-def test_every_link_leads_to_a_file():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+def test_the_tutorial_prints_what_it_shows_and_draws_its_pictures(tmp_path):
+    """Training rounds differently on other processors, so only the rule's figures are held to their digits."""
+    command = [sys.executable, ROOT / "docs" / "scripts" / "pictures.py", tmp_path]
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    shown = blocks("docs/tutorial.md", "text")
+
+    def words(text):
+        return re.sub(r"[-+]?\d[\d.]*", "0", text).split()
+
+    assert words(printed) == words("".join(shown))
+    assert "".join(shown[:3]) in printed
+    assert shown[-1] in printed
+    kept = {picture.name for picture in (ROOT / "docs" / "pictures").iterdir()}
+    assert {picture.name for picture in tmp_path.iterdir()} == kept - {"report.png"}
+
+
+def test_the_guide_to_the_notebooks_lists_them_all():
+    listed = re.findall(r"notebooks/(\w+\.ipynb)", (ROOT / "docs" / "guides" / "notebooks.md").read_text())
+    assert sorted(listed) == sorted(notebook.name for notebook in ROOT.glob("notebooks/*.ipynb"))

@@ -1,4 +1,4 @@
-"""Side tasks that train an actor-critic's encoders and core while its rewards still say little."""
+"""Auxiliary tasks that train an actor-critic's encoders and core while its rewards still say little."""
 
 from typing import Annotated, Any
 
@@ -90,7 +90,7 @@ def oracle_advice(market: Market, returns: np.ndarray, taken: np.ndarray) -> np.
 
 
 class AuxiliaryTasks:
-    """The targets and losses of the side tasks. Their linear predictors are the learner's, so no export has them."""
+    """The targets and losses of the auxiliary tasks. Their linear predictors are the learner's, and no export's."""
 
     def __init__(self, settings: Auxiliary, policy: Policy, market: Market, discount: float) -> None:
         self._settings, self._policy, self._market, self._discount = settings, policy, market, discount

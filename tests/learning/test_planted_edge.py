@@ -9,7 +9,7 @@ EVERY_TASK = bp.Auxiliary(value_replay=0.5, reward_prediction=0.1, return_predic
 CASES = {
     "vtrace": (bp.VTrace(), bp.Workers(asynchronous=True, staleness=2), 0.25),
     "dqn": (bp.DQN(), bp.Workers(), 0.25),
-    "ppo with every side task": (bp.PPO(auxiliary=EVERY_TASK), bp.Workers(), -0.3),
+    "ppo with every auxiliary task": (bp.PPO(auxiliary=EVERY_TASK), bp.Workers(), -0.3),
 }
 
 

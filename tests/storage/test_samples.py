@@ -14,7 +14,7 @@ BARS = SAMPLES / "run-1" / "bars.csv"
 @pytest.mark.slow  # test_released.py does the same for later runs of this format
 @pytest.mark.parametrize("name", ["run-2", "tasks-2"])
 def test_a_run_of_format_2_decides_and_trains_on_as_it_did(name):
-    """run-2 has DQN's head, target network and priorities, and tasks-2 the predictors of V-trace's side tasks."""
+    """run-2 has DQN's head, target network and priorities, and tasks-2 the predictors of auxiliary tasks."""
     expected, bars = json.loads((SAMPLES / name / "expected.json").read_text()), bp.read_bars(BARS)
     agent = bp.load(SAMPLES / name)
     assert agent.read_out(bars).values.tolist()[-10:] == pytest.approx(expected["values"], abs=1e-4)

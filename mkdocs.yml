@@ -1,0 +1,93 @@
+site_name: btprep
+site_description: Train and backtest trading agents on price bars
+strict: true
+use_directory_urls: false  # so that the site opens from a folder, with no server
+exclude_docs: /scripts/
+hooks: [docs/scripts/hooks.py]
+watch: [README.md, btprep]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: readthedocs
+  highlightjs: false  # Pygments colours the code, so that the site fetches nothing
+  navigation_depth: 3
+extra_css: [site.css]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.highlight: { noclasses: true, pygments_style: friendly }
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: [docs/scripts/reference.py]
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
+              warn_unknown_params: false  # tests/test_docstrings.py checks them, against the true signatures
+            docstring_section_style: list
+            members: false
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            group_by_category: false
+            show_source: false
+            show_overloads: false
+            separate_signature: true
+
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - First guides:
+      - Configure a policy: guides/policy.md
+      - Plug in an encoder: guides/encoder.md
+      - Run the notebooks: guides/notebooks.md
+  - Guides by task:
+      - Read price files: data.md
+      - Train an agent: training.md
+      - Trade rules and forecasts: strategies.md
+      - Trade many assets: assets.md
+      - Judge a result: judging.md
+      - Walk forward: sweeps.md
+      - Decide on live bars: live.md
+      - Run unattended: unattended.md
+      - Train on Gymnasium: gymnasium.md
+      - Profile: profiling.md
+      - Upgrade from 0.1.0: upgrading.md
+      - Come from btgym: btgym.md
+  - Reference:
+      - Glossary: glossary.md
+      - Market: market.md
+      - Orders and sizing: orders.md
+      - Layers and expressions: layers.md
+      - Policies: policies.md
+      - Learners: learners.md
+      - Environments: environments.md
+      - Replay: replay.md
+  - API:
+      - api/index.md
+      - api/agent.md
+      - api/data.md
+      - api/market.md
+      - api/policies.md
+      - api/learners.md
+      - api/results.md
+      - api/live.md
+      - api/sweeps.md
+      - api/layers.md
+      - api/replay.md
+      - api/profiling.md
+  - Design:
+      - Architecture: architecture.md
+      - Performance: performance.md
