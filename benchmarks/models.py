@@ -17,7 +17,8 @@ import btprep as bp
 
 CORRELATION, STEPS, ROUND = -0.3, 200_000, 64 * 64
 OFFERED = {entry.name: entry for entry in entry_points(group="btprep.encoders")}
-BUILT_IN = ["causal_conv", "gru", "layer_norm_lstm", "feed_forward", "separate_critic", "continuous"]
+CELLS = "gru", "mingru", "layer_norm_lstm"
+BUILT_IN = ["causal_conv", *CELLS, "feed_forward", "separate_critic", "continuous"]
 MODELS = [*BUILT_IN, *OFFERED, "stacked_lstm", "autoencoder"]
 
 
@@ -27,7 +28,7 @@ def agent_for(name: str, train: object) -> bp.Agent:
     from networks.stacked_lstm import StackedLSTMPolicy
 
     kind = {"feed_forward": bp.FeedForwardPolicy, "stacked_lstm": StackedLSTMPolicy}.get(name, bp.RecurrentPolicy)
-    settings = {"cell": name} if name in ("gru", "layer_norm_lstm") else {"separate_critic": name == "separate_critic"}
+    settings = {"cell": name} if name in CELLS else {"separate_critic": name == "separate_critic"}
     policy = kind(encoder=OFFERED[name].load()() if name in OFFERED else None, **settings)
     agent = bp.Agent(policy, bp.Market(fee=0, continuous=name == "continuous")).fit(train, 0)
     if name == "autoencoder":

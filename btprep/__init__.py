@@ -8,6 +8,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from btprep._runtime import xla as _xla
 from btprep._version import __version__ as __version__
 from btprep.envs import registration as _registration
 
@@ -16,6 +17,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # its banner ignores the log level, and XLA has no use for it
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or the first process takes all of a card's memory
 
+_xla.configure()
 _registration.register_with_gymnasium()
 
 # Names load on first use, because TensorFlow takes seconds to import and much can be done without it.
@@ -37,7 +39,8 @@ _HOMES = {
     "learning.trainer": ["Progress"],
     "learning.vtrace": ["VTrace"],
     "learning.workers.pool": ["Workers"],
-    "live": ["Trader", "AgentStrategy"],
+    "live.cerebro": ["AgentStrategy"],
+    "live.trader": ["Trader"],
     "market": ["Market", "Column", "Outcome"],
     "strategies.ensembles": ["Ensemble"],
     "strategies.forecasters": ["Forecaster"],
@@ -80,8 +83,8 @@ if TYPE_CHECKING:
     from btprep.learning.trainer import Progress as Progress
     from btprep.learning.vtrace import VTrace as VTrace
     from btprep.learning.workers.pool import Workers as Workers
-    from btprep.live import Trader as Trader
     from btprep.live.cerebro import AgentStrategy as AgentStrategy
+    from btprep.live.trader import Trader as Trader
     from btprep.market import *  # noqa: F403
     from btprep.profiling import Profile as Profile
     from btprep.strategies.ensembles import Ensemble as Ensemble

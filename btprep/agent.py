@@ -48,9 +48,9 @@ from btprep.learning.workers.gym_actor import GymBackend
 from btprep.learning.workers.pool import Workers
 from btprep.learning.workers.spaces import Spaces, spaces_of
 from btprep.learning.workers.vector_env import MakeEnv
-from btprep.live import Trader
 from btprep.live.drift import with_ranges
 from btprep.live.export import export
+from btprep.live.trader import Trader
 from btprep.market import Market
 from btprep.storage.folder import write_timers
 from btprep.storage.runs import SavedAgent, read_run, write_run
@@ -105,6 +105,7 @@ class Agent:
         self._trainer: Trainer | DirectTrainer | None = None
         self._validation = Validation()
         self._recording: timers.Recording | None = None  # of the last fit that trained
+        self._origin = ""  # see `Strategy.origin`. Only a command that will not change the policy sets it.
 
     @property
     def policy(self) -> StrategyModel:
@@ -429,7 +430,9 @@ class Agent:
     @cached_property
     def _strategy(self) -> Any:
         """The policy as backtests and traders take it. It must have met some bars."""
-        return as_strategy(self.policy, self.market)
+        strategy = as_strategy(self.policy, self.market)
+        strategy.origin = self._origin
+        return strategy
 
     @cached_property
     def _backtester(self) -> Backtester:

@@ -1,6 +1,7 @@
 import gc
 import os
 import random
+import tempfile
 
 import pytest
 
@@ -35,6 +36,10 @@ def pytest_configure(config):
     """Child processes and notebooks inherit the flags. Slow tests, or XLA_FLAGS="", get XLA as users have it."""
     if "not slow" in config.option.markexpr:
         os.environ.setdefault("XLA_FLAGS", QUICK_TO_COMPILE)
+    if "BTPREP_CACHE" not in os.environ:  # the workers share one that starts empty, and the user's is left alone
+        cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        os.environ["BTPREP_CACHE"] = cache.name
+        config.add_cleanup(cache.cleanup)
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

@@ -1,29 +1,28 @@
 """Compiled functions: cheap to call, shared between equal graphs, and open to Ctrl-C while they compile."""
 
-import hashlib
+import functools
 import os
-import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import optree
 import tensorflow as tf
 
+from btprep._runtime import xla as xla_cache
 from btprep._runtime.graphs import Nest
-from btprep._runtime.internals import call_unchecked, with_captures_of
 from btprep._runtime.interrupts import on_daemon_thread
 from btprep._runtime.limits import visible_cores
 from btprep._runtime.packing import Packing
+from btprep._runtime.tracing import Recipe, Traced, trace
 from btprep.errors import BtprepWarning
 from btprep.timers import timer
 
-GRAPHS_KEPT = 64
-LABELS = "_class", "_gradient_op_type", "_user_specified_name"  # attributes that hold names and change no value
+# What XLA raises for an entry of its cache that is cut short, or that another process has just pruned.
+BAD_ENTRY = tf.errors.OutOfRangeError, tf.errors.DataLossError, tf.errors.NotFoundError
 
-_graphs: dict[str, Any] = {}  # by digest, the most recently used last
-_graphs_lock = threading.Lock()
+_prune_once = functools.cache(xla_cache.prune)
 
 
 class Snapshot:
@@ -34,12 +33,12 @@ class Snapshot:
         self._copies = {id(x.handle): tf.Variable(x.read_value(), trainable=False) for x in self._originals}
         self._captures: dict[Any, list[tf.Tensor]] = {}
 
-    def captures(self, function: Any) -> list[tf.Tensor]:
-        """What the concrete `function` captured, with the copies in place of the originals."""
-        if function not in self._captures:
-            copies, captured = self._copies, function.captured_inputs
-            self._captures[function] = [copies[id(x)].handle if id(x) in copies else x for x in captured]
-        return self._captures[function]
+    def captures(self, traced: Traced) -> list[tf.Tensor]:
+        """What a function captured, with the copies in place of the originals."""
+        if traced.function not in self._captures:
+            copies = self._copies
+            self._captures[traced.function] = [copies[id(x)].handle if id(x) in copies else x for x in traced.captures]
+        return self._captures[traced.function]
 
 
 class Compiled:
@@ -49,10 +48,10 @@ class Compiled:
     that thread, which is harmless only because the function changes nothing.
     """
 
-    def __init__(self, function: Callable[..., Nest], *, xla: bool, xla_inside: bool = False) -> None:
-        """`xla_inside` is for a plain graph that calls functions which XLA compiles."""
-        self._function, self._xla, self._xla_inside = function, xla, xla_inside
-        self._ready: dict[tuple, Any] = {}
+    def __init__(self, function: Callable[..., Nest], *, xla: bool, recipe: Recipe | None = None) -> None:
+        """Without `xla`, it is a plain graph, which may call functions that XLA compiles."""
+        self._function, self._xla, self._recipe = function, xla, recipe
+        self._ready: dict[tuple, Traced] = {}
 
     def __call__(self, *args: Nest, weights: Snapshot | None = None) -> Nest:
         given = tf.nest.flatten(args)
@@ -62,50 +61,72 @@ class Compiled:
             (y.dtype, *(x if type(x) is np.ndarray else y).shape) for x, y in zip(given, arrays, strict=True)
         )
         if ready := self._ready.get(layout):
-            return call_unchecked(ready, arrays, weights.captures(ready) if weights else None)
+            return _run(ready, arrays, weights)
 
-        def compile_and_run() -> Nest:
-            flat = tf.function(
-                lambda *xs: self._function(*tf.nest.pack_sequence_as(args, xs)), jit_compile=self._xla, autograph=False
-            ).get_concrete_function(*arrays)
-            flat = shared(flat) if self._xla or self._xla_inside else flat
-            result = call_unchecked(flat, arrays, weights.captures(flat)) if weights else flat(*arrays)
-            self._ready[layout] = flat
-            return result
+        def concrete() -> tuple[Any, None]:
+            return _concrete(lambda *xs: self._function(*tf.nest.pack_sequence_as(args, xs)), arrays, self._xla), None
 
-        with timer("compiling"):
-            return on_daemon_thread(compile_and_run, "btprep-compile")
+        self._ready[layout], result = _first_run(concrete, self._recipe, (self._xla, layout), arrays, weights)
+        return result
 
 
 class Packed:
-    """A `Compiled` function from NumPy arrays to NumPy arrays, for one that takes or gives dozens."""
+    """A compiled function from NumPy arrays to NumPy arrays, for one that takes or gives dozens."""
 
-    def __init__(self, function: Callable[..., Nest], *, xla: bool) -> None:
-        self._function, self._xla = function, xla
-        self._ready: dict[tuple, Callable[[Nest], Nest]] = {}
+    def __init__(self, function: Callable[..., Nest], *, xla: bool, recipe: Recipe | None = None) -> None:
+        self._function, self._xla, self._recipe = function, xla, recipe
+        self._ready: dict[tuple, tuple[Packing, Traced]] = {}
 
     def __call__(self, *args: Nest) -> Nest:
         layout = tuple((x.dtype.char, x.shape) for x in optree.tree_leaves(args))
-        if layout not in self._ready:
-            self._ready[layout] = self._prepare(Packing(args))
-        return self._ready[layout](args)
+        arguments, traced = self._ready.get(layout) or (Packing(args), None)
+        vector = [tf.constant(arguments.pack(args))]
+        if traced:
+            result = _run(traced, vector, None)
+        else:
+            concrete = functools.partial(self._concrete, arguments, vector)
+            traced, result = _first_run(concrete, self._recipe, (self._xla, layout), vector, None)
+            self._ready[layout] = arguments, traced
+        return traced.function.graph.note.unpack(np.asarray(result))
 
-    def _prepare(self, arguments: Packing) -> Callable[[Nest], Nest]:
-        results: Any = None  # their packing, which tracing finds out
+    def _concrete(self, arguments: Packing, example: list[tf.Tensor]) -> tuple[Any, Packing]:
+        """The function from one vector to another, and the packing of its results."""
+        found = []
 
         def on_vector(vector: tf.Tensor) -> tf.Tensor:
-            nonlocal results
             result = self._function(*arguments.unpack(vector))
-            results = Packing(result)
-            return results.pack(result)
+            found.append(Packing(result))
+            return found[-1].pack(result)
 
-        compiled = Compiled(on_vector, xla=self._xla)
+        return _concrete(on_vector, example, self._xla), found[-1]
 
-        def call(args: Nest) -> Nest:
-            vector = compiled(arguments.pack(args)).numpy()
-            return results.unpack(vector)
 
-        return call
+def _concrete(function: Callable[..., Nest], arrays: list[tf.Tensor], xla: bool) -> Any:
+    return tf.function(function, jit_compile=xla, autograph=False).get_concrete_function(*arrays)
+
+
+def _run(traced: Traced, arrays: list[tf.Tensor], weights: Snapshot | None) -> Nest:
+    return traced.function([*arrays, *(weights.captures(traced) if weights else traced.captures)])
+
+
+@timer("compiling")
+def _first_run(
+    concrete: Callable[[], tuple[Any, Any]],
+    recipe: Recipe | None,
+    facts: tuple,
+    arrays: list[tf.Tensor],
+    weights: Snapshot | None,
+) -> tuple[Traced, Nest]:
+    def work() -> tuple[Traced, Nest]:
+        _prune_once()
+        traced = trace(concrete, recipe and recipe.plus(*facts), tensorflow_threads())
+        try:
+            return traced, _run(traced, arrays, weights)
+        except BAD_ENTRY:
+            xla_cache.prune(0)  # the error does not say which
+            return traced, _run(traced, arrays, weights)
+
+    return on_daemon_thread(work, "btprep-compile")
 
 
 def tensorflow_threads() -> int:
@@ -125,47 +146,6 @@ def to_tensors(nest: Nest) -> Nest:
 
 def to_numpy(nest: Nest) -> Nest:
     return tf.nest.map_structure(lambda x: x.numpy(), nest)
-
-
-def shared(traced: Any) -> Any:
-    """The concrete function `traced`, as the first one with the same graph, run on `traced`'s own variables.
-
-    XLA knows a function by its name, which is new at each trace. So without this, every agent would compile afresh.
-    """
-    library = {function.signature.name: function for function in traced.graph.as_graph_def().library.function}
-    shapes = [tf.raw_ops.VariableShape(input=x).numpy() for x in traced.captured_inputs if x.dtype == tf.resource]
-    key = f"{_digest(traced.function_def, library)} {shapes} {traced.function_type.output}"
-    with _graphs_lock:
-        first = _graphs[key] = _graphs.pop(key, traced)
-        if len(_graphs) > GRAPHS_KEPT:
-            del _graphs[next(iter(_graphs))]
-    return with_captures_of(first, traced)
-
-
-def _digest(function: Any, library: Mapping[str, Any]) -> str:
-    """Of all that a FunctionDef computes: its operations, constants, shapes and wiring, but none of its names."""
-    inputs, nodes = function.signature.input_arg, function.node_def
-    places = {part.name: place for place, part in enumerate([*inputs, *nodes])}
-
-    def wire(source: str) -> tuple:
-        name, _, output = source.removeprefix("^").partition(":")
-        return source.startswith("^"), places[name], output
-
-    def attributes(owner: Any) -> list:
-        return [(key, value(owner.attr[key])) for key in sorted(owner.attr) if key not in LABELS]
-
-    def value(attribute: Any) -> object:
-        called = [attribute.func] if attribute.HasField("func") else attribute.list.func
-        return [(_digest(library[x.name], library), attributes(x)) for x in called] or attribute.SerializeToString()
-
-    parts = (
-        attributes(function),
-        [(x.type, attributes(function.arg_attr[place])) for place, x in enumerate(inputs)],
-        [(node.op, node.device, list(map(wire, node.input)), attributes(node)) for node in nodes],
-        [wire(function.ret[x.name]) for x in function.signature.output_arg],
-        sorted(map(wire, function.control_ret.values())),
-    )
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def ask_for_threads(count: int | None) -> None:

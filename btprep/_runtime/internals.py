@@ -3,19 +3,17 @@
 `tests/runtime/test_internals.py` has a test for each, which names it when an upgrade changes what it does.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
 
 from btprep._runtime import backend as _backend  # noqa: F401
 
 # isort: split
 import keras
 import tensorflow as tf
-from tensorflow.python.eager import record
-
-ConcreteFunction = Any
+from tensorflow.core.framework import function_pb2
+from tensorflow.python.eager import context, record
 
 
 def layers_in(layer: keras.Layer, *, itself: bool = True, nested: bool = True) -> list[keras.Layer]:
@@ -30,21 +28,16 @@ def output_within(model: keras.Model, layer: keras.Layer) -> keras.KerasTensor:
     return node.outputs[0]
 
 
-def call_unchecked(
-    function: ConcreteFunction, tensors: Sequence[tf.Tensor], captures: Sequence[tf.Tensor] | None = None
-) -> Any:
-    """Call a traced function. The public call checks each argument, which takes longer than a small graph runs.
-
-    `captures` stand in for the variables that it captured.
-    """
-    return function._call_flat(tensors, function.captured_inputs if captures is None else captures)
+def add_function(name: str, definition: bytes) -> Callable[[], None]:
+    """Let TensorFlow run a serialised FunctionDef, and return what undoes that. No public way keeps its name."""
+    runtime = context.context()
+    runtime.add_function_def(function_pb2.FunctionDef.FromString(definition))
+    return partial(runtime.remove_function, name)
 
 
-def with_captures_of(function: ConcreteFunction, other: ConcreteFunction) -> ConcreteFunction:
-    """`function`, run on the variables that `other` captured. It keeps its name, by which XLA finds its compilation."""
-    twin = copy.copy(function)
-    twin.set_external_captures(other.captured_inputs)
-    return twin
+def call_function(name: str, tensors: Sequence[tf.Tensor], outputs: int) -> list[tf.Tensor]:
+    """Run a function by its name. A public call checks each argument, which takes longer than a small graph runs."""
+    return context.context().call_function(name.encode(), list(tensors), outputs) or []
 
 
 def unrecorded() -> AbstractContextManager:

@@ -13,7 +13,7 @@ import typer
 from btprep._runtime.files import replacing
 from btprep._runtime.plugins import Named
 from btprep.cli.arguments import AsJson, Code, Fee, Start, with_read_options
-from btprep.cli.loading import load_code, read_like_run
+from btprep.cli.loading import load_code, load_to_trade, read_like_run
 from btprep.cli.terminal import describe, say, summarise
 from btprep.errors import ConfigError, DataError, quoted, suggest
 
@@ -161,12 +161,12 @@ def _agents(
 
 def _agent(source: Path | str, market: "Market", history: Any, code: Named) -> "Agent":
     """Load a run, or put a rule in `market` and fit any standardiser that it has on the history."""
-    from btprep.agent import Agent, load
+    from btprep.agent import Agent
     from btprep.data.instruments import count_bars
     from btprep.strategies import rules
 
     if isinstance(source, Path):
-        return load(source, code)
+        return load_to_trade(source, code)
     agent = Agent(rule := rules.Rule(source), market)
     if rule.features.fitted:
         return agent

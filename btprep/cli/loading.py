@@ -62,6 +62,17 @@ def load_agent(run: Path, code: Path | None) -> "Agent":
     return load(run, own)
 
 
+def load_to_trade(run: Path, own: Named) -> "Agent":
+    """Load an agent that will not be trained. If it runs no code but btprep's, its traces are kept for next time."""
+    from btprep.agent import load
+    from btprep.storage.folder import digest_of, read_manifest
+
+    digest, agent = digest_of(run), load(run, own)
+    if not (own or any(read_manifest(run)["entry_points"].values())) and digest == digest_of(run):  # not saved again
+        agent._origin = digest
+    return agent
+
+
 def load_code(path: Path | None) -> Named:
     """Import TensorFlow, then run the user's file, if there is one, and return what it defines."""
     load_tensorflow()

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from btprep.cli.arguments import AsJson, Code, Run, Symbols, split_symbols, with_read_options
-from btprep.cli.loading import load_agent, merge_options
+from btprep.cli.loading import load_agent, load_code, load_to_trade, merge_options
 from btprep.cli.terminal import say
 from btprep.data.io.options import ReadOptions
 from btprep.errors import BtprepWarning, ConfigError
@@ -47,7 +47,10 @@ def predict(
     from btprep._runtime.locks import lock_beside, one_process
     from btprep.cli.jobs import inherited_options
     from btprep.data.io.files import find_files
-    from btprep.storage.folder import require_run
+    from btprep.live.downloads import is_up_to_date
+    from btprep.live.real_account import RealAccount
+    from btprep.live.saving import identity, read_state
+    from btprep.storage.folder import digest_of, read_manifest, require_run
 
     require_run(run)
     files = [] if data in (None, ["-"]) else data or []
@@ -62,21 +65,24 @@ def predict(
         inherited = inherited_options(run, files)
         if not files or reading.get("symbol") or reading.get("join"):
             inherited.pop("all_symbols", None)
-        given = merge_options(inherited, reading)
-        agent = load_agent(run, code)
+        given, digest = merge_options(inherited, reading), digest_of(run)
+        warn = partial(warnings.warn, category=BtprepWarning)
+        account = RealAccount.from_flags(units=units, equity=equity, entry=entry)
+        if state and resuming and files and skip_seen and not (restate or resume):
+            earlier, size = read_state(state), (read_manifest(run)["bars"] or {}).get("bar_seconds", 0)
+            if earlier.header.run == digest and is_up_to_date(earlier, files, history or [], given, size, warn):
+                return
+        agent = load_to_trade(run, load_code(code))
         from btprep.live.predicting import Predictor
-        from btprep.live.real_account import RealAccount
-        from btprep.live.saving import identity, read_state
 
         if state and resuming and read_state(state).header.agent == identity(agent._strategy, agent.market):
             take_over = None  # an earlier start has done it
         saved = state if resuming and not take_over else None
-        account = RealAccount.from_flags(units=units, equity=equity, entry=entry)
         asked = split_symbols(symbols)
         trader = agent.live(saved, symbols=asked, take_over=take_over, journal=journal, all_closed=all_closed)
         if trader.validator.needs_symbols and not given.get("symbol"):
             given.setdefault("all_symbols", True)
-        options, warn = ReadOptions(**given), partial(warnings.warn, category=BtprepWarning)
+        trader.run, options = digest, ReadOptions(**given)
         predictor = Predictor(trader, state, options, skip_seen, partial(print, flush=True), warn, account)
         if resume:
             trader.resume()

@@ -58,6 +58,7 @@ class Simulator:
         columns, self._structure = optree.tree_flatten(market_data.bars)
         self._first = rows_of(columns, np.zeros(count, int))
         self._changing = {n: np.ascontiguousarray(x) for n, x in enumerate(columns) if (x != x[0]).any()}
+        self._first_scalars = rows_of(columns, (0, 0))
         self.account = self._fresh = open_accounts(market, count, market_data.assets)
 
     def window(self) -> None:
@@ -75,6 +76,13 @@ class Simulator:
 
     def close(self) -> None:
         pass
+
+    def scalar_bar(self, row: int) -> Bar:
+        """The first asset's."""
+        fields = list(self._first_scalars)
+        for field, column in self._changing.items():
+            fields[field] = column[row, 0]
+        return self._structure.unflatten(fields)
 
     def _bars_at(self, rows: np.ndarray) -> Bar:
         fields = list(self._first)

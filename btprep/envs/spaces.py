@@ -13,7 +13,7 @@ from btprep.data.names import identifier
 from btprep.data.spacing import epoch_seconds
 from btprep.envs.settings import EnvSettings
 from btprep.errors import ConfigError, DataError, suggest
-from btprep.market import Market, quick
+from btprep.market import Market, quick, scalars
 from btprep.market.accounts import names_positions, per_position, traded_symbols
 from btprep.market.observation import ACCOUNT_SERIES, BOUND, observe
 from btprep.market.panels import MarketData, Panel, available_columns, make_panels, require_a_choice, universe_of
@@ -134,6 +134,16 @@ class Observer:
             bars, seen = bars[:, 0], seen[:, 0]
         return {"bars": bars, "time": self._times[first], "account": seen, **masks}
 
+    def of_scalars(self, row: int, account: Account) -> Observation:
+        """The same for one account of one asset, with no batch axis."""
+        first, in_hours, present = row - (self._window - 1), self._in_hours[row], self._present[row]
+        seen = observe(scalars, self._market, account, self._close[row, 0], self._volatility[row, 0])
+        bars, seen = self._values[first, 0], seen.astype(np.float32)
+        if not self._raw:
+            return np.concatenate([bars, seen, in_hours, present], axis=None, dtype=np.float32)
+        masks = {"in_hours": in_hours.copy(), "present": present.copy()}
+        return {"bars": bars.copy(), "time": self._times[first].copy(), "account": seen, **masks}
+
     def space(self, columns: int) -> spaces.Space:
         seen, each = 1 + len(ACCOUNT_SERIES), (self.positions,) if names_positions(self._market) else ()
         if not self._raw:
@@ -185,6 +195,12 @@ class Actions:
         if not self._continuous:
             return self._positions[actions]
         return self._positions.min() + (actions.astype(np.float64) + 1) / 2 * np.ptp(self._positions)
+
+    def position(self, given: Any) -> np.float64:
+        """That of one account of one asset."""
+        if type(given) in (int, np.int64) and not self._continuous and 0 <= given < len(self._positions):
+            return self._positions[given]
+        return self.positions(given, ())[0, 0]
 
     def _allows(self, actions: np.ndarray) -> bool:
         if self._continuous:

@@ -13,6 +13,7 @@ from btprep._runtime.settings import check_counts, require_memory
 from btprep.data.instruments import Bars
 from btprep.envs.batch import Batch, Engine, NoEpisode, Simulator
 from btprep.envs.settings import EnvSettings
+from btprep.envs.single import Single
 from btprep.envs.spaces import Observation, make_tables
 from btprep.errors import ConfigError
 from btprep.market.panels import MarketData
@@ -49,6 +50,8 @@ class TradingEnv(gym.Env):
     def step(self, action: Any) -> tuple[Observation, float, bool, bool, dict]:
         if self._batch.over[0]:
             raise NoEpisode("The episode has ended, so there is no step to take. Call reset() to start another.")
+        if found := self._batch.step_within_episode(action):
+            return found
         reward, terminated, truncated = self._batch.step(self._batch.actions.positions(action, ()))
         return self._observation(), reward.item(), terminated.item(), truncated.item(), self._info()
 
@@ -60,7 +63,7 @@ class TradingEnv(gym.Env):
         self._batch.close()
 
     def _set_up(self, settings: EnvSettings) -> None:
-        self._batch = batch = Batch(settings, self._tables, lambda market_data: self._engine(settings, market_data))
+        self._batch = batch = Single(settings, self._tables, lambda market_data: self._engine(settings, market_data))
         self.window, self.columns = settings.rows, batch.columns
         self.observation_space, self.action_space = batch.observation_space, batch.actions.space
 

@@ -109,7 +109,7 @@ class Updates:
         self._adam, self._loss, self._cores = adam, loss, cores
         self._gradient = tf.function(self._shard_gradient, jit_compile=xla, autograph=False)
         self._step = tf.function(self._joint_step, jit_compile=xla, autograph=False)
-        self._compiled = Compiled(self._run, xla=False, xla_inside=xla)
+        self._compiled = Compiled(self._run, xla=False)
         self._at_once = 1  # updates in a call. It follows their speed, and changes no result.
 
     def __call__(self, picks: Sequence[np.ndarray], batch: Nest, rates: Nest) -> tuple[OptimiserState, Terms]:

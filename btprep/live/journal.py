@@ -17,7 +17,7 @@ import pandas as pd
 
 from btprep.data.instruments import all_times
 from btprep.errors import BtprepWarning, RunError, counted
-from btprep.live.state import order_to_place
+from btprep.live.settling import order_to_place
 from btprep.live.symbols import SymbolLayout
 from btprep.market.state import Account
 

@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from btprep.data.instruments import ONE_INSTRUMENT, Instruments, all_times, as_instruments, by_symbol
-from btprep.data.io.files import find_files, open_table
+from btprep.data.instruments import ONE_INSTRUMENT, Instruments, all_times, by_symbol
 from btprep.data.io.options import ReadOptions, option
 from btprep.data.io.pipe import ORIGIN, Line, Pipe
-from btprep.data.io.reader import read_series
 from btprep.data.io.rows import column_groups
-from btprep.data.io.table import Table, with_names
+from btprep.data.io.table import Table
 from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError, counted
+from btprep.live.downloads import Download, back_to_start, read_download
 from btprep.live.feed import FeedValidator
 from btprep.live.levels import rests_orders
 from btprep.live.real_account import RealAccount
@@ -37,14 +36,6 @@ class Moment(NamedTuple):
     time: pd.Timestamp
     bars: dict[str, dict[str, float]]
     last: bool = False  # of the input, where that has been looked for
-
-
-class Download(NamedTuple):
-    """What some files hold."""
-
-    instruments: Instruments
-    tables: list[Table]
-    written: list[float]  # when each file was, in epoch seconds
 
 
 @dataclass(frozen=True)
@@ -114,26 +105,10 @@ class Predictor:
 
     @property
     def _early(self) -> pd.Timedelta:
-        """From a bar's written time back to its start. One bar cannot show its size, so it is that of training."""
-        if self.options.resample:  # the reader moves the rows, before it merges them
-            return pd.Timedelta(0)
-        if self.options.times_at_end and not self._validator.schema.bar_seconds:
-            raise DataError(
-                "times_at_end needs the size of the bars, but the agent has met none. Backtest it once on bars of "
-                "that size, and save it again."
-            )
-        return pd.Timedelta(seconds=self._validator.schema.bar_seconds * self.options.times_at_end)
+        return back_to_start(self.options, self._validator.schema.bar_seconds)
 
     def _read(self, files: list[str], names: Sequence[str]) -> Download:
-        options = self.options.model_copy(update={"times_at_end": False})
-        series, report = read_series(files, self.options if options.resample else options, names)
-        for message in dict.fromkeys(report.warnings):
-            self.warn(message)
-        paths = find_files(files)
-        tables = [with_names(open_table(path, options), names, options) for path in paths]
-        shifted = {symbol: bars.set_axis(bars.index - self._early) for symbol, bars in series.items()}
-        instruments = as_instruments(shifted if options.all_symbols else shifted.popitem()[1])
-        return Download(instruments, tables, [path.stat().st_mtime for path in paths])
+        return read_download(files, self.options, names, self._validator.schema.bar_seconds, self.warn)
 
     def _closed(self, batches: Iterable[list[Moment]]) -> Iterator[list[Moment]]:
         """Hold back a bar that is forming, until it comes again after its close, or a later one comes."""

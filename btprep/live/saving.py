@@ -8,19 +8,20 @@ import json
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from btprep._runtime.files import DAMAGE, replacing, require_whole
-from btprep._runtime.packing import Packing
 from btprep._runtime.settings import Settings
 from btprep.errors import RunError
-from btprep.live.state import LiveAccount, LiveState
+from btprep.live.state import LiveAccount
 from btprep.market import Market
 from btprep.market.hours import DAY
 from btprep.market.state import account_from_arrays, account_to_arrays
-from btprep.strategies.strategy import State, Strategy
+
+if TYPE_CHECKING:  # a state is read without TensorFlow
+    from btprep.strategies.strategy import Strategy
 
 FORMAT = 2
 HEADER, PRIVATE, TIME, ACCOUNT, RECENT = "header", "mind", "time", "account.", "recent."
@@ -49,6 +50,8 @@ class Header(Settings):
     """The position and the channel of each feature that has been said to be outside its range."""
     undelivered: tuple[str, ...] = ()
     """Answers that `btprep predict` has made, and may not have printed."""
+    run: str = ""
+    """The digest of the run with which `btprep predict` saved it."""
 
 
 class SavedState(NamedTuple):
@@ -60,14 +63,6 @@ class SavedState(NamedTuple):
     private: np.ndarray = np.zeros(0)
     recent: Sequence[np.ndarray] = ()  # as `RecentBars` holds them
 
-    @classmethod
-    def of(cls, header: Header, state: LiveState, strategy: Strategy, recent: Sequence[np.ndarray]) -> "SavedState":
-        transferable, private = (
-            {name: state.strategy[name] for name in strategy.transferable},
-            _private(state, strategy),
-        )
-        return cls(header, state.live, transferable, Packing(private).pack(private), recent)
-
     def recent_bars(self) -> dict[str, np.ndarray]:
         """By symbol. Where none were saved, as in format 1, the account's last close is all that is known."""
         rows = dict(zip(self.header.recent, self.recent, strict=True))
@@ -77,16 +72,8 @@ class SavedState(NamedTuple):
                     rows.setdefault(symbol, np.array([[live.time, np.nan, np.nan, np.nan, close, np.nan]]))
         return rows
 
-    def with_private_part(self, state: LiveState, strategy: Strategy) -> LiveState | None:
-        """`state` with the saved features and the rest of the strategy's state, or None if they do not fit it."""
-        packing = Packing(_private(state, strategy))
-        if self.private.shape != (packing.size,):
-            return None
-        features, of_strategy = packing.unpack(self.private)
-        return LiveState(state.live, features, state.strategy | of_strategy)
 
-
-def identity(strategy: Strategy, market: Market) -> str:
+def identity(strategy: "Strategy", market: Market) -> str:
     """A digest of what an agent's decisions depend on. States hold it, so it must not change between releases."""
     weights = [x for layer in strategy.layers for x in layer.get_weights()]
     digests = sorted(hashlib.sha256(np.asarray(x, "<f8").tobytes()).hexdigest() for x in weights)
@@ -135,7 +122,3 @@ def _from_arrays(header: Header, arrays: dict[str, np.ndarray]) -> SavedState:
     }
     recent = [arrays[f"{RECENT}{at}"] for at in range(len(header.recent))]
     return SavedState(header, live, transferable, arrays[PRIVATE], recent)
-
-
-def _private(state: LiveState, strategy: Strategy) -> tuple[object, State]:
-    return state.features, {name: x for name, x in state.strategy.items() if name not in strategy.transferable}

@@ -16,6 +16,7 @@ from tensorflow.experimental import numpy as tnp
 from btprep._runtime.compiling import Compiled, Snapshot, to_numpy
 from btprep._runtime.graphs import Nest, restart
 from btprep._runtime.packing import Packing
+from btprep._runtime.tracing import Recipe
 from btprep.data.bar_rules import judge
 from btprep.data.instruments import of_symbol
 from btprep.data.names import PRICES
@@ -23,7 +24,8 @@ from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError
 from btprep.layers.features import Features, columns_named
 from btprep.live.drift import watched_inputs
-from btprep.live.state import FeatureState, LiveAccount, LiveState, settle_live, staked
+from btprep.live.settling import settle_live, staked
+from btprep.live.state import FeatureState, LiveAccount, LiveState
 from btprep.live.symbols import SymbolLayout, tables_of
 from btprep.market import Market
 from btprep.market.accounts import first_leg
@@ -31,7 +33,7 @@ from btprep.market.hours import DAY
 from btprep.market.orders import is_forced
 from btprep.market.panels import SHARES, TERMS, UNLISTED_PRICE, is_sound, make_bar
 from btprep.market.state import Array, Bar
-from btprep.strategies.strategy import Input, RolloutState, StepInputs, Strategy, initial_state, is_due, step
+from btprep.strategies.strategy import Input, RolloutState, StepInputs, Strategy, initial_state, is_due, recipe_of, step
 
 CHUNK = 4096  # bars of history to a compiled call
 
@@ -267,8 +269,9 @@ class CompiledStep:
         self._inputs = Packing(LiveInputs(state, 0.0, graph.initial_state.features.latest, False, graph.no_report))
         watched = np.zeros((len(self.layout.owners), len(graph.watched_names)))
         self._outputs = Packing(LiveOutputs(state, np.zeros(len(watched)), False, watched, False))
-        self._step = _compiled(lambda inputs: self._outputs.pack(graph(self._inputs.unpack(inputs))[0]))
-        self._warm_up = _compiled(graph.warm_up)
+        recipe = functools.partial(recipe_of, strategy, market, traded)
+        self._step = _compiled(lambda x: self._outputs.pack(graph(self._inputs.unpack(x))[0]), recipe("live step"))
+        self._warm_up = _compiled(graph.warm_up, recipe("warm-up"))
         self._fault = Compiled(lambda inputs: first_fault(graph(self._inputs.unpack(inputs))[1]), xla=False)
 
     def step(
@@ -346,9 +349,9 @@ def _joined(arrays: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.concat([tf.reshape(x, [-1]) for x in arrays], axis=0)
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any], recipe: Recipe | None) -> Callable[..., Any]:
     """With XLA, unless a user's layer turns out to be beyond it. Training never compiles those in the features."""
-    compiled = Compiled(function, xla=True)
+    compiled = Compiled(function, xla=True, recipe=recipe)
 
     def call(*arguments: Any, weights: Snapshot | None = None) -> Any:
         nonlocal compiled

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from btprep._runtime.compiling import Snapshot
+from btprep._runtime.packing import Packing
 from btprep.data.bar_rules import COLUMNS
 from btprep.data.instruments import Bars, all_times, as_given, as_instruments, of_symbol
 from btprep.data.schema import DataSchema
@@ -24,12 +25,13 @@ from btprep.live.journal import Journal
 from btprep.live.levels import NAMES, resting_levels
 from btprep.live.recent import rows_of
 from btprep.live.saving import Header, SavedState, actions_of, identity, read_state, write_state
-from btprep.live.state import LiveAccount, LiveState, after_split, order_to_place, resumed, taken_over
+from btprep.live.settling import after_split, order_to_place, resumed, taken_over
+from btprep.live.state import FeatureState, LiveAccount, LiveState
 from btprep.live.step import CompiledStep, compiled_step_for
 from btprep.live.symbols import SymbolLayout, symbols_to_trade
 from btprep.market import Market, hours
 from btprep.market.accounts import Accounts
-from btprep.strategies.strategy import Strategy
+from btprep.strategies.strategy import State, Strategy
 
 
 class Trader:
@@ -62,6 +64,7 @@ class Trader:
         self._identity = identity(strategy, market)
         self.validator = FeedValidator(strategy, market, schema, symbols, all_closed)
         self.undelivered: tuple[str, ...] = ()  # what `btprep predict` has yet to print, which is saved with the state
+        self.run = ""  # and the digest of the run that it loaded
         self._drift = DriftWatch(self.validator.schema.ranges)
         self._state: np.ndarray | None = None  # until its first bar
         self._halts_told = 0
@@ -321,11 +324,22 @@ class Trader:
             recent=tuple(recent),
             drifting=sorted(self._drift.drifting),
             undelivered=self.undelivered,
+            run=self.run,
         )
         if not compiled:
             return SavedState(header)
         state = compiled.graph.states.unpack(self._state_on(compiled))
-        return SavedState.of(header, state, self._strategy, list(recent.values()))
+        transferable, private = (
+            {name: state.strategy[name] for name in self._strategy.transferable},
+            self._private(state),
+        )
+        return SavedState(header, state.live, transferable, Packing(private).pack(private), list(recent.values()))
+
+    def _private(self, state: LiveState) -> tuple[FeatureState, State]:
+        """The part of a state that no other agent can take over."""
+        return state.features, {
+            name: x for name, x in state.strategy.items() if name not in self._strategy.transferable
+        }
 
     def _restore(self, path: Path) -> None:
         saved = read_state(path)
@@ -339,9 +353,13 @@ class Trader:
         self._drift.drifting = frozenset(saved.header.drifting)
         if compiled := self._compiled_step:
             states = compiled.graph.states
-            if not (state := saved.with_private_part(states.unpack(self._state), self._strategy)):
+            state = states.unpack(self._state)
+            packing = Packing(self._private(state))
+            if saved.private.shape != (packing.size,):
                 raise foreign
-            self._state, self.validator.seen = states.pack(state), state.features.time.item()
+            features, of_strategy = packing.unpack(saved.private)
+            self._state = states.pack(LiveState(state.live, features, state.strategy | of_strategy))
+            self.validator.seen = features.time.item()
 
     def _take_over(self, saved: SavedState) -> None:
         header, live, market = saved.header, saved.live, self._market

@@ -19,12 +19,17 @@ from btprep.market.state import Array
 def per_position(market: Market, per_asset: Array, combine: Callable[[Array, Array], Array] = operator.add) -> Array:
     """[..., A] -> [..., P]: the sum over each position's legs, or whatever else `combine` makes of them."""
     legs = market.legs
-    return reduce(combine, [per_asset[..., leg::legs] for leg in range(legs)])
+    return per_asset if legs == 1 else reduce(combine, [per_asset[..., leg::legs] for leg in range(legs)])
 
 
 def first_leg(market: Market, per_asset: Array) -> Array:
     """[..., A] -> [..., P], for what a position's legs have in common, such as its target."""
-    return per_asset[..., :: market.legs]
+    return per_asset[..., :: market.legs] if market.pair else per_asset
+
+
+def count_assets(per_asset: Array) -> int:
+    """A, of [..., A] or of a scalar that stands for [1]."""
+    return (1, *per_asset.shape)[-1]
 
 
 def traded_symbols(market: Market, symbols: Collection[str]) -> list[str]:

@@ -5,7 +5,7 @@ A level is a share of the average entry price. A trailing stop's is a share of t
 
 from types import ModuleType
 
-from btprep.market.accounts import per_position
+from btprep.market.accounts import first_leg, per_position
 from btprep.market.settings import Market
 from btprep.market.state import BEST, NEXT, UNREAD, Account, Array, Bar, Fill, Fills
 
@@ -19,7 +19,7 @@ def hit_at_close(xp: ModuleType, market: Market, account: Account, close: Array)
     def is_hit(name: str) -> Array:
         base = _base(xp, market, account, name)
         gain, stake = (per_position(market, x) for x in (account.size * (close - base), abs(account.size) * base))
-        share = account.working[name][..., :: market.legs] if name in account.working else getattr(market, name)
+        share = first_leg(market, account.working[name]) if name in account.working else getattr(market, name)
         return (stake > 0) & (_direction(name) * gain >= share * stake)
 
     return {name: is_hit(name) for name in market.exits}

@@ -6,7 +6,7 @@ All are bounded, because a backtest runs for longer than any episode that the po
 from types import ModuleType
 from typing import Literal, get_args
 
-from btprep.market.accounts import first_leg, per_position
+from btprep.market.accounts import count_assets, first_leg, per_position
 from btprep.market.broker import floored, total, worth
 from btprep.market.orders import exposure, unit_target
 from btprep.market.settings import Market
@@ -24,7 +24,7 @@ def observe(xp: ModuleType, market: Market, account: Account, close: Array, vola
 
     A profit or loss is measured against the move that `volatility` [B, P], per bar, makes usual over the same time.
     """
-    equity, unit = floored(xp, market, account.equity), unit_target(market, close.shape[-1])
+    equity, unit = floored(xp, market, account.equity), unit_target(market, count_assets(close))
     volatility = xp.maximum(volatility, LEAST_VOLATILITY)
     target, bars_held = first_leg(market, account.unsized), first_leg(market, account.bars_held)
     open_profit = per_position(market, worth(market, account.size, close - account.entry))

@@ -6,7 +6,7 @@ A strategy chooses P positions, [B, P]: one for each asset, or one for both legs
 import operator
 from types import ModuleType
 
-from btprep.market.accounts import first_leg, per_position
+from btprep.market.accounts import count_assets, first_leg, per_position
 from btprep.market.broker import floored, total, worth
 from btprep.market.exits import hit_at_close, note_shares
 from btprep.market.settings import Market
@@ -79,7 +79,7 @@ def unit_target(market: Market, assets: int) -> float:
 def target_of(xp: ModuleType, market: Market, account: Account, position: Array, choosing: Array) -> Array:
     """The share of equity that each position asks for, before volatility targeting: [B, A]."""
     nothing = xp.zeros_like(account.target)
-    weights = nothing + position * (market.leverage if market.weighted else unit_target(market, nothing.shape[-1]))
+    weights = nothing + position * (market.leverage if market.weighted else unit_target(market, count_assets(nothing)))
     if not (market.weighted or market.neutral):
         return weights
     weights, fixed = xp.where(choosing, weights, nothing), xp.where(choosing, nothing, account.unsized)

@@ -38,19 +38,23 @@ class Outcome(NamedTuple):
 
 def rewards(market: Market, before: Account, after: Account, fills: Fills) -> np.ndarray:
     """One for each account and bar: [..., A] -> [...]."""
+    if not callable(market.reward):
+        return named_reward(market, before, after)[..., 0]
+    outcome = _outcome(market, before, after, fills)
+    return _checked(market.reward(outcome), outcome.log_return.shape)
+
+
+def named_reward(market: Market, before: Account, after: Account) -> np.ndarray:
+    """One of btprep's own, in the shape of the equity."""
     match market.reward:
-        case "log_return":
-            return after.last_return[..., 0]
         case "profit":
-            return _outcome(market, before, after, fills).profit
+            return (after.equity - before.equity) / market.cash
         case "differential_sharpe":
-            return _differential_sharpe(after.last_return, before.mean_return, before.mean_square)[..., 0]
+            return _differential_sharpe(after.last_return, before.mean_return, before.mean_square)
         case "drawdown":
-            deepening = np.maximum(_drawdown(after) - _drawdown(before), 0)
-            return (after.last_return - market.drawdown_penalty * deepening)[..., 0]
-        case function:
-            outcome = _outcome(market, before, after, fills)
-            return _checked(function(outcome), outcome.log_return.shape)
+            return after.last_return - market.drawdown_penalty * np.maximum(_drawdown(after) - _drawdown(before), 0)
+        case _:
+            return after.last_return
 
 
 def _differential_sharpe(last: np.ndarray, mean: np.ndarray, square: np.ndarray) -> np.ndarray:

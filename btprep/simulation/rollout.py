@@ -18,7 +18,15 @@ from btprep.market.orders import hold
 from btprep.market.panels import Panel
 from btprep.market.state import Account, Array, Bar, Ledger
 from btprep.simulation.cache import FeatureCache
-from btprep.strategies.strategy import RolloutState, StepInputs, Strategy, encode_segments, initial_state, step
+from btprep.strategies.strategy import (
+    RolloutState,
+    StepInputs,
+    Strategy,
+    encode_segments,
+    initial_state,
+    recipe_of,
+    step,
+)
 from btprep.timers import timer
 
 # One length of chunk serves any number of bars, so it compiles once. A static graph grows with its length.
@@ -41,7 +49,7 @@ class Rollout:
 
     def __init__(self, strategy: Strategy, market: Market, *, episodes: bool) -> None:
         self.strategy, self.market, self._episodes = strategy, market, episodes
-        self._compiled = Packed(self.run, xla=strategy.xla)
+        self._compiled = Packed(self.run, xla=strategy.xla, recipe=recipe_of(strategy, market, "rollout", episodes))
 
     def initial_state(self, count: int, assets: int = 1) -> RolloutState:
         return initial_state(self.strategy, self.market, count, assets)

@@ -1,5 +1,6 @@
 """A run's folder: its files, and what can be read of it without waiting for TensorFlow."""
 
+import hashlib
 import json
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -34,6 +35,11 @@ def write_timers(folder: Path, summary: Mapping[str, Any]) -> None:
 def read_manifest(folder: Path) -> dict[str, Any]:
     with reading(folder), zipfile.ZipFile(folder / AGENT_FILE) as archive:
         return manifest_in(archive, folder)
+
+
+def digest_of(folder: Path) -> str:
+    with reading(folder), (folder / AGENT_FILE).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

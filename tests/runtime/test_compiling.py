@@ -23,8 +23,8 @@ def compiled_as(function):
     """The name that XLA knows it by, once its result is seen to be that of running it eagerly."""
     compiled = Compiled(function, xla=True)
     np.testing.assert_equal(*(tf.nest.map_structure(np.asarray, f(tf.constant(X))) for f in (compiled, function)))
-    (flat,) = compiled._ready.values()
-    return flat.name
+    (traced,) = compiled._ready.values()
+    return traced.function.name
 
 
 def test_the_same_graph_compiles_once_and_each_reads_its_own_variables():
@@ -40,13 +40,18 @@ def test_the_same_graph_compiles_once_and_each_reads_its_own_variables():
 
 @pytest.mark.parametrize(
     "change",
-    [{"constant": 3.0}, {"operation": tf.add}, {"swapped": True}, {"key": "z"}, {"weight": np.ones(4)}],
+    [{"constant": 3.0}, {"operation": tf.add}, {"swapped": True}, {"weight": np.ones(4)}],
     ids=lambda change: next(iter(change)),
 )
 def test_any_other_graph_compiles_apart(change):
     usual = {"weight": X, "operation": tf.subtract}
     one, other = (looped(**x | {"weight": tf.Variable(x["weight"])}) for x in (usual, usual | change))
     assert compiled_as(one) != compiled_as(other)
+
+
+def test_a_shared_graph_gives_each_function_its_own_keys():
+    weight = tf.Variable(X)
+    assert compiled_as(looped(weight, key="y")) == compiled_as(looped(weight, key="z"))
 
 
 def test_a_large_captured_constant_is_not_shared():

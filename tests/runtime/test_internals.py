@@ -5,6 +5,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from btprep._runtime import internals
@@ -27,21 +28,17 @@ def test_keras_nodes_by_depth_find_a_layers_output_in_each_model_that_calls_it()
     assert internals.output_within(sequential, shared).shape == (None, 3, 1)
 
 
-def scaled_by(weight):
-    return tf.function(lambda x: {"y": weight * x}, autograph=False).get_concrete_function(tf.TensorSpec([]))
-
-
-def test_tensorflow_call_flat_runs_a_traced_function_on_its_captures():
+def test_tensorflow_runs_a_function_under_the_name_that_it_was_added_with_until_it_is_removed():
     weight = tf.Variable(2.0)
-    assert internals.call_unchecked(scaled_by(weight), [tf.constant(3.0)])["y"] == 6
-
-
-def test_tensorflow_set_external_captures_swaps_the_variables_of_a_copy_alone():
-    weights = tf.Variable(2.0), tf.Variable(5.0)
-    first, second = map(scaled_by, weights)
-    twin = internals.with_captures_of(first, second)
-    assert twin.name == first.name
-    assert (twin(tf.constant(1.0))["y"], first(tf.constant(1.0))["y"]) == (5, 2)
+    definition = (
+        tf.function(lambda x: weight * x, autograph=False).get_concrete_function(tf.TensorSpec([])).function_def
+    )
+    definition.signature.name = "scaled"
+    remove = internals.add_function("scaled", definition.SerializeToString())
+    assert internals.call_function("scaled", [tf.constant(3.0), tf.Variable(5.0).handle], 1)[0] == 15
+    remove()
+    with pytest.raises(tf.errors.NotFoundError):
+        internals.call_function("scaled", [tf.constant(3.0), weight.handle], 1)
 
 
 def test_tensorflow_stop_recording_hides_operations_from_a_tape():

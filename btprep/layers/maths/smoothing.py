@@ -87,6 +87,10 @@ def gap(x: tf.Tensor, state: Average, age: Age, period: int, decay: float | tf.T
     """
     last, first_gap = state
     decay = constant(decay, x)
+    if x.shape[1] == 1:  # as in a live step
+        kept = tf.where(age.rows < period, age.rows / tf.maximum(age.rows + 1, 1), decay)
+        gaps = tf.where(age.rows > 0, kept * (first_gap + (x - last)), constant(0, x))
+        return gaps, (x, gaps)
     young = x[:, : period - age.least]  # no later row of a chunk can be part of the seed
     changes, ages = young - previous(young, last), age.rows + row_numbers(young)
     seeds = _gap_from_running_mean(changes, first_gap, ages)

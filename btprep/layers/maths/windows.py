@@ -3,6 +3,8 @@
 The series is cut into blocks of one period. A window is then the end of one block and the start of the next, so two
 running sums give every window at a cost that does not depend on the period. Neither sum holds anything from outside
 its window: an outlier or a NaN is gone without trace once it has left.
+
+A live step has only one window, which is reduced plainly: the running sums would take long to compile, for nothing.
 """
 
 from typing import NamedTuple
@@ -25,14 +27,18 @@ class Blocks(NamedTuple):
     older: tf.Tensor  # [B, K, period, C]
     newer: tf.Tensor
     rows: Size
+    period: int
 
     @classmethod
     def of(cls, x: tf.Tensor, period: int) -> "Blocks":
+        """Of a lone window, `older` and `newer` keep only the rows that it holds."""
+        if x.shape[1] == period:
+            return cls(x[:, None, :-1], x[:, None, -1:], 1, period)
         rows = size(x, 1) - period + 1
         count = (rows + period - 1) // period
         padded = tf.pad(x, [[0, 0], [1, count * period - rows], [0, 0]])
         blocks = tf.reshape(padded, [size(x, 0), count + 1, period, x.shape[2]])
-        return cls(blocks[:, :-1], blocks[:, 1:], rows)
+        return cls(blocks[:, :-1], blocks[:, 1:], rows, period)
 
     @property
     def anchor(self) -> tf.Tensor:
@@ -41,13 +47,19 @@ class Blocks(NamedTuple):
 
     def centred(self) -> "Blocks":
         """Measured from the anchor, since sums of raw prices cancel. A flat window becomes exact zeros."""
-        return Blocks(self.older - self.anchor, self.newer - self.anchor, self.rows)
+        anchor = self.anchor
+        return self._replace(older=self.older - anchor, newer=self.newer - anchor)
 
     def times(self, other: "Blocks") -> "Blocks":
-        return Blocks(self.older * other.older, self.newer * other.newer, self.rows)
+        return self._replace(older=self.older * other.older, newer=self.newer * other.newer)
+
+    def sums(self) -> tf.Tensor:
+        if self.older.shape[2] < self.period:
+            return tf.reduce_sum(self.older, axis=2, keepdims=True) + self.newer
+        return _sums(self.older, self.newer)
 
     def means(self) -> tf.Tensor:
-        return _sums(self.older, self.newer) / self.newer.shape[2]
+        return self.sums() / self.period
 
     def series(self, values: tf.Tensor) -> tf.Tensor:
         """[B, K, period, C] -> [B, N, C]."""
@@ -83,8 +95,7 @@ def mean(x: tf.Tensor, period: int) -> tf.Tensor:
 def total(x: tf.Tensor, period: int) -> tf.Tensor:
     """The sum of each window. Nothing is divided, so a count is exact."""
     blocks = Blocks.of(x, period)
-    centred = blocks.centred()
-    return blocks.series(period * blocks.anchor + _sums(centred.older, centred.newer))
+    return blocks.series(period * blocks.anchor + blocks.centred().sums())
 
 
 def weighted_mean(x: tf.Tensor, weights: tf.Tensor, period: int) -> tf.Tensor:
@@ -108,8 +119,11 @@ def covariance(x: tf.Tensor, y: tf.Tensor, period: int) -> tf.Tensor:
 def trend(x: tf.Tensor, period: int) -> tf.Tensor:
     """The covariance of x with the row's number."""
     blocks = Blocks.of(x, period).centred()
-    offsets = constant(np.arange(float(period))[:, None], x)
-    rows = Blocks(offsets - period, offsets, blocks.rows)
+    before, offsets = (
+        constant(np.arange(start, start + each.shape[2], dtype=float)[:, None], x)
+        for start, each in [(-blocks.older.shape[2], blocks.older), (0, blocks.newer)]
+    )
+    rows = blocks._replace(older=before, newer=offsets)
     return blocks.series(blocks.times(rows).means() - (offsets - (period - 1) / 2) * blocks.means())
 
 
@@ -123,6 +137,8 @@ def zscore(x: tf.Tensor, period: int) -> tf.Tensor:
 
 def maximum(x: tf.Tensor, period: int) -> tf.Tensor:
     """The greatest of each window, by doubling, since TensorFlow has no running maximum. Cost is log(period)."""
+    if x.shape[1] == period:
+        return tf.reduce_max(x, axis=1, keepdims=True)
     covered = 1
     while covered < period:
         lag = min(covered, period - covered)
@@ -143,7 +159,10 @@ def rank(x: tf.Tensor, period: int) -> tf.Tensor:
         then = tf.slice(fixed, [0, first, 0], [size(now, axis) for axis in range(3)])
         return first + 1, lead + tf.sign(now - tf.ensure_shape(then, now.shape))
 
-    _, lead = tf.while_loop(lambda first, _: first < period - 1, compare, (0, now * 0), parallel_iterations=1)
+    if x.shape[1] == period:
+        lead = tf.reduce_sum(tf.sign(now - fixed), axis=1, keepdims=True)
+    else:
+        _, lead = tf.while_loop(lambda first, _: first < period - 1, compare, (0, now * 0), parallel_iterations=1)
     # A rank's gradient is 0, which an optimiser takes better than none at all.
     return 0.5 + tf.stop_gradient(lead) / (2 * (period - 1)) + 0 * ends(x, period - 1)[1]
 

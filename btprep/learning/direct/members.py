@@ -57,8 +57,8 @@ class Members:
         self._pace, self._penalised = _paces_and_penalties(policy)
         # Members are separate calls in a plain graph, which runs them side by side on one compilation.
         update, test = (tf.function(f, jit_compile=policy.xla, autograph=False) for f in (self._update, self._test))
-        self.update = Compiled(partial(_update_each, update), xla=False, xla_inside=policy.xla)
-        self.test = Compiled(lambda *each: [test(*one) for one in each], xla=False, xla_inside=policy.xla)
+        self.update = Compiled(partial(_update_each, update), xla=False)
+        self.test = Compiled(lambda *each: [test(*one) for one in each], xla=False)
 
     def policy_weights(self) -> np.ndarray:
         return self._adam.begin().weights.numpy()

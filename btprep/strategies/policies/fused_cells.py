@@ -1,4 +1,4 @@
-"""A faster way to train Keras's LSTM and GRU cells, over the same weights.
+"""A faster way to train Keras's LSTM and GRU cells, over the same weights, and the minimal GRU, which is made for it.
 
 Only what is truly sequential stays in the loops. The inputs are projected before the forward loop, every gate's
 derivative is found before the backward loop, and the recurrent kernel's gradient is one matmul after it.
@@ -6,7 +6,8 @@ derivative is found before the backward loop, and the recurrent kernel's gradien
 Arrays are time-first. `keep` [T, B, 1] is 0 where the state restarts. A name that starts with `d` is a gradient.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -18,8 +19,30 @@ USUAL_ACTIVATIONS = keras.activations.tanh, keras.activations.sigmoid
 State = tuple[tf.Tensor, ...]
 
 
+class MinGRUCell(keras.layers.Layer):
+    """A GRU whose gate and candidate depend on the input alone (Feng and others, 2024), so no matmul is sequential.
+
+    h[t] = (1 - z[t]) * h[t - 1] + z[t] * c[t]. The candidate c goes through tanh, which bounds the state.
+    """
+
+    def __init__(self, units: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units, self.state_size = units, units
+
+    def build(self, x_shape: tuple[Any, ...]) -> None:
+        self.kernel = self.add_weight((x_shape[-1], 2 * self.units), "glorot_uniform", name="kernel")
+        self.bias = self.add_weight((2 * self.units,), "zeros", name="bias")
+
+    def call(self, x: tf.Tensor, states: Sequence[tf.Tensor], training: bool = False) -> tuple[tf.Tensor, tuple]:
+        update, candidate = _min_gru_gates(x @ self.kernel + self.bias)
+        h = (1 - update) * states[0] + update * candidate
+        return h, (h,)
+
+
 def fused_form_of(cell: keras.Layer) -> Callable[..., tuple[State, tf.Tensor]] | None:
     """The faster unroll for a stock cell with its usual activations and biases, or None for any other."""
+    if type(cell) is MinGRUCell:
+        return unroll_min_gru
     fused = {keras.layers.LSTMCell: unroll_lstm, keras.layers.GRUCell: unroll_gru}.get(type(cell))
     if fused is None or not (cell.use_bias and getattr(cell, "reset_after", True)):
         return None
@@ -38,6 +61,33 @@ def unroll_gru(cell: keras.layers.GRUCell, xs: tf.Tensor, state: State, keep: tf
     zs = dense(xs, cell.kernel) + input_bias
     hs = _gru(zs, cell.recurrent_kernel, recurrent_bias, keep, *state)
     return (hs[-1],), hs
+
+
+def unroll_min_gru(cell: MinGRUCell, xs: tf.Tensor, state: State, keep: tf.Tensor) -> tuple[State, tf.Tensor]:
+    update, candidate = _min_gru_gates(dense(xs, cell.kernel) + cell.bias)
+    hs = _linear_recurrence((1 - update) * keep, update * candidate, *state)
+    return (hs[-1],), hs
+
+
+def _min_gru_gates(z: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    update, candidate = tf.split(z, 2, axis=-1)
+    return tf.sigmoid(update), tf.tanh(candidate)
+
+
+@with_gradient
+def _linear_recurrence(decays: tf.Tensor, drives: tf.Tensor, h0: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    """h[t] = decays[t] * h[t - 1] + drives[t]."""
+    _, hs = scan(lambda h, row: (row[0] * h + row[1],) * 2, h0, (decays, drives))
+
+    def gradient(dhs: tf.Tensor) -> State:
+        def backward(dh: tf.Tensor, row: Nest) -> tuple[tf.Tensor, tf.Tensor]:
+            d_output, decay = row
+            return (dh + d_output) * decay, dh + d_output
+
+        dh0, totals = scan(backward, tf.zeros_like(h0), (dhs, decays), reverse=True)
+        return totals * _before(h0, hs, 1.0), totals, dh0
+
+    return hs, gradient
 
 
 @with_gradient

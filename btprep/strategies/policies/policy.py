@@ -21,6 +21,7 @@ from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
 from btprep.strategies.model import StrategyModel
 from btprep.strategies.parts import KERAS_KEYS, acceptable, clone, require_layer
 from btprep.strategies.policies.core import Core, DenseCell, LayerNormLSTMCell, Trunk
+from btprep.strategies.policies.fused_cells import MinGRUCell
 from btprep.strategies.policies.heads import HeadKind, HeadOutput, head_for
 from btprep.strategies.policies.settings import ACCOUNT, UNITS, CellSettings, PolicySettings
 from btprep.strategies.policies.streams import AccountStream, Plan, Stream, pick
@@ -33,7 +34,12 @@ STREAM_KEYS = ("features", "encoder", "window", "preprocessor")
 
 Streams = Mapping[str, Stream | AccountStream]
 
-CELLS = {"lstm": keras.layers.LSTMCell, "gru": keras.layers.GRUCell, "layer_norm_lstm": LayerNormLSTMCell}
+CELLS = {
+    "lstm": keras.layers.LSTMCell,
+    "gru": keras.layers.GRUCell,
+    "mingru": MinGRUCell,
+    "layer_norm_lstm": LayerNormLSTMCell,
+}
 
 
 class AccountObservation(NamedTuple):
@@ -335,8 +341,8 @@ class RecurrentPolicy(Policy):
     Args:
         features: expressions over the bars' columns, as for `Policy`.
         encoder: any Keras layer from `[B, W, C]` to `[B, D]`. The default is `CausalConv(window=32, filters=32)`.
-        cell: a cell's name, such as "lstm", "gru" or "layer_norm_lstm", with one cell for each of `units`. It may also
-            be any Keras RNN cell, or a list of them, of which the policy trains its own copy.
+        cell: a cell's name, "lstm", "gru", "mingru" or "layer_norm_lstm", with one cell for each of `units`. It may
+            also be any Keras RNN cell, or a list of them, of which the policy trains its own copy.
         **settings: the other arguments of `Policy`, such as `units`, `window` and `streams`.
 
     Example:

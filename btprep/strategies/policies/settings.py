@@ -48,5 +48,5 @@ class PolicySettings(Settings, title="The policy"):
 
 
 class CellSettings(Settings, title="The policy"):
-    cell: Literal["lstm", "gru", "layer_norm_lstm"] = "lstm"
-    """The recurrent cell: "lstm", "gru" or "layer_norm_lstm"."""
+    cell: Literal["lstm", "gru", "mingru", "layer_norm_lstm"] = "lstm"
+    """The recurrent cell: "lstm", "gru", "mingru" or "layer_norm_lstm"."""

@@ -1,0 +1,112 @@
+"""XLA's settings for this process, and the folder in which compiled code is kept for the next one.
+
+XLA reads them from the environment when TensorFlow starts, so `import btprep` sets them. The folder holds machine code,
+so it is used only if nobody else can write to it.
+"""
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import stat
+import warnings
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from itertools import takewhile
+from pathlib import Path
+
+import platformdirs
+
+from btprep.errors import BtprepWarning
+
+VARIABLE, OFF = "BTPREP_CACHE", "off"
+LARGEST_CACHE = 512 * 2**20  # bytes
+PREFIX = "btprep"  # of every file in the folder, so that nothing else is ever deleted
+
+# XLA starts each operation of a loop apart, which takes longer than one account's arithmetic. It makes one kernel of a
+# loop whose body touches fewer bytes than this.
+SMALL_LOOPS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=500000"
+CACHE_FLAGS = (
+    f"--tf_xla_persistent_cache_prefix={PREFIX} --tf_xla_persistent_cache_device_types=CPU "
+    '--tf_xla_persistent_cache_directory="{}"'
+)
+_OWN_FLAGS = re.compile(re.escape(CACHE_FLAGS).replace(r"\{\}", '([^"]*)'))
+
+
+def configure() -> None:
+    """Add btprep's flags to the environment. What the user has set stands."""
+    given = os.environ.get("XLA_FLAGS", "")
+    if _takes_more(given) and "small_while_loop" not in given:
+        os.environ["XLA_FLAGS"] = f"{SMALL_LOOPS} {given}".strip()
+    flags = _OWN_FLAGS.sub("", os.environ.get("TF_XLA_FLAGS", "")).strip()  # a parent process may have added them
+    if _takes_more(flags) and "persistent_cache" not in flags and (folder := _usable_folder()):
+        flags = f"{flags} {CACHE_FLAGS.format(folder)}".strip()
+    os.environ["TF_XLA_FLAGS"] = flags
+
+
+def cache_folder() -> Path | None:
+    """Where this process keeps compiled code, if it does."""
+    found = _OWN_FLAGS.search(os.environ.get("TF_XLA_FLAGS", ""))
+    return Path(found[1]) if found else None
+
+
+def prune(most: int = LARGEST_CACHE) -> None:
+    """Delete the entries that were used longest ago, of any version or processor, until `most` bytes are left."""
+    entries, folder = [], cache_folder()
+    for path in folder.parent.glob(f"{PREFIX}-*/{PREFIX}_*") if folder else ():
+        with suppress(OSError):  # another process may be pruning too
+            status = path.stat()
+            entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+    for _, size, path in sorted(entries, reverse=True):
+        if (most := most - size) < 0:
+            with suppress(OSError):
+                path.unlink()
+
+
+def _takes_more(flags: str) -> bool:
+    """Anything but flags is the name of a file of them."""
+    return not flags.strip() or flags.lstrip().startswith("--")
+
+
+def _usable_folder() -> Path | None:
+    """It is made if it is absent. One that cannot be written to, or has no room, would make XLA fail."""
+    chosen = os.environ.get(VARIABLE, "")
+    if chosen.lower() == OFF or '"' in chosen:
+        return None
+    try:
+        root = Path(chosen or platformdirs.user_cache_path("btprep")).expanduser().resolve()
+        folder = root / f"{PREFIX}-{_machine()}"
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        if _is_private(root):
+            folder.mkdir(0o700, exist_ok=True)
+            if _is_private(folder):
+                return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > LARGEST_CACHE else None
+    except (OSError, RuntimeError, PackageNotFoundError):  # as with no home folder
+        return None
+    warnings.warn(
+        f"Compiled code is not kept, since other users could change it in {root}. Set {VARIABLE} to a folder that "
+        f"only you can write to, or to {OFF}.",
+        BtprepWarning,
+        stacklevel=2,
+    )
+    return None
+
+
+def _is_private(folder: Path) -> bool:
+    """Whether no other user can write in it, or put another folder in its place. Windows has no such modes to read."""
+    if not hasattr(os, "getuid"):
+        return True
+    own, above = folder.stat(), [each.stat() for each in folder.parents]
+    replaceable = any(x.st_mode & stat.S_IWOTH and not x.st_mode & stat.S_ISVTX for x in above)
+    return own.st_uid == os.getuid() and not own.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not replaceable
+
+
+def _machine() -> str:
+    """A digest of what machine code depends on, beside its graph: TensorFlow's version, the flags and the processor."""
+    processor = [platform.node()]  # where its features cannot be read, no two machines share code
+    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
+        first = takewhile(str.strip, lines)
+        processor = [x for x in first if x.startswith(("model name", "flags", "Features", "CPU part"))] or processor
+    facts = version("tensorflow"), os.environ.get("XLA_FLAGS"), platform.machine(), processor
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

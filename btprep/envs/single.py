@@ -1,0 +1,70 @@
+"""The short way through a step of one Trading-v0, which is how most libraries step it."""
+
+from collections.abc import Callable
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+import optree
+
+from btprep.envs.batch import Batch, Engine, Simulator
+from btprep.envs.settings import EnvSettings
+from btprep.envs.spaces import Observation, Tables
+from btprep.market import scalars
+from btprep.market.broker import settle
+from btprep.market.episodes import is_over
+from btprep.market.orders import order
+from btprep.market.panels import MarketData
+from btprep.market.rewards import named_reward
+from btprep.market.state import Account, Bar, rows_of
+
+
+class Single(Batch):
+    """A batch of one, which can take the steps within an episode by the same rules on scalars.
+
+    The batch's arrays fall behind meanwhile, and catch up before it is reset or stepped.
+    """
+
+    def __init__(self, settings: EnvSettings, tables: Tables, make_engine: Callable[[MarketData], Engine]) -> None:
+        super().__init__(settings, tables, make_engine)
+        market = self._market
+        unusual = market.one_account or callable(market.reward) or self._rendering
+        self._simulator = self.engine if isinstance(self.engine, Simulator) and not unusual else None
+        self._ahead: tuple[int, Account, Bar] | None = None
+
+    def step_within_episode(self, action: Any) -> tuple[Observation, float, bool, bool, dict] | None:
+        """What `gym.Env.step` returns, or None with nothing changed if it takes the batch's `step`, as a last does."""
+        if not (self._simulator and self._running):
+            return None
+        market, bar_at = self._market, self._simulator.scalar_bar
+        row, account, bar = self._ahead or (
+            row := int(self._rows[0]),
+            rows_of(self.engine.account, (0, 0)),
+            bar_at(row),
+        )
+        if self._ends[0] - row < 2 * market.decide_every:
+            return None
+        position, reward = self.actions.position(action), 0.0
+        for _ in range(market.decide_every):
+            before, ordered = account, order(scalars, market, account, position, bar)
+            account, _ = settle(scalars, market, ordered, bar := bar_at(row := row + 1))
+            reward += float(named_reward(market, before, account))
+        if is_over(market, account):
+            return None
+        self._ahead = row, account, bar
+        info = {"time": self._times[row], "symbol": self._symbols[0], "equity": account.equity}
+        info["target"], info["size"] = np.array([account.target]), np.array([account.size])
+        return self._observer.of_scalars(row, account), reward, False, False, info
+
+    def reset(self, *arguments: Any, **options: Any) -> None:
+        self._catch_up()
+        super().reset(*arguments, **options)
+
+    def step(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        self._catch_up()
+        return super().step(positions)
+
+    def _catch_up(self) -> None:
+        if self._ahead:
+            (self._rows[0], account, _), self._ahead = self._ahead, None
+            self.engine.account = optree.tree_map(methodcaller("reshape", 1, 1), account)

@@ -1,0 +1,95 @@
+"""The price files that `btprep predict` is given, and whether they hold any news. It needs no TensorFlow."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import pandas as pd
+
+from btprep.data.bar_rules import COLUMNS
+from btprep.data.instruments import Instruments, all_times, as_instruments, is_lone
+from btprep.data.io.files import find_files, open_table
+from btprep.data.io.options import ReadOptions
+from btprep.data.io.reader import read_series
+from btprep.data.io.table import Table, with_names
+from btprep.errors import DataError
+from btprep.live.recent import RecentBars, rows_of
+from btprep.live.saving import SavedState
+
+
+class Download(NamedTuple):
+    """What some files hold."""
+
+    instruments: Instruments
+    tables: list[Table]
+    written: list[float]  # when each file was, in epoch seconds
+
+
+def read_download(
+    files: list[str], options: ReadOptions, names: Sequence[str], bar_seconds: float, warn: Callable[[str], None]
+) -> Download:
+    """`names` stand in for a header that the files lack."""
+    plain = options.model_copy(update={"times_at_end": False})
+    series, report = read_series(files, options if options.resample else plain, names)
+    for message in dict.fromkeys(report.warnings):
+        warn(message)
+    paths = find_files(files)
+    tables = [with_names(open_table(path, plain), names, plain) for path in paths]
+    shifted = {
+        symbol: bars.set_axis(bars.index - back_to_start(options, bar_seconds)) for symbol, bars in series.items()
+    }
+    instruments = as_instruments(shifted if options.all_symbols else shifted.popitem()[1])
+    return Download(instruments, tables, [path.stat().st_mtime for path in paths])
+
+
+def back_to_start(options: ReadOptions, bar_seconds: float) -> pd.Timedelta:
+    """From a bar's written time back to its start. One bar cannot show its size, so it is that of training."""
+    if options.resample:  # the reader moves the rows, before it merges them
+        return pd.Timedelta(0)
+    if options.times_at_end and not bar_seconds:
+        raise DataError(
+            "times_at_end needs the size of the bars, but the agent has met none. Backtest it once on bars of "
+            "that size, and save it again."
+        )
+    return pd.Timedelta(seconds=bar_seconds * options.times_at_end)
+
+
+def is_up_to_date(
+    saved: SavedState,
+    files: list[str],
+    history: list[str],
+    given: dict,
+    bar_seconds: float,
+    warn: Callable[[str], None],
+) -> bool:
+    """Whether the files end on the state's last bar and revise none, and the history has nothing later.
+
+    A trader would then have nothing to do or to say. In any doubt the answer is no, and it is left to the trader.
+    """
+    header, held_back = saved.header, list[str]()
+    if not saved.live or header.undelivered:
+        return False
+    by_symbol = {} if is_lone(header.traded) or given.get("symbol") else {"all_symbols": True}
+    options, last, recent = ReadOptions(**by_symbol | given), saved.live.time.item(), RecentBars(saved.recent_bars())
+
+    def end_of(instruments: Instruments) -> float:
+        return all_times(instruments.values())[-1].timestamp()
+
+    def is_known(symbol: str, bars: pd.DataFrame) -> bool:
+        rows, kept = rows_of(bars), recent.last(symbol)
+        same_end = kept is not None and len(rows) > 0 and rows[-1, 0] == kept[0]
+        return same_end and (bars.index.tz is not None) == header.zoned and not recent.compare(symbol, rows, COLUMNS)
+
+    try:
+        earlier = history and read_download(history, options, (), bar_seconds, held_back.append).instruments
+        latest = read_download(files, options, header.names, bar_seconds, held_back.append).instruments
+    except DataError:
+        return False
+    if (
+        (earlier and end_of(earlier) > last)
+        or end_of(latest) != last
+        or not all(map(is_known, latest, latest.values()))
+    ):
+        return False
+    for message in held_back:
+        warn(message)
+    return True
