@@ -13,6 +13,7 @@ import tensorflow as tf
 from pydantic import Field
 
 from btprep import timers
+from btprep._docstrings import lists_its_fields
 from btprep._runtime.graphs import Nest
 from btprep._runtime.interrupts import POLL_SECONDS
 from btprep._runtime.settings import Count, Settings
@@ -25,6 +26,7 @@ Threads = Annotated[Count, Field(le=1024)]
 Round = list[Future]  # for each share, its environments after a rollout, and the record of that rollout
 
 
+@lists_its_fields
 class Workers(Settings):
     """How many environments there are, and how many threads run them. A round takes one rollout from each."""
 
