@@ -11,6 +11,7 @@ from btprep.errors import counted
 from btprep.evaluation.record import BacktestRecord
 
 UNDEFINED = "n/a"
+WILD_TARGET = 10  # a position beyond this, and beyond the market's own, is likelier a raw indicator than a choice
 
 
 def percent(share: float, sign: str = "+") -> str:
@@ -77,6 +78,12 @@ def events(results: Mapping[str, BacktestRecord]) -> Iterator[str]:
         about, written = f"{symbol}: " if symbol else "", time_format(result.frame.index)
         if result.ruined_at:
             yield f"{about}The account was ruined at {written(result.ruined_at)}, and stayed flat from then on."
+            largest = result.frame.filter(regex="^target").abs().max(axis=None)
+            if largest > max(WILD_TARGET, *map(abs, result.market.positions)):
+                yield (
+                    f"{about}It asked for a position of {largest:,.0f}, where 1 is fully long. Turn an indicator "
+                    "into a position with sign, clip or a comparison."
+                )
         elif result.halted_at:
             yield f"{about}A limit on drawdown or profit ended trading at {written(result.halted_at)}."
         if len(result.carried):

@@ -33,3 +33,9 @@ def test_several_symbols_get_a_row_each_their_mishaps_and_one_verdict(result):
     assert lines[6].startswith("carried: A position was carried past the trading hours 2 times")
     assert lines[7].startswith(f"x: The account was ruined at {ruined.ruined_at.date()},")
     assert lines[8:] == [summarise(found)["verdict"]["sentence"]] == ["No edge: an account was ruined."]
+
+
+def test_ruin_by_a_raw_indicator_is_put_down_to_that_unless_the_market_offers_such_positions():
+    ruined = trade(bars_from(np.full(100, -0.02)), np.full(100, 55))
+    assert "It asked for a position of 55, where 1 is fully long" in describe("Backtest", ruined)
+    assert "It asked" not in describe("Backtest", replace(ruined, market=bp.Market(positions=[0, 55])))
