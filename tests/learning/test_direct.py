@@ -125,6 +125,12 @@ def test_default_features_are_of_unit_scale_whatever_the_columns():
     assert [sum(name in text for text in expressions) for name in ("level", "funding", "same")] == [1, 1, 0]
 
 
+def test_default_features_leave_out_the_adjusted_close():
+    bars = bp.synthetic.trend(3000).bars
+    plain, adjusted = (as_instruments(x) for x in (bars, bars.assign(adj_close=0.9 * bars.close)))
+    assert default_features(bp.Market(), adjusted) == default_features(bp.Market(), plain)
+
+
 # One small design serves all the quick tests of an agent, so that it compiles once.
 MARKET = bp.Market(fee=0.0005, stop_loss=0.05)
 SMALL = {"members": 2, "patience": 2, "unroll": 32, "batch_size": 8}

@@ -100,7 +100,8 @@ def default_features(market: Market, bars: Instruments) -> list[str]:
         returns = f"cs_demean({returns})"
     scaled = f"clip(volscale({returns}, {usual}), -5, 5)"
     horizons = np.geomspace(1, longest, HORIZONS).round().astype(int)[1:]
-    shared = [name for name in frames[0] if name not in PRICES and all(name in frame for frame in frames)]
+    prices = *PRICES, "adj_close"  # which a live feed lacks, and which each dividend restates
+    shared = [name for name in frames[0] if name not in prices and all(name in frame for frame in frames)]
     return [
         scaled,
         *(f"ema({scaled}, {period}) * {period**0.5:.3g}" for period in horizons),
