@@ -112,7 +112,10 @@ def template() -> str:
         if names := [json.dumps(name) for name in BUILT_IN.get(table.rpartition(".")[2], ())]:
             lines += [f"# {', '.join(names)}, a name that a package offers, or one from --code.", f"name = {names[0]}"]
         if table == "policy":
-            lines += ['# For a rule, keep only name = "rule", and add one such as expression = "sign(diff(close))".']
+            lines += [
+                '# For Direct, take out this table and the next. It then trains name = "sparse", which suits it.',
+                '# For a rule, keep only name = "rule", and add one such as expression = "sign(diff(close))".',
+            ]
         if table == "algorithm":
             lines += ["# These keys are PPO's. The other learners' are at the end of this file."]
         # Once it is set, even to its default, a reading option overrules what the market or a run asks for.

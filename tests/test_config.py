@@ -114,3 +114,10 @@ window = 4
     prices, history = policy.streams["prices"], policy.streams["history"]
     assert (type(policy), prices.preprocessor.kernel_size, prices.window) == (bp.FeedForwardPolicy, (7,), 6)
     assert (history.series, history.window) == (("drawdown",), 4)
+
+
+def test_a_setting_of_another_learner_names_that_learner(agent_from):
+    with pytest.raises(bp.ConfigError, match=r"PPO has no setting 'stay_flat'.* name = 'direct'\.$") as refusal:
+        agent_from("[algorithm]\nstay_flat = false")
+    way_out = str(refusal.value).rpartition(": ")[2].rstrip(".")
+    assert agent_from(f"[algorithm]\nstay_flat = false\n{way_out}").algorithm == bp.Direct(stay_flat=False)

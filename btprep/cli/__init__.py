@@ -23,9 +23,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, backtest, report, predict, replay, export, profile, inspect, init):
-    app.command()(command)
-app.command(cls=SweepCommand)(sweep)
+for panel, commands in {
+    "Research": (inspect, train, backtest, report, sweep),
+    "Live bars": (predict, replay, export),
+    "Settings and speed": (init, profile),
+}.items():
+    for command in commands:
+        app.command(cls=SweepCommand if command is sweep else None, rich_help_panel=panel)(command)
 
 
 def main() -> None:

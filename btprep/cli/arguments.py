@@ -9,7 +9,10 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
+from btprep._runtime.settings import DEFAULT_STEPS
 from btprep.data.io.options import ReadOptions
+
+USUAL_STEPS = f"{DEFAULT_STEPS}; for direct, no cap"
 
 Run = Annotated[Path, typer.Argument(help="The folder of a trained agent.")]
 Data = Annotated[list[str], typer.Argument(help="Price files, folders or patterns.")]
@@ -22,6 +25,13 @@ Symbols = Annotated[str | None, typer.Option(help="Which of several instruments 
 Code = Annotated[Path | None, typer.Option(help="A Python file to run, with your own encoders, policies or layers.")]
 Fee = Annotated[
     float | None, typer.Option(help="The commission, as a share of each fill's value: 0.0005 is 5 basis points.")
+]
+AlgorithmName = Annotated[
+    str | None,
+    typer.Option(
+        help="The learner: ppo, vtrace, dqn, or direct, which suits faint edges and stops by itself.",
+        show_default="ppo",
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 

@@ -77,7 +77,13 @@ class Job(Settings):
         return self.model_copy(update={"files": files or self.files, "config": Config(**saved | given)})
 
     def with_algorithm(self, name: str) -> Self:
-        config = self.config.model_copy(update={"algorithm": self.config.algorithm | {"name": name}})
+        """Return the job with that learner. If its config names another, that one's unchanged defaults are dropped."""
+        table = self.config.algorithm
+        if table.get("name", name) != name:
+            from btprep.learning.registry import without_defaults
+
+            table = without_defaults(table)
+        config = self.config.model_copy(update={"algorithm": table | {"name": name}})
         return self.model_copy(update={"config": config})
 
     def with_options_of(self, pretrained: Path) -> Self:

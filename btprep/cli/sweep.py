@@ -9,8 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from btprep._runtime.settings import DEFAULT_STEPS
-from btprep.cli.arguments import AsJson, Code, ConfigFile, Data, Fee, with_read_options
+from btprep.cli.arguments import USUAL_STEPS, AlgorithmName, AsJson, Code, ConfigFile, Data, Fee, with_read_options
 from btprep.cli.loading import load_code, plan_job
 from btprep.cli.terminal import say
 from btprep.errors import ConfigError, TrainingError
@@ -38,6 +37,7 @@ def sweep(
     rule: Annotated[
         str | None, typer.Option(help='A rule, with names for --set: "sign(close - sma(close, {period}))".')
     ] = None,
+    algorithm: AlgorithmName = None,
     fee: Fee = None,
     vary: Annotated[
         list[str] | None,
@@ -52,7 +52,7 @@ def sweep(
     seeds: Annotated[
         int | None, typer.Option(help="How many seeds, counting up from the config's.", show_default="3; 1 for a rule")
     ] = None,
-    steps: Annotated[int | None, typer.Option(help="Each trial's steps.", show_default=str(DEFAULT_STEPS))] = None,
+    steps: Annotated[int | None, typer.Option(help="Each trial's steps.", show_default=USUAL_STEPS)] = None,
     out: Annotated[Path | None, typer.Option(help="The folder to resume from.", show_default="one in runs/")] = None,
     keep_agents: Annotated[bool, typer.Option("--keep-agents", help="Save each trial's agent as a run.")] = False,
     folds: Annotated[int | None, _fold_option("How many.", "5, or with --train and --test all that fit")] = None,
@@ -85,7 +85,8 @@ def sweep(
     given = {name: length for name, length in lengths.items() if length is not None}
     walk = sweeps.Folds(folds, expand=expand, warm_start=warm_start, **given)
     policy = None if rule is None else {"name": "rule", "expression": rule}
-    settings, base = _read_settings(vary or []), plan_job(data, config, reading, fee, policy=policy).config
+    settings, job = _read_settings(vary or []), plan_job(data, config, reading, fee, policy=policy)
+    base = (job.with_algorithm(algorithm) if algorithm else job).config
     bars = read_for_market(data, base.data, base.market)
     factory = AgentFactory(base, load_code(code) if code else {})
     try:

@@ -16,7 +16,16 @@ import typer
 from btprep._runtime.files import replacing
 from btprep._runtime.processes import as_typed
 from btprep._runtime.settings import DEFAULT_STEPS
-from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic, Fee, with_read_options
+from btprep.cli.arguments import (
+    USUAL_STEPS,
+    AlgorithmName,
+    AsJson,
+    Code,
+    ConfigFile,
+    DataOrSynthetic,
+    Fee,
+    with_read_options,
+)
 from btprep.cli.loading import load_agent, load_code, plan_job
 from btprep.cli.terminal import describe, say, summarise
 from btprep.errors import ConfigError, RunError
@@ -33,16 +42,11 @@ SECONDS_TO_STOP = 5
 def train(
     data: DataOrSynthetic = None,
     config: ConfigFile = None,
-    steps: Annotated[
-        int | None, typer.Option(help="The run's total of steps.", show_default=str(DEFAULT_STEPS))
-    ] = None,
+    steps: Annotated[int | None, typer.Option(help="The run's total of steps.", show_default=USUAL_STEPS)] = None,
     fee: Fee = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same weights.", show_default="0")] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder.", show_default="a new one in runs/")] = None,
-    algorithm: Annotated[
-        str | None,
-        typer.Option(help='The learner: "direct" suits faint edges, and stops by itself.', show_default="ppo"),
-    ] = None,
+    algorithm: AlgorithmName = None,
     test: Annotated[
         str | None,
         typer.Option(help="What to hold out: a fraction (0 for none), date or duration.", show_default="0.2"),
@@ -92,6 +96,8 @@ def _conclude(agent: "Agent", parts: "JobBars", folder: Path, as_json: bool) -> 
 
     learns = not agent.policy._stands_alone
     hint = f"To see its curves: tensorboard --logdir {folder}" if learns else f"To trade it: btprep predict {folder}"
+    if count_bars(parts.test):
+        hint = f"For a page of its test: {as_typed('btprep', 'report', folder)}"
     say(f"Saved the run in {folder}. {hint}")
     if agent.held_out and not agent.held_out.flat:  # a warning has told of one that stays flat
         say(str(agent.held_out))

@@ -23,7 +23,20 @@ def algorithm_from(table: Mapping[str, Any], code: Named) -> Algorithm:
     kind = find("algorithm", name, {**code, **ALGORITHMS})
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
         raise ConfigError(f"The algorithm {name!r} is {kind!r}, but must be a subclass of btprep.Algorithm.")
+    for key in [key for key in settings if key not in kind.model_fields]:
+        if owners := [repr(other) for other, stock in ALGORITHMS.items() if key in stock.model_fields]:
+            raise ConfigError(
+                f"{kind.__name__} has no setting {key!r}. Take it out of [algorithm], or choose a learner that has it: "
+                f"name = {' or '.join(owners)}."
+            )
     return kind(**settings)
+
+
+def without_defaults(table: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's table, less the settings that only repeat the defaults of the stock algorithm that it names."""
+    kind = ALGORITHMS.get(str(table.get("name")))
+    defaults = kind().model_dump(mode="json") if kind else {}
+    return {key: value for key, value in table.items() if key not in defaults or value != defaults[key]}
 
 
 def algorithm_table(algorithm: Algorithm) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Rules, --fee and --baseline on the command line."""
 
 import json
+import shlex
 
 import numpy as np
 import pandas as pd
@@ -45,6 +46,13 @@ def test_a_rules_config_gives_a_run_that_can_be_costed_again():
     assert "tensorboard" not in done.said
     assert bp.load("run").market == bp.Market(cash=500, fee=0.002)
     assert answer("backtest", "run", "bars.csv", "--fee", 0.001)["total_return"] == by_hand(1, 1, 0.001)
+
+
+def test_a_run_with_a_test_ends_by_naming_the_command_for_its_page(tmp_path):
+    said = btprep("train", "bars.csv", "--config", "rule.toml", "--out", "my run").said
+    program, *arguments = shlex.split(said.partition("For a page of its test: ")[2].splitlines()[0])
+    assert (program, btprep(*arguments).status) == ("btprep", 0)
+    assert (tmp_path / "my run" / "report.html").exists()
 
 
 def test_baselines_are_rules_or_runs_at_the_same_costs_and_their_names_stay_text():

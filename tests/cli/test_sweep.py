@@ -106,3 +106,10 @@ def test_values_are_read_as_in_a_config(text, values):
 def test_a_bad_set_flag(flags):
     with pytest.raises(bp.ConfigError, match="--set a"):
         _read_settings(flags)
+
+
+def test_the_algorithm_is_a_flag_as_it_is_for_train(monkeypatch):
+    asked = []
+    monkeypatch.setattr(plans, "make_agent", lambda config, code: asked.append(config.algorithm) or Follower(0, 1))
+    run("bars.csv --algorithm direct --folds 1 --seeds 1 --out a")
+    assert asked[-1] == {"name": "direct"}

@@ -98,7 +98,10 @@ class DirectTrainer:
             for callback in callbacks:
                 callback(Progress(self.steps, goal, self.curve[-1]))
         if self.held_out and self.held_out.flat:
-            advice = "To trade anyway, use Direct(stay_flat=False), or call agent.trade_anyway()."
+            advice = (
+                "To trade anyway, call agent.trade_anyway(), or train with Direct(stay_flat=False), which in a config "
+                "is stay_flat = false under [algorithm]."
+            )
             warnings.warn(f"{self.held_out} {advice}", BtprepWarning, stacklevel=3)
 
     def _search_on(self, blocks: Blocks) -> Search:
