@@ -9,9 +9,10 @@ import pandas as pd
 
 from btprep.errors import counted
 from btprep.evaluation.record import BacktestRecord
+from btprep.market import Market
 
 UNDEFINED = "n/a"
-WILD_TARGET = 10  # a position beyond this, and beyond the market's own, is likelier a raw indicator than a choice
+WILD_POSITION = 10  # a position beyond this, and beyond the market's own, is likelier a raw indicator than a choice
 
 
 def percent(share: float, sign: str = "+") -> str:
@@ -78,11 +79,10 @@ def events(results: Mapping[str, BacktestRecord]) -> Iterator[str]:
         about, written = f"{symbol}: " if symbol else "", time_format(result.frame.index)
         if result.ruined_at:
             yield f"{about}The account was ruined at {written(result.ruined_at)}, and stayed flat from then on."
-            largest = result.frame.filter(regex="^target").abs().max(axis=None)
-            if largest > max(WILD_TARGET, *map(abs, result.market.positions)):
+            if (largest := result.frame.filter(regex="^target").abs().max(axis=None)) > _widest_target(result.market):
                 yield (
-                    f"{about}It asked for a position of {largest:,.0f}, where 1 is fully long. Turn an indicator "
-                    "into a position with sign, clip or a comparison."
+                    f"{about}It asked for up to {largest:,.0f} times its equity. A position of 1 is fully long, so "
+                    "turn an indicator into one with sign, clip or a comparison."
                 )
         elif result.halted_at:
             yield f"{about}A limit on drawdown or profit ended trading at {written(result.halted_at)}."
@@ -104,6 +104,12 @@ def events(results: Mapping[str, BacktestRecord]) -> Iterator[str]:
         for asset in result.opens.columns[result.opens.iloc[-1].isna() & (result.exposures.iloc[-1] != 0)]:
             last = result.opens[asset].last_valid_index()
             yield f"{asset} has no bar after {written(last)}, so the position in it stands at that last close."
+
+
+def _widest_target(market: Market) -> float:
+    """The largest share of equity that a strategy is likely to mean in this market."""
+    sizing = market.max_leverage if market.target_volatility else 1
+    return max(WILD_POSITION, *map(abs, market.positions)) * market.leverage * sizing
 
 
 def strict(x: Any) -> Any:

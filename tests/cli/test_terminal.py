@@ -37,5 +37,6 @@ def test_several_symbols_get_a_row_each_their_mishaps_and_one_verdict(result):
 
 def test_ruin_by_a_raw_indicator_is_put_down_to_that_unless_the_market_offers_such_positions():
     ruined = trade(bars_from(np.full(100, -0.02)), np.full(100, 55))
-    assert "It asked for a position of 55, where 1 is fully long" in describe("Backtest", ruined)
-    assert "It asked" not in describe("Backtest", replace(ruined, market=bp.Market(positions=[0, 55])))
+    assert "It asked for up to 55 times its equity" in describe("Backtest", ruined)
+    for meant in [{"positions": [0, 55]}, {"leverage": 55}, {"leverage": 2, "target_volatility": 1}]:
+        assert "It asked" not in describe("Backtest", replace(ruined, market=bp.Market(**meant)))
