@@ -361,8 +361,6 @@ class Agent:
         from btprep.profiling import profile
 
         self._require_policy("profile")
-        if isinstance(self.algorithm, Direct):
-            raise ConfigError("profile is for learners that act in environments. Time Direct with btprep.timers.")
         return profile(self, bars, **options)
 
     def live(

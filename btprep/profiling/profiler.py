@@ -15,6 +15,7 @@ from btprep._runtime.settings import Count, Settings, Window
 from btprep.data import read_bars
 from btprep.data.instruments import as_instruments
 from btprep.errors import ConfigError
+from btprep.learning.direct.algorithm import Direct
 from btprep.learning.dqn import DQN
 from btprep.learning.environments import is_meant, made_by
 from btprep.learning.workers.pool import Threads
@@ -77,6 +78,11 @@ def profile(
 
 def profile_loaded(agent: Trainable, bars: Any, reading: Cost | None, options: ProfileOptions) -> Profile:
     """As `profile`, for bars that are already loaded. `reading` is what loading them cost."""
+    if isinstance(agent.algorithm, Direct):
+        raise ConfigError(
+            "profile is for learners that act in environments, and Direct does not. Train it and save it: the run's "
+            "timers.json then has the time of each stage."
+        )
     if callable(bars) and options.episode_bars:
         raise ConfigError(
             "episode_bars cannot be scanned, since an environment ends its own episodes. Profile a function that makes "

@@ -247,6 +247,14 @@ def test_mistakes_are_explained():
         bp.Agent().trade_anyway()
 
 
+def test_the_command_refuses_to_profile_it_and_points_to_timers_that_are_there(tmp_path):
+    (tmp_path / "direct.toml").write_text('[algorithm]\nname = "direct"')
+    done = btprep("profile", "--config", tmp_path / "direct.toml")
+    assert (done.status, "timers.json" in done.said) == (2, True)
+    small_agent().fit(BARS, UPDATE, progress=False).save(tmp_path)
+    assert "learn" in (tmp_path / "timers.json").read_text()
+
+
 @pytest.mark.slow
 def test_the_command_trains_with_no_cap(tmp_path):
     BARS.to_csv(tmp_path / "bars.csv")
