@@ -51,7 +51,9 @@ def public_surface():
             yield from described(f"{module.__name__.replace('.data', '')}.{name}", getattr(module, name))
     for name, settings in {"config": Config, "read_bars": ReadOptions, "environment": EnvSettings}.items():
         yield from described(name, settings)
-    for name, command in typer.main.get_command(app).commands.items():
+    program = typer.main.get_command(app)
+    yield from (f"$ btprep {flag}" for option in program.params for flag in option.opts)
+    for name, command in program.commands.items():
         yield from (f"$ btprep {name} {flag}" for option in command.params for flag in option.opts)
 
 

@@ -3,9 +3,11 @@
 import os
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+from btprep._version import __version__
 from btprep.cli.backtest import backtest, report
 from btprep.cli.inspect import inspect
 from btprep.cli.predict import export, predict, replay
@@ -30,6 +32,19 @@ for panel, commands in {
 }.items():
     for command in commands:
         app.command(cls=SweepCommand if command is sweep else None, rich_help_panel=panel)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"btprep {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Typer takes the flags that belong to no command from this signature."""
 
 
 def main() -> None:

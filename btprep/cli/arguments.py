@@ -36,6 +36,11 @@ AlgorithmName = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
+def rule_table(expression: str | None) -> dict[str, str] | None:
+    """The config's [policy] that --rule stands for."""
+    return None if expression is None else {"name": "rule", "expression": expression}
+
+
 def split_symbols(text: str | None) -> list[str] | None:
     return None if text is None else [symbol.strip() for symbol in text.split(",") if symbol.strip()]
 

@@ -129,7 +129,7 @@ def _run_and_files(first: str | None, rest: list[str] | None, rule: str | None) 
     """Sort out the arguments: the first is a run, unless there is a rule, and all the others are price files."""
     from btprep.storage.folder import holds_run, require_run
 
-    if first is None:
+    if first is None or (rule is None and not rest and Path(first).is_file()):
         raise ConfigError('Name a run and its price files, or a rule and some: --rule "sign(diff(close))" prices.csv')
     if rule is None:
         require_run(Path(first))

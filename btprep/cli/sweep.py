@@ -9,7 +9,17 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from btprep.cli.arguments import USUAL_STEPS, AlgorithmName, AsJson, Code, ConfigFile, Data, Fee, with_read_options
+from btprep.cli.arguments import (
+    USUAL_STEPS,
+    AlgorithmName,
+    AsJson,
+    Code,
+    ConfigFile,
+    Data,
+    Fee,
+    rule_table,
+    with_read_options,
+)
 from btprep.cli.loading import load_code, plan_job
 from btprep.cli.terminal import say
 from btprep.errors import ConfigError, TrainingError
@@ -84,8 +94,7 @@ def sweep(
     lengths = {"train": train, "test": test, "gap": gap, "validation": validation}
     given = {name: length for name, length in lengths.items() if length is not None}
     walk = sweeps.Folds(folds, expand=expand, warm_start=warm_start, **given)
-    policy = None if rule is None else {"name": "rule", "expression": rule}
-    settings, job = _read_settings(vary or []), plan_job(data, config, reading, fee, policy=policy)
+    settings, job = _read_settings(vary or []), plan_job(data, config, reading, fee, policy=rule_table(rule))
     base = (job.with_algorithm(algorithm) if algorithm else job).config
     bars = read_for_market(data, base.data, base.market)
     factory = AgentFactory(base, load_code(code) if code else {})

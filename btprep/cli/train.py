@@ -24,6 +24,7 @@ from btprep.cli.arguments import (
     ConfigFile,
     DataOrSynthetic,
     Fee,
+    rule_table,
     with_read_options,
 )
 from btprep.cli.loading import load_agent, load_code, plan_job
@@ -47,6 +48,9 @@ def train(
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same weights.", show_default="0")] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder.", show_default="a new one in runs/")] = None,
     algorithm: AlgorithmName = None,
+    rule: Annotated[
+        str | None, typer.Option(help='Make a run of this, to trade live, as in "sign(close - sma(close, 50))".')
+    ] = None,
     test: Annotated[
         str | None,
         typer.Option(help="What to hold out: a fraction (0 for none), date or duration.", show_default="0.2"),
@@ -70,7 +74,8 @@ def train(
     with one_writer(folder, "btprep train"):
         if holds_run(folder) and not resume:
             raise RunError(f"{folder} already holds a run. Add --resume to finish it, or choose another --out.")
-        job = plan_job(data, config, reading, fee, steps=steps, seed=seed, test=test, validation=validation)
+        flags = {"steps": steps, "seed": seed, "test": test, "validation": validation, "policy": rule_table(rule)}
+        job = plan_job(data, config, reading, fee, **flags)
         job = job.with_algorithm(algorithm) if algorithm else job
         if resume:
             job = Job.read(folder).resumed(job.files, job.config)

@@ -48,6 +48,11 @@ def test_a_rules_config_gives_a_run_that_can_be_costed_again():
     assert answer("backtest", "run", "bars.csv", "--fee", 0.001)["total_return"] == by_hand(1, 1, 0.001)
 
 
+def test_train_takes_a_rule_in_place_of_the_configs_policy():
+    assert answer("train", "bars.csv", "--config", "rule.toml", "--rule", SLOW, "--out", "run")["steps"] == 0
+    assert (bp.load("run").policy.expression, bp.load("run").market.cash) == (SLOW, 500)
+
+
 def test_a_run_with_a_test_ends_by_naming_the_command_for_its_page(tmp_path):
     said = btprep("train", "bars.csv", "--config", "rule.toml", "--out", "my run").said
     program, *arguments = shlex.split(said.partition("For a page of its test: ")[2].splitlines()[0])
@@ -87,6 +92,7 @@ def test_a_sweep_of_a_rule_has_one_seed_and_keeps_a_run(monkeypatch):
     ("arguments", "message"),
     [
         (["backtest"], "Name a run and its price files, or a rule"),
+        (["backtest", "bars.csv"], "Name a run and its price files, or a rule"),
         (["report", "--rule", RULE], "Name a run and its price files, or a rule"),
         (["backtest", "--rule", RULE, "bars.csv", "--fee", 5], "cannot take fee = 5"),
         (["backtest", "--rule", "standardise(close)", "bars.csv"], "Set some aside with --start"),

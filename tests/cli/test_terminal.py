@@ -5,6 +5,7 @@ import pytest
 
 import btprep as bp
 from btprep.cli.terminal import describe, summarise
+from tests.cli.commands import btprep
 from tests.evaluation.strategies import bars_from, trade
 
 
@@ -40,3 +41,7 @@ def test_ruin_by_a_raw_indicator_is_put_down_to_that_unless_the_market_offers_su
     assert "It asked for up to 55 times its equity" in describe("Backtest", ruined)
     for meant in [{"positions": [0, 55]}, {"leverage": 55}, {"leverage": 2, "target_volatility": 1}]:
         assert "It asked" not in describe("Backtest", replace(ruined, market=bp.Market(**meant)))
+
+
+def test_the_version_is_printed():
+    assert btprep("--version") == (0, f"btprep {bp.__version__}\n", "")
