@@ -157,6 +157,8 @@ def with_close(value):
         (lambda: small_agent(seed=1.5), "seed is 1.5"),
         (lambda: small_agent(minibatches=5), "envs is 4"),
         (lambda: bp.Agent(market={"fee": 0}), "a btprep.Market"),
+        (lambda: bp.Agent(algorithm="direct"), r"as in algorithm=btprep.Direct\(\)"),
+        (lambda: bp.Agent("close > open"), r"as in policy=btprep.Rule\("),
         (lambda: bp.Agent(None, BARS), "a btprep.Market"),
         (lambda: small_agent(workers=bp.Workers(envs=10**10)).fit(BARS), "fewer environments"),
         (lambda: small_agent(small_policy(units=[10**6])).fit(BARS), "fewer units"),

@@ -16,6 +16,8 @@ SAMPLE, FEWEST_TO_SWAP = 1_000, 20  # bars, by which the names of the columns ar
 
 def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
     """Return the frame as checked bars. One that has their form is not copied; any other goes through `read_bars`."""
+    if getattr(frame, "_fields", ()) == ("bars", "expected"):  # the reader would take both for prices
+        raise DataError("A planted market is its bars and their expected returns. Pass its .bars alone.")
     if not _has_the_form(frame):
         return read_bars(frame)
     _check_times(frame.index)

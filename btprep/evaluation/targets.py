@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.instruments import Bars, Instruments, all_times, as_instruments, is_lone, of_symbol
+from btprep.data.names import PRICES
 from btprep.errors import BtprepWarning, ConfigError, DataError, quoted, suggest
 from btprep.evaluation.backtest import Backtester, Each
 from btprep.evaluation.result import Result
@@ -39,6 +40,8 @@ def backtest(
     Example:
         btprep.backtest(np.sign(bars.close.diff(20)), bars, btprep.Market(fee=0.0005)).verdict()
     """
+    if isinstance(targets, pd.DataFrame) and set(PRICES) <= set(targets.columns):
+        raise DataError("The targets have the columns of bars. They come first, as in backtest(targets, bars).")
     market, instruments = Market() if market is None else market, as_instruments(bars)
     if not isinstance(market, Market):
         raise ConfigError(f"market must be a btprep.Market, but it is {market!r:.200}.")
@@ -65,7 +68,7 @@ def _by_position(targets: object, market: Market, instruments: Instruments) -> d
         return {symbols[0]: targets}
     if not isinstance(targets, pd.DataFrame) or is_lone(symbols) or market.legs > 1:
         wanted = "a Series" if len(symbols) == 1 else "a DataFrame with a column for each symbol,"
-        raise DataError(f"The targets must be {wanted} on the bars' times, but they are a {type(targets).__name__}.")
+        raise DataError(f"The targets must be {wanted} on the bars' times, but their type is {type(targets).__name__}.")
     for name in targets.columns:
         if name not in symbols:
             raise DataError(

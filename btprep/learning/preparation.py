@@ -23,7 +23,6 @@ from btprep.learning.direct.algorithm import Direct
 from btprep.learning.direct.trainer import DirectTrainer
 from btprep.learning.own_layers import check_saveable, warn_of_dropout
 from btprep.learning.ppo import PPO
-from btprep.learning.registry import ALGORITHMS
 from btprep.learning.trainer import Trainer
 from btprep.learning.workers.pool import Workers
 from btprep.market import Market
@@ -54,10 +53,10 @@ class AgentSpec(NamedTuple):
     seed: int
 
     def checked(self) -> "AgentSpec":
-        _require("algorithm", self.algorithm, *ALGORITHMS.values(), Algorithm)  # first, as it picks a default policy
-        _require("policy", self.policy, Policy, Rule, Forecaster, Ensemble)
-        _require("market", self.market, Market)
-        _require("workers", self.workers, Workers)
+        _require("algorithm", self.algorithm, "Direct()", Algorithm)  # first, as it picks a default policy
+        _require("policy", self.policy, 'Rule("sign(diff(close))")', Policy, Rule, Forecaster, Ensemble)
+        _require("market", self.market, "Market(fee=0.0005)", Market)
+        _require("workers", self.workers, "Workers(envs=32)", Workers)
         self.algorithm._check(self.workers.envs)
         spec = self._replace(seed=whole_number("seed", self.seed))
         if isinstance(self.policy, Policy) and self.policy.built:
@@ -104,10 +103,10 @@ def whole_number(name: str, value: float) -> int:
     return int(value)
 
 
-def _require(name: str, part: object, *kinds: type) -> None:
+def _require(name: str, part: object, example: str, *kinds: type) -> None:
     if not isinstance(part, kinds):
         wanted = " or ".join(f"btprep.{kind.__name__}" for kind in kinds)
-        raise ConfigError(f"{name} must be a {wanted}, but it is {part!r}.")
+        raise ConfigError(f"{name} must be a {wanted}, but it is {part!r:.80}. Give it as in {name}=btprep.{example}.")
 
 
 def meet_bars(spec: AgentSpec, bars: Instruments) -> None:

@@ -4,7 +4,7 @@ import pytest
 from arch.bootstrap import StationaryBootstrap
 from arch.univariate import StudentsT
 
-from btprep import BtprepError, ConfigError, read_bars, synthetic
+from btprep import BtprepError, ConfigError, read_bars, split, synthetic
 
 
 def log_returns(bars):
@@ -189,3 +189,8 @@ WALK = synthetic.random_walk(100)
 def test_bars_that_nothing_can_be_made_of_are_refused(make, message):
     with pytest.raises(BtprepError, match=message):
         make()
+
+
+def test_a_planted_market_in_place_of_its_bars_is_named():
+    with pytest.raises(BtprepError, match=r"Pass its \.bars"):
+        split(synthetic.trend(100))

@@ -138,6 +138,7 @@ def test_targets_in_another_zone_and_of_several_instruments_apart():
         (MOMENTUM.map({1: "buy"}), BARS, "'buy' at 1999-01-11"),
         (pd.concat([MOMENTUM, MOMENTUM[9:]]), BARS, "1999-01-15T00:00:00, a second time"),
         (MOMENTUM.reset_index(drop=True), BARS, "which is no time"),
+        (BARS, MOMENTUM, r"as in backtest\(targets, bars\)"),
         (MOMENTUM[:0], BARS, "are empty"),
         (MOMENTUM.to_numpy(), BARS, "must be a Series"),
         (MOMENTUM, {"a": BARS, "b": BARS}, "must be a DataFrame"),
