@@ -1,5 +1,6 @@
 """Bars as the broker reads them: a panel for each account, with a row for each time and a column for each asset."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -20,7 +21,7 @@ from btprep.data.instruments import (
 )
 from btprep.data.names import PRICES, identifier
 from btprep.data.spacing import bar_size, epoch_seconds
-from btprep.errors import DataError, suggest
+from btprep.errors import BtprepWarning, DataError, suggest
 from btprep.market import hours
 from btprep.market.accounts import Accounts, traded_symbols
 from btprep.market.orders import is_forced, sized, unit_target, units_for
@@ -247,6 +248,14 @@ def _side_by_side(name: str, text: str, readings: Readings, view: AccountView) -
                 f"The {name} {text!r}{of_symbol(symbol)} is {values[row]:g} at {frame.index[row].isoformat()}, but "
                 f"{rule}. Bound it, as with abs or maximum."
             )
+    known = table[~np.isnan(table)]
+    if name in EXITS and len(known) and np.median(known) >= 1:
+        warnings.warn(
+            f"The {name} {text!r} is a share of the price, but is 100% or more on most bars, so it may never be "
+            f'reached. If it is an amount of the price, write "({text}) / close".',
+            BtprepWarning,
+            stacklevel=2,
+        )
     return table
 
 

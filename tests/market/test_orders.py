@@ -211,6 +211,14 @@ def test_a_negative_level_and_bars_with_only_closes_are_refused():
         trade(free(intrabar=True, stop_loss=0.1), bars_of([102, 100]), [1, 1])
 
 
+def test_a_stop_in_units_of_the_price_gets_a_warning_whose_advice_makes_it_act():
+    bars, long = bars_of([100, 100, 90, 90]), [1, 1, 1, 1]
+    with pytest.warns(BtprepWarning, match="is a share of the price") as caught:
+        assert len(trade(free(stop_loss="0 * close + 5"), bars, long).trades) == 1
+    mended = str(caught[0].message).split('"')[1]
+    assert len(trade(free(stop_loss=mended), bars, long).trades) == 2
+
+
 def test_negative_prices_are_refused_with_the_way_out():
     bars = bars_of([3, 1, -2])
     for given in (bars, bars[["close"]]):
