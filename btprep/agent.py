@@ -1,5 +1,6 @@
 """The agent: the public object that joins a policy, a market and a learner."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cached_property, partial
@@ -18,7 +19,7 @@ from btprep._runtime.locks import one_thread
 from btprep._runtime.randomness import keras_seeded
 from btprep.data.instruments import FEWEST_TO_JUDGE, Bars, Instruments, as_instruments, fingerprint, for_each
 from btprep.data.schema import DataSchema, with_fingerprints
-from btprep.errors import ConfigError, RunError
+from btprep.errors import BtprepWarning, ConfigError, RunError
 from btprep.evaluation import Audit, Result, overfitting
 from btprep.evaluation.backtest import Backtester, Each
 from btprep.evaluation.explanation import Explanation, explain
@@ -327,6 +328,9 @@ class Agent:
         if not whole_number("repeats", repeats):
             raise ConfigError("repeats is 0, but each feature must be shuffled at least once. Try 3.")
         bars = self._meet(bars)
+        if self.held_out and self.held_out.flat:
+            advice = "The agent stays flat, so no feature changes its result. Call agent.trade_anyway() first."
+            warnings.warn(advice, BtprepWarning, stacklevel=2)
         return explain(self._backtester, bars, history, int(repeats))
 
     def report(

@@ -188,4 +188,6 @@ def _with_finished_features(backtester: Backtester) -> Backtester:
 
 
 def _shortened(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[: limit - 1]}\N{HORIZONTAL ELLIPSIS}"
+    """Cut in the middle, since nested expressions often differ only in their last numbers."""
+    start = limit // 3
+    return text if len(text) <= limit else f"{text[:start]}\N{HORIZONTAL ELLIPSIS}{text[start + 1 - limit :]}"

@@ -89,3 +89,10 @@ def test_a_policy_is_undecided_if_it_trades_a_tenth_as_often_as_in_training(ever
     advice = overfitting.advice_if_undecided(result, in_training)
     assert bool(advice) == undecided
     assert not undecided or ("4.00% of its last steps" in advice and "0.17% here" in advice)
+
+
+def test_long_expressions_that_differ_at_their_ends_can_be_told_apart_in_the_plot():
+    names = [f"ema(clip(volscale(log_returns(close), 80), -5, 5), {period}) * {period**0.5:.3g}" for period in (34, 83)]
+    response = pd.DataFrame({"channel": "x", "value": [0, 1], "target": [0, 1]})
+    _, *small = bp.Explanation(1.0, pd.Series([0.2, 0.1], names), dict.fromkeys(names, response)).plot().axes
+    assert [", 34)" in axes.get_xlabel() for axes in small] == [True, False]

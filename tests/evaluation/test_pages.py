@@ -11,7 +11,7 @@ from bs4 import BeautifulSoup
 
 import btprep as bp
 from btprep.evaluation.baselines import Comparison
-from btprep.evaluation.reports import charts, page, sections
+from btprep.evaluation.reports import charts, page, sections, tear_sheet
 from btprep.evaluation.wording import extent
 from tests.evaluation.strategies import bars_from, level, trade
 
@@ -96,3 +96,11 @@ def test_the_statistics_on_the_page_are_the_results_own():
     }
     assert rows["Return"][:3] == [f"{result.total_return:+.2%}", "0%", f"{result.buy_and_hold_return:+.2%}"]
     assert rows["Sharpe ratio"][:2] == [f"{result.statistics().loc['sharpe', 'agent']:.2f}", "n/a"]
+
+
+def test_the_rolling_sharpe_ratio_is_drawn_from_its_first_whole_window(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(charts, "line", lambda axes, series, **looks: drawn.append(series.dropna().index))
+    tear_sheet._rolling(bp.synthetic.random_walk(200).close)
+    sharpe, volatility = drawn
+    assert sharpe.equals(volatility)

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+from bs4 import BeautifulSoup
 import tensorflow as tf
 
 import btprep as bp
@@ -182,6 +183,10 @@ def test_with_no_edge_it_stays_flat_and_says_so_until_overruled():
         agent = small_agent().fit(daily(0), progress=False)
     assert agent.held_out.flat
     assert not len(agent.backtest(BARS).trades)
+    with pytest.warns(bp.BtprepWarning, match="no feature changes its result"):
+        assert not agent.explain(BARS, repeats=1).importance.any()
+    page = BeautifulSoup(agent.report(BARS).html, "html.parser")
+    assert page.find(string="Sharpe ratio on the held-out blocks").find_parent("details") is None
     assert len(agent.trade_anyway().backtest(BARS).trades)
     assert same_weights(agent.fit(BARS, progress=False), trained())  # other bars start it afresh
 

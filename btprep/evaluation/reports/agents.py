@@ -31,6 +31,7 @@ BARS_EXPLAINED = 100_000  # over all features and accounts
 
 RECENT_BARS, MOST_CHANNELS = 250, 24
 CURVES = {  # the rest are folded away
+    "held_out_sharpe": "Sharpe ratio on the held-out blocks",
     "reward": "Reward for each step",
     "traded": "Share of steps with a trade",
     "entropy": "Entropy of the decisions",
@@ -152,7 +153,7 @@ def curves(agent: Subject) -> Markup:
     if len(checks):
         main.insert(0, _curve("Return on the validation bars", checks, percent=True))
     rest = [_curve(name, x) for name, x in curve.items() if name not in CURVES and x.nunique() > 1]
-    remark = page.note("By steps of training. Rewards are from the training bars, with the agent still exploring.")
+    remark = page.note("By steps of training. Rewards are from the training bars, and include any exploring.")
     more = [page.details("Losses, and other measures", page.grid(*rest))] if rest else []
     return page.section("Learning curves", page.grid(*main), remark, *more)
 

@@ -125,7 +125,7 @@ def _rolling(equity: pd.Series) -> Markup:
     with charts.chart(f"Over the last {window:,} bars, annualised", rows=2, height=3.4) as chart:
         top, bottom = chart.axes
         top.axhline(0, color=charts.INK, linewidth=0.6, linestyle=":")
-        charts.line(top, found["sharpe"].fillna(0), color=charts.AGENT, linewidth=0.9)
+        charts.line(top, found["sharpe"].fillna(0).iloc[window - 1 :], color=charts.AGENT, linewidth=0.9)
         charts.line(bottom, found["volatility"], color=charts.MARKET, linewidth=0.9)
         top.set_ylabel("Sharpe ratio")
         bottom.set(ylabel="volatility", ylim=(0, None))
