@@ -1,4 +1,4 @@
-"""A journal's bars through a backtest, to show where the account that was traded parted from it."""
+"""A journal's bars through a backtest, to show where the account that was traded diverged from it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ _WORDS = {
 Figures = dict[str, pd.DataFrame]  # each with a row for each time, and a column for each symbol that it is of
 
 
-class Parting(NamedTuple):
+class Divergence(NamedTuple):
     """A run of bars on which the account differed from the backtest, and what differed on the first of them."""
 
     time: str
@@ -56,13 +56,13 @@ class Replay:
     real: bool
     account_return: float
     backtest_return: float
-    partings: list[Parting]
+    divergences: list[Divergence]
 
     def summary(self) -> dict[str, Any]:
         """Ready for JSON."""
         span = {"start": self.times[0].isoformat(), "end": self.times[-1].isoformat(), "bars": len(self.times)}
         returns = {"account_return": self.account_return, "backtest_return": self.backtest_return}
-        return span | {"real": self.real} | returns | {"partings": [each._asdict() for each in self.partings]}
+        return span | {"real": self.real} | returns | {"divergences": [each._asdict() for each in self.divergences]}
 
     def __str__(self) -> str:
         heading = (
@@ -70,11 +70,11 @@ class Replay:
             f", the {'real' if self.real else 'paper'} account made {self.account_return:+.2%}, and a backtest "
             f"{self.backtest_return:+.2%}."
         )
-        if not self.partings:
-            return f"{heading}\nThey never parted."
-        more = [f"and {len(self.partings) - SHOWN:,} more, which --json lists"] if self.partings[SHOWN:] else []
-        lines = (f"\n  {each}" for each in [*self.partings[:SHOWN], *more])
-        return f"{heading}\nThey parted {counted(len(self.partings), 'time')}:{''.join(lines)}"
+        if not self.divergences:
+            return f"{heading}\nThey never diverged."
+        more = [f"and {len(self.divergences) - SHOWN:,} more, which --json lists"] if self.divergences[SHOWN:] else []
+        lines = (f"\n  {each}" for each in [*self.divergences[:SHOWN], *more])
+        return f"{heading}\nThey diverged {counted(len(self.divergences), 'time')}:{''.join(lines)}"
 
 
 def replay_journal(strategy: Strategy, market: Market, path: Path) -> Replay:
@@ -103,9 +103,9 @@ def replay_journal(strategy: Strategy, market: Market, path: Path) -> Replay:
     results = {symbols: found if market.one_account else by_symbol(found).get(symbols[0]) for symbols in accounts}
     compared = [_compare(symbols, x, market.legs, **tables) for symbols, x in results.items() if x]
     ours, theirs = np.mean([[_growth(x["equity"]) for x in pair] for pair in compared], axis=0).tolist()
-    partings = sorted(each for pair in compared for each in _partings(*pair))
+    divergences = sorted(each for pair in compared for each in _divergences(*pair))
     times = max((account["equity"].index for account, _ in compared), key=len)
-    return Replay(times, any(entry.get("real") for entry in entries), ours, theirs, partings)
+    return Replay(times, any(entry.get("real") for entry in entries), ours, theirs, divergences)
 
 
 def _compare(
@@ -134,14 +134,16 @@ def _compare(
     return account, backtest
 
 
-def _partings(account: Figures, backtest: Figures) -> Iterator[Parting]:
+def _divergences(account: Figures, backtest: Figures) -> Iterator[Divergence]:
     faults = {"undecided": account["target"].isna()}
     faults |= {what: (account[what] - backtest[what]).abs() > most for what, most in TOLERANCES.items()}
     apart = np.logical_or.reduce([x.any(axis=1) for x in faults.values()])
     for start, end in np.flatnonzero(np.diff(np.r_[False, apart, False])).reshape(-1, 2).tolist():
         what, row = next((what, x.iloc[start]) for what, x in faults.items() if x.iloc[start].any())
         ours, theirs = (float(x.get(what, x["target"])[row.idxmax()].iloc[start]) for x in (account, backtest))
-        yield Parting(row.name.isoformat(), end - start, row.idxmax(), what, None if np.isnan(ours) else ours, theirs)
+        yield Divergence(
+            row.name.isoformat(), end - start, row.idxmax(), what, None if np.isnan(ours) else ours, theirs
+        )
 
 
 def _at_the_latest_prices(entries: list[Entry]) -> list[Entry]:

@@ -186,12 +186,12 @@ def test_a_paper_account_never_parts_from_its_replay_across_a_kill_and_a_split(p
     run(trader, NEW[40:100])
     run(trader.restate(halved), halved[500:])
     found = replay(predict)
-    assert (found["bars"], found["real"], found["partings"]) == (len(NEW), False, [])
+    assert (found["bars"], found["real"], found["divergences"]) == (len(NEW), False, [])
     expected = trend().backtest(NEW, PAST).total_return
     assert [found["account_return"], found["backtest_return"]] == pytest.approx([expected] * 2)
 
 
-def test_a_replay_shows_where_a_real_account_parted(predict, tmp_path):
+def test_a_replay_shows_where_a_real_account_diverged(predict, tmp_path):
     paper, trader = trend().live().warm_up(PAST), trend().live(journal=tmp_path / "journal").warm_up(PAST)
     for count, bar in enumerate(NEW[:100].itertuples()):
         paper.step(bar)
@@ -200,7 +200,7 @@ def test_a_replay_shows_where_a_real_account_parted(predict, tmp_path):
         else:
             share, lost = 0.5 if count == 20 else 1, 0.99 if count >= 80 else 1
             trader.step(bar, units=paper.held * share * lost / 10, equity=paper.equity * lost / 10)
-    found = [(x["time"], x["what"]) for x in replay(predict)["partings"]]
+    found = [(x["time"], x["what"]) for x in replay(predict)["divergences"]]
     assert found == [(NEW.index[at].isoformat(), x) for at, x in [(20, "position"), (60, "undecided"), (80, "return")]]
 
 
@@ -210,13 +210,16 @@ def test_a_portfolios_journal_replays(predict, tmp_path):
     for at in range(40):
         trader.step({"a": PAST.iloc[at], "b": NEW.iloc[at].rename(PAST.index[at])})
     found = replay(predict, agent=lambda: agent)
-    assert (found["partings"], found["backtest_return"]) == ([], pytest.approx(trader.equity / agent.market.cash - 1))
+    assert (found["divergences"], found["backtest_return"]) == (
+        [],
+        pytest.approx(trader.equity / agent.market.cash - 1),
+    )
 
 
 def test_the_saved_journal_replays(predict):
     status, (found,), _ = predict(SAMPLES / "journal-1.jsonl", "--json", name="replay")
     assert (status, found["bars"], found["real"]) == (0, 8, True)
-    assert [(x["time"], x["what"]) for x in found["partings"]] == [(NEW.index[6].isoformat(), "position")]
+    assert [(x["time"], x["what"]) for x in found["divergences"]] == [(NEW.index[6].isoformat(), "position")]
 
 
 def test_only_a_journal_is_added_to_or_replayed(predict, tmp_path):

@@ -134,7 +134,7 @@ def test_a_year_of_a_troubled_feed_gives_the_decisions_of_a_clean_one(tmp_path, 
     assert len(revised) > 20
     assert revised <= {bars.index[at].isoformat() for at in feed.mistakes}
     replay = json.loads(btprep("replay", "run", "journal", "--json").printed)
-    assert (replay["bars"], replay["partings"]) == (len(answers), [])
+    assert (replay["bars"], replay["divergences"]) == (len(answers), [])
 
 
 def test_the_weekly_routine_can_be_killed_in_any_step_and_run_again(tmp_path, monkeypatch):
