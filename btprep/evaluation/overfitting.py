@@ -15,7 +15,7 @@ from btprep.errors import BtprepWarning, DataError
 from btprep.evaluation.backtest import Backtester
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.result import Result
-from btprep.evaluation.statistics import sharpe_ratio
+from btprep.evaluation.statistics import pooled_figures
 from btprep.evaluation.wording import number, percent
 
 MOST_BARS = 100_000  # of each account's training bars, the last, so that a long history adds no long wait
@@ -41,15 +41,8 @@ def in_sample(backtester: Backtester, bars: Bars | None) -> dict[str, Result]:
 
 
 def figures(results: Mapping[str, Result]) -> dict[str, float]:
-    """Sums of bars and trades, and means of the rest, over the accounts."""
-    each = list(results.values())
-    return {
-        "bars": sum(len(x.frame) for x in each),
-        "trades": sum(len(x.trades) for x in each),
-        "total_return": float(np.mean([x.total_return for x in each])),
-        "buy_and_hold_return": float(np.mean([x.buy_and_hold_return for x in each])),
-        "sharpe": sharpe_ratio(each),
-    }
+    """The pooled figures, with the count of bars."""
+    return {"bars": sum(len(x.frame) for x in results.values()), **pooled_figures(results)}
 
 
 def side_by_side(training: Mapping[str, Result], test: Mapping[str, Result]) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -75,6 +76,17 @@ def sharpe_ratio(results: Iterable[BacktestRecord]) -> float:
     curves = [x.frame["equity"] for x in results]
     each = [performance(x.to_numpy(), years_spanned(x.index))["sharpe"] for x in curves]
     return float(np.nan_to_num(each).mean())
+
+
+def pooled_figures(results: Mapping[str, BacktestRecord]) -> dict[str, Any]:
+    """Over some accounts: the means of their returns and Sharpe ratios, and the sum of their trades."""
+    each = results.values()
+
+    def mean_return(column: str) -> float:
+        return float(np.mean([x.frame[column].iloc[-1] / x.frame[column].iloc[0] - 1 for x in each]))
+
+    returns = {"total_return": mean_return("equity"), "buy_and_hold_return": mean_return("buy_and_hold")}
+    return returns | {"sharpe": sharpe_ratio(each), "trades": sum(len(x.trades) for x in each)}
 
 
 def drawdown(equity: np.ndarray) -> np.ndarray:

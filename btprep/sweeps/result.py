@@ -14,13 +14,14 @@ from btprep.errors import ConfigError, RunError, counted
 from btprep.evaluation import Result
 from btprep.evaluation.reports.page import Page
 from btprep.evaluation.result import stitch
+from btprep.evaluation.statistics import pooled_figures
 from btprep.evaluation.verdict import Verdict, judge
 from btprep.evaluation.wording import percent, strict
 from btprep.storage.folder import holds_run
 from btprep.sweeps.folder import SweepFolder
 from btprep.sweeps.plans import Plan, Trial, describe_setting
 from btprep.sweeps.report import COLUMNS, sweep_page, sweep_text
-from btprep.sweeps.trials import Results, figures
+from btprep.sweeps.trials import Results
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
@@ -65,7 +66,7 @@ class Sweep:
     @property
     def seeds(self) -> pd.DataFrame:
         """The figures of each seed's stitched backtest."""
-        rows = {seed: figures(results) for seed, results in self._stitched.items()}
+        rows = {seed: pooled_figures(results) for seed, results in self._stitched.items()}
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("seed")
 
     @property

@@ -17,7 +17,7 @@ from btprep.data.schema import with_fingerprints
 from btprep.data.splitting import split_off_validation
 from btprep.errors import BtprepError, BtprepWarning, ConfigError
 from btprep.evaluation import Result
-from btprep.evaluation.statistics import sharpe_ratio
+from btprep.evaluation.statistics import pooled_figures
 from btprep.storage.folder import AGENT_FILE
 from btprep.sweeps.folder import TrialFiles, TrialResult
 from btprep.sweeps.folds import Fold, Span
@@ -67,9 +67,9 @@ def run_trial(
         record.steps, record.weights = agent.steps, _digest(weights)
         outcome.weights = weights if keep_weights else []
         if fold.validation:
-            record.validation = figures(_backtest(agent, bars, fold, fold.validation))
+            record.validation = pooled_figures(_backtest(agent, bars, fold, fold.validation))
         results = _backtest(agent, bars, fold, fold.test)
-        record.test, outcome.results = figures(results), results
+        record.test, outcome.results = pooled_figures(results), results
         saved = _saved(agent, bars, fold) if keep_agent else None
     except Exception as error:  # whatever the user's code raises
         record.error, record.traceback = error_line(error), traceback.format_exc()
@@ -92,20 +92,6 @@ def capture_warnings(shared: SharedInputs, work: Callable[..., Any], *args: Any)
         warnings.simplefilter("always", BtprepWarning)
         value = work(shared, *args)
     return value, [str(x.message) for x in caught if issubclass(x.category, BtprepWarning)]
-
-
-def figures(results: Results) -> dict[str, Any]:
-    """Summarise backtests: means over the symbols, and the sum of their trades.
-
-    An account that never changes has a Sharpe ratio of 0.
-    """
-    each = results.values()
-    return {
-        "total_return": float(np.mean([x.total_return for x in each])),
-        "buy_and_hold_return": float(np.mean([x.buy_and_hold_return for x in each])),
-        "sharpe": sharpe_ratio(each),
-        "trades": sum(len(x.trades) for x in each),
-    }
 
 
 def error_line(error: BaseException) -> str:

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from bs4 import BeautifulSoup
 import tensorflow as tf
+from bs4 import BeautifulSoup
 
 import btprep as bp
 from benchmarks import faint_edges
@@ -256,7 +256,7 @@ def test_the_command_refuses_to_profile_it_and_points_to_timers_that_are_there(t
     (tmp_path / "direct.toml").write_text('[algorithm]\nname = "direct"')
     done = btprep("profile", "--config", tmp_path / "direct.toml")
     assert (done.status, "timers.json" in done.said) == (2, True)
-    small_agent().fit(BARS, UPDATE, progress=False).save(tmp_path)
+    small_agent(stay_flat=False).fit(BARS, UPDATE, progress=False).save(tmp_path)
     assert "learn" in (tmp_path / "timers.json").read_text()
 
 
