@@ -3,9 +3,11 @@
 import os
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+from btprep._version import __version__
 from btprep.cli.backtest import backtest, report
 from btprep.cli.inspect import inspect
 from btprep.cli.predict import export, predict, replay
@@ -23,9 +25,26 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, backtest, report, predict, replay, export, profile, inspect, init):
-    app.command()(command)
-app.command(cls=SweepCommand)(sweep)
+for panel, commands in {
+    "Research": (inspect, train, backtest, report, sweep),
+    "Live bars": (predict, replay, export),
+    "Settings and speed": (init, profile),
+}.items():
+    for command in commands:
+        app.command(cls=SweepCommand if command is sweep else None, rich_help_panel=panel)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"btprep {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Typer takes the flags that belong to no command from this signature."""
 
 
 def main() -> None:

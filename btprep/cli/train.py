@@ -16,7 +16,17 @@ import typer
 from btprep._runtime.files import replacing
 from btprep._runtime.processes import as_typed
 from btprep._runtime.settings import DEFAULT_STEPS
-from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic, Fee, with_read_options
+from btprep.cli.arguments import (
+    USUAL_STEPS,
+    AlgorithmName,
+    AsJson,
+    Code,
+    ConfigFile,
+    DataOrSynthetic,
+    Fee,
+    rule_table,
+    with_read_options,
+)
 from btprep.cli.loading import load_agent, load_code, plan_job
 from btprep.cli.terminal import describe, say, summarise
 from btprep.errors import ConfigError, RunError
@@ -33,15 +43,13 @@ SECONDS_TO_STOP = 5
 def train(
     data: DataOrSynthetic = None,
     config: ConfigFile = None,
-    steps: Annotated[
-        int | None, typer.Option(help="The run's total of steps.", show_default=str(DEFAULT_STEPS))
-    ] = None,
+    steps: Annotated[int | None, typer.Option(help="The run's total of steps.", show_default=USUAL_STEPS)] = None,
     fee: Fee = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same weights.", show_default="0")] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder.", show_default="a new one in runs/")] = None,
-    algorithm: Annotated[
-        str | None,
-        typer.Option(help='The learner: "direct" suits faint edges, and stops by itself.', show_default="ppo"),
+    algorithm: AlgorithmName = None,
+    rule: Annotated[
+        str | None, typer.Option(help='Make a run of this, to trade live, as in "sign(close - sma(close, 50))".')
     ] = None,
     test: Annotated[
         str | None,
@@ -66,7 +74,8 @@ def train(
     with one_writer(folder, "btprep train"):
         if holds_run(folder) and not resume:
             raise RunError(f"{folder} already holds a run. Add --resume to finish it, or choose another --out.")
-        job = plan_job(data, config, reading, fee, steps=steps, seed=seed, test=test, validation=validation)
+        flags = {"steps": steps, "seed": seed, "test": test, "validation": validation, "policy": rule_table(rule)}
+        job = plan_job(data, config, reading, fee, **flags)
         job = job.with_algorithm(algorithm) if algorithm else job
         if resume:
             job = Job.read(folder).resumed(job.files, job.config)
@@ -92,6 +101,8 @@ def _conclude(agent: "Agent", parts: "JobBars", folder: Path, as_json: bool) -> 
 
     learns = not agent.policy._stands_alone
     hint = f"To see its curves: tensorboard --logdir {folder}" if learns else f"To trade it: btprep predict {folder}"
+    if count_bars(parts.test):
+        hint = f"For a page of its test: {as_typed('btprep', 'report', folder)}"
     say(f"Saved the run in {folder}. {hint}")
     if agent.held_out and not agent.held_out.flat:  # a warning has told of one that stays flat
         say(str(agent.held_out))

@@ -5,6 +5,7 @@ import pytest
 
 import btprep as bp
 from btprep.cli.terminal import describe, summarise
+from tests.cli.commands import btprep
 from tests.evaluation.strategies import bars_from, trade
 
 
@@ -33,3 +34,14 @@ def test_several_symbols_get_a_row_each_their_mishaps_and_one_verdict(result):
     assert lines[6].startswith("carried: A position was carried past the trading hours 2 times")
     assert lines[7].startswith(f"x: The account was ruined at {ruined.ruined_at.date()},")
     assert lines[8:] == [summarise(found)["verdict"]["sentence"]] == ["No edge: an account was ruined."]
+
+
+def test_ruin_by_a_raw_indicator_is_put_down_to_that_unless_the_market_offers_such_positions():
+    ruined = trade(bars_from(np.full(100, -0.02)), np.full(100, 55))
+    assert "It asked for up to 55 times its equity" in describe("Backtest", ruined)
+    for meant in [{"positions": [0, 55]}, {"leverage": 55}, {"leverage": 2, "target_volatility": 1}]:
+        assert "It asked" not in describe("Backtest", replace(ruined, market=bp.Market(**meant)))
+
+
+def test_the_version_is_printed():
+    assert btprep("--version") == (0, f"btprep {bp.__version__}\n", "")

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from bs4 import BeautifulSoup
 
 import btprep as bp
 from benchmarks import faint_edges
@@ -125,6 +126,12 @@ def test_default_features_are_of_unit_scale_whatever_the_columns():
     assert [sum(name in text for text in expressions) for name in ("level", "funding", "same")] == [1, 1, 0]
 
 
+def test_default_features_leave_out_the_adjusted_close():
+    bars = bp.synthetic.trend(3000).bars
+    plain, adjusted = (as_instruments(x) for x in (bars, bars.assign(adj_close=0.9 * bars.close)))
+    assert default_features(bp.Market(), adjusted) == default_features(bp.Market(), plain)
+
+
 # One small design serves all the quick tests of an agent, so that it compiles once.
 MARKET = bp.Market(fee=0.0005, stop_loss=0.05)
 SMALL = {"members": 2, "patience": 2, "unroll": 32, "batch_size": 8}
@@ -176,6 +183,10 @@ def test_with_no_edge_it_stays_flat_and_says_so_until_overruled():
         agent = small_agent().fit(daily(0), progress=False)
     assert agent.held_out.flat
     assert not len(agent.backtest(BARS).trades)
+    with pytest.warns(bp.BtprepWarning, match="no feature changes its result"):
+        assert not agent.explain(BARS, repeats=1).importance.any()
+    page = BeautifulSoup(agent.report(BARS).html, "html.parser")
+    assert page.find(string="Sharpe ratio on the held-out blocks").find_parent("details") is None
     assert len(agent.trade_anyway().backtest(BARS).trades)
     assert same_weights(agent.fit(BARS, progress=False), trained())  # other bars start it afresh
 
@@ -239,6 +250,14 @@ def test_mistakes_are_explained():
         small_agent().fit(lambda: None)
     with pytest.raises(bp.RunError, match="nothing to override"):
         bp.Agent().trade_anyway()
+
+
+def test_the_command_refuses_to_profile_it_and_points_to_timers_that_are_there(tmp_path):
+    (tmp_path / "direct.toml").write_text('[algorithm]\nname = "direct"')
+    done = btprep("profile", "--config", tmp_path / "direct.toml")
+    assert (done.status, "timers.json" in done.said) == (2, True)
+    small_agent(stay_flat=False).fit(BARS, UPDATE, progress=False).save(tmp_path)
+    assert "learn" in (tmp_path / "timers.json").read_text()
 
 
 @pytest.mark.slow
