@@ -41,6 +41,7 @@ benchmark: .venv/installed-dev $(PEERS)/installed
 	$(BIN)/python benchmarks/own_encoders.py
 	$(BIN)/python benchmarks/assets.py
 	$(BIN)/python benchmarks/starting.py
+	$(BIN)/python benchmarks/research.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/models.py --paths
@@ -75,5 +76,5 @@ $(BIN)/python:
 $(PEERS)/installed:
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet torch==2.13.0
-	$(PEERS)/bin/pip install --quiet sb3-contrib gym-trading-env jax optax
+	$(PEERS)/bin/pip install --quiet sb3-contrib gym-trading-env jax optax polars vectorbt
 	touch $@

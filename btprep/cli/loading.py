@@ -80,14 +80,14 @@ def load_code(path: Path | None) -> Named:
 
 
 def load_tensorflow() -> None:
-    """Import TensorFlow with the garbage collector off.
+    """Import TensorFlow, and btprep with it, while the garbage collector is off.
 
     It makes a million lasting objects, and searching them over and over is a fifth of its import.
     """
     if "tensorflow" not in sys.modules:
         gc.disable()
         try:
-            importlib.import_module("tensorflow")
+            importlib.import_module("btprep.agent")
             gc.freeze()
         finally:
             gc.enable()

@@ -1,12 +1,15 @@
 """A backtest from end to end: check the bars, cache the features, run an engine on each account, and make results."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import chain
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from btprep._runtime.compiling import cores
 from btprep.data.bars import with_history
 from btprep.data.instruments import Instruments, as_instruments, is_lone
 from btprep.data.schema import share_covered
@@ -16,9 +19,12 @@ from btprep.evaluation.result import Result, result_of
 from btprep.market import Market
 from btprep.market.accounts import Accounts, traded_symbols
 from btprep.market.panels import Panel, available_columns
+from btprep.market.state import Ledger
 from btprep.simulation.cache import FeatureCache, require_columns
 from btprep.simulation.rollout import Engines
 from btprep.strategies.strategy import Strategy
+
+BATCH = 10  # backtests that the simulator runs side by side
 
 Found = TypeVar("Found")
 Each: TypeAlias = Found | dict[str, Found]  # by symbol, for several instruments that are traded one at a time
@@ -29,11 +35,9 @@ class Backtester:
 
     def __init__(self, strategy: Strategy, market: Market) -> None:
         self.strategy, self.market, self.engines = strategy, market, Engines(strategy, market)
-        self._by_name = {"simulator": self.engines.simulator, "backtrader": self.engines.backtrader}
 
     def __call__(self, bars: Instruments, history: Any, engine: str) -> Each[Result]:
-        if engine not in self._by_name:
-            raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, self._by_name)}")
+        self._engine(engine)  # refuse a wrong name before the features are worked out
         return self.for_each_account(bars, history, lambda *where: self.result(engine, *where))
 
     def audit(self, bars: Instruments, history: Any) -> Each[Audit]:
@@ -72,11 +76,34 @@ class Backtester:
 
     def result(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
         """One account's backtest over those rows of the cache."""
-        ledger = self._by_name[engine](cache, panel, rows)
-        for row in np.flatnonzero(np.isnan(ledger.after.target).any(axis=1))[:1]:
+        return self._result_of(panel, self._engine(engine)(cache, panel, rows))
+
+    def results(self, engine: str, caches: Sequence[FeatureCache], panel: Panel, rows: range) -> list[Result]:
+        """`result` for each of some caches of the same bars. The simulator takes them in batches, on every core."""
+        if engine != "simulator":
+            return [self.result(engine, cache, panel, rows) for cache in caches]
+
+        def of_batch(start: int) -> list[Result]:
+            some = caches[start : start + BATCH]
+            filled = [*some, *[some[-1]] * (BATCH - len(some))]  # one size of batch compiles once
+            return [self._result_of(panel, x) for x in self.engines.side_by_side(filled, rows)[: len(some)]]
+
+        first = of_batch(0)  # alone, since it may have to compile
+        with ThreadPoolExecutor(cores(), "btprep-backtest") as pool:
+            return [*first, *chain.from_iterable(pool.map(of_batch, range(BATCH, len(caches), BATCH)))]
+
+    def _engine(self, name: str) -> Callable[[FeatureCache, Panel, range], Ledger]:
+        by_name = {"simulator": self.engines.simulator, "backtrader": self.engines.backtrader}
+        if name not in by_name:
+            raise ConfigError(f"There is no engine {name!r}. {suggest(name, by_name)}")
+        return by_name[name]
+
+    def _result_of(self, panel: Panel, ledger: Ledger) -> Result:
+        targets = ledger.after.target
+        for row in np.flatnonzero(np.isnan(targets).any(axis=1))[:1]:
             raise DataError(
-                f"The policy's output is nan at {cache.data.times[rows[row]].isoformat()}. Its features are finite, so "
-                "look at its preprocessor and its encoder."
+                f"The policy's output is nan at {panel.times[row - len(targets)].isoformat()}. Its features are "
+                "finite, so look at its preprocessor and its encoder."
             )
         result = result_of(self.market, panel, ledger)
         own_closes = result.closes.where(result.opens.notna())

@@ -30,7 +30,6 @@ from btprep.market.state import (
     Bar,
     Fills,
     Ledger,
-    Nest,
     end_to_end,
     no_fills,
     open_accounts,
@@ -221,9 +220,10 @@ def result_of(market: Market, panel: Panel, ledger: Ledger) -> Result:
     rows = np.s_[len(panel) - len(ledger.after.equity) :]
     times, bars, symbols = panel.times[rows], panel.at(rows), list(panel.instruments)
     opening = open_accounts(market, 1, len(symbols))
-    # Now as they stood at each close, after that bar's fills.
-    account, fills = _delayed(ledger, Ledger(opening, no_fills(market, opening.size)))
-    before = _delayed(account, opening)
+    start = Ledger(opening, no_fills(market, opening.size))
+    whole = end_to_end([start, start, ledger])
+    # Now as they stood at each close, after that bar's fills, and at the close before.
+    (account, fills), before = rows_of(whole, np.s_[1:-1]), rows_of(whole.after, np.s_[:-2])
     paid = costs(np, market, before, fills, bars)
 
     def by_asset(values: np.ndarray) -> pd.DataFrame:
@@ -254,10 +254,6 @@ def result_of(market: Market, panel: Panel, ledger: Ledger) -> Result:
         unfilled=times[_unfilled(account, fills, bars).nonzero()[0]],
         ambiguous=times[_ambiguous(market, account, fills, bars).nonzero()[0]],
     )
-
-
-def _delayed(rows: Nest, first: Nest) -> Nest:
-    return end_to_end([first, rows_of(rows, np.s_[:-1])])
 
 
 def _named(name: str, values: np.ndarray, symbols: list[str] | None) -> dict[str, np.ndarray]:

@@ -2,6 +2,8 @@
 
 import functools
 import warnings
+from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -13,11 +15,14 @@ from btprep.evaluation.backtest import Backtester, Each
 from btprep.evaluation.result import Result
 from btprep.market import Market
 from btprep.market.accounts import traded_symbols
+from btprep.market.panels import Panel
+from btprep.simulation.cache import FeatureCache
 from btprep.strategies.model import as_strategy
-from btprep.strategies.rules import Rule
+from btprep.strategies.rules import POSITION, Rule
 
 COLUMN = "btprep_target"  # the targets ride on the bars, for a rule to read
 HORIZONS = 1, 5, 20  # bars, over which a label that leaks is looked for
+MOST_SAMPLES = 5000  # evenly spaced, which is enough to tell a correlation to within 0.05
 MOST_CORRELATION, STANDARD_ERRORS = 0.3, 3  # real signals seldom pass 0.1, and an unshifted label gives about 0.8
 
 
@@ -29,13 +34,15 @@ def backtest(
     Args:
         targets: a Series on the bars' times, or for several instruments a DataFrame with a column for each symbol. Each
             value is the position chosen at that bar's close, which is filled at the next open. NaN, or a time that is
-            left out, keeps the last. Before the first it is flat.
+            left out, keeps the last. Before the first it is flat. With one DataFrame of bars, each column of a
+            DataFrame of targets is a backtest of its own, such as one setting of a rule.
         bars: one DataFrame, or `{symbol: DataFrame}`.
         market: by default, `Market()`.
         engine: "simulator", or "backtrader" to have a real Cerebro fill the orders and keep the account.
 
     Returns:
-        A `Result`, or `{symbol: Result}` for several instruments that do not share an account.
+        A `Result`, or `{symbol: Result}` for several instruments that do not share an account, or `{column: Result}`
+        for several columns of targets on one instrument.
 
     Example:
         btprep.backtest(np.sign(bars.close.diff(20)), bars, btprep.Market(fee=0.0005)).verdict()
@@ -45,18 +52,40 @@ def backtest(
     market, instruments = Market() if market is None else market, as_instruments(bars)
     if not isinstance(market, Market):
         raise ConfigError(f"market must be a btprep.Market, but it is {market!r:.200}.")
-    columns = _by_position(targets, market, instruments)
     times = all_times(instruments.values())
-    held = {symbol: _on_times(symbol, x, times) for symbol, x in columns.items()}
+    if is_lone(instruments) and isinstance(targets, pd.DataFrame) and targets.shape[1] > 1:
+        for name in targets.columns[targets.columns.duplicated()][:1]:
+            raise DataError(f"The targets have several columns called {quoted(name)}. Give each a name of its own.")
+        [lone], labels = instruments.values(), {name: f" in the column {quoted(name)}" for name in targets}
+        columns = {name: _on_times(label, targets[name], times) for name, label in labels.items()}
+        _warn_of_look_ahead((labels[name], x, lone["close"]) for name, x in columns.items())
+        return _each_column(columns, lone, market, engine)
+    held = {
+        symbol: _on_times(of_symbol(symbol), x, times)
+        for symbol, x in _by_position(targets, market, instruments).items()
+    }
     if market.legs == 1:  # a spread has no return of its own to compare with
-        _warn_of_look_ahead({symbol: (x, instruments[symbol]["close"]) for symbol, x in held.items()})
+        _warn_of_look_ahead((of_symbol(symbol), x, instruments[symbol]["close"]) for symbol, x in held.items())
     with_targets = {symbol: x.assign(**{COLUMN: held.get(symbol, 0.0)}) for symbol, x in instruments.items()}
     return _backtester(market)(with_targets, None, engine)
 
 
+def _each_column(columns: dict[str, pd.Series], bars: pd.DataFrame, market: Market, engine: str) -> dict[str, Result]:
+    """A backtest of one instrument for each column of targets. They share all that is worked out from the bars."""
+    backtester = _backtester(market)
+
+    def work(cache: FeatureCache, panel: Panel, rows: range) -> dict[str, Result]:
+        caches = [cache.replaced({POSITION: [x.to_numpy()[:, None]]}) for x in columns.values()]
+        return dict(zip(columns, backtester.results(engine, caches, panel, rows), strict=True))
+
+    return cast(dict, backtester.for_each_account(as_instruments(bars.assign(**{COLUMN: 0.0})), None, work))
+
+
 @functools.lru_cache(maxsize=8)
 def _backtester(market: Market) -> Backtester:
-    return Backtester(as_strategy(Rule(COLUMN), market), market)
+    strategy = as_strategy(Rule(COLUMN), market)
+    strategy.origin = COLUMN  # always the same rule, so its traces can be kept
+    return Backtester(strategy, market)
 
 
 def _by_position(targets: object, market: Market, instruments: Instruments) -> dict[str, pd.Series]:
@@ -83,9 +112,9 @@ def _by_position(targets: object, market: Market, instruments: Instruments) -> d
     return {symbol: targets[symbol] for symbol in symbols}
 
 
-def _on_times(symbol: str, targets: pd.Series, times: pd.DatetimeIndex) -> pd.Series:
-    """The target in force at each of the bars' `times`."""
-    index, whose = targets.index, f"The targets{of_symbol(symbol)}"
+def _on_times(label: str, targets: pd.Series, times: pd.DatetimeIndex) -> pd.Series:
+    """The target in force at each of the bars' `times`. In an error, `label` follows "The targets"."""
+    index, whose = targets.index, f"The targets{label}"
     if not len(targets):
         raise DataError(f"{whose} are empty. Give a position for at least one bar.")
     if not isinstance(index, pd.DatetimeIndex):
@@ -97,31 +126,40 @@ def _on_times(symbol: str, targets: pd.Series, times: pd.DatetimeIndex) -> pd.Se
         )
     index = index if times.tz is None else index.tz_convert(times.tz)
     values = pd.to_numeric(targets, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-    faults = {
-        "which is no bar's time. Stamp each with the start of the bar at whose close it is chosen": ~index.isin(times),
-        "a second time. Give each time once": index.duplicated(),
-        "which is not a finite number. Use NaN to keep the last": ~np.isfinite(values) & targets.notna().to_numpy(),
-    }
+    faults = (
+        {}
+        if index.equals(times)
+        else {
+            "which is no bar's time. Stamp each with the start of the bar at whose close it is chosen": ~index.isin(
+                times
+            ),
+            "a second time. Give each time once": index.duplicated(),
+        }
+    )
+    faults["which is not a finite number. Use NaN to keep the last"] = ~np.isfinite(values) & targets.notna().to_numpy()
     for fault, where in faults.items():
         for row in np.flatnonzero(where)[:1]:
             raise DataError(f"{whose} have {quoted(targets.iloc[row])} at {index[row].isoformat()}, {fault}.")
     return pd.Series(values, index).reindex(times).ffill().fillna(0.0)
 
 
-def _warn_of_look_ahead(series: dict[str, tuple[pd.Series, pd.Series]]) -> None:
-    """One warning, for the first symbol whose targets foretell its closes better than anything real does."""
-    for symbol, (targets, close) in series.items():
+def _warn_of_look_ahead(series: Iterable[tuple[str, pd.Series, pd.Series]]) -> None:
+    """One warning, for the first labelled targets that foretell their closes better than anything real does."""
+    for label, targets, closes in series:
+        held, close = targets.reindex(closes.index).to_numpy(), closes.to_numpy()
         for horizon in HORIZONS:
-            ahead = (close.shift(-horizon) / close).dropna()
-            own, samples = targets[ahead.index], len(ahead) / horizon  # returns that overlap count once
-            if samples < 10 or own.nunique() < 2 or ahead.nunique() < 2:
+            step = len(close) // MOST_SAMPLES + 1
+            rows = np.arange(0, len(close) - horizon, step)
+            own, ahead = held[rows], close[rows + horizon] / close[rows]
+            samples = len(rows) * min(step / horizon, 1)  # returns that overlap count once
+            if samples < 10 or not np.ptp(own) or not np.ptp(ahead):
                 continue
-            correlation = own.rank().corr(ahead.rank())
+            correlation = np.corrcoef(pd.Series(own).rank(), pd.Series(ahead).rank())[0, 1]
             margin = STANDARD_ERRORS / np.sqrt(samples - 3)
             if abs(correlation) > np.tanh(np.arctanh(MOST_CORRELATION) + margin):
                 span = "the next bar" if horizon == 1 else f"the next {horizon} bars"
                 warnings.warn(
-                    f"The targets{of_symbol(symbol)} have a correlation of {correlation:+.2f} with the return over "
+                    f"The targets{label} have a correlation of {correlation:+.2f} with the return over "
                     f"{span}, which is implausibly good: they may look ahead, as a label that was not shifted does. "
                     "Each must use nothing later than its own bar's close.",
                     BtprepWarning,

@@ -87,4 +87,4 @@ def _precomputed(wanted: Input, universe: Universe) -> list[np.ndarray]:
                 f"{universe.frames[symbol].index[row].isoformat()}, too large for a network. Bound it, as in "
                 "clip(..., -10, 10)."
             )
-    return [tables.pop(symbol).astype(wanted.dtype, copy=False) for symbol in universe.frames]
+    return [np.ascontiguousarray(tables.pop(symbol), wanted.dtype) for symbol in universe.frames]

@@ -1,6 +1,6 @@
 """The loops over `step` that run along many bars: a compiled rollout, and the two engines of a backtest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from btprep.market.broker import settle
 from btprep.market.episodes import is_over
 from btprep.market.orders import hold
 from btprep.market.panels import Panel
-from btprep.market.state import Account, Array, Bar, Ledger
+from btprep.market.state import Account, Array, Bar, Ledger, end_to_end
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.strategy import (
     RolloutState,
@@ -31,6 +31,8 @@ from btprep.timers import timer
 
 # One length of chunk serves any number of bars, so it compiles once. A static graph grows with its length.
 LOOP_CHUNK, STATIC_CHUNK = 1024, 32
+# Without an encoder, a call costs more than its chunk does. So a long backtest takes this many chunks in each.
+LONG_BACKTEST, CHUNKS_AT_ONCE = 2**17, 16
 
 
 class Trajectory(NamedTuple):
@@ -49,7 +51,7 @@ class Rollout:
 
     def __init__(self, strategy: Strategy, market: Market, *, episodes: bool) -> None:
         self.strategy, self.market, self._episodes = strategy, market, episodes
-        self._compiled = Packed(self.run, xla=strategy.xla, recipe=recipe_of(strategy, market, "rollout", episodes))
+        self.compiled = Packed(self.run, xla=strategy.xla, recipe=recipe_of(strategy, market, "rollout", episodes))
 
     def initial_state(self, count: int, assets: int = 1) -> RolloutState:
         return initial_state(self.strategy, self.market, count, assets)
@@ -63,12 +65,15 @@ class Rollout:
         Returns the state afterwards, the trajectory, and the extras that one more step would have.
         """
         bars = cache.bars(first, steps * self.strategy.stride + 1)
-        return self._compiled(cache.segments(first, steps + 1), bars, state, noise)
+        return self.compiled(cache.segments(first, steps + 1), bars, state, noise)
 
     def run(self, segments: Nest, bars: Bar, state: RolloutState, noise: tf.Tensor | None) -> Nest:
-        """The same on tensors, to be traced into a larger graph."""
+        """The same on tensors, to be traced into a larger graph. One row of `bars` may stand for all B."""
         strategy, stride = self.strategy, self.strategy.stride
         steps = (bars.close.shape[1] - 1) // stride
+        count = state.account.size.shape[0]
+        if bars.close.shape[0] != count:
+            bars = optree.tree_map(lambda x: tf.broadcast_to(x, [count, *x.shape[1:]]), bars)
         encodings, bars, noise = swap_time((encode_segments(strategy.inputs, segments, steps + 1), bars, noise))
         inputs = StepInputs(take(encodings, np.s_[:-1]), take(bars, np.s_[:-1:stride]), noise)
         following = optree.tree_map(lambda x: tf.reshape(x[1:], [steps, stride, *x.shape[1:]]), bars)
@@ -102,13 +107,19 @@ class Engines:
         self._market, self._stride, xla = market, strategy.stride, strategy.xla
         self._steps = min(STATIC_CHUNK if strategy.static else LOOP_CHUNK, -(-LOOP_CHUNK // self._stride))
         self._chunk = self._steps * self._stride
+        self._is_light = not strategy.static and not any(each.window for each in strategy.inputs.values())
         self._rollout = Rollout(strategy, market, episodes=False)
         self._encode = Packed(partial(encode_segments, strategy.inputs, steps=self._steps + 1), xla=xla)
         self._step = Packed(lambda state, inputs: step(strategy, market, state, inputs)[0], xla=xla)
 
     def simulator(self, cache: FeatureCache, panel: Panel, rows: range) -> Ledger:
-        ledger = self._simulate(cache, rows, lambda trajectory: trajectory.ledger)
-        return optree.tree_map(lambda x: x.reshape(-1, x.shape[-1])[: len(rows)], ledger)
+        return self.side_by_side([cache], rows)[0]
+
+    def side_by_side(self, caches: Sequence[FeatureCache], rows: range) -> list[Ledger]:
+        """The simulator's ledger for each of some caches of the same bars, which it takes as one batch."""
+        batch = self._simulate(caches, rows, lambda trajectory: trajectory.ledger)
+        batch = optree.tree_map(lambda x: x.reshape(len(x), -1, x.shape[-1])[:, : len(rows)], batch)
+        return [take(batch, at) for at in range(len(caches))]
 
     def backtrader(self, cache: FeatureCache, panel: Panel, rows: range) -> Ledger:
         from btprep.market.cerebro import run_cerebro  # backtrader loads only for those who ask for it
@@ -130,20 +141,31 @@ class Engines:
 
     def extras(self, cache: FeatureCache, rows: range) -> Nest:
         """What the strategy recorded at each of the simulator's decisions: [T, ...]."""
-        return take(self._simulate(cache, rows, lambda x: x.extras), np.s_[: len(rows[:: self._stride])])
+        return take(self._simulate([cache], rows, lambda x: x.extras), np.s_[0, : len(rows[:: self._stride])])
 
     def encodings(self, cache: FeatureCache, rows: range) -> dict[str, np.ndarray]:
         """[T, P, D] for each input, at each decision."""
         count, chunks = len(rows[:: self._stride]), [self._encodings_from(cache, row) for row in rows[:: self._chunk]]
         return {name: np.concatenate([x[name][0, :-1] for x in chunks])[:count] for name in chunks[0]}
 
-    def _simulate(self, cache: FeatureCache, rows: range, keep: Callable[[Trajectory], Nest]) -> Nest:
-        """What is kept of each step, in whole chunks: [T, ...]."""
-        state, chunks = self._rollout.initial_state(1, cache.data.assets), []
-        for row in rows[:: self._chunk]:
-            state, trajectory, _ = self._rollout(cache, np.array([row]), state, self._steps)
-            chunks.append(optree.tree_map(np.copy, keep(trajectory)))  # a view would keep all the rest in memory
-        return optree.tree_map(lambda *xs: np.concatenate(xs, axis=1)[0], *chunks)
+    def _simulate(self, caches: Sequence[FeatureCache], rows: range, keep: Callable[[Trajectory], Nest]) -> Nest:
+        """What is kept of each step, in whole chunks: [B, T, ...]."""
+        assets, steps = caches[0].data.assets, self._steps
+        if self._is_light and len(rows) >= LONG_BACKTEST:
+            steps *= max(CHUNKS_AT_ONCE // (len(caches) * assets), 1)
+        state, starts = self._rollout.initial_state(len(caches), assets), rows[:: steps * self._stride]
+        wholes: list[np.ndarray] = []
+        for chunk, row in enumerate(starts):
+            first = np.array([row])
+            segments = end_to_end([cache.segments(first, steps + 1) for cache in caches])
+            bars = caches[0].bars(first, steps * self._stride + 1)
+            with timer("rollout"):
+                state, trajectory, _ = self._rollout.compiled(segments, bars, state, None)
+            parts, structure = optree.tree_flatten(keep(trajectory))
+            wholes = wholes or [np.empty((len(x), len(starts) * steps, *x.shape[2:]), x.dtype) for x in parts]
+            for whole, part in zip(wholes, parts, strict=True):
+                whole[:, chunk * steps : (chunk + 1) * steps] = part
+        return structure.unflatten(wholes)
 
     def _encodings_from(self, cache: FeatureCache, row: int) -> dict[str, np.ndarray]:
         """Of the same segment as the simulator's rollout from that row, so that they round alike."""

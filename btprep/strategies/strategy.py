@@ -118,7 +118,7 @@ class Strategy(Protocol):
     transferable: tuple[str, ...] = ()
     """The parts of its state that a live trader hands to another strategy along with the account."""
     origin: str = ""
-    """The digest of a saved run that settles all that it computes, if there is one. Its traces may then be kept."""
+    """A text that settles all that it computes, such as the digest of a saved run. Its traces may then be kept."""
 
     def initial_state(self, batch_size: int, positions: int) -> State:
         """As NumPy arrays."""

@@ -1,28 +1,32 @@
 """Runs a `Program` over DataFrames, and names the cause of any value that is not finite.
 
-They go through in eager chunks: nothing is traced or compiled, so a pass starts at once and Ctrl-C stops it. Several
+They go through in eager chunks, so that a pass starts at once; only a very long frame is worth compiling for. Several
 instruments go through as a batch, each from its own first bar. A cross-sectional node needs them side by side in time
 instead, so it is worked out first, and later passes are given its values as they are given the columns.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from btprep._runtime.compiling import Compiled
+from btprep._runtime.tracing import Recipe
 from btprep.data.instruments import Universe, of_symbol
 from btprep.errors import DataError, suggest
-from btprep.layers.base import TIME
+from btprep.layers.base import TIME, State, is_stock
 from btprep.layers.clock import Clocked
 from btprep.layers.cross_sections import CrossSectional
 from btprep.layers.expressions.nodes import Node
 from btprep.layers.expressions.program import Program, Values, initial_state, run
 
 Tables = dict[str, np.ndarray]  # float64 [N, K] for each symbol
+Step = Callable[[Values, State], tuple[Values, State]]
 
 CHUNK_VALUES = 2**23  # in all the nodes together
 MIN_CHUNK_ROWS, MAX_CHUNK_ROWS = 2**10, 2**18
+COMPILED_FROM, COMPILED_CHUNK_ROWS = 2**19, 2**15  # rows; a chunk's values then stay in the processor's cache
 SECTION_COPIES = 4  # of its values, that a cross-sectional layer holds at once
 
 _FOR_A_BLANK = {
@@ -114,14 +118,20 @@ def _collect(
     known: Mapping[Node, Tables],
     checked: bool = False,
     excused: Mapping[str, np.ndarray] | None = None,
+    may_compile: bool = True,
 ) -> Tables:
     """The channels of `nodes`. If `checked`, the whole program is run, and an output that is not finite is refused."""
     frames, needed = universe.frames, program.nodes if checked else program.upstream(nodes, known)
     for frame in frames.values():
         _check_times(program, frame)
-    result = {name: np.empty((len(x), sum(node.width for node in nodes))) for name, x in frames.items()}
-    for names, rows, values in _chunks(program, needed, frames, known):
-        suspect = checked and not all(np.isfinite(values[node]).all() for node in program.outputs)
+    result = {name: np.empty((len(x), sum(node.width for node in nodes)), order="F") for name, x in frames.items()}
+    outputs = program.outputs if checked else []
+    compiled = may_compile and excused is None and not known and _is_worth_compiling(needed, frames)
+    step = _compiled(program, needed, [*nodes, *outputs]) if compiled else None
+    for names, rows, values in _chunks(program, needed, frames, known, step):
+        suspect = not all(np.isfinite(values[node]).all() for node in outputs)
+        if suspect and compiled:  # it keeps too few values to find the cause
+            return _collect(program, nodes, universe, known, checked, may_compile=False)
         arrays = [np.asarray(values[node]) for node in nodes]
         for place, name in enumerate(names):
             out = result[name][rows]
@@ -133,30 +143,60 @@ def _collect(
     return result
 
 
+def _is_worth_compiling(nodes: Sequence[Node], frames: Mapping[str, pd.DataFrame]) -> bool:
+    """Only btprep's own layers without weights can be known by their text, and so be compiled once for all calls."""
+    layers = [node.layer for node in nodes if node.layer]
+    is_long = min(map(len, frames.values()), default=0) >= COMPILED_FROM
+    return is_long and bool(layers) and all(is_stock(type(layer)) and not layer.variables for layer in layers)
+
+
+def _compiled(program: Program, nodes: Sequence[Node], wanted: Sequence[Node]) -> Step:
+    """`run` on the columns, giving only the `wanted` nodes."""
+    wanted = list(dict.fromkeys(wanted))
+
+    def step(columns: tf.Tensor, state: State) -> tuple[list[tf.Tensor], State]:
+        values, state = run(nodes, {program.source: columns}, state)
+        return [values[node] for node in wanted], state
+
+    facts = program.texts, program.columns, program.dtype, *([node.names for node in x] for x in (nodes, wanted))
+    compiled = Compiled(step, xla=True, recipe=Recipe(("table", *facts)))
+
+    def call(given: Values, state: State) -> tuple[Values, State]:
+        values, state = compiled(given[program.source], state)
+        return dict(zip(wanted, values, strict=True)), state
+
+    return call
+
+
 def _chunks(
-    program: Program, nodes: Sequence[Node], frames: Mapping[str, pd.DataFrame], known: Mapping[Node, Tables]
+    program: Program,
+    nodes: Sequence[Node],
+    frames: Mapping[str, pd.DataFrame],
+    known: Mapping[Node, Tables],
+    compiled: Step | None,
 ) -> Iterator[tuple[list[str], slice, Values]]:
     """Yields the symbols of a batch, some rows, and the values of `nodes` on them. A short frame's last row repeats."""
     width = program.source.width + sum(node.width for node in nodes)
-    length = max(min(CHUNK_VALUES // width, MAX_CHUNK_ROWS), MIN_CHUNK_ROWS, *(node.warmup for node in nodes))
+    most = COMPILED_CHUNK_ROWS if compiled else MAX_CHUNK_ROWS
+    length = max(min(CHUNK_VALUES // width, most), MIN_CHUNK_ROWS, *(node.warmup for node in nodes))
     waiting = sorted((name for name in frames if len(frames[name])), key=lambda name: -len(frames[name]))
     while waiting:
         longest = len(frames[waiting[0]])
         names, waiting = waiting[: max(length // longest, 1)], waiting[max(length // longest, 1) :]
         state = initial_state(nodes, len(names), program.dtype)
         for start in range(0, longest, length):  # only a batch of one has several chunks
-            rows = slice(start, start + length)
-            given = {program.source: [as_array(frames[name].iloc[rows], program.columns) for name in names]}
-            given |= {node: [known[node][name][rows] for name in names] for node in nodes if node in known}
-            values, state = run(nodes, {node: _stacked(x, program.dtype) for node, x in given.items()}, state)
+            rows, count = slice(start, start + length), length if compiled else min(length, longest - start)
+            arrays = {program.source: [as_array(frames[name].iloc[rows], program.columns) for name in names]}
+            arrays |= {node: [known[node][name][rows] for name in names] for node in nodes if node in known}
+            given = {node: _stacked(x, count, program.dtype) for node, x in arrays.items()}
+            values, state = compiled(given, state) if compiled else run(nodes, given, state)
             yield names, rows, values
 
 
-def _stacked(arrays: Sequence[np.ndarray], dtype: str) -> tf.Tensor:
-    """`[B, N, C]`, with each array as long as the first."""
-    first, *others = arrays
-    padded = [np.pad(x, [(0, len(first) - len(x)), (0, 0)], "edge") for x in others]
-    return tf.constant(np.stack([first, *padded]) if others else first[None], dtype)
+def _stacked(arrays: Sequence[np.ndarray], count: int, dtype: str) -> tf.Tensor:
+    """`[B, count, C]`."""
+    padded = [np.pad(x, [(0, count - len(x)), (0, 0)], "edge") if len(x) < count else x for x in arrays]
+    return tf.constant(np.stack(padded) if len(padded) > 1 else padded[0][None], dtype)
 
 
 def available_columns(bars: pd.DataFrame) -> list[str]:
