@@ -52,6 +52,16 @@ def batched_rate(window: int) -> float:
     return actions.size / (time.process_time() - began)
 
 
+def single_rate(window: int) -> float:
+    env = gym.make("btprep/Trading-v0", bars=BARS, window=window)
+    began = start_clock()
+    env.reset(seed=0)
+    for action in (actions := 20 * ACTIONS):
+        if any(env.step(action)[2:4]):
+            env.reset()
+    return len(actions) / (time.process_time() - began)
+
+
 def peer_rate(python: str, bars: Path, window: int) -> float:
     command = [python, str(Path(__file__).with_name("peer_trading_env.py")), str(bars), str(window)]
     return float(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()[-1])
@@ -123,9 +133,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         BARS.to_csv(bars := Path(folder, "bars.csv"))
         for window in (1, 128):
-            rates = partial(batched_rate, window), partial(peer_rate, arguments.peer, bars, window)
-            compare(f"{ENVS} of Trading-v0 and Gym-Trading-Env, window {window}", "steps/s", *rates, arguments.pairs)
-    print(f"One Trading-v0: {1e6 / environment_time('btprep/Trading-v0'):,.0f} steps/s")
+            for count, ours in [(ENVS, batched_rate), (1, single_rate)]:
+                rates = partial(ours, window), partial(peer_rate, arguments.peer, bars, window)
+                compare(
+                    f"{count} of Trading-v0 and Gym-Trading-Env, window {window}", "steps/s", *rates, arguments.pairs
+                )
     lean = partial(plain_time, feed=bt.feeds.PandasDirectData, stdstats=False)  # the quickest feed, and no observers
     for title, strategy, plain in [
         ("a run with backtrader's defaults", None, partial(plain_time, feed=bt.feeds.PandasData)),

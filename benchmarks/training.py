@@ -7,6 +7,7 @@ btprep is timed through its installed command. Its rate covers every round after
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -47,7 +48,8 @@ def our_rate(bars: Path, window: int) -> float:
 
 def peer_rate(python: str, script: str, bars: Path, window: int) -> float:
     command = [python, str(HERE / script), str(bars), str(window)]
-    return float(subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()[-1])
+    plain = {name: x for name, x in os.environ.items() if "XLA_FLAGS" not in name}  # which `import btprep` has set
+    return float(subprocess.run(command, check=True, capture_output=True, text=True, env=plain).stdout.split()[-1])
 
 
 def flops_in_a_step(window: int) -> float:

@@ -117,14 +117,18 @@ def _first_run(
     arrays: list[tf.Tensor],
     weights: Snapshot | None,
 ) -> tuple[Traced, Nest]:
+    def attempt(salt: str) -> tuple[Traced, Nest]:
+        traced = trace(concrete, recipe and recipe.plus(*facts), salt)
+        return traced, _run(traced, arrays, weights)
+
     def work() -> tuple[Traced, Nest]:
         _prune_once()
-        traced = trace(concrete, recipe and recipe.plus(*facts), tensorflow_threads())
+        salt = f"threads{tensorflow_threads()}"  # XLA divides work among them as it compiles
         try:
-            return traced, _run(traced, arrays, weights)
+            return attempt(salt)
         except BAD_ENTRY:
             xla_cache.prune(0)  # the error does not say which
-            return traced, _run(traced, arrays, weights)
+            return attempt(f"{salt}again")  # XLA remembers the failure by the graph's name
 
     return on_daemon_thread(work, "btprep-compile")
 

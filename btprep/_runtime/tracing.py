@@ -73,14 +73,14 @@ class Traced(NamedTuple):
     source: Any = None  # the concrete function, which keeps alive any Python that the graph calls
 
 
-def trace(make: Callable[[], tuple[Any, Any]], recipe: Recipe | None, threads: int) -> Traced:
+def trace(make: Callable[[], tuple[Any, Any]], recipe: Recipe | None, salt: str) -> Traced:
     """The graph of the concrete function that `make` gives, with a note. If it was kept, `make` is not called.
 
-    XLA divides work among the `threads` as it compiles, so each number of them has its own names.
+    Equal graphs get the same name only if they have the same `salt`.
     """
     key, handles = "", []
     if recipe:
-        key = hashlib.sha256(repr((recipe.facts, threads, _own_code())).encode()).hexdigest()
+        key = hashlib.sha256(repr((recipe.facts, salt, _own_code())).encode()).hexdigest()
         handles = [variable.handle for variable in recipe.variables]
         if kept := _by_recipe.get(key) or _read(key):
             _by_recipe[key] = kept
@@ -89,7 +89,7 @@ def trace(make: Callable[[], tuple[Any, Any]], recipe: Recipe | None, threads: i
     concrete, note = make()
     library = {x.signature.name: x for x in concrete.graph.as_graph_def().library.function}
     functions: dict[str, bytes] = {}
-    _add_renamed(concrete.function_def, library, threads, functions)
+    _add_renamed(concrete.function_def, library, salt, functions)
     results = tf.nest.map_structure(lambda x: None if x is None else True, concrete.structured_outputs)
     places = {id(handle): at for at, handle in enumerate(handles)}
     reads = [places.get(id(x), -1) for x in concrete.captured_inputs]
@@ -100,7 +100,7 @@ def trace(make: Callable[[], tuple[Any, Any]], recipe: Recipe | None, threads: i
     return Traced(function, concrete.captured_inputs, concrete)
 
 
-def _add_renamed(original: Any, library: Mapping[str, Any], threads: int, functions: dict[str, bytes]) -> str:
+def _add_renamed(original: Any, library: Mapping[str, Any], salt: str, functions: dict[str, bytes]) -> str:
     """Add a FunctionDef, with its parts named by their places and itself by its digest, and return that name."""
     function = type(original)()
     function.CopyFrom(original)
@@ -117,7 +117,7 @@ def _add_renamed(original: Any, library: Mapping[str, Any], threads: int, functi
             if key in LABELS:
                 del owner.attr[key]
             for called in [value.func] if value.HasField("func") else value.list.func:
-                called.name = _add_renamed(library[called.name], library, threads, functions)
+                called.name = _add_renamed(library[called.name], library, salt, functions)
     for node in function.node_def:
         node.input[:] = map(wire, node.input)
         node.ClearField("experimental_debug_info")
@@ -130,7 +130,7 @@ def _add_renamed(original: Any, library: Mapping[str, Any], threads: int, functi
     for place, output in enumerate(signature.output_arg):
         function.ret[f"r{place}"], output.name = wire(returned[output.name]), f"r{place}"
 
-    signature.name = f"threads{threads}"
+    signature.name = salt
     signature.name = "btprep_" + hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()[:32]
     functions.setdefault(signature.name, function.SerializeToString(deterministic=True))
     return signature.name

@@ -79,9 +79,15 @@ def test_equity_is_that_of_a_backtest_in_backtrader(name, bars, rules):
         np.testing.assert_allclose([step.reward for step in steps[1:]], np.diff(np.log(seen)), atol=1e-12)
 
 
-@pytest.mark.parametrize(
-    ("bars", "rules"), [*CASES.values(), (RAGGED, {"episodes": "recent"})], ids=[*CASES, "symbols"]
-)
+MORE_CASES = CASES | {
+    "symbols": (RAGGED, {"episodes": "recent"}),
+    "resting exits": (CRASH, {"intrabar": True, "stop_loss": 0.02, "take_profit": 0.03, "trailing_stop": 0.025}),
+    "limit orders": (CRASH, {"limit_offset": 0.005, "maker_fee": 0, "intrabar": True, "stop_loss": "atr(5) / close"}),
+    "sizing": (CRASH, {"target_volatility": 0.2, "multiplier": 5, "unit_fee": 0.5, "lot": 1, "cash": 1e6}),
+}
+
+
+@pytest.mark.parametrize(("bars", "rules"), MORE_CASES.values(), ids=MORE_CASES)
 def test_a_batch_steps_as_its_environments_do_apart(bars, rules):
     settings = {"bars": bars, "market": Market(**rules, episode_bars=12), "window": 4}
     batched, apart = (gym.make_vec(TRADING, 3, mode, **settings) for mode in ("vector_entry_point", "sync"))

@@ -132,3 +132,38 @@ def test_fewer_bars_than_the_warmup_give_a_blank_table(bars):
         table = compute_features(bars[:count], EXPRESSIONS)
         assert table.shape == (count, 4)
         assert table.isna().all(axis=None)
+
+
+@pytest.fixture
+def compiling(monkeypatch):
+    """Makes short frames count as long, and gives the calls that compiled."""
+    calls, compiled = [], tables._compiled
+
+    def start():
+        monkeypatch.setattr(tables, "COMPILED_FROM", 1)
+        monkeypatch.setattr(tables, "MIN_CHUNK_ROWS", 1)
+        monkeypatch.setattr(tables, "COMPILED_CHUNK_ROWS", 300)
+        monkeypatch.setattr(tables, "_compiled", lambda *given: calls.append(given) or compiled(*given))
+        return calls
+
+    return start
+
+
+def test_a_long_table_is_compiled_and_equals_the_eager_one(bars, compiling):
+    lists = [
+        [*EXPRESSIONS, "hold(close > max(lag(high, 1), 9), close < sma(close, 9))"],
+        ["sma(close, 5)"],
+        ["sma(close, 6)"],
+    ]
+    cases = [(some, expressions) for some in (bars[:901], bars[7:800]) for expressions in lists]
+    eager, calls = [compute_features(*case) for case in cases], compiling()
+    for case, expected in zip(cases, eager, strict=True):
+        pd.testing.assert_frame_equal(compute_features(*case), expected, rtol=1e-9, atol=1e-10)
+    assert len(calls) == len(cases)
+
+
+def test_a_compiled_table_names_the_cause_of_a_fault(bars, compiling):
+    calls, faulty = compiling(), bars.assign(x=np.where(np.arange(len(bars)) == 700, -3.0, 1.0))
+    with pytest.raises(DataError, match=rf"{bars.index[700].isoformat()}: log\(x\) is given -3"):
+        compute_features(faulty, "sma(log(x), 3)")
+    assert calls

@@ -58,7 +58,8 @@ def test_the_first_reward_is_the_next_bars_return_net_of_the_fee(records):
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"cell": "gru", "units": [6, 5], "separate_critic": True}, {"static_graph": True}]
+    "changes",
+    [{}, {"cell": "gru", "units": [6, 5], "separate_critic": True}, {"cell": "mingru"}, {"static_graph": True}],
 )
 def test_learning_sees_what_acting_saw_so_the_ratio_starts_at_one(changes):
     assert_ratio_starts_at_one(lively(small_agent(small_policy(**changes))))

@@ -40,13 +40,17 @@ def test_the_same_graph_compiles_once_and_each_reads_its_own_variables():
 
 @pytest.mark.parametrize(
     "change",
-    [{"constant": 3.0}, {"operation": tf.add}, {"swapped": True}, {"weight": np.ones(4)}],
+    [{"constant": 3.0}, {"operation": tf.add}, {"swapped": True}],
     ids=lambda change: next(iter(change)),
 )
 def test_any_other_graph_compiles_apart(change):
     usual = {"weight": X, "operation": tf.subtract}
     one, other = (looped(**x | {"weight": tf.Variable(x["weight"])}) for x in (usual, usual | change))
     assert compiled_as(one) != compiled_as(other)
+
+
+def test_a_variable_of_another_shape_is_read_whole():
+    assert [Compiled(looped(tf.Variable(np.ones(n))), xla=True)(X)["y"][0] for n in (3, 4)] == [9, 12]
 
 
 def test_a_shared_graph_gives_each_function_its_own_keys():

@@ -6,12 +6,13 @@ import pytest
 import tensorflow as tf
 
 from btprep.strategies.policies.core import Core, LayerNormLSTMCell
+from btprep.strategies.policies.fused_cells import MinGRUCell
 
 RNG = np.random.default_rng(0)
 XS = tf.constant(RNG.normal(size=(6, 3, 5)), tf.float32)
 KEEP = tf.constant(RNG.random((6, 3, 1)) > 0.3, tf.float32)
 
-each_cell = pytest.mark.parametrize("kind", [keras.layers.LSTMCell, keras.layers.GRUCell])
+each_cell = pytest.mark.parametrize("kind", [keras.layers.LSTMCell, keras.layers.GRUCell, MinGRUCell])
 
 
 class Sum(keras.layers.Layer):
@@ -107,3 +108,12 @@ def test_the_layer_normalised_lstm_matches_numpy():
         h = np.tanh(normalised(c, 4)) / (1 + np.exp(-o))
     recurrent_state = core.unroll(XS[:, :1], tf.zeros((1, 8)), tf.ones((6, 1, 1)))[1]
     np.testing.assert_allclose(recurrent_state[0], np.r_[h, c], atol=1e-4)
+
+
+def test_mingru_mixes_its_state_with_a_candidate_by_a_gate_of_the_input():
+    core, state, expected = core_of(MinGRUCell, [4]), np.zeros((3, 4)), []
+    kernel, bias = core.get_weights()
+    for x, keep in zip(XS.numpy(), KEEP.numpy(), strict=True):
+        gate, candidate = np.split(x @ kernel + bias, 2, axis=1)
+        expected.append(state := state * keep + (np.tanh(candidate) - state * keep) / (1 + np.exp(-gate)))
+    np.testing.assert_allclose(core.unroll(XS, tf.zeros((3, 4)), KEEP)[0], expected, atol=1e-6)

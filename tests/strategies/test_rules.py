@@ -159,3 +159,39 @@ def test_a_label_that_was_not_shifted_gets_a_warning_and_a_shifted_one_none(hori
     with warnings.catch_warnings():
         warnings.simplefilter("error", bp.BtprepWarning)
         bp.backtest(label.shift(horizon), BARS, MARKET)
+
+
+@pytest.mark.parametrize(("engine", "count"), [("simulator", 23), ("backtrader", 2)])
+def test_each_column_of_targets_is_backtested_as_it_would_be_alone(engine, count):
+    market = bp.Market(fee=0.001, stop_loss=0.02, max_drawdown=0.2)
+    targets = pd.DataFrame({("momentum", n): np.sign(BARS.close.diff(n)) for n in range(2, 2 + count)})[30:]
+    results = bp.backtest(targets, BARS, market, engine=engine)
+    assert list(results) == list(targets)
+    assert len({result.total_return for result in results.values()}) == count
+    for name, result in results.items():
+        alone = bp.backtest(targets[name], BARS, market)
+        for table in ("frame", "trades", "round_trips"):
+            pd.testing.assert_frame_equal(getattr(result, table), getattr(alone, table), rtol=1e-9)
+
+
+def test_a_column_of_targets_is_named_in_its_error_or_warning():
+    with pytest.raises(bp.DataError, match="in the column 'b' have"):
+        bp.backtest(pd.DataFrame({"a": MOMENTUM, "b": np.inf}), BARS)
+    with pytest.raises(bp.DataError, match="several columns called 'close'"):
+        bp.backtest(pd.concat([MOMENTUM, MOMENTUM], axis=1), BARS)
+    with pytest.warns(bp.BtprepWarning, match="in the column 'b' have a correlation"):
+        bp.backtest(pd.DataFrame({"a": MOMENTUM, "b": MOMENTUM.shift(-5)}), BARS, MARKET)
+
+
+def test_a_long_backtest_in_long_chunks_equals_one_in_short(monkeypatch):
+    bars = bp.synthetic.random_walk(20_000)
+    targets = np.sign(bars.close.diff(50))
+    short = bp.backtest(targets, bars, MARKET)
+    monkeypatch.setattr("btprep.simulation.rollout.LONG_BACKTEST", 1)
+    pd.testing.assert_frame_equal(bp.backtest(targets, bars, MARKET).frame, short.frame, rtol=1e-12)
+
+
+def test_look_ahead_is_seen_in_a_sample_of_many_bars():
+    bars = bp.synthetic.random_walk(20_000)
+    with pytest.warns(bp.BtprepWarning, match="may look ahead"):
+        bp.backtest(np.sign(bars.close.diff().shift(-1)), bars, MARKET)
