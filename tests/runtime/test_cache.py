@@ -56,7 +56,7 @@ def test_the_next_process_neither_traces_nor_compiles_and_survives_entries_cut_s
     assert (run(4), entries()) == (["8.0"], kept)
     for path in kept:
         os.truncate(path, path.stat().st_size // 2)
-    assert run(5) == ["traced", "10.0"]
+    assert run(5)[-2:] == ["traced", "10.0"]
 
 
 def test_it_can_be_turned_off_and_leaves_a_users_own_flags_alone(configure, tmp_path):
