@@ -32,6 +32,7 @@ PlaceOrder = Callable[[int, Account], Account]  # from a row and the account at 
 AMPLE_CREDIT = 2**20  # limits and ruin are btprep's rules, so backtrader must refuse no order
 NO_MARGIN = 2.0**-60  # the same for futures. backtrader would take 0 to mean 1.
 RESTS = "btprep_rests"  # marks an order that the broker tries only when told to
+FILLS_AT = "btprep_fills_at"  # a limit's own price, from which its exits are measured
 
 
 def run_cerebro(market: Market, panel: Panel, first: int, place_order: PlaceOrder) -> Ledger:
@@ -154,6 +155,7 @@ def _limit(price: float, buying: bool) -> dict[str, float]:
         "exectype": bt.Order.Limit,
         "price": price * (1 - PRICE_TOLERANCE if buying else 1 + PRICE_TOLERANCE),
         RESTS: True,
+        FILLS_AT: price,
     }
 
 
@@ -275,3 +277,7 @@ class _Broker(bt.brokers.BackBroker):
         if costs.can_fill() and RESTS not in order.info:
             self.p.slip_perc = costs.now("slippage")
             super()._try_exec(order)
+
+    def _execute(self, order: bt.Order, ago: int | None = None, price: float | None = None, **terms: object) -> object:
+        at_limit = FILLS_AT in order.info and price == order.created.price
+        return super()._execute(order, ago, order.info[FILLS_AT] if at_limit else price, **terms)

@@ -20,7 +20,7 @@ def hit_at_close(xp: ModuleType, market: Market, account: Account, close: Array)
         base = _base(xp, market, account, name)
         gain, stake = (per_position(market, x) for x in (account.size * (close - base), abs(account.size) * base))
         share = first_leg(market, account.working[name]) if name in account.working else getattr(market, name)
-        return (stake > 0) & (_direction(name) * gain >= share * stake)
+        return (stake > 0) & (_direction(name) * gain >= (share - PRICE_TOLERANCE) * stake)
 
     return {name: is_hit(name) for name in market.exits}
 

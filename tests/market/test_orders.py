@@ -108,6 +108,17 @@ def test_the_markets_own_exits_wait_for_no_limit_or_band(engine):
     assert fills(result) == [("limit", 98), ("market", 89)]
 
 
+@both_engines
+@both_sides
+@pytest.mark.parametrize("entry", [{}, {"limit_offset": 0}], ids=str)
+@pytest.mark.parametrize("intrabar", [False, True])
+def test_a_price_exactly_at_a_stop_hits_it_however_the_share_rounds(engine, side, entry, intrabar):
+    for points in range(1, 30):
+        bars = mirrored(side, FLAT, FLAT, (100, 100, 100 - points, 100 - points), FLAT)
+        result = trade(free(cash=1e5, intrabar=intrabar, stop_loss=points / 100, **entry), bars, [side] * 4, engine)
+        assert result.round_trips.exit.item() == "stop_loss", points
+
+
 RESTING = [
     {"stop_loss": 0.01, "take_profit": 0.012},
     {"stop_loss": "wide", "trailing_stop": "narrow", "take_profit": "wide"},
