@@ -163,7 +163,7 @@ def test_a_config_names_its_learner_and_inherits_settings_only_from_the_same_one
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (lambda: bp.Agent(algorithm="dqn"), "btprep.VTrace or btprep.DQN"),
+        (lambda: bp.Agent(algorithm="dqn"), r"as in algorithm=btprep.Direct\(\)"),
         (lambda: bp.DQN(unroll=8, burn_in=7), "burn_in is 7"),
         (lambda: bp.DQN(epsilon=bp.Schedule(start=2, end=0, steps=9)), "is a chance"),
         (lambda: bp.DQN(auxiliary=bp.Auxiliary()), "no setting 'auxiliary'"),

@@ -261,5 +261,5 @@ def test_an_agent_that_has_seen_no_bars_cannot_go_live():
 
 
 def test_a_step_that_xla_cannot_compile_runs_without_it():
-    step = _compiled(lambda x: tf.numpy_function(np.square, [x], tf.float64))
+    step = _compiled(lambda x: tf.numpy_function(np.square, [x], tf.float64), recipe=None)
     assert [step(np.float64(x)).numpy() for x in (2, 3)] == [4, 9]
