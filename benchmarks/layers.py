@@ -5,7 +5,7 @@
     python benchmarks/layers.py size       time and memory on one million bars and on ten
 
 "Compiled" is the layer under XLA, once it has compiled. "Table" is `compute_features`, from a DataFrame to a
-DataFrame, which compiles nothing. Times are medians of alternating runs.
+DataFrame, on a repeated call. Times are medians of alternating runs. assets.py times the layers that span assets.
 """
 
 import argparse
@@ -102,6 +102,18 @@ def circle(b: pd.DataFrame, seconds: int) -> object:
     return np.sin(angle), np.cos(angle)
 
 
+def reversion(b: pd.DataFrame) -> object:
+    now, before = b.close.rolling(20), b.close.shift().rolling(20)
+    slope = now.cov(b.close.shift()) / before.var()
+    level = (now.mean() - slope * before.mean()) / (1 - slope)
+    noise = now.var() - slope**2 * before.var()
+    return -np.log(2) / np.log(slope.clip(1e-9)), level, np.sqrt((noise / (1 - slope**2)).clip(0))
+
+
+def yearly(b: pd.DataFrame) -> object:
+    return pd.Series(np.arange(len(b))) / ((b.index - b.index[0]) / pd.Timedelta(days=365.25))
+
+
 def hourly(b: pd.DataFrame) -> object:
     rules = {"open": "first", "high": "max", "low": "min", "close": "last", "volume": "sum"}
     return b.resample("h").agg(rules).shift().reindex(b.index, method="ffill")
@@ -176,6 +188,8 @@ EVERY: dict[str, tuple[Peer, Peer]] = main_four(20) | {
     "time_of_day()": (lambda b: circle(b, 86_400), None),
     "time_of_week()": (lambda b: circle(b, 7 * 86_400), None),
     "timeframe('1h', '1min')": (hourly, None),
+    "bars_per_year()": (yearly, None),
+    "ornstein_uhlenbeck(close, 20)": (reversion, None),
     "ffill(news)": (lambda b: b.news.ffill(), None),
 }
 
@@ -257,7 +271,7 @@ def main() -> None:
     elif table == "periods":
         cases = {text: peers for period in (10, 100, 1_000, 10_000) for text, peers in main_four(period).items()}
         compare(dict(sorted(cases.items())), rounds=15)
-    elif missing := set(FUNCTIONS) - {text.partition("(")[0] for text in EVERY}:
+    elif missing := {x for x in FUNCTIONS if not x.startswith("cs_")} - {text.partition("(")[0] for text in EVERY}:
         parser.error(f"These functions have no case: {sorted(missing)}")
     else:
         compare(EVERY, rounds=5)
