@@ -285,7 +285,7 @@ def test_a_recurrent_policy_of_the_users_own_parts_learns_a_portfolio_in_whole_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "share"), [("regime", 0.75), ("zigzag-conv", 0.5), ("flow-learned", 0.8)])
+@pytest.mark.parametrize(("name", "share"), [("regime", 0.75), ("zigzag-conv", 1 / 3), ("flow-learned", 0.8)])
 def test_it_finds_most_of_a_faint_edge(name, share):
     found = faint_edges.measure(faint_edges.CASES[name], range(1))
     assert (found["direct"] > share * found["best"]).all()

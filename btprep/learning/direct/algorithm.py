@@ -53,7 +53,7 @@ class Direct(Algorithm):
     patience: Count = 5
     """It stops after this many rounds in a row without a better held-out score."""
     sparsity: NonNegative = 2.0
-    """The L1 penalty on the weights that make the aim, in standard errors, so it eases as the bars grow in number."""
+    """The L1 penalty on a `SparsePolicy`'s weights, in standard errors, so it eases as the bars grow in number."""
     weight_decay: NonNegative = 0.1
     """Each update shrinks the kernels by this times the learning rate, as AdamW does. Biases and periods are spared."""
     learning_rate: NonNegative | Schedule = 3e-3

@@ -138,8 +138,11 @@ def _update_each(
 
 
 def _paces_and_penalties(policy: Policy) -> np.ndarray:
-    """[2, W]: for each number in the flat vector, its multiple of the learning rate, and of the L1 penalty."""
-    special = {id(policy.head.log_band): (LOG_PACE, 0.0), id(policy.head.kernel): (1.0, 1.0)}
+    """[2, W]: for each number in the flat vector, its multiple of the learning rate, and of the L1 penalty.
+
+    Only the linear cell is penalised. Zeros above a hidden layer would cut off its gradient.
+    """
+    special = {id(policy.head.log_band): (LOG_PACE, 0.0)}
     for layer in layers_in(policy):
         if isinstance(layer, InteractionCell):
             special |= {id(layer.linear): (CELL_PACE, 1.0), id(layer.pairs): (CELL_PACE, PAIR_PENALTY)}
