@@ -1,6 +1,7 @@
 """What a sweep's worker does: train one agent and backtest it, or only check that it can be built."""
 
 import hashlib
+import importlib
 import pickle
 import random
 import tempfile
@@ -101,6 +102,7 @@ def error_line(error: BaseException) -> str:
 
 def _prepare(shared: SharedInputs, task: TrialSpec) -> tuple["Agent", int | None, Any, Any]:
     """Return a new agent, its steps, its training bars, and any bars held out to choose a checkpoint on."""
+    importlib.import_module("btprep.agent")  # Keras unpickles a model only if its layers are registered already
     factory = pickle.loads(shared.factory)
     random.seed(task.seed)  # the process is the sweep's own, and the user's function may draw from either generator
     np.random.seed(task.seed)  # noqa: NPY002
