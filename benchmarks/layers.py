@@ -5,7 +5,7 @@
     python benchmarks/layers.py size       time and memory on one million bars and on ten
 
 "Compiled" is the layer under XLA, once it has compiled. "Table" is `compute_features`, from a DataFrame to a
-DataFrame, on a repeated call. Times are medians of alternating runs. assets.py times the layers that span assets.
+DataFrame, on a repeated call. Times are medians of alternating runs. Cross-sectional layers are left out.
 """
 
 import argparse
@@ -23,6 +23,7 @@ import talib
 import btprep as bp
 from btprep.layers import Features
 from btprep.layers.base import FUNCTIONS
+from btprep.layers.cross_sections import CrossSectional
 from btprep.layers.expressions.tables import as_array
 from btprep.layers.features import features_for
 
@@ -124,6 +125,7 @@ def weighted(b: pd.DataFrame, period: int) -> object:
     return np.convolve(b.close, np.linspace(0, 1, period), "valid")
 
 
+ONE_ASSET = {name for name, kind in FUNCTIONS.items() if not issubclass(kind, CrossSectional)}
 EVERY: dict[str, tuple[Peer, Peer]] = main_four(20) | {
     "ema(close, 20, learn=True)": main_four(20)["ema(close, 20)"],
     "sign(close - open)": (lambda b: np.sign(b.close - b.open), None),
@@ -271,7 +273,7 @@ def main() -> None:
     elif table == "periods":
         cases = {text: peers for period in (10, 100, 1_000, 10_000) for text, peers in main_four(period).items()}
         compare(dict(sorted(cases.items())), rounds=15)
-    elif missing := {x for x in FUNCTIONS if not x.startswith("cs_")} - {text.partition("(")[0] for text in EVERY}:
+    elif missing := ONE_ASSET - {text.partition("(")[0] for text in EVERY}:
         parser.error(f"These functions have no case: {sorted(missing)}")
     else:
         compare(EVERY, rounds=5)
