@@ -3,14 +3,17 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import filelock
 
 from btprep.errors import RunError
 
+FOLDER_LOCK = ".lock"
+
 _busy: dict[int, object] = {}  # by id, since what is locked must stay fit to copy and to pickle
+_writing: dict[Path, int] = {}  # the folders that this process fills, and the thread that fills each
 _guard = threading.Lock()
 
 
@@ -34,16 +37,26 @@ def one_process(path: Path, refusal: str) -> Iterator[None]:
 @contextmanager
 def one_writer(folder: Path, command: str) -> Iterator[None]:
     """Have a folder that this `command` fills. One that is made for the lock and gets nothing else is removed again."""
-    made, lock = [each for each in (folder, *folder.parents) if not os.path.lexists(each)], folder / ".lock"
+    made, lock = [each for each in (folder, *folder.parents) if not os.path.lexists(each)], folder / FOLDER_LOCK
     with one_process(lock, f"Another {command} is writing to {folder}. Wait for it to end, or choose another folder."):
+        _writing[real := folder.resolve()] = threading.get_ident()
         try:
             yield
         finally:
+            del _writing[real]
             with suppress(OSError):
                 if made and list(folder.iterdir()) == [lock]:
                     lock.unlink()
                     for each in made:
                         each.rmdir()
+
+
+def unless_locked(folder: Path) -> AbstractContextManager[None]:
+    """Hold `folder` for one write, or refuse if a command other than the caller's is filling it."""
+    lock = folder / FOLDER_LOCK
+    if not os.path.lexists(lock) or _writing.get(folder.resolve()) == threading.get_ident():
+        return nullcontext()
+    return one_process(lock, f"A command is writing to {folder}. Wait for it to end, or choose another folder.")
 
 
 def lock_beside(file: Path) -> Path:

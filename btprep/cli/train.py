@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from btprep._runtime.files import replacing
+from btprep._runtime.files import FileKind, replacing
 from btprep._runtime.processes import as_typed
 from btprep._runtime.settings import DEFAULT_STEPS
 from btprep.cli.arguments import (
@@ -146,7 +146,7 @@ def init(
     if file is None:
         print(template(), end="")
         return
-    with replacing(file) as draft:
+    with replacing(file, FileKind("an empty file", lambda _: False)) as draft:
         draft.write_text(template(), encoding="utf-8")
     say(f"Wrote {file}. Use it with: btprep train DATA --config {file}")
 

@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from btprep._runtime.files import DAMAGE, replacing
+from btprep._runtime.files import DAMAGE, FileKind, json_with, replacing, zip_with
 from btprep.errors import RunError
 
 FORMAT = 3
 AGENT_FILE, TIMERS_FILE = "agent.keras", "timers.json"
 MANIFEST = "btprep.json"  # a member of the agent's file
+RUN, TIMERS = FileKind("a run", zip_with(MANIFEST)), FileKind("a run's timers", json_with("format", "timers"))
 
 
 def holds_run(folder: Path) -> bool:
@@ -28,7 +29,7 @@ def require_run(folder: Path) -> None:
 
 
 def write_timers(folder: Path, summary: Mapping[str, Any]) -> None:
-    with replacing(folder / TIMERS_FILE) as draft:
+    with replacing(folder / TIMERS_FILE, TIMERS) as draft:
         draft.write_text(json.dumps(summary, indent=2), encoding="utf-8")
 
 

@@ -18,8 +18,9 @@ import keras
 import numpy as np
 
 from btprep._runtime.compiling import ask_for_threads, tensorflow_threads
-from btprep._runtime.files import replacing, require_whole
+from btprep._runtime.files import FileKind, replacing, require_whole
 from btprep._runtime.internals import layers_in
+from btprep._runtime.locks import unless_locked
 from btprep._runtime.plugins import find, names_offering
 from btprep._runtime.randomness import keras_seeded
 from btprep._version import __version__
@@ -36,7 +37,7 @@ from btprep.learning.workers.actor import EnvState
 from btprep.learning.workers.pool import Workers
 from btprep.market.settings import market_from
 from btprep.market.state import account_from_arrays, account_to_arrays
-from btprep.storage.folder import AGENT_FILE, FORMAT, MANIFEST, manifest_in, reading
+from btprep.storage.folder import AGENT_FILE, FORMAT, MANIFEST, digest_of, manifest_in, reading
 from btprep.strategies.strategy import RolloutState
 
 ARRAYS = "training.npz"
@@ -55,9 +56,11 @@ class SavedAgent(NamedTuple):
     schema: DataSchema | None
     trainer: Trainer | DirectTrainer | None
     validation: Validation
+    own_files: set[str] | None = None  # the digests of the files that it was loaded from or saved as; saving adds one
 
 
-def write_run(folder: Path, saved: SavedAgent) -> None:
+def write_run(folder: Path, saved: SavedAgent, *, overwrite: bool = False) -> None:
+    """Save an agent. Unless told to overwrite, it replaces only a file that this agent wrote or was loaded from."""
     policy, market, algorithm, workers, seed = saved.spec
     threads = workers.tensorflow_threads or tensorflow_threads()
     manifest = {
@@ -73,12 +76,15 @@ def write_run(folder: Path, saved: SavedAgent) -> None:
         "trainable": [weight.trainable for weight in policy.weights],
     }
     arrays = (_trainer_arrays(saved.trainer) if saved.trainer else {}) | _validation_arrays(saved.validation)
-    with replacing(folder / AGENT_FILE) as draft:
+    own = FileKind("this agent's run", lambda _: saved.own_files is None or digest_of(folder) in saved.own_files)
+    with unless_locked(folder), replacing(folder / AGENT_FILE, own, overwrite=overwrite) as draft:
         policy.save(draft)
         with zipfile.ZipFile(draft, "a") as archive:
             archive.writestr(MANIFEST, json.dumps(manifest, indent=2))
             with archive.open(ARRAYS, "w", force_zip64=True) as member:
-                np.savez(member, allow_pickle=False, **arrays)
+                np.savez(member, **arrays)
+        if saved.own_files is not None:
+            saved.own_files.add(digest_of(draft.parent))  # before the file is in place, or Ctrl-C could disown it
 
 
 def read_run(folder: Path, custom_objects: Mapping[str, Any]) -> SavedAgent:
@@ -105,7 +111,8 @@ def read_run(folder: Path, custom_objects: Mapping[str, Any]) -> SavedAgent:
         spec = AgentSpec(policy, market_from(manifest["market"], custom_objects), algorithm, workers, seed).checked()
         trainer = _restored(spec.new_trainer(), arrays) if arrays else None
         schema = manifest["bars"] and DataSchema(**manifest["bars"])
-        return SavedAgent(spec, schema, trainer, _validation_from(arrays, len(policy.weights)))
+        validation = _validation_from(arrays, len(policy.weights))
+        return SavedAgent(spec, schema, trainer, validation, {digest_of(file.parent)})
 
 
 def _needs_code(problem: str) -> RunError:
@@ -122,6 +129,7 @@ def _read_members(file: Path, folder: Path) -> tuple[dict[str, Any], Arrays]:
         manifest = manifest_in(archive, folder)
         with archive.open(ARRAYS) as member:
             arrays = dict(np.load(member, allow_pickle=False))
+    arrays.pop("allow_pickle", None)  # NumPy before 2.2 took that argument of `savez` for an array
     return manifest, _from_format_1(arrays) if manifest["format"] == 1 and arrays else arrays
 
 

@@ -15,19 +15,20 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from btprep._runtime.files import DAMAGE, replacing
+from btprep._runtime.files import DAMAGE, FileKind, json_with, replacing, zip_with
 from btprep._version import __version__
 from btprep.errors import RunError
 from btprep.evaluation import Result
 from btprep.evaluation.record import BacktestRecord
 from btprep.market.settings import Market, market_from
-from btprep.storage.folder import AGENT_FILE, holds_run
+from btprep.storage.folder import AGENT_FILE, RUN, holds_run
 from btprep.sweeps.plans import Trial
 
 FORMAT = 2  # in format 1, a result has no round trips
 PLAN, TRIALS, AGENTS, SUMMARY, REPORT = "sweep.json", "trials", "agents", "summary.json", "report.html"
 RECORD, LAYOUT, WEIGHTS = "trial.json", "results.json", "weights.npz"  # the members of a trial's zip
 DIFFERENCES = {"warm_start": "starting weights", "config": "config keys", "code": "code, or values that it uses"}
+JSON_FILE, TRIAL_FILE = FileKind("a sweep's JSON", json_with()), FileKind("a sweep's trial", zip_with(RECORD))
 
 T = TypeVar("T")
 
@@ -100,15 +101,15 @@ class SweepFolder:
         self.write_json(PLAN, {"format": FORMAT, "btprep": __version__, **self._identity})
 
     def write_json(self, name: str, content: object) -> None:
-        with replacing(self.path / name) as draft:
+        with replacing(self.path / name, JSON_FILE) as draft:
             draft.write_text(json.dumps(content, indent=2), encoding="utf-8")
 
     def keep(self, trial: Trial, files: TrialFiles) -> None:
         """Save a trial. Its result goes last, as that marks it as done."""
         if files.agent:
-            with replacing(self.run_of(trial) / AGENT_FILE) as draft:
+            with replacing(self.run_of(trial) / AGENT_FILE, RUN) as draft:
                 draft.write_bytes(files.agent)
-        with replacing(self._file(trial)) as draft:
+        with replacing(self._file(trial), TRIAL_FILE) as draft:
             draft.write_bytes(files.result)
 
     def run_of(self, trial: Trial) -> Path:

@@ -202,5 +202,5 @@ def test_a_run_that_used_the_users_own_sign_never_gets_btpreps_in_its_place(run)
     rewrite(run, "config.json", with_sign)
     with pytest.raises(bp.RunError, match="sign"):
         bp.load(run)
-    small_agent(small_policy(features=["sign(diff(close))"])).fit(BARS, 0).save(run)
-    assert bp.load(run).policy.streams["market"].features.stock_functions == ["sign"]
+    small_agent(small_policy(features=["sign(diff(close))"])).fit(BARS, 0).save(run / "new")
+    assert bp.load(run / "new").policy.streams["market"].features.stock_functions == ["sign"]
