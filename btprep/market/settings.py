@@ -184,6 +184,12 @@ class Market(Settings):
         return [name for name in EXITS if getattr(self, name)]
 
     @property
+    def columns(self) -> set[str]:
+        """The names of the bars' columns that hold terms of trade, and so are no signals."""
+        named = {identifier(setting.name) for _, setting in self if isinstance(setting, Column)}
+        return named | {"raw_close", "contract", "dividend", "split", "delisting_return", "spread", "bid", "ask"}
+
+    @property
     def expressions(self) -> dict[str, str]:
         """The feature expressions that its rules read at each close, by the name of their setting."""
         given = {name: getattr(self, name) for name in ("hedge_ratio", "tradable", "limit_offset", *EXITS)}
