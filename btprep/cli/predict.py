@@ -55,6 +55,8 @@ def predict(
     require_run(run)
     files = [] if data in (None, ["-"]) else data or []
     find_files(files)  # so that a wrong path is refused before TensorFlow loads
+    if state and journal and state.resolve() == journal.resolve():
+        raise ConfigError(f"--state and --journal both name {state}. Give each a file of its own.")
     with ExitStack() as locks:
         for kept in filter(None, (state, journal)):
             refusal = f"Another btprep predict is using {kept}. Wait for it to end, or give this one its own file."

@@ -1,5 +1,6 @@
 """Noticing that a feature has left the range that it had in training."""
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from btprep.strategies.strategy import Input, Strategy
 
 MARGIN = 0.25  # of a range's width. New bars set small records by chance alone.
 ROWS = 65_536  # of features at a time
+_MEMBER = re.compile(r"member \d+, ")  # how an ensemble begins the names of its inputs
 
 Drifting = frozenset[tuple[int, int]]  # positions and channels
 
@@ -30,6 +32,23 @@ def watched_inputs(strategy: Strategy) -> dict[str, Input]:
         for name, each in strategy.inputs.items()
         if each.explained
     }
+
+
+def range_names(inputs: Mapping[str, Input]) -> list[str]:
+    """Name each channel as `DataSchema.ranges` does: after its member of an ensemble, if it belongs to one."""
+    return [
+        "".join(_MEMBER.findall(name)) + channel
+        for name, each in inputs.items()
+        for channel in each.features.channel_names
+    ]
+
+
+def pooled_schema(own: DataSchema | None, members: Sequence[DataSchema | None]) -> DataSchema | None:
+    """Return an ensemble's schema, or else its first member's, with the ranges that each member had in training."""
+    if not (schema := own or next(filter(None, members), None)):
+        return None
+    ranges = {f"member {n}, {name}": x for n, each in enumerate(members) if each for name, x in each.ranges.items()}
+    return schema.model_copy(update={"ranges": dict(own.ranges if own else {}) | ranges})
 
 
 class _Watched(Strategy):
@@ -62,7 +81,7 @@ def _channels(watched: Strategy, market: Market, bars: Instruments) -> Iterator[
         for name, segment in cache.segments(first, len(rows)).items() if choosing.any() else ():
             each = watched.inputs[name]
             values = each.finish(tf.constant(segment[0])).numpy()[choosing]
-            yield from zip(each.features.channel_names, values.T, strict=True)
+            yield from zip(range_names({name: each}), values.T, strict=True)
 
 
 class DriftWatch:
@@ -76,7 +95,9 @@ class DriftWatch:
     def check(self, layout: SymbolLayout, names: Sequence[str], time: pd.Timestamp, values: np.ndarray) -> Drifting:
         """Warn of the `values` [V, len(names)] that have just left their ranges, and return all that are outside."""
         if self._bounds is None:
-            low, high = np.array([self._ranges.get(name, (-np.inf, np.inf)) for name in names]).reshape(-1, 2).T
+            # An ensemble that 0.2.0 saved has its ranges under the channels' own names.
+            found = [self._ranges.get(name) or self._ranges.get(_MEMBER.sub("", name)) for name in names]
+            low, high = np.array([x or (-np.inf, np.inf) for x in found]).reshape(-1, 2).T
             margin = MARGIN * (high - low) + 1e-9 * np.maximum(abs(low), abs(high))
             self._bounds = np.array([low, high, low - margin, high + margin])
         low, high, floor, ceiling = self._bounds

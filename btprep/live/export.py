@@ -1,6 +1,5 @@
 """The live step as a SavedModel, which needs only TensorFlow."""
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
+from btprep._runtime.files import FileKind, replacing, require_replaceable
 from btprep.data.instruments import ONE_INSTRUMENT
 from btprep.data.schema import DataSchema
 from btprep.errors import RunError
@@ -20,32 +20,36 @@ from btprep.strategies.strategy import Strategy
 
 FORMAT = 1
 CALENDAR = 0.0, 4_102_444_800.0  # 1970 to 2100: a graph knows no time zones, so the hours of these years are listed
-_SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+EXPORT = FileKind(
+    "an earlier export",
+    lambda path: b"step_real" in (path / "saved_model.pb").read_bytes(),
+    {"saved_model.pb", "fingerprint.pb", "variables", "assets"},
+)
 
 Outputs = dict[str, tf.Tensor]
 
 
 def export(
-    strategy: Strategy, market: Market, schema: DataSchema | None, path: Path, symbols: Sequence[str] | None
+    strategy: Strategy,
+    market: Market,
+    schema: DataSchema | None,
+    path: Path,
+    symbols: Sequence[str] | None,
+    overwrite: bool | None = None,
 ) -> None:
     """Write the SavedModel to the folder `path`, in place of any earlier export."""
     if schema is None and market.hours:
         raise RunError("Trading hours depend on the size of the bars, but the agent has met none. Backtest it first.")
     schema = schema or DataSchema(bar_seconds=0, zoned=False, absent=())
-    if path.exists() and not (path.is_dir() and {each.name for each in path.iterdir()} <= _SAVED_MODEL):
-        raise RunError(f"{path} holds something other than an earlier export. Name a new folder.")
+    require_replaceable(path, EXPORT, overwrite=overwrite)
     layout = SymbolLayout(strategy, market, _symbols(strategy, market, schema, symbols))
     model = Exported(strategy, market, layout, schema.bar_seconds)
     signatures = {name: getattr(model, name) for name in ("initial_state", "begin", "warm_up", "step", "step_real")}
     signatures[tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY] = model.step
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as scratch:
-            tf.saved_model.save(model, str(draft := Path(scratch, "new")), signatures)
-            if path.exists():
-                path.rename(Path(scratch, "old"))
-            draft.rename(path)
-    except (OSError, tf.errors.OpError) as error:
+        with replacing(path, EXPORT, overwrite=overwrite) as draft:
+            tf.saved_model.save(model, str(draft), signatures)
+    except tf.errors.OpError as error:
         raise RunError(f"Cannot write {path}: {error}. Choose another place, or make room.") from error
 
 

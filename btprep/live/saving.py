@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from btprep._runtime.files import DAMAGE, replacing, require_whole
+from btprep._runtime.files import DAMAGE, FileKind, replacing, require_whole, zip_with
 from btprep._runtime.settings import Settings
 from btprep.errors import RunError
 from btprep.live.state import LiveAccount
@@ -26,6 +26,7 @@ if TYPE_CHECKING:  # a state is read without TensorFlow
 FORMAT = 2
 HEADER, PRIVATE, TIME, ACCOUNT, RECENT = "header", "mind", "time", "account.", "recent."
 OF_ACCOUNT = "stake", "opened", "real", "close", "day"  # the other fields of a LiveAccount, in order
+STATE = FileKind("a trader's state", zip_with(f"{HEADER}.npy", f"{PRIVATE}.npy"))
 TRAINING_ONLY = {"reward", "drawdown_penalty", "episode_bars", "episodes", "max_gap"}
 
 
@@ -86,14 +87,14 @@ def actions_of(market: Market) -> tuple[float, ...]:
     return market.choices or 0, *market.positions
 
 
-def write_state(path: Path, saved: SavedState) -> None:
+def write_state(path: Path, saved: SavedState, overwrite: bool = False) -> None:
     arrays = {HEADER: np.array(json.dumps({"format": FORMAT, **saved.header.model_dump()})), PRIVATE: saved.private}
     if saved.live:
         time, account, *others = saved.live
         arrays |= {TIME: time, **account_to_arrays(account, ACCOUNT), **dict(zip(OF_ACCOUNT, others, strict=True))}
     arrays |= {f"{RECENT}{at}": rows for at, rows in enumerate(saved.recent)}
-    with replacing(path) as draft, draft.open("wb") as file:
-        np.savez(file, allow_pickle=False, **arrays, **saved.transferable)
+    with replacing(path, STATE, overwrite=overwrite) as draft, draft.open("wb") as file:
+        np.savez(file, **arrays, **saved.transferable)
 
 
 def read_state(path: Path) -> SavedState:
@@ -116,7 +117,7 @@ def _from_arrays(header: Header, arrays: dict[str, np.ndarray]) -> SavedState:
     if not header.traded:
         return SavedState(header)
     live = LiveAccount(arrays[TIME], account_from_arrays(arrays, ACCOUNT), *(arrays[name] for name in OF_ACCOUNT))
-    known = HEADER, PRIVATE, TIME, *OF_ACCOUNT
+    known = HEADER, PRIVATE, TIME, *OF_ACCOUNT, "allow_pickle"  # NumPy before 2.2 stored that argument as an array
     transferable = {
         name: x for name, x in arrays.items() if name not in known and not name.startswith((ACCOUNT, RECENT))
     }

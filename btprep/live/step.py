@@ -23,7 +23,7 @@ from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError
 from btprep.layers.features import Features, columns_named
-from btprep.live.drift import watched_inputs
+from btprep.live.drift import range_names, watched_inputs
 from btprep.live.settling import settle_live, staked
 from btprep.live.state import FeatureState, LiveAccount, LiveState
 from btprep.live.symbols import SymbolLayout, tables_of
@@ -84,7 +84,7 @@ class LiveStep:
     def __init__(self, strategy: Strategy, market: Market, layout: SymbolLayout) -> None:
         self._strategy, self._market, self._layout = strategy, market, layout
         self._watched = watched_inputs(strategy)
-        self.watched_names = [name for x in self._watched.values() for name in x.features.channel_names]
+        self.watched_names = range_names(self._watched)
         self._inputs = self._watched | dict(strategy.inputs)
         for name, text in market.expressions.items():
             self._inputs[_input_for(name)] = Input(Features(text, columns_named(text) or ["close"]))

@@ -264,15 +264,16 @@ class Trader:
             self._halts_told = 0
         return self
 
-    def save(self, path: str | PathLike) -> None:
+    def save(self, path: str | PathLike, *, overwrite: bool = False) -> None:
         """Write its state, for `agent.live(path)`. A crash leaves either the old file or the new one.
 
         Args:
             path: the file to write.
+            overwrite: whether to replace a file that is not a trader's state.
         """
         if self._journal:
             self._journal.sync()
-        write_state(Path(path), self._saved())
+        write_state(Path(path), self._saved(), overwrite)
 
     @property
     def _compiled_step(self) -> CompiledStep | None:
