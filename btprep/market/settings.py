@@ -152,6 +152,8 @@ class Market(Settings):
     """Where episodes start: "random", "ordered" (where the last one ended) or "recent" (more often in late bars)."""
     max_gap: str | None = None
     """No episode runs across a longer step between two bars than this, such as "4h"."""
+    trusted: tuple[str, ...] = ()
+    """Columns that are known at their bar's close, though they seem to look ahead. Or "targets", or "tradable"."""
 
     @property
     def choices(self) -> int | None:
@@ -208,7 +210,7 @@ class Market(Settings):
             raise ValueError(f"positions is {list(positions)}, but needs two or more values, each once, as in [0, 1].")
         return positions
 
-    @field_validator("hours", "symbols", mode="before")
+    @field_validator("hours", "symbols", "trusted", mode="before")
     @classmethod
     def _allow_one(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
