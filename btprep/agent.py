@@ -49,7 +49,7 @@ from btprep.learning.workers.gym_actor import GymBackend
 from btprep.learning.workers.pool import Workers
 from btprep.learning.workers.spaces import Spaces, spaces_of
 from btprep.learning.workers.vector_env import MakeEnv
-from btprep.live.drift import with_ranges
+from btprep.live.drift import pooled_schema, with_ranges
 from btprep.live.export import export
 from btprep.live.trader import Trader
 from btprep.market import Market
@@ -101,11 +101,11 @@ class Agent:
         ).checked()
         compiling.ask_for_threads(self.workers.tensorflow_threads)
         self._market_is_settled = market is not None  # until it is, an environment may bring its own
-        members = filter(None, getattr(self.policy, "agents", ()) if self.policy._stands_alone else ())
-        self._schema: DataSchema | None = next((member._schema for member in members if member._schema), None)
+        self._schema: DataSchema | None = self._with_members(None)
         self._trainer: Trainer | DirectTrainer | None = None
         self._validation = Validation()
         self._recording: timers.Recording | None = None  # of the last fit that trained
+        self._own_files: set[str] = set()  # digests of the runs that it was loaded from or saved as
         self._origin = ""  # see `Strategy.origin`. Only a command that will not change the policy sets it.
 
     @property
@@ -397,14 +397,15 @@ class Agent:
         parts = self._tradable()
         return Trader(*parts, state, symbols=symbols, take_over=take_over, journal=journal, all_closed=all_closed)
 
-    def export(self, path: str | PathLike, *, symbols: Sequence[str] | None = None) -> None:
+    def export(self, path: str | PathLike, *, symbols: Sequence[str] | None = None, overwrite: bool = False) -> None:
         """Write a TensorFlow SavedModel, from raw bars to a decision, which runs without btprep.
 
         Args:
             path: the folder to write.
             symbols: which of several instruments it trades. The default is those of training.
+            overwrite: whether to replace a SavedModel that btprep did not write.
         """
-        export(*self._tradable(), Path(path), symbols)
+        export(*self._tradable(), Path(path), symbols, overwrite)
 
     def summary(self, bars: Bars | None = None) -> None:
         """Print the policy's stages, with their shapes, weights and warm-up.
@@ -416,16 +417,18 @@ class Agent:
             self._meet(bars)
         self.policy.summary()
 
-    def save(self, path: str | PathLike) -> None:
+    def save(self, path: str | PathLike, *, overwrite: bool = False) -> None:
         """Write all that it needs to trade and to train on, for `load`. A crash leaves the earlier save whole.
 
         Args:
-            path: the run's folder. Any earlier save there is replaced.
+            path: the run's folder. A run there is replaced only if this agent wrote it or was loaded from it.
+            overwrite: whether to replace another agent's run.
         """
         if not self.policy.built:
             raise RunError("The agent has seen no bars, so it has no weights to save. Call fit first.")
         trainer = self._current_trainer() if self._trainer else None
-        write_run(Path(path), SavedAgent(self._spec, self._schema, trainer, self._validation))
+        saved = SavedAgent(self._spec, self._with_members(self._schema), trainer, self._validation, self._own_files)
+        write_run(Path(path), saved, overwrite=overwrite)
         if self._recording:
             write_timers(Path(path), self._recording.summary())
 
@@ -446,7 +449,12 @@ class Agent:
         ready = self.policy.built and (self._schema or self.policy._stands_alone)
         if not ready or not all(x.fitted for x in layers_in(self.policy) if isinstance(x, Features)):
             raise RunError("The agent has not been fitted to any bars, so it cannot trade them. Call fit(bars) first.")
-        return self._strategy, self.market, self._schema
+        return self._strategy, self.market, self._with_members(self._schema)
+
+    def _with_members(self, schema: DataSchema | None) -> DataSchema | None:
+        """Add the ranges that an ensemble's members have now, since their own agents may train them at any time."""
+        members = getattr(self.policy, "agents", ()) if self.policy._stands_alone else ()
+        return pooled_schema(schema, [member and member._with_members(member._schema) for member in members])
 
     def _require_policy(self, what: str) -> None:
         if self.policy._stands_alone:
@@ -568,4 +576,5 @@ def load(path: str | PathLike, custom_objects: Mapping[str, Any] | None = None) 
     saved = read_run(Path(path), custom_objects or {})
     agent = Agent(*saved.spec)
     agent._schema, agent._trainer, agent._validation = saved.schema, saved.trainer, saved.validation
+    agent._own_files = saved.own_files or set()
     return agent

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from btprep._runtime.files import replacing
+from btprep._runtime.files import FileKind, matching, replacing, require_replaceable
 from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic, Fee, with_read_options
 from btprep.cli.loading import load_code, plan_job
 from btprep.cli.terminal import say
 from btprep.errors import ConfigError
 
+PLOT = FileKind("a plot", matching(rb"(?i)matplotlib"))
 PICTURES = ".png", ".svg", ".pdf"
 
 
@@ -37,6 +38,8 @@ def profile(
     """Train briefly, and show the time and peak memory of each stage."""
     if plot and plot.suffix.lower() not in PICTURES:
         raise ConfigError(f"--plot is {plot}, but its name must end in one of {', '.join(PICTURES)}.")
+    if plot:
+        require_replaceable(plot, PLOT)
     scans = {"window": window, "episode_bars": episode_bars, "threads": threads}
     given: dict[str, Any] = {name: _numbers(name, text) for name, text in scans.items() if text is not None}
     job = plan_job(data, config, reading, fee)
@@ -52,7 +55,7 @@ def profile(
     found = profile_loaded(agent, parts.training, cost, options)
     print(json.dumps(found.summary()) if as_json else found)
     if plot:
-        with replacing(plot) as draft:
+        with replacing(plot, PLOT) as draft:
             found.plot().savefig(draft)
         say(f"Saved the plot in {plot}.")
 

@@ -63,6 +63,10 @@ def sweep(
         int | None, typer.Option(help="How many seeds, counting up from the config's.", show_default="3; 1 for a rule")
     ] = None,
     steps: Annotated[int | None, typer.Option(help="Each trial's steps.", show_default=USUAL_STEPS)] = None,
+    trials: Annotated[
+        int | None,
+        typer.Option(help="All the settings tried on these bars, for the verdict.", show_default="this sweep's"),
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="The folder to resume from.", show_default="one in runs/")] = None,
     keep_agents: Annotated[bool, typer.Option("--keep-agents", help="Save each trial's agent as a run.")] = False,
     folds: Annotated[int | None, _fold_option("How many.", "5, or with --train and --test all that fit")] = None,
@@ -107,6 +111,7 @@ def sweep(
             folds=walk,
             seeds=seeds,
             steps=steps,
+            trials=trials,
             out=out,
             keep_agents=keep_agents,
             jobs=jobs,

@@ -39,8 +39,8 @@ class Sweep:
         out: the sweep's folder.
     """
 
-    def __init__(self, plan: Plan, folder: SweepFolder) -> None:
-        self.out, self._folder = folder.path, folder
+    def __init__(self, plan: Plan, folder: SweepFolder, tried: int) -> None:
+        self.out, self._folder, self._tried = folder.path, folder, tried
         self._plan, self._records = plan, {trial: folder.record(trial) for trial in plan.trials}
         self._chosen = [choose(self._scores(fold)) for fold in range(len(plan.folds))]
         stitched = {seed: self._stitch(seed, folder) for seed in plan.seeds}
@@ -56,7 +56,7 @@ class Sweep:
         """The verdict on all seeds together, allowing for the settings tried. None if every chosen trial failed."""
         seeds = list(self._stitched.values())[: 1 if self._seeds_agree else None]
         results = [result for results in seeds for result in results.values()]
-        return judge(results, trials=len(self._plan.settings)) if results else None
+        return judge(results, trials=self._tried) if results else None
 
     @property
     def curves(self) -> pd.DataFrame:

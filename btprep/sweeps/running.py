@@ -19,7 +19,9 @@ from btprep._runtime.locks import one_writer
 from btprep._runtime.progress import open_bar
 from btprep._runtime.settings import Count, Settings
 from btprep.data.instruments import Bars, as_instruments, count_bars
+from btprep.data.splitting import split
 from btprep.errors import BtprepWarning, ConfigError, DataError
+from btprep.evaluation.verdict import MOST_TRIALS
 from btprep.sweeps import user_code
 from btprep.sweeps.folder import REPORT, SUMMARY, SweepFolder, TrialFiles, TrialRecord, TrialResult
 from btprep.sweeps.folds import Folds
@@ -50,6 +52,7 @@ class _Options(Settings, title="A sweep"):
     jobs: Annotated[Count, Field(le=1024)] | None
     ray: Annotated[bool, Field(strict=True)] | Annotated[str, Field(min_length=1)]
     keep_agents: Annotated[bool, Field(strict=True)]
+    trials: Annotated[Count, Field(le=MOST_TRIALS)] | None
 
 
 def sweep(
@@ -61,6 +64,7 @@ def sweep(
     folds: Folds | int = 5,
     seeds: int | Sequence[int] | None = None,
     steps: int | None = None,
+    trials: int | None = None,
     out: str | PathLike | None = None,
     keep_agents: bool = False,
     jobs: int | None = None,
@@ -71,7 +75,8 @@ def sweep(
 
     Args:
         bars: a DataFrame of bars, or a dict of them by symbol.
-        agent: a function that takes `seed` and each setting by name and returns an `Agent`, or a config file.
+        agent: a function that takes `seed` and each setting by name and returns an `Agent`, or a config file. Any
+            `test` bars that the config sets are left out of the sweep.
         settings: for each of the function's arguments, or for config keys such as "algorithm.entropy", a list of
             values or a range such as {"low": 1e-4, "high": 1e-2, "log": True}. "steps" may be among them, and so may
             the names that a config's rule has in braces, as in "sign(close - sma(close, {period}))".
@@ -79,6 +84,8 @@ def sweep(
         folds: how to walk forward, or just how many times.
         seeds: how many, or which. The default is 3, or 1 for a config's rule, which has no randomness.
         steps: how long each trial trains. The default is the config's.
+        trials: how many settings have been tried on these bars in all, with those of earlier sweeps. The verdict allows
+            for them. The default is this sweep's count.
         out: the sweep's folder, from which it resumes. The default is one in runs/ that is named for this sweep.
         keep_agents: save every trial's agent in that folder, for the result's `agent` and `ensemble`.
         jobs: the trials that run at once on this machine. The default is one for each core.
@@ -94,28 +101,32 @@ def sweep(
 
         print(bp.sweep(bars, crossover, {"fast": [8, 12]}, folds=2, seeds=1, jobs=1).verdict)
     """
-    options = _Options(draws=draws, jobs=jobs, ray=ray, keep_agents=keep_agents)
+    options = _Options(draws=draws, jobs=jobs, ray=ray, keep_agents=keep_agents, trials=trials)
     if ray:
         require_ray()
     factory = AgentFactory.of(agent)
+    if "test" in factory.config.model_fields_set:  # a choice made on those bars would spoil the final test
+        bars = split(bars, factory.config.test)[0]
     if steps is not None:
         factory = dataclasses.replace(factory, config=factory.configure({"steps": steps}, factory.config.seed))
     folds = folds if isinstance(folds, Folds) else Folds(folds)
     plan = make_plan(as_instruments(bars), factory, {} if settings is None else settings, draws, folds, seeds)
+    if (tried := options.trials or len(plan.settings)) < len(plan.settings):
+        raise ConfigError(f"trials is {tried}, but this sweep alone has {len(plan.settings):,} settings. Count them.")
     path = _default_folder(plan) if out is None else Path(out).expanduser()
 
     with one_writer(path, "sweep"):
         folder = SweepFolder(path, plan.identity)
-        trials = plan.trials
-        if unfinished := [trial for trial in trials if not folder.has_finished(trial, with_agent=keep_agents)]:
-            done = len(trials) - len(unfinished)
-            with _open_pool(plan, options) as pool, progress_bar(done, len(trials), shown=progress) as advance:
+        count = len(plan.trials)
+        if unfinished := [trial for trial in plan.trials if not folder.has_finished(trial, with_agent=keep_agents)]:
+            done = count - len(unfinished)
+            with _open_pool(plan, options) as pool, progress_bar(done, count, shown=progress) as advance:
                 runner = TrialRunner(plan, folder, pool, keep_agents)
                 if not folder.begun:
                     runner.dry_run()
                     folder.begin()  # only now, so that a mistake leaves no folder behind
                 runner.run(unfinished, advance)
-        return _conclude(plan, folder)
+        return _conclude(plan, folder, tried)
 
 
 class TrialRunner:
@@ -234,11 +245,11 @@ def _open_pool(plan: Plan, options: _Options) -> AbstractContextManager[Pool]:
     return LocalPool(shared, jobs)
 
 
-def _conclude(plan: Plan, folder: SweepFolder) -> "Sweep":
+def _conclude(plan: Plan, folder: SweepFolder, tried: int) -> "Sweep":
     """Judge the trials, write the summary and the report, and warn of any failures."""
     from btprep.sweeps.result import Sweep  # it loads Matplotlib, which the workers must not wait for
 
-    result = Sweep(plan, folder)
+    result = Sweep(plan, folder, tried)
     folder.write_json(SUMMARY, result.summary())
     result.report().save(folder.path / REPORT)
     if failures := result.describe_failures():

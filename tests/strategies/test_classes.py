@@ -102,6 +102,16 @@ def test_a_subclass_overrides_one_stage(tmp_path):
     np.testing.assert_array_equal(weights_of(bp.load(tmp_path, {"MarketOnly": MarketOnly})), weights_of(agent))
 
 
+@pytest.mark.parametrize("algorithm", [bp.Direct(), bp.PPO()])
+def test_a_join_that_mixes_steps_is_refused(algorithm):
+    class Centred(bp.FeedForwardPolicy):
+        def join(self, encoding, last_return, account, last_action):
+            return encoding - keras.ops.mean(encoding, axis=0)
+
+    with pytest.raises(bp.ConfigError, match=r"Centred\.join mixes the items of a batch, which hold later bars"):
+        bp.Agent(Centred(FEATURES, window=2, units=[2]), algorithm=algorithm).fit(BARS, 0)
+
+
 def test_a_subclass_with_its_own_constructor_reloads(tmp_path):
     agent = lively(small_agent(Preset(3, units=[2])))
     agent.save(tmp_path)

@@ -13,9 +13,10 @@ import pandas as pd
 import pytest
 
 import btprep as bp
+from btprep.config import Config
 from btprep.evaluation.verdict import judge
 from btprep.sweeps.folder import SweepFolder
-from btprep.sweeps.plans import Trial
+from btprep.sweeps.plans import AgentFactory, Trial
 from btprep.sweeps.result import choose
 from tests.sweeps.fakes import BARS, Follower
 
@@ -48,6 +49,17 @@ def test_it_finds_a_planted_edge_and_joins_the_chosen_test_periods():
     assert result.folds["sign"].tolist() == [1, 1, 1]
     assert result.settings["folds_chosen"].tolist() == [0, 3]
     assert json.loads(Path("out/summary.json").read_text()) == result.summary()
+
+
+def test_the_verdict_allows_for_the_settings_of_earlier_sweeps():
+    assert sweep(trials=50).verdict.trials == 50
+    with pytest.raises(bp.ConfigError, match="trials is 1, but this sweep alone has 2 settings"):
+        sweep(trials=1)
+
+
+def test_a_configs_test_bars_are_left_out():
+    result = sweep(agent=AgentFactory(Config(test=0.25), function=Follower), folds=2)
+    assert result.curves.index.equals(BARS.index[100:300])
 
 
 def test_the_validation_bars_choose_even_when_the_test_disagrees():

@@ -6,12 +6,14 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from btprep._runtime.graphs import fold, map_rows, swap_time, unfold
 from btprep._runtime.settings import arguments_of, refuse_unknown
 from btprep.data.instruments import Instruments
 from btprep.data.names import PRICES
+from btprep.encoders import probes
 from btprep.errors import ConfigError
 from btprep.layers import Features
 from btprep.layers.base import as_saved
@@ -187,7 +189,20 @@ class Policy(StrategyModel):
         )
         no_action = tf.fill([1, self.action_size or 1], self.head.no_action)
         core.build(self._joined(encoding, tf.zeros([1, 1, ACCOUNT_CHANNELS]), no_action).shape)
+        if not (stock or plans):
+            self._check_join(encoding.shape[-1], no_action)
         return Trunk(streams, core, name=name)
+
+    def _check_join(self, width: int, no_action: tf.Tensor) -> None:
+        """Refuse a `join` that mixes its rows. In training those are different steps, so it would see later bars."""
+
+        def joined(rows: np.ndarray) -> tf.Tensor:
+            encoding, series = tf.split(tf.constant(rows[None], tf.float32), [width, ACCOUNT_CHANNELS], axis=-1)
+            return self._joined(encoding, series, tf.tile(no_action, [1, len(rows)]))[0]
+
+        rows = probes.noise(width + ACCOUNT_CHANNELS)(1)[:, 0]
+        if fault := probes.batch_fault(keras.layers.Lambda(lambda x: joined(np.asarray(x))), rows):
+            raise ConfigError(f"{type(self).__name__}.join {fault}.")
 
     def all_streams(self) -> Streams:
         return {name: stream for trunk in self.trunks for name, stream in trunk.streams.items()}
