@@ -71,5 +71,5 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     flag = typer.Option(
         help=field.description, metavar="|".join(choices) or None, show_default=False, rich_help_panel="Reading files"
     )
-    kind = bool | None if field.annotation is bool else str | None
+    kind = bool | None if bool in (field.annotation, *get_args(field.annotation)) else str | None
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, flag])

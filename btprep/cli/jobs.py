@@ -7,11 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from btprep._runtime.files import replacing
+import pandas as pd
+
+from btprep._runtime.files import FileKind, json_with, replacing
 from btprep._runtime.settings import Settings
 from btprep.config import Config, Table
 from btprep.data import read_bars, synthetic
-from btprep.data.instruments import Bars, fingerprint
+from btprep.data.instruments import Bars, fingerprint, for_each
+from btprep.data.names import PRICES
 from btprep.data.splitting import read_cut, split, split_off_validation
 from btprep.errors import ConfigError, DataError, RunError
 from btprep.storage.folder import read_manifest, require_run
@@ -20,8 +23,9 @@ from btprep.timers import timer
 if TYPE_CHECKING:
     from btprep.agent import Agent
 
-FORMAT = 2
+FORMAT = 3
 JOB_FILE, LOGS = "job.json", "logs"
+JOB = FileKind("a run's job", json_with("files", "config"))
 CHECKPOINT_SECONDS = 30
 # What bars mean, not how a file is laid out.
 FOR_ANY_FILE = "adjusted", "timezone", "times_at_end", "resample", "all_symbols"
@@ -45,15 +49,17 @@ class Job(Settings):
     config: Config
     fingerprint: str | None = None
     """A hash of the bars before the test, once they have been read."""
+    vendor_scale: bool = False
+    """The fingerprint is of prices on the adjusted close's own scale, as it was up to format 2."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         require_run(folder)
         try:
             saved = json.loads((folder / JOB_FILE).read_bytes())
-            if saved.pop("format") > FORMAT:
+            if (version := saved.pop("format")) > FORMAT:
                 raise RunError(f"The job in {folder} was written by a newer btprep. Upgrade to resume it.")
-            return cls(**saved)
+            return cls(**saved if version == FORMAT else _from_format_2(saved))
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise RunError(
                 f"Cannot read {folder / JOB_FILE}: {error}. Without that file a run cannot resume, but it can trade, "
@@ -61,7 +67,7 @@ class Job(Settings):
             ) from error
 
     def write(self, folder: Path) -> None:
-        with replacing(folder / JOB_FILE) as draft:
+        with replacing(folder / JOB_FILE, JOB) as draft:
             draft.write_text(json.dumps({"format": FORMAT, **self.model_dump(mode="json")}, indent=2), encoding="utf-8")
 
     def resumed(self, files: tuple[str, ...], asked: Config) -> Self:
@@ -87,13 +93,11 @@ class Job(Settings):
         return self.model_copy(update={"config": config})
 
     def with_options_of(self, pretrained: Path) -> Self:
-        """Return the job with the reading options that go with the market which it inherits from `pretrained`."""
-        market, options = read_manifest(pretrained)["market"], inherited_options(pretrained, [])
-        data: Table = {}
-        if market.get("hours") and "timezone" in options:
-            data["timezone"] = options["timezone"]
-        if _names_several(market) or options.get("all_symbols"):
-            data["all_symbols"] = True
+        """Return the job with the reading options of `pretrained`, apart from those that it sets itself."""
+        market, options = read_manifest(pretrained)["market"], inherited_options(pretrained, list(self.files))
+        data = options | ({"all_symbols": True} if _names_several(market) else {})
+        if self.config.data.get("symbol") or self.config.data.get("join"):
+            data.pop("all_symbols", None)
         return self.model_copy(update={"config": self.config.model_copy(update={"data": data | self.config.data})})
 
     def config_without_repeats(self, pretrained: Path) -> Config:
@@ -111,12 +115,23 @@ class Job(Settings):
     def bound_to(self, parts: JobBars) -> Self:
         """Return the job with the fingerprint of these bars. Refuse them if it has trained on others."""
         found = fingerprint(parts.history)
-        if self.fingerprint not in (None, found):
+        if self.fingerprint not in (None, self._fingerprint_on_vendor_scale() if self.vendor_scale else found):
             raise DataError(
                 "These are not the bars that the run was training on. Resume with the same files and the same test "
                 "split, or start a new run from its weights with --from."
             )
-        return self.model_copy(update={"fingerprint": found})
+        return self.model_copy(update={"fingerprint": found, "vendor_scale": False})
+
+    def _fingerprint_on_vendor_scale(self) -> str:
+        options = self.config.data
+        merging = {key: options[key] for key in ("resample", "timezone") if key in options}
+
+        def scaled(bars: pd.DataFrame) -> pd.DataFrame:
+            prices = {name: bars[name] / bars["close"] * bars["adj_close"] for name in PRICES}
+            return read_bars(bars.assign(**prices), **merging)
+
+        traded = read_for_market(list(self.files), options | {"adjusted": False, "resample": ""}, self.config.market)
+        return fingerprint(split(for_each(scaled, traded), self.config.test)[0])
 
     def train(self, agent: "Agent", parts: JobBars, folder: Path) -> None:
         """Take the agent to the job's total of steps, saving it as it goes and however it stops."""
@@ -132,6 +147,15 @@ class Job(Settings):
         except BaseException:  # not `finally`, since Ctrl-C may come in that last save
             save()
             raise
+
+
+def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
+    """Migrate a job of format 1 or 2, whose bars were adjusted only on request."""
+    data = {"adjusted": False} | saved["config"].get("data", {})
+    return saved | {
+        "config": saved["config"] | {"data": data},
+        "vendor_scale": bool(data["adjusted"] and saved["files"]),
+    }
 
 
 def absolute(files: list[str]) -> tuple[str, ...]:

@@ -3,12 +3,13 @@
 Those that judge single bars use only operators, so they take NumPy arrays or tensors.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from btprep.data.names import PRICES
+from btprep.data.names import PRICES, bookkeeping_role
 
 COLUMNS = (*PRICES, "volume")
 
@@ -16,7 +17,15 @@ PRICE_RULE = "a price must be a positive number"
 NEGATIVE_RULE = f"{PRICE_RULE}. For back-adjusted futures, use a ratio-adjusted series, which stays above 0"
 VOLUME_RULE = "a volume must be a number, zero or more"
 WILD_RULE = "that is far outside the bar's low and high"
+SPIKE_RULE = "that is a bad tick, over 20 times off the prices on both sides of it"
+BOOKKEEPING_RULES = {  # the least value of each, which may also be blank
+    "adj_close": (1e-300, "an adjusted close must be positive"),
+    "dividend": (0, "a dividend must be a number, zero or more"),
+    "split": (0, "a split must be the new units for an old one, or 0 for none"),
+    "delisting_return": (-1, "a return must be a fraction, -1 or more"),
+}
 
+_SPIKE, _LONGEST_SPIKE = 20, 5  # times, and bars
 _ROUNDING = 1e-9
 _WILD = 2
 
@@ -32,11 +41,16 @@ class Judgement(NamedTuple):
 def judge(columns: Mapping[str, Any]) -> Iterator[Judgement]:
     """Apply every rule by which a bar is refused. `columns` has the five `COLUMNS`, and perhaps others."""
     for name, values in columns.items():
-        if name in PRICES:
+        if name in (*PRICES, "raw_close"):
             yield Judgement(name, ~(values < 0), NEGATIVE_RULE)
             yield Judgement(name, is_price(values), PRICE_RULE)
         elif name == "volume":
             yield Judgement(name, is_volume(values), VOLUME_RULE)
+        elif (role := bookkeeping_role(name)) in BOOKKEEPING_RULES and not (
+            role == "adj_close" and "raw_close" in columns
+        ):
+            least, rule = BOOKKEEPING_RULES[role]
+            yield Judgement(name, ~((values < least) | (values == np.inf)), rule)
         else:
             yield Judgement(name, abs(values) != np.inf, "an extra column may hold only numbers and blanks")
     low, high = columns["low"], columns["high"]
@@ -61,6 +75,29 @@ def is_outside(price: Any, low: Any, high: Any) -> Any:
 def is_wild(price: Any, low: Any, high: Any) -> Any:
     """Whether an open or a close is so far outside its bar's range that it must be a bad tick."""
     return (price > high * _WILD) | (price < low / _WILD)
+
+
+def find_spikes(opens: np.ndarray, high: np.ndarray, low: np.ndarray, close: np.ndarray) -> np.ndarray:
+    """Mark the sorted bars with a price far from the closes on both sides, alone or in a run of a few bars.
+
+    A split or a crash does not come back. So a close at either end is never marked, as only more bars could tell.
+    """
+    spikes = np.zeros(len(close), bool)
+    if len(close) < 3 or high.max() < _SPIKE * low.min():
+        return spikes
+    steps = close[1:] / close[:-1]
+    leaps = np.flatnonzero((steps > _SPIKE) | (steps < 1 / _SPIKE)) + 1
+    for start, stop in itertools.pairwise(leaps):
+        if stop - start <= _LONGEST_SPIKE and (steps[start - 1] > 1) != (steps[stop - 1] > 1) and not spikes[start - 1]:
+            spikes[start:stop] = True
+    above = np.maximum(opens, high)[1:] > _SPIKE * np.maximum(close[1:], close[:-1])
+    spikes[1:] |= above | (np.minimum(opens, low)[1:] < np.minimum(close[1:], close[:-1]) / _SPIKE)
+    return spikes
+
+
+def furthest_price(bars: Any, row: int) -> str:
+    """Name the price in this row of a DataFrame that is furthest from the close before it."""
+    return max(PRICES[::-1], key=lambda name: abs(np.log(bars[name].iloc[row] / bars["close"].iloc[row - 1])))
 
 
 def look_mislabelled(outside: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:

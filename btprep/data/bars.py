@@ -5,7 +5,17 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from btprep.data.bar_rules import COLUMNS, is_outside, judge, look_mislabelled, look_swapped
+from btprep.data.adjusting import adjust, on_one_scale
+from btprep.data.bar_rules import (
+    COLUMNS,
+    SPIKE_RULE,
+    find_spikes,
+    furthest_price,
+    is_outside,
+    judge,
+    look_mislabelled,
+    look_swapped,
+)
 from btprep.data.io.reader import read_bars
 from btprep.data.names import identifier
 from btprep.data.spacing import instants
@@ -15,7 +25,10 @@ SAMPLE, FEWEST_TO_SWAP = 1_000, 20  # bars, by which the names of the columns ar
 
 
 def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
-    """Return the frame as checked bars. One that has their form is not copied; any other goes through `read_bars`."""
+    """Return the frame as checked and adjusted bars. A frame that lacks their form goes through `read_bars`.
+
+    One that has it, and needs no adjusting, is not copied.
+    """
     if getattr(frame, "_fields", ()) == ("bars", "expected"):  # the reader would take both for prices
         raise DataError("A planted market is its bars and their expected returns. Pass its .bars alone.")
     if not _has_the_form(frame):
@@ -25,11 +38,17 @@ def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
     for judgement in judge(columns):
         _require(frame, *judgement)
     _warn_of_wrong_names(*(columns[name][:SAMPLE] for name in COLUMNS[:4]))
-    return (frame if frame.index.tz is None else frame.tz_convert("UTC")).rename_axis("time")
+    bars = adjust((frame if frame.index.tz is None else frame.tz_convert("UTC")).rename_axis("time"))
+    if (spikes := find_spikes(*(bars[name].to_numpy() for name in COLUMNS[:4]))).any():
+        _require(frame, furthest_price(bars, spikes.argmax()), ~spikes, SPIKE_RULE)
+    return bars
 
 
 def with_history(history: pd.DataFrame, bars: pd.DataFrame) -> pd.DataFrame:
-    """Put the history in front of the bars. The index need not hold times, as a forecaster may have numbered rows."""
+    """Put the history in front of the bars, restated if the two were adjusted apart.
+
+    The index need not hold times, as a forecaster may have numbered rows.
+    """
     if len(history) and len(bars):
         if len({getattr(part.index, "tz", None) is None for part in (history, bars)}) > 1:
             raise DataError("Of the history and the bars, only one has a time zone. Read both with the same options.")
@@ -38,7 +57,7 @@ def with_history(history: pd.DataFrame, bars: pd.DataFrame) -> pd.DataFrame:
                 f"The history runs to {_label(history.index[-1])}, but the bars start at "
                 f"{_label(bars.index[0])}. History must end before the bars: cut one series in two with split."
             )
-    return pd.concat([history, bars])
+    return pd.concat(on_one_scale(history, bars))
 
 
 def absent_columns(bars: pd.DataFrame) -> list[str]:

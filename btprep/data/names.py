@@ -3,8 +3,12 @@
 import functools
 import re
 import unicodedata
+import zlib
+from collections.abc import Iterable
 
 PRICES = ("open", "high", "low", "close")
+EVENTS = ("dividend", "split")
+BOOKKEEPING = ("adj_close", "raw_close", *EVENTS, "contract", "delisting_return")  # for the account, and no signals
 
 # Best first: with both "Close" and "Last", the close is "Close". A name of several words is joined into one.
 _SPELLINGS = {
@@ -22,6 +26,14 @@ _SPELLINGS = {
     "adj_close": "adjclose adjustedclose closeadj closeadjusted 調整後終値 終値調整値",
     "symbol": "symbol ticker sym pair instrument tscode code stock asset",
 }
+_BOOKKEEPING_SPELLINGS = {
+    "dividend": "dividend dividends div divcash divamt exdividend dividendamount cashdividend dividende dividendo",
+    "split": "split splits stocksplit stocksplits splitfactor splitratio splitcoefficient",
+    "contract": "contract contractcode contractid contractmonth",
+    "delisting_return": "delistingreturn dlret",
+    "raw_close": "rawclose",
+}
+_ALREADY_APPLIED = {"dividends", "stock_splits"}  # yfinance's, whose prices are adjusted unless it gives an adj_close
 _LOOSE = 100
 _QUANTITY = re.compile(r"(?:total|tot|ttl|noof|numberof)?(?:traded?|trd)?(?:quantity|qty|qnty|shares|shrs)(?:traded)?")
 _PRICE_WORD = re.compile(r"^(?:px|gia|precode|preciode|preco|precio|coursde|цена)|price$")
@@ -59,7 +71,7 @@ def ranked_role(name: str) -> tuple[str, int] | None:
         return found
     if is_time_name(name) or any(word.isdigit() for word in words):
         return None
-    if "close" in words and {"adj", "adjusted"} & set(words):
+    if ("close" in words and {"adj", "adjusted"} & set(words)) or words[-1:] == ["adjusted"] == words[1:]:
         return "adj_close", _LOOSE
     if _OTHER_THINGS.isdisjoint(words):
         words = [re.sub("^(?:bid|ask|mid)|(?:bid|ask|mid)$", "", word) for word in words]
@@ -79,6 +91,35 @@ def price_role(name: str) -> str | None:
     return role if role in PRICES else None
 
 
+@functools.lru_cache(maxsize=4096)
+def bookkeeping_role(name: str) -> str | None:
+    """Return which of the `BOOKKEEPING` columns the name suggests, if any."""
+    joined = "".join(_words(name)).lstrip("0123456789")
+    found = (role for role, spellings in _BOOKKEEPING_SPELLINGS.items() if joined in spellings.split())
+    return next(found, "adj_close" if (ranked_role(name) or ("",))[0] == "adj_close" else None)
+
+
+def standard_names(names: Iterable[str]) -> dict[str, str]:
+    """Map vendors' names for the `BOOKKEEPING` columns to the standard ones, as from "divcash" to "dividend".
+
+    Events keep their names where the prices need no adjusting for them: beside a `raw_close`, and in yfinance's layout.
+    """
+    roles = {name: role for name in names if (role := bookkeeping_role(name))}
+    yfinance = set(map(identifier, roles)) >= _ALREADY_APPLIED and "adj_close" not in roles.values()
+    skipped = {*roles, *(EVENTS if yfinance or "raw_close" in roles.values() else ())}
+    firsts = {role: name for name, role in reversed(roles.items()) if role not in skipped}
+    return {name: role for role, name in firsts.items()}
+
+
+def contract_number(name: str | float) -> float:
+    """Return the number that stands for a contract: its own if it is one, or else a checksum of text such as ESH24."""
+    try:
+        return float(name)
+    except ValueError:
+        text = str(name).strip().upper()
+        return float(zlib.crc32(text.encode()) if text else "nan")
+
+
 def quote_side(name: str) -> str | None:
     """Whether the name is that of the "bid" or the "ask" of a quote."""
     match = re.fullmatch(r"(?:best|px)?(bid|ask|offer)(?:price|px)?", "".join(_words(name)))
@@ -92,14 +133,15 @@ def names_a_size(name: str) -> bool:
 
 def names_a_total(name: str) -> bool:
     """Whether the column adds up over a bar, as a volume does."""
-    return bool(re.search(r"vol(?:ume|\b|_)|qty|quantity|amount|turnover|trades|count|transactions|dividend", name))
+    totals = r"vol(?:ume|\b|_)|qty|quantity|amount|turnover|trades|(?<!dis)(?<!ac)count|transactions|funding"
+    return bool(re.search(f"{totals}|dividend(?!_?yield)", name)) or bookkeeping_role(name) == "dividend"
 
 
 def names_another_thing(name: str) -> bool:
     """Whether the name says that the column is none of a bar's prices, however much it looks like one."""
     words = _words(name)
     indicator = re.search(r"band|upper|lower|wap|average|predict|forecast|target|\b(?:bid|ask|mean)\b", " ".join(words))
-    return bool(indicator) or not _OTHER_THINGS.isdisjoint(words)
+    return bool(indicator or bookkeeping_role(name)) or not _OTHER_THINGS.isdisjoint(words)
 
 
 def date_part(name: str) -> int | None:

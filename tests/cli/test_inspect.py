@@ -107,6 +107,7 @@ def test_a_command_gets_only_the_flags_that_were_given():
 @pytest.mark.parametrize("name", ReadOptions.model_fields)
 def test_every_option_has_a_flag(name):
     default, flag = ReadOptions().model_dump()[name], name.replace("_", "-")
+    default = False if name == "adjusted" else default  # its "auto" is to give neither flag
     assert given(*([f"--no-{flag}"] if default is False else [f"--{flag}", default or ""])) == {name: default}
 
 

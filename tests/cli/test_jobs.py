@@ -82,3 +82,25 @@ def test_another_algorithm_keeps_only_the_settings_that_were_changed():
     job = Job(files=FILES, config=Config(algorithm=written))
     assert job.with_algorithm("direct").config.algorithm == {"name": "direct", "learning_rate": 0.01}
     assert job.with_algorithm("ppo") == job
+
+
+@pytest.mark.parametrize("name", ["plain", "adjusted", "weekly"])
+def test_a_job_of_format_2_still_knows_its_bars_and_reads_them_as_it_did(name, tmp_path):
+    run = shutil.copytree(SAMPLES / "run-1", tmp_path / "run")
+    shutil.copy(SAMPLES / "job-2" / f"{name}.json", run / "job.json")
+    job = Job.read(run).resumed((str(SAMPLES / "job-2" / "bars.csv"),), Config())
+    parts = job.load_bars()
+    job.bound_to(parts).write(run)
+    assert Job.read(run).bound_to(parts) == Job.read(run)
+    assert parts.history["close"].equals(parts.history["raw_close"]) == (name == "plain")
+    with pytest.raises(bp.DataError, match="not the bars"):
+        (other := job.resumed((), Config(test=0.5))).bound_to(other.load_bars())
+
+
+def test_training_on_from_a_run_keeps_its_reading_options(tmp_path):
+    run = shutil.copytree(SAMPLES / "run-1", tmp_path / "run")
+    meaning = {"adjusted": False, "times_at_end": True, "resample": "1h", "timezone": "UTC"}
+    Job(files=FILES, config=Config(data=meaning | {"date_order": "dmy"})).write(run)
+    assert Job(files=FILES, config=Config()).with_options_of(run).config.data == meaning | {"date_order": "dmy"}
+    other = Job(files=("other.csv",), config=Config(data={"resample": "4h"}))
+    assert other.with_options_of(run).config.data == meaning | {"resample": "4h"}

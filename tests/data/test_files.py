@@ -33,9 +33,8 @@ def test_every_container_gives_the_same_bars(suffix, index, tmp_path):
     WRITERS.get(suffix, pd.DataFrame.to_csv)(index, path)
     bars = read_bars(path)
     assert list(bars.index) == list(index.index)
-    assert (
-        bars.to_numpy().tolist() == index[["Open", "High", "Low", "Close", "Volume", "Adj Close"]].to_numpy().tolist()
-    )
+    expected = index[["Open", "High", "Low", "Close", "Volume", "Adj Close", "Close"]]
+    assert bars.to_numpy().tolist() == expected.to_numpy().tolist()
 
 
 def candles(frame):

@@ -27,7 +27,7 @@ def index():
 def bars(index):
     frame = index[["Open", "High", "Low", "Close", "Volume", "Adj Close"]].astype(float)
     frame.columns = ["open", "high", "low", "close", "volume", "adj_close"]
-    return frame.set_axis(frame.index.as_unit("us").rename("time"))
+    return frame.set_axis(frame.index.as_unit("us").rename("time")).assign(raw_close=frame["close"].to_numpy())
 
 
 def assert_same(found, expected):
@@ -222,7 +222,7 @@ def with_a_split(index):
 
 def test_an_unadjusted_split_is_told(index):
     with pytest.warns(BtprepWarning, match="1 unadjusted split: at 1999-08-09.*--adjusted"):
-        read_bars(with_a_split(index))
+        read_bars(with_a_split(index), adjusted=False)
     with pytest.warns(BtprepWarning, match="1 unadjusted split: at 1999-08-09"):
         read_bars(with_a_split(index).drop(columns="Adj Close"))
 
@@ -233,7 +233,9 @@ def test_a_crash_that_the_adjusted_close_shares_is_no_split(index):
 
 
 def test_adjusted_takes_a_split_out(index, bars):
-    pd.testing.assert_frame_equal(read_bars(with_a_split(index), adjusted=True), bars, rtol=1e-14, check_freq=False)
+    units = np.repeat([4, 1], 150)
+    expected = bars.assign(volume=bars["volume"] * units, raw_close=bars["close"] * units)
+    pd.testing.assert_frame_equal(read_bars(with_a_split(index)), expected, rtol=1e-14, check_freq=False)
     with pytest.raises(DataError, match="no adjusted close"):
         read_bars(index.drop(columns="Adj Close"), adjusted=True)
 

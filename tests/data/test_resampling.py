@@ -48,10 +48,11 @@ def test_trades_become_bars(step, header, trades, save):
 @pytest.mark.parametrize("header", [True, False])
 def test_quotes_become_bars_of_their_middle(header, trades, save):
     quotes = pd.DataFrame({"<BID>": trades["price"], "<ASK>": trades["price"] + 1})
-    expected = minutes(quotes.mean(axis=1))
     if header:  # as MetaTrader leaves blank the side that did not change
         quotes.iloc[5::7, 0] = quotes["<LAST>"] = np.nan
-        expected = minutes(quotes.ffill().mean(axis=1))
+    bid, ask = (quotes.ffill()[side] for side in ("<BID>", "<ASK>"))
+    last = {"spread": (ask - bid).clip(lower=0).resample("1min").last(), "ask": ask.resample("1min").last()}
+    expected = minutes((bid + ask) / 2).assign(**last)
     path = save(quotes.to_csv(header=header))
     assert_same(read_bars(path, resample="1min"), expected)
     with pytest.raises(DataError, match=r"trades or quotes.*--resample 1min"):

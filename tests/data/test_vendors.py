@@ -72,13 +72,18 @@ LAYOUTS = {
         UTC,
         ["volume_usdt", "tradecount"],
     ),
-    "Yahoo": ("Date,Open,High,Low,Close,Adj Close,Volume", "{t:%F}," + OHLC + ",{c},{v}", DAYS, ["adj_close"]),
+    "Yahoo": (
+        "Date,Open,High,Low,Close,Adj Close,Volume",
+        "{t:%F}," + OHLC + ",{c},{v}",
+        DAYS,
+        ["adj_close", "raw_close"],
+    ),
     "Yahoo, no header": ("", "{t:%F}," + OHLC + ",{c},{v}", DAYS, ["column_6"]),
     "Yahoo, pasted page": (
         "Date\tOpen\tHigh\tLow\tClose*\tAdj Close**\tVolume",
         "{t:%b %d, %Y}\t{o:,}\t{h:,}\t{l:,}\t{c:,}\t{c:,}\t{v:,}",
         DAYS,
-        ["adj_close"],
+        ["adj_close", "raw_close"],
     ),
     "yfinance, history": (
         "Datetime,Open,High,Low,Close,Volume,Dividends,Stock Splits",

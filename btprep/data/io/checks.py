@@ -2,17 +2,18 @@
 
 import datetime as dt
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from btprep.data import bar_rules
 from btprep.data.bar_rules import COLUMNS
-from btprep.data.io.options import ROLES, ReadOptions, ReadReport, find_zone, option
+from btprep.data.io.options import ReadOptions, ReadReport, find_zone, option
 from btprep.data.io.rows import Rows
 from btprep.data.io.table import is_number
 from btprep.data.io.times import read_zone, zone_in_name
-from btprep.data.names import PRICES, names_an_end
+from btprep.data.names import EVENTS, PRICES, bookkeeping_role, names_an_end
 from btprep.errors import DataError, counted, listed
 
 _RELABEL = f"The columns may be mislabelled: say which is which, as with {option('columns', {'high': 3, 'low': 4})}."
@@ -36,10 +37,9 @@ class CheckedBars:
             self._check_price(name)
         self._check_range()
         self._check_volume()
+        self._check_bookkeeping()
         self._blank_unreadable_extras()
         self._warn_of_stand_ins()
-        if options.adjusted:
-            self._adjust()
         index = self._settle_zones(early)
         self.bars, self.lines = _complete(rows.values).set_axis(index), rows.values.index
         self.given = list(rows.values)  # the columns that the table itself had
@@ -52,6 +52,7 @@ class CheckedBars:
             raise DataError(f"{self.table.origin} has only rows {reason}{whose}.")
         if mask.any():
             self.report.drop(int(mask.sum()), reason, self.table.at(self.rows.line(mask)))
+            self._move_events(mask)
             self.rows.drop(mask)
 
     def _reject(self, mask: np.ndarray, reason: str, explain: Callable[[int], str]) -> None:
@@ -84,7 +85,8 @@ class CheckedBars:
         step = -1 if self.rows.times.wall[0] > self.rows.times.wall[-1] else 1
         sides = self.rows.values[["close", "ask"]].iloc[::step].ffill().iloc[::step]
         middle = sides.mean(axis=1, skipna=False).mask((sides <= 0).any(axis=1), 0)
-        self.rows.values = self.rows.values.drop(columns="ask").assign(close=middle)
+        spread = (sides["ask"] - sides["close"]).clip(lower=0)
+        self.rows.values = self.rows.values.drop(columns="ask").assign(close=middle, spread=spread, ask=sides["ask"])
 
     def _drop_unpriced(self) -> None:
         blanks = {name: np.isnan(self.rows[name]) for name in self.rows.values.columns.intersection(PRICES)}
@@ -92,11 +94,29 @@ class CheckedBars:
         empty = [name for name, blank in blanks.items() if blank.all() and name != "close"]
         self.rows.values = self.rows.values.drop(columns=empty)
 
+    def _move_events(self, dropped: np.ndarray) -> None:
+        """Move a dividend or a split from a row that is dropped to the next bar, and a delisting to the bar before."""
+        times = self.rows.times.wall
+        for name in [name for name in self.rows.values if bookkeeping_role(name) in (*EVENTS, "delisting_return")]:
+            role, values = bookkeeping_role(name), self.rows[name].copy()
+            happened = {"dividend": values > 0, "split": (values > 0) & (values != 1)}.get(role or "", values >= -1)
+            for row in np.flatnonzero(dropped & happened & np.isfinite(values)):
+                side = times >= times[row] if role in EVENTS else times <= times[row]
+                if len(bars := np.flatnonzero(side & ~dropped)):
+                    bar = bars[abs(times[bars] - times[row]).argmin()]
+                    values[bar] = values[row] + (np.nan_to_num(values[bar]) if role == "dividend" else 0)
+            self.rows.values[name] = values
+
     def _warn_of_stand_ins(self) -> None:
         """Warn of a missing column if the table has other prices than the close, or an unused one that could be it."""
         values, at = self.rows.values, self.rows.columns.numbers
         absent = [name for name in COLUMNS if name not in values and self.options.columns.get(name) != ""]
-        spare = [name for name in values if absent and name not in ROLES and values[name].min() >= 0]
+        spare = [
+            name
+            for name in values
+            if absent and name not in (*COLUMNS, "fx") and not bookkeeping_role(name) and values[name].min() >= 0
+        ]
+        spare = [name for name in spare if self.rows.columns.ask is None]
         near = [name for name in spare if 0.5 < (values[name] / values["close"]).median() < 2]
         prices_matter = len(at.keys() & PRICES) > 1 or (near and not self.options.resample)
         if missing := [name for name in absent if (spare if name == "volume" else prices_matter)]:
@@ -120,7 +140,8 @@ class CheckedBars:
         )
 
     def _explain_value(self, line: int, name: str, rule: str) -> str:
-        fault = f"{name} is {self.rows.cell(line, name)} at {self.rows.stamp(line)}, but {rule}."
+        whose = f" for {self.rows.symbol!r}" if self.rows.symbol else ""
+        fault = f"{name} is {self.rows.cell(line, name)} at {self.rows.stamp(line)}{whose}, but {rule}."
         columns = self.rows.columns
         if np.isinf(self.rows.values[name][line]) and is_number(self.table.cell(line, columns.numbers[name])):
             other = "," if columns.decimal == "." else "."
@@ -198,18 +219,16 @@ class CheckedBars:
                     f"Left {counted(int(unreadable.sum()), 'such cell')} blank."
                 )
 
-    def _adjust(self) -> None:
-        """Scale the prices by the adjusted close."""
-        if "adj_close" not in self.rows.values:
-            raise DataError(
-                f"{self.table.origin} has no adjusted close, which the option adjusted needs. Leave the option out, "
-                f"or name the column, as with {option('columns', {'adj_close': 6})}."
-            )
-        self._check_price("adj_close")
-        prices = self.rows.values.columns.intersection(PRICES)
-        # Relative to the close, so that a high equal to the close stays equal to it.
-        scaled = {name: self.rows[name] / self.rows["close"] * self.rows["adj_close"] for name in prices}
-        self.rows.values = self.rows.values.assign(**scaled)
+    def _check_bookkeeping(self) -> None:
+        if "raw_close" in self.rows.values:
+            self._check_price("raw_close")
+        for name in self.rows.values if self.options.adjusted else ():
+            role = bookkeeping_role(name)
+            if role in bar_rules.BOOKKEEPING_RULES:
+                least, rule = bar_rules.BOOKKEEPING_RULES[role]
+                faulty = (self.rows[name] < least) | (np.isinf(self.rows[name]) & (role in EVENTS))
+                rule += f". To leave the prices as they are, set {option('adjusted', False)}"
+                self._reject(faulty, f"with an unusable {role}", partial(self._explain_value, name=name, rule=rule))
 
     def _settle_zones(self, early: bool) -> pd.DatetimeIndex:
         """Return the times as an index, converted to UTC if they have a zone."""

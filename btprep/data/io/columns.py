@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.io.inference import MAX_CANDIDATES, fit_prices, fit_volume, tracks
-from btprep.data.io.options import NUMBER_ROLES, ROLES, ReadOptions, option
-from btprep.data.io.table import Table, find_decimal, is_blank, is_number, to_numbers
+from btprep.data.io.options import NUMBER_ROLES, ReadOptions, option
+from btprep.data.io.table import WORDED, Table, find_decimal, is_blank, is_number, to_numbers
 from btprep.data.io.times import Times, as_labels, is_clock, is_date_apart, is_stamp, read_clock, read_times
 from btprep.data.names import (
     PRICES,
+    bookkeeping_role,
     date_part,
     identifier,
     is_clock_name,
@@ -66,7 +67,7 @@ class Columns:
         if not self.headerless:
             self._take_by_values([at for at in self._free(numeric) if not names_another_thing(self.names[at])])
         self._require_close(numeric)
-        self.numbers = {role: at for role in NUMBER_ROLES if (at := self.roles[role]) is not None}
+        self.numbers = {role: at for role in NUMBER_ROLES if (at := self.roles.get(role)) is not None}
         self.numbers |= self._extras(numeric) if self.ask is None else {"ask": self.ask}
 
     @property
@@ -76,7 +77,8 @@ class Columns:
     @property
     def numeric(self) -> set[int]:
         """The positions of all the columns that are read as numbers."""
-        return {*self.numbers.values(), *self.date_parts, *[self.date] * self.counted_dates}
+        plain = [at for name, at in self.numbers.items() if bookkeeping_role(name) not in WORDED]
+        return {*plain, *self.date_parts, *[self.date] * self.counted_dates}
 
     def times(self, cells: pd.DataFrame, options: ReadOptions) -> Times:
         dates = cells[self.date]
@@ -116,6 +118,8 @@ class Columns:
 
     def _is_data(self, at: int) -> bool:
         """Whether the column holds numbers other than times. One that is blank so far may have some further on."""
+        if bookkeeping_role(self.names[at]) in WORDED:
+            return True
         if at not in self.roles.values() and is_time_name(self.names[at]) and self._mostly(is_stamp, at):
             return False
         return self._mostly(is_number, at) if self.cells[at] else bool(self.names[at])
@@ -321,6 +325,7 @@ class Columns:
         if self.roles["close"] is not None and not quoted_only:
             return
         free = [at for at in self._free(numeric) if self.cells[at] and not self._counts_rows(at)]
+        free = [at for at in free if not bookkeeping_role(self.names[at])]
         if self.roles["adj_close"] is not None:
             self.roles["close"] = self.roles["adj_close"]
         elif len(free) == 1 and all(self.roles[role] is None for role in PRICES):
@@ -349,7 +354,8 @@ class Columns:
         extras: dict[str, int] = {}
         for at in numeric:
             name = identifier(self.names[at]) or f"column_{at + 1}"
-            if at in self._free() and name not in ROLES and not (name.startswith("unnamed_") and not self.cells[at]):
+            spoken_for = name in self.roles or bookkeeping_role(name) in self.options.columns
+            if at in self._free() and not spoken_for and not (name.startswith("unnamed_") and not self.cells[at]):
                 extras[f"{name}_{at + 1}" if name in extras else name] = at
         return extras
 

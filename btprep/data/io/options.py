@@ -10,9 +10,10 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from btprep._runtime.settings import Settings
+from btprep.data.names import BOOKKEEPING, PRICES
 from btprep.errors import counted, suggest
 
-NUMBER_ROLES = ("open", "high", "low", "close", "volume", "adj_close")
+NUMBER_ROLES = (*PRICES, "volume", *BOOKKEEPING)
 ROLES = ("date", "time", "symbol", *NUMBER_ROLES)
 COUNTED_TIMES = ("s", "ms", "us", "ns", "excel")
 
@@ -88,8 +89,8 @@ class ReadOptions(Settings):
     """Read every symbol, each as a series of its own."""
     join: bool = False
     """Make one series even of files or symbols that look like different instruments."""
-    adjusted: bool = False
-    """Scale the prices by the adjusted close, to take out splits and dividends."""
+    adjusted: bool | Literal["auto"] = "auto"
+    """Take splits, dividends and rolls out of the prices. By default that is done whenever the columns say how."""
     repeats: Literal["refuse", "first", "last"] = "refuse"
     """Which row to keep when two give different values for one time."""
     bad_bars: Literal["refuse", "drop"] = "refuse"
@@ -158,7 +159,7 @@ def option(name: str, value: str | bool | Mapping[str, str | int] = True) -> str
     """Format an option for a message: as in Python, then as on the command line."""
     flag = "--" + name.replace("_", "-")
     if isinstance(value, bool):
-        return f"{name}=True ({flag})"
+        return f"{name}={value} ({flag if value else '--no-' + flag[2:]})"
     text = value if isinstance(value, str) else ",".join(f"{role}={column}" for role, column in value.items())
     typed = text if re.fullmatch(r"[\w.,=/:%+-]+", text) else repr(text)
     return f"{name}={value!r} ({flag} {typed})"

@@ -22,7 +22,7 @@ from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.rows import column_groups, read_rows
 from btprep.data.io.table import find_decimal, shows_decimal, with_names
 from btprep.data.io.times import ORDERS, AmbiguousDateOrder
-from btprep.data.names import folded
+from btprep.data.names import EVENTS, folded, standard_names
 from btprep.errors import DataError
 
 ORIGIN = "Standard input"
@@ -193,8 +193,15 @@ def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], 
 def _bars(symbol: str, part: CheckedBars) -> Iterator[Line]:
     """Yield the bars with only the columns that the input has, and no stand-ins for the rest."""
     rows = part.bars[part.given].to_numpy().tolist()
+    names = announced_names(part.given, part.options)
     for number, time, values in zip(part.lines, part.bars.index, rows, strict=True):
-        yield Line(number, symbol, time, dict(zip(part.given, values, strict=True)))
+        yield Line(number, symbol, time, dict(zip(names, values, strict=True)))
+
+
+def announced_names(names: Sequence[str], options: ReadOptions) -> list[str]:
+    """Return the names of a feed's columns for a trader, which applies those called `dividend` and `split`."""
+    renamed = standard_names(names) if options.adjusted else {name: f"announced_{name}" for name in EVENTS}
+    return [renamed.get(name, name) for name in names]
 
 
 def _refuse_doubtful_volume(table: TextTable, columns: Columns) -> None:

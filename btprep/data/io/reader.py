@@ -47,7 +47,7 @@ def read_bars(source: Source | Iterable[Source], **options: Any) -> pd.DataFrame
     Args:
         source: a file, a pattern or a folder; a pandas, Polars or Arrow table; or a list of those.
         **options: what the content leaves open, such as `date_order="dmy"` or `timezone="America/New_York"`, and what
-            to make of it, such as `resample="1h"`, `adjusted=True` or `symbol="ABC"`.
+            to make of it, such as `resample="1h"`, `adjusted=False` or `symbol="ABC"`.
 
     Returns:
         A DataFrame with a rising index `time` of each bar's start, and the float64 columns `open`, `high`, `low`,
@@ -75,7 +75,7 @@ def read_series(
     series = {}
     for symbol in list(chosen):
         parts = [CheckedBars(rows, options, report) for rows in chosen.pop(symbol)]
-        series[symbol] = make_series(parts, options, report)
+        series[symbol] = make_series(symbol, parts, options, report)
         series[symbol].attrs = {} if symbol == UNNAMED else {"name": symbol}  # for a report's heading
         warn_of_splits(series[symbol], symbol, report)
     return series, report

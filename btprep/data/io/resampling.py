@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.io.options import ReadOptions, ReadReport, find_length, find_zone
-from btprep.data.names import names_a_total
+from btprep.data.names import bookkeeping_role, names_a_total
 from btprep.data.spacing import bar_size, in_words, instants
 from btprep.errors import DataError
 
@@ -29,8 +29,11 @@ def resample(rows: pd.DataFrame, ticks: bool, options: ReadOptions, report: Read
                 f"{in_words(size)}. Set resample (--resample) to a size whose bars begin and end where these do."
             )
     how = {name: "sum" if names_a_total(name) else "last" for name in rows}
-    groups = rows.groupby(starts.as_unit("us").rename("time"))
+    starts = starts.as_unit("us").rename("time")
+    groups = rows.groupby(starts)
     bars = groups.agg(how | {"open": "first", "high": "max", "low": "min"})
+    for name in [name for name in rows if bookkeeping_role(name) == "split"]:
+        bars[name] = rows[name].where(rows[name] > 0).groupby(starts).prod(min_count=1).fillna(0)
     if not ticks and len(bars) > 1 and (counts := groups.size()).iloc[-1] < counts.iloc[:-1].median():
         report.warnings.append(
             f"The last bar, at {bars.index[-1].isoformat()}, may be unfinished: it is made of {counts.iloc[-1]} "

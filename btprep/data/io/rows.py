@@ -9,9 +9,9 @@ import pandas as pd
 from btprep.data.io.columns import Columns, UnclearColumns
 from btprep.data.io.layout import date_position, refuse_foreign_bar
 from btprep.data.io.options import ReadOptions, ReadReport, option
-from btprep.data.io.table import Table, is_number, to_numbers
+from btprep.data.io.table import WORDED, Table, is_blank, is_number, to_numbers
 from btprep.data.io.times import ORDERS, Times, as_labels
-from btprep.data.names import PRICES, names_prices, price_role, ranked_role
+from btprep.data.names import PRICES, bookkeeping_role, names_prices, price_role, ranked_role
 from btprep.errors import DataError, quoted
 
 _MAX_NOTES = 20_000
@@ -63,7 +63,7 @@ def read_rows(
         cells = _without_empty_rows(parsed, columns.date)
         if cells.empty:
             raise DataError(f"{table.origin} has no bars.")
-        values = {name: to_numbers(cells[at], columns.decimal) for name, at in columns.numbers.items()}
+        values = {name: _values(name, cells[at], columns.decimal) for name, at in columns.numbers.items()}
         times = columns.times(cells, options)
         rows = Rows(table, columns, symbol, times, pd.DataFrame(values, copy=False))
         rows.drop(notes := _find_notes(rows, report))
@@ -91,6 +91,16 @@ def column_groups(table: Table, options: ReadOptions) -> dict[str, Columns]:
             given = {at: options.model_copy(update={"columns": {"close": at + 1, "date": date + 1}}) for at in priced}
             return {table.names[at]: Columns(table, sorted([date, at]), given[at]) for at in priced}
     return {"": Columns(table, everything, options)}
+
+
+def _values(name: str, cells: pd.Series, decimal: str) -> pd.Series:
+    parse = WORDED.get(bookkeeping_role(name) or "")
+    if parse is None or cells.dtype.kind in "iuf":
+        return to_numbers(cells, decimal)
+    labels = as_labels(cells)
+    return pd.Series(
+        np.array([np.nan if is_blank(x) else parse(x) for x in labels.categories])[labels.codes], cells.index
+    )
 
 
 def _without_empty_rows(cells: pd.DataFrame, date: int) -> pd.DataFrame:

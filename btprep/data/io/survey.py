@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from btprep.data.io.joining import usual_move
+from btprep.data.adjusting import usual_move
 from btprep.data.io.options import ReadOptions
 from btprep.data.io.reader import read_series
 from btprep.data.spacing import bar_size, find_gaps, in_words

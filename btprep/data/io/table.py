@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from btprep.data.io.options import ReadOptions, option
-from btprep.data.names import price_role
+from btprep.data.names import contract_number, price_role
 from btprep.errors import DataError, quoted
 
 MAX_COLUMNS = 10_000
@@ -175,6 +175,18 @@ def to_numbers(cells: pd.Series, decimal: str) -> pd.Series:
         return cells.astype("float64")
     blocks = pa.table([cells.astype("str").fillna("")], ["text"]).to_batches(_BLOCK_ROWS)
     return pd.Series(np.concatenate([[], *(_parse_block(block[0], decimal) for block in blocks)]), cells.index)
+
+
+def _split_ratio(text: str) -> float:
+    """Parse a split that is written as "3:2", "3/2" or "3-for-2", or as a number."""
+    new, *old = re.split(r"\s*(?:[:/]|-?for-?)\s*", text.replace(",", "."), maxsplit=1)
+    try:
+        return float(new) / float(*old or [1])
+    except (ValueError, ZeroDivisionError):
+        return np.inf
+
+
+WORDED = {"contract": contract_number, "split": _split_ratio}  # the columns of numbers that may be written as text
 
 
 def _parse_block(cells: pa.Array, decimal: str) -> np.ndarray:
