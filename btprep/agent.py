@@ -106,7 +106,6 @@ class Agent:
         self._validation = Validation()
         self._recording: timers.Recording | None = None  # of the last fit that trained
         self._own_files: set[str] = set()  # digests of the runs that it was loaded from or saved as
-        self._origin = ""  # see `Strategy.origin`. Only a command that will not change the policy sets it.
 
     @property
     def policy(self) -> StrategyModel:
@@ -435,9 +434,7 @@ class Agent:
     @cached_property
     def _strategy(self) -> Any:
         """The policy as backtests and traders take it. It must have met some bars."""
-        strategy = as_strategy(self.policy, self.market)
-        strategy.origin = self._origin
-        return strategy
+        return as_strategy(self.policy, self.market)
 
     @cached_property
     def _backtester(self) -> Backtester:

@@ -24,7 +24,6 @@ from btprep.strategies.strategy import (
     Strategy,
     encode_segments,
     initial_state,
-    recipe_of,
     step,
 )
 from btprep.timers import timer
@@ -51,7 +50,7 @@ class Rollout:
 
     def __init__(self, strategy: Strategy, market: Market, *, episodes: bool) -> None:
         self.strategy, self.market, self._episodes = strategy, market, episodes
-        self.compiled = Packed(self.run, xla=strategy.xla, recipe=recipe_of(strategy, market, "rollout", episodes))
+        self.compiled = Packed(self.run, xla=strategy.xla)
 
     def initial_state(self, count: int, assets: int = 1) -> RolloutState:
         return initial_state(self.strategy, self.market, count, assets)

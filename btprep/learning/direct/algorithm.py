@@ -1,7 +1,7 @@
 """`Direct`, the learner for faint edges: its settings, the objectives that it ascends, and what it reports."""
 
-from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, ClassVar, Literal
 
 import tensorflow as tf
 from pydantic import Field
@@ -111,6 +111,14 @@ class HeldOut:
     def could_be_luck(self) -> bool:
         """Costs can leave a real edge a small profit, so half the t will do if the edge itself is beyond doubt."""
         return self.t < self.least_t and not (self.t >= self.least_t / 2 and self.gross_t >= 1.5 * self.least_t)
+
+    def summary(self) -> dict[str, Any]:
+        """Gather the figures.
+
+        Returns:
+            A dict that is ready for JSON.
+        """
+        return asdict(self)
 
     def __str__(self) -> str:
         figure = f"On held-out blocks the net Sharpe ratio was {self.sharpe:.2f}, with t = {self.t:.1f}"
