@@ -72,10 +72,12 @@ def require_replaceable(path: Path, kind: FileKind, *, overwrite: bool | None = 
             return
         if kind.members:
             if not path.is_dir() or {each.name for each in path.iterdir()} - kind.members:
-                raise RunError(f"{path} holds something other than {kind.name}. Name a new folder.")
+                raise RunError(
+                    f"That would overwrite {path}, which holds something other than {kind.name}. Name a new folder."
+                )
         elif not path.is_file() or _is_printed_to(path):  # it would be replaced, and not written to
             raise RunError(
-                f"Cannot write {path}: it is a folder, a device, a pipe or this program's output. Name a file."
+                f"That would overwrite {path}, a folder, a device, a pipe or this program's output. Name a file."
             )
         if overwrite or not (any(path.iterdir()) if kind.members else path.stat().st_size):
             return
@@ -83,7 +85,9 @@ def require_replaceable(path: Path, kind: FileKind, *, overwrite: bool | None = 
         if kind.recognises(path):
             return
     way_out = "delete that one first" if overwrite is None else "pass overwrite=True"
-    raise RunError(f"{path} holds something other than {kind.name}, which would be lost. Save elsewhere, or {way_out}.")
+    raise RunError(
+        f"That would overwrite {path}, which is something other than {kind.name}. Save elsewhere, or {way_out}."
+    )
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from btprep.market.settings import Market, market_from
 from btprep.storage.folder import AGENT_FILE, RUN, holds_run
 from btprep.sweeps.plans import Trial
 
-FORMAT = 2  # in format 1, a result has no round trips
+FORMAT = 3  # a result of an earlier format lacks some fields, which take their defaults
 PLAN, TRIALS, AGENTS, SUMMARY, REPORT = "sweep.json", "trials", "agents", "summary.json", "report.html"
 RECORD, LAYOUT, WEIGHTS = "trial.json", "results.json", "weights.npz"  # the members of a trial's zip
 DIFFERENCES = {"warm_start": "starting weights", "config": "config keys", "code": "code, or values that it uses"}

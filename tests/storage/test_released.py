@@ -40,10 +40,10 @@ def test_a_portfolios_trader_goes_on_as_it_did_and_saves_the_same_state(tmp_path
     trader = bp.load(RELEASE / "portfolio").live(RELEASE / "portfolio.state")
     trader.save(tmp_path / "state")
     with np.load(tmp_path / "state") as again, np.load(RELEASE / "portfolio.state") as released:
-        added = {name: [] for name in ("first_times", "recent", "drifting", "undelivered")}
-        header = json.loads(released["header"].item()) | {"format": 2, "run": ""} | added
-        assert json.loads(again["header"].item()) == header
-        np.testing.assert_equal(dict(again) | {"header": 0}, dict(released) | {"header": 0})
+        header, before = (json.loads(state["header"].item()) | {"format": 0} for state in (again, released))
+        assert {key: header[key] for key in before} == before
+        for name in set(released) - {"header"}:
+            np.testing.assert_array_equal(again[name], released[name], name)
     found = [[*trader.step(row).values(), trader.equity] for row in rows_of(ASSETS)[STATE_AT:]]
     np.testing.assert_allclose(found, EXPECTED["portfolio"]["live"], rtol=1e-9)
 

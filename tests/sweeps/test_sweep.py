@@ -248,7 +248,7 @@ def test_a_folder_with_a_different_sweep_is_refused_and_left_alone(ran, change, 
     [
         ("trials/fold0-seed0-setting0.zip", "PK", "setting0.zip.* Delete it"),
         ("sweep.json", "[", "Cannot read .*sweep.json"),
-        ("sweep.json", '{"format": 3}', "newer btprep"),
+        ("sweep.json", '{"format": 99}', "newer btprep"),
     ],
 )
 def test_a_damaged_or_newer_folder(name, text, message):

@@ -1,0 +1,89 @@
+"""What release 0.2.0 saved must open, decide and train on as it did there. `tests/samples/write_0_2_0.py` wrote it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import btprep as bp
+from tests.cli.commands import btprep
+from tests.samples.write_0_2_0 import (
+    MORE_STEPS,
+    RULES,
+    STATE_AT,
+    SWEEP,
+    backtested,
+    bars_for,
+    days_of,
+    read_assets,
+    stepped,
+)
+from tests.sweeps.fakes import InlinePool
+
+RELEASE = Path(__file__).parents[1] / "samples" / "0.2.0"
+EXPECTED, ASSETS = json.loads((RELEASE / "expected.json").read_text()), read_assets(RELEASE)
+RUNS = [*RULES, *MORE_STEPS]
+
+
+def assert_as_it_was(found, name, part):
+    """A learnt policy works in float32, which rounds differently on other processors."""
+    tolerance = 1e-9 if name in RULES else 1e-4
+    np.testing.assert_allclose(np.array(found, float), np.array(EXPECTED[name][part], float), tolerance, tolerance)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_backtests_as_it_did_and_again_once_saved_in_the_present_format(name, tmp_path):
+    agent = bp.load(RELEASE / name)
+    assert_as_it_was(backtested(agent, bars_for(agent, ASSETS)), name, "backtest")
+    agent.save(tmp_path)
+    assert bp.load(tmp_path).market == agent.market
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_trader_goes_on_from_its_state_as_it_did(name):
+    agent = bp.load(RELEASE / name)
+    days = days_of(bars_for(agent, ASSETS))[STATE_AT:]
+    assert_as_it_was(stepped(agent.live(RELEASE / f"{name}.state"), days), name, "live")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MORE_STEPS)
+def test_a_learner_trains_on_as_it_did(name):
+    agent = bp.load(RELEASE / name)
+    losses = agent.fit(bars_for(agent, ASSETS), MORE_STEPS[name], progress=False).learning_curve["loss"]
+    np.testing.assert_allclose(losses, EXPECTED[name]["losses"], rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_job_resumes(tmp_path):
+    run = shutil.copytree(RELEASE / "direct", tmp_path / "run")
+    steps = bp.load(run).steps
+    assert btprep("train", RELEASE / "a.csv", "--resume", "--out", run, "--steps", 2 * steps).status == 0
+    assert bp.load(run).steps > steps
+
+
+def test_a_journal_replays_to_the_return_of_a_backtest():
+    status, printed, _ = btprep("replay", RELEASE / "futures", RELEASE / "futures.jsonl", "--json")
+    found = json.loads(printed)
+    assert (status, found["bars"]) == (0, 15)
+    assert found["account_return"] == pytest.approx(found["backtest_return"]) != 0
+
+
+def test_a_replay_keeps_its_latest_steps():
+    replay = bp.replay.SequenceReplay(capacity=6, envs=2, sampler=bp.replay.Prioritised())
+    with np.load(RELEASE / "replay.npz") as arrays:
+        replay.restore(arrays)
+    drawn = replay.sample(batch_size=64, length=6).data["reward"]
+    assert set(map(tuple, drawn.tolist())) == {tuple(range(2, 8)), tuple(range(10, 16))}
+
+
+def test_a_sweep_keeps_its_finished_trial_and_runs_the_other_in_the_same_market(tmp_path, monkeypatch):
+    monkeypatch.setattr("btprep.sweeps.running.LocalPool", InlinePool)
+    out = shutil.copytree(RELEASE / "sweep", tmp_path / "sweep")
+    finished = (out / "trials" / "fold0-seed0-setting0.zip").read_bytes()
+    trials = bp.sweep(ASSETS["a"], RELEASE / "sweep.toml", out=out, **SWEEP).summary()["trials"]
+    assert (out / "trials" / "fold0-seed0-setting0.zip").read_bytes() == finished
+    for found, expected in zip(trials, EXPECTED["sweep"], strict=True):
+        assert found["test"]["total_return"] == pytest.approx(expected["test"]["total_return"])
