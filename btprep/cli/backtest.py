@@ -4,16 +4,18 @@ import json
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from operator import attrgetter, methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from btprep._runtime.files import replacing
+from btprep._runtime.files import FileKind, matching, replacing, require_replaceable
 from btprep._runtime.plugins import Named
 from btprep.cli.arguments import AsJson, Code, Fee, Start, with_read_options
-from btprep.cli.loading import load_code, load_to_trade, read_like_run
+from btprep.cli.loading import load_code, read_like_run
 from btprep.cli.terminal import describe, say, summarise
 from btprep.errors import ConfigError, DataError, quoted, suggest
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 ENGINES = "simulator", "backtrader"
 ENGINES_DIFFER = 1
+CSV = FileKind("a backtest's CSV", matching(rb"\A[^,\n]*,target[^\n]*,equity"))
 NAMED = re.compile(r"(\w[\w -]*)=(?!=)(.+)", re.DOTALL)  # no expression begins like this
 
 RunUnlessRule = Annotated[
@@ -35,6 +38,20 @@ Baselines = Annotated[
         metavar="[NAME=]RULE|RUN", help="A rule or a run to set beside it, at the same costs. Repeat for more."
     ),
 ]
+Benchmark = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Prices to measure alpha, beta and tracking against, such as an index."),
+]
+Trials = Annotated[
+    int,
+    typer.Option(
+        min=1, max=1_000_000, help="How many strategies you tried on these bars. The verdict allows for them."
+    ),
+]
+Trusted = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COLUMN", help="Overrule a finding that this column looks ahead. Repeat for more."),
+]
 
 
 @with_read_options
@@ -46,6 +63,9 @@ def backtest(
     rule: Rule = None,
     fee: Fee = None,
     baseline: Baselines = None,
+    benchmark: Benchmark = None,
+    trials: Trials = 1,
+    trusted: Trusted = None,
     start: Start = None,
     engine: Annotated[str, typer.Option(help="What fills the orders: simulator or backtrader.")] = "simulator",
     audit: Annotated[bool, typer.Option("--audit", help="Run both engines, and find where they first differ.")] = False,
@@ -56,24 +76,25 @@ def backtest(
     reading: dict[str, Any],
 ) -> None:
     """Trade some bars once with a trained agent or a rule."""
-    from btprep.data.io.files import find_files
-
     folder, files = _run_and_files(run, data, rule)
     if not files:
         raise ConfigError(f"Name the bars to trade, as in: btprep backtest {folder} prices.csv")
     if engine not in ENGINES:
         raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, ENGINES)}")
-    if csv and csv.resolve() in [file.resolve() for file in find_files(files)]:
-        raise ConfigError(f"--csv would overwrite the price file {csv}. Name another file.")
+    if csv:
+        require_replaceable(csv, CSV)
     history, traded = read_like_run(folder, files, start, reading)
-    agent, others = _agents(folder or rule or "", baseline or [], fee, history, load_code(code))
+    index = _read_benchmark(benchmark, reading)
+    agent, others = _agents(folder or rule or "", baseline or [], fee, trusted or [], history, load_code(code))
     from btprep.data.instruments import for_each
 
     audits: Any = agent.audit(traded, history) if audit else {}
     result = for_each(attrgetter(engine), audits) if audit else agent.backtest(traded, history, engine=engine)
+    result = for_each(partial(replace, trials=trials), result)
     baselines = _backtest_each(others, traded, history, engine)
     audited = {"audit": for_each(methodcaller("summary"), audits)} if audit else {}
-    text = json.dumps(summarise(result, baselines) | audited) if as_json else describe("Backtest", result, baselines)
+    judged = result, baselines, index
+    text = json.dumps(summarise(*judged) | audited) if as_json else describe("Backtest", *judged)
     if csv:
         _write_csv(result, baselines, csv)
     print(text)
@@ -90,6 +111,9 @@ def report(
     rule: Rule = None,
     fee: Fee = None,
     baseline: Baselines = None,
+    benchmark: Benchmark = None,
+    trials: Trials = 1,
+    trusted: Trusted = None,
     out: Annotated[
         Path | None, typer.Option(help="The page to write.", show_default="report.html, in RUN if there is one")
     ] = None,
@@ -100,10 +124,12 @@ def report(
     reading: dict[str, Any],
 ) -> None:
     """Backtest a trained agent or a rule, and write one HTML page that judges it."""
+    from btprep.data.instruments import for_each
+    from btprep.evaluation.reports.page import PAGE
+
     folder, named = _run_and_files(run, data, rule)
     out = out or (folder or Path()) / "report.html"
-    if out.exists() and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
-        raise ConfigError(f"--out would overwrite {out}, which is not a page. Name a file that ends in .html.")
+    require_replaceable(out, PAGE)
     files = _own_files(folder) if folder and not named else named
     if folder and not (named or start or reading):
         history, bars = _held_out(folder)
@@ -111,18 +137,20 @@ def report(
         history, bars = read_like_run(folder, files, start, reading)
     else:
         raise ConfigError("The run has no price files for --start or a reading option to apply to. Name some.")
-    agent, others = _agents(folder or rule or "", baseline or [], fee, history, load_code(code))
+    index = _read_benchmark(benchmark, reading)
+    agent, others = _agents(folder or rule or "", baseline or [], fee, trusted or [], history, load_code(code))
 
-    found, baselines = agent.backtest(bars, history), _backtest_each(others, bars, history)
+    found = for_each(partial(replace, trials=trials), agent.backtest(bars, history))
+    baselines = _backtest_each(others, bars, history)
     names = [Path(file).name for file in files]  # a page gets passed on, and need not say where its author keeps things
     subject = f"the run {folder.resolve().name}" if folder else f"the rule {rule}"
     title = f"Backtest of {subject}{'' if files else ', on a synthetic market'}"
-    agent._report(found, bars, history, title=title, files=names, baselines=baselines).save(out)
+    agent._report(found, bars, history, title=title, files=names, baselines=baselines, benchmark=index).save(out)
     say(f"Wrote {out}")
     if as_json:
-        print(json.dumps({"report": str(out), **summarise(found, baselines)}))
+        print(json.dumps({"report": str(out), **summarise(found, baselines, index)}))
     else:
-        print(describe("Backtest", found, baselines))
+        print(describe("Backtest", found, baselines, index))
 
 
 def _run_and_files(first: str | None, rest: list[str] | None, rule: str | None) -> tuple[Path | None, list[str]]:
@@ -139,16 +167,25 @@ def _run_and_files(first: str | None, rest: list[str] | None, rule: str | None) 
     return None, [first, *(rest or [])]
 
 
+def _read_benchmark(file: str | None, reading: dict[str, Any]) -> Any:
+    """Read the bars of --benchmark, at the same size as the others. Their other options suit only their own files."""
+    from btprep.data import read_bars
+
+    return read_bars(file, resample=reading.get("resample", "")) if file else None
+
+
 def _agents(
-    subject: Path | str, baselines: list[str], fee: float | None, history: Any, code: Named
+    subject: Path | str, baselines: list[str], fee: float | None, trusted: list[str], history: Any, code: Named
 ) -> "tuple[Agent, dict[str, Agent]]":
     """The agent of a run or a rule, and those of the --baseline flags by name, which pay the same costs."""
-    from btprep.evaluation.baselines import costs_of
+    from btprep.evaluation.wording import costs_of
     from btprep.market import Market
 
     agent, others = _agent(subject, Market(), history, code), {}
     if fee is not None:
         agent._change_costs({"fee": fee})
+    if trusted:
+        agent._change_costs({"trusted": [*agent.market.trusted, *trusted]})
     for flag in baselines:
         named = None if _is_folder(flag) else NAMED.fullmatch(flag)
         name, text = map(str.strip, named.groups()) if named else (flag, flag)
@@ -161,12 +198,12 @@ def _agents(
 
 def _agent(source: Path | str, market: "Market", history: Any, code: Named) -> "Agent":
     """Load a run, or put a rule in `market` and fit any standardiser that it has on the history."""
-    from btprep.agent import Agent
+    from btprep.agent import Agent, load
     from btprep.data.instruments import count_bars
     from btprep.strategies import rules
 
     if isinstance(source, Path):
-        return load_to_trade(source, code)
+        return load(source, code)
     agent = Agent(rule := rules.Rule(source), market)
     if rule.features.fitted:
         return agent
@@ -216,7 +253,7 @@ def _write_csv(found: Any, baselines: dict[str, Any], path: Path) -> None:
         for prefix, each in prefixed.items()
         for symbol, result in by_symbol(each).items()
     ]
-    with replacing(path) as draft:
+    with replacing(path, CSV) as draft:
         pd.concat(tables, axis=1, sort=True).rename(lambda time: time.isoformat()).to_csv(draft)
 
 

@@ -14,19 +14,20 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def summarise(found: "Result | dict[str, Result]", baselines: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def summarise(
+    found: "Result | dict[str, Result]", baselines: Mapping[str, Any] | None = None, benchmark: Any = None
+) -> dict[str, Any]:
     """Summarise a backtest for JSON.
 
     Over several symbols, the counts are summed, the return is their mean, and the verdict is pooled.
     """
     from btprep.data.instruments import as_given, by_symbol
     from btprep.evaluation.baselines import compare_each
+    from btprep.evaluation.summary import summary_of
     from btprep.evaluation.verdict import judge
-    from btprep.evaluation.wording import strict
 
-    each = {symbol: result.summary() for symbol, result in by_symbol(found).items()}
-    for symbol, comparison in compare_each(found, baselines).items() if baselines else ():
-        each[symbol] |= {"statistics": strict(comparison.statistics().to_dict()), "remarks": comparison.remarks}
+    compared = compare_each(found, baselines, benchmark)
+    each = {symbol: summary_of(x, compared[symbol]) | {"advice": x.advice} for symbol, x in by_symbol(found).items()}
     if not isinstance(found, dict):
         return as_given(each)
     sums = {key: sum(summary[key] for summary in each.values()) for key in ("bars", "trades", "total_return")}
@@ -34,7 +35,9 @@ def summarise(found: "Result | dict[str, Result]", baselines: Mapping[str, Any] 
     return sums | {"total_return": sums["total_return"] / len(each), "verdict": verdict, "symbols": each}
 
 
-def describe(title: str, found: "Result | dict[str, Result]", baselines: Mapping[str, Any] | None = None) -> str:
+def describe(
+    title: str, found: "Result | dict[str, Result]", baselines: Mapping[str, Any] | None = None, benchmark: Any = None
+) -> str:
     """Format a backtest's figures as text, ending with the verdict."""
     from btprep.data.instruments import by_symbol
     from btprep.evaluation import wording
@@ -42,7 +45,7 @@ def describe(title: str, found: "Result | dict[str, Result]", baselines: Mapping
     from btprep.evaluation.result import overview, remarks
     from btprep.evaluation.verdict import judge
 
-    results, compared = by_symbol(found), compare_each(found, baselines)
+    results, compared = by_symbol(found), compare_each(found, baselines, benchmark)
     heading = f"{title}: {wording.extent(results)}, net of costs"
     if isinstance(found, dict):
         table = overview(found, compared)

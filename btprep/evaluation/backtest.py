@@ -15,6 +15,7 @@ from btprep.data.instruments import Instruments, as_instruments, is_lone
 from btprep.data.schema import share_covered
 from btprep.errors import BtprepWarning, ConfigError, DataError, suggest
 from btprep.evaluation.audit import Audit, compare
+from btprep.evaluation.doubts import Doubts
 from btprep.evaluation.result import Result, result_of
 from btprep.market import Market
 from btprep.market.accounts import Accounts, traded_symbols
@@ -38,11 +39,11 @@ class Backtester:
 
     def __call__(self, bars: Instruments, history: Any, engine: str) -> Each[Result]:
         self._engine(engine)  # refuse a wrong name before the features are worked out
-        return self.for_each_account(bars, history, lambda *where: self.result(engine, *where))
+        return self.for_each_account(bars, history, lambda *where: self._examined(engine, *where))
 
     def audit(self, bars: Instruments, history: Any) -> Each[Audit]:
         def both(*where: Any) -> Audit:
-            return compare(self.result("simulator", *where), self.result("backtrader", *where))
+            return compare(self._examined("simulator", *where), self._examined("backtrader", *where))
 
         return self.for_each_account(bars, history, both)
 
@@ -91,6 +92,10 @@ class Backtester:
         first = of_batch(0)  # alone, since it may have to compile
         with ThreadPoolExecutor(cores(), "btprep-backtest") as pool:
             return [*first, *chain.from_iterable(pool.map(of_batch, range(BATCH, len(caches), BATCH)))]
+
+    def _examined(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
+        """`result`, with whatever the bars say against it."""
+        return Doubts(self.market, panel, self.strategy.columns_read).attach(self.result(engine, cache, panel, rows))
 
     def _engine(self, name: str) -> Callable[[FeatureCache, Panel, range], Ledger]:
         by_name = {"simulator": self.engines.simulator, "backtrader": self.engines.backtrader}

@@ -9,26 +9,26 @@ import pandas as pd
 
 from btprep.data.instruments import by_symbol, of_symbol
 from btprep.errors import ConfigError, DataError, counted, quoted
+from btprep.evaluation.benchmark import Benchmark, Prices
 from btprep.evaluation.breakdown import returns_of
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.statistics import statistics
 from btprep.evaluation.verdict import lead_over
-from btprep.evaluation.wording import STRATEGIES, percent, time_format
-from btprep.market import Market
-
-COSTS = {"fee", "maker_fee", "unit_fee", "slippage", "spread", "interest", "funding"}
+from btprep.evaluation.wording import STRATEGIES, costs_of, percent, time_format
 
 Baselines: TypeAlias = Mapping[str, BacktestRecord]
 
 
 class Comparison:
-    """A backtest and any number of baselines, cut to the bars that all of them traded.
+    """A backtest with any baselines and benchmark, cut to the bars that all of them traded.
 
     Attributes:
         remarks: a sentence for each way in which the comparison is not like for like.
     """
 
-    def __init__(self, result: BacktestRecord, baselines: Baselines | None = None) -> None:
+    def __init__(
+        self, result: BacktestRecord, baselines: Baselines | None = None, benchmark: Prices | None = None
+    ) -> None:
         baselines = _checked(baselines)
         first, last = result.frame.index[[0, -1]]
         for name, other in baselines.items():
@@ -38,11 +38,12 @@ class Comparison:
             raise DataError("The baselines have no bars in common. Backtest them all on the same bars.")
         self.result = _between(result, first, last)
         self.baselines = {name: _between(other, first, last) for name, other in baselines.items()}
-        self.remarks = list(self._remarks(result, baselines))
+        self.benchmark = None if benchmark is None else Benchmark(benchmark, self.result)
+        self.remarks = [*self._remarks(result, baselines), *(self.benchmark.remarks() if self.benchmark else ())]
 
     def statistics(self) -> pd.DataFrame:
         """The usual table. Each baseline adds a column, and with any there are rows for the correlation and lead."""
-        table, frame = statistics(self.result, self.baselines), self.result.frame
+        table, frame = statistics(self.result, self.baselines, self.benchmark), self.result.frame
         if not self.baselines:
             return table
         equities = {name: other.frame["equity"].to_numpy() for name, other in self.baselines.items()}
@@ -65,9 +66,13 @@ class Comparison:
                 yield f"The baseline {quoted(name)} paid other costs: {', '.join(differing)}."
             if other.trained_on:
                 yield f"The baseline {quoted(name)} was trained on {percent(other.trained_on, sign='')} of its bars."
+            if other.look_ahead:
+                yield f"The baseline {quoted(name)} is no fair test. {other.look_ahead[0]}"
 
 
-def compare_each(found: Any, baselines: Mapping[str, Any] | None) -> dict[str, Comparison]:
+def compare_each(
+    found: Any, baselines: Mapping[str, Any] | None, benchmark: Prices | None = None
+) -> dict[str, Comparison]:
     """A comparison for each account. `found` and each baseline are a result, or `{symbol: Result}`."""
     others = {name: by_symbol(other) for name, other in _named(baselines).items()}
     for name, other in others.items():
@@ -77,14 +82,9 @@ def compare_each(found: Any, baselines: Mapping[str, Any] | None) -> dict[str, C
                 "instruments, and hold them in the same way: one at a time, as a portfolio or as a pair."
             )
     return {
-        symbol: Comparison(result, {name: other[symbol] for name, other in others.items()})
+        symbol: Comparison(result, {name: other[symbol] for name, other in others.items()}, benchmark)
         for symbol, result in by_symbol(found).items()
     }
-
-
-def costs_of(market: Market) -> dict[str, Any]:
-    """The market's settings that say what trading costs."""
-    return market.model_dump(include=COSTS)
 
 
 def _named(baselines: object) -> Mapping[str, Any]:

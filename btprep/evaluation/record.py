@@ -1,10 +1,14 @@
 """The tables of a backtest, from which its statistics and its verdict are worked out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import pandas as pd
 
 from btprep.market import Market
+
+EVENTS = "carried", "unfilled", "ambiguous"  # the fields that list bars
+DOUBTS = "look_ahead", "caveats"  # and those that list sentences
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -26,3 +30,6 @@ class BacktestRecord:
     unfilled: pd.DatetimeIndex = field(default_factory=lambda: pd.DatetimeIndex([]))
     ambiguous: pd.DatetimeIndex = field(default_factory=lambda: pd.DatetimeIndex([]))
     name: str = ""
+    trials: int = 1
+    look_ahead: Sequence[str] = ()
+    caveats: Sequence[str] = ()

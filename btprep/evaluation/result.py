@@ -13,12 +13,14 @@ from btprep.data.instruments import by_symbol, is_lone
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import BtprepWarning, DataError
 from btprep.evaluation.baselines import Comparison
+from btprep.evaluation.benchmark import Prices
 from btprep.evaluation.breakdown import returns_of, units_bought_and_held
-from btprep.evaluation.record import BacktestRecord
+from btprep.evaluation.record import DOUBTS, EVENTS, BacktestRecord
 from btprep.evaluation.round_trips import History, round_trips, trade_statistics
-from btprep.evaluation.statistics import profit
-from btprep.evaluation.verdict import Verdict, judge, share_trained_on
-from btprep.evaluation.wording import events, in_words, strict
+from btprep.evaluation.statistics import profit, total_return
+from btprep.evaluation.summary import summary_of
+from btprep.evaluation.verdict import Verdict, all_of, judge, share_trained_on
+from btprep.evaluation.wording import events, in_words
 from btprep.market import Market, hours
 from btprep.market.accounts import names_positions
 from btprep.market.broker import costs, fee_for, floored, is_ruined, worth
@@ -45,7 +47,6 @@ if TYPE_CHECKING:
 MOST_IN_LEGEND = 10  # beyond that, the colours repeat
 
 TABLES = "frame", "trades", "opens", "closes", "exposures", "costs"
-EVENTS = "carried", "unfilled", "ambiguous"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -74,7 +75,12 @@ class Result(BacktestRecord):
         trained_on: the share of these bars that the agent was trained or validated on.
         market: the rules and costs that it was traded under.
         name: what a lone instrument is called, if its bars have `attrs["name"]`, as those read from a file do.
+        trials: how many strategies it was one of, which its verdict allows for. Several columns of targets count as
+            that many.
+        look_ahead: a sentence for each column, set of targets or setting that seems to use the future.
+        caveats: a sentence for anything else in the bars that may make it misleading.
         advice: what to do about a policy that is still undecided, and so trades far less here than in training.
+        fits: from `Agent.walk_forward`, a row for each fit, with its bars, held-out figures and time. Otherwise None.
 
     Example:
         result = agent.backtest(test, history=train)
@@ -82,6 +88,7 @@ class Result(BacktestRecord):
     """
 
     advice: str | None = None
+    fits: pd.DataFrame | None = None
 
     @property
     def profit(self) -> pd.Series:
@@ -91,7 +98,7 @@ class Result(BacktestRecord):
     @property
     def total_return(self) -> float:
         """The compounded return from the first bar to the last, net of costs. 0.05 is 5%."""
-        return _growth(self.frame["equity"])
+        return total_return(self.frame["equity"])
 
     @property
     def returns(self) -> pd.Series:
@@ -101,15 +108,19 @@ class Result(BacktestRecord):
     @property
     def buy_and_hold_return(self) -> float:
         """The return of buying at the first decision, at the same costs."""
-        return _growth(self.frame["buy_and_hold"])
+        return total_return(self.frame["buy_and_hold"])
 
-    def statistics(self, baselines: Mapping[str, "Result"] | None = None) -> pd.DataFrame:
+    def statistics(
+        self, baselines: Mapping[str, "Result"] | None = None, *, benchmark: Prices | None = None
+    ) -> pd.DataFrame:
         """Tabulate return, risk and activity, net of costs, beside those of some baselines.
 
         Args:
             baselines: other strategies' results on the same bars, by name. Each adds a column. The table then covers
                 the bars that all share, and has rows for the `correlation` of each one's returns with the agent's, and
                 for the agent's `lead` over it, whose paired 95% interval is `lead_low` to `lead_high`.
+            benchmark: a Series of prices, a DataFrame of bars or a `Result`. It adds the rows `alpha`, `beta`,
+                `tracking_error` and `information_ratio`.
 
         Returns:
             A row for each figure, with returns as fractions and ratios by the year. The columns are `agent`, `flat`,
@@ -119,7 +130,7 @@ class Result(BacktestRecord):
             trend = bp.Agent(bp.Rule("sign(ema(close, 12) - ema(close, 48))"))
             print(result.statistics({"trend": trend.backtest(test, history=train)}))
         """
-        comparison = Comparison(self, baselines)
+        comparison = Comparison(self, baselines, benchmark)
         for remark in comparison.remarks:
             warnings.warn(remark, BtprepWarning, stacklevel=2)
         return comparison.statistics()
@@ -133,53 +144,51 @@ class Result(BacktestRecord):
         """
         return trade_statistics(self.round_trips)
 
-    def report(self, baselines: Mapping[str, "Result"] | None = None) -> "Page":
+    def report(
+        self,
+        baselines: Mapping[str, "Result"] | None = None,
+        *,
+        benchmark: Prices | None = None,
+        trials: int | None = None,
+    ) -> "Page":
         """Make one HTML page of the verdict, the statistics and the charts.
 
         Args:
             baselines: other strategies' results on the same bars, by name, to set beside this one.
+            benchmark: prices or a `Result` to measure alpha, beta and tracking against.
+            trials: as for `verdict`.
 
         Returns:
             The page, which shows in a notebook, and has `save(path)` and `html`.
         """
         from btprep.evaluation.reports.sections import result_page  # Matplotlib loads only when asked for
 
-        return result_page(self, Comparison(self, baselines), remarks(by_symbol(self)))
+        return result_page(self, Comparison(self, baselines, benchmark), remarks(by_symbol(self)), trials)
 
-    def verdict(self, *, confidence: float = 0.95, trials: int = 1) -> Verdict:
+    def verdict(self, *, confidence: float = 0.95, trials: int | None = None) -> Verdict:
         """Say whether the result can be told from luck.
 
         Args:
             confidence: where there is no edge, one is claimed at most `1 - confidence` of the time.
-            trials: if this agent was picked as the best of several on these bars, how many those were.
+            trials: if this agent was picked as the best of several on these bars, how many those were. The default
+                is the result's own `trials`.
 
         Returns:
-            A `Verdict`, which prints as one sentence.
+            A `Verdict`, which prints as a sentence, followed by its costs and any caveats.
         """
         return judge([self], confidence=confidence, trials=trials)
 
-    def summary(self) -> dict[str, Any]:
-        """Gather the headline figures, the statistics and the verdict.
+    def summary(self, *, benchmark: Prices | None = None, trials: int | None = None) -> dict[str, Any]:
+        """Gather the headline figures, the costs, the statistics and the verdict.
+
+        Args:
+            benchmark: prices or a `Result`, which add alpha, beta and tracking to the statistics.
+            trials: as for `verdict`.
 
         Returns:
             A dict that is ready for JSON, with the keys of `btprep backtest --json`.
         """
-        return {
-            "start": self.frame.index[0].isoformat(),
-            "end": self.frame.index[-1].isoformat(),
-            "bars": len(self.frame),
-            "trades": len(self.trades),
-            "total_return": self.total_return,
-            "buy_and_hold_return": self.buy_and_hold_return,
-            "ruined_at": None if self.ruined_at is None else self.ruined_at.isoformat(),
-            "halted_at": None if self.halted_at is None else self.halted_at.isoformat(),
-            **{name: len(getattr(self, name)) for name in EVENTS},
-            "profit": strict(self.profit.to_dict()),
-            "statistics": strict(self.statistics().to_dict()),
-            "round_trips": strict(self.trade_statistics().to_dict()),
-            "verdict": self.verdict().summary(),
-            "advice": self.advice,
-        }
+        return summary_of(self, Comparison(self, benchmark=benchmark), trials) | {"advice": self.advice}
 
     def plot(self) -> "Figure":
         """Draw the return beside buy-and-hold's, over the target of each position.
@@ -208,11 +217,7 @@ class Result(BacktestRecord):
         return (
             f"Result(bars={len(self.frame)}, trades={len(self.trades)}, total_return={self.total_return:.4f}, "
             f"buy_and_hold_return={self.buy_and_hold_return:.4f})"
-        ) + (f"\n{self.advice}" if self.advice else "")
-
-
-def _growth(equity: pd.Series) -> float:
-    return float(equity.iloc[-1] / equity.iloc[0] - 1)
+        ) + "".join(f"\n{text}" for text in (*self.look_ahead, self.advice) if text)
 
 
 def result_of(market: Market, panel: Panel, ledger: Ledger) -> Result:
@@ -322,6 +327,7 @@ def stitch(results: Sequence[Result]) -> Result:
         round_trips=pd.concat([part.round_trips for part in parts], ignore_index=True),
         **{name: _joined([getattr(part, name) for part in parts]) for name in EVENTS},
         trained_on=share_trained_on(parts),
+        **{name: all_of(parts, name) for name in DOUBTS},
     )
 
 

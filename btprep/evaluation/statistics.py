@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.calendar import years_spanned
+from btprep.evaluation.benchmark import SHORTEST_YEARS, Benchmark
 from btprep.evaluation.breakdown import (
     Breakdown,
     break_down,
@@ -22,7 +23,9 @@ from btprep.evaluation.record import BacktestRecord
 Figures = dict[str, float]
 
 
-def statistics(result: BacktestRecord, others: Mapping[str, BacktestRecord]) -> pd.DataFrame:
+def statistics(
+    result: BacktestRecord, others: Mapping[str, BacktestRecord], benchmark: Benchmark | None
+) -> pd.DataFrame:
     """A row for each statistic and a column for each strategy. Random timing's are medians over its draws.
 
     The `others` were traded on the same bars.
@@ -30,21 +33,29 @@ def statistics(result: BacktestRecord, others: Mapping[str, BacktestRecord]) -> 
     frame, bars = result.frame, break_down(result)
     years = years_spanned(frame.index)
 
-    def figures(equity: np.ndarray, bars: Breakdown) -> Figures:
-        activity = {"turnover": bars.traded.sum() / years, "exposure": _mean(bars.exposure)}
-        return performance(equity, years) | activity | {"break_even_fee": break_even_fee(equity, bars)}
+    def figures(equity: np.ndarray, activity: Figures) -> Figures:
+        return performance(equity, years) | activity | (benchmark.figures(equity) if benchmark else {})
 
-    draws = pd.DataFrame(figures(growth_of(draw), draw) for draw in random_timings(bars))
+    def of_strategy(equity: np.ndarray, bars: Breakdown) -> Figures:
+        activity = {"turnover": bars.traded.sum() / years, "exposure": _mean(bars.exposure)}
+        return figures(equity, activity | {"break_even_fee": break_even_fee(equity, bars)})
+
+    draws = pd.DataFrame(of_strategy(growth_of(draw), draw) for draw in random_timings(bars))
     columns = {
-        "agent": figures(frame["equity"].to_numpy(), bars),
-        "flat": performance(np.ones(len(frame)), years) | {"turnover": 0, "exposure": 0},
-        "buy_and_hold": performance(frame["buy_and_hold"].to_numpy(), years) | _holding(result, years),
+        "agent": of_strategy(frame["equity"].to_numpy(), bars),
+        "flat": figures(np.ones(len(frame)), {"turnover": 0, "exposure": 0}),
+        "buy_and_hold": figures(frame["buy_and_hold"].to_numpy(), _holding(result, years)),
         "random_timing": draws.quantile(0.5, interpolation="lower").to_dict(),
-        **{name: figures(other.frame["equity"].to_numpy(), break_down(other)) for name, other in others.items()},
+        **{name: of_strategy(other.frame["equity"].to_numpy(), break_down(other)) for name, other in others.items()},
     }
-    table = pd.DataFrame(columns)
+    table = pd.DataFrame(columns, list(columns["agent"]))
     table.loc["break_even_fee"] = table.loc["break_even_fee"].where(lambda fee: fee >= 0)
     return table
+
+
+def total_return(equity: pd.Series) -> float:
+    """Return the growth from the first bar to the last. 0.05 is 5%."""
+    return float(equity.iloc[-1] / equity.iloc[0] - 1)
 
 
 def profit(result: BacktestRecord) -> pd.Series:
@@ -60,7 +71,7 @@ def performance(equity: np.ndarray, years: float) -> Figures:
     spread = returns.std(ddof=1) if len(returns) > 1 else np.nan
     downside = np.sqrt(_mean(np.minimum(returns, 0) ** 2))
     with np.errstate(over="ignore"):
-        annual_return = np.power(max(growth, 0), 1 / years) - 1
+        annual_return = np.power(max(growth, 0), 1 / years) - 1 if years >= SHORTEST_YEARS else np.nan
     return {
         "total_return": growth - 1,
         "annual_return": annual_return,
@@ -83,7 +94,7 @@ def pooled_figures(results: Mapping[str, BacktestRecord]) -> dict[str, Any]:
     each = results.values()
 
     def mean_return(column: str) -> float:
-        return float(np.mean([x.frame[column].iloc[-1] / x.frame[column].iloc[0] - 1 for x in each]))
+        return float(np.mean([total_return(x.frame[column]) for x in each]))
 
     returns = {"total_return": mean_return("equity"), "buy_and_hold_return": mean_return("buy_and_hold")}
     return returns | {"sharpe": sharpe_ratio(each), "trades": sum(len(x.trades) for x in each)}

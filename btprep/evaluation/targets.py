@@ -2,16 +2,18 @@
 
 import functools
 import warnings
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import Bars, Instruments, all_times, as_instruments, is_lone, of_symbol
+from btprep.data.instruments import Bars, Instruments, all_times, as_instruments, by_symbol, is_lone, of_symbol
 from btprep.data.names import PRICES
 from btprep.errors import BtprepWarning, ConfigError, DataError, quoted, suggest
 from btprep.evaluation.backtest import Backtester, Each
+from btprep.evaluation.doubts import Doubts
+from btprep.evaluation.look_ahead import TARGET_COLUMN
 from btprep.evaluation.result import Result
 from btprep.market import Market
 from btprep.market.accounts import traded_symbols
@@ -19,11 +21,6 @@ from btprep.market.panels import Panel
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.model import as_strategy
 from btprep.strategies.rules import POSITION, Rule
-
-COLUMN = "btprep_target"  # the targets ride on the bars, for a rule to read
-HORIZONS = 1, 5, 20  # bars, over which a label that leaks is looked for
-MOST_SAMPLES = 5000  # evenly spaced, which is enough to tell a correlation to within 0.05
-MOST_CORRELATION, STANDARD_ERRORS = 0.3, 3  # real signals seldom pass 0.1, and an unshifted label gives about 0.8
 
 
 def backtest(
@@ -35,7 +32,8 @@ def backtest(
         targets: a Series on the bars' times, or for several instruments a DataFrame with a column for each symbol. Each
             value is the position chosen at that bar's close, which is filled at the next open. NaN, or a time that is
             left out, keeps the last. Before the first it is flat. With one DataFrame of bars, each column of a
-            DataFrame of targets is a backtest of its own, such as one setting of a rule.
+            DataFrame of targets is a backtest of its own, such as one setting of a rule, and its verdict allows for
+            the number of columns tried.
         bars: one DataFrame, or `{symbol: DataFrame}`.
         market: by default, `Market()`.
         engine: "simulator", or "backtrader" to have a real Cerebro fill the orders and keep the account.
@@ -58,34 +56,37 @@ def backtest(
             raise DataError(f"The targets have several columns called {quoted(name)}. Give each a name of its own.")
         [lone], labels = instruments.values(), {name: f" in the column {quoted(name)}" for name in targets}
         columns = {name: _on_times(label, targets[name], times) for name, label in labels.items()}
-        _warn_of_look_ahead((labels[name], x, lone["close"]) for name, x in columns.items())
-        return _each_column(columns, lone, market, engine)
-    held = {
-        symbol: _on_times(of_symbol(symbol), x, times)
-        for symbol, x in _by_position(targets, market, instruments).items()
-    }
-    if market.legs == 1:  # a spread has no return of its own to compare with
-        _warn_of_look_ahead((of_symbol(symbol), x, instruments[symbol]["close"]) for symbol, x in held.items())
-    with_targets = {symbol: x.assign(**{COLUMN: held.get(symbol, 0.0)}) for symbol, x in instruments.items()}
-    return _backtester(market)(with_targets, None, engine)
+        found: Each[Result] = _each_column(columns, labels, lone, market, engine)
+    else:
+        given = _by_position(targets, market, instruments)
+        held = {symbol: _on_times(of_symbol(symbol), x, times) for symbol, x in given.items()}
+        with_targets = {symbol: x.assign(**{TARGET_COLUMN: held.get(symbol, 0.0)}) for symbol, x in instruments.items()}
+        found = _backtester(market)(with_targets, None, engine)
+    if leaks := [text for result in by_symbol(found).values() for text in result.look_ahead]:
+        warnings.warn(leaks[0], BtprepWarning, stacklevel=2)
+    return found
 
 
-def _each_column(columns: dict[str, pd.Series], bars: pd.DataFrame, market: Market, engine: str) -> dict[str, Result]:
+def _each_column(
+    columns: dict[str, pd.Series], labels: dict[str, str], bars: pd.DataFrame, market: Market, engine: str
+) -> dict[str, Result]:
     """A backtest of one instrument for each column of targets. They share all that is worked out from the bars."""
     backtester = _backtester(market)
 
     def work(cache: FeatureCache, panel: Panel, rows: range) -> dict[str, Result]:
         caches = [cache.replaced({POSITION: [x.to_numpy()[:, None]]}) for x in columns.values()]
-        return dict(zip(columns, backtester.results(engine, caches, panel, rows), strict=True))
+        results, doubts = backtester.results(engine, caches, panel, rows), Doubts(market, panel, [TARGET_COLUMN])
+        return {
+            name: doubts.attach(replace(result, trials=len(columns)), targets.to_numpy(), labels[name])
+            for (name, targets), result in zip(columns.items(), results, strict=True)
+        }
 
-    return cast(dict, backtester.for_each_account(as_instruments(bars.assign(**{COLUMN: 0.0})), None, work))
+    return cast(dict, backtester.for_each_account(as_instruments(bars.assign(**{TARGET_COLUMN: 0.0})), None, work))
 
 
 @functools.lru_cache(maxsize=8)
 def _backtester(market: Market) -> Backtester:
-    strategy = as_strategy(Rule(COLUMN), market)
-    strategy.origin = COLUMN  # always the same rule, so its traces can be kept
-    return Backtester(strategy, market)
+    return Backtester(as_strategy(Rule(TARGET_COLUMN), market), market)
 
 
 def _by_position(targets: object, market: Market, instruments: Instruments) -> dict[str, pd.Series]:
@@ -141,28 +142,3 @@ def _on_times(label: str, targets: pd.Series, times: pd.DatetimeIndex) -> pd.Ser
         for row in np.flatnonzero(where)[:1]:
             raise DataError(f"{whose} have {quoted(targets.iloc[row])} at {index[row].isoformat()}, {fault}.")
     return pd.Series(values, index).reindex(times).ffill().fillna(0.0)
-
-
-def _warn_of_look_ahead(series: Iterable[tuple[str, pd.Series, pd.Series]]) -> None:
-    """One warning, for the first labelled targets that foretell their closes better than anything real does."""
-    for label, targets, closes in series:
-        held, close = targets.reindex(closes.index).to_numpy(), closes.to_numpy()
-        for horizon in HORIZONS:
-            step = len(close) // MOST_SAMPLES + 1
-            rows = np.arange(0, len(close) - horizon, step)
-            own, ahead = held[rows], close[rows + horizon] / close[rows]
-            samples = len(rows) * min(step / horizon, 1)  # returns that overlap count once
-            if samples < 10 or not np.ptp(own) or not np.ptp(ahead):
-                continue
-            correlation = np.corrcoef(pd.Series(own).rank(), pd.Series(ahead).rank())[0, 1]
-            margin = STANDARD_ERRORS / np.sqrt(samples - 3)
-            if abs(correlation) > np.tanh(np.arctanh(MOST_CORRELATION) + margin):
-                span = "the next bar" if horizon == 1 else f"the next {horizon} bars"
-                warnings.warn(
-                    f"The targets{label} have a correlation of {correlation:+.2f} with the return over "
-                    f"{span}, which is implausibly good: they may look ahead, as a label that was not shifted does. "
-                    "Each must use nothing later than its own bar's close.",
-                    BtprepWarning,
-                    stacklevel=3,
-                )
-                return

@@ -69,8 +69,3 @@ def equal_weighted(result: BacktestRecord) -> np.ndarray:
     """On each bar after the first, the mean return of the assets that have it."""
     returns = result.closes.pct_change().where(result.opens.notna())
     return returns.mean(axis=1).fillna(0).to_numpy()[1:]
-
-
-def beta(returns: np.ndarray, market: np.ndarray) -> float:
-    """The slope of some returns on the market's."""
-    return np.cov(returns, market)[0, 1] / market.var(ddof=1) if len(market) > 1 and market.std() else np.nan

@@ -4,8 +4,8 @@ An edge needs two things, each by more than its interval: a profit after costs, 
 first alone may be the market's drift, and the second alone may not pay for its trades.
 """
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from numbers import Integral, Real
 from statistics import NormalDist
 from typing import Any, Literal
@@ -16,13 +16,15 @@ import pandas as pd
 from btprep.errors import ConfigError, counted
 from btprep.evaluation.breakdown import break_down, lead_by_bar, lead_without_hindsight
 from btprep.evaluation.record import BacktestRecord
-from btprep.evaluation.wording import percent, strict
+from btprep.evaluation.wording import costs_in_words, costs_of, percent, strict
+from btprep.market import Market
 
 BLOCKS = 30  # of consecutive bars, for the standard error; and so the fewest bars that can be judged
 MOST_TRIALS, MOST_CONFIDENCE = 1_000_000, 0.999999
 LEAST_LEFT = 1e-12  # the share of its equity that a wiped-out account counts as keeping, so that it has a logarithm
+MOST_TOLD = 3  # of the sentences on look-ahead, and of the caveats. The summary has them all.
 
-Finding = Literal["edge", "luck", "loss", "ruin", "idle", "passive", "few_bars", "trained_on"]
+Finding = Literal["edge", "luck", "loss", "ruin", "idle", "passive", "few_bars", "trained_on", "look_ahead"]
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,15 @@ class Estimate:
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """Whether a backtest shows an edge, on the bars tested and no others. It prints as one sentence.
+    """Whether a backtest shows an edge, on the bars tested and no others.
+
+    It prints as a sentence, followed by the costs that it assumed and by anything that is known against the result.
 
     An edge is a return after costs and a lead over random timing, each with an interval wholly above 0.
 
     Attributes:
         finding: "edge"; "luck" if it cannot be told from that; "loss" or "ruin"; or why it cannot be judged: "idle",
-            "passive", "few_bars" or "trained_on".
+            "passive", "few_bars", "trained_on" or "look_ahead".
         total_return: the return after costs, as its `value` and the `low` and `high` of its interval. 0.05 is 5%.
         lead: the same for the lead over random timing.
         confidence: that of the intervals, such as 0.95.
@@ -50,6 +54,10 @@ class Verdict:
         trained_on: the share of the bars that the agent trained or was validated on.
         bars: how many were judged.
         backtests: how many were pooled. The estimates are their geometric means.
+        costs: the market's setting for each cost.
+        default_costs: the names of those that have their default value.
+        look_ahead: a sentence for each thing that seems to use the future. `Market.trusted` overrules it.
+        caveats: a sentence for anything else that may make the result misleading.
     """
 
     finding: Finding
@@ -60,6 +68,10 @@ class Verdict:
     trained_on: float
     bars: int
     backtests: int
+    costs: Mapping[str, Any] = field(hash=False)
+    default_costs: tuple[str, ...]
+    look_ahead: tuple[str, ...]
+    caveats: tuple[str, ...]
 
     @property
     def edge(self) -> bool:
@@ -80,6 +92,11 @@ class Verdict:
         return strict({"sentence": str(self), "edge": self.edge, **asdict(self)})
 
     def __repr__(self) -> str:
+        judged = self.finding not in ("trained_on", "look_ahead", "idle")  # no cost would change those findings
+        costs = [costs_in_words(self.costs, self.default_costs)] if judged else []
+        return " ".join([self._finding_in_words(), *_first_few(self.look_ahead), *_first_few(self.caveats), *costs])
+
+    def _finding_in_words(self) -> str:
         who = "the agent returned" if self.backtests == 1 else f"the {self.backtests:,} backtests averaged"
         outcome = f"{who} {percent(self.total_return.value)} after costs"
         in_full = outcome + self._interval(self.total_return)
@@ -104,6 +121,8 @@ class Verdict:
             case "trained_on":
                 share = "all" if self.trained_on == 1 else percent(self.trained_on, sign="")
                 return f"Not a fair test: {in_full}, but {share} of these bars were trained on."
+            case "look_ahead":
+                return f"Not a fair test: {outcome}, but by what seems to be look-ahead."
 
     def _interval(self, estimate: Estimate) -> str:
         if np.isnan(estimate.low):
@@ -112,15 +131,22 @@ class Verdict:
         return f" ({100 * self.confidence:g}% interval {percent(estimate.low)} to {percent(estimate.high)}{allowance})"
 
 
-def judge(results: Sequence[BacktestRecord], *, trials: int = 1, confidence: float = 0.95) -> Verdict:
+def _first_few(sentences: Sequence[str]) -> list[str]:
+    more = len(sentences) - MOST_TOLD
+    return [*sentences[:MOST_TOLD], *([f"The verdict's summary has {more:,} more like these."] if more > 0 else [])]
+
+
+def judge(results: Sequence[BacktestRecord], *, trials: int | None = None, confidence: float = 0.95) -> Verdict:
     """One verdict on several seeds or symbols. They are pooled by time, so luck that they share counts only once."""
+    trials = max(result.trials for result in results) if trials is None else trials
     width = _standard_errors_for(confidence, trials)
     terms = pd.concat(map(_terms, results)).groupby(level=0).sum() / len(results)
     net, plain, fair = (_estimate(terms[name].to_numpy(), width) for name in terms)
     lead = Estimate(plain.value, min(plain.low, fair.low), max(plain.high, fair.high))
-    seen = share_trained_on(results)
+    seen, look_ahead = share_trained_on(results), all_of(results, "look_ahead")
     findings: dict[Finding, bool] = {  # the first that holds
         "trained_on": seen > 0,
+        "look_ahead": bool(look_ahead),
         "ruin": any(result.ruined_at is not None for result in results),
         "few_bars": len(terms) < BLOCKS,
         "idle": not any(len(result.trades) for result in results),
@@ -129,8 +155,26 @@ def judge(results: Sequence[BacktestRecord], *, trials: int = 1, confidence: flo
         "edge": net.low > 0 and lead.low > 0,
         "luck": True,
     }
-    finding = next(name for name, holds in findings.items() if holds)
-    return Verdict(finding, net, lead, float(confidence), int(trials), seen, len(terms) + 1, len(results))
+    costs, defaults = costs_of(results[0].market), costs_of(Market())
+    return Verdict(
+        finding=next(name for name, holds in findings.items() if holds),
+        total_return=net,
+        lead=lead,
+        confidence=float(confidence),
+        trials=int(trials),
+        trained_on=seen,
+        bars=len(terms) + 1,
+        backtests=len(results),
+        costs=costs,
+        default_costs=tuple(name for name, value in costs.items() if value == defaults[name]),
+        look_ahead=look_ahead,
+        caveats=all_of(results, "caveats"),
+    )
+
+
+def all_of(results: Sequence[BacktestRecord], name: str) -> tuple[str, ...]:
+    """Gather the sentences that the results have in the field of this name, each once."""
+    return tuple(dict.fromkeys(text for result in results for text in getattr(result, name)))
 
 
 def lead_over(equity: np.ndarray, other: np.ndarray) -> Estimate:

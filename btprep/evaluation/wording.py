@@ -1,16 +1,19 @@
 """Results as people read them, in a terminal or on a page, and as JSON does."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from btprep.errors import counted
+from btprep.errors import counted, quoted
 from btprep.evaluation.record import BacktestRecord
 from btprep.market import Market
 
+COSTS = "fee", "maker_fee", "unit_fee", "slippage", "spread", "interest", "funding"
+ALWAYS_NAMED = "fee", "slippage", "spread"  # every real trade pays these, so a reader should know when one is 0
+FRACTIONS = "fee", "maker_fee", "slippage", "interest", "funding", "cash_rate"  # which read best as percentages
 UNDEFINED = "n/a"
 WILD_POSITION = 10  # a position beyond this, and beyond the market's own, is likelier a raw indicator than a choice
 
@@ -43,7 +46,6 @@ def time_format(*times: pd.DatetimeIndex) -> Callable[[pd.Timestamp], str]:
 STRATEGIES = {"agent": "agent", "flat": "flat", "buy_and_hold": "buy and hold", "random_timing": "random timing"}
 STATISTICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "total_return": ("return", percent),
-    # A good fortnight compounds to nonsense.
     "annual_return": ("annual return", lambda x: "over 10,000%" if x > 100 else percent(x)),
     "volatility": ("annual volatility", partial(percent, sign="")),
     "sharpe": ("Sharpe ratio", number),
@@ -52,6 +54,10 @@ STATISTICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "turnover": ("annual turnover", number),
     "exposure": ("mean exposure", partial(percent, sign="")),
     "break_even_fee": ("break-even fee", lambda fee: UNDEFINED if math.isnan(fee) else f"{100 * fee:.3g}%"),
+    "alpha": ("annual alpha", percent),
+    "beta": ("beta", number),
+    "tracking_error": ("tracking error", partial(percent, sign="")),
+    "information_ratio": ("information ratio", number),
     "correlation": ("correlation with agent", number),
     "lead": ("agent's lead", percent),
     "lead_low": ("95% interval from", percent),
@@ -63,6 +69,39 @@ def in_words(statistics: pd.DataFrame) -> pd.DataFrame:
     """The table as text, with labels for people."""
     rows = {STATISTICS[name][0]: row.map(STATISTICS[name][1]) for name, row in statistics.iterrows()}
     return pd.DataFrame(rows).T.rename(columns=STRATEGIES)
+
+
+def costs_of(market: Market) -> dict[str, Any]:
+    """Return the market's settings that say what trading costs, as JSON has them."""
+    return market.model_dump(mode="json", include=set(COSTS))
+
+
+def costs_in_words(costs: Mapping[str, Any], defaults: Collection[str]) -> str:
+    """Name the costs in a sentence, such as "Costs: fee 0.1%; by default, slippage 0 and spread 0."."""
+
+    def named(names: list[str]) -> str:
+        return in_a_row([f"{name} {_cost_in_words(name, costs[name])}" for name in names])
+
+    chosen, assumed = [x for x in costs if x not in defaults], [x for x in ALWAYS_NAMED if x in defaults]
+    if not chosen:
+        return f"Costs, all by default: {named(assumed)}."
+    return f"Costs: {named(chosen)}{f'; by default, {named(assumed)}' if assumed else ''}."
+
+
+def _cost_in_words(name: str, value: Any) -> str:
+    match value:
+        case int() | float():
+            return f"{100 * value:.6g}%" if value and name in FRACTIONS else f"{value:.6g}"
+        case {"name": str(column)}:
+            return f"from the column {quoted(column)}"
+        case dict():
+            return "by symbol"
+    return quoted(value)
+
+
+def in_a_row(words: Sequence[str]) -> str:
+    """Join words as in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def extent(results: Mapping[str, BacktestRecord]) -> str:
@@ -116,4 +155,6 @@ def strict(x: Any) -> Any:
     """With None in place of NaN and infinity, which JSON lacks."""
     if isinstance(x, dict):
         return {key: strict(value) for key, value in x.items()}
+    if isinstance(x, list | tuple):
+        return list(map(strict, x))
     return None if isinstance(x, float) and not math.isfinite(x) else x

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -105,3 +106,33 @@ def test_mistakes_are_explained(arguments, message):
     done = btprep(*arguments)
     assert (done.status, done.printed) == (2, "")
     assert message in done.said
+
+
+def test_the_trials_and_a_benchmark_reach_the_json_the_text_and_the_page():
+    flags = "--rule", RULE, "bars.csv", "--trials", 20, "--benchmark", "bars.csv"
+    for found in (answer("backtest", *flags), answer("report", *flags)):
+        assert found["verdict"]["trials"] == 20
+        assert found["statistics"]["buy_and_hold"]["beta"] == pytest.approx(1, abs=0.01)
+    for text in (btprep("backtest", *flags).printed, Path("report.html").read_text()):
+        assert "allowing for 20 settings tried" in text
+        assert "nformation ratio" in text
+
+
+def test_a_column_that_looks_ahead_is_the_finding_until_it_is_trusted():
+    BARS.assign(hint=np.sign(BARS.close.diff().shift(-1)).fillna(0)).to_csv("hints.csv")
+    flags = "backtest", "--rule", "hint", "hints.csv"
+    assert [answer(*flags, *more)["verdict"]["finding"] for more in ([], ["--trusted", "hint"])] == [
+        "look_ahead",
+        "edge",
+    ]
+
+
+def test_a_csv_and_a_page_replace_only_their_own_kind():
+    Path("mine.html").write_text("<p>Mine</p>")
+    for command, flag, own, other in [
+        ("backtest", "--csv", "a.csv", "rule.toml"),
+        ("report", "--out", "a.html", "mine.html"),
+    ]:
+        before = Path(other).read_bytes()
+        statuses = [btprep(command, "--rule", RULE, "bars.csv", flag, name).status for name in (own, own, other)]
+        assert (statuses, Path(other).read_bytes()) == ([0, 0, 2], before)

@@ -33,7 +33,8 @@ def test_several_symbols_get_a_row_each_their_mishaps_and_one_verdict(result):
     assert lines[5].startswith("halted: A limit on drawdown or profit ended trading at 2020-01-02T09:19:00")
     assert lines[6].startswith("carried: A position was carried past the trading hours 2 times")
     assert lines[7].startswith(f"x: The account was ruined at {ruined.ruined_at.date()},")
-    assert lines[8:] == [summarise(found)["verdict"]["sentence"]] == ["No edge: an account was ruined."]
+    sentence = "No edge: an account was ruined. Costs, all by default: fee 0.01%, slippage 0 and spread 0."
+    assert lines[8:] == [summarise(found)["verdict"]["sentence"]] == [sentence]
 
 
 def test_ruin_by_a_raw_indicator_is_put_down_to_that_unless_the_market_offers_such_positions():

@@ -111,3 +111,12 @@ def test_another_bar_size_is_a_warning(agent):
 def test_a_bad_backtest_is_explained(agent, arguments, message):
     with pytest.raises(bp.BtprepError, match=message):
         agent.backtest(**arguments)
+
+
+@pytest.mark.parametrize(("ratio", "words"), [(2, "2:1"), (1.5, "3:2"), (0.1, "1:10")])
+def test_a_likely_split_is_named_in_the_verdict_of_what_held_through_it(ratio, words):
+    bars = REAL[:200].copy()
+    bars.loc[: bars.index[99], ["open", "high", "low", "close"]] *= ratio
+    through, around = (pd.Series(1.0 * (np.arange(200) != flat), bars.index) for flat in (50, 98))
+    assert f"a {words} split at {bars.index[100].date()}" in str(bp.backtest(through, bars).verdict())
+    assert bp.backtest(around, bars).verdict().caveats == ()

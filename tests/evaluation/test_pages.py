@@ -104,3 +104,14 @@ def test_the_rolling_sharpe_ratio_is_drawn_from_its_first_whole_window(monkeypat
     tear_sheet._rolling(bp.synthetic.random_walk(200).close)
     sharpe, volatility = drawn
     assert sharpe.equals(volatility)
+
+
+def test_a_page_replaces_a_price_file_only_when_told_to(tmp_path):
+    made, prices = page.Page("Title", "", []), tmp_path / "prices.csv"
+    prices.write_text("time,close\n")
+    with pytest.raises(bp.RunError, match="overwrite=True"):
+        made.save(prices)
+    assert prices.read_text() == "time,close\n"
+    made.save(prices, overwrite=True)
+    made.save(prices)
+    assert prices.read_text() == made.html

@@ -9,6 +9,7 @@ from bs4 import BeautifulSoup
 
 from btprep.data.calendar import years_spanned
 from btprep.evaluation import tear_sheet
+from btprep.evaluation.benchmark import beta
 from btprep.evaluation.result import stitch
 from tests.market.markets import REAL, THREE, bars_of, free, ohlc, trade
 
@@ -137,7 +138,7 @@ def test_a_portfolios_sides_add_up_and_a_long_only_one_has_no_short_side(rules):
     np.testing.assert_allclose(tear_sheet.sides(both).sum(axis=1), both.returns, atol=1e-12)
     np.testing.assert_allclose(tear_sheet.sides(longs).short, 0, atol=1e-12)
     index = pd.DataFrame({x: own.close for x, own in bars.items()}).pct_change().mean(axis=1)[1:]
-    ours = tear_sheet.beta(longs.returns.to_numpy(), tear_sheet.equal_weighted(longs))
+    ours = beta(longs.returns.to_numpy(), tear_sheet.equal_weighted(longs))
     assert ours == pytest.approx(empyrical.beta(longs.returns, index))
 
 

@@ -130,3 +130,9 @@ def test_the_summary_is_strict_json_whatever_happened(returns, targets):
     assert summary["statistics"]["flat"]["total_return"] == 0
     assert "nan" not in summary["verdict"]["sentence"]
     assert not summary["verdict"]["edge"]
+
+
+@pytest.mark.parametrize(("days", "known"), [(2, False), (27, False), (32, True)])
+def test_under_a_month_gives_no_annual_return(days, known):
+    table = example(24 * days, "h").statistics()
+    assert table.loc["annual_return"].notna().tolist() == [known] * 4

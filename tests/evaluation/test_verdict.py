@@ -142,3 +142,19 @@ def test_evidence_from_separate_markets_adds_up():
 def test_a_bad_option_is_refused(options):
     with pytest.raises(bp.ConfigError, match=f"{next(iter(options))} is .*, but must be"):
         planted(50).verdict(**options)
+
+
+@pytest.mark.parametrize(
+    ("costs", "words"),
+    [
+        ({}, "Costs, all by default: fee 0.01%, slippage 0 and spread 0."),
+        ({"fee": 0.001}, "Costs: fee 0.1%; by default, slippage 0 and spread 0."),
+        ({"fee": 0, "slippage": 0.0005, "spread": 0.02}, "Costs: fee 0, slippage 0.05% and spread 0.02."),
+    ],
+)
+def test_it_names_its_costs_and_says_which_were_defaults(costs, words):
+    result = replace(planted(100), market=bp.Market(**costs))
+    assert str(result.verdict()).endswith(words)
+    for summary in (result.summary(), result.verdict().summary()):
+        assert summary["costs"].items() >= ({"fee": 0.0001} | costs).items()
+        assert set(summary["costs"]) - set(summary["default_costs"]) == set(costs)

@@ -13,6 +13,7 @@ from btprep.errors import ConfigError
 from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester
 from btprep.evaluation.baselines import Comparison, compare_each
+from btprep.evaluation.benchmark import Prices
 from btprep.evaluation.explanation import MOST_CURVES, Explanation, draw_importance, draw_response, explain
 from btprep.evaluation.overfitting import in_sample, side_by_side
 from btprep.evaluation.reports import charts, page, sections
@@ -64,9 +65,10 @@ def page_of(
     title: str = "Backtest",
     files: Sequence[str] = (),
     baselines: Mapping[str, Any] | None = None,
+    benchmark: Prices | None = None,
 ) -> page.Page:
     """The page for what an agent's backtest of those bars `found`."""
-    results, compared = by_symbol(found), compare_each(found, baselines)
+    results, compared = by_symbol(found), compare_each(found, baselines, benchmark)
     parts = [
         sections.banner(judge(list(results.values())), *map(page.note, remarks(results))),
         *([_instruments(found, compared)] if isinstance(found, dict) else one_account(found, *compared.values())),

@@ -9,11 +9,13 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from btprep._runtime.files import replacing
+from btprep._runtime.files import FileKind, matching, replacing
 from btprep._version import __version__
 from btprep.evaluation.wording import UNDEFINED, number
 
 Format = Callable[[Any], str]
+
+PAGE = FileKind("a btprep report", matching(rb"<footer>Made by btprep "))
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -32,13 +34,14 @@ class Page:
         template = _TEMPLATES.get_template("page.html")
         self.html = template.render(title=title, subtitle=subtitle, parts=parts, version=__version__)
 
-    def save(self, path: str | PathLike) -> None:
+    def save(self, path: str | PathLike, *, overwrite: bool = False) -> None:
         """Write the page.
 
         Args:
-            path: the file to write, in place of any that is there.
+            path: the file to write. It replaces an earlier report.
+            overwrite: whether to replace a file of any other kind too.
         """
-        with replacing(Path(path).expanduser()) as draft:
+        with replacing(Path(path).expanduser(), PAGE, overwrite=overwrite) as draft:
             draft.write_text(self.html, encoding="utf-8", errors="replace")
 
     def __repr__(self) -> str:

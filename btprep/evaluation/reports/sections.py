@@ -19,7 +19,7 @@ from btprep.evaluation.statistics import drawdown, profit
 from btprep.evaluation.verdict import Verdict, judge
 from btprep.evaluation.wording import STRATEGIES, extent, in_words, percent, time_format
 
-TONES = {"edge": "good", "loss": "bad", "ruin": "bad", "trained_on": "unfair"}
+TONES = {"edge": "good", "loss": "bad", "ruin": "bad", "trained_on": "unfair", "look_ahead": "unfair"}
 BAND_POINTS = 300
 
 MOST_ASSETS, CLOSE_UP_BARS, LISTED_TRADES = 6, 150, 50
@@ -27,10 +27,12 @@ EXPOSURE_SPANS = 300
 LONGEST_LABEL = 50  # characters, so that three fit across a chart
 
 
-def result_page(result: BacktestRecord, comparison: Comparison, remarks: Sequence[str]) -> page.Page:
+def result_page(
+    result: BacktestRecord, comparison: Comparison, remarks: Sequence[str], trials: int | None
+) -> page.Page:
     """The page for a backtest of which nothing is known but its result."""
     market = page.part("settings", {"Market": changes(result.market, always={"fee"})})
-    parts = [banner(judge([result]), *map(page.note, remarks)), *one_account(result, comparison)]
+    parts = [banner(judge([result], trials=trials), *map(page.note, remarks)), *one_account(result, comparison)]
     return page.Page("Backtest", subtitle(by_symbol(result)), [*parts, page.section("Settings", market)])
 
 

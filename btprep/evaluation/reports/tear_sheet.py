@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from btprep.errors import counted
 from btprep.evaluation import tear_sheet
+from btprep.evaluation.benchmark import beta
 from btprep.evaluation.breakdown import returns_of
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.reports import charts, page
@@ -100,7 +101,7 @@ def sides(result: BacktestRecord) -> Markup:
     }
     rows = "Sum of returns", "Mean exposure", "Beta to the equal-weighted market"
     table = {
-        name: [percent(returns.sum()), percent(exposure.sum(axis=1).mean()), number(tear_sheet.beta(returns, market))]
+        name: [percent(returns.sum()), percent(exposure.sum(axis=1).mean()), number(beta(returns, market))]
         for name, (returns, exposure) in columns.items()
     }
     return page.section("Long and short", chart.html, page.table(pd.DataFrame(table, rows)))

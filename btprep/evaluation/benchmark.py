@@ -1,0 +1,103 @@
+"""A benchmark's prices on a backtest's times, and an equity curve's alpha, beta and tracking against them."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.bars import as_bars
+from btprep.data.calendar import years_spanned
+from btprep.data.spacing import bar_size, in_words
+from btprep.errors import ConfigError, DataError, counted
+from btprep.evaluation.breakdown import returns_of
+from btprep.evaluation.record import BacktestRecord
+
+Prices: TypeAlias = pd.Series | pd.DataFrame | BacktestRecord
+
+FEWEST_SHARED = 3  # times, which give the two returns that a slope needs
+SHORTEST_YEARS = 28 / 365.25  # a good fortnight compounds to nonsense, so it gives no annual return
+MOST_MISSING = 0.1  # of the backtest's bars: another exchange's holidays are fewer
+
+
+class Benchmark:
+    """Prices to judge a backtest against, on the bars that both have.
+
+    Attributes:
+        prices: the benchmark's, on those bars.
+    """
+
+    def __init__(self, given: Prices, result: BacktestRecord) -> None:
+        self._times = result.frame.index
+        prices = _comparable(_as_prices(given), self._times).reindex(self._times)
+        self._shared, self.prices = prices.notna().to_numpy(), prices.dropna()
+        if len(self.prices) < FEWEST_SHARED:
+            first, last = (time.isoformat() for time in self._times[[0, -1]])
+            raise DataError(
+                f"The benchmark has a price at {len(self.prices)} of the backtest's times, which run from {first} to "
+                f"{last}. Give prices for that period, stamped with the start of each bar as these are."
+            )
+        self._years = years_spanned(self.prices.index)
+        self._returns = returns_of(self.prices.to_numpy())
+
+    def figures(self, equity: np.ndarray) -> dict[str, float]:
+        """Compare an equity curve on the backtest's times with the benchmark. All but `beta` are annualised."""
+        ours, theirs = returns_of(equity[self._shared]), self._returns
+        slope, active, per_year = beta(ours, theirs), ours - theirs, len(ours) / self._years
+        tracking_error = np.sqrt(per_year) * active.std(ddof=1)
+        return {
+            "alpha": per_year * (ours - slope * theirs).mean() if self._years >= SHORTEST_YEARS else np.nan,
+            "beta": slope,
+            "tracking_error": tracking_error,
+            "information_ratio": per_year * active.mean() / tracking_error if tracking_error > 1e-12 else np.nan,
+        }
+
+    def remarks(self) -> Iterator[str]:
+        """Say so if the benchmark lacks many of the backtest's bars."""
+        if 1 - self._shared.mean() > MOST_MISSING:
+            yield (
+                f"The benchmark has {len(self.prices):,} of the backtest's {counted(len(self._times), 'bar')}. Alpha, "
+                "beta and tracking are from the returns between those."
+            )
+
+
+def beta(returns: np.ndarray, market: np.ndarray) -> float:
+    """Return the slope of some returns on the market's."""
+    return np.cov(returns, market)[0, 1] / market.var(ddof=1) if len(market) > 1 and market.std() else np.nan
+
+
+def _as_prices(given: object) -> pd.Series:
+    if isinstance(given, BacktestRecord):
+        return given.frame["equity"]
+    if isinstance(given, pd.DataFrame) and given.shape[1] > 1:
+        return as_bars(given)["close"]
+    if not isinstance(given, pd.Series | pd.DataFrame) or not isinstance(given.index, pd.DatetimeIndex):
+        raise ConfigError(
+            f"benchmark must be a Series of prices by time, a DataFrame of bars or a Result, not {given!r:.200}."
+        )
+    prices = given.iloc[:, 0] if isinstance(given, pd.DataFrame) else given
+    prices = pd.to_numeric(prices.dropna(), errors="coerce").astype(float).sort_index()
+    if (unusable := ~(np.isfinite(prices) & (prices > 0))).any():
+        raise DataError(
+            f"The benchmark is {prices[unusable].iloc[0]:g} at {unusable.idxmax().isoformat()}, but must be a positive "
+            "price. If these are returns, pass (1 + returns).cumprod()."
+        )
+    if prices.index.has_duplicates:
+        twice = prices.index[prices.index.duplicated()][0]
+        raise DataError(f"The benchmark has two prices at {twice.isoformat()}. Give each time once.")
+    return prices
+
+
+def _comparable(prices: pd.Series, times: pd.DatetimeIndex) -> pd.Series:
+    """Return the prices in the zone of the times. Bars of another size that start together do not close together."""
+    if (prices.index.tz is None) != (times.tz is None):
+        theirs, ours = ("no zone", "have one") if times.tz else ("a zone", "have none")
+        raise DataError(f"The benchmark's times have {theirs}, but the backtest's {ours}. Use tz_localize on one.")
+    if min(len(prices), len(times)) > 1:
+        sizes = [bar_size(pd.DataFrame(index=x)) for x in (prices.index, times)]
+        if sizes[0] != sizes[1]:
+            raise DataError(
+                f"The benchmark has bars of {in_words(sizes[0])}, but the backtest's are of {in_words(sizes[1])}. "
+                "Resample one to the other's size."
+            )
+    return prices.tz_convert(times.tz) if times.tz else prices

@@ -1,0 +1,220 @@
+"""Finds look-ahead that came in with the data: columns and targets that hold the future, and a filter in `tradable`.
+
+btprep's own layers are causal, so what is made from prices alone needs no check. Anything else is judged by how well it
+foretells later returns, beyond what earlier prices do. So a strong edge in the prices themselves is no leak.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from btprep.data.instruments import Instruments, view_of
+from btprep.data.names import PRICES, identifier
+from btprep.data.spacing import epoch_seconds
+from btprep.errors import DataError, quoted
+from btprep.layers.expressions.syntax import Call, Column, Operation, Series, parse
+from btprep.market import Market
+from btprep.market.accounts import traded_symbols
+
+TARGETS, TRADABLE = "targets", "tradable"  # what `Market.trusted` may name, besides columns
+TARGET_COLUMN = "btprep_target"  # in which targets that were made elsewhere ride on the bars, for a rule to read
+OWN_COLUMNS = *PRICES, "raw_close", "volume", "time", TARGET_COLUMN
+
+# By horizon in bars, the most correlation that a real signal has with the return. Real ones seldom pass 0.1 over one
+# bar, and gain with the horizon. A leak of any length gives over 0.5 at one of these.
+MOST_CORRELATION = {1: 0.3, 4: 0.3, 16: 0.35, 64: 0.4, 256: 0.4, 1024: 0.4}
+ERRORS_ABOVE_MOST, ERRORS_ABOVE_ZERO = 2, 5  # standard errors: so many that luck passes in none of thousands of columns
+FEWEST_SAMPLES, MOST_SAMPLES = 15, 5000
+MOST_ALONE = 10  # assets that are tested one by one, as well as together
+LAGS = 0.25, 0.5, 1, 2, 4, 16, 64  # in horizons: the earlier returns that may explain a later one
+
+
+class Leak(NamedTuple):
+    """Evidence that some values hold the future: their correlation with the return over the next `horizon` bars."""
+
+    correlation: float
+    horizon: int
+
+    def __str__(self) -> str:
+        span = "the next bar" if self.horizon == 1 else f"the next {self.horizon:,} bars"
+        return f"a correlation of {self.correlation:+.2f} with the return over {span}, which is implausibly good"
+
+
+class LeakDetector:
+    """Tests values against the later returns of some assets.
+
+    All arrays are [N], with the assets' bars end to end. A later return starts at the next open, as a fill does.
+    """
+
+    def __init__(self, frames: Sequence[pd.DataFrame]) -> None:
+        self.frames, lengths = frames, np.array([len(x) for x in frames])
+        self._log_open, self._log_close = (np.log(self.column(name)) for name in ("open", "close"))
+        self._asset, self._longest = np.repeat(np.arange(len(frames)), lengths), lengths.max()
+        self._stops = np.cumsum(lengths)
+        self._starts = self._stops - lengths
+
+    def column(self, name: str) -> np.ndarray:
+        """Return a column of all the frames, with NaN for one that lacks it."""
+        return np.concatenate([x[name].to_numpy(float) if name in x else np.full(len(x), np.nan) for x in self.frames])
+
+    def in_column(self, name: str) -> Leak | None:
+        """Test a column as it is, by its changes, and as a price. A later price shows only beside the present one."""
+        values = self.column(name)
+        known = np.isfinite(values)
+        changes = np.full(len(values), np.nan)
+        changes[known] = np.diff(values[known], prepend=np.nan)
+        forms = [values, changes, *([values / np.exp(self._log_close)] if (values[known] > 0).all() else [])]
+        return self._strongest(forms, self._samples(values))
+
+    def in_targets(self, targets: np.ndarray) -> Leak | None:
+        """Test the position that was chosen at each close."""
+        return self._strongest([targets], self._samples(targets))
+
+    def _samples(self, values: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield the sets of rows to test: all that have a value, and those on which a slow one changes.
+
+        A day's close that is merged into its hours, or a monthly choice of assets, tells most on its first bar.
+        """
+        known = np.flatnonzero(np.isfinite(values))
+        changed = known[1:][np.diff(values[known]) != 0]
+        alone = range(len(self.frames)) if 1 < len(self.frames) <= MOST_ALONE else ()
+        for rows in [known, changed] if 3 * len(changed) < len(known) else [known]:
+            for some in [rows, *(rows[self._asset[rows] == asset] for asset in alone)]:
+                # At random, since an even step could land on the same hour of every day.
+                draws = np.random.default_rng(0).integers(len(some) or 1, size=MOST_SAMPLES)
+                yield some if len(some) <= MOST_SAMPLES else some[np.sort(draws)]
+
+    def _strongest(self, forms: Sequence[np.ndarray], samples: Iterator[np.ndarray]) -> Leak | None:
+        """Return the strongest leak in the first sample that has any."""
+        for rows in samples:
+            if leaks := [leak for x in forms for leak in self._leaks(x, rows[np.isfinite(x[rows])])]:
+                return max(leaks, key=lambda leak: abs(leak.correlation))
+        return None
+
+    def _leaks(self, values: np.ndarray, rows: np.ndarray) -> Iterator[Leak]:
+        if len(rows) < FEWEST_SAMPLES or not np.ptp(values[rows]):
+            return
+        ranks, bars_left = _ranks(values[rows]), self._stops[self._asset[rows]] - rows - 1
+        for horizon, most in MOST_CORRELATION.items():
+            usable = bars_left >= horizon
+            at, signal = rows[usable], ranks[usable]
+            if min(len(at), self._longest // horizon) < FEWEST_SAMPLES:
+                return
+            later = _tamed(self._log_close[at + horizon] - self._log_open[at + 1])
+            if abs(correlation := _correlation(signal, later)) <= most:
+                continue
+            # Returns that overlap count once, and so do those of several assets at one time.
+            independent = len(np.unique(self._time[at] // horizon))
+            error = 1 / np.sqrt(max(independent - 3, 1))
+            least = np.tanh(max(np.arctanh(most) + ERRORS_ABOVE_MOST * error, ERRORS_ABOVE_ZERO * error))
+            if abs(correlation) > least and abs(_correlation(self._beyond_prices(signal, at, horizon), later)) > most:
+                yield Leak(correlation, horizon)
+
+    def _beyond_prices(self, signal: np.ndarray, rows: np.ndarray, horizon: int) -> np.ndarray:
+        """Return the part of a signal that the assets' earlier prices, and the whole market's, do not explain."""
+        lags, first = {1, 2, *(int(np.ceil(x * horizon)) for x in LAGS)}, self._starts[self._asset[rows]]
+        level = pd.Series(self._log_close).groupby(self._asset).transform("mean").to_numpy()
+        paths = [self._log_close - level, *([self._market] if len(self.frames) > 1 else [])]
+        moves = [path[rows] - path[np.maximum(rows - lag, first)] for path in paths for lag in sorted(lags)]
+        earlier = np.stack([np.ones(len(rows)), *map(_tamed, [*moves, *(path[rows] for path in paths)])], axis=1)
+        left = signal - earlier @ np.linalg.lstsq(earlier, signal)[0]
+        return left if left.std() > 1e-9 * signal.std() else np.zeros(len(rows))
+
+    @cached_property
+    def _time(self) -> np.ndarray:
+        """The number of each row's time among those of all the assets."""
+        return np.unique(np.concatenate([epoch_seconds(x.index) for x in self.frames]), return_inverse=True)[1]
+
+    @cached_property
+    def _market(self) -> np.ndarray:
+        """The log price of the equal-weighted market, at each row's time."""
+        returns = np.diff(self._log_close, prepend=0)
+        returns[self._starts[self._starts < self._stops]] = 0
+        return np.cumsum(np.bincount(self._time, returns) / np.bincount(self._time))[self._time]
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - counts / 2)[place]
+
+
+def _tamed(returns: np.ndarray) -> np.ndarray:
+    """Centre some returns and bound their outliers, so that no crash decides a correlation."""
+    centred = returns - returns.mean()
+    size = np.abs(centred).mean()
+    return np.tanh(centred / (3 * size)) if size > 1e-12 else np.zeros(len(returns))
+
+
+def _correlation(x: np.ndarray, y: np.ndarray) -> float:
+    x, y = x - x.mean(), y - y.mean()
+    return float(x @ y / (np.sqrt((x @ x) * (y @ y)) or 1))
+
+
+def extra_columns(columns: Collection[str]) -> list[str]:
+    """Pick the columns that are not a bar's own prices, volume or time, of the traded asset or of another."""
+    return [name for name in dict.fromkeys(columns) if name.rpartition(".")[2] not in OWN_COLUMNS]
+
+
+def is_trusted(market: Market, name: str) -> bool:
+    """Say whether the user vouches for a column, under the name that it has in the file or in the bars."""
+    return name in market.trusted or name in map(identifier, market.trusted)
+
+
+def in_columns(market: Market, detector: LeakDetector, columns: Collection[str]) -> Iterator[str]:
+    """Describe each of the columns that holds the future and is not trusted."""
+    for name in extra_columns(columns):
+        if not is_trusted(market, name) and (leak := detector.in_column(name)):
+            yield (
+                f"The column {quoted(name)} has {leak}: it may look ahead, as a label does, or a longer bar's close "
+                f"that was merged into its shorter bars. Shift it or leave it out. {_to_overrule(name)}"
+            )
+
+
+def in_targets(market: Market, detector: LeakDetector, targets: np.ndarray, label: str) -> Iterator[str]:
+    """Describe the targets if they hold the future and are not trusted. `label` follows "The targets"."""
+    if market.legs > 1 or is_trusted(market, TARGETS):  # a spread has no return of its own to compare with
+        return
+    if leak := detector.in_targets(targets):
+        yield (
+            f"The targets{label} have {leak}: they may look ahead, as a label that was not shifted does. Each must "
+            f"use nothing later than its own bar's close. {_to_overrule(TARGETS)}"
+        )
+
+
+def in_tradable(market: Market) -> Iterator[str]:
+    """Describe `tradable` if it reads prices that come after the open at which it lets an order fill."""
+    text = market.tradable
+    if isinstance(text, str) and not is_trusted(market, TRADABLE) and _reads_later_prices(parse(text)):
+        yield (
+            f"tradable is {quoted(text)}, which reads a bar's prices to decide whether an order fills at that same "
+            f"bar's open. Put a filter on prices in the strategy. {_to_overrule(TRADABLE)}"
+        )
+
+
+def _reads_later_prices(series: Series) -> bool:
+    match series:
+        case Column(name=name):
+            return name.rpartition(".")[2] in ("high", "low", "close", "raw_close")
+        case Call(function="lag"):
+            return False
+        case Operation(operands=[Column(name=one), Column(name=other)]) if {one, other} == {"high", "low"}:
+            return False  # a bar with no range marks a halt
+        case Call(inputs=parts) | Operation(operands=parts):
+            return any(map(_reads_later_prices, parts))
+    return False
+
+
+def _to_overrule(name: str) -> str:
+    return f"If you know that nothing leaks, set trusted = [{quoted(name)}] in the market."
+
+
+def refuse_leaking_columns(market: Market, bars: Instruments, columns: Collection[str]) -> None:
+    """Raise a DataError that names any of these columns of the training bars that holds the future."""
+    if not extra_columns(columns):
+        return
+    frames = [view_of(symbol, bars, bars[symbol].index, columns) for symbol in traded_symbols(market, bars)]
+    if found := list(in_columns(market, LeakDetector(frames), columns)):
+        raise DataError("\n".join(found))
