@@ -51,6 +51,7 @@ from btprep.learning.workers.spaces import Spaces, spaces_of
 from btprep.learning.workers.vector_env import MakeEnv
 from btprep.live.drift import pooled_schema, with_ranges
 from btprep.live.export import export
+from btprep.live.step import CompiledModel
 from btprep.live.trader import Trader
 from btprep.market import Market
 from btprep.storage.folder import write_timers
@@ -393,8 +394,8 @@ class Agent:
             trader = agent.live().warm_up(train)
             print(trader.step(test.iloc[0]), trader.order)
         """
-        parts = self._tradable()
-        return Trader(*parts, state, symbols=symbols, take_over=take_over, journal=journal, all_closed=all_closed)
+        model = CompiledModel(*self._tradable())
+        return Trader(model, state, symbols=symbols, take_over=take_over, journal=journal, all_closed=all_closed)
 
     def export(self, path: str | PathLike, *, symbols: Sequence[str] | None = None, overwrite: bool = False) -> None:
         """Write a TensorFlow SavedModel, from raw bars to a decision, which runs without btprep.

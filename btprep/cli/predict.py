@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from btprep.cli.arguments import AsJson, Code, Run, Symbols, split_symbols, with_read_options
-from btprep.cli.loading import load_agent, load_code, load_to_trade, merge_options
+from btprep.cli.loading import load_agent, merge_options
 from btprep.cli.terminal import say
 from btprep.data.io.options import ReadOptions
 from btprep.errors import BtprepWarning, ConfigError
@@ -36,6 +36,7 @@ def predict(
     all_closed: Annotated[bool, typer.Option("--all-closed", help="No bar in the input is still forming.")] = False,
     restate: Annotated[list[str] | None, typer.Option(help="Go on from this history, as after a split.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Trade again after a halt. Give it once.")] = False,
+    confirm: Annotated[bool, typer.Option("--confirm", help="Believe the last bar, if doubted. Give it once.")] = False,
     journal: Annotated[Path | None, typer.Option(help="Add each bar, decision and order to this file.")] = None,
     units: Annotated[str | None, _of_the_account("The units held. For several symbols, as in eth=2,btc=0.")] = None,
     equity: Annotated[str | None, _of_the_account("The account's value at the close.")] = None,
@@ -48,8 +49,9 @@ def predict(
     from btprep.cli.jobs import inherited_options
     from btprep.data.io.files import find_files
     from btprep.live.downloads import is_up_to_date
+    from btprep.live.predicting import Predictor, needs_symbols
     from btprep.live.real_account import RealAccount
-    from btprep.live.saving import identity, read_state
+    from btprep.live.saving import read_state
     from btprep.storage.folder import digest_of, read_manifest, require_run
 
     require_run(run)
@@ -70,22 +72,22 @@ def predict(
         given, digest = merge_options(inherited, reading), digest_of(run)
         warn = partial(warnings.warn, category=BtprepWarning)
         account = RealAccount.from_flags(units=units, equity=equity, entry=entry)
-        if state and resuming and files and skip_seen and not (restate or resume):
+        if state and resuming and files and skip_seen and not (restate or resume or confirm):
             earlier, size = read_state(state), (read_manifest(run)["bars"] or {}).get("bar_seconds", 0)
             if earlier.header.run == digest and is_up_to_date(earlier, files, history or [], given, size, warn):
                 return
-        agent = load_to_trade(run, load_code(code))
-        from btprep.live.predicting import Predictor
+        agent = load_agent(run, code)
+        from btprep.live.step import identity
 
         if state and resuming and read_state(state).header.agent == identity(agent._strategy, agent.market):
             take_over = None  # an earlier start has done it
         saved = state if resuming and not take_over else None
         asked = split_symbols(symbols)
         trader = agent.live(saved, symbols=asked, take_over=take_over, journal=journal, all_closed=all_closed)
-        if trader.validator.needs_symbols and not given.get("symbol"):
+        if needs_symbols(trader, asked) and not given.get("symbol"):
             given.setdefault("all_symbols", True)
-        trader.run, options = digest, ReadOptions(**given)
-        predictor = Predictor(trader, state, options, skip_seen, partial(print, flush=True), warn, account)
+        trader.notes.run, options = digest, ReadOptions(**given)
+        predictor = Predictor(trader, state, options, skip_seen, partial(print, flush=True), warn, account, confirm)
         if resume:
             trader.resume()
         if restate:

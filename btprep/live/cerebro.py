@@ -11,9 +11,10 @@ import pandas as pd
 from btprep.data.instruments import as_given, by_symbol, is_lone
 from btprep.data.names import identifier
 from btprep.errors import BtprepWarning, ConfigError, counted
-from btprep.live.feed_times import is_backfill, start_of_bar
+from btprep.live.feed_times import is_backfill, is_live, resampler_of, start_of_bar
 from btprep.live.inputs import NO_EQUITY, frames_of
 from btprep.live.levels import NAMES, rests_orders
+from btprep.live.model import RefusedBar
 from btprep.market import Column
 from btprep.market.orders import UNITS_TOLERANCE
 from btprep.market.panels import TERMS
@@ -29,11 +30,13 @@ class AgentStrategy(bt.Strategy):
         history: earlier bars to warm up on.
         symbols: which of several feeds to trade. Each feed is named by its symbol.
         times_at_end: true if the feeds stamp each bar with its end, and not its start.
+        all_closed: true if a live feed never sends a bar that is still forming.
         journal: a file to add each bar, decision and order to.
 
     Attributes:
         target: the last decision.
         refused: the orders that the broker refused.
+        confirm: set it to true to have the next bar believed, whatever its prices.
 
     Example:
         import backtrader as bt
@@ -45,13 +48,22 @@ class AgentStrategy(bt.Strategy):
         cerebro.run()
     """
 
-    params = (("agent", None), ("history", None), ("symbols", None), ("times_at_end", False), ("journal", None))
+    params = (
+        ("agent", None),
+        ("history", None),
+        ("symbols", None),
+        ("times_at_end", False),
+        ("journal", None),
+        ("all_closed", False),
+    )
 
     def start(self) -> None:
         agent = self.p.agent
         if not hasattr(agent, "live"):
             raise ConfigError("AgentStrategy needs a trained agent: cerebro.addstrategy(AgentStrategy, agent=agent).")
-        self._trader = agent.live(symbols=self.p.symbols, journal=self.p.journal, all_closed=True)
+        all_closed = self.p.all_closed or all(map(resampler_of, self.datas))
+        self._trader = agent.live(symbols=self.p.symbols, journal=self.p.journal, all_closed=all_closed)
+        self._trader.feed.historical = not any(map(is_live, self.datas))
         self._feeds = self._feeds_by_symbol()
         self._traded = self._traded_feeds()
         if self.p.history is not None:
@@ -59,12 +71,13 @@ class AgentStrategy(bt.Strategy):
         # The broker charges the costs, so a feed need not have their columns.
         costs = [getattr(agent.market, term) for term in TERMS if term != "lot"]
         columns = {identifier(cost.name) for cost in costs if isinstance(cost, Column)}
-        self._free = dict.fromkeys(columns - set(self._trader.validator.strategy.columns_read), 0.0)
+        self._free = dict.fromkeys(columns - set(self._trader.model.requirements.columns_read), 0.0)
         self._lengths = dict.fromkeys(self._feeds, 0)
         self._starts: dict[str, pd.Timestamp] = {}  # of each feed's last bar
         self._backfill: dict[pd.Timestamp, dict[str, dict[str, float]]] = {}
         self._working: dict[str, tuple[object, list[bt.Order]]] = {}  # each symbol's orders, and what they are for
         self.target: Any = None
+        self.confirm = False
         self.refused: list[bt.Order] = []
 
     def prenext(self) -> None:
@@ -77,11 +90,17 @@ class AgentStrategy(bt.Strategy):
         for symbol, feed in fresh.items():
             self._starts[symbol] = start = self._start_of(symbol, feed)
             moments.setdefault(start, {})[symbol] = self._bar(feed)
-        size = self._trader.validator.schema.bar_seconds
+        size = self._trader.feed.schema.bar_seconds
         for time, bars in sorted(moments.items()):
-            if any(is_backfill(fresh[symbol], size) for symbol in bars):
+            try:
+                self._trader.feed.refuse_future(time)
+            except RefusedBar as error:
+                _warn(f"{error} It was passed over.")
+                continue
+            if any(is_backfill(fresh[symbol], size) for symbol in bars) or self._trader.feed.is_forming(time):
                 self._backfill.setdefault(time, {}).update(bars)
             else:
+                self._backfill.pop(time, None)  # it was still forming when it first came
                 self._catch_up()
                 self._trade(time, bars)
 
@@ -92,8 +111,8 @@ class AgentStrategy(bt.Strategy):
             self._backfill = {}
 
     def _trade(self, time: pd.Timestamp, bars: dict[str, dict[str, float]]) -> None:
-        if self._trader.validator.has_seen(time):  # as in the hour that a change of the clocks repeats
-            self._trader.validator.check_again({time: bars})
+        if self._trader.feed.has_seen(time):  # as in the hour that a change of the clocks repeats
+            self._trader.compare(frames_of({time: bars}))
             _warn(f"Passed over the bar at {time.isoformat()}, as the agent is already at {self._trader.time}.")
             return
         self._note_refusals()
@@ -106,13 +125,15 @@ class AgentStrategy(bt.Strategy):
         units = {symbol: position.size for symbol, position in positions.items()}
         entry = {symbol: position.price for symbol, position in positions.items()}
         equity = equity or sys.float_info.min  # a simulated broker that has nothing is really ruined
-        self.target = self._trader.step(given, units=units, equity=equity, entry=entry)
+        self.target = self._trader.step(given, units=units, equity=equity, entry=entry, confirm=self.confirm)
+        self.confirm, doubted = False, self._trader.doubted
         wanted = by_symbol(self._trader.wanted)
         levels = dict.fromkeys(units, dict.fromkeys(NAMES))
         if rests_orders(self.p.agent.market):
             levels = dict.fromkeys(units, self._trader.levels) if is_lone(units) else self._trader.levels
         for symbol in sorted(units, key=lambda symbol: wanted[symbol] > units[symbol]):  # sales pay for purchases
-            self._order(symbol, units[symbol], wanted[symbol], levels[symbol])
+            if symbol not in doubted:  # its resting orders stay as they are
+                self._order(symbol, units[symbol], wanted[symbol], levels[symbol])
 
     def stop(self) -> None:
         if len(self.refused) > 1:
@@ -121,7 +142,7 @@ class AgentStrategy(bt.Strategy):
             _warn("The agent placed no order, since its feed never went live. A live feed must send the LIVE notice.")
         elif self.target in (None, dict.fromkeys(self._traded)):
             _warn(
-                f"The agent made no decision, since it needs {self._trader.validator.strategy.warmup:,} bars to warm "
+                f"The agent made no decision, since it needs {self._trader.model.requirements.warmup:,} bars to warm "
                 "up. Supply more bars, or earlier ones as history."
             )
 
@@ -137,7 +158,7 @@ class AgentStrategy(bt.Strategy):
         return feeds
 
     def _traded_feeds(self) -> dict[str, bt.DataBase]:
-        layout = self._trader.validator.fix_symbols(self._feeds)
+        layout = self._trader.fix_symbols(self._feeds)
         if len(layout.accounts) > 1:
             raise ConfigError(
                 "The agent trades each instrument in an account of its own, but a Cerebro has one broker. "
@@ -168,9 +189,9 @@ class AgentStrategy(bt.Strategy):
         return bar
 
     def _start_of(self, symbol: str, feed: bt.DataBase) -> pd.Timestamp:
-        validator = self._trader.validator
-        zoned = validator.schema.zoned if validator.zoned is None else validator.zoned
-        return start_of_bar(feed, zoned, validator.schema.bar_seconds, self.p.times_at_end, self._starts.get(symbol))
+        known = self._trader.feed
+        zoned = known.schema.zoned if known.zoned is None else known.zoned
+        return start_of_bar(feed, zoned, known.schema.bar_seconds, self.p.times_at_end, self._starts.get(symbol))
 
     def _order(self, symbol: str, held: float, wanted: float, levels: dict[str, Any]) -> None:
         """Leave the symbol's orders as they are if they all still serve, and otherwise place them anew."""

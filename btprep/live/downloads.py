@@ -66,10 +66,14 @@ def is_up_to_date(
     A trader would then have nothing to do or to say. In any doubt the answer is no, and it is left to the trader.
     """
     header, held_back = saved.header, list[str]()
-    if not saved.live or header.undelivered:
+    if not saved.state or header.undelivered:
         return False
     by_symbol = {} if is_lone(header.traded) or given.get("symbol") else {"all_symbols": True}
-    options, last, recent = ReadOptions(**by_symbol | given), saved.live.time.item(), RecentBars(saved.recent_bars())
+    options, last, recent = (
+        ReadOptions(**by_symbol | given),
+        saved.state.live.time.item(),
+        RecentBars(saved.recent_bars()),
+    )
 
     def end_of(instruments: Instruments) -> float:
         return all_times(instruments.values())[-1].timestamp()

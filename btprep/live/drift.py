@@ -1,28 +1,21 @@
-"""Noticing that a feature has left the range that it had in training."""
+"""Recording the range that each feature has in training, so that a trader can notice its drift."""
 
-import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
-import pandas as pd
 import tensorflow as tf
 
-from btprep.data.instruments import Instruments, of_symbol
+from btprep.data.instruments import Instruments
 from btprep.data.schema import DataSchema
-from btprep.errors import BtprepWarning, DataError
-from btprep.live.symbols import SymbolLayout
+from btprep.errors import DataError
+from btprep.live.ranges import MEMBER
 from btprep.market import Market
 from btprep.market.orders import is_forced
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.strategy import Input, Strategy
 
-MARGIN = 0.25  # of a range's width. New bars set small records by chance alone.
 ROWS = 65_536  # of features at a time
-_MEMBER = re.compile(r"member \d+, ")  # how an ensemble begins the names of its inputs
-
-Drifting = frozenset[tuple[int, int]]  # positions and channels
 
 
 def watched_inputs(strategy: Strategy) -> dict[str, Input]:
@@ -37,7 +30,7 @@ def watched_inputs(strategy: Strategy) -> dict[str, Input]:
 def range_names(inputs: Mapping[str, Input]) -> list[str]:
     """Name each channel as `DataSchema.ranges` does: after its member of an ensemble, if it belongs to one."""
     return [
-        "".join(_MEMBER.findall(name)) + channel
+        "".join(MEMBER.findall(name)) + channel
         for name, each in inputs.items()
         for channel in each.features.channel_names
     ]
@@ -82,37 +75,3 @@ def _channels(watched: Strategy, market: Market, bars: Instruments) -> Iterator[
             each = watched.inputs[name]
             values = each.finish(tf.constant(segment[0])).numpy()[choosing]
             yield from zip(range_names({name: each}), values.T, strict=True)
-
-
-class DriftWatch:
-    """Warns when a feature passes its range by a margin, and again only after it has been back within that range."""
-
-    def __init__(self, ranges: Mapping[str, tuple[float, float]]) -> None:
-        self._ranges = ranges
-        self._bounds: np.ndarray | None = None  # for each channel: its range, and the same with the margin
-        self.drifting: Drifting = frozenset()
-
-    def check(self, layout: SymbolLayout, names: Sequence[str], time: pd.Timestamp, values: np.ndarray) -> Drifting:
-        """Warn of the `values` [V, len(names)] that have just left their ranges, and return all that are outside."""
-        if self._bounds is None:
-            # An ensemble that 0.2.0 saved has its ranges under the channels' own names.
-            found = [self._ranges.get(name) or self._ranges.get(_MEMBER.sub("", name)) for name in names]
-            low, high = np.array([x or (-np.inf, np.inf) for x in found]).reshape(-1, 2).T
-            margin = MARGIN * (high - low) + 1e-9 * np.maximum(abs(low), abs(high))
-            self._bounds = np.array([low, high, low - margin, high + margin])
-        low, high, floor, ceiling = self._bounds
-        beyond = (values < floor) | (values > ceiling)
-        if not (self.drifting or beyond.any()):
-            return self.drifting
-        left = [(row, at) for row, at in np.argwhere(beyond).tolist() if (row, at) not in self.drifting]
-        if left:
-            (row, at), more = left[0], f" So it is with {len(left) - 1:,} more." if left[1:] else ""
-            warnings.warn(
-                f"The feature {names[at]!r}{of_symbol(layout.symbols[layout.owners[row]])} is {values[row, at]:.4g} at "
-                f"{time.isoformat()}, but lay between {low[at]:.4g} and {high[at]:.4g} in training.{more} The agent "
-                "has learnt nothing about such bars. Check the feed, and if it is right, train on newer bars.",
-                BtprepWarning,
-                stacklevel=3,
-            )
-        within = (values >= low) & (values <= high)
-        return frozenset([*left, *(each for each in self.drifting if not within[each])])

@@ -11,15 +11,18 @@ from btprep._runtime.files import FileKind, replacing, require_replaceable
 from btprep.data.instruments import ONE_INSTRUMENT
 from btprep.data.schema import DataSchema
 from btprep.errors import RunError
+from btprep.live.feed import FURTHEST_ZONE, MOST_AHEAD
+from btprep.live.graph import Check, LiveStep, all_sound, first_fault
 from btprep.live.inputs import NO_EQUITY
-from btprep.live.levels import resting_levels, rests_orders
-from btprep.live.step import Check, LiveInputs, LiveStep, all_sound, first_fault
-from btprep.live.symbols import SymbolLayout, symbols_to_trade
+from btprep.live.levels import positions, resting_levels, rests_orders
+from btprep.live.model import LiveInputs
+from btprep.live.symbols import symbols_to_trade
 from btprep.market import Market, hours
 from btprep.strategies.strategy import Strategy
 
-FORMAT = 1
+FORMAT = 2
 CALENDAR = 0.0, 4_102_444_800.0  # 1970 to 2100: a graph knows no time zones, so the hours of these years are listed
+SIGNATURES = "initial_state", "begin", "warm_up", "step", "step_real", "confirm"
 EXPORT = FileKind(
     "an earlier export",
     lambda path: b"step_real" in (path / "saved_model.pb").read_bytes(),
@@ -42,9 +45,8 @@ def export(
         raise RunError("Trading hours depend on the size of the bars, but the agent has met none. Backtest it first.")
     schema = schema or DataSchema(bar_seconds=0, zoned=False, absent=())
     require_replaceable(path, EXPORT, overwrite=overwrite)
-    layout = SymbolLayout(strategy, market, _symbols(strategy, market, schema, symbols))
-    model = Exported(strategy, market, layout, schema.bar_seconds)
-    signatures = {name: getattr(model, name) for name in ("initial_state", "begin", "warm_up", "step", "step_real")}
+    model = Exported(strategy, market, schema, _symbols(strategy, market, schema, symbols))
+    signatures = {name: getattr(model, name) for name in SIGNATURES}
     signatures[tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY] = model.step
     try:
         with replacing(path, EXPORT, overwrite=overwrite) as draft:
@@ -56,10 +58,11 @@ def export(
 class Exported(tf.Module):
     """The module that is saved. It has only functions and variables, so it needs no class of btprep's or the user's."""
 
-    def __init__(self, strategy: Strategy, market: Market, layout: SymbolLayout, bar_seconds: float) -> None:
+    def __init__(self, strategy: Strategy, market: Market, schema: DataSchema, traded: Sequence[str]) -> None:
         super().__init__()
-        graph = LiveStep(strategy, market, layout)
-        spans = hours.holding_spans(market.hours, *CALENDAR, bar_seconds) if market.hours else None
+        graph = LiveStep(strategy, market, traded)
+        layout, ahead = graph.layout, MOST_AHEAD + FURTHEST_ZONE * (not schema.zoned)
+        spans = hours.holding_spans(market.hours, *CALENDAR, schema.bar_seconds) if market.hours else None
         self.weights = [variable.value for layer in strategy.layers for variable in layer.variables]
         self.format = tf.Variable(FORMAT, trainable=False)
         self.symbols, self.columns = (tf.Variable(names, trainable=False) for names in (layout.symbols, layout.columns))
@@ -68,16 +71,20 @@ class Exported(tf.Module):
         time, bars, state = _spec("time"), _spec("bars", *table), _spec("state", graph.states.size)
         assets, accounts = len(layout.traded), len(layout.accounts)
 
-        @tf.function(input_signature=[time, bars, state, _spec("report", *graph.no_report.shape)], autograph=False)
+        @tf.function(input_signature=[time, bars, state, _spec("report", *layout.no_report.shape)], autograph=False)
         def advance(time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor, report: tf.Tensor) -> Outputs:
             in_hours, on_calendar = _in_hours(spans, time)
             stepped, checks = graph(LiveInputs(state, time, bars, in_hours, report))
             checks = [*checks, on_calendar, Check(time, _has_a_bar(bars), ["Every value at the time {} is NaN."])]
-            live = graph.states.unpack(stepped.state).live
-            account = live.account
-            shown = {"wanted": account.ordered, "held": account.size, "equity": account.equity}
-            shown |= {"halted": tf.cast(account.halted, tf.float64), "target": stepped.targets, "state": stepped.state}
-            shown |= resting_levels(tnp, market, account, live.close) if rests_orders(market) else {}
+            checks += [Check(time, time <= tf.timestamp() + ahead, ["The time is {}, which is in the future."])]
+            live, doubts, *_ = graph.states.unpack(stepped.state)
+            shown = positions(tnp, live, doubts) | {"equity": live.account.equity, "doubted": doubts.reason}
+            shown |= {
+                "halted": tf.cast(live.account.halted, tf.float64),
+                "target": stepped.targets,
+                "state": stepped.state,
+            }
+            shown |= resting_levels(tnp, market, live, doubts) if rests_orders(market) else {}
             outputs = {name: tf.reshape(x, [-1]) for name, x in shown.items()}
             return _provided(all_sound(checks), ["The bar is refused.", first_fault(checks)], outputs)
 
@@ -85,7 +92,8 @@ class Exported(tf.Module):
             return {"state": tf.constant(graph.states.pack(graph.initial_state))}
 
         def warm_up(time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor) -> Outputs:
-            with_bars = tf.reduce_sum(tf.math.cumprod(tf.cast(_has_a_bar(bars), tf.int32)))
+            usable = _has_a_bar(bars) & ~(time > tf.timestamp() + ahead)
+            with_bars = tf.reduce_sum(tf.math.cumprod(tf.cast(usable, tf.int32)))
             state, taken = graph.warm_up(state, time, bars, with_bars)
             message = ["The history is refused. Give step its faulty row to learn why. That row is", taken]
             return _provided(tf.equal(taken, tf.maximum(tf.size(time), tf.shape(bars)[0])), message, {"state": state})
@@ -95,16 +103,22 @@ class Exported(tf.Module):
             return warm_up(time, bars, initial_state()["state"])
 
         def step(time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor) -> Outputs:
-            return advance(time, bars, state, graph.no_report)
+            return advance(time, bars, state, layout.no_report)
 
         def step_real(
             time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor, units: tf.Tensor, equity: tf.Tensor, entry: tf.Tensor
         ) -> Outputs:
             report = [tf.reshape(x, [accounts, -1]) + np.zeros(layout.accounts.shape) for x in (units, equity, entry)]
             finite = tf.reduce_all(tf.math.is_finite(report[:2]) & ~tf.math.is_inf(report[2]))
-            known = tf.reduce_all((report[1] != 0) | graph.states.unpack(state).live.account.halted)
+            known = tf.reduce_all((report[1] != 0) | graph.states.unpack(state).live.report.halted)
             outputs = _provided(known, [NO_EQUITY], advance(time, bars, state, tf.stack(report)))
             return _provided(finite, ["The units, equity and entry must be finite."], outputs)
+
+        def confirm(state: tf.Tensor) -> Outputs:
+            """Return the state in which the next bars are believed, whatever their prices."""
+            before = graph.states.unpack(state)
+            doubts = before.doubts._replace(confirmed=tf.ones_like(before.doubts.confirmed))
+            return {"state": graph.states.pack(before._replace(doubts=doubts))}
 
         real = _spec("units", assets), _spec("equity", accounts), _spec("entry", assets)
         history = _spec("time", None), _spec("bars", None, *table)
@@ -114,6 +128,7 @@ class Exported(tf.Module):
             warm_up: [*history, state],
             step: [time, bars, state],
             step_real: [time, bars, state, *real],
+            confirm: [state],
         }.items():
             setattr(self, function.__name__, tf.function(function, input_signature=specs, autograph=False))
 

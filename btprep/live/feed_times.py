@@ -15,6 +15,14 @@ _SECONDS = {bt.TimeFrame.MicroSeconds: 1e-6, bt.TimeFrame.Seconds: 1, bt.TimeFra
 _PERIODS = {bt.TimeFrame.Weeks: "W", bt.TimeFrame.Months: "M", bt.TimeFrame.Years: "Y"}
 
 
+def is_live(feed: bt.DataBase) -> bool:
+    return bool(_source(feed).islive())
+
+
+def resampler_of(feed: bt.DataBase) -> bt.Resampler | None:
+    return next((x for x, *_ in feed._filters if isinstance(x, bt.Resampler)), None)
+
+
 def is_backfill(feed: bt.DataBase, bar_seconds: float) -> bool:
     """Whether the latest bar is an old one, which a live feed sends as it connects."""
     source = _source(feed)
@@ -34,7 +42,7 @@ def start_of_bar(
     zone = _source(feed)._tzinput or feed._tz or dt.UTC
     stamp = pd.Timestamp(bt.num2date(feed.datetime[0]), tz="UTC")
     stamp, exact = stamp.tz_convert(zone), stamp.round("ms").tz_convert(zone)  # its floats are not exact
-    resampler = next((x for x, *_ in feed._filters if isinstance(x, bt.Resampler)), None)
+    resampler = resampler_of(feed)
     daily = resampler.p.timeframe >= bt.TimeFrame.Days if resampler else bar_seconds >= DAY
 
     def shown(time: pd.Timestamp) -> pd.Timestamp:

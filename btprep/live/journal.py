@@ -10,22 +10,30 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from btprep.data.instruments import all_times
 from btprep.errors import BtprepWarning, RunError, counted
-from btprep.live.settling import order_to_place
+from btprep.live.levels import positions
+from btprep.live.state import Doubts, LiveAccount
 from btprep.live.symbols import SymbolLayout
-from btprep.market.state import Account
 
-FORMAT = 1
+FORMAT = 2
 FIRST_KEY = "btprep_journal"  # of the first line, which has the format
 DIGITS = 12  # of an agent's identity
 
 Entry = dict[str, Any]
+
+
+class StepBars(NamedTuple):
+    """The bars of one step, each by its row of the table. A line of the journal has them under these names."""
+
+    bars: Mapping[int, np.ndarray]  # that were believed
+    doubted: Mapping[int, np.ndarray]
+    confirmed: Mapping[int, np.ndarray]  # doubted in the step before, and now believed
 
 
 class Journal:
@@ -50,9 +58,9 @@ class Journal:
         self,
         layout: SymbolLayout,
         time: pd.Timestamp,
-        rows: Mapping[int, np.ndarray],
+        bars: StepBars,
         targets: np.ndarray,
-        account: Account,
+        account: tuple[LiveAccount, Doubts],
         real: bool,
     ) -> None:
         """The bars of one time, what was decided at their close, and the account, which is `real` or on paper."""
@@ -60,10 +68,11 @@ class Journal:
         def named(holders: Iterable[int], values: np.ndarray) -> dict[str, float]:
             return _known([layout.symbols[at] for at in holders], values)
 
-        units = {"held": account.size, "wanted": account.ordered, "order": order_to_place(account)}
-        decided = {"target": named(layout.owners, targets), "equity": named(layout.accounts[:, 0], account.equity)}
-        decided |= {name: named(range(len(layout.traded)), x) for name, x in units.items()}
-        self._add([self._entry(time, bars=_bars(layout, rows), **decided, real=real)])
+        given = {name: _bars(layout, rows) for name, rows in bars._asdict().items() if rows or name == "bars"}
+        equity = account[0].account.equity
+        decided = {"target": named(layout.owners, targets), "equity": named(layout.accounts[:, 0], equity)}
+        decided |= {name: named(range(len(layout.traded)), x) for name, x in positions(np, *account).items()}
+        self._add([self._entry(time, **given, **decided, real=real)])
 
     def add_restatement(self, layout: SymbolLayout, time: pd.Timestamp, ratios: np.ndarray) -> None:
         """From the bar after `time`, each symbol's prices are `ratios` times what they would have been."""
@@ -119,6 +128,8 @@ def read_journal(path: Path) -> list[Entry]:
             entry = json.loads(line)
             entry |= {"time": pd.Timestamp(entry["time"]), "agent": entry["agent"]}
             _drop_superseded(entries, entry)
+            if "confirmed" in entry and entries and "doubted" in entries[-1]:
+                entries[-1]["bars"] |= entry["confirmed"]
         except (ValueError, LookupError, TypeError):
             damaged.append(number)
         else:

@@ -1,13 +1,14 @@
-"""The prices at which a live account's orders are to rest at the broker over the next bar."""
+"""What a trader's user is shown: the units, the order, and the prices at which to rest orders over the next bar."""
 
 from types import ModuleType
 
 import numpy as np
 
+from btprep.live.state import Doubts, LiveAccount
 from btprep.market import Market
 from btprep.market.broker import average_price, holding
 from btprep.market.exits import levels
-from btprep.market.state import LIMIT, Account, Array, Fill, order_types
+from btprep.market.state import LIMIT, Array, Fill, order_types
 
 NAMES = "limit", "stop", "take_profit", "exit_units"
 
@@ -16,19 +17,31 @@ def rests_orders(market: Market) -> bool:
     return len(order_types(market)) > 1
 
 
-def resting_levels(xp: ModuleType, market: Market, account: Account, close: Array) -> dict[str, Array]:
+def positions(xp: ModuleType, live: LiveAccount, doubts: Doubts) -> dict[str, Array]:
+    """Return the units `held`, those `wanted` and the `order`, each [B, A]. A doubted asset wants what it holds."""
+    sure = xp.isnan(doubts.units)
+    held, wanted = (xp.where(sure, units, doubts.units) for units in (live.account.size, live.account.ordered))
+    return {"held": held, "wanted": wanted, "order": live.orders.latest}
+
+
+def resting_levels(xp: ModuleType, market: Market, live: LiveAccount, doubts: Doubts) -> dict[str, Array]:
     """The order's `limit`, the nearer `stop`, the `take_profit`, and the `exit_units` that those two would close.
 
     Each is [B, A], and NaN where there is none. The exits are for what will be held once the order has filled, at its
     limit or else at this close. But a limit may not fill, so beside one they are for what is held already, if anything.
     """
+    account, close = live.account, live.close
     none = xp.zeros_like(close) + np.nan
     limit = account.working.get(LIMIT, xp.zeros_like(close))
     size = xp.where((limit > 0) & (account.size != 0), account.size, account.ordered)
     price = xp.where(limit > 0, limit, close)
     after = holding(xp, account, size, average_price(xp, account, size, Fill(size - account.size, price, price)))
     exits = levels(xp, market, after) if market.intrabar else {}
-    found = {"limit": limit, "stop": none, "take_profit": exits.pop("take_profit", none)}
+    found = {
+        "limit": xp.where(xp.isnan(doubts.units), limit, none),
+        "stop": none,
+        "take_profit": exits.pop("take_profit", none),
+    }
     for level in exits.values():
         found["stop"] = xp.where(size * found["stop"] > size * level, found["stop"], level)
     shown = {name: xp.where((x > 0) & ((size != 0) | (name == "limit")), x, none) for name, x in found.items()}

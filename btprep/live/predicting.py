@@ -2,15 +2,16 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import ONE_INSTRUMENT, Instruments, all_times, by_symbol
+from btprep.data.instruments import ONE_INSTRUMENT, Instruments, all_times, as_given, by_symbol, is_lone
 from btprep.data.io.options import ReadOptions, option
 from btprep.data.io.pipe import ORIGIN, Line, Pipe
 from btprep.data.io.rows import column_groups
@@ -18,11 +19,12 @@ from btprep.data.io.table import Table
 from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError, counted
+from btprep.live.doubts import CLOSE, bears_out
 from btprep.live.downloads import Download, back_to_start, read_download
-from btprep.live.feed import FeedValidator
+from btprep.live.inputs import frames_of
 from btprep.live.levels import rests_orders
+from btprep.live.model import RefusedBar
 from btprep.live.real_account import RealAccount
-from btprep.live.step import RefusedBar
 from btprep.live.trader import Trader
 
 BATCH = 1024  # bars of a file from one save to the next
@@ -35,10 +37,11 @@ class Moment(NamedTuple):
     where: str  # to put before an error
     time: pd.Timestamp
     bars: dict[str, dict[str, float]]
-    last: bool = False  # of the input, where that has been looked for
+    last: bool = False  # of the input so far
+    borne_out: Collection[str] = ()  # the symbols whose jump to this bar their next one confirms
 
 
-@dataclass(frozen=True)
+@dataclass
 class Predictor:
     """Feeds a `trader`, gives each answer to `write` as a line of JSON, and saves its `state` as it goes."""
 
@@ -49,98 +52,122 @@ class Predictor:
     write: Callable[[str], None]
     warn: Callable[[str], None]
     account: RealAccount | None = None
-
-    @property
-    def _validator(self) -> FeedValidator:
-        return self.trader.validator
+    confirm: bool = False  # whether to believe the last bar, whatever its prices
 
     def restate(self, files: list[str]) -> None:
         """`Trader.restate`, unless the trader has gone beyond these bars and agrees with them, as on a second run."""
-        validator, history = self._validator, self._read(files, names=()).instruments
-        if compiled := validator.compiled:
-            behind = all_times(history.values())[-1].timestamp() < validator.seen
-            if behind and not validator.revisions(compiled.layout, validator.place(compiled.layout, history)):
+        feed, history = self.trader.feed, self._read(files, names=()).instruments
+        if layout := self.trader.layout:
+            behind = all_times(history.values())[-1].timestamp() < feed.seen
+            if behind and not feed.revisions(layout, layout.place(history), splits_allowed=True):
                 self.warn("The bars of --restate end before the trader's last, and change none that it remembers.")
             else:
                 self.trader.restate(history)
 
     def catch_up(self, files: list[str]) -> None:
         """Warm up on those of the bars that are new to the trader, so that one command serves every restart."""
-        validator, (history, tables, written) = self._validator, self._read(files, names=())
-        new = validator.closed_bars(validator.new_bars(history), written)
-        if (compiled := validator.compiled) and any(map(len, new.values())):
-            placed = validator.place(compiled.layout, history)
-            validator.refuse_splits(compiled.layout, validator.revisions(compiled.layout, placed))
+        feed, notes, (history, tables, written) = self.trader.feed, self.trader.notes, self._read(files, names=())
+        new = feed.closed_bars(feed.new_bars(history), written)
+        if (layout := self.trader.layout) and any(map(len, new.values())):
+            feed.revisions(layout, layout.place(history))  # which refuses a split
         self.trader.warm_up(new)
-        validator.names = validator.names or _header_of(tables)
+        notes.names = notes.names or _header_of(tables)
 
     def run_files(self, files: list[str]) -> None:
         """Answer each bar of some files. Stand-ins for absent columns are left out, for the trader to judge."""
-        validator, (instruments, tables, written) = self._validator, self._read(files, self._validator.names)
-        layout = validator.fix_symbols(instruments)
-        validator.check_seen(layout, validator.check_series(layout, instruments))
-        validator.names = _header_of(tables) or validator.names
+        trader, feed = self.trader, self.trader.feed
+        instruments, tables, written = self._read(files, trader.notes.names)
+        layout = trader.fix_symbols(instruments)
+        feed.check_series(layout, layout.place(instruments))
+        instruments = feed.closed_bars(instruments, written)
+        trader.compare(instruments)
+        trader.notes.names = _header_of(tables) or trader.notes.names
+        if self.skip_seen and (last := trader.time) and feed.seen < last.timestamp():  # it has taken over
+            earlier = {symbol: x[epoch_seconds(x.index) <= last.timestamp()] for symbol, x in instruments.items()}
+            trader.warm_up(feed.new_bars(earlier))
         given = {name for table in tables for x in column_groups(table, self.options).values() for name in x.numbers}
         given |= set(PRICES if self.options.resample else ())  # a bar made of trades has all four
-        wanted = {symbol: x for symbol, x in instruments.items() if layout.find(symbol) is not None}
-        wanted = validator.closed_bars(wanted, written) if wanted else wanted
-        if self.skip_seen and (last := self.trader.time) and validator.seen < last.timestamp():  # it has taken over
-            earlier = {symbol: x[epoch_seconds(x.index) <= last.timestamp()] for symbol, x in wanted.items()}
-            self.trader.warm_up(validator.new_bars(earlier))
-        self._run(
-            _batched(_moments({symbol: x[[name for name in x if name in given]] for symbol, x in wanted.items()}))
-        )
+        wanted = {
+            symbol: x[[name for name in x if name in given]]
+            for symbol, x in instruments.items()
+            if layout.find(symbol) is not None
+        }
+        self._run(_batched(_moments(wanted, self._borne_out(wanted))))
 
     def run_pipe(self, chunks: Iterable[bytes]) -> None:
-        pipe = Pipe(self.options, self.warn, self._validator.names)
+        pipe = Pipe(self.options, self.warn, self.trader.notes.names)
 
         def batches() -> Iterator[list[Line]]:
             for lines in pipe.read(chunks):
-                self._validator.names = pipe.names
+                self.trader.notes.names = pipe.names
                 yield lines
 
         gathered = self._by_time(batches()) if self.options.all_symbols else _one_by_one(batches())
         moments = self._closed([_joined(lines, self._early) for lines in batch] for batch in gathered)
-        self._run(_batched(chain.from_iterable(moments)) if self.account and self.account.is_of_now else moments, True)
+        if self.account and self.account.is_of_now:
+            moments = iter([list(chain.from_iterable(moments))])
+        self._run(chain.from_iterable(map(_batched, moments)), compare=True)
 
     @property
     def _early(self) -> pd.Timedelta:
-        return back_to_start(self.options, self._validator.schema.bar_seconds)
+        return back_to_start(self.options, self.trader.feed.schema.bar_seconds)
 
     def _read(self, files: list[str], names: Sequence[str]) -> Download:
-        return read_download(files, self.options, names, self._validator.schema.bar_seconds, self.warn)
+        feed = self.trader.feed
+        download = read_download(files, self.options, names, feed.schema.bar_seconds, self.warn)
+        for symbol, bars in download.instruments.items() if self.options.bad_bars == "drop" else ():
+            if (future := epoch_seconds(bars.index) > feed.horizon(bars.index.tz is not None)).any():
+                self.warn(f"Dropped {counted(future.sum(), 'bar')} in the future, from {bars.index[future][0]}.")
+                download.instruments[symbol] = bars[~future]
+        return download
+
+    def _borne_out(self, instruments: Instruments) -> dict[pd.Timestamp, list[str]]:
+        """Find the jumps that a later bar of the same download confirms already, as symbols by time."""
+        found: dict[pd.Timestamp, list[str]] = {}
+        for symbol, bars in instruments.items():
+            last, closes = self.trader.feed.recent.last(symbol), bars["close"].to_numpy()
+            earlier = np.r_[last[1 + CLOSE] if last else np.nan, closes][: len(closes) - 1]
+            for time in bars.index[:-1][bears_out(earlier, closes[:-1], closes[1:])] if len(bars) else ():
+                found.setdefault(time, []).append(symbol)
+        return found
 
     def _closed(self, batches: Iterable[list[Moment]]) -> Iterator[list[Moment]]:
-        """Hold back a bar that is forming, until it comes again after its close, or a later one comes."""
-        waiting: list[Moment] = []
+        """Hold back a bar that is forming, until it comes again after its close, or a later one does."""
+        feed, waiting = self.trader.feed, dict[pd.Timestamp, Moment]()
         for batch in batches:
             closed: list[Moment] = []
             for moment in batch:
-                if not waiting or moment.time >= waiting[0].time:
-                    closed, waiting = closed + [x for x in waiting if x.time < moment.time], []
-                if not self._validator.has_seen(moment.time) and self._validator.is_forming(moment.time):
-                    waiting = [moment]
+                time = moment.time
+                if feed.has_seen(time) or time.timestamp() > feed.horizon(time.tz is not None):
+                    closed.append(moment)  # to be passed over or refused
+                    continue
+                waiting.pop(time, None)
+                over = [x for x in waiting if x.timestamp() < time.timestamp() and not feed.forming_until(x)]
+                closed += map(waiting.pop, over)
+                if feed.is_forming(time):
+                    waiting[time] = moment
                 else:
                     closed.append(moment)
             yield closed
 
     def _run(self, batches: Iterable[list[Moment]], compare: bool = False) -> None:
         """Answer each batch. With `compare`, the bars that are passed over have yet to be set against those it had."""
-        if again := self.trader.undelivered:
-            first, last = (json.loads(again[at])["time"] for at in (0, -1))
+        if again := list(map(json.loads, self.trader.notes.undelivered)):
             self.warn(
-                f"The last run stopped while it printed {counted(len(again), 'answer')}, from {first} to {last}, so "
-                "they come again. Do not place an order twice."
+                f"The last run stopped while it printed {counted(len(again), 'answer')}, from {again[0]['time']} to "
+                f"{again[-1]['time']}, so they come again. Do not place an order twice."
             )
         self._save()
-        self._deliver(list(map(json.loads, again)))
+        if not self.account:
+            self._deliver(again)
+            again = []
         latest, unwarned = -math.inf, self.trader.time is None and bool(self.state or self.account)
         for batch in batches:
             answers: list[dict[str, Any]] = []
             latest = max([latest, *(moment.time.timestamp() for moment in batch)])
             try:
                 for moment in self._new(batch, compare):
-                    answers += self._answer(moment)
+                    self._answer(moment, answers)
                 if unwarned and len(decided := [x for x in answers if _decides(x) and self._on_paper(x)]) > 1:
                     unwarned = False
                     self.warn(
@@ -148,64 +175,99 @@ class Predictor:
                         "latest bar, begin a new state and give the earlier bars as --history."
                     )
             except Exception:  # not Ctrl-C, which may come between a step and its answer: that batch is done again
-                self._deliver(answers)
+                self._deliver(answers, superseded=again)
                 raise
-            self._deliver(answers)
-        if self.skip_seen and -math.inf < latest < self._validator.seen:
+            self._deliver(answers, superseded=again)
+            again = [] if answers else again
+        self._deliver(self._still_due(again))
+        if self.skip_seen and -math.inf < latest < self.trader.feed.seen:
             self.warn(f"Every bar was passed over, since the state is already at {self.trader.time}.")
+
+    def _still_due(self, again: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Cut the orders of a real account's undelivered answers down to what its units now show to be unfilled."""
+        units = self.account and self.account.figures["units"]
+        if not again or again[-1]["order"] is None or not isinstance(units, float | dict):
+            return again
+        last = again[-1]
+        order, wanted = by_symbol(last["order"]), by_symbol(last["wanted"])
+        now = units if isinstance(units, dict) else dict.fromkeys(order, units)
+        due = {
+            name: float(np.clip(wanted[name] - now.get(name, wanted[name]), min(x, 0), max(x, 0)))
+            for name, x in order.items()
+        }
+        return [*again[:-1], last | {"order": as_given(due)}]
 
     def _on_paper(self, answer: Mapping[str, Any]) -> bool:
         return self.account is None or answer["order"] is None
 
     def _new(self, batch: list[Moment], compare: bool) -> Iterator[Moment]:
-        """The moments to answer. Those passed over are compared before the next is, so a split is found in time."""
-        for seen, moments in groupby(batch, lambda x: self.skip_seen and self._validator.has_seen(x.time)):
+        """Yield the moments to answer. Those passed over are compared first, so that a split is found in time."""
+        for seen, moments in groupby(batch, self._is_passed_over):
             if not seen:
                 yield from moments
             elif compare:
-                self._validator.check_again({moment.time: moment.bars for moment in moments})
+                self.trader.compare(frames_of({moment.time: moment.bars for moment in moments}))
 
-    def _deliver(self, answers: list[dict[str, Any]]) -> None:
-        """The state is saved with the answers before they are printed, so a kill neither loses nor changes one."""
-        if answers:
-            self.trader.undelivered = tuple(map(json.dumps, answers))
-            self._save()
-            for line in self.trader.undelivered:
-                self.write(line)
-            self.trader.undelivered = ()
-            self._save()
+    def _is_passed_over(self, moment: Moment) -> bool:
+        if not (self.skip_seen and self.trader.feed.has_seen(moment.time)):
+            return False
+        return not (self.confirm and moment.last and moment.time == self.trader.time and self.trader.may_repeat)
 
-    def _answer(self, moment: Moment) -> list[dict[str, Any]]:
-        trader, time, real = self.trader, moment.time, self._real(moment)
-        seen = self._validator.has_seen(time)
+    def _deliver(self, answers: list[dict[str, Any]], superseded: Sequence[dict[str, Any]] = ()) -> None:
+        """Print the answers, after any earlier ones whose orders they replace.
+
+        The state is saved with them before they are printed, so a kill neither loses nor changes one.
+        """
+        if not answers:
+            return
+        notes, printed = self.trader.notes, 0
+        notes.undelivered = tuple(map(json.dumps, [*(x | {"order": None} for x in superseded), *answers]))
+        self._save()
         try:
-            target = trader.step({symbol: bar | {"time": time} for symbol, bar in moment.bars.items()}, **real)
+            for line in notes.undelivered:
+                self.write(line)
+                printed += 1
+        finally:
+            notes.undelivered = notes.undelivered[printed:]
+            self._save()
+
+    def _answer(self, moment: Moment, answers: list[dict[str, Any]]) -> None:
+        """Step the trader, and add its answer to those that are yet to be printed."""
+        trader, time, real = self.trader, moment.time, self._real(moment)
+        seen, confirm = trader.feed.has_seen(time), self.confirm and moment.last
+        bars = {symbol: bar | {"time": time} for symbol, bar in moment.bars.items()}
+        try:
+            target = trader.step(bars, **real, confirm=confirm or (() if real else moment.borne_out))
         except RefusedBar as error:
             if self.options.bad_bars == "drop":
                 self.warn(f"{moment.where}{error} It was dropped.")
-                return []
+                return
             way_out = "--skip-seen" if seen else "--bad-bars drop"
             raise DataError(f"{moment.where}{error} To pass over such bars, use {way_out}.") from None
-        shown = {name: getattr(trader, name) for name in SHOWN}
-        shown |= {"levels": trader.levels} if rests_orders(self._validator.market) else {}
-        unplaced = {"order": None} if self.account and not real else {}  # it was made on paper, for a bar gone by
-        return [{"time": time.isoformat(), "target": target} | shown | unplaced]
+        self.confirm &= not confirm
+        answer = {"time": time.isoformat(), "target": target} | {name: getattr(trader, name) for name in SHOWN}
+        answer |= {"levels": trader.levels} if rests_orders(trader.model.market) else {}
+        answer |= {"doubted": doubted} if (doubted := trader.doubted) else {}
+        if self.account and not (real and moment.last):  # its bar has gone by, and the last answer has all that is due
+            trader.withdraw()
+            answer["order"] = None
+        answers.append(answer)
 
     def _real(self, moment: Moment) -> dict[str, Any]:
         """The real account at this bar's close, as arguments of `step`, if it is known."""
         if not self.account or (self.account.is_of_now and not moment.last):
             return {}
-        self._validator.fix_symbols(moment.bars)
-        return self.account.at(moment.bars, self.trader.held, self._validator.one_account)
+        self.trader.fix_symbols(moment.bars)
+        return self.account.at(moment.bars, self.trader.held, self.trader.model.market.one_account)
 
     def _by_time(self, batches: Iterable[list[Line]]) -> Iterator[list[list[Line]]]:
         """A time is answered once every symbol's bar for it has come, or else at the next time's first, or the end."""
-        layout = self._validator.fix_symbols(self._validator.schema.named_symbols)
+        layout = self.trader.fix_symbols(self.trader.feed.schema.named_symbols)
         waiting: dict[int, Line] = {}
         for batch in batches:
             whole: list[list[Line]] = []
             for line in batch:
-                for at in self._validator.place(layout, {line.symbol: line}):
+                for at in layout.place({line.symbol: line}):
                     if at in waiting or any(other.time != line.time for other in waiting.values()):
                         whole, waiting = [*whole, [*waiting.values()]], {}
                     waiting[at] = line
@@ -217,6 +279,14 @@ class Predictor:
     def _save(self) -> None:
         if self.state:
             self.trader.save(self.state)
+
+
+def needs_symbols(trader: Trader, asked: Sequence[str] | None) -> bool:
+    """Whether a trader's bars must come by symbol."""
+    if trader.layout:
+        return not is_lone(trader.layout.traded)
+    market = trader.model.market
+    return bool(asked or market.one_account or market.symbols or trader.model.requirements.borrows)
 
 
 def _header_of(tables: list[Table]) -> tuple[str, ...]:
@@ -233,7 +303,7 @@ def _batched(moments: Iterable[Moment]) -> Iterator[list[Moment]]:
     return iter(lambda: list(islice(marked, BATCH)), [])
 
 
-def _moments(instruments: Instruments) -> Iterator[Moment]:
+def _moments(instruments: Instruments, borne_out: Mapping[pd.Timestamp, Collection[str]]) -> Iterator[Moment]:
     if not instruments:
         return
     rows = {symbol: bars.itertuples(name=None) for symbol, bars in instruments.items()}
@@ -242,7 +312,8 @@ def _moments(instruments: Instruments) -> Iterator[Moment]:
     for time in all_times(instruments.values()):
         due = {symbol: row[1:] for symbol, row in upcoming.items() if row and row[0] == time}
         upcoming |= {symbol: next(rows[symbol], None) for symbol in due}
-        yield Moment("", time, {symbol: dict(zip(names[symbol], row, strict=True)) for symbol, row in due.items()})
+        bars = {symbol: dict(zip(names[symbol], row, strict=True)) for symbol, row in due.items()}
+        yield Moment("", time, bars, borne_out=borne_out.get(time, ()) if borne_out else ())
 
 
 def _one_by_one(batches: Iterable[list[Line]]) -> Iterator[list[list[Line]]]:

@@ -15,7 +15,7 @@ from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester
 from btprep.live.inputs import frames_of
 from btprep.live.journal import DIGITS, Entry, read_journal
-from btprep.live.saving import identity
+from btprep.live.step import identity
 from btprep.market import Market
 from btprep.market.accounts import Accounts
 from btprep.strategies.strategy import Strategy

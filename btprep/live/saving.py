@@ -3,31 +3,28 @@
 The account's arrays have names, so that any agent can take them over. The rest is one vector, for the same agent alone.
 """
 
-import hashlib
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from btprep._runtime.files import DAMAGE, FileKind, replacing, require_whole, zip_with
 from btprep._runtime.settings import Settings
 from btprep.errors import RunError
-from btprep.live.state import LiveAccount
+from btprep.live.state import Doubts, LastReport, LiveAccount, Orders, live_account
 from btprep.market import Market
 from btprep.market.hours import DAY
 from btprep.market.state import account_from_arrays, account_to_arrays
 
-if TYPE_CHECKING:  # a state is read without TensorFlow
-    from btprep.strategies.strategy import Strategy
-
-FORMAT = 2
+FORMAT = 3
 HEADER, PRIVATE, TIME, ACCOUNT, RECENT = "header", "mind", "time", "account.", "recent."
-OF_ACCOUNT = "stake", "opened", "real", "close", "day"  # the other fields of a LiveAccount, in order
+OF_ACCOUNT = "stake", "opened", "real", "close", "day"  # the fields of a LiveAccount that follow its account, in order
 STATE = FileKind("a trader's state", zip_with(f"{HEADER}.npy", f"{PRIVATE}.npy"))
-TRAINING_ONLY = {"reward", "drawdown_penalty", "episode_bars", "episodes", "max_gap"}
+ORDERS, REPORT, DOUBTS, HELD_BACK = "orders.", "report.", "doubts.", "held_back."
 
 
 class Header(Settings):
@@ -55,31 +52,48 @@ class Header(Settings):
     """The digest of the run with which `btprep predict` saved it."""
 
 
+@dataclass
+class Notes:
+    """What `btprep predict` keeps with a trader's state. The `Header` has each of them."""
+
+    names: tuple[str, ...] = ()
+    undelivered: tuple[str, ...] = ()
+    run: str = ""
+
+
+class StoredState(NamedTuple):
+    """A `LiveState` in the parts that the file has."""
+
+    live: LiveAccount
+    doubts: Doubts | None  # formats 1 and 2 have none
+    shared: Mapping[str, np.ndarray]  # with `own`, a `StepFunction.memory`
+    own: np.ndarray | None
+
+
+class HeldBack(NamedTuple):
+    """The last step, kept if it doubted a bar, so that it can be taken again."""
+
+    before: Any  # the state: packed in a trader, and a `StoredState` in a file
+    table: np.ndarray
+    report: np.ndarray
+
+
 class SavedState(NamedTuple):
-    """A `LiveState` in the parts that the file has. A trader that has met no bars has only a header."""
+    """What a state file holds. A trader that has met no bars has only a header."""
 
     header: Header
-    live: LiveAccount | None = None
-    transferable: Mapping[str, np.ndarray] = {}
-    private: np.ndarray = np.zeros(0)
+    state: StoredState | None = None
     recent: Sequence[np.ndarray] = ()  # as `RecentBars` holds them
+    held_back: HeldBack | None = None
 
     def recent_bars(self) -> dict[str, np.ndarray]:
         """By symbol. Where none were saved, as in format 1, the account's last close is all that is known."""
         rows = dict(zip(self.header.recent, self.recent, strict=True))
-        if live := self.live:
+        if live := self.state and self.state.live:
             for symbol, close, day in zip(self.header.traded, live.close.flat, live.day.flat, strict=True):
                 if day == live.time // DAY:
                     rows.setdefault(symbol, np.array([[live.time, np.nan, np.nan, np.nan, close, np.nan]]))
         return rows
-
-
-def identity(strategy: "Strategy", market: Market) -> str:
-    """A digest of what an agent's decisions depend on. States hold it, so it must not change between releases."""
-    weights = [x for layer in strategy.layers for x in layer.get_weights()]
-    digests = sorted(hashlib.sha256(np.asarray(x, "<f8").tobytes()).hexdigest() for x in weights)
-    rules = market.model_dump(mode="json", exclude_defaults=True, exclude=TRAINING_ONLY)
-    return hashlib.sha256(json.dumps([digests, strategy.design, rules], sort_keys=True).encode()).hexdigest()
 
 
 def actions_of(market: Market) -> tuple[float, ...]:
@@ -88,13 +102,15 @@ def actions_of(market: Market) -> tuple[float, ...]:
 
 
 def write_state(path: Path, saved: SavedState, overwrite: bool = False) -> None:
-    arrays = {HEADER: np.array(json.dumps({"format": FORMAT, **saved.header.model_dump()})), PRIVATE: saved.private}
-    if saved.live:
-        time, account, *others = saved.live
-        arrays |= {TIME: time, **account_to_arrays(account, ACCOUNT), **dict(zip(OF_ACCOUNT, others, strict=True))}
+    header = json.dumps({"format": FORMAT, **saved.header.model_dump()})
+    arrays: dict[str, Any] = {HEADER: np.array(header), PRIVATE: np.zeros(0)}
+    if saved.state:
+        arrays |= _to_arrays(saved.state)
+    if held := saved.held_back:
+        arrays |= _prefixed(HELD_BACK, _to_arrays(held.before) | {"table": held.table, "figures": held.report})
     arrays |= {f"{RECENT}{at}": rows for at, rows in enumerate(saved.recent)}
     with replacing(path, STATE, overwrite=overwrite) as draft, draft.open("wb") as file:
-        np.savez(file, **arrays, **saved.transferable)
+        np.savez(file, **arrays)
 
 
 def read_state(path: Path) -> SavedState:
@@ -106,20 +122,46 @@ def read_state(path: Path) -> SavedState:
             fields = json.loads(file[HEADER].item())
             if fields.pop("format") > FORMAT:
                 raise RunError(f"The state in {path} was written by a newer btprep. Upgrade to read it.")
-            return _from_arrays(Header(**fields), dict(file))
+            return _saved_state(Header(**fields), dict(file))
     except DAMAGE as error:
         raise RunError(
             f"{path} is not a trader's state, or is damaged: {error}. Use an earlier copy, or start a new trader."
         ) from error
 
 
-def _from_arrays(header: Header, arrays: dict[str, np.ndarray]) -> SavedState:
+def _saved_state(header: Header, arrays: dict[str, np.ndarray]) -> SavedState:
     if not header.traded:
         return SavedState(header)
-    live = LiveAccount(arrays[TIME], account_from_arrays(arrays, ACCOUNT), *(arrays[name] for name in OF_ACCOUNT))
-    known = HEADER, PRIVATE, TIME, *OF_ACCOUNT, "allow_pickle"  # NumPy before 2.2 stored that argument as an array
-    transferable = {
-        name: x for name, x in arrays.items() if name not in known and not name.startswith((ACCOUNT, RECENT))
-    }
-    recent = [arrays[f"{RECENT}{at}"] for at in range(len(header.recent))]
-    return SavedState(header, live, transferable, arrays[PRIVATE], recent)
+    recent = [arrays.pop(f"{RECENT}{at}") for at in range(len(header.recent))]
+    held_back = None
+    if held := _take(HELD_BACK, arrays):
+        table, report = held.pop("table"), held.pop("figures")
+        held_back = HeldBack(_from_arrays(held), table, report)
+    return SavedState(header, _from_arrays(arrays), recent, held_back)
+
+
+def _to_arrays(state: StoredState) -> dict[str, np.ndarray]:
+    live, doubts, shared, own = state
+    arrays = {TIME: live.time, PRIVATE: own, **account_to_arrays(live.account, ACCOUNT), **shared}
+    for prefix, part in {ORDERS: live.orders, REPORT: live.report, DOUBTS: doubts}.items():
+        arrays |= _prefixed(prefix, part._asdict() if part else {})
+    return arrays | {name: getattr(live, name) for name in OF_ACCOUNT}
+
+
+def _from_arrays(arrays: dict[str, np.ndarray]) -> StoredState:
+    account = account_from_arrays(_take(ACCOUNT, arrays), "")
+    live = live_account(arrays.pop(TIME), account, *map(arrays.pop, OF_ACCOUNT))
+    own, doubts = arrays.pop(PRIVATE), None
+    if orders := _take(ORDERS, arrays):
+        live = live._replace(orders=Orders(**orders), report=LastReport(**_take(REPORT, arrays)))
+        doubts = Doubts(**_take(DOUBTS, arrays))
+    return StoredState(live, doubts, arrays, own)  # an agent takes only the arrays that it knows by name
+
+
+def _prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {prefix + name: x for name, x in arrays.items()}
+
+
+def _take(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Remove the arrays whose names have this prefix, and return them without it."""
+    return {name.removeprefix(prefix): arrays.pop(name) for name in list(arrays) if name.startswith(prefix)}

@@ -1,114 +1,166 @@
-"""How a trader's account gets through a bar, on paper or as the user reports it, and through a split or a halt."""
+"""How a trader's account gets through a bar, on paper or as the user reports it, and which orders it then gives.
+
+A real account goes through a bar with no report on paper. Its next report is set against its last, and not against
+that paper account, so no fill, stop-out, peak or halt on paper is taken for a real one.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
-import optree
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
-from btprep._runtime.graphs import Nest, restart
-from btprep.live.state import LiveAccount, LiveState
+from btprep._runtime.graphs import restart
+from btprep.live.state import LastReport, LiveAccount, Orders, staked
 from btprep.market import Market
 from btprep.market.accounts import per_position
-from btprep.market.broker import added, average_price, floored, holding, mark, settle, total, worth
+from btprep.market.broker import added, average_price, holding, mark, settle, total, worth
 from btprep.market.exits import fill_exits, slipped
-from btprep.market.orders import exposure, is_choosing, is_unmet, sized
-from btprep.market.state import LIMIT, PRICE_KEYS, UNSIZED, Account, Bar, Holdings, open_accounts
+from btprep.market.orders import UNITS_TOLERANCE, exposure, is_choosing, sized, units_for
+from btprep.market.state import LIMIT, UNSIZED, Account, Bar, Holdings
 
 
-def staked(market: Market, live: LiveAccount) -> Market:
-    """The market with the account's own starting cash, by which ruin, limits and realised profit are measured."""
-    return market.model_copy(update={"cash": live.stake})
+class Report(NamedTuple):
+    """What the user says of a real account at one close. NaN is unknown."""
+
+    units: tf.Tensor  # [B, A]
+    equity: tf.Tensor  # [B, 1]
+    entry: tf.Tensor  # [B, A]
+
+    @property
+    def given(self) -> tf.Tensor:
+        return ~tf.math.is_nan(self.equity)
 
 
-def settle_live(market: Market, live: LiveAccount, bar: Bar, report: tf.Tensor) -> LiveAccount:
-    """The account at the bar's close. `report` [3, B, A] has a real one's units, equity and entry prices, or NaN."""
-    units, equity, entry = report[0], report[1][:, :1], report[2]
-    reported = ~tf.math.is_nan(equity)
-    first = reported & ~(live.real & live.opened)
-    live = _rescaled(market, live, equity, first & (equity > 0))
-    market, before = staked(market, live), live.account
+def is_first(live: LiveAccount, report: Report) -> tf.Tensor:
+    """Whether a real account takes the place of one on paper with this report: [B, 1]."""
+    return report.given & ~(live.real & live.opened)
 
-    paper, _ = settle(tnp, market, before, bar)
-    entry = tnp.where(tf.math.is_nan(entry), _likely_entry(before, units, bar), entry)
-    real = holding(tnp, before, units, entry)
-    if market.intrabar and market.exits:
-        real = restart(tnp, first, real, _after_exits(market, before, real, paper, bar))
-    cash = equity - total(tnp, worth(market, units, bar.close))
-    account = restart(tnp, reported, mark(tnp, market, real, Holdings(units, entry, cash), bar.close), paper)
+
+def settle_live(market: Market, live: LiveAccount, bar: Bar, report: Report, doubted: tf.Tensor) -> LiveAccount:
+    """Return the account at the bar's close. Nothing that a report says of the `doubted` assets [B, A] is believed."""
+    before, first = live.account, is_first(live, report)
+    paper, _ = settle(tnp, staked(market, live), before, bar)
+    paper = paper._replace(peak=tnp.where(live.real, before.peak, paper.peak))
+
+    report = _without(live.report, report, doubted & ~first)
+    live = live._replace(stake=tnp.where(first & (report.equity > 0), report.equity, live.stake))
+    market = staked(market, live)
+    real, overruled = _as_reported(market, live, paper, bar, report)
+    account = restart(tnp, report.given, real, paper)
 
     waiting = account._replace(age=before.age, bars_held=before.bars_held)  # its time starts with its first decision
     account = restart(tnp, live.opened, account, waiting)
-    account = _adopted(market, account, bar, first | (reported & _has_strayed(market, account, bar)))
-    return live._replace(account=account, real=live.real | reported)
+    account = _adopted(market, account, bar, report.given & (first | overruled | _has_strayed(market, account, bar)))
+
+    lapsed = bar.can_fill | first | tnp.where(report.given, ~_is_working(live, account.size), paper.size != before.size)
+    orders = live.orders._replace(placed=tnp.where(lapsed, account.size, live.orders.placed))
+    return live._replace(account=account, real=live.real | report.given, orders=orders)
 
 
-def order_to_place(account: Account) -> np.ndarray:
-    """The units to buy at the next open, or to sell if negative: [B, A]."""
-    return np.where(is_unmet(account), account.ordered - account.size, 0.0)
+def without_orders(live: LiveAccount) -> LiveAccount:
+    """Start a bar with no order given for it, other than any from when the same bar was first taken."""
+    _, placed, ahead = live.orders
+    placed = tnp.where(tf.math.is_nan(ahead), placed, ahead)
+    return live._replace(orders=Orders(tf.zeros_like(placed), placed, ahead + np.nan))
 
 
-def after_split(state: LiveState, ratios: np.ndarray) -> LiveState:
-    """The state once each asset's prices are `ratios` [B, A] times what they were. Every position keeps its value.
-
-    That goes for any account that the strategy keeps on paper too.
-    """
-
-    def restated(part: Nest) -> Nest:
-        if not isinstance(part, Account):
-            return part
-        part = part.remembering({name: x * ratios for name, x in part.working.items() if name in PRICE_KEYS})
-        return part._replace(size=part.size / ratios, ordered=part.ordered / ratios, entry=part.entry * ratios)
-
-    state = optree.tree_map(restated, state, is_leaf=lambda part: isinstance(part, Account))
-    return state._replace(live=state.live._replace(close=state.live.close * ratios))
+def with_orders(live: LiveAccount, where: tf.Tensor) -> LiveAccount:
+    """Order what is wanted and has not been ordered yet, for the assets marked in `where`."""
+    wanted, placed = live.account.ordered, live.orders.placed
+    due = where & (abs(wanted - placed) > UNITS_TOLERANCE * abs(wanted))
+    latest = tnp.where(due, wanted - placed, 0)
+    return live._replace(orders=live.orders._replace(latest=latest, placed=tnp.where(where, wanted, placed)))
 
 
-def taken_over(market: Market, live: LiveAccount) -> LiveAccount:
-    """The account in another market. It keeps only what that market's rules remember, and could lift."""
-    account, fresh = live.account, open_accounts(market, *live.close.shape)
-    working = fresh.remembering({UNSIZED: account.target, **account.working}).working
-    return live._replace(account=account._replace(working=working, barred=(account if market.exits else fresh).barred))
+def noting_report(live: LiveAccount, reported: tf.Tensor, missed: tf.Tensor, doubted: tf.Tensor) -> LiveAccount:
+    """Remember the accounts that were `reported` at this close, and mark the real ones that `missed` a report."""
+    account, last = live.account, live.report
+    side = tnp.where(account.barred != 0, account.barred, tf.sign(account.target))
+    last = last._replace(side=tnp.where(side == last.side, side, 0), stale=last.stale | (missed & live.real))
+    held = restart(tnp, doubted, last[:5], (account.size, account.entry, account.ordered, side, live.close))
+    now = LastReport._make([*held, account.equity, account.halted, tf.zeros_like(last.stale)])
+    return live._replace(report=restart(tnp, reported, now, last))
 
 
-def resumed(market: Market, live: LiveAccount) -> LiveAccount:
-    """With each halted account trading again, and its ruin and limits measured from its equity now."""
-    account, halted = live.account, live.account.halted
-    equity = np.where(halted, floored(np, staked(market, live), account.equity), account.equity)
-    account = account._replace(equity=equity, peak=np.where(halted, equity, account.peak), halted=np.zeros_like(halted))
-    # The next report counts as a first one, so that neither a deposit nor a mended figure is a profit.
-    return live._replace(account=account, stake=np.where(halted, equity, live.stake), real=live.real & ~halted)
+def keeping_orders(account: Account, before: Account, where: tf.Tensor) -> Account:
+    """Undo what a decision has done to the assets marked in `where`."""
+    names = "target", "ordered", "barred", "bars_held", "working"
+    kept, new = ({name: getattr(each, name) for name in names} for each in (before, account))
+    return account._replace(**restart(tnp, where, kept, new))
 
 
-def _rescaled(market: Market, live: LiveAccount, equity: tf.Tensor, where: tf.Tensor) -> LiveAccount:
-    """The account scaled to a real `equity`, since the change from paper money is neither a profit nor a loss."""
-    account = live.account
-    scale = tnp.where(where, equity / floored(tnp, staked(market, live), account.equity), 1)
-    return live._replace(
-        stake=live.stake * scale, account=account._replace(equity=account.equity * scale, peak=account.peak * scale)
+def _without(last: LastReport, report: Report, doubted: tf.Tensor) -> Report:
+    """Put the last report in place of this one for the doubted assets, and for an equity that their prices move."""
+    at_stake = tf.reduce_any(doubted & (report.units != 0), axis=1, keepdims=True)
+    return Report(
+        tnp.where(doubted, last.size, report.units),
+        tnp.where(at_stake & report.given, last.equity, report.equity),
+        tnp.where(doubted, last.entry, report.entry),
     )
 
 
+def _as_reported(
+    market: Market, live: LiveAccount, paper: Account, bar: Bar, report: Report
+) -> tuple[Account, tf.Tensor]:
+    """Return the real account at this close, and the assets whose target was set by a stop or a halt on paper."""
+    first, (units, equity, entry) = is_first(live, report), report
+    before = _known_before(live, report)
+    entry = tnp.where(tf.math.is_nan(entry), _likely_entry(before, units, bar), entry)
+    real = holding(tnp, before, units, entry)
+    if market.intrabar and market.exits:
+        real = restart(tnp, first, real, _after_exits(market, live, real, paper, bar))
+    cash = equity - total(tnp, worth(market, units, bar.close))
+    real = mark(tnp, market, real, Holdings(units, entry, cash), bar.close)
+
+    on_paper = live.report.stale & (real.ordered != live.report.ordered) & (real.ordered != units) & (real.ordered != 0)
+    resized = units_for(tnp, market, real.target * real.equity, bar)
+    overruled = (before.barred != live.account.barred) | (before.halted != live.account.halted)
+    return real._replace(ordered=tnp.where(on_paper, resized, real.ordered)), overruled
+
+
+def _known_before(live: LiveAccount, report: Report) -> Account:
+    """Return the account before this bar, less whatever happened to it only on paper."""
+    account, last, first = live.account, live.report, is_first(live, report)
+    followed = ~last.stale | ((report.units == account.size) & (account.size != 0))
+    fresh = first & (report.equity > 0)  # the change from paper money is neither a profit nor a loss
+    return account._replace(
+        size=tnp.where(followed, account.size, last.size),
+        entry=tnp.where(followed, account.entry, last.entry),
+        barred=tnp.where(first | (last.stale & (account.barred != last.side)), 0, account.barred),
+        equity=tnp.where(fresh, report.equity, last.equity),
+        peak=tnp.where(fresh, report.equity, account.peak),
+        halted=last.halted,
+    )
+
+
+def _is_working(live: LiveAccount, units: tf.Tensor) -> tf.Tensor:
+    """Where a real account's last order may still be waiting at the broker, if no bar has let it fill."""
+    last = live.report
+    return (live.orders.placed == last.ordered) & ((units - last.size) * (last.ordered - units) >= 0)
+
+
 def _likely_entry(before: Account, units: tf.Tensor, bar: Bar) -> tf.Tensor:
-    """The average price, if whatever the user traded filled at its limit, or else at this open."""
+    """Estimate the average price, if whatever the user traded filled at its limit, or else at this open."""
     fill = slipped(tnp, units - before.size, bar.open, bar)
     if (limit := before.working.get(LIMIT)) is not None:
         fill = fill._replace(price=tnp.where(limit > 0, limit, fill.price))
     return average_price(tnp, before, units, fill)
 
 
-def _after_exits(market: Market, before: Account, real: Account, paper: Account, bar: Bar) -> Account:
-    """A real account in which each side is barred that a resting exit has closed, or should have.
+def _after_exits(market: Market, live: LiveAccount, real: Account, paper: Account, bar: Bar) -> Account:
+    """Bar each side of a real account that a resting exit has closed, or should have.
 
-    A position that went unasked was closed by one. One that is still there is due to go if the bar touched its stop or
-    closed beyond its take-profit.
+    A reported position that went unasked was closed by one. One that is still there is due to go if the bar touched
+    its stop or closed beyond its take-profit.
     """
-    long = real.size > 0
+    long, last = real.size > 0, live.report
     sure = bar._replace(
         open=bar.close, high=tnp.where(long, bar.close, bar.high), low=tnp.where(long, bar.low, bar.close)
     )
     overdue = -tf.sign(added(fill.size for fill in fill_exits(tnp, market, real, sure).values()))
-    on_paper = tnp.where(paper.barred != before.barred, paper.barred, 0)
-    gone = tnp.where(before.size * before.ordered > 0, tf.sign(before.size), on_paper)
+    stopped_at_once = tnp.where((paper.barred != live.account.barred) & (paper.barred == last.side), paper.barred, 0)
+    gone = tnp.where((last.size * last.ordered > 0) & (last.side != 0), tf.sign(last.size), stopped_at_once)
     side = tnp.where(real.size == 0, gone, overdue)
     return real._replace(
         barred=tnp.where(side != 0, side, real.barred), ordered=tnp.where(side * real.ordered > 0, 0, real.ordered)
@@ -123,7 +175,7 @@ def _has_strayed(market: Market, account: Account, bar: Bar) -> tf.Tensor:
 
 
 def _adopted(market: Market, account: Account, bar: Bar, where: tf.Tensor) -> Account:
-    """What is held becomes the target, so the strategy chooses from where the user really stands."""
+    """Make what is held the target, so that the strategy chooses from where the user really stands."""
     held = exposure(tnp, market, account, bar.close)
     return account._replace(
         target=tnp.where(where, held, account.target),

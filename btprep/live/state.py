@@ -1,8 +1,34 @@
-"""What a trader carries from bar to bar."""
+"""What a trader carries from bar to bar, and the changes to it that take no bar: a split, a hand-over, a resumption."""
 
 from typing import NamedTuple
 
-from btprep.market.state import Account, Array, Nest
+import numpy as np
+import optree
+
+from btprep.market import Market
+from btprep.market.broker import floored
+from btprep.market.state import PRICE_KEYS, UNSIZED, Account, Array, Nest, open_accounts
+
+
+class LastReport(NamedTuple):
+    """A real account as its owner last reported it. Whatever the trader's account has done since was only on paper."""
+
+    size: Array  # [B, A]
+    entry: Array  # [B, A]
+    ordered: Array  # [B, A] the units that it was then told to hold
+    side: Array  # [B, A] the side that it was told to hold or was stopped out of; 0 once the strategy gives that up
+    close: Array  # [B, A]
+    equity: Array  # [B, 1]
+    halted: Array  # [B, 1] bool
+    stale: Array  # [B, 1] bool: a bar has passed with no report
+
+
+class Orders(NamedTuple):
+    """The orders that the user has been given, so that none is given twice. Each is [B, A], in units."""
+
+    latest: Array  # to buy after the last bar, or to sell if negative
+    placed: Array  # what will be held once every order has filled
+    ahead: Array  # `placed` for a bar that has been answered once and is to be taken again; otherwise NaN
 
 
 class LiveAccount(NamedTuple):
@@ -15,6 +41,17 @@ class LiveAccount(NamedTuple):
     real: Array  # [B, 1] bool: the user has reported an account
     close: Array  # [B, A] each asset's last
     day: Array  # [B, A] of its last bar
+    orders: Orders
+    report: LastReport
+
+
+class Doubts(NamedTuple):
+    """The instruments whose latest bar was not believed, and so was taken as missing."""
+
+    reason: Array  # [I] one of `doubts.REASONS`, or 0
+    close: Array  # [I] of that bar, or NaN
+    units: Array  # [B, A] what is taken to be held meanwhile, or NaN
+    confirmed: Array  # [I] bool: the user vouches for the next bar
 
 
 class FeatureState(NamedTuple):
@@ -32,5 +69,89 @@ class LiveState(NamedTuple):
     """All that a trader carries. It is kept packed into one float64 vector."""
 
     live: LiveAccount
+    doubts: Doubts
     features: FeatureState
     strategy: dict[str, Nest]
+
+
+def live_account(
+    time: Array, account: Account, stake: Array, opened: Array, real: Array, close: Array, day: Array
+) -> LiveAccount:
+    """Make a `LiveAccount` whose order has just been given, and which stands as it was last reported."""
+    orders = Orders(account.ordered - account.size, account.ordered, np.full(close.shape, np.nan))
+    side = np.where(account.barred != 0, account.barred, np.sign(account.target))
+    figures = (x * real for x in (account.size, account.entry, account.ordered, side, close, account.equity))
+    report = LastReport._make([*figures, account.halted & real, np.zeros_like(real)])
+    return LiveAccount(time, account, stake, opened, real, close, day, orders, report)
+
+
+def no_doubts(instruments: int, accounts: tuple[int, ...]) -> Doubts:
+    zeros = np.zeros(instruments)
+    return Doubts(zeros, zeros + np.nan, np.full(accounts, np.nan), zeros > 0)
+
+
+def staked(market: Market, live: LiveAccount) -> Market:
+    """Return the market with the account's own starting cash, by which ruin, limits and profit are measured."""
+    return market.model_copy(update={"cash": live.stake})
+
+
+def after_split(state: LiveState, ratios: Array) -> LiveState:
+    """Return the state once each asset's prices are `ratios` [B, A] times what they were.
+
+    Every position keeps its value, also in any account that the strategy keeps on paper.
+    """
+
+    def restated(part: Nest) -> Nest:
+        if isinstance(part, Orders):
+            return Orders(*(units / ratios for units in part))
+        if isinstance(part, Account):
+            part = part.remembering({name: x * ratios for name, x in part.working.items() if name in PRICE_KEYS})
+        elif isinstance(part, LastReport):
+            part = part._replace(close=part.close * ratios)
+        else:
+            return part
+        return part._replace(size=part.size / ratios, ordered=part.ordered / ratios, entry=part.entry * ratios)
+
+    state = optree.tree_map(restated, state, is_leaf=lambda part: isinstance(part, Account | LastReport | Orders))
+    return state._replace(live=state.live._replace(close=state.live.close * ratios))
+
+
+def taken_over(market: Market, live: LiveAccount) -> LiveAccount:
+    """Return the account in another market. It keeps only what that market's rules remember, and could lift."""
+    account, fresh = live.account, open_accounts(market, *live.close.shape)
+    working = fresh.remembering({UNSIZED: account.target, **account.working}).working
+    return live._replace(account=account._replace(working=working, barred=(account if market.exits else fresh).barred))
+
+
+def resumed(market: Market, live: LiveAccount) -> LiveAccount:
+    """Let each halted account trade again, with its ruin and limits measured from its equity now."""
+    account, halted = live.account, live.account.halted
+    equity = np.where(halted, floored(np, staked(market, live), account.equity), account.equity)
+    account = account._replace(equity=equity, peak=np.where(halted, equity, account.peak), halted=np.zeros_like(halted))
+    # The next report counts as a first one, so that neither a deposit nor a mended figure is a profit.
+    live = live._replace(real=live.real & ~halted, report=live.report._replace(halted=account.halted))
+    return live._replace(account=account, stake=np.where(halted, equity, live.stake))
+
+
+def without_latest(live: LiveAccount) -> LiveAccount:
+    """Stop showing the latest orders, which the user has had."""
+    return live._replace(orders=live.orders._replace(latest=np.zeros_like(live.close)))
+
+
+def withdrawn(live: LiveAccount) -> LiveAccount:
+    """Take back the latest orders, which never reached the user."""
+    orders, report = live.orders, live.report
+    placed = orders.placed - orders.latest
+    told = np.where(report.stale | (orders.latest == 0), report.ordered, placed)
+    side = np.where((told == 0) & (report.ordered != 0), 0, report.side)
+    orders = orders._replace(latest=np.zeros_like(placed), placed=placed)
+    return live._replace(orders=orders, report=report._replace(ordered=told, side=side))
+
+
+def rewound(before: LiveState, after: LiveState) -> LiveState:
+    """Return the state `before` a bar that is to be taken again, with a note of the orders that it has led to."""
+    orders = before.live.orders._replace(
+        latest=np.zeros_like(after.doubts.units),
+        ahead=np.where(np.isnan(after.doubts.units), after.live.orders.placed, np.nan),
+    )
+    return before._replace(live=before.live._replace(orders=orders))

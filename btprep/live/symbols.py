@@ -3,7 +3,9 @@
 There are B accounts of A assets each, and each account chooses P positions, so there are V = B * P positions in all.
 """
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -12,31 +14,49 @@ from btprep.data.bar_rules import COLUMNS
 from btprep.data.instruments import is_lone, of_symbol
 from btprep.data.names import identifier
 from btprep.errors import ConfigError, DataError
-from btprep.layers.base import TIME
-from btprep.layers.features import columns_named
 from btprep.market import Column, Market
 from btprep.market.accounts import Accounts, first_leg, traded_symbols
 from btprep.market.panels import TERMS
-from btprep.simulation.cache import require_columns
-from btprep.strategies.strategy import Strategy
+
+TIME = "time"  # the column in which features read each bar's start
+
+Given = TypeVar("Given")
+
+
+class Requirements(NamedTuple):
+    """What an agent needs of its bars."""
+
+    columns: tuple[str, ...]  # that the bars must have
+    columns_read: tuple[str, ...]  # by its features, perhaps with the time
+    market_columns: tuple[str, ...]  # read by the market's expressions
+    warmup: int  # bars before its first decision
+    cross_sectional: bool  # whether a feature compares the assets
+
+    @property
+    def borrows(self) -> bool:
+        """Whether it needs a column of another instrument, as in "spx.close"."""
+        return any("." in name for name in self.columns)
 
 
 class SymbolLayout:
     """Lays out the table for a strategy. Its `symbols` are those `traded`, then any that only the features read."""
 
-    def __init__(self, strategy: Strategy, market: Market, traded: Sequence[str]) -> None:
+    def __init__(self, requirements: Requirements, market: Market, traded: Sequence[str]) -> None:
         self.traded = self.symbols = tuple(traded)
-        of_market = [name for text in market.expressions.values() for name in columns_named(text)]
-        read = [name for name in (*strategy.columns_read, *of_market) if name != TIME]
-        if is_lone(traded):
-            require_columns(strategy.columns, [name for name in strategy.columns if "." not in name])
+        self.named = bool(market.named_symbols)  # if so, other symbols' bars are passed over, as in a backtest
+        read = [name for name in (*requirements.columns_read, *requirements.market_columns) if name != TIME]
+        if is_lone(traded) and requirements.borrows:
+            raise DataError(
+                f"The policy reads {next(name for name in requirements.columns if '.' in name)!r}, a column of another "
+                "instrument, which these bars lack. Pass it beside them, under the symbol that it had in training."
+            )
         for lender in _lenders(read):
             self.symbols += (lender,) if self.find(lender) is None else ()
 
         self.shown = Accounts(market, traded)
         self.accounts = np.arange(len(traded)).reshape(len(self.shown.symbols), -1)  # [B, A]
         self.owners = first_leg(market, self.accounts).ravel().tolist()  # the instrument of each position's features
-        lenders = [self.find(name) for name in _lenders(strategy.columns_read)]
+        lenders = [self.find(name) for name in _lenders(requirements.columns_read)]
         # A position's features begin once its legs and all that they read have.
         self.awaited = np.array([[*legs, *lenders] for legs in self.accounts.reshape(-1, market.legs)])
 
@@ -46,6 +66,13 @@ class SymbolLayout:
         for instrument, column in (self._source(owner, name) for owner in self.owners for name in read):
             self.needs[instrument].add(column)
         self.columns = (*COLUMNS, *sorted(set().union(*self.needs) - set(COLUMNS)))
+        self.no_report = np.full((3, *self.accounts.shape), np.nan)
+
+    def as_named(self) -> "SymbolLayout":
+        """Return a copy for a trader whose user has named its symbols."""
+        layout = copy.copy(self)
+        layout.named = True
+        return layout
 
     def find(self, symbol: str) -> int | None:
         """The symbol's row of the table, if it has one. Features and markets may spell it in lower case."""
@@ -53,6 +80,22 @@ class SymbolLayout:
             return self.symbols.index(symbol)
         alike = (at for at, own in enumerate(self.symbols) if identifier(own) == symbol or own == identifier(symbol))
         return next(alike, None)
+
+    def place(self, bars: Mapping[str, Given | None]) -> dict[int, Given]:
+        """Key each symbol's bars by its row of the table. Those that have no row are passed over, or refused."""
+        placed: dict[int, Given] = {}
+        for symbol, given in bars.items():
+            if (at := self.find(symbol)) is not None:
+                placed |= {} if given is None else {at: given}
+            elif is_lone([symbol, *self.traded]):
+                form = "without a symbol" if symbol else "as {symbol: bar}"
+                raise DataError(f"This trader's first bars came {form}, so all must.")
+            elif not self.named:
+                raise DataError(
+                    f"This trader trades {', '.join(self.traded)}, and has no place for {symbol!r}. Name every "
+                    "symbol from the start, with agent.live(symbols=[...]) or --symbols."
+                )
+        return placed
 
     def cells(self, names: Sequence[str]) -> np.ndarray:
         """Where each position has these columns, [V, len(names)], in a flattened table with the time after it."""

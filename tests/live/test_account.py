@@ -227,7 +227,7 @@ def test_only_a_journal_is_added_to_or_replayed(predict, tmp_path):
     assert "not a trader's journal" in predict(NEW, "--journal", path)[2]
     assert "not a trader's journal" in predict(path, name="replay")[2]
     assert path.read_text() == "mine"
-    path.write_text(json.dumps({"btprep_journal": 2}))
+    path.write_text(json.dumps({"btprep_journal": 99}))
     assert "newer btprep" in predict(path, name="replay")[2]
     assert "no decision of this agent's" in predict(SAMPLES / "journal-1.jsonl", name="replay", agent=single)[2]
 

@@ -1,5 +1,6 @@
 """Feeds as they really are: with candles that are forming, and bars that are revised, restated, missing or wrong."""
 
+import json
 import os
 
 import numpy as np
@@ -7,6 +8,8 @@ import pandas as pd
 import pytest
 
 import btprep as bp
+from btprep.data.io.options import ReadOptions
+from btprep.live.predicting import Predictor
 from tests.live.agents import DAILY, STOCKS
 from tests.live.feeds import HOURLY, NEW, PAST, RULE, run, scaled, set_clock, silence, trend
 from tests.storage.test_released import ASSETS, RELEASE
@@ -55,20 +58,79 @@ def test_a_candle_that_was_forming_when_its_file_was_written_is_held_back_later_
     assert times(predict(path)[1]) == NEW.index[:2].tolist()
 
 
-def test_of_a_streams_updates_to_one_candle_the_last_is_answered(predict, monkeypatch, clean):
-    set_clock(monkeypatch, NEW.index[0] + 20 * MINUTE)
-    updates = pd.concat([NEW[:1].assign(close=NEW.open.iloc[0]), NEW[:2]])
-    assert [x["wanted"] for x in predict("--history", PAST, stdin=updates)[1]] == clean.wanted[:2].tolist()
+def test_of_a_streams_updates_to_one_candle_the_last_is_answered(monkeypatch, clean):
+    def stream():
+        set_clock(monkeypatch, NEW.index[0] + 20 * MINUTE)
+        yield pd.concat([NEW[:1].assign(close=NEW.open.iloc[0]), NEW[:1]]).to_csv().encode()
+        set_clock(monkeypatch, NEW.index[1] + MINUTE)
+        yield NEW[1:2].to_csv(header=False).encode()
+
+    lines = []
+    with pytest.warns(bp.BtprepWarning, match="held back"):
+        Predictor(trend().live().warm_up(PAST), None, ReadOptions(), False, lines.append, print).run_pipe(stream())
+    assert [json.loads(x)["wanted"] for x in lines] == clean.wanted[:1].tolist()
 
 
-@pytest.mark.parametrize("bars", [HOURLY[:40].tz_localize(None), DAILY[:40].tz_localize("UTC")], ids=["naive", "daily"])
-def test_with_no_zone_or_daily_bars_a_forming_candle_only_gets_a_warning(bars, monkeypatch):
+def test_within_a_day_a_forming_candle_with_no_zone_only_gets_a_warning(monkeypatch):
+    bars = HOURLY[:40].tz_localize(None)
     agent = bp.Agent(trend().policy, trend().market).fit(bars)
     set_clock(monkeypatch, bars.index[-1] + 20 * MINUTE)
     for all_closed in (False, True):
         trader = agent.live(all_closed=all_closed).warm_up(bars[:-1])
         with silence() if all_closed else pytest.warns(bp.BtprepWarning, match="may still be forming"):
             assert run(trader, trader.unseen(bars)).index.tolist() == [bars.index[-1]]
+
+
+@pytest.mark.parametrize("zone", [None, "UTC"])
+def test_todays_daily_bar_is_held_back_until_its_day_is_over_or_it_is_said_to_be_closed(predict, monkeypatch, zone):
+    bars = DAILY[:40].tz_localize(zone)
+    agent, today = bp.Agent(trend().policy, trend().market).fit(bars), bars.index[-1]
+    set_clock(monkeypatch, today + 23 * HOUR)
+    trader = agent.live().warm_up(bars[:-2])
+    trader.step(bars.iloc[-2])
+    with pytest.warns(bp.BtprepWarning, match="is held back"):
+        assert (len(trader.unseen(bars)), trader.step(bars.iloc[-1]), trader.order) == (0, None, 0)
+    with pytest.warns(bp.BtprepWarning, match="is held back"):
+        assert trader.warm_up(bars[-1:]).time == bars.index[-2]
+    for given, stdin in (([bars[-2:]], ""), ([], bars[-2:])):
+        assert times(predict(*given, stdin=stdin, agent=lambda: agent)[1]) == [bars.index[-2]]
+    assert agent.live(all_closed=True).warm_up(bars).time == today
+    set_clock(monkeypatch, today + 24 * HOUR)
+    assert trader.step(bars.iloc[-1]) == agent.backtest(bars).frame.target.iloc[-1]
+
+
+def test_the_end_of_the_markets_hours_closes_a_daily_bar(monkeypatch):
+    trader = bp.Agent(bp.Rule(RULE), bp.Market(hours="09:30-16:00")).fit(DAILY[:40]).live()
+    set_clock(monkeypatch, DAILY.index[39] + 15 * HOUR)
+    with pytest.warns(bp.BtprepWarning, match="T16:00"):
+        assert len(trader.unseen(DAILY[:40])) == 39
+    set_clock(monkeypatch, DAILY.index[39] + 16 * HOUR)
+    assert len(trader.unseen(DAILY[:40])) == 40
+
+
+@pytest.mark.parametrize("ahead", [HOUR, 365 * 24 * HOUR])
+def test_a_bar_from_the_future_is_refused_and_changes_nothing(predict, monkeypatch, trader, ahead):
+    set_clock(monkeypatch, NEW.index[52])
+    wrong, before = NEW[52:53].shift(freq=ahead), trader._state.copy()
+    for way_in in (trader.step, trader.warm_up, trader.unseen, trend().live(all_closed=True).step):
+        with pytest.raises(bp.DataError, match="starts in the future"):
+            way_in(wrong)
+    np.testing.assert_array_equal(trader._state, before)
+    predict(NEW[:50], *STATE, "--history", PAST)
+    for given, stdin in (([wrong], ""), ([], wrong)):
+        status, answers, said = predict(*given, *STATE, stdin=stdin)
+        assert (status, answers, "in the future" in said) == (2, [], True)
+    assert times(predict(pd.concat([NEW[:52], wrong]), *STATE, "--bad-bars", "drop")[1]) == NEW.index[50:52].tolist()
+    assert len(trend().backtest(NEW.shift(freq=100 * 365 * 24 * HOUR)).frame) > 100
+
+
+def test_a_time_with_no_zone_may_be_fourteen_hours_ahead(monkeypatch):
+    bars = NEW.tz_localize(None)
+    set_clock(monkeypatch, bars.index[0])
+    trader = trend().live()
+    trader.step(bars.iloc[14])
+    with pytest.raises(bp.DataError, match="starts in the future"):
+        trader.step(bars.iloc[15])
 
 
 def test_the_end_of_the_markets_hours_closes_a_bar(monkeypatch):

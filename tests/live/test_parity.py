@@ -23,7 +23,7 @@ CASES = {
 def end_to_end(first, second):
     """Two indices' twenty years as one series, since no bundled one is long enough."""
     later = second * (first.close.iloc[-1] / second.open.iloc[0])
-    return pd.concat([first, later.shift(freq=pd.Timedelta(weeks=1044))])
+    return pd.concat([first.shift(freq=-pd.Timedelta(weeks=1044)), later])
 
 
 def check_parity(case, bars, folder):

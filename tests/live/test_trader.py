@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 
 import btprep as bp
-from btprep.live.step import CHUNK, _compiled
+from btprep.live.model import CHUNK
+from btprep.live.step import _compiled
 from tests.helpers import small_agent
 from tests.live.agents import (
     DAILY,
@@ -44,7 +45,7 @@ def holding(trader):
 
 def state_of(trader):
     saved = trader._saved()
-    return saved.header, [x.tobytes() for x in tf.nest.flatten(saved[1:])]
+    return saved.header, [x.tobytes() for x in tf.nest.flatten((saved.state, saved.recent))]
 
 
 def test_across_a_restart_it_makes_the_decisions_of_a_backtest(tmp_path):
@@ -177,7 +178,7 @@ def test_a_position_that_was_closed_by_hand_is_chosen_afresh(holding):
 def test_stops_and_ruin_go_by_the_real_account(trader):
     long = {"units": 1, "equity": NEXT["close"], "entry": 2 * NEXT["close"]}
     assert trader.step(NEXT, **long) <= 0
-    assert trader._account().account.barred == 1
+    assert trader._live.account.barred == 1
     assert (trader.step(LATER.iloc[1], units=1, equity=50), trader.wanted, trader.halted) == (0, 0, True)
 
 
@@ -261,5 +262,5 @@ def test_an_agent_that_has_seen_no_bars_cannot_go_live():
 
 
 def test_a_step_that_xla_cannot_compile_runs_without_it():
-    step = _compiled(lambda x: tf.numpy_function(np.square, [x], tf.float64), recipe=None)
+    step = _compiled(lambda x: tf.numpy_function(np.square, [x], tf.float64))
     assert [step(np.float64(x)).numpy() for x in (2, 3)] == [4, 9]

@@ -12,6 +12,7 @@ from btprep.data.spacing import epoch_seconds
 from btprep.evaluation.backtest import Backtester
 from btprep.layers import Features
 from btprep.live.export import export
+from btprep.live.step import CompiledModel
 from btprep.strategies.strategy import Decision, Input, Strategy
 from tests.market.markets import REAL, trade
 
@@ -54,13 +55,13 @@ def test_on_both_engines(expected):
 
 
 def test_live_and_across_a_restart(expected, tmp_path):
-    parts, found = (Confirmed(), MARKET, DataSchema.of([BARS])), []
-    trader = bp.Trader(*parts).warm_up(BARS[:4])
+    model, found = CompiledModel(Confirmed(), MARKET, DataSchema.of([BARS])), []
+    trader = bp.Trader(model).warm_up(BARS[:4])
     for count, bar in enumerate(BARS[4:].itertuples()):
         found.append((trader.step(bar), trader.equity))
         if count % 10 == 0:
             trader.save(tmp_path / "state")
-            trader = bp.Trader(*parts, tmp_path / "state")
+            trader = bp.Trader(model, tmp_path / "state")
     np.testing.assert_allclose(found, expected, rtol=1e-9)
 
 
