@@ -120,7 +120,7 @@ def test_a_users_module_that_checks_its_own_layer_passes_in_a_new_process(tmp_pa
 @pytest.mark.parametrize(
     ("name", "kind", "message"),
     [
-        ("sma", Scaled, "own functions"),
+        ("col", Scaled, "part of the syntax"),
         ("my layer", Scaled, "cannot be the name"),
         ("a", keras.layers.Dense, "neither"),
     ],

@@ -26,21 +26,13 @@ Kind = TypeVar("Kind", bound=type["CausalLayer"])
 TIME = "time"  # the column that holds each bar's start, in epoch seconds
 POSITIVE = "positive values (diff, returns and signed_log take any)"
 COLUMN_FUNCTION = "col"
+BUILTIN_PREFIX = "_"  # `_ema` is always btprep's own `ema`
 ENTRY_POINTS = "btprep.layers"  # the group under which installed packages offer layers
 
 FUNCTIONS: dict[str, type["CausalLayer"]] = {}  # by their names in expressions
 STOCK: dict[str, type["CausalLayer"]] = {}  # btprep's own, even where a user's layer has taken the name
 
-# This list never grows. Users may have layers of their own under any other name, and theirs win.
-RESERVED = frozenset(
-    """
-    col abs adx atr bank_diff beta bollinger candle clip corr diff ema ewvar ewzscore ffill fracdiff garman_klass
-    lag log log_returns macd max min minmax obv parkinson rank returns rsi signed_log slope sma squash standardise
-    std stochastic time_of_day time_of_week timeframe var volscale vwap wavelet wilder wma zscore
-    """.split()  # noqa: SIM905
-)
-
-_saved_stock: ContextVar[Collection[str] | None] = ContextVar("saved_stock", default=None)
+_as_saved: ContextVar[tuple[Collection[str], bool]] = ContextVar("as_saved", default=((), False))
 
 
 class Channel(NamedTuple):
@@ -196,6 +188,8 @@ def constructor(kind: type[CausalLayer]) -> inspect.Signature:
 def register(name: str) -> Callable[[Kind], Kind]:
     """Give a layer of your own a name in feature expressions, and let Keras load it.
 
+    If btprep has a function of that name, yours takes its place, and `_name` still means btprep's.
+
     Args:
         name: the function's name in an expression.
 
@@ -204,8 +198,8 @@ def register(name: str) -> Callable[[Kind], Kind]:
     """
     if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
         raise ConfigError(f'{name!r} cannot be the name of a function. Write, for example, @register("momentum").')
-    if name == COLUMN_FUNCTION or (name in RESERVED and name in STOCK):
-        raise ConfigError(f"{name!r} is one of btprep's own functions. Choose another name.")
+    if name == COLUMN_FUNCTION or (name.startswith(BUILTIN_PREFIX) and name[1:] in STOCK):
+        raise ConfigError(f"{name!r} is part of the syntax of expressions. Choose another name.")
 
     def decorate(kind: Kind) -> Kind:
         if not isinstance(kind, type) or not issubclass(kind, CausalLayer):
@@ -221,39 +215,36 @@ def register(name: str) -> Callable[[Kind], Kind]:
 
 
 def find(name: str) -> type[CausalLayer]:
-    """The layer that a name means: a user's registered one, or else an installed package's, or else btprep's."""
-    saved = _saved_stock.get()
-    if name in STOCK and (name in RESERVED or name in (saved or ())):
+    """Return the layer that a name means: a user's registered one, or else an installed package's, or else btprep's."""
+    builtin, others_are_own = _as_saved.get()
+    if name.startswith(BUILTIN_PREFIX) and name[1:] in STOCK:
+        return STOCK[name[1:]]
+    if name in builtin and name in STOCK:
         return STOCK[name]
-    if name not in FUNCTIONS or (yields_to_users(name) and name in _offered(tuple(sys.path))):
+    if FUNCTIONS.get(name) is STOCK.get(name) and name in _offered(tuple(sys.path)):
         for offer in entry_points(group=ENTRY_POINTS, name=name):
             register(name)(offer.load())
-    if saved is not None and yields_to_users(name):
-        raise ConfigError(
-            f"It was saved with a layer of your own called {name!r}, not with btprep's function of that name. "
-            "Import the code that registers it first."
-        )
     if name not in FUNCTIONS:
         raise ConfigError(
             f"There is no function {name!r}. {suggest(name, [*FUNCTIONS, COLUMN_FUNCTION])} "
             "If it is a layer of your own, import the code that registers it first."
         )
+    if others_are_own and FUNCTIONS[name] is STOCK.get(name):
+        raise ConfigError(
+            f"It was saved with a layer of your own called {name!r}, not with btprep's function of that name. "
+            "Import the code that registers it first."
+        )
     return FUNCTIONS[name]
 
 
-def yields_to_users(name: str) -> bool:
-    """Whether a name means one of btprep's layers now, and would mean a user's if one were registered."""
-    return name in STOCK and name not in RESERVED and FUNCTIONS[name] is STOCK[name]
-
-
 @contextlib.contextmanager
-def as_saved(stock: Collection[str]) -> Iterator[None]:
-    """Reads expressions as when they were saved: of the unreserved names, those in `stock` alone are btprep's."""
-    token = _saved_stock.set(stock)
+def as_saved(builtin: Collection[str], *, others_are_own: bool = True) -> Iterator[None]:
+    """Read expressions as when they were saved, with the names in `builtin` meaning btprep's own layers."""
+    token = _as_saved.set((builtin, others_are_own))
     try:
         yield
     finally:
-        _saved_stock.reset(token)
+        _as_saved.reset(token)
 
 
 @functools.cache

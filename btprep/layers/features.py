@@ -16,7 +16,8 @@ import tensorflow as tf
 
 from btprep.data.instruments import Bars, Instruments, Universe, as_given, as_instruments, borrowable
 from btprep.errors import BtprepWarning, ConfigError
-from btprep.layers.base import RESERVED, STOCK, CausalLayer, Channel, State, Step, as_saved, is_stock
+from btprep.layers import saved_names
+from btprep.layers.base import STOCK, CausalLayer, Channel, State, Step, as_saved, is_stock
 from btprep.layers.causality import refuse_look_ahead
 from btprep.layers.expressions.nodes import Node
 from btprep.layers.expressions.program import Program, gather, initial_state, run
@@ -62,21 +63,19 @@ class Features(CausalLayer):
         self._chosen_lead_in: int | None = None  # set by a ForecastData that is told to use less than the lookback
 
     @property
-    def stock_functions(self) -> list[str]:
-        """The functions that it takes from btprep, of those whose names a user's own layer may have instead."""
-        used = self._program.functions_used.items()
-        return sorted(name for name, kind in used if name not in RESERVED and kind is STOCK.get(name))
+    def builtin_functions(self) -> list[str]:
+        """The names in its expressions that mean btprep's own layers."""
+        return sorted(name for name, kind in self._program.functions_used.items() if kind is STOCK.get(name))
 
     def get_config(self) -> dict[str, Any]:
-        config = super().get_config() | ({"stock_functions": self.stock_functions} if self.stock_functions else {})
+        config = super().get_config() | {saved_names.KEY: self.builtin_functions}
         return config if self._chosen_lead_in is None else config | {"chosen_lead_in": self._chosen_lead_in}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Features":
-        config = dict(config)
-        lead_in = config.pop("chosen_lead_in", None)
-        with as_saved(config.pop("stock_functions", ())):
-            features = super().from_config(config)
+        lead_in, extras = config.get("chosen_lead_in"), ("chosen_lead_in", saved_names.KEY, saved_names.EARLIER_KEY)
+        with as_saved(saved_names.builtin_functions_in(config)):
+            features = super().from_config({key: value for key, value in config.items() if key not in extras})
         features._chosen_lead_in = lead_in
         return features
 

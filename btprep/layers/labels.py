@@ -262,5 +262,5 @@ def _unit(bars: pd.DataFrame, period: int | None, horizon: int) -> np.ndarray:
     """The return that counts as 1, `[N, 1]`: with a period, the volatility over the horizon, or NaN if flat."""
     if period is None:
         return np.ones((len(bars), 1))
-    spread = as_given(_with_blanks(Universe.of(bars), Features(f"std(returns(close), {period})", ["close"])))
+    spread = as_given(_with_blanks(Universe.of(bars), Features(f"_std(_returns(close), {period})", ["close"])))
     return np.where(spread > ROUNDING, spread * math.sqrt(horizon), np.nan)

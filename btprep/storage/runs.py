@@ -26,6 +26,8 @@ from btprep._runtime.randomness import keras_seeded
 from btprep._version import __version__
 from btprep.data.schema import DataFingerprint, DataSchema
 from btprep.errors import ConfigError, RunError, first_cause
+from btprep.layers.base import as_saved
+from btprep.layers.saved_names import builtin_functions_in
 from btprep.learning.direct.members import Member
 from btprep.learning.direct.trainer import Checkpoint, DirectTrainer, Search
 from btprep.learning.optimiser import OptimiserState
@@ -97,7 +99,7 @@ def read_run(folder: Path, custom_objects: Mapping[str, Any]) -> SavedAgent:
         offered = [find(role, name, {}) for role, names in manifest["entry_points"].items() for name in names]
         known = {keras.saving.get_registered_name(kind): kind for kind in offered} | dict(custom_objects)
         try:
-            with keras_seeded(seed):
+            with keras_seeded(seed), as_saved(_builtin_functions(file), others_are_own=False):
                 policy = keras.saving.load_model(file, custom_objects=known, compile=False, safe_mode=True)
         except (TypeError, ValueError) as error:
             raise _needs_code(f"The policy in {folder} cannot be rebuilt. {first_cause(error)}") from error
@@ -113,6 +115,23 @@ def read_run(folder: Path, custom_objects: Mapping[str, Any]) -> SavedAgent:
         schema = manifest["bars"] and DataSchema(**manifest["bars"])
         validation = _validation_from(arrays, len(policy.weights))
         return SavedAgent(spec, schema, trainer, validation, {digest_of(file.parent)})
+
+
+def _builtin_functions(file: Path) -> set[str]:
+    """List the names that meant btprep's own layers in the saved policy.
+
+    A policy checks its expressions when it is made, which is before it is given its own list of those.
+    """
+    found: set[str] = set()
+
+    def note(config: dict[str, Any]) -> dict[str, Any]:
+        if "plans" in config:  # a policy's build config
+            found.update(builtin_functions_in(config))
+        return config
+
+    with zipfile.ZipFile(file) as archive:
+        json.loads(archive.read("config.json"), object_hook=note)
+    return found
 
 
 def _needs_code(problem: str) -> RunError:

@@ -214,11 +214,17 @@ def forget():
     base.FUNCTIONS.update(before)
 
 
-def test_a_users_layer_wins_over_a_name_that_is_not_reserved(forget):
-    register("sign")(Twice)
-    assert values({"a": [3.0]}, "sign(a)") == 6
-    for name in ("sma", "ffill", "col"):
-        with pytest.raises(ConfigError, match="btprep's own"):
+@pytest.mark.parametrize("name", ["sign", "abs", "sma"])
+def test_a_users_layer_wins_over_any_of_btpreps(forget, name):
+    register(name)(Twice)
+    assert values({"a": [3.0]}, f"{name}(a)") == 6
+
+
+def test_an_underscore_always_means_btpreps_own(forget):
+    register("abs")(Twice)
+    assert values({"a": [-3.0]}, "_abs(a)") == 3
+    for name in ("_abs", "col"):
+        with pytest.raises(ConfigError, match="part of the syntax"):
             register(name)
 
 
@@ -229,7 +235,7 @@ def test_an_installed_packages_layer_wins_too(forget, tmp_path, monkeypatch):
     (about / "entry_points.txt").write_text("[btprep.layers]\nsqrt = roots:Twice\nabs = roots:Twice\n")
     monkeypatch.setitem(sys.modules, "roots", sys.modules[__name__])
     monkeypatch.syspath_prepend(tmp_path)
-    assert values({"a": [4.0]}, "sqrt(a) + abs(a)") == 8 + 4
+    assert values({"a": [4.0]}, "sqrt(a) + abs(a)") == 8 + 8
 
 
 def test_a_saved_layer_keeps_the_meaning_of_its_names(forget):
@@ -237,7 +243,6 @@ def test_a_saved_layer_keeps_the_meaning_of_its_names(forget):
     with_stock = save(Features("sign(a)", ["a"]))
     register("sign")(Twice)
     with_own = save(Features("sign(a)", ["a"]))
-    assert set(with_own["config"]) == {"name", "trainable", "dtype", "expressions", "columns"}  # as it always was
     assert [through(load(saved), [3.0]) for saved in (with_stock, with_own)] == [1, 6]
     forget()
     with pytest.raises(TypeError, match="layer of your own called 'sign'"):  # Keras wraps the ConfigError

@@ -8,13 +8,16 @@ import sys
 import zipfile
 from pathlib import Path
 
+import filelock
 import keras
 import numpy as np
 import pandas as pd
 import pytest
 
 import btprep as bp
+from btprep._runtime.internals import layers_in
 from btprep.data.instruments import fingerprint
+from btprep.layers import base
 from btprep.storage.folder import reading
 from btprep.storage.runs import _read_members
 from tests.helpers import BARS, ROUND, decide, small_agent, small_policy, weights_of
@@ -203,4 +206,46 @@ def test_a_run_that_used_the_users_own_sign_never_gets_btpreps_in_its_place(run)
     with pytest.raises(bp.RunError, match="sign"):
         bp.load(run)
     small_agent(small_policy(features=["sign(diff(close))"])).fit(BARS, 0).save(run / "new")
-    assert bp.load(run / "new").policy.streams["market"].features.stock_functions == ["sign"]
+    assert bp.load(run / "new").policy.streams["market"].features.builtin_functions == ["diff", "sign"]
+
+
+@pytest.mark.parametrize("sample", ["run-1", "0.2.0/direct", "0.2.0/futures"])
+def test_an_old_run_keeps_btpreps_functions_when_a_user_takes_all_their_names(sample, monkeypatch, tmp_path):
+    class Mine(bp.layers.CausalLayer):
+        arity = 7
+
+    for name in base.STOCK:
+        monkeypatch.setitem(base.FUNCTIONS, name, Mine)
+    bp.load(SAMPLE.parent / sample).save(tmp_path)
+    assert not any(isinstance(layer, Mine) for layer in layers_in(bp.load(tmp_path).policy))
+
+
+def test_a_run_replaces_only_one_that_its_agent_wrote_or_came_from(run, tmp_path):
+    first, second, other = bp.load(run), bp.load(run), bp.Agent(bp.Rule("sign(diff(close))"))
+    (file := run / "agent.keras").chmod(0o640)
+    first.save(run)
+    first.save(run)
+    saved = file.read_bytes()
+    for agent in (second, other):
+        with pytest.raises(bp.RunError, match="overwrite=True"):
+            agent.save(run)
+    assert file.read_bytes() == saved
+    other.save(run, overwrite=True)
+    assert (str(bp.load(run).policy), file.stat().st_mode & 0o777) == (str(other.policy), 0o640)
+
+
+def test_a_run_that_a_command_is_writing_is_never_replaced(run):
+    agent, before = bp.load(run), (run / "agent.keras").read_bytes()
+    with filelock.FileLock(run / ".lock"), pytest.raises(bp.RunError, match="A command is writing"):
+        agent.save(run, overwrite=True)
+    assert (run / "agent.keras").read_bytes() == before
+    agent.save(run)
+
+
+def test_a_rule_that_was_saved_under_an_older_numpy_opens(tmp_path):
+    """Before 2.2, `savez` stored its argument `allow_pickle` as an array."""
+    run, arrays = shutil.copytree(SAMPLE.parent / "0.2.0" / "futures", tmp_path / "run"), io.BytesIO()
+    with zipfile.ZipFile(arrays, "w") as archive, archive.open("allow_pickle.npy", "w") as member:
+        np.save(member, False)
+    rewrite(run, "training.npz", lambda _: arrays.getvalue())
+    assert bp.load(run).policy.expression == "sign(close - sma(close, 6))"

@@ -15,7 +15,7 @@ from btprep.data.instruments import Instruments
 from btprep.data.names import PRICES
 from btprep.encoders import probes
 from btprep.errors import ConfigError
-from btprep.layers import Features
+from btprep.layers import Features, saved_names
 from btprep.layers.base import as_saved
 from btprep.layers.features import columns_used
 from btprep.market import Market
@@ -30,7 +30,7 @@ from btprep.strategies.policies.streams import AccountStream, Plan, Stream, pick
 from btprep.strategies.policies.summary import summarise
 from btprep.strategies.strategy import Input, encode_segments
 
-VOLATILITY = "sma(diff(log(close)) ** 2, 32) ** 0.5"
+VOLATILITY = "_sma(_diff(_log(close)) ** 2, 32) ** 0.5"
 ACCOUNT_CHANNELS = 1 + len(ACCOUNT_SERIES)
 STREAM_KEYS = ("features", "encoder", "window", "preprocessor")
 
@@ -331,12 +331,12 @@ class Policy(StrategyModel):
         actions = {"choices": self.choices, "head": self.head.kind, "action_size": self.action_size}
         # A subclass is rebuilt from its own arguments, which say nothing of the defaults that an environment gave it.
         features = {} if self.is_for_market else {name: list(x.expressions) for name, x in self.streams.items()}
-        stock = sorted({name for x in self.market_streams().values() for name in x.features.stock_functions})
+        builtin = sorted({name for x in self.market_streams().values() for name in x.features.builtin_functions})
         return {
             "columns": list(self.columns),
             "plans": plans,
             "features": features,
-            "stock_functions": stock,
+            saved_names.KEY: builtin,
             **actions,
         }
 
@@ -345,7 +345,7 @@ class Policy(StrategyModel):
             _of_market(self.streams)[name].default_to(features)
         plans = {name: Plan(**plan) for name, plan in config["plans"].items()}
         head, action_size = config.get("head", "policy"), config.get("action_size")
-        with as_saved(config.get("stock_functions", ())):
+        with as_saved(saved_names.builtin_functions_in(config)):
             self.build_for(config["columns"], config["choices"], plans, head, action_size)
 
 
