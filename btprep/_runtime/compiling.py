@@ -4,37 +4,45 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
 import tensorflow as tf
 
-from btprep._runtime import xla as xla_cache
+from btprep._runtime.code_cache import cached
+from btprep._runtime.forks import refuse_if_forked
 from btprep._runtime.graphs import Nest
 from btprep._runtime.interrupts import on_daemon_thread
 from btprep._runtime.limits import visible_cores
 from btprep._runtime.packing import Packing
-from btprep._runtime.tracing import Recipe, Traced, trace
+from btprep._runtime.tracing import NamedGraph
 from btprep.errors import BtprepWarning
 from btprep.timers import timer
 
-# What XLA raises for an entry of its cache that is cut short, or that another process has just pruned.
-BAD_ENTRY = tf.errors.OutOfRangeError, tf.errors.DataLossError, tf.errors.NotFoundError
+CPU = "/CPU:0"
 
-_prune_once = functools.cache(xla_cache.prune)
+
+class Traced(NamedTuple):
+    """A graph, and the tensors and variables' handles that it takes after its arguments."""
+
+    function: NamedGraph
+    captures: list[tf.Tensor]
+    source: Any  # the concrete function, which keeps alive any Python that the graph calls
 
 
 class Snapshot:
-    """Copies of some variables as they are now, on which a `Compiled` function can run in their place."""
+    """Copies of some variables as they are now. A `Compiled` function that is given them runs on them, on the CPU."""
 
     def __init__(self, variables: Iterable[tf.Variable]) -> None:
+        refuse_if_forked()
         self._originals = list(variables)  # kept, so that no other handle can take one's id
-        self._copies = {id(x.handle): tf.Variable(x.read_value(), trainable=False) for x in self._originals}
-        self._captures: dict[Any, list[tf.Tensor]] = {}
+        with tf.device(CPU):
+            self._copies = {id(x.handle): tf.Variable(x.read_value(), trainable=False) for x in self._originals}
+        self._captures: dict[NamedGraph, list[tf.Tensor]] = {}
 
     def captures(self, traced: Traced) -> list[tf.Tensor]:
-        """What a function captured, with the copies in place of the originals."""
+        """Return what a function captured, with the copies in place of the originals."""
         if traced.function not in self._captures:
             copies = self._copies
             self._captures[traced.function] = [copies[id(x)].handle if id(x) in copies else x for x in traced.captures]
@@ -48,12 +56,13 @@ class Compiled:
     that thread, which is harmless only because the function changes nothing.
     """
 
-    def __init__(self, function: Callable[..., Nest], *, xla: bool, recipe: Recipe | None = None) -> None:
+    def __init__(self, function: Callable[..., Nest], *, xla: bool) -> None:
         """Without `xla`, it is a plain graph, which may call functions that XLA compiles."""
-        self._function, self._xla, self._recipe = function, xla, recipe
+        self._function, self._xla = function, xla
         self._ready: dict[tuple, Traced] = {}
 
     def __call__(self, *args: Nest, weights: Snapshot | None = None) -> Nest:
+        refuse_if_forked()
         given = tf.nest.flatten(args)
         arrays = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in given]
         # A tensor is slow to tell its shape.
@@ -63,74 +72,70 @@ class Compiled:
         if ready := self._ready.get(layout):
             return _run(ready, arrays, weights)
 
-        def concrete() -> tuple[Any, None]:
-            return _concrete(lambda *xs: self._function(*tf.nest.pack_sequence_as(args, xs)), arrays, self._xla), None
+        def on_leaves(*leaves: tf.Tensor) -> Nest:
+            return self._function(*tf.nest.pack_sequence_as(args, leaves))
 
-        self._ready[layout], result = _first_run(concrete, self._recipe, (self._xla, layout), arrays, weights)
+        self._ready[layout], result = _first_run(on_leaves, arrays, self._xla, functools.partial(_run, weights=weights))
         return result
 
 
 class Packed:
-    """A compiled function from NumPy arrays to NumPy arrays, for one that takes or gives dozens."""
+    """A compiled function from NumPy arrays to NumPy arrays, for one that takes or gives dozens. It runs on the CPU."""
 
-    def __init__(self, function: Callable[..., Nest], *, xla: bool, recipe: Recipe | None = None) -> None:
-        self._function, self._xla, self._recipe = function, xla, recipe
-        self._ready: dict[tuple, tuple[Packing, Traced]] = {}
+    def __init__(self, function: Callable[..., Nest], *, xla: bool) -> None:
+        self._function, self._xla = function, xla
+        self._ready: dict[tuple, tuple[Packing, Traced, Packing]] = {}
 
     def __call__(self, *args: Nest) -> Nest:
+        refuse_if_forked()
         layout = tuple((x.dtype.char, x.shape) for x in optree.tree_leaves(args))
-        arguments, traced = self._ready.get(layout) or (Packing(args), None)
-        vector = [tf.constant(arguments.pack(args))]
-        if traced:
-            result = _run(traced, vector, None)
-        else:
-            concrete = functools.partial(self._concrete, arguments, vector)
-            traced, result = _first_run(concrete, self._recipe, (self._xla, layout), vector, None)
-            self._ready[layout] = arguments, traced
-        return traced.function.graph.note.unpack(np.asarray(result))
-
-    def _concrete(self, arguments: Packing, example: list[tf.Tensor]) -> tuple[Any, Packing]:
-        """The function from one vector to another, and the packing of its results."""
-        found = []
+        if ready := self._ready.get(layout):
+            arguments, traced, results = ready
+            return results.unpack(np.asarray(_run_on_cpu(traced, [tf.constant(arguments.pack(args))])))
+        arguments, found = Packing(args), []
 
         def on_vector(vector: tf.Tensor) -> tf.Tensor:
             result = self._function(*arguments.unpack(vector))
             found.append(Packing(result))
             return found[-1].pack(result)
 
-        return _concrete(on_vector, example, self._xla), found[-1]
-
-
-def _concrete(function: Callable[..., Nest], arrays: list[tf.Tensor], xla: bool) -> Any:
-    return tf.function(function, jit_compile=xla, autograph=False).get_concrete_function(*arrays)
+        traced, vector = _first_run(on_vector, [tf.constant(arguments.pack(args))], self._xla, _run_on_cpu)
+        self._ready[layout] = arguments, traced, found[-1]
+        return found[-1].unpack(np.asarray(vector))
 
 
 def _run(traced: Traced, arrays: list[tf.Tensor], weights: Snapshot | None) -> Nest:
-    return traced.function([*arrays, *(weights.captures(traced) if weights else traced.captures)])
+    return _run_on_cpu(traced, arrays, weights) if weights else traced.function([*arrays, *traced.captures])
+
+
+def _run_on_cpu(traced: Traced, arrays: list[tf.Tensor], weights: Snapshot | None = None) -> Nest:
+    """Run a loop over single bars in float64, at which a GPU is slow. Variables on a GPU are copied for the call."""
+    if not has_gpu():
+        return traced.function([*arrays, *(weights.captures(traced) if weights else traced.captures)])
+    weights = weights or Snapshot(traced.source.variables)
+    with tf.device(CPU):
+        return traced.function([*arrays, *weights.captures(traced)])
 
 
 @timer("compiling")
 def _first_run(
-    concrete: Callable[[], tuple[Any, Any]],
-    recipe: Recipe | None,
-    facts: tuple,
-    arrays: list[tf.Tensor],
-    weights: Snapshot | None,
+    function: Callable[..., Nest], arrays: list[tf.Tensor], xla: bool, run: Callable[..., Nest]
 ) -> tuple[Traced, Nest]:
-    def attempt(salt: str) -> tuple[Traced, Nest]:
-        traced = trace(concrete, recipe and recipe.plus(*facts), salt)
-        return traced, _run(traced, arrays, weights)
+    """Trace a function, and `run` it for the first time, which compiles it."""
 
     def work() -> tuple[Traced, Nest]:
-        _prune_once()
-        salt = f"threads{tensorflow_threads()}"  # XLA divides work among them as it compiles
-        try:
-            return attempt(salt)
-        except BAD_ENTRY:
-            xla_cache.prune(0)  # the error does not say which
-            return attempt(f"{salt}again")  # XLA remembers the failure by the graph's name
+        concrete = tf.function(function, jit_compile=xla, autograph=False).get_concrete_function(*arrays)
+        graph = NamedGraph(concrete, f"threads{tensorflow_threads()}")  # XLA divides work among them as it compiles
+        traced = Traced(graph, concrete.captured_inputs, concrete)
+        with cached(graph.name):
+            return traced, run(traced, arrays)
 
     return on_daemon_thread(work, "btprep-compile")
+
+
+@functools.cache
+def has_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
 
 
 def tensorflow_threads() -> int:
@@ -141,7 +146,7 @@ def tensorflow_threads() -> int:
 
 def cores() -> int:
     """How many compiled calls can usefully run at once. A GPU takes them one at a time."""
-    return 1 if tf.config.get_visible_devices("GPU") else tensorflow_threads()
+    return 1 if has_gpu() else tensorflow_threads()
 
 
 def to_tensors(nest: Nest) -> Nest:

@@ -40,6 +40,11 @@ def call_function(name: str, tensors: Sequence[tf.Tensor], outputs: int) -> list
     return context.context().call_function(name.encode(), list(tensors), outputs) or []
 
 
+def tensorflow_has_started() -> bool:
+    """Whether TensorFlow has made its threads. Every public way to ask would make them."""
+    return getattr(context.context_safe(), "_initialized", False)
+
+
 def unrecorded() -> AbstractContextManager:
     """A block that no open `GradientTape` sees. The public way needs the tapes, which a layer is not given."""
     return record.stop_recording()

@@ -9,6 +9,7 @@ from enum import IntEnum
 import keras
 import numpy as np
 
+from btprep._runtime.forks import refuse_if_forked
 from btprep._runtime.internals import layers_in
 
 _global_seed_lock = threading.RLock()
@@ -34,6 +35,7 @@ def keras_seeded(seed: int) -> Iterator[None]:
     Keras takes their seeds from Python's global generator, and offers no other way in. So that generator is seeded for
     the block, and then restored exactly.
     """
+    refuse_if_forked()  # every model is built or loaded in this block
     with _global_seed_lock:
         state = random.getstate()
         random.seed(int(rng_for(seed, Purpose.WEIGHTS).integers(2**63)))

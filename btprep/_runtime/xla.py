@@ -1,14 +1,13 @@
 """XLA's settings for this process, and the folder in which compiled code is kept for the next one.
 
-XLA reads them from the environment when TensorFlow starts, so `import btprep` sets them. The folder holds machine code,
-so it is used only if nobody else can write to it.
+XLA reads its settings from the environment when TensorFlow starts, so `import btprep` sets them. XLA never sees the
+folder: its own cache is in memory, and `code_cache` copies entries between the two. The folder holds machine code, so
+it is used only if nobody else can write to it.
 """
 
 import hashlib
 import os
 import platform
-import re
-import shutil
 import stat
 import warnings
 from contextlib import suppress
@@ -27,28 +26,26 @@ PREFIX = "btprep"  # of every file in the folder, so that nothing else is ever d
 # XLA starts each operation of a loop apart, which takes longer than one account's arithmetic. It makes one kernel of a
 # loop whose body touches fewer bytes than this.
 SMALL_LOOPS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=500000"
-CACHE_FLAGS = (
-    f"--tf_xla_persistent_cache_prefix={PREFIX} --tf_xla_persistent_cache_device_types=CPU "
-    '--tf_xla_persistent_cache_directory="{}"'
-)
-_OWN_FLAGS = re.compile(re.escape(CACHE_FLAGS).replace(r"\{\}", '([^"]*)'))
+IN_MEMORY = "ram://btprep"
+CACHE_FLAGS = f"--tf_xla_persistent_cache_device_types=CPU --tf_xla_persistent_cache_directory={IN_MEMORY}"
+
+_folder: Path | None = None
 
 
 def configure() -> None:
-    """Add btprep's flags to the environment. What the user has set stands."""
+    """Add btprep's flags to the environment, and choose the cache's folder. What the user has set stands."""
+    global _folder
     given = os.environ.get("XLA_FLAGS", "")
     if _takes_more(given) and "small_while_loop" not in given:
         os.environ["XLA_FLAGS"] = f"{SMALL_LOOPS} {given}".strip()
-    flags = _OWN_FLAGS.sub("", os.environ.get("TF_XLA_FLAGS", "")).strip()  # a parent process may have added them
-    if _takes_more(flags) and "persistent_cache" not in flags and (folder := _usable_folder()):
-        flags = f"{flags} {CACHE_FLAGS.format(folder)}".strip()
-    os.environ["TF_XLA_FLAGS"] = flags
+    flags = os.environ.get("TF_XLA_FLAGS", "").replace(CACHE_FLAGS, "").strip()  # a parent process may have added them
+    _folder = _usable_folder() if _takes_more(flags) and "persistent_cache" not in flags else None
+    os.environ["TF_XLA_FLAGS"] = f"{flags} {CACHE_FLAGS}".strip() if _folder else flags
 
 
 def cache_folder() -> Path | None:
-    """Where this process keeps compiled code, if it does."""
-    found = _OWN_FLAGS.search(os.environ.get("TF_XLA_FLAGS", ""))
-    return Path(found[1]) if found else None
+    """Return the folder in which this process keeps compiled code, if it keeps any."""
+    return _folder
 
 
 def prune(most: int = LARGEST_CACHE) -> None:
@@ -70,9 +67,9 @@ def _takes_more(flags: str) -> bool:
 
 
 def _usable_folder() -> Path | None:
-    """It is made if it is absent. One that cannot be written to, or has no room, would make XLA fail."""
+    """Return the cache's folder, which is made if it is absent, or None if there can be no private one."""
     chosen = os.environ.get(VARIABLE, "")
-    if chosen.lower() == OFF or '"' in chosen:
+    if chosen.lower() == OFF:
         return None
     try:
         root = Path(chosen or platformdirs.user_cache_path("btprep")).expanduser().resolve()
@@ -81,7 +78,7 @@ def _usable_folder() -> Path | None:
         if _is_private(root):
             folder.mkdir(0o700, exist_ok=True)
             if _is_private(folder):
-                return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > LARGEST_CACHE else None
+                return folder
     except (OSError, RuntimeError, PackageNotFoundError):  # as with no home folder
         return None
     warnings.warn(

@@ -16,11 +16,10 @@ import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.graphs import Nest, fold, restart, unfold
-from btprep._runtime.tracing import Recipe
 from btprep.data.instruments import Universe
 from btprep.data.schema import DataFingerprint
 from btprep.layers import Features
-from btprep.layers.base import FUNCTIONS, TIME, is_stock
+from btprep.layers.base import TIME
 from btprep.market import Market
 from btprep.market.orders import order
 from btprep.market.state import Account, Array, Bar, open_accounts
@@ -117,8 +116,6 @@ class Strategy(Protocol):
     """Whether loops over it are unrolled in the graph."""
     transferable: tuple[str, ...] = ()
     """The parts of its state that a live trader hands to another strategy along with the account."""
-    origin: str = ""
-    """A text that settles all that it computes, such as the digest of a saved run. Its traces may then be kept."""
 
     def initial_state(self, batch_size: int, positions: int) -> State:
         """As NumPy arrays."""
@@ -181,14 +178,6 @@ class StepInputs(NamedTuple):
 
 def initial_state(strategy: Strategy, market: Market, count: int, assets: int = 1) -> RolloutState:
     return RolloutState(open_accounts(market, count, assets), strategy.initial_state(count, assets // market.legs))
-
-
-def recipe_of(strategy: Strategy, market: Market, *facts: object) -> Recipe | None:
-    """What stands for a graph of the strategy in this market, if it depends only on a run and btprep's code."""
-    if not strategy.origin or not all(map(is_stock, FUNCTIONS.values())):
-        return None
-    variables = [x.value for layer in strategy.layers for x in layer.variables]
-    return Recipe((strategy.origin, market.model_dump_json(), *facts), variables)
 
 
 def step(strategy: Strategy, market: Market, state: RolloutState, inputs: StepInputs) -> tuple[RolloutState, Decision]:

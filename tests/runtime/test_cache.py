@@ -4,23 +4,36 @@ import os
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from btprep import BtprepWarning
-from btprep._runtime import xla
+from btprep._runtime import code_cache, xla
 from tests.helpers import run_python
 from tests.live.agents import DAILY
 
 SCALING = """
-import sys, btprep, numpy as np, tensorflow as tf
+import resource, sys, btprep, numpy as np, tensorflow as tf
 from btprep._runtime.compiling import Compiled
-from btprep._runtime.tracing import Recipe
 
 weight = tf.Variable(float(sys.argv[1]), dtype="float64")
-def scaled(x):
-    print("traced")
-    return x * weight
-print(Compiled(scaled, xla=True, recipe=Recipe(("scaled",), [weight]))(np.array(2.0)).numpy())
+if sys.argv[2:] == ["full"]:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+for factor in range(1, 6):  # a graph for each kind of damage
+    print(Compiled(lambda x: factor * x * weight, xla=True)(np.array(2.0)).numpy())
+"""
+DAMAGES = [
+    lambda whole: b"",
+    lambda whole: whole[: len(whole) // 2],
+    lambda whole: whole[:1000] + bytes(512) + whole[1512:],
+    lambda whole: whole[:-300] + bytes([whole[-300] ^ 1]) + whole[-299:],
+    lambda whole: whole + b"more",
+]
+FLIPPED = """
+import keras
+class Flipped(keras.layers.Layer):
+    def call(self, x):
+        return {}x[:, -1] * 100
 """
 COMMAND = """
 import sys
@@ -34,6 +47,8 @@ finally:
 
 @pytest.fixture
 def configure(monkeypatch):
+    monkeypatch.setattr(xla, "_folder", xla._folder)  # so that it is put back
+
     def with_cache(folder, flags=""):
         monkeypatch.setenv("BTPREP_CACHE", str(folder))
         monkeypatch.setenv("TF_XLA_FLAGS", flags)
@@ -43,20 +58,50 @@ def configure(monkeypatch):
     return with_cache
 
 
-def test_the_next_process_neither_traces_nor_compiles_and_survives_entries_cut_short(tmp_path):
-    def run(weight):
-        return run_python(SCALING, weight, env=os.environ | {"BTPREP_CACHE": str(tmp_path)}).split()
+def scaled(cache, weight, *more):
+    return list(map(float, run_python(SCALING, weight, *more, env=os.environ | {"BTPREP_CACHE": str(cache)}).split()))
 
-    def entries():
+
+def test_the_next_process_compiles_only_what_is_damaged(tmp_path):
+    def written():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")}
 
-    assert run(3) == ["traced", "6.0"]
-    kept = entries()
-    assert {path.suffix for path in kept} == {".graph", ".pb"}
-    assert (run(4), entries()) == (["8.0"], kept)
-    for path in kept:
-        os.truncate(path, path.stat().st_size // 2)
-    assert run(5)[-2:] == ["traced", "10.0"]
+    assert scaled(tmp_path, 3) == [6, 12, 18, 24, 30]
+    kept = written()
+    assert (scaled(tmp_path, 4), written()) == ([8, 16, 24, 32, 40], kept)
+    for path, damage in zip(kept, DAMAGES, strict=True):
+        path.write_bytes(damage(path.read_bytes()))
+        assert not code_cache._read(path)
+    assert scaled(tmp_path, 5) == [10, 20, 30, 40, 50]
+    assert all(map(code_cache._read, kept))
+
+
+def test_a_failed_write_costs_only_time(tmp_path):
+    assert scaled(tmp_path, 3, "full") == [6, 12, 18, 24, 30]
+    assert not list(tmp_path.glob("*/*"))
+
+
+@pytest.mark.slow
+def test_an_edited_encoder_trades_with_its_new_code(tmp_path):
+    def python(*arguments):
+        return run_python(*arguments, cwd=tmp_path, env=os.environ | {"BTPREP_CACHE": str(tmp_path / "cache")})
+
+    def targets(sign):
+        (tmp_path / "flipped.py").write_text(FLIPPED.format(sign))
+        python(COMMAND, "backtest", "run", "bars.csv", "--code", "mine.py", "--csv", "out.csv")
+        return pd.read_csv(tmp_path / "out.csv").target.dropna()
+
+    DAILY.to_csv(tmp_path / "bars.csv")
+    (tmp_path / "mine.py").write_text("import flipped, keras\nkeras.saving.get_custom_objects().update(vars(flipped))")
+    (tmp_path / "flipped.py").write_text(FLIPPED.format(""))
+    python(
+        "import btprep as bp, flipped\n"
+        "policy = bp.FeedForwardPolicy(['returns(close) * 100'], flipped.Flipped(), window=2)\n"
+        "agent = bp.Agent(policy).fit(bp.read_bars('bars.csv'), 0)\n"
+        "[weight.assign(weight * 1000) for weight in policy.head.weights if 'bias' not in weight.path]\n"
+        "agent.save('run')"
+    )
+    assert (targets("") != targets("-")).mean() > 0.5
 
 
 def test_it_can_be_turned_off_and_leaves_a_users_own_flags_alone(configure, tmp_path):
@@ -74,6 +119,12 @@ def test_a_folder_that_others_could_change_is_not_used(configure, tmp_path, mode
         assert configure(shared / within) is None
 
 
+@pytest.mark.parametrize("name", [r"C:\Users\me", 'a "quoted" name'])
+def test_any_folder_will_do_since_xla_is_never_told_of_it(configure, tmp_path, name):
+    assert configure(tmp_path / name).parent == tmp_path / name
+    assert str(tmp_path) not in os.environ["TF_XLA_FLAGS"]
+
+
 def test_pruning_deletes_only_its_own_entries_and_the_stalest_first(configure, tmp_path):
     folder = configure(tmp_path)
     (other := tmp_path / "btprep-earlier").mkdir()
@@ -85,7 +136,7 @@ def test_pruning_deletes_only_its_own_entries_and_the_stalest_first(configure, t
     assert [path.exists() for path in files] == [True, False, True, True]
 
 
-def test_predict_from_cron_answers_alike_from_kept_traces_and_needs_no_tensorflow_without_news(tmp_path):
+def test_predict_from_cron_answers_alike_from_kept_code_and_needs_no_tensorflow_without_news(tmp_path):
     run = Path(__file__).parents[1] / "samples" / "run-1"
 
     def predict(bars, state="state", cache=tmp_path / "cache"):
@@ -97,6 +148,6 @@ def test_predict_from_cron_answers_alike_from_kept_traces_and_needs_no_tensorflo
     shutil.copy(tmp_path / "state", tmp_path / "copy")
     *answers, imported = predict(DAILY[50:120])
     assert (len(answers), imported) == (20, "True")
-    assert list((tmp_path / "cache").glob("*/*.graph"))
+    assert list((tmp_path / "cache").glob("*/*.xla"))
     assert predict(DAILY[50:120], "copy", "off")[:-1] == answers
     assert predict(DAILY[60:120]) == ["False"]

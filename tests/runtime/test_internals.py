@@ -58,6 +58,11 @@ def test_tensorflow_record_operation_gives_a_tape_the_declared_gradient():
     assert tape.gradient(y, x) == 7
 
 
+def test_tensorflows_context_says_that_it_has_started():
+    tf.constant(1.0) + 1
+    assert internals.tensorflow_has_started() is True
+
+
 def test_no_other_module_reaches_for_them():
     private = {"_flatten_layers", "_call_flat", "set_external_captures", "_nodes_by_depth"}
     for path in set(Path(internals.__file__).parents[1].rglob("*.py")) - {Path(internals.__file__)}:

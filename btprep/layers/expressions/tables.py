@@ -5,14 +5,16 @@ instruments go through as a batch, each from its own first bar. A cross-sectiona
 instead, so it is worked out first, and later passes are given its values as they are given the columns.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 
 from btprep._runtime.compiling import Compiled
-from btprep._runtime.tracing import Recipe
+from btprep._runtime.forks import refuse_if_forked
 from btprep.data.instruments import Universe, of_symbol
 from btprep.errors import DataError, suggest
 from btprep.layers.base import TIME, State, is_stock
@@ -121,6 +123,7 @@ def _collect(
     may_compile: bool = True,
 ) -> Tables:
     """The channels of `nodes`. If `checked`, the whole program is run, and an output that is not finite is refused."""
+    refuse_if_forked()
     frames, needed = universe.frames, program.nodes if checked else program.upstream(nodes, known)
     for frame in frames.values():
         _check_times(program, frame)
@@ -150,6 +153,19 @@ def _is_worth_compiling(nodes: Sequence[Node], frames: Mapping[str, pd.DataFrame
     return is_long and bool(layers) and all(is_stock(type(layer)) and not layer.variables for layer in layers)
 
 
+@dataclass(frozen=True)
+class _KeyedStep:
+    """A function that is compared by `key`, which must hold all that it depends on."""
+
+    key: str
+    function: Callable = field(compare=False)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile_once(step: _KeyedStep) -> Compiled:
+    return Compiled(step.function, xla=True)
+
+
 def _compiled(program: Program, nodes: Sequence[Node], wanted: Sequence[Node]) -> Step:
     """`run` on the columns, giving only the `wanted` nodes."""
     wanted = list(dict.fromkeys(wanted))
@@ -158,8 +174,8 @@ def _compiled(program: Program, nodes: Sequence[Node], wanted: Sequence[Node]) -
         values, state = run(nodes, {program.source: columns}, state)
         return [values[node] for node in wanted], state
 
-    facts = program.texts, program.columns, program.dtype, *([node.names for node in x] for x in (nodes, wanted))
-    compiled = Compiled(step, xla=True, recipe=Recipe(("table", *facts)))
+    key = program.texts, program.columns, program.dtype, *([node.names for node in x] for x in (nodes, wanted))
+    compiled = _compile_once(_KeyedStep(repr(key), step))
 
     def call(given: Values, state: State) -> tuple[Values, State]:
         values, state = compiled(given[program.source], state)
