@@ -91,12 +91,11 @@ def require_replaceable(path: Path, kind: FileKind, *, overwrite: bool | None = 
 
 
 @contextmanager
-def replacing(path: Path, kind: FileKind | None = None, *, overwrite: bool | None = None) -> Iterator[Path]:
+def replacing(path: Path, kind: FileKind, *, overwrite: bool | None = None) -> Iterator[Path]:
     """Yield a temporary path to write a file or a folder to, which replaces `path` if the block ends without an error.
 
     `require_replaceable` decides what may be replaced. The new file keeps the permissions of the old one.
     """
-    kind = kind or FileKind("a file", Path.is_file)
     require_replaceable(path, kind, overwrite=overwrite)
     with _explaining_failure(path):
         target = Path(os.path.realpath(path))  # a link stays, and leads to the new file

@@ -46,7 +46,7 @@ def one_writer(folder: Path, command: str) -> Iterator[None]:
             del _writing[real]
             with suppress(OSError):
                 if made and list(folder.iterdir()) == [lock]:
-                    lock.unlink()
+                    lock.unlink()  # the holder's last act; filelock 4 gives up a lock that it wins on a deleted file
                     for each in made:
                         each.rmdir()
 

@@ -77,10 +77,15 @@ def part_that_looks_ahead(layer: keras.Layer, x: np.ndarray) -> str | None:
 
 
 def batch_fault(layer: keras.Layer, x: np.ndarray) -> str | None:
-    """Say how one item's output depends on more than that item, if it does."""
+    """Say how the layer misreads the axes of a batch `[B, W, C]`, if it does, as by mixing its items."""
     with as_if_trained(layer):
         batches = x, x, np.concatenate([x[:1], 3 * x[1:]])
         first, again, beside_others = (np.asarray(layer(batch)) for batch in batches)
+    if part := _part_with_channels_first(layer):
+        return (
+            f"would work across the features and not along the bars, since {part} takes channels_first from Keras's "
+            'settings. Call keras.config.set_image_data_format("channels_last") before making it'
+        )
     if not np.allclose(first, again, rtol=TOLERANCE, atol=0, equal_nan=True):
         return "gives another result when it is called again. Draw nothing at random"
     if not np.allclose(first[0], beside_others[0], rtol=100 * TOLERANCE, atol=TOLERANCE / 10, equal_nan=True):
@@ -147,6 +152,14 @@ def xla_fault(network: Network, x: np.ndarray, weights: list[keras.Variable]) ->
     except (ValueError, tf.errors.OpError) as error:
         return headline(error)
     return None
+
+
+def _part_with_channels_first(layer: keras.Layer) -> str | None:
+    """Name a convolution or pooling layer that is channels_first, if that is Keras's default and so may be unmeant."""
+    if keras.config.image_data_format() != "channels_first":
+        return None
+    parts = [part for part in layers_in(layer) if not isinstance(part, keras.layers.Flatten)]
+    return next((describe(part) for part in parts if getattr(part, "data_format", None) == "channels_first"), None)
 
 
 def _sees_later_rows(layer: keras.Layer, x: np.ndarray) -> bool:

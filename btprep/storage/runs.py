@@ -58,7 +58,7 @@ class SavedAgent(NamedTuple):
     schema: DataSchema | None
     trainer: Trainer | DirectTrainer | None
     validation: Validation
-    own_files: set[str] | None = None  # the digests of the files that it was loaded from or saved as; saving adds one
+    own_files: set[str]  # the digests of the files that it was loaded from or saved as; saving adds one
 
 
 def write_run(folder: Path, saved: SavedAgent, *, overwrite: bool = False) -> None:
@@ -78,15 +78,14 @@ def write_run(folder: Path, saved: SavedAgent, *, overwrite: bool = False) -> No
         "trainable": [weight.trainable for weight in policy.weights],
     }
     arrays = (_trainer_arrays(saved.trainer) if saved.trainer else {}) | _validation_arrays(saved.validation)
-    own = FileKind("this agent's run", lambda _: saved.own_files is None or digest_of(folder) in saved.own_files)
+    own = FileKind("this agent's run", lambda _: digest_of(folder) in saved.own_files)
     with unless_locked(folder), replacing(folder / AGENT_FILE, own, overwrite=overwrite) as draft:
         policy.save(draft)
         with zipfile.ZipFile(draft, "a") as archive:
             archive.writestr(MANIFEST, json.dumps(manifest, indent=2))
             with archive.open(ARRAYS, "w", force_zip64=True) as member:
                 np.savez(member, **arrays)
-        if saved.own_files is not None:
-            saved.own_files.add(digest_of(draft.parent))  # before the file is in place, or Ctrl-C could disown it
+        saved.own_files.add(digest_of(draft.parent))  # before the file is in place, or Ctrl-C could disown it
 
 
 def read_run(folder: Path, custom_objects: Mapping[str, Any]) -> SavedAgent:

@@ -31,7 +31,7 @@ ENVIRONMENT = {
     "KERAS_BACKEND": "tensorflow",
 }
 
-BYTES_PER_WORKER = 10**9
+BYTES_PER_WORKER = 1_500_000_000  # a worker peaks at 1.2 to 1.4 GB
 MAX_GROWTH = 10**9  # TensorFlow never frees what it has compiled, so a worker that has grown by this is replaced
 
 LOCAL = "local"  # Ray's own name for an instance that it is to start

@@ -14,6 +14,7 @@ import tensorflow as tf
 from btprep._runtime import files, processes
 from btprep.encoders import probes
 from btprep.errors import RunError
+from tests.helpers import run_python
 
 WAYS_IN = """
 import btprep
@@ -23,6 +24,59 @@ for way in ["btprep.Agent", "btprep.Rule", "btprep.Trader", "btprep.PPO", "btpre
     except btprep.ConfigError as error:
         print(error)
 """
+FORKING = """
+import multiprocessing, btprep as bp
+agent, bars = bp.Agent, bp.synthetic.sine(50)
+def attempt(work):
+    try:
+        print(len(work()), flush=True)
+    except bp.RunError as error:
+        print(error, flush=True)
+def in_a_fork(work):
+    child = multiprocessing.get_context("fork").Process(target=attempt, args=[work], daemon=True)
+    child.start()
+    child.join(60)
+in_a_fork(lambda: bp.compute_features(bars, "close"))  # TensorFlow is imported, and has not started
+(agent := bp.Agent(bp.Rule("sign(diff(close))"))).backtest(bars)
+in_a_fork(lambda: agent.backtest(bars))
+in_a_fork(lambda: bp.backtest(bars.close * 0, bars))
+in_a_fork(lambda: bp.Agent().fit(bars))
+in_a_fork(agent.live)
+"""
+ON_ANOTHER_DEVICE = """
+import btprep, numpy as np, tensorflow as tf
+from btprep._runtime import compiling
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+compiling.has_gpu = lambda: True
+with tf.device("CPU:1"):
+    weight = tf.Variable(2.0, dtype="float64")
+packed, step = (kind(lambda x: x * weight, xla=True) for kind in (compiling.Packed, compiling.Compiled))
+print(packed(np.array(3.0)))
+weight.assign(4.0)
+print(packed(np.array(3.0)), step(np.array(3.0), weights=compiling.Snapshot([weight])).device[-5:])
+"""
+
+
+def test_a_fork_is_refused_once_tensorflow_has_started():
+    early, *late = run_python(FORKING).splitlines()
+    assert (early, ["with spawn" in line for line in late]) == ("50", [True] * 4)
+
+
+def test_loops_over_single_bars_run_on_the_cpu_wherever_the_weights_are():
+    assert run_python(ON_ANOTHER_DEVICE).split() == ["6.0", "12.0", "CPU:0"]
+
+
+def test_an_encoder_that_convolves_across_features_by_keras_default_is_refused():
+    def fault(**layout):
+        return probes.batch_fault(keras.Sequential([keras.layers.Conv1D(2, 2, **layout)]), probes.noise(3)(8))
+
+    keras.config.set_image_data_format("channels_first")
+    try:
+        assert "across the features" in fault()
+        assert fault(data_format="channels_last") is None
+    finally:
+        keras.config.set_image_data_format("channels_last")
 
 
 def test_another_backend_in_keras_json_is_refused_by_every_way_in(tmp_path):
@@ -42,7 +96,7 @@ def test_a_file_that_windows_has_open_is_replaced_once_it_is_closed(tmp_path, mo
         return replace(draft, target)
 
     def write(text):
-        with files.replacing(tmp_path / "a") as draft:
+        with files.replacing(tmp_path / "a", files.FileKind("text", Path.is_file)) as draft:
             draft.write_text(text)
 
     monkeypatch.setattr(Path, "replace", as_windows)
