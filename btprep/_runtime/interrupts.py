@@ -1,13 +1,16 @@
-"""Ctrl-C: waits that it can interrupt, and blocks that it cannot."""
+"""Ctrl-C and SIGTERM: waits that they can interrupt, and blocks that they cannot."""
 
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any
 
 POLL_SECONDS = 0.1  # on Windows, a wait without a timeout cannot be interrupted
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM  # schedulers and containers stop a job with the second
+SECONDS_TO_STOP = 5
 
 
 def on_daemon_thread(work: Callable[[], Any], name: str) -> Any:
@@ -30,15 +33,40 @@ def on_daemon_thread(work: Callable[[], Any], name: str) -> Any:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Delay any Ctrl-C in the block until its end."""
-    if threading.current_thread() is not threading.main_thread():  # which alone is ever interrupted
+    """Delay any Ctrl-C or SIGTERM in the block until its end."""
+    received: list[int] = []
+    with _handling(received.append):
         yield
-        return
-    pressed = []
-    usual = signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    if received:
+        signal.raise_signal(received[0])
+
+
+@contextmanager
+def stopping_gracefully() -> Iterator[list[int]]:
+    """Turn Ctrl-C or SIGTERM into a KeyboardInterrupt, and ignore those just after it, while the work is saved.
+
+    Yields the list of the signals that have interrupted.
+    """
+    received, deaf_until = [], 0.0
+
+    def interrupt(number: int) -> None:
+        nonlocal deaf_until
+        if time.monotonic() > deaf_until:
+            deaf_until = time.monotonic() + SECONDS_TO_STOP
+            received.append(number)
+            raise KeyboardInterrupt
+
+    with _handling(interrupt):
+        yield received
+
+
+@contextmanager
+def _handling(handler: Callable[[int], None]) -> Iterator[None]:
+    """Give the stop signals to `handler` for the block. Only the main thread is ever interrupted."""
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    usual = {number: signal.signal(number, lambda number, _: handler(number)) for number in numbers}
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, usual)
-    if pressed:
-        signal.raise_signal(signal.SIGINT)
+        for number, earlier in usual.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)  # None if it was set outside Python

@@ -3,10 +3,12 @@
 import os
 import sys
 import warnings
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, NoReturn
 
 import typer
 
+from btprep._runtime.interrupts import stopping_gracefully
 from btprep._version import __version__
 from btprep.cli.backtest import backtest, report
 from btprep.cli.inspect import inspect
@@ -17,7 +19,7 @@ from btprep.cli.terminal import say
 from btprep.cli.train import init, train
 from btprep.errors import BtprepError
 
-USER_ERROR, INTERRUPTED = 2, 130
+USER_ERROR, KILLED_BY = 2, 128  # as in a shell, the status after a signal is 128 plus its number
 
 app = typer.Typer(
     help="Train, backtest and run trading agents on price bars.",
@@ -51,13 +53,35 @@ def main() -> None:
     """Run the command line, with btprep's errors and warnings as single lines on standard error."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+    with stopping_gracefully() as signals:
+        try:
+            try:
+                app()
+            finally:
+                sys.stdout.flush()  # here, where a failure can be explained
+        except BtprepError as error:
+            _fail(str(error))
+        except MemoryError:
+            _fail("The memory is full. Use fewer bars, smaller batches or a smaller model.")
+        except OSError as error:
+            _discard_output()
+            place = error.filename or "the output"
+            _fail(f"Cannot use {place}: {error.strerror or error}. Check that it is open and has room.")
+        except (SystemExit, KeyboardInterrupt):
+            if signals:  # all is saved, and Python's own exit would wait for the compiler
+                os._exit(KILLED_BY + signals[0])
+            raise
+
+
+def _fail(message: str) -> NoReturn:
+    with suppress(OSError):  # standard error may be as full as the output
+        say(f"error: {message}")
+    sys.exit(USER_ERROR)
+
+
+def _discard_output() -> None:
+    """Drop what standard output cannot take, or Python would try again as it exits and print a traceback."""
     try:
-        app()
-    except BtprepError as error:
-        say(f"error: {error}")
-        sys.exit(USER_ERROR)
-    except SystemExit as stop:
-        if stop.code == INTERRUPTED:  # all is saved, and Python's own exit would wait for the compiler
-            sys.stdout.flush()
-            os._exit(INTERRUPTED)
-        raise
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,13 +1,11 @@
 """`btprep train` and `btprep init`"""
 
+import dataclasses
 import json
 import os
-import signal
 import textwrap
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,6 +25,7 @@ from btprep.cli.arguments import (
     rule_table,
     with_read_options,
 )
+from btprep.cli.backtest import Trials
 from btprep.cli.loading import load_agent, load_code, plan_job
 from btprep.cli.terminal import describe, say, summarise
 from btprep.errors import ConfigError, RunError
@@ -35,8 +34,6 @@ if TYPE_CHECKING:
     from btprep.agent import Agent
     from btprep.cli.jobs import Job, JobBars
     from btprep.evaluation import Result
-
-SECONDS_TO_STOP = 5
 
 
 @with_read_options
@@ -60,6 +57,7 @@ def train(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Finish the run in --out.")] = False,
     pretrained: Annotated[Path | None, typer.Option("--from", help="Start a new run from this run's weights.")] = None,
+    trials: Trials = 1,
     code: Code = None,
     as_json: AsJson = False,
     *,
@@ -87,17 +85,16 @@ def train(
 
         _announce(job, parts, "Setting up the strategy" if agent.policy._stands_alone else "Training")
         try:
-            with _one_ctrl_c():
-                job.train(agent, parts, folder)
+            job.train(agent, parts, folder)
         except KeyboardInterrupt:
             _tell_how_to_resume(agent, folder, code)
             raise
-    _conclude(agent, parts, folder, as_json)
+    _conclude(agent, parts, folder, trials, as_json)
 
 
-def _conclude(agent: "Agent", parts: "JobBars", folder: Path, as_json: bool) -> None:
+def _conclude(agent: "Agent", parts: "JobBars", folder: Path, trials: int, as_json: bool) -> None:
     """Say where the run is, and print its test."""
-    from btprep.data.instruments import by_symbol, count_bars
+    from btprep.data.instruments import by_symbol, count_bars, for_each
 
     learns = not agent.policy._stands_alone
     hint = f"To see its curves: tensorboard --logdir {folder}" if learns else f"To trade it: btprep predict {folder}"
@@ -109,14 +106,16 @@ def _conclude(agent: "Agent", parts: "JobBars", folder: Path, as_json: bool) -> 
     if len(checks := agent.validation_curve):
         say(f"Kept the weights of step {checks[::-1].idxmax():,}, which returned {checks.max():+.2%} in validation.")
 
-    result = agent.backtest(parts.test, parts.history) if count_bars(parts.test) else None
+    result = None
+    if count_bars(parts.test):
+        result = for_each(partial(dataclasses.replace, trials=trials), agent.backtest(parts.test, parts.history))
     from btprep.evaluation.overfitting import figures, in_sample, side_by_side
     from btprep.evaluation.wording import strict
 
     trained = in_sample(agent._backtester, parts.training)
     if as_json:
         report = {"run": str(folder), "steps": agent.steps, "steps_per_second": _speed_of(agent)}
-        report |= {"held_out": asdict(agent.held_out)} if agent.held_out else {}
+        report |= {"held_out": agent.held_out.summary()} if agent.held_out else {}
         print(
             json.dumps(
                 report
@@ -189,25 +188,6 @@ def _announce(job: "Job", parts: "JobBars", doing: str) -> None:
         where = f" of {len(parts.training):,} instruments"
     checking = "" if parts.validation is None else f"{count_bars(parts.validation):,} for validation and "
     say(f"{doing} on {count_bars(parts.training):,} bars{where}, with {checking}{count_bars(parts.test):,} held out.")
-
-
-@contextmanager
-def _one_ctrl_c() -> Iterator[None]:
-    """Let the first Ctrl-C interrupt, and ignore those just after it, while its round is undone and the run saved."""
-    deaf_until = 0.0
-
-    def interrupt(*_: object) -> None:
-        nonlocal deaf_until
-        if time.monotonic() > deaf_until:
-            deaf_until = time.monotonic() + SECONDS_TO_STOP
-            raise KeyboardInterrupt
-
-    usual = signal.signal(signal.SIGINT, interrupt)
-    try:
-        yield
-    finally:
-        if not deaf_until:  # otherwise the process is on its way out
-            signal.signal(signal.SIGINT, usual)
 
 
 def _tell_how_to_resume(agent: "Agent", folder: Path, code: Path | None) -> None:

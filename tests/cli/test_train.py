@@ -65,30 +65,37 @@ def test_a_backtest_from_the_split_repeats_the_held_out_result(trained, folder, 
 
 
 @pytest.mark.slow
-def test_ctrl_c_saves_a_run_that_resumes_to_the_weights_of_an_unbroken_one(folder):
+@pytest.mark.parametrize(("stop", "exit_status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_stop_saves_a_run_that_resumes_to_the_weights_of_an_unbroken_one(folder, stop, exit_status):
+    stopped, unbroken = f"stopped-{stop}", f"unbroken-{stop}"
     total = 1000 * ROUND
-    command = [sys.executable, "-m", "btprep", *TRAIN, "--steps", str(total), "--out", "stopped"]
+    command = [sys.executable, "-m", "btprep", *TRAIN, "--steps", str(total), "--out", stopped]
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as child:
         assert child.stderr.readline().startswith("Training on 960 bars")  # and nothing from TensorFlow
         assert "steps/s" in child.stderr.readline()
-        child.send_signal(signal.SIGINT)
+        child.send_signal(stop)
         time.sleep(0.02)
-        child.send_signal(signal.SIGINT)  # this one lands in the save
+        child.send_signal(stop)  # this one lands in the save
         *progress, last = child.stderr.readlines()
-    assert (child.returncode, "--resume" in last) == (130, True)
+    assert (child.returncode, "--resume" in last) == (exit_status, True)
     assert all("steps/s" in line for line in progress)
-    stopped_at = bp.load(folder / "stopped").steps
+    stopped_at = bp.load(folder / stopped).steps
     assert 0 < stopped_at < total
 
-    status, printed, _ = btprep("train", "--resume", "--out", "stopped", "--steps", stopped_at + 5 * ROUND)
+    status, printed, _ = btprep("train", "--resume", "--out", stopped, "--steps", stopped_at + 5 * ROUND)
     assert (status, "buy and hold" in printed) == (0, True)
-    btprep(*TRAIN, "--steps", stopped_at + 5 * ROUND, "--out", "unbroken")
-    np.testing.assert_array_equal(*(weights_of(bp.load(folder / name)) for name in ("stopped", "unbroken")))
+    btprep(*TRAIN, "--steps", stopped_at + 5 * ROUND, "--out", unbroken)
+    np.testing.assert_array_equal(*(weights_of(bp.load(folder / name)) for name in (stopped, unbroken)))
 
 
 def test_resuming_a_finished_run_with_the_same_command_trains_no_more(trained):
     _, printed, _ = btprep(*TRAIN, "--steps", 640, "--out", "run", "--json", "--resume")
     assert json.loads(printed) == trained
+
+
+def test_the_verdict_counts_the_trials_that_it_is_told_of():
+    printed = btprep("train", "bars.csv", "--rule", "sign(diff(close))", "--trials", 20, "--json").printed
+    assert json.loads(printed)["test"]["verdict"]["trials"] == 20
 
 
 def test_a_job_of_format_1_resumes(folder):
@@ -174,3 +181,12 @@ def test_a_class_from_the_users_file_is_used_and_must_be_passed_again_to_load(fo
     status, _, said = btprep("backtest", "own", "bars.csv")
     assert (status, "'Last'" in said, "--code" in said) == (2, True, True)
     assert btprep("backtest", "own", "bars.csv", "--code", "own.py")[0] == 0
+
+
+@pytest.mark.parametrize("command", [["init"], ["--help"], ["--version"]])
+def test_a_full_standard_output_gets_one_line(command):
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(
+            [sys.executable, "-m", "btprep", *command], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert (done.returncode, done.stderr.count("\n"), "No space left" in done.stderr) == (2, 1, True)
