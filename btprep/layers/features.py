@@ -274,13 +274,10 @@ def compute_features(bars: Bars, expressions: str | Sequence[str] | Features) ->
     features = expressions if isinstance(expressions, Features) else features_for(bars, expressions, borrowed)
     universe = Universe.side_by_side(bars, features.columns) if several else Universe.of(bars)
     if features is not expressions and not features.fitted:
-        warnings.warn(
-            "standardise was fitted on all of these bars, so early rows reflect later ones. "
-            "To fit it on the training bars alone, adapt a Features layer and pass that.",
-            BtprepWarning,
-            stacklevel=2,
+        raise ConfigError(
+            "standardise must be fitted on earlier bars, or early rows would reflect later ones. Use zscore, or make "
+            "a Features layer, call its adapt on the training bars, and pass that to compute_features."
         )
-        features.adapt(universe)
     found = features.tables_of(universe)
     return {symbol: x.reindex(bars[symbol].index) for symbol, x in found.items()} if several else as_given(found)
 

@@ -117,8 +117,8 @@ def test_standardisers_are_fitted_once_in_order_and_after_warmup(bars):
     np.testing.assert_allclose(fitted.iloc[:, 0], (inner - inner.mean()) / inner.std(ddof=0), atol=1e-10)
 
 
-def test_fitting_a_standardiser_on_the_bars_shown_is_warned_of(bars):
-    with pytest.warns(BtprepWarning, match="early rows reflect later ones"):
+def test_fitting_a_standardiser_on_the_bars_shown_is_refused(bars):
+    with pytest.raises(ConfigError, match="early rows would reflect later ones"):
         compute_features(bars, "standardise(close)")
 
 

@@ -11,6 +11,7 @@ from scipy.special import binom
 
 from btprep.layers import compute_features
 from btprep.layers.base import FUNCTIONS, is_stock
+from btprep.layers.features import features_for
 
 
 def over(x, period, statistic):
@@ -148,7 +149,6 @@ def test_every_function_has_an_oracle():
     assert stock - tested == elsewhere  # they have files of their own
 
 
-@pytest.mark.filterwarnings("ignore:standardise was fitted")
 @pytest.mark.parametrize("scale", [1, 1e-8, 1e8])
 @pytest.mark.parametrize("expression", ORACLES)
 def test_agrees_to_1e8_of_the_spread_with_the_same_warmup(bars, expression, scale):
@@ -157,6 +157,7 @@ def test_agrees_to_1e8_of_the_spread_with_the_same_warmup(bars, expression, scal
     bars["blanks"] = bars.close.where(rng.random(len(bars)) < 0.3)
     bars.index += pd.to_timedelta(rng.integers(24, size=len(bars)), "h")
     expected = np.column_stack(list(ORACLES[expression](bars)))
-    result = compute_features(bars, expression).to_numpy()
+    (features := features_for(bars, expression)).adapt(bars)
+    result = compute_features(bars, features).to_numpy()
     np.testing.assert_array_equal(np.isnan(result), np.isnan(expected))
     assert (np.nanmax(np.abs(result - expected), axis=0) <= 1e-8 * np.nanstd(expected, axis=0)).all()
