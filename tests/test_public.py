@@ -6,19 +6,26 @@ To add the new ones: python -m tests.test_public
 import dataclasses
 import importlib
 import inspect
+import pkgutil
+import re
 from pathlib import Path
 
 import pydantic
 import typer
 
+import btprep as bp
+from btprep._runtime.settings import arguments_of
 from btprep.cli import app
 from btprep.config import Config
 from btprep.data import ReadOptions
 from btprep.envs.settings import EnvSettings
+from btprep.layers.base import STOCK
+from btprep.layers.expressions.syntax import _arguments
 
 LISTED = Path(__file__).with_name("public.txt")
+REFERENCE = Path(__file__).parents[1] / "docs" / "api"
 MODULES = ["btprep", *(f"btprep.{name}" for name in ("layers", "encoders", "replay", "testing", "timers"))]
-# The other classes' methods are for btprep's own parts, or are Keras's.
+# All of these classes' methods are public. Of any other, only the members that the API reference shows are.
 WITH_METHODS = {"Agent", "Audit", "Explanation", "Profile", "Readout", "Result", "SequenceReplay", "Trader", "Verdict"}
 
 
@@ -29,6 +36,10 @@ def arguments(name, function):
         yield f"{name}({'' if x.kind == x.KEYWORD_ONLY else f'{place}: '}{x.name})"
 
 
+def is_ours(function):
+    return getattr(function, "__module__", "").startswith("btprep.")
+
+
 def described(name, thing):
     yield name
     if not inspect.isclass(thing):
@@ -37,15 +48,40 @@ def described(name, thing):
         yield from (f"{name}({field})" for field in thing.model_fields)
     elif dataclasses.is_dataclass(thing) or hasattr(thing, "_fields"):
         yield from (f"{name}.{field}" for field in inspect.signature(thing).parameters)
-    elif "__init__" in vars(thing) and thing.__name__ not in ("Trader", "Profile", "Recording"):  # users make none
+    elif is_ours(thing.__init__) and thing.__name__ not in ("Trader", "Profile", "Recording"):  # users make none
         yield from arguments(name, thing.__init__)
+        if issubclass(thing, bp.Policy):  # each hands its other keywords on to its base
+            own = inspect.signature(thing.__init__).parameters
+            yield from (f"{name}({keyword})" for keyword in arguments_of(thing) if keyword not in own)
     if getattr(thing, "__name__", "") in WITH_METHODS:
         for member, value in vars(thing).items():
             if not member.startswith("_") and (inspect.isfunction(value) or isinstance(value, property)):
                 yield from described(f"{name}.{member}", value)
 
 
+def documented_members():
+    """The members that the API reference lists, such as the hooks of a subclass and a sweep's tables."""
+    text = "\n".join(page.read_text() for page in REFERENCE.glob("*.md"))
+    for path, members in re.findall(r"^::: (\S+)\n(?: .*\n)*? +members: \[(.*)]", text, re.MULTILINE):
+        kind = pkgutil.resolve_name(path)
+        homes = [home for home in MODULES if kind.__name__ in importlib.import_module(home).__all__]
+        for member in members.split(", "):
+            yield from described(".".join([*homes[:1], kind.__name__, member]), getattr(kind, member, None))
+
+
+def expression_functions():
+    """A function's series come first, then its arguments. A part is picked as in `macd(close).signal`."""
+    for function, kind in STOCK.items():
+        name, series = f"expression {function}", 0 if kind.columns else kind.arity
+        yield f"{name} of {series} series"
+        yield from (f"{name}({place}: {x})" for place, x in enumerate(_arguments(kind).parameters, series))
+        yield from (f"{name}().{part}" for part in kind.parts)
+
+
 def public_surface():
+    yield from documented_members()
+    yield from expression_functions()
+    yield from (f"btprep.AgentStrategy({name})" for name in bp.AgentStrategy.params._getkeys())
     for module in map(importlib.import_module, [*MODULES, "btprep.data.synthetic"]):
         for name in module.__all__:
             yield from described(f"{module.__name__.replace('.data', '')}.{name}", getattr(module, name))
