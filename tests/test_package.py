@@ -1,3 +1,5 @@
+import configparser
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -50,3 +52,34 @@ def test_it_trains_when_installed_outside_the_checkout(source, tmp_path):
     run("env/bin/pip", "install", "--quiet", requirement)
     (tmp_path / "wavenet.toml").write_text("[policy]\nencoder = 'wavenet'")
     assert "buy and hold" in run("env/bin/btprep", "train", "--steps", "5000", "--config", "wavenet.toml")
+
+
+TRAIN_SAVE_AND_LOAD = """
+import btprep as bp
+bp.synthetic.autocorrelated(600).to_parquet("bars.parquet")
+train, test = bp.split(bp.read_bars("bars.parquet"))
+learner = bp.Agent(bp.RecurrentPolicy(units=4), workers=bp.Workers(envs=4)).fit(train, 512, progress=False)
+for name, agent in {"learner": learner, "rule": bp.Agent(bp.Rule("sign(diff(close))")).fit(train)}.items():
+    agent.save(name)
+    assert bp.load(name).backtest(test, train).frame.equals(agent.backtest(test, train).frame)
+agent.live().warm_up(train).save("state")
+assert bp.load("rule").live("state").step(test.iloc[0]) is not None
+agent.report(test, train).save("report.html")
+"""
+
+
+@pytest.mark.slow
+def test_it_trains_saves_and_loads_with_the_lowest_versions_that_it_allows(tmp_path):
+    def run(*command):
+        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        return subprocess.run(command, cwd=tmp_path, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
+    lowest = [line.partition(",")[0].replace(">=", "==") for line in setup["options"]["install_requires"].split()]
+    run("git", "clone", "--quiet", ROOT, "clone")
+    run(sys.executable, "-m", "venv", "env")
+    run("env/bin/pip", "install", "--quiet", "--no-compile", "./clone", *lowest)
+    run("env/bin/python", "-c", TRAIN_SAVE_AND_LOAD)
+    bp.synthetic.autocorrelated(600).to_csv(tmp_path / "bars.csv")
+    assert "buy and hold" in run("env/bin/btprep", "backtest", "learner", "bars.csv")
+    assert bp.load(tmp_path / "rule").policy.expression == "sign(diff(close))"
