@@ -4,7 +4,7 @@ strict: true
 use_directory_urls: false  # so that the site opens from a folder, with no server
 exclude_docs: /scripts/
 hooks: [docs/scripts/hooks.py]
-watch: [README.md, btprep]
+watch: [README.md, CHANGELOG.md, btprep]
 
 validation:
   omitted_files: warn
@@ -64,7 +64,6 @@ nav:
       - Run unattended: unattended.md
       - Train on Gymnasium: gymnasium.md
       - Profile: profiling.md
-      - Upgrade from 0.1.0: upgrading.md
       - Come from btgym: btgym.md
   - Reference:
       - Glossary: glossary.md
@@ -91,3 +90,4 @@ nav:
   - Design:
       - Architecture: architecture.md
       - Performance: performance.md
+  - Changelog: changelog.md

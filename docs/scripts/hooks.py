@@ -1,6 +1,6 @@
 """MkDocs hooks that let the pages be written for the repository, and still link truly in the site.
 
-The README becomes the home page. A linked file from outside docs/, such as a notebook, is copied into the site.
+The README and the changelog become pages. Any other linked file from outside docs/ is copied into the site.
 """
 
 import posixpath
@@ -13,12 +13,14 @@ from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).resolve().parents[2]
-DOCS, README, HOME = ROOT / "docs", ROOT / "README.md", "index.md"
+DOCS = ROOT / "docs"
+PAGES_OUTSIDE = {ROOT / "README.md": "index.md", ROOT / "CHANGELOG.md": "changelog.md"}
 LINK = re.compile(r"(?<=\]\()(?!https?:|#)[^)#\s]+(?=[)#])")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    files.append(File.generated(config, HOME, abs_src_path=str(README)))
+    for source, name in PAGES_OUTSIDE.items():
+        files.append(File.generated(config, name, abs_src_path=str(source)))
     for page in files.documentation_pages():
         source = Path(page.abs_src_path)
         for link in LINK.findall(page.content_string):
@@ -36,6 +38,6 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
 
 
 def _in_site(path: Path) -> str:
-    if path == README:
-        return HOME
+    if path in PAGES_OUTSIDE:
+        return PAGES_OUTSIDE[path]
     return path.relative_to(DOCS if path.is_relative_to(DOCS) else ROOT).as_posix()
