@@ -12,7 +12,7 @@ from btprep.errors import counted
 @with_read_options
 def inspect(data: Data, as_json: AsJson = False, *, reading: dict[str, Any]) -> None:
     """Show how price files are read: columns, dropped rows, bar size, gaps, jumps and padding."""
-    from btprep.data.io.survey import survey  # pandas is slow to load, and --help does not need it
+    from btprep.data.survey import survey  # pandas is slow to load, and --help does not need it
 
     found = survey(data, ReadOptions(**reading))
     print(json.dumps(found, allow_nan=False) if as_json else "\n".join(map(_printable, _lines(found))))
@@ -37,7 +37,7 @@ def _file_rows(file: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if "separator" in file:
         header = f"header on line {file['header_line']}" if file["header_line"] else "no header"
         marks = f"separator {file['separator']!r}, decimal mark {file['decimal']!r}"
-        yield "layout", f"{file.get('encoding', 'workbook')}, {marks}, {header}, bars from line {file['first_line']}"
+        yield "layout", f"{file['encoding'] or 'workbook'}, {marks}, {header}, bars from line {file['first_line']}"
     yield "columns", ", ".join(f"{role} = {name}" for role, name in file["columns"].items())
     if file["unused_columns"]:
         yield "unused", ", ".join(file["unused_columns"])

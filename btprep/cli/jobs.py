@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -12,8 +12,10 @@ import pandas as pd
 from btprep._runtime.files import FileKind, json_with, replacing
 from btprep._runtime.settings import Settings
 from btprep.config import Config, Table
-from btprep.data import read_bars, synthetic
+from btprep.data import ReadOptions, read_bars, synthetic
 from btprep.data.instruments import Bars, fingerprint, for_each
+from btprep.data.io.format import Format
+from btprep.data.io.reader import read_series
 from btprep.data.names import PRICES
 from btprep.data.splitting import read_cut, split, split_off_validation
 from btprep.errors import ConfigError, DataError, RunError
@@ -28,17 +30,22 @@ JOB_FILE, LOGS = "job.json", "logs"
 JOB = FileKind("a run's job", json_with("files", "config"))
 CHECKPOINT_SECONDS = 30
 # What bars mean, not how a file is laid out.
-FOR_ANY_FILE = "adjusted", "timezone", "times_at_end", "resample", "all_symbols"
+FOR_ANY_FILE = "adjusted", "timezone", "times_at_end", "utc_days", "resample", "all_symbols"
+OLD_DEFAULTS = {"adjusted": False, "utc_days": True}  # of jobs up to format 2
 
 
-class JobBars(NamedTuple):
-    """A job's bars, split for training, validation and testing."""
-
+class _Parts(NamedTuple):
     training: Bars
     validation: Bars | None
     test: Bars
     history: Bars
     """All that is before the test."""
+
+
+class JobBars(_Parts):
+    """A job's bars, split for training, validation and testing, and the formats in which its files were read."""
+
+    formats: tuple[Format, ...] = ()
 
 
 class Job(Settings):
@@ -49,6 +56,8 @@ class Job(Settings):
     config: Config
     fingerprint: str | None = None
     """A hash of the bars before the test, once they have been read."""
+    formats: tuple[Format, ...] = ()
+    """How the files were first read. They are read so again, unless their headers change."""
     vendor_scale: bool = False
     """The fingerprint is of prices on the adjusted close's own scale, as it was up to format 2."""
 
@@ -107,24 +116,30 @@ class Job(Settings):
 
     @timer("reading data")
     def load_bars(self) -> JobBars:
-        files, config = list(self.files), self.config
-        bars = read_for_market(files, config.data, config.market) if files else synthetic.autocorrelated()
+        config, formats = self.config, self.formats
+        if self.files:
+            bars, formats = _read(list(self.files), config.data, config.market, formats)
+        else:
+            bars = synthetic.autocorrelated()
         history, test = split(bars, config.test)
-        return JobBars(*split_off_validation(history, config.validation), test, history)
+        parts = JobBars(*split_off_validation(history, config.validation), test, history)
+        parts.formats = formats
+        return parts
 
     def bound_to(self, parts: JobBars) -> Self:
-        """Return the job with the fingerprint of these bars. Refuse them if it has trained on others."""
+        """Return the job with the fingerprint and the formats of these bars. Refuse them if it has trained on others."""
         found = fingerprint(parts.history)
         if self.fingerprint not in (None, self._fingerprint_on_vendor_scale() if self.vendor_scale else found):
             raise DataError(
                 "These are not the bars that the run was training on. Resume with the same files and the same test "
                 "split, or start a new run from its weights with --from."
             )
-        return self.model_copy(update={"fingerprint": found, "vendor_scale": False})
+        formats = self.formats if self.fingerprint else parts.formats
+        return self.model_copy(update={"fingerprint": found, "formats": formats, "vendor_scale": False})
 
     def _fingerprint_on_vendor_scale(self) -> str:
         options = self.config.data
-        merging = {key: options[key] for key in ("resample", "timezone") if key in options}
+        merging = {key: options[key] for key in ("resample", "timezone", "utc_days") if key in options}
 
         def scaled(bars: pd.DataFrame) -> pd.DataFrame:
             prices = {name: bars[name] / bars["close"] * bars["adj_close"] for name in PRICES}
@@ -150,8 +165,8 @@ class Job(Settings):
 
 
 def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
-    """Migrate a job of format 1 or 2, whose bars were adjusted only on request."""
-    data = {"adjusted": False} | saved["config"].get("data", {})
+    """Migrate a job of format 1 or 2, whose bars were adjusted only on request, and whose days were in UTC."""
+    data = OLD_DEFAULTS | saved["config"].get("data", {})
     return saved | {
         "config": saved["config"] | {"data": data},
         "vendor_scale": bool(data["adjusted"] and saved["files"]),
@@ -172,10 +187,24 @@ def inherited_options(folder: Path, files: list[str]) -> Table:
     return {key: value for key, value in job.config.data.items() if own or key in FOR_ANY_FILE}
 
 
-def read_for_market(files: list[str], options: Table, market: Mapping[str, Any]) -> Bars:
+def inherited_formats(folder: Path, files: list[str]) -> tuple[Format, ...]:
+    """Return the formats in which the run read these files, if they are its own."""
+    job = Job.read(folder) if (folder / JOB_FILE).exists() else None
+    return job.formats if job and absolute(files) == job.files else ()
+
+
+def read_for_market(files: list[str], options: Table, market: Mapping[str, Any], known: Sequence[Format] = ()) -> Bars:
     """Read one series, or `{symbol: DataFrame}` if the options ask for that or `market` names several assets."""
+    return _read(files, options, market, known)[0]
+
+
+def _read(
+    files: list[str], options: Table, market: Mapping[str, Any], known: Sequence[Format]
+) -> tuple[Bars, tuple[Format, ...]]:
     several = options.get("all_symbols", _names_several(market)) and not (options.get("symbol") or options.get("join"))
-    return read_bars(files, **options | {"all_symbols": bool(several)})
+    series, report = read_series(files, ReadOptions(**options | {"all_symbols": bool(several)}), known)
+    report.warn()
+    return series if several else series.popitem()[1], report.formats
 
 
 def _names_several(market: Mapping[str, Any]) -> bool:

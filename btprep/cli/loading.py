@@ -34,13 +34,16 @@ def read_like_run(
     run: Path | None, data: list[str], start: str | None, reading: dict[str, Any]
 ) -> "tuple[Bars | None, Bars]":
     """Read bars with any run's options. Return the history, if `start` leaves one, and the bars to trade."""
-    from btprep.cli.jobs import inherited_options, read_for_market
+    from btprep.cli.jobs import inherited_formats, inherited_options, read_for_market
     from btprep.data.instruments import all_times, as_instruments, count_bars
     from btprep.data.splitting import split_at
     from btprep.storage.folder import read_manifest
 
-    options = merge_options(inherited_options(run, data), reading) if run else reading
-    bars = read_for_market(data, options, read_manifest(run)["market"] if run else {})
+    if run:
+        options = merge_options(inherited_options(run, data), reading)
+        bars = read_for_market(data, options, read_manifest(run)["market"], inherited_formats(run, data))
+    else:
+        bars = read_for_market(data, reading, {})
     history, traded = split_at(bars, start) if start else (None, bars)
     if not count_bars(traded):
         last = all_times(as_instruments(bars).values())[-1]
@@ -50,7 +53,10 @@ def read_like_run(
 
 def merge_options(inherited: dict[str, Any], reading: dict[str, Any]) -> dict[str, Any]:
     """Override a run's reading options with the flags, and tell the user of those that still apply."""
-    if standing := [f"{key}={value}" for key, value in inherited.items() if key not in reading]:
+    from btprep.cli.jobs import OLD_DEFAULTS
+
+    chosen = {key: value for key, value in inherited.items() if OLD_DEFAULTS.get(key) != value}
+    if standing := [f"{key}={value}" for key, value in chosen.items() if key not in reading]:
         say(f"Reading with the run's options: {', '.join(standing)}.")
     return inherited | reading
 
@@ -60,17 +66,6 @@ def load_agent(run: Path, code: Path | None) -> "Agent":
     from btprep.agent import load
 
     return load(run, own)
-
-
-def load_to_trade(run: Path, own: Named) -> "Agent":
-    """Load an agent that will not be trained. If it runs no code but btprep's, its traces are kept for next time."""
-    from btprep.agent import load
-    from btprep.storage.folder import digest_of, read_manifest
-
-    digest, agent = digest_of(run), load(run, own)
-    if not (own or any(read_manifest(run)["entry_points"].values())) and digest == digest_of(run):  # not saved again
-        agent._origin = digest
-    return agent
 
 
 def load_code(path: Path | None) -> Named:

@@ -79,7 +79,11 @@ def adjust(bars: pd.DataFrame) -> pd.DataFrame:
     """Return sorted bars adjusted as their columns say. Bars that have a `raw_close`, or do not say, are unchanged.
 
     An adjusted close outranks columns of events. The volume is scaled so that the value traded stays the same.
+    A blank in either close takes the factor of the bar before, and a column of blanks says nothing.
     """
+    if "raw_close" in bars and (blank := np.isnan(bars["raw_close"].to_numpy())).any():
+        carried = bars["close"] * (bars["raw_close"] / bars["close"]).ffill().bfill()
+        bars = bars.drop(columns="raw_close") if blank.all() else bars.fillna({"raw_close": carried})
     if renamed := standard_names(bars.columns):
         bars = bars.rename(columns=renamed)
     if "raw_close" in bars or bars.empty or SAYS_HOW.isdisjoint(bars.columns):
@@ -105,7 +109,7 @@ def adjust(bars: pd.DataFrame) -> pd.DataFrame:
 def leave_unadjusted(bars: pd.DataFrame) -> pd.DataFrame:
     """Return the bars with a `raw_close` that equals their close, so that nothing adjusts them later."""
     if "raw_close" in bars:
-        return bars
+        return bars.fillna({"raw_close": bars["close"]})
     return bars.rename(columns={name: f"announced_{name}" for name in EVENTS}).assign(raw_close=bars["close"])
 
 

@@ -16,14 +16,19 @@ COLUMNS = (*PRICES, "volume")
 PRICE_RULE = "a price must be a positive number"
 NEGATIVE_RULE = f"{PRICE_RULE}. For back-adjusted futures, use a ratio-adjusted series, which stays above 0"
 VOLUME_RULE = "a volume must be a number, zero or more"
+RANGE_RULE = "that is below the bar's low"
 WILD_RULE = "that is far outside the bar's low and high"
 SPIKE_RULE = "that is a bad tick, over 20 times off the prices on both sides of it"
 BOOKKEEPING_RULES = {  # the least value of each, which may also be blank
+    "raw_close": (1e-300, PRICE_RULE),
     "adj_close": (1e-300, "an adjusted close must be positive"),
     "dividend": (0, "a dividend must be a number, zero or more"),
     "split": (0, "a split must be the new units for an old one, or 0 for none"),
     "delisting_return": (-1, "a return must be a fraction, -1 or more"),
 }
+
+SAMPLE, FEWEST_TO_SWAP = 1_000, 20  # bars, by which the names of the columns are judged
+CONFIRMED = "open_and_close_confirmed"  # in the attrs of bars whose reader was told which is which
 
 _SPIKE, _LONGEST_SPIKE = 20, 5  # times, and bars
 _ROUNDING = 1e-9
@@ -41,7 +46,7 @@ class Judgement(NamedTuple):
 def judge(columns: Mapping[str, Any]) -> Iterator[Judgement]:
     """Apply every rule by which a bar is refused. `columns` has the five `COLUMNS`, and perhaps others."""
     for name, values in columns.items():
-        if name in (*PRICES, "raw_close"):
+        if name in PRICES:
             yield Judgement(name, ~(values < 0), NEGATIVE_RULE)
             yield Judgement(name, is_price(values), PRICE_RULE)
         elif name == "volume":
@@ -54,7 +59,7 @@ def judge(columns: Mapping[str, Any]) -> Iterator[Judgement]:
         else:
             yield Judgement(name, abs(values) != np.inf, "an extra column may hold only numbers and blanks")
     low, high = columns["low"], columns["high"]
-    yield Judgement("high", high >= low, "that is below the bar's low")
+    yield Judgement("high", high >= low, RANGE_RULE)
     for name in ("open", "close"):
         yield Judgement(name, ~is_wild(columns[name], low, high), WILD_RULE)
 

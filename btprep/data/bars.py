@@ -8,6 +8,9 @@ import pandas as pd
 from btprep.data.adjusting import adjust, on_one_scale
 from btprep.data.bar_rules import (
     COLUMNS,
+    CONFIRMED,
+    FEWEST_TO_SWAP,
+    SAMPLE,
     SPIKE_RULE,
     find_spikes,
     furthest_price,
@@ -18,10 +21,8 @@ from btprep.data.bar_rules import (
 )
 from btprep.data.io.reader import read_bars
 from btprep.data.names import identifier
-from btprep.data.spacing import instants
+from btprep.data.spacing import are_days, instants
 from btprep.errors import BtprepWarning, DataError
-
-SAMPLE, FEWEST_TO_SWAP = 1_000, 20  # bars, by which the names of the columns are judged
 
 
 def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
@@ -37,8 +38,8 @@ def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
     columns = {name: frame[name].to_numpy() for name in frame.columns}
     for judgement in judge(columns):
         _require(frame, *judgement)
-    _warn_of_wrong_names(*(columns[name][:SAMPLE] for name in COLUMNS[:4]))
-    bars = adjust((frame if frame.index.tz is None else frame.tz_convert("UTC")).rename_axis("time"))
+    _check_names(frame)
+    bars = adjust(frame.set_axis(_standard_times(frame.index)))
     if (spikes := find_spikes(*(bars[name].to_numpy() for name in COLUMNS[:4]))).any():
         _require(frame, furthest_price(bars, spikes.argmax()), ~spikes, SPIKE_RULE)
     return bars
@@ -70,6 +71,15 @@ def absent_columns(bars: pd.DataFrame) -> list[str]:
         "volume": volume == 0,
     }
     return [name for name, alike in stand_ins.items() if alike.all()]
+
+
+def _standard_times(index: pd.DatetimeIndex) -> pd.DatetimeIndex:
+    """Put times that have a zone in UTC, except that days keep their local dates."""
+    if index.tz is not None:
+        index = (
+            index.tz_localize(None) if str(index.tz) != "UTC" and are_days(instants(index)) else index.tz_convert("UTC")
+        )
+    return index.rename("time")
 
 
 def _has_the_form(frame: pd.DataFrame) -> bool:
@@ -104,15 +114,17 @@ def _require(frame: pd.DataFrame, name: str, sound: np.ndarray, rule: str) -> No
         )
 
 
-def _warn_of_wrong_names(opens: np.ndarray, high: np.ndarray, low: np.ndarray, close: np.ndarray) -> None:
-    """The reader's checks of whole columns. They only warn, as it may have been told that the names are right."""
+def _check_names(frame: pd.DataFrame) -> None:
+    """Apply the reader's checks of whole columns."""
+    opens, high, low, close = (frame[name].to_numpy()[:SAMPLE] for name in COLUMNS[:4])
     if any(look_mislabelled(is_outside(price, low, high), low, high) for price in (opens, close)):
         fault = "Most bars' open or close is not between their low and high, so the columns may be mislabelled"
-    elif len(close) >= FEWEST_TO_SWAP and look_swapped(opens, close):
-        fault = "The bars' open and close look swapped, as each close is near the open before it"
-    else:
-        return
-    warnings.warn(f"{fault}. If so, rename them.", BtprepWarning, stacklevel=3)
+        warnings.warn(f"{fault}. If so, rename them.", BtprepWarning, stacklevel=3)
+    elif len(close) >= FEWEST_TO_SWAP and look_swapped(opens, close) and not frame.attrs.get(CONFIRMED):
+        raise DataError(
+            "The bars' open and close look swapped, as each close is near the open before it. If so, rename them. "
+            "If not, pass the frame through btprep.read_bars with columns={'open': 'open', 'close': 'close'}."
+        )
 
 
 def _label(row: object) -> object:

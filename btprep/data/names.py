@@ -20,7 +20,7 @@ _SPELLINGS = {
     "adjlow минимум мин 最低 最低价 安値 最低價 低 저가 düşük endüşük terendah thấp thấpnhất laag lägsta",
     "close": "close c closing closelast last latest settle settlement schluss schlusskurs zuletzt cloture dernier "
     "cierre ultimo fechamento chiusura zamkniecie закрытие 收盘 收盘价 終値 收盤 收盤價 收市 종가 kapanis penutupan "
-    "đóngcửa slotkoers stängning price kurs цена 현재가 şimdi terakhir lầncuối laatste senaste ostatnio ltp 成交价",
+    "đóngcửa slotkoers stängning price kurs цена 현재가 şimdi terakhir lầncuối laatste senaste ostatnio ltp prc 成交价",
     "volume": "volume vol v realvolume volumefrom basevolume totalvolume volumen volumi wolumen объем 成交量 出来高 "
     "tickvol tickvolume 交易量 总手 成交股數 売買高 거래량 hacim hac khốilượng kl volym stücke",
     "adj_close": "adjclose adjustedclose closeadj closeadjusted 調整後終値 終値調整値",
@@ -34,8 +34,10 @@ _BOOKKEEPING_SPELLINGS = {
     "raw_close": "rawclose",
 }
 _ALREADY_APPLIED = {"dividends", "stock_splits"}  # yfinance's, whose prices are adjusted unless it gives an adj_close
+COLUMNS_OF_MIDPOINTS = ("prc",)  # CRSP's price, in which a minus marks the middle of the bid and the ask
 _LOOSE = 100
 _QUANTITY = re.compile(r"(?:total|tot|ttl|noof|numberof)?(?:traded?|trd)?(?:quantity|qty|qnty|shares|shrs)(?:traded)?")
+_QUALIFIER = re.compile(r"(?i)bid|ask|mid|raw|last|price|time|date|open|high|low|close|(?:un)?adj\w*\.?|prev\w*\.?")
 _PRICE_WORD = re.compile(r"^(?:px|gia|precode|preciode|preco|precio|coursde|цена)|price$")
 
 # With one of these beside it, "open" or "close" is something else.
@@ -43,7 +45,7 @@ _OTHER_THINGS = frozenset(
     re.findall(
         r"\w+",
         "prev previous next lag adj adjusted interest int change chg pct return ret diff log ratio ma sma ema avg "
-        "week wk year ytd to is taker",
+        "week wk year ytd to is taker funding",
     )
 )
 _DATE_PARTS = (
@@ -56,7 +58,7 @@ _DATE_PARTS = (
 )
 _TIME_WORDS = re.compile(
     r"\b(?:\w*(?:date|time|timestamp)s?|time(?:utc|gmt|open|close)|dateutc|unix|epoch|ts|dt|t|day|month|period|datum|"
-    r"zeit|uhrzeit|data|czas|fecha|hora|heure|ora|дата|время|日期|时间|日付け?|時間|日時|tarih|tanggal|ngay|start)\b"
+    r"zeit|uhrzeit|data|czas|fecha|hora|heure|ora|дата|время|\w*日期|时间|日付け?|時間|日時|tarih|tanggal|ngay|start)\b"
 )
 
 
@@ -111,6 +113,12 @@ def standard_names(names: Iterable[str]) -> dict[str, str]:
     return {name: role for role, name in firsts.items()}
 
 
+def announced_names(names: Iterable[str], adjusted: object) -> list[str]:
+    """Return the names of a feed's columns for a trader, which applies the events named `dividend` and `split`."""
+    renamed = standard_names(names := list(names)) if adjusted else {name: f"announced_{name}" for name in EVENTS}
+    return [renamed.get(name, name) for name in names]
+
+
 def contract_number(name: str | float) -> float:
     """Return the number that stands for a contract: its own if it is one, or else a checksum of text such as ESH24."""
     try:
@@ -142,6 +150,21 @@ def names_another_thing(name: str) -> bool:
     words = _words(name)
     indicator = re.search(r"band|upper|lower|wap|average|predict|forecast|target|\b(?:bid|ask|mean)\b", " ".join(words))
     return bool(indicator or bookkeeping_role(name)) or not _OTHER_THINGS.isdisjoint(words)
+
+
+def names_no_price(name: str) -> bool:
+    """Return whether the name is that of something that cannot be traded, such as a funding rate or a volume."""
+    things = r"funding\w*|volume|turnover|open ?interest|returns?|dividends?"
+    return bool(re.search(rf"\b(?:{things})\b", " ".join(_words(name))))
+
+
+def split_symbol(name: str) -> tuple[str, str]:
+    """Split a name such as "ABC Close" or "Close_ABC" into its symbol and the rest. Most names have no symbol."""
+    role = r"(?P<role>(?:adj\w*[ ._]?)?(?:open|high|low|close|volume)|adjusted|price)"
+    for pattern in (rf"\W*(?P<symbol>.+?)[ ._:,'-]+{role}\W*", rf"\W*{role}[ ._:,'(-]+(?P<symbol>.+?)[')]*"):
+        if (found := re.fullmatch(pattern, name[:100], re.IGNORECASE)) and not _QUALIFIER.fullmatch(found["symbol"]):
+            return found["symbol"], found["role"]
+    return "", name
 
 
 def date_part(name: str) -> int | None:

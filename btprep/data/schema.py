@@ -11,6 +11,7 @@ from btprep._runtime.settings import Settings
 from btprep.data.bars import absent_columns
 from btprep.data.holes import HOUR, TradingCalendar
 from btprep.data.instruments import FEWEST_TO_JUDGE, is_lone
+from btprep.data.names import BOOKKEEPING
 from btprep.data.spacing import bar_size, epoch_seconds, in_words
 from btprep.errors import BtprepWarning, DataError
 
@@ -35,6 +36,8 @@ class DataSchema(Settings):
     """When each of those had bars. Earlier runs have none."""
     ranges: Mapping[str, tuple[float, float]] = {}
     """The least and the greatest value of each feature in training. Earlier runs have none."""
+    bookkeeping: tuple[str, ...] = ()
+    """The columns of dividends, splits, traded prices, contracts, delistings and spreads that any of the bars had."""
 
     @classmethod
     def of(cls, frames: Iterable[pd.DataFrame], symbols: Iterable[str] = ()) -> Self:
@@ -49,6 +52,7 @@ class DataSchema(Settings):
             zoned=longest.index.tz is not None,
             absent=tuple(dict.fromkeys(name for bars in judged for name in _absent(bars))),
             symbols=symbols,
+            bookkeeping=tuple(name for name in (*BOOKKEEPING, "spread", "ask") if any(name in x for x in frames)),
             calendars={symbol: TradingCalendar.of(epoch_seconds(x.index), size) for symbol, x in named.items()},
         )
 

@@ -1,9 +1,13 @@
 """How bars are spaced in time."""
 
+from typing import TypeVar
+
 import numpy as np
 import pandas as pd
 
 from btprep.errors import DataError, counted
+
+Stamps = TypeVar("Stamps", pd.Timestamp, pd.DatetimeIndex)
 
 
 def instants(index: pd.DatetimeIndex) -> np.ndarray:
@@ -25,6 +29,29 @@ def bar_size(bars: pd.DataFrame) -> pd.Timedelta:
     if pd.Timedelta(days=28) <= step <= pd.Timedelta(days=33):
         return pd.Timedelta(days=30)
     return step.round("D") if step >= pd.Timedelta(hours=23) else step
+
+
+def are_days(times: np.ndarray | pd.DatetimeIndex) -> bool:
+    """Return whether these are the times of bars of a day or more: most lie whole days apart, to within an hour."""
+    some = np.unique(instants(times[:1000]) if isinstance(times, pd.DatetimeIndex) else times[:1000])
+    hours = np.diff(some[~np.isnat(some)]) / np.timedelta64(1, "h")
+    return bool(np.count_nonzero((hours >= 23) & ((hours + 1) % 24 <= 2)) > len(hours) * 0.6)
+
+
+def like_last_day(times: Stamps, last: pd.Timestamp | None) -> Stamps:
+    """Stamp daily bars as a trader's `last` was: with their local dates, or in UTC as they were up to version 0.2."""
+    if last is None or last.tz is None:
+        return times if last is None and str(times.tz) == "UTC" else times.tz_localize(None)
+    if times.tz is not None or (isinstance(times, pd.DatetimeIndex) and times.empty):
+        return times.tz_localize("UTC") if times.tz is None else times
+    latest, ahead = times if isinstance(times, pd.Timestamp) else times[-1], pd.Timedelta(hours=13.5)  # as New Zealand
+    return (times + ((last.tz_convert(None) - latest + ahead) % pd.Timedelta(days=1) - ahead)).tz_localize("UTC")
+
+
+def to_starts(ends: pd.DatetimeIndex, size: pd.Timedelta) -> pd.DatetimeIndex:
+    """Move times from the bars' ends to their starts. An end such as 09:59:59.999 stands for 10:00."""
+    short = size >= pd.Timedelta(minutes=1) and (ends.second == 59).all()
+    return ((ends.ceil("min") if short else ends) - size).as_unit("us")
 
 
 def find_gaps(bars: pd.DataFrame) -> pd.Series:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from btprep.data.bars import as_bars
 from btprep.data.instruments import all_times, as_instruments, count_bars
-from btprep.data.io.times import ORDERS, STAMP, read_clock, read_day, read_zone
+from btprep.data.io.times import STAMP, read_clock, read_day, read_zone
 from btprep.errors import ConfigError, DataError
 
 SomeBars = TypeVar("SomeBars", pd.DataFrame, dict[str, pd.DataFrame])
@@ -149,9 +149,9 @@ def _moment(date: object, times: pd.DatetimeIndex) -> pd.Timestamp:
 def _read_date(text: str) -> pd.Timestamp | None:
     """Parse a date, or give None unless it can be read in exactly one way."""
     stamp = re.match(STAMP, f"{text}-01" if re.fullmatch(r"\d{4}", text) else text.strip())
-    days = {read_day(stamp["day"], order) for order in ORDERS} - {None} if stamp else set()
+    day = read_day(stamp["day"], "") if stamp else None
     clock = read_clock(stamp["clock"] or "") if stamp else None
-    if len(days) != 1 or clock is None or (clock[1] and not read_zone(clock[1])):
+    if not day or clock is None or (clock[1] and not read_zone(clock[1])):
         return None
-    wall = pd.Timestamp(days.pop()) + pd.Timedelta(microseconds=clock[0])
+    wall = pd.Timestamp(day) + pd.Timedelta(microseconds=clock[0])
     return wall.tz_localize(read_zone(clock[1]), ambiguous=True, nonexistent="shift_forward")

@@ -104,3 +104,12 @@ def test_training_on_from_a_run_keeps_its_reading_options(tmp_path):
     assert Job(files=FILES, config=Config()).with_options_of(run).config.data == meaning | {"date_order": "dmy"}
     other = Job(files=("other.csv",), config=Config(data={"resample": "4h"}))
     assert other.with_options_of(run).config.data == meaning | {"resample": "4h"}
+
+
+def test_a_job_reads_its_files_again_as_it_first_did(tmp_path):
+    run, path = shutil.copytree(SAMPLES / "run-1", tmp_path / "run"), tmp_path / "bars.csv"
+    path.write_text("Date,Close\n31/01/2024,5\n01/02/2024,6\n")
+    job = Job(files=(str(path),), config=Config(test=0))
+    job.bound_to(job.load_bars()).write(run)
+    path.write_text("Date,Close\n01/02/2024,6\n")
+    assert Job.read(run).load_bars().history.index.month.tolist() == [2]

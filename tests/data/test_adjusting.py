@@ -194,3 +194,8 @@ def test_a_fall_that_overlapping_downloads_agree_on_is_one_instruments():
     for stop, start in [(35, 25), (31, 30), (30, 29)]:
         with pytest.warns(BtprepWarning, match="repeated exactly"):
             assert read_bars([whole[:stop], whole[start:]]).equals(whole)
+
+
+def test_a_blank_traded_price_is_carried_and_a_column_of_blanks_says_nothing(way_in):
+    assert way_in(bars_of([50, 51, 52], raw_close=[100, np.nan, 104]))["raw_close"].tolist() == [100, 102, 104]
+    assert way_in(bars_of([100, 98], raw_close=np.nan, dividend=[0, 2]))["close"].tolist() == [98, 98]

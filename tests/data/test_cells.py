@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from btprep.data import read_bars
-from btprep.data.io.table import is_number, to_numbers
-from btprep.data.io.times import _as_text, _split_by_pattern, _split_by_place
+from btprep.data.io.table import as_text, is_number, to_numbers
+from btprep.data.io.times import _split_by_pattern, _split_by_place
 from btprep.errors import BtprepWarning, DataError
 
 NUMBERS = {
@@ -105,7 +105,7 @@ def test_the_header_may_name_the_zone(header, zone, hour, times):
 def test_epochs_keep_their_unit_through_1970(scale, times):
     days = [-15_000, -1, 0, 20, 19_000]
     assert times(*(day * 86_400 * scale for day in days)) == [
-        time.isoformat() for time in pd.to_datetime(days, unit="D", utc=True)
+        time.isoformat() for time in pd.to_datetime(days, unit="D")
     ]
 
 
@@ -229,15 +229,25 @@ def test_an_unclear_zone_needs_the_option(cell, times):
 def test_times_at_the_end_move_back_one_bar(times):
     cells = ["2024-01-02 09:35", "2024-01-02 09:40", "2024-01-03 09:35"]
     assert times(*cells, times_at_end=True) == ["2024-01-02T09:30:00", "2024-01-02T09:35:00", "2024-01-03T09:30:00"]
-    with pytest.warns(BtprepWarning, match="'close_time' was read as each bar's start.*--times-at-end"):
+    with pytest.raises(DataError, match=r"'close_time' seems to be each bar's end.*--times-at-end.*date=close_time"):
         times(*cells, header="close_time")
+    assert times(*cells, header="close_time", columns="date=close_time") == times(*cells)
+    ends = ["2024-01-02 09:34:59.999", "2024-01-02 09:39:59.999"]
+    assert times(*ends, header="close_time", times_at_end=True) == ["2024-01-02T09:30:00", "2024-01-02T09:35:00"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "hour"), [("07-01 12:00 EST", 16), ("01-05 12:00 EST", 17), ("11-03 01:30 EDT", 5), ("11-03 01:30 EST", 6)]
+)
+def test_one_of_the_given_zones_own_names_means_that_zone_all_year(cell, hour, times):
+    assert pd.Timestamp(times(f"2024-{cell}", timezone="America/New_York")[0]).hour == hour
 
 
 @pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%Y-%m-%dT%H:%M:%SZ", "%Y%m%d  %H%M%S", "%b %d, %Y, %I:%M %p"])
 def test_cutting_stamps_by_place_equals_cutting_by_pattern(spelling):
-    text = _as_text(pd.Series(pd.date_range("2023-12-30", periods=500, freq="317min").strftime(spelling)))
+    text = as_text(pd.Series(pd.date_range("2023-12-30", periods=500, freq="317min").strftime(spelling)))
     quick, slow = _split_by_place(text), _split_by_pattern(text)
-    assert [part.tolist() for part in quick] == [part.tolist() for part in slow]
+    assert [part.cast("string").to_pylist() for part in quick] == [part.to_pylist() for part in slow]
 
 
 def test_stamps_of_one_length_may_still_differ_in_shape(times):

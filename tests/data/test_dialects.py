@@ -54,11 +54,15 @@ def write_times(rng, bars):
     """The time columns by name, and the bars with the zone that these give them."""
     times, date, clock = bars.index, rng.choice(DATES), rng.choice(CLOCKS)
     kind = rng.choice(["together", "together", "apart", "epoch", "offset"])
+    daily = times[1] - times[0] >= pd.Timedelta(days=1)
     if kind == "epoch":
-        return {"Timestamp": map(str, times.as_unit(rng.choice(["s", "ms", "us", "ns"])).asi8)}, bars.tz_localize("UTC")
+        return {
+            "Timestamp": map(str, times.as_unit(rng.choice(["s", "ms", "us", "ns"])).asi8)
+        }, bars if daily else bars.tz_localize("UTC")
     if kind == "offset":
-        local = times.tz_localize("UTC").tz_convert(rng.choice(["America/New_York", "Asia/Kolkata", "UTC"]))
-        return {"Time": (time.isoformat() for time in local)}, bars.tz_localize("UTC")
+        zone = rng.choice(["America/New_York", "Asia/Kolkata", "UTC"])
+        local = times.tz_localize(zone if daily else "UTC").tz_convert(zone)
+        return {"Time": (time.isoformat() for time in local)}, bars if daily else bars.tz_localize("UTC")
     if kind == "apart":
         return {"Date": times.strftime(date), "Time": times.strftime(clock)}, bars
     return {"Date": times.strftime(date if times.is_normalized else f"{date} {clock}")}, bars
@@ -112,7 +116,7 @@ def test_random_bars_come_back_from_a_random_dialect(seed, save):
 @pytest.mark.parametrize("seed", range(150, 190))
 def test_the_parser_of_uneven_rows_gives_the_same_bars(seed, save, monkeypatch):
     content, bars = random_file(seed)
-    monkeypatch.setattr(TextTable, "_is_even", lambda _: False)
+    monkeypatch.setattr(TextTable, "_parse_even", lambda *_: None)
     assert_same(read_bars(save(content)), bars)
 
 

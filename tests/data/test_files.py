@@ -70,7 +70,7 @@ JSON = {
 def test_every_shape_of_json_gives_the_same_bars(shape, index, save):
     frame = index.drop(columns="Adj Close").round(2).tz_localize("UTC")
     bars = read_bars(save(JSON[shape](frame), "bars.json"))
-    assert list(bars.index) == list(frame.index)
+    assert list(bars.index) == list(index.index)
     assert bars.to_numpy().tolist() == frame.to_numpy().tolist()
 
 
@@ -226,3 +226,21 @@ def test_the_bars_of_a_file_can_be_written_to(save):
     bars = read_bars(save(TEXT))
     bars.iloc[0, 3] = 7.0
     assert bars.iloc[0].tolist() == [5, 5, 5, 7, 0]
+
+
+@pytest.mark.parametrize("name", ["bars.parquet", "bars"])
+def test_a_partitioned_folder_is_one_table(name, index, tmp_path):
+    pd.concat({"A": index, "B": index * 2}, names=["ticker"]).reset_index().to_parquet(
+        tmp_path / name, partition_cols=["ticker"]
+    )
+    assert read_bars(tmp_path / name, all_symbols=True)["B"].equals(read_bars(index * 2))
+
+
+def test_an_arrow_stream_and_zstandard_are_read(index, tmp_path):
+    table = pa.Table.from_pandas(index)
+    with pa.ipc.new_stream(tmp_path / "a.arrow", table.schema) as stream:
+        stream.write_table(table)
+    with pa.output_stream(tmp_path / "a.csv.zst") as stream:
+        stream.write(index.to_csv().encode())
+    for name in ("a.arrow", "a.csv.zst"):
+        assert read_bars(tmp_path / name).equals(read_bars(index))

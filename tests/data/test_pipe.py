@@ -6,6 +6,7 @@ import pytest
 
 import btprep as bp
 from btprep.data import ReadOptions
+from btprep.data.io.format import Format
 from btprep.data.io.pipe import Pipe
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -22,7 +23,9 @@ def piped(text, whole=False, names=(), **options):
     data = text if isinstance(text, bytes) else text.encode()
     lines, said, error = [], [], ""
     try:
-        for batch in Pipe(ReadOptions(**options), said.append, names).read([data] if whole else data.splitlines(True)):
+        for batch in Pipe(ReadOptions(**options), said.append, [Format(names=names)]).read(
+            [data] if whole else data.splitlines(True)
+        ):
             lines += batch
     except bp.DataError as raised:
         error = str(raised)

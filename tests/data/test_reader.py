@@ -89,8 +89,11 @@ def test_open_and_close_swapped_do_not_pass_unnoticed(index, save):
     swapped = index[["Close", "High", "Low", "Open"]]
     with pytest.raises(DataError, match=r"look swapped.*--columns open=5,close=2"):
         read_bars(save(swapped.to_csv(header=False)))
-    with pytest.warns(BtprepWarning, match="look swapped"):
-        read_bars(swapped.set_axis(["Open", "High", "Low", "Close"], axis=1))
+    named = swapped.set_axis(["open", "high", "low", "close"], axis=1).assign(volume=1.0)
+    for way_in in (read_bars, as_bars):
+        with pytest.raises(DataError, match=r"look swapped.*columns"):
+            way_in(named)
+    assert len(as_bars(read_bars(named, columns="open=open,close=close")[50:])) == 250
 
 
 def test_a_close_that_is_mostly_out_of_range_is_mislabelled(save):
@@ -303,15 +306,17 @@ def test_files_of_different_instruments_are_not_joined(start, index, bars, save,
 
 def test_files_with_different_names_are_not_joined_silently(index, bars, save):
     paths = [save(index[:150].to_csv(), "abc.csv"), save(index[150:].to_csv(), "xyz.csv")]
-    with pytest.warns(BtprepWarning, match="Joined 'abc', 'xyz'"):
+    with pytest.raises(DataError, match=r"'abc', 'xyz' may be different instruments.*--all-symbols.*--join"):
         read_bars(paths)
     assert_same(read_bars(paths, join=True), bars)
+    with pytest.warns(BtprepWarning, match="repeated exactly"):  # and so they agree
+        assert_same(read_bars([paths[0], save(index[140:].to_csv(), "latest.csv")]), bars)
 
 
 def test_files_that_do_not_match_are_told(index):
     early, late = index[:150], index[150:]
     with pytest.raises(DataError, match=r"DataFrame 2 have a zone.*--timezone"):
-        read_bars([early, late.tz_localize("UTC")])
+        read_bars([early, late.tz_localize("UTC")], utc_days=True)
     with pytest.raises(DataError, match="a bar every 1 day, but DataFrame 2 every 7 days"):
         read_bars([early, late.resample("W").last()])
     with pytest.warns(BtprepWarning, match="DataFrame 2 lacks 'volume'"):

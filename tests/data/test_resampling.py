@@ -91,7 +91,12 @@ def test_bars_follow_the_zones_clock_through_its_changes(size, start):
     bars = hours(start, 48 * 5, "America/New_York", "30min")
     with warnings.catch_warnings(action="ignore"):  # that the last day is unfinished
         found = read_bars(bars, resample=size, timezone="America/New_York")
-    assert_same(found, bars.resample(size).agg(HOW).tz_convert("UTC"))
+    assert_same(
+        found,
+        bars.resample(size).agg(HOW).tz_localize(None)
+        if size == "1D"
+        else bars.resample(size).agg(HOW).tz_convert("UTC"),
+    )
 
 
 @pytest.mark.parametrize(

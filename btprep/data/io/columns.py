@@ -1,5 +1,6 @@
 """Finds which column is which: from the user's options, then by name, then by place and by values."""
 
+import functools
 import itertools
 import re
 from collections.abc import Callable
@@ -7,10 +8,21 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
+from btprep.data.io.format import Columns
 from btprep.data.io.inference import MAX_CANDIDATES, fit_prices, fit_volume, tracks
+from btprep.data.io.keys import find_key
 from btprep.data.io.options import NUMBER_ROLES, ReadOptions, option
-from btprep.data.io.table import WORDED, Table, find_decimal, is_blank, is_number, to_numbers
-from btprep.data.io.times import Times, as_labels, is_clock, is_date_apart, is_stamp, read_clock, read_times
+from btprep.data.io.table import WORDED, Table, encoding_hint, is_blank, is_number, to_numbers
+from btprep.data.io.times import (
+    find_date_order,
+    is_clock,
+    is_date_apart,
+    is_stamp,
+    is_written_date,
+    read_clock,
+    read_times,
+    zone_in_name,
+)
 from btprep.data.names import (
     PRICES,
     bookkeeping_role,
@@ -20,14 +32,17 @@ from btprep.data.names import (
     is_index_name,
     is_time_name,
     names_a_size,
+    names_an_end,
     names_another_thing,
     names_another_time,
+    names_no_price,
     names_prices,
     quote_side,
     ranked_role,
 )
 from btprep.errors import DataError, listed, quoted, suggest
 
+_TICKER = re.compile(r"[A-Z\d^][A-Z\d./=:_-]*")
 _EXAMPLE: dict[str, str | int] = {"open": 2, "high": 3, "low": 4, "close": 5}
 
 
@@ -35,59 +50,59 @@ class UnclearColumns(DataError):
     """Raised when neither names nor values show which column is which. Each may be one symbol's closes."""
 
 
-class Columns:
-    """Where some of a table's columns have the times, symbol and numbers, as positions from 0.
+class ColumnFinder:
+    """Gives roles to the columns with these `names`, one role after another, judging by the table's sample of rows.
 
-    Each role is given a column, one role after another, judging by the table's sample of rows.
+    Making one finds the `times`. `with_key` and `with_numbers` add the rest, and may need the whole table.
     """
 
-    def __init__(self, table: Table, positions: list[int], options: ReadOptions) -> None:
-        self.table, self.options, self.names = table, options, table.names
-        self.cells = {at: [row[at] for row in table.sample.values() if not is_blank(row[at])] for at in positions}
+    def __init__(self, table: Table, names: dict[int, str], options: ReadOptions) -> None:
+        self.table, self.options, self.names = table, options, names
+        self.cells = {at: [row[at] for row in table.sample.values() if not is_blank(row[at])] for at in names}
         self.roles = {role: self._locate(role, column) for role, column in options.columns.items()}
-        self.headerless = not any(self.names[at] for at in positions if self._mostly(is_number, at))
+        self.headerless = not any(names[at] for at in names if self._mostly(is_number, at))
         self.notes: list[str] = []  # what the user should be told of the choices
         self.date_parts: list[int] = []  # the year, month, day and so on, if each has a column
-        self.date, self.clock = self._take_times()
-        self.symbol = self._take_symbol()
-        taken = (self.date, self.clock, self.symbol, *self.date_parts)
-        numeric = [at for at in self.cells if at not in taken and self._is_data(at)]
-        self.decimal: str = options.decimal if options.decimal != "auto" else find_decimal(table, numeric)
-        self.counted_dates = self._mostly(is_number, self.date) and "%" not in options.date_format
+        self.times, self.decimal = self._take_times(), "."
+        taken = (*self.times.times, self._take_symbol())
+        self.data = [at for at in names if at not in taken and self._is_data(at)]
+        worded = [at for at in self.data if bookkeeping_role(names[at]) in WORDED] + [self.roles.get(x) for x in WORDED]
+        self.numeric = [at for at in self.data if at not in worded] + [*self.times.date] * self.times.counted
+
+    def with_key(self, numeric: tuple[int, ...], decimal: str) -> Columns:
+        """Return the columns of the times, and those that name each row's instrument."""
+        key = [at for at in [self.roles["symbol"]] if at is not None]
+        free = [at for at in self._free() if self.cells[at] and "symbol" not in self.options.columns]
+        dated = [at for at in free if self._mostly(is_written_date, at) or self._mostly(is_clock, at)]
+        texts = [at for at in free if at not in (*numeric, *dated) and bookkeeping_role(self.names[at]) != "split"]
+        texts.sort(key=lambda at: not self._mostly(_TICKER.fullmatch, at))
+        whole = [at for at in free if at in numeric and all(re.fullmatch(r"\d+(\.0)?", x) for x in self.cells[at])]
+        whole = [at for at in whole if not (ranked_role(name := self.names[at]) or names_a_size(name))]
+        if texts or dated or whole:
+            key = find_key(self._bars(numeric, decimal), self.times.times, key, texts, whole + dated)
+        self.data = [at for at in self.data if at not in key]
+        return self.times.model_copy(update={"key": tuple(key)})
+
+    def with_numbers(self, columns: Columns, numeric: tuple[int, ...], decimal: str) -> Columns:
+        """Return these columns with the prices, the volume and the other numbers added."""
+        self.decimal, self._series = decimal, functools.partial(self._one_series, columns, numeric)
         for role in (*PRICES, "adj_close"):
             self._take_by_name(role)
-        after_date = [at for at in numeric if at > self.date] or numeric
-        self.ask = self._take_ticks(after_date if self.headerless else numeric) if options.resample else None
-        self.by_position = self.headerless and self.roles["close"] is None and self._take_by_position(after_date)
+        data = self.data
+        after_date = [at for at in data if at > columns.date[0]] or data
+        ask = self._take_ticks(after_date if self.headerless else data) if self.options.resample else None
+        by_position = self.headerless and self.roles["close"] is None and self._take_by_position(after_date)
         self._take_volume()
-        named = self.headerless or self.ask is not None or options.columns or names_prices(self.names)
-        if len(numeric) > 2 and not named:
+        named = self.headerless or ask is not None or self.options.columns or names_prices(list(self.names.values()))
+        if len(data) > 2 and not named:
             self.roles["close"] = None  # a lone C is more likely a symbol
-        numeric = [at for at in numeric if not self._is_bookkeeping(at)]
+        data = [at for at in data if not self._is_bookkeeping(at)]
         if not self.headerless:
-            self._take_by_values([at for at in self._free(numeric) if not names_another_thing(self.names[at])])
-        self._require_close(numeric)
-        self.numbers = {role: at for role in NUMBER_ROLES if (at := self.roles.get(role)) is not None}
-        self.numbers |= self._extras(numeric) if self.ask is None else {"ask": self.ask}
-
-    @property
-    def time_columns(self) -> list[int]:
-        return [*(self.date_parts or [self.date]), *([] if self.clock is None else [self.clock])]
-
-    @property
-    def numeric(self) -> set[int]:
-        """The positions of all the columns that are read as numbers."""
-        plain = [at for name, at in self.numbers.items() if bookkeeping_role(name) not in WORDED]
-        return {*plain, *self.date_parts, *[self.date] * self.counted_dates}
-
-    def times(self, cells: pd.DataFrame, options: ReadOptions) -> Times:
-        dates = cells[self.date]
-        if self.counted_dates:
-            dates = to_numbers(dates, self.decimal)
-        for at in self.date_parts[1:]:  # into digits such as 20240311
-            dates = dates * 100 + to_numbers(cells[at], self.decimal).where(lambda x: x.isin(range(100)))
-        dates = dates * 100 if len(self.date_parts) == 4 else dates
-        return read_times(dates, cells.get(self.clock), self.table, options)
+            self._take_by_values([at for at in self._free(data) if not names_another_thing(self.names[at])])
+        self._require_close(data)
+        numbers = {role: at for role in NUMBER_ROLES if (at := self.roles.get(role)) is not None}
+        numbers = numbers | self._extras(data) if ask is None else {"close": numbers["close"], "ask": ask}
+        return columns.model_copy(update={"numbers": numbers, "by_position": by_position})
 
     def _locate(self, role: str, column: str | int) -> int | None:
         """The position of a column that the user named. An empty name says that there is none."""
@@ -99,7 +114,7 @@ class Columns:
                     return at
         if str(column).isdecimal() and int(column) - 1 in self.cells:
             return int(column) - 1
-        names = [name for name in self.names if name]
+        names = list(filter(None, self.names.values()))
         hint = suggest(str(column), names) if names else f"Give a number from 1 to {len(self.names)}."
         raise DataError(f"{self.table.origin} has no column {column!r} to use as {role}. {hint}")
 
@@ -125,18 +140,29 @@ class Columns:
         return self._mostly(is_number, at) if self.cells[at] else bool(self.names[at])
 
     def _values(self, at: int) -> pd.Series:
-        return to_numbers(pd.Series([row[at] for row in self.table.sample.values()], dtype="str"), self.decimal)
+        return pd.Series(to_numbers(pd.Series([row[at] for row in self.table.sample.values()]), self.decimal))
 
-    def _take_times(self) -> tuple[int, int | None]:
+    def _take_times(self) -> Columns:
         date, clock = self.roles.get("date"), self.roles.get("time")
         if date is None and clock is not None and self._holds_dates(clock):
             date, clock = clock, None
         elif date is None:
             date = self._best_date()
+            self._refuse_ends(self.names[date])
         if "time" not in self.roles:
             clock = self._clock_for(date) if len(self.date_parts) < 4 else None
         self.roles |= {"date": date, "time": clock}
-        return date, clock
+        counted = self._mostly(is_number, date) and "%" not in self.options.date_format
+        zone = zone_in_name(" ".join(self.names[at] for at in (date, clock) if at is not None))
+        return Columns(date=self.date_parts or [date], clock=clock, counted=counted, zone=zone)
+
+    def _refuse_ends(self, name: str) -> None:
+        """Refuse times that seem to mark each bar's end. Taken for starts, they would misplace every bar by one."""
+        if names_an_end(name) and "times_at_end" not in self.options.model_fields_set:
+            raise DataError(
+                f"{self.table.origin}: {name!r} seems to be each bar's end, but a bar's time is its start. If it is "
+                f"the end, set {option('times_at_end')}. If it is the start, set {option('columns', {'date': name})}."
+            )
 
     def _holds_dates(self, at: int) -> bool:
         return self._mostly(lambda cell: is_stamp(cell, self.options.date_format), at)
@@ -156,7 +182,7 @@ class Columns:
             raise DataError(
                 f"{self.table.origin} has no column of dates among {self._listing()}. "
                 f"Name it, as with {option('columns', {'date': 1})}, and give date_format if it is unusual."
-                + self.table.encoding_hint()
+                + self._encoding_hint()
             )
 
         def merit(at: int) -> tuple[bool, int]:
@@ -187,11 +213,11 @@ class Columns:
         return [years[0] + part for part in range(3)] if years else []
 
     def _counts_time(self, at: int) -> bool:
-        """Whether the column holds long numbers that run one way, as epochs do and volumes do not."""
+        """Whether the column holds long numbers that are all dates or run one way, as volumes do not."""
         if len(self.cells[at]) < 3 or not all(re.fullmatch(r"(?:19|20)\d{6}|\d{10,19}", x) for x in self.cells[at]):
             return False
         numbers = list(map(int, self.cells[at]))
-        return sorted(numbers) in (numbers, numbers[::-1])
+        return sorted(numbers) in (numbers, numbers[::-1]) or all(map(is_written_date, self.cells[at]))
 
     def _is_clock_beside_date(self, at: int, dated: list[int]) -> bool:
         """Whether the column is a time such as 013000, which could pass for a spreadsheet's day number."""
@@ -225,10 +251,10 @@ class Columns:
         return sorted((ranked[1], at) for ranked, at in found if ranked and ranked[0] == role)
 
     def _take_symbol(self) -> int | None:
-        candidates = [at for _, at in self._named("symbol") if self.cells[at]]
+        candidates = [at for _, at in self._named("symbol") if self.cells[at] and not self._mostly(_is_fraction, at)]
         if not candidates:  # by content: capitals, in a column that has no name or is called "Name"
             unnamed = [at for at in self._free() if identifier(self.names[at]) in ("", "name")]
-            candidates = [at for at in unnamed if self._mostly(re.compile(r"\^?[A-Z][\w./=:-]*$").match, at)]
+            candidates = [at for at in unnamed if self._mostly(re.compile(r"\^?[A-Z][\w./=:-]*").fullmatch, at)]
         return self.roles.setdefault("symbol", next(iter(candidates), None))
 
     def _take_by_name(self, role: str) -> None:
@@ -286,9 +312,9 @@ class Columns:
         if "close" in known:  # beside it, a name with a number is an indicator's
             free = [at for at in free if not re.search(r"\d", self.names[at])]
         declined = any(self.options.columns.get(role) == "" for role in PRICES)
-        if not 0 < 4 - len(known) <= len(free) <= MAX_CANDIDATES or declined or self.table.encoding_hint():
+        if not 0 < 4 - len(known) <= len(free) <= MAX_CANDIDATES or declined or self._encoding_hint():
             return False
-        values = self._one_series([*known.values(), *free])
+        values = self._series([*known.values(), *free])
         readings = fit_prices(values, known)
         if len(readings) > 1:
             first, second = (option("columns", {role: at + 1 for role, at in x.items()}) for x in readings[:2])
@@ -310,21 +336,35 @@ class Columns:
         )
         return True
 
-    def _one_series(self, positions: list[int]) -> pd.DataFrame:
-        """The numbers in these columns, for the rows of one symbol in order of time."""
-        cells = self.table.cells({*positions, *self.date_parts}, self.decimal)
-        times = self.times(cells, self.options).wall
-        values = pd.DataFrame({at: to_numbers(cells[at], self.decimal) for at in positions}).set_axis(times)
-        if self.symbol is not None:
-            symbols = pd.Series(as_labels(cells[self.symbol]))
-            values = values[symbols.eq(symbols.mode()[0]).to_numpy()]
+    def _bars(self, numeric: tuple[int, ...], decimal: str) -> pd.DataFrame:
+        """Return the table's cells, without the rows that have no date or no number, as a footer has."""
+        cells = self.table.cells(numeric, decimal)
+        numbered = [np.isfinite(to_numbers(cells[at], decimal)) for at in self.data[:8] if at in numeric]
+        kept = np.any(numbered, axis=0) & cells[self.times.date[0]].notna() & (cells[self.times.date[0]] != "")
+        return cells if kept.all() else cells[kept]
+
+    def _one_series(self, columns: Columns, numeric: tuple[int, ...], positions: list[int]) -> pd.DataFrame:
+        """Return the numbers in these columns, for the rows of one instrument in order of time."""
+        cells = self._bars(numeric, self.decimal)
+        order, date_format = self.options.date_order, self.options.date_format
+        if order == "auto" and not columns.counted and "%" not in date_format:
+            order = find_date_order(cells[columns.date[0]], self.table)
+        for at in columns.key:
+            cells = cells[cells[at] == cells[at].mode()[0]]
+        times = read_times(cells, columns, self.decimal, order, date_format).wall
+        values = pd.DataFrame({at: to_numbers(cells[at], self.decimal) for at in positions}, times)
         return values[values.index.notna()].sort_index().reset_index(drop=True)
 
     def _require_close(self, numeric: list[int]) -> None:
-        quoted_only = any(map(quote_side, self.names)) and not self._has_cells(self.roles["close"])
+        quoted_only = any(map(quote_side, self.names.values())) and not self._has_cells(self.roles["close"])
         if self.roles["close"] is not None and not quoted_only:
             return
         free = [at for at in self._free(numeric) if self.cells[at] and not self._counts_rows(at)]
+        if free and all(names_no_price(self.names[at]) for at in free) and self.roles["adj_close"] is None:
+            raise DataError(
+                f"{self.table.origin} has no prices among {self._listing()}. Merge it into a table of bars or, if a "
+                f"column is the close after all, name it, as with {option('columns', {'close': free[0] + 1})}."
+            )
         free = [at for at in free if not bookkeeping_role(self.names[at])]
         if self.roles["adj_close"] is not None:
             self.roles["close"] = self.roles["adj_close"]
@@ -337,7 +377,7 @@ class Columns:
                 hint = f" If these are single trades or quotes, make bars of them with {option('resample', '1min')}."
             raise UnclearColumns(
                 f"{self.table.origin}: none of {self._listing()} is clearly the close. Say which column is which, "
-                f"by name or number, as with {option('columns', example)}.{self.table.encoding_hint() or hint}"
+                f"by name or number, as with {option('columns', example)}.{self._encoding_hint() or hint}"
             )
 
     def _counts_rows(self, at: int) -> bool:
@@ -345,7 +385,7 @@ class Columns:
 
     def _is_bookkeeping(self, at: int) -> bool:
         """Whether the column is a saved row number, or an unnamed epoch for the bar's end."""
-        row, date = next(iter(self.table.sample.values())), self.date
+        row, date = next(iter(self.table.sample.values())), self.times.date[0]
         ends = len(row[at]) == len(row[date]) >= 10 and row[at][:3] == row[date][:3] and row[at].isdecimal()
         return is_index_name(self.names[at]) and (at < date or ends)
 
@@ -359,11 +399,18 @@ class Columns:
                 extras[f"{name}_{at + 1}" if name in extras else name] = at
         return extras
 
+    def _encoding_hint(self) -> str:
+        return encoding_hint("".join(self.table.names), self.table.layout.encoding)
+
     def _listing(self) -> str:
-        if any(self.names):
+        if any(self.names.values()):
             return f"the columns {listed([self.table.label(at) for at in self.cells])}"
         line, row = next(iter(self.table.sample.items()))
         return f"the unnamed columns (line {line} is {quoted(', '.join(row))})"
+
+
+def _is_fraction(cell: str) -> bool:
+    return bool(re.fullmatch(r"\d+\.\d*[1-9]\d*", cell))
 
 
 def _is_short_number(cell: str) -> bool:

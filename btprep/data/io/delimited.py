@@ -1,133 +1,158 @@
-"""A table in delimited text. Arrow parses it if all its lines are alike, and pandas if they are not."""
+"""A table in delimited text, read a block at a time so that the text is never held whole."""
 
-import functools
-import io
-from collections.abc import Collection, Iterator
+import contextlib
+import csv
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from btprep.data.io.format import Layout
 from btprep.data.io.layout import date_position, find_layout, split_line
 from btprep.data.io.options import ReadOptions, option
-from btprep.data.io.table import BLANKS, Table, refuse_mostly_empty
+from btprep.data.io.table import BLANKS, Table, parse_numbers, refuse_mostly_empty
 from btprep.errors import DataError, quoted
 
 MAX_LINE = 2**17
-_HEAD_BYTES = 2**22  # the layout and the sample come from these
+BLOCK = 2**20  # characters, or more for long lines. The layout and the sample come from the first block.
+_LONGEST_NOTE = 100  # lines of one quoted cell that a block is never cut within
+
+Opener = Callable[[], contextlib.AbstractContextManager[IO[str]]]
+
+
+class Block(NamedTuple):
+    """Some whole lines in UTF-8, each ended by a line feed."""
+
+    lines: Sequence[int]
+    data: bytes
+
+    def since(self, line: int) -> "Block":
+        count = int(np.searchsorted(self.lines, line)) if self.lines[0] < line else 0
+        return Block(self.lines[count:], self.data.split(b"\n", count)[-1])
 
 
 class TextTable(Table):
-    """A table in delimited text, given as UTF-8."""
+    """A table in delimited text. `blocks` reads the text from its start, each time that it is called."""
 
-    def __init__(self, data: bytes, origin: str, options: ReadOptions, **facts: str) -> None:
-        if b"\r" in data:
-            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        if b"\xef" in data or b"\x1a" in data:  # marks of a file's start and end, also left inside joined files
-            data = data.replace("\ufeff".encode(), b"").replace(b"\x1a", b"")
-        refuse_unreadable(data, origin, 1)
-        head = data[: data.find(b"\n", _HEAD_BYTES) + 1 or None].splitlines()
-        if not any(line.strip() for line in head):
-            raise DataError(f"{origin} is empty.")
-        self._data, self.origin, self._date_format, self.facts = data, origin, options.date_format, dict(facts)
-        layout = find_layout(map(bytes.decode, head), origin, options, facts.get("encoding", ""))
-        self._separator, self._first_line = layout.separator, layout.first_line
-        self._start = sum(len(line) + 1 for line in head[: layout.first_line - 1])
-        self._stop = len(data) - len(tail := data[-MAX_LINE:]) + len(tail.rstrip(b"\n"))
-        self.names, self.symbols = layout.names, layout.symbols
-        self.facts |= {key: getattr(layout, key) for key in ("separator", "header_line", "first_line")}
-        picks = self.sample_lines(layout.first_line, len(head))
-        rows = {line: split_line(head[line - 1].decode(), self._separator) for line in picks}
-        self._width = len(rows[layout.first_line])
-        bars = {line: row for line, row in rows.items() if date_position(row, self._date_format) is not None}
+    def __init__(self, blocks: Callable[[], Iterable[Block]], origin: str, layout: Layout, date_format: str) -> None:
+        self._blocks, self._date_format = blocks, date_format
+        super().__init__(origin, layout)
+        head = next(self._body())
+        texts = head.data.splitlines()
+        rows = {head.lines[at]: split_line(texts[at].decode(), layout.separator) for at in self.spread(len(texts))}
+        bars = {line: row for line, row in rows.items() if self._is_bar(row)}
         self.sample = {line: self._fitted(line, row) for line, row in (bars or rows).items()}
 
-    def cells(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
-        body = pa.py_buffer(self._data)[self._start : self._stop]
-        try:
-            cells = (self._parse_even if self._is_even() else self._parse_uneven)(body, numbers, decimal)
-        except (pa.ArrowInvalid, pd.errors.ParserError):  # nothing else can trip either
-            line = self._data.count(b"\n", 0, self._data.rfind(b'"')) + 1
-            raise DataError(f"{self.at(line)}, or one above it, opens a quote and never closes it. Close it.") from None
-        for at in cells.columns[len(self.names) :]:
-            surplus = cells.pop(at).str.strip()
-            for line, row in self._written(surplus.index[surplus > ""]):
-                self._fitted(line, row)
-        return cells
+    @classmethod
+    def open(cls, text: Opener, origin: str, options: ReadOptions, encoding: str = "") -> Self:
+        """Find the table in the stream that `text` opens."""
+        head = next(_blocks(text, origin), Block([], b"")).data
+        if not head.strip():
+            raise DataError(f"{origin} is empty.")
+        layout = find_layout(map(bytes.decode, head.splitlines()), origin, options, encoding)
+        return cls(lambda: _blocks(text, origin), origin, layout, options.date_format)
 
     def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
-        return ((line, self._fitted(line, row)) for line, row in self._written(sorted(lines)))
+        wanted = sorted(lines, reverse=True)
+        for block in self._body():
+            texts = block.data.splitlines() if wanted and wanted[-1] <= block.lines[-1] else []
+            while wanted and (line := wanted[-1]) <= block.lines[-1]:
+                text = texts[block.lines.index(int(wanted.pop()))].decode()
+                yield line, self._fitted(line, split_line(text, self.layout.separator))
 
-    def _written(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
-        for line in lines:
-            text = self._data[self._line_ends[line - 1] + 1 : self._line_ends[line]]
-            yield line, split_line(text.decode(), self._separator)
+    def _read(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
+        columns: dict[int, Any] = {at: bytearray() if at in numbers else [] for at in range(len(self.names))}
+        lines = bytearray()  # these grow in place, where joining arrays would need the room twice
+        for block in self._body():
+            refuse_mostly_empty(len(block.lines) * len(self.names), len(block.data), self.at(block.lines[0]))
+            found, parsed = self._parse_even(block, numbers, decimal) or self._parse_uneven(block)
+            lines += found.astype(np.int32).data
+            for at, cells in zip(columns, parsed, strict=False):
+                columns[at] += parse_numbers(cells, decimal).data if at in numbers else cells.chunks
+        whole = {
+            at: np.frombuffer(x) if at in numbers else pd.array(pa.chunked_array(x), "str") for at, x in columns.items()
+        }
+        return pd.DataFrame(whole, pd.Index(np.frombuffer(lines, np.int32), copy=False), copy=False)
 
-    @functools.cached_property
-    def _line_ends(self) -> np.ndarray:
-        return np.r_[-1, np.flatnonzero(np.frombuffer(self._data, np.uint8) == ord("\n")), len(self._data)]
+    def _body(self) -> Iterator[Block]:
+        first = self.layout.first_line
+        return (block.since(first) for block in self._blocks() if block.lines[-1] >= first)
 
-    def _is_even(self) -> bool:
-        """Whether Arrow can parse the rows: each is one line, with the same separators and quotes as the first."""
-        quote = self._data.find(b'"', self._start)
-        if self._separator == " " or (quote >= 0 and self._data.find(b' "', self._start) >= 0):  # Arrow skips no spaces
-            return False
-        content = bytes(set(range(256)) - set(b'\n"' + self._separator.encode()))
-        shapes, start = self._data.translate(None, content), len(self._data[: self._start].translate(None, content))
-        first = shapes[start : start + MAX_LINE].partition(b"\n")[0]
-        rest = len(shapes) - (len(self._data) - self._stop) - (start := start + len(first))
-        alike = rest % (len(first) + 1) == 0 and shapes.startswith((b"\n" + first) * (rest // (len(first) + 1)), start)
-        return alike and self._width >= len(self.names) and first.count(b'"') % 2 == 0
+    def _parse_even(self, block: Block, numbers: Collection[int], decimal: str) -> tuple[np.ndarray, list] | None:
+        """Parse a block with Arrow, if each of its rows is one line with the same number of cells."""
+        data, separator = block.data, self.layout.separator
+        if b'"' in data and (data.count(b'"') % 2 or f'{separator} "'.encode() in data):  # Arrow skips no spaces
+            return None
+        texts = {f"f{at}": pa.large_string() for at in range(len(self.names)) if at not in numbers}
+        with contextlib.suppress(pa.ArrowInvalid):
+            table = pyarrow.csv.read_csv(  # a column of `numbers` stays text if any of its cells is not a plain one
+                pa.py_buffer(data),
+                pyarrow.csv.ReadOptions(autogenerate_column_names=True, use_threads=False, block_size=len(data) + 1),
+                pyarrow.csv.ParseOptions(delimiter=separator),
+                pyarrow.csv.ConvertOptions(column_types=texts, null_values=BLANKS, decimal_point=decimal),
+            )
+            lines = np.arange(len(block.lines)) + block.lines[0] if isinstance(block.lines, range) else block.lines
+            if len(table) != len(lines):
+                ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+                lines = np.asarray(lines)[np.diff(ends, prepend=-1) > 1]
+            surplus = any(column.null_count < len(table) for column in table.columns[len(self.names) :])
+            if len(table) == len(lines) and table.num_columns >= len(self.names) and not surplus:
+                return np.asarray(lines), table.columns
+        return None
 
-    def _parse_even(self, body: pa.Buffer, numbers: Collection[int], decimal: str) -> pd.DataFrame:
-        names = list(map(str, range(self._width)))
-        texts = {name: pa.large_string() for name in names if int(name) not in numbers}
-        table = pyarrow.csv.read_csv(  # a column of `numbers` stays text if any of its cells is not a plain one
-            body,
-            pyarrow.csv.ReadOptions(column_names=names),
-            pyarrow.csv.ParseOptions(delimiter=self._separator),
-            pyarrow.csv.ConvertOptions(column_types=texts, null_values=BLANKS, decimal_point=decimal),
-        )
-        pa.default_memory_pool().release_unused()  # the parser's blocks, which are larger than the file
-        lines = range(self._first_line, self._first_line + len(table))
-        return table.to_pandas(split_blocks=True, self_destruct=True).rename(columns=int).set_axis(lines)
+    def _parse_uneven(self, block: Block) -> tuple[np.ndarray, list]:
+        """Split a block's lines as the sample's were, for footers, short rows, runs of spaces and long notes."""
+        texts = [line.strip(" ") for line in block.data.decode().split("\n")]  # the last is empty
+        reader, rows, start = csv.reader(texts, delimiter=self.layout.separator, skipinitialspace=True), {}, 0
+        with contextlib.suppress(csv.Error):
+            for row in reader:
+                if reader.line_num == len(texts):
+                    break
+                for at in range(start + 1, reader.line_num):
+                    if self._is_bar(split_line(texts[at], self.layout.separator)):
+                        where, other = self.at(block.lines[start]), block.lines[at]
+                        raise DataError(f"{where} opens a quote that takes in the bar on line {other}. Close it.")
+                rows[block.lines[start]], start = self._fitted(block.lines[start], row), reader.line_num
+        if start < len(block.lines):
+            raise DataError(f"{self.at(block.lines[start])} opens a quote and never closes it. Close it.")
+        return np.array(list(rows)), [
+            pa.chunked_array([x], pa.large_string()) for x in zip(*rows.values(), strict=True)
+        ]
 
-    def _parse_uneven(self, body: pa.Buffer, numbers: Collection[int], decimal: str) -> pd.DataFrame:
-        lines, columns = len(self._line_ends) - self._first_line, range(len(self.names) + 1)  # one for any surplus
-        refuse_mostly_empty(lines * len(columns), len(body), self.at(self._first_line))
-        cells = pd.read_csv(
-            io.BytesIO(self._separator.join(map(str, columns)).encode() + b"\n" + body),
-            sep=self._separator,
-            decimal=decimal,
-            usecols=columns,
-            index_col=False,
-            dtype={at: "str" for at in columns if at not in numbers},
-            na_values=dict.fromkeys(numbers, BLANKS),
-            keep_default_na=False,
-            skipinitialspace=True,
-            skip_blank_lines=False,
-            low_memory=False,
-        ).rename(columns=int)
-        heights = np.ones(len(cells), int)
-        if b'"' in self._data:  # a quoted note may run over several lines
-            heights += sum(text.str.count("\n").fillna(0).astype(int) for _, text in cells.select_dtypes("str").items())
-        cells.index = self._first_line + np.cumsum(heights) - heights
-        for first, height in zip(cells.index[heights > 1], heights[heights > 1], strict=True):
-            for line, row in self._written(range(first + 1, first + height)):
-                if date_position(row, self._date_format) is not None:
-                    raise DataError(f"{self.at(first)} opens a quote that takes in the bar on line {line}. Close it.")
-        return cells
+    def _is_bar(self, row: list[str]) -> bool:
+        return date_position(row, self._date_format) is not None
 
     def _fitted(self, line: int, row: list[str]) -> list[str]:
         """Pad or cut a row to the table's width. A bar with more cells than that is refused."""
-        if any(row[len(self.names) :]) and date_position(row, self._date_format) is not None:
+        width, separator = len(self.names), self.layout.separator
+        if len(row) > width and "".join(row[width:]).strip() and self._is_bar(row):
             raise DataError(
-                f"{self.at(line)} has {len(row)} cells, but the table has {len(self.names)} columns: "
-                f"{quoted(self._separator.join(row))}. Name every column, and put a cell in quotes "
-                f"if it holds {self._separator!r}. If the wrong line was taken for the header, set header_line."
+                f"{self.at(line)} has {len(row)} cells, but the table has {width} columns: "
+                f"{quoted(separator.join(row))}. Name every column, and put a cell in quotes "
+                f"if it holds {separator!r}. If the wrong line was taken for the header, set header_line."
             )
-        return row[: len(self.names)] + [""] * (len(self.names) - len(row))
+        return row if len(row) == width else (row + [""] * width)[:width]
+
+
+def _blocks(text: Opener, origin: str) -> Iterator[Block]:
+    with text() as stream:
+        line, size = 1, BLOCK
+        while some := stream.read(size) + stream.readline(MAX_LINE + 1):
+            for _ in range(_LONGEST_NOTE if '"' in some and some.count('"') % 2 else 0):
+                some += (more := stream.readline(MAX_LINE + 1))
+                if more.count('"') % 2:
+                    break
+            # The marks of a file's start and end are also left inside files that were joined.
+            data = (some if some.isascii() and "\x1a" not in some else re.sub("[\ufeff\x1a]", "", some)).encode()
+            data += b"" if data.endswith(b"\n") else b"\n"
+            refuse_unreadable(data, origin, line)
+            count = np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+            yield Block(range(line, line := line + count), data)
+            size = min(max(BLOCK, 2_000 * len(data) // count), 16 * BLOCK)
 
 
 def refuse_unreadable(data: bytes, origin: str, line: int) -> None:

@@ -1,22 +1,28 @@
 """From paths to tables: finding files, unpacking them, and the limits on their size."""
 
+import bz2
 import functools
 import glob
+import gzip
+import io
+import lzma
+import math
 import os
 import re
+import tarfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, cast
 
+import charset_normalizer
 import pandas as pd
+import pyarrow as pa
 import pyarrow.dataset
-from bs4 import UnicodeDammit
-from pandas.io.common import get_handle
 
 from btprep.data.io import nested
-from btprep.data.io.delimited import TextTable
+from btprep.data.io.delimited import MAX_LINE, TextTable
 from btprep.data.io.layout import date_position
 from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.table import FrameTable, Table, refuse_too_wide
@@ -26,11 +32,19 @@ MAX_BYTES = 4 * 2**30
 MAX_PACKING = 200  # prices pack to about a fifth; this limit applies past FREE_BYTES
 FREE_BYTES = 2**27
 
-_COLUMNAR = {".parquet": "parquet", ".pq": "parquet", ".feather": "feather", ".arrow": "feather"}
+_COLUMNAR = {".parquet": "parquet", ".pq": "parquet", ".feather": "feather", ".arrow": "feather", ".arrows": "feather"}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _JSON = (".json", ".jsonl", ".ndjson")
-_TEXT = (".csv", ".tsv", ".txt", ".dat", ".gz", ".bz2", ".xz", ".zip", ".zst", ".tar")
+_TEXT = (".csv", ".tsv", ".txt", ".dat", ".gz", ".bz2", ".xz", ".zip", ".zst", ".tar", ".tgz")
 SUFFIXES = (*_TEXT, *_COLUMNAR, *_WORKBOOKS, *_JSON)
+_PARTITION = re.compile(r"\w+=|_SUCCESS|_metadata|part[-.]\d+[-.].+\.parquet")
+_UNPACKERS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda path, _: io.BufferedReader(pa.input_stream(path, "zstd")),
+}
+_ENCODINGS = {"utf_16": "utf-16", "utf_8": "utf-8", "cp1252": "cp1252", "latin_1": "latin-1"}
 
 
 def find_files(names: Iterable[str | os.PathLike[str]], report: ReadReport | None = None) -> list[Path]:
@@ -42,32 +56,41 @@ def find_files(names: Iterable[str | os.PathLike[str]], report: ReadReport | Non
 def open_table(path: Path, options: ReadOptions) -> Table:
     """Open a file as a table, within the limits on size."""
     with _as_data_error(path):
-        if not path.stat().st_size:
+        if not _size(path):
             raise DataError(f"{path} is empty.")
-        if path.suffix.lower() in _COLUMNAR:
+        if path.suffix.lower() in _COLUMNAR or path.is_dir():
             return _columnar_table(path)
         if path.suffix.lower() in _WORKBOOKS:
             return _workbook_table(path, options)
-        with _open_bytes(path) as stream:
-            stream.seek(_size_limit(path))  # so that a file past the limit is never held
-            _refuse_too_large(path, _size_limit(path) + len(stream.read(1)))
-        with _open_bytes(path) as stream:
-            data = stream.read()
-    encoding = "utf-8"
-    if not data.isascii() or options.encoding != "auto":  # ASCII is UTF-8 as it stands
-        data = data.decode(encoding := encoding_of(data, options), "replace").encode()
-    if nested.START.match(data):
-        with _as_data_error(path):
-            frames = nested.json_frames(data.decode(), str(path))
-            return _only_table(path, frames, functools.partial(_json_table, path, options), options)
-    return TextTable(data, str(path), options, encoding=encoding)
+        encoding = encoding_of(_foreign_sample(path), options)
+        text = functools.partial(_open_text, path, encoding)
+        with text() as stream:
+            if nested.START.match(start := stream.read(2**16)):
+                frames = nested.json_frames(start + stream.read(), str(path))
+                return _only_table(path, frames, functools.partial(_json_table, path, options), options)
+    return TextTable.open(text, str(path), options, encoding)
 
 
-def encoding_of(data: bytes, options: ReadOptions) -> str:
-    """The encoding that the options or a byte-order mark give, or else the first of these that fits."""
+def encoding_of(sample: bytes, options: ReadOptions) -> str:
+    """Return the encoding that the options give, or else the first of the usual ones that fits these whole lines."""
     if options.encoding != "auto":
         return options.encoding
-    return UnicodeDammit(data or b"\n", user_encodings=["utf-8", "cp1252", "latin-1"]).original_encoding or "utf-8"
+    found = charset_normalizer.from_bytes(sample, cp_isolation=list(_ENCODINGS), threshold=math.inf)
+    return next(
+        (name for key, name in _ENCODINGS.items() if any(key in x.could_be_from_charset for x in found)), "utf-8"
+    )
+
+
+def _foreign_sample(path: Path) -> bytes:
+    """Return the first lines that are not plain ASCII, and refuse a file that unpacks past its limit."""
+    sample, size = b"", 0
+    with _open_bytes(path) as stream:
+        while lines := stream.read(2**19) + stream.readline(MAX_LINE):
+            _refuse_too_large(path, size := size + len(lines))
+            sample = sample or (b"" if lines.isascii() else lines)
+    return sample + b" " * (
+        len(sample) % 2 and sample.endswith(b"\n")
+    )  # a line of UTF-16 ends one byte after its line feed
 
 
 def _expand(name: str, report: ReadReport) -> list[Path]:
@@ -76,19 +99,25 @@ def _expand(name: str, report: ReadReport) -> list[Path]:
         raise DataError(f"{name} is an address, and btprep reads only local files. Download it first.")
     with _as_data_error(name):
         path = Path(name).expanduser()
-        if path.is_file():
+        if path.is_file() or (name and _is_partitioned(path)):
             return [path]
         if name and path.is_dir():
             return _in_folder(path, report)
         if path.exists():
             raise DataError(f"{name!r} is not a file or a folder. Save the bars to a file first.")
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path.glob is relative only)
-        if files := [match for match in matches if match.is_file()]:
+        if files := [match for match in matches if match.is_file() or _is_partitioned(match)]:
             return files
         nearby = [each.name for each in path.parent.iterdir()] if path.parent.is_dir() else []
     hint = suggest(path.name, nearby)
     problem = f"No file matches {name}." if "*" in name else f"{name} does not exist."
     raise DataError(f"{problem} {hint if hint.startswith('Did') else 'Check the path.'}")
+
+
+def _is_partitioned(path: Path) -> bool:
+    """Return whether the path is a folder that holds one Parquet table, as Spark, DuckDB and pandas write them."""
+    parts = path.is_dir() and (path.suffix in _COLUMNAR or any(_PARTITION.match(x.name) for x in path.iterdir()))
+    return parts and any(path.rglob("*.parquet"))
 
 
 def _in_folder(folder: Path, report: ReadReport) -> list[Path]:
@@ -117,39 +146,59 @@ def _as_data_error(path: Path | str) -> Iterator[None]:
         ) from error
 
 
-def _size_limit(path: Path) -> int:
-    return min(MAX_BYTES, max(FREE_BYTES, MAX_PACKING * path.stat().st_size))
+def _size(path: Path) -> int:
+    return sum(each.stat().st_size for each in (path.rglob("*") if path.is_dir() else [path]))
 
 
 def _refuse_too_large(path: Path, size: int) -> None:
-    if size > _size_limit(path):
+    if size > FREE_BYTES and size > (limit := min(MAX_BYTES, max(FREE_BYTES, MAX_PACKING * _size(path)))):
         raise DataError(
-            f"{path} holds more than its limit of {_size_limit(path) // 2**20:,} MiB: a file may unpack to "
+            f"{path} holds more than its limit of {limit // 2**20:,} MiB: a file may unpack to "
             f"{MAX_PACKING} times its size, and to {MAX_BYTES // 2**30} GiB at most. Unpack it, or cut it into parts."
         )
 
 
 @contextmanager
+def _open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
+    with _open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "replace") as text:
+        yield text
+
+
+@contextmanager
 def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    if path.suffix.lower() != ".zip":
-        with get_handle(path, "rb", compression="infer", is_text=False) as handles:
-            yield handles.handle
-        return
-    # pandas refuses an archive with a second file, and vendors and macOS both add one.
-    with zipfile.ZipFile(path) as archive:
-        members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
-        members = [name for name in members if name.lower().endswith(".csv")] or members
-        if len(members) != 1:
-            raise DataError(f"{path} must hold one table, but it has {listed(members) or 'none'}. Unpack it first.")
-        with archive.open(members[0]) as stream:
+    if path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as archive, archive.open(_only_member(path, archive.namelist())) as stream:
+            yield stream
+    elif {".tar", ".tgz"} & {suffix.lower() for suffix in path.suffixes[-2:]}:
+        with tarfile.open(path) as tar:
+            yield cast(IO[bytes], tar.extractfile(_only_member(path, [x.name for x in tar if x.isfile()])))
+    else:
+        with _UNPACKERS.get(path.suffix.lower(), open)(path, "rb") as stream:
             yield stream
 
 
+def _only_member(path: Path, names: list[str]) -> str:
+    """Return the name of an archive's table. Vendors and macOS both add other files."""
+    names = [name for name in names if not re.search(r"/$|^__MACOSX|(?:^|/)\._", name)]
+    names = [name for name in names if name.lower().endswith(".csv")] or names
+    if len(names) != 1:
+        raise DataError(f"{path} must hold one table, but it has {listed(names) or 'none'}. Unpack it first.")
+    return names[0]
+
+
 def _columnar_table(path: Path) -> Table:
-    dataset = pyarrow.dataset.dataset(path, format=_COLUMNAR[path.suffix.lower()])
-    refuse_too_wide(len(dataset.schema), str(path))
-    _refuse_too_large(path, dataset.count_rows() * len(dataset.schema) * 8)
-    return FrameTable(dataset.to_table().to_pandas(), str(path))
+    """Open Parquet, as a file or a partitioned folder, or Arrow, as a file or a stream."""
+    kind = _COLUMNAR.get(path.suffix.lower(), "parquet")
+    if kind == "feather" and path.is_file() and pa.OSFile(str(path)).read(4) == b"\xff" * 4:
+        batches = pa.ipc.open_stream(path)
+    else:
+        batches = pyarrow.dataset.dataset(path, format=kind, partitioning="hive").scanner().to_reader()
+    refuse_too_wide(len(batches.schema), str(path))
+    kept, size = [], 0
+    for batch in batches:
+        kept.append(batch)
+        _refuse_too_large(path, size := size + batch.nbytes)
+    return FrameTable(pa.Table.from_batches(kept, batches.schema).to_pandas(), str(path))
 
 
 def _only_table(
@@ -203,4 +252,4 @@ def _sheet_table(path: Path, options: ReadOptions, name: str, sheet: pd.DataFram
     pasted = sheet.shape[1] == 1  # whole lines of CSV in the first column
     cells = sheet.map(lambda cell: str(cell).replace("\n", " "))
     text = "\n".join(cells[0]) if pasted else cells.to_csv(sep="\t", header=False, index=False, lineterminator="\n")
-    return TextTable(text.encode(), f"{path}, sheet {name!r}", options)
+    return TextTable.open(lambda: io.StringIO(text, None), f"{path}, sheet {name!r}", options)

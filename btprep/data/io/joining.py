@@ -2,50 +2,56 @@
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from btprep.data.adjusting import adjust, as_traded, leave_unadjusted, likely_splits, on_one_scale, usual_move
-from btprep.data.bar_rules import SPIKE_RULE, find_spikes, furthest_price
-from btprep.data.io.checks import CheckedBars
+from btprep.data.bar_rules import CONFIRMED, SPIKE_RULE, find_spikes, furthest_price
 from btprep.data.io.options import ReadOptions, ReadReport, option
-from btprep.data.io.resampling import look_like_ticks, resample
-from btprep.data.io.table import Table
-from btprep.data.names import EVENTS, PRICES, bookkeeping_role
-from btprep.data.spacing import bar_size, in_words, instants
+from btprep.data.io.validate import Part
+from btprep.data.names import EVENTS, PRICES, announced_names, bookkeeping_role
+from btprep.data.resampling import look_like_ticks, resample
+from btprep.data.spacing import bar_size, in_words, instants, to_starts
 from btprep.errors import DataError, counted, listed
 
+UNNAMED = "DataFrame"  # the symbol of a table that is no file
+_NAME_THE_KEY = (
+    f"If the rows are of several instruments, name their column, as with {option('columns', {'symbol': 1})}."
+)
 _SEPARATE = f"Name one file, pick one with {option('symbol', 'NAME')}, or read each apart with {option('all_symbols')}."
 
 
-class Part(NamedTuple):
-    """One table's bars, with the line of each."""
+def make_series(symbol: str, named: list[tuple[str, Part]], options: ReadOptions, report: ReadReport) -> pd.DataFrame:
+    """Make one instrument's bars from all its tables: sorted, adjusted, stamped with their starts and resampled.
 
-    bars: pd.DataFrame
-    lines: pd.Index
-    table: Table
-
-
-def make_series(symbol: str, checked: list[CheckedBars], options: ReadOptions, report: ReadReport) -> pd.DataFrame:
-    """Make one instrument's bars from all its tables: sorted, adjusted, stamped with their starts and resampled."""
-    parts = [Part(each.bars, each.lines, each.table) for each in checked]
-    _refuse_mixed_zones(parts)
-    _warn_of_missing_columns(checked, report)
-    ticks = bool(options.resample) and all(each.has_one_price for each in checked)
+    Each part comes with its own symbol, or else the one that its file's name gives.
+    """
+    names, parts = map(list, zip(*named, strict=True))
+    _compare_parts(parts, report)
+    ticks = bool(options.resample) and all(map(_has_one_price, parts))
     if ticks:
         bars = _adjusted(symbol, _join_ticks(parts), options)
     else:
-        for each in checked if options.repeats == "refuse" else ():
-            _refuse_ticks(each)
         parts = [_in_order(part, options, report) for part in parts]
         parts = [part._replace(bars=_adjusted(symbol, part.bars, options)) for part in parts]
         bars = _without_last_quote(_join_bars(parts, options, report), report)
+    if len(set(names) - {UNNAMED}) > 1 and not options.join:
+        _refuse_other_names(names, parts)
     bars = _without_spikes(bars, parts, options, report)
     if options.times_at_end:
-        bars = bars.set_axis((bars.index - bar_size(bars)).as_unit("us"))
-    return resample(bars, ticks, options, report) if options.resample else bars
+        bars = bars.set_axis(to_starts(bars.index, bar_size(bars)))
+    if options.resample:
+        bars = resample(bars, ticks, options, report)
+    _warn_of_splits(bars, symbol, report)
+    bars.attrs = {} if symbol == UNNAMED else {"name": symbol}  # for a report's heading
+    bars.attrs |= {CONFIRMED: True} if options.names_open_and_close else {}
+    report.given |= {name for part in parts for name in announced_names(part.given, options.adjusted)}
+    return bars
+
+
+def _has_one_price(part: Part) -> bool:
+    return len(set(part.given) & set(PRICES)) == 1
 
 
 def _adjusted(symbol: str, bars: pd.DataFrame, options: ReadOptions) -> pd.DataFrame:
@@ -90,17 +96,18 @@ def _join_ticks(parts: list[Part]) -> pd.DataFrame:
     return pd.concat(forwards).sort_index(kind="stable")
 
 
-def _refuse_ticks(checked: CheckedBars) -> None:
-    if checked.has_one_price and look_like_ticks(checked.bars["close"]):
-        raise DataError(
-            f"{checked.table.origin} looks like single trades or quotes, not bars: it has one price to a row, at "
-            f"repeated or uneven times. Make bars of them, as with {option('resample', '1min')}. "
-            f"If each row is a bar, set {option('repeats', 'last')}."
-        )
-
-
 def _in_order(part: Part, options: ReadOptions, report: ReadReport) -> Part:
     """Sort a table's bars, and keep each time once."""
+    if options.repeats == "refuse" and _has_one_price(part) and look_like_ticks(part.bars["close"]):
+        way_out = (
+            _NAME_THE_KEY
+            if part.bars.index.has_duplicates
+            else f"If each row is a bar, set {option('repeats', 'last')}."
+        )
+        raise DataError(
+            f"{part.table.origin} looks like single trades or quotes, not bars: it has one price to a row, at "
+            f"repeated or uneven times. Make bars of them, as with {option('resample', '1min')}. {way_out}"
+        )
     times = instants(part.bars.index)
     if (times[1:] > times[:-1]).all():
         return part
@@ -133,19 +140,20 @@ def _join_bars(parts: list[Part], options: ReadOptions, report: ReadReport) -> p
 
 def _without_last_quote(bars: pd.DataFrame, report: ReadReport) -> pd.DataFrame:
     """Drop a last row that lies within the bar before it, as when a vendor appends the price of the moment."""
-    times = bars.index[-1000:]
-    if len(times) < 4:
+    steps = np.diff(instants(bars.index)[-1000:])
+    if len(steps) < 3 or steps[-1] >= steps[:-1].min():
         return bars
-    step, shortest = times[-1] - times[-2], (times[1:-1] - times[:-2]).min()
+    times = bars.index[-1000:]
+    step, shortest = steps[-1], steps[:-1].min()
     same_day = times[-1].date() == times[-2].date() or step < pd.Timedelta(hours=18)
     off_the_minute = times[-1].second and not times[:-1].second.any()
-    if not (step < shortest and (same_day if shortest >= pd.Timedelta(hours=23) else off_the_minute)):
+    if not (same_day if shortest >= pd.Timedelta(hours=23) else off_the_minute):
         return bars
     report.drop(1, "with a quote from within the last bar", times[-1].isoformat())
     return bars.iloc[:-1]
 
 
-def warn_of_splits(bars: pd.DataFrame, name: str, report: ReadReport) -> None:
+def _warn_of_splits(bars: pd.DataFrame, name: str, report: ReadReport) -> None:
     if len(splits := likely_splits(bars)):
         at = bars.index.get_loc(splits.index[0])
         cure = (
@@ -160,20 +168,29 @@ def warn_of_splits(bars: pd.DataFrame, name: str, report: ReadReport) -> None:
         )
 
 
-def _refuse_mixed_zones(parts: list[Part]) -> None:
+def _compare_parts(parts: list[Part], report: ReadReport) -> None:
+    """Refuse parts of which only some have a zone, and warn of a part that lacks a column of the others."""
     origins = {part.bars.index.tz is None: part.table.origin for part in parts}
     if len(origins) > 1:
         raise DataError(
             f"The times in {origins[False]} have a zone, but those in {origins[True]} have none. "
             f"Give theirs, as with {option('timezone', 'UTC')}. Or are they different instruments? {_SEPARATE}"
         )
-
-
-def _warn_of_missing_columns(parts: list[CheckedBars], report: ReadReport) -> None:
-    everywhere = dict.fromkeys(itertools.chain.from_iterable(part.given for part in parts))
+    everywhere = dict.fromkeys(name for part in parts for name in part.given)
     for part in parts:
         if missing := [name for name in everywhere if name not in part.given]:
             report.warnings.append(f"{part.table.origin} lacks {listed(missing)}, which it is joined with.")
+
+
+def _refuse_other_names(names: list[str], parts: list[Part]) -> None:
+    """Refuse files of different names, unless each name shares a bar with another, which shows that they agree."""
+    bars = pd.concat([part.bars.get("raw_close", part.bars["close"]).rename("close") for part in parts], keys=names)
+    bars = bars.rename_axis(["name", "time"]).reset_index().drop_duplicates()
+    if set(bars["name"][bars.duplicated(["time", "close"], keep=False)]) != set(names):
+        raise DataError(
+            f"The files' names differ, so {listed(list(dict.fromkeys(names)))} may be different instruments. "
+            f"{_SEPARATE} If they are one instrument, set {option('join')}."
+        )
 
 
 def _refuse_mixed_sizes(parts: list[Part]) -> None:
@@ -228,11 +245,15 @@ def _first_or_last(
         at = differs.argmax()
         row, close = repeats[at], bars.columns.get_loc("close")
         column = close if differences[at, close] else differences[at].argmax()
+        # Revisions are few and small. Keeping one of each pair of anything else would mix instruments.
+        moves = np.abs(np.log(later[differs, close] / earlier[differs, close]))
+        revised = moves.max() < 0.1 and (differs.sum() <= max(2, len(bars) / 10) or moves.max() < 0.001)
+        keep = f"To keep one, set {option('repeats', 'first')} or {option('repeats', 'last')}. " * bool(revised)
+        others = f"Are they different instruments? {_SEPARATE}" if several else _clock_hint(bars.index[row])
         raise DataError(
             f"{bars.index[row].isoformat()} comes twice with different values: {bars.columns[column]} is "
             f"{earlier[at, column]} at {where(row - 1)} and {later[at, column]} at {where(row)}. "
-            f"To keep one, set {option('repeats', 'first')} or {option('repeats', 'last')}."
-            + (f" Or are they different instruments? {_SEPARATE}" if several else _clock_hint(bars.index[row]))
+            f"{keep}{others or _NAME_THE_KEY}"
         )
     dropped = repeats - 1 if options.repeats == "last" else repeats
     for rows, reason in ((dropped[~differs], "repeated exactly"), (dropped[differs], "with the time of another")):
@@ -245,5 +266,5 @@ def _first_or_last(
 def _clock_hint(time: pd.Timestamp) -> str:
     """Suggest a time zone if the repeated time is early on a Sunday, when clocks go back and an hour comes twice."""
     if time.tz is None and time.day_name() == "Sunday" and 1 <= time.hour <= 3:
-        return f" If the clocks went back then, give the zone, as with {option('timezone', 'America/New_York')}."
+        return f"If the clocks went back then, give the zone, as with {option('timezone', 'America/New_York')}."
     return ""

@@ -5,8 +5,8 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 
+from btprep.data.io.format import Layout
 from btprep.data.io.options import ReadOptions, option
 from btprep.data.io.table import encoding_hint, is_number, refuse_too_wide
 from btprep.data.io.times import is_clock, is_date_apart, is_stamp, is_written_date
@@ -15,18 +15,6 @@ from btprep.errors import DataError, quoted
 
 SEARCHED_LINES = 200
 _SEPARATORS = "\t;|, "  # in a tie, the one that is least often part of a cell
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How a text file's table is laid out. `names` and `symbols` have an entry for each column, which may be empty."""
-
-    separator: str
-    header_line: int
-    """Counted from 1, or 0 if there is none."""
-    first_line: int
-    names: list[str]
-    symbols: list[str]
 
 
 def find_layout(text: Iterable[str], origin: str, options: ReadOptions, encoding: str) -> Layout:
@@ -47,14 +35,21 @@ def find_layout(text: Iterable[str], origin: str, options: ReadOptions, encoding
     for at in range(first if given == "auto" else 0):
         refuse_foreign_bar(lines[at], f"{origin}, line {at + 1}")
     width = max(_filled(rows[at]) for at in bars)
+    date, symbols = date_position(rows[bars[0]], options.date_format) or 0, []
     if header < 0:
-        return Layout(separator, 0, first + 1, [""] * width, [""] * width)
-    date = date_position(rows[bars[0]], options.date_format) or 0
-    if symbols := _find_symbols(rows[header], rows[max(header - 1, 0) : first], date, width):
+        names = [""] * width
+    elif symbols := _find_symbols(rows[header], rows[max(header - 1, 0) : first], date, width):
         names = _replaced(_unmerged(rows[header]), date, "Date")[: len(symbols)]
     else:
         names = _align(rows[header], rows[bars[0]])
-    return Layout(separator, header + 1, first + 1, names, symbols or [""] * len(names))
+    return Layout(
+        encoding=encoding,
+        separator=separator,
+        header_line=header + 1,
+        first_line=first + 1,
+        names=names,
+        symbols=symbols,
+    )
 
 
 def split_line(line: str, separator: str) -> list[str]:

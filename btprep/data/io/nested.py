@@ -11,7 +11,7 @@ import pandas as pd
 from btprep.data.io.table import refuse_mostly_empty, refuse_too_wide
 from btprep.errors import DataError
 
-START = re.compile(rb'(?:\xef\xbb\xbf)?\s*(?:\{\s*["}]|\[\s*[\[\]{]|\["?\d{4}[^\]\n]*,[^\]\n]*\]\s*(?:\[|$))')
+START = re.compile(r'\ufeff?\s*(?:\{\s*["}]|\[\s*[\[\]{]|\["?\d{4}[^\]\n]*,[^\]\n]*\]\s*(?:\[|$))')
 MAX_DEPTH = 8
 MAX_TABLES = 1_000
 _NEXT_VALUE = re.compile(r"[^\s\ufeff]")

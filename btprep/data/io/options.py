@@ -2,6 +2,7 @@
 
 import datetime as dt
 import re
+import warnings
 import zoneinfo
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,8 +11,9 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from btprep._runtime.settings import Settings
+from btprep.data.io.format import Format
 from btprep.data.names import BOOKKEEPING, PRICES
-from btprep.errors import counted, suggest
+from btprep.errors import BtprepWarning, counted, suggest
 
 NUMBER_ROLES = (*PRICES, "volume", *BOOKKEEPING)
 ROLES = ("date", "time", "symbol", *NUMBER_ROLES)
@@ -81,6 +83,8 @@ class ReadOptions(Settings):
     """The zone of times that name none, such as America/New_York or -05:00. They are converted to UTC."""
     times_at_end: bool = False
     """The times mark each bar's end, and are moved back to its start."""
+    utc_days: bool = False
+    """Give bars of a day or more in UTC, as shorter ones are, and not by their local dates."""
     resample: str = ""
     """Make bars of this size, such as 30s, 5min, 4h, 1d or 1w, from trades, quotes or smaller bars."""
     symbol: str = ""
@@ -105,6 +109,10 @@ class ReadOptions(Settings):
     """The number of the line with the column names, or 0 if there is none."""
     sheet: str = "auto"
     """The name of the sheet to read in a workbook, or the keys of the table in JSON."""
+
+    @property
+    def names_open_and_close(self) -> bool:
+        return {"open", "close"} <= self.columns.keys()
 
     @pydantic.field_validator("columns", mode="before")
     @classmethod
@@ -143,9 +151,17 @@ class ReadOptions(Settings):
 class ReadReport:
     """Collects how each file was read, which rows were dropped, and the warnings to give."""
 
-    files: list[dict[str, Any]] = field(default_factory=list)
+    files: dict[str, Format] = field(default_factory=dict)
+    formats: tuple[Format, ...] = ()
+    """Those to read the next files with: each of the `files`' once, and those known before of other headers."""
+    given: set[str] = field(default_factory=set)
+    """The columns of the bars that the tables had, and that are no stand-ins."""
     dropped: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def warn(self) -> None:
+        for message in dict.fromkeys(self.warnings):
+            warnings.warn(message, BtprepWarning, stacklevel=3)
 
     def drop(self, count: int, reason: str, first: str) -> None:
         """Record `count` rows dropped for one reason. `first` says where the first of them is."""

@@ -7,22 +7,22 @@ import codecs
 import datetime as dt
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.io.checks import CheckedBars
-from btprep.data.io.columns import Columns
-from btprep.data.io.delimited import MAX_LINE, TextTable, refuse_unreadable
+from btprep.data.io.delimited import MAX_LINE, Block, TextTable, refuse_unreadable
 from btprep.data.io.files import encoding_of
-from btprep.data.io.layout import SEARCHED_LINES, could_be_bar, split_line
+from btprep.data.io.format import Format, Layout, recall, updated
+from btprep.data.io.layout import SEARCHED_LINES, could_be_bar, find_layout
 from btprep.data.io.options import ReadOptions, ReadReport, option
-from btprep.data.io.rows import column_groups, read_rows
-from btprep.data.io.table import find_decimal, shows_decimal, with_names
-from btprep.data.io.times import ORDERS, AmbiguousDateOrder
-from btprep.data.names import EVENTS, folded, standard_names
+from btprep.data.io.parse import parse
+from btprep.data.io.sniff import sniff
+from btprep.data.io.times import AmbiguousDateOrder
+from btprep.data.io.validate import Part, validate
+from btprep.data.names import announced_names, folded
 from btprep.errors import DataError
 
 ORIGIN = "Standard input"
@@ -43,16 +43,21 @@ class Line(NamedTuple):
 class Pipe:
     """Reads bars from a stream of text, as each line ends.
 
-    `names` are those of an earlier input, and stand in if this one has as many columns and no header.
+    `known` and `daily` are as for `read_series`. `formats` are those to keep for the next stream.
     """
 
-    def __init__(self, options: ReadOptions, warn: Callable[[str], None], names: Sequence[str] = ()) -> None:
-        self.names, self._options, self._warn = tuple(names), options, warn
-        self._table: _StreamTable | None = None
-        self._groups: dict[str, Columns] = {}
+    def __init__(
+        self, options: ReadOptions, warn: Callable[[str], None], known: Sequence[Format] = (), daily: bool = False
+    ) -> None:
+        known = [Format(names=known)] if known and isinstance(known[0], str) else known  # SHIM
+        self.formats, self._options, self._warn = tuple(known), options, warn
+        self._daily = daily and not options.utc_days
+        self._layout: Layout | None = None
         self._latest: dict[str, tuple[int, str]] = {}  # each symbol's last sound line
         self._recent: dict[str, list[pd.Timestamp]] = {}  # each symbol's last two times
         self._said: set[str] = set()
+
+    names = property(lambda self: next((x.names for x in self.formats[::-1] if any(x.names)), ()))  # SHIM
 
     def read(self, chunks: Iterable[bytes]) -> Iterator[list[Line]]:
         """Yield each chunk's bars without waiting for the next. Those before a faulty line come before its error."""
@@ -63,24 +68,20 @@ class Pipe:
             )
         waiting: Lines = {}
         for lines in _lines(chunks, self._options, self._warn):
-            if self._table:
-                yield from self._read(lines)
-                continue
             waiting |= lines
-            if len(waiting) > SEARCHED_LINES or any(could_be_bar(line, self._options) for line in lines.values()):
-                yield from self._read(self._open(waiting))
+            if (
+                self._layout
+                or len(waiting) > SEARCHED_LINES
+                or any(could_be_bar(x, self._options) for x in lines.values())
+            ):
+                yield from self._read(self._below_header(waiting))
                 waiting = {}
         if any(map(_FIGURES.search, waiting.values())):  # to be refused: only a header may come without bars
-            yield from self._read(self._open(waiting))
+            yield from self._read(self._below_header(waiting))
 
-    def _open(self, lines: Lines) -> Lines:
-        """Settle the layout, and return the lines from the first bar on."""
-        table = _StreamTable("\n".join(lines.values()).encode(), ORIGIN, self._options)
-        self._groups = column_groups(with_names(table, self.names, self._options), self._options)
-        for columns in () if "volume" in self._options.columns else self._groups.values():
-            _refuse_doubtful_volume(table, columns)
-        self._table, self.names = table, tuple(table.names) if any(table.names) else self.names
-        return {number: line for number, line in lines.items() if number >= table.facts["first_line"]}
+    def _below_header(self, lines: Lines) -> Lines:
+        self._layout = self._layout or find_layout(lines.values(), ORIGIN, self._options, "")
+        return {number: line for number, line in lines.items() if number >= self._layout.first_line}
 
     def _read(self, lines: Lines) -> Iterator[list[Line]]:
         """Parse the lines together, which is far faster, and halve them on an error until the faulty one is alone."""
@@ -100,23 +101,24 @@ class Pipe:
 
         The last sound lines are read again, so that a note or a faulty bar is judged among bars, as in a file.
         """
-        assert self._table
-        texts, report = dict(sorted(self._latest.values())) | lines, ReadReport()
-        if not self._table.hold(texts):
+        if not self._layout or not "".join(lines.values()).strip():
             return []
-        self._settle_decimal(self._table)
-        found = [x for x in read_rows(self._table, self._options, report, self._groups) if self._is_wanted(x.symbol)]
-        parts = [(rows.symbol, CheckedBars(rows, self._options, report, early=True)) for rows in found]
-        for rows in found:
-            days = pd.DatetimeIndex(rows.times.wall).dropna()
-            if rows.times.spelling in ORDERS and (days.day != days.month).any():
-                self._settle(date_order=rows.times.spelling)
-        self._latest |= {symbol: (part.lines[-1], texts[part.lines[-1]]) for symbol, part in parts}
+        options, texts, report = self._options, dict(sorted(self._latest.values())) | lines, ReadReport()
+        block = Block(list(texts), "\n".join([*texts.values(), ""]).encode())
+        table = TextTable(lambda: [block], ORIGIN, self._layout, options.date_format)
+        known = recall(self.formats, self._layout)
+        found = sniff(table, options, known, report.warnings)
+        if not known.groups and len(table.sample) < 3 and "volume" not in options.columns:
+            _refuse_doubtful_volume(found, table.at(min(texts)))
+        wanted = [rows for rows in parse(table, found, options, report) if self._is_wanted(rows.symbol)]
+        parts = {rows.symbol: validate(rows, options, report, self._daily, early=True) for rows in wanted}
+        self.formats = updated(self.formats, [found])
+        self._latest |= {symbol: (int(part.lines[-1]), texts[part.lines[-1]]) for symbol, part in parts.items()}
         self._say(report)
-        bars = [self._in_order(x, part) for symbol, part in parts for x in _bars(symbol, part) if x.number in lines]
-        return sorted(bars, key=lambda bar: bar.number)
+        bars = [(bar, part) for symbol, part in parts.items() for bar in _bars(symbol, part, options)]
+        return sorted((self._in_order(bar, part) for bar, part in bars if bar.number in lines), key=lambda x: x.number)
 
-    def _in_order(self, bar: Line, part: CheckedBars) -> Line:
+    def _in_order(self, bar: Line, part: Part) -> Line:
         """Move a bar to the second pass of an hour that the clocks repeat, if its first is already over.
 
         The last time over again is a bar sent twice, unless bars are an hour apart, or may be.
@@ -129,22 +131,8 @@ class Pipe:
         self._recent[bar.symbol] = sorted({*recent, bar.time})[-2:]
         return bar
 
-    def _settle_decimal(self, table: "_StreamTable") -> None:
-        """Find the decimal mark of the lines at hand. Whole numbers show none, so it stays open until a cell does."""
-        if self._options.decimal == "auto":
-            numbers = [at for columns in self._groups.values() for at in columns.numbers.values()]
-            decimal = find_decimal(table, numbers)
-            for columns in self._groups.values():
-                columns.decimal = decimal
-            if any(shows_decimal(row[at]) for row in table.sample.values() for at in numbers):
-                self._settle(decimal=decimal)
-
     def _is_wanted(self, symbol: str) -> bool:
         return not (symbol and self._options.symbol) or folded(symbol) == folded(self._options.symbol)
-
-    def _settle(self, **options: str) -> None:
-        """Fix options that were "auto" for the rest of the stream."""
-        self._options = self._options.model_copy(update=options)
 
     def _say(self, report: ReadReport) -> None:
         """Warn of every dropped row, and give each other kind of warning once."""
@@ -153,22 +141,6 @@ class Pipe:
             if message.startswith("Dropped") or kind not in self._said:
                 self._said.add(kind)
                 self._warn(message)
-
-
-class _StreamTable(TextTable):
-    """A table whose layout comes from its first lines, and whose rows are whichever it was last told to hold."""
-
-    def hold(self, lines: Lines) -> bool:
-        """Make these lines the table's rows, and return whether any has a cell."""
-        rows = {number: split_line(line, self._separator) for number, line in lines.items()}
-        self.sample = {number: self._fitted(number, row) for number, row in rows.items() if any(row)}
-        return bool(self.sample)
-
-    def cells(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
-        return pd.DataFrame(list(self.sample.values()), list(self.sample), dtype="str")
-
-    def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
-        return ((line, self.sample[line]) for line in sorted(lines))
 
 
 def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], None]) -> Iterator[Lines]:
@@ -190,26 +162,18 @@ def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], 
         number += len(whole)
 
 
-def _bars(symbol: str, part: CheckedBars) -> Iterator[Line]:
-    """Yield the bars with only the columns that the input has, and no stand-ins for the rest."""
-    rows = part.bars[part.given].to_numpy().tolist()
-    names = announced_names(part.given, part.options)
-    for number, time, values in zip(part.lines, part.bars.index, rows, strict=True):
+def _bars(symbol: str, part: Part, options: ReadOptions) -> Iterator[Line]:
+    """Yield the bars as they were traded, with only the columns that the input has and no stand-ins for the rest."""
+    names, rows = announced_names(part.given, options.adjusted), part.bars[part.given].to_numpy().tolist()
+    for number, time, values in zip(part.lines.tolist(), part.bars.index, rows, strict=True):
         yield Line(number, symbol, time, dict(zip(names, values, strict=True)))
 
 
-def announced_names(names: Sequence[str], options: ReadOptions) -> list[str]:
-    """Return the names of a feed's columns for a trader, which applies those called `dividend` and `split`."""
-    renamed = standard_names(names) if options.adjusted else {name: f"announced_{name}" for name in EVENTS}
-    return [renamed.get(name, name) for name in names]
-
-
-def _refuse_doubtful_volume(table: TextTable, columns: Columns) -> None:
+def _refuse_doubtful_volume(found: Format, where: str) -> None:
     """Refuse unnamed columns in which the volume may be an adjusted close. Only a run of bars tells them apart."""
-    later = [at for at in columns.numbers.values() if at > columns.numbers.get("volume", np.inf)]
-    if columns.by_position and later and len(table.sample) < 3:
-        at = columns.numbers
-        raise DataError(
-            f"{table.at(min(table.sample))} has no header, and one line cannot show which number is the volume. Begin "
-            f"with a header, or say which it is, as with {option('columns', {'volume': at['volume'] + 1})}."
-        )
+    for columns in found.groups.values():
+        if columns.by_position and max(columns.numbers.values()) > (volume := columns.numbers.get("volume", np.inf)):
+            raise DataError(
+                f"{where} has no header, and one line cannot show which number is the volume. Begin "
+                f"with a header, or say which it is, as with {option('columns', {'volume': int(volume) + 1})}."
+            )

@@ -3,25 +3,28 @@
 import io
 import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from btprep._docstrings import lists_options
-from btprep.data.io.checks import CheckedBars
 from btprep.data.io.files import SUFFIXES, find_files, open_table
-from btprep.data.io.joining import make_series, warn_of_splits
+from btprep.data.io.format import Format, recall, updated
+from btprep.data.io.joining import UNNAMED, make_series
 from btprep.data.io.options import ReadOptions, ReadReport, option
-from btprep.data.io.rows import Rows, read_rows
-from btprep.data.io.table import FrameTable, Table, with_names
-from btprep.data.io.times import MONTH_NUMBERS, ORDERS, AmbiguousDateOrder
+from btprep.data.io.parse import Rows, parse
+from btprep.data.io.sniff import sniff
+from btprep.data.io.table import FrameTable, Table
+from btprep.data.io.times import MONTH_NUMBERS, AmbiguousDateOrder
+from btprep.data.io.validate import validate
 from btprep.data.names import folded
-from btprep.errors import BtprepWarning, DataError, listed
+from btprep.data.spacing import are_days
+from btprep.errors import DataError, listed
 
 
 @runtime_checkable
@@ -32,8 +35,8 @@ class ArrowTable(Protocol):
 
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pd.Series | ArrowTable
+Named: TypeAlias = tuple[str, Rows]
 
-UNNAMED = "DataFrame"  # the symbol of a table that is no file
 _WHOLE = (str, bytes, dict, io.IOBase, pd.Series, ArrowTable)  # iterable, but not lists of sources
 
 # In a file's name, these tell one segment of a series from the next.
@@ -61,28 +64,46 @@ def read_bars(source: Source | Iterable[Source], **options: Any) -> pd.DataFrame
     """
     settings = ReadOptions(**options)
     series, report = read_series(source, settings)
-    for message in dict.fromkeys(report.warnings):
-        warnings.warn(message, BtprepWarning, stacklevel=2)
+    report.warn()
     return series if settings.all_symbols else series.popitem()[1]
 
 
 def read_series(
-    source: Source | Iterable[Source], options: ReadOptions, names: Sequence[str] = ()
+    source: Source | Iterable[Source], options: ReadOptions, known: Sequence[Format] = (), daily: bool = False
 ) -> tuple[dict[str, pd.DataFrame], ReadReport]:
-    """Return the bars by symbol, and the report of how they were read. `names` are for a table with no header."""
+    """Return the bars by symbol, and the report of how they were read.
+
+    A table with the header of a `known` format is read as that says. `daily` says that the bars last a day or more,
+    which a single bar cannot show.
+    """
     report = ReadReport()
-    chosen = choose_series(_read_tables(_open_tables(source, options, report, names), options, report), options, report)
-    series = {}
-    for symbol in list(chosen):
-        parts = [CheckedBars(rows, options, report) for rows in chosen.pop(symbol)]
+    known = [Format(names=known)] if known and isinstance(known[0], str) else known  # SHIM
+    tables = _open_tables(source, options, report)
+    formats = _sniff_all(tables, options, known, report)
+    report.files = {table.origin: each for (_, table), each in zip(tables, formats, strict=True)}
+    report.formats = updated(known, formats)
+    found = [
+        (name, rows) for name, table in tables for rows in parse(table, report.files[table.origin], options, report)
+    ]
+    chosen, series = _choose_series(found, options), {}
+    days = {symbol: _are_days([rows for _, rows in parts]) for symbol, parts in chosen.items()}
+    daily = daily or any(days.values())
+    del found  # so that each symbol's rows are freed once its bars are made
+    for symbol, own in days.items():
+        local = (daily if own is None else own) and not options.utc_days
+        parts = [(name, validate(rows, options, report, local)) for name, rows in chosen.pop(symbol)]
         series[symbol] = make_series(symbol, parts, options, report)
-        series[symbol].attrs = {} if symbol == UNNAMED else {"name": symbol}  # for a report's heading
-        warn_of_splits(series[symbol], symbol, report)
     return series, report
 
 
+def _are_days(parts: list[Rows]) -> bool | None:
+    """Return whether one symbol's rows are bars of a day or more, or None if there is only one."""
+    times = np.concatenate([rows.times.wall[:1000] for rows in parts])
+    return are_days(times) if len(times) > 1 else None
+
+
 def _open_tables(
-    source: Source | Iterable[Source], options: ReadOptions, report: ReadReport, names: Sequence[str]
+    source: Source | Iterable[Source], options: ReadOptions, report: ReadReport
 ) -> list[tuple[str, Table]]:
     """Each table, with the symbol that its name suggests."""
     items = [source] if isinstance(source, _WHOLE) or not isinstance(source, Iterable) else list(source)
@@ -93,8 +114,7 @@ def _open_tables(
         raise DataError("No files were given to read bars from.")
     frames = [_as_frame(item) for item in items if not isinstance(item, str | os.PathLike)]
     paths = find_files([item for item in items if isinstance(item, str | os.PathLike)], report)
-    opened = [with_names(open_table(path, options), names, options) for path in paths]
-    tables = list(zip(file_symbols(paths), opened, strict=True))
+    tables = [(name, open_table(path, options)) for name, path in zip(file_symbols(paths), paths, strict=True)]
     for number, frame in enumerate(frames, 1):
         tables.append((UNNAMED, FrameTable(frame, f"DataFrame {number}" if len(frames) > 1 else "The DataFrame")))
     return tables
@@ -107,26 +127,29 @@ def _as_frame(table: pd.DataFrame | pd.Series | ArrowTable) -> pd.DataFrame:
         raise DataError(f"The {type(table).__name__} is not a table of times and prices: {error}") from None
 
 
-def _read_tables(tables: list[tuple[str, Table]], options: ReadOptions, report: ReadReport) -> list[tuple[str, Rows]]:
-    """Read each table's rows.
+def _sniff_all(
+    tables: list[tuple[str, Table]], options: ReadOptions, known: Sequence[Format], report: ReadReport
+) -> list[Format]:
+    """Find each table's format. Tables with one header help each other.
 
-    A file with only the first days of a month takes its order of day and month from the rest of its series.
+    A file with only the first days of a month takes its order of dates from the rest of its series, and one in which
+    a symbol alone makes the times unique takes the longer key that another needs.
     """
-    found: dict[int, list[Rows]] = {}
-    unsettled = {}
+    found, unsettled = {}, []
     for at, (_, table) in enumerate(tables):
         try:
-            found[at] = read_rows(table, options, report)
-        except AmbiguousDateOrder as error:
-            unsettled[at] = str(error)
-    for at, message in unsettled.items():
-        symbol, table = tables[at]
-        siblings = [other for other in found if tables[other][0] == symbol and tables[other][1].names == table.names]
-        orders = {found[other][0].times.spelling for other in siblings} & ORDERS.keys()
-        if len(orders) != 1:
-            raise DataError(message)
-        found[at] = read_rows(table, options.model_copy(update={"date_order": orders.pop()}), report)
-    return [(tables[at][0], rows) for at in sorted(found) for rows in found[at]]
+            found[at] = sniff(table, options, recall(known, table.layout), report.warnings)
+        except AmbiguousDateOrder:
+            unsettled.append(at)
+    for at in unsettled:
+        name, table = tables[at]
+        siblings = [each for other, each in found.items() if tables[other][0] == name]
+        found[at] = sniff(table, options, recall(siblings, table.layout), report.warnings)
+    keyed = {x.names: x for x in sorted(found.values(), key=Format.key_length) if x.key_length()}
+    for at, each in found.items():
+        if each.key_length() < (best := keyed.get(each.names, each)).key_length():
+            found[at] = each.model_copy(update={"groups": best.groups, "numeric": best.numeric})
+    return [found[at] for at in sorted(found)]
 
 
 def file_symbols(paths: list[Path]) -> list[str]:
@@ -136,15 +159,15 @@ def file_symbols(paths: list[Path]) -> list[str]:
     return [_without_segments(path.relative_to(root)) or root.name for path in paths]
 
 
-def choose_series(found: list[tuple[str, Rows]], options: ReadOptions, report: ReadReport) -> dict[str, list[Rows]]:
+def _choose_series(found: list[Named], options: ReadOptions) -> dict[str, list[Named]]:
     """Group the rows into the series to be read. They come paired with the symbol that their file's name gives."""
     series = defaultdict(list)
     for from_file, rows in found:
-        series[rows.symbol or from_file].append(rows)
+        series[rows.symbol or from_file].append((rows.symbol or from_file, rows))
     if options.all_symbols:
         return dict(series)
     if options.symbol:
-        return _pick(series, options.symbol)
+        return {(symbol := _pick(list(series), options.symbol)): series[symbol]}
     named = list(dict.fromkeys(rows.symbol for _, rows in found if rows.symbol))
     if len(named) > 1 and not options.join:
         origins = list(dict.fromkeys(rows.table.origin for _, rows in found))
@@ -152,26 +175,17 @@ def choose_series(found: list[tuple[str, Rows]], options: ReadOptions, report: R
             f"{origins[0] + ' has' if len(origins) == 1 else 'The files have'} the symbols {listed(named)}. "
             f"Pick one, as with {option('symbol', named[0])}, or read each apart with {option('all_symbols')}."
         )
-    if len(series) > 1 and not options.join:
-        report.warnings.append(
-            f"Joined {listed(list(series))} into one series, though their names differ. If they are one instrument, "
-            f"say so with {option('join')}; if not, set {option('all_symbols')}."
-        )
-    return {next(iter(named or series)): [rows for _, rows in found]}
+    return {next(iter(named or series)): [(rows.symbol or from_file, rows) for from_file, rows in found]}
 
 
-def _pick(series: dict[str, list[Rows]], symbol: str) -> dict[str, list[Rows]]:
-    exact = [name for name in series if name == symbol] or [name for name in series if folded(name) == folded(symbol)]
-    in_file_name = [
-        name for name in series if not series[name][0].symbol and f"_{folded(symbol)}_" in f"_{folded(name)}_"
-    ]
-    matches = exact or in_file_name
+def _pick(names: list[str], symbol: str) -> str:
+    """Return the name that is the symbol or, failing that, has it as a word."""
+    matches = [name for name in names if name == symbol] or [name for name in names if folded(name) == folded(symbol)]
+    matches = matches or [name for name in names if f"_{folded(symbol)}_" in f"_{folded(name)}_"]
     if len(matches) != 1:
         problem = "matches several symbols" if matches else "is not among the symbols"
-        raise DataError(
-            f"{symbol!r} {problem}: {listed(matches or list(series))}. Set symbol (--symbol) to one of them."
-        )
-    return {matches[0]: series[matches[0]]}
+        raise DataError(f"{symbol!r} {problem}: {listed(matches or names)}. Set symbol (--symbol) to one of them.")
+    return matches[0]
 
 
 def _without_segments(path: Path) -> str:

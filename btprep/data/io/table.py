@@ -5,23 +5,21 @@ import functools
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from btprep.data.io.options import ReadOptions, option
+from btprep.data.io.format import Layout
+from btprep.data.io.options import option
 from btprep.data.names import contract_number, price_role
-from btprep.errors import DataError, quoted
+from btprep.errors import DataError
 
 MAX_COLUMNS = 10_000
 _SAMPLE_CELLS = 3_000
 _FREE_CELLS = 2**23
-_BLOCK_ROWS = 50_000
 
 _BLANK_WORDS = "|-|--|---|\u2013|\u2014|.|NaN|NaT|Null|None|NA|N/A|#N/A|#N/A N/A|<NA>|\\N"
 BLANKS = frozenset(spelling for word in _BLANK_WORDS.split("|") for spelling in (word, word.lower(), word.upper()))
@@ -41,42 +39,45 @@ _NUMBER = {
 class Table(ABC):
     """The cells of a file or a DataFrame, before it is known what the columns mean."""
 
-    origin: str
-    """The file's name, for messages."""
-    names: list[str]
-    """A name for each column, empty if it has none."""
-    symbols: list[str]
-    """For each column, the symbol that a second row of names gives it, or nothing."""
     sample: dict[int, list[str]]
     """Some rows as text, by line number."""
-    facts: dict[str, Any]
-    """How the file was laid out, for `btprep inspect`."""
+
+    def __init__(self, origin: str, layout: Layout) -> None:
+        self.origin, self.layout, self.names = origin, layout, layout.names
+        self._kept: dict[tuple[tuple[int, ...], str], pd.DataFrame] = {}
+
+    def cells(self, numbers: tuple[int, ...], decimal: str) -> pd.DataFrame:
+        """Return all the cells, by line number and position. Those at `numbers` may come parsed."""
+        if (numbers, decimal) not in self._kept:
+            self._kept = {(numbers, decimal): self._read(set(numbers), decimal)}
+        return self._kept[numbers, decimal]
+
+    def take_cells(self, numbers: tuple[int, ...], decimal: str) -> pd.DataFrame:
+        """Return the `cells`, and keep them no longer."""
+        cells, self._kept = self.cells(numbers, decimal), {}
+        return cells
 
     @abstractmethod
-    def cells(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
-        """All the cells, by line number and position. Those at `numbers` may come parsed, with this decimal mark."""
+    def _read(self, numbers: Collection[int], decimal: str) -> pd.DataFrame: ...
 
     @abstractmethod
     def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
-        """The cells of these lines as they were written."""
+        """Yield the cells of these rising lines as they were written."""
+
+    def row(self, line: int) -> list[str]:
+        return next(self.rows([line]))[1]
 
     def at(self, line: int) -> str:
         """Name a line for a message."""
         return f"{self.origin}, line {line}"
 
-    def cell(self, line: int, position: int) -> str:
-        return next(self.rows([line]))[1][position]
-
     def label(self, position: int) -> str:
         return self.names[position] or f"column {position + 1}"
 
-    def encoding_hint(self) -> str:
-        return encoding_hint("".join(self.names), self.facts.get("encoding", ""))
-
-    def sample_lines(self, first: int, last: int) -> list[int]:
-        """Pick the first lines of a range, and more from all over it."""
-        spread = np.linspace(first, last, max(20, _SAMPLE_CELLS // len(self.names))).astype(int).tolist()
-        return sorted({*range(first, min(first + 20, last + 1)), *spread})
+    def spread(self, count: int) -> list[int]:
+        """Pick the first few of so many rows, and more from all over them."""
+        spread = np.linspace(0, count - 1, max(20, _SAMPLE_CELLS // len(self.names))).astype(int).tolist()
+        return sorted({*range(min(20, count)), *spread})
 
 
 class FrameTable(Table):
@@ -88,18 +89,16 @@ class FrameTable(Table):
         refuse_too_wide(frame.shape[1], origin)
         names, symbols = _names_and_symbols(frame.columns)
         levels = [] if _is_row_count(frame.index) else list(range(frame.index.nlevels))
+        names = [str(frame.index.names[level] or "") for level in levels] + names
+        super().__init__(origin, Layout(names=names, symbols=symbols and [""] * len(levels) + symbols))
         columns = [frame.index.get_level_values(level).to_series() for level in levels]
         columns += [column for _, column in frame.items()]
         self._frame = pd.DataFrame(dict(enumerate(map(_plain, columns))), copy=False)
         self._frame.index += 1
-        self.origin = origin
-        self.names = [str(frame.index.names[level] or "") for level in levels] + names
-        self.symbols = [""] * len(levels) + symbols
-        self.sample = dict(self.rows(self.sample_lines(1, len(frame))))
-        self.facts = {}
+        self.sample = dict(self.rows([at + 1 for at in self.spread(len(frame))]))
 
-    def cells(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
-        return self._frame
+    def _read(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
+        return self._frame.copy()  # whose arrays become the bars' own
 
     def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
         for line, *cells in self._frame.loc[list(lines)].itertuples(name=None):
@@ -132,49 +131,49 @@ def refuse_too_wide(width: int, where: str) -> None:
         raise DataError(f"{where} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Leave out those not needed.")
 
 
-def with_names(table: Table, names: Sequence[str], options: ReadOptions) -> Table:
-    """Give the table the header of an earlier input, if it has none and as many columns."""
-    if not any(table.names) and len(names) == len(table.names) and not options.columns:
-        table.names = list(names)
-    return table
-
-
 def is_blank(cell: str) -> bool:
     return cell.strip() in BLANKS
 
 
 def is_number(cell: str) -> bool:
-    return bool(_decimal_marks(cell))
+    return bool(decimal_marks(cell))
 
 
-def shows_decimal(cell: str) -> bool:
-    """Whether the cell is a number with only one of the two decimal marks."""
-    return len(_decimal_marks(cell)) == 1
+@functools.lru_cache(maxsize=8192)
+def decimal_marks(cell: str) -> str:
+    """Return the decimal marks with which the cell is a number: none, one or both."""
+    text = re.sub(_UNIT_MARKS, r"\1", unicodedata.normalize("NFKC", cell[:100]).replace("\u2212", "-")).strip()
+    return "".join(decimal for decimal, pattern in _NUMBER.items() if re.fullmatch(pattern, text))
 
 
-def find_decimal(table: Table, positions: list[int]) -> str:
-    """The decimal mark of these columns, by the cells that can be read in only one way."""
-    cells = [(line, row[at]) for line, row in table.sample.items() for at in positions]
-    votes = Counter(_decimal_marks(cell) for _, cell in cells)
-    if votes["."] or votes[","]:
-        return "." if votes["."] >= votes[","] else ","
-    # Prices with three decimals are common, so a point is in doubt only where a decimal comma is to be expected.
-    doubtful = r"\d[,.]\d" if table.facts.get("separator") == ";" else r"\d,\d"
-    for line, cell in cells:
-        if re.search(doubtful, cell) and is_number(cell):
-            raise DataError(
-                f"{table.at(line)}: the mark in {quoted(cell)} could be for thousands or for decimals. "
-                f"Give the decimal mark: {option('decimal', '.')} or {option('decimal', ',')}."
-            )
-    return "."
-
-
-def to_numbers(cells: pd.Series, decimal: str) -> pd.Series:
+def to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     """Parse cells as float64, with NaN for a blank and infinity for a cell that is not a number."""
     if pd.api.types.is_any_real_numeric_dtype(cells):
-        return cells.astype("float64")
-    blocks = pa.table([cells.astype("str").fillna("")], ["text"]).to_batches(_BLOCK_ROWS)
-    return pd.Series(np.concatenate([[], *(_parse_block(block[0], decimal) for block in blocks)]), cells.index)
+        return cells.to_numpy(np.float64, na_value=np.nan)
+    return parse_numbers(as_text(cells), decimal)
+
+
+def parse_numbers(cells: pa.ChunkedArray, decimal: str) -> np.ndarray:
+    """Do as `to_numbers` does, for Arrow's cells. Most are plain numbers, and need none of the slow steps."""
+    if cells.type in (pa.float64(), pa.int64(), pa.null()):
+        return cells.cast(pa.float64(), safe=False).to_numpy()
+    cells = cells.cast(pa.large_string()).fill_null("")
+    with contextlib.suppress(pa.ArrowInvalid):
+        plain = cells if decimal == "." else pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".")
+        return pc.if_else(pc.equal(plain, ""), None, plain).cast(pa.float64()).to_numpy().copy()
+    text = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\u2212", "-")
+    text = pc.replace_substring_regex(text, _UNIT_MARKS, r"\1").to_pandas().str.strip()
+    readable = text.str.fullmatch(_NUMBER[decimal])
+    digits = text[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
+    for suffix, power in _POWERS.items() if digits.str.contains(_POWER).any() else ():
+        digits = digits.str.replace(suffix, f"e{power}", regex=True)
+    values = np.where(text.isin(BLANKS), np.nan, np.inf)
+    values[readable] = digits.astype("float64[pyarrow]")
+    return values
+
+
+def as_text(column: pd.Series) -> pa.ChunkedArray:
+    return pa.table([column.astype("str").fillna("")], ["text"])["text"]
 
 
 def _split_ratio(text: str) -> float:
@@ -189,29 +188,6 @@ def _split_ratio(text: str) -> float:
 WORDED = {"contract": contract_number, "split": _split_ratio}  # the columns of numbers that may be written as text
 
 
-def _parse_block(cells: pa.Array, decimal: str) -> np.ndarray:
-    """Parse some text as numbers. Most blocks have only plain numbers, and need none of the slow steps."""
-    with contextlib.suppress(pa.ArrowInvalid):
-        plain = cells if decimal == "." else pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".")
-        return plain.cast(pa.float64()).to_numpy()
-    text = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\u2212", "-")
-    text = pc.replace_substring_regex(text, _UNIT_MARKS, r"\1").to_pandas().str.strip()
-    readable = text.str.fullmatch(_NUMBER[decimal])
-    digits = text[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
-    for suffix, power in _POWERS.items() if digits.str.contains(_POWER).any() else ():
-        digits = digits.str.replace(suffix, f"e{power}", regex=True)
-    values = np.where(text.isin(BLANKS), np.nan, np.inf)
-    values[readable] = digits.astype("float64[pyarrow]")
-    return values
-
-
-@functools.lru_cache(maxsize=8192)
-def _decimal_marks(cell: str) -> str:
-    """The decimal marks with which the cell is a number: none, one or both."""
-    text = re.sub(_UNIT_MARKS, r"\1", unicodedata.normalize("NFKC", cell[:100]).replace("\u2212", "-")).strip()
-    return "".join(decimal for decimal, pattern in _NUMBER.items() if re.fullmatch(pattern, text))
-
-
 def _is_row_count(index: pd.Index) -> bool:
     return index.name is None and pd.api.types.is_integer_dtype(index) and index.max() < max(10**7, len(index))
 
@@ -222,7 +198,7 @@ def _names_and_symbols(columns: pd.Index) -> tuple[list[str], list[str]]:
         levels = [[""] * len(columns)]
     levels.sort(key=lambda names: -sum(price_role(name) is not None for name in names))
     if len(levels) == 1:
-        return levels[0], [""] * len(columns)
+        return levels[0], []
     # `reset_index` leaves the date's name on the top level, whichever that is.
     pairs = [(name, symbol) if name else (symbol, "") for name, symbol in zip(*levels[:2], strict=True)]
     return [name for name, _ in pairs], [symbol for _, symbol in pairs]
@@ -232,4 +208,11 @@ def _plain(column: pd.Series) -> pd.Series:
     column = column.reset_index(drop=True)
     if isinstance(column.dtype, pd.PeriodDtype):
         return column.dt.start_time
-    return column.astype("float64") if pd.api.types.is_bool_dtype(column) else column
+    is_float = pd.api.types.is_bool_dtype(column) or pd.api.types.is_float_dtype(column)
+    return column.astype("float64") if is_float else column
+
+
+def with_names(table, names, options):
+    if not any(table.names) and len(names) == len(table.names) and not options.columns:
+        table.names = tuple(names)
+    return table

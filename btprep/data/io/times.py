@@ -13,8 +13,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from btprep.data.io.options import COUNTED_TIMES, ReadOptions, find_zone, option
-from btprep.data.io.table import Table
+from btprep.data.io.format import Columns
+from btprep.data.io.options import COUNTED_TIMES, find_zone, option
+from btprep.data.io.table import Table, as_text, to_numbers
 from btprep.data.names import folded
 from btprep.data.spacing import instants
 from btprep.errors import DataError, quoted
@@ -57,6 +58,7 @@ LAST_SHORT_YEAR = 2049  # 49 is 2049, and 50 is 1950
 
 NAT = np.datetime64("NaT", "us")
 
+_AT_ONCE = 2**18
 _MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
 _SECONDS_1980, _SECONDS_2100 = 315_532_800, 4_102_444_800
 
@@ -73,45 +75,71 @@ class Times:
     """As a clock in the row's own zone showed them, or NaT."""
     zones: pd.Categorical
     """The name of each row's zone, empty if it has none."""
-    spelling: str
-    """A key of ORDERS if the order had to be worked out; otherwise a few words for `btprep inspect`."""
+    home: dt.tzinfo | None = None
+    """The zone of a DataFrame's times, which are held here in UTC."""
 
-    def __getitem__(self, rows: np.ndarray) -> "Times":
-        return Times(self.wall[rows], self.zones[rows], self.spelling)
+    def __getitem__(self, rows: np.ndarray | slice) -> "Times":
+        return Times(self.wall[rows], self.zones[rows], self.home)
 
 
-def read_times(dates: pd.Series, clocks: pd.Series | None, table: Table, options: ReadOptions) -> Times:
-    """Parse a column of dates, indexed by line number, with any column that has their times of day."""
+def read_times(cells: pd.DataFrame, columns: Columns, decimal: str, order: str, date_format: str) -> Times:
+    """Parse a table's times. With no `order`, a date that needs one is NaT."""
+    dates, clocks = cells[columns.date[0]], cells.get(columns.clock)
     if dates.dtype.kind == "M":
-        times = _from_datetimes(dates, "dates")
-    elif "%" in options.date_format:
-        return _from_datetimes(_by_format(dates, clocks, options.date_format), options.date_format)
-    elif dates.dtype.kind in "iuf":
-        times = _from_numbers(dates.to_numpy(np.float64), options.date_format)
+        times = _from_datetimes(dates)
+    elif "%" in date_format:
+        return _from_datetimes(_by_format(dates, clocks, date_format))
+    elif columns.counted:
+        values = to_numbers(dates, decimal)
+        for at in columns.date[1:]:  # into digits such as 20240311
+            part = to_numbers(cells[at], decimal)
+            values = values * 100 + np.where(np.isin(part, range(100)), part, np.nan)
+        times = _from_numbers(values * 100 if len(columns.date) == 4 else values, date_format)
     else:
-        times = _from_text(dates, table, options.date_order)
+        days, stamped = _split_stamps(dates)
+        since_midnight, zones = _read_clocks(stamped)
+        since_midnight += _read_days(days.categories, order)[days.codes].view(since_midnight.dtype)
+        times = Times(since_midnight.view(NAT.dtype), zones)
     if clocks is None:
         return times
     since_midnight, zones = _read_clocks(as_labels(clocks), apart=True)
     midnight = times.wall.astype("datetime64[D]")
-    return Times(midnight + since_midnight, zones if any(zones.categories) else times.zones, times.spelling)
+    return Times(midnight + since_midnight, zones if any(zones.categories) else times.zones)
+
+
+def to_utc(wall: np.ndarray, zone: dt.tzinfo, name: str, early: bool) -> np.ndarray:
+    """Convert local times to UTC. Those that a change of the clocks skips are NaT.
+
+    So are those that it repeats, unless their zone's `name`, their order or `early` shows which of the two is meant.
+    """
+    step = -1 if wall[0] > wall[-1] else 1
+    index = pd.DatetimeIndex(wall[::step])
+    ambiguous = name == _zone_names(zone)[1] if name in _zone_names(zone) else early or "infer"
+    try:
+        local = index.tz_localize(zone, ambiguous=ambiguous, nonexistent="NaT")
+    except ValueError:
+        local = index.tz_localize(zone, ambiguous="NaT", nonexistent="NaT")
+    return local.tz_convert(None).to_numpy()[::step]
 
 
 def as_labels(column: pd.Series) -> pd.Categorical:
     """Cells that take few values, such as symbols, as categories of text."""
     if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all():
         column = column.map("{:.0f}".format, na_action="ignore")
-    return _categories(_tidy(_as_text(column)))
+    return _coded(_tidy(as_text(column))).to_pandas().array
 
 
 def read_day(text: str, order: str, latest: int = LAST_SHORT_YEAR) -> dt.date | None:
     """The date, if the text is one. `order` matters only where the spelling leaves it open.
 
-    A year of two digits is the last such up to `latest`.
+    With no order, such a date must have just one reading. A year of two digits is the last such up to `latest`.
     """
     text = _WEEKDAY_OR_SUFFIX.sub("", folded(text).strip())
     if match := _YEAR_FIRST.fullmatch(text):
         year, month, day = [*filter(None, match.groups()), "1"][:3]
+    elif not order and _YEAR_UNSURE.fullmatch(text):
+        readings = {read_day(text, each, latest) for each in ORDERS} - {None}
+        return readings.pop() if len(readings) == 1 else None
     elif match := _YEAR_UNSURE.fullmatch(text):
         year, month, day = (match[order.index(part) + 1] for part in "ymd")
     elif match := _TAIWANESE.fullmatch(text):
@@ -143,10 +171,19 @@ def read_clock(text: str) -> tuple[int, str] | None:
     return ((hour * 60 + minute) * 60 + second) * 10**6 + int(fraction[:6].ljust(6, "0")), zone
 
 
-def read_zone(name: str) -> dt.tzinfo | None:
+def read_zone(name: str, given: dt.tzinfo | None = None) -> dt.tzinfo | None:
+    """Return the zone with this name. One of the `given` zone's own names stands for it all year, as EST often does."""
+    if given and name.isalpha() and name.upper() in {*_zone_names(given)} - {"UTC", "GMT"}:
+        return given
     if name.upper() in _ZONE_HOURS:
         return dt.timezone(dt.timedelta(hours=_ZONE_HOURS[name.upper()]))
     return find_zone("America/New_York" if name == "ET" else name)
+
+
+def _zone_names(zone: dt.tzinfo) -> list[str | None]:
+    """Return a zone's short names in winter and in summer."""
+    moments = [dt.datetime(2020, month, 1, tzinfo=zone) for month in (1, 7)]
+    return [moment.tzname() for moment in sorted(moments, key=lambda x: x.utcoffset() or dt.timedelta())]
 
 
 def zone_in_name(name: str) -> str:
@@ -208,10 +245,17 @@ def _fits(cell: str, date_format: str) -> bool:
     return False
 
 
-def _split_by_place(text: pa.ChunkedArray) -> list[pd.Categorical] | None:
+def _split_stamps(stamps: pd.Series) -> list[pd.Categorical]:
+    """Split text into dates and times of day, each as categories in the order of their first rows."""
+    text = as_text(stamps)
+    pieces = (text[start : start + _AT_ONCE] for start in range(0, len(text), _AT_ONCE))
+    coded = [list(map(_coded, _split_by_place(piece) or _split_by_pattern(piece))) for piece in pieces]
+    return [pa.chunked_array(parts).to_pandas().array for parts in zip(*coded, strict=True)]
+
+
+def _split_by_place(text: pa.ChunkedArray) -> list[pa.ChunkedArray] | None:
     """Split all the stamps at one position, if they have the length of the first and its separator in that place."""
-    first = text[0].as_py() if len(text) else ""
-    model = re.match(STAMP, first)
+    model = re.match(STAMP, first := text[0].as_py())
     if not model or first != first.strip() or not pc.all(pc.string_is_ascii(text)).as_py():
         return None
     try:
@@ -221,16 +265,12 @@ def _split_by_place(text: pa.ChunkedArray) -> list[pd.Categorical] | None:
     end, start = model.end("day"), model.start("clock") if model["clock"] else len(first)
     if start > end and len(pc.binary_slice(fixed, end, start).unique()) > 1:
         return None
-    return [_categories(pc.binary_slice(fixed, *ends)) for ends in ((0, end), (start, len(first)))]
+    return [pc.binary_slice(fixed, *ends) for ends in ((0, end), (start, len(first)))]
 
 
-def _split_by_pattern(text: pa.ChunkedArray) -> list[pd.Categorical]:
+def _split_by_pattern(text: pa.ChunkedArray) -> list[pa.ChunkedArray]:
     parts = pc.extract_regex(_tidy(text), STAMP)
-    return [_categories(pc.struct_field(parts, name).fill_null("")) for name in ("day", "clock")]
-
-
-def _as_text(column: pd.Series) -> pa.ChunkedArray:
-    return pa.table([column.astype("str").fillna("")], ["text"])["text"]
+    return [pc.struct_field(parts, name).fill_null("") for name in ("day", "clock")]
 
 
 def _tidy(text: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -239,19 +279,17 @@ def _tidy(text: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.utf8_trim_whitespace(text if plain else pc.utf8_normalize(text, "NFKC"))
 
 
-def _categories(text: pa.ChunkedArray) -> pd.Categorical:
-    """The text as categories, which are in the order of their first rows."""
-    coded = text.dictionary_encode().combine_chunks()
-    return pd.Categorical.from_codes(coded.indices, coded.dictionary.cast(pa.string()).to_pylist(), validate=False)
+def _coded(text: pa.ChunkedArray) -> pa.DictionaryArray:
+    return text.dictionary_encode().combine_chunks().cast(pa.dictionary(pa.int32(), pa.string()))
 
 
-def _in_zone(wall: np.ndarray, zone: str, spelling: str) -> Times:
-    return Times(wall, pd.Categorical.from_codes(np.zeros(len(wall), np.int8), [zone], validate=False), spelling)
+def _in_zone(wall: np.ndarray, zone: str = "", home: dt.tzinfo | None = None) -> Times:
+    return Times(wall, pd.Categorical.from_codes(np.zeros(len(wall), np.int8), [zone], validate=False), home)
 
 
-def _from_datetimes(column: pd.Series, spelling: str) -> Times:
+def _from_datetimes(column: pd.Series) -> Times:
     index = pd.DatetimeIndex(column).as_unit("us")
-    return _in_zone(instants(index), "UTC" if index.tz else "", spelling)
+    return _in_zone(instants(index), "UTC" if index.tz else "", None if str(index.tz) == "UTC" else index.tz)
 
 
 def _by_format(dates: pd.Series, clocks: pd.Series | None, date_format: str) -> pd.DatetimeIndex:
@@ -272,17 +310,17 @@ def _from_numbers(values: np.ndarray, unit: str) -> Times:
     typical = np.quantile(np.abs(known[:: len(known) // 1000 + 1]), 0.75, method="nearest") if len(known) else 0
     if unit == "excel" or (unit not in COUNTED_TIMES and SERIAL_DAYS[0] <= typical <= SERIAL_DAYS[1]):
         seconds = np.round((values - 25_569) * 86_400)  # a spreadsheet's day 25,569 is 1970-01-01
-        return _in_zone(_from_microseconds(seconds * 1e6), "", "spreadsheet day numbers")
+        return _in_zone(_from_microseconds(seconds * 1e6))
     if unit in _MICROSECONDS:
-        return _in_zone(_from_microseconds(values * _MICROSECONDS[unit]), "UTC", f"epoch {unit}")
-    for digits, spelling in ((8, "%Y%m%d"), (12, "%Y%m%d%H%M"), (14, "%Y%m%d%H%M%S")):
+        return _in_zone(_from_microseconds(values * _MICROSECONDS[unit]), "UTC")
+    for digits in (8, 12, 14):
         if 17 <= typical / 10 ** (digits - 2) < 22:
             wall = _from_digits(values * 10 ** (14 - digits))
             if digits == 8 or np.count_nonzero(~np.isnat(wall)) > 0.9 * len(known):
-                return _in_zone(wall, "", spelling)
+                return _in_zone(wall)
     if typical < 10**8:  # a row count, more likely than a time before 1973
-        return _in_zone(np.full(len(values), NAT), "", "numbers")
-    return _in_zone(_from_epochs(values, known, typical), "UTC", "epochs")
+        return _in_zone(np.full(len(values), NAT))
+    return _in_zone(_from_epochs(values, known, typical), "UTC")
 
 
 def _from_epochs(values: np.ndarray, known: np.ndarray, typical: float) -> np.ndarray:
@@ -317,18 +355,6 @@ def _from_digits(values: np.ndarray) -> np.ndarray:
     return midnight[day_codes] + since[clock_codes]
 
 
-def _from_text(stamps: pd.Series, table: Table, order: str) -> Times:
-    text = _as_text(stamps)
-    days, clocks = _split_by_place(text) or _split_by_pattern(text)
-    since_midnight, zones = _read_clocks(clocks)
-    readings = {each: _read_days(days.categories, each) for each in (ORDERS if order == "auto" else [order])}
-    if order == "auto":
-        order = _settle_order(readings, pd.Series(days, stamps.index), table)
-    wall = readings[order or "ymd"][days.codes]
-    wall += since_midnight
-    return Times(wall, zones, order or "dates")
-
-
 def _read_days(spellings: pd.Index, order: str, latest: int = LAST_SHORT_YEAR) -> np.ndarray:
     """Parse dates. Years of two digits that run on from 49 to 50 are all of one century, as 1928 to 1950 are."""
     days = [read_day(day, order, latest) for day in spellings.tolist()]
@@ -338,8 +364,15 @@ def _read_days(spellings: pd.Index, order: str, latest: int = LAST_SHORT_YEAR) -
     return np.array(days, "datetime64[us]")
 
 
-def _settle_order(readings: dict[str, np.ndarray], days: pd.Series, table: Table) -> str:
-    """The one order in which all the dates exist and, failing that, run one way. Empty if it makes no difference."""
+def has_open_order(cell: str) -> bool:
+    """Return whether the cell holds a date such as 04/03/24, whose spelling does not give the order of its parts."""
+    return bool(re.search(r"(?<![\d:./-])\d\d?[-/.] ?\d\d?[-/.] ?\d\d", cell[:20]))
+
+
+def find_date_order(stamps: pd.Series, table: Table) -> str:
+    """Return the one order in which all the dates exist and, failing that, run one way, or "" if none is needed."""
+    days = pd.Series(_split_stamps(stamps)[0], stamps.index)
+    readings = {order: _read_days(days.array.categories, order) for order in ORDERS}
 
     def example(among: np.ndarray) -> tuple[str, str]:
         line = days.index[(days.array.codes == among.argmax()).argmax()]
@@ -353,7 +386,7 @@ def _settle_order(readings: dict[str, np.ndarray], days: pd.Series, table: Table
             f"{here}: {this} cannot be month-first, but {that} at {there} cannot be day-first. "
             f"Write all the dates one way, or set {option('date_order', 'dmy')} or 'mdy' to find the odd ones."
         )
-    if len(fits) == len(ORDERS) and not _differences(readings, fits).any():
+    if len(fits) > 1 and not _differences(readings, fits).any():
         return ""
     fits = [order for order in fits if _runs_one_way(readings[order][dates])] or fits
     if not (differences := _differences(readings, fits)).any():

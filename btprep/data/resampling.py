@@ -34,6 +34,8 @@ def resample(rows: pd.DataFrame, ticks: bool, options: ReadOptions, report: Read
     bars = groups.agg(how | {"open": "first", "high": "max", "low": "min"})
     for name in [name for name in rows if bookkeeping_role(name) == "split"]:
         bars[name] = rows[name].where(rows[name] > 0).groupby(starts).prod(min_count=1).fillna(0)
+    if size >= 24 * _HOUR and bars.index.tz and not options.utc_days:
+        bars.index = bars.index.tz_convert(find_zone(options.timezone or "UTC")).tz_localize(None)
     if not ticks and len(bars) > 1 and (counts := groups.size()).iloc[-1] < counts.iloc[:-1].median():
         report.warnings.append(
             f"The last bar, at {bars.index[-1].isoformat()}, may be unfinished: it is made of {counts.iloc[-1]} "

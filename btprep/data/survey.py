@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.adjusting import usual_move
+from btprep.data.io.format import Format
 from btprep.data.io.options import ReadOptions
 from btprep.data.io.reader import read_series
+from btprep.data.io.times import ORDERS
 from btprep.data.spacing import bar_size, find_gaps, in_words
 
 _SHOWN = 5
@@ -18,10 +20,29 @@ def survey(paths: list[str], options: ReadOptions) -> dict[str, Any]:
     series, report = read_series(paths, options)
     return {
         "bars": sum(map(len, series.values())),
-        "files": report.files,
+        "files": [_describe(origin, each) for origin, each in report.files.items()],
         "series": [_summary(symbol, bars) for symbol, bars in series.items()],
         "dropped": report.dropped,
         "warnings": report.warnings,
+    }
+
+
+def _describe(origin: str, found: Format) -> dict[str, Any]:
+    """Describe a file's format by the names of its columns. For a file of several symbols' columns, the first's."""
+    labels = [name or f"column {at + 1}" for at, name in enumerate(found.names)]
+    columns = next(iter(found.groups.values()))
+    used = {"date": columns.date, "time": columns.times[len(columns.date) :], "symbol": columns.key}
+    used |= {name: (at,) for name, at in columns.numbers.items()}
+    taken = {at for each in found.groups.values() for at in (*each.times, *each.key, *each.numbers.values())}
+    layout = found.model_dump(include={"encoding", "separator", "header_line", "first_line"})
+    return {
+        "file": origin,
+        **(layout if found.separator else {}),
+        "decimal": found.decimal or ".",
+        "times": ORDERS.get(found.date_order, "numbers" if columns.counted else "dates"),
+        "columns": {role: " + ".join(labels[at] for at in where) for role, where in used.items() if where},
+        "unused_columns": [name for at, name in enumerate(found.names) if name and at not in taken],
+        "format": found.model_dump(mode="json"),
     }
 
 
