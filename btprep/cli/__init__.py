@@ -19,7 +19,8 @@ from btprep.cli.terminal import say
 from btprep.cli.train import init, train
 from btprep.errors import BtprepError
 
-USER_ERROR, KILLED_BY = 2, 128  # as in a shell, the status after a signal is 128 plus its number
+READER_GONE, USER_ERROR = 1, 2
+KILLED_BY = 128  # as in a shell, the status after a signal is 128 plus its number
 
 app = typer.Typer(
     help="Train, backtest and run trading agents on price bars.",
@@ -58,15 +59,18 @@ def main() -> None:
             try:
                 app()
             finally:
-                sys.stdout.flush()  # here, where a failure can be explained
+                print(end="", flush=True)  # here, where a failure can be explained
         except BtprepError as error:
             _fail(str(error))
         except MemoryError:
             _fail("The memory is full. Use fewer bars, smaller batches or a smaller model.")
+        except BrokenPipeError:  # the reader has had enough, as `head` does
+            _discard_output()
+            sys.exit(READER_GONE)
         except OSError as error:
             _discard_output()
             place = error.filename or "the output"
-            _fail(f"Cannot use {place}: {error.strerror or error}. Check that it is open and has room.")
+            _fail(f"Cannot use {place}: {error.strerror or error}.")
         except (SystemExit, KeyboardInterrupt):
             if signals:  # all is saved, and Python's own exit would wait for the compiler
                 os._exit(KILLED_BY + signals[0])
@@ -82,6 +86,6 @@ def _fail(message: str) -> NoReturn:
 def _discard_output() -> None:
     """Drop what standard output cannot take, or Python would try again as it exits and print a traceback."""
     try:
-        sys.stdout.flush()
+        print(end="", flush=True)
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

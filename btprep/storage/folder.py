@@ -4,7 +4,7 @@ import hashlib
 import json
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ from btprep._runtime.files import DAMAGE, FileKind, json_with, replacing, zip_wi
 from btprep.errors import RunError
 
 FORMAT = 3
-AGENT_FILE, TIMERS_FILE = "agent.keras", "timers.json"
+AGENT_FILE, TIMERS_FILE, JOB_FILE = "agent.keras", "timers.json", "job.json"
 MANIFEST = "btprep.json"  # a member of the agent's file
-RUN, TIMERS = FileKind("a run", zip_with(MANIFEST)), FileKind("a run's timers", json_with("format", "timers"))
+RUN = FileKind("a run", zip_with(MANIFEST))
+JOB = FileKind("a run's job", json_with("files", "config"))
+TIMERS = FileKind("a run's timers", json_with("format", "timers"))
 
 
 def holds_run(folder: Path) -> bool:
@@ -31,6 +33,14 @@ def require_run(folder: Path) -> None:
 def write_timers(folder: Path, summary: Mapping[str, Any]) -> None:
     with replacing(folder / TIMERS_FILE, TIMERS) as draft:
         draft.write_text(json.dumps(summary, indent=2), encoding="utf-8")
+
+
+def remove_side_files(folder: Path) -> None:
+    """Delete the job and the timers of a run that has been overwritten, or commands would read bars as that run did."""
+    for name, kind in {JOB_FILE: JOB, TIMERS_FILE: TIMERS}.items():
+        with suppress(*DAMAGE):
+            if kind.recognises(folder / name):
+                (folder / name).unlink()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

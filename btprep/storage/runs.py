@@ -39,7 +39,16 @@ from btprep.learning.workers.actor import EnvState
 from btprep.learning.workers.pool import Workers
 from btprep.market.settings import market_from
 from btprep.market.state import account_from_arrays, account_to_arrays
-from btprep.storage.folder import AGENT_FILE, FORMAT, MANIFEST, digest_of, manifest_in, reading
+from btprep.storage.folder import (
+    AGENT_FILE,
+    FORMAT,
+    MANIFEST,
+    digest_of,
+    holds_run,
+    manifest_in,
+    reading,
+    remove_side_files,
+)
 from btprep.strategies.strategy import RolloutState
 
 ARRAYS = "training.npz"
@@ -79,6 +88,7 @@ def write_run(folder: Path, saved: SavedAgent, *, overwrite: bool = False) -> No
     }
     arrays = (_trainer_arrays(saved.trainer) if saved.trainer else {}) | _validation_arrays(saved.validation)
     own = FileKind("this agent's run", lambda _: digest_of(folder) in saved.own_files)
+    of_another = overwrite and holds_run(folder) and not own.recognises(folder)
     with unless_locked(folder), replacing(folder / AGENT_FILE, own, overwrite=overwrite) as draft:
         policy.save(draft)
         with zipfile.ZipFile(draft, "a") as archive:
@@ -86,6 +96,8 @@ def write_run(folder: Path, saved: SavedAgent, *, overwrite: bool = False) -> No
             with archive.open(ARRAYS, "w", force_zip64=True) as member:
                 np.savez(member, **arrays)
         saved.own_files.add(digest_of(draft.parent))  # before the file is in place, or Ctrl-C could disown it
+    if of_another:
+        remove_side_files(folder)
 
 
 def read_run(folder: Path, custom_objects: Mapping[str, Any]) -> SavedAgent:

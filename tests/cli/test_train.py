@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 import signal
 import subprocess
@@ -183,10 +184,15 @@ def test_a_class_from_the_users_file_is_used_and_must_be_passed_again_to_load(fo
     assert btprep("backtest", "own", "bars.csv", "--code", "own.py")[0] == 0
 
 
-@pytest.mark.parametrize("command", [["init"], ["--help"], ["--version"]])
+@pytest.mark.parametrize("command", [["inspect", "bars.csv"], ["--help"], ["--version"]])
 def test_a_full_standard_output_gets_one_line(command):
     with Path("/dev/full").open("w") as full:
         done = subprocess.run(
             [sys.executable, "-m", "btprep", *command], stdout=full, stderr=subprocess.PIPE, text=True
         )
     assert (done.returncode, done.stderr.count("\n"), "No space left" in done.stderr) == (2, 1, True)
+
+
+def test_a_closed_standard_output_is_no_error():
+    done = subprocess.run(f"{shlex.quote(sys.executable)} -m btprep --version >&-", shell=True, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -229,8 +229,9 @@ def test_a_run_replaces_only_one_that_its_agent_wrote_or_came_from(run, tmp_path
     for agent in (second, other):
         with pytest.raises(bp.RunError, match="overwrite=True"):
             agent.save(run)
-    assert file.read_bytes() == saved
+    assert (file.read_bytes(), (run / "job.json").exists()) == (saved, True)
     other.save(run, overwrite=True)
+    assert not (run / "job.json").exists()
     assert (str(bp.load(run).policy), file.stat().st_mode & 0o777) == (str(other.policy), 0o640)
 
 
