@@ -2,8 +2,8 @@
 
     python benchmarks/faint_edges.py [--seeds 5] [--first-seed 0] [--ppo] [NAME ...]
 
-Each learner is given `TRAIN` hourly bars and the fee. Its score is its net Sharpe ratio on `TEST` other bars, as a
-share of the best rule's, which knows the true expected return. Direct's positions come from its backtest.
+Each learner is given a market's first bars and the fee. Its score is its net Sharpe ratio on the bars that follow, as a
+fraction of the best rule's, which knows the true expected return. Direct's positions come from its backtest.
 """
 
 import argparse

@@ -12,7 +12,6 @@ from functools import partial
 
 import btprep as bp
 from btprep import timers
-from btprep.data.instruments import as_instruments
 from btprep.learning.workers.actor import ActorSpec, BarActor
 from btprep.learning.workers.pool import ActorPool, shares_of
 
@@ -28,7 +27,7 @@ def report(what: str, baseline: Callable[[], float], other: Callable[[], float])
 
 def collecting(envs: int) -> None:
     agent = bp.Agent().fit(BARS, 0)
-    backend, noise = agent._backend_for(as_instruments(BARS)), agent._current_trainer().learner.noise
+    backend, noise = agent._prepare(BARS).work, agent._current_trainer().learner.noise
     actor = BarActor(
         backend.rollout, backend.source.cache, ActorSpec([], UNROLL, 0, noise, nullcontext, threading.Event())
     )

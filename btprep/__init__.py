@@ -32,8 +32,10 @@ _HOMES = {
     "layers": ["compute_features"],
     "learning.algorithm": ["Algorithm", "Schedule"],
     "learning.auxiliary": ["Auxiliary"],
-    "learning.direct.algorithm": ["Direct", "HeldOut"],
+    "learning.direct.algorithm": ["Direct"],
+    "learning.direct.held_out": ["HeldOut"],
     "learning.dqn": ["DQN"],
+    "learning.forecasting": ["forecast"],
     "learning.ppo": ["PPO"],
     "learning.readout": ["Readout"],
     "learning.trainer": ["Progress"],
@@ -76,8 +78,9 @@ if TYPE_CHECKING:
     from btprep.learning.algorithm import Schedule as Schedule
     from btprep.learning.auxiliary import Auxiliary as Auxiliary
     from btprep.learning.direct.algorithm import Direct as Direct
-    from btprep.learning.direct.algorithm import HeldOut as HeldOut
+    from btprep.learning.direct.held_out import HeldOut as HeldOut
     from btprep.learning.dqn import DQN as DQN
+    from btprep.learning.forecasting import forecast as forecast
     from btprep.learning.ppo import PPO as PPO
     from btprep.learning.readout import Readout as Readout
     from btprep.learning.trainer import Progress as Progress

@@ -1,8 +1,8 @@
 """The agent: the public object that joins a policy, a market and a learner."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
@@ -17,35 +17,32 @@ from btprep._runtime import compiling
 from btprep._runtime.internals import layers_in
 from btprep._runtime.locks import one_thread
 from btprep._runtime.randomness import keras_seeded
-from btprep.data.instruments import FEWEST_TO_JUDGE, Bars, Instruments, as_instruments, fingerprint, for_each
+from btprep.data.folds import walking_folds
+from btprep.data.instruments import FEWEST_TO_JUDGE, Bars, Instruments, all_times, as_instruments, for_each
 from btprep.data.schema import DataSchema, with_fingerprints
+from btprep.data.splitting import Date
 from btprep.errors import BtprepWarning, ConfigError, RunError
 from btprep.evaluation import Audit, Result, overfitting
 from btprep.evaluation.backtest import Backtester, Each
 from btprep.evaluation.explanation import Explanation, explain
+from btprep.evaluation.look_ahead import refuse_leaking_columns
 from btprep.layers import Features
 from btprep.learning import environments, preparation
 from btprep.learning.algorithm import Algorithm
-from btprep.learning.batches import IndexedSource
-from btprep.learning.direct.algorithm import Direct, HeldOut
-from btprep.learning.direct.blocks import Blocks
-from btprep.learning.direct.trainer import DirectTrainer
-from btprep.learning.fitting import FitRequest, fit_model
+from btprep.learning.direct.held_out import HeldOut
 from btprep.learning.monitors import open_ended_bar, progress_bar, tensorboard_logs
 from btprep.learning.preparation import (
     AgentSpec,
     meet_bars,
-    panels_to_train_on,
     schema_of,
     traded,
-    training_cache,
     whole_number,
 )
 from btprep.learning.readout import Readout, read_out
-from btprep.learning.trainer import Callback, Trainer
+from btprep.learning.registry import new_trainer
+from btprep.learning.trainer import Callback, Job, Trainer
 from btprep.learning.validation import Validation
-from btprep.learning.workers.actor import BarBackend, EnvBackend
-from btprep.learning.workers.gym_actor import GymBackend
+from btprep.learning.walking import Walk
 from btprep.learning.workers.pool import Workers
 from btprep.learning.workers.spaces import Spaces, spaces_of
 from btprep.learning.workers.vector_env import MakeEnv
@@ -56,8 +53,10 @@ from btprep.live.trader import Trader
 from btprep.market import Market
 from btprep.storage.folder import write_timers
 from btprep.storage.runs import SavedAgent, read_run, write_run
+from btprep.strategies.ensembles import Ensemble
 from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.policies.heads import AimHead
+from btprep.strategies.rules import Rule
 from btprep.strategies.strategy import Strategy
 
 if TYPE_CHECKING:
@@ -103,7 +102,8 @@ class Agent:
         compiling.ask_for_threads(self.workers.tensorflow_threads)
         self._market_is_settled = market is not None  # until it is, an environment may bring its own
         self._schema: DataSchema | None = self._with_members(None)
-        self._trainer: Trainer | DirectTrainer | None = None
+        self._trainer: Trainer | None = None
+        self._walk: Walk | None = None  # one that was stopped part of the way
         self._validation = Validation()
         self._recording: timers.Recording | None = None  # of the last fit that trained
         self._own_files: set[str] = set()  # digests of the runs that it was loaded from or saved as
@@ -153,7 +153,7 @@ class Agent:
     @property
     def held_out(self) -> HeldOut | None:
         """How `Direct` did on the blocks that it held out, and whether it stays flat. None for any other learner."""
-        return self._trainer.held_out if isinstance(self._trainer, DirectTrainer) else None
+        return self._trainer.held_out if self._trainer else None
 
     def trade_anyway(self) -> "Agent":
         """Trade what `Direct` learnt, though its held-out profit could be luck. More training decides afresh.
@@ -198,44 +198,54 @@ class Agent:
         Example:
             bp.Agent().fit(train, steps=5_000, callbacks=[lambda progress: print(progress.steps)])
         """
-        steps = None if steps is None else whole_number("steps", steps)
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise ConfigError(f"callbacks must be a list of functions, but it is {callbacks!r}.")
-        training_it = one_thread(self.policy, "This policy is being trained already. Wait for that fit to end.")
-        if self.policy._stands_alone:
-            with training_it:
-                return self._fit_alone(bars, steps, validation, progress)
-        steps = self.algorithm.default_steps if steps is None else steps
-        with training_it, timers.record(all_threads=False) as recording, ExitStack() as stack:
-            given: Any = bars if environments.is_meant(bars) else as_instruments(bars)
-            backend, trainer = self._backend_for(given), self._current_trainer()
-            training = backend.bars if isinstance(backend, GymBackend) else given
-            schema = schema_of(self.market, training) if training else self._schema
-            held_out = {} if validation is None else self._meet(validation, like=schema)
-            rounds = trainer.rounds(backend, steps)
-            monitors = []
-            if held_out:
-                keeping = self._validation.keeping_the_best(self.policy, self._backtester, training, held_out, rounds)
-                monitors.append(stack.enter_context(keeping))
-            if logs is not None:
-                monitors.append(stack.enter_context(tensorboard_logs(Path(logs), self.policy)))
-            if progress and rounds:
-                ends = self.algorithm.default_steps is not None
-                bar = progress_bar(rounds.start, rounds.stop) if ends else open_ended_bar(rounds.start)
-                monitors.append(stack.enter_context(bar))
-            self._adopt(schema, training if rounds else {})  # only now, so that bars that were refused leave no trace
-            if steps and isinstance(backend, BarBackend) and not held_out:
-                rows = sum(map(len, backend.source.cache.data.spans))
-                overfitting.warn_of_many_passes(rounds.stop, max(rows // self.market.decide_every, 1))
-            if rounds:
-                self._recording = recording
-                self._validation = self._validation if held_out else Validation()
-                frames = [*training.values(), *held_out.values()]
-                self.policy.learnt_from = with_fingerprints(self.policy.learnt_from, frames)
-            trainer.run(backend, steps, [*monitors, *callbacks])
-            if rounds and training and any(x.features.lead_in for x in self._strategy.inputs.values()):
-                self._adopt(schema, training)  # trainable features have moved
+        self._walk = None
+        self._fit(bars, steps, validation, progress, callbacks, logs)
         return self
+
+    @overload
+    def walk_forward(self, bars: Instruments, start: Date | None = ..., **options: Any) -> Each[Result]: ...
+    @overload
+    def walk_forward(self, bars: pd.DataFrame, start: Date | None = ..., **options: Any) -> Result: ...
+    def walk_forward(  # type: ignore[misc]
+        self,
+        bars: Bars,
+        start: Date | None = None,
+        *,
+        every: int | str = "1Y",
+        window: int | str | None = None,
+        steps: int | None = None,
+        progress: bool = True,
+    ) -> Each[Result]:
+        """Fit on the past, trade the next period, and repeat, with one account that runs through every refit.
+
+        An agent that has already learnt from bars after `start` first forgets its training. It ends with its last fit.
+        After Ctrl-C, the same call goes on from the fit that was stopped.
+
+        Args:
+            bars: all the bars, to learn from and to trade.
+            start: the date of the first bar to trade. The default is after `window`, or else half way.
+            every: how long each fit trades: a duration such as "2Y" or "3M", or a number of bars.
+            window: how much of the past each fit is given, in the same form. The default is all of it.
+            steps: for each fit, as `fit` takes them.
+            progress: whether to show a progress bar on standard error.
+
+        Returns:
+            A `Result`, or one by symbol as from `backtest`. Its `fits` has a row for each fit.
+
+        Example:
+            result = bp.Agent(algorithm=bp.Direct()).walk_forward(bars, every=len(bars) // 4)
+            print(result.fits, result.verdict(), sep="\\n")
+        """
+        instruments = as_instruments(bars)
+        folds = walking_folds(all_times(instruments.values()), start, every, window)
+        if not (self._walk and self._walk.is_of(instruments, folds)):
+            self._forget_from(folds[0].test.first)
+            self._walk = Walk(instruments, folds, self.policy.learnt_from)
+        result = self._walk.run(self, steps, progress)
+        self._walk = None
+        return result
 
     def play(self, env: gym.Env | MakeEnv, episodes: int = 10, *, seed: int = 0) -> np.ndarray:
         """Play whole episodes of a Gymnasium environment, taking the most likely action at each step.
@@ -460,19 +470,64 @@ class Agent:
                 f"{what} is for a Policy, which learns by acting, and not for a {type(self.policy).__name__}."
             )
 
-    def _fit_alone(self, given: Any, steps: int | None, validation: Bars | None, progress: bool) -> "Agent":
-        if environments.is_meant(given):
-            self._require_policy("Training in an environment")
-        bars = self._meet(given)
-        schema = schema_of(self.market, bars)
-        held_out = {} if validation is None else self._meet(validation, like=schema)
-        fit_model(self.policy, FitRequest(self.market, self.seed, bars, held_out, steps, progress))
-        self._adopt(schema, {} if steps == 0 else bars)
-        return self
+    def _fit(
+        self,
+        given: Any,
+        steps: int | None,
+        validation: Bars | None,
+        progress: bool,
+        callbacks: Sequence[Callback] = (),
+        logs: str | PathLike | None = None,
+        fold: int | None = None,
+    ) -> None:
+        """`fit`, perhaps as one `fold` of a walk forward."""
+        steps = None if steps is None else whole_number("steps", steps)
+        training_it = one_thread(self.policy, "This policy is being trained already. Wait for that fit to end.")
+        with training_it, timers.record(all_threads=False) as recording, ExitStack() as stack:
+            job, trainer = self._prepare(given, fold), self._current_trainer()
+            schema = schema_of(self.market, job.bars) if job.bars else self._schema
+            held_out = {} if validation is None else self._meet(validation, like=schema)
+            job = job._replace(validation=held_out, progress=progress)
+            if (rounds := trainer.rounds(job, steps)) is None:
+                trainer.run(job, steps, ())
+                self._adopt(schema, None if steps == 0 else job)
+                return
+            monitors = list(map(stack.enter_context, self._monitors(job, rounds, logs)))
+            self._adopt(schema, job if rounds else None)  # only now, so that bars that were refused leave no trace
+            if rounds:
+                self._recording = recording
+                self._validation = self._validation if held_out else Validation()
+                frames = [*job.bars.values(), *held_out.values()]
+                self.policy.learnt_from = with_fingerprints(self.policy.learnt_from, frames)
+            trainer.run(job, steps, [*monitors, *callbacks])
+            if rounds and job.bars and any(x.features.lead_in for x in self._strategy.inputs.values()):
+                self._adopt(schema, job)  # trainable features have moved
 
-    def _adopt(self, schema: DataSchema | None, trained_on: Instruments) -> None:
-        """Take this for the kind of its training bars, and add the features' ranges on those to any that it had."""
-        self._schema = schema and with_ranges(schema, self._schema, self._strategy, self.market, trained_on)
+    def _monitors(self, job: Job, rounds: range, logs: str | PathLike | None) -> Iterator[AbstractContextManager]:
+        """Yield the contexts whose callbacks watch the rounds of a fit."""
+        if job.validation:
+            yield self._validation.keeping_the_best(self.policy, self._backtester, job.bars, job.validation, rounds)
+        if logs is not None:
+            yield tensorboard_logs(Path(logs), self.policy)
+        if job.progress and rounds:
+            ends = self.algorithm.default_steps is not None
+            yield progress_bar(rounds.start, rounds.stop) if ends else open_ended_bar(rounds.start)
+
+    def _adopt(self, schema: DataSchema | None, job: Job | None) -> None:
+        """Take this for the kind of its training bars, and add the features' ranges on the job's to any that it had."""
+        bars, cache = (job.bars, job.cache) if job else ({}, None)
+        self._schema = schema and with_ranges(schema, self._schema, self._strategy, self.market, bars, cache)
+
+    def _forget_from(self, moment: pd.Timestamp) -> None:
+        """Forget its training if it, or a member of its ensemble, has learnt from any bar at or after this moment."""
+        if any(each.times[-1] >= moment.timestamp() for each in self.policy.learnt_from):
+            with keras_seeded(self.seed):
+                self.policy._forget_training()
+            self._trainer, self._validation, self._schema = None, Validation(), None
+            self._forget_compiled()
+            for member in filter(None, getattr(self.policy, "agents", ())):
+                member._forget_compiled()
+                member._forget_from(moment)
 
     def _start_afresh(self) -> None:
         """Forget what the policy may have come trained on. A sweep calls it on each new agent."""
@@ -522,36 +577,25 @@ class Agent:
         self._spec, self._market_is_settled = spec, True
         return spaces
 
-    def _backend_for(self, given: Any) -> EnvBackend | Blocks:
-        """Check that it can train on these bars or environments, and make them ready for that."""
-        if environments.is_meant(given):
-            if isinstance(self.algorithm, Direct):
-                raise ConfigError("Direct learns through the market's own rules. Pass bars, or use PPO or VTrace.")
-            with environments.made_by(given) as env:
-                spaces = self._meet_env(env)
-                self._spec.check_trainable(first_time=self._trainer is None)
-                return environments.gym_backend(self._spec, given, env, spaces)
-        bars = self._meet(given)
-        panels = panels_to_train_on(self._spec, bars)
-        self._spec.check_trainable(first_time=self._trainer is None)
-        cache = training_cache(self._strategy, self.market, bars, panels)
-        if isinstance(self.algorithm, Direct):
-            if self.held_out is None:
-                preparation.warn_if_learnt_from(self.policy, bars)
-            return Blocks(self.algorithm, self._strategy, self.market, cache, fingerprint(bars))
-        source = IndexedSource(cache, list(self.policy.market_streams()), self.market)
-        return BarBackend(self._current_trainer().rollout, source, fingerprint(bars))
+    def _prepare(self, given: Any, fold: int | None = None) -> Job:
+        """Check that it can train on these bars or in this environment, and have its trainer make them ready."""
+        with ExitStack() as stack:
+            if environments.is_meant(given):
+                self._require_policy("Training in an environment")
+                self._spec.check_learns_in_environments()
+                example = stack.enter_context(environments.made_by(given))
+                environment = environments.Environment(given, example, self._meet_env(example))
+                job = Job(environment.bars, environment)
+            else:
+                job = Job(self._meet(given), fold=fold)
+                if not isinstance(self.policy, Rule | Ensemble):  # a rule learns nothing, and members check their own
+                    refuse_leaking_columns(self.market, job.bars, self._strategy.columns_read)
+            self._spec.check_trainable(first_time=self._trainer is None)
+            return self._current_trainer().prepare(job)
 
-    def _current_trainer(self) -> Any:
-        """Its trainer, which is made afresh once freezing or thawing a layer has changed what there is to optimise."""
-        old = self._trainer
-        if old and old.trainable == [weight.trainable for weight in self.policy.weights]:
-            return old
-        new = self._spec.new_trainer()
-        if old:
-            new.carry_on_from(old)
-        self._trainer = new
-        return new
+    def _current_trainer(self) -> Trainer:
+        self._trainer = self._trainer.renewed() if self._trainer else new_trainer(self._spec)
+        return self._trainer
 
 
 def load(path: str | PathLike, custom_objects: Mapping[str, Any] | None = None) -> Agent:
@@ -574,5 +618,5 @@ def load(path: str | PathLike, custom_objects: Mapping[str, Any] | None = None) 
     saved = read_run(Path(path), custom_objects or {})
     agent = Agent(*saved.spec)
     agent._schema, agent._trainer, agent._validation = saved.schema, saved.trainer, saved.validation
-    agent._own_files = saved.own_files or set()
+    agent._own_files = saved.own_files
     return agent

@@ -76,7 +76,7 @@ def test_other_bars_restart_the_environments_and_nothing_compiles_again():
     agent = small_agent(learning_rate=bp.Schedule(start=0.01, end=0, steps=4 * ROUND)).fit(BARS, ROUND)
     agent.fit(BARS[:60], ROUND).fit(BARS[:50], ROUND)
     trainer = agent._trainer
-    assert trainer.state.envs.bar.max() < 50
+    assert trainer.position.envs.bar.max() < 50
     assert len(trainer.rollout.compiled._ready) == len(trainer.learner._updates._compiled._ready) == 1
     assert list(agent.learning_curve["learning_rate"]) == pytest.approx([0.01, 0.0075, 0.005])
 

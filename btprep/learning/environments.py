@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import gymnasium as gym
@@ -37,6 +37,18 @@ SAMPLE_STEPS = 2_000
 COPIES_OF_A_ROUND = 4  # the actor's steps and its record, the pool's, and the learner's
 MEANINGS = "positions", "continuous", "decide_every", "portfolio", "pair"  # of a market's actions and observations
 EXAMPLE = 'lambda: gymnasium.make("CartPole-v1")'
+
+
+class Environment(NamedTuple):
+    """An environment to train in: the function that makes it, one that it made, and that one's spaces."""
+
+    make: MakeEnv
+    example: gym.Env
+    spaces: Spaces
+
+    @property
+    def bars(self) -> Instruments:
+        return self.example.unwrapped.bars if self.spaces.market else {}  # type: ignore[attr-defined]
 
 
 def is_meant(given: object) -> bool:
@@ -77,7 +89,7 @@ def gym_backend(spec: AgentSpec, make_env: MakeEnv, env: gym.Env, spaces: Spaces
     policy, _, algorithm, workers, seed = spec
     _check_auxiliary(algorithm)
     pickled = for_children(make_env, spaces, env.spec.id if env.spec else "") if workers.processes else None
-    bars: Instruments = env.unwrapped.bars if spaces.market else {}  # type: ignore[attr-defined]
+    bars = Environment(make_env, env, spaces).bars
     _fit_features(policy, spaces, env, bars, seed)
     inference = cache(partial(InferenceStep, policy, spaces))
     steps = algorithm.steps_kept(workers.envs) + COPIES_OF_A_ROUND * workers.envs * algorithm.unroll

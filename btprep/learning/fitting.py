@@ -13,6 +13,8 @@ from btprep.data.instruments import Instruments, Universe, view_of
 from btprep.data.schema import with_fingerprints
 from btprep.errors import ConfigError, TrainingError
 from btprep.learning.own_layers import check_reloads
+from btprep.learning.preparation import AgentSpec
+from btprep.learning.trainer import Callback, Job, Trainer
 from btprep.learning.validation import history_for
 from btprep.market import Market
 from btprep.market.accounts import traded_symbols
@@ -31,6 +33,24 @@ class FitRequest(NamedTuple):
     held_out: Instruments
     steps: int | None
     progress: bool
+    fold: int | None = None
+
+
+class ModelTrainer(Trainer):
+    """The trainer of a rule, a forecaster or an ensemble. It has no rounds, and keeps nothing but the model."""
+
+    def __init__(self, spec: AgentSpec) -> None:
+        self._spec, self.curve = spec, []
+
+    def prepare(self, job: Job) -> Job:
+        return job
+
+    def rounds(self, job: Job, steps: int | None) -> None:
+        return None
+
+    def run(self, job: Job, steps: int | None, callbacks: Sequence[Callback]) -> None:
+        policy, market, _, _, seed = self._spec
+        fit_model(policy, FitRequest(market, seed, job.bars, job.validation, steps, job.progress, job.fold))
 
 
 @functools.singledispatch
@@ -53,7 +73,7 @@ def _fit_rule(rule: Rule, request: FitRequest) -> None:
 def _fit_ensemble(ensemble: Ensemble, request: FitRequest) -> None:
     for model, agent in zip(ensemble.members, ensemble.agents, strict=True):
         if agent:
-            agent.fit(request.bars, request.steps, validation=request.held_out or None, progress=request.progress)
+            agent._fit(request.bars, request.steps, request.held_out or None, request.progress, fold=request.fold)
         elif request.steps != 0 or model._stands_alone:
             fit_model(model, request)
 

@@ -5,7 +5,7 @@ Memory is estimated low, so only what cannot fit is refused.
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -14,16 +14,14 @@ from btprep._runtime import compiling
 from btprep._runtime.randomness import keras_seeded, redraw_initialisers
 from btprep._runtime.settings import require_memory
 from btprep.data.instruments import Instruments, borrowable
-from btprep.data.schema import DataSchema, share_covered
+from btprep.data.schema import DataSchema
 from btprep.encoders import CausalConv
 from btprep.errors import BtprepWarning, ConfigError, DataError
 from btprep.layers.features import warn_of_bad_scales
 from btprep.learning.algorithm import Algorithm
 from btprep.learning.direct.algorithm import Direct
-from btprep.learning.direct.trainer import DirectTrainer
 from btprep.learning.own_layers import check_saveable, warn_of_dropout
 from btprep.learning.ppo import PPO
-from btprep.learning.trainer import Trainer
 from btprep.learning.workers.pool import Workers
 from btprep.market import Market
 from btprep.market.accounts import traded_symbols
@@ -69,11 +67,6 @@ class AgentSpec(NamedTuple):
         with keras_seeded(self.seed):
             return handed_over(self.policy, self.market)
 
-    def new_trainer(self) -> Any:
-        if isinstance(self.algorithm, Direct):
-            return DirectTrainer(self.policy, self.market, self.algorithm, self.seed)
-        return Trainer(*self)
-
     def build(self, columns: Sequence[str], choices: int | None, action_size: int | None = None) -> None:
         """Give the policy its weights, from the seed alone."""
         check_precision()
@@ -82,7 +75,13 @@ class AgentSpec(NamedTuple):
             redraw_initialisers(self.policy)
             self.policy.build_for(columns, choices, head=self.algorithm.head, action_size=action_size)
 
+    def check_learns_in_environments(self) -> None:
+        if self.algorithm.head == "direct":
+            raise ConfigError("Direct learns through the market's own rules. Pass bars, or use PPO or VTrace.")
+
     def check_trainable(self, first_time: bool) -> None:
+        if self.policy._stands_alone:
+            return
         if first_time:
             check_replay_fits(self.policy, self.algorithm, self.workers)
             with keras_seeded(self.seed):
@@ -135,12 +134,8 @@ def schema_of(market: Market, bars: Instruments) -> DataSchema:
 
 
 def panels_to_train_on(spec: AgentSpec, bars: Instruments) -> list[Panel]:
-    policy, market, algorithm, workers, _ = spec
-    panels = panels_for(PolicyStrategy(policy, market), market, bars)
-    if not isinstance(algorithm, Direct):  # which has no environments, and fits its sequences to the bars
-        check_enough_bars(policy, algorithm, market, panels)
-        check_round_fits(policy, algorithm, workers, market, panels)
-    require_a_choice(market, panels)
+    panels = panels_for(PolicyStrategy(spec.policy, spec.market), spec.market, bars)
+    require_a_choice(spec.market, panels)
     return panels
 
 
@@ -151,7 +146,7 @@ def training_cache(strategy: PolicyStrategy, market: Market, bars: Instruments, 
     universe = universe_of(panels)
     for stream in policy.market_streams().values():
         stream.features.adapt(universe)
-    cache = FeatureCache(strategy, bars, market)
+    cache = FeatureCache(strategy, bars, market, panels)
     for stream in policy.streams.values():
         if isinstance(stream, Stream) and stream.preprocessor is None:  # a preprocessor may be there to scale
             warn_of_bad_scales(stream.features, universe)
@@ -169,16 +164,6 @@ def _warn_of_one_leg(policy: Policy, legs: Instruments) -> None:
             f'other too, as in "zscore(close - 1.5 * {names[0].partition(".")[0]}.close, 256)".',
             BtprepWarning,
             stacklevel=2,
-        )
-
-
-def warn_if_learnt_from(policy: Policy, bars: Instruments) -> None:
-    if any(share_covered(policy.learnt_from, frame[["close"]]) for frame in bars.values() if len(frame)):
-        warnings.warn(
-            "The policy has already learnt from some of these bars, so no block of them is truly held out, and "
-            "Direct's held-out figures will be too high. Start from a new policy, or use other bars.",
-            BtprepWarning,
-            stacklevel=4,
         )
 
 

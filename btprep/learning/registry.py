@@ -5,10 +5,15 @@ from typing import Any
 
 from btprep._runtime.plugins import Named, find
 from btprep.errors import ConfigError
+from btprep.learning.actor_learner import ActorLearner
 from btprep.learning.algorithm import Algorithm
 from btprep.learning.direct.algorithm import Direct
+from btprep.learning.direct.trainer import DirectTrainer
 from btprep.learning.dqn import DQN
+from btprep.learning.fitting import ModelTrainer
 from btprep.learning.ppo import PPO
+from btprep.learning.preparation import AgentSpec
+from btprep.learning.trainer import Trainer
 from btprep.learning.vtrace import VTrace
 
 # The first is the default.
@@ -50,3 +55,10 @@ def algorithm_table(algorithm: Algorithm) -> dict[str, Any]:
         and all(getattr(kind, method) is getattr(base, method) for method in METHODS if hasattr(base, method))
     ]
     return algorithm.model_dump(mode="json") | {"name": stock[0] if stock else kind.__name__}
+
+
+def new_trainer(spec: AgentSpec) -> Trainer:
+    """Make the trainer for an agent whose policy is built."""
+    if spec.policy._stands_alone:
+        return ModelTrainer(spec)
+    return DirectTrainer(spec) if isinstance(spec.algorithm, Direct) else ActorLearner(spec)

@@ -1,28 +1,20 @@
-"""Rounds of acting and learning. A round happens whole or not at all."""
+"""The `Trainer` protocol: all that an agent, and the storage of runs, know of the learner that they have."""
 
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
-import tensorflow as tf
 
-from btprep._runtime.graphs import Nest
-from btprep._runtime.randomness import Purpose, rng_for
-from btprep.errors import TrainingError
-from btprep.learning.algorithm import Algorithm
-from btprep.learning.batches import Records
-from btprep.learning.own_layers import MovingStatistics
-from btprep.learning.workers.actor import ActorSpec, EnvBackend
-from btprep.learning.workers.pool import ActorPool, ReadWriteLock, Workers, shares_of
-from btprep.market import Market
-from btprep.simulation.rollout import Rollout
-from btprep.strategies.policies import Policy
-from btprep.strategies.policies.acting import PolicyStrategy
-from btprep.timers import timer
+from btprep.data.instruments import Instruments
+from btprep.simulation.cache import FeatureCache
+
+if TYPE_CHECKING:
+    from btprep.learning.direct.held_out import HeldOut
+
+Arrays = dict[str, np.ndarray]  # by name, as a run saves them. No name may ever change.
+Curve = list[dict[str, float]]  # a row of metrics for each round
 
 
 @dataclass(frozen=True)
@@ -43,108 +35,66 @@ class Progress:
 Callback = Callable[[Progress], object]
 
 
-class TrainState(NamedTuple):
-    """How far training has come. It is replaced in one assignment, so that an interrupt cannot leave half of it."""
+class Job(NamedTuple):
+    """One call of `fit`: what the agent asks for, and then what its trainer has prepared."""
 
-    steps: int
-    rounds: int
-    envs: Nest
-    fingerprint: str  # of the backend that the environments stand in
+    bars: Instruments  # to train on; empty for an environment that has none
+    environment: Any = None  # an `Environment` to train in, in place of the bars
+    validation: Instruments = {}  # noqa: RUF012
+    progress: bool = False
+    fold: int | None = None  # its number in a walk forward, where only the first fit should compile
+    cache: FeatureCache | None = None  # of the bars, if the trainer made one
+    work: Any = None  # the trainer's own
 
 
-class Trainer:
-    """Takes turns between an agent's actors and its learner, and keeps the learning curve."""
+class Trainer(Protocol):
+    """Trains one built policy. The actor-learners, `Direct` and Keras's `fit` each have one."""
 
-    def __init__(self, policy: Policy, market: Market, algorithm: Algorithm, workers: Workers, seed: int) -> None:
-        self._unroll, self._workers, self._seed = algorithm.unroll, workers, seed
-        self.rollout = Rollout(PolicyStrategy(policy, market), market, episodes=True)
-        self.trainable = [weight.trainable for weight in policy.weights]
-        self.learner = algorithm._learner(policy, market, workers.envs)
-        self.state = TrainState(0, 0, envs=(), fingerprint="")
-        self._statistics, self._lock = MovingStatistics(policy), ReadWriteLock()
-        self.curve: list[dict[str, float]] = []
-        self._variables = [*policy.weights, *self.learner.variables]
-        self._read_variables = tf.function(
-            lambda: [tf.identity(variable.value) for variable in self._variables], autograph=False
-        ).get_concrete_function()
+    curve: Curve
 
     @property
     def steps(self) -> int:
-        return self.state.steps
+        """The steps of all its runs so far."""
+        return int(self.curve[-1]["steps"]) if self.curve else 0
 
-    def carry_on_from(self, old: "Trainer") -> None:
-        """Take over from a trainer for which other weights were trainable."""
-        self.state, self.curve, self.learner.replay = old.state, old.curve, old.learner.replay
+    @property
+    def held_out(self) -> "HeldOut | None":
+        """The figures of any test that it makes of what it learnt."""
+        return None
 
-    def rounds(self, backend: EnvBackend, steps: int) -> range:
-        """The steps at which the rounds of a `run` start."""
-        return range(self.steps, self.steps + self.whole_rounds(steps), self.whole_rounds(1))
+    def renewed(self) -> "Trainer":
+        """Return itself, or a successor if freezing or thawing a layer has changed what there is to optimise."""
+        return self
 
-    def whole_rounds(self, steps: int) -> int:
-        """`steps`, rounded up to what whole rounds take."""
-        return steps + -steps % (self._workers.envs * self._unroll)
+    def prepare(self, job: Job) -> Job:
+        """Check that it can do the job, and return it with all that `run` will need. It trains nothing."""
 
-    def run(self, backend: EnvBackend, steps: int, callbacks: Sequence[Callback]) -> None:
-        workers = self._workers
-        if backend.fingerprint != self.state.fingerprint:
-            self.learner.forget()
-            self.state = self.state._replace(envs=backend.new_envs(workers.envs), fingerprint=backend.fingerprint)
-        if not steps:
-            return
-        starts = self.rounds(backend, steps)
-        shares, stopping = shares_of(workers.envs, workers.threads), threading.Event()
-        spec = ActorSpec(shares, self._unroll, self._seed, self.learner.noise, self._lock.reading, stopping)
-        with backend.actor(spec) as actor, ActorPool(actor, shares, stopping) as pool:
-            rollouts = pool.rounds(self.state.envs, starts, workers.rounds_ahead)
-            for _ in starts:
-                with self._all_or_nothing():
-                    self._round(rollouts, backend)
-                for callback in callbacks:
-                    callback(Progress(self.state.steps, starts.stop, self.curve[-1]))
+    def rounds(self, job: Job, steps: int | None) -> range | None:
+        """Return the steps at which the rounds of a run would start, or None if it has no rounds to watch."""
 
-    def _round(self, rollouts: Iterator[tuple[Nest, Records]], backend: EnvBackend) -> None:
-        began, before = time.perf_counter(), self.state
-        with timer("act"):
-            envs, records = next(rollouts)
-        rng = rng_for(self._seed, Purpose.LEARNING, before.steps)
-        with timer("learn"):
-            update = self.learner.learn(records, backend.source, before.steps, rng)
-        self._lock.acquire_write()
-        self.learner.commit(update)
-        if self._statistics.variables:
-            self._statistics.update(backend.source.observations(records))
-        if not all(np.isfinite(x).all() for x in [*update.metrics.values(), *self._read_variables()]):
-            raise TrainingError(
-                f"The loss or the weights stopped being finite after {before.steps:,} steps. The agent is as it was "
-                "before that round. Lower the learning rate, and check that the features stay near unit scale."
-            )
-        steps = before.steps + records["final"].size
-        speed = records["final"].size / (time.perf_counter() - began)
-        self.curve.append({"steps": steps, **_outcomes(records), **update.metrics, "steps_per_second": speed})
-        self.state = before._replace(steps=steps, rounds=before.rounds + 1, envs=envs)
+    def run(self, job: Job, steps: int | None, callbacks: Sequence[Callback]) -> None:
+        """Train for so many steps, or by its own default. A round happens whole or not at all."""
 
-    @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        """Undo a round that fails. The lock opens only afterwards, so no actor sees weights that are taken back."""
-        state, values, replay = self.state, self._read_variables(), self.learner.replay
-        try:
-            with nullcontext() if replay is None else replay.all_or_nothing():
-                yield
-        except BaseException:
-            for variable, value in zip(self._variables, values, strict=True):
-                variable.assign(value)
-            self.state = state
-            del self.curve[state.rounds :]
-            raise
-        finally:
-            self._lock.release_write()
+    def state(self) -> Arrays:
+        """Return all that it needs to train on, other than the policy's weights."""
+        return {}
+
+    def restore(self, arrays: Arrays) -> None:
+        """Take up what `state` gave, in this release or an earlier one."""
 
 
-def _outcomes(records: Records) -> dict[str, float]:
-    counted = ~records["final"]
-    names: list[str] = [name for name in ("reward", "traded") if name in records]
-    means = {name: float(records[name][counted].sum() / max(counted.sum(), 1)) for name in names}
-    if "episode_return" in records:
-        ended = records["episode_return"][~np.isnan(records["episode_return"])]
-        means["episode_return"] = float(ended.mean()) if ended.size else np.nan
-    return means
+def prefixed(prefix: str, values: Mapping[str, Any]) -> Arrays:
+    return {prefix + name: np.asarray(x) for name, x in values.items()}
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
+
+
+def curve_to_arrays(curve: Curve) -> Arrays:
+    return prefixed("curve.", {name: [row.get(name, np.nan) for row in curve] for name in dict.fromkeys(chain(*curve))})
+
+
+def curve_from_arrays(arrays: Arrays) -> Curve:
+    columns = {name: x.tolist() for name, x in under("curve.", arrays).items()}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -52,22 +52,32 @@ class _Watched(Strategy):
 
 
 def with_ranges(
-    schema: DataSchema, earlier: DataSchema | None, strategy: Strategy, market: Market, bars: Instruments
+    schema: DataSchema,
+    earlier: DataSchema | None,
+    strategy: Strategy,
+    market: Market,
+    bars: Instruments,
+    cache: FeatureCache | None = None,
 ) -> DataSchema:
-    """The schema with each feature's range: over the `bars` on which a position is chosen, and as it was `earlier`."""
+    """The schema with each feature's range: over the `bars` on which a position is chosen, and as it was `earlier`.
+
+    `cache` is a policy's own on those bars, if there is one already.
+    """
     ranges = dict(earlier.ranges if earlier else {})
     with suppress(DataError):  # an environment may add columns that its bars lack, and such a policy cannot go live
-        for name, values in _channels(_Watched(strategy), market, bars):  # type: ignore[abstract]
+        for name, values in _channels(_Watched(strategy), market, bars, cache):  # type: ignore[abstract]
             ends = [values.min(), values.max(), *ranges.get(name, ())]
             ranges[name] = float(min(ends)), float(max(ends))
     return schema.model_copy(update={"ranges": {name: x for name, x in ranges.items() if np.isfinite(x).all()}})
 
 
-def _channels(watched: Strategy, market: Market, bars: Instruments) -> Iterator[tuple[str, np.ndarray]]:
+def _channels(
+    watched: Strategy, market: Market, bars: Instruments, cache: FeatureCache | None
+) -> Iterator[tuple[str, np.ndarray]]:
     """Each channel's name and values, a part at a time."""
     if not (bars and watched.inputs):
         return
-    cache = FeatureCache(watched, bars, market)
+    cache = cache.seen_by(watched) if cache else FeatureCache(watched, bars, market)
     for rows in (span[at : at + ROWS] for span in cache.data.spans for at in range(0, len(span), ROWS)):
         first = np.array([rows.start])
         choosing = ~is_forced(market, cache.bars(first, len(rows)))[0].T  # [P, N]

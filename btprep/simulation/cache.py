@@ -20,8 +20,9 @@ class FeatureCache:
     """The market's `data`, with every feature that has no trainable weight upstream. One row number names a bar."""
 
     @timer("preprocessing")
-    def __init__(self, strategy: Strategy, bars: Bars, market: Market) -> None:
-        self.data = data = MarketData(panels_for(strategy, market, bars), strategy.warmup)
+    def __init__(self, strategy: Strategy, bars: Bars, market: Market, panels: Sequence[Panel] = ()) -> None:
+        """`panels` are those of `panels_for`, if the caller has made them already."""
+        self.data = data = MarketData(panels or panels_for(strategy, market, bars), strategy.warmup)
         self.stride, self._inputs = strategy.stride, strategy.inputs
         self.universe = universe_of(data.panels)
         self._cached = {name: data.lay_along(_precomputed(each, self.universe)) for name, each in self._inputs.items()}
@@ -31,6 +32,12 @@ class FeatureCache:
         other = copy.copy(self)
         laid = {name: self.data.lay_along(tables).astype(self._inputs[name].dtype) for name, tables in values.items()}
         other._cached = self._cached | laid
+        return other
+
+    def seen_by(self, strategy: Strategy) -> Self:
+        """Return a view of the same values, for a strategy whose inputs have some of the same names and features."""
+        other = copy.copy(self)
+        other.stride, other._inputs = strategy.stride, strategy.inputs
         return other
 
     def segments(self, first: np.ndarray, steps: int, names: Collection[str] = ()) -> dict[str, np.ndarray]:

@@ -66,8 +66,11 @@ class Rollout:
         bars = cache.bars(first, steps * self.strategy.stride + 1)
         return self.compiled(cache.segments(first, steps + 1), bars, state, noise)
 
-    def run(self, segments: Nest, bars: Bar, state: RolloutState, noise: tf.Tensor | None) -> Nest:
-        """The same on tensors, to be traced into a larger graph. One row of `bars` may stand for all B."""
+    def run(self, segments: Nest, bars: Bar, state: RolloutState, noise: tf.Tensor | None, taken: Any = None) -> Nest:
+        """The same on tensors, to be traced into a larger graph. One row of `bars` may stand for all B.
+
+        With `taken`, bool [T, B], the state that it returns is the one after the last step that is marked.
+        """
         strategy, stride = self.strategy, self.strategy.stride
         steps = (bars.close.shape[1] - 1) // stride
         count = state.account.size.shape[0]
@@ -76,13 +79,13 @@ class Rollout:
         encodings, bars, noise = swap_time((encode_segments(strategy.inputs, segments, steps + 1), bars, noise))
         inputs = StepInputs(take(encodings, np.s_[:-1]), take(bars, np.s_[:-1:stride]), noise)
         following = optree.tree_map(lambda x: tf.reshape(x[1:], [steps, stride, *x.shape[1:]]), bars)
-        state, trajectory = scan(self._step, state, (inputs, following), static=strategy.static)
+        state, trajectory = scan(self._step, state, (inputs, following, taken), static=strategy.static)
         _, last = step(strategy, self.market, state, take(StepInputs(encodings, bars, noise), -1))
         return state, swap_time(trajectory), last.extras
 
-    def _step(self, before: RolloutState, given: tuple[StepInputs, Bar]) -> tuple[RolloutState, Trajectory]:
+    def _step(self, before: RolloutState, given: tuple[StepInputs, Bar, Any]) -> tuple[RolloutState, Trajectory]:
         """One decision, and the bars [stride, B, A] that follow it."""
-        (inputs, following), market = given, self.market
+        (inputs, following, taken), market = given, self.market
         state, decision = step(self.strategy, market, before, inputs)
 
         def trade(account: Account, bar: Bar) -> tuple[Account, Ledger]:
@@ -93,6 +96,7 @@ class Rollout:
         state = state._replace(account=take(ledger.after, -1))  # at the last of those closes, the next step orders
         final = is_over(market, before.account)[:, 0] & self._episodes
         fresh = self.initial_state(1, state.account.size.shape[1])
+        state = state if taken is None else restart(tnp, taken, state, before)
         return restart(tnp, final, fresh, state), Trajectory(decision.extras, final, swap_time(ledger))
 
 
@@ -119,6 +123,20 @@ class Engines:
         batch = self._simulate(caches, rows, lambda trajectory: trajectory.ledger)
         batch = optree.tree_map(lambda x: x.reshape(len(x), -1, x.shape[-1])[:, : len(rows)], batch)
         return [take(batch, at) for at in range(len(caches))]
+
+    def resume(self, cache: FeatureCache, rows: range, state: RolloutState | None) -> tuple[RolloutState, Ledger]:
+        """Simulate some rows from a state, or from a new account, and return the state after them with the ledger.
+
+        Unless they are the panel's last, the rows must hold whole steps.
+        """
+        state, steps, parts = state or self._rollout.initial_state(1, cache.data.assets), self._steps, []
+        for row in rows[:: self._chunk]:
+            first, taken = np.array([row]), row + self._stride * np.arange(steps)[:, None] < rows.stop
+            given = cache.segments(first, steps + 1), cache.bars(first, self._chunk + 1)
+            with timer("rollout"):
+                state, trajectory, _ = self._rollout.compiled(*given, state, None, taken)
+            parts.append(optree.tree_map(lambda x: x.reshape(-1, x.shape[-1]), trajectory.ledger))
+        return state, take(end_to_end(parts), np.s_[: len(rows)])
 
     def backtrader(self, cache: FeatureCache, panel: Panel, rows: range) -> Ledger:
         from btprep.market.cerebro import run_cerebro  # backtrader loads only for those who ask for it

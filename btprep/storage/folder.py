@@ -11,7 +11,7 @@ from typing import Any
 from btprep._runtime.files import DAMAGE, FileKind, json_with, replacing, zip_with
 from btprep.errors import RunError
 
-FORMAT = 3
+FORMAT = 4
 AGENT_FILE, TIMERS_FILE, JOB_FILE = "agent.keras", "timers.json", "job.json"
 MANIFEST = "btprep.json"  # a member of the agent's file
 RUN = FileKind("a run", zip_with(MANIFEST))

@@ -18,6 +18,11 @@ class StrategyModel(keras.Model):
     def _start_afresh(self) -> None:
         """Forget what it may have come trained on, as each fold of a sweep must."""
 
+    def _forget_training(self) -> None:
+        """Forget all that it has learnt, as a walk forward must if that includes the bars that it will trade."""
+        self._start_afresh()
+        self.learnt_from = ()
+
 
 @functools.singledispatch
 def as_strategy(model: StrategyModel, market: Market) -> Strategy:

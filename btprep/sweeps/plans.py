@@ -20,10 +20,10 @@ from pydantic import model_validator
 from btprep._runtime.plugins import Named
 from btprep._runtime.settings import DEFAULT_STEPS, Settings, refuse_unknown
 from btprep.config import Config, make_agent, read_config
+from btprep.data.folds import Fold, Folds
 from btprep.data.instruments import Instruments, all_times, fingerprint
 from btprep.errors import ConfigError, DataError
 from btprep.sweeps import user_code
-from btprep.sweeps.folds import Fold, Folds
 
 if TYPE_CHECKING:
     from btprep.agent import Agent

@@ -18,13 +18,13 @@ from btprep._runtime.interrupts import POLL_SECONDS, uninterrupted
 from btprep._runtime.locks import one_writer
 from btprep._runtime.progress import open_bar
 from btprep._runtime.settings import Count, Settings
+from btprep.data.folds import Folds
 from btprep.data.instruments import Bars, as_instruments, count_bars
 from btprep.data.splitting import split
 from btprep.errors import BtprepWarning, ConfigError, DataError
 from btprep.evaluation.verdict import MOST_TRIALS
 from btprep.sweeps import user_code
 from btprep.sweeps.folder import REPORT, SUMMARY, SweepFolder, TrialFiles, TrialRecord, TrialResult
-from btprep.sweeps.folds import Folds
 from btprep.sweeps.plans import AgentFactory, Plan, Trial, describe_setting, make_plan
 from btprep.sweeps.pools import LOCAL, LocalPool, Pool, default_jobs, ray_pool, require_ray
 from btprep.sweeps.trials import (

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from btprep.data.folds import Fold, Span
 from btprep.data.instruments import Instruments, by_symbol
 from btprep.data.schema import with_fingerprints
 from btprep.data.splitting import split_off_validation
@@ -21,7 +22,6 @@ from btprep.evaluation import Result
 from btprep.evaluation.statistics import pooled_figures
 from btprep.storage.folder import AGENT_FILE
 from btprep.sweeps.folder import TrialFiles, TrialResult
-from btprep.sweeps.folds import Fold, Span
 from btprep.sweeps.plans import Setting
 
 if TYPE_CHECKING:
@@ -117,6 +117,7 @@ def _train(shared: SharedInputs, task: TrialSpec, start: list[np.ndarray]) -> "A
     agent, steps, bars, held_out = _prepare(shared, task)
     if start:
         agent.fit(bars, 0, progress=False).policy.set_weights(start)
+        agent.policy.learnt_from = with_fingerprints((), bars.values())  # the fold before had most of them
     return agent.fit(bars, steps, validation=held_out, progress=False)
 
 

@@ -13,13 +13,11 @@ from bs4 import BeautifulSoup
 import btprep as bp
 from benchmarks import faint_edges
 from btprep._runtime.graphs import take
-from btprep.data.instruments import as_instruments
 from btprep.learning.direct.account import follow, gains_and_costs, smooth_positions
-from btprep.learning.direct.algorithm import HeldOut
 from btprep.learning.direct.blocks import Blocks
+from btprep.learning.direct.held_out import HeldOut
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.policies.heads import Aim
-from btprep.strategies.policies.sparse import default_features
 from tests.cli.commands import btprep
 from tests.market.markets import REAL, THREE, bars_of, panel_of, simulator, with_cost_columns
 from tests.strategies import test_every_kind as ways
@@ -105,7 +103,7 @@ def test_blocks_test_each_bar_once_and_keep_it_and_its_neighbours_from_that_memb
     assert sorted(np.concatenate(tested)) == [row for span in cache.data.spans for row in span[:-1]]
 
     times, closes = cache.data.times, pd.Index(cache.data.bars.close[:, 0])
-    batches = [blocks.batch(update, offset=0.5) for update in range(5)]
+    batches = [blocks.batch(update, 0.5, current=np.ones(3, bool)) for update in range(5)]
     for member, rows in enumerate(tested):
         seen = np.concatenate([x.bars.close[:, :-1, 0][counted[member] > 0] for x, counted in batches])
         learnt = times[closes.get_indexer(seen)].unique()
@@ -114,27 +112,9 @@ def test_blocks_test_each_bar_once_and_keep_it_and_its_neighbours_from_that_memb
         assert len(learnt) > 550
 
 
-def test_default_features_are_of_unit_scale_whatever_the_columns():
-    rng, bars = np.random.default_rng(4), bp.synthetic.trend(3000, price=2e-8, volatility=1e-4).bars
-    sparse = np.where(rng.random(3000) < 0.7, np.nan, rng.normal(5e-6, 1e-6, 3000))
-    bars = bars.assign(level=1e9 + rng.normal(0, 1e6, 3000).cumsum(), funding=sparse, same=7.0)
-    expressions = default_features(bp.Market(), as_instruments(bars))
-    with pytest.warns(bp.BtprepWarning, match="standardise was fitted"):
-        table = bp.compute_features(bars, expressions)[400:]
-    assert table.std().between(0.3, 2).all()
-    assert not table.isna().any(axis=None)
-    assert [sum(name in text for text in expressions) for name in ("level", "funding", "same")] == [1, 1, 0]
-
-
-def test_default_features_leave_out_the_adjusted_close():
-    bars = bp.synthetic.trend(3000).bars
-    plain, adjusted = (as_instruments(x) for x in (bars, bars.assign(adj_close=0.9 * bars.close)))
-    assert default_features(bp.Market(), adjusted) == default_features(bp.Market(), plain)
-
-
 # One small design serves all the quick tests of an agent, so that it compiles once.
 MARKET = bp.Market(fee=0.0005, stop_loss=0.05)
-SMALL = {"members": 2, "patience": 2, "unroll": 32, "batch_size": 8}
+SMALL = {"members": 2, "patience": 2, "unroll": 32, "batch_size": 8, "refine": True}
 UPDATE = 32 * 8
 
 
@@ -178,6 +158,11 @@ def test_a_small_profit_is_no_luck_if_the_edge_before_costs_is_beyond_doubt(t, g
     assert HeldOut(1.0, t, gross_t, least_t=2, flat=False).could_be_luck == luck
 
 
+@pytest.mark.parametrize(("t", "expected_t", "luck"), [(1, 2, False), (0.9, 9, True), (1.9, 1.9, True)])
+def test_a_small_profit_is_no_luck_if_the_regression_expects_it(t, expected_t, luck):
+    assert HeldOut(1.0, t, t, least_t=2, flat=False, expected_t=expected_t).could_be_luck == luck
+
+
 def test_with_no_edge_it_stays_flat_and_says_so_until_overruled():
     with pytest.warns(bp.BtprepWarning, match=r"t = -?\d\.\d, which could be luck \(under 2\)\. The agent stays flat"):
         agent = small_agent().fit(daily(0), progress=False)
@@ -198,10 +183,16 @@ def test_it_may_be_told_beforehand_to_trade_anyway_and_the_seed_matters():
     assert not same_weights(agent.fit(BARS, progress=False), trained())
 
 
-def test_a_policy_that_knows_the_bars_is_warned_of():
-    with pytest.warns(bp.BtprepWarning, match="no block of them is truly held out"):
-        agent = bp.Agent(trained().policy, MARKET).fit(BARS, 0)
-    assert agent.policy is trained().policy
+def test_a_policy_that_knows_the_bars_starts_again_so_that_its_test_is_as_strict_as_a_first_fit():
+    def agent_of(policy):
+        return bp.Agent(policy, MARKET, bp.Direct(**SMALL, stay_flat=False))
+
+    first = agent_of(bp.SparsePolicy(["100 * returns(close)"], window=1, encoder=keras.layers.Flatten()))
+    figures = first.fit(BARS, 25 * UPDATE, progress=False).held_out
+    with pytest.warns(bp.BtprepWarning, match="Direct starts it again from new weights"):
+        again = agent_of(first.policy).fit(BARS, 25 * UPDATE, progress=False)
+    assert again.policy is first.policy
+    assert again.held_out == figures
 
 
 def test_a_cap_an_interrupt_and_a_save_change_nothing(tmp_path, monkeypatch):
@@ -244,6 +235,10 @@ def test_mistakes_are_explained():
         small_agent().fit(BARS[:50])
     with pytest.raises(bp.DataError, match="A gap of 900 leaves a member none"):
         small_agent(gap=900).fit(BARS)
+    with pytest.raises(bp.ConfigError, match=r"100,000,000 sequences of 32 steps would take .* Lower batch_size"):
+        small_agent(batch_size=100_000_000).fit(BARS)
+    with pytest.raises(bp.DataError, match="label"):
+        bp.Agent(algorithm=bp.Direct()).fit(BARS.assign(label=BARS.close.pct_change().shift(-1).fillna(0)))
     with pytest.raises(bp.ConfigError, match="Direct has no setting 'discount'"):
         bp.Direct(discount=0.9)
     with pytest.raises(bp.ConfigError, match="Pass bars, or use PPO"):
@@ -257,7 +252,7 @@ def test_the_command_refuses_to_profile_it_and_points_to_timers_that_are_there(t
     done = btprep("profile", "--config", tmp_path / "direct.toml")
     assert (done.status, "timers.json" in done.said) == (2, True)
     small_agent(stay_flat=False).fit(BARS, UPDATE, progress=False).save(tmp_path)
-    assert "learn" in (tmp_path / "timers.json").read_text()
+    assert "regression" in (tmp_path / "timers.json").read_text()
 
 
 @pytest.mark.slow

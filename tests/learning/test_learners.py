@@ -11,7 +11,7 @@ import pytest
 import btprep as bp
 from btprep import timers
 from btprep.config import Config, make_agent
-from btprep.data.instruments import as_instruments
+from btprep.learning.trainer import Job
 from tests.helpers import BARS, ROUND, small_agent, small_policy, weights_of
 
 PORTFOLIO = {"a": BARS, "b": bp.synthetic.autocorrelated(1200, seed=2).iloc[100:]}
@@ -93,7 +93,7 @@ class Watched:
     """A backend whose actor notes the weights before and after a pause in each rollout."""
 
     def __init__(self, agent):
-        self.agent, self.inner, self.seen = agent, agent._backend_for(as_instruments(BARS)), []
+        self.agent, self.inner, self.seen = agent, agent._prepare(BARS).work, []
         self.source, self.fingerprint, self.new_envs = self.inner.source, self.inner.fingerprint, self.inner.new_envs
 
     @contextmanager
@@ -119,18 +119,20 @@ def asynchronous():
 def test_asynchronous_actors_follow_the_learner_and_see_only_whole_rounds_of_weights(asynchronous):
     backend, whole = Watched(asynchronous), [weights_of(asynchronous).tobytes()]
     with timers.record() as recording:
-        asynchronous._trainer.run(backend, 10 * ROUND, [lambda _: whole.append(weights_of(asynchronous).tobytes())])
+        asynchronous._trainer.run(
+            Job({}, work=backend), 10 * ROUND, [lambda _: whole.append(weights_of(asynchronous).tobytes())]
+        )
     assert all(np.array_equal(before, after) for before, after in backend.seen)
     assert max(whole.index(weights.tobytes()) for weights, _ in backend.seen) >= 10 - 1 - 3
     assert 1 <= recording.summary()["gauges"]["staleness"]["max"] <= 3
 
 
 def test_an_interrupt_drops_the_rollouts_that_ran_ahead_and_no_actor_sees_the_round_it_undid(asynchronous):
-    backend, before, bar = Watched(asynchronous), state_of(asynchronous), asynchronous._trainer.state.envs.bar
+    backend, before, bar = Watched(asynchronous), state_of(asynchronous), asynchronous._trainer.position.envs.bar
     with interrupted_after_the_next_commit(asynchronous):
-        asynchronous._trainer.run(backend, 10 * ROUND, [])
+        asynchronous._trainer.run(Job({}, work=backend), 10 * ROUND, [])
     np.testing.assert_equal(state_of(asynchronous), before)
-    np.testing.assert_equal(asynchronous._trainer.state.envs.bar, bar)
+    np.testing.assert_equal(asynchronous._trainer.position.envs.bar, bar)
     assert all(np.array_equal(weights, before["weights"]) for pair in backend.seen for weights in pair)
 
 

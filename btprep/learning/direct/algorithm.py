@@ -1,7 +1,6 @@
-"""`Direct`, the learner for faint edges: its settings, the objectives that it ascends, and what it reports."""
+"""`Direct`, the learner for faint edges: its settings, and the objectives that it ascends."""
 
-from dataclasses import asdict, dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import tensorflow as tf
 from pydantic import Field
@@ -21,11 +20,13 @@ USUAL_RISK = 0.6  # divides the mean-variance objective, to give it the size of 
 
 @lists_its_fields
 class Direct(Algorithm):
-    """A learner for faint edges, which ascends the net Sharpe ratio by its gradient through the market's rules.
+    """A learner for faint edges, which maximises the net Sharpe ratio itself.
+
+    It fits a `SparsePolicy` in closed form, by a Bayesian regression on thousands of candidate terms. Any other policy
+    ascends the gradient through the market's rules, until its held-out score stops improving.
 
     Each of `members` copies of the policy learns from all the bars but one block of time, and is backtested on that
-    block after every round. Training stops once that held-out score does not improve, and the policy takes the mean of
-    the members' weights from the best round. If their held-out profit could be luck, it holds no position.
+    block. If their held-out profit could be luck, or the latest blocks contradict it, the agent holds no position.
 
     Example:
         agent = bp.Agent(algorithm=bp.Direct(), market=bp.Market(fee=0.0001)).fit(train)
@@ -45,15 +46,18 @@ class Direct(Algorithm):
     least_t: float = 2.0
     """A held-out profit with a lower t-statistic than this could be luck."""
     stay_flat: bool = True
-    """Hold no position if the held-out profit could be luck."""
+    """Hold no position if the held-out profit could be luck, or has faded."""
     members: Annotated[TwoOrMore, Field(le=64)] = 8
     """The blocks of time, and the copies of the policy that each leave one out."""
     gap: Annotated[int, Field(ge=0)] | None = None
     """The bars on each side of its block that a member also leaves out. By default the warm-up, or 5% of a block."""
+    refine: bool | None = None
+    """Go on by gradient from a `SparsePolicy`'s regression. By default it does so only for what a regression leaves
+    out: another objective, discrete or one-sided positions, funding, or a view of the account."""
     patience: Count = 5
     """It stops after this many rounds in a row without a better held-out score."""
     sparsity: NonNegative = 2.0
-    """The L1 penalty on a `SparsePolicy`'s weights, in standard errors, so it eases as the bars grow in number."""
+    """The gradient's L1 penalty on a `SparsePolicy`'s weights, in standard errors, so it eases with more bars."""
     weight_decay: NonNegative = 0.1
     """Each update shrinks the kernels by this times the learning rate, as AdamW does. Biases and periods are spared."""
     learning_rate: NonNegative | Schedule = 3e-3
@@ -86,42 +90,3 @@ class Direct(Algorithm):
             drawdown = (running_max(tf.nn.relu(equity)) - equity)[..., 0]
             variance = tf.reduce_sum(weights * drawdown**2) * 2 / returns.shape[1]
         return mean / (tf.sqrt(variance + 1e-12) + LEAST_RISK)
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """How `Direct`'s members did on the blocks that they did not learn from, in the round whose weights were kept.
-
-    Attributes:
-        sharpe: the yearly Sharpe ratio of all the blocks together, net of costs and under all the market's rules.
-        t: their t-statistic, allowing for luck that the blocks share. It is a little high, as the best round was
-            chosen.
-        gross_t: the same before the costs of trading.
-        least_t: the setting of `Direct` that those two were judged by.
-        flat: whether the agent holds no position.
-    """
-
-    sharpe: float
-    t: float
-    gross_t: float
-    least_t: float
-    flat: bool
-
-    @property
-    def could_be_luck(self) -> bool:
-        """Costs can leave a real edge a small profit, so half the t will do if the edge itself is beyond doubt."""
-        return self.t < self.least_t and not (self.t >= self.least_t / 2 and self.gross_t >= 1.5 * self.least_t)
-
-    def summary(self) -> dict[str, Any]:
-        """Gather the figures.
-
-        Returns:
-            A dict that is ready for JSON.
-        """
-        return asdict(self)
-
-    def __str__(self) -> str:
-        figure = f"On held-out blocks the net Sharpe ratio was {self.sharpe:.2f}, with t = {self.t:.1f}"
-        figure += f" ({self.gross_t:.1f} before costs)" if self.t < self.least_t and not self.could_be_luck else ""
-        doubt = f", which could be luck (under {self.least_t:g})" if self.could_be_luck else ""
-        return f"{figure}{doubt}.{' The agent stays flat.' if self.flat else ''}"

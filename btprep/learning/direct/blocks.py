@@ -4,10 +4,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from btprep._runtime.graphs import take
-from btprep.data.calendar import years_spanned
 from btprep.errors import DataError
 from btprep.learning.direct.algorithm import Direct
 from btprep.market import Market
@@ -41,14 +39,29 @@ class Test(NamedTuple):
     counted: np.ndarray  # [B, T] false past the end of the block
 
 
+class Shapes(NamedTuple):
+    """The sizes of what is compiled. Fits that share them share one compilation."""
+
+    batch_size: int
+    unroll: int
+    tests_at_once: int
+    test_length: int
+
+
 class Blocks:
     """Cuts a cache's rows by their times, so that no member learns one instrument's move and is tested on another's."""
 
     def __init__(
-        self, algorithm: Direct, strategy: Strategy, market: Market, cache: FeatureCache, fingerprint: str
+        self,
+        algorithm: Direct,
+        strategy: Strategy,
+        market: Market,
+        cache: FeatureCache,
+        fingerprint: str,
+        shapes: Shapes | None = None,
     ) -> None:
         self.fingerprint = fingerprint  # of the bars
-        self._cache, data, stride, members = cache, cache.data, cache.stride, algorithm.members
+        self.cache, data, stride, members = cache, cache.data, cache.stride, algorithm.members
         spans = [span[:-stride] for span in data.spans if len(span) > stride]  # rows with a whole step after them
         rows = np.concatenate([np.arange(0), *(np.arange(span.start, span.stop) for span in spans)])
         times = data.times[rows].unique().sort_values()
@@ -57,11 +70,12 @@ class Blocks:
                 f"Direct needs {needed:,} bars for its {members} blocks, after {strategy.warmup:,} to warm up, but has "
                 f"{len(times):,}. Supply more bars, or use fewer members or shorter periods."
             )
-        self._moment = times.searchsorted(data.times)  # each row's place among the distinct times
-        self._years = years_spanned(times)
-        edges = np.linspace(0, len(times), members + 1).astype(int)
+        self.times, self.rows = times, rows
+        self.moment = times.searchsorted(data.times)  # each row's place among the distinct times
+        self.edges = edges = np.linspace(0, len(times), members + 1).astype(int)
         gap = min(strategy.warmup, len(times) // members // 20) if algorithm.gap is None else algorithm.gap
-        self._left_out = (edges[:-1] - max(gap, stride), edges[1:] + max(gap, stride))
+        self.gap = max(gap, stride)
+        self._left_out = (edges[:-1] - self.gap, edges[1:] + self.gap)
         if (self._left_out[1] - self._left_out[0]).max() >= len(times):
             raise DataError(f"A gap of {gap:,} leaves a member none of the {len(times):,} bars. Use a smaller gap.")
 
@@ -76,36 +90,35 @@ class Blocks:
         steps = np.clip(self.decisions * positions // 12, FEWEST_STEPS, MOST_STEPS) // positions
         fewest = np.clip(MOST_STEPS // (self.unroll * positions), FEWEST_SEQUENCES, SEQUENCES)
         self.batch_size = algorithm.batch_size or int(max(steps // self.unroll, fewest))
-        self._starts = EpisodeStarts(market, data.times, data.spans, stride)
+        self.starts = EpisodeStarts(market, data.times, data.spans, stride)
 
-        by_member = [[_within(span, self._moment, *block) for span in spans] for block in pairwise(edges)]
+        by_member = [[_within(span, self.moment, *block) for span in spans] for block in pairwise(edges)]
         longest = max(len(part[::stride]) for parts in by_member for part in parts)
         length = min(longest, STATIC_CHUNK if strategy.static else max(LOOP_CHUNK // stride, SHORTEST_BLOCK))
-        self.tests = _tests_of(by_member, length, stride)
+        stretches = max(sum(len(part[:: length * stride]) for part in parts) for parts in by_member)
+        self.shapes = shapes or Shapes(self.batch_size, self.unroll, min(stretches, TESTS_AT_ONCE), length)
+        self.batch_size, self.unroll = self.shapes[:2]
+        self.tests = _tests_of(by_member, self.shapes, stride)
 
     def sequences(self, first: np.ndarray, steps: int) -> Sequences:
-        return Sequences(
-            self._cache.segments(first, steps + 1), self._cache.bars(first, steps * self._cache.stride + 1)
-        )
+        return Sequences(self.cache.segments(first, steps + 1), self.cache.bars(first, steps * self.cache.stride + 1))
 
-    def batch(self, update: int, offset: float) -> tuple[Sequences, np.ndarray]:
-        """The sequences of this update, and the steps of them that each member learns from, [members, B, T]."""
-        first, steps = self._starts.spread(update * self.batch_size, self.batch_size, offset), np.arange(self.unroll)
-        ahead = self._cache.stride * steps
-        usable = (steps >= self.unroll // 8) & (ahead + self._cache.stride <= self._starts.room(first)[:, None])
-        moment = self._moment.take(first[:, None] + ahead, mode="clip")
+    def block_of(self, rows: np.ndarray) -> np.ndarray:
+        """Return the number of the block in which each of these rows lies."""
+        return np.searchsorted(self.edges[1:-1], self.moment.take(rows, mode="clip"), side="right")
+
+    def batch(self, update: int, offset: float, current: np.ndarray) -> tuple[Sequences, np.ndarray]:
+        """The sequences of this update, and the steps of them that each member learns from, [members, B, T].
+
+        No member learns from a block that is not `current`.
+        """
+        first, steps = self.starts.spread(update * self.batch_size, self.batch_size, offset), np.arange(self.unroll)
+        ahead = self.cache.stride * steps
+        usable = (steps >= self.unroll // 8) & (ahead + self.cache.stride <= self.starts.room(first)[:, None])
+        usable &= current[self.block_of(first[:, None] + ahead)]
+        moment = self.moment.take(first[:, None] + ahead, mode="clip")
         start, stop = (edges[:, None, None] for edges in self._left_out)
         return self.sequences(first, self.unroll), (usable & ((moment < start) | (moment >= stop))).astype(np.float32)
-
-    def sharpe_and_t(self, rows: np.ndarray, returns: np.ndarray) -> tuple[float, float]:
-        """Of the returns that followed these rows. Those of one time are added up, since they may be correlated.
-
-        Luck that two blocks share counts twice, as each is traded by a member that learnt from the other. With no edge,
-        that doubles the variance of their total, and the t-statistic allows for it.
-        """
-        by_time = pd.Series(returns).groupby(self._moment[rows]).sum()
-        t = float(by_time.mean() / by_time.sem()) if by_time.std() > 0 else 0.0
-        return t / self._years**0.5, t / 2**0.5
 
 
 def _risk_of_full_positions(market: Market, bars: Bar, later: np.ndarray) -> float:
@@ -120,10 +133,10 @@ def _within(span: range, moment: np.ndarray, start: int, stop: int) -> range:
     return span[slice(*np.searchsorted(moment[span.start : span.stop], [start, stop]))]
 
 
-def _tests_of(by_member: list[list[range]], length: int, stride: int) -> list[list[Test]]:
+def _tests_of(by_member: list[list[range]], shapes: Shapes, stride: int) -> list[list[Test]]:
     """Each member's ranges of rows, cut into tests that all have one shape, and so share a compilation."""
+    width, length = shapes.tests_at_once, shapes.test_length
     stretches = [[(row, part.stop) for part in parts for row in part[:: length * stride]] for parts in by_member]
-    width = min(max(map(len, stretches)), TESTS_AT_ONCE)
 
     def tests(own: list[tuple[int, int]]) -> list[Test]:
         first, stop = np.array(own + [(own[0][0], 0)] * (-len(own) % width)).T

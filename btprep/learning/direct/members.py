@@ -4,9 +4,12 @@ They start from the same weights and see the same sequences, less their own bloc
 mean weights can stand for their ensemble, and what is traded is one ordinary policy.
 """
 
+import math
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
@@ -26,7 +29,7 @@ from btprep.simulation.rollout import Rollout, Trajectory
 from btprep.strategies.policies import Policy
 from btprep.strategies.policies.acting import RECURRENT_STATE, PolicyStrategy
 from btprep.strategies.policies.policy import ACCOUNT_CHANNELS, AccountObservation
-from btprep.strategies.policies.sparse import InteractionCell
+from btprep.strategies.policies.terms import InteractionCell
 
 PAIR_PENALTY = 2.0  # against a single feature's, since there are many more pairs to be lucky among
 CELL_PACE, LOG_PACE = 4.0, 10.0  # times the learning rate: for weights that make the aim alone, and for logarithms
@@ -66,8 +69,19 @@ class Members:
     def assign(self, weights: np.ndarray) -> None:
         self._adam.commit(self._adam.begin()._replace(weights=tf.constant(weights)))
 
-    def starting_from(self, weights: np.ndarray) -> list[Member]:
-        return [Member(self._adam.begin()._replace(weights=weights), weights)] * self._algorithm.members
+    def with_values(
+        self, flat: np.ndarray, variables: Sequence[keras.Variable], values: Sequence[np.ndarray]
+    ) -> np.ndarray:
+        """Return a copy of a flat vector in which some of the policy's variables have other values."""
+        given, weights = dict(zip(map(id, variables), values, strict=True)), self._policy.trainable_weights
+        pieces = np.split(flat, np.cumsum([math.prod(x.shape) for x in weights])[:-1])
+        return np.concatenate(
+            [given.get(id(x), old).ravel() for x, old in zip(weights, pieces, strict=True)], dtype="f"
+        )
+
+    def starting_from(self, weights: Iterable[np.ndarray]) -> list[Member]:
+        """Return a member for each of these flat vectors."""
+        return [Member(self._adam.begin()._replace(weights=own), own) for own in weights]
 
     def _update(self, member: Member, sequences: Sequences, counted: tf.Tensor, rates: Rates) -> tuple[Member, Terms]:
         """A step of Adam, and then the L1 penalty's proximal step, which gives exact zeros."""
@@ -86,7 +100,7 @@ class Members:
 
     def _loss(self, sequences: Sequences, observations: AccountObservation, counted: tf.Tensor, rates: Rates) -> Terms:
         policy, market, steps = self._policy, self._market, np.s_[:, :-1]
-        segments = {name: sequences.segments[name] for name in policy.market_streams()}
+        segments = {name: sequences.segments[name] for name in policy.market_inputs()}
         encodings = take(policy.encode(segments, counted.shape[1] + 1), steps)
         output: Any
         output, _ = policy.unroll(
@@ -145,7 +159,7 @@ def _paces_and_penalties(policy: Policy) -> np.ndarray:
     special = {id(policy.head.log_band): (LOG_PACE, 0.0)}
     for layer in layers_in(policy):
         if isinstance(layer, InteractionCell):
-            special |= {id(layer.linear): (CELL_PACE, 1.0), id(layer.pairs): (CELL_PACE, PAIR_PENALTY)}
+            special |= {id(x): (CELL_PACE, 1.0 if x is layer.linear else PAIR_PENALTY) for x in layer.weights}
         elif isinstance(layer, CausalLayer) and hasattr(layer, "shifts"):  # learned periods
             special[id(layer.shifts)] = LOG_PACE, 0
     weights = policy.trainable_weights

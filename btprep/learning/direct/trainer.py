@@ -1,134 +1,240 @@
-"""`Direct`'s rounds: update the members, test each on its block, keep the best round, and stop when none is better."""
+"""`Direct`'s rounds: a regression if one fits the policy, and then any rounds of the gradient until none is better.
+
+Each round ends by testing every member on its own block, and the policy takes the weights of the best round.
+"""
 
 import math
 import time
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
+from btprep._runtime.internals import layers_in
 from btprep._runtime.interrupts import uninterrupted
-from btprep._runtime.randomness import Purpose, rng_for
+from btprep._runtime.randomness import Purpose, keras_seeded, rng_for
+from btprep._runtime.settings import require_memory
+from btprep.data.instruments import fingerprint
+from btprep.data.schema import share_covered
 from btprep.errors import BtprepWarning, TrainingError
 from btprep.learning.algorithm import value_at
-from btprep.learning.direct.algorithm import Direct, HeldOut
-from btprep.learning.direct.blocks import Blocks
-from btprep.learning.direct.members import Member, Members, Rates
-from btprep.learning.trainer import Callback, Progress
-from btprep.market import Market
+from btprep.learning.direct.algorithm import Direct
+from btprep.learning.direct.blocks import Blocks, Shapes
+from btprep.learning.direct.held_out import Figures, HeldOut, figures_of, table_of
+from btprep.learning.direct.members import Members, Rates
+from btprep.learning.direct.outcomes import Moves
+from btprep.learning.direct.regression import solve
+from btprep.learning.direct.search import Checkpoint, Search
+from btprep.learning.preparation import FLOAT, AgentSpec, panels_to_train_on, training_cache
+from btprep.learning.trainer import (
+    Arrays,
+    Callback,
+    Curve,
+    Job,
+    Progress,
+    Trainer,
+    curve_from_arrays,
+    curve_to_arrays,
+    prefixed,
+    under,
+)
+from btprep.strategies.parts import copy_of_design
 from btprep.strategies.policies import Policy
+from btprep.strategies.policies.acting import PolicyStrategy
+from btprep.strategies.policies.terms import SparseCell
 from btprep.timers import timer
 
 UPDATES = 25  # in a round
-FREE_UPDATES = 50  # Costs come in over these. At full cost from the start, a policy learns not to trade before why to.
+FREE_UPDATES = 50  # Ramp costs up from 0 over these, or the policy goes flat before it finds the signal.
 SMOOTHING = 0.02  # the least weight of an update in the moving average of weights
 MEAN_MAY_LOSE = 0.1  # of one member's score on the training bars, which that member fits more closely
 LEAST_GAIN = 0.05  # in standard errors. A round that improves the held-out score by less does not renew the patience.
+FLOATS_IN_A_BAR = 24  # that a sequence holds for each asset, beside its features
+SEARCH = "search."
 
 
-class Checkpoint(NamedTuple):
-    """The weights to trade after a round, and how the members did on their blocks."""
-
-    weights: np.ndarray
-    score: float
-    sharpe: float
-    t: float
-    gross_t: float
-
-
-class Search(NamedTuple):
-    """Training on one set of bars, as far as it has come."""
-
-    fingerprint: str
-    start: np.ndarray  # the policy's weights before it had learnt anything here
-    members: list[Member]
-    updates: int
-    best: Checkpoint  # of the whole rounds
-    kept: Checkpoint  # what the policy holds: that, or a better one from a round that a cap cut short
-    stale: int  # rounds since the score last rose
-
-
-class DirectTrainer:
+class DirectTrainer(Trainer):
     """Runs `Direct` for an agent, and keeps the learning curve. A round happens whole or not at all."""
 
-    def __init__(self, policy: Policy, market: Market, algorithm: Direct, seed: int) -> None:
-        self._policy, self._algorithm, self._seed = policy, algorithm, seed
-        self.trainable = [weight.trainable for weight in policy.weights]
-        self.members = Members(policy, market, algorithm)
+    def __init__(self, spec: AgentSpec) -> None:
+        assert isinstance(spec.algorithm, Direct)
+        self._spec, self._policy, self._market, self._algorithm = spec, spec.policy, spec.market, spec.algorithm
+        self._trainable = [weight.trainable for weight in self._policy.weights]
+        self.members = Members(self._policy, self._market, self._algorithm)
         self.search: Search | None = None
-        self.curve: list[dict[str, float]] = []
-
-    @property
-    def steps(self) -> int:
-        return int(self.curve[-1]["steps"]) if self.curve else 0
+        self.curve: Curve = []
+        self._shapes: Shapes | None = None  # of the last job
+        self._knows_the_bars = False  # of the last job, though it has not searched them
 
     @property
     def held_out(self) -> HeldOut | None:
-        if not self.search:
-            return None
-        return self._judged(self.search.kept, flat=bool(self._policy.head.flat.numpy()))
+        return self.search and replace(self._judged(self.search), flat=bool(self._policy.head.flat.numpy()))
 
-    def carry_on_from(self, old: "DirectTrainer") -> None:
-        """Other weights are trainable than for `old`, so the search starts again from those that the policy has."""
-        self.curve = old.curve
+    def renewed(self) -> Trainer:
+        if self._trainable == [weight.trainable for weight in self._policy.weights]:
+            return self
+        successor = DirectTrainer(self._spec)  # its search starts again
+        successor.curve = self.curve
+        return successor
 
-    def rounds(self, blocks: Blocks, steps: int | None) -> range:
-        """The steps at which rounds would start if it never stopped by itself."""
-        size = blocks.batch_size * blocks.unroll
+    def prepare(self, job: Job) -> Job:
+        policy, market, algorithm = self._policy, self._market, self._algorithm
+        strategy = PolicyStrategy(policy, market)
+        cache = training_cache(strategy, market, job.bars, panels_to_train_on(self._spec, job.bars))
+        blocks = Blocks(algorithm, strategy, market, cache, fingerprint(job.bars), self._shapes if job.fold else None)
+        floats = FLOATS_IN_A_BAR + sum(len(x.features.channel_names) for x in strategy.inputs.values())
+        require_memory(
+            FLOAT * blocks.batch_size * blocks.unroll * cache.data.assets * (floats + algorithm.members),
+            f"An update on {blocks.batch_size:,} sequences of {blocks.unroll:,} steps",
+            "Lower batch_size, or leave it out.",
+        )
+        self._shapes = blocks.shapes
+        self._knows_the_bars = not self.search and any(
+            share_covered(policy.learnt_from, frame[["close"]]) for frame in job.bars.values()
+        )
+        return job._replace(cache=cache, work=blocks)
+
+    def rounds(self, job: Job, steps: int | None) -> range:
+        """Return the steps at which rounds would start if it never stopped by itself."""
+        size = job.work.batch_size * job.work.unroll
         limit = 2**62 if steps is None else steps - steps % size
-        first_time = steps and not (self.search and self.search.fingerprint == blocks.fingerprint)
+        first_time = steps and not self._has_begun(job.work)
         return range(self.steps, self.steps + max(limit, size if first_time else 0), size * UPDATES)
 
-    def run(self, blocks: Blocks, steps: int | None, callbacks: Sequence[Callback]) -> None:
-        rounds, patience = self.rounds(blocks, steps), self._algorithm.patience
+    def run(self, job: Job, steps: int | None, callbacks: Sequence[Callback]) -> None:
+        blocks, rounds, patience = job.work, self.rounds(job, steps), self._algorithm.patience
         if not rounds:
             return
-        search, size = self._search_on(blocks), rounds.step // UPDATES
+
+        def end_round(search: Search, figures: Figures, taken: int, terms: dict[str, float], began: float) -> None:
+            row = {"steps": self.steps + taken, **terms, "held_out_sharpe": figures.sharpe, "held_out_t": figures.t}
+            self._commit(search, row | {"steps_per_second": taken / (time.perf_counter() - began)})
+            goal = min(rounds.stop, self.steps + (patience - search.stale) * rounds.step)
+            for callback in callbacks:
+                callback(Progress(self.steps, goal, self.curve[-1]))
+
+        began, size = time.perf_counter(), rounds.step // UPDATES
+        search = self.search if self.search and self._has_begun(blocks) else self._new_search(blocks)
+        if search is not self.search and self._cell:  # the regression counts as one update's steps
+            end_round(search, search.best.figures, size, {}, began)
         while search.stale < patience and self.steps < rounds.stop:
             began = time.perf_counter()
             count = min(UPDATES - search.updates % UPDATES, (rounds.stop - self.steps) // size)
             search, terms = self._learn(search, blocks, count)
             found = self._checkpoint(search, blocks)
             search = _noting(search, found, least_gain=LEAST_GAIN / blocks.decisions**0.5)
-            row = {"steps": self.steps + count * size, **terms, "held_out_sharpe": found.sharpe, "held_out_t": found.t}
-            self._commit(search, row | {"steps_per_second": count * size / (time.perf_counter() - began)})
-            goal = min(rounds.stop, self.steps + (patience - search.stale) * rounds.step)
-            for callback in callbacks:
-                callback(Progress(self.steps, goal, self.curve[-1]))
-        if self.held_out and self.held_out.flat:
+            end_round(search, found.figures, count * size, terms, began)
+        if self.held_out and self.held_out.flat and job.fold is None:
             advice = (
                 "To trade anyway, call agent.trade_anyway(), or train with Direct(stay_flat=False), which in a config "
                 "is stay_flat = false under [algorithm]."
             )
             warnings.warn(f"{self.held_out} {advice}", BtprepWarning, stacklevel=3)
 
-    def _search_on(self, blocks: Blocks) -> Search:
-        """Other bars start again from the first weights, since later ones may know the new blocks already."""
-        if self.search and self.search.fingerprint == blocks.fingerprint:
-            return self.search
-        self._policy.head.gain.assign(blocks.gain)
-        start = self.search.start if self.search else self.members.policy_weights()
-        untested = Checkpoint(start, -math.inf, 0.0, 0.0, 0.0)
-        return Search(blocks.fingerprint, start, self.members.starting_from(start), 0, untested, untested, 0)
+    def state(self) -> Arrays:
+        return prefixed(SEARCH, self.search.to_arrays() if self.search else {}) | curve_to_arrays(self.curve)
+
+    def restore(self, arrays: Arrays) -> None:
+        self.search = Search.from_arrays(saved) if (saved := under(SEARCH, arrays)) else None
+        self.curve = curve_from_arrays(arrays)
+
+    @property
+    def _cell(self) -> SparseCell | None:
+        """The policy's cell, if a regression can give all its weights."""
+        (cell, *others), head = self._policy.trunks[0].core.cells, self._policy.head
+        free = all(x.trainable for x in (*cell.weights, head.bias, head.log_band))
+        stock = not others and type(self._policy).join is Policy.join
+        return cell if isinstance(cell, SparseCell) and free and stock else None
+
+    @property
+    def _is_symmetric(self) -> bool:
+        """Whether a position can be any fraction of a long or a short, and so be in proportion to a score."""
+        return min(self._market.positions) == -max(self._market.positions) and not self._algorithm.discrete
+
+    def _has_begun(self, blocks: Blocks) -> bool:
+        return bool(self.search and self.search.fingerprint == blocks.fingerprint)
+
+    def _new_search(self, blocks: Blocks) -> Search:
+        """Begin on new bars, from weights that know none of their blocks."""
+        start, count = self.search.start if self.search else self._first_weights(), self._algorithm.members
+        untested, head = Checkpoint(start, -math.inf, Figures()), self._policy.head
+        members = self.members.starting_from([start] * count)
+        search = Search(blocks.fingerprint, start, members, 0, untested, untested, 0, np.ones(count, bool), {})
+        head.gain.assign(blocks.gain)
+        if not head.sized:
+            return search
+        with timer("regression"):
+            moves = Moves(self._market, blocks, sized=self._is_symmetric and not self._market.target_volatility)
+        head.usual_risk.assign(moves.sizing.usual_risk)
+        head.risk_power.assign(moves.sizing.risk_power)
+        return self._regressed(search, self._cell, blocks, moves) if self._cell else search
+
+    def _first_weights(self) -> np.ndarray:
+        """Return the policy's own weights, or new ones if it has learnt from the bars that are to be held out."""
+        policy = self._policy
+        if not self._knows_the_bars or self._cell:
+            return self.members.policy_weights()
+        with keras_seeded(self._spec.seed):
+            pairs = list(zip(policy.weights, copy_of_design(policy, built=True).weights, strict=True))
+        frozen = any(layer.weights and not layer.trainable for layer in layers_in(policy))
+        warnings.warn(
+            "The policy has already learnt from some of these bars, so no block of them would be held out. Direct "
+            f"starts it again from new weights{', but its frozen ones may still raise the figures' * frozen}. To build "
+            "on what it has learnt, use other bars.",
+            BtprepWarning,
+            stacklevel=5,
+        )
+        return np.concatenate([new.numpy().ravel() for old, new in pairs if old.trainable]).astype(np.float32)
+
+    def _regressed(self, search: Search, cell: SparseCell, blocks: Blocks, moves: Moves) -> Search:
+        """Return the search with every member, and the policy, at its regression's weights."""
+        policy, algorithm, terms, stride = self._policy, self._algorithm, cell.terms, blocks.cache.stride
+        with timer("regression"):
+            outcomes = moves.outcomes(next(iter(policy.streams)))
+            found = solve(terms, outcomes, -(-blocks.edges // stride), -(-blocks.gap // stride))
+
+        def as_flat(weights: np.ndarray) -> np.ndarray:
+            constant, of_cell = terms.for_cell(np.bincount(found.chosen, weights, terms.count))
+            values = [*of_cell, np.array(constant), np.log(found.band)]
+            return self.members.with_values(
+                search.start, [*cell.weights, policy.head.bias, policy.head.log_band], values
+            )
+
+        of_members = list(map(as_flat, found.of_members))
+        score, figures = self._backtest(of_members, blocks, found.current)
+        best = Checkpoint(as_flat(found.weights), score, figures._replace(expected_t=found.expected_t))
+        order = np.argsort(-np.abs(found.importance), kind="stable")[: np.count_nonzero(found.importance)]
+        features = {terms.name(found.chosen[at]): float(found.importance[at]) for at in order}
+        complete = algorithm.objective == "sharpe" and self._is_symmetric and not policy.sees_account
+        refines = not complete or bool(self._market.funding) if algorithm.refine is None else algorithm.refine
+        return search._replace(
+            members=self.members.starting_from(of_members),
+            best=best,
+            kept=best,
+            stale=0 if refines else algorithm.patience,
+            current=found.current,
+            features=features,
+        )
 
     @timer("learn")
     def _learn(self, search: Search, blocks: Blocks, count: int) -> tuple[Search, dict[str, float]]:
-        """The search after `count` more updates, and the means of their terms."""
+        """Return the search after `count` more updates, and the means of their terms."""
         algorithm, members, reports = self._algorithm, search.members, []
-        offset = rng_for(self._seed, Purpose.LEARNING).random()
+        offset = rng_for(self._spec.seed, Purpose.LEARNING).random()
         for update in range(search.updates, search.updates + count):
             step = self.steps + (update - search.updates) * blocks.batch_size * blocks.unroll
             rates = {
                 "learning_rate": value_at(algorithm.learning_rate, step),
                 "penalty": algorithm.sparsity / blocks.decisions**0.5,
-                "cost_share": min(update / FREE_UPDATES, 1),
+                "cost_share": 1 if search.features else min(update / FREE_UPDATES, 1),
                 "smoothing": max(4 / (4 + update), SMOOTHING),
                 "risk": blocks.risk,
             }
             given = Rates(**{name: np.float32(x) for name, x in rates.items()})
-            members, terms = self.members.update(members, *blocks.batch(update, offset), given)
+            members, terms = self.members.update(members, *blocks.batch(update, offset, search.current), given)
             reports.append(terms)
         means = {name: float(np.mean([x[name] for x in reports])) for name in reports[0]}
         if not all(np.isfinite(x).all() for x in [*means.values(), *(member.smoothed for member in members)]):
@@ -139,48 +245,56 @@ class DirectTrainer:
         return search._replace(members=members, updates=search.updates + count), means
 
     def _checkpoint(self, search: Search, blocks: Blocks) -> Checkpoint:
-        """The members' held-out figures, and the weights that stand for them all.
+        """Return the members' held-out figures, with the weights that stand for them all.
 
         Those are their mean, which for a linear policy is their ensemble. But deep members can drift so far apart that
         their mean is no good, and then the one nearest to it stands in.
         """
         members = np.stack([member.smoothed for member in search.members])
-        mean, figures = members.mean(axis=0), self._backtest(members, blocks)
-        if figures[0] > search.best.score:
+        mean, tested = members.mean(axis=0), self._backtest(members, blocks, search.current)
+        if tested[0] > search.best.score:
             central = members[np.linalg.norm(members - mean, axis=1).argmin()]
-            of_mean, of_central = (self._backtest([x] * len(members), blocks)[0] for x in (mean, central))
+            of_mean, of_central = (
+                self._backtest([x] * len(members), blocks, search.current)[0] for x in (mean, central)
+            )
             if of_mean < of_central - MEAN_MAY_LOSE * abs(of_central):
-                return Checkpoint(central, *figures)
-        return Checkpoint(mean, *figures)
+                return Checkpoint(central, *tested)
+        return Checkpoint(mean, *tested)
 
     @timer("test")
-    def _backtest(self, members: Sequence[np.ndarray] | np.ndarray, blocks: Blocks) -> tuple[float, ...]:
-        """The figures of a `Checkpoint`, when each block is traded with the weights given for it."""
+    def _backtest(
+        self, members: Sequence[np.ndarray] | np.ndarray, blocks: Blocks, current: np.ndarray
+    ) -> tuple[float, Figures]:
+        """Trade each block with the weights given for it, and return the score and figures of the `current` ones."""
         jobs = [(x, test) for x, own in zip(members, blocks.tests, strict=True) for test in own]
         found = []
         for first in range(0, len(jobs), len(members)):
             some = (jobs + jobs)[first : first + len(members)]  # always as many, for one compilation
             found += self.members.test(*((x, blocks.sequences(test.first, test.rows.shape[1])) for x, test in some))
         returns, paid = np.moveaxis(np.concatenate(found[: len(jobs)]), -1, 0)
-        rows, counted = (np.concatenate([getattr(test, name) for _, test in jobs]) for name in ("rows", "counted"))
+        rows, real = (np.concatenate([getattr(test, name) for _, test in jobs]) for name in ("rows", "counted"))
+        counted = real & current[blocks.block_of(rows)]
         in_units = np.where(counted, returns, 0) / blocks.risk
         score = self._algorithm.score(*map(tf.constant, (in_units, counted.astype(float), np.float64(blocks.risk))))
-        net, gross = (blocks.sharpe_and_t(rows[counted], x[counted]) for x in (returns, returns + paid))
-        return float(score), *net, gross[1]
+        return float(score), figures_of(blocks, rows[real], returns[real], paid[real], current)
 
-    def _judged(self, kept: Checkpoint, flat: bool = False) -> HeldOut:
-        return HeldOut(kept.sharpe, kept.t, kept.gross_t, self._algorithm.least_t, flat)
+    def _judged(self, search: Search) -> HeldOut:
+        """Return the kept round's figures, and whether they call for staying flat."""
+        figures, features = search.kept.figures, pd.Series(search.features, dtype=float, name="weight")
+        found = HeldOut(*figures[:3], self._algorithm.least_t, False, *figures[3:5], table_of(figures), features)
+        return replace(found, flat=self._algorithm.stay_flat and (found.could_be_luck or found.faded))
 
     def _commit(self, search: Search, row: dict[str, float]) -> None:
+        flat = self._judged(search).flat
         with uninterrupted():
             self.members.assign(search.kept.weights)
-            self._policy.head.flat.assign(float(self._algorithm.stay_flat and self._judged(search.kept).could_be_luck))
+            self._policy.head.flat.assign(float(flat))
             self.search = search
             self.curve.append(row)
 
 
 def _noting(search: Search, found: Checkpoint, least_gain: float) -> Search:
-    """The search once it has `found` this. Part of a round leaves no trace on later ones, so a cap can be lifted."""
+    """Return the search with this round noted. A part round leaves no trace on later ones, so a cap can be lifted."""
     kept = found if found.score > search.best.score else search.best
     if search.updates % UPDATES:
         return search._replace(kept=kept)

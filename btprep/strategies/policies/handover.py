@@ -17,9 +17,11 @@ SHARPNESS = 12.0  # of a discrete choice, which inertia then holds until the aim
 def handed_over(taught: Policy, market: Market) -> Policy:
     """A copy of a policy that `Direct` built, with a head of chances whose likeliest action follows the same aim.
 
-    The copy's core also takes the last action and return, which at first count for nothing. It has no no-trade band.
+    The copy's core also takes the last action and return, which at first count for nothing. It has no no-trade band,
+    and does not size its position by risk.
     """
     policy = copy_of_design(taught)
+    policy.risk_expression = taught.risk_expression
     policy.build_for(taught.columns, market.choices, {name: x.plan for name, x in taught.streams.items()})
     policy.learnt_from = taught.learnt_from
     for new, old in zip(policy.trunks, taught.trunks, strict=True):

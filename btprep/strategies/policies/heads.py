@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.graphs import dense, fold, unfold
 from btprep.errors import ConfigError
@@ -20,6 +22,7 @@ MEAN_LIMIT = 1.25
 LOG_ROOT_TAU = math.log(math.tau) / 2
 
 FIRST_BAND = 0.05  # of half the range of positions
+LARGEST_SIZE = 3.0  # times a usual position, however calm the asset
 
 HeadKind = Literal["policy", "q", "direct"]  # the chances of actions, their values, or an aim
 
@@ -120,6 +123,11 @@ def middle_and_half(positions: Sequence[float]) -> tuple[float, float]:
     return (max(positions) + min(positions)) / 2, (max(positions) - min(positions)) / 2
 
 
+def size_for(xp: ModuleType, risk: Any, usual: Any, power: Any) -> Any:
+    """Return the size of a position with this volatility, as a multiple of one with the usual volatility."""
+    return xp.maximum(risk / usual, 1 / LARGEST_SIZE) ** -power
+
+
 def _sum_over_taken(by_action: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(by_action * tf.one_hot(action, by_action.shape[-1]), axis=[-2, -1])
 
@@ -213,7 +221,8 @@ class AimHead(keras.layers.Layer):
     """The head that `Direct` trains: it trades to the edge of a learned no-trade band around its aim.
 
     An action from -1 to 1 spans the positions, and if `discrete` is rounded to one of them. A core with one output
-    gives the aim's score itself.
+    gives the aim's score itself. A head that is `sized` multiplies the score and the band by
+    (usual_risk / risk) ** risk_power, so that a volatile asset or time holds less.
     """
 
     kind: HeadKind = "direct"
@@ -222,7 +231,7 @@ class AimHead(keras.layers.Layer):
 
     def __init__(self, discrete: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.discrete = discrete
+        self.discrete, self.sized = discrete, False
 
     def build(self, actor_shape: tuple[int | None, ...]) -> None:
         width, small = actor_shape[-1], keras.initializers.VarianceScaling(1e-2)
@@ -231,11 +240,19 @@ class AimHead(keras.layers.Layer):
         self.log_band = self.add_weight((), keras.initializers.Constant(math.log(FIRST_BAND)), name="log_band")
         self.gain = self.add_weight((), "ones", trainable=False, name="gain")  # less where weights share the equity
         self.flat = self.add_weight((), "zeros", trainable=False, name="flat")  # 1 if it is to hold no position
+        if self.sized:
+            self.usual_risk = self.add_weight((), "ones", trainable=False, name="usual_risk")
+            self.risk_power = self.add_weight((), "zeros", trainable=False, name="risk_power")
 
-    def call(self, actor: tf.Tensor, critic: tf.Tensor | None, last_action: tf.Tensor) -> Aim:
+    def call(
+        self, actor: tf.Tensor, critic: tf.Tensor | None, last_action: tf.Tensor, risk: tf.Tensor | None = None
+    ) -> Aim:
         score = (actor if self.kernel is None else dense(actor, self.kernel))[..., 0] + self.bias
-        band = self.gain * tf.exp(self.log_band)
-        aim = (1 + band) * tf.tanh(self.gain * score)  # so that the band's near edge just spans -1 to 1
+        size = tf.convert_to_tensor(self.gain)
+        if risk is not None:
+            size *= size_for(tnp, risk, *map(tf.convert_to_tensor, (self.usual_risk, self.risk_power)))
+        band = size * tf.exp(self.log_band)
+        aim = (1 + band) * tf.tanh(size * score)  # so that the band's near edge just spans -1 to 1
         return Aim(aim, band + tf.zeros_like(aim), last_action, 0 * tf.reduce_sum(aim, axis=-1))
 
     def as_input(self, action: tf.Tensor) -> tf.Tensor:

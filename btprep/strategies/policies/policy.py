@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from btprep._runtime.graphs import fold, map_rows, swap_time, unfold
+from btprep._runtime.internals import layers_in
 from btprep._runtime.settings import arguments_of, refuse_unknown
 from btprep.data.instruments import Instruments
 from btprep.data.names import PRICES
@@ -21,8 +22,9 @@ from btprep.layers.features import columns_used
 from btprep.market import Market
 from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
 from btprep.strategies.model import StrategyModel
-from btprep.strategies.parts import KERAS_KEYS, acceptable, clone, require_layer
+from btprep.strategies.parts import KERAS_KEYS, acceptable, clone, copy_of_design, require_layer
 from btprep.strategies.policies.core import Core, DenseCell, LayerNormLSTMCell, Trunk
+from btprep.strategies.policies.default_features import risk_expression
 from btprep.strategies.policies.fused_cells import MinGRUCell
 from btprep.strategies.policies.heads import HeadKind, HeadOutput, head_for
 from btprep.strategies.policies.settings import ACCOUNT, UNITS, CellSettings, PolicySettings
@@ -31,6 +33,7 @@ from btprep.strategies.policies.summary import summarise
 from btprep.strategies.strategy import Input, encode_segments
 
 VOLATILITY = "_sma(_diff(_log(close)) ** 2, 32) ** 0.5"
+RISK = "the risk"  # the input that `Direct`'s head sizes positions by; no stream can have such a name
 ACCOUNT_CHANNELS = 1 + len(ACCOUNT_SERIES)
 STREAM_KEYS = ("features", "encoder", "window", "preprocessor")
 
@@ -75,6 +78,7 @@ class Policy(StrategyModel):
     """
 
     _stands_alone = False
+    risk_expression: str | None = None  # made of its first bars; a policy that 0.2.0 saved has none
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         policy = super().__new__(cls)
@@ -149,6 +153,7 @@ class Policy(StrategyModel):
 
     def choose_features(self, market: Market, bars: Instruments) -> None:
         """Before it is built, settle any features that depend on its first bars."""
+        self.risk_expression = risk_expression(market, bars)
 
     def build_for(
         self,
@@ -164,10 +169,15 @@ class Policy(StrategyModel):
         """
         self.head, self.action_size = head_for(choices, head, action_size), action_size
         expressions = [text for stream in _of_market(self.streams).values() for text in stream.expressions]
-        self.columns_read = read = tuple(columns_used(expressions, [*available, "time"]))
+        sized_by = [self.risk_expression] if self.risk_expression and head == "direct" else []
+        self.columns_read = read = tuple(columns_used(expressions + sized_by, [*available, "time"]))
         self.columns, self.choices = tuple(name for name in available if name in (*PRICES, *read)), choices
         self.volatility = Features([VOLATILITY], ["close"], name="volatility")
         self.volatility(keras.Input((None, 1), dtype="float64"))
+        self.risk = Features(sized_by, columns_used(sized_by, [*available, "time"]), name="risk") if sized_by else None
+        if self.risk:
+            self.risk.initial_state(1)  # builds it
+            self.head.sized = True
 
         self.trunks = [self._build_trunk("trunk", self.streams, plans or {})]
         if self.settings.separate_critic:
@@ -244,6 +254,11 @@ class Policy(StrategyModel):
             name: _by_asset(stream(columns, assets=assets)[:, -steps:], assets)
             for name, stream in self.market_streams().items()
         }
+        if self.risk:
+            own = tf.gather(columns, [[*self.columns, "time"].index(name) for name in self.risk.columns], axis=-1)
+            present = unfold(tf.ones_like(own[..., 0], tf.bool), assets)
+            risk, _ = self.risk.step(own, self.risk.initial_state(tf.shape(own)[0]), present)
+            encodings[RISK] = _by_asset(risk[:, -steps:], assets)
         free = tf.zeros_like(inputs["account"][..., 0], tf.bool)
         observations = AccountObservation(inputs["account"], inputs["last_action"], inputs["start"], forced=free)
         return self.unroll(encodings, observations, inputs["memory"])
@@ -260,7 +275,8 @@ class Policy(StrategyModel):
         return {name: tf.TensorSpec([None, *shape], dtype, name) for name, (shape, dtype) in specs.items()}
 
     def market_inputs(self) -> dict[str, Input]:
-        return {name: stream.as_input() for name, stream in self.market_streams().items()}
+        streams = {name: stream.as_input() for name, stream in self.market_streams().items()}
+        return streams | ({RISK: Input(self.risk)} if self.risk else {})
 
     def encode(self, segments: Mapping[str, tf.Tensor], steps: int | None = None) -> dict[str, tf.Tensor]:
         """`encode_segments`, for its streams of the market."""
@@ -279,7 +295,8 @@ class Policy(StrategyModel):
         """`unroll`, with the core's outputs [B, T, A, D] between its two results. It is for learners."""
         assets, observations = recurrent_state.shape[1], swap_time(observations)
         shown = 1 - tf.cast(observations.forced, tf.float32)[..., None]  # an asset with no bar has nothing to encode
-        encodings = {name: fold(swap_time(x) * shown, axis=1) for name, x in encodings.items()}
+        sizing = {"risk": tf.cast(swap_time(encodings[RISK])[..., 0], tf.float32)} if self.risk else {}
+        encodings = {name: fold(swap_time(x) * shown, axis=1) for name, x in encodings.items() if name != RISK}
         series, last_action = fold(observations.account, axis=1), fold(observations.last_action, axis=1)
         keep = 1 - tf.cast(tf.repeat(observations.start, assets, axis=1), tf.float32)[..., None]
 
@@ -289,10 +306,17 @@ class Policy(StrategyModel):
             output, after = trunk.unroll(encodings, series, join, before, keep)
             outputs.append(unfold(output, assets, axis=1))
             recurrent_states.append(unfold(after, assets))
-        decisions = self.head(
-            outputs[0], outputs[1] if self.settings.separate_critic else None, observations.last_action
-        )
+        critic = outputs[1] if self.settings.separate_critic else None
+        decisions = self.head(outputs[0], critic, observations.last_action, **sizing)
         return *swap_time((decisions.unless(observations.forced), outputs[0])), tf.concat(recurrent_states, axis=-1)
+
+    def _forget_training(self) -> None:
+        """Take new first weights, except in layers that are frozen."""
+        frozen = {id(weight) for layer in layers_in(self) if not layer.trainable for weight in layer.weights}
+        for weight, new in zip(self.weights, copy_of_design(self, built=True).weights, strict=True):
+            if id(weight) not in frozen:
+                weight.assign(new)
+        self.learnt_from = self.learnt_from if frozen else ()
 
     def train_statistics(self, segments: Mapping[str, tf.Tensor], recurrent_state: tf.Tensor) -> None:
         """Run the streams in training mode, so that batch normalisation follows its inputs."""
@@ -337,6 +361,7 @@ class Policy(StrategyModel):
             "plans": plans,
             "features": features,
             saved_names.KEY: builtin,
+            "risk": self.risk_expression,
             **actions,
         }
 
@@ -345,6 +370,7 @@ class Policy(StrategyModel):
             _of_market(self.streams)[name].default_to(features)
         plans = {name: Plan(**plan) for name, plan in config["plans"].items()}
         head, action_size = config.get("head", "policy"), config.get("action_size")
+        self.risk_expression = config.get("risk")
         with as_saved(saved_names.builtin_functions_in(config)):
             self.build_for(config["columns"], config["choices"], plans, head, action_size)
 

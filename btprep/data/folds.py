@@ -10,7 +10,8 @@ from pydantic import BeforeValidator, Field
 from btprep._docstrings import lists_its_fields
 from btprep._runtime.settings import Count, Settings
 from btprep.data.instruments import Instruments
-from btprep.data.splitting import read_duration, read_fraction
+from btprep.data.names import PRICES
+from btprep.data.splitting import Date, read_duration, read_fraction, split_at
 from btprep.errors import ConfigError, DataError
 
 DEFAULT_COUNT, MAX_COUNT = 5, 10_000
@@ -80,6 +81,8 @@ class Folds(Settings):
     """The length that a fold learns from, with its validation bars."""
     test: Annotated[int | str | None, BeforeValidator(_some_length)] = None
     """The length of a test period. A duration follows the calendar."""
+    start: Any = None
+    """The date on which the first test period starts. Every period from then on is a fold."""
     gap: Annotated[int | str, BeforeValidator(_length)] = 0
     """The length before each test period that is neither learnt from nor traded."""
     validation: Annotated[int | str | float, BeforeValidator(_length_or_fraction)] = 0.2
@@ -96,7 +99,10 @@ class Folds(Settings):
         """Place the folds on these times. Unless `validated`, the validation bars are trained on too."""
         if validated and not self.validation:
             raise ConfigError("validation is 0, but settings are chosen on validation bars. Give a fraction, as 0.2.")
-        edges = self._equal_edges(times) if self.test is None else self._regular_edges(times, self.test)
+        if self.start is not None:
+            edges = self._edges_from(times, _row_of(times, self.start))
+        else:
+            edges = self._equal_edges(times) if self.test is None else self._regular_edges(times, self.test)
         expand = self.train is None if self.expand is None else self.expand
         context = self.train or _back(times, edges[0], self.gap)
 
@@ -113,6 +119,27 @@ class Folds(Settings):
             validation = span(middle, end, "validation") if validated else None
             folds.append(Fold(span(start, middle, "training"), validation, span(test, stop, "testing")))
         return folds
+
+    def _edges_from(self, times: pd.DatetimeIndex, first: int) -> list[int]:
+        """As `_equal_edges`, for test periods that begin at the row `first`."""
+        if not MIN_BARS <= first <= len(times) - MIN_BARS:
+            raise _too_few(
+                times, f"leave none to {'test' if first >= MIN_BARS else 'learn from'} with start={self.start}"
+            )
+        if self.test is None:
+            count = self.count or DEFAULT_COUNT
+            return [first + (len(times) - first) * number // count for number in range(count + 1)]
+        units, size = _in_units(times, self.test)
+        starts = first + _changes((units[first:] - units[first]) // size)
+        starts = starts[
+            np.r_[True, np.diff(starts, append=len(times))[1:] >= MIN_BARS]
+        ]  # a lone bar joins the one before
+        starts = starts[np.r_[True, starts[1:] - first >= MIN_BARS]][-(self.count or len(starts)) :]
+        if len(starts) > MAX_COUNT:
+            raise ConfigError(
+                f"A period of {self.test!r} gives {len(starts):,} folds, over {MAX_COUNT:,}. Lengthen it."
+            )
+        return [*starts.tolist(), len(times)]
 
     def _equal_edges(self, times: pd.DatetimeIndex) -> list[int]:
         """Divide the bars into equal test periods. Return the row at which each starts, and then the end."""
@@ -148,12 +175,34 @@ class Folds(Settings):
         return _back(times, end, round(length * (end - start)) if isinstance(length, float) else length)
 
 
+def walking_folds(
+    times: pd.DatetimeIndex, start: Date | None, every: int | str, window: int | str | None
+) -> list[Fold]:
+    """Lay out the folds of `Agent.walk_forward` and `forecast`, from their arguments."""
+    for name, length in {"every": every, "window": 1 if window is None else window}.items():
+        try:
+            _some_length("" if length is None else length)
+        except ValueError as error:
+            raise ConfigError(f"{name} is {length!r}. {error}") from None
+    if len(times) < 2 * MIN_BARS:
+        raise DataError(f"There are only {len(times)} bars, which is too few to walk forward. Supply more.")
+    if start is None:
+        row = len(times) // 2 if window is None else _forward(times, 0, _length(window))
+        start = times[min(row, len(times) - 1)]
+    return Folds(start=start, test=every, train=window).lay_out(times, validated=False)
+
+
 def _in_units(times: pd.DatetimeIndex, length: int | str) -> tuple[np.ndarray, int]:
     """The number of the bar, day, month or so that each time lies in, and how many of those make the length."""
     if isinstance(length, int):
         return np.arange(len(times)), length
     ((unit, size),) = cast(pd.DateOffset, read_duration(length)).kwds.items()
     return times.tz_localize(None).to_period(PERIODS[unit]).asi8, size
+
+
+def _row_of(times: pd.DatetimeIndex, date: Date) -> int:
+    """Return the first row at or after a date, which is read as `split` reads it."""
+    return len(split_at(pd.DataFrame(dict.fromkeys(PRICES, 1.0), times), date)[0])
 
 
 def _changes(numbers: np.ndarray) -> np.ndarray:

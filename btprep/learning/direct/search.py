@@ -1,0 +1,61 @@
+"""How far `Direct` has come on one set of bars, and the arrays in which a run saves that."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from btprep.learning.direct.held_out import Figures
+from btprep.learning.direct.members import Member
+from btprep.learning.optimiser import OptimiserState
+from btprep.learning.trainer import Arrays, prefixed, under
+
+OF_MEMBER = "weights", "mean", "square", "updates", "smoothed"  # its optimiser's state, then its moving average
+
+
+class Checkpoint(NamedTuple):
+    """The weights to trade after a round, and how the members did on their blocks."""
+
+    weights: np.ndarray
+    score: float
+    figures: Figures
+
+
+class Search(NamedTuple):
+    """Training on one set of bars, as far as it has come."""
+
+    fingerprint: str
+    start: np.ndarray  # the policy's weights before it had learnt anything here
+    members: list[Member]
+    updates: int
+    best: Checkpoint  # of the whole rounds
+    kept: Checkpoint  # what the policy holds: that, or a better one from a round that a cap cut short
+    stale: int  # rounds since the score last rose
+    current: np.ndarray  # [members] bool: the blocks in which the present edge held, which are all that count
+    features: dict[str, float]  # as `HeldOut` has them
+
+    def to_arrays(self) -> Arrays:
+        members = zip(*([*member.optimiser, member.smoothed] for member in self.members), strict=True)
+        plain = {name: getattr(self, name) for name in ("fingerprint", "start", "updates", "stale", "current")}
+        arrays = prefixed("", plain) | prefixed("members.", dict(zip(OF_MEMBER, members, strict=True)))
+        arrays |= prefixed("features.", {"names": list(self.features), "weights": list(self.features.values())})
+        for name, (weights, score, figures) in {"best.": self.best, "kept.": self.kept}.items():
+            arrays |= prefixed(name, {"weights": weights, "score": score, **figures._asdict()})
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, saved: Arrays) -> "Search":
+        """Read what `to_arrays` gave. 0.2.0 saved no features, and counted every block."""
+
+        def checkpoint(prefix: str) -> Checkpoint:
+            own = {name: x if x.ndim else x.item() for name, x in under(prefix, saved).items()}
+            return Checkpoint(own.pop("weights"), own.pop("score"), Figures(**own))
+
+        rows = zip(*(saved[f"members.{name}"] for name in OF_MEMBER), strict=True)
+        members = [Member(OptimiserState(*row[:-1]), row[-1]) for row in rows]
+        fingerprint, updates, stale = (saved[name].item() for name in ("fingerprint", "updates", "stale"))
+        current, features = saved.get("current", np.ones(len(members), bool)), under("features.", saved).values()
+        checkpoints, named = (
+            (checkpoint("best."), checkpoint("kept.")),
+            dict(zip(*(x.tolist() for x in features), strict=True)),
+        )
+        return cls(fingerprint, saved["start"], members, updates, *checkpoints, stale, current, named)

@@ -1,0 +1,132 @@
+"""Walking forward: fit on each fold's past, and trade its test period with accounts that run through every refit."""
+
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from btprep._runtime.interrupts import uninterrupted
+from btprep._runtime.progress import open_bar
+from btprep.data.folds import Fold, Span
+from btprep.data.instruments import Instruments, as_given, by_symbol, count_bars
+from btprep.data.schema import DataFingerprint, share_covered
+from btprep.errors import BtprepWarning, DataError
+from btprep.evaluation import Result
+from btprep.evaluation.backtest import Backtester, Each
+from btprep.evaluation.doubts import Doubts
+from btprep.layers import Features
+from btprep.market.panels import Panel
+from btprep.market.state import Ledger, end_to_end, rows_of
+from btprep.simulation.cache import FeatureCache
+from btprep.strategies.strategy import RolloutState
+
+HOUR = 3600  # fits end too seldom for the bar's usual half minute to give a speed
+LINES_IN_A_LOG = 20
+
+
+class Place(NamedTuple):
+    """The rows that one account trades, over all the folds."""
+
+    cache: FeatureCache
+    panel: Panel
+    rows: range
+
+
+class Traded(NamedTuple):
+    """How far one account has come."""
+
+    state: RolloutState | None = None
+    ledgers: tuple[Ledger, ...] = ()
+    rows: int = 0
+
+
+class Walk:
+    """A walk forward as far as it has come. A fold happens whole or not at all, so a walk that is stopped can go on."""
+
+    def __init__(self, bars: Instruments, folds: Sequence[Fold], known: Sequence[DataFingerprint]) -> None:
+        """`known` are the bars that the policy had learnt from beforehand."""
+        self._bars, self._folds, self._known = bars, list(folds), known
+        self._places: dict[str, Place] = {}
+        self._accounts: dict[str, Traded] = {}
+        self._fits: list[dict[str, Any]] = []
+
+    def is_of(self, bars: Instruments, folds: Sequence[Fold]) -> bool:
+        same = list(bars) == list(self._bars) and all(x.equals(self._bars[symbol]) for symbol, x in bars.items())
+        return same and list(folds) == self._folds
+
+    def run(self, agent: Any, steps: int | None, progress: bool) -> Each[Result]:
+        """Take an `Agent` through the folds that remain, and return the result of them all."""
+        done, total = len(self._fits), len(self._folds)
+        with open_bar(f"{done}/{total} fits", done, total, quiet=not progress, speed_period=HOUR) as update:
+            for number in range(done, total):
+                fit = self._fit(agent, number, steps)
+                accounts = self._trade(agent._backtester, number)
+                with uninterrupted():
+                    self._accounts, self._fits = accounts, [*self._fits, fit]
+                logged = LINES_IN_A_LOG * (number + 1) // total > LINES_IN_A_LOG * number // total
+                update(
+                    number + 1, f"{number + 1}/{total} fits, traded to {self._folds[number].test.last:%Y-%m-%d}", logged
+                )
+        if flat := sum(fit.get("flat", False) for fit in self._fits):
+            warnings.warn(
+                f"{flat} of the {total} fits stayed flat, as their held-out profit could be luck or had faded. See "
+                "result.fits. To trade them anyway, use Direct(stay_flat=False).",
+                BtprepWarning,
+                stacklevel=3,
+            )
+        return self._results(agent._backtester, self._places)
+
+    def so_far(self, backtester: Backtester) -> Each[Result] | None:
+        """Return the result of the folds that were finished before it was stopped, if any were."""
+        return self._results(backtester, self._places_up_to(backtester, len(self._fits))) if self._accounts else None
+
+    def _fit(self, agent: Any, number: int, steps: int | None) -> dict[str, Any]:
+        """Fit the agent on one fold, and return its row of `Result.fits`."""
+        fold, began, before = self._folds[number], time.perf_counter(), agent.steps
+        bars = fold.train.cut(self._bars)
+        try:
+            agent._fit(bars, steps, None, progress=False, fold=number)
+        except DataError as error:
+            raise DataError(f"The fit for {fold.test.first.isoformat()} onwards failed. {error}") from error
+        row = {
+            "start": fold.train.first,
+            "end": fold.train.last,
+            "bars": count_bars(bars),
+            "trades_from": fold.test.first,
+        }
+        if found := agent.held_out:
+            row |= {"sharpe": found.sharpe, "t": found.t, "gross_t": found.gross_t, "flat": found.flat}
+        return row | {"steps": agent.steps - before, "seconds": time.perf_counter() - began}
+
+    def _trade(self, backtester: Backtester, number: int) -> dict[str, Traded]:
+        """Return each account as it stands at the end of this fold, once the present weights have traded it."""
+        strategy, later = backtester.strategy, self._folds[number + 1 :]
+        # What `Features` caches owes nothing to a trainable weight. A forecaster's model is part of its input.
+        if not self._places or not all(isinstance(each.features, Features) for each in strategy.inputs.values()):
+            self._places = self._places_up_to(backtester, len(self._folds))
+        accounts = {}
+        for key, (cache, panel, rows) in self._places.items():
+            accounts[key] = account = self._accounts.get(key, Traded())
+            due = panel.times[-len(rows) :].searchsorted(later[0].test.first) if later else len(rows)
+            if own := rows[account.rows : due + -due % strategy.stride]:
+                state, ledger = backtester.engines.resume(cache, own, account.state)
+                accounts[key] = Traded(state, (*account.ledgers, ledger), account.rows + len(own))
+        return accounts
+
+    def _places_up_to(self, backtester: Backtester, folds: int) -> dict[str, Place]:
+        whole = Span(self._folds[0].test.first, self._folds[folds - 1].test.last)
+        history = {symbol: x[x.index < whole.first] for symbol, x in self._bars.items()}
+        return by_symbol(backtester.for_each_account(whole.cut(self._bars), history, Place))
+
+    def _results(self, backtester: Backtester, places: dict[str, Place]) -> Each[Result]:
+        return as_given({key: self._result(backtester, place, self._accounts[key]) for key, place in places.items()})
+
+    def _result(self, backtester: Backtester, place: Place, account: Traded) -> Result:
+        panel = place.panel
+        result = backtester._result_of(panel, rows_of(end_to_end(account.ledgers), slice(len(place.rows))))
+        seen = share_covered(self._known, result.closes.where(result.opens.notna()))  # no fit here saw what it traded
+        result = replace(result, trained_on=seen, fits=pd.DataFrame(self._fits).rename_axis("fit"))
+        return Doubts(backtester.market, panel, backtester.strategy.columns_read).attach(result)
