@@ -48,6 +48,14 @@ def test_a_trader_goes_on_from_its_state_as_it_did(name):
     assert_as_it_was(stepped(agent.live(RELEASE / f"{name}.state"), days), name, "live")
 
 
+def test_a_rule_and_its_state_that_were_saved_under_numpy_2_0_go_on_alike(tmp_path):
+    """That NumPy stored `savez`'s argument `allow_pickle` as an array. The samples are otherwise those of "futures"."""
+    older = RELEASE.with_name("0.2.0-numpy-2.0")
+    agent = bp.load(older / "futures")
+    agent.live(older / "futures.state").save(tmp_path / "state")
+    assert_as_it_was(stepped(agent.live(tmp_path / "state"), days_of(ASSETS["a"])[STATE_AT:]), "futures", "live")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MORE_STEPS)
 def test_a_learner_trains_on_as_it_did(name):

@@ -241,12 +241,3 @@ def test_a_run_that_a_command_is_writing_is_never_replaced(run):
         agent.save(run, overwrite=True)
     assert (run / "agent.keras").read_bytes() == before
     agent.save(run)
-
-
-def test_a_rule_that_was_saved_under_an_older_numpy_opens(tmp_path):
-    """Before 2.2, `savez` stored its argument `allow_pickle` as an array."""
-    run, arrays = shutil.copytree(SAMPLE.parent / "0.2.0" / "futures", tmp_path / "run"), io.BytesIO()
-    with zipfile.ZipFile(arrays, "w") as archive, archive.open("allow_pickle.npy", "w") as member:
-        np.save(member, False)
-    rewrite(run, "training.npz", lambda _: arrays.getvalue())
-    assert bp.load(run).policy.expression == "sign(close - sma(close, 6))"
