@@ -68,7 +68,9 @@ nav:
   - Reference:
       - Glossary: glossary.md
       - Market: market.md
-      - Orders and sizing: orders.md
+      - Instruments and money: instruments.md
+      - Portfolios: portfolios.md
+      - Orders: orders.md
       - Layers and expressions: layers.md
       - Policies: policies.md
       - Learners: learners.md

@@ -43,7 +43,7 @@ _HOMES = {
     "learning.workers.pool": ["Workers"],
     "live.cerebro": ["AgentStrategy"],
     "live.trader": ["Trader"],
-    "market": ["Market", "Column", "Outcome"],
+    "market": ["Market", "Column", "Cost", "Impact", "Outcome", "Sizer"],
     "strategies.ensembles": ["Ensemble"],
     "strategies.forecasters": ["Forecaster"],
     "strategies.rules": ["Rule"],

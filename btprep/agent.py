@@ -404,7 +404,7 @@ class Agent:
             trader = agent.live().warm_up(train)
             print(trader.step(test.iloc[0]), trader.order)
         """
-        model = CompiledModel(*self._tradable())
+        model = CompiledModel(*self._tradable(), in_market=lambda market: as_strategy(self.policy, market))
         return Trader(model, state, symbols=symbols, take_over=take_over, journal=journal, all_closed=all_closed)
 
     def export(self, path: str | PathLike, *, symbols: Sequence[str] | None = None, overwrite: bool = False) -> None:

@@ -17,6 +17,8 @@ TOPICS = (
     "assets",
     "policies",
     "market",
+    "instruments",
+    "portfolios",
     "orders",
     "learners",
     "judging",

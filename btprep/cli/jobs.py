@@ -127,7 +127,7 @@ class Job(Settings):
         return parts
 
     def bound_to(self, parts: JobBars) -> Self:
-        """Return the job with the fingerprint and the formats of these bars. Refuse them if it has trained on others."""
+        """Return the job with the fingerprint and the formats of these bars. Refuse them if it trained on others."""
         found = fingerprint(parts.history)
         if self.fingerprint not in (None, self._fingerprint_on_vendor_scale() if self.vendor_scale else found):
             raise DataError(

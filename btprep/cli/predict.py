@@ -23,6 +23,10 @@ def _of_the_account(text: str) -> Any:
     return typer.Option(help=text, metavar="NUMBER|COLUMN", rich_help_panel="A real account")
 
 
+def _of_symbols(text: str) -> Any:
+    return typer.Option(help=text, metavar="A,B")
+
+
 @with_read_options
 def predict(
     run: Run,
@@ -32,6 +36,8 @@ def predict(
     take_over: Annotated[Path | None, typer.Option(help="Another agent's state, whose account goes on.")] = None,
     skip_seen: Annotated[bool, typer.Option("--skip-seen", help="Pass over bars that are not after the last.")] = False,
     symbols: Symbols = None,
+    add: Annotated[str | None, _of_symbols("Trade these too, warmed up on their bars in --history or DATA.")] = None,
+    remove: Annotated[str | None, _of_symbols("Stop trading these, and order their sale.")] = None,
     code: Code = None,
     all_closed: Annotated[bool, typer.Option("--all-closed", help="No bar in the input is still forming.")] = False,
     restate: Annotated[list[str] | None, typer.Option(help="Go on from this history, as after a split.")] = None,
@@ -59,6 +65,9 @@ def predict(
     find_files(files)  # so that a wrong path is refused before TensorFlow loads
     if state and journal and state.resolve() == journal.resolve():
         raise ConfigError(f"--state and --journal both name {state}. Give each a file of its own.")
+    joining, leaving = split_symbols(add) or [], split_symbols(remove) or []
+    if both := set(joining) & set(leaving):
+        raise ConfigError(f"--add and --remove both name {min(both)}. Choose one.")
     with ExitStack() as locks:
         for kept in filter(None, (state, journal)):
             refusal = f"Another btprep predict is using {kept}. Wait for it to end, or give this one its own file."
@@ -72,7 +81,7 @@ def predict(
         given, digest = merge_options(inherited, reading), digest_of(run)
         warn = partial(warnings.warn, category=BtprepWarning)
         account = RealAccount.from_flags(units=units, equity=equity, entry=entry)
-        if state and resuming and files and skip_seen and not (restate or resume or confirm):
+        if state and resuming and files and skip_seen and not (restate or resume or confirm or add or remove):
             earlier, size = read_state(state), (read_manifest(run)["bars"] or {}).get("bar_seconds", 0)
             if earlier.header.run == digest and is_up_to_date(earlier, files, history or [], given, size, warn):
                 return
@@ -90,6 +99,7 @@ def predict(
         predictor = Predictor(trader, state, options, skip_seen, partial(print, flush=True), warn, account, confirm)
         if resume:
             trader.resume()
+        predictor.change_symbols(joining, leaving, [history or [], files])
         if restate:
             predictor.restate(restate)
         if history:

@@ -7,7 +7,7 @@ takes it off whatever comes out.
 import functools
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -128,7 +128,7 @@ class Alignment(NamedTuple):
 
     times: int
     places: dict[str, np.ndarray]  # [n] for each symbol: the number of each row's time
-    present: dict[str, np.ndarray]  # [n] bool: the row is a bar of the instrument's own, and not carried forward
+    present: dict[str, np.ndarray]  # [n] bool: the row is a member's own bar, and not carried forward
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +139,8 @@ class Universe:
     """What each one's features read."""
     bars: Instruments
     """Each one's own bars."""
+    members: Mapping[str, pd.Index] = field(default_factory=dict)
+    """The times at which each counts in a cross-section. One that is not named counts on all of its own bars."""
 
     @classmethod
     def of(cls, given: Any) -> "Universe":
@@ -157,10 +159,10 @@ class Universe:
 
     def map(self, function: Callable[[str, pd.DataFrame], pd.DataFrame]) -> "Universe":
         """The same with each frame changed by `function(symbol, frame)`."""
-        return Universe({symbol: function(symbol, frame) for symbol, frame in self.frames.items()}, self.bars)
+        return replace(self, frames={symbol: function(symbol, frame) for symbol, frame in self.frames.items()})
 
     def only(self, symbols: Iterable[str]) -> "Universe":
-        return Universe({symbol: self.frames[symbol] for symbol in symbols}, self.bars)
+        return replace(self, frames={symbol: self.frames[symbol] for symbol in symbols})
 
     @functools.cached_property
     def alignment(self) -> Alignment:
@@ -169,7 +171,8 @@ class Universe:
             require_comparable(own)
         times = all_times(self.frames.values())
         places = {symbol: times.get_indexer(frame.index) for symbol, frame in self.frames.items()}
-        return Alignment(len(times), places, {x: _among(self.frames[x].index, own[x].index) for x in own})
+        counted = {x: own[x].index.intersection(self.members[x]) if x in self.members else own[x].index for x in own}
+        return Alignment(len(times), places, {x: _among(self.frames[x].index, counted[x]) for x in own})
 
 
 def _among(times: pd.Index, others: pd.Index) -> np.ndarray:

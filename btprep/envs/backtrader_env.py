@@ -102,13 +102,13 @@ class Backtrader:
         with timer("backtrader"):
             self._adapter.submit(cerebro.row, order(quick, self._market, before, positions, self._market_data.at(rows)))
             cerebro.advance()
-            fills = self._adapter.settle()
+            entry = self._adapter.settle()
             self._readings.take(cerebro.strategy)
             own_reward = reward_of(cerebro.strategy)
         if cerebro.asked_to_stop:
             self._adapter.account = self._adapter.account._replace(halted=np.ones((1, 1), bool))
         self.account = self._adapter.account
-        return rewards(self._market, before, self.account, fills) if own_reward is None else np.array([own_reward])
+        return rewards(self._market, before, entry) if own_reward is None else np.array([own_reward])
 
     def close(self) -> None:
         cerebro, self._cerebro = self._cerebro, None

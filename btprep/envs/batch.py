@@ -70,9 +70,9 @@ class Simulator:
     def trade(self, which: np.ndarray, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         market, before = self._market, self.account
         ordered = order(quick, market, before, positions, self._bars_at(rows))
-        after, fills = settle(quick, market, ordered, self._bars_at(rows + which))
-        self._update(which, after)
-        return np.where(which, rewards(market, before, after, fills), 0.0)
+        entry = settle(quick, market, ordered, self._bars_at(rows + which))
+        self._update(which, entry.after)
+        return np.where(which, rewards(market, before, entry), 0.0)
 
     def close(self) -> None:
         pass

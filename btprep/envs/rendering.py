@@ -16,8 +16,9 @@ MOST_NAMED = 8  # assets in a legend
 def draw(market_data: MarketData, row: int, trail: np.ndarray) -> np.ndarray:
     """RGB [540, 960, 3]. `trail` has the equity and then each asset's size, at each close up to that of `row`."""
     rows, symbols = slice(row + 1 - len(trail), row + 1), list(market_data.locate(row)[0].instruments)
-    close = pd.DataFrame(market_data.bars.close[rows], market_data.times[rows].tz_localize(None), symbols)
-    equity, held = trail[:, 0], trail[:, 1:] * close / trail[0, 0]
+    bars = market_data.at(rows)
+    close = pd.DataFrame(bars.adjusted_close, market_data.times[rows].tz_localize(None), symbols)
+    equity, held = trail[:, 0], 0 * close + bars.value(trail[:, 1:], bars.close) / trail[0, 0]
 
     figure = Figure((9.6, 5.4), dpi=100, layout="constrained")
     top, middle, bottom = figure.subplots(3, sharex=True, height_ratios=[2.4, 1, 1.4])

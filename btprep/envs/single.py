@@ -28,7 +28,7 @@ class Single(Batch):
     def __init__(self, settings: EnvSettings, tables: Tables, make_engine: Callable[[MarketData], Engine]) -> None:
         super().__init__(settings, tables, make_engine)
         market = self._market
-        unusual = market.one_account or callable(market.reward) or self._rendering
+        unusual = market.one_account or market.costs or market.sizing or callable(market.reward) or self._rendering
         self._simulator = self.engine if isinstance(self.engine, Simulator) and not unusual else None
         self._ahead: tuple[int, Account, Bar] | None = None
 
@@ -47,14 +47,14 @@ class Single(Batch):
         position, reward = self.actions.position(action), 0.0
         for _ in range(market.decide_every):
             before, ordered = account, order(scalars, market, account, position, bar)
-            account, _ = settle(scalars, market, ordered, bar := bar_at(row := row + 1))
+            account = settle(scalars, market, ordered, bar := bar_at(row := row + 1)).after
             reward += float(named_reward(market, before, account))
         if is_over(market, account):
             return None
         self._ahead = row, account, bar
         info = {"time": self._times[row], "symbol": self._symbols[0], "equity": account.equity}
         info["target"], info["size"] = np.array([account.target]), np.array([account.size])
-        return self._observer.of_scalars(row, account), reward, False, False, info
+        return self._observer.of_scalars(row, account, bar), reward, False, False, info
 
     def reset(self, *arguments: Any, **options: Any) -> None:
         self._catch_up()

@@ -9,13 +9,15 @@ import pandas as pd
 from btprep.errors import counted
 from btprep.evaluation.result import Result
 from btprep.market.settings import EXITS, Market
+from btprep.market.state import FORCED_ORDERS
 
 TOLERANCE = 1e-9
 
 # backtrader has none of these, so both engines run btprep's own code for them.
 OWN_RULES = (
     *("leverage", "lot", "decide_every", "hours", *EXITS, "max_drawdown", "max_profit", "pair", "spread", "funding"),
-    *("neutral", "target_volatility", "band", "rebalance", "tradable", "maker_fee", "unit_fee"),
+    *("neutral", "target_volatility", "band", "rebalance", "tradable", "maker_fee", "unit_fee", "allocation"),
+    *("universe", "sizing", "max_weight", "max_leverage", "fx", "margin_rate", "cash_rate", "costs"),
 )
 # With `intrabar`, exits are backtrader's own Stop and Limit orders, but for these.
 OWN_RULES_OF_EXITS = "the levels of exits", "exits on the bar of a fill", "which order fills first within a bar"
@@ -83,14 +85,21 @@ def compare(simulator: Result, backtrader: Result) -> Audit:
     for one, other in ([x.frame.filter(regex="^target") for x in pair], [x.exposures for x in pair]):
         apart |= ~np.isclose(one, other, rtol=TOLERANCE, atol=TOLERANCE).all(axis=1)
     first = simulator.frame.index[apart.argmax()] if apart.any() else None
-    return Audit(simulator, backtrader, first, float(gaps.max()), _unchecked(simulator.market))
+    return Audit(simulator, backtrader, first, float(gaps.max()), _unchecked(simulator))
 
 
-def _unchecked(market: Market) -> tuple[str, ...]:
-    used = [name for name in OWN_RULES if getattr(market, name) != Market.model_fields[name].default]
+def _unchecked(result: Result) -> tuple[str, ...]:
+    """The rules that were in use, of those that backtrader cannot judge."""
+    market, usual = result.market, Market.model_fields
+    used = [name for name in OWN_RULES if getattr(market, name) not in (usual[name].default, 0)]
     if market.intrabar and market.exits:
         used = [*(name for name in used if name not in EXITS), *OWN_RULES_OF_EXITS]
-    return "sizing", "ruin", *used
+    events = {
+        "interest on borrowed cash": market.interest and market.margin_rate is None,
+        "splits, dividends and rolls": not result.traded_closes.equals(result.closes) or "roll" in result.costs,
+        **{kind: kind in result.trades.get("order", pd.Series()).to_numpy() for kind in FORCED_ORDERS},
+    }
+    return tuple(dict.fromkeys(["sizing", "ruin", *used, *(name for name, happened in events.items() if happened)]))
 
 
 def _state_at(result: Result, time: pd.Timestamp) -> str:

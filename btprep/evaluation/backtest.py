@@ -14,9 +14,10 @@ from btprep.data.bars import with_history
 from btprep.data.instruments import Instruments, as_instruments, is_lone
 from btprep.data.schema import share_covered
 from btprep.errors import BtprepWarning, ConfigError, DataError, suggest
+from btprep.evaluation.accounting import result_of
 from btprep.evaluation.audit import Audit, compare
 from btprep.evaluation.doubts import Doubts
-from btprep.evaluation.result import Result, result_of
+from btprep.evaluation.result import Result
 from btprep.market import Market
 from btprep.market.accounts import Accounts, traded_symbols
 from btprep.market.panels import Panel, available_columns

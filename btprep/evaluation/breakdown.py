@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from btprep.evaluation.record import BacktestRecord
-from btprep.market.broker import EQUITY_FLOOR
+from btprep.market.state import EQUITY_FLOOR
 
 MOST_DRAWS, FEWEST_DRAWS = 199, 19
 BARS_IN_ALL_DRAWS = 4_000_000  # long tests get fewer draws, so that none takes long
@@ -36,8 +36,8 @@ class Breakdown(NamedTuple):
 
 
 def break_down(result: BacktestRecord) -> Breakdown:
-    equity, values = result.frame["equity"].to_numpy(), result.trades["size"].abs() * result.trades["price"]
-    traded = result.market.multiplier * values.groupby(level=0).sum().reindex(result.frame.index, fill_value=0)
+    equity, values = result.frame["equity"].to_numpy(), result.trades["value"]
+    traded = values.groupby(level=0).sum().reindex(result.frame.index, fill_value=0)
     opens, closes = result.opens.to_numpy(), result.closes.ffill().to_numpy()
     basis = np.where(equity > 0, equity, EQUITY_FLOOR * result.market.cash)  # what the exposures are shares of
     units = result.exposures.to_numpy() * basis[:, None] / closes
@@ -79,7 +79,7 @@ def _resting_fills(result: BacktestRecord) -> Iterator[np.ndarray]:
         table = np.zeros((2, *result.closes.shape))
         assets = result.closes.columns.get_indexer(fills["symbol"]) if "symbol" in fills else 0
         table[:, result.frame.index.get_indexer(fills.index), assets] = (
-            result.market.multiplier * fills["size"],
+            np.sign(fills["size"]) * fills["value"] / fills["price"],
             fills["quote"],
         )
         yield table

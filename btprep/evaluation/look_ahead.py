@@ -21,7 +21,8 @@ from btprep.market.accounts import traded_symbols
 
 TARGETS, TRADABLE = "targets", "tradable"  # what `Market.trusted` may name, besides columns
 TARGET_COLUMN = "btprep_target"  # in which targets that were made elsewhere ride on the bars, for a rule to read
-OWN_COLUMNS = *PRICES, "raw_close", "volume", "time", TARGET_COLUMN
+RENEWED_COLUMN = "btprep_renewed"  # and which marks those that are new orders
+OWN_COLUMNS = *PRICES, "raw_close", "volume", "time", TARGET_COLUMN, RENEWED_COLUMN
 
 # By horizon in bars, the most correlation that a real signal has with the return. Real ones seldom pass 0.1 over one
 # bar, and gain with the horizon. A leak of any length gives over 0.5 at one of these.

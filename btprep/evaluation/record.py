@@ -1,12 +1,14 @@
 """The tables of a backtest, from which its statistics and its verdict are worked out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pandas as pd
 
 from btprep.market import Market
 
+# The fields that have a row for each bar.
+TABLES = "frame", "opens", "closes", "traded_closes", "units", "exposures", "gains", "costs"
 EVENTS = "carried", "unfilled", "ambiguous"  # the fields that list bars
 DOUBTS = "look_ahead", "caveats"  # and those that list sentences
 
@@ -33,3 +35,10 @@ class BacktestRecord:
     trials: int = 1
     look_ahead: Sequence[str] = ()
     caveats: Sequence[str] = ()
+    traded_closes: pd.DataFrame = field(default_factory=pd.DataFrame)
+    units: pd.DataFrame = field(default_factory=pd.DataFrame)
+    gains: pd.DataFrame = field(default_factory=pd.DataFrame)
+    by_asset: pd.DataFrame = field(default_factory=pd.DataFrame)
+    risk_free: pd.Series = field(default_factory=lambda: pd.Series(dtype=float, name="risk_free"))
+    delistings: pd.DataFrame = field(default_factory=pd.DataFrame)
+    limited: Mapping[str, int] = field(default_factory=dict)

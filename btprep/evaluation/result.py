@@ -1,6 +1,7 @@
 """What a backtest found: made from an engine's ledger, and joined to the backtests before and after it."""
 
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -9,35 +10,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import by_symbol, is_lone
-from btprep.data.spacing import epoch_seconds
+from btprep.data.instruments import by_symbol
 from btprep.errors import BtprepWarning, DataError
 from btprep.evaluation.baselines import Comparison
 from btprep.evaluation.benchmark import Prices
-from btprep.evaluation.breakdown import returns_of, units_bought_and_held
-from btprep.evaluation.record import DOUBTS, EVENTS, BacktestRecord
-from btprep.evaluation.round_trips import History, round_trips, trade_statistics
+from btprep.evaluation.breakdown import returns_of
+from btprep.evaluation.record import EVENTS, TABLES, BacktestRecord
+from btprep.evaluation.round_trips import trade_statistics
 from btprep.evaluation.statistics import profit, total_return
 from btprep.evaluation.summary import summary_of
 from btprep.evaluation.verdict import Verdict, all_of, judge, share_trained_on
 from btprep.evaluation.wording import events, in_words
-from btprep.market import Market, hours
-from btprep.market.accounts import names_positions
-from btprep.market.broker import costs, fee_for, floored, is_ruined, worth
-from btprep.market.exits import levels, passes, slipped
-from btprep.market.panels import Panel
-from btprep.market.state import (
-    LIMIT,
-    Account,
-    Bar,
-    Fills,
-    Ledger,
-    end_to_end,
-    no_fills,
-    open_accounts,
-    order_types,
-    rows_of,
-)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,8 +28,6 @@ if TYPE_CHECKING:
     from btprep.evaluation.reports.page import Page
 
 MOST_IN_LEGEND = 10  # beyond that, the colours repeat
-
-TABLES = "frame", "trades", "opens", "closes", "exposures", "costs"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -56,19 +37,27 @@ class Result(BacktestRecord):
     Attributes:
         frame: a row for each decision: the `close`, the `target` chosen at it, the `equity` there, and the equity of
             `buy_and_hold`.
-        trades: a row for each fill: its `size` in units (negative for a sale), `price`, `fee`, and the `target` that it
-            served. A portfolio's or a pair's also have the `symbol`. Where orders may rest, each has the type of its
-            `order` and its `quote`, which is the price before slippage.
+        trades: a row for each fill: its `size` in real units (negative for a sale), `price`, `fee`, the `target` that
+            it served, and its `value` in money. A portfolio's or a pair's also have the `symbol`. Where orders may rest
+            or one was forced, each has the type of its `order` and its `quote`, which is the price before slippage.
         round_trips: a row for each time in the market, from opening a position to closing or reversing it. It has the
             `side` (1 or -1), `entry_time`, `exit_time`, the mean `entry_price` and `exit_price`, the `bars` between the
             two times, the net `profit` in money, the `best` and `worst` excursion as shares of the entry price, and
-            what led to the `exit`. A portfolio's also have the `symbol`. The profits add up to the result's.
-        opens: a column for each asset, NaN on a bar that it lacks.
-        closes: a column for each asset, carried over a bar that it lacks, and NaN before it lists.
-        exposures: the value held in each asset at each close, as a share of equity. Negative is short.
-        costs: what each bar cost in money: `fee`, `slippage`, `spread`, `interest` and `funding`.
+            what led to the `exit`. A portfolio's also have the `symbol`. The profits, with any interest on
+            cash, add up to the result's.
+        opens: a column for each asset, of adjusted prices. It is NaN on a bar that the asset lacks.
+        closes: the same for closes, which are carried over a bar that the asset lacks, and NaN before it lists.
+        traded_closes: the same as they were traded, before any adjustment.
+        units: the real units held of each asset at each close.
+        exposures: the value held in each asset at each close, as a fraction of equity. Negative is short.
+        gains: what each asset earned on each bar before costs, in money.
+        costs: what each bar cost in money: `fee`, `slippage`, `spread`, `interest`, `funding`, and any other in use.
+        by_asset: `profit` with a row for each asset, which add up to the account's. Interest on cash has its own row.
+        risk_free: the return of cash over each bar after the first. It is empty if the market has no `cash_rate`.
+        delistings: a row for each asset that left: its `symbol`, `price`, delisting `return` and the `units` sold.
+        limited: for each cap or scaling that changed what the strategy asked for, on how many bars it did.
         ruined_at: the bar at whose close the account was ruined, if it was.
-        halted_at: the bar at whose close ruin, `max_drawdown` or `max_profit` ended trading, if one did.
+        halted_at: the bar at whose close ruin, the margin, `max_drawdown` or `max_profit` ended trading, if one did.
         carried: the bars after which a position was carried outside the trading hours, for want of a bar to leave on.
         unfilled: the bar of each limit order that lapsed unfilled.
         ambiguous: the bar of each stop that was taken to come first, though the bar reached the take-profit too.
@@ -220,96 +209,6 @@ class Result(BacktestRecord):
         ) + "".join(f"\n{text}" for text in (*self.look_ahead, self.advice) if text)
 
 
-def result_of(market: Market, panel: Panel, ledger: Ledger) -> Result:
-    """The result of a ledger that covers the last rows of the panel."""
-    rows = np.s_[len(panel) - len(ledger.after.equity) :]
-    times, bars, symbols = panel.times[rows], panel.at(rows), list(panel.instruments)
-    opening = open_accounts(market, 1, len(symbols))
-    start = Ledger(opening, no_fills(market, opening.size))
-    whole = end_to_end([start, start, ledger])
-    # Now as they stood at each close, after that bar's fills, and at the close before.
-    (account, fills), before = rows_of(whole, np.s_[1:-1]), rows_of(whole.after, np.s_[:-2])
-    paid = costs(np, market, before, fills, bars)
-
-    def by_asset(values: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame(values, times, ["price"] if is_lone(symbols) else symbols)
-
-    closes = np.where(np.logical_or.accumulate(panel.bars.present)[rows], bars.close, np.nan)
-    frame = {
-        **_named("target", ledger.after.target, symbols if names_positions(market) else None),
-        "equity": account.equity[:, 0],
-        **_named("close", closes, symbols if market.one_account else None),
-        "buy_and_hold": _buy_and_hold(market, bars),
-    }
-    halted = np.flatnonzero(account.halted)[:1]
-    ruined = halted[is_ruined(market, account.equity[halted, 0])]
-    return Result(
-        frame=pd.DataFrame(frame, times),
-        trades=_trades(market, times, symbols, account, fills, bars),
-        ruined_at=times[ruined[0]] if len(ruined) else None,
-        halted_at=times[halted[0]] if len(halted) else None,
-        opens=by_asset(np.where(bars.present, bars.open, np.nan)),
-        closes=by_asset(closes),
-        exposures=by_asset(worth(market, account.size, bars.close) / floored(np, market, account.equity)),
-        costs=pd.DataFrame({name: x.sum(axis=1) for name, x in paid._asdict().items()}, times),
-        carried=_carried(market, times, account.size),
-        market=market,
-        name=str(panel.instruments[symbols[0]].attrs.get("name", "")) if is_lone(symbols) else "",
-        round_trips=round_trips(market, History(times, symbols, bars, before, account, fills, paid)),
-        unfilled=times[_unfilled(account, fills, bars).nonzero()[0]],
-        ambiguous=times[_ambiguous(market, account, fills, bars).nonzero()[0]],
-    )
-
-
-def _named(name: str, values: np.ndarray, symbols: list[str] | None) -> dict[str, np.ndarray]:
-    return dict(zip([f"{name}_{symbol}" for symbol in symbols] if symbols else [name], values.T, strict=False))
-
-
-def _trades(
-    market: Market, times: pd.DatetimeIndex, symbols: list[str], account: Account, fills: Fills, bars: Bar
-) -> pd.DataFrame:
-    kinds = order_types(market)
-    size, price, quote = (np.stack(each, axis=1) for each in zip(*(fills[kind] for kind in kinds), strict=True))
-    fee = np.stack([fee_for(market, kind, fills[kind], bars) for kind in kinds], axis=1)
-    where = rows, kind, assets = np.nonzero(size)
-    columns = {"size": size[where], "price": price[where], "fee": fee[where], "target": account.target[rows, assets]}
-    columns |= {"symbol": np.array(symbols)[assets]} if market.one_account else {}
-    columns |= {"order": np.array(kinds)[kind], "quote": quote[where]} if len(kinds) > 1 else {}
-    return pd.DataFrame(columns, times[rows])
-
-
-def _unfilled(account: Account, fills: Fills, bars: Bar) -> np.ndarray:
-    return bars.present & (account.working[LIMIT] > 0) & (fills["limit"].size == 0) if "limit" in fills else np.zeros(0)
-
-
-def _ambiguous(market: Market, account: Account, fills: Fills, bars: Bar) -> np.ndarray:
-    """Where a stop filled after the open, on a bar that passed the take-profit too."""
-    if "take_profit" not in fills:
-        return np.zeros(0)
-    stops = [fills[name] for name in market.exits if name != "take_profit"]
-    side = -np.sign(sum((np.where(x.quote == bars.open, 0, x.size) for x in stops), np.zeros_like(account.size)))
-    level = levels(np, market, account._replace(size=side))["take_profit"]
-    return passes(side, np.where(side > 0, bars.high, bars.low), level)
-
-
-def _buy_and_hold(market: Market, bars: Bar) -> np.ndarray:
-    """The equity of buying and holding, at the same costs."""
-    size = units_bought_and_held(market.cash / market.multiplier, bars.close, bars.present)
-    bought = np.diff(size, axis=0, prepend=0)
-    fill = slipped(np, bought, bars.open, bars)
-    paid = costs(np, market, open_accounts(market, 1)._replace(size=size - bought), {"market": fill}, bars)
-    spent = np.cumsum(worth(market, bought, fill.price) + paid.fee + paid.spread + paid.funding, axis=0)
-    return market.cash + (worth(market, size, bars.close) - spent).sum(axis=1)
-
-
-def _carried(market: Market, times: pd.DatetimeIndex, size: np.ndarray) -> pd.DatetimeIndex:
-    """The bars that closed with a position, though the next was after the hours had ended."""
-    if not market.hours:
-        return times[:0]
-    seconds = epoch_seconds(times)
-    return times[:-1][(size[:-1] != 0).any(axis=1) & (seconds[1:] >= hours.ends(market.hours, seconds)[:-1])]
-
-
 def stitch(results: Sequence[Result]) -> Result:
     """Consecutive backtests as one, each begun flat with the equity that the last one left."""
     for earlier, later in pairwise(results):
@@ -321,13 +220,17 @@ def stitch(results: Sequence[Result]) -> Result:
     parts = list(map(_scaled, results, _scales(results, "equity"), _scales(results, "buy_and_hold")))
     return replace(
         results[0],
-        **{name: pd.concat([getattr(part, name) for part in parts]) for name in TABLES},
+        **{name: pd.concat([getattr(part, name) for part in parts]) for name in (*TABLES, "trades", "delistings")},
+        by_asset=pd.concat([part.by_asset for part in parts]).groupby(level=0, sort=False).sum(),
+        risk_free=pd.concat([part.risk_free for part in parts]),
+        limited=dict(sum((Counter(part.limited) for part in parts), Counter())),
         ruined_at=next((part.ruined_at for part in parts if part.ruined_at), None),
         halted_at=next((part.halted_at for part in parts if part.halted_at), None),
         round_trips=pd.concat([part.round_trips for part in parts], ignore_index=True),
         **{name: _joined([getattr(part, name) for part in parts]) for name in EVENTS},
         trained_on=share_trained_on(parts),
-        **{name: all_of(parts, name) for name in DOUBTS},
+        look_ahead=all_of(parts, "look_ahead"),
+        caveats=all_of(parts, "caveats"),
     )
 
 
@@ -347,8 +250,8 @@ def _scaled(result: Result, scale: float, market_scale: float) -> Result:
     return replace(
         result,
         frame=frame.assign(equity=scale * frame["equity"], buy_and_hold=market_scale * frame["buy_and_hold"]),
-        trades=trades.assign(size=scale * trades["size"], fee=scale * trades["fee"]),
-        costs=scale * result.costs,
+        trades=trades.assign(**{name: scale * trades[name] for name in ("size", "fee", "value") if name in trades}),
+        **{name: scale * getattr(result, name) for name in ("costs", "gains", "units", "by_asset")},
         round_trips=trips.assign(profit=scale * trips["profit"]) if len(trips) else trips,
         opens=result.opens.iloc[1:].reindex(frame.index),  # no position could be held over its first bar
     )

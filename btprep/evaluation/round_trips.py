@@ -7,9 +7,9 @@ import pandas as pd
 
 from btprep.market import Market
 from btprep.market.accounts import first_leg
-from btprep.market.broker import fee_for, worth
+from btprep.market.costs import CashInterest
 from btprep.market.exits import hit_at_close
-from btprep.market.state import OWN_ORDERS, Account, Bar, Costs, Fills, order_types
+from btprep.market.state import HOLDING, ORDER_TYPES, OWN_ORDERS, Account, Bar, Charges, Fills, rows_of
 
 
 class History(NamedTuple):
@@ -21,7 +21,9 @@ class History(NamedTuple):
     before: Account  # at the last close
     after: Account  # at this one
     fills: Fills
-    costs: Costs
+    charges: Charges
+    carried: np.ndarray  # the units that were brought into the bar, after any split or dividend
+    transfers: np.ndarray  # the cash that those, a roll or a new fx rate brought in
 
 
 class Executions(NamedTuple):
@@ -33,7 +35,7 @@ class Executions(NamedTuple):
     before: np.ndarray  # units held
     after: np.ndarray
     price: np.ndarray
-    unit_cost: np.ndarray  # the commission and spread on each unit
+    unit_cash: np.ndarray  # what each unit brought in, net of its costs. A purchase's is negative.
 
 
 def round_trips(market: Market, history: History) -> pd.DataFrame:
@@ -57,18 +59,28 @@ def round_trips(market: Market, history: History) -> pd.DataFrame:
         return whole
 
     last, reasons = at_exit(x.row, len(times) - 1), at_exit(_reasons(market, history, x), "open")
-    units, unsold = summed(added, 1, trip), np.where(reasons == "open", abs(history.after.size[-1, asset]), 0)
-    entry = summed(added, x.price, trip) / units
-    exit_ = (summed(taken, x.price, trip - starts) + unsold * bars.close[-1, asset]) / units
-    carrying = np.cumsum(history.costs.interest + history.costs.funding, axis=0)
-    paid = summed(added, x.unit_cost, trip) + summed(taken, x.unit_cost, trip - starts)
-    profit = worth(market, side * units, exit_ - entry) - paid - (carrying[last, asset] - carrying[first, asset])
+    unsold = np.where(reasons == "open", abs(history.after.size[-1, asset]), 0)
+    scale = np.broadcast_to(bars.scale, bars.close.shape)
 
+    def mean_prices(prices: np.ndarray, last_closes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        sold = summed(taken, prices, trip - starts) + unsold * last_closes[asset]
+        return summed(added, prices, trip) / summed(added, 1, trip), sold / (summed(taken, 1, trip - starts) + unsold)
+
+    entry, exit_ = mean_prices(x.price, bars.close[-1])
+    held_costs = [amount for name, amount in history.charges[HOLDING].items() if name != CashInterest.name]
+    carrying = np.cumsum(history.transfers - sum(held_costs), axis=0)
+    left = side * unsold * bars.value(1.0, bars.close)[-1, asset]
+    profit = summed(added, x.unit_cash, trip) + summed(taken, x.unit_cash, trip - starts) + left
+    profit += carrying[last, asset] - carrying[first, asset]
+
+    # Excursions are measured in adjusted prices, in which a split or a roll is no move.
+    prices, lows, highs = x.price / scale[x.row, x.asset], bars.low / scale, bars.high / scale
+    means = mean_prices(prices, bars.close[-1] / scale[-1])
     held = first + (x.kind[starts] != "market"), last + (reasons == "open")  # the bars that it was held all through
     # A limit's own bar surely went on to its worst price, if the position outlasted that bar.
-    dip = np.where(first < held[1], np.where(side > 0, bars.low[first, asset], bars.high[first, asset]), np.nan)
-    low, high = _extremes(bars, asset, *held, prices=[entry, exit_, dip, x.price[starts], at_exit(x.price, np.nan)])
-    best, worst = np.sort([side * (low / entry - 1), side * (high / entry - 1)], axis=0)[::-1] + 0.0
+    dip = np.where(first < held[1], np.where(side > 0, lows[first, asset], highs[first, asset]), np.nan)
+    ends = _extremes(lows, highs, asset, *held, prices=[*means, dip, prices[starts], at_exit(prices, np.nan)])
+    best, worst = np.sort([side * (price / means[0] - 1) for price in ends], axis=0)[::-1] + 0.0
     table = pd.DataFrame(
         {"side": side.astype(int), "entry_time": times[first], "exit_time": times[last]}
         | {"entry_price": entry, "exit_price": exit_, "bars": last - first, "profit": profit}
@@ -102,15 +114,17 @@ def trade_statistics(trips: pd.DataFrame) -> pd.DataFrame:
 
 
 def _executions(market: Market, history: History) -> Executions:
-    kinds, bars, fills = order_types(market), history.bars, history.fills
-    exits = sum((fills[kind].size for kind in kinds if kind in market.exits), np.zeros_like(history.after.size))
+    bars, fills = history.bars, history.fills
+    kinds = [kind for kind in ORDER_TYPES if kind in fills and (kind == "market" or fills[kind].size.any())]
+    exits = sum((fills[kind].size for kind in kinds if kind not in OWN_ORDERS), np.zeros_like(history.after.size))
     between = np.where(exits != 0, -exits, history.after.size)  # after the strategy's order, and before any exit
 
     def table(kind: str) -> list[np.ndarray]:
-        fill, held = fills[kind], (between, exits + between) if kind in market.exits else (history.before.size, between)
+        fill, held = fills[kind], (history.carried, between) if kind in OWN_ORDERS else (between, exits + between)
         at = row, asset = fill.size.nonzero()
-        cost = fee_for(market, kind, fill, bars)[at] / abs(fill.size[at]) + worth(market, 0.5, bars.spread[at])
-        return [asset, row, np.full(len(row), kind, object), held[0][at], held[1][at], fill.price[at], cost]
+        spent = bars.value(fill.size, fill.quote)[at] + sum(x[at] for x in history.charges[kind].values())
+        unit_cash = -spent / abs(fill.size[at])
+        return [asset, row, np.full(len(row), kind, object), held[0][at], held[1][at], fill.price[at], unit_cash]
 
     found = Executions(*map(np.concatenate, zip(*map(table, kinds), strict=True)))
     order = np.lexsort([found.row, found.asset])
@@ -121,8 +135,10 @@ def _reasons(market: Market, history: History, x: Executions) -> np.ndarray:
     """What led to each fill: its own resting order, a rule that acted while its order waited, or else the target."""
     account, at = history.before, (x.row, x.asset // market.legs)
     last = np.maximum(np.arange(len(history.times)) - 1, 0)
-    hits = {} if market.intrabar else hit_at_close(np, market, account, history.bars.close[last])
-    rules = {"hours": ~first_leg(market, history.bars.in_hours)[last], **dict(reversed(hits.items()))}
+    at_closes = market.exits and not market.intrabar
+    hits = hit_at_close(np, market, account, rows_of(history.bars, last)) if at_closes else {}
+    marks = {"hours": history.bars.in_hours} | ({"universe": history.bars.member} if history.bars.has("member") else {})
+    rules = {name: ~first_leg(market, x)[last] for name, x in marks.items()} | dict(reversed(hits.items()))
     reasons = np.full(len(x.row), "target", object)
     waited_since = _last_row(first_leg(market, history.bars.can_fill))[last]
     for name, acted in rules.items():
@@ -137,16 +153,21 @@ def _last_row(marks: np.ndarray) -> np.ndarray:
 
 
 def _extremes(
-    bars: Bar, asset: np.ndarray, start: np.ndarray, stop: np.ndarray, prices: list[np.ndarray]
+    lows: np.ndarray,
+    highs: np.ndarray,
+    asset: np.ndarray,
+    start: np.ndarray,
+    stop: np.ndarray,
+    prices: list[np.ndarray],
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each round trip, the lowest and highest of its `prices` and of its asset's bars from `start` to `stop`."""
-    edges = (len(bars.low) * asset + np.array([start, stop])).T.ravel()
+    edges = (len(lows) * asset + np.array([start, stop])).T.ravel()
 
     def extreme(pick: np.ufunc, values: np.ndarray) -> np.ndarray:
         within = pick.reduceat(np.append(values.T, np.nan), edges)[::2]
         return pick.reduce([np.where(start < stop, within, np.nan), *prices])
 
-    return extreme(np.fmin, bars.low), extreme(np.fmax, bars.high)
+    return extreme(np.fmin, lows), extreme(np.fmax, highs)
 
 
 def _with_second_leg(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:

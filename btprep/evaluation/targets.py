@@ -13,14 +13,30 @@ from btprep.data.names import PRICES
 from btprep.errors import BtprepWarning, ConfigError, DataError, quoted, suggest
 from btprep.evaluation.backtest import Backtester, Each
 from btprep.evaluation.doubts import Doubts
-from btprep.evaluation.look_ahead import TARGET_COLUMN
+from btprep.evaluation.look_ahead import RENEWED_COLUMN, TARGET_COLUMN
 from btprep.evaluation.result import Result
+from btprep.layers import Features
 from btprep.market import Market
 from btprep.market.accounts import traded_symbols
 from btprep.market.panels import Panel
+from btprep.market.sizing import position_range
 from btprep.simulation.cache import FeatureCache
-from btprep.strategies.model import as_strategy
-from btprep.strategies.rules import POSITION, Rule
+from btprep.strategies.rules import POSITION
+from btprep.strategies.strategy import Decision, Input, Observation, State, Strategy
+
+ROUNDING = 1e-6  # an optimiser's long-only weights may be this far below 0
+
+
+class GivenTargets(Strategy):
+    """Holds the targets that ride on the bars, and orders afresh those that are marked as renewed."""
+
+    def __init__(self) -> None:
+        columns = [TARGET_COLUMN, RENEWED_COLUMN]
+        self.inputs = {POSITION: Input(Features(columns, columns))}
+
+    def decide(self, observation: Observation, state: State) -> Decision:
+        given = observation.encodings[POSITION]
+        return Decision(given[..., 0], state, renewed=given[..., 1] > 0)
 
 
 def backtest(
@@ -30,10 +46,11 @@ def backtest(
 
     Args:
         targets: a Series on the bars' times, or for several instruments a DataFrame with a column for each symbol. Each
-            value is the position chosen at that bar's close, which is filled at the next open. NaN, or a time that is
-            left out, keeps the last. Before the first it is flat. With one DataFrame of bars, each column of a
-            DataFrame of targets is a backtest of its own, such as one setting of a rule, and its verdict allows for
-            the number of columns tried.
+            value is the position chosen at that bar's close, which is filled at the next open. It must lie in the range
+            of the market's `positions`. NaN, or a time that is left out, keeps the last, and a target that follows
+            such bars is a new order even if it equals the last. Before the first it is flat. With one DataFrame of
+            bars, each column of a DataFrame of targets is a backtest of its own, such as one setting of a rule, and
+            its verdict allows for the number of columns tried.
         bars: one DataFrame, or `{symbol: DataFrame}`.
         market: by default, `Market()`.
         engine: "simulator", or "backtrader" to have a real Cerebro fill the orders and keep the account.
@@ -55,12 +72,13 @@ def backtest(
         for name in targets.columns[targets.columns.duplicated()][:1]:
             raise DataError(f"The targets have several columns called {quoted(name)}. Give each a name of its own.")
         [lone], labels = instruments.values(), {name: f" in the column {quoted(name)}" for name in targets}
-        columns = {name: _on_times(label, targets[name], times) for name, label in labels.items()}
+        columns = {name: _on_bars(label, targets[name], times, times, market) for name, label in labels.items()}
         found: Each[Result] = _each_column(columns, labels, lone, market, engine)
     else:
-        given = _by_position(targets, market, instruments)
-        held = {symbol: _on_times(of_symbol(symbol), x, times) for symbol, x in given.items()}
-        with_targets = {symbol: x.assign(**{TARGET_COLUMN: held.get(symbol, 0.0)}) for symbol, x in instruments.items()}
+        given, with_targets = _by_position(targets, market, instruments), {}
+        for symbol, x in instruments.items():
+            own = _on_bars(of_symbol(symbol), given[symbol], times, x.index, market) if symbol in given else None
+            with_targets[symbol] = _with_targets(x, own)
         found = _backtester(market)(with_targets, None, engine)
     if leaks := [text for result in by_symbol(found).values() for text in result.look_ahead]:
         warnings.warn(leaks[0], BtprepWarning, stacklevel=2)
@@ -68,25 +86,30 @@ def backtest(
 
 
 def _each_column(
-    columns: dict[str, pd.Series], labels: dict[str, str], bars: pd.DataFrame, market: Market, engine: str
+    columns: dict[str, np.ndarray], labels: dict[str, str], bars: pd.DataFrame, market: Market, engine: str
 ) -> dict[str, Result]:
     """A backtest of one instrument for each column of targets. They share all that is worked out from the bars."""
     backtester = _backtester(market)
 
     def work(cache: FeatureCache, panel: Panel, rows: range) -> dict[str, Result]:
-        caches = [cache.replaced({POSITION: [x.to_numpy()[:, None]]}) for x in columns.values()]
+        caches = [cache.replaced({POSITION: [x]}) for x in columns.values()]
         results, doubts = backtester.results(engine, caches, panel, rows), Doubts(market, panel, [TARGET_COLUMN])
         return {
-            name: doubts.attach(replace(result, trials=len(columns)), targets.to_numpy(), labels[name])
+            name: doubts.attach(replace(result, trials=len(columns)), targets[:, 0], labels[name])
             for (name, targets), result in zip(columns.items(), results, strict=True)
         }
 
-    return cast(dict, backtester.for_each_account(as_instruments(bars.assign(**{TARGET_COLUMN: 0.0})), None, work))
+    return cast(dict, backtester.for_each_account(as_instruments(_with_targets(bars, None)), None, work))
+
+
+def _with_targets(bars: pd.DataFrame, targets: np.ndarray | None) -> pd.DataFrame:
+    held, renewed = (0.0, 0.0) if targets is None else targets.T
+    return bars.assign(**{TARGET_COLUMN: held, RENEWED_COLUMN: renewed})
 
 
 @functools.lru_cache(maxsize=8)
 def _backtester(market: Market) -> Backtester:
-    return Backtester(as_strategy(Rule(TARGET_COLUMN), market), market)
+    return Backtester(GivenTargets(), market)
 
 
 def _by_position(targets: object, market: Market, instruments: Instruments) -> dict[str, pd.Series]:
@@ -113,8 +136,24 @@ def _by_position(targets: object, market: Market, instruments: Instruments) -> d
     return {symbol: targets[symbol] for symbol in symbols}
 
 
-def _on_times(label: str, targets: pd.Series, times: pd.DatetimeIndex) -> pd.Series:
-    """The target in force at each of the bars' `times`. In an error, `label` follows "The targets"."""
+def _on_bars(
+    label: str, targets: pd.Series, times: pd.DatetimeIndex, own: pd.DatetimeIndex, market: Market
+) -> np.ndarray:
+    """At each of an asset's `own` times, among the `times` of all: the target in force, and whether it is renewed.
+
+    A target is renewed if it follows a bar with none. In an error, `label` follows "The targets".
+    """
+    given = _checked(label, targets, times, market)
+    rows = np.s_[:] if len(own) == len(times) else times.get_indexer(own)
+    held, counts = pd.Series(given).ffill().fillna(0.0).to_numpy()[rows], np.cumsum(~np.isnan(given))[rows]
+    new = np.diff(counts, prepend=0) > 0  # one that fell on the asset's holiday counts for its next bar
+    renewed = np.cumsum(new & ~np.r_[True, new[:-1]][: len(new)])
+    waited = np.r_[np.zeros(market.decide_every), renewed][: len(new)]  # so that the next decision sees it
+    return np.stack([held, renewed > waited], axis=1)
+
+
+def _checked(label: str, targets: pd.Series, times: pd.DatetimeIndex, market: Market) -> np.ndarray:
+    """The target that is given at each of the `times`, or NaN."""
     index, whose = targets.index, f"The targets{label}"
     if not len(targets):
         raise DataError(f"{whose} are empty. Give a position for at least one bar.")
@@ -127,18 +166,16 @@ def _on_times(label: str, targets: pd.Series, times: pd.DatetimeIndex) -> pd.Ser
         )
     index = index if times.tz is None else index.tz_convert(times.tz)
     values = pd.to_numeric(targets, errors="coerce").to_numpy(np.float64, na_value=np.nan)
-    faults = (
-        {}
-        if index.equals(times)
-        else {
-            "which is no bar's time. Stamp each with the start of the bar at whose close it is chosen": ~index.isin(
-                times
-            ),
-            "a second time. Give each time once": index.duplicated(),
-        }
-    )
+    faults, (low, high) = {}, position_range(market)
+    if not index.equals(times):
+        unknown = "which is no bar's time. Stamp each with the start of the bar at whose close it is chosen"
+        faults[unknown] = ~index.isin(times)
+        faults["a second time. Give each time once"] = index.duplicated()
     faults["which is not a finite number. Use NaN to keep the last"] = ~np.isfinite(values) & targets.notna().to_numpy()
+    beyond = f"which is beyond the market's positions, {list(market.positions)}. Widen those, or clip the targets"
+    faults[beyond] = (values < low - ROUNDING) | (values > high + ROUNDING)
     for fault, where in faults.items():
-        for row in np.flatnonzero(where)[:1]:
+        if where.any():
+            row = where.argmax()
             raise DataError(f"{whose} have {quoted(targets.iloc[row])} at {index[row].isoformat()}, {fault}.")
-    return pd.Series(values, index).reindex(times).ffill().fillna(0.0)
+    return values if index.equals(times) else pd.Series(values, index).reindex(times).to_numpy()

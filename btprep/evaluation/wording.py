@@ -11,7 +11,6 @@ from btprep.errors import counted, quoted
 from btprep.evaluation.record import BacktestRecord
 from btprep.market import Market
 
-COSTS = "fee", "maker_fee", "unit_fee", "slippage", "spread", "interest", "funding"
 ALWAYS_NAMED = "fee", "slippage", "spread"  # every real trade pays these, so a reader should know when one is 0
 FRACTIONS = "fee", "maker_fee", "slippage", "interest", "funding", "cash_rate"  # which read best as percentages
 UNDEFINED = "n/a"
@@ -73,7 +72,7 @@ def in_words(statistics: pd.DataFrame) -> pd.DataFrame:
 
 def costs_of(market: Market) -> dict[str, Any]:
     """Return the market's settings that say what trading costs, as JSON has them."""
-    return market.model_dump(mode="json", include=set(COSTS))
+    return market.cost_settings
 
 
 def costs_in_words(costs: Mapping[str, Any], defaults: Collection[str]) -> str:
@@ -147,7 +146,7 @@ def events(results: Mapping[str, BacktestRecord]) -> Iterator[str]:
 
 def _widest_target(market: Market) -> float:
     """The largest share of equity that a strategy is likely to mean in this market."""
-    sizing = market.max_leverage if market.target_volatility else 1
+    sizing = (market.max_scale or math.inf) if market.target_volatility else 1
     return max(WILD_POSITION, *map(abs, market.positions)) * market.leverage * sizing
 
 

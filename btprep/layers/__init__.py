@@ -8,6 +8,7 @@ from btprep.layers.cross_sections import (
     CrossSectionalDemean,
     CrossSectionalMean,
     CrossSectionalRank,
+    CrossSectionalTop,
     CrossSectionalZScore,
 )
 from btprep.layers.differences import (
@@ -45,6 +46,7 @@ from btprep.layers.statistics import (
     WMA,
     Beta,
     Correlation,
+    CumulativeMean,
     EWVariance,
     OrnsteinUhlenbeck,
     RollingMax,
@@ -81,7 +83,9 @@ __all__ = [
     "CrossSectionalDemean",
     "CrossSectionalMean",
     "CrossSectionalRank",
+    "CrossSectionalTop",
     "CrossSectionalZScore",
+    "CumulativeMean",
     "Difference",
     "Direction",
     "EWVariance",

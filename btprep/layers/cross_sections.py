@@ -97,3 +97,22 @@ class CrossSectionalRank(CrossSectional):
 
     def _compute(self, sections: Sections) -> tf.Tensor:
         return sections.rank()
+
+
+@register("cs_top")
+class CrossSectionalTop(CrossSectional):
+    """1 for the k assets with the highest x, and 0 for the rest. Of those that tie, the first are taken.
+
+    In an expression it is `cs_top(x, k)`, or `cs_top(x, k, group)` for the k highest of each group.
+
+    Args:
+        k: how many assets to pick.
+        grouped: the second half of the input's channels holds numbers that name each asset's group.
+    """
+
+    def __init__(self, k: int, grouped: bool = False, **kwargs: Any) -> None:
+        super().__init__(grouped, **kwargs)
+        self.k = arguments.whole(self, "k", k)
+
+    def _compute(self, sections: Sections) -> tf.Tensor:
+        return sections.top(self.k)

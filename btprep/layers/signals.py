@@ -18,7 +18,7 @@ from btprep.layers.maths.smoothing import carry_forward
 
 
 class Latch(CausalLayer):
-    """A layer that remembers the latest event in its input. Nothing is an event until every input has warmed up."""
+    """A layer that remembers something of its input for good. Nothing counts until every input has warmed up."""
 
     _remembered = 1  # values for each output channel, which start at 0
 

@@ -5,9 +5,10 @@ import math
 import tensorflow as tf
 
 from btprep.layers.banks import Exponential, Result, Rolling, Smoother, Wilders
-from btprep.layers.base import register
-from btprep.layers.maths import windows
+from btprep.layers.base import Step, register
+from btprep.layers.maths import logic, windows
 from btprep.layers.maths.guards import constant, divide, root
+from btprep.layers.signals import Latch
 
 
 @register("sma")
@@ -30,6 +31,22 @@ class EMA(Exponential):
 
     def _advance(self, x: tf.Tensor, smooth: Smoother) -> Result:
         return smooth.mean(x)
+
+
+@register("cummean")
+class CumulativeMean(Latch):
+    """The mean of all the values since the input warmed up. A blank is left out, and its own result is blank.
+
+    In an expression it is `cummean(x)`.
+    """
+
+    _remembered = 2
+
+    def _advance(self, x: tf.Tensor, ready: tf.Tensor, *last: tf.Tensor) -> Step:
+        counted = ready & tf.math.is_finite(x)
+        terms = tf.where(counted, x, constant(0, x)), tf.cast(counted, x.dtype)
+        sums, counts = (before + tf.cumsum(each, axis=1) for before, each in zip(last, terms, strict=True))
+        return logic.keep_blanks(divide(sums, counts), x), (sums[:, -1:], counts[:, -1:])
 
 
 @register("wma")

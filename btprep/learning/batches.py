@@ -9,6 +9,7 @@ import tensorflow as tf
 from btprep._runtime.graphs import fold, unfold
 from btprep.market import Market
 from btprep.market.accounts import per_position
+from btprep.market.state import rows_of
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.policies.acting import LAST_ACTION, RECURRENT_STATE, PolicyStep
 from btprep.strategies.policies.policy import AccountObservation, Policy
@@ -83,7 +84,8 @@ class IndexedSource(NamedTuple):
         now, bars, market = records["bar"], self.cache.data.bars, self.market
         later, ends = now + steps * self.cache.stride, np.array([span.stop for span in self.cache.data.spans])
         known = later < ends[np.searchsorted(ends, now, side="right")]
-        close, future, hedge = bars.close[now], bars.close[np.where(known, later, now)], bars.hedge[now]
+        at, ahead = rows_of(bars, now), rows_of(bars, np.where(known, later, now))
+        close, future, hedge = at.close, ahead.adjusted_close * at.scale, at.hedge
         if market.legs > 1:  # a spread's price may pass through 0, so it has no logarithm
             gain, stake = per_position(market, hedge * (future - close)), per_position(market, abs(hedge) * close)
             return np.where(known[..., None], gain / stake, np.nan)

@@ -8,16 +8,17 @@ from typing import Any
 import backtrader as bt
 import pandas as pd
 
-from btprep.data.instruments import as_given, by_symbol, is_lone
-from btprep.data.names import identifier
+from btprep.data.instruments import as_given, as_instruments, by_symbol, is_lone, of_symbol
+from btprep.data.names import EVENTS
 from btprep.errors import BtprepWarning, ConfigError, counted
 from btprep.live.feed_times import is_backfill, is_live, resampler_of, start_of_bar
 from btprep.live.inputs import NO_EQUITY, frames_of
-from btprep.live.levels import NAMES, rests_orders
+from btprep.live.levels import NAMES
 from btprep.live.model import RefusedBar
-from btprep.market import Column
+from btprep.market import Market
 from btprep.market.orders import UNITS_TOLERANCE
-from btprep.market.panels import TERMS
+from btprep.market.settings import COST_SETTINGS
+from btprep.market.state import rests_orders
 
 
 class AgentStrategy(bt.Strategy):
@@ -67,10 +68,9 @@ class AgentStrategy(bt.Strategy):
         self._feeds = self._feeds_by_symbol()
         self._traded = self._traded_feeds()
         if self.p.history is not None:
-            self._trader.warm_up(self.p.history)
+            self._trader.warm_up({name: _as_priced(x) for name, x in as_instruments(self.p.history).items()})
         # The broker charges the costs, so a feed need not have their columns.
-        costs = [getattr(agent.market, term) for term in TERMS if term != "lot"]
-        columns = {identifier(cost.name) for cost in costs if isinstance(cost, Column)}
+        columns = {term.column for name, term in agent.market.terms.items() if term.column and name in COST_SETTINGS}
         self._free = dict.fromkeys(columns - set(self._trader.model.requirements.columns_read), 0.0)
         self._lengths = dict.fromkeys(self._feeds, 0)
         self._starts: dict[str, pd.Timestamp] = {}  # of each feed's last bar
@@ -112,7 +112,7 @@ class AgentStrategy(bt.Strategy):
 
     def _trade(self, time: pd.Timestamp, bars: dict[str, dict[str, float]]) -> None:
         if self._trader.feed.has_seen(time):  # as in the hour that a change of the clocks repeats
-            self._trader.compare(frames_of({time: bars}))
+            self._trader._compare(frames_of({time: bars}))
             _warn(f"Passed over the bar at {time.isoformat()}, as the agent is already at {self._trader.time}.")
             return
         self._note_refusals()
@@ -158,7 +158,7 @@ class AgentStrategy(bt.Strategy):
         return feeds
 
     def _traded_feeds(self) -> dict[str, bt.DataBase]:
-        layout = self._trader.fix_symbols(self._feeds)
+        layout = self._trader._fix_symbols(self._feeds)
         if len(layout.accounts) > 1:
             raise ConfigError(
                 "The agent trades each instrument in an account of its own, but a Cerebro has one broker. "
@@ -168,30 +168,23 @@ class AgentStrategy(bt.Strategy):
         if unfed := [symbol for at, symbol in enumerate(layout.symbols) if at not in fed]:
             raise ConfigError(f"The agent needs {unfed[0]}. Add it, as with cerebro.adddata(feed, name={unfed[0]!r}).")
         traded = {symbol: self._feeds[symbol] for symbol in layout.traded}
-        multiplier = self.p.agent.market.multiplier
-        for terms in map(self.broker.getcommissioninfo, traded.values()):
-            if multiplier == 1 and not (terms.stocklike and terms.p.mult == 1):
-                raise ConfigError(
-                    "The agent sizes positions as units times price, but the broker keeps a futures account. Call "
-                    "setcommission with stocklike=True, and no margin or mult, or give the market a multiplier."
-                )
-            if multiplier != 1 and (terms.stocklike or terms.p.mult != multiplier):
-                raise ConfigError(
-                    f"The agent trades contracts with a multiplier of {multiplier:g}, so the broker must too. Call "
-                    f"setcommission with mult={multiplier:g} and a margin."
-                )
+        for symbol, feed in traded.items():
+            _check_scheme(self.p.agent.market, symbol, self.broker, feed)
         return traded
 
     def _bar(self, feed: bt.DataBase) -> dict[str, float]:
         bar = self._free | {name: getattr(feed.lines, name)[0] for name in feed.getlinealiases() if name != "datetime"}
         if math.isnan(bar["volume"]):
             del bar["volume"]
+        if "raw_close" in bar or "adj_close" in bar:  # the broker trades at the feed's prices, adjusted or not
+            return {name: x for name, x in bar.items() if name not in EVENTS} | {"raw_close": bar["close"]}
         return bar
 
     def _start_of(self, symbol: str, feed: bt.DataBase) -> pd.Timestamp:
         known = self._trader.feed
         zoned = known.schema.zoned if known.zoned is None else known.zoned
-        return start_of_bar(feed, zoned, known.schema.bar_seconds, self.p.times_at_end, self._starts.get(symbol))
+        start = start_of_bar(feed, zoned, known.schema.bar_seconds, self.p.times_at_end, self._starts.get(symbol))
+        return self._trader._stamped(start)
 
     def _order(self, symbol: str, held: float, wanted: float, levels: dict[str, Any]) -> None:
         """Leave the symbol's orders as they are if they all still serve, and otherwise place them anew."""
@@ -242,8 +235,41 @@ class AgentStrategy(bt.Strategy):
                         f"The broker refused the order of {bt.num2date(order.created.dt):%Y-%m-%d %H:%M} for "
                         f"{order.created.size:,.6g} units ({order.getstatusname()}), so this run differs from a "
                         "backtest. A whole position leaves no cash for fees or a gap. To give it credit, as btprep "
-                        "does, call cerebro.broker.setcommission(commission=fee, leverage=1024)."
+                        "does, call cerebro.broker.setcommission(commission=fee, leverage=1024), or for a future "
+                        "lower its margin."
                     )
+
+
+def _as_priced(history: pd.DataFrame) -> pd.DataFrame:
+    """Take adjusted prices for the traded ones, as the broker does."""
+    return history.assign(raw_close=history["close"], **{name: 0.0 for name in EVENTS if name in history})
+
+
+def _check_scheme(market: Market, symbol: str, broker: bt.BrokerBase, feed: bt.DataBase) -> None:
+    """Refuse a commission scheme under which the broker values the symbol otherwise than the agent does."""
+    scheme, term = broker.getcommissioninfo(feed), market.terms.get("multiplier")
+    if isinstance(broker, bt.brokers.BackBroker) and ("fx" in market.terms or (term and term.varies)):
+        raise ConfigError(
+            "backtrader's simulated broker has one currency and one multiplier for each feed, but the market has an fx "
+            'or a multiplier that varies. Use agent.backtest(bars, engine="backtrader"), which has both.'
+        )
+    if not term and not (scheme.stocklike and scheme.p.mult == 1):
+        raise ConfigError(
+            "The agent sizes positions as units times price, but the broker keeps a futures account. Call "
+            "setcommission with stocklike=True, and no margin or mult, or give the market a multiplier."
+        )
+    if term and not term.varies:
+        multiplier = term.values([symbol], {}, {}).item()
+        if (
+            (scheme.stocklike and multiplier != 1)
+            or scheme.p.mult != multiplier
+            or (not scheme.stocklike and scheme.p.leverage != 1)
+        ):
+            raise ConfigError(
+                f"The agent trades contracts{of_symbol(symbol)} with a multiplier of {multiplier:g}, so the broker "
+                f"must too. Call setcommission with mult={multiplier:g}, a small margin, and a commission in money for "
+                "each contract. Give no leverage, with which backtrader counts a future's open profit twice."
+            )
 
 
 def _warn(message: str) -> None:

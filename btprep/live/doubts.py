@@ -17,6 +17,7 @@ SAME_UNITS = 0.02  # the fraction by which a broker's units may miss those expec
 CLOSE = PRICES.index("close")
 
 RESTATE = "trader.restate(bars) (--restate FILE)"
+CARRY_OVER = f"name it in a column split of this bar or the next, or give the adjusted history to {RESTATE}"
 CONFIRM = "confirm=True (--confirm)"
 
 
@@ -33,9 +34,17 @@ def bears_out(last: Array, doubted: Array, following: Array) -> Array:
     )
 
 
-def shows_a_split(xp: ModuleType, live: LiveAccount, close: Array, units: Array) -> Array:
-    """Where the reported `units` have changed unasked, by about the inverse of the price: [B, A]."""
-    report, ratio = live.report, live.report.close / close
+def is_split(ratio: Array) -> Array:
+    """Whether prices that change by this ratio have changed by enough for a split."""
+    return (ratio > LEAST_SPLIT) | (ratio * LEAST_SPLIT < 1)
+
+
+def shows_a_split(xp: ModuleType, live: LiveAccount, close: Array, announced: Array, units: Array) -> Array:
+    """Where the reported `units` have changed unasked, by about the inverse of the price: [B, A].
+
+    `announced` is the ratio by which the bar's own events restate the prices.
+    """
+    report, ratio = live.report, live.report.close * announced / close
     size = abs(xp.log(ratio))
 
     def is_near(found: Array, expected: Array, tolerance: Array) -> Array:
@@ -44,7 +53,7 @@ def shows_a_split(xp: ModuleType, live: LiveAccount, close: Array, units: Array)
     expected = is_near(units, report.size, SAME_UNITS) | is_near(units, report.ordered, SAME_UNITS)
     expected |= is_near(units, live.account.ordered, SAME_UNITS)
     restated = is_near(units / ratio, report.size, size / 2) | is_near(units / ratio, report.ordered, size / 2)
-    return live.real & live.opened & ((ratio > LEAST_SPLIT) | (ratio * LEAST_SPLIT < 1)) & restated & ~expected
+    return live.real & live.opened & is_split(ratio) & ~is_split(announced) & restated & ~expected
 
 
 def reasons_to_doubt(xp: ModuleType, before: Doubts, last: Array, prices: Array, split: Array) -> Array:
@@ -68,12 +77,10 @@ def explain(reason: float, symbol: str, time: str, prices: list[float], last: fl
     if reason == SPLIT:
         return (
             f"{opening} The account's units have changed unasked, by about the inverse of the price, as after a split. "
-            f"To carry the account over, give the history that is adjusted for it to {RESTATE}. If there was no "
-            f"split, give the bar again with {CONFIRM}."
+            f"To carry the account over, {CARRY_OVER}. If there was no split, give the bar again with {CONFIRM}."
         )
     at = CLOSE if is_jump(prices[CLOSE], last) else max(range(len(PRICES)), key=lambda n: is_jump(prices[n], last))
     return (
         f"{opening} Its {PRICES[at]} is {prices[at]:g}, after a close of {last:g}. If the move is real, the next bar "
-        f"will confirm it, or give this one again with {CONFIRM}. If that is a split, give the history that is "
-        f"adjusted for it to {RESTATE}."
+        f"will confirm it, or give this one again with {CONFIRM}. If that is a split, {CARRY_OVER}."
     )

@@ -1,5 +1,6 @@
 """The price files that `btprep predict` is given, and whether they hold any news. It needs no TensorFlow."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -7,38 +8,50 @@ import pandas as pd
 
 from btprep.data.bar_rules import COLUMNS
 from btprep.data.instruments import Instruments, all_times, as_instruments, is_lone
-from btprep.data.io.files import find_files, open_table
+from btprep.data.io.files import find_files
+from btprep.data.io.format import Format
 from btprep.data.io.options import ReadOptions
 from btprep.data.io.reader import read_series
-from btprep.data.io.table import Table, with_names
+from btprep.data.spacing import Stamps, like_last_day
 from btprep.errors import DataError
 from btprep.live.recent import RecentBars, rows_of
 from btprep.live.saving import SavedState
+from btprep.market.hours import DAY
 
 
 class Download(NamedTuple):
     """What some files hold."""
 
     instruments: Instruments
-    tables: list[Table]
+    formats: tuple[Format, ...]  # to read the next download with
+    given: set[str]  # the columns that the files had, which are no stand-ins
     written: list[float]  # when each file was, in epoch seconds
 
 
 def read_download(
-    files: list[str], options: ReadOptions, names: Sequence[str], bar_seconds: float, warn: Callable[[str], None]
+    files: list[str],
+    options: ReadOptions,
+    known: Sequence[Format],
+    bar_seconds: float,
+    last: pd.Timestamp | None,
+    warn: Callable[[str], None],
 ) -> Download:
-    """`names` stand in for a header that the files lack."""
+    """Read files as the `known` formats say, for a trader with bars of this size whose `last` had this time."""
     plain = options.model_copy(update={"times_at_end": False})
-    series, report = read_series(files, options if options.resample else plain, names)
+    series, report = read_series(files, options if options.resample else plain, known, daily=bar_seconds >= DAY)
     for message in dict.fromkeys(report.warnings):
         warn(message)
-    paths = find_files(files)
-    tables = [with_names(open_table(path, plain), names, plain) for path in paths]
     shifted = {
         symbol: bars.set_axis(bars.index - back_to_start(options, bar_seconds)) for symbol, bars in series.items()
     }
     instruments = as_instruments(shifted if options.all_symbols else shifted.popitem()[1])
-    return Download(instruments, tables, [path.stat().st_mtime for path in paths])
+    instruments = {symbol: x.set_axis(restamped(x.index, bar_seconds, last)) for symbol, x in instruments.items()}
+    return Download(instruments, report.formats, report.given, [path.stat().st_mtime for path in find_files(files)])
+
+
+def restamped(times: Stamps, bar_seconds: float, last: pd.Timestamp | None) -> Stamps:
+    """Stamp bars of a day or more as a trader's `last` was, so that none is lost or repeated."""
+    return like_last_day(times, last) if bar_seconds >= DAY else times
 
 
 def back_to_start(options: ReadOptions, bar_seconds: float) -> pd.Timedelta:
@@ -75,6 +88,8 @@ def is_up_to_date(
         RecentBars(saved.recent_bars()),
     )
 
+    stamp = pd.Timestamp(last, unit="s", tz="UTC" if header.zoned else None) if last > -math.inf else None
+
     def end_of(instruments: Instruments) -> float:
         return all_times(instruments.values())[-1].timestamp()
 
@@ -84,8 +99,8 @@ def is_up_to_date(
         return same_end and (bars.index.tz is not None) == header.zoned and not recent.compare(symbol, rows, COLUMNS)
 
     try:
-        earlier = history and read_download(history, options, (), bar_seconds, held_back.append).instruments
-        latest = read_download(files, options, header.names, bar_seconds, held_back.append).instruments
+        earlier = history and read_download(history, options, (), bar_seconds, stamp, held_back.append).instruments
+        latest = read_download(files, options, header.formats, bar_seconds, stamp, held_back.append).instruments
     except DataError:
         return False
     if (

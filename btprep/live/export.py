@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,10 +15,11 @@ from btprep.errors import RunError
 from btprep.live.feed import FURTHEST_ZONE, MOST_AHEAD
 from btprep.live.graph import Check, LiveStep, all_sound, first_fault
 from btprep.live.inputs import NO_EQUITY
-from btprep.live.levels import positions, resting_levels, rests_orders
+from btprep.live.levels import positions, resting_levels
 from btprep.live.model import LiveInputs
 from btprep.live.symbols import symbols_to_trade
 from btprep.market import Market, hours
+from btprep.market.state import rests_orders
 from btprep.strategies.strategy import Strategy
 
 FORMAT = 2
@@ -65,16 +67,28 @@ class Exported(tf.Module):
         spans = hours.holding_spans(market.hours, *CALENDAR, schema.bar_seconds) if market.hours else None
         self.weights = [variable.value for layer in strategy.layers for variable in layer.variables]
         self.format = tf.Variable(FORMAT, trainable=False)
-        self.symbols, self.columns = (tf.Variable(names, trainable=False) for names in (layout.symbols, layout.columns))
+        columns = list(dict.fromkeys([*layout.columns, *schema.bookkeeping]))
+        optional = [name for name in layout.fields if name not in columns]
+        self.symbols, self.columns, self.optional_columns = (
+            tf.Variable(names, dtype=tf.string, trainable=False) for names in (layout.symbols, columns, optional)
+        )
 
-        table = len(layout.symbols), len(layout.columns)
+        def as_table(bars: tf.Tensor) -> tf.Tensor:
+            """Put the columns in the order of the layout, with blanks for the optional ones that were left off."""
+            lacking, leading = len(layout.fields) - tf.shape(bars)[-1], [[0, 0]] * (len(bars.shape) - 1)
+            sound = (lacking >= 0) & (lacking <= len(optional))
+            lacking = _provided(sound, [f"The bars must have the columns {', '.join(columns)}."], lacking)
+            bars = tf.pad(bars, [*leading, [0, lacking]], constant_values=np.nan)
+            return tf.gather(bars, list(map([*columns, *optional].index, layout.fields)), axis=-1)
+
+        table = len(layout.symbols), None
         time, bars, state = _spec("time"), _spec("bars", *table), _spec("state", graph.states.size)
         assets, accounts = len(layout.traded), len(layout.accounts)
 
         @tf.function(input_signature=[time, bars, state, _spec("report", *layout.no_report.shape)], autograph=False)
         def advance(time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor, report: tf.Tensor) -> Outputs:
             in_hours, on_calendar = _in_hours(spans, time)
-            stepped, checks = graph(LiveInputs(state, time, bars, in_hours, report))
+            stepped, checks = graph(LiveInputs(state, time, as_table(bars), in_hours, report))
             checks = [*checks, on_calendar, Check(time, _has_a_bar(bars), ["Every value at the time {} is NaN."])]
             checks += [Check(time, time <= tf.timestamp() + ahead, ["The time is {}, which is in the future."])]
             live, doubts, *_ = graph.states.unpack(stepped.state)
@@ -94,7 +108,7 @@ class Exported(tf.Module):
         def warm_up(time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor) -> Outputs:
             usable = _has_a_bar(bars) & ~(time > tf.timestamp() + ahead)
             with_bars = tf.reduce_sum(tf.math.cumprod(tf.cast(usable, tf.int32)))
-            state, taken = graph.warm_up(state, time, bars, with_bars)
+            state, taken = graph.warm_up(state, time, as_table(bars), with_bars)
             message = ["The history is refused. Give step its faulty row to learn why. That row is", taken]
             return _provided(tf.equal(taken, tf.maximum(tf.size(time), tf.shape(bars)[0])), message, {"state": state})
 
@@ -153,7 +167,7 @@ def _has_a_bar(bars: tf.Tensor) -> tf.Tensor:
     return ~tf.reduce_all(tf.math.is_nan(bars), axis=[-2, -1])
 
 
-def _provided(sound: tf.Tensor, message: list, outputs: Outputs) -> Outputs:
+def _provided(sound: tf.Tensor, message: list, outputs: Any) -> Any:
     with tf.control_dependencies([tf.debugging.Assert(sound, message)]):
         return tf.nest.map_structure(tf.identity, outputs)
 

@@ -5,7 +5,7 @@ import sys
 import time as clock
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise, takewhile
 
 import numpy as np
@@ -20,6 +20,7 @@ from btprep.data.schema import DataSchema
 from btprep.data.spacing import bar_size, epoch_seconds
 from btprep.errors import BtprepWarning, DataError, counted
 from btprep.live.doubts import RESTATE
+from btprep.live.events import explaining
 from btprep.live.model import RefusedBar, TradingModel
 from btprep.live.recent import RecentBars, Revision, rows_of
 from btprep.live.symbols import TIME, SymbolLayout
@@ -160,9 +161,28 @@ class Feed:
             self._refuse_splits(layout, found)
         return found
 
-    def revise(self, layout: SymbolLayout, frames: Mapping[int, pd.DataFrame]) -> None:
-        """Warn of bars that have come again with other values, and remember those, so as to warn only once."""
-        revisions = self.revisions(layout, frames)
+    def last_times(self, layout: SymbolLayout, rows: Iterable[int]) -> dict[int, float]:
+        """Return the time of the last bar that the features have had, for those of these rows that have had one."""
+        lasts = {at: self.recent.last(layout.symbols[at]) for at in rows}
+        return {at: last[0] for at, last in lasts.items() if last and last[0] <= self.seen}
+
+    def revise(
+        self, layout: SymbolLayout, frames: Mapping[int, pd.DataFrame], announcing: Mapping[int, pd.DataFrame]
+    ) -> dict[int, float]:
+        """Warn of bars that have come again with other values, and remember those, so as to warn only once.
+
+        Return the ratios of the histories that are restated for events which new bars of `announcing` tell of.
+        """
+        revisions, restatements = self.revisions(layout, frames, splits_allowed=True), {}
+        for at, time in self.last_times(layout, set(revisions) & set(announcing)).items():
+            revision, later = revisions[at], announcing[at][epoch_seconds(announcing[at].index) > time]
+            if (
+                revision.times[-1] == time
+                and (ratio := explaining(revision.after / revision.before, revision.before, later)) != 1
+            ):
+                restatements[at] = ratio
+                del revisions[at]
+        self._refuse_splits(layout, revisions)
         for at, revision in revisions.items():
             warn(
                 f"{counted(len(revision.times), 'bar')}{of_symbol(layout.symbols[at])} came again with other values: "
@@ -172,6 +192,11 @@ class Feed:
         for at, revision in revisions.items():
             revised = frames[at][np.isin(epoch_seconds(frames[at].index), revision.times)]
             self.recent.add(layout.symbols[at], rows_of(revised).tolist())
+        for at in restatements:
+            last, rows = self.recent.of(layout.symbols[at])[-1, 0], rows_of(frames[at])
+            self.recent.forget(layout.symbols[at])
+            self.recent.add(layout.symbols[at], rows[rows[:, 0] <= last].tolist())
+        return restatements
 
     def warn_of_oddities(self, layout: SymbolLayout, time: pd.Timestamp, rows: Rows) -> None:
         """Warn of bars up to `time` that may be forming, follow a hole, or are of another kind than in training."""

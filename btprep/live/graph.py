@@ -4,7 +4,7 @@ It does for one row what `make_panels` and `FeatureCache` do for many, with the 
 it compiled, and the exported model is the same graph.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +12,15 @@ import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.compiling import to_numpy
-from btprep._runtime.graphs import Nest, restart
+from btprep._runtime.graphs import restart
 from btprep._runtime.packing import Packing
-from btprep.data.bar_rules import judge
+from btprep.data.bar_rules import COLUMNS, PRICE_RULE, is_price, judge
 from btprep.data.instruments import of_symbol
 from btprep.data.names import PRICES
 from btprep.layers.features import Features, columns_named
 from btprep.live.doubts import CLOSE, HELD_UP, reasons_to_doubt, shows_a_split
 from btprep.live.drift import range_names, watched_inputs
+from btprep.live.events import adjusted
 from btprep.live.model import LiveInputs, LiveOutputs
 from btprep.live.settling import (
     Report,
@@ -30,15 +31,28 @@ from btprep.live.settling import (
     with_orders,
     without_orders,
 )
-from btprep.live.state import Doubts, FeatureState, LiveAccount, LiveState, live_account, no_doubts, staked
+from btprep.live.state import (
+    Doubts,
+    FeatureState,
+    LiveAccount,
+    LiveState,
+    live_account,
+    no_adjustments,
+    no_doubts,
+    staked,
+)
 from btprep.live.symbols import Requirements, SymbolLayout
 from btprep.market import Market
 from btprep.market.accounts import first_leg
-from btprep.market.hours import DAY
+from btprep.market.bars import UNLISTED_PRICE, Quotes, make_bar
 from btprep.market.orders import is_forced
-from btprep.market.panels import SHARES, TERMS, UNLISTED_PRICE, is_sound, make_bar
-from btprep.market.state import Bar
+from btprep.market.settings import OPTIONAL_COLUMNS
+from btprep.market.state import Array, Bar
 from btprep.strategies.strategy import Input, RolloutState, StepInputs, Strategy, initial_state, is_due, step
+
+UNIVERSE = "universe"
+
+Columns = Mapping[str, tf.Tensor]
 
 
 class Check(NamedTuple):
@@ -66,7 +80,7 @@ class LiveStep:
 
     def __init__(self, strategy: Strategy, market: Market, traded: Sequence[str]) -> None:
         self.layout = layout = SymbolLayout(requirements_of(strategy, market), market, traded)
-        self._strategy, self._market = strategy, market
+        self._strategy, self._market, self._symbols = strategy, market, np.array(traded)[layout.accounts]
         self._watched = watched_inputs(strategy)
         self.watched_names = range_names(self._watched)
         self._inputs = self._watched | dict(strategy.inputs)
@@ -113,7 +127,10 @@ class LiveStep:
         layout, count = self.layout, len(self.layout.owners)
         account, of_strategy = initial_state(self._strategy, self._market, *layout.accounts.shape)
         never, no, zeros = np.array(-np.inf), account.halted, account.size
-        live = live_account(never, account, account.cash, opened=no, real=no, close=zeros + UNLISTED_PRICE, day=zeros)
+        memory = dict.fromkeys(self._remembered(), zeros + np.nan)
+        live = live_account(
+            never, account, account.cash, opened=no, real=no, close=zeros + UNLISTED_PRICE, memory=memory
+        )
         blank = np.full((len(layout.symbols), len(layout.columns)), np.nan)
         layers = to_numpy({name: x.features.initial_state(count) for name, x in self._inputs.items()})
         windows = {
@@ -121,8 +138,22 @@ class LiveStep:
             for name, x in self._inputs.items()
             if x.window
         }
-        features = FeatureState(never, blank, blank, np.zeros(count), layers, windows)
-        return LiveState(live, no_doubts(len(layout.symbols), layout.accounts.shape), features, of_strategy)
+        features = FeatureState(never, blank, np.zeros(count), layers, windows)
+        doubts = no_doubts(len(layout.symbols), layout.accounts.shape)
+        return LiveState(live, doubts, no_adjustments(len(layout.symbols)), features, of_strategy)
+
+    def _remembered(self) -> set[str]:
+        """List what the market's rules remember of earlier bars, by running them once."""
+        names, ones = {"time"}, np.ones(self.layout.accounts.shape)
+
+        def remember(name: str, values: Array) -> Array:
+            names.add(name)
+            return ones
+
+        readings = dict.fromkeys(self._market.expressions, np.ones(self._positions))
+        quotes = self._quotes(ones[:, :1], ones > 0, dict.fromkeys(self.layout.fields, ones), readings)
+        make_bar(np, self._market, quotes, ones[:, :1] > 0, remember)
+        return names - {"close", "scale"}  # which the features' scale gives
 
     def _receive(
         self, state: LiveState, time: tf.Tensor, table: tf.Tensor, in_hours: tf.Tensor, figures: tf.Tensor
@@ -131,39 +162,55 @@ class LiveStep:
         given = ~tf.reduce_all(tf.math.is_nan(table), axis=1)
         later = tf.math.is_finite(time) & (time > state.features.time)
         checks = [Check(time, later, ["The time is {}, but must be later than the last."])]
-        checks += _check_bars(layout, table, given)
+        columns = dict(zip(layout.fields, tf.unstack(table, axis=1), strict=True))
+        checks += _check_bars(layout, columns, given)
 
-        doubts = self._doubts(state, table, report)
+        columns, ratio, adjustments = adjusted(tnp, state.adjustments, state.features.latest[:, CLOSE], columns)
+        rule = "is {}, which is more than its last close. A dividend is money for one unit."
+        checks += [
+            Check(columns["dividend"], ~(ratio <= 0), [f"The dividend{of_symbol(x)} {rule}" for x in layout.symbols])
+        ]
+        doubts = self._doubts(state, columns, ratio, report)
         doubted, given = tf.gather(doubts.reason != 0, layout.accounts), given & (doubts.reason == 0)
-        present = tf.gather(given, layout.accounts)
-        moved = tf.reduce_any(present, axis=1, keepdims=True)
-        features = _with_table(state.features, time, table, given)
+        adjustments = restart(tnp, given, adjustments, state.adjustments)
+
+        present = tf.gather(given, layout.accounts) & ~live.removed
+        leaving = live.removed & ((live.account.size != 0) | (live.account.ordered != 0))
+        moved = tf.reduce_any(present | leaving, axis=1, keepdims=True)
+        features = _with_bars(state.features, time, tf.stack([columns[x] for x in layout.columns], axis=1), given)
         begun = tf.reduce_all(tf.gather(~tf.math.is_nan(features.latest[:, 0]), layout.awaited), axis=1)
         stepping = begun & tf.repeat(moved[:, 0], self._positions[1])
-        features, channels = self._advance(features, stepping, stepping & tf.gather(given, layout.owners))
+        by_asset = {name: tf.gather(tnp.where(given, x, np.nan), layout.accounts) for name, x in columns.items()}
+        features, channels = self._advance(features, stepping, present, by_asset, live.memory)
         checks += [self._check_features(name, values) for name, values in channels.items()]
 
-        bar = self._bar(live, features, present, in_hours, channels)
-        checks += self._check_terms(bar)
+        scale = adjustments.traded / features.latest[:, CLOSE]
+        last_scale = tf.gather(tnp.where(given, scale / ratio, scale), layout.accounts)
+        readings = {name: self._reading(name, features, channels) for name in self._market.expressions}
+        quotes = self._quotes(tf.fill([len(layout.accounts), 1], time), present, by_asset, readings)
+        bar, memory, of_terms = self._bar(live, quotes, last_scale, in_hours & self._ready(features))
+
         traded = moved & (time > live.time)
         settled = settle_live(self._market, live, bar, report, doubted)
-        settled = settled._replace(time=(), close=bar.close, day=live.day + bar.days)
+        settled = settled._replace(time=(), close=bar.close, memory=memory)
         live = without_orders(restart(tnp, traded, settled, live._replace(time=())))
         live = live._replace(time=tf.maximum(time, state.live.time))
-        after = LiveState(live, doubts, features, state.strategy)
-        return Received(after, bar, channels, traded, traded & report.given, doubted, checks)
+        after = LiveState(live, doubts, adjustments, features, state.strategy)
+        return Received(after, bar, channels, traded, traded & report.given, doubted, [*checks, *of_terms])
 
-    def _doubts(self, state: LiveState, table: tf.Tensor, report: Report) -> Doubts:
+    def _doubts(self, state: LiveState, columns: Columns, ratio: tf.Tensor, report: Report) -> Doubts:
         """Judge this time's bars. The doubts that it returns are also the next state's."""
-        before, live, layout, close = state.doubts, state.live, self.layout, table[:, CLOSE]
+        before, live, layout, close = state.doubts, state.live, self.layout, columns["close"]
 
         def by_instrument(by_asset: tf.Tensor, other: float | bool) -> tf.Tensor:
             spare = len(layout.symbols) - len(layout.traded)
             return tf.concat([tf.reshape(by_asset, [-1]), tf.constant(other, by_asset.dtype, [spare])], axis=0)
 
-        split = tf.cast(shows_a_split(tnp, live, tf.gather(close, layout.accounts), report.units), tf.float64)
+        prices = tf.stack([columns[name] for name in PRICES], axis=1)
+        traded, announced = (tf.gather(x, layout.accounts) for x in (columns["raw_close"], ratio))
+        split = tf.cast(shows_a_split(tnp, live, traded, announced, report.units), tf.float64)
         split = by_instrument(tnp.where(report.given, split, np.nan), np.nan)
-        reason = reasons_to_doubt(tnp, before, state.features.latest[:, CLOSE], table[:, : len(PRICES)], split)
+        reason = reasons_to_doubt(tnp, before, state.features.latest[:, CLOSE], prices, split)
 
         # A first report has no earlier equity to fall back on, so a doubted price that moves it holds up the account.
         doubted = tf.gather(reason != 0, layout.accounts)
@@ -180,56 +227,82 @@ class LiveStep:
         )
 
     def _advance(
-        self, before: FeatureState, stepping: tf.Tensor, present: tf.Tensor
+        self, before: FeatureState, stepping: tf.Tensor, present: tf.Tensor, columns: Columns, memory: Columns
     ) -> tuple[FeatureState, dict[str, tf.Tensor]]:
-        """One more row for the positions that are `stepping`, and each input's channels on it: 0 for the others.
+        """Give one more row to the positions that are `stepping`, and return each input's channels: 0 for the others.
 
-        Those that are `present` have a bar of their own, and make up the cross-section.
+        The cross-section is of those that are `present` [B, A], with a bar of their own, and in the market's universe.
         """
         cells = tf.concat([tf.reshape(before.latest, [-1]), before.time[None]], axis=0)
-        channels, layers = {}, {}
-        for name, each in self._inputs.items():
-            row = tf.gather(cells, self.layout.cells(each.features.columns))[:, None]
-            values, layers[name] = each.features.step(row, before.layers[name], present[None, :, None])
+        after, channels, layers = before._replace(rows=before.rows + 1), {}, {}
+
+        def advance(name: str, compared: tf.Tensor) -> None:
+            features = self._inputs[name].features
+            row = tf.gather(cells, self.layout.cells(features.columns))[:, None]
+            compared = stepping & tf.reshape(first_leg(self._market, compared), [-1])
+            values, layers[name] = features.step(row, before.layers[name], compared[None, :, None])
             channels[name] = tnp.where(stepping[:, None, None], values, 0)
+
+        if universe := self._market.terms.get(UNIVERSE):
+            readings = {}
+            if UNIVERSE in self._market.expressions:
+                advance(_input_for(UNIVERSE), present)
+                readings[UNIVERSE] = self._reading(UNIVERSE, after, channels)
+            values = universe.values(self._symbols, columns, readings)
+            values = tnp.where(tnp.isnan(values), memory.get(UNIVERSE, np.nan), values)
+            present &= abs(values) > 0
+        for name in [name for name in self._inputs if name not in channels]:
+            advance(name, present)
+
         windows = {name: tf.concat([x[:, 1:], channels[name]], axis=1) for name, x in before.windows.items()}
-        new, old = (before.rows + 1, layers, windows), (before.rows, before.layers, before.windows)
+        new, old = (after.rows, layers, windows), (before.rows, before.layers, before.windows)
         rows, layers, windows = restart(tnp, stepping, new, old)
         return before._replace(rows=rows, layers=layers, windows=windows), channels
 
+    def _reading(self, setting: str, features: FeatureState, channels: Columns) -> tf.Tensor:
+        """Return one of the market's expressions for each position, [B, P], or NaN during its warm-up."""
+        name = _input_for(setting)
+        values = tnp.where(features.rows > self._inputs[name].warmup, channels[name][:, 0, 0], np.nan)
+        return tf.reshape(values, self._positions)
+
+    def _quotes(self, time: Array, present: Array, columns: Columns, readings: Columns) -> Quotes:
+        names = *COLUMNS, *OPTIONAL_COLUMNS, *self.layout.terms.values()
+        return Quotes(self._symbols, time, present, {name: columns[name] for name in names}, readings)
+
     def _bar(
-        self, live: LiveAccount, features: FeatureState, present: tf.Tensor, in_hours: tf.Tensor, channels: Nest
-    ) -> Bar:
-        """As `read_term` has it, a blank in a column of funding is 0, and in any other the last value stands."""
-        market, layout = self._market, self.layout
+        self, live: LiveAccount, quotes: Quotes, last_scale: tf.Tensor, ready: tf.Tensor
+    ) -> tuple[Bar, dict[str, tf.Tensor], list[Check]]:
+        """Make the broker's bar, and return it with what its rules now remember, and their checks.
 
-        def column(table: tf.Tensor, name: str) -> tf.Tensor:
-            return tf.gather(table[:, layout.columns.index(name)], layout.accounts)
+        `last_scale` is the last traded price over the features' close. The account does not keep it, since an agent
+        that takes the account over has features on a scale of their own.
+        """
+        listed, memory = ~tf.math.is_nan(live.memory["time"]), dict(live.memory)
+        last_scale = tnp.where(tf.math.is_nan(last_scale), 1, last_scale)
+        last = {
+            name: tnp.where(listed, x, np.nan)
+            for name, x in [("scale", last_scale), ("close", live.close / last_scale)]
+        }
 
-        columns = {name: column(features.latest, name) for name in PRICES}
-        blanks_as_zero = tnp.where(tf.math.is_nan(features.latest), 0, features.latest)
-        for term, name in layout.terms.items():
-            table = blanks_as_zero if term == "funding" else features.filled
-            columns[term] = getattr(market, term).scale * column(table, name)
+        def remember(name: str, values: tf.Tensor) -> tf.Tensor:
+            if name in last:
+                return last[name]
+            memory[name] = tnp.where(tf.math.is_nan(values), live.memory[name], values)
+            return live.memory[name]
 
-        def reading(name: str) -> tf.Tensor:
-            values = tnp.where(features.rows > self._inputs[name].warmup, channels[name][:, 0, 0], np.nan)
-            return tf.reshape(values, self._positions)
+        remember("time", tnp.where(quotes.present, quotes.time, np.nan))
+        bar, checks = make_bar(tnp, self._market, quotes, ready & ~live.removed, remember)
+        kept = {name: bar.varying.get(name, True) & ~live.removed for name in ("listed", "member")}
+        bar = bar.plus(**{name: x for name, x in kept.items() if name == "listed" or bar.has(name)})
 
-        day = tf.cast(tf.cast(tf.floor(features.time), tf.int64) // DAY, tf.float64)  # XLA's float division is inexact
-        return make_bar(
-            tnp,
-            market,
-            columns,
-            present=present,
-            last_close=live.close,
-            days=day - live.day,
-            in_hours=in_hours & self._ready(features),
-            readings={name: reading(_input_for(name)) for name in market.expressions},
-        )
+        def named(what: str, values: tf.Tensor, sound: tf.Tensor, rule: str) -> Check:
+            faults = [f"The {what}{of_symbol(symbol)} is {{}}, but {rule}." for symbol in self.layout.traded]
+            return Check(*(tf.broadcast_to(x, self._symbols.shape) for x in (values, sound)), faults)
+
+        return bar, memory, [named(*check) for check in checks]
 
     def _decide(self, received: Received) -> tuple[LiveState, Check]:
-        (live, doubts, features, of_strategy), ready = received.state, self._ready(received.state.features)
+        (live, _, _, features, of_strategy), ready = received.state, self._ready(received.state.features)
 
         def encoded(name: str, each: Input) -> tf.Tensor:
             x = each.encode(features.windows.get(name, received.channels[name]))
@@ -251,7 +324,7 @@ class LiveStep:
             live._replace(account=account, opened=live.opened | acting), received.traded & ~received.doubted
         )
         live = noting_report(live, received.reported, received.traded, received.doubted)
-        return LiveState(live, doubts, features, of_strategy), check
+        return received.state._replace(live=live, strategy=of_strategy), check
 
     def _ready(self, features: FeatureState) -> tf.Tensor:
         """[B, P]: whether each position is past the strategy's warm-up."""
@@ -268,15 +341,6 @@ class LiveStep:
             for channel in self._inputs[name].features.channel_names
         ]
         return Check(values, abs(values) <= np.float64(self._inputs[name].largest), faults)
-
-    def _check_terms(self, bar: Bar) -> Iterator[Check]:
-        market = self._market
-        for name in [x for x in TERMS if getattr(market, x)] + [x for x in SHARES if x in market.expressions]:
-            if tf.is_tensor(values := bar.setting(market, name)):
-                sound, rule = is_sound(name, values, bar.close)
-                what = f"{name} {market.expressions[name]!r}" if name in SHARES else name
-                faults = [f"The {what}{of_symbol(symbol)} is {{}}, but {rule}." for symbol in self.layout.traded]
-                yield Check(values, sound | ~bar.present, faults)
 
 
 def requirements_of(strategy: Strategy, market: Market) -> Requirements:
@@ -306,20 +370,21 @@ def _input_for(setting: str) -> str:
     return f"the {setting.replace('_', ' ')}"
 
 
-def _check_bars(layout: SymbolLayout, table: tf.Tensor, given: tf.Tensor) -> Iterator[Check]:
-    """The rules for any bar's values, on the rows of the table that are `given`."""
-    columns = dict(zip(layout.columns, tf.unstack(table, axis=1), strict=True))
-    for name, sound, rule in judge(columns):
+def _check_bars(layout: SymbolLayout, columns: Columns, given: tf.Tensor) -> Iterator[Check]:
+    """Apply the rules for any bar's values to the instruments that are `given`. A `raw_close` may be blank."""
+    others, raw = dict(columns), columns["raw_close"]
+    blank = tf.math.is_nan(others.pop("raw_close"))
+    others["adj_close"] = tnp.where(blank, others["adj_close"], np.nan)
+    for name, sound, rule in [*judge(others), ("raw_close", blank | is_price(raw), PRICE_RULE)]:
         faults = [f"The {name}{of_symbol(symbol)} is {{}}, but {rule}." for symbol in layout.symbols]
         yield Check(columns[name], sound | ~given, faults)
 
 
-def _with_table(before: FeatureState, time: tf.Tensor, table: tf.Tensor, given: tf.Tensor) -> FeatureState:
-    """With this time's bars as the latest. As in `carry_forward`, a missing one is flat at the last close."""
-    close = before.latest[:, PRICES.index("close"), None]
+def _with_bars(before: FeatureState, time: tf.Tensor, bars: tf.Tensor, given: tf.Tensor) -> FeatureState:
+    """Make this time's bars the latest. As in `carry_forward`, a missing one is flat at the last close."""
+    close = before.latest[:, CLOSE, None]
     flat = tf.concat([*[close] * len(PRICES), tf.zeros_like(close), before.latest[:, len(PRICES) + 1 :]], axis=1)
-    filled = tnp.where(tf.math.is_nan(table), before.filled, table)
-    return before._replace(time=time, latest=tnp.where(given[:, None], table, flat), filled=filled)
+    return before._replace(time=time, latest=tnp.where(given[:, None], bars, flat))
 
 
 def _joined(arrays: Sequence[tf.Tensor]) -> tf.Tensor:

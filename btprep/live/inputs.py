@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.instruments import ONE_INSTRUMENT, Instruments, of_symbol
-from btprep.data.names import identifier, is_time_name, names_another_time, ranked_role
+from btprep.data.names import contract_number, identifier, is_time_name, names_another_time, ranked_role, standard_names
 from btprep.errors import DataError
 from btprep.live.symbols import SymbolLayout, require_fed
 
@@ -52,17 +52,20 @@ def frames_of(moments: Mapping[pd.Timestamp, Mapping[str, Mapping[str, float]]])
 
 
 def table_of(layout: SymbolLayout, bars: Mapping[int, Cells], optional: Collection[str]) -> np.ndarray:
-    """[I, C], all NaN for an instrument with no bar. Stand-ins will do even where features read the `optional`."""
-    table = np.full((len(layout.symbols), len(layout.columns)), np.nan)
+    """[I, F], all NaN for an instrument with no bar. Stand-ins will do even where features read the `optional`."""
+    table = np.full((len(layout.symbols), len(layout.fields)), np.nan)
     for instrument, cells in bars.items():
         require_fed(layout, instrument, cells, optional)
         where = of_symbol(layout.symbols[instrument])
-        values = {name: _number(cells[name], f"The bar's {name}{where}") for name in layout.columns if name in cells}
+        if isinstance(cells.get("contract"), str):
+            cells = cells | {"contract": contract_number(cells["contract"])}
+        names = (name for name in layout.fields if name in cells)
+        values = {name: _number(cells[name], f"The bar's {name}{where}") for name in names}
         if math.isnan(values["close"]):
             raise DataError(f"The bar's close{where} is blank, but must be a positive number. Leave the bar out.")
         ends = values.setdefault("open", values["close"]), values["close"]
         values = {"high": max(ends), "low": min(ends), "volume": 0.0} | values
-        table[instrument] = [values.get(name, math.nan) for name in layout.columns]
+        table[instrument] = [values.get(name, math.nan) for name in layout.fields]
     return table
 
 
@@ -72,10 +75,15 @@ def report_of(layout: SymbolLayout, units: Any, equity: Any, entry: Any) -> np.n
     if units is None or equity is None:
         raise DataError("A real account needs both units and equity, since a position is the one over the other.")
     holders = layout.traded[:: layout.accounts.shape[1]]
+    if layout.removed:  # which need not be reported, and then hold nothing
+        blanks = (units, 0.0), (equity, math.nan), (entry, math.nan)
+        units, equity, entry = (
+            dict.fromkeys(layout.removed, blank) | dict(x) if isinstance(x, Mapping) else x for x, blank in blanks
+        )
     report[0] = _for_each("units", units, layout.traded).reshape(layout.accounts.shape)
-    report[1] = _for_each("equity", equity, holders)[:, None]
+    report[1] = _for_each("equity", equity, holders, layout.removed if len(holders) > 1 else ())[:, None]
     if entry is not None:
-        report[2] = _for_each("entry", entry, layout.traded, blanks=True).reshape(layout.accounts.shape)
+        report[2] = _for_each("entry", entry, layout.traded, layout.traded).reshape(layout.accounts.shape)
     return report
 
 
@@ -106,6 +114,7 @@ def _places(keys: tuple) -> dict[str, int]:
     roles = sorted((role[1], role[0], at) for at, name in enumerate(names) if (role := ranked_role(name)))
     for _, name, at in roles:
         places.setdefault(name, at)
+    places |= {role: names.index(name) for name, role in standard_names(names).items()}
     if times := [at for at, name in enumerate(names) if is_time_name(name) and not names_another_time(name)]:
         places.setdefault("time", times[0])
     return places
@@ -132,13 +141,13 @@ def _number(value: Any, what: str) -> float:
         raise DataError(f"{what} is {value!r:.80}, but must be a number.") from None
 
 
-def _for_each(name: str, given: Any, symbols: Sequence[str], blanks: bool = False) -> np.ndarray:
+def _for_each(name: str, given: Any, symbols: Sequence[str], may_be_blank: Collection[str] = ()) -> np.ndarray:
     if not isinstance(given, Mapping) and len(symbols) == 1:
         given = {symbols[0]: given}
     if not isinstance(given, Mapping) or set(given) != set(symbols):
         wanted = "one number" if len(symbols) == 1 else f"a dict with a number for each of {', '.join(symbols)}"
         raise DataError(f"{name} is {given!r:.200}, but must be {wanted}.")
     values = np.array([_number(given[symbol], name) for symbol in symbols])
-    if (unusable := np.isinf(values) if blanks else ~np.isfinite(values)).any():
+    if (unusable := np.isinf(values) | (np.isnan(values) & ~np.isin(symbols, list(may_be_blank)))).any():
         raise DataError(f"{name} has the value {values[unusable][0]}, but must be finite.")
     return values

@@ -16,9 +16,10 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.instruments import all_times
+from btprep.data.names import PRICES
 from btprep.errors import BtprepWarning, RunError, counted
 from btprep.live.levels import positions
-from btprep.live.state import Doubts, LiveAccount
+from btprep.live.stepper import Frames, Stepper
 from btprep.live.symbols import SymbolLayout
 
 FORMAT = 2
@@ -43,40 +44,33 @@ class Journal:
         self._path, self._agent = path, agent[:DIGITS]
         self._add([])
 
-    def add_history(self, layout: SymbolLayout, frames: Mapping[int, pd.DataFrame]) -> None:
-        """Bars that were not decided on, by row of the table."""
-        rows = {
-            at: dict(zip(x.index, x.reindex(columns=layout.columns).to_numpy(), strict=True))
-            for at, x in frames.items()
-        }
-        self._add(
-            self._entry(time, bars=_bars(layout, {at: own[time] for at, own in rows.items() if time in own}))
-            for time in all_times(frames.values())
-        )
+    def add_history(self, stepper: Stepper, frames: Frames) -> None:
+        """Add bars that the `stepper` has just taken in with no decisions."""
+        self._add(self._entry(time, bars=bars) for time, bars in _history(stepper, frames))
 
-    def add_step(
-        self,
-        layout: SymbolLayout,
-        time: pd.Timestamp,
-        bars: StepBars,
-        targets: np.ndarray,
-        account: tuple[LiveAccount, Doubts],
-        real: bool,
-    ) -> None:
-        """The bars of one time, what was decided at their close, and the account, which is `real` or on paper."""
+    def add_step(self, stepper: Stepper, time: pd.Timestamp, bars: StepBars, targets: np.ndarray, real: bool) -> None:
+        """Add the bars of one time, what was decided at their close, and the account, which is `real` or on paper."""
+        layout, account = stepper.layout, stepper.account
 
         def named(holders: Iterable[int], values: np.ndarray) -> dict[str, float]:
             return _known([layout.symbols[at] for at in holders], values)
 
-        given = {name: _bars(layout, rows) for name, rows in bars._asdict().items() if rows or name == "bars"}
+        given = {name: _bars(stepper, rows) for name, rows in bars._asdict().items() if rows or name == "bars"}
         equity = account[0].account.equity
         decided = {"target": named(layout.owners, targets), "equity": named(layout.accounts[:, 0], equity)}
         decided |= {name: named(range(len(layout.traded)), x) for name, x in positions(np, *account).items()}
         self._add([self._entry(time, **given, **decided, real=real)])
 
-    def add_restatement(self, layout: SymbolLayout, time: pd.Timestamp, ratios: np.ndarray) -> None:
-        """From the bar after `time`, each symbol's prices are `ratios` times what they would have been."""
-        self._add([self._entry(time, restated=_known(layout.symbols, ratios))])
+    def add_restatement(self, layout: SymbolLayout, time: pd.Timestamp, traded: np.ndarray, seen: np.ndarray) -> None:
+        """Add the ratios by which each symbol's prices change after `time`: as `traded`, and as features see them."""
+        self._add([self._entry(time, restated=_known(layout.symbols, traded), rebased=_known(layout.symbols, seen))])
+
+    def add_symbol(self, stepper: Stepper, time: pd.Timestamp, frames: Frames) -> None:
+        """Add the history of a symbol that joins after the bar at `time`."""
+        self._add([self._entry(time, added={_iso(when): bars for when, bars in _history(stepper, frames)})])
+
+    def remove_symbol(self, time: pd.Timestamp, symbol: str) -> None:
+        self._add([self._entry(time, removed=symbol)])
 
     def sync(self) -> None:
         """Have it on the disk, so that it is never behind a saved state."""
@@ -84,8 +78,7 @@ class Journal:
             os.fsync(file.fileno())
 
     def _entry(self, time: pd.Timestamp, **fields: Any) -> Entry:
-        time = time if time.tz is None else time.tz_convert("UTC")
-        return {"time": time.isoformat(), "agent": self._agent, **fields}
+        return {"time": _iso(time), "agent": self._agent, **fields}
 
     def _add(self, entries: Iterable[Entry]) -> None:
         with self._opened() as file:
@@ -141,12 +134,17 @@ def read_journal(path: Path) -> list[Entry]:
 
 
 def _drop_superseded(entries: list[Entry], new: Entry) -> None:
-    """Drop the last lines, if the same agent has gone back to before them. A restatement follows its time's bar."""
+    """Drop the last lines, if the same agent has gone back to before them.
 
-    def place(entry: Entry) -> tuple[pd.Timestamp, bool]:
-        return entry["time"], "restated" in entry
+    A line with no bars follows its time's bar. Of those, only a restatement must not count twice.
+    """
 
-    while entries and entries[-1]["agent"] == new["agent"] and place(entries[-1]) >= place(new):
+    def is_superseded(old: Entry) -> bool:
+        if old["time"] != new["time"]:
+            return old["time"] > new["time"]
+        return "bars" in new or ("restated" in new and "restated" in old)
+
+    while entries and entries[-1]["agent"] == new["agent"] and is_superseded(entries[-1]):
         entries.pop()
 
 
@@ -159,8 +157,26 @@ def _check_format(path: Path, first_line: bytes) -> None:
         raise RunError(f"The journal in {path} was written by a newer btprep. Upgrade to use it.")
 
 
-def _bars(layout: SymbolLayout, rows: Mapping[int, np.ndarray]) -> dict[str, dict[str, float]]:
-    return {layout.symbols[at]: _known(layout.columns, row) for at, row in rows.items()}
+def _iso(time: pd.Timestamp) -> str:
+    return (time if time.tz is None else time.tz_convert("UTC")).isoformat()
+
+
+def _history(stepper: Stepper, frames: Frames) -> Iterator[tuple[pd.Timestamp, dict[str, dict[str, float]]]]:
+    fields = stepper.layout.fields
+    rows = {at: dict(zip(x.index, x.reindex(columns=fields).to_numpy(), strict=True)) for at, x in frames.items()}
+    for time in all_times(frames.values()) if frames else ():
+        yield time, _bars(stepper, {at: own[time] for at, own in rows.items() if time in own})
+
+
+def _bars(stepper: Stepper, rows: Mapping[int, np.ndarray]) -> dict[str, dict[str, float]]:
+    """Name some rows of a table, with their prices on the scale of the features, so that they make one series."""
+    layout, bars = stepper.layout, {}
+    for at, row in rows.items():
+        bars[layout.symbols[at]] = bar = _known(layout.fields, row)
+        if (factor := stepper.state.adjustments.factor[at].item()) != 1:
+            bar.setdefault("raw_close", bar["close"])
+            bar |= {name: bar[name] * factor for name in PRICES} | {"volume": bar["volume"] / factor}
+    return bars
 
 
 def _known(names: Iterable[str], values: np.ndarray) -> dict[str, float]:

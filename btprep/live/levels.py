@@ -8,13 +8,9 @@ from btprep.live.state import Doubts, LiveAccount
 from btprep.market import Market
 from btprep.market.broker import average_price, holding
 from btprep.market.exits import levels
-from btprep.market.state import LIMIT, Array, Fill, order_types
+from btprep.market.state import LIMIT, Array, Fill
 
 NAMES = "limit", "stop", "take_profit", "exit_units"
-
-
-def rests_orders(market: Market) -> bool:
-    return len(order_types(market)) > 1
 
 
 def positions(xp: ModuleType, live: LiveAccount, doubts: Doubts) -> dict[str, Array]:

@@ -24,7 +24,7 @@ class LiveInputs(NamedTuple):
 
     state: Array  # a packed `LiveState`
     time: Array  # the bar's start, in epoch seconds
-    table: Array  # [I, C] as `SymbolLayout` has it
+    table: Array  # [I, F] as `SymbolLayout` has it
     in_hours: Array
     report: Array  # [3, B, A] a real account's units, equity and entry prices, or NaN
 
@@ -79,6 +79,9 @@ class TradingModel(Protocol):
     identity: str
     """A digest of all that its decisions depend on."""
     requirements: Requirements
+
+    def released(self) -> "TradingModel | None":
+        """Return the same agent under the defaults of release 0.2.0, if it could have been made in that release."""
 
     def require_zone(self, zoned: bool) -> None:
         """Refuse times with no zone if a feature reads a local clock."""

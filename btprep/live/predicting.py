@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,21 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from btprep.data.adjusting import as_traded
 from btprep.data.instruments import ONE_INSTRUMENT, Instruments, all_times, as_given, by_symbol, is_lone
+from btprep.data.io.format import Format
 from btprep.data.io.options import ReadOptions, option
 from btprep.data.io.pipe import ORIGIN, Line, Pipe
-from btprep.data.io.rows import column_groups
-from btprep.data.io.table import Table
 from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError, counted
 from btprep.live.doubts import CLOSE, bears_out
 from btprep.live.downloads import Download, back_to_start, read_download
 from btprep.live.inputs import frames_of
-from btprep.live.levels import rests_orders
 from btprep.live.model import RefusedBar
 from btprep.live.real_account import RealAccount
 from btprep.live.trader import Trader
+from btprep.market.hours import DAY
+from btprep.market.state import rests_orders
 
 BATCH = 1024  # bars of a file from one save to the next
 SHOWN = "wanted", "equity", "held", "order", "halted"  # of the trader, in each answer
@@ -56,70 +57,103 @@ class Predictor:
 
     def restate(self, files: list[str]) -> None:
         """`Trader.restate`, unless the trader has gone beyond these bars and agrees with them, as on a second run."""
-        feed, history = self.trader.feed, self._read(files, names=()).instruments
-        if layout := self.trader.layout:
+        feed, history = self.trader.feed, self._read(files, known=()).instruments
+        if layout := self.trader._layout:
             behind = all_times(history.values())[-1].timestamp() < feed.seen
             if behind and not feed.revisions(layout, layout.place(history), splits_allowed=True):
                 self.warn("The bars of --restate end before the trader's last, and change none that it remembers.")
             else:
                 self.trader.restate(history)
 
+    def change_symbols(self, add: Sequence[str], remove: Sequence[str], sources: Sequence[list[str]]) -> None:
+        """Add and remove symbols, unless that is done already. Each of the `sources` is some files with history."""
+        if not (layout := self.trader._layout):  # its first bars will settle them
+            return
+        for symbol in [symbol for symbol in remove if symbol not in layout.removed]:
+            self.trader.remove(symbol)
+        if new := [symbol for symbol in add if symbol not in layout.traded or symbol in layout.removed]:
+            downloads = [self._read(files, self.trader.notes.formats).instruments for files in sources if files]
+            for symbol in new:
+                if not (history := next((bars for bars in downloads if symbol in bars), None)):
+                    self.warn(f"No file has earlier bars of {symbol}, so it warms up on those to come.")
+                self.trader.add(symbol, history)
+
     def catch_up(self, files: list[str]) -> None:
         """Warm up on those of the bars that are new to the trader, so that one command serves every restart."""
-        feed, notes, (history, tables, written) = self.trader.feed, self.trader.notes, self._read(files, names=())
+        feed, notes, (history, formats, _, written) = self.trader.feed, self.trader.notes, self._read(files, known=())
         new = feed.closed_bars(feed.new_bars(history), written)
-        if (layout := self.trader.layout) and any(map(len, new.values())):
-            feed.revisions(layout, layout.place(history))  # which refuses a split
+        if any(map(len, new.values())):
+            self._compare(history, files)
         self.trader.warm_up(new)
-        notes.names = notes.names or _header_of(tables)
+        notes.formats = notes.formats or tuple(Format(names=x.names) for x in formats if any(x.names))
 
     def run_files(self, files: list[str]) -> None:
         """Answer each bar of some files. Stand-ins for absent columns are left out, for the trader to judge."""
         trader, feed = self.trader, self.trader.feed
-        instruments, tables, written = self._read(files, trader.notes.names)
-        layout = trader.fix_symbols(instruments)
+        instruments, formats, given, written = self._read(files, trader.notes.formats)
+        layout = trader._fix_symbols(instruments)
         feed.check_series(layout, layout.place(instruments))
-        instruments = feed.closed_bars(instruments, written)
-        trader.compare(instruments)
-        trader.notes.names = _header_of(tables) or trader.notes.names
+        closed = feed.closed_bars(instruments, written)
+        self._compare(instruments, files)
+        instruments = closed
+        trader.notes.formats = formats
         if self.skip_seen and (last := trader.time) and feed.seen < last.timestamp():  # it has taken over
             earlier = {symbol: x[epoch_seconds(x.index) <= last.timestamp()] for symbol, x in instruments.items()}
             trader.warm_up(feed.new_bars(earlier))
-        given = {name for table in tables for x in column_groups(table, self.options).values() for name in x.numbers}
         given |= set(PRICES if self.options.resample else ())  # a bar made of trades has all four
+        if "adj_close" in given or "raw_close" in given or self.options.adjusted is False:
+            given.add("raw_close")
+        else:  # events and rolls are applied bar by bar, as this download may begin with one
+            instruments = {symbol: as_traded(x) for symbol, x in instruments.items()}
         wanted = {
             symbol: x[[name for name in x if name in given]]
             for symbol, x in instruments.items()
-            if layout.find(symbol) is not None
+            if layout.find(symbol) in layout.fed
         }
         self._run(_batched(_moments(wanted, self._borne_out(wanted))))
 
     def run_pipe(self, chunks: Iterable[bytes]) -> None:
-        pipe = Pipe(self.options, self.warn, self.trader.notes.names)
+        pipe = Pipe(
+            self.options, self.warn, self.trader.notes.formats, daily=self.trader.feed.schema.bar_seconds >= DAY
+        )
 
         def batches() -> Iterator[list[Line]]:
             for lines in pipe.read(chunks):
-                self.trader.notes.names = pipe.names
+                self.trader.notes.formats = pipe.formats
                 yield lines
 
         gathered = self._by_time(batches()) if self.options.all_symbols else _one_by_one(batches())
-        moments = self._closed([_joined(lines, self._early) for lines in batch] for batch in gathered)
+        moments = self._closed(list(map(self._joined, batch)) for batch in gathered)
         if self.account and self.account.is_of_now:
             moments = iter([list(chain.from_iterable(moments))])
         self._run(chain.from_iterable(map(_batched, moments)), compare=True)
 
-    @property
-    def _early(self) -> pd.Timedelta:
-        return back_to_start(self.options, self.trader.feed.schema.bar_seconds)
+    def _joined(self, lines: list[Line]) -> Moment:
+        time = self.trader._stamped(lines[0].time - back_to_start(self.options, self.trader.feed.schema.bar_seconds))
+        return Moment(f"{ORIGIN}, line {lines[0].number}: ", time, {line.symbol: line.values for line in lines})
 
-    def _read(self, files: list[str], names: Sequence[str]) -> Download:
+    def _read(self, files: list[str], known: Sequence[Format]) -> Download:
         feed = self.trader.feed
-        download = read_download(files, self.options, names, feed.schema.bar_seconds, self.warn)
+        download = read_download(files, self.options, known, feed.schema.bar_seconds, self.trader.time, self.warn)
         for symbol, bars in download.instruments.items() if self.options.bad_bars == "drop" else ():
             if (future := epoch_seconds(bars.index) > feed.horizon(bars.index.tz is not None)).any():
                 self.warn(f"Dropped {counted(future.sum(), 'bar')} in the future, from {bars.index[future][0]}.")
                 download.instruments[symbol] = bars[~future]
         return download
+
+    def _compare(self, instruments: Instruments, files: list[str]) -> None:
+        try:
+            self.trader._compare(instruments)
+        except DataError:  # the reader drops a split that the prices do not show, as in a history restated for it
+            if self.options.adjusted is False:
+                raise
+            options = self.options.model_copy(update={"adjusted": False})
+            plain = replace(self, options=options, warn=lambda _: None)._read(files, self.trader.notes.formats)
+            announcing = {
+                symbol: x.rename(columns=lambda name: name.removeprefix("announced_"))
+                for symbol, x in plain.instruments.items()
+            }
+            self.trader._compare(instruments, announcing)
 
     def _borne_out(self, instruments: Instruments) -> dict[pd.Timestamp, list[str]]:
         """Find the jumps that a later bar of the same download confirms already, as symbols by time."""
@@ -206,12 +240,12 @@ class Predictor:
             if not seen:
                 yield from moments
             elif compare:
-                self.trader.compare(frames_of({moment.time: moment.bars for moment in moments}))
+                self.trader._compare(frames_of({moment.time: moment.bars for moment in moments}))
 
     def _is_passed_over(self, moment: Moment) -> bool:
         if not (self.skip_seen and self.trader.feed.has_seen(moment.time)):
             return False
-        return not (self.confirm and moment.last and moment.time == self.trader.time and self.trader.may_repeat)
+        return not (self.confirm and moment.last and moment.time == self.trader.time and self.trader._may_repeat)
 
     def _deliver(self, answers: list[dict[str, Any]], superseded: Sequence[dict[str, Any]] = ()) -> None:
         """Print the answers, after any earlier ones whose orders they replace.
@@ -249,7 +283,7 @@ class Predictor:
         answer |= {"levels": trader.levels} if rests_orders(trader.model.market) else {}
         answer |= {"doubted": doubted} if (doubted := trader.doubted) else {}
         if self.account and not (real and moment.last):  # its bar has gone by, and the last answer has all that is due
-            trader.withdraw()
+            trader._withdraw()
             answer["order"] = None
         answers.append(answer)
 
@@ -257,12 +291,12 @@ class Predictor:
         """The real account at this bar's close, as arguments of `step`, if it is known."""
         if not self.account or (self.account.is_of_now and not moment.last):
             return {}
-        self.trader.fix_symbols(moment.bars)
+        self.trader._fix_symbols(moment.bars)
         return self.account.at(moment.bars, self.trader.held, self.trader.model.market.one_account)
 
     def _by_time(self, batches: Iterable[list[Line]]) -> Iterator[list[list[Line]]]:
         """A time is answered once every symbol's bar for it has come, or else at the next time's first, or the end."""
-        layout = self.trader.fix_symbols(self.trader.feed.schema.named_symbols)
+        layout = self.trader._fix_symbols(self.trader.feed.schema.named_symbols)
         waiting: dict[int, Line] = {}
         for batch in batches:
             whole: list[list[Line]] = []
@@ -271,7 +305,7 @@ class Predictor:
                     if at in waiting or any(other.time != line.time for other in waiting.values()):
                         whole, waiting = [*whole, [*waiting.values()]], {}
                     waiting[at] = line
-                    if len(waiting) == len(layout.symbols):
+                    if len(waiting) == len(layout.fed):
                         whole, waiting = [*whole, [*waiting.values()]], {}
             yield whole
         yield [[*waiting.values()]] if waiting else []
@@ -283,14 +317,10 @@ class Predictor:
 
 def needs_symbols(trader: Trader, asked: Sequence[str] | None) -> bool:
     """Whether a trader's bars must come by symbol."""
-    if trader.layout:
-        return not is_lone(trader.layout.traded)
+    if trader._layout:
+        return not is_lone(trader._layout.traded)
     market = trader.model.market
     return bool(asked or market.one_account or market.symbols or trader.model.requirements.borrows)
-
-
-def _header_of(tables: list[Table]) -> tuple[str, ...]:
-    return tuple(tables[-1].names) if any(tables[-1].names) else ()
 
 
 def _decides(answer: Mapping[str, Any]) -> bool:
@@ -328,8 +358,3 @@ def _one_by_one(batches: Iterable[list[Line]]) -> Iterator[list[list[Line]]]:
                     f"{option('symbol', first)}, or name those to trade with --symbols."
                 )
         yield [[line._replace(symbol=ONE_INSTRUMENT[0])] for line in batch]
-
-
-def _joined(lines: list[Line], early: pd.Timedelta) -> Moment:
-    bars = {line.symbol: line.values for line in lines}
-    return Moment(f"{ORIGIN}, line {lines[0].number}: ", lines[0].time - early, bars)

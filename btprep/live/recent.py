@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from btprep.data.adjusting import as_traded
 from btprep.data.bar_rules import COLUMNS
 from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
@@ -30,7 +31,7 @@ class Revision(NamedTuple):
 
 
 class RecentBars:
-    """Each symbol's latest bars, as rows of the time in epoch seconds and the five `COLUMNS`. NaN is unknown."""
+    """Each symbol's latest bars, as rows of epoch seconds and the five `COLUMNS` as traded. NaN is unknown."""
 
     def __init__(self, rows: Mapping[str, np.ndarray], instruments: int = 1) -> None:
         self._length = max(KEPT // instruments, FEWEST_KEPT)
@@ -74,7 +75,7 @@ class RecentBars:
 
 def rows_of(bars: pd.DataFrame) -> np.ndarray:
     """The last of these bars, as `RecentBars` holds them."""
-    return np.column_stack([epoch_seconds(bars.index[-KEPT:]), bars[-KEPT:].reindex(columns=COLUMNS)])
+    return np.column_stack([epoch_seconds(bars.index[-KEPT:]), as_traded(bars[-KEPT:]).reindex(columns=COLUMNS)])
 
 
 def _common_ratio(ratios: np.ndarray) -> float:

@@ -86,9 +86,11 @@ def replay_journal(strategy: Strategy, market: Market, path: Path) -> Replay:
         first = next((entry for entry in entries if entry.get("target")), None)
         if not first:
             raise RunError(f"{path} has no decision of this agent's. Give the run that kept it, as it was then.")
-        bars = as_instruments(frames_of({entry["time"]: entry["bars"] for entry in entries}))
+        frames = frames_of(_bars_by_time(own, entries, strategy.warmup))
+        bars = as_instruments({symbol: _never_adjusted(x) for symbol, x in frames.items()})
+        symbols = tuple(dict.fromkeys(symbol for entry in entries for symbol in entry.get("held", ())))
         cash = max(*first["equity"].values(), np.finfo(float).eps)
-        accounts = Accounts(market, list(first["held"])).symbols
+        accounts = Accounts(market, symbols).symbols
         tables = {name: _table(entries, name) for name in ("target", "held", "equity")}
     except BtprepError:
         raise
@@ -97,11 +99,11 @@ def replay_journal(strategy: Strategy, market: Market, path: Path) -> Replay:
     history, traded = (
         {symbol: x[(x.index >= first["time"]) == later] for symbol, x in bars.items()} for later in (0, 1)
     )
-    chosen = {} if market.pair or is_lone(bars) else {"symbols": tuple(first["held"])}
+    chosen = {} if market.pair or is_lone(bars) else {"symbols": symbols}
     backtester = Backtester(strategy, market.model_copy(update={"cash": cash, **chosen}))
     found: Any = backtester(traded, history, "simulator")
-    results = {symbols: found if market.one_account else by_symbol(found).get(symbols[0]) for symbols in accounts}
-    compared = [_compare(symbols, x, market.legs, **tables) for symbols, x in results.items() if x]
+    results = {held: found if market.one_account else by_symbol(found).get(held[0]) for held in accounts}
+    compared = [_compare(held, x, market.legs, **tables) for held, x in results.items() if x]
     ours, theirs = np.mean([[_growth(x["equity"]) for x in pair] for pair in compared], axis=0).tolist()
     divergences = sorted(each for pair in compared for each in _divergences(*pair))
     times = max((account["equity"].index for account, _ in compared), key=len)
@@ -118,10 +120,13 @@ def _compare(
 ) -> tuple[Figures, Figures]:
     """One account's figures by the journal, and by the backtest."""
     times, owners, holder = result.frame.index, list(symbols[::legs]), symbols[0]
-    closes, equity = result.closes.set_axis(symbols, axis=1).fillna(0), equity.reindex(times, columns=[holder])
+    closes, equity = result.traded_closes.set_axis(symbols, axis=1).ffill(), equity.reindex(times, columns=[holder])
+    # The backtest shows what a point of each price is worth only while it holds some.
+    points = result.exposures.mul(result.frame["equity"], axis=0).set_axis(symbols, axis=1) / closes
+    points = (points / result.units.set_axis(symbols, axis=1)).ffill().bfill().fillna(1)
     account = {
-        "position": (held.reindex(times, columns=symbols) * closes).div(equity[holder], axis=0),
-        "target": target.reindex(times, columns=owners),
+        "position": (held.reindex(times, columns=symbols) * closes * points).div(equity[holder], axis=0),
+        "target": target.reindex(times, columns=owners).apply(_flat_until_added, decided=times.isin(target.index)),
         "equity": equity,
     }
     backtest = {
@@ -148,19 +153,45 @@ def _divergences(account: Figures, backtest: Figures) -> Iterator[Divergence]:
 
 def _at_the_latest_prices(entries: list[Entry]) -> list[Entry]:
     """The entries that have bars, with those before a split converted to the prices and the units after it."""
-    ratios: dict[str, float] = {}
+    ratios: dict[str, np.ndarray] = {}  # of each symbol's traded prices, and of those that the features saw
     converted = []
     for entry in reversed(entries):
-        if "restated" in entry:
-            ratios = {symbol: x * ratios.get(symbol, 1) for symbol, x in entry["restated"].items()}
-            continue
-        for symbol, ratio in ratios.items():
-            if bar := entry["bars"].get(symbol):
-                bar |= {name: bar[name] * ratio for name in PRICES} | {"volume": bar["volume"] / ratio}
+        for symbol, traded in entry.get("restated", {}).items():
+            ratios[symbol] = ratios.get(symbol, np.ones(2)) * [traded, entry.get("rebased", {}).get(symbol, traded)]
+        for symbol, (traded, seen) in ratios.items():
+            for bars in [entry.get("bars", {}), *entry.get("added", {}).values()]:
+                if bar := bars.get(symbol):
+                    bar["raw_close"] = bar.get("raw_close", bar["close"]) * traded
+                    bar |= {name: bar[name] * seen for name in PRICES} | {"volume": bar["volume"] / seen}
             if symbol in entry.get("held", ()):
-                entry["held"][symbol] /= ratio
-        converted.append(entry)
+                entry["held"][symbol] /= traded
+        converted += [entry] if "bars" in entry else []
     return converted[::-1]
+
+
+def _bars_by_time(entries: list[Entry], with_bars: list[Entry], warmup: int) -> dict[pd.Timestamp, dict]:
+    """Gather each time's bars. An added symbol lists a warm-up earlier, and a removed one is delisted."""
+    found = {entry["time"]: entry["bars"] for entry in with_bars}
+    for entry in entries:
+        added = list(entry.get("added", {}).items())
+        for time, bars in added[max(len(added) - warmup, 0) :]:
+            found[pd.Timestamp(time)] = bars | found.get(pd.Timestamp(time), {})
+        if symbol := entry.get("removed"):
+            earlier = [bars[symbol] for time, bars in sorted(found.items()) if time <= entry["time"] and symbol in bars]
+            following = min((time for time in found if time > entry["time"]), default=None)
+            if earlier and following and symbol not in found[following]:
+                flat = dict.fromkeys(PRICES, earlier[-1]["close"]) | {"volume": 0.0, "delisting_return": 0.0}
+                found[following][symbol] = earlier[-1] | flat
+    return found
+
+
+def _never_adjusted(bars: pd.DataFrame) -> pd.DataFrame:
+    """A journal's prices are on one scale already. It has a `raw_close` only where that may differ."""
+    return bars.assign(raw_close=bars.get("raw_close", bars["close"]).fillna(bars["close"]))
+
+
+def _flat_until_added(targets: pd.Series, decided: np.ndarray) -> pd.Series:
+    return targets.mask(decided & targets.ffill().isna(), 0.0)
 
 
 def _table(entries: list[Entry], name: str) -> pd.DataFrame:

@@ -14,16 +14,19 @@ import numpy as np
 
 from btprep._runtime.files import DAMAGE, FileKind, replacing, require_whole, zip_with
 from btprep._runtime.settings import Settings
+from btprep.data.io.format import Format
 from btprep.errors import RunError
-from btprep.live.state import Doubts, LastReport, LiveAccount, Orders, live_account
+from btprep.live.model import StepFunction
+from btprep.live.state import Adjustments, Doubts, LastReport, LiveAccount, Orders, live_account, taken_over
 from btprep.market import Market
 from btprep.market.hours import DAY
 from btprep.market.state import account_from_arrays, account_to_arrays
 
 FORMAT = 3
 HEADER, PRIVATE, TIME, ACCOUNT, RECENT = "header", "mind", "time", "account.", "recent."
-OF_ACCOUNT = "stake", "opened", "real", "close", "day"  # the fields of a LiveAccount that follow its account, in order
+OF_ACCOUNT = "stake", "opened", "real", "close"  # the fields of a LiveAccount that follow its account, in order
 STATE = FileKind("a trader's state", zip_with(f"{HEADER}.npy", f"{PRIVATE}.npy"))
+MEMORY, REMOVED, ADJUSTMENTS = "memory.", "removed", "adjustments."
 ORDERS, REPORT, DOUBTS, HELD_BACK = "orders.", "report.", "doubts.", "held_back."
 
 
@@ -38,8 +41,8 @@ class Header(Settings):
     actions: tuple[float, ...]
     """From `actions_of`."""
     zoned: bool | None
-    names: tuple[str, ...]
-    """The last line of column names that `btprep predict` read."""
+    formats: tuple[Format, ...] = ()
+    """In which `btprep predict` has read the feed. Formats 1 and 2 have only the `names` of its columns."""
     first_times: tuple[float, ...] = ()
     """From which a trader whose agent had met no bars learnt their size."""
     recent: tuple[str, ...] = ()
@@ -48,6 +51,8 @@ class Header(Settings):
     """The position and the channel of each feature that has been said to be outside its range."""
     undelivered: tuple[str, ...] = ()
     """Answers that `btprep predict` has made, and may not have printed."""
+    added: tuple[str, ...] = ()
+    """The symbols that joined while the trader ran."""
     run: str = ""
     """The digest of the run with which `btprep predict` saved it."""
 
@@ -56,7 +61,7 @@ class Header(Settings):
 class Notes:
     """What `btprep predict` keeps with a trader's state. The `Header` has each of them."""
 
-    names: tuple[str, ...] = ()
+    formats: tuple[Format, ...] = ()
     undelivered: tuple[str, ...] = ()
     run: str = ""
 
@@ -66,6 +71,7 @@ class StoredState(NamedTuple):
 
     live: LiveAccount
     doubts: Doubts | None  # formats 1 and 2 have none
+    adjustments: Adjustments | None  # nor these
     shared: Mapping[str, np.ndarray]  # with `own`, a `StepFunction.memory`
     own: np.ndarray | None
 
@@ -90,8 +96,8 @@ class SavedState(NamedTuple):
         """By symbol. Where none were saved, as in format 1, the account's last close is all that is known."""
         rows = dict(zip(self.header.recent, self.recent, strict=True))
         if live := self.state and self.state.live:
-            for symbol, close, day in zip(self.header.traded, live.close.flat, live.day.flat, strict=True):
-                if day == live.time // DAY:
+            for symbol, close, time in zip(self.header.traded, live.close.flat, live.memory[TIME].flat, strict=True):
+                if time in (live.time, live.time // DAY * DAY):
                     rows.setdefault(symbol, np.array([[live.time, np.nan, np.nan, np.nan, close, np.nan]]))
         return rows
 
@@ -101,8 +107,28 @@ def actions_of(market: Market) -> tuple[float, ...]:
     return market.choices or 0, *market.positions
 
 
+def stored(step: StepFunction, packed: np.ndarray) -> StoredState:
+    state = step.unpack(packed)
+    return StoredState(state.live, state.doubts, state.adjustments, *step.memory(state))
+
+
+def unstored(step: StepFunction, market: Market, state: StoredState) -> np.ndarray:
+    """Pack a stored state for this step function. Raise a ValueError if its `own` part is another agent's."""
+    fresh, (live, doubts, adjustments, shared, own) = step.unpack(step.initial_state), state
+    if own is not None and adjustments is None:
+        # In formats 1 and 2, the latest bars are followed by each column's last value that was not blank.
+        layout, size = step.layout, fresh.features.latest.size
+        filled = own[1 + size : 1 + 2 * size].reshape(fresh.features.latest.shape)
+        own, columns = np.delete(own, np.s_[1 + size : 1 + 2 * size]), dict(zip(layout.columns, filled.T, strict=True))
+        terms = {name: market.terms[name].values((), columns, {})[layout.accounts] for name in layout.terms}
+        live = live._replace(memory=live.memory | terms)
+    live = taken_over(market, live, fresh.live)
+    new = fresh._replace(live=live, doubts=doubts or fresh.doubts, adjustments=adjustments or fresh.adjustments)
+    return step.pack(step.with_memory(new, shared, own))
+
+
 def write_state(path: Path, saved: SavedState, overwrite: bool = False) -> None:
-    header = json.dumps({"format": FORMAT, **saved.header.model_dump()})
+    header = json.dumps({"format": FORMAT, **saved.header.model_dump(mode="json")})
     arrays: dict[str, Any] = {HEADER: np.array(header), PRIVATE: np.zeros(0)}
     if saved.state:
         arrays |= _to_arrays(saved.state)
@@ -122,6 +148,8 @@ def read_state(path: Path) -> SavedState:
             fields = json.loads(file[HEADER].item())
             if fields.pop("format") > FORMAT:
                 raise RunError(f"The state in {path} was written by a newer btprep. Upgrade to read it.")
+            if names := fields.pop("names", ()):
+                fields["formats"] = [Format(names=names)]
             return _saved_state(Header(**fields), dict(file))
     except DAMAGE as error:
         raise RunError(
@@ -140,22 +168,26 @@ def _saved_state(header: Header, arrays: dict[str, np.ndarray]) -> SavedState:
     return SavedState(header, _from_arrays(arrays), recent, held_back)
 
 
-def _to_arrays(state: StoredState) -> dict[str, np.ndarray]:
-    live, doubts, shared, own = state
+def _to_arrays(state: StoredState) -> dict[str, Any]:
+    live, doubts, adjustments, shared, own = state
     arrays = {TIME: live.time, PRIVATE: own, **account_to_arrays(live.account, ACCOUNT), **shared}
-    for prefix, part in {ORDERS: live.orders, REPORT: live.report, DOUBTS: doubts}.items():
+    for prefix, part in {ORDERS: live.orders, REPORT: live.report, DOUBTS: doubts, ADJUSTMENTS: adjustments}.items():
         arrays |= _prefixed(prefix, part._asdict() if part else {})
-    return arrays | {name: getattr(live, name) for name in OF_ACCOUNT}
+    return arrays | _prefixed(MEMORY, live.memory) | {name: getattr(live, name) for name in (*OF_ACCOUNT, REMOVED)}
 
 
 def _from_arrays(arrays: dict[str, np.ndarray]) -> StoredState:
-    account = account_from_arrays(_take(ACCOUNT, arrays), "")
-    live = live_account(arrays.pop(TIME), account, *map(arrays.pop, OF_ACCOUNT))
-    own, doubts = arrays.pop(PRIVATE), None
-    if orders := _take(ORDERS, arrays):
-        live = live._replace(orders=Orders(**orders), report=LastReport(**_take(REPORT, arrays)))
-        doubts = Doubts(**_take(DOUBTS, arrays))
-    return StoredState(live, doubts, arrays, own)  # an agent takes only the arrays that it knows by name
+    """Take out the arrays that any state has. An agent takes those of the rest that it knows by name."""
+    memory, own = _take(MEMORY, arrays), arrays.pop(PRIVATE)
+    if not memory:  # formats 1 and 2 have only the day of each asset's last bar
+        memory = {TIME: np.where(arrays["day"] == 0, np.nan, arrays["day"] * DAY)}
+    account, (stake, opened, real, close) = account_from_arrays(_take(ACCOUNT, arrays), ""), map(arrays.pop, OF_ACCOUNT)
+    live = live_account(arrays.pop(TIME), account, stake, opened, real, close, memory)
+    if not (orders := _take(ORDERS, arrays)):
+        return StoredState(live, None, None, arrays, own)
+    report = LastReport(**_take(REPORT, arrays))
+    live = live._replace(orders=Orders(**orders), report=report, removed=arrays.pop(REMOVED))
+    return StoredState(live, Doubts(**_take(DOUBTS, arrays)), Adjustments(**_take(ADJUSTMENTS, arrays)), arrays, own)
 
 
 def _prefixed(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

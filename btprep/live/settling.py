@@ -4,6 +4,7 @@ A real account goes through a bar with no report on paper. Its next report is se
 that paper account, so no fill, stop-out, peak or halt on paper is taken for a real one.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +12,14 @@ import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.graphs import restart
+from btprep.live.doubts import LEAST_SPLIT, SAME_UNITS, is_split
 from btprep.live.state import LastReport, LiveAccount, Orders, staked
 from btprep.market import Market
 from btprep.market.accounts import per_position
-from btprep.market.broker import added, average_price, holding, mark, settle, total, worth
+from btprep.market.broker import average_price, holding, mark, restated, restated_units, settle
 from btprep.market.exits import fill_exits, slipped
-from btprep.market.orders import UNITS_TOLERANCE, exposure, is_choosing, sized, units_for
-from btprep.market.state import LIMIT, UNSIZED, Account, Bar, Holdings
+from btprep.market.orders import UNITS_TOLERANCE, exposure, is_choosing, units_for
+from btprep.market.state import LIMIT, UNSIZED, Account, Bar, Holdings, added, total
 
 
 class Report(NamedTuple):
@@ -39,11 +41,12 @@ def is_first(live: LiveAccount, report: Report) -> tf.Tensor:
 
 def settle_live(market: Market, live: LiveAccount, bar: Bar, report: Report, doubted: tf.Tensor) -> LiveAccount:
     """Return the account at the bar's close. Nothing that a report says of the `doubted` assets [B, A] is believed."""
-    before, first = live.account, is_first(live, report)
-    paper, _ = settle(tnp, staked(market, live), before, bar)
+    ledger, first = settle(tnp, staked(market, live), live.account, bar), is_first(live, report)
+    live = _restated(live, bar)
+    before, paper = live.account, ledger.after
     paper = paper._replace(peak=tnp.where(live.real, before.peak, paper.peak))
 
-    report = _without(live.report, report, doubted & ~first)
+    report = _without(live.report, _after_split(live.report, report), doubted & ~first)
     live = live._replace(stake=tnp.where(first & (report.equity > 0), report.equity, live.stake))
     market = staked(market, live)
     real, overruled = _as_reported(market, live, paper, bar, report)
@@ -53,8 +56,11 @@ def settle_live(market: Market, live: LiveAccount, bar: Bar, report: Report, dou
     account = restart(tnp, live.opened, account, waiting)
     account = _adopted(market, account, bar, report.given & (first | overruled | _has_strayed(market, account, bar)))
 
-    lapsed = bar.can_fill | first | tnp.where(report.given, ~_is_working(live, account.size), paper.size != before.size)
-    orders = live.orders._replace(placed=tnp.where(lapsed, account.size, live.orders.placed))
+    lapsed = bar.can_fill | first | (report.given & ~_is_working(live, account.size))
+    # Someone who follows a paper account's orders must still be told to make its forced sale.
+    liquidated = ledger.fills["liquidation"].size if "liquidation" in ledger.fills else 0
+    held = tnp.where(report.given, account.size, account.size - liquidated)
+    orders = live.orders._replace(placed=tnp.where(lapsed, held, live.orders.placed))
     return live._replace(account=account, real=live.real | report.given, orders=orders)
 
 
@@ -68,7 +74,7 @@ def without_orders(live: LiveAccount) -> LiveAccount:
 def with_orders(live: LiveAccount, where: tf.Tensor) -> LiveAccount:
     """Order what is wanted and has not been ordered yet, for the assets marked in `where`."""
     wanted, placed = live.account.ordered, live.orders.placed
-    due = where & (abs(wanted - placed) > UNITS_TOLERANCE * abs(wanted))
+    due = where & ~_is_same(wanted, placed)
     latest = tnp.where(due, wanted - placed, 0)
     return live._replace(orders=live.orders._replace(latest=latest, placed=tnp.where(where, wanted, placed)))
 
@@ -78,16 +84,40 @@ def noting_report(live: LiveAccount, reported: tf.Tensor, missed: tf.Tensor, dou
     account, last = live.account, live.report
     side = tnp.where(account.barred != 0, account.barred, tf.sign(account.target))
     last = last._replace(side=tnp.where(side == last.side, side, 0), stale=last.stale | (missed & live.real))
-    held = restart(tnp, doubted, last[:5], (account.size, account.entry, account.ordered, side, live.close))
+    held = account.size, account.entry, account.ordered, side, live.close, tf.ones_like(side)
+    held = restart(tnp, doubted, last[: len(held)], held)
     now = LastReport._make([*held, account.equity, account.halted, tf.zeros_like(last.stale)])
     return live._replace(report=restart(tnp, reported, now, last))
 
 
 def keeping_orders(account: Account, before: Account, where: tf.Tensor) -> Account:
     """Undo what a decision has done to the assets marked in `where`."""
-    names = "target", "ordered", "barred", "bars_held", "working"
-    kept, new = ({name: getattr(each, name) for name in names} for each in (before, account))
-    return account._replace(**restart(tnp, where, kept, new))
+
+    def kept(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+        return tnp.where(where, old, new) if new.shape == where.shape else new  # some sums are the whole account's
+
+    return tf.nest.map_structure(kept, before, account)
+
+
+def _restated(live: LiveAccount, bar: Bar) -> LiveAccount:
+    """Carry the account, its orders and its last report over to this bar's prices."""
+    last, units = live.report, functools.partial(restated_units, tnp, bar=bar)
+    last = last._replace(
+        size=units(last.size),
+        ordered=units(last.ordered),
+        entry=last.entry * bar.ratio,
+        close=last.close * bar.ratio,
+        ratio=tnp.where(bar.futures != 0, last.ratio, last.ratio * bar.ratio),
+    )
+    orders = Orders(*map(units, live.orders))
+    return live._replace(account=restated(tnp, live.account, bar), orders=orders, report=last)
+
+
+def _after_split(last: LastReport, report: Report) -> Report:
+    """Restate a report that still has the units from before an announced split, as a broker's may for some hours."""
+    lags = is_split(last.ratio) & (abs(report.units / (last.size * last.ratio) - 1) < SAME_UNITS)
+    ratio = tnp.where(lags, last.ratio, 1)
+    return report._replace(units=report.units / ratio, entry=report.entry * ratio)
 
 
 def _without(last: LastReport, report: Report, doubted: tf.Tensor) -> Report:
@@ -110,10 +140,17 @@ def _as_reported(
     real = holding(tnp, before, units, entry)
     if market.intrabar and market.exits:
         real = restart(tnp, first, real, _after_exits(market, live, real, paper, bar))
-    cash = equity - total(tnp, worth(market, units, bar.close))
-    real = mark(tnp, market, real, Holdings(units, entry, cash), bar.close)
+    cash = equity - total(tnp, bar.value(units, bar.close))
+    real = mark(tnp, market, real, Holdings(units, entry, cash), bar)
 
-    on_paper = live.report.stale & (real.ordered != live.report.ordered) & (real.ordered != units) & (real.ordered != 0)
+    # A broker pays a dividend in cash, and rounds a split in its own way. Neither is a reason to trade.
+    slack = tf.minimum(abs(tf.math.log(live.report.ratio)), np.log(LEAST_SPLIT)) * (1 + UNITS_TOLERANCE)
+    met = (slack > 0) & (abs(tf.math.log(units / real.ordered)) <= slack)
+    real = real._replace(ordered=tnp.where(met, units, real.ordered))
+
+    on_paper = (
+        live.report.stale & ~_is_same(real.ordered, live.report.ordered) & (real.ordered != units) & (real.ordered != 0)
+    )
     resized = units_for(tnp, market, real.target * real.equity, bar)
     overruled = (before.barred != live.account.barred) | (before.halted != live.account.halted)
     return real._replace(ordered=tnp.where(on_paper, resized, real.ordered)), overruled
@@ -137,7 +174,11 @@ def _known_before(live: LiveAccount, report: Report) -> Account:
 def _is_working(live: LiveAccount, units: tf.Tensor) -> tf.Tensor:
     """Where a real account's last order may still be waiting at the broker, if no bar has let it fill."""
     last = live.report
-    return (live.orders.placed == last.ordered) & ((units - last.size) * (last.ordered - units) >= 0)
+    return _is_same(live.orders.placed, last.ordered) & ((units - last.size) * (last.ordered - units) >= 0)
+
+
+def _is_same(units: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+    return abs(units - other) <= UNITS_TOLERANCE * abs(units)
 
 
 def _likely_entry(before: Account, units: tf.Tensor, bar: Bar) -> tf.Tensor:
@@ -176,9 +217,10 @@ def _has_strayed(market: Market, account: Account, bar: Bar) -> tf.Tensor:
 
 def _adopted(market: Market, account: Account, bar: Bar, where: tf.Tensor) -> Account:
     """Make what is held the target, so that the strategy chooses from where the user really stands."""
-    held = exposure(tnp, market, account, bar.close)
+    held = exposure(tnp, market, account, bar)
+    unsized = tnp.where(bar.sizing > 0, held / bar.sizing, held)
     return account._replace(
         target=tnp.where(where, held, account.target),
         ordered=tnp.where(where, tnp.where(held == 0, 0, account.size), account.ordered),  # a pair's lone leg is closed
         bars_held=tnp.where(where, 0, account.bars_held),
-    ).remembering({UNSIZED: tnp.where(where, held / sized(1.0, bar), account.unsized)})
+    ).remembering({UNSIZED: tnp.where(where, unsized, account.unsized)})

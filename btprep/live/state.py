@@ -6,8 +6,7 @@ import numpy as np
 import optree
 
 from btprep.market import Market
-from btprep.market.broker import floored
-from btprep.market.state import PRICE_KEYS, UNSIZED, Account, Array, Nest, open_accounts
+from btprep.market.state import PRICE_KEYS, UNSIZED, Account, Array, Nest, floored
 
 
 class LastReport(NamedTuple):
@@ -18,6 +17,7 @@ class LastReport(NamedTuple):
     ordered: Array  # [B, A] the units that it was then told to hold
     side: Array  # [B, A] the side that it was told to hold or was stopped out of; 0 once the strategy gives that up
     close: Array  # [B, A]
+    ratio: Array  # [B, A] by which dividends and splits have restated the prices since, and with them the above
     equity: Array  # [B, 1]
     halted: Array  # [B, 1] bool
     stale: Array  # [B, 1] bool: a bar has passed with no report
@@ -39,8 +39,9 @@ class LiveAccount(NamedTuple):
     stake: Array  # [B, 1] the starting cash, which a real account replaces with its own
     opened: Array  # [B, 1] bool: a decision has been made
     real: Array  # [B, 1] bool: the user has reported an account
-    close: Array  # [B, A] each asset's last
-    day: Array  # [B, A] of its last bar
+    close: Array  # [B, A] each asset's last traded price
+    memory: dict[str, Array]  # [B, A] what `make_bar` remembers of earlier bars, or NaN
+    removed: Array  # [B, A] bool: the user has delisted it
     orders: Orders
     report: LastReport
 
@@ -54,12 +55,22 @@ class Doubts(NamedTuple):
     confirmed: Array  # [I] bool: the user vouches for the next bar
 
 
+class Adjustments(NamedTuple):
+    """What links each instrument's next bar to its last, across a dividend, a split or a roll. Each is [I]."""
+
+    factor: Array  # the features' prices over the feed's
+    traded: Array  # the last traded close
+    basis: Array  # that over the feed's close, if the feed gave both
+    vendor: Array  # and over its adjusted close, if it gave one
+    contract: Array
+    pending: Array  # the ratio by which the feed has restated its history since
+
+
 class FeatureState(NamedTuple):
     """What the features remember of the bars so far. Saved states hold these fields in this order."""
 
     time: Array  # behind the account's, while an agent that has taken over is warming up
-    latest: Array  # [I, C] each instrument's last bar, NaN before its first
-    filled: Array  # [I, C] the last value of each column that was not blank
+    latest: Array  # [I, C] each instrument's last bar as the features had it, NaN before its first
     rows: Array  # [V] the bars that each position's features have had
     layers: dict[str, Nest]  # each `Features` layer's state
     windows: dict[str, Array]  # [V, W, channels] the newest features of each input that has an encoder
@@ -70,19 +81,26 @@ class LiveState(NamedTuple):
 
     live: LiveAccount
     doubts: Doubts
+    adjustments: Adjustments
     features: FeatureState
     strategy: dict[str, Nest]
 
 
 def live_account(
-    time: Array, account: Account, stake: Array, opened: Array, real: Array, close: Array, day: Array
+    time: Array, account: Account, stake: Array, opened: Array, real: Array, close: Array, memory: dict[str, Array]
 ) -> LiveAccount:
     """Make a `LiveAccount` whose order has just been given, and which stands as it was last reported."""
     orders = Orders(account.ordered - account.size, account.ordered, np.full(close.shape, np.nan))
     side = np.where(account.barred != 0, account.barred, np.sign(account.target))
-    figures = (x * real for x in (account.size, account.entry, account.ordered, side, close, account.equity))
-    report = LastReport._make([*figures, account.halted & real, np.zeros_like(real)])
-    return LiveAccount(time, account, stake, opened, real, close, day, orders, report)
+    held = (x * real for x in (account.size, account.entry, account.ordered, side, close))
+    figures = np.ones_like(close), account.equity * real, account.halted & real, np.zeros_like(real)
+    removed, report = np.zeros(close.shape, bool), LastReport._make([*held, *figures])
+    return LiveAccount(time, account, stake, opened, real, close, memory, removed, orders, report)
+
+
+def no_adjustments(instruments: int) -> Adjustments:
+    one, blank = np.ones(instruments), np.full(instruments, np.nan)
+    return Adjustments(one, blank, blank, blank, blank, one)
 
 
 def no_doubts(instruments: int, accounts: tuple[int, ...]) -> Doubts:
@@ -116,11 +134,12 @@ def after_split(state: LiveState, ratios: Array) -> LiveState:
     return state._replace(live=state.live._replace(close=state.live.close * ratios))
 
 
-def taken_over(market: Market, live: LiveAccount) -> LiveAccount:
+def taken_over(market: Market, live: LiveAccount, fresh: LiveAccount) -> LiveAccount:
     """Return the account in another market. It keeps only what that market's rules remember, and could lift."""
-    account, fresh = live.account, open_accounts(market, *live.close.shape)
-    working = fresh.remembering({UNSIZED: account.target, **account.working}).working
-    return live._replace(account=account._replace(working=working, barred=(account if market.exits else fresh).barred))
+    account = live.account
+    working = fresh.account.remembering({UNSIZED: account.target, **account.working}).working
+    account = account._replace(working=working, barred=(account if market.exits else fresh.account).barred)
+    return live._replace(account=account, memory={name: live.memory.get(name, x) for name, x in fresh.memory.items()})
 
 
 def resumed(market: Market, live: LiveAccount) -> LiveAccount:

@@ -13,10 +13,12 @@ import tensorflow as tf
 from btprep._runtime.compiling import Compiled, Snapshot
 from btprep._runtime.packing import Packing
 from btprep.data.schema import DataSchema
+from btprep.errors import ConfigError
 from btprep.live.graph import LiveStep, first_fault, requirements_of
 from btprep.live.model import CHUNK, LiveInputs, LiveOutputs
 from btprep.live.state import Doubts, FeatureState, LiveAccount, LiveState
 from btprep.market import Market
+from btprep.market.upgrading import ADDED, as_released, upgraded
 from btprep.strategies.strategy import State, Strategy
 
 TRAINING_ONLY = {"reward", "drawdown_penalty", "episode_bars", "episodes", "max_gap", "trusted"}
@@ -25,11 +27,24 @@ TRAINING_ONLY = {"reward", "drawdown_penalty", "episode_bars", "episodes", "max_
 class CompiledModel:
     """A strategy in a market, with the weights that it has now."""
 
-    def __init__(self, strategy: Strategy, market: Market, schema: DataSchema | None) -> None:
-        self._strategy, self.market, self.schema = strategy, market, schema
+    def __init__(
+        self,
+        strategy: Strategy,
+        market: Market,
+        schema: DataSchema | None,
+        in_market: Callable[[Market], Strategy] | None = None,
+    ) -> None:
+        """`in_market` makes the same strategy for another market."""
+        self._strategy, self.market, self.schema, self._in_market = strategy, market, schema, in_market
         self._weights = Snapshot(x.value for layer in strategy.layers for x in layer.variables)
         self.identity = identity(strategy, market)
         self.requirements = requirements_of(strategy, market)
+
+    def released(self) -> "CompiledModel | None":
+        explicit = set(ADDED) & set(self.market.model_dump(exclude_defaults=True))
+        if explicit or not self._in_market or not (market := _as_in_0_2_0(self.market)):
+            return None
+        return CompiledModel(self._in_market(market), market, self.schema)
 
     def require_zone(self, zoned: bool) -> None:
         for each in self._strategy.inputs.values():
@@ -49,7 +64,8 @@ class CompiledStep:
         self._states, self._transferable = graph.states, strategy.transferable
         self._weights: Snapshot | None = None
         self._account = Packing(graph.initial_state[:2])  # with which a packed state begins
-        self._inputs = Packing(LiveInputs(state, 0.0, graph.initial_state.features.latest, False, layout.no_report))
+        table = np.zeros((len(layout.symbols), len(layout.fields)))
+        self._inputs = Packing(LiveInputs(state, 0.0, table, False, layout.no_report))
         watched, doubted = np.zeros((len(layout.owners), len(graph.watched_names))), np.zeros(len(layout.symbols))
         self._outputs = Packing(LiveOutputs(state, np.zeros(len(watched)), False, watched, False, doubted))
         self._step = _compiled(lambda x: self._outputs.pack(graph(self._inputs.unpack(x))[0]))
@@ -109,8 +125,26 @@ def identity(strategy: Strategy, market: Market) -> str:
     """Return a digest of what an agent's decisions depend on. States hold it, so no release may change it."""
     weights = [x for layer in strategy.layers for x in layer.get_weights()]
     digests = sorted(hashlib.sha256(np.asarray(x, "<f8").tobytes()).hexdigest() for x in weights)
-    rules = market.model_dump(mode="json", exclude_defaults=True, exclude=TRAINING_ONLY)
+    rules: Any = [_rules(market)]  # unlike those of 0.2.0, whose defaults differed
+    if (released := _as_in_0_2_0(market)) and [_rules(released)] == rules:
+        rules = _released_rules(market)
     return hashlib.sha256(json.dumps([digests, strategy.design, rules], sort_keys=True).encode()).hexdigest()
+
+
+def _rules(market: Market) -> dict[str, Any]:
+    return market.model_dump(mode="json", exclude_defaults=True, exclude=TRAINING_ONLY)
+
+
+def _released_rules(market: Market) -> dict[str, Any]:
+    return {name: x for name, x in as_released(market).items() if name not in TRAINING_ONLY}
+
+
+def _as_in_0_2_0(market: Market) -> Market | None:
+    """Return the market that these settings made in that release, if it can be made."""
+    try:
+        return Market(**upgraded(_released_rules(market)))
+    except ConfigError:
+        return None
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:

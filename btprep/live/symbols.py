@@ -1,4 +1,4 @@
-"""Which instruments and columns a trader is fed, and where each lies in one time's table of bars, [I, C].
+"""Which instruments and columns a trader is fed, and where each lies in one time's table of bars, [I, F].
 
 There are B accounts of A assets each, and each account chooses P positions, so there are V = B * P positions in all.
 """
@@ -12,11 +12,11 @@ import pandas as pd
 
 from btprep.data.bar_rules import COLUMNS
 from btprep.data.instruments import is_lone, of_symbol
-from btprep.data.names import identifier
+from btprep.data.names import BOOKKEEPING, identifier
 from btprep.errors import ConfigError, DataError
-from btprep.market import Column, Market
+from btprep.market import Market
 from btprep.market.accounts import Accounts, first_leg, traded_symbols
-from btprep.market.panels import TERMS
+from btprep.market.settings import OPTIONAL_COLUMNS
 
 TIME = "time"  # the column in which features read each bar's start
 
@@ -53,6 +53,10 @@ class SymbolLayout:
         for lender in _lenders(read):
             self.symbols += (lender,) if self.find(lender) is None else ()
 
+        self.lenders = {self.find(name) for name in _lenders(read)}
+        self.removed: tuple[str, ...] = ()
+        self.fed = set(range(len(self.symbols)))  # the rows whose bars are still of use
+
         self.shown = Accounts(market, traded)
         self.accounts = np.arange(len(traded)).reshape(len(self.shown.symbols), -1)  # [B, A]
         self.owners = first_leg(market, self.accounts).ravel().tolist()  # the instrument of each position's features
@@ -60,18 +64,20 @@ class SymbolLayout:
         # A position's features begin once its legs and all that they read have.
         self.awaited = np.array([[*legs, *lenders] for legs in self.accounts.reshape(-1, market.legs)])
 
-        settings = {term: getattr(market, term) for term in TERMS}
-        self.terms = {term: identifier(x.name) for term, x in settings.items() if isinstance(x, Column)}
+        self.terms = {name: term.column for name, term in market.terms.items() if term.column}
         self.needs = [{"close", *(self.terms.values() if symbol in traded else ())} for symbol in self.symbols]
         for instrument, column in (self._source(owner, name) for owner in self.owners for name in read):
             self.needs[instrument].add(column)
         self.columns = (*COLUMNS, *sorted(set().union(*self.needs) - set(COLUMNS)))
+        # The features keep `columns`. A table has the others too, which any feed may have, and none need.
+        self.fields = tuple(dict.fromkeys([*self.columns, *BOOKKEEPING, *OPTIONAL_COLUMNS]))
         self.no_report = np.full((3, *self.accounts.shape), np.nan)
 
-    def as_named(self) -> "SymbolLayout":
-        """Return a copy for a trader whose user has named its symbols."""
+    def for_trader(self, named: bool, removed: Collection[str]) -> "SymbolLayout":
+        """Return a copy for a trader whose user may have `named` its symbols, and has `removed` some since."""
         layout = copy.copy(self)
-        layout.named = True
+        layout.named, layout.removed = self.named or named, tuple(removed)
+        layout.fed = {at for at, name in enumerate(self.symbols) if name not in removed or at in self.lenders}
         return layout
 
     def find(self, symbol: str) -> int | None:
@@ -86,14 +92,14 @@ class SymbolLayout:
         placed: dict[int, Given] = {}
         for symbol, given in bars.items():
             if (at := self.find(symbol)) is not None:
-                placed |= {} if given is None else {at: given}
+                placed |= {} if given is None or at not in self.fed else {at: given}
             elif is_lone([symbol, *self.traded]):
                 form = "without a symbol" if symbol else "as {symbol: bar}"
                 raise DataError(f"This trader's first bars came {form}, so all must.")
             elif not self.named:
                 raise DataError(
-                    f"This trader trades {', '.join(self.traded)}, and has no place for {symbol!r}. Name every "
-                    "symbol from the start, with agent.live(symbols=[...]) or --symbols."
+                    f"This trader trades {', '.join(self.traded)}, and has no place for {symbol!r}. Bring it in with "
+                    "trader.add (--add), or name those to trade with agent.live(symbols=[...]) or --symbols."
                 )
         return placed
 
@@ -137,16 +143,16 @@ def _lenders(columns: Sequence[str]) -> list[str]:
 
 def tables_of(layout: SymbolLayout, frames: Mapping[int, pd.DataFrame], times: pd.DatetimeIndex) -> np.ndarray:
     """The tables of these times, [N, I, C], from the bars of each row."""
-    tables = np.full((len(times), len(layout.symbols), len(layout.columns)), np.nan)
+    tables = np.full((len(times), len(layout.symbols), len(layout.fields)), np.nan)
     for instrument, frame in frames.items():
         require_fed(layout, instrument, frame.columns, ())
-        tables[:, instrument] = frame.loc[times[0] : times[-1]].reindex(times, columns=layout.columns)
+        tables[:, instrument] = frame.loc[times[0] : times[-1]].reindex(times, columns=layout.fields)
     return tables
 
 
 def require_fed(layout: SymbolLayout, instrument: int, given: Collection[str], optional: Collection[str]) -> None:
     for name in sorted(layout.needs[instrument]):
-        if name not in given and name not in optional:
+        if name not in given and name not in (*optional, "raw_close"):
             raise DataError(
                 f"The agent reads the column {name!r}{of_symbol(layout.symbols[instrument])}, but these bars have only "
                 f"{', '.join(given)}. Use bars with the columns that it was trained on."

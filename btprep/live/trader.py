@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,24 +12,43 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.bar_rules import COLUMNS
-from btprep.data.instruments import Bars, Instruments, all_times, as_given, as_instruments, of_symbol
+from btprep.data.instruments import (
+    Bars,
+    Instruments,
+    all_times,
+    as_given,
+    as_instruments,
+    by_symbol,
+    is_lone,
+    of_symbol,
+)
 from btprep.data.names import PRICES
-from btprep.data.spacing import epoch_seconds
-from btprep.errors import ConfigError, DataError, RunError, counted
+from btprep.data.spacing import Stamps, epoch_seconds
+from btprep.errors import ConfigError, DataError, RunError, counted, suggest
 from btprep.live import inputs
-from btprep.live.doubts import CLOSE, JUMPED, bears_out, explain, is_jump
+from btprep.live.doubts import CLOSE, explain
+from btprep.live.downloads import restamped
 from btprep.live.feed import BARS_TO_JUDGE, Feed, Rows, warn
 from btprep.live.journal import Journal, StepBars
 from btprep.live.levels import NAMES, positions, resting_levels
-from btprep.live.model import CHUNK, LiveInputs, RefusedBar, StepFunction, TradingModel
+from btprep.live.model import TradingModel
 from btprep.live.ranges import DriftWatch
 from btprep.live.recent import RecentBars, rows_of
-from btprep.live.saving import Header, HeldBack, Notes, SavedState, StoredState, actions_of, read_state, write_state
-from btprep.live.state import Doubts, LiveAccount, after_split, resumed, rewound, taken_over, withdrawn, without_latest
-from btprep.live.symbols import SymbolLayout, symbols_to_trade, tables_of
+from btprep.live.saving import (
+    Header,
+    Notes,
+    SavedState,
+    StoredState,
+    actions_of,
+    read_state,
+    stored,
+    unstored,
+    write_state,
+)
+from btprep.live.state import LiveAccount, resumed, withdrawn, without_latest
+from btprep.live.stepper import Frames, Stepped, Stepper
+from btprep.live.symbols import SymbolLayout, symbols_to_trade
 from btprep.market import hours
-
-Frames = Mapping[int, pd.DataFrame]  # bars by their row of the table
 
 
 class Trader:
@@ -55,18 +74,19 @@ class Trader:
         journal: str | PathLike | None = None,
         all_closed: bool = False,
     ) -> None:
+        if state is not None and take_over is not None:
+            raise ConfigError("A state has an account of its own, so give either state or take_over.")
+        saved = None if state is None else read_state(Path(state))
+        if saved and saved.header.agent != model.identity:
+            model = model.released() or model
         self.model, self._market, self._asked = model, model.market, symbols
         self.feed, self.notes = Feed(model, all_closed), Notes()
         self._drift = DriftWatch(self.feed.schema.ranges)
-        self._step: StepFunction | None = None  # until the first bars or a state show which symbols there are
-        self._state = np.zeros(0)
-        self._unpacked: tuple[np.ndarray | None, Any] = None, None  # a state, and its account
-        self._held_back: HeldBack | None = None
+        self._stepper: Stepper | None = None  # until the first bars or a state show which symbols there are
+        self._added: tuple[str, ...] = ()
         self._halts_told = 0
-        if state is not None and take_over is not None:
-            raise ConfigError("A state has an account of its own, so give either state or take_over.")
-        if state is not None:
-            self._restore(Path(state))
+        if saved:
+            self._restore(saved, state)
         elif take_over is not None:
             self._take_over(take_over._saved() if isinstance(take_over, Trader) else read_state(Path(take_over)))
         self._journal = None if journal is None else Journal(Path(journal), model.identity)
@@ -74,13 +94,13 @@ class Trader:
     @property
     def time(self) -> pd.Timestamp | None:
         """The time of the account's last bar, or None before its first."""
-        seconds = self._live.time.item() if self._step else -math.inf
+        seconds = self._stepper.live.time.item() if self._stepper else -math.inf
         return None if math.isinf(seconds) else self.feed.timestamp(seconds)
 
     @property
     def equity(self) -> Any:
         """The account's value at the last close."""
-        return self._by_account(self._live.account.equity) if self._step else self._market.cash
+        return self._of_account("equity") if self._stepper else self._market.cash
 
     @property
     def held(self) -> Any:
@@ -107,27 +127,23 @@ class Trader:
         `limit` is the price of `order`. `stop` and `take_profit` each close the position of `exit_units`, and one
         cancels the other. For a position that has yet to be filled, they are measured from the limit or the last close.
         """
-        if not self._step:
+        if not (stepper := self._stepper):
             return dict.fromkeys(NAMES)
-        found = resting_levels(np, self._market, *self._account())
+        found = resting_levels(np, self._market, *stepper.account)
         rows = np.stack([found[name].ravel() for name in NAMES], axis=1).tolist()
         levels = [{name: x if math.isfinite(x) else None for name, x in zip(NAMES, row, strict=True)} for row in rows]
-        return self._step.layout.shown.by_asset(levels)
+        return _without_gone(stepper, stepper.layout.shown.by_asset(levels))
 
     @property
     def halted(self) -> Any:
         """Whether ruin or a limit has ended trading."""
-        return self._by_account(self._live.account.halted) if self._step else False
+        return self._of_account("halted") if self._stepper else False
 
     @property
     def doubted(self) -> list[str]:
         """The symbols whose latest bar was not believed, and which so have no order. A lone instrument's is ""."""
-        return [self._step.layout.symbols[at] for at in np.flatnonzero(self._account()[1].reason)] if self._step else []
-
-    @property
-    def may_repeat(self) -> bool:
-        """Whether the last step doubted a bar, so that its bars may be given again."""
-        return self._held_back is not None
+        stepper = self._stepper
+        return [stepper.layout.symbols[at] for at in np.flatnonzero(stepper.account[1].reason)] if stepper else []
 
     def warm_up(self, history: Bars) -> "Trader":
         """Take in earlier bars without deciding on them. An account that is already trading holds through them.
@@ -138,31 +154,31 @@ class Trader:
         Returns:
             This trader.
         """
-        instruments = self.feed.closed_bars(as_instruments(history))
-        step = self._step_for(instruments)
-        layout, frames = step.layout, self._checked_series(step.layout, instruments)
+        instruments = self.feed.closed_bars(self._instruments(history))
+        stepper = self._stepper_for(instruments)
+        layout, frames = stepper.layout, self._checked_series(stepper.layout, instruments)
         if not frames:
-            self._begin(step)
+            self._keep(stepper)
             return self
         times, rows = all_times(frames.values()), _rows(frames)
         self.feed.revisions(layout, frames)
         self.feed.check(layout, times[0], {})
-        state = self._warmed(step, self._state_on(step), frames)
+        stepper = stepper.expecting(frames, self.feed.last_times(layout, frames), {}).warmed(frames)
         # Where only the latest rows were kept, the others would count as a hole.
         self.feed.warn_of_oddities(layout, times[-1], {at: x for at, x in rows.items() if len(x) == len(frames[at])})
-        halts = self._tell_of_halts(step, state)
+        halts = self._tell_of_halts(stepper)
         if self._journal:
-            self._journal.add_history(layout, frames)
-        self._begin(step)
+            self._journal.add_history(stepper, frames)
+        self._keep(stepper)
         self.feed.record(layout, times[-BARS_TO_JUDGE:], rows)
-        self._state, self._held_back, self._halts_told = state, None, halts
+        self._halts_told = halts
         return self
 
     def unseen(self, bars: Bars) -> Bars:
         """Pick out the bars of a download that are new to the trader and have closed.
 
         The others are compared with what it was given before. A revised bar gets a warning, and bars that are restated
-        for a split raise a DataError.
+        for a split which no new bar announces raise a DataError.
 
         Args:
             bars: a DataFrame, or `{symbol: DataFrame}`, which may overlap what it has had.
@@ -175,21 +191,12 @@ class Trader:
             for bar in trader.unseen(bars[: len(train) + 10]).itertuples():
                 trader.step(bar)
         """
-        instruments = as_instruments(bars)
+        instruments = self._instruments(bars)
         new = self.feed.new_bars(self.feed.closed_bars(instruments))
-        self.compare(instruments)
+        given = {name: x for name, x in by_symbol(bars).items() if isinstance(x.index, pd.DatetimeIndex)}
+        dated = {name: x.set_axis(self._stamped(x.index)) for name, x in given.items()}
+        self._compare(instruments, instruments | dated)
         return as_given(new)
-
-    def compare(self, instruments: Instruments) -> None:
-        """Compare bars that have come again with those that it was given, as `unseen` does, with no other check.
-
-        Args:
-            instruments: `{symbol: DataFrame}`.
-        """
-        if self._step:
-            frames = self._step.layout.place(instruments)
-            self.feed.revise(self._step.layout, frames)
-            self._mend_doubted(self._step.layout, frames)
 
     def step(
         self,
@@ -221,23 +228,87 @@ class Trader:
             DataError: if the bar is repeated, out of order, in the future or unusable. The next bar can still follow.
         """
         bars, trained = inputs.bars_by_symbol(bar), self.feed.schema.symbols
-        time, step = inputs.time_of(bars), self._step_for(trained if set(bars) <= set(trained) else bars)
-        layout, state = step.layout, self._state_on(step)
+        time, stepper = (
+            self._stamped(inputs.time_of(bars)),
+            self._stepper_for(trained if set(bars) <= set(trained) else bars),
+        )
+        layout, again = stepper.layout, stepper.held_back if time.timestamp() == self.feed.seen else None
         table = inputs.table_of(layout, layout.place(bars), self.feed.schema.absent)
         real = not (units is None and equity is None and entry is None)
-        report = self._report(step, units, equity, entry) if real else layout.no_report
-        again = self._held_back if time.timestamp() == self.feed.seen else None
-        self.feed.check(layout, time, _rows_at(time.timestamp(), _given(table)), again is not None)
-
+        report = _report(stepper, units, equity, entry) if real else layout.no_report
+        self.feed.check(layout, time, _rows_at(layout, time.timestamp(), _given(table)), again is not None)
         if again:
             table = np.where(np.isnan(table[:, CLOSE, None]), again.table, table)
-            state, report = self._rewound(step, again), report if real else again.report
+            stepper, report = stepper.rewound(), report if real else again.report
         elif self.feed.is_forming(time):
             self._change_account(without_latest)
             return None
-        return self._decide(
-            step, LiveInputs(state, time.timestamp(), table, self._in_hours(time), report), time, confirm
+        stepped = stepper.decided(time, table, self._in_hours(time), report, confirm)
+        self._accept(stepped, time, table, real=real or not np.isnan(report).all())
+
+        targets = [None if math.isnan(target) else target for target in stepped.outputs.targets.tolist()]
+        if self._market.one_account and targets[0] is None:
+            return None
+        return _without_gone(stepped.stepper, layout.shown.by_position(targets))
+
+    def add(self, symbol: str, history: Bars | None = None) -> "Trader":
+        """Trade one more symbol, from its next bar on. The step is compiled again.
+
+        Args:
+            symbol: its name.
+            history: its earlier bars to warm up on, of which any after the trader's last are left for `step`. If the
+                features read other symbols, give `{symbol: DataFrame}` with those too.
+
+        Returns:
+            This trader.
+        """
+        old = self._with_symbols("added")
+        if symbol in old.layout.traded and symbol not in old.layout.removed:
+            raise ConfigError(f"The trader trades {symbol!r} already.")
+        if not isinstance(symbol, str) or not symbol:
+            raise ConfigError(f"A symbol is a name, not {symbol!r:.80}.")
+        removed = [name for name in old.layout.removed if name != symbol]
+        fresh = self._new_stepper(tuple(dict.fromkeys([*old.layout.traded, symbol])), removed)
+        layout, at = fresh.layout, fresh.layout.traded.index(symbol)
+        given = (
+            {} if history is None else self._instruments(history if isinstance(history, Mapping) else {symbol: history})
         )
+        given = {name: x for name, x in given.items() if layout.find(name) is not None}
+        frames = self._checked_series(layout, _until(given, self.feed.seen))
+        for bars in frames.values():
+            self.feed.check(layout, bars.index[-1], {}, again=True)
+        if at in frames and (lacking := sorted(layout.lenders - set(frames))):
+            raise DataError(
+                f"The features read {layout.symbols[lacking[0]]}, so {symbol} cannot warm up without its bars. Give "
+                "the history as {symbol: DataFrame}."
+            )
+        stepper, own = old.joined(fresh, symbol, frames), {at: frames[at]} if at in frames else {}
+        if self._journal:
+            self._journal.add_symbol(stepper, self.feed.timestamp(self.feed.seen), own)
+        self.feed.record(layout, [self.feed.timestamp(self.feed.seen)], _rows(own))
+        self._stepper, self._added = stepper, tuple(dict.fromkeys([*self._added, symbol]))
+        return self
+
+    def remove(self, symbol: str) -> "Trader":
+        """Stop trading a symbol, and pass over its bars. The next step orders the sale of whatever is held.
+
+        On paper, it is sold at its last close. Once none is held, it is left out of `held`, `order` and the rest.
+
+        Args:
+            symbol: its name.
+
+        Returns:
+            This trader.
+        """
+        stepper = self._with_symbols("removed")
+        traded = [name for name in stepper.layout.traded if name not in stepper.layout.removed]
+        if symbol not in traded:
+            raise ConfigError(f"The trader does not trade {symbol!r}. {suggest(str(symbol), traded)}")
+        if self._journal:
+            self._journal.remove_symbol(self.feed.timestamp(self.feed.seen), symbol)
+        self._stepper = stepper.without(symbol)
+        self.feed.recent.forget(symbol)
+        return self
 
     def restate(self, history: Bars) -> "Trader":
         """Go on from bars that the feed has revised, or restated for a split. The features start again on them.
@@ -250,33 +321,27 @@ class Trader:
         Returns:
             This trader.
         """
-        instruments, step, feed, last = as_instruments(history), self._step, self.feed, self.time
-        if not step or last is None:
+        instruments, stepper, feed, last = self._instruments(history), self._stepper, self.feed, self.time
+        if not stepper or last is None:
             return self
-        layout, end = step.layout, max(last.timestamp(), feed.seen)
-        frames = self._checked_series(
-            layout, {name: x[epoch_seconds(x.index) <= end] for name, x in instruments.items()}
-        )
+        layout = stepper.layout
+        frames = self._checked_series(layout, _until(instruments, max(last.timestamp(), feed.seen)))
         self._require_last_bars(layout, frames)
-        ratios, state = np.ones(len(layout.symbols)), self._state
+        ratios = np.ones(len(layout.symbols))
         for at, revision in feed.revisions(layout, frames, splits_allowed=True).items():
             ratios[at] = revision.ratio
-        if self._held_back:  # the doubted bar is left for `step` too
-            earlier = {at: x[epoch_seconds(x.index) < feed.seen] for at, x in frames.items()}
-            frames, state = {at: x for at, x in earlier.items() if len(x)}, self._rewound(step, self._held_back)
-        times = self._require_warm_up(frames)
-        before = after_split(step.unpack(state), ratios[layout.accounts])
-        state = self._warmed(
-            step, step.pack(before._replace(features=step.unpack(step.initial_state).features)), frames
-        )
+        if stepper.held_back:  # the doubted bar is left for `step` too
+            frames, stepper = _until(frames, np.nextafter(feed.seen, -np.inf)), stepper.rewound()
+        times, after = self._require_warm_up(frames), stepper.restated(ratios, frames)
+        rebased = ratios * stepper.scales / after.scales
         if self._journal and math.isinf(feed.seen):  # it has just taken over, so these are its first bars
-            self._journal.add_history(layout, frames)
-        elif self._journal and (ratios != 1).any():
-            self._journal.add_restatement(layout, times[-1], ratios)
+            self._journal.add_history(after, frames)
+        elif self._journal and ((ratios != 1) | (rebased != 1)).any():
+            self._journal.add_restatement(layout, times[-1], ratios, rebased)
         for at in np.flatnonzero(ratios != 1).tolist():
             feed.recent.forget(layout.symbols[at])
         feed.record(layout, times[-BARS_TO_JUDGE:], _rows(frames))
-        self._state, self._held_back = state, None
+        self._stepper = after
         return self
 
     def resume(self) -> "Trader":
@@ -300,143 +365,89 @@ class Trader:
             self._journal.sync()
         write_state(Path(path), self._saved(), overwrite)
 
-    def withdraw(self) -> None:
-        """Take back `order`, which you have not placed. The next step then orders whatever is still wanted."""
-        self._change_account(withdrawn)
-
-    def fix_symbols(self, symbols: Collection[str]) -> SymbolLayout:
-        """Settle which symbols it trades, as its first bars would. Once they are settled, it changes nothing.
-
-        Args:
-            symbols: all that the feed has.
-
-        Returns:
-            The symbols that it trades and reads, and their columns.
-        """
-        self._begin(step := self._step_for(symbols))
-        return step.layout
+    # The next six are for `btprep predict` and `AgentStrategy`.
 
     @property
-    def layout(self) -> SymbolLayout | None:
-        """The symbols that it trades and reads, and their columns, or None until they are settled."""
-        return self._step.layout if self._step else None
+    def _layout(self) -> SymbolLayout | None:
+        return self._stepper.layout if self._stepper else None
 
-    def _step_for(self, symbols: Collection[str]) -> StepFunction:
-        """Return its step function, or the one that it would have if its first bars had these symbols."""
-        if self._step:
-            return self._step
-        step = self.model.step_for(symbols_to_trade(self._market, self._asked, symbols))
-        step.layout = step.layout.as_named() if self._asked else step.layout
-        return step
+    @property
+    def _may_repeat(self) -> bool:
+        """Whether the last step doubted a bar, so that its bars may be given again."""
+        return bool(self._stepper and self._stepper.held_back)
 
-    def _begin(self, step: StepFunction, recent: Mapping[str, np.ndarray] = {}) -> None:
-        """Keep to this step function from now on. `recent` has the latest bars of a trader that it goes on from."""
-        if not self._step:
-            layout = step.layout
+    def _fix_symbols(self, symbols: Collection[str]) -> SymbolLayout:
+        """Settle which symbols it trades, as first bars of these would, unless that is settled."""
+        self._keep(stepper := self._stepper_for(symbols))
+        return stepper.layout
+
+    def _compare(self, instruments: Instruments, announcing: Instruments | None = None) -> None:
+        """Set a download against the bars that it has had. `announcing` is the same with all its columns of events."""
+        if stepper := self._stepper:
+            layout, frames = stepper.layout, stepper.layout.place(instruments)
+            restatements = self.feed.revise(layout, frames, layout.place(announcing or instruments))
+            self._stepper = stepper.expecting(frames, self.feed.last_times(layout, frames), restatements).mended(frames)
+
+    def _stamped(self, times: Stamps) -> Stamps:
+        size = self.feed.schema.bar_seconds
+        return restamped(times, size, self.time) if size >= hours.DAY else times
+
+    def _withdraw(self) -> None:
+        """Take back a real account's `order`, which never reached its owner."""
+        self._change_account(withdrawn)
+
+    def _instruments(self, bars: Any) -> Instruments:
+        return {symbol: x.set_axis(self._stamped(x.index)) for symbol, x in as_instruments(bars).items()}
+
+    def _stepper_for(self, symbols: Collection[str]) -> Stepper:
+        """Return its stepper, or the one that it would have if its first bars had these symbols."""
+        return self._stepper or self._new_stepper(symbols_to_trade(self._market, self._asked, symbols))
+
+    def _new_stepper(self, traded: tuple[str, ...], removed: Collection[str] = ()) -> Stepper:
+        step = self.model.step_for(traded)
+        return Stepper(step, step.layout.for_trader(bool(self._asked), removed), step.initial_state)
+
+    def _keep(self, stepper: Stepper, recent: Mapping[str, np.ndarray] = {}) -> None:
+        """Go on from this stepper. With the first, `recent` has the latest bars of any trader that came before."""
+        if not self._stepper:
+            layout = stepper.layout
             own = {layout.symbols[at]: x for name, x in recent.items() if (at := layout.find(name)) is not None}
-            self._step, self._state, self.feed.recent = step, step.initial_state, RecentBars(own, len(layout.symbols))
+            self.feed.recent = RecentBars(own, len(layout.symbols))
+        self._stepper = stepper
 
-    def _state_on(self, step: StepFunction) -> np.ndarray:
-        return self._state if self._step else step.initial_state
+    def _with_symbols(self, change: str) -> Stepper:
+        if not self._stepper or math.isinf(self.feed.seen):
+            raise ConfigError(f"A symbol can be {change} once the trader has had bars. Warm it up first.")
+        if self._market.pair or is_lone(self._stepper.layout.traded):
+            raise ConfigError(f"A symbol can be {change} only among several, and this trader has a pair or no symbols.")
+        return self._stepper
 
     def _checked_series(self, layout: SymbolLayout, instruments: Instruments) -> Frames:
         frames = layout.place({symbol: x for symbol, x in instruments.items() if len(x)})
         self.feed.check_series(layout, frames)
         return frames
 
-    def _warmed(self, step: StepFunction, state: np.ndarray, frames: Frames) -> np.ndarray:
-        times = all_times(frames.values())
-        for chunk in (times[start : start + CHUNK] for start in range(0, len(times), CHUNK)):
-            seconds, tables = epoch_seconds(chunk), tables_of(step.layout, frames, chunk)
-            state, taken = step.warm_up(state, seconds, tables)
-            if taken < len(chunk):
-                state = _confirming(step, state, True)
-                raise _refusal(
-                    step, chunk[taken], LiveInputs(state, seconds[taken], tables[taken], False, step.layout.no_report)
-                )
-        return state
-
-    def _decide(
-        self, step: StepFunction, given: LiveInputs, time: pd.Timestamp, confirm: bool | Collection[str]
-    ) -> Any:
-        layout, feed = step.layout, self.feed
-        state, confirmed = self._with_confirmed(step, given)
-        given = given._replace(state=_confirming(step, state, confirm) if confirm else state)
-        if not (out := step(given)).sound:
-            raise _refusal(step, time, given)
-        bars = _given(given.table)
-        doubted = {at: bars.pop(at) for at in np.flatnonzero(out.doubted).tolist()}
-        earlier, rows = _rows_at(feed.seen, confirmed), _rows_at(given.time, bars)
+    def _accept(self, stepped: Stepped, time: pd.Timestamp, table: np.ndarray, real: bool) -> None:
+        """Tell of a step, and then keep it. A warning may be an error, and the journal may fail."""
+        (stepper, out, confirmed), feed, bars = stepped, self.feed, _given(table)
+        layout, doubted = stepper.layout, {at: bars.pop(at) for at in np.flatnonzero(out.doubted).tolist()}
+        earlier, rows = _rows_at(layout, feed.seen, confirmed), _rows_at(layout, time.timestamp(), bars)
         rows = earlier | {at: earlier.get(at, []) + own for at, own in rows.items()}
-
-        # A warning may be an error, and the journal may fail, so nothing changes until they are done.
         feed.warn_of_oddities(layout, time, rows)
         for at, bar in doubted.items():
-            last = step.unpack(state).features.latest[at, CLOSE]
+            last = stepper.state.features.latest[at, CLOSE] * bar[CLOSE] / stepper.state.doubts.close[at]
             warn(explain(out.doubted[at], layout.symbols[at], time.isoformat(), bar[: len(PRICES)].tolist(), last))
-        drifting = self._drift.check(layout, step.watched_names, time, out.watched)
-        halts = self._tell_of_halts(step, out.state) if out.halts or self._halts_told else 0
+        drifting = self._drift.check(layout, stepper.step.watched_names, time, out.watched)
+        halts = self._tell_of_halts(stepper) if out.halts or self._halts_told else 0
         if self._journal:
-            real = not np.isnan(given.report).all()
-            entry = StepBars(bars, doubted, confirmed), out.targets, step.account(out.state), real
-            self._journal.add_step(layout, time, *entry)
-        self._begin(step)
+            self._journal.add_step(stepper, time, StepBars(bars, doubted, confirmed), out.targets, real)
+        self._keep(stepper)
         feed.record(layout, [time], rows)
-        self._state, self._drift.drifting, self._halts_told = out.state, drifting, halts
-        self._held_back = HeldBack(state, given.table, given.report) if doubted else None
-
-        targets = [None if math.isnan(target) else target for target in out.targets.tolist()]
-        return None if self._market.one_account and targets[0] is None else layout.shown.by_position(targets)
-
-    def _with_confirmed(self, step: StepFunction, given: LiveInputs) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-        """Let the features have the last step's doubted bars after all, if these bear them out or they were mended.
-
-        Return the state, and those bars. The account has been through that time without them, and stays as it is.
-        """
-        held = self._held_back
-        if not held or given.time <= self.feed.seen:
-            return given.state, {}
-        now = step.unpack(given.state)
-        last, reason = now.features.latest[:, CLOSE], now.doubts.reason
-        mended = ~is_jump(held.table[:, : len(PRICES)], last[:, None]).any(axis=1) & ~np.isnan(held.table[:, CLOSE])
-        believed = (reason == JUMPED) & (mended | bears_out(last, held.table[:, CLOSE], given.table[:, CLOSE]))
-        if not believed.any():
-            return given.state, {}
-        table = np.where(((reason == 0) | believed)[:, None], held.table, np.nan)
-        out = step(
-            LiveInputs(_confirming(step, held.before, True), self.feed.seen, table, False, step.layout.no_report)
-        )
-        if not out.sound:
-            return given.state, {}
-        # A fall that bears the last one out is believed too, however much further it goes.
-        doubts = now.doubts._replace(close=np.where(believed & ~mended, given.table[:, CLOSE], now.doubts.close))
-        state = step.pack(now._replace(doubts=doubts, features=step.unpack(out.state).features))
-        return state, {at: table[at] for at in np.flatnonzero(believed).tolist()}
-
-    def _mend_doubted(self, layout: SymbolLayout, frames: Frames) -> None:
-        """Note the values with which the last step's doubted bars have come again."""
-        if held := self._held_back:
-            table, time = held.table.copy(), self.feed.timestamp(self.feed.seen)
-            for at in np.flatnonzero(self._account()[1].reason).tolist():
-                if at in frames and time in frames[at].index:
-                    again = frames[at].loc[time].reindex(layout.columns).to_numpy()
-                    table[at] = np.where(np.isnan(again), table[at], again)
-            self._held_back = held._replace(table=table)
-
-    def _rewound(self, step: StepFunction, held: HeldBack) -> np.ndarray:
-        return step.pack(rewound(step.unpack(held.before), step.unpack(self._state)))
+        self._drift.drifting, self._halts_told = drifting, halts
 
     def _change_account(self, change: Callable[[LiveAccount], LiveAccount]) -> None:
-        if self._step:
-            state = self._step.unpack(self._state)
-            self._state = self._step.pack(state._replace(live=change(state.live)))
-
-    def _report(self, step: StepFunction, units: Any, equity: Any, entry: Any) -> np.ndarray:
-        report = inputs.report_of(step.layout, units, equity, entry)
-        nothing = report[1] == 0
-        if nothing.any() and (nothing & ~step.account(self._state_on(step))[0].report.halted).any():
-            raise DataError(inputs.NO_EQUITY)
-        return report
+        if self._stepper:
+            self._stepper = self._stepper.with_account(change)
 
     def _in_hours(self, time: pd.Timestamp) -> bool:
         if not (sessions := self._market.hours):
@@ -463,9 +474,9 @@ class Trader:
             )
         return all_times(frames.values())
 
-    def _tell_of_halts(self, step: StepFunction, state: np.ndarray) -> int:
+    def _tell_of_halts(self, stepper: Stepper) -> int:
         """Warn if more accounts are halted than it has told of, and return 2 for each, or 1 if only on paper."""
-        live, layout = step.account(state)[0], step.layout
+        live, layout = stepper.live, stepper.layout
         halted, on_paper = live.account.halted, live.real & live.account.halted & ~live.report.halted
         count = 2 * halted.sum().item() - on_paper.sum().item()
         for at in np.flatnonzero(halted) if count > self._halts_told else ():
@@ -480,26 +491,27 @@ class Trader:
         return count
 
     def _saved(self) -> SavedState:
-        step, feed, held = self._step, self.feed, self._held_back
+        stepper, feed = self._stepper, self.feed
         recent = feed.recent.whole_bars()
         header = Header(
             agent=self.model.identity,
-            traded=step.layout.traded if step else (),
+            traded=stepper.layout.traded if stepper else (),
             pair=bool(self._market.pair),
             actions=actions_of(self._market),
             zoned=feed.zoned,
             first_times=feed.first_times,
             recent=tuple(recent),
             drifting=sorted(self._drift.drifting),
-            **asdict(self.notes),
+            added=self._added,
+            **vars(self.notes),
         )
-        if not step:
+        if not stepper:
             return SavedState(header)
-        held = held and held._replace(before=_stored(step, held.before))
-        return SavedState(header, _stored(step, self._state), list(recent.values()), held)
+        step, held = stepper.step, stepper.held_back
+        held = held and held._replace(before=stored(step, held.before))
+        return SavedState(header, stored(step, stepper.packed), list(recent.values()), held)
 
-    def _restore(self, path: Path) -> None:
-        saved = read_state(path)
+    def _restore(self, saved: SavedState, path: object) -> None:
         foreign = RunError(
             f"The state in {path} belongs to another agent, or to this one before it was trained further. To carry "
             "on with its account alone, give it as take_over (--take-over), and warm up on recent bars."
@@ -508,77 +520,72 @@ class Trader:
             raise foreign
         self._take_over(saved)
         self._drift.drifting = frozenset(saved.header.drifting)
-        if (step := self._step) and saved.state:
+        if (stepper := self._stepper) and saved.state:
+            packed, held = functools.partial(unstored, stepper.step, self._market), saved.held_back
             try:
-                self._state = self._packed(step, saved.state)
-                held = saved.held_back
-                self._held_back = held and held._replace(before=self._packed(step, held.before))
+                held = held and held._replace(before=packed(held.before))
+                self._stepper = replace(stepper, packed=packed(saved.state), held_back=held)
             except ValueError:
                 raise foreign from None
-            self.feed.seen = step.unpack(self._state).features.time.item()
+            self.feed.seen = self._stepper.state.features.time.item()
 
     def _take_over(self, saved: SavedState) -> None:
         header, market = saved.header, self._market
-        self.feed.zoned, self.notes = header.zoned, Notes(header.names, header.undelivered)
+        self.feed.zoned, self.notes, self._added = header.zoned, Notes(header.formats, header.undelivered), header.added
         self.feed.learn_size(header.first_times)
         if not saved.state:
             return
         traded, live = header.traded, saved.state.live
+        removed = [name for name, gone in zip(traded, live.removed.flat, strict=True) if gone]
         mismatch = RunError(
             f"The account to go on from holds {', '.join(traded) or 'one instrument'}, and this agent trades other "
             "symbols or holds them in another way. Give the same symbols, or start a new trader."
         )
-        if symbols_to_trade(market, self._asked, traded) != traded or header.pair != bool(market.pair):
+        expected = symbols_to_trade(market, self._asked, traded)
+        lasting = [[name for name in each if name not in {*header.added, *removed}] for each in (expected, traded)]
+        if lasting[0] != lasting[1] or header.pair != bool(market.pair):
             raise mismatch
-        step = self._step_for(traded)
-        if live.close.shape != step.layout.accounts.shape:
+        stepper = self._new_stepper(traded, removed)
+        if live.close.shape != stepper.layout.accounts.shape:
             raise mismatch
         if header.zoned is not None:
             hours.check_zones(market.hours, header.zoned)
-        shared = saved.state.shared if header.actions == actions_of(market) else {}
-        self._begin(step, saved.recent_bars())
-        self._state = self._packed(step, StoredState(live, None, shared, None))
-
-    def _packed(self, step: StepFunction, stored: StoredState) -> np.ndarray:
-        fresh = step.unpack(step.initial_state)
-        state = fresh._replace(live=taken_over(self._market, stored.live), doubts=stored.doubts or fresh.doubts)
-        return step.pack(step.with_memory(state, stored.shared, stored.own))
-
-    def _account(self) -> tuple[LiveAccount, Doubts]:
-        assert self._step
-        if self._unpacked[0] is not self._state:
-            self._unpacked = self._state, self._step.account(self._state)
-        return self._unpacked[1]
-
-    @property
-    def _live(self) -> LiveAccount:
-        return self._account()[0]
+        account = StoredState(
+            live, None, None, saved.state.shared if header.actions == actions_of(market) else {}, None
+        )
+        self._keep(replace(stepper, packed=unstored(stepper.step, market, account)), saved.recent_bars())
 
     def _units(self, name: str) -> Any:
-        if not self._step:
+        if not (stepper := self._stepper):
             return 0.0
-        return self._step.layout.shown.by_asset(positions(np, *self._account())[name].ravel().tolist())
+        units = positions(np, *stepper.account)[name].ravel().tolist()
+        return _without_gone(stepper, stepper.layout.shown.by_asset(units))
 
-    def _by_account(self, values: np.ndarray) -> Any:
-        assert self._step
-        return self._step.layout.shown.by_account(values.ravel().tolist())
-
-
-def _stored(step: StepFunction, packed: np.ndarray) -> StoredState:
-    state = step.unpack(packed)
-    return StoredState(state.live, state.doubts, *step.memory(state))
+    def _of_account(self, name: str) -> Any:
+        assert self._stepper
+        values = getattr(self._stepper.live.account, name).ravel().tolist()
+        return _without_gone(self._stepper, self._stepper.layout.shown.by_account(values))
 
 
-def _confirming(step: StepFunction, packed: np.ndarray, symbols: bool | Collection[str]) -> np.ndarray:
-    """Return the state in which the next bars of these symbols, or of all, are believed."""
-    state, layout = step.unpack(packed), step.layout
-    names = [symbols] if isinstance(symbols, str) else layout.symbols if isinstance(symbols, bool) else symbols
-    confirmed = np.isin(range(len(layout.symbols)), [at for at in map(layout.find, names) if at is not None])
-    return step.pack(state._replace(doubts=state.doubts._replace(confirmed=confirmed)))
+def _without_gone(stepper: Stepper, values: Any) -> Any:
+    """Leave out the symbols that have been removed, once nothing of them is held or ordered."""
+    if not (stepper.layout.removed and isinstance(values, dict)):
+        return values
+    live = stepper.live
+    gone = (live.removed & (live.account.size == 0) & (live.orders.latest == 0)).ravel().tolist()
+    return {symbol: x for (symbol, x), left in zip(values.items(), gone, strict=True) if not left}
 
 
-def _refusal(step: StepFunction, time: pd.Timestamp, given: LiveInputs) -> RefusedBar:
-    return RefusedBar(f"The bar at {time.isoformat()} is refused. {step.fault(given)}")
+def _report(stepper: Stepper, units: Any, equity: Any, entry: Any) -> np.ndarray:
+    report = inputs.report_of(stepper.layout, units, equity, entry)
+    if (nothing := report[1] == 0).any() and (nothing & ~stepper.live.report.halted).any():
+        raise DataError(inputs.NO_EQUITY)
+    return report
+
+
+def _until(frames: Mapping[Any, pd.DataFrame], time: float) -> dict[Any, pd.DataFrame]:
+    """Cut some bars off after a time, in epoch seconds, and leave out any frame that is then empty."""
+    return {key: cut for key, bars in frames.items() if len(cut := bars[epoch_seconds(bars.index) <= time])}
 
 
 def _given(table: np.ndarray) -> dict[int, np.ndarray]:
@@ -586,8 +593,14 @@ def _given(table: np.ndarray) -> dict[int, np.ndarray]:
     return {at: row for at, row in enumerate(table) if not math.isnan(row[CLOSE])}
 
 
-def _rows_at(time: float, bars: Mapping[int, np.ndarray]) -> dict[int, list[list[float]]]:
-    return {at: [[time, *bar[: len(COLUMNS)].tolist()]] for at, bar in bars.items()}
+def _rows_at(layout: SymbolLayout, time: float, bars: Mapping[int, np.ndarray]) -> dict[int, list[list[float]]]:
+    """Turn rows of a table into those of `RecentBars`, which has the traded prices."""
+    raw, rows = layout.fields.index("raw_close"), {}
+    for at, bar in bars.items():
+        *prices, volume = bar[: len(COLUMNS)].tolist()
+        scale = bar.item(raw) / prices[CLOSE] if bar.item(raw) > 0 < prices[CLOSE] else 1.0
+        rows[at] = [[time, *(price * scale for price in prices), volume / scale]]
+    return rows
 
 
 def _rows(frames: Frames) -> Rows:

@@ -4,31 +4,113 @@ An account goes round two steps: `orders.order` at a bar's close, and `settle` o
 written once, as pure functions over an array module `xp`: NumPy, or TensorFlow's copy of it.
 """
 
-import operator
-from collections.abc import Iterable
-from functools import reduce
 from types import ModuleType
 
+from btprep.market.accounts import count_assets
+from btprep.market.costs import amounts, charge
 from btprep.market.exits import fill_exits, note_close, passes, slipped, start_exits
-from btprep.market.settings import Market
-from btprep.market.state import LIMIT, MAKER_ORDERS, Account, Array, Bar, Costs, Fill, Fills, Holdings
+from btprep.market.settings import EXITS, Market
+from btprep.market.state import (
+    LIMIT,
+    PRICE_KEYS,
+    Account,
+    Array,
+    Bar,
+    Fill,
+    Fills,
+    Holdings,
+    Ledger,
+    added,
+    floored,
+    total,
+)
 
-# Ratios are taken against at least this share of the starting cash, so they stay finite when a gap wipes equity out.
-EQUITY_FLOOR = 1e-3
+WHOLE_LOT = 1 + 1e-12  # so that rounding in a division does not cost a lot
 MOMENT_RATE = 0.01  # how fast the running moments of the return forget, per bar
 
 
-def settle(xp: ModuleType, market: Market, account: Account, bar: Bar) -> tuple[Account, Fills]:
-    """Take the account through a bar: fill its order, then any resting exit, and value it at the close."""
-    size, fills = fill_order(xp, market, account, bar)
-    after = holding(xp, account, size, average_price(xp, account, size, _own_fill(xp, fills)))
-    if market.intrabar and market.exits:
-        exits = fill_exits(xp, market, after, rest_of_bar(xp, account, bar, fills))
-        after, fills = closed(xp, after, added(x.size for x in exits.values()) != 0), {**fills, **exits}
-    paid = costs(xp, market, account, fills, bar)
-    bought = added(worth(market, fill.size, fill.price) for fill in fills.values())
-    cash = account.cash - total(xp, bought + paid.fee + paid.spread + paid.interest + paid.funding)
-    return mark(xp, market, after, Holdings(after.size, after.entry, cash), bar.close), fills
+def settle(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Ledger:
+    """Take the account through a bar: fill its order, then any exit, pay the costs, and value it at the close."""
+    before = restated(xp, account, bar)
+    size, fills = fill_order(xp, market, before, bar)
+    held = holding(xp, before, size, average_price(xp, before, size, _own_fill(xp, fills)))
+    closing = closing_fills(xp, market, before, held, fills, bar)
+    after, fills = closed(xp, held, closing), {**fills, **closing}
+    charges = charge(xp, market, before, fills, bar)
+    spent = [*(bar.value(fill.size, fill.quote) for fill in fills.values()), *amounts(charges)]
+    cash = before.cash - total(xp, added(spent))
+    if _rolls(bar):
+        cash = cash + total(xp, roll_profit(xp, before.size, after.size, bar))
+    after = mark(xp, market, after, Holdings(after.size, after.entry, cash), bar)
+    return Ledger(after, fills, charges, turnover(xp, fills, bar))
+
+
+def restated(xp: ModuleType, account: Account, bar: Bar) -> Account:
+    """Carry the account at the last close over to this bar's prices, through any split, dividend, roll or new fx rate.
+
+    A stock's units change so that it keeps its value, to the nearest lot. A future keeps its contracts.
+    """
+    if not bar.has("last_value", "ratio"):
+        return account
+    after = account._replace(cash=account.cash + total(xp, restated_cash(xp, account.size, bar)))
+    if not bar.has("ratio"):
+        return after
+    after = after.remembering({name: x * bar.ratio for name, x in account.working.items() if name in PRICE_KEYS})
+    size, ordered = (restated_units(xp, units, bar) for units in (account.size, account.ordered))
+    return after._replace(size=size, ordered=ordered, entry=account.entry * bar.ratio)
+
+
+def restated_units(xp: ModuleType, units: Array, bar: Bar) -> Array:
+    """Return the units on this bar that stand for these at the last close."""
+    if not bar.has("ratio"):
+        return units
+    exact = units / bar.ratio
+    rounded = in_lots(xp, exact, bar, nearest=True)
+    return xp.where((bar.futures != 0) | (bar.ratio == 1), units, xp.where(rounded == 0, exact, rounded))
+
+
+def restated_cash(xp: ModuleType, size: Array, bar: Bar) -> Array:
+    """Return the cash that each asset brings in when these units are carried into the bar: [B, A].
+
+    A stock's is for the part of a lot that a split or a dividend leaves over. A future's undoes the change in its
+    notional value that a roll or a new fx rate makes, and takes its gain up to the open in the contract that was held.
+    """
+    if not bar.has("last_value", "ratio"):
+        return xp.zeros_like(size)
+    price = bar.last_close * bar.ratio
+    was = size * bar.last_value if bar.has("last_value") else bar.value(size, bar.last_close)
+    of_future = was - bar.value(size, price) + bar.value(size, bar.open - price) * (1 / bar.ratio - 1)
+    return xp.where(bar.futures != 0, of_future, bar.value(size / bar.ratio - restated_units(xp, size, bar), price))
+
+
+def roll_profit(xp: ModuleType, before: Array, after: Array, bar: Bar) -> Array:
+    """Return what a future that is held through a roll earns after the open, beyond the new contract's own move.
+
+    With it, the future earns `contracts * multiplier * last traded close * the return of the adjusted close * fx`.
+    """
+    if not _rolls(bar):
+        return xp.zeros_like(before)
+    kept = xp.where(abs(before) < abs(after), before, after)
+    profit = bar.value(kept, bar.close - bar.open) * (1 / bar.ratio - 1)
+    return xp.where((bar.futures != 0) & (before * after > 0), profit, xp.zeros_like(profit))
+
+
+def gross_profit(xp: ModuleType, held: Array, last: Bar, size: Array, fills: Fills, bar: Bar) -> Array:
+    """Return what each asset earned before costs, from the units `held` at the `last` close to `size` at this one."""
+    profit = bar.value(size, bar.close) - last.value(held, last.close)
+    profit = profit - added(bar.value(fill.size, fill.quote) for fill in fills.values())
+    if bar.has("last_value", "ratio"):
+        profit = profit + restated_cash(xp, held, bar) + roll_profit(xp, held, size, bar)
+    return profit
+
+
+def in_lots(xp: ModuleType, units: Array, bar: Bar, nearest: Array) -> Array:
+    """Round units to whole lots: to the `nearest` where that is true, and otherwise towards zero."""
+    if not bar.has("lot"):
+        return units
+    lot = xp.where(bar.lot > 0, bar.lot, xp.ones_like(bar.lot))
+    lots = abs(units) / lot * WHOLE_LOT
+    return xp.where(bar.lot > 0, xp.sign(units) * xp.floor(xp.where(nearest, lots + 0.5, lots)) * lot, units)
 
 
 def fill_order(xp: ModuleType, market: Market, account: Account, bar: Bar) -> tuple[Array, Fills]:
@@ -92,37 +174,41 @@ def holding(xp: ModuleType, account: Account, size: Array, entry: Array) -> Acco
     return start_exits(xp, held, (size != 0) & (account.size * size <= 0)) if account.working else held
 
 
-def closed(xp: ModuleType, account: Account, where: Array) -> Account:
-    """The account after resting exits have closed some positions. Each bars its side, and drops any order for it."""
-    side, nothing = xp.sign(account.size), xp.zeros_like(account.size)
-    return account._replace(
-        size=xp.where(where, nothing, account.size),
-        ordered=xp.where(where & (account.ordered * side > 0), nothing, account.ordered),
-        barred=xp.where(where, side, account.barred),
+def closing_fills(xp: ModuleType, market: Market, before: Account, held: Account, fills: Fills, bar: Bar) -> Fills:
+    """Return the fills that close what is `held` after the strategy's own: resting exits, liquidation and delisting."""
+    rest, nothing = rest_of_bar(xp, before, bar, fills), xp.zeros_like(held.size)
+    closing = dict(fill_exits(xp, market, held, rest)) if market.intrabar else {}
+    if market.margin is not None:
+        cash = before.cash - total(xp, added(bar.value(fill.size, fill.price) for fill in fills.values()))
+        closing = _with_liquidation(xp, market.margin, held.size, cash, closing, rest)
+    if bar.has("listed"):
+        left, price = added([held.size, *(fill.size for fill in closing.values())]), bar.close * bar.recovery
+        closing["delisting"] = Fill(xp.where(bar.listed, nothing, -left), price, price)
+    return closing
+
+
+def closed(xp: ModuleType, account: Account, closing: Fills) -> Account:
+    """Return the account after these fills have closed some positions, and dropped any order to keep them.
+
+    An exit bars its side, and a liquidation halts the account.
+    """
+    if not closing:
+        return account
+    side, nothing, gone = xp.sign(account.size), xp.zeros_like(account.size), added(x.size for x in closing.values())
+    after = account._replace(
+        size=xp.where(gone != 0, nothing, account.size),
+        ordered=xp.where((gone != 0) & (account.ordered * side > 0), nothing, account.ordered),
     )
+    if exits := [fill.size for name, fill in closing.items() if name in EXITS]:
+        after = after._replace(barred=xp.where(added(exits) != 0, side, account.barred))
+    if "liquidation" in closing:
+        after = after._replace(halted=account.halted | (total(xp, abs(closing["liquidation"].size)) > 0))
+    return after
 
 
-def costs(xp: ModuleType, market: Market, before: Account, fills: Fills, bar: Bar) -> Costs:
-    """What the bar cost. Interest and funding fall on what was carried into it, and slippage is in a fill's price."""
-    return Costs(
-        fee=added(fee_for(market, kind, fill, bar) for kind, fill in fills.items()),
-        slippage=added(worth(market, x.size, x.price - x.quote) for x in fills.values()),
-        spread=added(worth(market, abs(x.size), bar.spread) for x in fills.values()) / 2,
-        interest=worth(market, xp.maximum(-before.size, 0.0), before.entry) * bar.interest * bar.days / 365,
-        funding=worth(market, before.size, bar.open) * bar.funding,
-    )
-
-
-def fee_for(market: Market, kind: str, fill: Fill, bar: Bar) -> Array:
-    """The commission on a fill of that type of order."""
-    rate = bar.setting(market, "maker_fee") if kind in MAKER_ORDERS and market.maker_fee is not None else bar.fee
-    fee = worth(market, abs(fill.size), fill.price) * rate
-    return fee + abs(fill.size) * bar.setting(market, "unit_fee") if market.unit_fee else fee
-
-
-def mark(xp: ModuleType, market: Market, before: Account, holdings: Holdings, close: Array) -> Account:
+def mark(xp: ModuleType, market: Market, before: Account, holdings: Holdings, bar: Bar) -> Account:
     """The account one bar after `before`, whichever engine kept its `holdings`."""
-    equity = holdings.cash + total(xp, worth(market, holdings.size, close))
+    equity = holdings.cash + total(xp, bar.value(holdings.size, bar.close))
     peak = xp.maximum(before.peak, equity)
     last_return = xp.log(floored(xp, market, equity) / floored(xp, market, before.equity))
     after = before._replace(
@@ -136,34 +222,43 @@ def mark(xp: ModuleType, market: Market, before: Account, holdings: Holdings, cl
         age=before.age + 1,
         halted=before.halted | _past_a_limit(market, equity, peak),
     )
-    return note_close(xp, market, after, close)
+    return note_close(xp, market, after, bar)
 
 
-def worth(market: Market, units: Array, price: Array) -> Array:
-    """The value of these units at this price, in money."""
-    return units * price if market.multiplier == 1 else units * price * market.multiplier
-
-
-def turnover(market: Market, fills: Fills) -> Array:
-    """The value that each asset traded, in money."""
-    return added(worth(market, abs(fill.size), fill.price) for fill in fills.values())
+def turnover(xp: ModuleType, fills: Fills, bar: Bar) -> Array:
+    """Return the value that each account traded, in money: [B, 1]."""
+    return total(xp, added(bar.value(abs(fill.size), fill.price) for fill in fills.values()))
 
 
 def is_ruined(market: Market, equity: Array) -> Array:
     return equity <= market.ruin * market.cash
 
 
-def added(terms: Iterable[Array]) -> Array:
-    """`sum`, without the 0 that it starts from."""
-    return reduce(operator.add, terms)
+def _rolls(bar: Bar) -> bool:
+    return bar.has("futures") and bar.has("ratio")
 
 
-def total(xp: ModuleType, per_asset: Array) -> Array:
-    return xp.sum(per_asset, axis=-1, keepdims=True)
+def _with_liquidation(xp: ModuleType, margin: float, size: Array, cash: Array, exits: Fills, bar: Bar) -> dict:
+    """Add the fill that closes everything once equity is down to the margin.
 
-
-def floored(xp: ModuleType, market: Market, equity: Array) -> Array:
-    return xp.maximum(equity, EQUITY_FLOOR * market.cash)
+    A lone position is judged at the worst price that it met, and is closed at the price that leaves just the margin.
+    Several are judged and closed at the close, since a bar does not tell whether their worst prices came together.
+    """
+    nothing, several = xp.zeros_like(size), count_assets(size) > 1
+    alone = total(xp, abs(xp.sign(size))) <= 1 if several else True
+    met = xp.where(size > 0, bar.low, bar.high)
+    met = xp.where(alone, met, bar.close) if several else met
+    for name, fill in exits.items():  # a loss is taken to come before a take-profit, unless that filled at the open
+        ended = (fill.size != 0) & ((fill.quote == bar.open) | (name != "take_profit") | (met == bar.close))
+        met = xp.where(ended, fill.quote, met)
+    slope = bar.value(size - margin * abs(size), 1.0)  # of the equity less the margin, for each point of the price
+    hit = cash + total(xp, slope * met) <= 0
+    level = -cash / xp.where(size == 0, xp.ones_like(size), slope)
+    price = xp.where(cash + slope * bar.open <= 0, bar.open, level)
+    price = xp.where(hit & alone & (size != 0), price, bar.close)
+    exits = {name: fill._replace(size=xp.where(hit & alone, nothing, fill.size)) for name, fill in exits.items()}
+    left = added([size, *(fill.size for fill in exits.values())])
+    return exits | {"liquidation": Fill(xp.where(hit, -left, nothing), price, price)}
 
 
 def _past_a_limit(market: Market, equity: Array, peak: Array) -> Array:

@@ -8,31 +8,45 @@ import numpy as np
 import pandas as pd
 
 from btprep.market import quick
-from btprep.market.broker import closed, holding, is_overtaken, mark, rest_of_bar, total, worth
+from btprep.market.broker import (
+    closed,
+    closing_fills,
+    holding,
+    is_overtaken,
+    mark,
+    rest_of_bar,
+    restated,
+    roll_profit,
+    settle,
+    turnover,
+)
+from btprep.market.costs import Commission, Funding, ShortInterest, Slippage, Spread, amounts, charge, costs_on
 from btprep.market.exits import PRICE_TOLERANCE, levels, passes
 from btprep.market.orders import is_unmet
 from btprep.market.panels import Panel
 from btprep.market.settings import Market
 from btprep.market.state import (
+    FORCED_ORDERS,
     LIMIT,
     Account,
     Bar,
     Fill,
-    Fills,
     Holdings,
     Ledger,
     end_to_end,
-    no_fills,
     open_accounts,
     rows_of,
+    total,
 )
 
-PlaceOrder = Callable[[int, Account], Account]  # from a row and the account at its close to that with its order
+# From a row and the account at its close to that account with its order, and the position that was asked for.
+PlaceOrder = Callable[[int, Account], tuple[Account, np.ndarray]]
 
 AMPLE_CREDIT = 2**20  # limits and ruin are btprep's rules, so backtrader must refuse no order
 NO_MARGIN = 2.0**-60  # the same for futures. backtrader would take 0 to mean 1.
 RESTS = "btprep_rests"  # marks an order that the broker tries only when told to
 FILLS_AT = "btprep_fills_at"  # a limit's own price, from which its exits are measured
+IN_BACKTRADER = Commission, Slippage, Spread, ShortInterest, Funding  # btprep takes the other costs from its cash
 
 
 def run_cerebro(market: Market, panel: Panel, first: int, place_order: PlaceOrder) -> Ledger:
@@ -52,7 +66,7 @@ def make_cerebro(market: Market, panel: Panel, rows: range) -> bt.Cerebro:
             terms = rows_of(panel.bars, (present, asset))
             feed = _Feed(own.loc[panel.times[present[0]] : panel.times[present[-1]]], terms)
             cerebro.adddata(feed, name=symbol)
-            cerebro.broker.addcommissioninfo(_Costs(market, feed, terms), name=symbol)
+            cerebro.broker.addcommissioninfo(_Costs(feed, terms), name=symbol)
     return cerebro
 
 
@@ -60,7 +74,8 @@ class BacktraderAdapter:
     """Keeps an `Account` in step with a `bt.Strategy`'s broker. Call `submit` at a close, and `settle` at the next.
 
     Every order is backtrader's own: Market, Limit or Stop. But it would try those that rest in the order of their
-    placing, and a new position's exits only a bar later. So the adapter tells it when to try each.
+    placing, and a new position's exits only a bar later. So the adapter tells it when to try each. It also
+    posts what backtrader has no notion of: splits, dividends, rolls, forced sales and the costs beyond a commission.
     """
 
     def __init__(self, strategy: bt.Strategy, market: Market, panel: Panel) -> None:
@@ -74,31 +89,51 @@ class BacktraderAdapter:
     def submit(self, row: int, ordered: Account) -> None:
         """Send backtrader whatever `orders.order` has changed in `account`, at the close of `row`."""
         before, self.account = self.account, ordered
-        changed, limits = ordered.ordered != before.ordered, ordered.working.get(LIMIT)
+        self._bar = bar = self._panel.at([min(row + 1, len(self._panel) - 1)])
+        self._before = carried = restated(quick, ordered, bar)
+        if _has_futures_account(bar):
+            self._carry_over(self._panel.at([row]))
+        changed, limits = ordered.ordered != before.ordered, carried.working.get(LIMIT)
+        changed |= (bar.ratio != 1) & is_unmet(ordered)  # it still waits, and its units change
         if limits is not None:
-            changed |= is_unmet(ordered) | (before.working[LIMIT] > 0)
+            changed |= is_unmet(carried) | (before.working[LIMIT] > 0)
         for asset in changed.nonzero()[1].tolist():
             self._cancel_order(asset)  # it may still wait for a bar
-            size, terms = ordered.ordered.item(asset), {}
+            size, terms = carried.ordered.item(asset), {}
             if limits is not None and limits.item(asset):
-                terms = _limit(limits.item(asset), buying=size > ordered.size.item(asset))
+                terms = _limit(limits.item(asset), buying=size > carried.size.item(asset))
             if placed := self._strategy.order_target_size(self._feeds[asset], size, **terms):
                 self._pending[asset] = placed
-        self._row, self._broker.after_open = row + 1, self._fill
+        self._broker.after_open = self._fill
 
-    def settle(self) -> Fills:
+    def settle(self) -> Ledger:
         """Bring `account` up to the next close, from what backtrader did on that bar."""
-        market, close, held = self._market, self._panel.bars.close[self._row : self._row + 1], self.account
-        cash = self._broker.getvalue() - total(quick, worth(market, held.size, close))  # its own omits what it lent
-        self.account = mark(quick, market, held, Holdings(held.size, held.entry, cash), close)
-        return self._fills
+        market, bar, before, held, fills = self._market, self._bar, self._before, self.account, self._fills
+        if others := [cost for cost in costs_on(market, bar) if not isinstance(cost, IN_BACKTRADER)]:
+            self._broker.post(-sum(x.sum() for x in amounts(charge(quick, market, before, fills, bar, others))))
+        if bar.has("ratio"):
+            self._broker.post(roll_profit(quick, before.size, held.size, bar).sum())
+        cash = self._broker.getvalue() - total(quick, bar.value(held.size, bar.close))  # its own omits what it lent
+        self.account = mark(quick, market, held, Holdings(held.size, held.entry, cash), bar)
+        return Ledger(self.account, fills, charge(quick, market, before, fills, bar), turnover(quick, fills, bar))
+
+    def _carry_over(self, last: Bar) -> None:
+        """Put backtrader's positions in the next bar's units, prices and money, and post what that gains."""
+        bar, old, new = self._bar, self.account, self._before
+        price = last.close * bar.ratio
+        gained = new.cash - old.cash + total(quick, bar.value(new.size, price) - last.value(old.size, last.close))
+        for asset, feed in self._feeds.items():
+            self._broker.getcommissioninfo(feed).p.mult = np.broadcast_to(bar.value(1.0, 1.0), price.shape).item(asset)
+            if position := self._broker.getposition(feed):
+                position.size, position.price = new.size.item(asset), new.entry.item(asset)
+                position.adjbase = price.item(asset)
+        self._broker.cash += gained.item()
 
     def _fill(self) -> None:
         """Once backtrader has filled its market orders, have it try the others, and note what came of them all."""
-        market, before, rows = self._market, self.account, np.s_[self._row : self._row + 1]
-        self._fills = fills = no_fills(market, self._panel.bars.open[rows])
-        bar = self._panel.at(rows) if len(fills) > 1 else None
-        if bar and "limit" in fills:
+        market, before, bar = self._market, self._before, self._bar
+        self._fills = fills = {kind: _no_fill(bar) for kind in ("market", "limit")[: 1 + (LIMIT in before.working)]}
+        if "limit" in fills:
             working = bar.can_fill & (before.working[LIMIT] > 0) & ~is_overtaken(quick, market, before, bar)
             for asset in working.nonzero()[1]:
                 self._broker.work(self._pending[asset], rows_of(bar, (0, asset)))
@@ -109,24 +144,39 @@ class BacktraderAdapter:
         for asset, feed in self._feeds.items():
             position = self._broker.getposition(feed)
             size[0, asset], entry[0, asset] = position.size, position.price
-        self.account = holding(quick, before, size, entry)
-        if bar and market.intrabar:
-            self._fill_exits(rest_of_bar(quick, before, bar, fills))
+        self.account = held = holding(quick, before, size, entry)
+        expected = closing_fills(quick, market, before, held, fills, bar)
+        rest, closing = rest_of_bar(quick, before, bar, fills), {kind: _no_fill(bar) for kind in expected}
+        fills |= closing
+        if market.intrabar and market.exits:
+            self._fill_exits(rest, expected["liquidation"].size if "liquidation" in expected else 0 * size)
+        for kind in FORCED_ORDERS:
+            for asset in expected[kind].size.nonzero()[1].tolist() if kind in expected else ():
+                self._force(kind, asset, expected[kind].price.item(asset))
+        self.account = closed(quick, held, closing)
 
-    def _fill_exits(self, bar: Bar) -> None:
-        prices, left = levels(quick, self._market, self.account), np.zeros(bar.open.shape, bool)
+    def _fill_exits(self, bar: Bar, liquidated: np.ndarray) -> None:
+        prices = levels(quick, self._market, self.account)
         for asset in self._feeds:
             own, level = rows_of((bar, prices), (0, asset))
             orders, side = self._rest_exits(asset, level), np.sign(self.account.size.item(asset))
-            for name in sorted(orders, key=lambda x: _turn(x, side, level, own.open)) if own.can_fill else ():
+            working = own.can_fill and not liquidated.item(asset)
+            for name in sorted(orders, key=lambda x: _turn(x, side, level, own.open)) if working else ():
                 if self._broker.work(orders[name], own):
                     gapped = passes(-side, own.open, level[name])
-                    self._fills[name].quote[0, asset], left[0, asset] = own.open if gapped else level[name], True
+                    self._fills[name].quote[0, asset] = own.open if gapped else level[name]
                     _note(self._fills[name], asset, orders[name])
                     self._cancel_order(asset)
                     del self._exits[asset]
                     break
-        self.account = closed(quick, self.account, left)
+
+    def _force(self, kind: str, asset: int, price: float) -> None:
+        """Close a position at this price, as a broker does in a liquidation or a delisting."""
+        order = self._strategy.close(self._feeds[asset], **{RESTS: True})
+        self._broker.force(order, price)
+        _note(self._fills[kind], asset, order)
+        self._fills[kind].quote[0, asset] = price
+        self._cancel_order(asset)
 
     def _rest_exits(self, asset: int, level: dict[str, float]) -> dict[str, bt.Order]:
         """The asset's exits, which are placed anew if its position or a level has changed. One cancels the others."""
@@ -147,6 +197,15 @@ class BacktraderAdapter:
     def _cancel_order(self, asset: int) -> None:
         if asset in self._pending:
             self._strategy.cancel(self._pending.pop(asset))
+
+
+def _no_fill(bar: Bar) -> Fill:
+    return Fill(np.zeros(bar.open.shape), bar.open.copy(), bar.open.copy())
+
+
+def _has_futures_account(bar: Bar) -> bool:
+    """Whether backtrader books each bar's gain in cash, which lets the value of a point and the units change."""
+    return bar.has("point_value", "ratio")
 
 
 def _limit(price: float, buying: bool) -> dict[str, float]:
@@ -175,15 +234,19 @@ def _note(fill: Fill, asset: int, order: bt.Order) -> None:
 class _Follower(bt.Strategy):
     def __init__(self, market: Market, panel: Panel, first: int, place_order: PlaceOrder) -> None:
         self.adapter, self.row, self.place_order = BacktraderAdapter(self, market, panel), first, place_order
-        self.nothing = no_fills(market, self.adapter.account.size)
+        self.market, self.panel = market, panel
         self.entries: list[Ledger] = []
 
     def next(self) -> None:
         if self.entries:
-            fills = self.adapter.settle()
-            self.entries[-1] = Ledger(self.adapter.account, fills)
-        self.adapter.submit(self.row, self.place_order(self.row, self.adapter.account))
-        self.entries.append(Ledger(self.adapter.account, self.nothing))
+            self.entries[-1] = self.adapter.settle()._replace(position=self.entries[-1].position)
+        ordered, position = self.place_order(self.row, self.adapter.account)
+        self.adapter.submit(self.row, ordered)
+        if self.row == len(self.panel) - 1:  # no bar follows, and only the target of this entry counts
+            entry = settle(quick, self.market, ordered, self.panel.at([self.row]))
+        else:
+            entry = Ledger(ordered, {}, {}, ())
+        self.entries.append(entry._replace(position=position))
         self.row += 1
 
     prenext = next  # some assets have yet to list
@@ -206,38 +269,38 @@ class _Feed(bt.feeds.DataBase):
 
 
 class _Costs(bt.CommInfoBase):
-    """backtrader's commission and interest, at each bar's rates, and its futures account if there is a multiplier.
+    """backtrader's commission and interest, at each bar's rates, and its futures account if the market needs that.
 
     It has no spread, funding or second kind of commission, so those are added.
     """
 
     params = (("commtype", bt.CommInfoBase.COMM_PERC), ("percabs", True))
 
-    def __init__(self, market: Market, feed: bt.DataBase, terms: Bar) -> None:
-        if market.multiplier == 1:
-            self.p.stocklike, self.p.leverage = True, AMPLE_CREDIT
+    def __init__(self, feed: bt.DataBase, terms: Bar) -> None:
+        if _has_futures_account(terms):
+            self.p.stocklike, self.p.margin = False, NO_MARGIN
         else:
-            self.p.stocklike, self.p.margin, self.p.mult = False, NO_MARGIN, market.multiplier
+            self.p.stocklike, self.p.leverage = True, AMPLE_CREDIT
         super().__init__()
-        self._market, self._feed, self._terms, self._can_fill = market, feed, terms, terms.can_fill
-        self.fee = "fee"  # the setting that the order being tried pays
+        self._feed, self._terms, self._can_fill = feed, terms, terms.can_fill
+        self.is_maker = False  # of the order being tried
 
     def now(self, term: str) -> float:
-        values = self._terms.setting(self._market, term)
-        return values if isinstance(values, float) else values.item(len(self._feed) - 1)
+        values = getattr(self._terms, term)
+        return values.item(len(self._feed) - 1) if values.ndim else float(values)
 
     def can_fill(self) -> bool:
         return self._can_fill[len(self._feed) - 1]
 
     def _getcommission(self, size: float, price: float, pseudoexec: bool) -> float:
-        self.p.commission = self.now("fee" if self._market.maker_fee is None else self.fee)
-        for_each_unit = self.now("spread") / 2 * self.p.mult + self.now("unit_fee")
+        self.p.commission = self.now("maker_fee" if self.is_maker and self._terms.has("maker_fee") else "fee")
+        for_each_unit = self.now("spread") / 2 * self.p.mult + self.now("unit_fee") * self.now("fx")
         return super()._getcommission(size, price, pseudoexec) * self.p.mult + abs(size) * for_each_unit
 
     def get_credit_interest(self, data: bt.DataBase, pos: bt.Position, dt: datetime) -> float:
         if dt == pos.datetime:  # the bar is another asset's
             return 0.0
-        self._creditrate = self.now("interest") / 365
+        self._creditrate = 0.0 if self.now("futures") else self.now("interest") / 365
         funding = pos.size * data.open[0] * self.now("funding")
         return (super().get_credit_interest(data, pos, dt) + funding) * self.p.mult
 
@@ -258,19 +321,34 @@ class _Broker(bt.brokers.BackBroker):
         costs, prices = self.getcommissioninfo(order.data), (bar.open, bar.high, bar.low, order.created.price)
         self.pending.remove(order)
         if order.exectype == order.Limit:
-            self.p.slip_perc, costs.fee = 0.0, "maker_fee"
+            self.p.slip_perc, costs.is_maker = 0.0, True
             self._try_exec_limit(order, *prices)
         else:
             self.p.slip_perc = costs.now("slippage")
             self._try_exec_stop(order, *prices, bar.close)
-        costs.fee = "fee"
+        costs.is_maker = False
         if order.alive():
             self.pending.append(order)
-        else:  # it has valued the account already, before this fill
-            held, close = self.positions[order.data], order.data.close[0]
-            self.cash, held.adjbase = self.cash + costs.cashadjust(held.size, held.adjbase, close), close
-            self._get_value()
+        else:
+            self._revalue(order.data)
         return not order.alive()
+
+    def force(self, order: bt.Order, price: float) -> None:
+        """Fill an order at this price, whatever the bar."""
+        self.pending.remove(order)
+        self._execute(order, ago=0, price=price)
+        self._revalue(order.data)
+
+    def post(self, amount: float) -> None:
+        """Add to the cash at once. `add_cash` would wait for the next bar."""
+        self.cash += amount
+        self._get_value()
+
+    def _revalue(self, feed: bt.DataBase) -> None:
+        """Value the account again, after a fill that came once it had been valued for this bar."""
+        held, close = self.positions[feed], feed.close[0]
+        adjustment, held.adjbase = self.getcommissioninfo(feed).cashadjust(held.size, held.adjbase, close), close
+        self.post(adjustment)
 
     def _try_exec(self, order: bt.Order) -> None:
         costs = self.getcommissioninfo(order.data)

@@ -1,6 +1,6 @@
 """Stops and take-profits: where their levels lie, and when they are hit, at a close or within a bar.
 
-A level is a share of the average entry price. A trailing stop's is a share of the best close since, if that is better.
+A level is a fraction of the average entry price. A trailing stop's is one of the best close since, if that is better.
 """
 
 from types import ModuleType
@@ -13,14 +13,15 @@ from btprep.market.state import BEST, NEXT, UNREAD, Account, Array, Bar, Fill, F
 PRICE_TOLERANCE = 1e-14
 
 
-def hit_at_close(xp: ModuleType, market: Market, account: Account, close: Array) -> dict[str, Array]:
+def hit_at_close(xp: ModuleType, market: Market, account: Account, bar: Bar) -> dict[str, Array]:
     """For each of the market's exits, the positions that stand at or beyond it at this close, [B, P]."""
+    account, close = _in_money(market, account, bar), bar.close
 
     def is_hit(name: str) -> Array:
         base = _base(xp, market, account, name)
         gain, stake = (per_position(market, x) for x in (account.size * (close - base), abs(account.size) * base))
-        share = first_leg(market, account.working[name]) if name in account.working else getattr(market, name)
-        return (stake > 0) & (_direction(name) * gain >= (share - PRICE_TOLERANCE) * stake)
+        distance = first_leg(market, account.working[name]) if name in account.working else getattr(market, name)
+        return (stake > 0) & (_direction(name) * gain >= (distance - PRICE_TOLERANCE) * stake)
 
     return {name: is_hit(name) for name in market.exits}
 
@@ -29,8 +30,8 @@ def levels(xp: ModuleType, market: Market, account: Account) -> dict[str, Array]
     """The price of each of the market's exits for what is held, [B, A]. With nothing held, it means nothing."""
 
     def level(name: str) -> Array:
-        share = account.working.get(name, getattr(market, name))
-        return _base(xp, market, account, name) * (1 + _direction(name) * xp.sign(account.size) * share)
+        distance = account.working.get(name, getattr(market, name))
+        return _base(xp, market, account, name) * (1 + _direction(name) * xp.sign(account.size) * distance)
 
     return {name: level(name) for name in market.exits}
 
@@ -62,6 +63,8 @@ def fill_exits(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Fi
 
 def slipped(xp: ModuleType, size: Array, quote: Array, bar: Bar) -> Fill:
     """A fill of `size` units at the `quote`, made worse by slippage but within the bar's range."""
+    if not bar.has("slippage"):
+        return Fill(size, quote, quote)
     buying = xp.minimum(quote * (1 + bar.slippage), bar.high)
     selling = xp.maximum(quote * (1 - bar.slippage), bar.low)
     return Fill(size, xp.where(size > 0, buying, selling), quote)
@@ -72,7 +75,7 @@ def passes(direction: Array, price: Array, level: Array) -> Array:
     return direction * (price - level) > PRICE_TOLERANCE * abs(level)
 
 
-def note_shares(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:
+def record_exit_distances(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:
     """Remember the exits that are expressions as they read at this close, for a position that the next bar opens.
 
     A position that has none yet, as when a live trader takes it over, gets them at once.
@@ -83,18 +86,24 @@ def note_shares(xp: ModuleType, market: Market, account: Account, bar: Bar) -> A
 
 
 def start_exits(xp: ModuleType, account: Account, opened: Array) -> Account:
-    """A position that has just been `opened` takes the shares that were noted for it, and has had no close yet."""
+    """A position that has just been `opened` takes the distances that were noted for it, and has had no close yet."""
     old = account.working
     fresh = {name.removeprefix(NEXT): x for name, x in old.items() if name.startswith(NEXT)} | {BEST: 0.0}
     return account.remembering({name: xp.where(opened, x, old[name]) for name, x in fresh.items() if name in old})
 
 
-def note_close(xp: ModuleType, market: Market, account: Account, close: Array) -> Account:
+def note_close(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:
     """Move a trailing stop's mark up to this close, if that is the position's best so far."""
     if BEST not in account.working:
         return account
     best = account.working[BEST]
-    return account.remembering({BEST: xp.where((best == 0) | _is_better(market, account, close, best), close, best)})
+    better = _is_better(market, _in_money(market, account, bar), bar.close, best)
+    return account.remembering({BEST: xp.where((best == 0) | better, bar.close, best)})
+
+
+def _in_money(market: Market, account: Account, bar: Bar) -> Account:
+    """Weigh a pair's legs by the money for a point of each one's price, so that their gains can be added."""
+    return account._replace(size=bar.value(account.size, 1.0)) if market.pair else account
 
 
 def _base(xp: ModuleType, market: Market, account: Account, name: str) -> Array:

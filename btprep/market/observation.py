@@ -7,10 +7,10 @@ from types import ModuleType
 from typing import Literal, get_args
 
 from btprep.market.accounts import count_assets, first_leg, per_position
-from btprep.market.broker import floored, total, worth
-from btprep.market.orders import exposure, unit_target
+from btprep.market.orders import exposure
 from btprep.market.settings import Market
-from btprep.market.state import Account, Array
+from btprep.market.sizing import unit_target
+from btprep.market.state import Account, Array, Bar, floored, total
 
 AccountSeries = Literal["position", "exposure", "unrealised", "realised", "drawdown", "bars_held"]
 ACCOUNT_SERIES: tuple[AccountSeries, ...] = get_args(AccountSeries)
@@ -19,20 +19,20 @@ BOUND = 4.0
 LEAST_VOLATILITY = 1e-9  # volatility is a return, so this guard is relative to the price
 
 
-def observe(xp: ModuleType, market: Market, account: Account, close: Array, volatility: Array) -> Array:
+def observe(xp: ModuleType, market: Market, account: Account, bar: Bar, volatility: Array) -> Array:
     """For each position, the last net return, then each of `ACCOUNT_SERIES`: [B, P, 7].
 
     A profit or loss is measured against the move that `volatility` [B, P], per bar, makes usual over the same time.
     """
-    equity, unit = floored(xp, market, account.equity), unit_target(market, count_assets(close))
+    equity, unit = floored(xp, market, account.equity), unit_target(market, count_assets(bar.close))
     volatility = xp.maximum(volatility, LEAST_VOLATILITY)
     target, bars_held = first_leg(market, account.unsized), first_leg(market, account.bars_held)
-    open_profit = per_position(market, worth(market, account.size, close - account.entry))
+    open_profit = per_position(market, bar.value(account.size, bar.close - account.entry))
     over_bar = volatility * market.leverage
     over_trade, over_episode = volatility * unit * xp.sqrt(bars_held + 1), over_bar * xp.sqrt(account.age + 1)
     series = {
         "position": target / unit,
-        "exposure": exposure(xp, market, account, close) / unit,
+        "exposure": exposure(xp, market, account, bar) / unit,
         "unrealised": open_profit / equity / over_trade,
         "realised": (account.equity - total(xp, open_profit) - market.cash) / market.cash / over_episode,
         "drawdown": (1 - equity / account.peak) / over_episode,

@@ -5,50 +5,127 @@ A strategy chooses P positions, [B, P]: one for each asset, or one for both legs
 
 import operator
 from types import ModuleType
+from typing import NamedTuple
 
-from btprep.market.accounts import count_assets, first_leg, per_position
-from btprep.market.broker import floored, total, worth
-from btprep.market.exits import hit_at_close, note_shares
+from btprep.market.accounts import first_leg, per_position
+from btprep.market.broker import in_lots
+from btprep.market.exits import hit_at_close, record_exit_distances
 from btprep.market.settings import Market
-from btprep.market.state import LIMIT, SIZING, UNSIZED, Account, Array, Bar
+from btprep.market.sizing import AccountVolatility, Step, allocators, limited, risk_sizers, run
+from btprep.market.state import LIMIT, POSITION, RISKED, UNSIZED, Account, Array, Bar, floored, total
 
-WHOLE_LOT = 1 + 1e-12  # so that rounding in a division does not cost a lot
 UNITS_TOLERANCE = 1e-9  # of a position: another broker's sums of fills miss their target by less
-DUST = 1e-12  # of a weight: what rounding leaves of one that equals the mean
+DUST = 1e-12  # of a weight: what rounding leaves of one that should be 0, or adds to one that has not changed
 
 
-def order(xp: ModuleType, market: Market, account: Account, position: Array, bar: Bar) -> Account:
-    """The account with its order placed. An unchanged position orders nothing, unless the market's sizing says so."""
+class Weights(NamedTuple):
+    """What the market's sizers make of the positions that a strategy asks for at one close."""
+
+    account: Account  # with any side that an exit bars, and the running sums of its risk, brought up to this close
+    unsized: Array  # [B, A] after the allocation
+    changed: Array  # bool: where that differs from the last
+    target: Array  # after every sizer
+    full: Array  # what a position of 1 comes to
+    flat: Array  # bool: where the market allows no position
+    steps: list[Step]
+
+
+def order(
+    xp: ModuleType, market: Market, account: Account, position: Array, bar: Bar, renewed: Array | None = None
+) -> Account:
+    """Return the account with its order placed.
+
+    An unchanged position orders nothing, unless it is marked as `renewed` or the market's sizing says so.
+    """
     choosing = is_choosing(market, account, bar)
-    asked = xp.where(choosing, target_of(xp, market, account, position, choosing), account.unsized)
-    if market.neutral:  # not in `target_of`, where it would leave a flat portfolio no gradient to start from
-        asked = xp.where(abs(asked) < DUST * market.leverage, xp.zeros_like(asked), asked)
-    flat, barred = account.halted | ~bar.in_hours, account.barred
-    if market.exits:
-        barred = _barred_side(xp, market, account, (choosing & (xp.sign(asked) != barred)) | ~bar.in_hours, bar)
-        flat = flat | (asked * barred > 0)
-    nothing = xp.zeros_like(asked)
-    asked = xp.where(flat, nothing, asked)
-    changed = asked != account.unsized
-    due = _is_due(market, account, bar, changed, choosing)
-    target = xp.where(due, sized(asked, bar), account.target) if market.target_volatility else asked
+    account, unsized, changed, target, full, flat, _ = weigh(xp, market, account, position, bar.plus(choosing=choosing))
+    resized = _differs(target, account.target)
+    asked_again = changed if renewed is None else changed | (renewed & choosing)
+    due = is_due(xp, market, bar, asked_again, resized, choosing, account.bars_held)
+    due = due if market.limit_offset is None else due | is_unmet(account)
+    if UNSIZED in account.working:
+        target = xp.where(due, target, account.target)
+    units = units_for(xp, market, target * account.equity, bar)
     placed = account._replace(
         target=target,
-        ordered=xp.where(due, units_for(xp, market, target * account.equity, bar), account.ordered),
-        barred=barred,
-        bars_held=xp.where(changed, nothing, account.bars_held),
+        ordered=xp.where(due, units, account.ordered),
+        bars_held=xp.where(changed, xp.zeros_like(target), account.bars_held),
     )
-    if not (market.band or market.rebalance or account.working):
+    if not (bar.has("band") or market.rebalance or account.working or renewed is not None):
         return placed
 
-    urgent = flat | (side_held(xp, market, account) * barred > 0)  # the market's own exits wait for no band or price
-    if market.band:
-        near = abs(exposure(xp, market, account, bar.close) - target) <= market.band
-        units = xp.where(near & ~urgent, account.size, units_for(xp, market, target * account.equity, bar))
+    urgent = flat | (side_held(xp, market, account) * account.barred > 0)  # exits wait for no band or price
+    if bar.has("band"):
+        width = first_leg(market, bar.band) * (full if market.band_of == "position" else 1.0)
+        near = abs(exposure(xp, market, account, bar) - target) <= width
+        units = xp.where(near & ~urgent, account.size, units)
         placed = placed._replace(ordered=xp.where(due | urgent, units, account.ordered))
     placed = placed._replace(ordered=xp.where(is_unmet(placed), placed.ordered, account.size))  # no trade in dust
-    placed = note_shares(xp, market, placed.remembering({UNSIZED: asked}), bar)
+    placed = record_exit_distances(xp, market, placed.remembering({UNSIZED: unsized}), bar)
     return placed if market.limit_offset is None else _at_a_limit(xp, market, placed, bar, urgent)
+
+
+def weigh(xp: ModuleType, market: Market, account: Account, position: Array, bar: Bar) -> Weights:
+    """Run every sizer on the positions [B, P]. The bar says where they count, as `choosing`."""
+    nothing = xp.zeros_like(account.target)
+    steps = allocate(xp, market, account, position, account.unsized, bar)
+    asked = _without_dust(xp, market, steps[-1].weights, position, bar)
+    flat, barred = account.halted | ~bar.in_hours, account.barred
+    if market.exits:
+        barred = _barred_side(xp, market, account, (bar.choosing & (xp.sign(asked) != barred)) | ~bar.in_hours, bar)
+        flat = flat | (asked * barred > 0)
+    asked = wanted = xp.where(flat, nothing, asked)
+    if market.portfolio and not market.fixed_universe:  # sums over the assets round anew as those come and go
+        asked = wanted = xp.where(_differs(asked, account.unsized), asked, account.unsized)
+    changed = asked != account.unsized
+
+    if POSITION in account.working:
+        # An order is fitted beside what absent assets are now worth. But their drift alone is no reason for one.
+        steps = allocate(xp, market, account, position, _drifted(xp, market, account, account.unsized, bar), bar)
+        wanted = xp.where(flat, nothing, _without_dust(xp, market, steps[-1].weights, position, bar))
+        last = account.working[POSITION]
+        changed = changed | (bar.choosing & (position != last) & _differs(wanted, asked))
+        account = account.remembering({POSITION: xp.where(bar.choosing, position, last)})
+    if RISKED in account.working:
+        account = AccountVolatility(market.target_volatility or 0).measured(xp, account, asked * bar.sizing, bar)
+    account, full, target = account._replace(barred=barred), steps[-1].full, wanted
+    if sizers := risk_sizers(market, account):
+        # What stands is sized too where the market may trade back to it between decisions.
+        free = bar.plus(choosing=~is_forced(market, bar) & ~flat)
+        standing = xp.where(flat, nothing, _drifted(xp, market, account, account.target, bar))
+        more = list(run(xp, sizers, wanted, standing, account, free))
+        target = xp.where(free.choosing | flat, more[-1].weights, account.target)
+        steps, full = steps + more, full * more[-1].full
+    return Weights(account, asked, changed, target, full, flat, steps)
+
+
+def allocate(
+    xp: ModuleType, market: Market, account: Account, position: Array, standing: Array, bar: Bar
+) -> list[Step]:
+    """Run the sizers that divide the account. An asset that is not `choosing` keeps its `standing` weight."""
+    nothing = xp.zeros_like(standing)
+    standing = xp.where(bar.member, standing, nothing) if bar.has("member") else standing
+    return list(run(xp, allocators(market), nothing + limited(xp, market, position), standing, account, bar))
+
+
+def is_due(
+    xp: ModuleType, market: Market, bar: Bar, changed: Array, resized: Array, choosing: Array, bars_held: Array
+) -> Array:
+    """Tell where the order is sized afresh at this close.
+
+    `changed` marks a new allocation, and `resized` a target that the later sizers would now make different.
+    """
+    due = changed
+    if isinstance(market.rebalance, int):
+        due = due | (~is_forced(market, bar) & (bars_held % market.rebalance == 0))
+    elif market.rebalance or market.target_volatility or bar.has("band"):
+        return due | choosing
+    elif market.sizing:
+        return due | (choosing & resized)
+    if market.portfolio and (market.sizing or market.max_leverage):  # one asset's order takes room from the others
+        any_due = total(xp, xp.where(due, xp.ones_like(bar.close), xp.zeros_like(bar.close))) > 0
+        return due | (any_due & resized)
+    return due
 
 
 def hold(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:
@@ -62,8 +139,12 @@ def is_choosing(market: Market, account: Account, bar: Bar) -> Array:
 
 
 def is_forced(market: Market, bar: Bar) -> Array:
-    """Where the strategy has no say, [B, P]: outside the hours it is flat, and on a bar that a leg lacks it holds."""
-    return per_position(market, ~(bar.present & bar.in_hours), operator.or_)
+    """Tell where the strategy has no say, [B, P].
+
+    It is flat outside the hours and the universe, and holds on a bar that a leg lacks or that begins no period.
+    """
+    free = bar.present & bar.in_hours
+    return per_position(market, ~(free & bar.begins_period if market.period else free), operator.or_)
 
 
 def is_unmet(account: Account) -> Array:
@@ -71,40 +152,10 @@ def is_unmet(account: Account) -> Array:
     return abs(account.ordered - account.size) > UNITS_TOLERANCE * abs(account.ordered)
 
 
-def unit_target(market: Market, assets: int) -> float:
-    """The share of equity that a position of 1 takes, in an account of so many assets."""
-    return market.leverage / (assets // market.legs)
-
-
-def target_of(xp: ModuleType, market: Market, account: Account, position: Array, choosing: Array) -> Array:
-    """The share of equity that each position asks for, before volatility targeting: [B, A]."""
-    nothing = xp.zeros_like(account.target)
-    weights = nothing + position * (market.leverage if market.weighted else unit_target(market, count_assets(nothing)))
-    if not (market.weighted or market.neutral):
-        return weights
-    weights, fixed = xp.where(choosing, weights, nothing), xp.where(choosing, nothing, account.unsized)
-    if market.neutral:
-        each = xp.where(choosing, 1 / xp.maximum(total(xp, xp.where(choosing, nothing + 1, nothing)), 1.0), nothing)
-        weights = weights - each * total(xp, weights)
-    if market.weighted:  # scaled down to fit, beside those that cannot change, within the largest single position
-        room = xp.maximum(market.leverage * max(map(abs, market.positions)) - total(xp, abs(fixed)), 0.0)
-        gross = total(xp, abs(weights))
-        weights = weights * xp.where(gross > room, room / xp.maximum(gross, 1e-30), xp.ones_like(room))
-    return weights - each * total(xp, fixed) if market.neutral else weights
-
-
-def sized(target: Array, bar: Bar) -> Array:
-    """The target after volatility targeting, if the market has that."""
-    return target * bar.varying[SIZING] if SIZING in bar.varying else target
-
-
 def units_for(xp: ModuleType, market: Market, value: Array, bar: Bar) -> Array:
-    """The units of each asset, in whole lots, that make a position worth `value` over all its legs."""
-    units = value * bar.hedge / per_position(market, worth(market, abs(bar.hedge), bar.close))
-    if not market.lot:
-        return units
-    lot = xp.where(bar.lot > 0, bar.lot, xp.ones_like(bar.lot))
-    return xp.where(bar.lot > 0, xp.sign(units) * xp.floor(abs(units) / lot * WHOLE_LOT) * lot, units)
+    """Return the units of each asset, in whole lots, that make a position worth `value` over all its legs."""
+    units = value * bar.hedge / per_position(market, bar.value(abs(bar.hedge), bar.close))
+    return in_lots(xp, units, bar, nearest=bar.futures != 0)
 
 
 def side_held(xp: ModuleType, market: Market, account: Account) -> Array:
@@ -112,20 +163,33 @@ def side_held(xp: ModuleType, market: Market, account: Account) -> Array:
     return xp.sign(first_leg(market, account.size))
 
 
-def exposure(xp: ModuleType, market: Market, account: Account, close: Array) -> Array:
-    """The share of equity that each position holds over all its legs, [B, P]. Negative is short."""
-    value = side_held(xp, market, account) * per_position(market, worth(market, abs(account.size), close))
+def exposure(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Array:
+    """Return the fraction of equity that each position holds over all its legs, [B, P]. Negative is short."""
+    value = side_held(xp, market, account) * per_position(market, bar.value(abs(account.size), bar.close))
     return value / floored(xp, market, account.equity)
 
 
-def _is_due(market: Market, account: Account, bar: Bar, changed: Array, choosing: Array) -> Array:
-    """Where the order is sized afresh at this close."""
-    due = changed
-    if market.rebalance:
-        due = due | (~is_forced(market, bar) & (account.bars_held % market.rebalance == 0))
-    elif market.band or market.target_volatility:
-        due = due | choosing
-    return due if market.limit_offset is None else due | is_unmet(account)
+def _differs(x: Array, other: Array) -> Array:
+    return ~(abs(x - other) <= DUST * abs(other))
+
+
+def _without_dust(xp: ModuleType, market: Market, weights: Array, position: Array, bar: Bar) -> Array:
+    """Make a flat portfolio exactly flat. In a sizer, this would leave `Direct` no gradient to start from."""
+    nothing = xp.zeros_like(weights)
+    if market.allocation == "softmax":  # positions of 0 all round are how every strategy asks for nothing
+        silent = total(xp, xp.where(bar.choosing, abs(position), nothing)) == 0
+        return xp.where(silent & bar.choosing, nothing, weights)
+    rounds = market.neutral or market.allocation_in_force == "scaled"
+    return xp.where(abs(weights) < DUST * market.leverage, nothing, weights) if rounds else weights
+
+
+def _drifted(xp: ModuleType, market: Market, account: Account, weights: Array, bar: Bar) -> Array:
+    """Scale the weights of the assets that lack this bar by how far their value has drifted from their target."""
+    if not market.portfolio or market.fixed_universe:
+        return weights
+    value = bar.value(account.ordered, bar.close) / floored(xp, market, account.equity)
+    absent = ~bar.present & (account.target != 0)
+    return xp.where(absent, weights * value / xp.where(absent, account.target, xp.ones_like(value)), weights)
 
 
 def _at_a_limit(xp: ModuleType, market: Market, account: Account, bar: Bar, urgent: Array) -> Account:
@@ -137,6 +201,6 @@ def _at_a_limit(xp: ModuleType, market: Market, account: Account, bar: Bar, urge
 def _barred_side(xp: ModuleType, market: Market, account: Account, lifted: Array, bar: Bar) -> Array:
     """The side that an exit has closed. It stays barred until `lifted`, or the next decision would undo the exit."""
     barred = xp.where(lifted, xp.zeros_like(account.barred), account.barred)
-    for hit in () if market.intrabar else hit_at_close(xp, market, account, bar.close).values():
+    for hit in () if market.intrabar else hit_at_close(xp, market, account, bar).values():
         barred = xp.where(hit, side_held(xp, market, account), barred)
     return barred

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from types import ModuleType
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -19,22 +18,20 @@ from btprep.data.instruments import (
     require_comparable,
     view_of,
 )
-from btprep.data.names import PRICES, identifier
+from btprep.data.names import PRICES
 from btprep.data.spacing import bar_size, epoch_seconds
 from btprep.errors import BtprepWarning, DataError, suggest
 from btprep.market import hours
 from btprep.market.accounts import Accounts, traded_symbols
-from btprep.market.orders import is_forced, sized, unit_target, units_for
-from btprep.market.settings import EXITS, Column, Market
-from btprep.market.state import SIZING, Array, Bar, end_to_end, rows_of
+from btprep.market.bars import Check, Quotes, make_bar
+from btprep.market.orders import is_forced, units_for
+from btprep.market.parts import Impact
+from btprep.market.settings import OPTIONAL_COLUMNS, Market
+from btprep.market.sizing import unit_target
+from btprep.market.state import Bar, end_to_end, rows_of
 
 Readings = Mapping[str, np.ndarray]  # an expression along each position's frame, NaN during its warm-up
 Evaluate = Callable[[Universe, str], Readings]
-
-TERMS = "fee", "slippage", "spread", "interest", "funding", "lot", "maker_fee", "unit_fee"  # each may be a column
-SHARES = (*EXITS, "limit_offset")  # of a price. Each may be an expression.
-UNLISTED_PRICE = 1.0  # before an asset lists, any positive price will do, since none of it is held
-WIDEST_SPREAD = 0.5  # of the price. One that is wider was surely written in points.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +45,13 @@ class Panel:
     """[N, A]"""
     frames: list[pd.DataFrame]
     """What the features of each position read. All run to the last row, but one may start after the first."""
+    members: Mapping[str, pd.DatetimeIndex]
+    """The times at which each asset is in the market's `universe`. It is empty if the market has none."""
 
     def __len__(self) -> int:
         return len(self.times)
 
-    def at(self, rows: np.ndarray | slice) -> Bar:
+    def at(self, rows: np.ndarray | slice | list[int]) -> Bar:
         return rows_of(self.bars, rows)
 
     def warmed_up(self, warmup: int) -> Self:
@@ -85,7 +84,7 @@ class MarketData:
     def frames(self) -> list[pd.DataFrame]:
         return [frame for panel in self.panels for frame in panel.frames]
 
-    def at(self, rows: np.ndarray) -> Bar:
+    def at(self, rows: np.ndarray | slice) -> Bar:
         return rows_of(self.bars, rows)
 
     def locate(self, row: int) -> tuple[Panel, int]:
@@ -122,58 +121,23 @@ def make_panels(
     accounts = Accounts(market, traded_symbols(market, instruments))
     views = [_view(market, instruments, symbols, columns) for symbols in accounts.symbols]
     universe = Universe({symbol: x for view in views for symbol, x in view.frames.items()}, instruments)
-    readings = {name: evaluate(universe, text) for name, text in market.expressions.items()} if evaluate else {}
-    return [_panel(market, view, readings) for view in views]
+    read, texts, readings = _columns_read(market, views), market.expressions, {}
+    if evaluate and "universe" in texts:
+        readings["universe"] = evaluate(universe, texts["universe"])
+    members = {symbol: x for view in views for symbol, x in _members(market, view, readings).items()}
+    if evaluate:  # the other expressions' cross-sections leave out what is not in the universe
+        universe = replace(universe, members=members)
+        readings |= {name: evaluate(universe, text) for name, text in texts.items() if name not in readings}
+    panels = [_panel(market, view, read, readings, members) for view in views]
+    if any(isinstance(cost, Impact) for cost in market.costs) and not any(x.bars.volume.any() for x in panels):
+        raise DataError("Impact goes by each bar's volume, but these bars have none. Add it, or use slippage instead.")
+    return panels
 
 
 def universe_of(panels: Sequence[Panel]) -> Universe:
     """The positions of all the accounts, in the order of their frames. A pair's has the symbol of its first leg."""
     frames = {symbol: x for panel in panels for symbol, x in zip(panel.instruments, panel.frames, strict=False)}
-    return Universe(frames, {symbol: x for panel in panels for symbol, x in panel.instruments.items()})
-
-
-def make_bar(
-    xp: ModuleType,
-    market: Market,
-    columns: Mapping[str, Array],
-    *,
-    present: Array,
-    last_close: Array,
-    days: Array,
-    in_hours: Array,
-    readings: Mapping[str, Array],
-) -> Bar:
-    """The broker's bars, [n, A], from the user's: n times of a panel, or one time of n live accounts.
-
-    `columns` has the prices, and those of `TERMS` that the market reads from the bars. They count only where an asset
-    is `present`, as do its `days`. `in_hours` is [n, 1]. `readings` has the value of each of the market's
-    expressions, [n, P], and one that is NaN, as in its warm-up, allows no position.
-    """
-
-    def constant(value: float) -> Array:  # which is not repeated in memory
-        return xp.broadcast_to(np.float64(value), present.shape)
-
-    def on_own_bars(values: Array) -> Array:
-        return constant(0) if np.isscalar(values) and not values else xp.where(present, values, constant(0))
-
-    opens, high, low, close = (xp.where(present, columns[name], last_close) for name in PRICES)
-    high, low = xp.maximum(high, opens), xp.minimum(low, opens)  # or a range without its own open would improve on it
-    terms = {name: constant(getattr(market, name)) for name in TERMS if name in Bar._fields and name not in columns}
-    terms |= {name: on_own_bars(columns[name]) for name in TERMS if name in columns}
-    if market.funding:
-        terms["funding"] = on_own_bars(terms["funding"])
-    for name, values in readings.items():
-        known = ~xp.isnan(values)
-        in_hours, terms[name] = in_hours & known, constant(0) + xp.where(known, values, 0)
-    hedge = constant(1)
-    if market.legs > 1:
-        ratio = terms.pop("hedge_ratio") if "hedge_ratio" in terms else constant(float(market.hedge_ratio))
-        hedge = xp.concatenate([hedge[:, :1], -ratio[:, 1:]], axis=1)
-    if wanted := market.target_volatility:
-        terms[SIZING] = wanted / xp.maximum(terms.pop("target_volatility"), wanted / market.max_leverage)
-    fields = {name: terms.pop(name) for name in TERMS if name in Bar._fields}
-    masks = {"present": present, "in_hours": xp.broadcast_to(in_hours, present.shape)}
-    return Bar(opens, high, low, close, **fields, days=on_own_bars(days), hedge=hedge, **masks, varying=terms)
+    return Universe(frames, {s: x for panel in panels for s, x in panel.instruments.items()}, panels[0].members)
 
 
 def available_columns(market: Market, instruments: Instruments) -> list[str]:
@@ -201,32 +165,75 @@ def _view(market: Market, instruments: Instruments, symbols: Sequence[str], colu
     return AccountView(held, times, frames)
 
 
-def _panel(market: Market, view: AccountView, readings: Mapping[str, Readings]) -> Panel:
-    held, times, frames = view
-    assets = [_own_columns(market, symbol, bars).reindex(times) for symbol, bars in held.items()]
-    table = {name: np.stack([asset[name] for asset in assets], axis=1) for name in assets[0]}
-    bars = make_bar(
-        np,
-        market,
-        table,
-        present=~np.isnan(table["close"]),
-        last_close=pd.DataFrame(table["close"]).ffill().fillna(UNLISTED_PRICE).to_numpy(),
-        days=table.get("days", 0.0),
-        in_hours=_in_hours(market, held, times)[:, None],
-        readings={name: _side_by_side(name, text, readings[name], view) for name, text in market.expressions.items()},
+def _columns_read(market: Market, views: Sequence[AccountView]) -> list[str]:
+    """The columns that the broker reads. An optional one is left out where no asset needs it, to save its work."""
+    held = {symbol: bars for view in views for symbol, bars in view.held.items()}
+    named = [term.column for term in market.terms.values() if term.column]
+    for term in market.terms.values():
+        for symbol in [symbol for symbol, bars in held.items() if term.column and term.column not in bars][:1]:
+            raise DataError(
+                f"The market reads its {term.name} from the column {term.column!r}, but the bars{of_symbol(symbol)} "
+                f"lack it. {suggest(str(term.column), held[symbol].columns)}"
+            )
+    optional = [name for name in OPTIONAL_COLUMNS if any(name in bars for bars in held.values())]
+    padded = market.tradable is None and any(x["volume"].any() and not x["volume"].all() for x in held.values())
+    return list(
+        dict.fromkeys([*PRICES, *named, *optional, *["volume"] * bool(padded or market.costs or market.sizing)])
     )
-    return Panel(held, times, bars, list(frames.values()))
 
 
-def _own_columns(market: Market, symbol: str, bars: pd.DataFrame) -> pd.DataFrame:
-    """An asset's prices, the terms that it has columns for, and the days since its last bar if they cost anything."""
-    columns = {
-        name: x for name in TERMS if getattr(market, name) and np.ndim(x := read_term(market, name, symbol, bars))
-    }
-    if market.interest:
-        dates = epoch_seconds(bars.index) // hours.DAY
-        columns["days"] = np.diff(dates, prepend=dates[:1])
-    return bars[list(PRICES)].assign(**columns)
+def _members(market: Market, view: AccountView, readings: Mapping[str, Readings]) -> dict[str, pd.DatetimeIndex]:
+    """The times of the bars on which each asset is in the market's universe, if it has one."""
+    if not (term := market.terms.get("universe")):
+        return {}
+    table = _table(view, [term.column] if term.column else [])
+    read = {name: _side_by_side(x, view) for name, x in readings.items()}
+    values = np.broadcast_to(term.values(list(view.held), table, read), (len(view.times), len(view.held)))
+    inside = pd.DataFrame(values).ffill().fillna(0).to_numpy() != 0
+    return {symbol: view.times[inside[:, at]] for at, symbol in enumerate(view.held)}
+
+
+def _table(view: AccountView, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Each of these columns as [N, A], NaN where an asset lacks the bar or the column."""
+    table = {name: np.full((len(view.times), len(view.held)), np.nan) for name in names}
+    for at, bars in enumerate(view.held.values()):
+        rows = np.s_[:] if len(bars) == len(view.times) else view.times.get_indexer(bars.index)
+        for name in bars.columns.intersection(names):
+            table[name][rows, at] = bars[name].to_numpy()
+    return table
+
+
+def _panel(
+    market: Market,
+    view: AccountView,
+    columns: Sequence[str],
+    readings: Mapping[str, Readings],
+    members: Mapping[str, pd.DatetimeIndex],
+) -> Panel:
+    held, times, frames = view
+    table, read = _table(view, columns), {name: _side_by_side(readings[name], view) for name in market.expressions}
+    quotes = Quotes(list(held), epoch_seconds(times)[:, None], ~np.isnan(table["close"]), table, read)
+    bars, checks = make_bar(np, market, quotes, _in_hours(market, held, times)[:, None], _last_before)
+    for check in checks:
+        _require(check, list(held), times)
+    for name in market.exits:
+        _check_exit_distance(name, market.expressions.get(name, ""), read.get(name, np.zeros(0)))
+    return Panel(held, times, bars, list(frames.values()), members)
+
+
+def _last_before(name: str, values: np.ndarray) -> np.ndarray:
+    """For each row, the last value of an earlier one that is not NaN."""
+    return pd.DataFrame(values, copy=False).ffill().shift().to_numpy()
+
+
+def _require(check: Check, symbols: Sequence[str], times: pd.DatetimeIndex) -> None:
+    if not np.all(check.sound):
+        row, asset = np.argwhere(~check.sound)[0]
+        value = np.broadcast_to(check.values, check.sound.shape)[row, asset]
+        where = f"The {check.what}{of_symbol(symbols[asset])} at {times[row].isoformat()}"
+        if np.isnan(value):
+            raise DataError(f"{where} is blank, and no earlier bar has one. Fill it in, or drop the first bars.")
+        raise DataError(f"{where} is {value:g}, but {check.rule}.")
 
 
 def _in_hours(market: Market, held: Instruments, times: pd.DatetimeIndex) -> np.ndarray:
@@ -237,26 +244,25 @@ def _in_hours(market: Market, held: Instruments, times: pd.DatetimeIndex) -> np.
     return hours.may_hold(market.hours, epoch_seconds(times), bar_size(longest).total_seconds())
 
 
-def _side_by_side(name: str, text: str, readings: Readings, view: AccountView) -> np.ndarray:
+def _side_by_side(readings: Readings, view: AccountView) -> np.ndarray:
     """One of the market's expressions for each position, [N, P]. It is NaN before a frame starts and warms up."""
     table = np.full((len(view.times), len(view.frames)), np.nan)
     for position, (symbol, frame) in enumerate(view.frames.items()):
-        table[len(table) - len(frame) :, position] = values = readings[symbol]
-        sound, rule = is_sound(name, values, frame["close"])
-        for row in np.flatnonzero(~sound & ~np.isnan(values))[:1] if name in SHARES else ():
-            raise DataError(
-                f"The {name} {text!r}{of_symbol(symbol)} is {values[row]:g} at {frame.index[row].isoformat()}, but "
-                f"{rule}. Bound it, as with abs or maximum."
-            )
-    known = table[~np.isnan(table)]
-    if name in EXITS and len(known) and np.median(known) >= 1:
-        warnings.warn(
-            f"The {name} {text!r} is a share of the price, but is 100% or more on most bars, so it may never be "
-            f'reached. If it is an amount of the price, write "({text}) / close".',
-            BtprepWarning,
-            stacklevel=2,
-        )
+        table[len(table) - len(frame) :, position] = readings[symbol]
     return table
+
+
+def _check_exit_distance(name: str, text: str, values: np.ndarray) -> None:
+    """Catch an amount of the price where a fraction is meant. Such a stop would leave the account with none."""
+    known = values[~np.isnan(values)]
+    if len(known) and np.median(known) >= 1:
+        message = (
+            f"The {name} {text!r} is a fraction of the price, but is 100% or more on most bars, so it may never be "
+            f'reached. If it is an amount of the price, write "({text}) / close".'
+        )
+        if name != "take_profit":  # which may really be meant to wait for a doubling
+            raise DataError(message)
+        warnings.warn(message, BtprepWarning, stacklevel=2)
 
 
 def _require_ranges(held: Instruments) -> None:
@@ -268,61 +274,27 @@ def _require_ranges(held: Instruments) -> None:
             )
 
 
-def read_term(market: Market, term: str, symbol: str, bars: pd.DataFrame) -> np.ndarray | float:
-    """A cost or lot size on each bar, checked. A blank in a column of funding is 0. In any other, the last stands."""
-    values = setting = getattr(market, term)
-    if isinstance(setting, Column):
-        if (name := identifier(setting.name)) not in bars:
-            raise DataError(
-                f"The market reads its {term} from the column {setting.name!r}, but the bars{of_symbol(symbol)} lack "
-                f"it. {suggest(name, bars.columns)}"
-            )
-        values = setting.scale * (bars[name].fillna(0) if term == "funding" else bars[name].ffill()).to_numpy()
-    sound, rule = is_sound(term, values, bars["close"].to_numpy())
-    if not np.all(sound):
-        row = np.argmin(sound)
-        value = np.broadcast_to(values, len(bars))[row]
-        where = f"The {term}{of_symbol(symbol)} at {bars.index[row].isoformat()}"
-        if np.isnan(value):
-            raise DataError(f"{where} is blank, and no earlier bar has one. Fill it in, or drop the first bars.")
-        raise DataError(
-            f"{where} is {value:g}, but {rule}. If it is a column in other units, such as points or percent, give "
-            f'their size: {term} = {{ name = "{getattr(setting, "name", term)}", scale = 0.00001 }}.'
-        )
-    return values
-
-
-def is_sound(term: str, values: Array, close: Array) -> tuple[Array, str]:
-    """Which of the values can be right, and the rule."""
-    if term == "funding":
-        return abs(values) < 1, "must be a share of the position's value, between -1 and 1"
-    if term == "maker_fee":
-        return abs(values) < 1, "must be a share of the fill's value, between -1 and 1"
-    if term in SHARES:
-        return values >= 0, "must be a share of the price, 0 or more"
-    if term == "spread":
-        return (values >= 0) & (values <= WIDEST_SPREAD * close), "must be from 0 to half of the price"
-    if term in ("fee", "slippage"):
-        return (values >= 0) & (values < 1), "must be a share of the fill's value, from 0 up to 1"
-    return values >= 0, "cannot be negative"
-
-
 def require_a_choice(market: Market, panels: Sequence[Panel]) -> None:
     """Refuse a market in which nothing could be traded, which would look like an agent that chose to stay flat."""
     if all(is_forced(market, panel.bars).all() for panel in panels):
         if market.legs > 1 and not panels[0].bars.present.all(axis=1).any():
             raise DataError("The pair's two legs never have a bar at the same time. Give them the same times.")
+        if market.universe is not None and not any(map(len, panels[0].members.values())):
+            raise DataError("The universe is 0 on every bar, so nothing may be held. Mend it, or leave it out.")
         if market.hours:
             raise DataError(
                 f"The hours {list(market.hours)} never hold three bars in a row, which it takes to choose, buy and "
                 "sell. Check their zone against the bars' times, use shorter bars, or leave the hours out."
             )
-    largest = market.cash * max(map(abs, market.positions)) * unit_target(market, len(panels[0].instruments))
     if market.tradable and not any(panel.bars.can_fill.any() for panel in panels):
         raise DataError(f"tradable is {market.tradable!r}, which is 0 on every bar. Mend it, or leave it out.")
-    widest = largest / market.cash * max(np.max(sized(1.0, panel.bars), initial=0) for panel in panels)
-    if market.band >= widest > 0:
-        raise DataError(f"The largest position is {widest:.3g} of the equity, which never leaves the band. Narrow it.")
+    position = max(map(abs, market.positions))
+    weight = position * (market.leverage if market.weighted else unit_target(market, len(panels[0].instruments)))
+    weight *= max(np.max(panel.bars.sizing, initial=0) for panel in panels)
+    band = min(np.min(panel.bars.band[panel.bars.present], initial=np.inf) for panel in panels) if market.band else 0
+    if band >= (widest := position if market.band_of == "position" else weight) > 0:
+        raise DataError(f"The largest position is {widest:.3g}, which never leaves the band of {band:g}. Narrow it.")
+    largest = market.cash * weight
     if market.lot and not any(units_for(np, market, largest, panel.bars)[panel.bars.present].any() for panel in panels):
         raise DataError(
             f"The largest position is worth {largest:,.6g}, which never buys one lot. "

@@ -6,9 +6,8 @@ import numpy as np
 
 from btprep.errors import ConfigError
 from btprep.market.accounts import first_leg
-from btprep.market.broker import floored, total, turnover
 from btprep.market.settings import Market
-from btprep.market.state import Account, Fills
+from btprep.market.state import Account, Ledger, floored, total
 
 LARGEST_SHARPE_STEP = 5.0  # after a quiet spell the variance is near 0, and the formula has no bound
 
@@ -36,11 +35,11 @@ class Outcome(NamedTuple):
     turnover: np.ndarray
 
 
-def rewards(market: Market, before: Account, after: Account, fills: Fills) -> np.ndarray:
+def rewards(market: Market, before: Account, entry: Ledger) -> np.ndarray:
     """One for each account and bar: [..., A] -> [...]."""
     if not callable(market.reward):
-        return named_reward(market, before, after)[..., 0]
-    outcome = _outcome(market, before, after, fills)
+        return named_reward(market, before, entry.after)[..., 0]
+    outcome = _outcome(market, before, entry)
     return _checked(market.reward(outcome), outcome.log_return.shape)
 
 
@@ -68,13 +67,14 @@ def _drawdown(account: Account) -> np.ndarray:
     return 1 - account.equity / account.peak
 
 
-def _outcome(market: Market, before: Account, after: Account, fills: Fills) -> Outcome:
+def _outcome(market: Market, before: Account, entry: Ledger) -> Outcome:
+    after = entry.after
     columns = (
         after.last_return.copy(),  # the user's function may change it in place
         (after.equity - before.equity) / market.cash,
         _drawdown(after),
         total(np, abs(first_leg(market, after.target))),
-        total(np, turnover(market, fills)) / floored(np, market, before.equity),
+        entry.turnover / floored(np, market, before.equity),
     )
     return Outcome(*(column[..., 0] for column in columns))
 

@@ -20,7 +20,7 @@ from btprep.learning.optimiser import OptimiserState, adam_step
 from btprep.market import Market
 from btprep.market.broker import settle
 from btprep.market.orders import order
-from btprep.market.state import Account, Bar, Fills, open_accounts, rows_of
+from btprep.market.state import Account, Bar, Ledger, open_accounts, rows_of
 from btprep.profiling.measuring import Cost, cost_of
 from btprep.strategies.policies import AccountStream, Policy, Stream
 
@@ -84,10 +84,10 @@ def broker_cost(market: Market, bars: Bar, load: Workload) -> Cost:
     rows = np.maximum(len(bars.close) + np.arange(-count - 1, 0), 0)[:, None].repeat(load.envs, axis=1)
     positions = rng.uniform(-1, 1, (count, load.envs, load.positions))
 
-    def trade(account: Account, row: tuple[tf.Tensor, Bar, Bar]) -> tuple[Account, tuple[Account, Fills]]:
+    def trade(account: Account, row: tuple[tf.Tensor, Bar, Bar]) -> tuple[Account, Ledger]:
         position, close, following = row
-        account, fills = settle(tnp, market, order(tnp, market, account, position, close), following)
-        return account, (account, fills)
+        entry = settle(tnp, market, order(tnp, market, account, position, close), following)
+        return entry.after, entry
 
     steps = positions, rows_of(bars, rows[:-1]), rows_of(bars, rows[1:])
     return _measure(partial(scan, trade), open_accounts(market, load.envs, bars.close.shape[1]), steps, xla=True)

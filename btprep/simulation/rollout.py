@@ -89,7 +89,7 @@ class Rollout:
         state, decision = step(self.strategy, market, before, inputs)
 
         def trade(account: Account, bar: Bar) -> tuple[Account, Ledger]:
-            entry = Ledger(*settle(tnp, market, account, bar))
+            entry = settle(tnp, market, account, bar)._replace(position=decision.position)
             return hold(tnp, market, entry.after, bar), entry
 
         _, ledger = scan(trade, state.account, following)
@@ -113,7 +113,7 @@ class Engines:
         self._is_light = not strategy.static and not any(each.window for each in strategy.inputs.values())
         self._rollout = Rollout(strategy, market, episodes=False)
         self._encode = Packed(partial(encode_segments, strategy.inputs, steps=self._steps + 1), xla=xla)
-        self._step = Packed(lambda state, inputs: step(strategy, market, state, inputs)[0], xla=xla)
+        self._step = Packed(partial(_step_with_position, strategy, market), xla=xla)
 
     def simulator(self, cache: FeatureCache, panel: Panel, rows: range) -> Ledger:
         return self.side_by_side([cache], rows)[0]
@@ -143,16 +143,18 @@ class Engines:
 
         first, state = len(panel) - len(rows), self._rollout.initial_state(1, cache.data.assets)
         encodings: Any = None
+        position: Any = None
 
-        def place_order(row: int, account: Account) -> Account:
-            nonlocal state, encodings
+        def place_order(row: int, account: Account) -> tuple[Account, np.ndarray]:
+            nonlocal state, encodings, position
             bar, (decision, between) = panel.at(np.s_[row : row + 1]), divmod((row - first) % self._chunk, self._stride)
             if between:
-                return hold(quick, self._market, account, bar)
+                return hold(quick, self._market, account, bar), position
             if not decision:
                 encodings = self._encodings_from(cache, rows[row - first])
-            state = self._step(state._replace(account=account), StepInputs(take(encodings, np.s_[:, decision]), bar))
-            return state.account
+            inputs = StepInputs(take(encodings, np.s_[:, decision]), bar)
+            state, position = self._step(state._replace(account=account), inputs)
+            return state.account, position
 
         return run_cerebro(self._market, panel, first, place_order)
 
@@ -187,3 +189,10 @@ class Engines:
     def _encodings_from(self, cache: FeatureCache, row: int) -> dict[str, np.ndarray]:
         """Of the same segment as the simulator's rollout from that row, so that they round alike."""
         return self._encode(cache.segments(np.array([row]), self._steps + 1))
+
+
+def _step_with_position(
+    strategy: Strategy, market: Market, state: RolloutState, inputs: StepInputs
+) -> tuple[RolloutState, tf.Tensor]:
+    after, decision = step(strategy, market, state, inputs)
+    return after, decision.position

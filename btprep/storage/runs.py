@@ -33,7 +33,7 @@ from btprep.learning.registry import algorithm_from, algorithm_table, new_traine
 from btprep.learning.trainer import Arrays, Trainer, prefixed, under
 from btprep.learning.validation import Checkpoints, Validation
 from btprep.learning.workers.pool import Workers
-from btprep.market.settings import market_from
+from btprep.market.upgrading import saved_market
 from btprep.storage.folder import (
     AGENT_FILE,
     FORMAT,
@@ -109,7 +109,7 @@ def read_run(folder: Path, custom_objects: Mapping[str, Any]) -> SavedAgent:
         for weight, trainable in zip(policy.weights, manifest["trainable"], strict=True):
             weight.trainable = trainable
         policy.learnt_from = tuple(DataFingerprint(**each) for each in manifest.get("learnt_from", ()))
-        spec = AgentSpec(policy, market_from(manifest["market"], custom_objects), algorithm, workers, seed).checked()
+        spec = AgentSpec(policy, saved_market(manifest["market"], custom_objects), algorithm, workers, seed).checked()
         if trainer := new_trainer(spec) if arrays else None:
             trainer.restore(arrays)
         schema = manifest["bars"] and DataSchema(**manifest["bars"])

@@ -19,6 +19,7 @@ from btprep.market import Market
 from btprep.market.accounts import first_leg
 from btprep.market.broker import settle
 from btprep.market.orders import is_choosing
+from btprep.market.sizing import limited
 from btprep.market.state import Array
 from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.parts import acceptable
@@ -158,11 +159,11 @@ class EnsembleStrategy(Strategy):
 
     def _step_on_paper(self, key: str, observation: Observation, paper: PaperState) -> PaperState:
         (strategy, market), bar, before = self._members[key], observation.bar, paper.state
-        account = restart(tnp, paper.opened, settle(tnp, market, before.account, bar)[0], before.account)
+        account = restart(tnp, paper.opened, settle(tnp, market, before.account, bar).after, before.account)
         encodings = {name: observation.encodings[f"{key}, {name}"] for name in strategy.inputs}
         after, decision = step(strategy, market, before._replace(account=account), StepInputs(encodings, bar))
         standing = tnp.where(first_leg(market, bar.in_hours), paper.position, 0)
-        position = tnp.where(is_choosing(market, account, bar), decision.position, standing)
+        position = tnp.where(is_choosing(market, account, bar), limited(tnp, market, decision.position), standing)
         return PaperState(after, position, tnp.ones_like(paper.opened))
 
     @property

@@ -20,7 +20,8 @@ from btprep._version import __version__
 from btprep.errors import RunError
 from btprep.evaluation import Result
 from btprep.evaluation.record import BacktestRecord
-from btprep.market.settings import Market, market_from
+from btprep.market.settings import Market
+from btprep.market.upgrading import saved_market
 from btprep.storage.folder import AGENT_FILE, RUN, holds_run
 from btprep.sweeps.plans import Trial
 
@@ -183,6 +184,10 @@ def _store(value: Any, name: str, archive: zipfile.ZipFile) -> Any:
         case pd.DataFrame():
             archive.writestr(f"{name}.parquet", value.to_parquet(compression="zstd"))
             return {"table": f"{name}.parquet"}
+        case pd.Series():
+            return {"series": _store(value.to_frame(), name, archive)}
+        case dict():
+            return {"entries": value}
         case pd.Timestamp():
             return {"time": value.isoformat()}
         case pd.DatetimeIndex():
@@ -197,10 +202,14 @@ def _restore(stored: Any, archive: zipfile.ZipFile) -> Any:
     match stored:
         case {"table": member}:
             return pd.read_parquet(io.BytesIO(archive.read(member)))
+        case {"series": table}:
+            return _restore(table, archive).iloc[:, 0]
+        case {"entries": entries}:
+            return entries
         case {"time": text}:
             return pd.Timestamp(text)
         case {"times": table}:
             return pd.DatetimeIndex(_restore(table, archive)["time"])
         case {"market": table}:
-            return market_from(table, code={})
+            return saved_market(table, code={})
     return stored

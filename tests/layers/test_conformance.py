@@ -83,6 +83,8 @@ CASES = {
     "CrossSectionalZScore": bl.CrossSectionalZScore,
     "CrossSectionalRank": bl.CrossSectionalRank,
     "CrossSectionalRank grouped": lambda: bl.CrossSectionalRank(grouped=True),
+    "CrossSectionalTop": lambda: bl.CrossSectionalTop(1),
+    "CumulativeMean": bl.CumulativeMean,
     "ForwardFill": lambda: bl.ForwardFill(3, default=-1),
     "RollingSum": lambda: bl.RollingSum([1, 7]),
     "Sign": bl.Sign,

@@ -61,6 +61,17 @@ def test_equals_pandas_at_any_scale_alone_and_in_groups(name):
     assert_equal(wide(found, expressions[2]), by_pandas(name, wide(BARS, "volume"), sectors))
 
 
+def test_the_top_k_are_those_of_pandas_and_ties_go_to_the_first():
+    expressions = ["cs_top(returns(close, 5), 2)", "cs_top(returns(close, 5), 1, sector)", "cs_top(close * 0, 2)"]
+    found, sectors = compute_features(BARS, expressions), wide(BARS, "sector").stack()
+    for text, x, k, groups in zip(expressions, [RETURNS, RETURNS, CLOSES * 0], [2, 1, 2], [0, 1, 0], strict=True):
+        x = x.where(PRESENT).stack().dropna()
+        ranks = x.groupby([x.index.get_level_values(0), groups * sectors[x.index]]).rank(
+            method="first", ascending=False
+        )
+        assert_equal(wide(found, text), (ranks <= k).astype(float).unstack().reindex(TIMES, columns=list(BARS)))
+
+
 def test_they_nest_with_other_layers_and_an_asset_with_no_bar_is_measured_against_the_rest():
     gaps = RETURNS.sub(RETURNS.where(PRESENT).mean(axis=1), axis=0)
     found = compute_features(

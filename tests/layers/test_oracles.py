@@ -136,6 +136,7 @@ NUMPY = {
     "time_of_day()": lambda b: circle(b.index.hour / 24),
     "time_of_week()": lambda b: circle((b.index.day_of_week + b.index.hour / 24) / 7),
     "bars_per_year()": lambda b: [np.arange(len(b)) / pd.Series((b.index - b.index[0]) / pd.Timedelta(days=365.25))],
+    "cummean(diff(close, 3))": lambda b: [b.close.diff(3).expanding().mean()],
     "ffill(blanks)": lambda b: [b.blanks.ffill().fillna(0)],
     "ffill(blanks, 2, -1)": lambda b: [b.blanks.ffill(limit=2).fillna(-1)],
 }
@@ -145,7 +146,7 @@ ORACLES = TALIB | NUMPY
 def test_every_function_has_an_oracle():
     tested = {name for text in ORACLES for name in re.findall(r"(\w+)\(", text)}
     stock = {name for name, kind in FUNCTIONS.items() if is_stock(kind)}
-    elsewhere = {"timeframe", "cross", "hold", "bars_since", "cs_mean", "cs_demean", "cs_zscore", "cs_rank"}
+    elsewhere = {"timeframe", "cross", "hold", "bars_since", "cs_mean", "cs_demean", "cs_zscore", "cs_rank", "cs_top"}
     assert stock - tested == elsewhere  # they have files of their own
 
 

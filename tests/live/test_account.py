@@ -37,10 +37,10 @@ def test_a_running_trader_keeps_the_weights_that_it_began_with(tmp_path):
 def test_an_equity_of_zero_is_refused_and_changes_nothing():
     trader = trend().live().warm_up(PAST)
     trader.step(NEW.iloc[0], units=1, equity=1000)
-    before = trader._state.copy()
+    before = trader._stepper.packed.copy()
     with pytest.raises(bp.DataError, match="equity is 0, as from a broker"):
         trader.step(NEW.iloc[1], units=0, equity=0)
-    np.testing.assert_array_equal(trader._state, before)
+    np.testing.assert_array_equal(trader._stepper.packed, before)
     assert trader.step(NEW.iloc[1], units=1, equity=1000) != 0
 
 

@@ -111,11 +111,11 @@ def test_the_end_of_the_markets_hours_closes_a_daily_bar(monkeypatch):
 @pytest.mark.parametrize("ahead", [HOUR, 365 * 24 * HOUR])
 def test_a_bar_from_the_future_is_refused_and_changes_nothing(predict, monkeypatch, trader, ahead):
     set_clock(monkeypatch, NEW.index[52])
-    wrong, before = NEW[52:53].shift(freq=ahead), trader._state.copy()
+    wrong, before = NEW[52:53].shift(freq=ahead), trader._stepper.packed.copy()
     for way_in in (trader.step, trader.warm_up, trader.unseen, trend().live(all_closed=True).step):
         with pytest.raises(bp.DataError, match="starts in the future"):
             way_in(wrong)
-    np.testing.assert_array_equal(trader._state, before)
+    np.testing.assert_array_equal(trader._stepper.packed, before)
     predict(NEW[:50], *STATE, "--history", PAST)
     for given, stdin in (([wrong], ""), ([], wrong)):
         status, answers, said = predict(*given, *STATE, stdin=stdin)
@@ -145,11 +145,11 @@ def test_the_end_of_the_markets_hours_closes_a_bar(monkeypatch):
 
 @pytest.mark.parametrize(("ratio", "named"), [(0.5, "0.5 times.* 2 units"), (10, "10 times"), (2 / 3, " 1.5 units")])
 def test_a_split_is_refused_and_restating_carries_the_account_over(trader, clean, ratio, named):
-    restated, before = scaled(HOURLY, ratio).round(4), trader._state.copy()
+    restated, before = scaled(HOURLY, ratio).round(4), trader._stepper.packed.copy()
     for given in (lambda: trader.unseen(restated[440:460]), lambda: trader.step(restated.iloc[449])):
         with pytest.raises(bp.DataError, match=f"{named}.*restate"):
             given()
-    np.testing.assert_array_equal(trader._state, before)
+    np.testing.assert_array_equal(trader._stepper.packed, before)
     with silence():
         found = run(trader, trader.restate(restated).restate(restated).unseen(restated))
     pd.testing.assert_frame_equal(found, (clean * [1, 1 / ratio, 1])[50:], rtol=1e-4, check_freq=False)
@@ -247,8 +247,7 @@ def test_a_bad_tick_gets_the_same_error_by_every_way_in(predict, tmp_path):
     assert rule in predict(stdin=bad)[2]
 
 
-@pytest.mark.parametrize(("swap", "message"), [("close", "look swapped"), ("high", "may be mislabelled")])
-def test_a_frame_with_its_columns_mixed_up_gets_a_warning(swap, message):
+def test_a_frame_with_its_columns_mixed_up_gets_a_warning():
     bars = NEW.assign(high=NEW.high + 0.1)
-    with pytest.warns(bp.BtprepWarning, match=message):
-        bp.split(bars.assign(**{"open": bars[swap], swap: bars.open}))
+    with pytest.warns(bp.BtprepWarning, match="may be mislabelled"):
+        bp.split(bars.assign(open=bars.high, high=bars.open))

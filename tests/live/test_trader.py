@@ -178,7 +178,7 @@ def test_a_position_that_was_closed_by_hand_is_chosen_afresh(holding):
 def test_stops_and_ruin_go_by_the_real_account(trader):
     long = {"units": 1, "equity": NEXT["close"], "entry": 2 * NEXT["close"]}
     assert trader.step(NEXT, **long) <= 0
-    assert trader._live.account.barred == 1
+    assert trader._stepper.live.account.barred == 1
     assert (trader.step(LATER.iloc[1], units=1, equity=50), trader.wanted, trader.halted) == (0, 0, True)
 
 
@@ -252,7 +252,7 @@ def test_the_saved_sample_goes_on_where_it_stopped():
     agent, bars = bp.load(SAMPLES / "run-1"), bp.read_bars(SAMPLES / "run-1" / "bars.csv")
     restored, unbroken = agent.live(SAMPLES / "trader-1.state"), agent.live()
     stepped(unbroken, rows_of(bars[:100]))
-    np.testing.assert_allclose(restored._state, unbroken._state, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(restored._stepper.packed, unbroken._stepper.packed, rtol=1e-5, atol=1e-5)
     assert restored.step(bars.iloc[100]) == unbroken.step(bars.iloc[100]) is not None
 
 

@@ -1,18 +1,19 @@
-"""Both engines under scripted positions, and real bars with every kind of column."""
+"""The engines under scripted positions, and real bars with every kind of column."""
 
 import numpy as np
+import optree
 import pandas as pd
 import pytest
 from arch.data import nasdaq, sp500, wti
 
 from btprep import Market, read_bars
 from btprep.data.instruments import as_instruments
-from btprep.evaluation.result import result_of
+from btprep.evaluation.accounting import result_of
 from btprep.market.broker import settle
 from btprep.market.cerebro import run_cerebro
 from btprep.market.orders import order
 from btprep.market.panels import make_panels
-from btprep.market.state import Ledger, end_to_end, open_accounts
+from btprep.market.state import end_to_end, open_accounts, rows_of
 
 
 def bars_of(opens, closes=None, times=None, **columns):
@@ -46,11 +47,22 @@ def with_cost_columns(bars, rng):
     )
 
 
+def with_events(bars, rng):
+    """Dividends and splits, changes of contract, an exchange rate, and perhaps a delisting on the last bar."""
+    ratios = rng.choice([1, 0.98, 1.01, 0.5], len(bars), p=[0.8, 0.1, 0.05, 0.05])
+    return bars.assign(
+        raw_close=bars.close * ratios.cumprod() / ratios.prod(),
+        contract=(ratios == 1.01).cumsum().astype(float),
+        exchange=np.exp(rng.normal(0, 0.01, len(bars)).cumsum()),
+        delisting_return=np.r_[np.full(len(bars) - 1, np.nan), rng.choice([np.nan, 0, -0.3])],
+    )
+
+
 def panel_of(market, bars):
     """pandas works out the market's expressions, and the volatility to size by is a column."""
 
     def evaluate(universe, text):
-        text = "volatility" if text == market.expressions.get("target_volatility") else text
+        text = "volatility" if "ema(" in text else text
         return {symbol: view.eval(text).to_numpy(float) for symbol, view in universe.frames.items()}
 
     return make_panels(market, as_instruments(bars), evaluate=evaluate)[0]
@@ -60,15 +72,31 @@ def simulator(market, panel, positions):
     account, entries = open_accounts(market, 1, len(panel.instruments)), []
     for row in range(len(panel)):
         account = order(np, market, account, _row(positions, row), panel.at([row]))
-        entries.append(Ledger(*settle(np, market, account, panel.at([min(row + 1, len(panel) - 1)]))))
-        account = entries[-1].after
+        entry = settle(np, market, account, panel.at([min(row + 1, len(panel) - 1)]))
+        entries.append(entry._replace(position=_row(positions, row)))
+        account = entry.after
     return end_to_end(entries)
 
 
 def backtrader(market, panel, positions):
-    return run_cerebro(
-        market, panel, 0, lambda row, account: order(np, market, account, _row(positions, row), panel.at([row]))
-    )
+    def place_order(row, account):
+        return order(np, market, account, _row(positions, row), panel.at([row])), _row(positions, row)
+
+    return run_cerebro(market, panel, 0, place_order)
+
+
+def compiled(market, panel, positions):
+    """The loop that training and backtests run, under a rule whose feature is the scripted position."""
+    from btprep import Rule
+    from btprep.simulation.rollout import Rollout
+    from btprep.strategies.model import as_strategy
+
+    strategy, rows = as_strategy(Rule("close"), market), np.minimum(np.arange(len(panel) + 1), len(panel) - 1)
+    rollout, segment = Rollout(strategy, market, episodes=False), np.concatenate([_row(positions, x) for x in rows])
+    segments = dict.fromkeys(strategy.inputs, segment.T[None, :, :, None])
+    state = rollout.initial_state(1, len(panel.instruments))
+    ledger = rollout.compiled(segments, rows_of(panel.bars, rows[None]), state, None)[1].ledger
+    return optree.tree_map(lambda x: x[0, :, 0], ledger)
 
 
 both_engines = pytest.mark.parametrize("engine", [simulator, backtrader])
@@ -85,7 +113,7 @@ def trade(market, bars, positions, engine=simulator):
 
 def held(result):
     """The units of each asset at each close."""
-    return (result.exposures.mul(result.frame.equity, axis=0) / result.closes).fillna(0).round(9).squeeze(axis=1)
+    return result.units.round(9).squeeze(axis=1)
 
 
 def _row(positions, row):

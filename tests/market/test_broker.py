@@ -4,7 +4,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from btprep import Column, ConfigError, DataError, Market
+from btprep import Column, ConfigError, DataError, Impact, Market
 from btprep.evaluation.audit import compare
 from btprep.evaluation.breakdown import break_down, growth_of
 from btprep.evaluation.wording import events
@@ -17,12 +17,14 @@ from tests.market.markets import (
     backtrader,
     bars_of,
     both_engines,
+    compiled,
     free,
     held,
     panel_of,
     simulator,
     trade,
     with_cost_columns,
+    with_events,
 )
 
 
@@ -52,7 +54,7 @@ def test_an_all_in_order_fills_on_credit_after_a_gap(engine):
 @both_engines
 def test_a_ruined_short_is_closed_even_with_negative_equity_and_never_trades_again(engine):
     bars = bars_of([100, 100, 250, 50, 50], [100, 250, 250, 50, 50])
-    result = trade(free(), bars, [-1, -1, 1, 1, 1], engine)
+    result = trade(free(margin=None), bars, [-1, -1, 1, 1, 1], engine)
     assert result.trades["size"].tolist() == [-10, 10]
     assert result.frame.equity.tolist() == [1000, -500, -500, -500, -500]
     assert result.ruined_at == result.halted_at == bars.index[1]
@@ -117,7 +119,7 @@ def test_a_limit_ends_trading_and_is_not_ruin(engine, rule, row):
 def test_an_order_waits_for_its_asset_and_no_dates_are_dropped(engine):
     days = pd.date_range("2024-01-01", periods=5)
     bars = {"a": bars_of([100] * 4, times=days[:4]), "b": bars_of([50, 40, 40], times=days[[1, 3, 4]])}
-    result = trade(free(portfolio=True), bars, [[1, 1], [1, 1], [1, -1], [0, 1], [1, 1]], engine)
+    result = trade(free(portfolio=True, fixed_universe=True), bars, [[1, 1], [1, 1], [1, -1], [0, 1], [1, 1]], engine)
     assert result.frame.index.equals(days.rename("time"))
     assert held(result).to_dict("list") == {"a": [0, 5, 5, 5, 5], "b": [0, 0, 0, 10, 10]}  # a has delisted
     assert result.frame.target_b.tolist() == [0, 0.5, 0.5, 0.5, 0.5]
@@ -177,6 +179,24 @@ RESTING = {
     "limit_offset": perhaps(None, 0, 0.003, "range / 4"),
     "maker_fee": perhaps(None, -1e-4, "rate"),
 }
+MONEY = {
+    "multiplier": perhaps(50, {"spx": 50, "ndx": 20, "oil": 1000}, "exchange"),
+    "futures": perhaps(False, {"spx": False, "ndx": True, "oil": True}),
+    "fx": perhaps(0.5, "exchange"),
+    "lot": perhaps({"spx": 0.1, "ndx": 0, "oil": 0.01}),
+    "unit_fee": perhaps({"spx": 0.1, "ndx": 0.2, "oil": 0}),
+    "cash_rate": perhaps(0.05),
+    "margin_rate": perhaps(0.2),
+    "leverage": perhaps(3, 30),
+    "margin": perhaps(0.02, 0.3),
+    "delist_after": perhaps(4),
+    "costs": perhaps([Impact(0.5)]),
+    "universe": perhaps("range > 0.008"),
+    "max_weight": perhaps(0.4),
+    "max_leverage": perhaps(0.7),
+    "target_volatility": perhaps(0.1),
+}
+WIDE = {"positions": [-2, 0, 3]}
 HOLDINGS = [
     {"symbols": ["spx"]},
     {"portfolio": True},
@@ -198,7 +218,7 @@ quickly = settings(derandomize=True, max_examples=20, deadline=None, database=No
     lots=st.booleans(),
 )
 def test_the_simulator_keeps_the_same_account_as_backtrader(holding, seed, rules, scale, lots):
-    assert len(both_agree(Market(**holding, **rules, lot=lots * 0.7 / scale), seed, scale).trades) > 0
+    assert len(both_agree(Market(**WIDE, **holding, **rules, lot=lots * 0.7 / scale), seed, scale).trades) > 0
 
 
 @pytest.mark.parametrize("holding", [*HOLDINGS[:4], {"portfolio": True, "neutral": True}], ids=str)
@@ -210,28 +230,58 @@ def test_the_simulator_keeps_the_same_account_as_backtrader(holding, seed, rules
     scale=perhaps(1, 1e-8, 1e4),
 )
 def test_so_it_does_with_resting_orders_sizing_futures_and_halts(holding, seed, rules, resting, scale):
-    both_agree(Market(**holding | rules | ({} if "pair" in holding else resting)), seed, scale)
+    both_agree(Market(**WIDE | holding | rules | ({} if "pair" in holding else resting)), seed, scale)
 
 
-def both_agree(market, seed, scale):
+ANY_MARKET = {
+    "holding": perhaps(*HOLDINGS[:3], {"portfolio": True, "allocation": "weights", "neutral": True}),
+    "seed": st.integers(0, 1000),
+    "rules": st.fixed_dictionaries({}, optional=RULES | SIZING | MONEY),
+    "resting": st.fixed_dictionaries({}, optional=RESTING),
+}
+
+
+@settings(quickly, max_examples=60)
+@given(**ANY_MARKET)
+def test_so_it_does_with_splits_rolls_currencies_financing_and_delistings(holding, seed, rules, resting):
+    both_agree(Market(**WIDE | holding | rules | resting), seed, scale=1, events=True)
+
+
+@pytest.mark.parametrize("examples", [3, pytest.param(40, marks=pytest.mark.slow)])
+def test_the_compiled_rollout_keeps_the_same_account_too(examples):
+    @settings(quickly, max_examples=examples)
+    @given(**ANY_MARKET)
+    def check(holding, seed, rules, resting):
+        both_agree(Market(**WIDE | holding | rules | resting), seed, scale=1, events=True, other=compiled)
+
+    check()
+
+
+def both_agree(market, seed, scale, events=False, other=backtrader):
     rng, dates, bars = np.random.default_rng(seed), REAL.index[4 * seed :][:90], {}
     for symbol, whole in THREE.items():  # each lists and delists at its own dates, and lacks some bars
-        own = whole.loc[dates[rng.integers(15)] : dates[-1 - rng.integers(15)]]
+        own = whole.loc[dates[rng.integers(15)] : dates[-1 - rng.integers(15)], "open":"volume"]
         own = with_cost_columns(own[rng.random(len(own)) > 0.1] * scale, rng)
-        bars[symbol] = own.assign(range=own.high / own.low - 1, volatility=rng.uniform(0.05, 0.3, len(own)))
+        own = own.assign(range=own.high / own.low - 1, volatility=rng.uniform(0.05, 0.3, len(own)))
+        bars[symbol] = with_events(own, rng) if events else own
     positions = rng.choice([-2, -1, -0.5, 0, 0.5, 1, 3], (60, 3 if market.portfolio else 1)).repeat(2, axis=0)
 
-    ours, theirs = (trade(market, bars, positions, engine) for engine in (simulator, backtrader))
+    ours, theirs = (trade(market, bars, positions, engine) for engine in (simulator, other))
+    money = 1e-9 * market.cash
     assert compare(ours, theirs).agrees
-    pd.testing.assert_frame_equal(ours.frame, theirs.frame, rtol=1e-9, atol=0)
+    pd.testing.assert_frame_equal(ours.frame, theirs.frame, rtol=1e-9, atol=money * (ours.halted_at is not None))
     pd.testing.assert_frame_equal(ours.trades, theirs.trades, rtol=1e-9, atol=0)
     pd.testing.assert_frame_equal(ours.round_trips, theirs.round_trips, rtol=1e-9, atol=1e-7)
+    pd.testing.assert_series_equal(ours.by_asset.sum(), ours.profit, check_names=False, atol=money)
+    unowned = ours.profit.get("cash_interest", 0)
+    assert ours.round_trips.profit.sum() + unowned == pytest.approx(ours.profit["net"], abs=money)
+    if events:
+        return ours
 
     trades = ours.trades if "symbol" in ours.trades else ours.trades.assign(symbol="spx")
     quotes = [getattr(x, "quote", None) or bars[x.symbol].open[x.Index] for x in trades.itertuples()]
-    moves = trades["size"] * (ours.closes.iloc[-1][trades.symbol].to_numpy() - quotes) * market.multiplier
+    moves = trades["size"] * (ours.closes.iloc[-1][trades.symbol].to_numpy() - quotes) * (market.multiplier or 1)
     assert ours.profit["gross"] == pytest.approx(moves.sum(), abs=1e-9 * market.cash)
-    assert ours.round_trips.profit.sum() == pytest.approx(ours.profit["net"], abs=1e-9 * market.cash)
     if ours.frame.equity.min() > 0:
         np.testing.assert_allclose(market.cash * growth_of(break_down(ours)), ours.frame.equity, rtol=1e-9)
     return ours
@@ -255,7 +305,7 @@ def seen_at_the_end(bars, volatility=0.01, **rules):
     market = Market(**rules)
     panel = panel_of(market, bars)
     account = rows_of(simulator(market, panel, [1] * 10 + [-1] * len(panel)).after, np.s_[-2:-1])
-    return observe(np, market, account, panel.bars.close[-1:], np.full((1, len(panel.frames)), volatility))[0, 0]
+    return observe(np, market, account, panel.at([-1]), np.full((1, len(panel.frames)), volatility))[0, 0]
 
 
 def test_the_account_looks_the_same_at_any_price_and_cash_and_much_the_same_at_any_leverage():

@@ -75,7 +75,7 @@ def test_a_trader_keeps_the_backtests_account_and_gives_the_levels_at_which_it_f
 
 
 def test_a_real_account_that_fills_as_the_backtest_does_is_given_the_same_targets():
-    trader, frame, units = agent().live().warm_up(BARS[:60]), backtested().frame, held(backtested()) / 5
+    trader, frame, units = agent().live().warm_up(BARS[:60]), backtested().frame, held(backtested())
     found = [trader.step(x, units=units[x.Index], equity=frame.equity[x.Index]) for x in BARS[60:].itertuples()]
     np.testing.assert_allclose(found, frame.target, rtol=1e-9)
 

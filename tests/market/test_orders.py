@@ -166,7 +166,7 @@ def test_rebalancing_trades_back_to_an_unchanged_target(engine):
 @pytest.mark.parametrize(("rebalance", "targets"), [(None, [0.5, 1, 4, 2, -2]), (3, [0.5, 0.5, 0.5, 2, -2])])
 def test_volatility_targeting_is_capped_and_resizes_as_often_as_it_rebalances(engine, rebalance, targets):
     bars = bars_of([100] * 5, volatility=[0.2, 0.1, 0, 0.05, 0.05])
-    result = trade(free(target_volatility=0.1, rebalance=rebalance), bars, [1, 1, 1, 1, -1], engine)
+    result = trade(free(target_volatility=0.1, max_scale=4, rebalance=rebalance), bars, [1, 1, 1, 1, -1], engine)
     assert result.frame.target.tolist() == targets
 
 
@@ -216,18 +216,20 @@ def test_a_bad_setting_is_named(given, message):
 
 
 def test_a_negative_level_and_bars_with_only_closes_are_refused():
-    with pytest.raises(DataError, match=r"take_profit 'close - 101' is -1 at 2024-01-02"):
+    with pytest.raises(DataError, match=r"take_profit 'close - 101' at 2024-01-02\S* is -1"):
         trade(free(take_profit="close - 101"), bars_of([102, 100]), [1, 1])
     with pytest.raises(DataError, match="have only closes"):
         trade(free(intrabar=True, stop_loss=0.1), bars_of([102, 100]), [1, 1])
 
 
-def test_a_stop_in_units_of_the_price_gets_a_warning_whose_advice_makes_it_act():
+def test_a_stop_in_units_of_the_price_is_refused_with_advice_that_makes_it_act():
     bars, long = bars_of([100, 100, 90, 90]), [1, 1, 1, 1]
-    with pytest.warns(BtprepWarning, match="is a share of the price") as caught:
-        assert len(trade(free(stop_loss="0 * close + 5"), bars, long).trades) == 1
-    mended = str(caught[0].message).split('"')[1]
+    with pytest.raises(DataError, match="is a fraction of the price") as caught:
+        trade(free(stop_loss="0 * close + 5"), bars, long)
+    mended = str(caught.value).split('"')[1]
     assert len(trade(free(stop_loss=mended), bars, long).trades) == 2
+    with pytest.warns(BtprepWarning, match="is a fraction of the price"):
+        trade(free(take_profit="0 * close + 5"), bars, long)
 
 
 def test_negative_prices_are_refused_with_the_way_out():
@@ -235,13 +237,6 @@ def test_negative_prices_are_refused_with_the_way_out():
     for given in (bars, bars[["close"]]):
         with pytest.raises(DataError, match="ratio-adjusted"):
             trade(free(), given, [1] * 3)
-
-
-def test_tradable_warns_if_it_reads_prices_as_a_filter_would(recwarn):
-    Market(tradable="volume > 0 and high > low")
-    assert not recwarn
-    with pytest.warns(BtprepWarning, match="looks ahead"):
-        Market(tradable="close > sma(close, 200)")
 
 
 @pytest.mark.parametrize(("rule", "message"), [({"tradable": "volume > 0"}, "every bar"), ({"band": 1}, "the band")])

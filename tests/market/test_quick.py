@@ -23,7 +23,7 @@ def test_the_rules_give_exactly_what_they_do_on_numpy(bars, rules):
         account, rows = open_accounts(market, 4, len(panel.instruments)), np.arange(4) * 500 + 100
         for step in range(20):
             account = order(xp, market, account, rng.integers(-1, 2, shape), panel.at(rows + step))
-            account, _ = settle(xp, market, account, bar := panel.at(rows + step + 1))
-        return *account, observe(xp, market, account, bar.close, np.full(shape, 0.01))
+            account = settle(xp, market, account, bar := panel.at(rows + step + 1)).after
+        return *account, observe(xp, market, account, bar, np.full(shape, 0.01))
 
     np.testing.assert_equal(trade(quick), trade(np))

@@ -13,9 +13,9 @@ LOG_RETURNS = np.log([1.1, 0.9, 104.5 / 99])
 
 def earned(reward, bars=UP_AND_DOWN, **rules):
     market = Market(reward=reward, fee=0, **rules)
-    after, fill = simulator(market, panel_of(market, bars), [1] * len(bars))
-    before = end_to_end([open_accounts(market, 1), rows_of(after, np.s_[:-1])])
-    return rewards(market, before, after, fill)[:-1]
+    ledger = simulator(market, panel_of(market, bars), [1] * len(bars))
+    before = end_to_end([open_accounts(market, 1), rows_of(ledger.after, np.s_[:-1])])
+    return rewards(market, before, ledger)[:-1]
 
 
 def test_the_plain_rewards_are_as_worked_by_hand():

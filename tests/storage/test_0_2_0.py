@@ -77,6 +77,7 @@ def test_a_journal_replays_to_the_return_of_a_backtest():
     found = json.loads(printed)
     assert (status, found["bars"]) == (0, 15)
     assert found["account_return"] == pytest.approx(found["backtest_return"]) != 0
+    assert found["divergences"] == []
 
 
 def test_a_replay_keeps_its_latest_steps():

@@ -36,14 +36,15 @@ def test_a_run_is_saved_again_under_the_same_names(name, tmp_path):
     assert _stored_in(tmp_path) == _stored_in(RELEASE / name)
 
 
-def test_a_portfolios_trader_goes_on_as_it_did_and_saves_the_same_state(tmp_path):
-    trader = bp.load(RELEASE / "portfolio").live(RELEASE / "portfolio.state")
-    trader.save(tmp_path / "state")
+def test_a_portfolios_trader_keeps_its_account_and_goes_on_as_it_did_once_saved_again(tmp_path):
+    agent = bp.load(RELEASE / "portfolio")
+    agent.live(RELEASE / "portfolio.state").save(tmp_path / "state")
     with np.load(tmp_path / "state") as again, np.load(RELEASE / "portfolio.state") as released:
-        header, before = (json.loads(state["header"].item()) | {"format": 0} for state in (again, released))
+        header, before = (json.loads(state["header"].item()) | {"format": 0, "names": 0} for state in (again, released))
         assert {key: header[key] for key in before} == before
-        for name in set(released) - {"header"}:
+        for name in set(released) - {"header", "day", "mind"}:  # which format 3 holds in other forms
             np.testing.assert_array_equal(again[name], released[name], name)
+    trader = agent.live(tmp_path / "state")
     found = [[*trader.step(row).values(), trader.equity] for row in rows_of(ASSETS)[STATE_AT:]]
     np.testing.assert_allclose(found, EXPECTED["portfolio"]["live"], rtol=1e-9)
 

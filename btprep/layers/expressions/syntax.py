@@ -211,7 +211,8 @@ def _call(node: ast.Call, asset: str, name: str, depth: int) -> Call:
     remembers = kind.initial_state is not CausalLayer.initial_state
     if remembers and inputs and all(isinstance(each, float) for each in inputs):
         raise ConfigError(f"{_excerpt(node.args[0])} is a number, where a series such as close is needed. {usage}")
-    if kind._optional and (extra := positional.pop(0) if positional else named.pop(kind._operands[-1], None)):
+    own = len(_arguments(kind).parameters)  # an optional series comes after the layer's own arguments
+    if kind._optional and (extra := positional.pop(own) if positional[own:] else named.pop(kind._operands[-1], None)):
         if isinstance(extra, ast.Constant):
             raise ConfigError(f"{_excerpt(extra)} is a constant, where a series such as a column is needed. {usage}")
         inputs, implied = [*inputs, _term(extra, depth + 1)], {kind._optional: True}
@@ -250,8 +251,7 @@ def _usage(name: str, kind: type[CausalLayer], arity: int) -> str:
     inputs = ["x", "y"][:arity] if arity <= 2 else [f"x{index + 1}" for index in range(arity)]
     if len(kind._operands) == arity:
         inputs = list(kind._operands)
-    if kind._optional:
-        inputs.append(f"[{kind._operands[-1]}]")
+    optional = [f"[{kind._operands[-1]}]"] if kind._optional else []
     own = _arguments(kind).parameters.values()
     arguments = [each.name if each.default is each.empty else f"{each.name}={each.default!r}" for each in own]
-    return f"{name}({', '.join([*inputs, *arguments])})"
+    return f"{name}({', '.join([*inputs, *arguments, *optional])})"

@@ -45,6 +45,19 @@ class Sections(NamedTuple):
         itself = tf.cast(self.members, x.dtype)
         return divide((tf.cast(sum(bounds), x.dtype) - itself) / 2, self._count() - itself, otherwise=0.5)
 
+    def top(self, k: int) -> tf.Tensor:
+        """1 for the k highest members of each group. Ties are as in `rank`, and go to the asset that comes first."""
+        x = tf.stop_gradient(self.x)
+        assets, ordered = size(x, 1), tf.sort(tf.where(self.members, x, constant(-float("inf"), x)))
+        above = assets - tf.searchsorted(ordered, x + logic.slack(x), side="right")
+        # One key orders the assets by group, then by how many lie above, then by place.
+        span = tf.cast(assets, x.dtype)
+        first = tf.cast(tf.zeros_like(above) if self.groups is None else self.groups, x.dtype) * span * span
+        keys = first + tf.cast(above, x.dtype) * span + tf.cast(tf.range(assets), x.dtype)
+        ranked = tf.sort(tf.where(self.members, keys, constant(float("inf"), x)))
+        ahead = tf.searchsorted(ranked, keys) - tf.searchsorted(ranked, first)
+        return tf.cast(self.members & (ahead < k), x.dtype)
+
     def _anchor(self) -> tf.Tensor:
         """One member's value, from which equal ones differ by exactly 0. In an empty group, each asset's own."""
         values = tf.where(self.members, tf.stop_gradient(self.x), constant(-float("inf"), self.x))

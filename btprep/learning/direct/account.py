@@ -1,7 +1,8 @@
 """The market's smooth rules along a whole sequence at once, so that net returns can be differentiated cheaply.
 
-The simulator's loop is their slow twin. Here equity is taken to stay at 1, a short's interest is on the last close, and
-lots, the band, stops and limits are left out. The rest is the broker's own arithmetic.
+The simulator's loop is their slow twin. Here equity is taken to stay at the starting cash, a short's interest is on the
+last close, and lots, the band, stops, limits and the common factor of a portfolio's volatility target are left out. The
+rest is the market's own sizers, broker and costs.
 
 Axes: B sequences, T decisions, N bars, P positions, A assets.
 """
@@ -18,10 +19,12 @@ from btprep.layers.maths.shapes import delay
 from btprep.layers.maths.shapes import take as take_rows
 from btprep.market import Market
 from btprep.market.accounts import first_leg
-from btprep.market.broker import costs, worth
+from btprep.market.broker import gross_profit, restated
+from btprep.market.costs import amounts, charge, risk_free_return
 from btprep.market.exits import slipped
-from btprep.market.orders import is_forced, sized, target_of, units_for
-from btprep.market.state import Bar, open_accounts
+from btprep.market.orders import allocate, is_due, is_forced, units_for
+from btprep.market.sizing import risk_sizers, run
+from btprep.market.state import Account, Bar, Fill, open_accounts, total
 from btprep.strategies.policies.heads import Aim, middle_and_half
 
 ROUNDING_WIDTH = 0.15  # of the step between two positions
@@ -59,34 +62,58 @@ def smooth_positions(actions: tf.Tensor, positions: Sequence[float], discrete: b
 
 
 def gains_and_costs(market: Market, positions: tf.Tensor, bars: Bar) -> tuple[tf.Tensor, tf.Tensor]:
-    """What follows each decision up to the next, as shares of equity: the gain before costs, and the costs, [B, T].
+    """Return what follows each decision up to the next, as fractions of equity: the gross gain and the costs, [B, T].
 
-    `positions` are [B, T, P], and `bars` [B, T * decide_every + 1, A]. The account starts flat.
+    `positions` are [B, T, P], and `bars` [B, T * decide_every + 1, A]. The account starts flat. What its equity would
+    have earned as cash counts as a cost, so that the two differ by the excess return.
     """
-    market, stride = market.model_copy(update={"lot": 0.0}), market.decide_every
+    stride, bars = market.decide_every, bars.without("lot")
     now, following = take(bars, np.s_[:, :-1]), take(bars, np.s_[:, 1:])
     nothing = tf.zeros_like(now.close)
-    account = open_accounts(market, 1)._replace(target=nothing, working={})
+    opening = open_accounts(market, 1)._replace(working={})
+    account = opening._replace(target=nothing, ordered=nothing, size=nothing)
 
-    rows = np.arange(nothing.shape[1])[:, None]
-    choosing = ~is_forced(market, now) & (rows % stride == 0)
-    target = target_of(tnp, market, account, tf.repeat(positions, stride, axis=1), choosing)
-    if market.one_account or market.hours or stride > 1:  # otherwise it chooses at every bar
-        target = carried(tf.where(now.in_hours, target, nothing), choosing | ~now.in_hours)
-    due = (target != delay(target, 1)) | (rows == 0)
-    if market.rebalance:
-        due |= rows % market.rebalance == 0
-    elif market.target_volatility:
-        due |= choosing
-    size = carried(units_for(tnp, market, sized(target, now), now), due)
-    if market.one_account or market.tradable:  # otherwise every bar fills
-        size = carried(size, following.can_fill)
+    target, due = _targets(market, account, tf.repeat(positions, stride, axis=1), now)
+    # A stock's units are carried as they would be with no split or dividend. A future's contracts stand.
+    scale, later_scale = (tnp.where(x.futures != 0, 1.0, x.scale) for x in (now, following))
+    units = carried(units_for(tnp, market, target * market.cash, now) * scale, due)
+    if market.one_account or bars.has("tradable"):  # otherwise every bar fills
+        units = carried(units, following.can_fill)
+    size = kept = units / later_scale
+    held = tf.concat([nothing[:, :1], size[:, :-1]], axis=1)
+    if bars.has("listed"):
+        held, kept = tnp.where(now.listed, held, 0), tnp.where(following.listed, size, 0)
+        size = tnp.where(now.listed | following.listed, size, 0)
 
-    before = delay(size, 1)
-    fills = {"market": slipped(tnp, size - before, following.open, following)}
-    paid = sum(costs(tnp, market, account._replace(size=before, entry=now.close), fills, following))
-    gain = worth(market, before, following.open - now.close) + worth(market, size, following.close - following.open)
-    return _by_decision(gain, stride), _by_decision(paid, stride)
+    cash = market.cash - total(tnp, now.value(held, now.close))
+    before = restated(tnp, account._replace(size=held, entry=now.close, cash=cash), following)
+    fills = {"market": slipped(tnp, size - before.size, following.open, following)}
+    if bars.has("listed"):
+        fills["delisting"] = Fill(kept - size, *[following.close * following.recovery] * 2)
+    paid = sum(amounts(charge(tnp, market, before, fills, following)), nothing)
+    if bars.has("cash_rate"):
+        paid += market.cash * risk_free_return(tnp, following) / nothing.shape[-1]
+    gain = gross_profit(tnp, held, now, kept, fills, following)
+    return _by_decision(gain / market.cash, stride), _by_decision(paid / market.cash, stride)
+
+
+def _targets(market: Market, account: Account, positions: tf.Tensor, bars: Bar) -> tuple[tf.Tensor, tf.Tensor]:
+    """The target at each close [B, N, A], and where it is ordered afresh."""
+    nothing, rows = account.target, np.arange(positions.shape[1])[:, None]
+    free = ~is_forced(market, bars)
+    choosing = free & (rows % market.decide_every == 0)
+
+    def standing(weights: tf.Tensor, chosen: tf.Tensor) -> tf.Tensor:
+        if not (market.one_account or market.hours or market.period or market.decide_every > 1 or bars.has("member")):
+            return weights  # it chooses at every bar
+        return carried(tf.where(bars.in_hours, weights, nothing), chosen | ~bars.in_hours)
+
+    asked = allocate(tnp, market, account, positions, nothing, bars.plus(choosing=choosing))[-1].weights
+    target = asked = standing(asked, choosing)
+    if sizers := risk_sizers(market, account):
+        target = standing(list(run(tnp, sizers, asked, nothing, account, bars.plus(choosing=free)))[-1].weights, free)
+    changed, resized = ((x != delay(x, 1)) | (rows == 0) for x in (asked, target))
+    return target, is_due(tnp, market, bars.without("band"), changed, resized, choosing, rows)
 
 
 def carried(x: tf.Tensor, marks: tf.Tensor) -> tf.Tensor:

@@ -11,7 +11,8 @@ from btprep.learning.direct.algorithm import Direct
 from btprep.market import Market
 from btprep.market.accounts import per_position
 from btprep.market.episodes import EpisodeStarts
-from btprep.market.orders import unit_target, units_for
+from btprep.market.orders import units_for
+from btprep.market.sizing import unit_target
 from btprep.market.state import Bar
 from btprep.simulation.cache import FeatureCache
 from btprep.simulation.rollout import LOOP_CHUNK, STATIC_CHUNK
@@ -80,7 +81,7 @@ class Blocks:
             raise DataError(f"A gap of {gap:,} leaves a member none of the {len(times):,} bars. Use a smaller gap.")
 
         self.decisions = len(rows) // stride
-        self.risk = _risk_of_full_positions(market, data.at(rows), data.at(rows + stride).close)
+        self.risk = _risk_of_full_positions(market, data.at(rows), data.at(rows + stride).adjusted_close)
         positions = data.assets // market.legs
         self.unroll = min(algorithm.unroll, max(len(times) // stride // 8, 8))
         if not algorithm.batch_size:
@@ -124,8 +125,8 @@ class Blocks:
 def _risk_of_full_positions(market: Market, bars: Bar, later: np.ndarray) -> float:
     """The deviation of an account's return from these closes to the `later` ones, if positions are full and random."""
     full = unit_target(market, later.shape[1]) * np.ptp(market.positions) / 2
-    units = units_for(np, market.model_copy(update={"lot": 0.0}), full, bars)
-    gains = per_position(market, np.where(bars.in_hours, units * (later - bars.close), 0))
+    units = units_for(np, market, full, bars.without("lot"))
+    gains = per_position(market, np.where(bars.in_hours, bars.value(units, later * bars.scale - bars.close), 0))
     return float(np.sqrt((gains**2).sum(axis=1).mean())) or 1.0
 
 

@@ -23,8 +23,9 @@ from btprep.learning.direct.algorithm import Direct
 from btprep.learning.direct.blocks import Sequences
 from btprep.learning.optimiser import BETA_2, EPSILON, Adam, OptimiserState, Terms
 from btprep.market import Market
-from btprep.market.broker import costs, floored
+from btprep.market.costs import amounts, risk_free_return
 from btprep.market.orders import is_forced
+from btprep.market.state import HOLDING, floored
 from btprep.simulation.rollout import Rollout, Trajectory
 from btprep.strategies.policies import Policy
 from btprep.strategies.policies.acting import RECURRENT_STATE, PolicyStrategy
@@ -127,12 +128,12 @@ class Members:
 
     def _test(self, weights: tf.Tensor, sequences: Sequences) -> tf.Tensor:
         """[B, T, 2]: the net return after each decision under all the market's rules, and what its fills cost."""
-        after, fills = self._simulate(weights, sequences).ledger
+        after, _, charges, *_ = self._simulate(weights, sequences).ledger
         bars = tf.nest.map_structure(lambda x: tf.reshape(x[:, 1:], after.size.shape), sequences.bars)
-        paid = costs(tnp, self._market, after, fills, bars)
-        share = (paid.fee + paid.slippage + paid.spread) / floored(tnp, self._market, after.equity)
-        net, cost = (tf.reduce_sum(x, axis=[2, 3]) for x in (after.last_return, share))
-        return tf.stack([tf.math.expm1(net), cost], axis=-1)
+        paid = sum(amounts({kind: x for kind, x in charges.items() if kind != HOLDING}), tf.zeros_like(after.size))
+        parts = after.last_return, risk_free_return(tnp, bars), paid / floored(tnp, self._market, after.equity)
+        net, risk_free, cost = (tf.reduce_sum(x, axis=[2, 3]) for x in parts)
+        return tf.stack([tf.math.expm1(net) - risk_free, cost], axis=-1)
 
     def _simulate(self, weights: tf.Tensor, sequences: Sequences) -> Trajectory:
         with self._adam.holding(weights):

@@ -92,7 +92,7 @@ def _returns(market: Market, panel: Panel, stride: int) -> np.ndarray:
     returns = np.take_along_axis(prices, changes[np.minimum(rows[:, 0] + stride, last)], axis=0) / prices - 1
     if market.legs == 1:
         return returns
-    legs = panel.bars.hedge * panel.bars.close
+    legs = panel.bars.value(panel.bars.hedge, panel.bars.close)
     return (legs * returns).sum(axis=1, keepdims=True) / np.abs(legs).sum(axis=1, keepdims=True)
 
 

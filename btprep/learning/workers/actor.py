@@ -139,7 +139,8 @@ class BarActor:
     def _rewards(self, first: Account, trajectory: Trajectory) -> np.ndarray:
         """Each step earns the sum over its bars."""
         count = len(trajectory.final)
-        after, fills = optree.tree_map(lambda x: x.reshape(count, self._length, -1), trajectory.ledger)
+        ledger = optree.tree_map(lambda x: x.reshape(count, self._length, -1), trajectory.ledger)
+        after = ledger.after
         earlier = optree.tree_map(lambda a, x: np.concatenate([a[:, None], x[:, :-1]], axis=1), first, after)
         before = optree.tree_map(partial(np.where, after.age == 1), self._fresh.account, earlier)
-        return rewards(self._rollout.market, before, after, fills).reshape(count, self._spec.unroll, -1).sum(axis=2)
+        return rewards(self._rollout.market, before, ledger).reshape(count, self._spec.unroll, -1).sum(axis=2)

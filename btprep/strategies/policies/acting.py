@@ -79,7 +79,7 @@ class PolicyStrategy(Strategy):
     def decide(self, observation: Observation, state: State) -> Decision:
         encodings, account, bar, market, noise = observation
         encodings = dict(encodings)
-        series = observe(tnp, market, account, bar.close, encodings.pop(VOLATILITY)[..., 0])
+        series = observe(tnp, market, account, bar, encodings.pop(VOLATILITY)[..., 0])
         start, forced = account.age[:, 0] == 0, is_forced(market, bar)
         seen = AccountObservation(tf.cast(series, tf.float32), state[LAST_ACTION], start, forced)
         in_hours = first_leg(market, bar.in_hours)

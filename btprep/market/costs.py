@@ -1,0 +1,164 @@
+"""The costs that a market's settings stand for, and `charge`, which works out all that a bar costs an account."""
+
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+
+from btprep.market.accounts import count_assets
+from btprep.market.exits import slipped
+from btprep.market.parts import Cost
+from btprep.market.settings import Market
+from btprep.market.state import HOLDING, MAKER_ORDERS, Account, Array, Bar, Charges, Fill, Fills, added, total
+
+DAYS_IN_A_YEAR = 365
+
+
+class Commission(Cost):
+    name = "fee"
+
+    def on_fill(self, xp: ModuleType, fill: Fill, bar: Bar) -> Array:
+        fee = bar.value(abs(fill.size), fill.price) * bar.fee
+        return fee + abs(fill.size) * bar.unit_fee * bar.fx if bar.has("unit_fee") else fee
+
+
+class Slippage(Cost):
+    def on_fill(self, xp: ModuleType, fill: Fill, bar: Bar) -> Array:
+        return bar.value(fill.size, fill.price - fill.quote)
+
+
+class Spread(Cost):
+    def on_fill(self, xp: ModuleType, fill: Fill, bar: Bar) -> Array:
+        return bar.value(abs(fill.size), bar.spread) / 2
+
+
+class ShortInterest(Cost):
+    """A short pays on its entry value, unless it is a future."""
+
+    name = "interest"
+
+    def on_hold(self, xp: ModuleType, account: Account, bar: Bar) -> Array:
+        short = _unless_futures(xp, xp.maximum(-account.size, 0.0), bar)
+        return bar.value(short, account.entry) * bar.interest * bar.days / DAYS_IN_A_YEAR
+
+
+class MarginInterest(Cost):
+    """Borrowed cash is divided among the longs that it bought, and each part pays at its asset's rate."""
+
+    name = "interest"
+
+    def on_hold(self, xp: ModuleType, account: Account, bar: Bar) -> Array:
+        longs = _unless_futures(xp, _carried_value(xp.maximum(account.size, 0.0), bar), bar)
+        borrowed, bought = xp.maximum(-_free_cash(xp, account, bar), 0.0), total(xp, longs)
+        rate = bar.margin_rate if bar.has("margin_rate") else bar.interest
+        return borrowed * longs / xp.where(bought > 0, bought, xp.ones_like(bought)) * rate * _years(bar)
+
+
+class CashInterest(Cost):
+    """What cash earns, as a negative cost. It belongs to no asset, so each has an equal part."""
+
+    def on_hold(self, xp: ModuleType, account: Account, bar: Bar) -> Array:
+        earned = xp.maximum(_free_cash(xp, account, bar), 0.0) * risk_free_return(xp, bar)
+        return xp.zeros_like(account.size) - earned / count_assets(account.size)
+
+
+class Funding(Cost):
+    def on_hold(self, xp: ModuleType, account: Account, bar: Bar) -> Array:
+        return bar.value(account.size, bar.open) * bar.funding
+
+
+class Roll(Cost):
+    """Where the contract changes, what is held pays the other `costs` of a fill twice: to close and to open again."""
+
+    def __init__(self, costs: Sequence[Cost]) -> None:
+        self._costs = costs
+
+    def on_hold(self, xp: ModuleType, account: Account, bar: Bar) -> Array:
+        size = xp.where(bar.rolled, account.size, xp.zeros_like(account.size))
+        old = bar._replace(open=bar.open / bar.ratio, high=bar.high / bar.ratio, low=bar.low / bar.ratio)
+        fills = [(slipped(xp, units, prices.open, prices), prices) for units, prices in ((-size, old), (size, bar))]
+        return added([xp.zeros_like(size), *(x for each in fills for x in _on_fill(xp, self._costs, *each).values())])
+
+
+# Each of btprep's own costs, with the terms of which a bar must have one for it to be charged.
+STOCK_COSTS = (
+    (Commission(), ("fee", "maker_fee", "unit_fee")),
+    (Slippage(), ("slippage",)),
+    (Spread(), ("spread",)),
+    (ShortInterest(), ("interest",)),
+    (MarginInterest(), ("interest", "margin_rate")),
+    (Funding(), ("funding",)),
+    (CashInterest(), ("cash_rate",)),
+)
+
+
+def costs_on(market: Market, bar: Bar) -> list[Cost]:
+    """List the costs that are charged on this bar."""
+    costs = [*(cost for cost, terms in STOCK_COSTS if bar.has(*terms)), *market.costs]
+    return [*costs, Roll(costs)] if bar.has("rolled") else costs
+
+
+def charge(
+    xp: ModuleType, market: Market, before: Account, fills: Fills, bar: Bar, costs: Sequence[Cost] | None = None
+) -> Charges:
+    """Work out what a bar costs: each of its fills, and the holdings that the account carried into it.
+
+    The `costs` are by default all of the market's.
+    """
+    costs = costs_on(market, bar) if costs is None else costs
+    maker = bar.plus(fee=bar.maker_fee) if bar.has("maker_fee") else bar
+    charges = {kind: _on_fill(xp, costs, fill, maker if kind in MAKER_ORDERS else bar) for kind, fill in fills.items()}
+    held = [(cost, cost.on_hold(xp, before, bar)) for cost in costs]
+    return charges | {HOLDING: _by_name([(cost, xp.zeros_like(before.size) + x) for cost, x in held if x is not None])}
+
+
+def amounts(charges: Charges) -> Iterator[Array]:
+    """Yield every amount that was charged, for each asset."""
+    return (amount for by_name in charges.values() for amount in by_name.values())
+
+
+def risk_free_return(xp: ModuleType, bar: Bar) -> Array:
+    """Return what cash earns from the account's last bar to this one, as a fraction: [B, 1]."""
+    rates = xp.where(bar.present, bar.cash_rate * _years(bar), xp.zeros_like(bar.close))
+    given = xp.where(bar.present, xp.ones_like(rates), xp.zeros_like(rates))
+    return total(xp, rates) / xp.maximum(total(xp, given), 1.0)
+
+
+def _on_fill(xp: ModuleType, costs: Sequence[Cost], fill: Fill, bar: Bar) -> dict[str, Array]:
+    paid = [(cost, x) for cost in costs if (x := cost.on_fill(xp, fill, bar)) is not None]
+    return _by_name([(cost, x if _is_stock(cost) else _where_traded(xp, fill, x)) for cost, x in paid])
+
+
+def _where_traded(xp: ModuleType, fill: Fill, amount: Array) -> Array:
+    """A user's cost may be a flat amount, which is due only on a real fill."""
+    nothing = xp.zeros_like(fill.size)
+    return xp.where(fill.size != 0, nothing + amount, nothing)
+
+
+def _is_stock(cost: Cost) -> bool:
+    return type(cost).__module__ == __name__
+
+
+def _by_name(paid: Sequence[tuple[Cost, Array]]) -> dict[str, Array]:
+    sums: dict[str, Array] = {}
+    for cost, amount in paid:
+        sums[cost.name] = sums[cost.name] + amount if cost.name in sums else amount
+    return sums
+
+
+def _free_cash(xp: ModuleType, account: Account, bar: Bar) -> Array:
+    """The cash that the account really has, since futures tie up none. It is negative if some is borrowed."""
+    if not bar.has("futures"):
+        return account.cash
+    value = _carried_value(account.size, bar)
+    return account.cash + total(xp, value - _unless_futures(xp, value, bar))
+
+
+def _carried_value(units: Array, bar: Bar) -> Array:
+    return bar.value(units, bar.last_close * bar.ratio)
+
+
+def _unless_futures(xp: ModuleType, x: Array, bar: Bar) -> Array:
+    return xp.where(bar.futures != 0, xp.zeros_like(x), x) if bar.has("futures") else x
+
+
+def _years(bar: Bar) -> Array:
+    return bar.elapsed / DAYS_IN_A_YEAR
