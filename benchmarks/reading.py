@@ -26,6 +26,7 @@ import pyarrow.csv
 from btprep.data import read_bars
 
 TIME_LIMIT, MEMORY_LIMIT = 1.5, 4.0
+DAYS = 20 * 252
 VALUES = ["Open", "High", "Low", "Close", "Volume"]
 
 
@@ -36,6 +37,8 @@ class Layout:
     separator: str = ","
     header: bool = True
     digits: int = 5
+    symbols: int = 0
+    """If not 0, the table has this many symbols' daily bars, over 20 years, under a name that btprep does not know."""
 
 
 LAYOUTS = {
@@ -45,37 +48,45 @@ LAYOUTS = {
     "histdata": Layout({"Date": "%Y%m%d %H%M%S"}, separator=";", header=False),
     "metatrader": Layout({"Date": "%Y.%m.%d", "Time": "%H:%M"}, header=False),
     "day-first": Layout({"Date": "%d/%m/%Y %H:%M"}),
+    "500-symbols": Layout({"Date": "%Y-%m-%d"}, symbols=500),
 }
 
 
 def write(path: Path, layout: Layout, rows: int) -> None:
     rng = np.random.default_rng(0)
     times = np.datetime64("2010-01-01T00:00:00") + np.arange(rows) * np.timedelta64(60, "s")
+    key = {}
+    if layout.symbols:
+        times = np.busday_offset("2004-01-01", np.arange(DAYS)).astype("datetime64[s]").repeat(layout.symbols)
+        rows, key = len(times), {"Listing": np.tile([f"S{at}" for at in range(layout.symbols)], DAYS)}
     walk = 100 * np.exp(np.cumsum(rng.normal(0, 1e-4, rows + 1)))
     opens, closes, wick = walk[:-1], walk[1:], 1 + rng.uniform(0, 1e-4, rows)
     prices = [opens, np.maximum(opens, closes) * wick, np.minimum(opens, closes) / wick, closes]
     columns = [
         times.astype(np.int64) * 1000 if how == "ms" else pc.strftime(times, how) for how in layout.times.values()
     ]
-    columns += [price.round(layout.digits) for price in prices] + [rng.integers(1, 10_000, rows)]
+    columns += [*key.values()] + [price.round(layout.digits) for price in prices] + [rng.integers(1, 10_000, rows)]
     options = pyarrow.csv.WriteOptions(include_header=layout.header, delimiter=layout.separator, quoting_style="none")
-    pyarrow.csv.write_csv(pa.table(columns, [*layout.times, *VALUES]), path, options)
+    pyarrow.csv.write_csv(pa.table(columns, [*layout.times, *key, *VALUES]), path, options)
 
 
-def read_with_pandas(path: str, layout: Layout) -> pd.DataFrame:
-    frame = pd.read_csv(path, sep=layout.separator, names=[*layout.times, *VALUES], header=0 if layout.header else None)
+def read_with_pandas(path: str, layout: Layout) -> list[pd.DataFrame]:
+    names = [*layout.times, *["Listing"] * bool(layout.symbols), *VALUES]
+    frame = pd.read_csv(path, sep=layout.separator, names=names, header=0 if layout.header else None)
     stamps = frame["Date"] + " " + frame["Time"] if "Time" in frame else frame["Date"]
     how = " ".join(layout.times.values())
-    return frame[VALUES].set_index(pd.to_datetime(stamps, **{"unit" if how == "ms" else "format": how}))
+    bars = frame[VALUES].set_index(pd.to_datetime(stamps, **{"unit" if how == "ms" else "format": how}))
+    return [own for _, own in bars.groupby(frame["Listing"].array)] if layout.symbols else [bars]
 
 
 def measure(reader: str, path: str, name: str) -> dict[str, float]:
     start, cpu_start = time.perf_counter(), time.process_time()
-    frame = read_bars(path) if reader == "btprep" else read_with_pandas(path, LAYOUTS[name])
+    frames = read_bars(path, all_symbols=True).values() if reader == "btprep" else read_with_pandas(path, LAYOUTS[name])
     seconds, cpu = time.perf_counter() - start, time.process_time() - cpu_start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    digest = float(frame.sum().sum() + frame.index.as_unit("s").asi8.mean())
-    return {"seconds": seconds, "cpu": cpu, "memory": peak / frame.memory_usage().sum(), "digest": digest}
+    digest = float(sum(frame.sum().sum() + frame.index.as_unit("s").asi8.mean() for frame in frames))
+    size = sum(frame.memory_usage().sum() for frame in frames)
+    return {"seconds": seconds, "cpu": cpu, "memory": peak / size, "digest": digest}
 
 
 def in_new_process(*arguments: object) -> dict[str, float]:
@@ -95,12 +106,13 @@ def compare(name: str, rows: int, pairs: int) -> bool:
     cpu = statistics.median(mine["cpu"] / peer["cpu"] for mine, peer in runs)
     ratio, memory = statistics.median(ratios), max(run["memory"] for run in ours)
     seconds = [statistics.median(run["seconds"] for run in side) for side in (ours, theirs)]
+    peers_memory = max(run["memory"] for run in theirs)
     print(
         f"{name:17} {seconds[0]:5.2f} s, pandas {seconds[1]:5.2f} s: {ratio:.2f} ({min(ratios):.2f}-{max(ratios):.2f}) "
         f"times the time, {cpu:.2f} the CPU time. "
-        f"Peak memory {memory:.1f} frames, pandas {max(run['memory'] for run in theirs):.1f}"
+        f"Peak memory {memory:.1f} frames, pandas {peers_memory:.1f}"
     )
-    return ratio <= TIME_LIMIT and memory < MEMORY_LIMIT
+    return ratio <= TIME_LIMIT and memory < MEMORY_LIMIT and memory <= peers_memory
 
 
 def main() -> None:
@@ -116,7 +128,7 @@ def main() -> None:
         return
     passed = [compare(name, arguments.rows, arguments.pairs) for name in arguments.layouts]
     if not all(passed):
-        raise SystemExit(f"Past the limits of {TIME_LIMIT} times pandas's time and {MEMORY_LIMIT} frames of memory.")
+        raise SystemExit(f"Past {TIME_LIMIT} times pandas's time, {MEMORY_LIMIT} frames of memory or pandas's memory.")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import pandas as pd
 
-from btprep._runtime.files import FileKind, json_with, replacing
+from btprep._runtime.files import replacing
 from btprep._runtime.settings import Settings
 from btprep.config import Config, Table
 from btprep.data import ReadOptions, read_bars, synthetic
@@ -19,15 +19,14 @@ from btprep.data.io.reader import read_series
 from btprep.data.names import PRICES
 from btprep.data.splitting import read_cut, split, split_off_validation
 from btprep.errors import ConfigError, DataError, RunError
-from btprep.storage.folder import read_manifest, require_run
+from btprep.storage.folder import JOB, JOB_FILE, read_manifest, require_run
 from btprep.timers import timer
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
 
 FORMAT = 3
-JOB_FILE, LOGS = "job.json", "logs"
-JOB = FileKind("a run's job", json_with("files", "config"))
+LOGS = "logs"
 CHECKPOINT_SECONDS = 30
 # What bars mean, not how a file is laid out.
 FOR_ANY_FILE = "adjusted", "timezone", "times_at_end", "utc_days", "resample", "all_symbols"

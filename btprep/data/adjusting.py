@@ -6,13 +6,16 @@ they also have `dividend` and `split`, which hold the events that were applied a
 The functions that take an array module `xp` judge one bar from the bar before it, so a live step can call them too.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.names import EVENTS, PRICES, standard_names
+from btprep.data.names import EVENTS, PRICES, announced_names, bookkeeping_role, standard_names
+from btprep.data.spacing import instants
 from btprep.errors import DataError
+
+Arrays: TypeAlias = dict[str, np.ndarray]  # the columns of bars, which are quicker to work on than a DataFrame
 
 SAYS_HOW = frozenset({"adj_close", "contract", *EVENTS})  # any of these columns says how to adjust
 LARGEST_DIVIDEND = 0.2  # as a fraction of the price. A larger step in a vendor's factor must show in the prices.
@@ -50,22 +53,28 @@ def likely_split(last_close: Any, price: Any) -> Any:
 
 
 def likely_splits(bars: pd.DataFrame) -> pd.Series:
-    """Return the likely splits that are left in one instrument's prices, by the time of the first bar after each.
+    """Return the likely splits that are left in one instrument's prices, by the time of the first bar after each."""
+    rows, splits = find_splits(arrays_of(bars))
+    return pd.Series(splits, bars.index[rows], name="split")
+
+
+def find_splits(bars: Arrays) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows and the ratios of `likely_splits`.
 
     A step is none if the price comes back by the next close, is not unusual, or is in an adjusted close as well.
     """
-    opens, close = bars["open"].to_numpy(), bars["close"].to_numpy()
+    opens, close = bars["open"], bars["close"]
     steps = opens[1:] / close[:-1]
-    rows = np.flatnonzero((steps > 1.4) | (steps < 1 / 1.4)) + 1
+    if not len(rows := np.flatnonzero((steps > 1.4) | (steps < 1 / 1.4)) + 1):
+        return rows, np.zeros(0)
     splits, last = likely_split(close[rows - 1], opens[rows]), close[rows - 1]
     kept = shows_split(last, close[rows], splits) & shows_split(last, close[np.minimum(rows + 1, len(steps))], splits)
     kept &= ~shows_split(close[np.maximum(rows - 2, 0)], last, 1 / np.where(kept, splits, 1))  # the way back
-    if len(rows) and len(close) > 5:
+    if len(close) > 5:
         kept &= np.abs(np.log(steps[rows - 1])) > USUAL_MOVES * usual_move(close)
     if "adj_close" in bars:
-        adjusted = bars["adj_close"].to_numpy()
-        kept &= ~shows_split(adjusted[rows - 1], adjusted[rows], splits)
-    return pd.Series(splits[kept], bars.index[rows[kept]], name="split")
+        kept &= ~shows_split(bars["adj_close"][rows - 1], bars["adj_close"][rows], splits)
+    return rows[kept], splits[kept]
 
 
 def usual_move(close: np.ndarray) -> float:
@@ -76,48 +85,63 @@ def usual_move(close: np.ndarray) -> float:
 
 
 def adjust(bars: pd.DataFrame) -> pd.DataFrame:
-    """Return sorted bars adjusted as their columns say. Bars that have a `raw_close`, or do not say, are unchanged.
-
-    An adjusted close outranks columns of events. The volume is scaled so that the value traded stays the same.
-    A blank in either close takes the factor of the bar before, and a column of blanks says nothing.
-    """
-    if "raw_close" in bars and (blank := np.isnan(bars["raw_close"].to_numpy())).any():
-        carried = bars["close"] * (bars["raw_close"] / bars["close"]).ffill().bfill()
-        bars = bars.drop(columns="raw_close") if blank.all() else bars.fillna({"raw_close": carried})
-    if renamed := standard_names(bars.columns):
-        bars = bars.rename(columns=renamed)
-    if "raw_close" in bars or bars.empty or SAYS_HOW.isdisjoint(bars.columns):
+    """Return sorted bars adjusted as their columns say. Bars that have a `raw_close`, or do not say, are unchanged."""
+    if bars.empty or not any(map(bookkeeping_role, bars.columns)):
         return bars
-    opens, close = bars["open"].to_numpy(), bars["close"].to_numpy()
-    last = np.r_[np.nan, close[:-1]]
-    dividend, split = (np.nan_to_num(_column(bars, name)) for name in EVENTS)
-    split[1:] *= shows_split(last, opens, split)[1:]  # only history can show one on the first bar
-    vendor = pd.Series(_column(bars, "adj_close", np.nan) / close).ffill().bfill().to_numpy()
-    if np.isnan(vendor[-1]):
-        contract = pd.Series(_column(bars, "contract")).ffill()
-        ratios = restatement(np, last, opens, dividend, split, contract.diff().abs().to_numpy() > 0)
-        _refuse_whole_price(bars, ratios, last)
-        factors = np.r_[np.cumprod(ratios[:0:-1])[::-1], 1]
-    else:
-        factors = vendor / vendor[-1]
-        _refuse_whole_price(bars, restatement(np, last, opens, dividend, split), last)
-        dividend[1:] *= factors[1:] != factors[:-1]
-    events = {"dividend": dividend, "split": np.where(split == 1, 0, split)} if bars.columns.isin(EVENTS).any() else {}
-    return _scaled(bars, factors).assign(**events, raw_close=close)
+    if (after := adjust_arrays(before := arrays_of(bars), instants(bars.index))) is before:
+        return bars
+    adjusted = pd.DataFrame(after, bars.index)
+    adjusted.attrs = bars.attrs
+    return adjusted
 
 
-def leave_unadjusted(bars: pd.DataFrame) -> pd.DataFrame:
+def adjust_arrays(bars: Arrays, times: np.ndarray) -> Arrays:
+    """Do as `adjust` does. An adjusted close outranks columns of events, and the value traded stays the same.
+
+    A blank in an adjusted or a raw close takes the factor of the bar before, and a column of blanks says nothing.
+    """
+    opens, close = bars["open"], bars["close"]
+    if "raw_close" in bars and (blank := np.isnan(bars["raw_close"])).any():
+        bars = bars | {"raw_close": np.where(blank, close * _filled(bars["raw_close"] / close), bars["raw_close"])}
+        if blank.all():
+            del bars["raw_close"]
+    if renamed := standard_names(bars):
+        bars = {renamed.get(name, name): values for name, values in bars.items()}
+    if "raw_close" in bars or SAYS_HOW.isdisjoint(bars):
+        return bars
+    factors, events, last = _filled(bars.get("adj_close", np.nan) / close), {}, np.r_[np.nan, close[:-1]]
+    if np.isnan(factors[-1]) or not bars.keys().isdisjoint(EVENTS):
+        dividend, split = (np.nan_to_num(bars.get(name, 0 * close)) for name in EVENTS)
+        split[1:] *= shows_split(last, opens, split)[1:]  # only history can show one on the first bar
+        rolled = np.abs(np.diff(_filled(bars.get("contract", 0 * close)), prepend=np.nan)) > 0
+        ratios = restatement(np, last, opens, dividend, split, rolled)
+        _refuse_whole_price(ratios, times, dividend, last)
+        if np.isnan(factors[-1]):
+            factors = np.r_[np.cumprod(ratios[:0:-1])[::-1], 1]
+        else:
+            dividend[1:] *= factors[1:] != factors[:-1]
+        if not bars.keys().isdisjoint(EVENTS):
+            events = {"dividend": dividend, "split": np.where(split == 1, 0, split)}
+    return bars | _scaled(bars, factors / factors[-1]) | events | {"raw_close": close}
+
+
+def leave_unadjusted(bars: Arrays) -> Arrays:
     """Return the bars with a `raw_close` that equals their close, so that nothing adjusts them later."""
     if "raw_close" in bars:
-        return bars.fillna({"raw_close": bars["close"]})
-    return bars.rename(columns={name: f"announced_{name}" for name in EVENTS}).assign(raw_close=bars["close"])
+        return bars | {"raw_close": np.where(np.isnan(bars["raw_close"]), bars["close"], bars["raw_close"])}
+    return dict(zip(announced_names(bars, False), bars.values(), strict=True)) | {"raw_close": bars["close"].copy()}
+
+
+def arrays_of(bars: pd.DataFrame) -> Arrays:
+    return {name: column.to_numpy() for name, column in bars.items()}
 
 
 def as_traded(bars: pd.DataFrame) -> pd.DataFrame:
     """Undo `adjust`, to within rounding: return the traded prices and volumes, with no `raw_close`."""
     if "raw_close" not in bars:
         return bars
-    return _scaled(bars, bars["raw_close"] / bars["close"]).assign(close=bars["raw_close"]).drop(columns="raw_close")
+    traded = _scaled(bars, bars["raw_close"] / bars["close"]) | {"close": bars["raw_close"]}
+    return bars.assign(**traded).drop(columns="raw_close")
 
 
 def on_one_scale(earlier: pd.DataFrame, later: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -143,7 +167,7 @@ def on_one_scale(earlier: pd.DataFrame, later: pd.DataFrame) -> tuple[pd.DataFra
         if split > 0 and not shown and abs(ratio - 1) < LARGEST_DIVIDEND:
             later = later.assign(split=np.r_[0, later["split"].iloc[1:]])
     if abs((scale := ratio / _implied_ratio(before, after, "close")) - 1) > 1e-12:
-        earlier = _scaled(earlier, scale)
+        earlier = earlier.assign(**_scaled(earlier, scale))
     if vendor and abs((scale := ratio / _implied_ratio(before, after, "adj_close")) - 1) > 1e-12:
         earlier = earlier.assign(adj_close=earlier["adj_close"] * scale)
     return earlier, later
@@ -178,24 +202,26 @@ def _traded_open(bar: pd.Series) -> float:
 
 
 def _follows_adjusted_close(bars: pd.DataFrame) -> bool:
-    scale = _column(bars, "adj_close", np.nan) / bars["close"].to_numpy()
+    scale = (bars.get("adj_close", np.nan) / bars["close"]).to_numpy()
     return np.allclose(scale[~np.isnan(scale)], scale[-1], rtol=1e-9, atol=0) and not np.isnan(scale[[0, -1]]).any()
 
 
-def _column(bars: pd.DataFrame, name: str, absent: float = 0.0) -> np.ndarray:
-    return bars[name].to_numpy() if name in bars else np.full(len(bars), absent)
+def _filled(values: np.ndarray) -> np.ndarray:
+    """Fill each blank with the value before it, and those at the start with the first value."""
+    return pd.Series(values).ffill().bfill().to_numpy() if 0 < np.isnan(values).sum() < len(values) else values
 
 
-def _scaled(bars: pd.DataFrame, factors: Any) -> pd.DataFrame:
+def _scaled(bars: Arrays | pd.DataFrame, factors: Any) -> dict[str, Any]:
+    """Return the prices times the factors, and the volume divided by them."""
     prices = {name: bars[name] * factors for name in PRICES if name in bars}
-    return bars.assign(**prices, **{name: bars[name] / factors for name in ("volume",) if name in bars})
+    return prices | ({"volume": bars["volume"] / factors} if "volume" in bars else {})
 
 
-def _refuse_whole_price(bars: pd.DataFrame, ratios: np.ndarray, last: np.ndarray) -> None:
+def _refuse_whole_price(ratios: np.ndarray, times: np.ndarray, dividend: np.ndarray, last: np.ndarray) -> None:
     if (ratios <= 0).any():
         at = ratios.argmin()
         raise DataError(
-            f"The bar at {bars.index[at].isoformat()} has dividend {bars['dividend'].iloc[at]:g}, but the close before "
+            f"The bar at {pd.Timestamp(times[at]).isoformat()} has dividend {dividend[at]:g}, but the close before "
             f"it is only {last[at]:g}. A dividend is money for one unit, in the prices' currency. Mend it, or read the "
             "bars with adjusted=False (--no-adjusted)."
         )

@@ -82,11 +82,12 @@ def is_wild(price: Any, low: Any, high: Any) -> Any:
     return (price > high * _WILD) | (price < low / _WILD)
 
 
-def find_spikes(opens: np.ndarray, high: np.ndarray, low: np.ndarray, close: np.ndarray) -> np.ndarray:
+def find_spikes(bars: Mapping[str, np.ndarray]) -> np.ndarray:
     """Mark the sorted bars with a price far from the closes on both sides, alone or in a run of a few bars.
 
     A split or a crash does not come back. So a close at either end is never marked, as only more bars could tell.
     """
+    opens, high, low, close = (bars[name] for name in PRICES)
     spikes = np.zeros(len(close), bool)
     if len(close) < 3 or high.max() < _SPIKE * low.min():
         return spikes
@@ -100,9 +101,9 @@ def find_spikes(opens: np.ndarray, high: np.ndarray, low: np.ndarray, close: np.
     return spikes
 
 
-def furthest_price(bars: Any, row: int) -> str:
-    """Name the price in this row of a DataFrame that is furthest from the close before it."""
-    return max(PRICES[::-1], key=lambda name: abs(np.log(bars[name].iloc[row] / bars["close"].iloc[row - 1])))
+def furthest_price(bars: Mapping[str, np.ndarray], row: int) -> str:
+    """Name the price in this row that is furthest from the close before it."""
+    return max(PRICES[::-1], key=lambda name: abs(np.log(bars[name][row] / bars["close"][row - 1])))
 
 
 def look_mislabelled(outside: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:

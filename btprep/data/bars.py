@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from btprep.data.adjusting import adjust, on_one_scale
+from btprep.data.adjusting import adjust, arrays_of, on_one_scale
 from btprep.data.bar_rules import (
     COLUMNS,
     CONFIRMED,
@@ -35,13 +35,12 @@ def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
     if not _has_the_form(frame):
         return read_bars(frame)
     _check_times(frame.index)
-    columns = {name: frame[name].to_numpy() for name in frame.columns}
-    for judgement in judge(columns):
+    for judgement in judge(arrays_of(frame)):
         _require(frame, *judgement)
     _check_names(frame)
     bars = adjust(frame.set_axis(_standard_times(frame.index)))
-    if (spikes := find_spikes(*(bars[name].to_numpy() for name in COLUMNS[:4]))).any():
-        _require(frame, furthest_price(bars, spikes.argmax()), ~spikes, SPIKE_RULE)
+    if (spikes := find_spikes(columns := arrays_of(bars))).any():
+        _require(frame, furthest_price(columns, spikes.argmax()), ~spikes, SPIKE_RULE)
     return bars
 
 

@@ -1,44 +1,173 @@
-"""How much of a year some bars stand for, when the market is closed at night or at weekends."""
+"""When an instrument has bars, learnt from its times.
+
+That tells a hole in a feed from a closed market, and how much of a year some bars stand for.
+"""
+
+import datetime as dt
+import functools
+from collections import Counter
+from typing import Self
 
 import numpy as np
 import pandas as pd
+from dateutil.easter import easter
 
+from btprep._runtime.settings import Settings
 from btprep.data.spacing import bar_size, epoch_seconds
 
-MINUTE, DAY = 60, 86_400
-WEEK, YEAR = 7 * DAY, 365.25 * DAY
-MONDAY = 4 * DAY  # after the epoch
-WEEKEND = 5.25 * DAY, 6.5 * DAY  # into the week: a market with weekends is closed then, in any zone
-SHORTEST_BREAK = 1 / 8  # of a day. Less may be a lull.
+MINUTE, HOUR, DAY, WEEK = 60, 3_600, 86_400, 604_800
+YEAR = 365.25 * DAY
+MONDAY = 4 * DAY  # the first, in epoch seconds
+GAP = 1.5  # bars from one start to the next, beyond which at least one is left out
+USUALLY = 0.75  # of weeks, or of a day's bars
+CLOCKS_CHANGE = 3, 4, 9, 10, 11  # the months in which they do
+
+_MINUTES = WEEK // MINUTE
+_WEEKEND = (4 * DAY + 17 * HOUR) // MINUTE  # the earliest that one begins
+_MID_WEEKEND = 5.25 * DAY, 6.5 * DAY  # into the week: a market with weekends is closed then, in any zone
+_SHORTEST_BREAK = 3 * HOUR  # less may be a lull
+
+
+class TradingCalendar(Settings):
+    """The times of the week and the days of the year at which an instrument has bars. Runs hold it by these names."""
+
+    sessions: tuple[tuple[int, int], ...]
+    """Spans that had bars in most weeks, in minutes from the start of Monday."""
+    holidays: tuple[str, ...] = ()
+    """Rules for days that mostly had few bars or none, as `_names_of` spells them."""
+    usual_hole: int = 0
+    """The most bars that are routinely left out, as a thin market's are when nothing trades."""
+
+    @classmethod
+    def of(cls, times: np.ndarray, size: float) -> Self:
+        """Learn it from the rising start `times` of bars that last `size`, both in seconds."""
+        gaps, starts, ends = _runs(times, GAP * size, size)
+        calendar = cls(sessions=_sessions(starts, ends, _WEEKEND))
+        if len(gaps) and not calendar._always_open:
+            calendar = cls(sessions=calendar.sessions, holidays=calendar._holidays_in(starts, ends, size))
+        holes = calendar.missing(times[gaps], times[gaps + 1], size)
+        holes = holes[holes > 0]
+        if len(holes) < max(5, (ends[-1] - starts[0]) / WEEK):
+            return calendar
+        return calendar.model_copy(update={"usual_hole": int(np.percentile(holes, 99))})
+
+    def missing(self, before: np.ndarray, after: np.ndarray, size: float) -> np.ndarray:
+        """How many bars are missing between each bar that starts at `before` and the next, which starts at `after`.
+
+        In UTC, sessions move by an hour when local clocks change. So each gap is also read an hour earlier and later.
+        """
+        start, shifts = before + size, np.array([[0], [HOUR], [-HOUR]])
+        readings = self.open_between(start + shifts, after + shifts)
+        fits = np.minimum(*(self.open_between(x + shifts, x + shifts + size) for x in (before, after))) >= size / 2
+        lost = np.where(fits | ~fits.any(axis=0), readings, np.inf).min(axis=0)
+        for at in np.flatnonzero(lost >= size / 2) if not self._always_open else ():
+            lost[at] -= self._on_holidays(start[at], after[at])
+            if lost[at] <= HOUR and after[at] - start[at] > DAY and _date(start[at] // DAY).month in CLOCKS_CHANGE:
+                lost[at] = 0  # a weekend that gained an hour
+        counts = np.floor(lost / size + 0.5).astype(int)
+        return np.where(counts > self.usual_hole, counts, 0)
+
+    @property
+    def _always_open(self) -> bool:
+        return self.sessions == ((0, _MINUTES),)
+
+    def open_between(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+        """The seconds of sessions from each `start` to its `end`."""
+        so_far = _open_so_far(self.sessions)
+        weeks, seconds = np.divmod(np.array([start, end]) - MONDAY, WEEK)
+        within = np.interp(seconds, np.arange(_MINUTES + 1) * MINUTE, so_far)
+        return (weeks[1] - weeks[0]) * so_far[-1] + within[1] - within[0]
+
+    def _on_holidays(self, start: float, end: float) -> float:
+        """The seconds of sessions in a gap that fall on holidays."""
+        days = range(int(start // DAY), int(end // DAY) + 1) if self.holidays else ()
+        closed = np.array([day for day in days if not _names_of(day).isdisjoint(self.holidays)]) * DAY
+        return self.open_between(np.maximum(closed, start), np.minimum(closed + DAY, end)).sum()
+
+    def _holidays_in(self, starts: np.ndarray, ends: np.ndarray, size: float) -> tuple[str, ...]:
+        days = np.arange(np.ceil(starts[0] / DAY), ends[-1] // DAY).astype(int)
+        edges, covered = np.ravel([starts, ends], "F"), np.repeat(np.r_[0, np.cumsum(ends - starts)], 2)[1:-1]
+        found = np.interp(days * DAY + DAY, edges, covered) - np.interp(days * DAY, edges, covered)
+        due = self.open_between(days * DAY, days * DAY + DAY)
+        short = (found < USUALLY * due) & (due - found >= size / 2)
+        if not short.any():
+            return ()
+        closed, met = (Counter(x for day in days[some] for x in _names_of(day)) for some in (short, due >= size / 2))
+        return tuple(sorted(name for name, count in closed.items() if count > met[name] / 2))
 
 
 def years_spanned(times: pd.DatetimeIndex) -> float:
-    """The years from the first time to the last, or NaN if there are not two.
+    """Return the years from the first time to the last, or NaN if there are not two.
 
     Bars within the day are counted in the market's own time. So five sessions are a whole week, though they span only
     four days and a bit.
     """
-    seconds = epoch_seconds(times) - MONDAY
+    seconds = epoch_seconds(times)
     if not (span := seconds[-1] - seconds[0]):
         return np.nan
-    size = max(bar_size(pd.DataFrame(index=times)).total_seconds(), MINUTE)
-    if span < DAY or size >= DAY or DAY % size:
+    size = bar_size(pd.DataFrame(index=times)).total_seconds()
+    breaks, starts, ends = _runs(seconds, size + _SHORTEST_BREAK, size)
+    in_weekend = (np.searchsorted(_MID_WEEKEND, (seconds - MONDAY) % WEEK, "right") == 1).any()
+    never_closes = not len(breaks) and (in_weekend or span <= 4.5 * DAY)
+    if span < DAY or size >= DAY or never_closes or not (sessions := _sessions(starts, ends, 5 * DAY // MINUTE)):
         return span / YEAR
-    open_slots = _weekly_hours(seconds, int(size))
-    open_so_far, edges = np.r_[0, np.cumsum(open_slots)], size * np.arange(len(open_slots) + 1)
-    weeks, within = np.divmod(seconds[[0, -1]], WEEK)
-    first, last = weeks + np.interp(within, edges, open_so_far / open_so_far[-1])
-    return (last - first) * WEEK / YEAR
+    weeks = TradingCalendar(sessions=sessions).open_between(seconds[0], seconds[-1]) / _open_so_far(sessions)[-1]
+    return float(weeks * WEEK or span) / YEAR
 
 
-def _weekly_hours(seconds: np.ndarray, size: int) -> np.ndarray:
-    """Whether the market is open in each slot of the week. Slots that the times never reach are like their others."""
-    slots, count = (seconds // size).astype(int), WEEK // size
-    seen = np.bincount(slots % count, minlength=count) > 0
-    starts = size * np.arange(count)
-    reached = (np.arange(count) - slots[0]) % count <= slots[-1] - slots[0]
-    daily = seen.reshape(7, -1).any(axis=0)
-    has_weekends = not seen[(starts >= WEEKEND[0]) & (starts < WEEKEND[1])].any() and (
-        daily.mean() < 1 - SHORTEST_BREAK or seconds[-1] - seconds[0] > 4.5 * DAY
-    )
-    return np.where(reached, seen, np.tile(daily, 7) & ~(has_weekends & (starts >= 5 * DAY)))
+def _runs(times: np.ndarray, longest_step: float, size: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the rows that a longer step follows, and the starts and ends of the unbroken runs of bars."""
+    (gaps,) = np.nonzero(np.diff(times) > longest_step)
+    return gaps, times[np.r_[0, gaps + 1]], times[np.r_[gaps, -1]] + size
+
+
+def _sessions(starts: np.ndarray, ends: np.ndarray, weekend: int) -> tuple[tuple[int, int], ...]:
+    """The spans of the week that these unbroken runs of bars usually cover.
+
+    With under a week of bars, an unseen weekday is like the others, and what is unseen from the minute `weekend` on is
+    closed.
+    """
+    covered, passed = _visits(starts, ends), _visits(starts[:1], ends[-1:])
+    by_day = [np.tile(x.reshape(7, -1).sum(axis=0), 7) for x in (covered, passed)]
+    likely = ((by_day[0] > 0) | (by_day[1] == 0)) & (np.arange(_MINUTES) < weekend)
+    usual = np.where(passed > 0, covered >= USUALLY * passed, likely)
+    edges = np.flatnonzero(np.diff(np.r_[False, usual, False])).tolist()
+    return tuple(zip(edges[::2], edges[1::2], strict=True))
+
+
+def _visits(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """How often each minute of the week lies within these spans."""
+
+    def since_the_epoch(minutes: np.ndarray) -> np.ndarray:
+        weeks, rest = np.divmod(minutes.astype(np.int64), _MINUTES)
+        return weeks.sum() + len(rest) - np.cumsum(np.bincount(rest, minlength=_MINUTES))
+
+    return since_the_epoch(np.ceil((ends - MONDAY) / MINUTE)) - since_the_epoch((starts - MONDAY) // MINUTE)
+
+
+@functools.lru_cache(maxsize=64)
+def _open_so_far(sessions: tuple[tuple[int, int], ...]) -> np.ndarray:
+    """The seconds of sessions from the start of the week to each of its minutes."""
+    seconds = np.zeros(_MINUTES + 1)
+    for start, end in sessions:
+        seconds[start + 1 : end + 1] = MINUTE
+    return np.cumsum(seconds)
+
+
+@functools.lru_cache(maxsize=16_384)
+def _names_of(day: int) -> frozenset[str]:
+    """The rules by which a holiday could fall on this day since the epoch."""
+    date = _date(day)
+    weekday, one = date.weekday(), dt.timedelta(1)
+    kept_for = {0: [date, date - one], 4: [date, date + one]}.get(weekday, [date])  # a weekend's is moved
+    names = {f"day {x.day} of month {x.month}" for x in kept_for}
+    names.add(f"weekday {weekday} number {(date.day + 6) // 7} of month {date.month}")
+    if (date + 7 * one).month != date.month:
+        names.add(f"last weekday {weekday} of month {date.month}")
+    if -3 <= (offset := (date - easter(date.year)).days) <= 60:
+        names.add(f"easter {offset:+}")
+    return frozenset(names)
+
+
+def _date(day: float) -> dt.date:
+    return dt.date(1970, 1, 1) + dt.timedelta(int(day))

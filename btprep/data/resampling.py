@@ -5,7 +5,7 @@ import pandas as pd
 
 from btprep.data.io.options import ReadOptions, ReadReport, find_length, find_zone
 from btprep.data.names import bookkeeping_role, names_a_total
-from btprep.data.spacing import bar_size, in_words, instants
+from btprep.data.spacing import bar_size, in_words
 from btprep.errors import DataError
 
 _MONDAY = pd.Timestamp("1970-01-05")
@@ -44,14 +44,13 @@ def resample(rows: pd.DataFrame, ticks: bool, options: ReadOptions, report: Read
     return bars
 
 
-def look_like_ticks(prices: pd.Series) -> bool:
+def look_like_ticks(times: np.ndarray, prices: np.ndarray) -> bool:
     """Whether lone prices are single trades or quotes: within the day, they share times or come at no fixed step."""
-    some = prices.iloc[:10_000]
-    steps = np.abs(np.diff(instants(some.index))).astype(np.int64)
+    steps = np.abs(np.diff(times[:10_000])).astype(np.int64)
     apart = steps[steps > 0]
     if not len(apart) or np.median(apart) >= _HOUR / pd.Timedelta(1, "us"):
         return False
-    shared = np.count_nonzero((steps == 0) & (np.diff(some) != 0))
+    shared = np.count_nonzero((steps == 0) & (np.diff(prices[:10_000]) != 0))
     short, usual, long = np.quantile(apart, [0.25, 0.5, 0.75])
     # Bars with gaps are still on a grid of whole minutes, or of their usual step.
     scattered = len(apart) >= 8 and long > 2 * short and np.gcd.reduce(apart) < min(usual / 5, 60e6)

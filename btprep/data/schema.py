@@ -9,7 +9,7 @@ import pandas as pd
 
 from btprep._runtime.settings import Settings
 from btprep.data.bars import absent_columns
-from btprep.data.holes import HOUR, TradingCalendar
+from btprep.data.calendar import HOUR, TradingCalendar
 from btprep.data.instruments import FEWEST_TO_JUDGE, is_lone
 from btprep.data.names import BOOKKEEPING
 from btprep.data.spacing import bar_size, epoch_seconds, in_words

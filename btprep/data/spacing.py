@@ -33,8 +33,9 @@ def bar_size(bars: pd.DataFrame) -> pd.Timedelta:
 
 def are_days(times: np.ndarray | pd.DatetimeIndex) -> bool:
     """Return whether these are the times of bars of a day or more: most lie whole days apart, to within an hour."""
-    some = np.unique(instants(times[:1000]) if isinstance(times, pd.DatetimeIndex) else times[:1000])
-    hours = np.diff(some[~np.isnat(some)]) / np.timedelta64(1, "h")
+    some = instants(times[:1000]) if isinstance(times, pd.DatetimeIndex) else times[:1000]
+    hours = np.diff(np.sort(some)) / np.timedelta64(1, "h")
+    hours = hours[hours > 0]
     return bool(np.count_nonzero((hours >= 23) & ((hours + 1) % 24 <= 2)) > len(hours) * 0.6)
 
 

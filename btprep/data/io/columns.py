@@ -12,7 +12,7 @@ from btprep.data.io.format import Columns
 from btprep.data.io.inference import MAX_CANDIDATES, fit_prices, fit_volume, tracks
 from btprep.data.io.keys import find_key
 from btprep.data.io.options import NUMBER_ROLES, ReadOptions, option
-from btprep.data.io.table import WORDED, Table, encoding_hint, is_blank, is_number, to_numbers
+from btprep.data.io.table import WORDED, Table, encoding_hint, is_blank, is_number, lacks_text, to_numbers
 from btprep.data.io.times import (
     find_date_order,
     is_clock,
@@ -340,7 +340,7 @@ class ColumnFinder:
         """Return the table's cells, without the rows that have no date or no number, as a footer has."""
         cells = self.table.cells(numeric, decimal)
         numbered = [np.isfinite(to_numbers(cells[at], decimal)) for at in self.data[:8] if at in numeric]
-        kept = np.any(numbered, axis=0) & cells[self.times.date[0]].notna() & (cells[self.times.date[0]] != "")
+        kept = np.any(numbered, axis=0) & ~lacks_text(cells[self.times.date[0]])
         return cells if kept.all() else cells[kept]
 
     def _one_series(self, columns: Columns, numeric: tuple[int, ...], positions: list[int]) -> pd.DataFrame:

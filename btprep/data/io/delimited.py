@@ -3,7 +3,9 @@
 import contextlib
 import csv
 import re
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
@@ -19,6 +21,7 @@ from btprep.errors import DataError, quoted
 
 MAX_LINE = 2**17
 BLOCK = 2**20  # characters, or more for long lines. The layout and the sample come from the first block.
+_THREADS = 3
 _LONGEST_NOTE = 100  # lines of one quoted cell that a block is never cut within
 
 Opener = Callable[[], contextlib.AbstractContextManager[IO[str]]]
@@ -65,35 +68,44 @@ class TextTable(Table):
                 yield line, self._fitted(line, split_line(text, self.layout.separator))
 
     def _read(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
-        columns: dict[int, Any] = {at: bytearray() if at in numbers else [] for at in range(len(self.names))}
-        lines = bytearray()  # these grow in place, where joining arrays would need the room twice
-        for block in self._body():
+        # Short text, such as a date or a symbol, takes few values, so it is held as categories.
+        texts = set(range(len(self.names))) - set(numbers)
+        short = {at for at in texts if all(len(row[at]) <= 12 for row in self.sample.values())}
+
+        def parse(block: Block) -> list:
             refuse_mostly_empty(len(block.lines) * len(self.names), len(block.data), self.at(block.lines[0]))
-            found, parsed = self._parse_even(block, numbers, decimal) or self._parse_uneven(block)
-            lines += found.astype(np.int32).data
-            for at, cells in zip(columns, parsed, strict=False):
-                columns[at] += parse_numbers(cells, decimal).data if at in numbers else cells.chunks
-        whole = {
-            at: np.frombuffer(x) if at in numbers else pd.array(pa.chunked_array(x), "str") for at, x in columns.items()
-        }
-        return pd.DataFrame(whole, pd.Index(np.frombuffer(lines, np.int32), copy=False), copy=False)
+            lines, cells = self._parse_even(block, texts, decimal) or self._parse_uneven(block)
+            cells = [x.dictionary_encode() if at in short else x for at, x in enumerate(cells[: len(self.names)])]
+            cells = [x.chunks if at in texts else parse_numbers(x, decimal).data for at, x in enumerate(cells)]
+            return [*cells, lines.astype(np.int32).data]
+
+        # Numbers grow in place, where joining arrays would need the room twice.
+        columns: list[Any] = [[] if at in texts else bytearray() for at in range(len(self.names) + 1)]
+        for parsed in _in_threads(parse, self._body()):
+            for column, more in zip(columns, parsed, strict=True):
+                column += more
+        lines = pd.Index(np.frombuffer(columns.pop(), np.int32), copy=False)
+        arrays = [
+            pa.chunked_array(x).to_pandas().array if at in texts else np.frombuffer(x) for at, x in enumerate(columns)
+        ]
+        return pd.DataFrame(dict(enumerate(arrays)), lines, copy=False)
 
     def _body(self) -> Iterator[Block]:
         first = self.layout.first_line
         return (block.since(first) for block in self._blocks() if block.lines[-1] >= first)
 
-    def _parse_even(self, block: Block, numbers: Collection[int], decimal: str) -> tuple[np.ndarray, list] | None:
+    def _parse_even(self, block: Block, texts: Collection[int], decimal: str) -> tuple[np.ndarray, list] | None:
         """Parse a block with Arrow, if each of its rows is one line with the same number of cells."""
         data, separator = block.data, self.layout.separator
         if b'"' in data and (data.count(b'"') % 2 or f'{separator} "'.encode() in data):  # Arrow skips no spaces
             return None
-        texts = {f"f{at}": pa.large_string() for at in range(len(self.names)) if at not in numbers}
+        types = {f"f{at}": pa.large_string() for at in texts}
         with contextlib.suppress(pa.ArrowInvalid):
-            table = pyarrow.csv.read_csv(  # a column of `numbers` stays text if any of its cells is not a plain one
+            table = pyarrow.csv.read_csv(  # any other column stays text too if a cell of it is no plain number
                 pa.py_buffer(data),
                 pyarrow.csv.ReadOptions(autogenerate_column_names=True, use_threads=False, block_size=len(data) + 1),
                 pyarrow.csv.ParseOptions(delimiter=separator),
-                pyarrow.csv.ConvertOptions(column_types=texts, null_values=BLANKS, decimal_point=decimal),
+                pyarrow.csv.ConvertOptions(column_types=types, null_values=BLANKS, decimal_point=decimal),
             )
             lines = np.arange(len(block.lines)) + block.lines[0] if isinstance(block.lines, range) else block.lines
             if len(table) != len(lines):
@@ -119,9 +131,8 @@ class TextTable(Table):
                 rows[block.lines[start]], start = self._fitted(block.lines[start], row), reader.line_num
         if start < len(block.lines):
             raise DataError(f"{self.at(block.lines[start])} opens a quote and never closes it. Close it.")
-        return np.array(list(rows)), [
-            pa.chunked_array([x], pa.large_string()) for x in zip(*rows.values(), strict=True)
-        ]
+        columns = [pa.chunked_array([cells], pa.large_string()) for cells in zip(*rows.values(), strict=True)]
+        return np.array(list(rows)), columns
 
     def _is_bar(self, row: list[str]) -> bool:
         return date_position(row, self._date_format) is not None
@@ -136,6 +147,17 @@ class TextTable(Table):
                 f"if it holds {separator!r}. If the wrong line was taken for the header, set header_line."
             )
         return row if len(row) == width else (row + [""] * width)[:width]
+
+
+def _in_threads(function: Callable[[Block], Any], blocks: Iterable[Block]) -> Iterator[Any]:
+    """Map the blocks in order, with only a few read ahead."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        waiting = deque[Future]()
+        for block in blocks:
+            waiting.append(pool.submit(function, block))
+            if len(waiting) > _THREADS:
+                yield waiting.popleft().result()
+        yield from (each.result() for each in waiting)
 
 
 def _blocks(text: Opener, origin: str) -> Iterator[Block]:

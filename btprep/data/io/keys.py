@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 _MOST_COLUMNS = 3
+_SAMPLE_ROWS = 5_000
 _SIDES = frozenset({"buy", "sell", "bid", "ask", "true", "false"})  # of trades, which may share a time
 
 
@@ -19,13 +20,13 @@ def find_key(
     """
     key, codes = list(named), np.zeros(len(cells), np.int64)
     for at in (*times, *named):
-        codes = _refined(codes, cells[at])
+        codes, _ = _refined(codes, cells[at])
     at_once = np.bincount(codes).max(initial=0)
     first = left = _conflicts(codes, cells)
     while left and len(key) < _MOST_COLUMNS:
         tried = []
         for at in [at for at in texts + others * (left >= len(cells) / 4) if at not in key]:
-            values, finer = cells[at].unique(), _refined(codes, cells[at])
+            finer, values = _refined(codes, cells[at])
             remaining = _conflicts(finer, cells)
             if at in texts:
                 is_key = len(values) <= max(len(cells) / 2, 2 * at_once) and not _are_sides(values)
@@ -42,20 +43,23 @@ def find_key(
     return sorted(key if left <= first / 10 else named)
 
 
-def _refined(codes: np.ndarray, column: pd.Series) -> np.ndarray:
-    """Number the rows from 0, so that two have one number only if they have the same code and the same cell."""
-    own, values = column.factorize(use_na_sentinel=False)
-    return pd.factorize(codes * len(values) + own)[0] if codes.any() else own
+def _refined(codes: np.ndarray, column: pd.Series) -> tuple[np.ndarray, pd.Index]:
+    """Number the rows, alike only where both the codes and the cells are, and return the distinct cells too."""
+    coded = column.dtype == "category"
+    own, values = (column.array.codes, column.cat.categories) if coded else column.factorize(use_na_sentinel=False)
+    codes = codes * len(values) + own
+    return codes if codes.max(initial=0) < 4 * len(codes) else pd.factorize(codes)[0], values
 
 
 def _conflicts(codes: np.ndarray, cells: pd.DataFrame) -> int:
     """Count the rows that have the code of an earlier row, and are no exact repeats."""
-    if codes.max(initial=-1) + 1 == len(codes):
+    counts = np.bincount(codes)
+    if not len(repeated := np.flatnonzero(counts > 1)):
         return 0
-    repeated = np.flatnonzero(np.bincount(codes)[codes] > 1)
-    some = repeated[np.isin(codes[repeated], codes[repeated[:100]])]  # a sample of codes, each with all its rows
-    count, distinct = len(np.unique(codes[some])), len(cells.iloc[some].drop_duplicates())
-    return round((len(codes) - codes.max() - 1) * (distinct - count) / (len(some) - count))
+    sample = repeated[:: int(counts[repeated].sum()) // _SAMPLE_ROWS + 1]
+    some = cells[np.isin(codes, sample, kind="table")]
+    conflicting = (len(some.drop_duplicates()) - len(sample)) / (len(some) - len(sample))
+    return round((len(codes) - np.count_nonzero(counts)) * conflicting)
 
 
 def _are_sides(values: Sequence[object]) -> bool:

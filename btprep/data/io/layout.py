@@ -59,6 +59,8 @@ def split_line(line: str, separator: str) -> list[str]:
 
 def date_position(row: list[str], date_format: str = "auto") -> int | None:
     """Where the date is, if the row looks like a bar: it has a date, and a number beside."""
+    if len(row) < 2:
+        return None
     stamps = [at for at, cell in enumerate(row) if not 50 < at < len(row) - 5 and is_stamp(cell, date_format)]
     date = min(stamps, key=lambda at: is_number(row[at]), default=None)
     if date is None or is_number(row[date]):

@@ -1,6 +1,7 @@
 """Converts a table's cells, as its format says, to each symbol's times and numbers, and drops titles and footers."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ from btprep.data.bar_rules import COLUMNS
 from btprep.data.io.format import Columns, Format
 from btprep.data.io.layout import refuse_foreign_bar
 from btprep.data.io.options import ReadOptions, ReadReport, option
-from btprep.data.io.table import WORDED, Table, is_blank, to_numbers
+from btprep.data.io.table import WORDED, Table, is_blank, lacks_text, to_numbers
 from btprep.data.io.times import Times, as_labels, read_times
 from btprep.data.names import COLUMNS_OF_MIDPOINTS, EVENTS, PRICES, bookkeeping_role, price_role
 from btprep.errors import DataError, counted, quoted
@@ -34,7 +35,8 @@ class Rows:
 
     def keep(self, rows: np.ndarray | slice) -> "Rows":
         self.lines, self.times = self.lines[rows], self.times[rows]
-        self.values.update({name: values[rows] for name, values in self.values.items()})
+        for name, values in self.values.items():
+            self.values[name] = values[rows]
         return self
 
     def cell(self, row: int, name: str) -> str:
@@ -49,6 +51,14 @@ class Rows:
 
 def parse(table: Table, format: Format, options: ReadOptions, report: ReadReport) -> list[Rows]:
     """Convert a table into each symbol's rows, with no guess. The table then lets go of its cells."""
+    found = _parse_groups(table, format, options, report)
+    return [own for rows, symbols in found for own in ([rows] if symbols is None else _by_symbol(rows, symbols))]
+
+
+def _parse_groups(
+    table: Table, format: Format, options: ReadOptions, report: ReadReport
+) -> list[tuple[Rows, pd.Categorical | None]]:
+    """Return the rows of each group of columns, and the symbol of each row if there is a key."""
     decimal, found, times = format.decimal or ".", [], {}
     cells = _without_empty_rows(table.take_cells(format.numeric, decimal), next(iter(format.groups.values())).date[0])
     if cells.empty:
@@ -65,7 +75,7 @@ def parse(table: Table, format: Format, options: ReadOptions, report: ReadReport
         notes = _find_notes(rows, report)
         bars = ~notes if notes.any() else slice(None)
         _mend_blanks(rows.keep(bars), report)
-        found += _by_symbol(rows, _symbols(cells, columns.key)[bars]) if columns.key else [rows]
+        found.append((rows, _symbols(cells, columns.key)[bars] if columns.key else None))
     return found
 
 
@@ -94,9 +104,7 @@ def _mend_blanks(rows: Rows, report: ReadReport) -> None:
 
 
 def _without_empty_rows(cells: pd.DataFrame, date: int) -> pd.DataFrame:
-    dates = cells[date]
-    undated = ~(dates >= "!") if dates.dtype == "str" else dates.isna()  # empty, or begun with a space
-    if not undated.any():
+    if not (undated := lacks_text(cells[date])).any():
         return cells
     empty = cells[undated].apply(lambda column: column.astype("str").fillna("").str.strip() == "").all(axis=1)
     return cells.drop(empty.index[empty])
@@ -153,13 +161,18 @@ def _symbols(cells: pd.DataFrame, key: tuple[int, ...]) -> pd.Categorical:
 
 
 def _by_symbol(rows: Rows, symbols: pd.Categorical) -> list[Rows]:
-    named = [symbol for symbol in symbols.unique() if symbol]
+    codes = pd.unique(symbols.codes)  # in the order of their first rows
+    named = {name: code for name, code in zip(symbols.categories[codes].tolist(), codes, strict=True) if name}
     if len(named) <= 1:
         return [dataclasses.replace(rows, symbol="".join(named))]
-    groups = pd.Series(symbols).groupby(symbols, observed=True).indices
-    if "" in groups:
+    if len(named) < len(codes):
         raise DataError(
-            f"{rows.table.at(rows.lines[groups[''][0]])} has no symbol, and the file has several. "
+            f"{rows.table.at(rows.lines[symbols == ''][0])} has no symbol, and the file has several. "
             f"Fill it in or, if that column holds no symbols, set {option('columns', {'symbol': ''})}."
         )
-    return [dataclasses.replace(rows, symbol=name, values=dict(rows.values)).keep(groups[name]) for name in named]
+    order, ends = np.argsort(symbols.codes, kind="stable"), np.cumsum(counts := np.bincount(symbols.codes))
+    with ThreadPoolExecutor(2) as pool:  # gathering mostly waits for memory
+        values = dict(pool.map(lambda name: (name, rows.values.pop(name).take(order)), list(rows.values)))
+    rows.keep(order)
+    own = {name: slice(ends[code] - counts[code], ends[code]) for name, code in named.items()}
+    return [dataclasses.replace(rows, symbol=name, values=dict(values)).keep(own[name]) for name in named]

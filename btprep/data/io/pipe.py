@@ -164,8 +164,11 @@ def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], 
 
 def _bars(symbol: str, part: Part, options: ReadOptions) -> Iterator[Line]:
     """Yield the bars as they were traded, with only the columns that the input has and no stand-ins for the rest."""
-    names, rows = announced_names(part.given, options.adjusted), part.bars[part.given].to_numpy().tolist()
-    for number, time, values in zip(part.lines.tolist(), part.bars.index, rows, strict=True):
+    names, rows = (
+        announced_names(part.given, options.adjusted),
+        np.transpose([part.values[x] for x in part.given]).tolist(),
+    )
+    for number, time, values in zip(part.lines.tolist(), part.index, rows, strict=True):
         yield Line(number, symbol, time, dict(zip(names, values, strict=True)))
 
 

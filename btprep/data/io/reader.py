@@ -98,7 +98,7 @@ def read_series(
 
 def _are_days(parts: list[Rows]) -> bool | None:
     """Return whether one symbol's rows are bars of a day or more, or None if there is only one."""
-    times = np.concatenate([rows.times.wall[:1000] for rows in parts])
+    times = np.concatenate([rows.times.wall[:100] for rows in parts])
     return are_days(times) if len(times) > 1 else None
 
 

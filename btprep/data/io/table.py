@@ -135,6 +135,13 @@ def is_blank(cell: str) -> bool:
     return cell.strip() in BLANKS
 
 
+def lacks_text(column: pd.Series) -> np.ndarray:
+    """Mark the cells that are missing, or text with nothing but spaces."""
+    if column.dtype == "category":
+        return lacks_text(column.cat.categories.to_series())[column.array.codes]
+    return ((column.str.isspace() | ~(column > "")) if column.dtype == "str" else column.isna()).to_numpy()
+
+
 def is_number(cell: str) -> bool:
     return bool(decimal_marks(cell))
 
@@ -208,6 +215,8 @@ def _plain(column: pd.Series) -> pd.Series:
     column = column.reset_index(drop=True)
     if isinstance(column.dtype, pd.PeriodDtype):
         return column.dt.start_time
+    if column.dtype == "category":
+        return pd.Series(np.asarray(column))
     is_float = pd.api.types.is_bool_dtype(column) or pd.api.types.is_float_dtype(column)
     return column.astype("float64") if is_float else column
 

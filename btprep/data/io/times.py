@@ -4,6 +4,7 @@ Years of bars have few distinct dates and times of day, so each spelling is read
 """
 
 import datetime as dt
+import functools
 import re
 import unicodedata
 from dataclasses import dataclass
@@ -73,13 +74,14 @@ class Times:
 
     wall: np.ndarray
     """As a clock in the row's own zone showed them, or NaT."""
-    zones: pd.Categorical
-    """The name of each row's zone, empty if it has none."""
+    zones: np.ndarray
+    names: list[str]
+    """The name of each of the `zones`, empty for none."""
     home: dt.tzinfo | None = None
     """The zone of a DataFrame's times, which are held here in UTC."""
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Times":
-        return Times(self.wall[rows], self.zones[rows], self.home)
+        return Times(self.wall[rows], self.zones[rows], self.names, self.home)
 
 
 def read_times(cells: pd.DataFrame, columns: Columns, decimal: str, order: str, date_format: str) -> Times:
@@ -97,14 +99,11 @@ def read_times(cells: pd.DataFrame, columns: Columns, decimal: str, order: str, 
         times = _from_numbers(values * 100 if len(columns.date) == 4 else values, date_format)
     else:
         days, stamped = _split_stamps(dates)
-        since_midnight, zones = _read_clocks(stamped)
-        since_midnight += _read_days(days.categories, order)[days.codes].view(since_midnight.dtype)
-        times = Times(since_midnight.view(NAT.dtype), zones)
+        times = _at_clocks(_read_days(days.categories, order)[days.codes], stamped)
     if clocks is None:
         return times
-    since_midnight, zones = _read_clocks(as_labels(clocks), apart=True)
-    midnight = times.wall.astype("datetime64[D]")
-    return Times(midnight + since_midnight, zones if any(zones.categories) else times.zones)
+    found = _at_clocks(times.wall.astype("datetime64[D]").astype(NAT.dtype), as_labels(clocks), apart=True)
+    return found if any(found.names) else Times(found.wall, times.zones, times.names)
 
 
 def to_utc(wall: np.ndarray, zone: dt.tzinfo, name: str, early: bool) -> np.ndarray:
@@ -124,6 +123,8 @@ def to_utc(wall: np.ndarray, zone: dt.tzinfo, name: str, early: bool) -> np.ndar
 
 def as_labels(column: pd.Series) -> pd.Categorical:
     """Cells that take few values, such as symbols, as categories of text."""
+    if column.dtype == "category":
+        return as_labels(column.cat.categories.to_series())[column.array.codes]
     if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all():
         column = column.map("{:.0f}".format, na_action="ignore")
     return _coded(_tidy(as_text(column))).to_pandas().array
@@ -207,6 +208,7 @@ def is_stamp(cell: str, date_format: str = "auto") -> bool:
     return is_written_date(cell) or ("%" in date_format and _fits(cell, date_format))
 
 
+@functools.lru_cache(maxsize=4096)
 def is_written_date(cell: str) -> bool:
     match = re.match(STAMP, unicodedata.normalize("NFKC", cell[:80]))
     return bool(match and any(read_day(match["day"], order) for order in ORDERS) and read_clock(match["clock"] or ""))
@@ -247,6 +249,8 @@ def _fits(cell: str, date_format: str) -> bool:
 
 def _split_stamps(stamps: pd.Series) -> list[pd.Categorical]:
     """Split text into dates and times of day, each as categories in the order of their first rows."""
+    if stamps.dtype == "category":
+        return [part[stamps.array.codes] for part in _split_stamps(stamps.cat.categories.to_series())]
     text = as_text(stamps)
     pieces = (text[start : start + _AT_ONCE] for start in range(0, len(text), _AT_ONCE))
     coded = [list(map(_coded, _split_by_place(piece) or _split_by_pattern(piece))) for piece in pieces]
@@ -284,7 +288,7 @@ def _coded(text: pa.ChunkedArray) -> pa.DictionaryArray:
 
 
 def _in_zone(wall: np.ndarray, zone: str = "", home: dt.tzinfo | None = None) -> Times:
-    return Times(wall, pd.Categorical.from_codes(np.zeros(len(wall), np.int8), [zone], validate=False), home)
+    return Times(wall, np.zeros(len(wall), np.int8), [zone], home)
 
 
 def _from_datetimes(column: pd.Series) -> Times:
@@ -351,8 +355,7 @@ def _from_digits(values: np.ndarray) -> np.ndarray:
     day_codes, days = pd.factorize(values // 10**6, use_na_sentinel=False)
     clock_codes, clocks = pd.factorize(values % 10**6, use_na_sentinel=False)
     midnight = np.array([read_day(f"{day:.0f}", "ymd") for day in days], "datetime64[us]")
-    since, _ = _read_clocks(pd.Categorical([f"{clock:06.0f}" for clock in clocks]))
-    return midnight[day_codes] + since[clock_codes]
+    return _at_clocks(midnight[day_codes], pd.Categorical([f"{clock:06.0f}" for clock in clocks])[clock_codes]).wall
 
 
 def _read_days(spellings: pd.Index, order: str, latest: int = LAST_SHORT_YEAR) -> np.ndarray:
@@ -415,13 +418,14 @@ def _runs_one_way(dates: np.ndarray) -> bool:
     return bool((steps >= 0).all() or (steps <= 0).all())
 
 
-def _read_clocks(text: pd.Categorical, apart: bool = False) -> tuple[np.ndarray, pd.Categorical]:
-    """The time since midnight and the zone. In a column apart, a blank is not midnight unless all are blank."""
+def _at_clocks(days: np.ndarray, text: pd.Categorical, apart: bool = False) -> Times:
+    """Add times of day to the `days`, in place. In a column apart, a blank is not midnight unless all are blank."""
     codes, spellings = text.codes, text.categories.tolist()
     if apart:  # spreadsheets turn 000500 into 500
         longest = max((len(clock) for clock in spellings if clock.isdigit()), default=0)
         spellings = [clock.zfill(longest + longest % 2) if clock.isdigit() else clock for clock in spellings]
     clocks = [read_clock(clock) if clock or not apart or len(spellings) == 1 else None for clock in spellings]
-    since_midnight = np.array([clock and clock[0] for clock in clocks], "timedelta64[us]")
+    if clocks != [(0, "")]:
+        days += np.array([clock and clock[0] for clock in clocks], "timedelta64[us]")[codes]
     zones = pd.Categorical([clock[1] if clock else "" for clock in clocks])
-    return since_midnight[codes], zones[codes]
+    return Times(days, zones.codes[codes], zones.categories.tolist())

@@ -2,16 +2,18 @@
 
 import datetime as dt
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
+from pandas.api.internals import create_dataframe_from_blocks
 
 from btprep.data import bar_rules
 from btprep.data.bar_rules import COLUMNS, Judgement
 from btprep.data.io.options import ReadOptions, ReadReport, find_zone, option
 from btprep.data.io.parse import Rows
-from btprep.data.io.table import Table, is_number
+from btprep.data.io.table import is_number
 from btprep.data.io.times import read_zone, to_utc
 from btprep.data.names import BOOKKEEPING, EVENTS, PRICES, bookkeeping_role
 from btprep.errors import DataError, counted, listed
@@ -20,14 +22,41 @@ _RELABEL = f"The columns may be mislabelled: say which is which, as with {option
 _AT_ONCE = 2**15
 
 
-class Part(NamedTuple):
-    """One symbol's sound bars from one table, with the line of each."""
+@dataclass
+class Part:
+    """Sound bars of one instrument, with the table and the line that each came from."""
 
-    bars: pd.DataFrame
+    times: np.ndarray
+    """In UTC if there is a `zone`, which is the one that they were written in."""
+    values: dict[str, np.ndarray]
+    tables: np.ndarray
     lines: np.ndarray
-    table: Table
-    given: list[str]  # the columns that the table itself had
-    zone: dt.tzinfo | None  # that the times were written in
+    zone: dt.tzinfo | None
+    given: list[str]
+    """The columns that the table itself had."""
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Part":
+        values = {name: column[rows] for name, column in self.values.items()}
+        return Part(self.times[rows], values, self.tables[rows], self.lines[rows], self.zone, self.given)
+
+    @property
+    def origin(self) -> str:
+        return self.tables[0].origin
+
+    @property
+    def index(self) -> pd.DatetimeIndex:
+        dtype = "datetime64[us, UTC]" if self.zone else self.times.dtype
+        return pd.DatetimeIndex(
+            self.times.view(np.int64) if self.zone else self.times, dtype=dtype, name="time", copy=False
+        )
+
+    def frame(self) -> pd.DataFrame:
+        """Return the bars as a DataFrame, with no copy, and several times faster than its constructor would."""
+        blocks = [(np.require(x, requirements="CW")[None], np.array([at])) for at, x in enumerate(self.values.values())]
+        return create_dataframe_from_blocks(blocks, self.index, pd.Index(list(self.values), dtype="str"))
+
+    def where(self, row: int) -> str:
+        return self.tables[row].at(self.lines[row])
 
 
 def validate(rows: Rows, options: ReadOptions, report: ReadReport, daily: bool, early: bool = False) -> Part:
@@ -45,11 +74,11 @@ def validate(rows: Rows, options: ReadOptions, report: ReadReport, daily: bool, 
         checks.check_names()
         checks.check_values()
     checks.check_open_and_close()
-    index, zone = (_local_times(rows, options), None) if daily else checks.settle_zones(early)
-    values = {
-        name: np.require(rows.values.pop(name), requirements="W") for name in dict.fromkeys((*COLUMNS, *rows.values))
-    }
-    return Part(pd.DataFrame(values, index.rename("time"), copy=False), rows.lines, rows.table, given, zone)
+    zone = None if daily else checks.move_to_utc(early)
+    if daily:
+        _keep_local_days(rows, options)
+    values, tables = {x: rows.values[x] for x in (*COLUMNS, *rows.values)}, np.broadcast_to(rows.table, len(rows.lines))
+    return Part(rows.times.wall, values, tables, rows.lines, zone, given)
 
 
 def _are_plainly_sound(values: dict[str, np.ndarray]) -> bool:
@@ -96,11 +125,10 @@ class _Checks:
         values = self.rows.values
         if absent := [name for name in COLUMNS if name not in values and self.options.columns.get(name) != ""]:
             self._warn_of_stand_ins(absent)
-        prices = [values[name] for name in PRICES if name in values]
-        for name, choose in (("high", np.max), ("low", np.min)):
-            values[name] = values[name] if name in values else choose(prices, axis=0)
-        values["open"] = values["open"] if "open" in values else values["close"].copy()
-        values.setdefault("volume", np.zeros(len(values["close"])))
+        prices, close = [values[name] for name in PRICES if name in values], values["close"]
+        stand_ins = {"high": partial(np.max, prices, 0), "low": partial(np.min, prices, 0), "open": close.copy}
+        for name, make in (stand_ins | {"volume": partial(np.zeros_like, close)}).items():
+            values[name] = values[name] if name in values else make()
 
     def check_names(self) -> None:
         """Refuse prices that mostly contradict their names."""
@@ -142,16 +170,16 @@ class _Checks:
                     f"to drop, set {option('bad_bars', 'drop')}."
                 )
 
-    def settle_zones(self, early: bool) -> tuple[pd.DatetimeIndex, dt.tzinfo | None]:
-        """Return the times, in UTC if they have a zone, and the zone that they were written in."""
+    def move_to_utc(self, early: bool) -> dt.tzinfo | None:
+        """Move times that have a zone to UTC, and return the zone that they were written in."""
         times, given = self.rows.times, find_zone(self.options.timezone)
         headed = read_zone(self.rows.columns.zone)  # "EST" there may well mean New York, so the option comes first
         default = headed if headed is dt.UTC else given or headed
-        masks = {name: mask for name in times.zones.categories if (mask := times.zones == name).any()}
+        masks = {name: mask for code, name in enumerate(times.names) if (mask := times.zones == code).any()}
         if list(masks) == [""] and default is None:
-            return pd.DatetimeIndex(times.wall, copy=False), None
+            return None
         if list(masks) == ["UTC"]:
-            return pd.DatetimeIndex(times.wall.view(np.int64), dtype="datetime64[us, UTC]", copy=False), None
+            return dt.UTC
         utc, zone = np.empty_like(times.wall), None
         for name, mask in masks.items():
             if (zone := read_zone(name, given) or default) is None:
@@ -168,7 +196,7 @@ class _Checks:
         )
         reason = "at a time that a change of the clocks skips or repeats"
         self._reject(np.isnat(utc), reason, lambda row: f"{self.rows.stamp(row)} {fault}")
-        return pd.DatetimeIndex(self.rows.times.wall).tz_localize("UTC"), zone
+        return zone
 
     def _at(self, mask: np.ndarray) -> str:
         return self.table.at(self.rows.lines[mask.argmax()])
@@ -215,9 +243,11 @@ class _Checks:
         """Warn of a missing column if the table has other prices than the close, or an unused one that could be it."""
         values, at = self.rows.values, self.rows.columns.numbers
         spare = [x for x in at if x not in (*COLUMNS, "fx", "ask") and not bookkeeping_role(x)]
-        spare = [name for name in spare if pd.Series(values[name]).min() >= 0]
-        moving = [name for name in spare if pd.Series(values[name]).std() != 0]
-        near = [name for name in moving if 0.5 < (pd.Series(values[name]) / values["close"]).median() < 2]
+        known = {name: np.isfinite(values[name]) for name in spare}
+        spare = [name for name in spare if known[name].any() and values[name][known[name]].min() >= 0]
+        moving = [name for name in spare if known[name].sum() == 1 or np.ptp(values[name][known[name]])]
+        ratios = {name: values["close"][known[name]] / values[name][known[name]].clip(1e-100) for name in moving}
+        near = [name for name in moving if 0.5 < np.median(ratios[name]) < 2]
         prices_matter = len(at.keys() & PRICES) > 1 or (near and not self.options.resample)
         if missing := [name for name in absent if (spare if name == "volume" else prices_matter)]:
             spare = spare if "volume" in missing else near
@@ -245,9 +275,11 @@ def _move_events(rows: Rows, dropped: np.ndarray) -> None:
         rows.values[name] = values
 
 
-def _local_times(rows: Rows, options: ReadOptions) -> pd.DatetimeIndex:
-    """Return the times as they were written. Those in UTC move to their own zone, unless they are midnights."""
-    times, index = rows.times, pd.DatetimeIndex(rows.times.wall)
-    in_utc = read_zone(times.zones[0] or rows.columns.zone) is dt.UTC
-    zone = times.home or (in_utc and not index.is_normalized and find_zone(options.timezone))
-    return index.tz_localize("UTC").tz_convert(zone).tz_localize(None) if zone else index
+def _keep_local_days(rows: Rows, options: ReadOptions) -> None:
+    """Leave the times as they were written. Those in UTC move to their own zone, unless they are midnights."""
+    times = rows.times
+    in_utc = read_zone(times.names[times.zones[0]] or rows.columns.zone) is dt.UTC
+    if zone := times.home or (in_utc and options.timezone and find_zone(options.timezone)):
+        index = pd.DatetimeIndex(times.wall)
+        if times.home or not index.is_normalized:
+            times.wall = index.tz_localize("UTC").tz_convert(zone).tz_localize(None).to_numpy()

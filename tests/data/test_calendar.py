@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from pandas.tseries.holiday import GoodFriday, USFederalHolidayCalendar
 
-from btprep.data.holes import TradingCalendar
+from btprep.data.calendar import TradingCalendar, years_spanned
 from btprep.data.spacing import epoch_seconds
 
 DAY = 86_400
@@ -54,3 +54,9 @@ def test_a_thin_markets_usual_holes_are_not_counted():
 def test_with_a_few_days_of_bars_other_weekdays_are_like_them_and_the_weekend_is_closed():
     trained, live = session("2024-01-08", "2024-01-11", "h"), session("2024-01-11", "2024-01-20", "h")
     assert holes(trained, live.delete(2), 3600) == {live[1]: 1}
+
+
+@pytest.mark.parametrize("first", [60, 75, 90, 105])
+def test_three_days_around_a_weekend_are_three_fifths_of_a_week(first):
+    hours = pd.date_range("2024-01-01", periods=400, freq="h")
+    assert years_spanned(hours[hours.day_of_week < 5][first : first + 73]) * 365.25 == pytest.approx(4.2)
