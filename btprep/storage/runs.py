@@ -74,7 +74,7 @@ def write_run(folder: Path, saved: SavedAgent, *, overwrite: bool = False) -> No
         "learnt_from": [each.model_dump(mode="json") for each in policy.learnt_from],
         "trainable": [weight.trainable for weight in policy.weights],
     }
-    arrays = (saved.trainer.state() if saved.trainer else {}) | _validation_arrays(saved.validation)
+    arrays: dict[str, Any] = (saved.trainer.state() if saved.trainer else {}) | _validation_arrays(saved.validation)
     own = FileKind("this agent's run", lambda _: digest_of(folder) in saved.own_files)
     of_another = overwrite and holds_run(folder) and not own.recognises(folder)
     with unless_locked(folder), replacing(folder / AGENT_FILE, own, overwrite=overwrite) as draft:

@@ -37,6 +37,6 @@ def test_a_containers_limits_count_for_sweeps_and_the_memory_check(files, cores,
     monkeypatch.setattr(limits, "GROUPS", tmp_path)
     monkeypatch.setattr(limits, "visible_cores", lambda: 64)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=99 * GB))
-    assert (limits.usable_cores(), default_jobs()) == (cores, min(cores, free))
+    assert (limits.usable_cores(), default_jobs()) == (cores, min(cores, int(free / 1.5)))  # a worker takes 1.5 GB
     with pytest.raises(ConfigError, match=f"but {free}.0 GB is free"):
         require_memory(100 * GB, "It", "")

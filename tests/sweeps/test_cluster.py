@@ -26,7 +26,7 @@ def test_ctrl_c_stops_a_ray_that_the_sweep_started_and_it_resumes_without(tmp_pa
     assert_ctrl_c_is_clean(tmp_path, "ray", isolated=True)
 
 
-@pytest.mark.parametrize(("offered", "asked"), [(8e9, 10**9), (6e8, 6 * 10**8)])
+@pytest.mark.parametrize(("offered", "asked"), [(8e9, 15 * 10**8), (6e8, 6 * 10**8)])
 def test_a_task_asks_for_memory_that_some_node_has_and_its_worker_is_not_kept_for_ever(offered, asked):
     ray = MagicMock()
     ray.nodes.return_value = [
