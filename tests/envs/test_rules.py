@@ -121,7 +121,9 @@ class TestWhereBacktraderAloneGoesWrong:
         assert last.observation in env.observation_space
 
     def test_a_ruined_short_is_closed_with_no_cash_to_do_it(self, name):
-        env = make(name, bars_of([100, 100, 250, 260, 900]), {"cash": 1000, "fee": 0, "reward": "profit"})
+        env = make(
+            name, bars_of([100, 100, 250, 260, 900]), {"cash": 1000, "fee": 0, "reward": "profit", "margin": None}
+        )
         last = from_the_top(env, [SHORT] * 4)[-1]
         assert (last.terminated, last.info["size"][0]) == (True, 0)
         assert (last.info["equity"], last.reward) == pytest.approx((-600, -1.6))
@@ -129,7 +131,8 @@ class TestWhereBacktraderAloneGoesWrong:
     def test_the_exit_waits_for_an_asset_that_lacks_a_bar_but_not_for_one_that_has_ended(self, name):
         flat = bars_of([100, 100, 100, 100, 100, 110, 900])
         bars = {"a": bars_of([100, 100, 500, 500, 500, 500, 500]), "b": flat.drop(flat.index[3:5]), "c": flat[:3]}
-        last = from_the_top(make(name, bars, {"cash": 300, "fee": 0, "portfolio": True}), [[SHORT] * 3] * 6)[-1]
+        market = {"cash": 300, "fee": 0, "portfolio": True, "margin": None}
+        last = from_the_top(make(name, bars, market), [[SHORT] * 3] * 6)[-1]
         assert (last.terminated, last.info["time"], last.info["size"].tolist()) == (True, flat.index[5], [0, 0, -1])
         assert last.info["equity"] == pytest.approx(300 - 400 - 10)
 

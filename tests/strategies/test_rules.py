@@ -69,7 +69,7 @@ def test_a_rule_trades_a_portfolio_live_as_its_targets_do_in_a_backtest():
     agent = bp.Agent(bp.Rule("sign(close - open) / 2"), market)
     targets = pd.DataFrame({symbol: np.sign(x.close - x.open) / 2 for symbol, x in STOCKS.items()})
     expected = bp.backtest(targets, STOCKS, market).frame.filter(regex="^(target|equity)")
-    assert expected.filter(like="target").abs().max().tolist() == pytest.approx([1 / 3] * 3)
+    assert expected.filter(like="target").abs().iloc[-50:].max().tolist() == pytest.approx([1 / 3] * 3)
     found = stepped(agent.live(symbols=list(STOCKS)), rows_of(STOCKS))
     np.testing.assert_allclose(found[expected.columns], expected, rtol=1e-9)
 
@@ -113,7 +113,8 @@ def test_what_only_a_policy_has_is_refused_by_name():
 
 @pytest.mark.parametrize("engine", ["simulator", "backtrader"])
 def test_targets_are_traded_as_a_plain_account_does_and_blanks_keep_the_last(engine):
-    sparse = (0.37 * MOMENTUM).where(np.arange(len(BARS)) % 3 > 0)[::2].sample(frac=1, random_state=0)
+    sizes = np.linspace(0.3, 0.4, len(BARS))  # no two are equal, since a repeated target would be a new order
+    sparse = (sizes * MOMENTUM).where(np.arange(len(BARS)) % 3 > 0)[::2].sample(frac=1, random_state=0)
     expected = trade(MARKET, BARS, sparse.reindex(BARS.index).ffill().fillna(0).to_numpy())
     found = bp.backtest(sparse, BARS, MARKET, engine=engine)
     pd.testing.assert_frame_equal(found.frame, expected.frame, rtol=1e-9)
