@@ -69,7 +69,8 @@ def test_a_rule_trades_a_portfolio_live_as_its_targets_do_in_a_backtest():
     agent = bp.Agent(bp.Rule("sign(close - open) / 2"), market)
     targets = pd.DataFrame({symbol: np.sign(x.close - x.open) / 2 for symbol, x in STOCKS.items()})
     expected = bp.backtest(targets, STOCKS, market).frame.filter(regex="^(target|equity)")
-    assert expected.filter(like="target").abs().iloc[-50:].max().tolist() == pytest.approx([1 / 3] * 3)
+    sizes = expected.filter(like="target").abs()
+    assert sizes[sizes > 0].min().tolist() == pytest.approx([1 / 3] * 3)  # and more while fewer are listed
     found = stepped(agent.live(symbols=list(STOCKS)), rows_of(STOCKS))
     np.testing.assert_allclose(found[expected.columns], expected, rtol=1e-9)
 
