@@ -165,10 +165,15 @@ def _read_record(archive: zipfile.ZipFile) -> TrialRecord:
 
 
 def _read_results(archive: zipfile.ZipFile) -> dict[str, Result]:
-    return {
-        symbol: Result(**{name: _restore(stored, archive) for name, stored in fields.items()})
-        for symbol, fields in json.loads(archive.read(LAYOUT)).items()
-    }
+    return {symbol: _result_from(fields, archive) for symbol, fields in json.loads(archive.read(LAYOUT)).items()}
+
+
+def _result_from(stored: dict[str, Any], archive: zipfile.ZipFile) -> Result:
+    fields = {name: _restore(value, archive) for name, value in stored.items()}
+    if "value" not in (trades := fields["trades"]):  # up to format 2, when a market had one multiplier and no fx
+        multiplier = stored["market"]["market"].get("multiplier", 1.0)
+        trades["value"] = trades["size"].abs() * trades["price"] * multiplier
+    return Result(**fields)
 
 
 def _read_weights(archive: zipfile.ZipFile) -> list[np.ndarray]:

@@ -92,7 +92,9 @@ def test_a_sweep_keeps_its_finished_trial_and_runs_the_other_in_the_same_market(
     monkeypatch.setattr("btprep.sweeps.running.LocalPool", InlinePool)
     out = shutil.copytree(RELEASE / "sweep", tmp_path / "sweep")
     finished = (out / "trials" / "fold0-seed0-setting0.zip").read_bytes()
-    trials = bp.sweep(ASSETS["a"], RELEASE / "sweep.toml", out=out, **SWEEP).summary()["trials"]
+    sweep = bp.sweep(ASSETS["a"], RELEASE / "sweep.toml", out=out, **SWEEP)
+    trials, trades = sweep.summary()["trials"], sweep.results[0].trades
+    np.testing.assert_allclose(trades["value"], trades["size"].abs() * trades["price"])
     assert (out / "trials" / "fold0-seed0-setting0.zip").read_bytes() == finished
     for found, expected in zip(trials, EXPECTED["sweep"], strict=True):
         assert found["test"]["total_return"] == pytest.approx(expected["test"]["total_return"])
