@@ -92,10 +92,8 @@ class SweepFolder:
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
         self.path, self._identity = path, identity
         self.begun = (path / PLAN).exists()
-        self.old_markets = False  # whether its trials have the market's defaults of 0.2.0, as any further one must
         if self.begun:
-            self._require_the_same(plan := self._read_plan())
-            self.old_markets = plan["format"] <= 2
+            self._require_the_same(self._read_plan())
         elif taken := [path / name for name in (TRIALS, AGENTS, SUMMARY, REPORT) if (path / name).exists()]:
             raise RunError(f"{taken[0]} is not a sweep's, as there is no {PLAN} beside it. Choose another folder.")
 
