@@ -74,10 +74,10 @@ class Exported(tf.Module):
         )
 
         def as_table(bars: tf.Tensor) -> tf.Tensor:
-            """Put the columns in the order of the layout, with blanks for the optional ones that were left off."""
+            """Put the columns in the order of the layout, with blanks for any that were left off and need not be there."""
             lacking, leading = len(layout.fields) - tf.shape(bars)[-1], [[0, 0]] * (len(bars.shape) - 1)
-            sound = (lacking >= 0) & (lacking <= len(optional))
-            lacking = _provided(sound, [f"The bars must have the columns {', '.join(columns)}."], lacking)
+            sound = (lacking >= 0) & (lacking <= len(layout.fields) - len(layout.columns))
+            lacking = _provided(sound, [f"The bars must have the columns {', '.join(layout.columns)}."], lacking)
             bars = tf.pad(bars, [*leading, [0, lacking]], constant_values=np.nan)
             return tf.gather(bars, list(map([*columns, *optional].index, layout.fields)), axis=-1)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.bar_rules import COLUMNS
-from btprep.data.holes import GAP, TradingCalendar
+from btprep.data.calendar import GAP, TradingCalendar
 from btprep.data.instruments import FEWEST_TO_JUDGE, SHORTEST_BAR, Instruments, is_lone, of_symbol, require_same_starts
 from btprep.data.io.options import option
 from btprep.data.names import PRICES

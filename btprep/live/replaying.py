@@ -15,7 +15,7 @@ from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester
 from btprep.live.inputs import frames_of
 from btprep.live.journal import DIGITS, Entry, read_journal
-from btprep.live.step import identity
+from btprep.live.step import identities
 from btprep.market import Market
 from btprep.market.accounts import Accounts
 from btprep.strategies.strategy import Strategy
@@ -79,8 +79,8 @@ class Replay:
 
 def replay_journal(strategy: Strategy, market: Market, path: Path) -> Replay:
     """Set this agent's lines of the journal beside a backtest that starts flat at its first decision."""
-    agent = identity(strategy, market)[:DIGITS]
-    own = [entry for entry in read_journal(path) if entry["agent"] == agent]
+    names = {digest[:DIGITS] for digest in identities(strategy, market)}
+    own = [entry for entry in read_journal(path) if entry["agent"] in names]
     try:
         entries = _at_the_latest_prices(own)
         first = next((entry for entry in entries if entry.get("target")), None)

@@ -200,7 +200,8 @@ def _after_exits(market: Market, live: LiveAccount, real: Account, paper: Accoun
         open=bar.close, high=tnp.where(long, bar.close, bar.high), low=tnp.where(long, bar.low, bar.close)
     )
     overdue = -tf.sign(added(fill.size for fill in fill_exits(tnp, market, real, sure).values()))
-    stopped_at_once = tnp.where((paper.barred != live.account.barred) & (paper.barred == last.side), paper.barred, 0)
+    was_told = ~last.stale | (paper.barred == last.side)
+    stopped_at_once = tnp.where((paper.barred != live.account.barred) & was_told, paper.barred, 0)
     gone = tnp.where((last.size * last.ordered > 0) & (last.side != 0), tf.sign(last.size), stopped_at_once)
     side = tnp.where(real.size == 0, gone, overdue)
     return real._replace(

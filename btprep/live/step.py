@@ -131,6 +131,11 @@ def identity(strategy: Strategy, market: Market) -> str:
     return hashlib.sha256(json.dumps([digests, strategy.design, rules], sort_keys=True).encode()).hexdigest()
 
 
+def identities(strategy: Strategy, market: Market) -> set[str]:
+    """Return the agent's digest, and the one that the same program gave it in release 0.2.0."""
+    return {identity(strategy, each) for each in (market, _as_in_0_2_0(market)) if each}
+
+
 def _rules(market: Market) -> dict[str, Any]:
     return market.model_dump(mode="json", exclude_defaults=True, exclude=TRAINING_ONLY)
 

@@ -32,7 +32,7 @@ def trend():
 
 
 def scaled(bars, ratio):
-    return bars.assign(**{name: bars[name] * ratio for name in ("open", "high", "low", "close")})
+    return bars.assign(**{name: bars[name] * ratio for name in bars if name.endswith(("open", "high", "low", "close"))})
 
 
 def run(trader, bars):

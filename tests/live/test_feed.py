@@ -222,6 +222,21 @@ def test_a_hole_gets_a_warning_with_its_time_and_count(agent):
         trader.warm_up(NEW[4:20].drop(NEW.index[9]))
 
 
+def test_a_time_with_no_zone_cannot_follow_hours_that_had_one(trader):
+    with pytest.raises(bp.DataError, match="has no zone, unlike"):
+        trader.step(NEW.tz_localize(None).iloc[50])
+
+
+@pytest.mark.parametrize("zone", ["Asia/Kolkata", "America/New_York"])
+def test_a_trader_whose_days_were_stamped_in_utc_goes_on_from_their_dates(predict, tmp_path, zone):
+    days = DAILY[:40].tz_localize(zone)
+    agent = bp.Agent(trend().policy, trend().market).fit(days)
+    agent.live().warm_up(days[:30].tz_convert("UTC")).save(tmp_path / "state")
+    assert len(agent.live(tmp_path / "state").unseen(days)) == 10
+    for given, stdin, rows in (([days[25:35]], "", np.s_[30:35]), ([], days[25:], np.s_[35:])):
+        assert times(predict(*given, *STATE, stdin=stdin, agent=lambda: agent)[1]) == days.index[rows].tolist()
+
+
 def test_one_asset_that_falls_silent_is_named():
     bars = {"a": HOURLY, "b": scaled(HOURLY, 2)}
     trader = trend().live().warm_up({symbol: x[:400] for symbol, x in bars.items()})

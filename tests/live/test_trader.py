@@ -82,7 +82,7 @@ def test_a_bar_may_come_in_any_usual_form():
         row,
         LATER[:1],
         next(LATER.assign(day=3).itertuples()),
-        vendors | {"Vol": row.volume, "note": "text"},
+        vendors | {"Vol": row.volume, "note": "text", "Adj Close": row.adj_close, "raw_close": row.raw_close},
     ):
         (trader := single().live().warm_up(HISTORY)).step(bar)
         states.append(state_of(trader))
@@ -105,7 +105,8 @@ def test_a_bar_may_come_in_any_usual_form():
         (NEXT | {"time": "03/04/2030"}, "ISO text"),
         (NEXT | {"time": 1_900_000_000}, "epoch seconds"),
         (NEXT | {"time": pd.NaT}, "must be a datetime"),
-        (NEXT | {"time": "2030-01-01T00:00Z"}, "has a zone, unlike"),
+        (NEXT | {"split": -2}, "split is -2"),
+        (NEXT | {"dividend": 1e6, "raw_close": None, "adj_close": None}, "dividend is 1000000, which is more than"),
         ({"time": NEXT["time"], "close": 5}, "reads the column 'volume'"),
         (LATER, "go to warm_up"),
         ({"spx": NEXT}, "without a symbol"),
@@ -252,7 +253,9 @@ def test_the_saved_sample_goes_on_where_it_stopped():
     agent, bars = bp.load(SAMPLES / "run-1"), bp.read_bars(SAMPLES / "run-1" / "bars.csv")
     restored, unbroken = agent.live(SAMPLES / "trader-1.state"), agent.live()
     stepped(unbroken, rows_of(bars[:100]))
-    np.testing.assert_allclose(restored._stepper.packed, unbroken._stepper.packed, rtol=1e-5, atol=1e-5)
+    states = (trader._stepper.state for trader in (restored, unbroken))
+    found, expected = (tf.nest.flatten((x.live._replace(memory=()), x.features, x.strategy)) for x in states)
+    np.testing.assert_allclose(*(np.concatenate(x, axis=None) for x in (found, expected)), rtol=1e-5, atol=1e-5)
     assert restored.step(bars.iloc[100]) == unbroken.step(bars.iloc[100]) is not None
 
 
