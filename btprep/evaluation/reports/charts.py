@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from markupsafe import Markup
-from matplotlib import style
+from matplotlib import dates, style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
@@ -20,8 +20,9 @@ from btprep.evaluation.reports import page
 
 AGENT, MARKET, RANDOM, GAIN, LOSS, INK = "#1d5fd1", "#6b7280", "#d99a2b", "#14855c", "#c8402f", "#1b2230"
 BASELINES = RANDOM, GAIN, LOSS, "#8a4fc7", "#1aa3b8", MARKET
-WIDE, NARROW = 10.0, 3.3  # inches
+WIDE, NARROW, PHONE = 10.0, 3.3, 4.0  # inches
 WIDEST_LINEAR = 20  # curves whose highest point is more times their lowest than this get a logarithmic scale
+PHONE_CHARACTERS = 52  # that fit across a chart on a phone
 SPANS_AN_INCH = 50  # a long series is drawn as the extremes of each span
 
 STYLE = {
@@ -68,9 +69,30 @@ def chart(caption: str, rows: int = 1, height: float = 3.0, width: float = WIDE)
         axes = figure.subplots(rows, sharex=True, squeeze=False, height_ratios=[2.6] + [1] * (rows - 1))
         made = Chart(list(axes[:, 0]), Markup())
         yield made
-        image = io.BytesIO()
-        figure.savefig(image, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    made.html = page.part("figure", caption, base64.b64encode(image.getvalue()).decode())
+        image = _as_image(figure)
+        on_a_phone = _as_image(_fitted_to_a_phone(figure)) if width > PHONE else ""
+    made.html = page.part("figure", caption, image, on_a_phone)
+
+
+def _as_image(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return base64.b64encode(image.getvalue()).decode()
+
+
+def _fitted_to_a_phone(figure: Figure) -> Figure:
+    """Lay a wide figure out again in a narrow one. Scaled down as it is, its text would be too small to read."""
+    for axes in figure.axes:
+        for drawn in (x for x in axes.lines if x.get_linestyle() != "None"):
+            x, y = drawn.get_data(orig=False)
+            kept = thinned(pd.Series(y, x), int(SPANS_AN_INCH * PHONE / 2))
+            drawn.set_data(kept.index.to_numpy(), kept.to_numpy())
+        if isinstance(locator := axes.xaxis.get_major_locator(), dates.AutoDateLocator):
+            locator.minticks, locator.maxticks = 2, dict.fromkeys(locator.maxticks, 6)
+        if key := axes.get_legend():
+            legend(axes, columns=max(PHONE_CHARACTERS // max(len(x.get_text()) + 6 for x in key.texts), 1))
+    figure.set_size_inches(PHONE, figure.get_figheight())
+    return figure
 
 
 def line(axes: Axes, series: pd.Series, **looks: Any) -> None:

@@ -69,8 +69,9 @@ def banner(verdict: Verdict, *notes: Markup) -> Markup:
         for name, x in estimates.items()
         if x.low < x.high and verdict.finding != "ruin"
     }
-    rest = str(verdict).removeprefix(verdict.headline)
-    return page.part("verdict", TONES.get(verdict.finding, "unsure"), verdict.headline, rest, shown, notes)
+    first, *more = verdict.sentences
+    rest = first.removeprefix(verdict.headline)
+    return page.part("verdict", TONES.get(verdict.finding, "unsure"), verdict.headline, rest, more, shown, notes)
 
 
 def statistics(comparison: Comparison) -> Markup:

@@ -113,7 +113,9 @@ def _heat_map(equity: pd.Series) -> Markup:
     # A month as strong as the strongest tenth has the full colour. Years are shaded among themselves.
     tones = pd.concat([x / (np.nanquantile(x.abs(), 0.9) or 1) for x in (months, table[["year"]])], axis=1)
     cells = zip(table.to_numpy(), tones.clip(-1, 1).fillna(0).round(2).to_numpy(), strict=True)
-    rows = [[("" if np.isnan(x) else percent(x), tone) for x, tone in zip(*row, strict=True)] for row in cells]
+    rows = [
+        [("" if np.isnan(x) else percent(round(x, 4)), tone) for x, tone in zip(*row, strict=True)] for row in cells
+    ]
     names = [*calendar.month_abbr[1:], "Year"]
     return page.part("heading", "By month") + page.part("heat_map", names, list(zip(table.index, rows, strict=True)))
 
