@@ -125,24 +125,34 @@ def growth_of(bars: Breakdown) -> np.ndarray:
     return np.r_[1, np.cumprod(np.maximum(factors, 0))]
 
 
+def untimed_gain(bars: Breakdown) -> float:
+    """Return the sum of returns, before costs, from holding each asset's mean exposure throughout.
+
+    That is also the mean over all random timings.
+    """
+    return sum(leg.weights.mean() * leg.moves.sum() for leg in bars.legs)
+
+
 def lead_by_bar(bars: Breakdown) -> np.ndarray:
-    """(w - mean w) * (r - mean r), which sums to the agent's gain over the mean of all random timings."""
-    lead = np.zeros(len(bars.costs))
-    for rows, weights, moves, _ in bars.legs:
-        lead[rows] += (weights - weights.mean()) * (moves - moves.mean())
-    return lead
+    """Return what each bar adds to the lead over random timing: a sum whose mean is exactly 0 where there is no edge.
 
-
-def lead_without_hindsight(bars: Breakdown) -> np.ndarray:
-    """The same, with no mean that reaches the wrong way in time.
-
-    Every path seems in hindsight to return to its own trend, so `lead_by_bar` flatters whatever buys after falls. Here
-    each weight is set against those before it, and each move against those after it, so that with no edge the sum has
-    a mean of exactly 0, whatever the drift. Collected by move, that is sum(z * r), where z[n] is known before r[n].
+    The gain over `untimed_gain` will not do, as it sets each exposure against the moves that it was chosen from. That
+    flatters whatever buys after falls, and wrongs whatever follows a slow trend. So each move is set only against later
+    ones: lead = sum(u[n] * (r[n] - mean(r[n:]))), where u is the exposure less its usual level so far. Collected by
+    move, that is sum(z * r), where z[n] is known before r[n] and sum(z) = 0, so that no steady drift counts.
     """
     lead = np.zeros(len(bars.costs))
     for rows, weights, moves, _ in bars.legs:
-        counts = np.arange(1, len(weights) + 1)
-        unusual = weights - np.cumsum(weights) / counts
-        lead[rows] += (unusual - np.cumsum(unusual / counts[::-1])) * (moves - moves.mean())
+        unusual = weights - _usual_exposure(weights)
+        lead[rows] += (unusual - np.cumsum(unusual / np.arange(len(moves), 0, -1))) * (moves - moves.mean())
     return lead
+
+
+def _usual_exposure(weights: np.ndarray) -> np.ndarray:
+    """Return the mean exposure so far, shrunk towards 0 where it is small beside the exposure's swings.
+
+    Taking off a steady tilt removes noise. But a slow rule that goes both ways has a mean that is itself timing.
+    """
+    counts = np.arange(1, len(weights) + 1)
+    mean, square = np.cumsum(weights) / counts, np.cumsum(weights**2) / counts
+    return mean * np.minimum(share_of(2 * mean**2, square), 1)

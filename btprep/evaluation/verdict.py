@@ -4,7 +4,7 @@ An edge needs two things, each by more than its interval: a profit after costs, 
 first alone may be the market's drift, and the second alone may not pay for its trades.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from numbers import Integral, Real
 from statistics import NormalDist
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.errors import ConfigError, counted
-from btprep.evaluation.breakdown import break_down, lead_by_bar, lead_without_hindsight
+from btprep.evaluation.breakdown import Breakdown, break_down, lead_by_bar, untimed_gain
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.wording import costs_in_words, costs_of, percent, strict
 from btprep.market import Market
@@ -23,6 +23,7 @@ BLOCKS = 30  # of consecutive bars, for the standard error; and so the fewest ba
 MOST_TRIALS, MOST_CONFIDENCE = 1_000_000, 0.999999
 LEAST_LEFT = 1e-12  # the share of its equity that a wiped-out account counts as keeping, so that it has a logarithm
 MOST_TOLD = 3  # of the sentences on look-ahead, and of the caveats. The summary has them all.
+LEAST_TILT = 0.25  # the mean net exposure, as a fraction of the gross, from which a strategy counts as long or short
 
 Finding = Literal["edge", "luck", "loss", "ruin", "idle", "passive", "few_bars", "trained_on", "look_ahead"]
 
@@ -49,6 +50,8 @@ class Verdict:
             "passive", "few_bars", "trained_on" or "look_ahead".
         total_return: the return after costs, as its `value` and the `low` and `high` of its interval. 0.05 is 5%.
         lead: the same for the lead over random timing.
+        unseen_loss: the loss on one bar that would undo the return, if it came as often as it could without showing in
+            these bars. The intervals do not allow for such a loss, since no test can. NaN if there was no gain.
         confidence: that of the intervals, such as 0.95.
         trials: how many settings were tried. The intervals are wide enough to hold for all of them at once.
         trained_on: the share of the bars that the agent trained or was validated on.
@@ -63,6 +66,7 @@ class Verdict:
     finding: Finding
     total_return: Estimate
     lead: Estimate
+    unseen_loss: float
     confidence: float
     trials: int
     trained_on: float
@@ -91,10 +95,17 @@ class Verdict:
         """
         return strict({"sentence": str(self), "edge": self.edge, **asdict(self)})
 
-    def __repr__(self) -> str:
+    @property
+    def sentences(self) -> list[str]:
+        """All that it prints: the finding, what is known against the result, and the costs."""
         judged = self.finding not in ("trained_on", "look_ahead", "idle")  # no cost would change those findings
         costs = [costs_in_words(self.costs, self.default_costs)] if judged else []
-        return " ".join([self._finding_in_words(), *_first_few(self.look_ahead), *_first_few(self.caveats), *costs])
+        loss = percent(self.unseen_loss, sign="")
+        rare = [f"Sudden losses of {loss}, too rare to have shown in {self.bars:,} bars, would undo it."] * self.edge
+        return [self._finding_in_words(), *rare, *_first_few(self.look_ahead), *_first_few(self.caveats), *costs]
+
+    def __repr__(self) -> str:
+        return " ".join(self.sentences)
 
     def _finding_in_words(self) -> str:
         who = "the agent returned" if self.backtests == 1 else f"the {self.backtests:,} backtests averaged"
@@ -140,9 +151,9 @@ def judge(results: Sequence[BacktestRecord], *, trials: int | None = None, confi
     """One verdict on several seeds or symbols. They are pooled by time, so luck that they share counts only once."""
     trials = max(result.trials for result in results) if trials is None else trials
     width = _standard_errors_for(confidence, trials)
-    terms = pd.concat(map(_terms, results)).groupby(level=0).sum() / len(results)
-    net, plain, fair = (_estimate(terms[name].to_numpy(), width) for name in terms)
-    lead = Estimate(plain.value, min(plain.low, fair.low), max(plain.high, fair.high))
+    breakdowns = [break_down(result) for result in results]
+    terms = pd.concat(map(_terms, results, breakdowns)).groupby(level=0).sum() / len(results)
+    net, lead = (_estimate(terms[name].to_numpy(), width) for name in ("net", "lead"))
     seen, look_ahead = share_trained_on(results), all_of(results, "look_ahead")
     findings: dict[Finding, bool] = {  # the first that holds
         "trained_on": seen > 0,
@@ -155,11 +166,14 @@ def judge(results: Sequence[BacktestRecord], *, trials: int | None = None, confi
         "edge": net.low > 0 and lead.low > 0,
         "luck": True,
     }
+    finding = next(name for name, holds in findings.items() if holds)
+    tilt = _tilt_in_words(results, breakdowns) if finding in ("edge", "luck") and net.value > 0 else ()
     costs, defaults = costs_of(results[0].market), costs_of(Market())
     return Verdict(
-        finding=next(name for name, holds in findings.items() if holds),
+        finding=finding,
         total_return=net,
         lead=lead,
+        unseen_loss=_unseen_loss(terms["net"].sum(), confidence),
         confidence=float(confidence),
         trials=int(trials),
         trained_on=seen,
@@ -168,7 +182,7 @@ def judge(results: Sequence[BacktestRecord], *, trials: int | None = None, confi
         costs=costs,
         default_costs=tuple(name for name, value in costs.items() if value == defaults[name]),
         look_ahead=look_ahead,
-        caveats=all_of(results, "caveats"),
+        caveats=(*tilt, *all_of(results, "caveats")),
     )
 
 
@@ -201,11 +215,28 @@ def _standard_error(terms: np.ndarray) -> float:
     return max(np.sqrt(len(x)) * x.std(ddof=1) for x in (single, blocks))
 
 
-def _terms(result: BacktestRecord) -> pd.DataFrame:
-    """What each bar adds to the log return, and to each measure of the lead."""
-    net, bars = _log_returns(result.frame["equity"].to_numpy()), break_down(result)
-    terms = {"net": net, "plain": lead_by_bar(bars), "fair": lead_without_hindsight(bars)}
-    return pd.DataFrame(terms, result.frame.index[1:])
+def _terms(result: BacktestRecord, bars: Breakdown) -> pd.DataFrame:
+    """What each bar adds to the log return, and to the lead."""
+    net = _log_returns(result.frame["equity"].to_numpy())
+    return pd.DataFrame({"net": net, "lead": lead_by_bar(bars)}, result.frame.index[1:])
+
+
+def _unseen_loss(log_return: float, confidence: float) -> float:
+    """Apply the rule of three: at 95% confidence, what never came in some bars may come three times in as many."""
+    return float(-np.expm1(log_return / np.log(1 - confidence))) if log_return > 0 else np.nan
+
+
+def _tilt_in_words(results: Sequence[BacktestRecord], breakdowns: Sequence[Breakdown]) -> Iterator[str]:
+    """Say so if most of the gain needed no timing, but only being long, or short, while prices went that way."""
+    net = np.mean([x.exposures.sum(axis=1).mean() for x in results])
+    gross = np.mean([x.exposures.abs().sum(axis=1).mean() for x in results])
+    gain = sum(leg.weights @ leg.moves for bars in breakdowns for leg in bars.legs)
+    if gain > 0 and abs(net) > LEAST_TILT * gross and (untimed := sum(map(untimed_gain, breakdowns)) / gain) > 0.5:
+        side, made = "long" if net > 0 else "short", "more than" if untimed > 1 else f"{untimed:.0%} of"
+        yield (
+            f"The result is mostly that of being {side}: holding its mean position, {abs(net):.0%} {side}, throughout "
+            f"would have made {made} its gain before costs."
+        )
 
 
 def _log_returns(equity: np.ndarray) -> np.ndarray:
@@ -213,9 +244,19 @@ def _log_returns(equity: np.ndarray) -> np.ndarray:
 
 
 def _estimate(terms: np.ndarray, width: float) -> Estimate:
+    """Compound the sum of some terms, with an interval of `width` standard errors that is wider where jumps lie.
+
+    A test that met fewer jumps than usual shows both too good a sum and too small an error. So, as in Wilson's
+    interval for a count, each end has the variance that it would imply: margin**2 = width**2 * (variance + jump *
+    margin), where `jump` is the third moment over the second.
+    """
+    total, error = terms.sum(), _standard_error(terms)
+    centred = terms - total / max(len(terms), 1)
+    jump = (centred**3).sum() / ((centred**2).sum() or 1)
+    extra = width**2 / 2 * np.maximum([-jump, jump], 0)
+    below, above = extra + np.hypot(extra, width * error)
     with np.errstate(over="ignore"):
-        total, margin = terms.sum(), width * _standard_error(terms)
-        return Estimate(*np.expm1([total, total - margin, total + margin]).tolist())
+        return Estimate(*np.expm1([total, total - below, total + above]).tolist())
 
 
 def _holds_one_position(result: BacktestRecord) -> bool:

@@ -14,6 +14,7 @@ from btprep.market import Market
 ALWAYS_NAMED = "fee", "slippage", "spread"  # every real trade pays these, so a reader should know when one is 0
 FRACTIONS = "fee", "maker_fee", "slippage", "interest", "funding", "cash_rate"  # which read best as percentages
 UNDEFINED = "n/a"
+ROUNDING_ERROR = 1e-10  # a smaller fraction is what floating point leaves of 0
 WILD_POSITION = 10  # a position beyond this, and beyond the market's own, is likelier a raw indicator than a choice
 
 
@@ -21,10 +22,11 @@ def percent(share: float, sign: str = "+") -> str:
     """0.05 is "+5.00%". Larger figures have fewer decimals."""
     if math.isnan(share):
         return UNDEFINED
-    if share == 0:
+    if (size := abs(share)) < ROUNDING_ERROR:
         return "0%"
-    size = abs(share)
-    style = ".1g" if size < 1e-4 else ".2f" if size < 0.1 else ".1f" if size < 10 else ",.0f" if size < 1e5 else ".1e"
+    if size < 1e-4:
+        return f"{100 * share:{sign}.{-math.floor(math.log10(100 * size))}f}%"
+    style = ".2f" if size < 0.1 else ".1f" if size < 10 else ",.0f" if size < 1e5 else ".1e"
     return f"{100 * share:{sign}{style}}%"
 
 

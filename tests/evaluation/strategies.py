@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from btprep.data.synthetic.paths import autoregressive
 from btprep.evaluation import Result
 from btprep.market import Market
 
@@ -39,6 +40,36 @@ def trade(bars, targets, fee=0.0):
     by_asset = {"opens": bars["open"], "closes": bars["close"], "exposures": exposure}
     tables = {name: x.to_frame("price") for name, x in by_asset.items()} | {"costs": fills[["fee"]]}
     return Result(frame, fills[fills["size"] != 0], ruined, ruined, **tables, market=Market(cash=CASH, fee=fee))
+
+
+def rebalance(returns, weights):
+    """A portfolio that holds `weights` [N, A] over each bar's `returns`, at no cost. Bars open at the last close."""
+    times = pd.date_range("2001-01-01", periods=len(returns) + 1, name="time")
+    closes = pd.DataFrame(np.cumprod(np.r_[np.ones_like(returns[:1]), 1 + returns], axis=0), times)
+    growth = 1 + (weights * returns).sum(axis=1)
+    equity = CASH * np.cumprod(np.r_[1, growth])
+    held = np.r_[np.zeros_like(weights[:1]), weights * (1 + returns) / growth[:, None]]
+    frame = pd.DataFrame({"target": np.r_[weights[:, 0], 0], "equity": equity, "buy_and_hold": CASH}, times)
+    value = equity[:-1] * abs(weights - held[:-1]).sum(axis=1)
+    tables = {"opens": closes.shift(), "closes": closes, "exposures": pd.DataFrame(held, times)}
+    trades = pd.DataFrame({"size": value, "price": 1.0, "value": value}, times[1:])
+    return Result(frame, trades, None, **tables, costs=pd.DataFrame({"fee": 0.0}, times), market=Market(fee=0))
+
+
+def follow_trends(rng, lookback, half_life, strength, bars=4400, assets=32):
+    """Hold the sign of each asset's return over `lookback` bars. `strength` is its drift's spread over its noise's."""
+    kept, shape = 0.5 ** (1 / half_life), (bars + lookback, assets)
+    drift = np.stack([autoregressive(x, kept) for x in rng.normal(0, strength, shape).T], axis=1)
+    returns = 0.01 * (drift + rng.normal(size=shape))
+    logs = np.cumsum(np.log1p(np.r_[np.zeros((1, assets)), returns]), axis=0)
+    return rebalance(returns[lookback:], np.sign(logs[lookback:-1] - logs[: -lookback - 1]) / assets)
+
+
+def follow_until_a_jump(rng, bars, every=500, noise=0.001):
+    """Ride trends of 0.05% a bar, either way, whose gains are given back in a jump once in `every` bars."""
+    side = np.repeat(rng.choice([-1.0, 1.0], bars // 50), 50)
+    gains = 0.0005 * (1 - every * (rng.random(bars) < 1 / every)) + rng.normal(0, noise, bars)
+    return rebalance((side * gains)[:, None], side[:, None])
 
 
 # Markets with nothing to find: (rng, bars) -> simple returns whose mean never changes.

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from btprep.evaluation.breakdown import break_down, growth_of, lead_by_bar, lead_without_hindsight, moved
+from btprep.evaluation.breakdown import break_down, growth_of, lead_by_bar, moved, untimed_gain
 from btprep.market import Market
 from tests.evaluation.strategies import bars_from, clustered, coin, drifting, level, momentum, trade
 from tests.market import markets
@@ -97,16 +97,19 @@ def test_positions_that_are_not_moved_give_the_agents_own_equity():
     np.testing.assert_allclose(growth_of(moved(break_down(result), 0)), equity / equity[0], rtol=1e-10)
 
 
-def test_the_lead_is_the_gain_over_the_mean_of_every_possible_move():
+def test_the_untimed_gain_is_the_mean_of_every_possible_move():
     bars = break_down(example(101, rule=coin, seed=2))
     gains = [sum(np.roll(leg.weights, by) @ leg.moves for leg in bars.legs) for by in range(100)]
-    assert lead_by_bar(bars).sum() == pytest.approx(gains[0] - np.mean(gains))
+    assert untimed_gain(bars) == pytest.approx(np.mean(gains))
 
 
-def test_the_lead_without_hindsight_looks_back_for_weights_and_ahead_for_moves():
+def test_the_lead_looks_back_for_weights_and_ahead_for_moves():
+    def usual(w):
+        return w.mean() * min(2 * w.mean() ** 2 / (w**2).mean(), 1) if w.any() else 0
+
     bars = break_down(example(101))
-    slow = sum((w[n] - w[: n + 1].mean()) * (r[n] - r[n:].mean()) for _, w, r, _ in bars.legs for n in range(100))
-    assert lead_without_hindsight(bars).sum() == pytest.approx(slow)
+    slow = sum((w[n] - usual(w[: n + 1])) * (r[n] - r[n:].mean()) for _, w, r, _ in bars.legs for n in range(100))
+    assert lead_by_bar(bars).sum() == pytest.approx(slow)
 
 
 @pytest.mark.filterwarnings("error")

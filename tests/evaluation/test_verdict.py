@@ -7,7 +7,18 @@ import pytest
 
 import btprep as bp
 from btprep.evaluation.verdict import judge
-from tests.evaluation.strategies import MARKETS, RULES, bars_from, buys_dips, coin, drifting, level, trade
+from tests.evaluation.strategies import (
+    MARKETS,
+    RULES,
+    bars_from,
+    buys_dips,
+    coin,
+    drifting,
+    follow_trends,
+    follow_until_a_jump,
+    level,
+    trade,
+)
 
 
 def claims(market, rule, count, bars=1000, **options):
@@ -21,6 +32,10 @@ def planted(count=2000, fee=0.0, correlation=0.3, seed=0):
     """The best rule for a market whose returns follow the last."""
     bars = bp.synthetic.autocorrelated(count, correlation=correlation, seed=seed)
     return trade(bars, np.sign(correlation * (bars["close"] - bars["open"])), fee)
+
+
+def t_statistic(x):
+    return np.mean(x) / np.std(x, ddof=1) * np.sqrt(len(x))
 
 
 def test_it_is_calibrated_over_500_strategies_with_no_edge():
@@ -40,12 +55,67 @@ def test_it_is_calibrated_for_each_kind_of_strategy(rule):
 
 
 def test_buying_dips_is_not_flattered_by_hindsight():
-    """A 60% interval should lie above 0 one time in five. That of the plain lead alone does so most times."""
+    """A 60% interval should lie above 0 one time in five, though in hindsight it beats its mean position most times."""
     rng = np.random.default_rng(0)
     markets = [bars_from(drifting(rng, 300)) for _ in range(150)]
     leads = [trade(x, buys_dips(rng, x["close"])).verdict(confidence=0.6).lead for x in markets]
-    assert np.mean([lead.value > 0 for lead in leads]) > 0.75
+    assert abs(t_statistic(np.log1p([lead.value for lead in leads]))) < 2
     assert np.mean([lead.low > 0 for lead in leads]) <= 0.25
+
+
+def test_a_slow_trend_rule_has_no_lead_and_no_lag_on_random_walks():
+    """Set against its own mean position, it would lag by a standard error on every seed, and t would be near -7."""
+    rng = np.random.default_rng(0)
+    verdicts = [follow_trends(rng, 250, 100, strength=0).verdict() for _ in range(50)]
+    assert abs(t_statistic([x.lead.value for x in verdicts])) < 2
+    assert sum(x.edge for x in verdicts) <= 2
+
+
+TRENDS = {5: (3, 0.09), 50: (25, 0.055), 250: (100, 0.039)}  # by lookback: the half-life, and the strength for t = 3
+
+
+@pytest.mark.parametrize("count", [20, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lookback", TRENDS)
+def test_a_planted_trend_whose_return_has_a_t_of_3_is_mostly_an_edge(lookback, count):
+    rng = np.random.default_rng(lookback)
+    results = (follow_trends(rng, lookback, *TRENDS[lookback]) for _ in range(count))
+    t, found = np.mean([(t_statistic(x.returns), x.verdict().edge) for x in results], axis=0)
+    print(f"lookback {lookback}: t = {t:.2f}, and {found:.0%} of {count} are edges")
+    assert 2.5 < t < 3.5
+    assert found > 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lookback", TRENDS)
+def test_a_trend_rule_is_seldom_an_edge_on_random_walks(lookback):
+    rng = np.random.default_rng(lookback)
+    found = np.mean([follow_trends(rng, lookback, 100, strength=0).verdict().edge for _ in range(400)])
+    print(f"lookback {lookback}: {found:.1%} of 400 are edges")
+    assert found <= 0.05
+
+
+@pytest.mark.parametrize("count", [150, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("bars", [1000, 2500, 5000])
+def test_gains_that_are_given_back_in_rare_jumps_are_no_edge_beyond_what_the_verdict_owns_up_to(bars, count):
+    """In 1,000 bars, one test in seven meets no jump. Nothing can know of them, so it must own up to that."""
+    rng = np.random.default_rng(bars)
+    edges = [x for x in (follow_until_a_jump(rng, bars).verdict() for _ in range(count)) if x.edge]
+    misled = sum(x.unseen_loss > 0.25 for x in edges)
+    print(
+        f"{bars} bars: {len(edges) / count:.1%} of {count} are edges, and {misled / count:.1%} claim to outlast a jump"
+    )
+    assert (misled if bars == 1000 else len(edges)) <= 0.05 * count
+    assert all(f"too rare to have shown in {bars + 1:,} bars, would undo it" in str(x) for x in edges)
+
+
+def test_it_says_when_a_result_is_mostly_that_of_being_long_or_short():
+    returns, nearly_always = drifting(np.random.default_rng(0), 3000), 1.0 * (np.arange(3000) % 50 > 0)
+    assert "mostly that of being long: holding its mean position, 98% long" in str(
+        trade(bars_from(returns), nearly_always).verdict()
+    )
+    assert "mostly that of being short" in str(trade(bars_from(-returns), -nearly_always).verdict())
+    timed = bp.synthetic.autocorrelated(2000)
+    assert trade(timed, timed["close"] > timed["open"]).verdict().caveats == ()
 
 
 def test_luck_that_lasts_for_many_bars_is_allowed_for():
@@ -89,11 +159,13 @@ def test_a_rising_market_is_no_edge():
     assert trade(bars, np.ones(3000)).verdict().finding == "passive"
 
 
-def test_a_rise_while_an_asset_is_listed_is_no_lead():
-    returns = np.r_[np.zeros(1000), 0.004 + level(np.random.default_rng(0), 1000)]
-    result = trade(bars_from(returns), np.arange(2000) >= 1000)
-    listed = replace(result, opens=result.opens.iloc[1000:].reindex(result.opens.index))
-    assert abs(listed.verdict().lead.value) < 0.02 < 1 < result.verdict().lead.value
+@pytest.mark.parametrize("listed", [np.arange(2000) >= 1000, np.arange(2000) < 1000], ids=["late", "early"])
+def test_a_rise_while_an_asset_is_listed_is_no_lead(listed):
+    returns = np.zeros(2000)
+    returns[listed] = 0.004 + level(np.random.default_rng(0), 1000)
+    result = trade(bars_from(returns), listed)
+    absent = replace(result, opens=result.opens[listed].reindex(result.opens.index))
+    assert abs(absent.verdict().lead.value) < 0.02 < (1 if listed[0] else 0.5) < result.verdict().lead.value
 
 
 @pytest.mark.parametrize(("share", "words"), [(1.0, "all"), (0.8, "80.0%")])
