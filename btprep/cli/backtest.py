@@ -178,7 +178,6 @@ def _agents(
     subject: Path | str, baselines: list[str], fee: float | None, trusted: list[str], history: Any, code: Named
 ) -> "tuple[Agent, dict[str, Agent]]":
     """The agent of a run or a rule, and those of the --baseline flags by name, which pay the same costs."""
-    from btprep.evaluation.wording import costs_of
     from btprep.market import Market
 
     agent, others = _agent(subject, Market(), history, code), {}
@@ -192,7 +191,7 @@ def _agents(
         if name in others:
             raise ConfigError(f"Two baselines are called {quoted(name)}. Name each, as in --baseline slow=runs/a.")
         others[name] = _agent(Path(text) if _is_folder(text) else text, agent.market, history, code)
-        others[name]._change_costs(costs_of(agent.market))
+        others[name]._change_costs({key: getattr(agent.market, key) for key in agent.market.cost_settings})
     return agent, others
 
 

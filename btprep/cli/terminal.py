@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from btprep.evaluation import Result
 
+MOST_ASSETS = 10  # that get a row of their own
+
 
 def say(text: str) -> None:
     """Print a message on standard error."""
@@ -43,6 +45,7 @@ def describe(
     from btprep.evaluation import wording
     from btprep.evaluation.baselines import compare_each
     from btprep.evaluation.result import overview, remarks
+    from btprep.evaluation.tear_sheet import best_and_worst
     from btprep.evaluation.verdict import judge
 
     results, compared = by_symbol(found), compare_each(found, baselines, benchmark)
@@ -53,5 +56,9 @@ def describe(
         (comparison,) = compared.values()
         table, heading = wording.in_words(comparison.statistics()), f"{heading}, trades: {len(found.trades):,}"
     unlike = [f"{symbol}: {x}" if symbol else x for symbol, each in compared.items() for x in each.remarks]
-    details = "\n".join([table.to_string(col_space=10), *unlike, *remarks(results)])
+    tables = [table.to_string(col_space=10)]
+    if not isinstance(found, dict) and found.market.one_account:
+        assets = best_and_worst(found.by_asset, MOST_ASSETS).rename_axis(index=None, columns="profit by asset")
+        tables.append(assets.map(wording.number).to_string(col_space=10))
+    details = "\n".join([*tables, *unlike, *remarks(results)])
     return f"{heading}\n{textwrap.indent(details, '  ')}\n{judge(list(results.values()))}"

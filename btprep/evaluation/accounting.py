@@ -1,6 +1,7 @@
 """A backtest's tables, made from the ledger that an engine kept."""
 
 from collections.abc import Iterator
+from itertools import compress
 
 import numpy as np
 import optree
@@ -71,6 +72,8 @@ def result_of(market: Market, panel: Panel, ledger: Ledger) -> Result:
         opens=table(opens),
         closes=table(closes) if bars.has("scale") else traded_closes,
         traded_closes=traded_closes,
+        point_values=table(np.array(bars.point_value)) if bars.has("point_value") else pd.DataFrame(),
+        futures=tuple(compress(names, np.broadcast_to(bars.futures, closes.shape)[-1])),
         units=table(account.size.copy()),
         exposures=table(bars.value(account.size, bars.close) / floored(np, market, account.equity)),
         gains=table(gains),
@@ -232,7 +235,9 @@ def _buy_and_hold(market: Market, bars: Bar) -> np.ndarray:
     cash = market.cash + _later(equity - market.cash) - total(np, last.value(held, last.close))
     account = open_accounts(market, 1)._replace(size=held, ordered=held, entry=last.close, cash=cash, working={})
     paid = sum(amounts(charge(np, market, restated(np, account, bars), fills, bars)), np.zeros_like(gains))
-    return equity[:, 0] - np.cumsum(np.r_[0, paid[1:].sum(axis=1)])
+    rates = risk_free_return(np, bars)[1:, 0] if bars.has("cash_rate") else np.zeros(len(paid) - 1)
+    growth = np.cumprod(np.r_[1, 1 + rates])  # interest that was earned goes on to earn more
+    return equity[:, 0] - growth * np.cumsum(np.r_[0, paid[1:].sum(axis=1)] / growth)
 
 
 def _carried(market: Market, times: pd.DatetimeIndex, size: np.ndarray) -> pd.DatetimeIndex:

@@ -10,11 +10,11 @@ import pandas as pd
 from btprep.data.instruments import by_symbol, of_symbol
 from btprep.errors import ConfigError, DataError, counted, quoted
 from btprep.evaluation.benchmark import Benchmark, Prices
-from btprep.evaluation.breakdown import returns_of
-from btprep.evaluation.record import BacktestRecord
+from btprep.evaluation.breakdown import cash_growth, returns_of
+from btprep.evaluation.record import TABLES, BacktestRecord
 from btprep.evaluation.statistics import statistics
 from btprep.evaluation.verdict import lead_over
-from btprep.evaluation.wording import STRATEGIES, costs_of, percent, time_format
+from btprep.evaluation.wording import ROUNDING_ERROR, STRATEGIES, percent, time_format
 
 Baselines: TypeAlias = Mapping[str, BacktestRecord]
 
@@ -47,7 +47,7 @@ class Comparison:
         if not self.baselines:
             return table
         equities = {name: other.frame["equity"].to_numpy() for name, other in self.baselines.items()}
-        equities |= {"flat": np.ones(len(frame)), "buy_and_hold": frame["buy_and_hold"].to_numpy()}
+        equities |= {"flat": cash_growth(self.result), "buy_and_hold": frame["buy_and_hold"].to_numpy()}
         paired = {name: _paired(frame["equity"].to_numpy(), other) for name, other in equities.items()}
         return pd.concat([table, pd.DataFrame(paired)])
 
@@ -59,10 +59,12 @@ class Comparison:
                 f"The strategies were not all traded over the same period, as when their warm-ups differ. The table is "
                 f"for the {counted(len(times), 'bar')} that they share, {written(times[0])} to {written(times[-1])}."
             )
-        ours = costs_of(result.market)
+        ours = result.market.cost_settings
         for name, other in baselines.items():
-            theirs = costs_of(other.market)
-            if differing := [f"{key} {theirs[key]} against {x}" for key, x in ours.items() if theirs[key] != x]:
+            theirs = other.market.cost_settings
+            if differing := [
+                f"{key} {theirs[key]!s:.40} against {x!s:.40}" for key, x in ours.items() if theirs[key] != x
+            ]:
                 yield f"The baseline {quoted(name)} paid other costs: {', '.join(differing)}."
             if other.trained_on:
                 yield f"The baseline {quoted(name)} was trained on {percent(other.trained_on, sign='')} of its bars."
@@ -128,16 +130,17 @@ def _require_same_bars(result: BacktestRecord, name: str, other: BacktestRecord)
 
 def _between(result: BacktestRecord, first: pd.Timestamp, last: pd.Timestamp) -> BacktestRecord:
     """The part from the close of `first` on, which starts with whatever was held then."""
-    times, fills = result.frame.index, result.trades
+    times = result.frame.index
     rows = (times >= first) & (times <= last)
     if rows.all():
         return result
-    tables = {name: getattr(result, name)[rows] for name in ("frame", "opens", "closes", "exposures", "costs")}
-    return replace(result, **tables, trades=fills[(fills.index > first) & (fills.index <= last)])
+    tables = {name: x[rows] for name in TABLES if len(x := getattr(result, name))}
+    listed = {name: x for name in ("trades", "delistings") if len(x := getattr(result, name))}
+    return replace(result, **tables, **{name: x[(x.index > first) & (x.index <= last)] for name, x in listed.items()})
 
 
 def _paired(equity: np.ndarray, other: np.ndarray) -> dict[str, float]:
     ours, theirs = returns_of(equity), returns_of(other)
-    correlation = np.corrcoef(ours, theirs)[0, 1] if ours.std() and theirs.std() else np.nan
+    correlation = np.corrcoef(ours, theirs)[0, 1] if min(ours.std(), theirs.std()) > ROUNDING_ERROR else np.nan
     lead = lead_over(equity, other)
     return {"correlation": correlation, "lead": lead.value, "lead_low": lead.low, "lead_high": lead.high}

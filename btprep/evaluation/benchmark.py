@@ -10,7 +10,7 @@ from btprep.data.bars import as_bars
 from btprep.data.calendar import years_spanned
 from btprep.data.spacing import bar_size, in_words
 from btprep.errors import ConfigError, DataError, counted
-from btprep.evaluation.breakdown import returns_of
+from btprep.evaluation.breakdown import cash_growth, returns_of
 from btprep.evaluation.record import BacktestRecord
 
 Prices: TypeAlias = pd.Series | pd.DataFrame | BacktestRecord
@@ -38,11 +38,12 @@ class Benchmark:
                 f"{last}. Give prices for that period, stamped with the start of each bar as these are."
             )
         self._years = years_spanned(self.prices.index)
-        self._returns = returns_of(self.prices.to_numpy())
+        self._risk_free = returns_of(cash_growth(result)[self._shared])
+        self._returns = returns_of(self.prices.to_numpy()) - self._risk_free
 
     def figures(self, equity: np.ndarray) -> dict[str, float]:
         """Compare an equity curve on the backtest's times with the benchmark. All but `beta` are annualised."""
-        ours, theirs = returns_of(equity[self._shared]), self._returns
+        ours, theirs = returns_of(equity[self._shared]) - self._risk_free, self._returns
         slope, active, per_year = beta(ours, theirs), ours - theirs, len(ours) / self._years
         tracking_error = np.sqrt(per_year) * active.std(ddof=1)
         return {
@@ -90,14 +91,17 @@ def _as_prices(given: object) -> pd.Series:
 
 def _comparable(prices: pd.Series, times: pd.DatetimeIndex) -> pd.Series:
     """Return the prices in the zone of the times. Bars of another size that start together do not close together."""
-    if (prices.index.tz is None) != (times.tz is None):
-        theirs, ours = ("no zone", "have one") if times.tz else ("a zone", "have none")
-        raise DataError(f"The benchmark's times have {theirs}, but the backtest's {ours}. Use tz_localize on one.")
-    if min(len(prices), len(times)) > 1:
-        sizes = [bar_size(pd.DataFrame(index=x)) for x in (prices.index, times)]
-        if sizes[0] != sizes[1]:
-            raise DataError(
-                f"The benchmark has bars of {in_words(sizes[0])}, but the backtest's are of {in_words(sizes[1])}. "
-                "Resample one to the other's size."
-            )
-    return prices.tz_convert(times.tz) if times.tz else prices
+    if min(len(prices), len(times)) < FEWEST_SHARED:
+        return prices[:0].set_axis(times[:0])
+    theirs, ours = (bar_size(pd.DataFrame(index=x)) for x in (prices.index, times))
+    if theirs != ours:
+        raise DataError(
+            f"The benchmark has bars of {in_words(theirs)}, but the backtest's are of {in_words(ours)}. "
+            "Resample one to the other's size."
+        )
+    if prices.index.tz and times.tz:
+        return prices.tz_convert(times.tz)
+    if (prices.index.tz or times.tz) and ours < pd.Timedelta(days=1):
+        which = "backtest" if times.tz else "benchmark"
+        raise DataError(f"Only the {which}'s times have a zone. Give the other's theirs with tz_localize.")
+    return prices.tz_localize(None).tz_localize(times.tz, nonexistent="shift_forward")  # days match by their local date

@@ -1,4 +1,4 @@
-"""A result bar by bar, in shares of the equity that each bar began with. Statistics and verdicts start from this.
+"""A result bar by bar, in fractions of the equity that each bar began with. Statistics and verdicts start from this.
 
 Random timing is the same positions, moved in time. It trades as much and holds as much as the agent, for as long at a
 time, but knows nothing of the prices.
@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from btprep.evaluation.record import BacktestRecord
-from btprep.market.state import EQUITY_FLOOR
+from btprep.market.state import EQUITY_FLOOR, ORDER_TYPES
 
 MOST_DRAWS, FEWEST_DRAWS = 199, 19
 BARS_IN_ALL_DRAWS = 4_000_000  # long tests get fewer draws, so that none takes long
@@ -21,44 +22,76 @@ class Leg(NamedTuple):
 
     rows: np.ndarray  # [N] bool: the bars that the asset has
     weights: np.ndarray  # on those bars, the exposure, which was settled before the move
-    moves: np.ndarray  # and the change in price, as a share of the last close
+    moves: np.ndarray  # and the change in price, as a fraction of the last close, in the account's money
     long: np.ndarray  # bool: whether the position is a long. A fill that reduces one has a weight of the other sign.
 
 
 class Breakdown(NamedTuple):
-    """Arrays are [N], for the N bars after the first decision. A bar's return is sum(weights * moves) - costs."""
+    """Arrays are [N], for the bars after the first. A bar's return is sum(weights * moves) - costs + other."""
 
     legs: list[Leg]
-    costs: np.ndarray
+    costs: np.ndarray  # less any interest on cash
+    other: np.ndarray  # what no move of a price explains, such as the return of a delisting
     fees: np.ndarray  # the part of the costs that is commission
     traded: np.ndarray
     exposure: np.ndarray  # longs and shorts both count
+    net_exposure: np.ndarray
+    risk_free: np.ndarray
 
 
 def break_down(result: BacktestRecord) -> Breakdown:
-    equity, values = result.frame["equity"].to_numpy(), result.trades["value"]
-    traded = values.groupby(level=0).sum().reindex(result.frame.index, fill_value=0)
-    opens, closes = result.opens.to_numpy(), result.closes.ffill().to_numpy()
-    basis = np.where(equity > 0, equity, EQUITY_FLOOR * result.market.cash)  # what the exposures are shares of
-    units = result.exposures.to_numpy() * basis[:, None] / closes
+    """Split each bar's return into the moves of the assets that were held, and the costs."""
+    equity, opens, closes = result.frame["equity"].to_numpy(), result.opens.to_numpy(), result.closes.ffill().to_numpy()
+    basis = np.where(equity > 0, equity, EQUITY_FLOOR * result.market.cash)  # what the exposures are fractions of
+    units = result.exposures.to_numpy() * basis[:, None] / closes  # money for each point of the adjusted price
     # What is held from the open must not depend on what the bar went on to do, so later fills are legs of their own.
-    later = list(_resting_fills(result))
+    later = list(_later_fills(result))
     from_open = units - sum(size for size, _ in later)
     from_open[abs(from_open) < 1e-9 * abs(units)] = 0
-    parts = [(units[:-1], opens[1:] - closes[:-1], units[:-1]), (from_open[1:], (closes - opens)[1:], from_open[1:])]
-    held = from_open
+    within, held = [(from_open, closes - opens, from_open)], from_open
     for size, quote in later:
         undone = np.where(held * size < 0, np.sign(size) * np.minimum(abs(size), abs(held)), 0)
         for part, side in [(undone, held), (size - undone, size)]:
-            parts.append((part[1:], np.where(abs(part) > 1e-9 * abs(size), closes - quote, 0)[1:], side[1:]))
+            within.append((part, np.where(abs(part) > 1e-9 * abs(size), closes - quote, 0), side))
         held = held + size
+    # Nor may it depend on the bar's exchange rate. A future's gain is converted at that, and a stock's whole value.
+    rate, is_stock = _change_of_rate(result), ~result.closes.columns.isin(result.futures)
+    gap = rate * (opens[1:] - closes[:-1]) + is_stock * (rate - 1) * closes[:-1]
+    parts = [(units[:-1], gap, units[:-1]), *((x[1:] / rate, rate * move[1:], side[1:]) for x, move, side in within)]
+    legs = [leg for asset in range(units.shape[1]) for leg in _legs(equity, opens, closes, parts, asset)]
+
+    def of_equity(money: np.ndarray) -> np.ndarray:
+        return fraction_of(money, equity[:-1])
+
+    costs, values = of_equity(result.costs.to_numpy()[1:].sum(axis=1)), parts[1][0] * closes[:-1]
+    traded = result.trades["value"].groupby(level=0).sum().reindex(result.frame.index, fill_value=0)
     return Breakdown(
-        legs=[leg for asset in range(units.shape[1]) for leg in _legs(equity, opens, closes, parts, asset)],
-        costs=share_of(result.costs.to_numpy()[1:].sum(axis=1), equity[:-1]),
-        fees=share_of(result.costs["fee"].to_numpy()[1:], equity[:-1]),
-        traded=share_of(traded.to_numpy()[1:], equity[:-1]),
-        exposure=share_of(np.nansum(np.abs(from_open[1:] * closes[:-1]), axis=1), equity[:-1]),
+        legs=legs,
+        costs=costs,
+        other=returns_of(equity) + costs - _gains(legs, len(costs)),
+        fees=of_equity(result.costs["fee"].to_numpy()[1:]),
+        traded=of_equity(traded.to_numpy()[1:]),
+        exposure=of_equity(np.nansum(np.abs(values), axis=1)),
+        net_exposure=of_equity(np.nansum(values, axis=1)),
+        risk_free=risk_free_returns(result),
     )
+
+
+def risk_free_returns(result: BacktestRecord) -> np.ndarray:
+    """Return what cash earned over each bar after the first, [N], which is 0 if the market has no `cash_rate`."""
+    times = result.frame.index[1:]
+    return result.risk_free.reindex(times, fill_value=0.0).to_numpy() if len(result.risk_free) else np.zeros(len(times))
+
+
+def cash_growth(result: BacktestRecord) -> np.ndarray:
+    """Return the equity, [N + 1], of an account that starts at 1 and never trades."""
+    return np.cumprod(np.r_[1, 1 + risk_free_returns(result)])
+
+
+def exposures_over_time(result: BacktestRecord) -> pd.DataFrame:
+    """Return the `gross` and the `net` exposure at each close. A ruined account has too little to be a fraction of."""
+    held = result.exposures[result.frame.index != result.ruined_at]
+    return pd.DataFrame({"gross": held.abs().sum(axis=1), "net": held.sum(axis=1)})
 
 
 def units_bought_and_held(cash: float, closes: np.ndarray, present: np.ndarray) -> np.ndarray:
@@ -69,20 +102,29 @@ def units_bought_and_held(cash: float, closes: np.ndarray, present: np.ndarray) 
 
 def returns_of(equity: np.ndarray) -> np.ndarray:
     """[N + 1] -> [N]. An account with nothing left has no further returns."""
-    return share_of(np.diff(equity), equity[:-1])
+    return fraction_of(np.diff(equity), equity[:-1])
 
 
-def _resting_fills(result: BacktestRecord) -> Iterator[np.ndarray]:
-    """For each type of resting order, limits first: the units traded and their quotes, [2, N, A]."""
-    trades = result.trades
-    for _, fills in trades[trades["order"] != "market"].groupby("order") if "order" in trades else ():
-        table = np.zeros((2, *result.closes.shape))
-        assets = result.closes.columns.get_indexer(fills["symbol"]) if "symbol" in fills else 0
-        table[:, result.frame.index.get_indexer(fills.index), assets] = (
-            np.sign(fills["size"]) * fills["value"] / fills["price"],
-            fills["quote"],
-        )
-        yield table
+def _change_of_rate(result: BacktestRecord) -> np.ndarray | float:
+    """Return each asset's exchange rate over that of the bar before, [N, A], or 1 if there is none."""
+    values = result.point_values.to_numpy()
+    return np.divide(values[1:], values[:-1], out=np.ones_like(values[1:]), where=values[:-1] > 0) if len(values) else 1
+
+
+def _later_fills(result: BacktestRecord) -> Iterator[np.ndarray]:
+    """Yield the units and the quotes, [2, N, A], of each type of order that fills after the open, in their turn.
+
+    Fills are at traded prices, and these are at adjusted ones, as the opens and closes are.
+    """
+    trades, closes = result.trades, result.closes.to_numpy()
+    for kind in ORDER_TYPES[1:] if "order" in trades else ():
+        if len(fills := trades[trades["order"] == kind]):
+            assets = result.closes.columns.get_indexer(fills["symbol"]) if "symbol" in fills else 0
+            at, table = (result.frame.index.get_indexer(fills.index), assets), np.zeros((2, *closes.shape))
+            scale = result.traded_closes.to_numpy()[at] / closes[at] if len(result.traded_closes) else 1
+            size = np.sign(fills["size"]) * fraction_of(fills["value"].to_numpy(), fills["price"].to_numpy())
+            table[0][at], table[1][at] = size * scale, fills["quote"] / scale
+            yield table
 
 
 def _legs(
@@ -93,36 +135,42 @@ def _legs(
     last, start = closes[:-1, asset][rows], equity[:-1][rows]
     for held, change, side in ((x[rows, asset] for x in part) for part in parts):
         if change.any():
-            yield Leg(rows, share_of(held * last, start), change / last, side > 0)
+            yield Leg(rows, fraction_of(held * last, start), change / last, side > 0)
 
 
-def share_of(money: np.ndarray, equity: np.ndarray) -> np.ndarray:
+def fraction_of(money: np.ndarray, equity: np.ndarray) -> np.ndarray:
+    """Divide, with 0 where there is nothing to divide by."""
     return np.divide(money, equity, out=np.zeros(len(equity)), where=equity > 0)
 
 
-def moved(bars: Breakdown, share: float) -> Breakdown:
-    """The positions made later by a share of the test's length. Each asset's stay within the bars that it has."""
+def moved(bars: Breakdown, fraction: float) -> Breakdown:
+    """The positions made later by a fraction of the test's length. Each asset's stay within the bars that it has."""
 
     def roll(x: np.ndarray) -> np.ndarray:
-        return np.roll(x, int(share * len(x)))
+        return np.roll(x, int(fraction * len(x)))
 
-    legs = [leg._replace(weights=roll(leg.weights)) for leg in bars.legs]
-    return Breakdown(legs, *map(roll, (bars.costs, bars.fees, bars.traded, bars.exposure)))
+    legs, cash = [leg._replace(weights=roll(leg.weights)) for leg in bars.legs], bars.risk_free
+    activity = map(roll, (bars.other, bars.fees, bars.traded, bars.exposure, bars.net_exposure))
+    return Breakdown(legs, roll(bars.costs + cash) - cash, *activity, cash)  # the rate on cash stays with its dates
 
 
 def random_timings(bars: Breakdown) -> Iterator[Breakdown]:
     """The same draws every time: one from each equal part of the test, so that few are enough."""
     count = np.clip(BARS_IN_ALL_DRAWS // max(len(bars.costs), 1), FEWEST_DRAWS, MOST_DRAWS)
-    for share in (np.arange(count) + np.random.default_rng(0).random(count)) / count:
-        yield moved(bars, share)
+    for fraction in (np.arange(count) + np.random.default_rng(0).random(count)) / count:
+        yield moved(bars, fraction)
 
 
 def growth_of(bars: Breakdown) -> np.ndarray:
     """The equity, [N + 1], of an account that starts at 1 and can lose no more than that."""
-    factors = 1 - bars.costs
-    for leg in bars.legs:
-        factors[leg.rows] += leg.weights * leg.moves
-    return np.r_[1, np.cumprod(np.maximum(factors, 0))]
+    return np.r_[1, np.cumprod(np.maximum(1 + _gains(bars.legs, len(bars.costs)) - bars.costs + bars.other, 0))]
+
+
+def _gains(legs: Sequence[Leg], bars: int) -> np.ndarray:
+    gains = np.zeros(bars)
+    for leg in legs:
+        gains[leg.rows] += leg.weights * leg.moves
+    return gains
 
 
 def untimed_gain(bars: Breakdown) -> float:
@@ -155,4 +203,4 @@ def _usual_exposure(weights: np.ndarray) -> np.ndarray:
     """
     counts = np.arange(1, len(weights) + 1)
     mean, square = np.cumsum(weights) / counts, np.cumsum(weights**2) / counts
-    return mean * np.minimum(share_of(2 * mean**2, square), 1)
+    return mean * np.minimum(fraction_of(2 * mean**2, square), 1)

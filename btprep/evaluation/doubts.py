@@ -15,7 +15,6 @@ from btprep.errors import listed
 from btprep.evaluation import look_ahead
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.wording import time_format
-from btprep.layers.features import columns_named
 from btprep.market import Market
 from btprep.market.panels import Panel
 
@@ -43,7 +42,7 @@ class Doubts:
     @cached_property
     def _leaks_in_bars(self) -> list[str]:
         market = self._market
-        read = [*self._columns, *(name for text in market.expressions.values() for name in columns_named(text))]
+        read = [*self._columns, *look_ahead.read_by(market)]
         in_columns = look_ahead.in_columns(market, self._detector, read) if look_ahead.extra_columns(read) else ()
         return [*look_ahead.in_tradable(market), *in_columns]
 

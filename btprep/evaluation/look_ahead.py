@@ -5,7 +5,7 @@ foretells later returns, beyond what earlier prices do. So a strong edge in the 
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from btprep.data.instruments import Instruments, view_of
 from btprep.data.names import PRICES, identifier
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError, quoted
-from btprep.layers.expressions.syntax import Call, Column, Operation, Series, parse
+from btprep.layers.expressions.syntax import Call, Column, Operation, Series, columns_in, parse
 from btprep.market import Market
 from btprep.market.accounts import traded_symbols
 
@@ -31,6 +31,8 @@ ERRORS_ABOVE_MOST, ERRORS_ABOVE_ZERO = 2, 5  # standard errors: so many that luc
 FEWEST_SAMPLES, MOST_SAMPLES = 15, 5000
 MOST_ALONE = 10  # assets that are tested one by one, as well as together
 LAGS = 0.25, 0.5, 1, 2, 4, 16, 64  # in horizons: the earlier returns that may explain a later one
+
+_parsed = lru_cache(maxsize=64)(parse)  # hundreds of accounts may share one market
 
 
 class Leak(NamedTuple):
@@ -159,6 +161,11 @@ def extra_columns(columns: Collection[str]) -> list[str]:
     return [name for name in dict.fromkeys(columns) if name.rpartition(".")[2] not in OWN_COLUMNS]
 
 
+def read_by(market: Market) -> list[str]:
+    """List the columns that the market's own expressions read, such as its stops and its universe."""
+    return [column.name for text in market.expressions.values() for column in columns_in(_parsed(text))]
+
+
 def is_trusted(market: Market, name: str) -> bool:
     """Say whether the user vouches for a column, under the name that it has in the file or in the bars."""
     return name in market.trusted or name in map(identifier, market.trusted)
@@ -188,7 +195,7 @@ def in_targets(market: Market, detector: LeakDetector, targets: np.ndarray, labe
 def in_tradable(market: Market) -> Iterator[str]:
     """Describe `tradable` if it reads prices that come after the open at which it lets an order fill."""
     text = market.tradable
-    if isinstance(text, str) and not is_trusted(market, TRADABLE) and _reads_later_prices(parse(text)):
+    if isinstance(text, str) and not is_trusted(market, TRADABLE) and _reads_later_prices(_parsed(text)):
         yield (
             f"tradable is {quoted(text)}, which reads a bar's prices to decide whether an order fills at that same "
             f"bar's open. Put a filter on prices in the strategy. {_to_overrule(TRADABLE)}"

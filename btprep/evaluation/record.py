@@ -8,7 +8,7 @@ import pandas as pd
 from btprep.market import Market
 
 # The fields that have a row for each bar.
-TABLES = "frame", "opens", "closes", "traded_closes", "units", "exposures", "gains", "costs"
+TABLES = "frame", "opens", "closes", "traded_closes", "point_values", "units", "exposures", "gains", "costs"
 EVENTS = "carried", "unfilled", "ambiguous"  # the fields that list bars
 DOUBTS = "look_ahead", "caveats"  # and those that list sentences
 
@@ -42,3 +42,5 @@ class BacktestRecord:
     risk_free: pd.Series = field(default_factory=lambda: pd.Series(dtype=float, name="risk_free"))
     delistings: pd.DataFrame = field(default_factory=pd.DataFrame)
     limited: Mapping[str, int] = field(default_factory=dict)
+    point_values: pd.DataFrame = field(default_factory=pd.DataFrame)
+    futures: Sequence[str] = ()

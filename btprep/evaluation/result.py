@@ -48,6 +48,8 @@ class Result(BacktestRecord):
         opens: a column for each asset, of adjusted prices. It is NaN on a bar that the asset lacks.
         closes: the same for closes, which are carried over a bar that the asset lacks, and NaN before it lists.
         traded_closes: the same as they were traded, before any adjustment.
+        point_values: the account's money for one point of each price: `multiplier` times `fx`. Empty with neither.
+        futures: the symbols of the assets that are futures.
         units: the real units held of each asset at each close.
         exposures: the value held in each asset at each close, as a fraction of equity. Negative is short.
         gains: what each asset earned on each bar before costs, in money.

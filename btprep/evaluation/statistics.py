@@ -12,13 +12,16 @@ from btprep.evaluation.benchmark import SHORTEST_YEARS, Benchmark
 from btprep.evaluation.breakdown import (
     Breakdown,
     break_down,
+    cash_growth,
+    fraction_of,
     growth_of,
     random_timings,
     returns_of,
-    share_of,
+    risk_free_returns,
     units_bought_and_held,
 )
 from btprep.evaluation.record import BacktestRecord
+from btprep.evaluation.wording import ROUNDING_ERROR
 
 Figures = dict[str, float]
 
@@ -31,19 +34,20 @@ def statistics(
     The `others` were traded on the same bars.
     """
     frame, bars = result.frame, break_down(result)
-    years = years_spanned(frame.index)
+    years, risk_free, cash = years_spanned(frame.index), bars.risk_free, cash_growth(result)
 
     def figures(equity: np.ndarray, activity: Figures) -> Figures:
-        return performance(equity, years) | activity | (benchmark.figures(equity) if benchmark else {})
+        return performance(equity, years, risk_free) | activity | (benchmark.figures(equity) if benchmark else {})
 
     def of_strategy(equity: np.ndarray, bars: Breakdown) -> Figures:
-        activity = {"turnover": bars.traded.sum() / years, "exposure": _mean(bars.exposure)}
-        return figures(equity, activity | {"break_even_fee": break_even_fee(equity, bars)})
+        exposures = {"exposure": _mean(bars.exposure), "net_exposure": _mean(bars.net_exposure)}
+        fee = break_even_fee(equity / cash, bars)
+        return figures(equity, {"turnover": bars.traded.sum() / years, **exposures, "break_even_fee": fee})
 
     draws = pd.DataFrame(of_strategy(growth_of(draw), draw) for draw in random_timings(bars))
     columns = {
         "agent": of_strategy(frame["equity"].to_numpy(), bars),
-        "flat": figures(np.ones(len(frame)), {"turnover": 0, "exposure": 0}),
+        "flat": figures(cash, {"turnover": 0, "exposure": 0, "net_exposure": 0}),
         "buy_and_hold": figures(frame["buy_and_hold"].to_numpy(), _holding(result, years)),
         "random_timing": draws.quantile(0.5, interpolation="lower").to_dict(),
         **{name: of_strategy(other.frame["equity"].to_numpy(), break_down(other)) for name, other in others.items()},
@@ -64,28 +68,39 @@ def profit(result: BacktestRecord) -> pd.Series:
     return pd.Series({"gross": net + paid.sum(), **(0 - paid), "net": net}, name="profit")
 
 
-def performance(equity: np.ndarray, years: float) -> Figures:
-    """Of an equity curve that spans `years`, so that a year has as many bars as the data's own calendar gives it."""
+def performance(equity: np.ndarray, years: float, risk_free: np.ndarray) -> Figures:
+    """Return the figures of an equity curve that spans `years`, which says how many bars make a year.
+
+    The ratios are of the returns beyond `risk_free`, which is what cash earned on each bar.
+    """
     returns, growth = returns_of(equity), equity[-1] / equity[0]
-    annual = np.sqrt(len(returns) / years)
-    spread = returns.std(ddof=1) if len(returns) > 1 else np.nan
-    downside = np.sqrt(_mean(np.minimum(returns, 0) ** 2))
+    annual, excess = np.sqrt(len(returns) / years), excess_returns(equity, risk_free)
+    spread, excess_spread = (x.std(ddof=1) if len(x) > 1 else np.nan for x in (returns, excess))
+    downside = np.sqrt(_mean(np.minimum(excess, 0) ** 2))
     with np.errstate(over="ignore"):
         annual_return = np.power(max(growth, 0), 1 / years) - 1 if years >= SHORTEST_YEARS else np.nan
     return {
         "total_return": growth - 1,
         "annual_return": annual_return,
         "volatility": annual * spread,
-        "sharpe": annual * _mean(returns) / (spread or np.nan),
-        "sortino": annual * _mean(returns) / (downside or np.nan),
+        "sharpe": annual * _mean(excess) / (excess_spread or np.nan),
+        "sortino": annual * _mean(excess) / (downside or np.nan),
         "max_drawdown": drawdown(equity).min(),
     }
 
 
+def excess_returns(equity: np.ndarray, risk_free: np.ndarray) -> np.ndarray:
+    """Return each bar's return beyond that of cash. It is exactly 0 while the account has only cash, or nothing."""
+    excess = returns_of(equity) - risk_free
+    return np.where((abs(excess) > ROUNDING_ERROR) & (equity[:-1] > 0), excess, 0)
+
+
 def sharpe_ratio(results: Iterable[BacktestRecord]) -> float:
     """The mean over some accounts of their net Sharpe ratios. One that never changes has a ratio of 0."""
-    curves = [x.frame["equity"] for x in results]
-    each = [performance(x.to_numpy(), years_spanned(x.index))["sharpe"] for x in curves]
+    each = [
+        performance(x.frame["equity"].to_numpy(), years_spanned(x.frame.index), risk_free_returns(x))["sharpe"]
+        for x in results
+    ]
     return float(np.nan_to_num(each).mean())
 
 
@@ -130,13 +145,27 @@ def break_even_fee(equity: np.ndarray, bars: Breakdown) -> float:
 
 def _holding(result: BacktestRecord, years: float) -> Figures:
     """Buy-and-hold's turnover and exposure, measured as the agent's are. Cash waits idle for an asset to list."""
-    equity, opens, closes = result.frame["buy_and_hold"].to_numpy(), result.opens.to_numpy(), result.closes.to_numpy()
-    joins = np.isnan(opens).all(axis=1)  # a stitched result has no open where a part begins, and there it buys afresh
-    present = np.isfinite(np.where(joins[:, None], closes, opens))
-    parts = pairwise([0, *np.flatnonzero(joins[1:]) + 1, len(equity)])
-    units = np.concatenate([units_bought_and_held(equity[a], closes[a:b], present[a:b]) for a, b in parts])
-    traded, held = (np.nansum(x, axis=1) for x in (np.diff(units, axis=0) * opens[1:], units[1:] * closes[:-1]))
-    return {"turnover": share_of(traded, equity[:-1]).sum() / years, "exposure": _mean(share_of(held, equity[:-1]))}
+    equity, closes = result.frame["buy_and_hold"].to_numpy(), result.closes.to_numpy()
+    values, opened = _unit_values(result), result.opens.to_numpy() / closes
+    joins = np.isnan(opened).all(axis=1)  # a stitched result has no open where a part begins, and there it buys afresh
+    present = np.isfinite(np.where(joins[:, None], closes, opened))
+    parts = list(pairwise([0, *np.flatnonzero(joins[1:]) + 1, len(equity)]))
+    units = np.concatenate([units_bought_and_held(equity[a], values[a:b], present[a:b]) for a, b in parts])
+    traded = np.nansum(np.diff(units, axis=0) * (opened * values)[1:], axis=1)
+    for time, symbol in result.delistings.get("symbol", {}).items():
+        row, asset = result.frame.index.get_loc(time), result.closes.columns.get_loc(symbol)
+        traded[row - 1] += np.nan_to_num(units[row, asset] * values[row, asset])
+        units[row + 1 : next(stop for _, stop in parts if row < stop), asset] = 0
+    exposure = _mean(fraction_of(np.nansum(units[1:] * values[:-1], axis=1), equity[:-1]))
+    return {"turnover": fraction_of(traded, equity[:-1]).sum() / years, "exposure": exposure, "net_exposure": exposure}
+
+
+def _unit_values(result: BacktestRecord) -> np.ndarray:
+    """Return the value in money, [N + 1, A], of one contract, or of a stock's unit with its splits and dividends."""
+    closes = result.closes.to_numpy()
+    if result.futures:
+        closes = np.where(result.closes.columns.isin(result.futures), result.traded_closes, closes)
+    return closes * result.point_values.to_numpy() if len(result.point_values) else closes
 
 
 def _mean(x: np.ndarray) -> float:

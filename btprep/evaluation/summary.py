@@ -3,6 +3,7 @@
 from typing import Any
 
 from btprep.evaluation.baselines import Comparison
+from btprep.evaluation.breakdown import exposures_over_time
 from btprep.evaluation.record import EVENTS, BacktestRecord
 from btprep.evaluation.round_trips import trade_statistics
 from btprep.evaluation.statistics import profit, total_return
@@ -25,6 +26,10 @@ def summary_of(result: BacktestRecord, comparison: Comparison, trials: int | Non
         **{name: len(getattr(result, name)) for name in EVENTS},
         **{name: verdict[name] for name in ("costs", "default_costs")},
         "profit": profit(result).to_dict(),
+        "by_asset": result.by_asset.to_dict("index"),
+        "exposure": exposures_over_time(result).agg(["mean", "min", "max"]).to_dict(),
+        "limited": dict(result.limited),
+        "delistings": [{"time": time.isoformat(), **row} for time, row in result.delistings.iterrows()],
         "statistics": comparison.statistics().to_dict(),
         "round_trips": trade_statistics(result.round_trips).to_dict(),
         "verdict": verdict,

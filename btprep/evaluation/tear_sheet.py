@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.calendar import years_spanned
-from btprep.evaluation.breakdown import break_down, growth_of, returns_of, share_of
+from btprep.evaluation.breakdown import break_down, fraction_of, growth_of, returns_of, risk_free_returns
 from btprep.evaluation.record import BacktestRecord
-from btprep.evaluation.statistics import drawdown, performance
+from btprep.evaluation.statistics import drawdown, excess_returns, performance
 
 SHORTEST_WINDOW = 20  # bars
 
@@ -38,22 +38,35 @@ def rolling_window(times: pd.DatetimeIndex) -> int:
     return max(int(np.fmin(len(times) / years_spanned(times) / 2, len(times) / 5)), SHORTEST_WINDOW)
 
 
-def rolling_figures(equity: pd.Series, window: int) -> pd.DataFrame:
+def rolling_figures(result: BacktestRecord, window: int) -> pd.DataFrame:
     """The yearly `sharpe` ratio and `volatility` of the last `window` bars, at each bar."""
-    returns = pd.Series(returns_of(equity.to_numpy()), equity.index[1:])
-    annual, moved = np.sqrt(len(returns) / years_spanned(equity.index)), (returns != 0).rolling(window).max() > 0
-    spread = returns.rolling(window).std()
-    return annual * pd.DataFrame(
-        {"sharpe": (returns.rolling(window).mean() / spread).where(moved), "volatility": spread}
+    equity, times = result.frame["equity"].to_numpy(), result.frame.index
+    returns, excess = (
+        pd.Series(x, times[1:]) for x in (returns_of(equity), excess_returns(equity, risk_free_returns(result)))
     )
+    sharpe = (excess.rolling(window).mean() / excess.rolling(window).std()).where(
+        (excess != 0).rolling(window).max() > 0
+    )
+    annual = np.sqrt(len(returns) / years_spanned(times))
+    return annual * pd.DataFrame({"sharpe": sharpe, "volatility": returns.rolling(window).std()})
+
+
+def best_and_worst(by_asset: pd.DataFrame, most: int) -> pd.DataFrame:
+    """Return the assets' profits, best first, without the costs that none paid. Of many, the middle ones are summed."""
+    shown = ["net", "gross", *(name for name in by_asset if name not in ("net", "gross") and by_asset[name].any())]
+    table = by_asset[shown].sort_values("net", ascending=False)
+    if len(table) <= most + 1:
+        return table
+    best, middle, worst = table[: most // 2], table[most // 2 : -most // 2], table[-most // 2 :]
+    return pd.concat([best, middle.sum().to_frame(f"({len(middle):,} others)").T, worst])
 
 
 def at_other_costs(result: BacktestRecord, multiples: Sequence[float]) -> pd.DataFrame:
     """The statistics of the same exposures, with a row for each multiple of the costs. Rebates stay as they were."""
     bars, years, equity = break_down(result), years_spanned(result.frame.index), result.frame["equity"].to_numpy()
-    paid = share_of(result.costs.clip(lower=0).to_numpy()[1:].sum(axis=1), equity[:-1])
+    paid = fraction_of(result.costs.clip(lower=0).to_numpy()[1:].sum(axis=1), equity[:-1])
     curves = (growth_of(bars._replace(costs=bars.costs + (x - 1) * paid)) for x in multiples)
-    return pd.DataFrame([performance(curve, years) for curve in curves], multiples)
+    return pd.DataFrame([performance(curve, years, bars.risk_free) for curve in curves], multiples)
 
 
 def sides(result: BacktestRecord) -> pd.DataFrame:

@@ -1,11 +1,11 @@
 """Whether a result can be told from luck.
 
-An edge needs two things, each by more than its interval: a profit after costs, and a lead over random timing. The
-first alone may be the market's drift, and the second alone may not pay for its trades.
+An edge needs two things, each by more than its interval: a profit after costs, beyond what cash earned, and a lead over
+random timing. The first alone may be the market's drift, and the second alone may not pay for its trades.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from numbers import Integral, Real
 from statistics import NormalDist
 from typing import Any, Literal
@@ -16,8 +16,8 @@ import pandas as pd
 from btprep.errors import ConfigError, counted
 from btprep.evaluation.breakdown import Breakdown, break_down, lead_by_bar, untimed_gain
 from btprep.evaluation.record import BacktestRecord
-from btprep.evaluation.wording import costs_in_words, costs_of, percent, strict
-from btprep.market import Market
+from btprep.evaluation.wording import costs_in_words, percent, strict
+from btprep.market import Column, Market
 
 BLOCKS = 30  # of consecutive bars, for the standard error; and so the fewest bars that can be judged
 MOST_TRIALS, MOST_CONFIDENCE = 1_000_000, 0.999999
@@ -43,13 +43,15 @@ class Verdict:
 
     It prints as a sentence, followed by the costs that it assumed and by anything that is known against the result.
 
-    An edge is a return after costs and a lead over random timing, each with an interval wholly above 0.
+    An edge is a return after costs whose interval is wholly above that of cash, and a lead over random timing whose
+    interval is wholly above 0.
 
     Attributes:
         finding: "edge"; "luck" if it cannot be told from that; "loss" or "ruin"; or why it cannot be judged: "idle",
             "passive", "few_bars", "trained_on" or "look_ahead".
         total_return: the return after costs, as its `value` and the `low` and `high` of its interval. 0.05 is 5%.
         lead: the same for the lead over random timing.
+        cash_return: what an account that never traded would have returned. It is 0 without a `cash_rate`.
         unseen_loss: the loss on one bar that would undo the return, if it came as often as it could without showing in
             these bars. The intervals do not allow for such a loss, since no test can. NaN if there was no gain.
         confidence: that of the intervals, such as 0.95.
@@ -66,6 +68,7 @@ class Verdict:
     finding: Finding
     total_return: Estimate
     lead: Estimate
+    cash_return: float
     unseen_loss: float
     confidence: float
     trials: int
@@ -100,9 +103,11 @@ class Verdict:
         """All that it prints: the finding, what is known against the result, and the costs."""
         judged = self.finding not in ("trained_on", "look_ahead", "idle")  # no cost would change those findings
         costs = [costs_in_words(self.costs, self.default_costs)] if judged else []
+        cash = [f"Cash alone returned {percent(self.cash_return)}."] if judged and self.cash_return else []
         loss = percent(self.unseen_loss, sign="")
         rare = [f"Sudden losses of {loss}, too rare to have shown in {self.bars:,} bars, would undo it."] * self.edge
-        return [self._finding_in_words(), *rare, *_first_few(self.look_ahead), *_first_few(self.caveats), *costs]
+        doubts = [*rare, *_first_few(self.look_ahead), *_first_few(self.caveats)]
+        return [self._finding_in_words(), *cash, *doubts, *costs]
 
     def __repr__(self) -> str:
         return " ".join(self.sentences)
@@ -114,13 +119,14 @@ class Verdict:
         match self.finding:
             case "edge":
                 return f"An edge on these bars: {in_full} and beat random timing, both by more than luck explains."
-            case "luck" if self.total_return.low > 0:
+            case "luck" if self.total_return.low > self.cash_return:
                 lead = percent(self.lead.value) + self._interval(self.lead)
                 return f"Cannot be told from luck: {outcome}, but the lead over random timing was {lead}."
             case "luck":
                 return f"Cannot be told from luck: {in_full}."
             case "loss":
-                return f"No edge: {in_full}, a loss too steady to be bad luck."
+                shortfall = "lag behind cash" if self.cash_return else "loss"
+                return f"No edge: {in_full}, a {shortfall} too steady to be bad luck."
             case "ruin":
                 return f"No edge: {'the' if self.backtests == 1 else 'an'} account was ruined."
             case "idle":
@@ -153,7 +159,8 @@ def judge(results: Sequence[BacktestRecord], *, trials: int | None = None, confi
     width = _standard_errors_for(confidence, trials)
     breakdowns = [break_down(result) for result in results]
     terms = pd.concat(map(_terms, results, breakdowns)).groupby(level=0).sum() / len(results)
-    net, lead = (_estimate(terms[name].to_numpy(), width) for name in ("net", "lead"))
+    excess, lead = (_estimate(terms[name].to_numpy(), width) for name in ("excess", "lead"))
+    cash = float(np.expm1(terms["cash"].sum()))
     seen, look_ahead = share_trained_on(results), all_of(results, "look_ahead")
     findings: dict[Finding, bool] = {  # the first that holds
         "trained_on": seen > 0,
@@ -162,28 +169,35 @@ def judge(results: Sequence[BacktestRecord], *, trials: int | None = None, confi
         "few_bars": len(terms) < BLOCKS,
         "idle": not any(len(result.trades) for result in results),
         "passive": all(map(_holds_one_position, results)),
-        "loss": net.high < 0,
-        "edge": net.low > 0 and lead.low > 0,
+        "loss": excess.high < 0,
+        "edge": excess.low > 0 and lead.low > 0,
         "luck": True,
     }
     finding = next(name for name, holds in findings.items() if holds)
-    tilt = _tilt_in_words(results, breakdowns) if finding in ("edge", "luck") and net.value > 0 else ()
-    costs, defaults = costs_of(results[0].market), costs_of(Market())
+    tilt = _tilt_in_words(breakdowns, terms["lead"].sum()) if finding in ("edge", "luck") and excess.value > 0 else ()
+    costs, defaults = results[0].market.cost_settings, Market().cost_settings
     return Verdict(
         finding=finding,
-        total_return=net,
+        total_return=Estimate(*(x + cash + x * cash for x in astuple(excess))),
         lead=lead,
-        unseen_loss=_unseen_loss(terms["net"].sum(), confidence),
+        cash_return=cash,
+        unseen_loss=_unseen_loss(terms["excess"].sum(), confidence),
         confidence=float(confidence),
         trials=int(trials),
         trained_on=seen,
         bars=len(terms) + 1,
         backtests=len(results),
-        costs=costs,
+        costs=costs | ({"spread": _default_spread(results)} if costs["spread"] is None else {}),
         default_costs=tuple(name for name, value in costs.items() if value == defaults[name]),
         look_ahead=look_ahead,
         caveats=(*tilt, *all_of(results, "caveats")),
     )
+
+
+def _default_spread(results: Sequence[BacktestRecord]) -> dict[str, Any] | float:
+    """Return the setting that an unset spread came to: the bars' own column if they have one, and otherwise 0."""
+    paid = any(result.costs["spread"].any() for result in results if "spread" in result.costs)
+    return Column(name="spread").model_dump() if paid else 0.0
 
 
 def all_of(results: Sequence[BacktestRecord], name: str) -> tuple[str, ...]:
@@ -216,9 +230,9 @@ def _standard_error(terms: np.ndarray) -> float:
 
 
 def _terms(result: BacktestRecord, bars: Breakdown) -> pd.DataFrame:
-    """What each bar adds to the log return, and to the lead."""
-    net = _log_returns(result.frame["equity"].to_numpy())
-    return pd.DataFrame({"net": net, "lead": lead_by_bar(bars)}, result.frame.index[1:])
+    """Return what each bar adds to the log return of cash, to the account's beyond that, and to the lead."""
+    net, cash = _log_returns(result.frame["equity"].to_numpy()), np.log1p(bars.risk_free)
+    return pd.DataFrame({"cash": cash, "excess": net - cash, "lead": lead_by_bar(bars)}, result.frame.index[1:])
 
 
 def _unseen_loss(log_return: float, confidence: float) -> float:
@@ -226,12 +240,14 @@ def _unseen_loss(log_return: float, confidence: float) -> float:
     return float(-np.expm1(log_return / np.log(1 - confidence))) if log_return > 0 else np.nan
 
 
-def _tilt_in_words(results: Sequence[BacktestRecord], breakdowns: Sequence[Breakdown]) -> Iterator[str]:
+def _tilt_in_words(breakdowns: Sequence[Breakdown], lead: float) -> Iterator[str]:
     """Say so if most of the gain needed no timing, but only being long, or short, while prices went that way."""
-    net = np.mean([x.exposures.sum(axis=1).mean() for x in results])
-    gross = np.mean([x.exposures.abs().sum(axis=1).mean() for x in results])
-    gain = sum(leg.weights @ leg.moves for bars in breakdowns for leg in bars.legs)
-    if gain > 0 and abs(net) > LEAST_TILT * gross and (untimed := sum(map(untimed_gain, breakdowns)) / gain) > 0.5:
+    net, gross = np.mean([(bars.net_exposure.mean(), bars.exposure.mean()) for bars in breakdowns], axis=0)
+    gain = np.mean([sum(leg.weights @ leg.moves for leg in bars.legs) for bars in breakdowns])
+    # The lead must agree, since in hindsight a trend rule's mean position has gone the way of the prices.
+    if gain <= max(2 * lead, 0) or abs(net) <= LEAST_TILT * gross:
+        return
+    if (untimed := np.mean([untimed_gain(bars) for bars in breakdowns]) / gain) > 0.5:
         side, made = "long" if net > 0 else "short", "more than" if untimed > 1 else f"{untimed:.0%} of"
         yield (
             f"The result is mostly that of being {side}: holding its mean position, {abs(net):.0%} {side}, throughout "

@@ -9,13 +9,13 @@ import pandas as pd
 
 from btprep.errors import counted, quoted
 from btprep.evaluation.record import BacktestRecord
-from btprep.market import Market
+from btprep.market.parts import CLASS
 
 ALWAYS_NAMED = "fee", "slippage", "spread"  # every real trade pays these, so a reader should know when one is 0
-FRACTIONS = "fee", "maker_fee", "slippage", "interest", "funding", "cash_rate"  # which read best as percentages
+FRACTIONS = "fee", "maker_fee", "slippage", "interest", "margin_rate", "cash_rate", "funding"  # shown as percentages
 UNDEFINED = "n/a"
 ROUNDING_ERROR = 1e-10  # a smaller fraction is what floating point leaves of 0
-WILD_POSITION = 10  # a position beyond this, and beyond the market's own, is likelier a raw indicator than a choice
+MOST_NAMED = 5  # assets, in one sentence
 
 
 def percent(share: float, sign: str = "+") -> str:
@@ -54,6 +54,7 @@ STATISTICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "max_drawdown": ("largest drawdown", percent),
     "turnover": ("annual turnover", number),
     "exposure": ("mean exposure", partial(percent, sign="")),
+    "net_exposure": ("mean net exposure", percent),
     "break_even_fee": ("break-even fee", lambda fee: UNDEFINED if math.isnan(fee) else f"{100 * fee:.3g}%"),
     "alpha": ("annual alpha", percent),
     "beta": ("beta", number),
@@ -72,16 +73,11 @@ def in_words(statistics: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows).T.rename(columns=STRATEGIES)
 
 
-def costs_of(market: Market) -> dict[str, Any]:
-    """Return the market's settings that say what trading costs, as JSON has them."""
-    return market.cost_settings
-
-
 def costs_in_words(costs: Mapping[str, Any], defaults: Collection[str]) -> str:
     """Name the costs in a sentence, such as "Costs: fee 0.1%; by default, slippage 0 and spread 0."."""
 
     def named(names: list[str]) -> str:
-        return in_a_row([f"{name} {_cost_in_words(name, costs[name])}" for name in names])
+        return in_a_row([_cost_in_words(name, costs[name]) for name in names])
 
     chosen, assumed = [x for x in costs if x not in defaults], [x for x in ALWAYS_NAMED if x in defaults]
     if not chosen:
@@ -92,12 +88,14 @@ def costs_in_words(costs: Mapping[str, Any], defaults: Collection[str]) -> str:
 def _cost_in_words(name: str, value: Any) -> str:
     match value:
         case int() | float():
-            return f"{100 * value:.6g}%" if value and name in FRACTIONS else f"{value:.6g}"
+            return f"{name} {100 * value:.6g}%" if value and name in FRACTIONS else f"{name} {value:.6g}"
         case {"name": str(column)}:
-            return f"from the column {quoted(column)}"
+            return f"{name} from the column {quoted(column)}"
         case dict():
-            return "by symbol"
-    return quoted(value)
+            return f"{name} by symbol"
+        case list():
+            return ", ".join(part[CLASS] for part in value)
+    return f"{name} {quoted(value)}"
 
 
 def in_a_row(words: Sequence[str]) -> str:
@@ -114,18 +112,10 @@ def extent(results: Mapping[str, BacktestRecord]) -> str:
 
 
 def events(results: Mapping[str, BacktestRecord]) -> Iterator[str]:
-    """A sentence for each thing that took trading out of the agent's hands."""
+    """Yield a sentence for each thing that took trading out of the agent's hands."""
     for symbol, result in results.items():
         about, written = f"{symbol}: " if symbol else "", time_format(result.frame.index)
-        if result.ruined_at:
-            yield f"{about}The account was ruined at {written(result.ruined_at)}, and stayed flat from then on."
-            if (largest := result.frame.filter(regex="^target").abs().max(axis=None)) > _widest_target(result.market):
-                yield (
-                    f"{about}It asked for up to {largest:,.0f} times its equity. A position of 1 is fully long, so "
-                    "turn an indicator into one with sign, clip or a comparison."
-                )
-        elif result.halted_at:
-            yield f"{about}A limit on drawdown or profit ended trading at {written(result.halted_at)}."
+        yield from (about + text for text in (*_halts(result), *_limits(result), *_delistings(result)))
         if len(result.carried):
             yield (
                 f"{about}A position was carried past the trading hours {counted(len(result.carried), 'time')}, for "
@@ -141,15 +131,62 @@ def events(results: Mapping[str, BacktestRecord]) -> Iterator[str]:
                 f"{about}{counted(len(result.ambiguous), 'bar')} reached both a stop and the take-profit. The stop was "
                 "taken to come first. Shorter bars would tell."
             )
-        for asset in result.opens.columns[result.opens.iloc[-1].isna() & (result.exposures.iloc[-1] != 0)]:
-            last = result.opens[asset].last_valid_index()
-            yield f"{asset} has no bar after {written(last)}, so the position in it stands at that last close."
+        stale = list(result.opens.columns[result.opens.iloc[-1].isna() & (result.exposures.iloc[-1] != 0)])
+        for last, assets in pd.Index(stale).groupby([result.opens[x].last_valid_index() for x in stale]).items():
+            has, them = ("has", "it") if len(assets) == 1 else ("have", "each")
+            yield (
+                f"{_first_few(list(assets))} {has} no bar after {written(last)}, so the position in {them} stands at "
+                "that last close."
+            )
 
 
-def _widest_target(market: Market) -> float:
-    """The largest share of equity that a strategy is likely to mean in this market."""
-    sizing = (market.max_scale or math.inf) if market.target_volatility else 1
-    return max(WILD_POSITION, *map(abs, market.positions)) * market.leverage * sizing
+def _halts(result: BacktestRecord) -> Iterator[str]:
+    written, orders = time_format(result.frame.index), result.trades.get("order")
+    if orders is not None and (orders == "liquidation").any():
+        yield f"Equity fell to the margin at {written(result.halted_at)}, so all was closed, for good."
+    elif result.ruined_at:
+        yield f"The account was ruined at {written(result.ruined_at)}, and stayed flat from then on."
+    elif result.halted_at:
+        yield f"A limit on drawdown or profit ended trading at {written(result.halted_at)}."
+
+
+def _limits(result: BacktestRecord) -> Iterator[str]:
+    """Say on how many bars each cap or scaling changed what the strategy asked for."""
+    market = result.market
+    scaling = (
+        "Weights were scaled down to fit the equity" if market.weighted else "Positions were divided among the assets"
+    )
+    texts = {
+        "positions": (
+            f"Positions beyond the market's, {list(market.positions)}, were cut back",
+            " A position of 1 is fully long, so turn an indicator into one with sign, clip or a comparison.",
+        ),
+        "allocation": (scaling, ' To hold them just as given, set allocation = "weights".'),
+        "target_volatility": (
+            "The account was held below its volatility target, to keep its leverage within reason,",
+            "",
+        ),
+    }
+    for name, count in result.limited.items():
+        what, advice = texts.get(name, (f"{name} changed what the strategy asked for", ""))
+        yield f"{what} on {count:,} of {counted(len(result.frame), 'bar')}.{advice}"
+
+
+def _delistings(result: BacktestRecord) -> Iterator[str]:
+    """Name the assets that left, those that were held first."""
+    if not len(left := result.delistings):
+        return
+    written, told = time_format(result.frame.index), []
+    for time, row in left.sort_values("units", key=lambda units: units == 0, kind="stable").iterrows():
+        price = f"{percent(row['return'])} from its last close" if row["return"] else "its last close"
+        fate = f"closed at {price}" if row["units"] else "not held"
+        told.append(f"{row['symbol'] if result.market.one_account else 'the asset'} at {written(time)} ({fate})")
+    yield f"Delisted: {_first_few(told)}."
+
+
+def _first_few(words: Sequence[str]) -> str:
+    more = [f"{len(words) - MOST_NAMED:,} more"] if len(words) > MOST_NAMED else []
+    return in_a_row([*words[:MOST_NAMED], *more])
 
 
 def strict(x: Any) -> Any:

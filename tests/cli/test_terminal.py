@@ -7,6 +7,7 @@ import btprep as bp
 from btprep.cli.terminal import describe, summarise
 from tests.cli.commands import btprep
 from tests.evaluation.strategies import bars_from, trade
+from tests.market import markets
 
 
 @pytest.fixture(scope="module")
@@ -37,11 +38,24 @@ def test_several_symbols_get_a_row_each_their_mishaps_and_one_verdict(result):
     assert lines[8:] == [summarise(found)["verdict"]["sentence"]] == [sentence]
 
 
-def test_ruin_by_a_raw_indicator_is_put_down_to_that_unless_the_market_offers_such_positions():
-    ruined = trade(bars_from(np.full(100, -0.02)), np.full(100, 55))
-    assert "It asked for up to 55 times its equity" in describe("Backtest", ruined)
-    for meant in [{"positions": [0, 55]}, {"leverage": 55}, {"leverage": 2, "target_volatility": 1}]:
-        assert "It asked" not in describe("Backtest", replace(ruined, market=bp.Market(**meant)))
+def test_a_raw_indicator_is_said_to_be_cut_back_unless_the_market_offers_such_positions():
+    bars = markets.bars_of([100] * 5)
+    said = [describe("Backtest", markets.trade(markets.free(positions=x), bars, [55] * 5)) for x in ([0, 1], [0, 55])]
+    assert "[0.0, 1.0], were cut back on 5 of 5 bars. A position of 1 is fully long" in said[0]
+    assert "cut back" not in said[1]
+
+
+def test_a_portfolio_lists_its_best_and_worst_assets_and_sums_the_rest():
+    bars = {f"s{n}": markets.bars_of([100, 100, 100 + n]) for n in range(20)}
+    result = markets.trade(markets.free(portfolio=True), bars, np.ones((3, 20)))
+    lines = [line.split() for line in describe("Backtest", result).splitlines()]
+    rows = lines[lines.index(["profit", "by", "asset", "net", "gross"]) + 1 :][:11]
+    assert (rows[0], rows[5], rows[10]) == (
+        ["s19", "9.50", "9.50"],
+        ["(10", "others)", "47.50", "47.50"],
+        ["s0", "0", "0"],
+    )
+    assert sum(x["net"] for x in summarise(result)["by_asset"].values()) == pytest.approx(95)
 
 
 def test_the_version_is_printed():

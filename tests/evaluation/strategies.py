@@ -35,7 +35,8 @@ def trade(bars, targets, fee=0.0):
     holding = CASH + bought * (bars["close"] - opens[min(1, len(bars) - 1)] * (1 + fee))
     frame = bars[["close"]].assign(target=targets, equity=equity, buy_and_hold=np.r_[CASH, holding[1:]])
     fills = pd.DataFrame({"size": sizes, "price": bars["open"], "target": frame["target"].shift()})
-    fills["fee"] = fills["size"].abs() * fills["price"] * fee
+    fills["value"] = fills["size"].abs() * fills["price"]
+    fills["fee"] = fills["value"] * fee
     exposure = fills["size"].cumsum() * frame["close"] / frame["equity"].clip(lower=0.001 * CASH)
     by_asset = {"opens": bars["open"], "closes": bars["close"], "exposures": exposure}
     tables = {name: x.to_frame("price") for name, x in by_asset.items()} | {"costs": fills[["fee"]]}

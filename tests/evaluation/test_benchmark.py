@@ -24,7 +24,16 @@ def by_hand(equity, index):
     return [year * line.intercept, line.slope, np.sqrt(year) * (ours - theirs).std(), ratio]
 
 
-@pytest.mark.parametrize("given", [INDEX, INDEX.to_frame(), INDEX[::-1], pd.DataFrame(dict.fromkeys(PRICES, INDEX))])
+@pytest.mark.parametrize(
+    "given",
+    [
+        INDEX,
+        INDEX.to_frame(),
+        INDEX[::-1],
+        INDEX.tz_localize("America/New_York"),
+        pd.DataFrame(dict.fromkeys(PRICES, INDEX)),
+    ],
+)
 def test_the_figures_are_those_of_a_regression(given):
     table = RESULT.statistics(benchmark=given)
     for column, curve in [("agent", "equity"), ("buy_and_hold", "buy_and_hold")]:
@@ -49,7 +58,6 @@ def test_a_benchmark_with_fewer_days_is_compared_between_those_that_it_has():
     [
         (INDEX.pct_change(), "If these are returns"),
         (INDEX.shift(1000, "D"), "a price at 0 of the backtest's times"),
-        (INDEX.tz_localize("UTC"), "have a zone"),
         (INDEX.resample("W").last(), "Resample"),
         (pd.concat([INDEX, INDEX]), "two prices at"),
         (INDEX.to_numpy(), "must be a Series"),
@@ -58,3 +66,11 @@ def test_a_benchmark_with_fewer_days_is_compared_between_those_that_it_has():
 def test_an_unusable_benchmark_is_refused(given, message):
     with pytest.raises(bp.BtprepError, match=message):
         RESULT.statistics(benchmark=given)
+
+
+def test_hours_are_matched_across_zones_but_not_with_times_that_have_none():
+    hours = pd.date_range("2024-01-01", periods=len(BARS), freq="h", tz="UTC")
+    result, index = trade(BARS.set_axis(hours), np.ones(len(BARS))), BARS.close.set_axis(hours)
+    assert result.statistics(benchmark=index.tz_convert("Asia/Tokyo")).loc["beta", "agent"] == pytest.approx(1)
+    with pytest.raises(bp.DataError, match="Only the backtest's times have a zone"):
+        result.statistics(benchmark=index.tz_localize(None))

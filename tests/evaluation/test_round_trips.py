@@ -114,7 +114,7 @@ def test_empyrical_takes_the_returns_and_gives_the_same_months_and_drawdown():
     np.testing.assert_allclose(table["year"], empyrical.aggregate_returns(RESULT.returns, "yearly"))
     assert tear_sheet.worst_drawdowns(equity).depth[0] == pytest.approx(empyrical.max_drawdown(RESULT.returns))
     theirs = empyrical.roll_sharpe_ratio(RESULT.returns, 60, annualization=799 / years_spanned(BARS.index))
-    np.testing.assert_allclose(tear_sheet.rolling_figures(equity, 60).sharpe[59:], theirs, rtol=1e-6)
+    np.testing.assert_allclose(tear_sheet.rolling_figures(RESULT, 60).sharpe[59:], theirs, rtol=1e-6)
 
 
 def test_drawdowns_have_their_dates_and_recovery():

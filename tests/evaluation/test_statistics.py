@@ -94,6 +94,7 @@ def test_random_timing_trades_and_holds_as_much_but_earns_only_the_drift():
 def test_positions_that_are_not_moved_give_the_agents_own_equity():
     result = example()
     equity = result.frame["equity"].to_numpy()
+    np.testing.assert_allclose(break_down(result).other, 0, atol=1e-12)
     np.testing.assert_allclose(growth_of(moved(break_down(result), 0)), equity / equity[0], rtol=1e-10)
 
 

@@ -17,6 +17,7 @@ from tests.evaluation.strategies import (
     follow_trends,
     follow_until_a_jump,
     level,
+    rebalance,
     trade,
 )
 
@@ -118,6 +119,16 @@ def test_it_says_when_a_result_is_mostly_that_of_being_long_or_short():
     assert trade(timed, timed["close"] > timed["open"]).verdict().caveats == ()
 
 
+def test_a_trend_rule_is_not_called_long_for_having_followed_the_rises():
+    rng = np.random.default_rng(0)
+    returns = np.repeat(rng.choice([-0.002, 0.002], (20, 1), p=[0.25, 0.75]), 200, axis=0) + rng.normal(
+        0, 0.005, (4000, 1)
+    )
+    timed = rebalance(returns[50:], np.sign(pd.DataFrame(returns).rolling(50).sum().to_numpy()[49:-1]))
+    assert timed.statistics().loc["net_exposure", "agent"] > 0.25
+    assert (timed.verdict().edge, timed.verdict().caveats) == (True, ())
+
+
 def test_luck_that_lasts_for_many_bars_is_allowed_for():
     """Slow coin tosses, on returns that run on so far that an error from single bars is a quarter of the true one."""
     rng = np.random.default_rng(0)
@@ -159,13 +170,12 @@ def test_a_rising_market_is_no_edge():
     assert trade(bars, np.ones(3000)).verdict().finding == "passive"
 
 
-@pytest.mark.parametrize("listed", [np.arange(2000) >= 1000, np.arange(2000) < 1000], ids=["late", "early"])
-def test_a_rise_while_an_asset_is_listed_is_no_lead(listed):
-    returns = np.zeros(2000)
+def test_a_rise_while_an_asset_is_listed_is_no_lead():
+    listed, returns = (np.arange(3000) >= 1000) & (np.arange(3000) < 2000), np.zeros(3000)
     returns[listed] = 0.004 + level(np.random.default_rng(0), 1000)
     result = trade(bars_from(returns), listed)
     absent = replace(result, opens=result.opens[listed].reindex(result.opens.index))
-    assert abs(absent.verdict().lead.value) < 0.02 < (1 if listed[0] else 0.5) < result.verdict().lead.value
+    assert abs(absent.verdict().lead.value) < 0.02 < 1 < result.verdict().lead.value
 
 
 @pytest.mark.parametrize(("share", "words"), [(1.0, "all"), (0.8, "80.0%")])

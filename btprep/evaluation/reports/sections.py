@@ -12,7 +12,8 @@ from btprep._runtime.settings import Settings
 from btprep.data.instruments import by_symbol
 from btprep.errors import counted
 from btprep.evaluation.baselines import Comparison
-from btprep.evaluation.breakdown import break_down, growth_of, random_timings
+from btprep.evaluation.benchmark import Benchmark
+from btprep.evaluation.breakdown import break_down, cash_growth, growth_of, random_timings
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.reports import charts, page, tear_sheet
 from btprep.evaluation.statistics import drawdown, profit
@@ -24,6 +25,7 @@ BAND_POINTS = 300
 
 MOST_ASSETS, CLOSE_UP_BARS, LISTED_TRADES = 6, 150, 50
 EXPOSURE_SPANS = 300
+LONGEST_SETTING = 200  # characters, since a term by symbol may list hundreds
 LONGEST_LABEL = 50  # characters, so that three fit across a chart
 
 
@@ -46,7 +48,7 @@ def subtitle(results: Mapping[str, BacktestRecord]) -> str:
 
 
 def one_account(result: BacktestRecord, comparison: Comparison) -> list[Markup]:
-    over_time = tear_sheet.over_time(result), tear_sheet.sides(result)
+    over_time = tear_sheet.over_time(result), tear_sheet.sides(result), tear_sheet.by_asset(result)
     return [equity(result), statistics(comparison), *over_time, prices(result), trades(result), costs(result)]
 
 
@@ -54,7 +56,11 @@ def changes(settings: Settings, always: set[str]) -> str:
     """The settings that differ from the defaults, and those that are `always` shown, as a line of text."""
     stock = next(kind for kind in type(settings).__mro__ if kind.__module__.startswith("btprep."))
     given, usual = (x.model_dump(mode="json") for x in (settings, stock()))
-    return ", ".join(f"{name} = {x}" for name, x in given.items() if name in always or x != usual.get(name))
+    return ", ".join(
+        f"{name} = {textwrap.shorten(str(x), LONGEST_SETTING, placeholder=' ...')}"
+        for name, x in given.items()
+        if name in always or x != usual.get(name)
+    )
 
 
 def as_headings(table: pd.DataFrame, comparison: Comparison) -> pd.DataFrame:
@@ -85,6 +91,8 @@ def statistics(comparison: Comparison) -> Markup:
             "there is none for what loses even with no fee."
         ),
         *(_baselines(comparison) if comparison.baselines else []),
+        *(_benchmark(comparison.result, comparison.benchmark) if comparison.benchmark else []),
+        *map(page.note, comparison.remarks),
     )
 
 
@@ -105,7 +113,24 @@ def _baselines(comparison: Comparison) -> list[Markup]:
         "The lead is how much more the agent ended with, from the same start. Its interval pairs the two strategies' "
         "returns bar by bar. Where it spans 0, these bars cannot tell which is better."
     )
-    return [page.note(meaning), *map(page.note, comparison.remarks), chart.html]
+    return [page.note(meaning), chart.html]
+
+
+def _benchmark(result: BacktestRecord, benchmark: Benchmark) -> list[Markup]:
+    curves = pd.DataFrame({"benchmark": benchmark.prices, "agent": result.frame["equity"]}).dropna()
+    curves /= curves.iloc[0]
+    logarithmic = charts.needs_log_scale(curves)
+    with charts.chart("Return after costs, beside the benchmark") as chart:
+        (axes,) = chart.axes
+        for (name, curve), color in zip(curves.items(), (charts.MARKET, charts.AGENT), strict=True):
+            charts.line(axes, curve if logarithmic else curve - 1, color=color, label=name)
+        (charts.as_multiples if logarithmic else charts.as_percent)(axes)
+        charts.legend(axes)
+    meaning = (
+        "Beta is the slope of each column's returns on the benchmark's, and alpha is the yearly return that beta does "
+        "not explain. The tracking error and the information ratio are of the returns less the benchmark's."
+    )
+    return [page.note(meaning), chart.html]
 
 
 def equity(result: BacktestRecord) -> Markup:
@@ -120,7 +145,8 @@ def equity(result: BacktestRecord) -> Markup:
             charts.line(bottom, pd.Series(drawdown(curves[column].to_numpy()), curves.index), color=color, lw=0.9)
         low, high = band.to_numpy().T - base
         top.fill_between(band.index, low, high, color=charts.RANDOM, alpha=0.25, label="random timing, 9 draws in 10")
-        top.axhline(1 - base, color=charts.INK, linewidth=0.6, linestyle=":", label="flat")
+        flat = pd.Series(cash_growth(result) - base, curves.index)
+        charts.line(top, flat, color=charts.INK, linewidth=0.6, linestyle=":", label="flat")
         (charts.as_multiples if logarithmic else charts.as_percent)(top)
         charts.as_percent(bottom)
         charts.legend(top)
@@ -164,8 +190,8 @@ def costs(result: BacktestRecord) -> Markup:
     amounts = amounts[(amounts != 0) | amounts.index.isin(["gross", "fee", "net"])]
     names = {"gross": "Profit before costs", "fee": "Fees", "net": "Profit after costs"}
     table = pd.DataFrame({"Money": amounts, "Of the starting equity": amounts / equity.iloc[0]})
-    table = table.rename(lambda name: names.get(name, name.capitalize()))
-    with charts.chart("Profit so far, as a share of the starting equity", height=2.6) as chart:
+    table = table.rename(lambda name: names.get(name, name.replace("_", " ").capitalize()))
+    with charts.chart("Profit so far, as a fraction of the starting equity", height=2.6) as chart:
         (axes,) = chart.axes
         net, paid = equity / equity.iloc[0] - 1, result.costs.sum(axis=1).cumsum() / equity.iloc[0]
         charts.line(axes, net + paid, color=charts.GAIN, label="before costs")

@@ -12,13 +12,13 @@ from markupsafe import Markup
 from btprep.errors import counted
 from btprep.evaluation import tear_sheet
 from btprep.evaluation.benchmark import beta
-from btprep.evaluation.breakdown import returns_of
+from btprep.evaluation.breakdown import exposures_over_time, returns_of
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.reports import charts, page
 from btprep.evaluation.round_trips import trade_statistics
 from btprep.evaluation.wording import UNDEFINED, in_words, number, percent, time_format
 
-LISTED_TRIPS = 50
+LISTED_TRIPS, LISTED_ASSETS = 50, 40
 COST_MULTIPLES = {0: "No costs", 0.5: "Half", 1: "As tested", 2: "Twice", 4: "Four times"}
 
 
@@ -43,7 +43,7 @@ def over_time(result: BacktestRecord) -> Markup:
     equity = result.frame["equity"]
     if len(equity) < 2 or equity.nunique() == 1:
         return Markup()
-    return page.section("Returns over time", _heat_map(equity), drawdowns(equity), _rolling(equity))
+    return page.section("Returns over time", _heat_map(equity), drawdowns(equity), _rolling(result))
 
 
 def drawdowns(equity: pd.Series) -> Markup:
@@ -84,14 +84,21 @@ def other_costs(result: BacktestRecord) -> Markup:
 
 
 def sides(result: BacktestRecord) -> Markup:
-    """A portfolio's long and short sides apart, and its beta."""
-    if not result.market.portfolio or not len(result.trades):
+    """The gross and net exposure of an account of several assets, its long and short sides apart, and its beta."""
+    if not result.market.one_account or not len(result.trades):
         return Markup()
     gains, market, held = tear_sheet.sides(result), tear_sheet.equal_weighted(result), result.exposures
     with charts.chart("What each side earned before costs: the sum of its returns, bar by bar", height=2.8) as chart:
         (axes,) = chart.axes
         for name, color in [("long", charts.GAIN), ("short", charts.LOSS)]:
             charts.line(axes, gains[name].cumsum(), color=color, label=name)
+        charts.as_percent(axes)
+        charts.legend(axes)
+    with charts.chart("Exposure: longs plus shorts, and longs less shorts", height=2.6) as exposure:
+        (axes,) = exposure.axes
+        axes.axhline(0, color=charts.INK, linewidth=0.6, linestyle=":")
+        for (name, x), color in zip(exposures_over_time(result).items(), (charts.MARKET, charts.AGENT), strict=True):
+            charts.line(axes, x, color=color, linewidth=0.9, label=name)
         charts.as_percent(axes)
         charts.legend(axes)
     columns = {
@@ -104,7 +111,19 @@ def sides(result: BacktestRecord) -> Markup:
         name: [percent(returns.sum()), percent(exposure.sum(axis=1).mean()), number(beta(returns, market))]
         for name, (returns, exposure) in columns.items()
     }
-    return page.section("Long and short", chart.html, page.table(pd.DataFrame(table, rows)))
+    return page.section("Long and short", exposure.html, chart.html, page.table(pd.DataFrame(table, rows)))
+
+
+def by_asset(result: BacktestRecord) -> Markup:
+    """What each asset of one account earned and cost."""
+    if not result.market.one_account or not len(result.trades) or result.by_asset.empty:
+        return Markup()
+    table = tear_sheet.best_and_worst(result.by_asset, LISTED_ASSETS)
+    table = pd.concat([table, table.sum().to_frame("(all)").T]).rename(
+        columns=lambda x: x.replace("_", " ").capitalize()
+    )
+    remark = "In money, best first. Later bars weigh more where the equity has grown."
+    return page.section("By asset", page.table(table, dict.fromkeys(table, number)), page.note(remark))
 
 
 def _heat_map(equity: pd.Series) -> Markup:
@@ -120,11 +139,11 @@ def _heat_map(equity: pd.Series) -> Markup:
     return page.part("heading", "By month") + page.part("heat_map", names, list(zip(table.index, rows, strict=True)))
 
 
-def _rolling(equity: pd.Series) -> Markup:
-    window = tear_sheet.rolling_window(equity.index)
-    if len(equity) < 2 * window:
+def _rolling(result: BacktestRecord) -> Markup:
+    window = tear_sheet.rolling_window(result.frame.index)
+    if len(result.frame) < 2 * window:
         return Markup()
-    found = tear_sheet.rolling_figures(equity, window)
+    found = tear_sheet.rolling_figures(result, window)
     with charts.chart(f"Over the last {window:,} bars, annualised", rows=2, height=3.4) as chart:
         top, bottom = chart.axes
         top.axhline(0, color=charts.INK, linewidth=0.6, linestyle=":")
