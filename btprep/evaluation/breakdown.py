@@ -150,8 +150,8 @@ def moved(bars: Breakdown, fraction: float) -> Breakdown:
         return np.roll(x, int(fraction * len(x)))
 
     legs, cash = [leg._replace(weights=roll(leg.weights)) for leg in bars.legs], bars.risk_free
-    activity = map(roll, (bars.other, bars.fees, bars.traded, bars.exposure, bars.net_exposure))
-    return Breakdown(legs, roll(bars.costs + cash) - cash, *activity, cash)  # the rate on cash stays with its dates
+    activity = {name: roll(getattr(bars, name)) for name in ("other", "fees", "traded", "exposure", "net_exposure")}
+    return bars._replace(legs=legs, costs=roll(bars.costs + cash) - cash, **activity)  # cash's rate keeps its dates
 
 
 def random_timings(bars: Breakdown) -> Iterator[Breakdown]:

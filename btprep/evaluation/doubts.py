@@ -62,7 +62,7 @@ class Doubts:
     def _splits(self) -> list[tuple[int, str, pd.Timestamp, float]]:
         """The asset's number and symbol, the first bar after, and the ratio, of each split that nothing announces."""
         each = enumerate(self._panel.instruments.items())
-        return [(n, symbol, *split) for n, (symbol, bars) in each for split in likely_splits(bars).items()]
+        return [(n, symbol, at, ratio) for n, (symbol, bars) in each for at, ratio in likely_splits(bars).items()]
 
     def _caveats(self, result: BacktestRecord) -> Iterator[str]:
         times = result.frame.index

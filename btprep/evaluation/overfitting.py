@@ -77,7 +77,7 @@ def with_advice(result: Result, curve: Sequence[Mapping[str, float]]) -> Result:
 
 
 def advice_if_undecided(result: BacktestRecord, traded_in_training: float) -> str | None:
-    """For a policy that trades far less on its likeliest actions than on sampled ones, as a share of its decisions."""
+    """Advise on a policy that trades on far fewer of its likeliest actions than of its sampled ones."""
     traded = result.trades.index.nunique() * result.market.decide_every / len(result.frame)
     if traded_in_training < LEAST_TRADING or UNDECIDED_RATIO * traded > traded_in_training or result.halted_at:
         return None

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.instruments import Bars, Instruments, all_times, as_instruments, require_comparable
+from btprep.data.spacing import are_days
 from btprep.errors import ConfigError, DataError, quoted, suggest
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class SignalAnalysis:
         correlations: at each time, Spearman's correlation across the assets of the signal with the later return, which
             is the rank IC.
         returns: for each quantile, from 1 for the lowest signal: the mean later return, less that of all the assets.
-        turnover: for each quantile: the mean share of its assets that were not in it a horizon earlier.
+        turnover: for each quantile: the mean fraction of its assets that were not in it a horizon earlier.
         autocorrelation: by horizon: the mean correlation of the signal's ranks with their own a horizon earlier.
     """
 
@@ -175,12 +176,13 @@ def _values(signal: object, instruments: Instruments, times: pd.DatetimeIndex) -
         signal.index.is_unique and signal.columns.is_unique and all(map(pd.api.types.is_numeric_dtype, signal.dtypes))
     ):
         raise DataError("The signal must hold numbers, with each time and each symbol once.")
-    for time in signal.index[~signal.index.isin(times)][:1]:
+    table = signal.tz_localize(None) if times.tz is None and are_days(times) else signal  # days keep their local date
+    for time in table.index[~table.index.isin(times)][:1]:
         raise DataError(
             f"The signal has the time {time.isoformat()}, which is no bar's. Stamp each value with the start of the "
             "bar at whose close it is known, in the bars' time zone."
         )
-    return signal.astype(float).reindex(times, columns=list(instruments))
+    return table.astype(float).reindex(times, columns=list(instruments))
 
 
 def _correlation(a: pd.DataFrame, b: pd.DataFrame) -> pd.Series:

@@ -70,7 +70,7 @@ def at_other_costs(result: BacktestRecord, multiples: Sequence[float]) -> pd.Dat
 
 
 def sides(result: BacktestRecord) -> pd.DataFrame:
-    """What the `long` and the `short` positions earned on each bar, before costs, as a share of the equity."""
+    """What the `long` and the `short` positions earned on each bar, before costs, as a fraction of the equity."""
     gains = np.zeros((2, len(result.frame) - 1))
     for leg in break_down(result).legs:
         gains[0, leg.rows] += np.where(leg.long, leg.weights * leg.moves, 0)

@@ -21,7 +21,7 @@ from btprep.market import Column, Market
 
 BLOCKS = 30  # of consecutive bars, for the standard error; and so the fewest bars that can be judged
 MOST_TRIALS, MOST_CONFIDENCE = 1_000_000, 0.999999
-LEAST_LEFT = 1e-12  # the share of its equity that a wiped-out account counts as keeping, so that it has a logarithm
+LEAST_LEFT = 1e-12  # the fraction of its equity that a wiped-out account keeps, so that it has a logarithm
 MOST_TOLD = 3  # of the sentences on look-ahead, and of the caveats. The summary has them all.
 LEAST_TILT = 0.25  # the mean net exposure, as a fraction of the gross, from which a strategy counts as long or short
 
@@ -56,7 +56,7 @@ class Verdict:
             these bars. The intervals do not allow for such a loss, since no test can. NaN if there was no gain.
         confidence: that of the intervals, such as 0.95.
         trials: how many settings were tried. The intervals are wide enough to hold for all of them at once.
-        trained_on: the share of the bars that the agent trained or was validated on.
+        trained_on: the fraction of the bars that the agent trained or was validated on.
         bars: how many were judged.
         backtests: how many were pooled. The estimates are their geometric means.
         costs: the market's setting for each cost.
@@ -136,8 +136,8 @@ class Verdict:
             case "few_bars":
                 return f"Too few bars to judge: {outcome} in {counted(self.bars, 'bar')}, and it takes over {BLOCKS}."
             case "trained_on":
-                share = "all" if self.trained_on == 1 else percent(self.trained_on, sign="")
-                return f"Not a fair test: {in_full}, but {share} of these bars were trained on."
+                part = "all" if self.trained_on == 1 else percent(self.trained_on, sign="")
+                return f"Not a fair test: {in_full}, but {part} of these bars were trained on."
             case "look_ahead":
                 return f"Not a fair test: {outcome}, but by what seems to be look-ahead."
 

@@ -18,16 +18,16 @@ ROUNDING_ERROR = 1e-10  # a smaller fraction is what floating point leaves of 0
 MOST_NAMED = 5  # assets, in one sentence
 
 
-def percent(share: float, sign: str = "+") -> str:
+def percent(fraction: float, sign: str = "+") -> str:
     """0.05 is "+5.00%". Larger figures have fewer decimals."""
-    if math.isnan(share):
+    if math.isnan(fraction):
         return UNDEFINED
-    if (size := abs(share)) < ROUNDING_ERROR:
+    if (size := abs(fraction)) < ROUNDING_ERROR:
         return "0%"
     if size < 1e-4:
-        return f"{100 * share:{sign}.{-math.floor(math.log10(100 * size))}f}%"
+        return f"{100 * fraction:{sign}.{-math.floor(math.log10(100 * size))}f}%"
     style = ".2f" if size < 0.1 else ".1f" if size < 10 else ",.0f" if size < 1e5 else ".1e"
-    return f"{100 * share:{sign}{style}}%"
+    return f"{100 * fraction:{sign}{style}}%"
 
 
 def number(x: float) -> str:

@@ -87,3 +87,10 @@ def test_a_return_that_is_over_before_the_next_open_earns_nothing():
 def test_bad_input_is_refused(signal, bars, options, message):
     with pytest.raises(bp.BtprepError, match=message):
         bp.judge_signal(signal, bars, **options)
+
+
+def test_a_daily_signal_in_a_zone_is_matched_by_its_local_dates():
+    days = pd.date_range("2024-01-01", periods=len(EXPECTED), tz="America/New_York")
+    bars = {symbol: x.set_axis(days) for symbol, x in WHOLE.items()}
+    found = bp.judge_signal(EXPECTED.set_axis(days), bars).table()
+    pd.testing.assert_frame_equal(found, bp.judge_signal(EXPECTED, WHOLE).table())

@@ -34,7 +34,7 @@ RECENT_BARS, MOST_CHANNELS = 250, 24
 CURVES = {  # the rest are folded away
     "held_out_sharpe": "Sharpe ratio on the held-out blocks",
     "reward": "Reward for each step",
-    "traded": "Share of steps with a trade",
+    "traded": "Fraction of steps with a trade",
     "entropy": "Entropy of the decisions",
 }
 

@@ -253,7 +253,7 @@ def _closes(result: BacktestRecord, asset: str) -> pd.Series:
 
 
 def _exposure(result: BacktestRecord, asset: str) -> pd.Series:
-    """As a share of next to nothing, it would dwarf the rest of the chart."""
+    """As a fraction of next to nothing, it would dwarf the rest of the chart."""
     return result.exposures[asset].mask(result.frame.index == result.ruined_at).fillna(0)
 
 
