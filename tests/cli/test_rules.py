@@ -38,7 +38,9 @@ def by_hand(lag, first, fee):
 
 def test_a_rule_is_backtested_over_several_files_at_its_fee():
     BARS[:150].to_csv("a.csv"), BARS[150:].to_csv("b.csv")
-    assert answer("backtest", "--rule", RULE, "a.csv", "b.csv", "--fee", 0.001)["total_return"] == by_hand(1, 1, 0.001)
+    assert answer("backtest", "--rule", RULE, "a.csv", "b.csv", "--join", "--fee", 0.001)["total_return"] == by_hand(
+        1, 1, 0.001
+    )
 
 
 def test_a_rules_config_gives_a_run_that_can_be_costed_again():

@@ -101,7 +101,7 @@ def test_the_statistics_on_the_page_are_the_results_own():
 def test_the_rolling_sharpe_ratio_is_drawn_from_its_first_whole_window(monkeypatch):
     drawn = []
     monkeypatch.setattr(charts, "line", lambda axes, series, **looks: drawn.append(series.dropna().index))
-    tear_sheet._rolling(bp.synthetic.random_walk(200).close)
+    tear_sheet._rolling(trade(bp.synthetic.random_walk(200), np.ones(200)))
     sharpe, volatility = drawn
     assert sharpe.equals(volatility)
 

@@ -25,6 +25,7 @@ HEADINGS = [
     "Statistics",
     "Returns over time",
     "Long and short",
+    "By asset",
     "Price and position",
     "Trades",
     "Costs",

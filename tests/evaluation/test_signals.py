@@ -79,7 +79,7 @@ def test_a_return_that_is_over_before_the_next_open_earns_nothing():
         (SIGNAL, BARS, {"horizons": [500]}, "No signal has 501 bars"),
         (SIGNAL.s2, BARS, {}, "a column for each symbol"),
         (SIGNAL.rename(columns={"s2": "S22"}), BARS, {}, "which the bars lack"),
-        (SIGNAL.tz_localize("UTC"), BARS, {}, "no bar's"),
+        (SIGNAL.shift(1, "h"), BARS, {}, "no bar's"),
         (SIGNAL.astype(str), BARS, {}, "must hold numbers"),
         (SIGNAL, BARS | {"s3": BARS["s3"].shift(6, "h")}, {}, "opens during"),
     ],
