@@ -20,14 +20,17 @@ from scipy.signal import lfilter
 import btprep as bp
 from btprep.encoders import CausalConv
 
-TRAIN, TEST, TEST_SEED = 50_000, 200_000, 1000  # the test is long, so that a score measures a strategy and not its luck
-FEE, HOURS_A_YEAR = 0.0005, 8766
-MARKET = bp.Market(fee=FEE, ruin=0)
+BANDS = np.linspace(0, 1.5, 16)  # as multiples of the aim's spread
 
 
 class Case(NamedTuple):
     market: Callable[..., bp.synthetic.Planted]
     policy: Callable[[], bp.Policy | None] = lambda: None
+    train: int = 50_000
+    test: int = 200_000  # long, so that a score measures a strategy and not its luck
+    fee: float = 0.0005
+    settings: dict = {}  # of the market  # noqa: RUF012
+    powers: tuple[int, ...] = (0,)  # of the volatility, by which the best rule may divide its aim
 
 
 def convolutions() -> bp.Policy:
@@ -40,115 +43,141 @@ def average_of_flow(learn: bool) -> bp.Policy:
 
 
 synthetic = bp.synthetic
+pattern = partial(Case, train=40_000, test=100_000, fee=0.0002, powers=(0, 1, 2, 3))
+portfolio = partial(pattern, train=3_000, test=6_000, settings={"portfolio": True})
 CASES = {
     "trend": Case(synthetic.trend),
     "reversal": Case(synthetic.reversal),
     "factor": Case(synthetic.factor),
     "regime": Case(synthetic.regime),
-    "nothing": Case(synthetic.nothing),
-    "zigzag": Case(synthetic.zigzag),
+    "nothing": Case(synthetic.nothing, test=20_000),
     "zigzag-conv": Case(synthetic.zigzag, convolutions),
+    "flow": Case(synthetic.order_flow),
     "flow-fixed": Case(synthetic.order_flow, partial(average_of_flow, learn=False)),
     "flow-learned": Case(synthetic.order_flow, partial(average_of_flow, learn=True)),
+    **{
+        name: pattern(getattr(synthetic, name))
+        for name in ("interaction", "threshold", "candle", "time_of_day", "flip", "decay", "drift")
+    },
+    "lead_lag": pattern(synthetic.lead_lag, settings={"symbols": ["follower"]}),
+    "shared": portfolio(synthetic.shared),
+    "nothing-shared": portfolio(partial(synthetic.shared, strength=0, correlation=0.4), test=1_000),
 }
 
 
-def sharpe(positions: np.ndarray, close: pd.Series) -> float:
-    """The yearly net Sharpe ratio of holding `positions[n]` from close n to the next."""
-    net = positions[:-1] * close.pct_change().to_numpy()[1:] - FEE * np.abs(np.diff(positions, prepend=0))[:-1]
-    return float(net.mean() / net.std() * HOURS_A_YEAR**0.5) if net.std() else 0.0
+def sharpe(positions: np.ndarray, closes: pd.DataFrame, fee: float) -> np.ndarray:
+    """The yearly net Sharpe ratio of holding `positions[n]` from close n to the next: [..., N, A] -> [...]."""
+    traded = np.abs(np.diff(positions, axis=-2, prepend=0))
+    net = (positions[..., :-1, :] * closes.pct_change().to_numpy()[1:] - fee * traded[..., :-1, :]).sum(axis=-1)
+    a_year = len(closes) / ((closes.index[-1] - closes.index[0]) / pd.Timedelta(days=365.25))
+    return net.mean(axis=-1) / np.maximum(net.std(axis=-1), 1e-300) * a_year**0.5
 
 
-def follow(aim: np.ndarray, band: float) -> np.ndarray:
-    """Positions that trade only as far as the edge of a band around the aim."""
-    positions = [0.0]
-    for low, high in zip((aim - band).tolist(), (aim + band).tolist(), strict=True):
-        positions.append(low if positions[-1] < low else high if positions[-1] > high else positions[-1])
-    return np.array(positions[1:])
+def follow(aim: np.ndarray, bands: np.ndarray) -> np.ndarray:
+    """Positions that trade only as far as the edge of a band around the aim: [N, A] and [K, A] -> [K, N, A]."""
+    held, lows, highs = np.zeros(bands.shape), aim[:, None] - bands, aim[:, None] + bands
+    for low, high in zip(lows, highs, strict=True):
+        held = np.minimum(np.maximum(held, low), high, out=low)
+    return lows.swapaxes(0, 1)
 
 
-def best_band(aim: np.ndarray, close: pd.Series) -> float:
-    return max(aim.std() * np.linspace(0, 1.5, 16), key=lambda band: sharpe(follow(aim, band), close))
+def with_best_band(aim: np.ndarray, closes: pd.DataFrame, fee: float) -> tuple[float, np.ndarray]:
+    bands = np.outer(BANDS, np.sqrt((aim**2).mean(axis=0)))
+    ratios = sharpe(follow(aim, bands), closes, fee)
+    return float(ratios.max()), bands[ratios.argmax(), None]
 
 
-def best_rule(test: bp.synthetic.Planted) -> float:
+def volatility(closes: pd.DataFrame) -> np.ndarray:
+    return (np.log(closes).diff() ** 2).ewm(span=128).mean().bfill().to_numpy() ** 0.5
+
+
+def best_rule(case: Case, expected: np.ndarray, closes: pd.DataFrame) -> float:
     """The yardstick: a position in proportion to the true expected return, with the band that is best on the test."""
-    aim, close = test.expected.to_numpy(), test.bars["close"]
-    return sharpe(follow(aim, best_band(aim, close)), close)
+    aims = (expected / volatility(closes) ** power for power in case.powers if expected.any())
+    return max((with_best_band(aim, closes, case.fee)[0] for aim in aims), default=0.0)
 
 
-def feature_bank(bars: pd.DataFrame) -> np.ndarray:
-    """Where a practitioner would start: returns over four horizons in units of volatility, and the extra columns."""
-    returns = np.log(bars["close"]).diff().fillna(0)
-    scaled = (returns / (returns**2).ewm(span=256).mean() ** 0.5).fillna(0).to_numpy()
-    bank = [lfilter([(1 - keep**2) ** 0.5], [1, -keep], scaled) for keep in 0.5 ** (1 / np.array([2, 8, 32, 128]))]
-    return np.column_stack([*bank, bars.iloc[:, 5:].to_numpy()])
+def ridge(case: Case, frames: list[pd.DataFrame], closes: pd.DataFrame) -> float:
+    """The peer: a ridge forecast of the next eight bars' return, with the band that was best in training.
+
+    It reads what a practitioner would start with: returns over four horizons, and the extra columns.
+    """
+    risk, end = volatility(closes), case.train
+    scaled = np.nan_to_num(np.log(closes).diff().to_numpy() / risk)
+    keeps = 0.5 ** (1 / np.array([2, 8, 32, 128]))
+    bank = np.stack([lfilter([(1 - keep**2) ** 0.5], [1, -keep], scaled, axis=0) for keep in keeps], axis=-1)
+    x = np.concatenate([bank, np.stack([frame.iloc[:, 5:] for frame in frames], axis=1)], axis=-1)
+    known, y = (
+        x[: end - 8].reshape(-1, x.shape[2]),
+        (np.log(closes).diff(8).to_numpy()[8:end] / risk[: end - 8]).ravel(),
+    )
+    aim = x @ np.linalg.solve(known.T @ known + 0.1 * len(y) * np.eye(x.shape[2]), known.T @ y)
+    aim = aim / risk if len(case.powers) > 1 else aim
+    band = with_best_band(aim[:end], closes[:end], case.fee)[1]
+    return float(sharpe(follow(aim[end:], band), closes[end:], case.fee)[0])
 
 
-def ridge(train: pd.DataFrame, test: pd.DataFrame) -> float:
-    """The peer: a ridge forecast of the next eight bars' return, with the band that was best in training."""
-    x, y = feature_bank(train), np.log(train["close"]).diff(8).to_numpy()[8:]
-    weights = np.linalg.solve(x[:-8].T @ x[:-8] + 0.1 * len(y) * np.eye(x.shape[1]), x[:-8].T @ y)
-    return sharpe(follow(feature_bank(test) @ weights, best_band(x @ weights, train["close"])), test["close"])
+def backtested(agent: bp.Agent, test: object, history: object, closes: pd.DataFrame, fee: float) -> float:
+    found = agent.backtest(test, history)
+    frame = (next(iter(found.values())) if isinstance(found, dict) else found).frame
+    return float(sharpe(frame.filter(regex="^target").to_numpy(), closes, fee))
 
 
-def backtested(agent: bp.Agent, test: pd.DataFrame) -> float:
-    frame = agent.backtest(test).frame
-    return sharpe(frame["target"].to_numpy(), frame["close"])
-
-
-def ppo_variants(direct: bp.Agent, train: pd.DataFrame, test: pd.DataFrame) -> dict[str, float]:
+def ppo_variants(direct: bp.Agent, train: pd.DataFrame) -> dict[str, bp.Agent]:
     """PPO from scratch, with a small policy on the features that Direct chose; and PPO from what Direct learnt."""
-    features, workers = direct.policy.streams["market"].expressions, bp.Workers(envs=256)
+    features, workers, market = direct.policy.streams["market"].expressions, bp.Workers(envs=256), direct.market
     small = bp.FeedForwardPolicy(features, CausalConv(1, filters=8), units=[8], account=["position"])
     settings = {"learning_rate": bp.Schedule(start=3e-3, end=1e-4, steps=2_000_000), "weight_decay": 0.3, "epochs": 2}
-    agents = {
-        "small ppo": bp.Agent(small, MARKET, bp.PPO(**settings), workers, direct.seed).fit(train, 2e6, progress=False),
-        "ppo after": bp.Agent(direct.policy, MARKET, bp.PPO(learning_rate=1e-4)).fit(train, 2e5, progress=False),
+    return {
+        "small ppo": bp.Agent(small, market, bp.PPO(**settings), workers, direct.seed).fit(train, 2e6, progress=False),
+        "ppo after": bp.Agent(direct.policy, market, bp.PPO(learning_rate=1e-4)).fit(train, 2e5, progress=False),
     }
-    return {name: backtested(agent, test) for name, agent in agents.items()}
 
 
 def measure(case: Case, seeds: range, ppo: bool = False) -> pd.DataFrame:
     """A row for each seed."""
-    test, rows = case.market(TEST, seed=TEST_SEED), []
-    best = best_rule(test)
+    market, rows = bp.Market(fee=case.fee, ruin=0, **case.settings), []
     for seed in seeds:
-        train, wall, cpu = case.market(TRAIN, seed=seed).bars, time.perf_counter(), time.process_time()
-        agent = bp.Agent(case.policy(), MARKET, bp.Direct(), seed=seed).fit(train, progress=False)
+        bars, expected = case.market(case.train + case.test, seed=seed)
+        frames = [bars[symbol] for symbol in market.symbols or bars] if isinstance(bars, dict) else [bars]
+        closes = pd.concat([frame["close"] for frame in frames], axis=1)
+        train, test = bp.split(bars, closes.index[case.train])
+        later, wall, cpu = closes[case.train :], time.perf_counter(), time.process_time()
+        agent = bp.Agent(case.policy(), market, bp.Direct(), seed=seed).fit(train, progress=False)
         row = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
-        direct = 0.0 if agent.held_out.flat else backtested(agent, test.bars)
-        row |= {"best": best, "direct": direct, "ridge": ridge(train, test.bars)}
-        row |= ppo_variants(agent, train, test.bars) if ppo else {}
-        rows.append(row | {"t": agent.held_out.t, "gross_t": agent.held_out.gross_t, "flat": agent.held_out.flat})
+        row["best"] = best_rule(case, pd.DataFrame(expected).to_numpy()[case.train :], later)
+        row["direct"] = 0.0 if agent.held_out.flat else backtested(agent, test, train, later, case.fee)
+        row["ridge"] = ridge(case, frames, closes)
+        for name, other in ppo_variants(agent, train).items() if ppo else ():
+            row[name] = backtested(other, test, train, later, case.fee)
+        rows.append(row | {"t": agent.held_out.t, "flat": agent.held_out.flat})
     return pd.DataFrame(rows, seeds)
 
 
 def describe(name: str, found: pd.DataFrame) -> str:
-    best, speed = found["best"].iloc[0], f"{found['seconds'].max():.0f} s ({found['cpu_seconds'].max():.0f} s of CPU)"
+    best, speed = found["best"], f"{found['seconds'].median():.0f} s ({found['cpu_seconds'].median():.0f} s of CPU)"
 
-    def share(learner: str) -> str:
-        if not best:
+    def fraction(learner: str) -> str:
+        if not best.all():
             return f"ratio {found[learner].median():.2f}"
-        return f"{found[learner].median() / best:.0%} (worst {found[learner].min() / best:.0%})"
+        return f"{(found[learner] / best).median():.0%} (worst {(found[learner] / best).min():.0%})"
 
     return (
-        f"{name:13} best rule {best:4.2f}   Direct {share('direct'):18} ridge {share('ridge'):18} "
-        f"flat {found['flat'].sum()}/{len(found)}   t {found['t'].min():.1f} to {found['t'].max():.1f}   "
-        f"before costs to {found['gross_t'].max():.1f}   slowest fit {speed}"
-    ) + "".join(f"   {learner} {share(learner)}" for learner in found if "ppo" in learner)
+        f"{name:14} best rule {best.median():4.2f}   Direct {fraction('direct'):18} ridge {fraction('ridge'):18} "
+        f"flat {found['flat'].sum()}/{len(found)}   t {found['t'].min():.1f} to {found['t'].max():.1f}   fit {speed}"
+    ) + "".join(f"   {learner} {fraction(learner)}" for learner in found if "ppo" in learner)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
-    parser.add_argument("--seeds", type=int, default=5, help='how many; "nothing" has four times as many')
+    parser.add_argument("--seeds", type=int, default=5, help="how many; a market with no edge has four times as many")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--ppo", action="store_true", help="also train PPO, from scratch and from Direct")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "On held-out blocks", bp.BtprepWarning)
     for name in options.names:
-        seeds = range(options.first_seed, options.first_seed + options.seeds * (4 if name == "nothing" else 1))
+        seeds = range(options.first_seed, options.first_seed + options.seeds * (4 if "nothing" in name else 1))
         print(describe(name, measure(CASES[name], seeds, options.ppo)), flush=True)
 
 

@@ -45,7 +45,7 @@ def open_ended_bar(done: int) -> Iterator[Callback]:
             nonlocal quiet_until
             if log := progress.steps == progress.goal or time.monotonic() >= quiet_until:
                 quiet_until = time.monotonic() + SECONDS_BETWEEN_LINES
-            text = "{steps:,} steps  {steps_per_second:,.0f} steps/s  held-out Sharpe ratio {held_out_sharpe:.2f}"
+            text = "{steps:,} steps  held-out Sharpe ratio {held_out_sharpe:.2f}  t = {held_out_t:.1f}"
             update(progress.steps, text.format(**progress.metrics), log)
 
         yield show

@@ -22,6 +22,7 @@ from btprep.learning.workers.pool import Threads
 from btprep.learning.workers.spaces import spaces_of
 from btprep.market import Market
 from btprep.profiling import measuring, stages
+from btprep.profiling.direct import profile_direct
 from btprep.profiling.measuring import Cost, SetupCosts, Trainable, cost_of, steps_in_a_round, time_rounds
 from btprep.profiling.result import Profile, stage_table
 from btprep.simulation.cache import panels_for
@@ -78,11 +79,8 @@ def profile(
 
 def profile_loaded(agent: Trainable, bars: Any, reading: Cost | None, options: ProfileOptions) -> Profile:
     """As `profile`, for bars that are already loaded. `reading` is what loading them cost."""
-    if isinstance(agent.algorithm, Direct):
-        raise ConfigError(
-            "profile is for learners that act in environments, and Direct does not. Train it and save it: the run's "
-            "timers.json then has the time of each stage."
-        )
+    if isinstance(agent.algorithm, Direct) and (options.episode_bars or options.threads):
+        raise ConfigError("Direct has no episodes and no workers, so only window can be scanned. Leave the others out.")
     if callable(bars) and options.episode_bars:
         raise ConfigError(
             "episode_bars cannot be scanned, since an environment ends its own episodes. Profile a function that makes "
@@ -115,6 +113,8 @@ class AgentCopy:
 
     def measure(self, threads: int, rounds: int, reading: Cost | None) -> Profile:
         """Time rounds with the agent's own workers, on this many threads. The rest is measured only once."""
+        if isinstance(self.serial.algorithm, Direct):
+            return profile_direct(self.serial, self._bars, rounds, reading, self._building)
         setup, fused, agent = self._setup, self._fused, self.serial
         if (workers := self._workers.model_copy(update={"threads": threads})) != agent.workers:
             agent = self._make_agent(agent.policy, agent.market, agent.algorithm, workers, agent.seed)

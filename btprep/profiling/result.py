@@ -26,6 +26,9 @@ STAGES = (
     "rewards",
     "sampling",
     "optimiser",
+    "regression",
+    "gradient",
+    "held-out test",
     "compiling",
     "waiting",
     "other",
@@ -94,11 +97,14 @@ class Profile:
             "",
             f"{'stage':20}{'once':>10}{'each round':>12}{'share':>8}{'peak memory':>14}",
             *map(_stage_line, self.table.itertuples()),
-            "",
-            f"* Fused in training, so timed apart. Apart they take {_time(apart)}, and fused "
-            f"{_time(self.fused_seconds)}.",
-            "Threads overlap, so the shares may add up to more than 100%.",
         ]
+        if apart:
+            lines += [
+                "",
+                f"* Fused in training, so timed apart. Apart they take {_time(apart)}, and fused "
+                f"{_time(self.fused_seconds)}.",
+                "Threads overlap, so the shares may add up to more than 100%.",
+            ]
         for name, scan in self.scans.items():
             lines += ["", f"{name:14}{'steps a second':>16}{'peak memory':>14}  slowest stage"]
             lines += [_scan_line(value, found) for value, found in scan.items()]

@@ -247,22 +247,25 @@ def test_mistakes_are_explained():
         bp.Agent().trade_anyway()
 
 
-def test_the_command_refuses_to_profile_it_and_points_to_timers_that_are_there(tmp_path):
-    (tmp_path / "direct.toml").write_text('[algorithm]\nname = "direct"')
-    done = btprep("profile", "--config", tmp_path / "direct.toml")
-    assert (done.status, "timers.json" in done.said) == (2, True)
-    small_agent(stay_flat=False).fit(BARS, UPDATE, progress=False).save(tmp_path)
-    assert "regression" in (tmp_path / "timers.json").read_text()
+def test_a_profile_times_each_stage_of_a_copy():
+    agent = small_agent()
+    found = agent.profile(BARS, rounds=2, progress=False)
+    assert list(found.work.index) == ["regression", "gradient", "held-out test"]
+    assert found.work["per_round"].sum() == pytest.approx(found.round_seconds)
+    assert (found.round_steps, agent.steps) == (13 * UPDATE, 0)
+    assert "preprocessing" in str(found)
+    with pytest.raises(bp.ConfigError, match="only window can be scanned"):
+        agent.profile(BARS, threads=[2])
 
 
 @pytest.mark.slow
-def test_the_command_trains_with_no_cap(tmp_path):
+def test_the_command_fits_in_one_round(tmp_path):
     BARS.to_csv(tmp_path / "bars.csv")
     done = btprep("train", tmp_path / "bars.csv", "--algorithm", "direct", "--out", tmp_path / "run", "--json")
     assert done.status == 0, done.said
     report, agent = json.loads(done.printed), bp.load(tmp_path / "run")
     assert report["held_out"]["t"] == agent.held_out.t > 5
-    assert agent.steps == agent.fit(bp.split(BARS, 0.2)[0], 10**9).steps > 300_000
+    assert len(agent.fit(bp.split(BARS, 0.2)[0], 10**9).learning_curve) == 1
 
 
 @pytest.mark.slow

@@ -49,6 +49,7 @@ class Rates(NamedTuple):
     cost_share: np.float32  # how much of the costs is paid
     smoothing: np.float32  # the weight of the newest weights in their moving average
     risk: np.float32  # the unit of returns
+    conviction: np.float32  # see `Direct.score`
 
 
 class Members:
@@ -113,7 +114,9 @@ class Members:
             tf.where(counted > 0, tf.cast(x, tf.float32), 0.0)
             for x in gains_and_costs(market, positions, sequences.bars)
         )
-        score = self._algorithm.score((gain - rates.cost_share * cost) / rates.risk, counted, rates.risk)
+        score = self._algorithm.score(
+            (gain - rates.cost_share * cost) / rates.risk, counted, rates.risk, rates.conviction
+        )
         count = tf.maximum(tf.reduce_sum(counted), 1)
         means = {"reward": tf.reduce_sum(gain - cost) / count, "cost": tf.reduce_sum(cost) / count}
         return {"loss": -score, **means, "band": tf.reduce_mean(output.band)}

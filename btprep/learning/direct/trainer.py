@@ -52,6 +52,7 @@ FREE_UPDATES = 50  # Ramp costs up from 0 over these, or the policy goes flat be
 SMOOTHING = 0.02  # the least weight of an update in the moving average of weights
 MEAN_MAY_LOSE = 0.1  # of one member's score on the training bars, which that member fits more closely
 LEAST_GAIN = 0.05  # in standard errors. A round that improves the held-out score by less does not renew the patience.
+CONVICTION = 50.0  # see `Direct.score`
 FLOATS_IN_A_BAR = 24  # that a sequence holds for each asset, beside its features
 SEARCH = "search."
 
@@ -154,6 +155,10 @@ class DirectTrainer(Trainer):
         """Whether a position can be any fraction of a long or a short, and so be in proportion to a score."""
         return min(self._market.positions) == -max(self._market.positions) and not self._algorithm.discrete
 
+    def _conviction(self, blocks: Blocks) -> float:
+        """Scale it to one position's edge, since many faint ones add up to a large mean. 0.2.0's runs had none."""
+        return CONVICTION / (blocks.cache.data.assets // self._market.legs) ** 1.5 * self._policy.head.sized
+
     def _has_begun(self, blocks: Blocks) -> bool:
         return bool(self.search and self.search.fingerprint == blocks.fingerprint)
 
@@ -232,6 +237,7 @@ class DirectTrainer(Trainer):
                 "cost_share": 1 if search.features else min(update / FREE_UPDATES, 1),
                 "smoothing": max(4 / (4 + update), SMOOTHING),
                 "risk": blocks.risk,
+                "conviction": self._conviction(blocks),
             }
             given = Rates(**{name: np.float32(x) for name, x in rates.items()})
             members, terms = self.members.update(members, *blocks.batch(update, offset, search.current), given)
@@ -275,7 +281,8 @@ class DirectTrainer(Trainer):
         rows, real = (np.concatenate([getattr(test, name) for _, test in jobs]) for name in ("rows", "counted"))
         counted = real & current[blocks.block_of(rows)]
         in_units = np.where(counted, returns, 0) / blocks.risk
-        score = self._algorithm.score(*map(tf.constant, (in_units, counted.astype(float), np.float64(blocks.risk))))
+        given = map(tf.constant, (in_units, counted.astype(float), np.float64(blocks.risk)))
+        score = self._algorithm.score(*given, self._conviction(blocks))
         return float(score), figures_of(blocks, rows[real], returns[real], paid[real], current)
 
     def _judged(self, search: Search) -> HeldOut:
