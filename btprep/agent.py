@@ -51,6 +51,7 @@ from btprep.live.export import export
 from btprep.live.step import CompiledModel
 from btprep.live.trader import Trader
 from btprep.market import Market
+from btprep.simulation.cache import FeatureCache
 from btprep.storage.folder import write_timers
 from btprep.storage.runs import SavedAgent, read_run, write_run
 from btprep.strategies.ensembles import Ensemble
@@ -244,6 +245,7 @@ class Agent:
             self._forget_from(folds[0].test.first)
             self._walk = Walk(instruments, folds, self.policy.learnt_from)
         result = self._walk.run(self, steps, progress)
+        self._adopt(schema_of(self.market, folds[-1].train.cut(instruments)), None)
         self._walk = None
         return result
 
@@ -479,13 +481,14 @@ class Agent:
         callbacks: Sequence[Callback] = (),
         logs: str | PathLike | None = None,
         fold: int | None = None,
+        cache: FeatureCache | None = None,
     ) -> None:
-        """`fit`, perhaps as one `fold` of a walk forward."""
+        """Do as `fit` does, perhaps for one `fold` of a walk forward, which may have checked and cached the bars."""
         steps = None if steps is None else whole_number("steps", steps)
         training_it = one_thread(self.policy, "This policy is being trained already. Wait for that fit to end.")
         with training_it, timers.record(all_threads=False) as recording, ExitStack() as stack:
-            job, trainer = self._prepare(given, fold), self._current_trainer()
-            schema = schema_of(self.market, job.bars) if job.bars else self._schema
+            job, trainer = self._prepare(given, fold, cache), self._current_trainer()
+            schema = schema_of(self.market, job.bars) if job.bars and not cache else self._schema
             held_out = {} if validation is None else self._meet(validation, like=schema)
             job = job._replace(validation=held_out, progress=progress)
             if (rounds := trainer.rounds(job, steps)) is None:
@@ -577,7 +580,7 @@ class Agent:
         self._spec, self._market_is_settled = spec, True
         return spaces
 
-    def _prepare(self, given: Any, fold: int | None = None) -> Job:
+    def _prepare(self, given: Any, fold: int | None = None, cache: FeatureCache | None = None) -> Job:
         """Check that it can train on these bars or in this environment, and have its trainer make them ready."""
         with ExitStack() as stack:
             if environments.is_meant(given):
@@ -586,6 +589,8 @@ class Agent:
                 example = stack.enter_context(environments.made_by(given))
                 environment = environments.Environment(given, example, self._meet_env(example))
                 job = Job(environment.bars, environment)
+            elif cache:
+                job = Job(given, fold=fold, cache=cache)
             else:
                 job = Job(self._meet(given), fold=fold)
                 if not isinstance(self.policy, Rule | Ensemble):  # a rule learns nothing, and members check their own

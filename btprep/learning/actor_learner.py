@@ -88,10 +88,10 @@ class ActorLearner(Trainer):
         policy, market, algorithm, workers, _ = spec = self._spec
         if job.environment:
             return job._replace(work=gym_backend(spec, *job.environment))
-        panels = panels_to_train_on(spec, job.bars)
+        panels = job.cache.data.panels if job.cache else panels_to_train_on(spec, job.bars)
         check_enough_bars(policy, algorithm, market, panels)
         check_round_fits(policy, algorithm, workers, market, panels)
-        cache = training_cache(PolicyStrategy(policy, market), market, job.bars, panels)
+        cache = job.cache or training_cache(PolicyStrategy(policy, market), market, job.bars, panels)
         source = IndexedSource(cache, list(policy.market_streams()), market)
         return job._replace(cache=cache, work=BarBackend(self.rollout, source, fingerprint(job.bars)))
 

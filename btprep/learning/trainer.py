@@ -43,7 +43,7 @@ class Job(NamedTuple):
     validation: Instruments = {}  # noqa: RUF012
     progress: bool = False
     fold: int | None = None  # its number in a walk forward, where only the first fit should compile
-    cache: FeatureCache | None = None  # of the bars, if the trainer made one
+    cache: FeatureCache | None = None  # of the bars. A walk forward may bring one, and a policy's trainer makes one.
     work: Any = None  # the trainer's own
 
 

@@ -86,9 +86,11 @@ class Walk:
     def _fit(self, agent: Any, number: int, steps: int | None) -> dict[str, Any]:
         """Fit the agent on one fold, and return its row of `Result.fits`."""
         fold, began, before = self._folds[number], time.perf_counter(), agent.steps
-        bars = fold.train.cut(self._bars)
+        bars, cache = fold.train.cut(self._bars), None
+        if self._places and fold.train.first == self._folds[0].train.first and not agent.policy._stands_alone:
+            cache = next(iter(self._places.values())).cache.until(fold.train.last, agent._strategy.warmup)
         try:
-            agent._fit(bars, steps, None, progress=False, fold=number)
+            agent._fit(bars, steps, None, progress=False, fold=number, cache=cache)
         except DataError as error:
             raise DataError(f"The fit for {fold.test.first.isoformat()} onwards failed. {error}") from error
         row = {

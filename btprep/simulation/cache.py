@@ -2,9 +2,11 @@
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
+import pandas as pd
 
 from btprep.data.instruments import Bars, Universe, as_instruments, of_symbol
 from btprep.errors import DataError
@@ -32,6 +34,24 @@ class FeatureCache:
         other = copy.copy(self)
         laid = {name: self.data.lay_along(tables).astype(self._inputs[name].dtype) for name, tables in values.items()}
         other._cached = self._cached | laid
+        return other
+
+    def until(self, last: pd.Timestamp, warmup: int) -> Self:
+        """Return the cache of the bars up to this time. Nothing in it depends on a later bar, so it is only cut."""
+        panels, rows, other = [], [], copy.copy(self)
+        for panel, span in zip(self.data.panels, self.data.spans, strict=True):
+            count, own = (
+                panel.times.searchsorted(last, "right"),
+                {s: x.loc[:last] for s, x in panel.instruments.items()},
+            )
+            frames = [x.loc[:last] for x in panel.frames]
+            panels.append(
+                replace(panel, instruments=own, times=panel.times[:count], bars=panel.at(np.s_[:count]), frames=frames)
+            )
+            rows.append(span.stop - len(panel) + np.arange(count))
+        other.data = MarketData(panels, warmup)
+        other.universe = universe_of(other.data.panels)
+        other._cached = {name: x[np.concatenate(rows)] for name, x in self._cached.items()}
         return other
 
     def seen_by(self, strategy: Strategy) -> Self:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -221,7 +222,10 @@ class Sweep:
         for fold, setting in enumerate(self._chosen):
             for symbol, result in folder.results(Trial(fold, seed, setting)).items():
                 parts[symbol].append(result)
-        return {symbol: stitch(results) for symbol, results in parts.items()}
+        failed = [fold for fold, n in enumerate(self._chosen) if self._records[Trial(fold, seed, n)].error]
+        gaps = [f"The test period of fold {fold} is missing, as its chosen trial failed." for fold in failed]
+        stitched = {symbol: stitch(results) for symbol, results in parts.items()}
+        return {symbol: replace(x, caveats=(*x.caveats, *gaps)) for symbol, x in stitched.items()}
 
     def _curves(self, column: str) -> pd.DataFrame:
         def growth(results: Results) -> pd.Series:

@@ -24,7 +24,7 @@ from btprep.data.splitting import split
 from btprep.errors import BtprepWarning, ConfigError, DataError
 from btprep.evaluation.verdict import MOST_TRIALS
 from btprep.sweeps import user_code
-from btprep.sweeps.folder import REPORT, SUMMARY, SweepFolder, TrialFiles, TrialRecord, TrialResult
+from btprep.sweeps.folder import PLAN, REPORT, SUMMARY, SweepFolder, TrialFiles, TrialRecord, TrialResult
 from btprep.sweeps.plans import AgentFactory, Plan, Trial, describe_setting, make_plan
 from btprep.sweeps.pools import LOCAL, LocalPool, Pool, default_jobs, ray_pool, require_ray
 from btprep.sweeps.trials import (
@@ -105,22 +105,28 @@ def sweep(
     if ray:
         require_ray()
     factory = AgentFactory.of(agent)
-    if "test" in factory.config.model_fields_set:  # a choice made on those bars would spoil the final test
-        bars = split(bars, factory.config.test)[0]
+    test = factory.config.test if "test" in factory.config.model_fields_set else 0
     if steps is not None:
         factory = dataclasses.replace(factory, config=factory.configure({"steps": steps}, factory.config.seed))
     folds = folds if isinstance(folds, Folds) else Folds(folds)
-    plan = make_plan(as_instruments(bars), factory, {} if settings is None else settings, draws, folds, seeds)
+
+    def planned(bars: Bars) -> tuple[Plan, Path]:
+        plan = make_plan(as_instruments(bars), factory, {} if settings is None else settings, draws, folds, seeds)
+        return plan, _default_folder(plan) if out is None else Path(out).expanduser()
+
+    plan, path = planned(bars)
+    as_released = _is_of_0_2_0(path)  # which swept all the bars, in a market with other defaults
+    if test and not as_released:  # a choice made on the test bars would spoil the final test
+        plan, path = planned(split(bars, test)[0])
     if (tried := options.trials or len(plan.settings)) < len(plan.settings):
         raise ConfigError(f"trials is {tried}, but this sweep alone has {len(plan.settings):,} settings. Count them.")
-    path = _default_folder(plan) if out is None else Path(out).expanduser()
 
     with one_writer(path, "sweep"):
         folder = SweepFolder(path, plan.identity)
         count = len(plan.trials)
         if unfinished := [trial for trial in plan.trials if not folder.has_finished(trial, with_agent=keep_agents)]:
             done = count - len(unfinished)
-            with _open_pool(plan, options) as pool, progress_bar(done, count, shown=progress) as advance:
+            with _open_pool(plan, options, as_released) as pool, progress_bar(done, count, shown=progress) as advance:
                 runner = TrialRunner(plan, folder, pool, keep_agents)
                 if not folder.begun:
                     runner.dry_run()
@@ -237,8 +243,14 @@ def _default_folder(plan: Plan) -> Path:
     return Path("runs", f"sweep-{hashlib.sha256(json.dumps(plan.identity).encode()).hexdigest()[:10]}")
 
 
-def _open_pool(plan: Plan, options: _Options) -> AbstractContextManager[Pool]:
-    shared = SharedInputs(plan.bars, user_code.pack(plan.factory, with_modules=bool(options.ray)))
+def _is_of_0_2_0(path: Path) -> bool:
+    with suppress(OSError, ValueError, LookupError, TypeError):  # `SweepFolder` explains a damaged one
+        return bool(json.loads((path / PLAN).read_bytes())["format"] <= 2)
+    return False
+
+
+def _open_pool(plan: Plan, options: _Options, as_released: bool) -> AbstractContextManager[Pool]:
+    shared = SharedInputs(plan.bars, user_code.pack(plan.factory, with_modules=bool(options.ray)), as_released)
     jobs = options.jobs or default_jobs()
     if options.ray:
         return ray_pool(shared, options.ray if isinstance(options.ray, str) else LOCAL, jobs)

@@ -20,6 +20,7 @@ from btprep.data.splitting import split_off_validation
 from btprep.errors import BtprepError, BtprepWarning, ConfigError
 from btprep.evaluation import Result
 from btprep.evaluation.statistics import pooled_figures
+from btprep.market.upgrading import as_released, upgraded
 from btprep.storage.folder import AGENT_FILE
 from btprep.sweeps.folder import TrialFiles, TrialResult
 from btprep.sweeps.plans import Setting
@@ -36,6 +37,7 @@ class SharedInputs(NamedTuple):
 
     bars: Instruments
     factory: bytes  # unpacked for each trial, so that none sees the layers or values that another has changed
+    as_released: bool = False  # the sweep was begun by 0.2.0, so each market must trade as it did there
 
 
 class TrialSpec(NamedTuple):
@@ -109,6 +111,8 @@ def _prepare(shared: SharedInputs, task: TrialSpec) -> tuple["Agent", int | None
     agent, config = factory.make(task.setting, task.seed), factory.configure(task.setting, task.seed)
     if agent.workers.tensorflow_threads not in (None, 1):
         raise ConfigError("A trial has one TensorFlow thread, on any machine. Leave tensorflow_threads out.")
+    if shared.as_released:
+        agent._change_costs(upgraded(as_released(agent.market)))
     agent._start_afresh()  # the user's function may hand over a model that was trained on the test bars
     return agent, config.steps, *split_off_validation(task.fold.train.cut(shared.bars), config.validation)
 

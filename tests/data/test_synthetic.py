@@ -114,6 +114,24 @@ def test_the_expected_return_is_the_mean_of_the_next_one_and_leaves_nothing_to_f
     assert (bars.high >= bars[["open", "close"]].max(axis=1)).all()
 
 
+@pytest.mark.parametrize("name", ["interaction", "threshold", "candle", "time_of_day", "flip", "lead_lag", "shared"])
+def test_a_patterns_expected_return_is_the_mean_of_the_next_one(name):
+    bars, expected = getattr(synthetic, name)(
+        **{"bars": 5000, "strength": 0.3} if name == "shared" else {"strength": 0.3}
+    )
+    bars = next(iter(bars.values())) if isinstance(bars, dict) else bars
+    expected, following = pd.DataFrame(expected).iloc[:, 0], bars.close.pct_change().shift(-1)
+    assert following.cov(expected) / expected.var() == pytest.approx(1, abs=0.2)
+    assert (bars.high > bars[["open", "close"]].max(axis=1)).mean() > 0.5
+
+
+def test_a_drift_is_steady_a_decay_ends_and_the_hours_are_those_asked_for():
+    np.testing.assert_allclose(synthetic.drift(100, strength=0.1, volatility=0.01).expected, 0.001)
+    assert (synthetic.decay(100, gone=60).expected != 0).tolist() == [True] * 60 + [False] * 40
+    earned = np.sign(synthetic.time_of_day(48, rising=(22, 1), falling=(5, 6)).expected).shift()[24:]
+    assert {time.hour: x for time, x in earned.items() if x} == {0: 1, 5: -1, 22: 1, 23: 1}
+
+
 def test_a_zigzag_is_hidden_from_linear_functions_of_past_returns():
     bars, expected = synthetic.zigzag()
     returns = bars.close.pct_change()

@@ -84,7 +84,7 @@ class DirectTrainer(Trainer):
     def prepare(self, job: Job) -> Job:
         policy, market, algorithm = self._policy, self._market, self._algorithm
         strategy = PolicyStrategy(policy, market)
-        cache = training_cache(strategy, market, job.bars, panels_to_train_on(self._spec, job.bars))
+        cache = job.cache or training_cache(strategy, market, job.bars, panels_to_train_on(self._spec, job.bars))
         blocks = Blocks(algorithm, strategy, market, cache, fingerprint(job.bars), self._shapes if job.fold else None)
         floats = FLOATS_IN_A_BAR + sum(len(x.features.channel_names) for x in strategy.inputs.values())
         require_memory(
