@@ -18,6 +18,7 @@ from btprep.errors import DataError
 Arrays: TypeAlias = dict[str, np.ndarray]  # the columns of bars, which are quicker to work on than a DataFrame
 
 SAYS_HOW = frozenset({"adj_close", "contract", *EVENTS})  # any of these columns says how to adjust
+CRSP_RETURNS = frozenset({"ret", "retx"})  # and so do these together: the first is the total return
 LARGEST_DIVIDEND = 0.2  # as a fraction of the price. A larger step in a vendor's factor must show in the prices.
 VENDOR_ROUNDING = 1e-3  # of an adjusted close
 USUAL_MOVES = 8  # that the gap at a likely split exceeds
@@ -86,7 +87,7 @@ def usual_move(close: np.ndarray) -> float:
 
 def adjust(bars: pd.DataFrame) -> pd.DataFrame:
     """Return sorted bars adjusted as their columns say. Bars that have a `raw_close`, or do not say, are unchanged."""
-    if bars.empty or not any(map(bookkeeping_role, bars.columns)):
+    if bars.empty or not any(bookkeeping_role(name) or name in CRSP_RETURNS for name in bars.columns):
         return bars
     if (after := adjust_arrays(before := arrays_of(bars), instants(bars.index))) is before:
         return bars
@@ -107,7 +108,7 @@ def adjust_arrays(bars: Arrays, times: np.ndarray) -> Arrays:
             del bars["raw_close"]
     if renamed := standard_names(bars):
         bars = {renamed.get(name, name): values for name, values in bars.items()}
-    if "raw_close" in bars or SAYS_HOW.isdisjoint(bars):
+    if "raw_close" in bars or (SAYS_HOW.isdisjoint(bars) and not bars.keys() >= CRSP_RETURNS):
         return bars
     factors, events, last = _filled(bars.get("adj_close", np.nan) / close), {}, np.r_[np.nan, close[:-1]]
     if np.isnan(factors[-1]) or not bars.keys().isdisjoint(EVENTS):
@@ -115,6 +116,8 @@ def adjust_arrays(bars: Arrays, times: np.ndarray) -> Arrays:
         split[1:] *= shows_split(last, opens, split)[1:]  # only history can show one on the first bar
         rolled = np.abs(np.diff(_filled(bars.get("contract", 0 * close)), prepend=np.nan)) > 0
         ratios = restatement(np, last, opens, dividend, split, rolled)
+        if bars.keys() >= CRSP_RETURNS:
+            ratios = np.where(bars["ret"] > -1, close / last / np.maximum(1 + bars["ret"], 1e-12), ratios)
         _refuse_whole_price(ratios, times, dividend, last)
         if np.isnan(factors[-1]):
             factors = np.r_[np.cumprod(ratios[:0:-1])[::-1], 1]
@@ -219,7 +222,7 @@ def _scaled(bars: Arrays | pd.DataFrame, factors: Any) -> dict[str, Any]:
 
 def _refuse_whole_price(ratios: np.ndarray, times: np.ndarray, dividend: np.ndarray, last: np.ndarray) -> None:
     if (ratios <= 0).any():
-        at = ratios.argmin()
+        at = np.nanargmin(ratios)
         raise DataError(
             f"The bar at {pd.Timestamp(times[at]).isoformat()} has dividend {dividend[at]:g}, but the close before "
             f"it is only {last[at]:g}. A dividend is money for one unit, in the prices' currency. Mend it, or read the "

@@ -40,7 +40,7 @@ def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
     _check_names(frame)
     bars = adjust(frame.set_axis(_standard_times(frame.index)))
     if (spikes := find_spikes(columns := arrays_of(bars))).any():
-        _require(frame, furthest_price(columns, spikes.argmax()), ~spikes, SPIKE_RULE)
+        _require(frame, furthest_price(columns, int(spikes.argmax())), ~spikes, SPIKE_RULE)
     return bars
 
 

@@ -154,7 +154,7 @@ def names_another_thing(name: str) -> bool:
 
 def names_no_price(name: str) -> bool:
     """Return whether the name is that of something that cannot be traded, such as a funding rate or a volume."""
-    things = r"funding\w*|volume|turnover|open ?interest|returns?|dividends?"
+    things = r"funding\w*|volume|turnover|open ?interest|(?<!total )returns?$|dividends?$"
     return bool(re.search(rf"\b(?:{things})\b", " ".join(_words(name))))
 
 
@@ -192,7 +192,7 @@ def is_clock_name(name: str) -> bool:
 
 def names_another_time(name: str) -> bool:
     """Whether the name is that of some time other than the bar's start."""
-    return names_an_end(name) or bool(re.search("high|low|updat|modif|creat|expir", name.lower()))
+    return names_an_end(name) or bool(re.search("high|low|updat|modif|creat|expir|id$", name.lower()))
 
 
 def names_an_end(name: str) -> bool:

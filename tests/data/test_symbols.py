@@ -123,3 +123,24 @@ def test_a_column_that_tells_a_revision_or_two_trades_apart_by_chance_is_no_key(
     times = pd.to_datetime([1, 7, 7, 20, 65, 70], unit="s").rename("time") + pd.Timedelta(days=19_000)
     trades = pd.DataFrame({"price": [5, 6, 7, 6, 5, 4], "size": 1, "side": ["buy", "sell"] * 3}, times)
     assert read_bars(trades, resample="1min")["volume"].tolist() == [4, 2]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "symbols"),
+    [
+        ("RowId,Date,Zork,Close", "2024031{day}_130{at},2024-03-1{day},130{at},{close}", ["1300", "1301"]),
+        ("Date,Count,Zork,Close", "2024-03-1{day},{day}{at},{at},{close}", ["0", "1"]),
+        ("Date,Symbol,Expiry,Close", "2024-03-1{day},X,2024-06-2{at},{close}", ["X_2024-06-20", "X_2024-06-21"]),
+        ("Date,Contract,Close", "2024-03-1{day},ESH2{at},{close}", ["ESH20", "ESH21"]),
+    ],
+)
+def test_the_key_is_told_from_other_columns_that_differ_by_row(header, row, symbols, save):
+    rows = [row.format(day=day, at=at, close=50 + day + at / 2) for day in (3, 4, 5) for at in (0, 1)]
+    assert closes(save("\n".join([header, *rows]))) == {symbols[0]: [53, 54, 55], symbols[1]: [53.5, 54.5, 55.5]}
+
+
+@pytest.mark.parametrize("pattern", ["{}", "720{}", "S{} Adj Close", "S{} Total Return"])
+def test_a_column_of_closes_may_have_any_name_and_begin_late(pattern, save):
+    names = [pattern.format(each) for each in ("ABC" if pattern == "{}" else "123")]
+    found = closes(save(f"Date,{','.join(names)}\n2024-03-13,1.5,,\n2024-03-14,1.6,2.5,3.5\n"))
+    assert found == dict(zip([x.removesuffix(" Adj Close") for x in names], [[1.5, 1.6], [2.5], [3.5]], strict=True))

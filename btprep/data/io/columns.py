@@ -346,7 +346,7 @@ class ColumnFinder:
     def _one_series(self, columns: Columns, numeric: tuple[int, ...], positions: list[int]) -> pd.DataFrame:
         """Return the numbers in these columns, for the rows of one instrument in order of time."""
         cells = self._bars(numeric, self.decimal)
-        order, date_format = self.options.date_order, self.options.date_format
+        order, date_format = str(self.options.date_order), self.options.date_format
         if order == "auto" and not columns.counted and "%" not in date_format:
             order = find_date_order(cells[columns.date[0]], self.table)
         for at in columns.key:

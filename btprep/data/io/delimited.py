@@ -172,7 +172,7 @@ def _blocks(text: Opener, origin: str) -> Iterator[Block]:
             data = (some if some.isascii() and "\x1a" not in some else re.sub("[\ufeff\x1a]", "", some)).encode()
             data += b"" if data.endswith(b"\n") else b"\n"
             refuse_unreadable(data, origin, line)
-            count = np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+            count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
             yield Block(range(line, line := line + count), data)
             size = min(max(BLOCK, 2_000 * len(data) // count), 16 * BLOCK)
 

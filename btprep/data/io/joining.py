@@ -55,8 +55,8 @@ def _merged(parts: list[Part]) -> Part:
     if len(parts) > 1:
         names = dict.fromkeys(name for part in parts for name in part.values)
         values = {x: np.concatenate([p.values.get(x, np.full(len(p.times), np.nan)) for p in parts]) for x in names}
-        rest = {x: np.concatenate([getattr(part, x) for part in parts]) for x in ("times", "tables", "lines")}
-        whole = dataclasses.replace(whole, values=values, **rest)
+        times, tables, lines = map(np.concatenate, zip(*((x.times, x.tables, x.lines) for x in parts), strict=True))
+        whole = Part(times, values, tables, lines, whole.zone, whole.given)
     return whole if (whole.times[1:] >= whole.times[:-1]).all() else whole[np.argsort(whole.times, kind="stable")]
 
 

@@ -17,6 +17,7 @@ def find_key(
 
     `texts` are columns of text, best first. `others` hold whole numbers or dates, and may tell rows apart by chance.
     So one of those counts only if many times repeat, it settles them all, and most of its values are in use at once.
+    Of several such, the one with the fewest values is taken.
     """
     key, codes = list(named), np.zeros(len(cells), np.int64)
     for at in (*times, *named):
@@ -33,12 +34,12 @@ def find_key(
             else:
                 is_key = remaining <= left / 200 and len(values) <= 4 * at_once
             if is_key and remaining < left:
-                tried.append((remaining, at, finer))
-            if is_key and not remaining:
+                tried.append(((remaining, 0 if at in texts else len(values)), at, finer))
+            if is_key and not remaining and at in texts:
                 break
         if not tried:
             break
-        left, at, codes = min(tried, key=lambda each: each[0])
+        (left, _), at, codes = min(tried, key=lambda each: each[0])
         key.append(at)
     return sorted(key if left <= first / 10 else named)
 

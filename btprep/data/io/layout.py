@@ -129,10 +129,13 @@ def _find_header(above: list[list[str]], bar: list[str], options: ReadOptions) -
     given = {identifier(str(column)) for column in options.columns.values() if not str(column).isdigit()} - {""}
 
     def score(row: list[str]) -> int:
+        if len(row) == len(bar) > 2 and is_time_name(row[0]) and all(cell.isdecimal() for cell in row[1:]):
+            return 1  # symbols that are numbers
         if _is_damaged_bar(row, bar) or _filled(row) < 2:
             return 0
         known = {name for name in row if ranked_role(name) or is_time_name(name) or identifier(name) in given}
-        full = abs(_filled(row) - _filled(bar)) <= 1 and all(row[1 : _filled(row)]) and not any(map(_is_value, row))
+        as_wide = _filled(bar) - 1 <= _filled(row) <= max(_filled(bar) + 1, len(bar))
+        full = as_wide and all(row[1 : _filled(row)]) and not any(map(_is_value, row))
         telling = any(map(price_role, known)) and (any(map(is_time_name, known)) or _filled(row) > _filled(bar) // 2)
         return 2 * len(known) + full if full or (len(known) > 1 and telling) else 0
 

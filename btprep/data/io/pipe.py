@@ -49,15 +49,12 @@ class Pipe:
     def __init__(
         self, options: ReadOptions, warn: Callable[[str], None], known: Sequence[Format] = (), daily: bool = False
     ) -> None:
-        known = [Format(names=known)] if known and isinstance(known[0], str) else known  # SHIM
         self.formats, self._options, self._warn = tuple(known), options, warn
         self._daily = daily and not options.utc_days
         self._layout: Layout | None = None
         self._latest: dict[str, tuple[int, str]] = {}  # each symbol's last sound line
         self._recent: dict[str, list[pd.Timestamp]] = {}  # each symbol's last two times
         self._said: set[str] = set()
-
-    names = property(lambda self: next((x.names for x in self.formats[::-1] if any(x.names)), ()))  # SHIM
 
     def read(self, chunks: Iterable[bytes]) -> Iterator[list[Line]]:
         """Yield each chunk's bars without waiting for the next. Those before a faulty line come before its error."""

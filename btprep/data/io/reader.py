@@ -77,7 +77,6 @@ def read_series(
     which a single bar cannot show.
     """
     report = ReadReport()
-    known = [Format(names=known)] if known and isinstance(known[0], str) else known  # SHIM
     tables = _open_tables(source, options, report)
     formats = _sniff_all(tables, options, known, report)
     report.files = {table.origin: each for (_, table), each in zip(tables, formats, strict=True)}

@@ -50,7 +50,7 @@ def _finders(table: Table, options: ReadOptions) -> dict[str, ColumnFinder]:
     names, symbols = table.names, table.layout.symbols
     if not symbols and not options.columns:
         pairs = [split_symbol(name) for name in names]
-        closes = {symbol for symbol, name in pairs if (ranked_role(name) or ("",))[0] == "close"}
+        closes = {symbol for symbol, name in pairs if (ranked_role(name) or ("",))[0] in ("close", "adj_close")}
         if len(closes) > 1 and "" not in closes:
             symbols, names = zip(*pairs, strict=True)
     priced = [symbol for symbol, name in zip(symbols, names, strict=False) if symbol and ranked_role(name)]

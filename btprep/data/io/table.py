@@ -219,9 +219,3 @@ def _plain(column: pd.Series) -> pd.Series:
         return pd.Series(np.asarray(column))
     is_float = pd.api.types.is_bool_dtype(column) or pd.api.types.is_float_dtype(column)
     return column.astype("float64") if is_float else column
-
-
-def with_names(table, names, options):
-    if not any(table.names) and len(names) == len(table.names) and not options.columns:
-        table.names = tuple(names)
-    return table

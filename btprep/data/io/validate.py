@@ -3,7 +3,6 @@
 import datetime as dt
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -52,7 +51,7 @@ class Part:
 
     def frame(self) -> pd.DataFrame:
         """Return the bars as a DataFrame, with no copy, and several times faster than its constructor would."""
-        blocks = [(np.require(x, requirements="CW")[None], np.array([at])) for at, x in enumerate(self.values.values())]
+        blocks = [(np.require(x, None, ["C", "W"])[None], np.array([at])) for at, x in enumerate(self.values.values())]
         return create_dataframe_from_blocks(blocks, self.index, pd.Index(list(self.values), dtype="str"))
 
     def where(self, row: int) -> str:
@@ -77,7 +76,10 @@ def validate(rows: Rows, options: ReadOptions, report: ReadReport, daily: bool, 
     zone = None if daily else checks.move_to_utc(early)
     if daily:
         _keep_local_days(rows, options)
-    values, tables = {x: rows.values[x] for x in (*COLUMNS, *rows.values)}, np.broadcast_to(rows.table, len(rows.lines))
+    values, tables = (
+        {x: rows.values[x] for x in (*COLUMNS, *rows.values)},
+        np.broadcast_to(np.array(rows.table), len(rows.lines)),
+    )
     return Part(rows.times.wall, values, tables, rows.lines, zone, given)
 
 
@@ -125,16 +127,20 @@ class _Checks:
         values = self.rows.values
         if absent := [name for name in COLUMNS if name not in values and self.options.columns.get(name) != ""]:
             self._warn_of_stand_ins(absent)
-        prices, close = [values[name] for name in PRICES if name in values], values["close"]
-        stand_ins = {"high": partial(np.max, prices, 0), "low": partial(np.min, prices, 0), "open": close.copy}
-        for name, make in (stand_ins | {"volume": partial(np.zeros_like, close)}).items():
-            values[name] = values[name] if name in values else make()
+        prices = [values[name] for name in PRICES if name in values]
+        if "open" not in values:
+            values["open"] = values["close"].copy()
+        if "high" not in values:
+            values["high"] = np.max(prices, axis=0)
+        if "low" not in values:
+            values["low"] = np.min(prices, axis=0)
+        values.setdefault("volume", np.zeros(len(values["close"])))
 
     def check_names(self) -> None:
         """Refuse prices that mostly contradict their names."""
         high, low = self.rows.values["high"], self.rows.values["low"]
         if (below := high < low).sum() > max(1, len(below) / 3):
-            raise DataError(f"{self._at(below)}: {self._inverted(below.argmax())}")
+            raise DataError(f"{self._at(below)}: {self._inverted(int(below.argmax()))}")
         for name in () if {"high", "low"} <= self.options.columns.keys() else self.ranged:
             outside = bar_rules.is_outside(self.rows.values[name], low, high) & ~below
             if bar_rules.look_mislabelled(outside, low, high):

@@ -1,1 +1,0 @@
-from btprep.data.calendar import GAP, TradingCalendar  # noqa: F401
