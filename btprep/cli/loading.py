@@ -31,9 +31,12 @@ def plan_job(
 
 
 def read_like_run(
-    run: Path | None, data: list[str], start: str | None, reading: dict[str, Any]
+    run: Path | None, data: list[str], start: str | None, reading: dict[str, Any], market: dict[str, Any] | None = None
 ) -> "tuple[Bars | None, Bars]":
-    """Read bars with any run's options. Return the history, if `start` leaves one, and the bars to trade."""
+    """Read bars with any run's options. Return the history, if `start` leaves one, and the bars to trade.
+
+    `market` is a config's table, for when there is no run.
+    """
     from btprep.cli.jobs import inherited_formats, inherited_options, read_for_market
     from btprep.data.instruments import all_times, as_instruments, count_bars
     from btprep.data.splitting import split_at
@@ -43,7 +46,7 @@ def read_like_run(
         options = merge_options(inherited_options(run, data), reading)
         bars = read_for_market(data, options, read_manifest(run)["market"], inherited_formats(run, data))
     else:
-        bars = read_for_market(data, reading, {})
+        bars = read_for_market(data, reading, market or {})
     history, traded = split_at(bars, start) if start else (None, bars)
     if not count_bars(traded):
         last = all_times(as_instruments(bars).values())[-1]

@@ -96,7 +96,7 @@ class ColumnFinder:
         named = self.headerless or ask is not None or self.options.columns or names_prices(list(self.names.values()))
         if len(data) > 2 and not named:
             self.roles["close"] = None  # a lone C is more likely a symbol
-        data = [at for at in data if not self._is_bookkeeping(at)]
+        data = [at for at in data if not self._only_numbers_rows(at)]
         if not self.headerless:
             self._take_by_values([at for at in self._free(data) if not names_another_thing(self.names[at])])
         self._require_close(data)
@@ -359,7 +359,7 @@ class ColumnFinder:
         quoted_only = any(map(quote_side, self.names.values())) and not self._has_cells(self.roles["close"])
         if self.roles["close"] is not None and not quoted_only:
             return
-        free = [at for at in self._free(numeric) if self.cells[at] and not self._counts_rows(at)]
+        free = [at for at in self._free(numeric) if self.cells[at] and (at or not is_index_name(self.names[at]))]
         if free and all(names_no_price(self.names[at]) for at in free) and self.roles["adj_close"] is None:
             raise DataError(
                 f"{self.table.origin} has no prices among {self._listing()}. Merge it into a table of bars or, if a "
@@ -380,10 +380,7 @@ class ColumnFinder:
                 f"by name or number, as with {option('columns', example)}.{self._encoding_hint() or hint}"
             )
 
-    def _counts_rows(self, at: int) -> bool:
-        return at == 0 and is_index_name(self.names[at])
-
-    def _is_bookkeeping(self, at: int) -> bool:
+    def _only_numbers_rows(self, at: int) -> bool:
         """Whether the column is a saved row number, or an unnamed epoch for the bar's end."""
         row, date = next(iter(self.table.sample.values())), self.times.date[0]
         ends = len(row[at]) == len(row[date]) >= 10 and row[at][:3] == row[date][:3] and row[at].isdecimal()

@@ -99,6 +99,8 @@ class TextTable(Table):
         data, separator = block.data, self.layout.separator
         if b'"' in data and (data.count(b'"') % 2 or f'{separator} "'.encode() in data):  # Arrow skips no spaces
             return None
+        if separator == " " and b'"' not in data:
+            data = b"\n".join(b" ".join(line.split()) for line in data.split(b"\n"))
         types = {f"f{at}": pa.large_string() for at in texts}
         with contextlib.suppress(pa.ArrowInvalid):
             table = pyarrow.csv.read_csv(  # any other column stays text too if a cell of it is no plain number
@@ -117,7 +119,7 @@ class TextTable(Table):
         return None
 
     def _parse_uneven(self, block: Block) -> tuple[np.ndarray, list]:
-        """Split a block's lines as the sample's were, for footers, short rows, runs of spaces and long notes."""
+        """Split a block's lines as the sample's were, for footers, short rows and notes of several lines."""
         texts = [line.strip(" ") for line in block.data.decode().split("\n")]  # the last is empty
         reader, rows, start = csv.reader(texts, delimiter=self.layout.separator, skipinitialspace=True), {}, 0
         with contextlib.suppress(csv.Error):

@@ -76,9 +76,8 @@ def encoding_of(sample: bytes, options: ReadOptions) -> str:
     if options.encoding != "auto":
         return options.encoding
     found = charset_normalizer.from_bytes(sample, cp_isolation=list(_ENCODINGS), threshold=math.inf)
-    return next(
-        (name for key, name in _ENCODINGS.items() if any(key in x.could_be_from_charset for x in found)), "utf-8"
-    )
+    fitting = {name for match in found for name in match.could_be_from_charset}
+    return next((name for key, name in _ENCODINGS.items() if key in fitting), "utf-8")
 
 
 def _foreign_sample(path: Path) -> bytes:
@@ -88,9 +87,8 @@ def _foreign_sample(path: Path) -> bytes:
         while lines := stream.read(2**19) + stream.readline(MAX_LINE):
             _refuse_too_large(path, size := size + len(lines))
             sample = sample or (b"" if lines.isascii() else lines)
-    return sample + b" " * (
-        len(sample) % 2 and sample.endswith(b"\n")
-    )  # a line of UTF-16 ends one byte after its line feed
+    cut = len(sample) % 2 and sample.endswith(b"\n")  # a line of UTF-16 ends one byte after its line feed
+    return sample + b" " if cut else sample
 
 
 def _expand(name: str, report: ReadReport) -> list[Path]:

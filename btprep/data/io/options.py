@@ -80,7 +80,7 @@ class ReadOptions(Settings):
     date_format: str = "auto"
     """A strptime format such as %d%m%Y, or the unit of times that are numbers: s, ms, us, ns or excel."""
     timezone: str = ""
-    """The zone of times that name none, such as America/New_York or -05:00. They are converted to UTC."""
+    """The zone of times that name none, such as America/New_York or -05:00."""
     times_at_end: bool = False
     """The times mark each bar's end, and are moved back to its start."""
     utc_days: bool = False

@@ -66,11 +66,8 @@ class Pipe:
         waiting: Lines = {}
         for lines in _lines(chunks, self._options, self._warn):
             waiting |= lines
-            if (
-                self._layout
-                or len(waiting) > SEARCHED_LINES
-                or any(could_be_bar(x, self._options) for x in lines.values())
-            ):
+            has_bars = self._layout or any(could_be_bar(line, self._options) for line in lines.values())
+            if has_bars or len(waiting) > SEARCHED_LINES:
                 yield from self._read(self._below_header(waiting))
                 waiting = {}
         if any(map(_FIGURES.search, waiting.values())):  # to be refused: only a header may come without bars
@@ -161,10 +158,8 @@ def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], 
 
 def _bars(symbol: str, part: Part, options: ReadOptions) -> Iterator[Line]:
     """Yield the bars as they were traded, with only the columns that the input has and no stand-ins for the rest."""
-    names, rows = (
-        announced_names(part.given, options.adjusted),
-        np.transpose([part.values[x] for x in part.given]).tolist(),
-    )
+    names = announced_names(part.given, options.adjusted)
+    rows = np.transpose([part.values[name] for name in part.given]).tolist()
     for number, time, values in zip(part.lines.tolist(), part.index, rows, strict=True):
         yield Line(number, symbol, time, dict(zip(names, values, strict=True)))
 

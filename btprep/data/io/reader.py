@@ -54,7 +54,8 @@ def read_bars(source: Source | Iterable[Source], **options: Any) -> pd.DataFrame
 
     Returns:
         A DataFrame with a rising index `time` of each bar's start, and the float64 columns `open`, `high`, `low`,
-        `close`, `volume` and any others of numbers. With `all_symbols=True`, `{symbol: DataFrame}`.
+        `close`, `volume` and any others of numbers. With `all_symbols=True`, `{symbol: DataFrame}`. Prices are adjusted
+        for dividends, splits and rolls if the columns say how, and the traded close is then in `raw_close`.
 
     Raises:
         DataError: where two readings fit or the bars make no sense. It names the option that settles the matter.
@@ -81,13 +82,10 @@ def read_series(
     formats = _sniff_all(tables, options, known, report)
     report.files = {table.origin: each for (_, table), each in zip(tables, formats, strict=True)}
     report.formats = updated(known, formats)
-    found = [
-        (name, rows) for name, table in tables for rows in parse(table, report.files[table.origin], options, report)
-    ]
-    chosen, series = _choose_series(found, options), {}
+    found = ((name, x) for name, table in tables for x in parse(table, report.files[table.origin], options, report))
+    chosen, series = _choose_series(list(found), options), {}
     days = {symbol: _are_days([rows for _, rows in parts]) for symbol, parts in chosen.items()}
     daily = daily or any(days.values())
-    del found  # so that each symbol's rows are freed once its bars are made
     for symbol, own in days.items():
         local = (daily if own is None else own) and not options.utc_days
         parts = [(name, validate(rows, options, report, local)) for name, rows in chosen.pop(symbol)]
@@ -166,7 +164,7 @@ def _choose_series(found: list[Named], options: ReadOptions) -> dict[str, list[N
     if options.all_symbols:
         return dict(series)
     if options.symbol:
-        return {(symbol := _pick(list(series), options.symbol)): series[symbol]}
+        return {(symbol := _pick(series, options.symbol)): series[symbol]}
     named = list(dict.fromkeys(rows.symbol for _, rows in found if rows.symbol))
     if len(named) > 1 and not options.join:
         origins = list(dict.fromkeys(rows.table.origin for _, rows in found))
@@ -177,10 +175,12 @@ def _choose_series(found: list[Named], options: ReadOptions) -> dict[str, list[N
     return {next(iter(named or series)): [(rows.symbol or from_file, rows) for from_file, rows in found]}
 
 
-def _pick(names: list[str], symbol: str) -> str:
-    """Return the name that is the symbol or, failing that, has it as a word."""
+def _pick(series: dict[str, list[Named]], symbol: str) -> str:
+    """Return the name that is the symbol or, failing that, the file's name or long key that has it as a word."""
+    names = list(series)
+    compound = [name for name in names if not (rows := series[name][0][1]).symbol or len(rows.columns.key) > 1]
     matches = [name for name in names if name == symbol] or [name for name in names if folded(name) == folded(symbol)]
-    matches = matches or [name for name in names if f"_{folded(symbol)}_" in f"_{folded(name)}_"]
+    matches = matches or [name for name in compound if f"_{folded(symbol)}_" in f"_{folded(name)}_"]
     if len(matches) != 1:
         problem = "matches several symbols" if matches else "is not among the symbols"
         raise DataError(f"{symbol!r} {problem}: {listed(matches or names)}. Set symbol (--symbol) to one of them.")

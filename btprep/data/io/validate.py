@@ -44,10 +44,8 @@ class Part:
 
     @property
     def index(self) -> pd.DatetimeIndex:
-        dtype = "datetime64[us, UTC]" if self.zone else self.times.dtype
-        return pd.DatetimeIndex(
-            self.times.view(np.int64) if self.zone else self.times, dtype=dtype, name="time", copy=False
-        )
+        dtype = "datetime64[us, UTC]" if self.zone else "datetime64[us]"
+        return pd.DatetimeIndex(self.times.view(np.int64), dtype=dtype, name="time", copy=False)
 
     def frame(self) -> pd.DataFrame:
         """Return the bars as a DataFrame, with no copy, and several times faster than its constructor would."""
@@ -76,10 +74,8 @@ def validate(rows: Rows, options: ReadOptions, report: ReadReport, daily: bool, 
     zone = None if daily else checks.move_to_utc(early)
     if daily:
         _keep_local_days(rows, options)
-    values, tables = (
-        {x: rows.values[x] for x in (*COLUMNS, *rows.values)},
-        np.broadcast_to(np.array(rows.table), len(rows.lines)),
-    )
+    values = {name: rows.values[name] for name in (*COLUMNS, *rows.values)}
+    tables = np.broadcast_to(np.array(rows.table), len(rows.lines))
     return Part(rows.times.wall, values, tables, rows.lines, zone, given)
 
 
