@@ -14,14 +14,14 @@ import typer
 
 from btprep._runtime.files import FileKind, matching, replacing, require_replaceable
 from btprep._runtime.plugins import Named
-from btprep.cli.arguments import AsJson, Code, Fee, Start, with_read_options
-from btprep.cli.loading import load_code, read_like_run
+from btprep.cli.arguments import AsJson, Code, Fee, Start, rule_table, with_read_options
+from btprep.cli.loading import load_code, plan_job, read_like_run
 from btprep.cli.terminal import describe, say, summarise
 from btprep.errors import ConfigError, DataError, quoted, suggest
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
-    from btprep.market import Market
+    from btprep.config import Config
 
 ENGINES = "simulator", "backtrader"
 ENGINES_DIFFER = 1
@@ -29,9 +29,25 @@ CSV = FileKind("a backtest's CSV", matching(rb"\A[^,\n]*,target[^\n]*,equity"))
 NAMED = re.compile(r"(\w[\w -]*)=(?!=)(.+)", re.DOTALL)  # no expression begins like this
 
 RunUnlessRule = Annotated[
-    str | None, typer.Argument(help="The folder of a trained agent. Leave it out with --rule.", show_default=False)
+    str | None,
+    typer.Argument(help="The folder of a trained agent. Leave it out with --rule or --config.", show_default=False),
 ]
 Rule = Annotated[str | None, typer.Option(help='Trade this in place of a run, as in "sign(close - sma(close, 50))".')]
+RuleConfig = Annotated[
+    Path | None,
+    typer.Option(help="A TOML file with the market and any rule, as `btprep init` writes, in place of a run."),
+]
+Refit = Annotated[
+    str | None,
+    typer.Option(
+        metavar="LENGTH",
+        help="Walk forward from --start or half way, fitting anew this often, as in 2Y. The default learner is direct.",
+    ),
+]
+Window = Annotated[
+    str | None,
+    typer.Option(metavar="LENGTH", help="With --refit, learn from only this much of the past.", show_default="all"),
+]
 Baselines = Annotated[
     list[str] | None,
     typer.Option(
@@ -61,12 +77,15 @@ def backtest(
         list[str] | None, typer.Argument(help="Price files, folders or patterns.", show_default=False)
     ] = None,
     rule: Rule = None,
+    config: RuleConfig = None,
     fee: Fee = None,
     baseline: Baselines = None,
     benchmark: Benchmark = None,
     trials: Trials = 1,
     trusted: Trusted = None,
     start: Start = None,
+    refit: Refit = None,
+    window: Window = None,
     engine: Annotated[str, typer.Option(help="What fills the orders: simulator or backtrader.")] = "simulator",
     audit: Annotated[bool, typer.Option("--audit", help="Run both engines, and find where they first differ.")] = False,
     csv: Annotated[Path | None, typer.Option(help="Write each bar's time, target and equity here.")] = None,
@@ -75,26 +94,41 @@ def backtest(
     *,
     reading: dict[str, Any],
 ) -> None:
-    """Trade some bars once with a trained agent or a rule."""
-    folder, files = _run_and_files(run, data, rule)
+    """Trade some bars once with a trained agent or a rule, or walk a learner forward with --refit."""
+    from btprep.data.instruments import by_symbol, for_each
+
+    subject, files = _subject_and_files(run, data, rule, config, reading, refits=bool(refit))
     if not files:
-        raise ConfigError(f"Name the bars to trade, as in: btprep backtest {folder} prices.csv")
+        raise ConfigError(f"Name the bars to trade, as in: btprep backtest {subject} prices.csv")
     if engine not in ENGINES:
         raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, ENGINES)}")
+    if window and not refit:
+        raise ConfigError("--window is how much each fit learns from, so it needs --refit, as in --refit 2Y.")
+    if refit and (audit or engine != ENGINES[0]):
+        raise ConfigError("--refit trades in the simulator alone. Leave out --audit and --engine.")
     if csv:
         require_replaceable(csv, CSV)
-    history, traded = read_like_run(folder, files, start, reading)
+    history, bars = _read(subject, files, None if refit else start, reading)
+    history, traded = _split_at_first_fold(bars, start, refit, window) if refit else (history, bars)
     index = _read_benchmark(benchmark, reading)
-    agent, others = _agents(folder or rule or "", baseline or [], fee, trusted or [], history, load_code(code))
-    from btprep.data.instruments import for_each
+    agent, others = _agents(subject, baseline or [], fee, trusted or [], history, load_code(code))
 
+    baselines = _backtest_each(others, traded, history, engine)  # first, so that a mistake need not wait for the fits
     audits: Any = agent.audit(traded, history) if audit else {}
-    result = for_each(attrgetter(engine), audits) if audit else agent.backtest(traded, history, engine=engine)
+    if refit:
+        steps = None if isinstance(subject, Path) else subject.steps
+        result = _walk_forward(agent, bars, start, every=refit, window=window, steps=steps)
+    else:
+        result = for_each(attrgetter(engine), audits) if audit else agent.backtest(traded, history, engine=engine)
     result = for_each(partial(replace, trials=trials), result)
-    baselines = _backtest_each(others, traded, history, engine)
-    audited = {"audit": for_each(methodcaller("summary"), audits)} if audit else {}
-    judged = result, baselines, index
-    text = json.dumps(summarise(*judged) | audited) if as_json else describe("Backtest", *judged)
+    fits = next(iter(by_symbol(result).values())).fits
+    if as_json:
+        more = {"audit": for_each(methodcaller("summary"), audits)} if audit else {}
+        more |= {"fits": json.loads(fits.to_json(orient="records", date_format="iso"))} if refit else {}
+        text = json.dumps(summarise(result, baselines, index) | more)
+    else:
+        text = fits.to_string(float_format="{:.2f}".format) + "\n" if refit else ""
+        text += describe("Walk forward" if refit else "Backtest", result, baselines, index)
     if csv:
         _write_csv(result, baselines, csv)
     print(text)
@@ -109,6 +143,7 @@ def report(
         list[str] | None, typer.Argument(help="Price files, folders or patterns.", show_default="the bars held out")
     ] = None,
     rule: Rule = None,
+    config: RuleConfig = None,
     fee: Fee = None,
     baseline: Baselines = None,
     benchmark: Benchmark = None,
@@ -127,24 +162,27 @@ def report(
     from btprep.data.instruments import for_each
     from btprep.evaluation.reports.page import PAGE
 
-    folder, named = _run_and_files(run, data, rule)
+    subject, named = _subject_and_files(run, data, rule, config, reading)
+    folder = subject if isinstance(subject, Path) else None
     out = out or (folder or Path()) / "report.html"
     require_replaceable(out, PAGE)
     files = _own_files(folder) if folder and not named else named
     if folder and not (named or start or reading):
         history, bars = _held_out(folder)
     elif files:
-        history, bars = read_like_run(folder, files, start, reading)
+        history, bars = _read(subject, files, start, reading)
     else:
         raise ConfigError("The run has no price files for --start or a reading option to apply to. Name some.")
     index = _read_benchmark(benchmark, reading)
-    agent, others = _agents(folder or rule or "", baseline or [], fee, trusted or [], history, load_code(code))
+    agent, others = _agents(subject, baseline or [], fee, trusted or [], history, load_code(code))
 
     found = for_each(partial(replace, trials=trials), agent.backtest(bars, history))
     baselines = _backtest_each(others, bars, history)
     names = [Path(file).name for file in files]  # a page gets passed on, and need not say where its author keeps things
-    subject = f"the run {folder.resolve().name}" if folder else f"the rule {rule}"
-    title = f"Backtest of {subject}{'' if files else ', on a synthetic market'}"
+    name = (
+        f"the run {subject.resolve().name}" if isinstance(subject, Path) else f"the rule {subject.policy['expression']}"
+    )
+    title = f"Backtest of {name}{'' if files else ', on a synthetic market'}"
     agent._report(found, bars, history, title=title, files=names, baselines=baselines, benchmark=index).save(out)
     say(f"Wrote {out}")
     if as_json:
@@ -153,18 +191,59 @@ def report(
         print(describe("Backtest", found, baselines, index))
 
 
-def _run_and_files(first: str | None, rest: list[str] | None, rule: str | None) -> tuple[Path | None, list[str]]:
-    """Sort out the arguments: the first is a run, unless there is a rule, and all the others are price files."""
+def _subject_and_files(
+    first: str | None,
+    rest: list[str] | None,
+    rule: str | None,
+    config: Path | None,
+    reading: dict[str, Any],
+    refits: bool = False,
+) -> "tuple[Path | Config, list[str]]":
+    """Sort out the arguments: a run or else the config of a strategy, and the price files."""
     from btprep.storage.folder import holds_run, require_run
 
-    if first is None or (rule is None and not rest and Path(first).is_file()):
+    has_no_run = rule is not None or config or (refits and first and not holds_run(Path(first)))
+    if first is None or (not has_no_run and not rest and Path(first).is_file()):
         raise ConfigError('Name a run and its price files, or a rule and some: --rule "sign(diff(close))" prices.csv')
-    if rule is None:
+    if not has_no_run:
         require_run(Path(first))
         return Path(first), rest or []
     if holds_run(Path(first)):
-        raise ConfigError(f"--rule takes the place of the run {first}. To compare the two, give it as --baseline.")
-    return None, [first, *(rest or [])]
+        flag = "--config" if rule is None else "--rule"
+        raise ConfigError(f"{flag} takes the place of the run {first}. To compare the two, give it as --baseline.")
+    planned = plan_job(None, config, reading, policy=rule_table(rule)).config
+    if planned.policy.get("name") != "rule" and not refits:
+        raise ConfigError(f"{config} has no rule to trade. Give --rule, or train it: btprep train DATA --config FILE")
+    if not (planned.policy or planned.algorithm):
+        planned = planned.model_copy(update={"algorithm": {"name": "direct"}})  # which stops by itself
+    return planned, [first, *(rest or [])]
+
+
+def _read(subject: "Path | Config", files: list[str], start: str | None, reading: dict[str, Any]) -> tuple[Any, Any]:
+    """Read the files as a run or a config would. Return any history, and the bars to trade."""
+    if isinstance(subject, Path):
+        return read_like_run(subject, files, start, reading)
+    return read_like_run(None, files, start, subject.data, subject.market)
+
+
+def _split_at_first_fold(bars: Any, start: str | None, every: str, window: str | None) -> tuple[Any, Any]:
+    """Return the bars before those that a walk forward trades, and those."""
+    from btprep.data.folds import walking_folds
+    from btprep.data.instruments import all_times, as_instruments
+    from btprep.data.splitting import split_at
+
+    folds = walking_folds(all_times(as_instruments(bars).values()), start, every, window)
+    return split_at(bars, folds[0].test.first)
+
+
+def _walk_forward(agent: "Agent", bars: Any, start: str | None, **options: Any) -> Any:
+    """Walk an agent forward. If that is interrupted, tell of the folds that it finished."""
+    try:
+        return agent.walk_forward(bars, start, **options)
+    except KeyboardInterrupt:
+        if found := agent._walk and agent._walk.so_far(agent._backtester):
+            say(describe("Walked so far", found))
+        raise
 
 
 def _read_benchmark(file: str | None, reading: dict[str, Any]) -> Any:
@@ -175,12 +254,15 @@ def _read_benchmark(file: str | None, reading: dict[str, Any]) -> Any:
 
 
 def _agents(
-    subject: Path | str, baselines: list[str], fee: float | None, trusted: list[str], history: Any, code: Named
+    subject: "Path | Config", baselines: list[str], fee: float | None, trusted: list[str], history: Any, code: Named
 ) -> "tuple[Agent, dict[str, Agent]]":
-    """The agent of a run or a rule, and those of the --baseline flags by name, which pay the same costs."""
-    from btprep.market import Market
+    """Make the agent of a run or a config, and those of the --baseline flags by name, which pay the same costs."""
+    from btprep.agent import Agent, load
+    from btprep.config import make_agent
+    from btprep.strategies import rules
 
-    agent, others = _agent(subject, Market(), history, code), {}
+    agent = load(subject, code) if isinstance(subject, Path) else _fitted(make_agent(subject, code=code), history)
+    others: dict[str, Agent] = {}
     if fee is not None:
         agent._change_costs({"fee": fee})
     if trusted:
@@ -190,26 +272,22 @@ def _agents(
         name, text = map(str.strip, named.groups()) if named else (flag, flag)
         if name in others:
             raise ConfigError(f"Two baselines are called {quoted(name)}. Name each, as in --baseline slow=runs/a.")
-        others[name] = _agent(Path(text) if _is_folder(text) else text, agent.market, history, code)
+        others[name] = load(text, code) if _is_folder(text) else _fitted(Agent(rules.Rule(text), agent.market), history)
         others[name]._change_costs({key: getattr(agent.market, key) for key in agent.market.cost_settings})
     return agent, others
 
 
-def _agent(source: Path | str, market: "Market", history: Any, code: Named) -> "Agent":
-    """Load a run, or put a rule in `market` and fit any standardiser that it has on the history."""
-    from btprep.agent import Agent, load
+def _fitted(agent: "Agent", history: Any) -> "Agent":
+    """Return the agent. If it is a rule with a standardiser, fit that on the history."""
     from btprep.data.instruments import count_bars
     from btprep.strategies import rules
 
-    if isinstance(source, Path):
-        return load(source, code)
-    agent = Agent(rule := rules.Rule(source), market)
-    if rule.features.fitted:
+    if not isinstance(rule := agent.policy, rules.Rule) or rule.features.fitted:
         return agent
     if history is None or not count_bars(history):
         raise ConfigError(
-            f"The rule {quoted(source)} has standardise, which must be fitted on earlier bars. Set some aside with "
-            "--start, or use zscore."
+            f"The rule {quoted(rule.expression)} has standardise, which must be fitted on earlier bars. Set some "
+            "aside with --start, or use zscore."
         )
     return agent.fit(history)
 

@@ -138,3 +138,43 @@ def test_a_csv_and_a_page_replace_only_their_own_kind():
         before = Path(other).read_bytes()
         statuses = [btprep(command, "--rule", RULE, "bars.csv", flag, name).status for name in (own, own, other)]
         assert (statuses, Path(other).read_bytes()) == ([0, 0, 2], before)
+
+
+def test_a_config_gives_the_market_and_any_rule():
+    Path("both.toml").write_text("[market]\nportfolio = true\nfee = 0.001")
+    BARS.to_csv("other.csv")
+    assert answer("backtest", "bars.csv", "--config", "rule.toml", "--fee", 0.001)["total_return"] == by_hand(
+        1, 1, 0.001
+    )
+    found = answer("backtest", "--rule", RULE, "bars.csv", "other.csv", "--config", "both.toml")
+    assert (list(found["by_asset"]), found["costs"]["fee"]) == (["bars", "other"], 0.001)
+    assert "has no rule to trade" in btprep("backtest", "bars.csv", "--config", "both.toml").said
+
+
+def test_a_rule_that_is_walked_forward_earns_what_its_backtest_does():
+    flags = "backtest", "--rule", RULE, "bars.csv", "--refit", 100, "--baseline", f"same={RULE}"
+    found = answer(*flags)
+    assert [fit["bars"] for fit in found["fits"]] == list(range(len(BARS) // 2, len(BARS), 100))
+    assert found["total_return"] == by_hand(1, len(BARS) // 2, 0.0001)
+    assert (found["remarks"], found["statistics"]["same"]["lead"]) == ([], pytest.approx(0))
+    assert "trades_from" in btprep(*flags).printed.partition("Walk forward: ")[0]
+
+
+@pytest.mark.slow
+def test_with_no_strategy_it_walks_direct_forward():
+    bp.synthetic.autocorrelated(6000).to_csv("planted.csv")
+    found = answer("backtest", "planted.csv", "--refit", 1500, "--window", 3000)
+    assert ([fit["bars"] for fit in found["fits"]], found["verdict"]["finding"]) == ([3000, 3000], "edge")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--window", "1Y"], "needs --refit"),
+        (["--refit", "1Y", "--audit"], "simulator alone"),
+        (["--refit", "often"], "not a length"),
+    ],
+)
+def test_a_mistake_in_walking_forward_is_explained(flags, words):
+    done = btprep("backtest", "--rule", RULE, "bars.csv", *flags)
+    assert (done.status, words in done.said) == (2, True), done.said
