@@ -74,7 +74,7 @@ class Exported(tf.Module):
         )
 
         def as_table(bars: tf.Tensor) -> tf.Tensor:
-            """Put the columns in the order of the layout, with blanks for any that were left off and need not be there."""
+            """Put the columns in the order of the layout, with blanks for the optional ones that were left off."""
             lacking, leading = len(layout.fields) - tf.shape(bars)[-1], [[0, 0]] * (len(bars.shape) - 1)
             sound = (lacking >= 0) & (lacking <= len(layout.fields) - len(layout.columns))
             lacking = _provided(sound, [f"The bars must have the columns {', '.join(layout.columns)}."], lacking)

@@ -190,6 +190,8 @@ class LiveStep:
         quotes = self._quotes(tf.fill([len(layout.accounts), 1], time), present, by_asset, readings)
         bar, memory, of_terms = self._bar(live, quotes, last_scale, in_hours & self._ready(features))
 
+        bar = bar.plus(ratio=tnp.where(present, tf.gather(ratio, layout.accounts), 1))  # exactly 1 with no event
+
         traded = moved & (time > live.time)
         settled = settle_live(self._market, live, bar, report, doubted)
         settled = settled._replace(time=(), close=bar.close, memory=memory)

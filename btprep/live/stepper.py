@@ -9,7 +9,7 @@ import numpy as np
 import optree
 import pandas as pd
 
-from btprep.data.adjusting import as_traded
+from btprep.data.adjusting import as_traded, shows_split
 from btprep.data.instruments import all_times
 from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
@@ -193,7 +193,8 @@ class Stepper:
         _, doubts, adjustments, features, _ = self.state
         last, closes = features.latest[:, CLOSE] / adjustments.factor, held.table[:, CLOSE]
         mended = ~is_jump(held.table[:, : len(PRICES)], last[:, None]).any(axis=1) & ~np.isnan(closes)
-        believed = (doubts.reason == JUMPED) & (mended | bears_out(last, closes, following[:, CLOSE]))
+        was_a_split = shows_split(last, closes, following[:, self.layout.fields.index("split")])  # named a bar late
+        believed = (doubts.reason == JUMPED) & (mended | (bears_out(last, closes, following[:, CLOSE]) & ~was_a_split))
         if not believed.any():
             return self, {}
         table = np.where(((doubts.reason == 0) | believed)[:, None], held.table, np.nan)

@@ -167,8 +167,7 @@ def test_a_split_that_was_doubted_can_be_named_on_the_next_bar():
     trader.step({"time": times[1], "close": 100})
     with pytest.warns(bp.BtprepWarning, match="name it in a column split"):
         trader.step({"time": times[2], "close": 25})
-    with pytest.warns(bp.BtprepWarning, match="1 bar missing"):
-        trader.step({"time": times[3], "close": 25, "split": 4})
+    trader.step({"time": times[3], "close": 25, "split": 4})
     assert (trader.equity, trader.held, trader.order) == (100_000, 4000, 0)
 
 
@@ -191,11 +190,10 @@ def test_futures_roll_and_change_currency_as_in_a_backtest(form):
     bars = {"a": raw_future(1, 1, 1.1), "b": raw_future(2, 30, 0.007).drop(TRADED.index[[20, 26]])}
     futures = _futures()
     result, trader = futures.backtest(bars), futures.live(symbols=["a", "b"])
-    with pytest.warns(bp.BtprepWarning, match="1 bar missing"):
-        found = {
-            next(iter(row.values())).Index: [trader.step(row) and trader.equity, *trader.held.values()]
-            for row in rows_of({symbol: FORMS[form](x) for symbol, x in bars.items()})
-        }
+    found = {}
+    for row in rows_of({symbol: FORMS[form](x) for symbol, x in bars.items()}):
+        trader.step(row)
+        found[trader.time] = [trader.equity, *trader.held.values()]
     found = np.array([found[time] for time in result.frame.index])
     np.testing.assert_allclose(found, np.column_stack([result.frame.equity, result.units]), rtol=1e-9)
     assert (found[:, 1:] % 1 == 0).all()

@@ -77,8 +77,8 @@ def test_a_symbol_that_is_removed_is_sold_at_its_last_close_and_the_others_take_
     found = [[*trader.step(row).values(), trader.equity] for row in rows[1:]]
     assert list(trader.held) == list(trader.order) == ["a", "b"]
 
-    # Two days without a bar delist it in a backtest, which so must have the gap that the trader did not.
-    later = {symbol: x.set_axis(TIMES + pd.Timedelta(days=50) * (np.arange(60) >= JOINS)) for symbol, x in BARS.items()}
+    # A backtest delists it only after 45 days with no bar, so the others' later bars are moved on.
+    later = {symbol: x.set_axis(TIMES + pd.Timedelta(days=50) * (np.arange(60) // JOINS)) for symbol, x in BARS.items()}
     frame = portfolio().backtest(*bp.split(later | {"c": BARS["c"][:JOINS]}, test=TIMES[10])[::-1]).frame
     np.testing.assert_allclose(found, frame[["target_a", "target_b", "equity"]][-29:], rtol=1e-9)
     assert replay_journal(portfolio()._strategy, portfolio().market, tmp_path / "journal").divergences == []

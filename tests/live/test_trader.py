@@ -10,7 +10,7 @@ import tensorflow as tf
 import btprep as bp
 from btprep.live.model import CHUNK
 from btprep.live.step import _compiled
-from tests.helpers import small_agent
+from tests.helpers import run_python, small_agent
 from tests.live.agents import (
     DAILY,
     STOCKS,
@@ -267,3 +267,8 @@ def test_an_agent_that_has_seen_no_bars_cannot_go_live():
 def test_a_step_that_xla_cannot_compile_runs_without_it():
     step = _compiled(lambda x: tf.numpy_function(np.square, [x], tf.float64))
     assert [step(np.float64(x)).numpy() for x in (2, 3)] == [4, 9]
+
+
+def test_the_trader_and_the_command_need_no_tensorflow_and_know_no_strategy():
+    code = "import sys, btprep.live.predicting; print(sys.modules.keys() & {'tensorflow', 'btprep.strategies'})"
+    assert run_python(code).strip() == "set()"
