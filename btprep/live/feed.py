@@ -13,7 +13,15 @@ import pandas as pd
 
 from btprep.data.bar_rules import COLUMNS
 from btprep.data.calendar import GAP, TradingCalendar
-from btprep.data.instruments import FEWEST_TO_JUDGE, SHORTEST_BAR, Instruments, is_lone, of_symbol, require_same_starts
+from btprep.data.instruments import (
+    FEWEST_TO_JUDGE,
+    SHORTEST_BAR,
+    Instruments,
+    all_times,
+    is_lone,
+    of_symbol,
+    require_same_starts,
+)
 from btprep.data.io.options import option
 from btprep.data.names import PRICES
 from btprep.data.schema import DataSchema
@@ -22,7 +30,7 @@ from btprep.errors import BtprepWarning, DataError, counted
 from btprep.live.doubts import RESTATE
 from btprep.live.events import explaining
 from btprep.live.model import RefusedBar, TradingModel
-from btprep.live.recent import RecentBars, Revision, rows_of
+from btprep.live.recent import RecentBars, Revision, Rows, rows_of
 from btprep.live.symbols import TIME, SymbolLayout
 from btprep.market import hours
 
@@ -31,8 +39,6 @@ LONG_GAP_SECONDS, LONG_GAP_BARS = 12 * hours.DAY, 5  # a gap that passes both is
 CLOCK_SKEW = 2.0  # seconds before its end at which a bar counts as closed, or a twentieth of a bar if that is less
 MOST_AHEAD = 60.0  # seconds by which a bar's start may be ahead of this machine's clock
 FURTHEST_ZONE = 14 * 3600.0  # seconds by which a time with no zone may be ahead of UTC
-
-Rows = Mapping[int, list[list[float]]]  # bars by their row of the table, each as `RecentBars` holds it
 
 
 class Feed:
@@ -160,6 +166,26 @@ class Feed:
         if not splits_allowed:
             self._refuse_splits(layout, found)
         return found
+
+    def require_last_bars(self, layout: SymbolLayout, frames: Mapping[int, pd.DataFrame]) -> None:
+        """Check that a restated history reaches each symbol's last bar."""
+        for at, symbol in enumerate(layout.symbols):
+            last = self.recent.last(symbol)
+            if last and (at not in frames or last[0] not in epoch_seconds(frames[at].index)):
+                raise DataError(
+                    f"The restated history{of_symbol(symbol)} lacks the trader's last bar, at "
+                    f"{self.timestamp(last[0]).isoformat()}. Give one that reaches it, with the same stamps."
+                )
+
+    def require_warm_up(self, frames: Mapping[int, pd.DataFrame]) -> pd.DatetimeIndex:
+        """Check that the features can start again on these bars, and return their times."""
+        count, needed = len(all_times(frames.values())) if frames else 0, max(self._model.requirements.warmup, 1)
+        if count < needed:
+            raise DataError(
+                f"The restated history has {counted(count, 'bar')} up to the trader's last, but the features need "
+                f"{needed:,} to warm up. Give a longer one."
+            )
+        return all_times(frames.values())
 
     def last_times(self, layout: SymbolLayout, rows: Iterable[int]) -> dict[int, float]:
         """Return the time of the last bar that the features have had, for those of these rows that have had one."""

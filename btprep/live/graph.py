@@ -214,6 +214,8 @@ class LiveStep:
         split = by_instrument(tnp.where(report.given, split, np.nan), np.nan)
         reason = reasons_to_doubt(tnp, before, state.features.latest[:, CLOSE], prices, split)
 
+        reason = tnp.where(abs(columns["delisting_return"]) > 0, 0, reason)  # no later bar could confirm its last
+
         # A first report has no earlier equity to fall back on, so a doubted price that moves it holds up the account.
         doubted = tf.gather(reason != 0, layout.accounts)
         unknown = is_first(live, report) & tf.reduce_any(doubted & (report.units != 0), axis=1, keepdims=True)
@@ -299,7 +301,8 @@ class LiveStep:
 
         def named(what: str, values: tf.Tensor, sound: tf.Tensor, rule: str) -> Check:
             faults = [f"The {what}{of_symbol(symbol)} is {{}}, but {rule}." for symbol in self.layout.traded]
-            return Check(*(tf.broadcast_to(x, self._symbols.shape) for x in (values, sound)), faults)
+            shape = self._symbols.shape
+            return Check(tf.broadcast_to(values, shape), tf.broadcast_to(sound, shape), faults)
 
         return bar, memory, [named(*check) for check in checks]
 

@@ -10,7 +10,16 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.instruments import ONE_INSTRUMENT, Instruments, of_symbol
-from btprep.data.names import contract_number, identifier, is_time_name, names_another_time, ranked_role, standard_names
+from btprep.data.names import (
+    PRICES,
+    contract_number,
+    identifier,
+    is_time_name,
+    names_another_time,
+    ranked_role,
+    standard_names,
+)
+from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError
 from btprep.live.symbols import SymbolLayout, require_fed
 
@@ -67,6 +76,16 @@ def table_of(layout: SymbolLayout, bars: Mapping[int, Cells], optional: Collecti
         values = {"high": max(ends), "low": min(ends), "volume": 0.0} | values
         table[instrument] = [values.get(name, math.nan) for name in layout.fields]
     return table
+
+
+def until(frames: Mapping[Any, pd.DataFrame], time: float) -> dict[Any, pd.DataFrame]:
+    """Cut some bars off after a time, in epoch seconds, and leave out any frame that is then empty."""
+    return {key: cut for key, bars in frames.items() if len(cut := bars[epoch_seconds(bars.index) <= time])}
+
+
+def bars_in(table: np.ndarray) -> dict[int, np.ndarray]:
+    """Pick out the rows of a table that have a bar."""
+    return {at: row for at, row in enumerate(table) if not math.isnan(row[PRICES.index("close")])}
 
 
 def report_of(layout: SymbolLayout, units: Any, equity: Any, entry: Any) -> np.ndarray:

@@ -12,12 +12,16 @@ from btprep.data.adjusting import as_traded
 from btprep.data.bar_rules import COLUMNS
 from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
+from btprep.live.doubts import CLOSE
+from btprep.live.symbols import SymbolLayout
 
 KEPT, FEWEST_KEPT = 2_048, 64  # bars: over all instruments, and of each
 SAME = 1e-6  # of a value, which float32 or a shorter spelling may round off
 LATEST = 16  # of the bars that came again, by which a ratio is judged
 SPLIT = 1.04  # the least ratio that is refused. A dividend's is smaller, and moves prices as much if not adjusted for.
 LONE_SPLIT = 1.45  # the least where one price is all there is to go by, as that may be a candle's that was forming
+
+Rows = Mapping[int, list[list[float]]]  # bars by their row of the table, each as `RecentBars` holds it
 
 
 class Revision(NamedTuple):
@@ -76,6 +80,20 @@ class RecentBars:
 def rows_of(bars: pd.DataFrame) -> np.ndarray:
     """The last of these bars, as `RecentBars` holds them."""
     return np.column_stack([epoch_seconds(bars.index[-KEPT:]), as_traded(bars[-KEPT:]).reindex(columns=COLUMNS)])
+
+
+def rows_at(layout: SymbolLayout, time: float, bars: Mapping[int, np.ndarray]) -> dict[int, list[list[float]]]:
+    """Turn rows of a table into those of `RecentBars`, which has the traded prices."""
+    raw, rows = layout.fields.index("raw_close"), {}
+    for at, bar in bars.items():
+        *prices, volume = bar[: len(COLUMNS)].tolist()
+        scale = bar.item(raw) / prices[CLOSE] if bar.item(raw) > 0 < prices[CLOSE] else 1.0
+        rows[at] = [[time, *(price * scale for price in prices), volume / scale]]
+    return rows
+
+
+def latest_rows(frames: Mapping[int, pd.DataFrame]) -> Rows:
+    return {at: rows_of(x).tolist() for at, x in frames.items()}
 
 
 def _common_ratio(ratios: np.ndarray) -> float:

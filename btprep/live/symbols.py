@@ -53,7 +53,7 @@ class SymbolLayout:
         for lender in _lenders(read):
             self.symbols += (lender,) if self.find(lender) is None else ()
 
-        self.lenders = {self.find(name) for name in _lenders(read)}
+        self.lenders = {at for at in map(self.find, _lenders(read)) if at is not None}
         self.removed: tuple[str, ...] = ()
         self.fed = set(range(len(self.symbols)))  # the rows whose bars are still of use
 

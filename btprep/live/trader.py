@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from btprep.data.bar_rules import COLUMNS
 from btprep.data.instruments import (
     Bars,
     Instruments,
@@ -23,17 +22,17 @@ from btprep.data.instruments import (
     of_symbol,
 )
 from btprep.data.names import PRICES
-from btprep.data.spacing import Stamps, epoch_seconds
-from btprep.errors import ConfigError, DataError, RunError, counted, suggest
+from btprep.data.spacing import Stamps
+from btprep.errors import ConfigError, DataError, RunError, suggest
 from btprep.live import inputs
 from btprep.live.doubts import CLOSE, explain
 from btprep.live.downloads import restamped
-from btprep.live.feed import BARS_TO_JUDGE, Feed, Rows, warn
+from btprep.live.feed import BARS_TO_JUDGE, Feed, warn
 from btprep.live.journal import Journal, StepBars
 from btprep.live.levels import NAMES, positions, resting_levels
 from btprep.live.model import TradingModel
 from btprep.live.ranges import DriftWatch
-from btprep.live.recent import RecentBars, rows_of
+from btprep.live.recent import RecentBars, latest_rows, rows_at
 from btprep.live.saving import (
     Header,
     Notes,
@@ -160,7 +159,7 @@ class Trader:
         if not frames:
             self._keep(stepper)
             return self
-        times, rows = all_times(frames.values()), _rows(frames)
+        times, rows = all_times(frames.values()), latest_rows(frames)
         self.feed.revisions(layout, frames)
         self.feed.check(layout, times[0], {})
         stepper = stepper.expecting(frames, self.feed.last_times(layout, frames), {}).warmed(frames)
@@ -236,7 +235,7 @@ class Trader:
         table = inputs.table_of(layout, layout.place(bars), self.feed.schema.absent)
         real = not (units is None and equity is None and entry is None)
         report = _report(stepper, units, equity, entry) if real else layout.no_report
-        self.feed.check(layout, time, _rows_at(layout, time.timestamp(), _given(table)), again is not None)
+        self.feed.check(layout, time, rows_at(layout, time.timestamp(), inputs.bars_in(table)), again is not None)
         if again:
             table = np.where(np.isnan(table[:, CLOSE, None]), again.table, table)
             stepper, report = stepper.rewound(), report if real else again.report
@@ -274,7 +273,7 @@ class Trader:
             {} if history is None else self._instruments(history if isinstance(history, Mapping) else {symbol: history})
         )
         given = {name: x for name, x in given.items() if layout.find(name) is not None}
-        frames = self._checked_series(layout, _until(given, self.feed.seen))
+        frames = self._checked_series(layout, inputs.until(given, self.feed.seen))
         for bars in frames.values():
             self.feed.check(layout, bars.index[-1], {}, again=True)
         if at in frames and (lacking := sorted(layout.lenders - set(frames))):
@@ -285,7 +284,7 @@ class Trader:
         stepper, own = old.joined(fresh, symbol, frames), {at: frames[at]} if at in frames else {}
         if self._journal:
             self._journal.add_symbol(stepper, self.feed.timestamp(self.feed.seen), own)
-        self.feed.record(layout, [self.feed.timestamp(self.feed.seen)], _rows(own))
+        self.feed.record(layout, [self.feed.timestamp(self.feed.seen)], latest_rows(own))
         self._stepper, self._added = stepper, tuple(dict.fromkeys([*self._added, symbol]))
         return self
 
@@ -325,14 +324,14 @@ class Trader:
         if not stepper or last is None:
             return self
         layout = stepper.layout
-        frames = self._checked_series(layout, _until(instruments, max(last.timestamp(), feed.seen)))
-        self._require_last_bars(layout, frames)
+        frames = self._checked_series(layout, inputs.until(instruments, max(last.timestamp(), feed.seen)))
+        feed.require_last_bars(layout, frames)
         ratios = np.ones(len(layout.symbols))
         for at, revision in feed.revisions(layout, frames, splits_allowed=True).items():
             ratios[at] = revision.ratio
         if stepper.held_back:  # the doubted bar is left for `step` too
-            frames, stepper = _until(frames, np.nextafter(feed.seen, -np.inf)), stepper.rewound()
-        times, after = self._require_warm_up(frames), stepper.restated(ratios, frames)
+            frames, stepper = inputs.until(frames, np.nextafter(feed.seen, -np.inf)), stepper.rewound()
+        times, after = feed.require_warm_up(frames), stepper.restated(ratios, frames)
         rebased = ratios * stepper.scales / after.scales
         if self._journal and math.isinf(feed.seen):  # it has just taken over, so these are its first bars
             self._journal.add_history(after, frames)
@@ -340,7 +339,7 @@ class Trader:
             self._journal.add_restatement(layout, times[-1], ratios, rebased)
         for at in np.flatnonzero(ratios != 1).tolist():
             feed.recent.forget(layout.symbols[at])
-        feed.record(layout, times[-BARS_TO_JUDGE:], _rows(frames))
+        feed.record(layout, times[-BARS_TO_JUDGE:], latest_rows(frames))
         self._stepper = after
         return self
 
@@ -429,9 +428,9 @@ class Trader:
 
     def _accept(self, stepped: Stepped, time: pd.Timestamp, table: np.ndarray, real: bool) -> None:
         """Tell of a step, and then keep it. A warning may be an error, and the journal may fail."""
-        (stepper, out, confirmed), feed, bars = stepped, self.feed, _given(table)
+        (stepper, out, confirmed), feed, bars = stepped, self.feed, inputs.bars_in(table)
         layout, doubted = stepper.layout, {at: bars.pop(at) for at in np.flatnonzero(out.doubted).tolist()}
-        earlier, rows = _rows_at(layout, feed.seen, confirmed), _rows_at(layout, time.timestamp(), bars)
+        earlier, rows = rows_at(layout, feed.seen, confirmed), rows_at(layout, time.timestamp(), bars)
         rows = earlier | {at: earlier.get(at, []) + own for at, own in rows.items()}
         feed.warn_of_oddities(layout, time, rows)
         for at, bar in doubted.items():
@@ -454,25 +453,6 @@ class Trader:
             return True
         size = self.feed.bar_seconds([time.timestamp()])
         return bool(size) and hours.may_hold(sessions, np.array([time.timestamp()]), size).item()
-
-    def _require_last_bars(self, layout: SymbolLayout, frames: Frames) -> None:
-        for at, symbol in enumerate(layout.symbols):
-            last = self.feed.recent.last(symbol)
-            if last and (at not in frames or last[0] not in epoch_seconds(frames[at].index)):
-                raise DataError(
-                    f"The restated history{of_symbol(symbol)} lacks the trader's last bar, at "
-                    f"{self.feed.timestamp(last[0]).isoformat()}. Give one that reaches it, with the same stamps."
-                )
-
-    def _require_warm_up(self, frames: Frames) -> pd.DatetimeIndex:
-        """Check that the features can start again on these bars, and return their times."""
-        count, needed = len(all_times(frames.values())) if frames else 0, max(self.model.requirements.warmup, 1)
-        if count < needed:
-            raise DataError(
-                f"The restated history has {counted(count, 'bar')} up to the trader's last, but the features need "
-                f"{needed:,} to warm up. Give a longer one."
-            )
-        return all_times(frames.values())
 
     def _tell_of_halts(self, stepper: Stepper) -> int:
         """Warn if more accounts are halted than it has told of, and return 2 for each, or 1 if only on paper."""
@@ -581,27 +561,3 @@ def _report(stepper: Stepper, units: Any, equity: Any, entry: Any) -> np.ndarray
     if (nothing := report[1] == 0).any() and (nothing & ~stepper.live.report.halted).any():
         raise DataError(inputs.NO_EQUITY)
     return report
-
-
-def _until(frames: Mapping[Any, pd.DataFrame], time: float) -> dict[Any, pd.DataFrame]:
-    """Cut some bars off after a time, in epoch seconds, and leave out any frame that is then empty."""
-    return {key: cut for key, bars in frames.items() if len(cut := bars[epoch_seconds(bars.index) <= time])}
-
-
-def _given(table: np.ndarray) -> dict[int, np.ndarray]:
-    """Pick out the rows of a table that have a bar."""
-    return {at: row for at, row in enumerate(table) if not math.isnan(row[CLOSE])}
-
-
-def _rows_at(layout: SymbolLayout, time: float, bars: Mapping[int, np.ndarray]) -> dict[int, list[list[float]]]:
-    """Turn rows of a table into those of `RecentBars`, which has the traded prices."""
-    raw, rows = layout.fields.index("raw_close"), {}
-    for at, bar in bars.items():
-        *prices, volume = bar[: len(COLUMNS)].tolist()
-        scale = bar.item(raw) / prices[CLOSE] if bar.item(raw) > 0 < prices[CLOSE] else 1.0
-        rows[at] = [[time, *(price * scale for price in prices), volume / scale]]
-    return rows
-
-
-def _rows(frames: Frames) -> Rows:
-    return {at: rows_of(x).tolist() for at, x in frames.items()}

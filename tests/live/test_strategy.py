@@ -79,3 +79,12 @@ def test_too_few_bars_get_a_warning():
 def test_a_set_up_that_cannot_work_is_refused(agent, feeds, options, message):
     with pytest.raises(bp.ConfigError, match=message):
         run(agent(), feeds, **options)
+
+
+def test_a_futures_account_equals_a_backtest_and_one_with_leverage_is_refused():
+    agent = bp.Agent(bp.Rule("sign(close - sma(close, 4))"), bp.Market(multiplier=5, lot=1, fee=0, unit_fee=0.0001))
+    feeds, terms = {"": LATER[:40]}, {"mult": 5, "margin": 1}
+    found = run(agent, feeds, leverage=1, terms=terms, history=HISTORY).analyzers.equity.rets
+    np.testing.assert_allclose(found, agent.backtest(LATER[:40], HISTORY).frame.equity, rtol=1e-9)
+    with pytest.raises(bp.ConfigError, match="Give no leverage"):
+        run(agent, feeds, terms=terms)

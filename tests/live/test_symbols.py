@@ -128,3 +128,11 @@ def test_a_change_that_makes_no_sense_is_refused():
     priced = bp.Agent(bp.Rule(RULE), bp.Market(portfolio=True, multiplier={"a": 5, "b": 5}))
     with pytest.raises(bp.DataError, match="multiplier is given by symbol, but not for 'c'"):
         priced.live().warm_up(part("ab", np.s_[:10])).add("c", BARS["c"])
+
+
+def test_a_collapse_that_comes_with_a_delisting_is_believed():
+    trader = running(portfolio(), "ab")
+    row = rows_of(part("ab", np.s_[JOINS:]))[0]
+    with silence():
+        trader.step(row | {"b": {"time": TIMES[JOINS], "close": 1.0, "delisting_return": -0.5}})
+    assert (trader.held["b"], trader.wanted["b"], trader.order["b"]) == (0, 0, 0)
