@@ -12,7 +12,7 @@ from bs4 import BeautifulSoup
 import btprep as bp
 from btprep.evaluation.baselines import Comparison
 from btprep.evaluation.reports import charts, page, sections, tear_sheet
-from btprep.evaluation.wording import extent
+from btprep.evaluation.wording import extent, percent
 from tests.evaluation.strategies import bars_from, level, trade
 
 MARKUP = '<b id="ours">$\\oops{$ & "名前"</b>'
@@ -115,3 +115,19 @@ def test_a_page_replaces_a_price_file_only_when_told_to(tmp_path):
     made.save(prices, overwrite=True)
     made.save(prices)
     assert prices.read_text() == made.html
+
+
+def test_a_wide_chart_has_a_narrow_twin_for_phones_with_the_same_size_of_text():
+    with charts.chart("Caption") as chart:
+        chart.axes[0].barh(["a name that is far too long to leave room for its bar"], [1])
+    shown = read(chart.html)
+    wide, narrow = (base64.b64decode(x.partition(",")[2]).decode() for x in (shown.img["src"], shown.source["srcset"]))
+    assert [ET.fromstring(x).get("width") for x in (wide, narrow)] == ["720pt", "288pt"]
+    assert all("9px" in x for x in (wide, narrow))
+    assert ("too long to leave room" in wide, "too long to leave room" in narrow) == (True, False)
+
+
+def test_the_table_by_month_shows_no_rounding_error():
+    equity = pd.Series([1, 1 - 1e-16, 1 + 3e-7, 1.01], pd.date_range("2024", periods=4, freq="ME"))
+    assert [cell.text for cell in read(tear_sheet._heat_map(equity))("td")][1:4] == ["0%", "0%", "+1.00%"]
+    assert [percent(x) for x in (-1e-16, 3e-7, 0.00005)] == ["0%", "+0.00003%", "+0.005%"]

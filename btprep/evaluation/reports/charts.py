@@ -2,6 +2,8 @@
 
 import base64
 import io
+import re
+import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +22,7 @@ from btprep.evaluation.reports import page
 
 AGENT, MARKET, RANDOM, GAIN, LOSS, INK = "#1d5fd1", "#6b7280", "#d99a2b", "#14855c", "#c8402f", "#1b2230"
 BASELINES = RANDOM, GAIN, LOSS, "#8a4fc7", "#1aa3b8", MARKET
-WIDE, NARROW, PHONE = 10.0, 3.3, 4.0  # inches
+WIDE, NARROW, PHONE, LINE = 10.0, 3.3, 4.0, 0.15  # inches
 WIDEST_LINEAR = 20  # curves whose highest point is more times their lowest than this get a logarithmic scale
 PHONE_CHARACTERS = 52  # that fit across a chart on a phone
 SPANS_AN_INCH = 50  # a long series is drawn as the extremes of each span
@@ -77,12 +79,20 @@ def chart(caption: str, rows: int = 1, height: float = 3.0, width: float = WIDE)
 def _as_image(figure: Figure) -> str:
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    return base64.b64encode(image.getvalue()).decode()
+    # A hundredth of a point is fine enough for a line, and Matplotlib's millionths would swell the page.
+    svg = re.sub(rb'<path d="[^"]*"', lambda path: re.sub(rb"(\.\d\d)\d+", rb"\1", path[0]), image.getvalue())
+    return base64.b64encode(svg).decode()
 
 
 def _fitted_to_a_phone(figure: Figure) -> Figure:
     """Lay a wide figure out again in a narrow one. Scaled down as it is, its text would be too small to read."""
+    height = figure.get_figheight()
     for axes in figure.axes:
+        labels = [textwrap.wrap(label.get_text(), PHONE_CHARACTERS // 2) for label in axes.get_yticklabels()]
+        if (lines := max(map(len, labels), default=0)) > 1:  # such as the names of features
+            axes.set_yticks(axes.get_yticks(), map("\n".join, labels))
+            axes.set_xlabel(textwrap.fill(axes.get_xlabel(), PHONE_CHARACTERS // 2))
+            height += LINE * ((lines - 1) * len(labels) + 1)
         for drawn in (x for x in axes.lines if x.get_linestyle() != "None"):
             x, y = drawn.get_data(orig=False)
             kept = thinned(pd.Series(y, x), int(SPANS_AN_INCH * PHONE / 2))
@@ -91,7 +101,7 @@ def _fitted_to_a_phone(figure: Figure) -> Figure:
             locator.minticks, locator.maxticks = 2, dict.fromkeys(locator.maxticks, 6)
         if key := axes.get_legend():
             legend(axes, columns=max(PHONE_CHARACTERS // max(len(x.get_text()) + 6 for x in key.texts), 1))
-    figure.set_size_inches(PHONE, figure.get_figheight())
+    figure.set_size_inches(PHONE, height)
     return figure
 
 
