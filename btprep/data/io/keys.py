@@ -19,6 +19,9 @@ def find_key(
     So one of those counts only if many times repeat, it settles them all, and most of its values are in use at once.
     Of several such, the one with the fewest values is taken.
     """
+    texts = [at for at in texts if cells[at].nunique() > 1]
+    if not texts and not _often_repeat(cells[list(times)]):
+        return named
     key, codes = list(named), np.zeros(len(cells), np.int64)
     for at in (*times, *named):
         codes, _ = _refined(codes, cells[at])
@@ -42,6 +45,12 @@ def find_key(
         (left, _), at, codes = min(tried, key=lambda each: each[0])
         key.append(at)
     return sorted(key if left <= first / 10 else named)
+
+
+def _often_repeat(times: pd.DataFrame) -> bool:
+    """Return whether any of a sample of the times comes twice, which is far cheaper to tell than whether any does."""
+    sample = times.iloc[:: len(times) // 50 + 1]
+    return times[np.all([times[at].isin(sample[at]) for at in times], axis=0)].duplicated().any()
 
 
 def _refined(codes: np.ndarray, column: pd.Series) -> tuple[np.ndarray, pd.Index]:
