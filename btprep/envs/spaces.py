@@ -17,7 +17,7 @@ from btprep.market import Market, quick, scalars
 from btprep.market.accounts import names_positions, per_position, traded_symbols
 from btprep.market.observation import ACCOUNT_SERIES, BOUND, observe
 from btprep.market.panels import MarketData, Panel, available_columns, make_panels, require_a_choice, universe_of
-from btprep.market.state import Account, Bar
+from btprep.market.state import Account, Bar, rows_of
 
 LARGEST = 1e30  # the bound of the spaces: finite, and the same for any bars, so that one agent fits them all
 FEATURES = ("zscore(diff(log(close), [1, 4]), 64)", "zscore(close, [16, 64])")  # they need no window and no volume
@@ -114,8 +114,7 @@ class Observer:
         self._times = sliding_window_view(epoch_seconds(market_data.times), self._window)
         volatilities = [volatility(frame["close"].to_numpy())[:, None] for frame in market_data.frames]
         self._volatility = market_data.lay_along(volatilities, blank=True)[..., 0]
-        self._close, self.positions = market_data.bars.close, values.shape[1]
-        self._point_values = {name: x for name, x in market_data.bars.varying.items() if name == "point_value"}
+        self._bars, self.positions = market_data.bars.for_valuing(), values.shape[1]
         self._in_hours, self._present = (
             per_position(self._market, mask, np.logical_and).astype(np.int8, order="C")
             for mask in (market_data.bars.in_hours, market_data.bars.present)
@@ -125,9 +124,7 @@ class Observer:
         """`more` has further columns of the window, [B, P, W, K]."""
         first = rows - (self._window - 1)
         bars = self._values[first] if more is None else np.concatenate([self._values[first], more], axis=-1)
-        close, terms = self._close.take(rows, 0), {name: x.take(rows, 0) for name, x in self._point_values.items()}
-        bar = Bar(close, close, close, close, None, None, None, terms)  # enough to value the account by
-        seen = observe(quick, self._market, account, bar, self._volatility.take(rows, 0))
+        seen = observe(quick, self._market, account, rows_of(self._bars, rows), self._volatility.take(rows, 0))
         seen = seen.astype(np.float32, order="C")
         masks = {"in_hours": self._in_hours.take(rows, 0), "present": self._present.take(rows, 0)}
         if not self._raw:

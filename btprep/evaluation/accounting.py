@@ -1,6 +1,8 @@
 """A backtest's tables, made from the ledger that an engine kept."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from functools import cached_property
 from itertools import compress
 
 import numpy as np
@@ -10,6 +12,7 @@ import pandas as pd
 from btprep.data.instruments import is_lone
 from btprep.data.spacing import epoch_seconds
 from btprep.evaluation.breakdown import units_bought_and_held
+from btprep.evaluation.record import deferred
 from btprep.evaluation.result import Result
 from btprep.evaluation.round_trips import History, round_trips
 from btprep.market import Market, hours
@@ -24,10 +27,8 @@ from btprep.market.state import (
     FORCED_ORDERS,
     LIMIT,
     ORDER_TYPES,
-    Account,
     Bar,
     Fill,
-    Fills,
     Ledger,
     Nest,
     floored,
@@ -36,6 +37,7 @@ from btprep.market.state import (
     rows_of,
     total,
 )
+from btprep.simulation.positions import Run
 
 USUAL_COSTS = "fee", "slippage", "spread", "interest", "funding"  # every result has a column for each
 CASH = "(cash)"  # the row of `by_asset` for what belongs to no asset
@@ -43,52 +45,144 @@ CASH = "(cash)"  # the row of `by_asset` for what belongs to no asset
 
 def result_of(market: Market, panel: Panel, ledger: Ledger) -> Result:
     """Make the result of a ledger that covers the last rows of the panel."""
-    rows = np.s_[len(panel) - len(ledger.after.equity) :]
-    times, bars, symbols = panel.times[rows], panel.at(rows), list(panel.instruments)
-    history = _history(market, times, symbols, bars, ledger)
-    account, fills, names = history.after, history.fills, ["price"] if is_lone(symbols) else symbols
+    equity = ledger.after.equity[:, 0]
+    return _result(market, panel, len(equity), lambda: ledger, equity[-2] if len(equity) > 1 else market.cash)
 
-    def table(values: np.ndarray) -> pd.DataFrame:
-        return pd.DataFrame(values, times, names, copy=False)
 
-    listed = np.logical_or.accumulate(panel.bars.present)[rows]
-    opens, closes = _adjusted_prices(panel, rows)
-    traded_closes = table(np.where(listed, bars.close, np.nan))
-    gains = gross_profit(np, history.before.size, _shifted(bars), account.size, fills, bars)
-    costs = _costs_by_name(history)
-    frame = {
-        **_named("target", ledger.after.target, symbols if names_positions(market) else None),
-        "equity": account.equity[:, 0],
-        **_named("close", closes, symbols if market.one_account else None),
-        "buy_and_hold": _buy_and_hold(market, bars),
-    }
-    halted = np.flatnonzero(account.halted)[:1]
-    ruined = halted[is_ruined(market, account.equity[halted, 0])]
-    return Result(
-        frame=pd.DataFrame(frame, times),
-        trades=_trades(market, history),
-        ruined_at=times[ruined[0]] if len(ruined) else None,
-        halted_at=times[halted[0]] if len(halted) else None,
-        opens=table(opens),
-        closes=table(closes) if bars.has("scale") else traded_closes,
-        traded_closes=traded_closes,
-        point_values=table(np.array(bars.point_value)) if bars.has("point_value") else pd.DataFrame(),
-        futures=tuple(compress(names, np.broadcast_to(bars.futures, closes.shape)[-1])),
-        units=table(account.size.copy()),
-        exposures=table(bars.value(account.size, bars.close) / floored(np, market, account.equity)),
-        gains=table(gains),
-        costs=pd.DataFrame(dict.fromkeys(USUAL_COSTS, 0.0) | {x: paid.sum(axis=1) for x, paid in costs.items()}, times),
-        by_asset=_by_asset(names, gains, costs),
-        risk_free=_risk_free(times, bars),
-        carried=_carried(market, times, account.size),
-        delistings=_delistings(history, names),
-        limited={name: count for name, where in _limits(market, history, ledger) if (count := _count_bars(where))},
-        market=market,
-        name=str(panel.instruments[symbols[0]].attrs.get("name", "")) if is_lone(symbols) else "",
-        round_trips=round_trips(market, history),
-        unfilled=times[_unfilled(account, fills, bars).nonzero()[0]],
-        ambiguous=times[_ambiguous(market, account, fills, bars).nonzero()[0]],
-    )
+def result_of_run(market: Market, panel: Panel, run: Run) -> Result:
+    """Make the result of a run over the last rows of the panel, which may have skipped some."""
+    return _result(market, panel, len(run.bars.close), run.whole, run.final_equity)
+
+
+def _result(market: Market, panel: Panel, count: int, ledger: Callable[[], Ledger], final_equity: float) -> Result:
+    tables, symbols = Tables(market, panel, count, ledger), list(panel.instruments)
+    made = {x.name: deferred(getattr(tables, x.name)) for x in fields(Result) if hasattr(Tables, x.name)}
+    name = str(panel.instruments[symbols[0]].attrs.get("name", "")) if is_lone(symbols) else ""
+    return Result(market=market, name=name, **made)._with(_total_return=float(final_equity / market.cash - 1))
+
+
+class Tables:
+    """Works out the fields of a `Result`, each by the method of its name, from the ledger of a panel's last rows."""
+
+    def __init__(self, market: Market, panel: Panel, count: int, ledger: Callable[[], Ledger]) -> None:
+        self._market, self._panel, self._ledger, self._rows = market, panel, ledger, np.s_[len(panel) - count :]
+        self._times, self._bars, self._symbols = panel.times[self._rows], panel.at(self._rows), list(panel.instruments)
+        self._names = ["price"] if is_lone(self._symbols) else self._symbols
+
+    def frame(self) -> pd.DataFrame:
+        market, symbols = self._market, self._symbols
+        columns = {
+            **_named("target", self._history.targets, symbols if names_positions(market) else None),
+            "equity": self._history.after.equity[:, 0],
+            **_named("close", self._adjusted("close"), symbols if market.one_account else None),
+            "buy_and_hold": _buy_and_hold(market, self._bars),
+        }
+        return pd.DataFrame(columns, self._times)
+
+    def trades(self) -> pd.DataFrame:
+        return _trades(self._market, self._history)
+
+    def round_trips(self) -> pd.DataFrame:
+        return round_trips(self._market, self._history)
+
+    def halted_at(self) -> pd.Timestamp | None:
+        halted = self._history.after.halted[:, 0]
+        return self._times[halted.argmax()] if halted.any() else None
+
+    def ruined_at(self) -> pd.Timestamp | None:
+        after = self._history.after
+        return self.halted_at() if is_ruined(self._market, after.equity[after.halted.argmax(), 0]) else None
+
+    def opens(self) -> pd.DataFrame:
+        return self._table(self._adjusted("open"))
+
+    def closes(self) -> pd.DataFrame:
+        return self._table(self._adjusted("close"))
+
+    def traded_closes(self) -> pd.DataFrame:
+        listed = np.logical_or.accumulate(self._panel.bars.present)[self._rows]
+        return self._table(np.where(listed, self._bars.close, np.nan))
+
+    def point_values(self) -> pd.DataFrame:
+        return self._table(self._bars.point_value) if self._bars.has("point_value") else pd.DataFrame()
+
+    def futures(self) -> tuple[str, ...]:
+        return tuple(compress(self._names, np.broadcast_to(self._bars.futures, self._bars.close.shape)[-1]))
+
+    def units(self) -> pd.DataFrame:
+        return self._table(self._history.after.size)
+
+    def exposures(self) -> pd.DataFrame:
+        after = self._history.after
+        return self._table(self._bars.value(after.size, self._bars.close) / floored(np, self._market, after.equity))
+
+    def gains(self) -> pd.DataFrame:
+        return self._table(self._gains())
+
+    def costs(self) -> pd.DataFrame:
+        paid = {name: x.sum(axis=1) for name, x in _costs_by_name(self._history).items()}
+        return pd.DataFrame(dict.fromkeys(USUAL_COSTS, 0.0) | paid, self._times)
+
+    def by_asset(self) -> pd.DataFrame:
+        return _by_asset(self._names, self._gains(), _costs_by_name(self._history))
+
+    def risk_free(self) -> pd.Series:
+        if not self._bars.has("cash_rate"):
+            return pd.Series(dtype=float, name="risk_free")
+        return pd.Series(risk_free_return(np, self._bars)[1:, 0], self._times[1:], name="risk_free")
+
+    def delistings(self) -> pd.DataFrame:
+        return _delistings(self._history, self._names)
+
+    def limited(self) -> dict[str, int]:
+        counts = {name: int(where.any(axis=1).sum()) for name, where in _limits(self._market, self._history)}
+        return {name: count for name, count in counts.items() if count}
+
+    def carried(self) -> pd.DatetimeIndex:
+        """List the bars that closed with a position, though the next was after the hours had ended."""
+        if not self._market.hours:
+            return self._times[:0]
+        seconds, held = epoch_seconds(self._times), (self._history.after.size[:-1] != 0).any(axis=1)
+        return self._times[:-1][held & (seconds[1:] >= hours.ends(self._market.hours, seconds)[:-1])]
+
+    def unfilled(self) -> pd.DatetimeIndex:
+        if self._market.limit_offset is None:
+            return self._times[:0]
+        placed, filled = self._history.after.working[LIMIT] > 0, self._history.fills["limit"].size != 0
+        return self._times[(self._bars.present & placed & ~filled).nonzero()[0]]
+
+    def ambiguous(self) -> pd.DatetimeIndex:
+        """List the bars on which a stop filled after the open, and which passed the take-profit too."""
+        market, bars = self._market, self._bars
+        if not (market.intrabar and market.take_profit):
+            return self._times[:0]
+        after, stops = self._history.after, [self._history.fills[x] for x in market.exits if x != "take_profit"]
+        side = -np.sign(sum((np.where(x.quote == bars.open, 0, x.size) for x in stops), np.zeros_like(after.size)))
+        level = levels(np, market, after._replace(size=side))["take_profit"]
+        return self._times[passes(side, np.where(side > 0, bars.high, bars.low), level).nonzero()[0]]
+
+    @cached_property
+    def _history(self) -> History:
+        history = _history(self._market, self._times, self._symbols, self._bars, self._ledger())
+        del self._ledger  # to free it, since the history has all that it had
+        return history
+
+    def _table(self, values: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame(values, self._times, self._names, copy=True)
+
+    def _gains(self) -> np.ndarray:
+        history, bars = self._history, self._bars
+        return gross_profit(np, history.before.size, _shifted(bars), history.after.size, history.fills, bars)
+
+    def _adjusted(self, name: str) -> np.ndarray:
+        """The opens or the closes as the user gave them. On a missing bar the open is NaN, and the close stands."""
+        panel, bars = self._panel, self._panel.bars
+        if bars.has("scale"):
+            prices = pd.concat([x[name] for x in panel.instruments.values()], axis=1, sort=True).to_numpy()
+        else:
+            prices = np.where(bars.present, getattr(bars, name), np.nan)
+        stands = name == "close" and not bars.present.all()
+        return (pd.DataFrame(prices).ffill().to_numpy() if stands else prices)[self._rows]
 
 
 def _history(market: Market, times: pd.DatetimeIndex, symbols: list[str], bars: Bar, ledger: Ledger) -> History:
@@ -100,9 +194,9 @@ def _history(market: Market, times: pd.DatetimeIndex, symbols: list[str], bars: 
     fills = {kind: _later(ledger.fills[kind]) for kind in ORDER_TYPES if kind in kinds}
     charges = {kind: _later(paid) for kind, paid in ledger.charges.items() if kind in kinds or kind not in ORDER_TYPES}
     transfers = restated_cash(np, before.size, bars) + roll_profit(np, before.size, after.size, bars)
-    return History(
-        times, symbols, bars, before, after, fills, charges, restated_units(np, before.size, bars), transfers
-    )
+    carried = restated_units(np, before.size, bars)
+    asked = ledger.after.target, ledger.position
+    return History(times, symbols, bars, before, after, fills, charges, carried, transfers, *asked)
 
 
 def _later(nest: Nest) -> Nest:
@@ -112,20 +206,7 @@ def _later(nest: Nest) -> Nest:
 
 def _shifted(bars: Bar) -> Bar:
     """Enough of the bar before each to value a holding by. The first stands for the one before it."""
-    kept = {name: x for name, x in bars.varying.items() if name == "point_value"}
-    close, kept = optree.tree_map(lambda x: np.concatenate([x[:1], x[:-1]]), (bars.close, kept))
-    return bars._replace(close=close, varying=kept)
-
-
-def _adjusted_prices(panel: Panel, rows: slice) -> tuple[np.ndarray, np.ndarray]:
-    """The opens and the closes as the user gave them. An open is NaN on a bar that is missing, and a close stands."""
-    opens, closes = (np.where(panel.bars.present, x, np.nan) for x in (panel.bars.open, panel.bars.close))
-    if panel.bars.has("scale"):
-        opens, closes = (
-            pd.concat([x[name] for x in panel.instruments.values()], axis=1, sort=True).to_numpy()
-            for name in ("open", "close")
-        )
-    return opens[rows], (closes if panel.bars.present.all() else pd.DataFrame(closes).ffill().to_numpy())[rows]
+    return optree.tree_map(lambda x: np.concatenate([x[:1], x[:-1]]), bars.for_valuing())
 
 
 def _named(name: str, values: np.ndarray, symbols: list[str] | None) -> dict[str, np.ndarray]:
@@ -163,12 +244,6 @@ def _trades(market: Market, history: History) -> pd.DataFrame:
     return pd.DataFrame(columns | {"value": value}, history.times[rows])
 
 
-def _risk_free(times: pd.DatetimeIndex, bars: Bar) -> pd.Series:
-    if not bars.has("cash_rate"):
-        return pd.Series(dtype=float, name="risk_free")
-    return pd.Series(risk_free_return(np, bars)[1:, 0], times[1:], name="risk_free")
-
-
 def _delistings(history: History, names: list[str]) -> pd.DataFrame:
     """A row for each time that an asset left, with the units that were sold for it."""
     bars = history.bars
@@ -181,9 +256,9 @@ def _delistings(history: History, names: list[str]) -> pd.DataFrame:
     return pd.DataFrame(columns | {"units": held}, history.times[at[0]])
 
 
-def _limits(market: Market, history: History, ledger: Ledger) -> Iterator[tuple[str, np.ndarray]]:
+def _limits(market: Market, history: History) -> Iterator[tuple[str, np.ndarray]]:
     """Yield each cap or scaling by name, with where it changed what the strategy asked for."""
-    account, position = history.after, ledger.position
+    account, position = history.after, history.positions
     choosing = is_choosing(market, account, history.bars) & ~account.halted
     yield "positions", choosing & (limited(np, market, position) != position)
     if market.portfolio and not (market.weighted or market.continuous) and position.shape[1] > 1:
@@ -198,24 +273,6 @@ def _limits(market: Market, history: History, ledger: Ledger) -> Iterator[tuple[
                 yield sizer.name, choosing & (abs(weights - given) > 1e-9 * abs(given))
             elif isinstance(sizer, AccountVolatility):
                 yield "target_volatility", choosing & sizer.is_held_back(np, found.account, history.bars)
-
-
-def _count_bars(where: np.ndarray) -> int:
-    return int(where.any(axis=1).sum())
-
-
-def _unfilled(account: Account, fills: Fills, bars: Bar) -> np.ndarray:
-    return bars.present & (account.working[LIMIT] > 0) & (fills["limit"].size == 0) if "limit" in fills else np.zeros(0)
-
-
-def _ambiguous(market: Market, account: Account, fills: Fills, bars: Bar) -> np.ndarray:
-    """Where a stop filled after the open, on a bar that passed the take-profit too."""
-    if "take_profit" not in fills:
-        return np.zeros(0)
-    stops = [fills[name] for name in market.exits if name != "take_profit"]
-    side = -np.sign(sum((np.where(x.quote == bars.open, 0, x.size) for x in stops), np.zeros_like(account.size)))
-    level = levels(np, market, account._replace(size=side))["take_profit"]
-    return passes(side, np.where(side > 0, bars.high, bars.low), level)
 
 
 def _buy_and_hold(market: Market, bars: Bar) -> np.ndarray:
@@ -238,11 +295,3 @@ def _buy_and_hold(market: Market, bars: Bar) -> np.ndarray:
     rates = risk_free_return(np, bars)[1:, 0] if bars.has("cash_rate") else np.zeros(len(paid) - 1)
     growth = np.cumprod(np.r_[1, 1 + rates])  # interest that was earned goes on to earn more
     return equity[:, 0] - growth * np.cumsum(np.r_[0, paid[1:].sum(axis=1)] / growth)
-
-
-def _carried(market: Market, times: pd.DatetimeIndex, size: np.ndarray) -> pd.DatetimeIndex:
-    """The bars that closed with a position, though the next was after the hours had ended."""
-    if not market.hours:
-        return times[:0]
-    seconds = epoch_seconds(times)
-    return times[:-1][(size[:-1] != 0).any(axis=1) & (seconds[1:] >= hours.ends(market.hours, seconds)[:-1])]

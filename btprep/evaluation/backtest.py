@@ -1,35 +1,30 @@
 """A backtest from end to end: check the bars, cache the features, run an engine on each account, and make results."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from itertools import chain
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from btprep._runtime.compiling import cores
 from btprep.data.bars import with_history
 from btprep.data.instruments import Instruments, as_instruments, is_lone
 from btprep.data.schema import share_covered
 from btprep.errors import BtprepWarning, ConfigError, DataError, suggest
-from btprep.evaluation.accounting import result_of
+from btprep.evaluation.accounting import result_of, result_of_run
 from btprep.evaluation.audit import Audit, compare
 from btprep.evaluation.doubts import Doubts
-from btprep.evaluation.result import Result
+from btprep.evaluation.record import deferred
+from btprep.evaluation.result import Each, Found, Result
 from btprep.market import Market
 from btprep.market.accounts import Accounts, traded_symbols
 from btprep.market.panels import Panel, available_columns
 from btprep.market.state import Ledger
 from btprep.simulation.cache import FeatureCache, require_columns
+from btprep.simulation.positions import Asked, PositionSimulator, can_skip_bars
 from btprep.simulation.rollout import Engines
 from btprep.strategies.strategy import Strategy
 
-BATCH = 10  # backtests that the simulator runs side by side
-
-Found = TypeVar("Found")
-Each: TypeAlias = Found | dict[str, Found]  # by symbol, for several instruments that are traded one at a time
+MOST_PLAIN_STEPS = 1500  # fewer than for targets, as TensorFlow is loaded already and a rule is often run again
 
 
 class Backtester:
@@ -78,21 +73,12 @@ class Backtester:
 
     def result(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
         """One account's backtest over those rows of the cache."""
-        return self._result_of(panel, self._engine(engine)(cache, panel, rows))
-
-    def results(self, engine: str, caches: Sequence[FeatureCache], panel: Panel, rows: range) -> list[Result]:
-        """`result` for each of some caches of the same bars. The simulator takes them in batches, on every core."""
-        if engine != "simulator":
-            return [self.result(engine, cache, panel, rows) for cache in caches]
-
-        def of_batch(start: int) -> list[Result]:
-            some = caches[start : start + BATCH]
-            filled = [*some, *[some[-1]] * (BATCH - len(some))]  # one size of batch compiles once
-            return [self._result_of(panel, x) for x in self.engines.side_by_side(filled, rows)[: len(some)]]
-
-        first = of_batch(0)  # alone, since it may have to compile
-        with ThreadPoolExecutor(cores(), "btprep-backtest") as pool:
-            return [*first, *chain.from_iterable(pool.map(of_batch, range(BATCH, len(caches), BATCH)))]
+        market, signal, bars = self.market, self.strategy.signal, panel.at(np.s_[len(panel) - len(rows) :])
+        if not (engine == "simulator" and signal and can_skip_bars(market, bars)):
+            return self._result_of(panel, self._engine(engine)(cache, panel, rows))
+        position = cache.segments(np.array([rows.start]), len(rows), [signal])[signal][0, :, :, 0].T
+        run = PositionSimulator(market, bars, MOST_PLAIN_STEPS)(Asked(position, np.zeros(position.shape, bool)))
+        return self._with_trained_on(result_of_run(market, panel, run))
 
     def _examined(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
         """`result`, with whatever the bars say against it."""
@@ -111,9 +97,15 @@ class Backtester:
                 f"The policy's output is nan at {panel.times[row - len(targets)].isoformat()}. Its features are "
                 "finite, so look at its preprocessor and its encoder."
             )
-        result = result_of(self.market, panel, ledger)
-        own_closes = result.closes.where(result.opens.notna())
-        return replace(result, trained_on=share_covered(self.strategy.learnt_from, own_closes))
+        return self._with_trained_on(result_of(self.market, panel, ledger))
+
+    def _with_trained_on(self, result: Result) -> Result:
+        known = self.strategy.learnt_from
+
+        def covered() -> float:
+            return share_covered(known, result.closes.where(result.opens.notna()))
+
+        return result._with(trained_on=deferred(covered)) if known else result
 
     def _join(self, history: Instruments, bars: Instruments) -> Instruments:
         if is_lone(history) != is_lone(bars):

@@ -1,7 +1,6 @@
 """What the bars of a backtest say against its result. It goes into the result, and from there into its verdict."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from typing import TypeVar
@@ -13,7 +12,7 @@ from btprep.data.adjusting import likely_splits
 from btprep.data.instruments import of_symbol
 from btprep.errors import listed
 from btprep.evaluation import look_ahead
-from btprep.evaluation.record import BacktestRecord
+from btprep.evaluation.record import BacktestRecord, deferred
 from btprep.evaluation.wording import time_format
 from btprep.market import Market
 from btprep.market.panels import Panel
@@ -30,10 +29,10 @@ class Doubts:
     def attach(self, result: Record, targets: np.ndarray | None = None, label: str = "") -> Record:
         """Return the result with its `look_ahead` and `caveats`.
 
-        `targets` were made elsewhere for a lone instrument, and `label` follows "The targets" to say which they are.
+        `targets` were made elsewhere, for each of the panel's frames in turn, and `label` follows "The targets".
         """
         leaks = (*self._leaks_in_bars, *self._leaks_in_targets(result, targets, label))
-        return replace(result, look_ahead=leaks, caveats=tuple(self._caveats(result)))
+        return result._with(look_ahead=leaks, caveats=deferred(lambda: tuple(self._caveats(result))))
 
     @cached_property
     def _detector(self) -> look_ahead.LeakDetector:
@@ -49,8 +48,7 @@ class Doubts:
     def _leaks_in_targets(self, result: BacktestRecord, given: np.ndarray | None, label: str) -> Iterator[str]:
         """Test targets that were made elsewhere, or from extra columns, which may leak only once they are combined."""
         market, extra = self._market, look_ahead.extra_columns(self._columns)
-        if look_ahead.TARGET_COLUMN in self._columns:
-            given = self._detector.column(look_ahead.TARGET_COLUMN) if given is None else given
+        if given is not None:
             label = label or ("" if market.one_account else of_symbol(*self._panel.instruments))
             yield from look_ahead.in_targets(market, self._detector, given, label)
         elif extra and not (self._leaks_in_bars or result.trained_on or market.trusted or market.pair):

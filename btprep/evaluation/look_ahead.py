@@ -15,14 +15,11 @@ from btprep.data.instruments import Instruments, view_of
 from btprep.data.names import PRICES, identifier
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError, quoted
-from btprep.layers.expressions.syntax import Call, Column, Operation, Series, columns_in, parse
 from btprep.market import Market
 from btprep.market.accounts import traded_symbols
 
 TARGETS, TRADABLE = "targets", "tradable"  # what `Market.trusted` may name, besides columns
-TARGET_COLUMN = "btprep_target"  # in which targets that were made elsewhere ride on the bars, for a rule to read
-RENEWED_COLUMN = "btprep_renewed"  # and which marks those that are new orders
-OWN_COLUMNS = *PRICES, "raw_close", "volume", "time", TARGET_COLUMN, RENEWED_COLUMN
+OWN_COLUMNS = *PRICES, "raw_close", "volume", "time"
 
 # By horizon in bars, the most correlation that a real signal has with the return. Real ones seldom pass 0.1 over one
 # bar, and gain with the horizon. A leak of any length gives over 0.5 at one of these.
@@ -31,8 +28,6 @@ ERRORS_ABOVE_MOST, ERRORS_ABOVE_ZERO = 2, 5  # standard errors: so many that luc
 FEWEST_SAMPLES, MOST_SAMPLES = 15, 5000
 MOST_ALONE = 10  # assets that are tested one by one, as well as together
 LAGS = 0.25, 0.5, 1, 2, 4, 16, 64  # in horizons: the earlier returns that may explain a later one
-
-_parsed = lru_cache(maxsize=64)(parse)  # hundreds of accounts may share one market
 
 
 class Leak(NamedTuple):
@@ -163,7 +158,8 @@ def extra_columns(columns: Collection[str]) -> list[str]:
 
 def read_by(market: Market) -> list[str]:
     """List the columns that the market's own expressions read, such as its stops and its universe."""
-    return [column.name for text in market.expressions.values() for column in columns_in(_parsed(text))]
+    universe = [term.column for term in market.terms.values() if term.name == "universe" and term.column]
+    return [*universe, *(name for text in market.expressions.values() for name in _examined(text)[0])]
 
 
 def is_trusted(market: Market, name: str) -> bool:
@@ -195,24 +191,32 @@ def in_targets(market: Market, detector: LeakDetector, targets: np.ndarray, labe
 def in_tradable(market: Market) -> Iterator[str]:
     """Describe `tradable` if it reads prices that come after the open at which it lets an order fill."""
     text = market.tradable
-    if isinstance(text, str) and not is_trusted(market, TRADABLE) and _reads_later_prices(_parsed(text)):
+    if isinstance(text, str) and not is_trusted(market, TRADABLE) and _examined(text)[1]:
         yield (
             f"tradable is {quoted(text)}, which reads a bar's prices to decide whether an order fills at that same "
             f"bar's open. Put a filter on prices in the strategy. {_to_overrule(TRADABLE)}"
         )
 
 
-def _reads_later_prices(series: Series) -> bool:
-    match series:
-        case Column(name=name):
-            return name.rpartition(".")[2] in ("high", "low", "close", "raw_close")
-        case Call(function="lag"):
-            return False
-        case Operation(operands=[Column(name=one), Column(name=other)]) if {one, other} == {"high", "low"}:
-            return False  # a bar with no range marks a halt
-        case Call(inputs=parts) | Operation(operands=parts):
-            return any(map(_reads_later_prices, parts))
-    return False
+@lru_cache(maxsize=64)  # hundreds of accounts may share one market
+def _examined(expression: str) -> tuple[list[str], bool]:
+    """Return the columns that an expression reads, and whether any is a price that comes after its bar's open."""
+    from btprep.layers.expressions.syntax import Call, Column, Operation, Series, columns_in, parse  # loads TensorFlow
+
+    def reads_later_prices(series: Series) -> bool:
+        match series:
+            case Column(name=name):
+                return name.rpartition(".")[2] in ("high", "low", "close", "raw_close")
+            case Call(function="lag"):
+                return False
+            case Operation(operands=[Column(name=one), Column(name=other)]) if {one, other} == {"high", "low"}:
+                return False  # a bar with no range marks a halt
+            case Call(inputs=parts) | Operation(operands=parts):
+                return any(map(reads_later_prices, parts))
+        return False
+
+    parsed = parse(expression)
+    return [column.name for column in columns_in(parsed)], reads_later_prices(parsed)
 
 
 def _to_overrule(name: str) -> str:

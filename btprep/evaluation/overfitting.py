@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -73,7 +72,7 @@ def with_advice(result: Result, curve: Sequence[Mapping[str, float]]) -> Result:
     latest = curve[-ROUNDS_JUDGED:]
     if result.market.continuous or not latest or not all("entropy" in row and "traded" in row for row in latest):
         return result
-    return replace(result, advice=advice_if_undecided(result, float(np.mean([row["traded"] for row in latest]))))
+    return result._with(advice=advice_if_undecided(result, float(np.mean([row["traded"] for row in latest]))))
 
 
 def advice_if_undecided(result: BacktestRecord, traded_in_training: float) -> str | None:

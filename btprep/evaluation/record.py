@@ -1,7 +1,9 @@
 """The tables of a backtest, from which its statistics and its verdict are worked out."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any, NamedTuple, Self
 
 import pandas as pd
 
@@ -11,6 +13,15 @@ from btprep.market import Market
 TABLES = "frame", "opens", "closes", "traded_closes", "point_values", "units", "exposures", "gains", "costs"
 EVENTS = "carried", "unfilled", "ambiguous"  # the fields that list bars
 DOUBTS = "look_ahead", "caveats"  # and those that list sentences
+
+
+class _Deferred(NamedTuple):
+    make: Callable[[], Any]
+
+
+def deferred(make: Callable[[], Any]) -> Any:
+    """Stand in for a field of a record, which `make` works out when it is first read."""
+    return _Deferred(cache(make))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -44,3 +55,18 @@ class BacktestRecord:
     limited: Mapping[str, int] = field(default_factory=dict)
     point_values: pd.DataFrame = field(default_factory=pd.DataFrame)
     futures: Sequence[str] = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        value = object.__getattribute__(self, name)
+        if type(value) is _Deferred:
+            value = vars(self)[name] = value.make()
+        return value
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    def _with(self, **changes: Any) -> Self:
+        """Return a copy with these fields changed. Unlike `dataclasses.replace`, it leaves the others unread."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **changes)
+        return other

@@ -3,9 +3,9 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -29,10 +29,13 @@ if TYPE_CHECKING:
 
 MOST_IN_LEGEND = 10  # beyond that, the colours repeat
 
+Found = TypeVar("Found")
+Each: TypeAlias = Found | dict[str, Found]  # by symbol, for several instruments that are traded one at a time
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Result(BacktestRecord):
-    """What a backtest found in one pass over some bars, net of costs.
+    """What a backtest found in one pass over some bars, net of costs. Each table is made when it is first read.
 
     Attributes:
         frame: a row for each decision: the `close`, the `target` chosen at it, the `equity` there, and the equity of
@@ -80,6 +83,7 @@ class Result(BacktestRecord):
 
     advice: str | None = None
     fits: pd.DataFrame | None = None
+    _total_return: float | None = field(default=None, init=False)  # if it is known without the tables
 
     @property
     def profit(self) -> pd.Series:
@@ -89,7 +93,7 @@ class Result(BacktestRecord):
     @property
     def total_return(self) -> float:
         """The compounded return from the first bar to the last, net of costs. 0.05 is 5%."""
-        return total_return(self.frame["equity"])
+        return total_return(self.frame["equity"]) if self._total_return is None else self._total_return
 
     @property
     def returns(self) -> pd.Series:

@@ -24,6 +24,8 @@ class History(NamedTuple):
     charges: Charges
     carried: np.ndarray  # the units that were brought into the bar, after any split or dividend
     transfers: np.ndarray  # the cash that those, a roll or a new fx rate brought in
+    targets: np.ndarray  # that were chosen at this close
+    positions: np.ndarray  # [N, P] and what the strategy had asked for
 
 
 class Executions(NamedTuple):

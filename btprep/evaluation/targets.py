@@ -1,42 +1,39 @@
-"""`backtest`: positions that were made anywhere, checked and then traded as a rule's are."""
+"""`backtest`: positions that were made anywhere, checked and then traded with no model."""
 
-import functools
 import warnings
-from dataclasses import replace
-from typing import cast
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import Bars, Instruments, all_times, as_instruments, by_symbol, is_lone, of_symbol
+from btprep._runtime.limits import visible_cores
+from btprep.data.instruments import (
+    Bars,
+    Instruments,
+    Universe,
+    all_times,
+    as_instruments,
+    by_symbol,
+    is_lone,
+    of_symbol,
+)
 from btprep.data.names import PRICES
+from btprep.data.spacing import are_days
 from btprep.errors import BtprepWarning, ConfigError, DataError, quoted, suggest
-from btprep.evaluation.backtest import Backtester, Each
+from btprep.evaluation.accounting import result_of, result_of_run
 from btprep.evaluation.doubts import Doubts
-from btprep.evaluation.look_ahead import RENEWED_COLUMN, TARGET_COLUMN
-from btprep.evaluation.result import Result
-from btprep.layers import Features
-from btprep.market import Market
-from btprep.market.accounts import traded_symbols
-from btprep.market.panels import Panel
+from btprep.evaluation.result import Each, Result
+from btprep.market import Market, quick
+from btprep.market.accounts import Accounts, traded_symbols
+from btprep.market.orders import order
+from btprep.market.panels import Panel, make_panels
 from btprep.market.sizing import position_range
-from btprep.simulation.cache import FeatureCache
-from btprep.strategies.rules import POSITION
-from btprep.strategies.strategy import Decision, Input, Observation, State, Strategy
+from btprep.market.state import Account, rows_of
+from btprep.simulation.positions import Asked, PositionSimulator
 
+ENGINES = "simulator", "backtrader"
 ROUNDING = 1e-6  # an optimiser's long-only weights may be this far below 0
-
-
-class GivenTargets(Strategy):
-    """Holds the targets that ride on the bars, and orders afresh those that are marked as renewed."""
-
-    def __init__(self) -> None:
-        columns = [TARGET_COLUMN, RENEWED_COLUMN]
-        self.inputs = {POSITION: Input(Features(columns, columns))}
-
-    def decide(self, observation: Observation, state: State) -> Decision:
-        given = observation.encodings[POSITION]
-        return Decision(given[..., 0], state, renewed=given[..., 1] > 0)
 
 
 def backtest(
@@ -67,49 +64,96 @@ def backtest(
     market, instruments = Market() if market is None else market, as_instruments(bars)
     if not isinstance(market, Market):
         raise ConfigError(f"market must be a btprep.Market, but it is {market!r:.200}.")
-    times = all_times(instruments.values())
-    if is_lone(instruments) and isinstance(targets, pd.DataFrame) and targets.shape[1] > 1:
-        for name in targets.columns[targets.columns.duplicated()][:1]:
+    if engine not in ENGINES:
+        raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, ENGINES)}")
+    times, several = all_times(instruments.values()), isinstance(targets, pd.DataFrame) and targets.shape[1] > 1
+    if is_lone(instruments) and several:
+        if targets.columns.has_duplicates:
+            name = targets.columns[targets.columns.duplicated()][0]
             raise DataError(f"The targets have several columns called {quoted(name)}. Give each a name of its own.")
-        [lone], labels = instruments.values(), {name: f" in the column {quoted(name)}" for name in targets}
-        columns = {name: _on_bars(label, targets[name], times, times, market) for name, label in labels.items()}
-        found: Each[Result] = _each_column(columns, labels, lone, market, engine)
+        found: Each[Result] = _each_column(targets, next(_traders(market, instruments, engine)))
     else:
-        given, with_targets = _by_position(targets, market, instruments), {}
-        for symbol, x in instruments.items():
-            own = _on_bars(of_symbol(symbol), given[symbol], times, x.index, market) if symbol in given else None
-            with_targets[symbol] = _with_targets(x, own)
-        found = _backtester(market)(with_targets, None, engine)
+        columns = _by_position(targets, market, instruments)
+        given = {symbol: _checked(of_symbol(symbol), x, times, market) for symbol, x in columns.items()}
+        traders = list(_traders(market, instruments, engine))
+        symbols = [symbol for each in traders for symbol in each.panel.instruments]
+        found = Accounts(market, symbols).by_account([each(given, times) for each in traders])
     if leaks := [text for result in by_symbol(found).values() for text in result.look_ahead]:
         warnings.warn(leaks[0], BtprepWarning, stacklevel=2)
     return found
 
 
-def _each_column(
-    columns: dict[str, np.ndarray], labels: dict[str, str], bars: pd.DataFrame, market: Market, engine: str
-) -> dict[str, Result]:
-    """A backtest of one instrument for each column of targets. They share all that is worked out from the bars."""
-    backtester = _backtester(market)
+class TargetTrader:
+    """Backtests targets on one account. What is worked out from its bars serves any number of them."""
 
-    def work(cache: FeatureCache, panel: Panel, rows: range) -> dict[str, Result]:
-        caches = [cache.replaced({POSITION: [x]}) for x in columns.values()]
-        results, doubts = backtester.results(engine, caches, panel, rows), Doubts(market, panel, [TARGET_COLUMN])
-        return {
-            name: doubts.attach(replace(result, trials=len(columns)), targets[:, 0], labels[name])
-            for (name, targets), result in zip(columns.items(), results, strict=True)
-        }
+    def __init__(self, market: Market, panel: Panel, engine: str) -> None:
+        self._market, self._engine, self.panel = market, engine, panel.warmed_up(0)
+        self._rows = np.s_[panel.first_ready(0) :]
+        self._simulator = PositionSimulator(market, self.panel.at(self._rows))
+        self._doubts = Doubts(market, self.panel, ())
 
-    return cast(dict, backtester.for_each_account(as_instruments(_with_targets(bars, None)), None, work))
+    def __call__(self, given: dict[str, np.ndarray], times: pd.DatetimeIndex, label: str = "") -> Result:
+        """Trade each position's targets, which are NaN at those of the `times` that have none.
+
+        In a message, `label` follows "The targets".
+        """
+        market, panel = self._market, self.panel
+        rows = np.s_[:] if len(times) == len(panel) else times.get_indexer(panel.times)
+        symbols, present = list(panel.instruments)[:: market.legs], panel.bars.present.T
+        each = [_asked(given[x], rows, own, market.decide_every) for x, own in zip(symbols, present, strict=False)]
+        asked = Asked(*(np.stack(columns, axis=1) for columns in zip(*each, strict=True)))
+        if self._engine == "simulator":
+            result = result_of_run(market, panel, self._simulator(rows_of(asked, self._rows)))
+        else:
+            result = self._in_backtrader(asked)
+        held = [x.position[len(panel) - len(frame) :] for x, frame in zip(each, panel.frames, strict=True)]
+        return self._doubts.attach(result, np.concatenate(held), label)
+
+    def check(self, label: str, targets: pd.Series) -> dict[str, np.ndarray]:
+        """Check the targets of a lone instrument, and return them as `__call__` takes them."""
+        return dict.fromkeys(self.panel.instruments, _checked(label, targets, self.panel.times, self._market))
+
+    def _in_backtrader(self, asked: Asked) -> Result:
+        from btprep.market.cerebro import run_cerebro  # backtrader loads only for those who ask for it
+
+        def place_order(row: int, account: Account) -> tuple[Account, np.ndarray]:
+            position, renewed = rows_of(asked, [row])
+            return order(quick, self._market, account, position, self.panel.at([row]), renewed), position
+
+        return result_of(self._market, self.panel, run_cerebro(self._market, self.panel, self._rows.start, place_order))
 
 
-def _with_targets(bars: pd.DataFrame, targets: np.ndarray | None) -> pd.DataFrame:
-    held, renewed = (0.0, 0.0) if targets is None else targets.T
-    return bars.assign(**{TARGET_COLUMN: held, RENEWED_COLUMN: renewed})
+def _traders(market: Market, instruments: Instruments, engine: str) -> Iterator[TargetTrader]:
+    """Yield one for each account that has bars."""
+    panels = [x for x in make_panels(market, instruments, (), _one_channel) if x.first_ready(0) < len(x)]
+    if not panels:
+        raise DataError("There are no bars to trade. Hold some out with split(bars, test=0.2).")
+    held = {symbol for panel in panels for symbol in panel.instruments}
+    if left_out := [symbol for symbol in traded_symbols(market, instruments) if symbol not in held]:
+        warnings.warn(f"Left out {', '.join(left_out)}, with no bars to trade.", BtprepWarning, stacklevel=3)
+    return (TargetTrader(market, panel, engine) for panel in panels)
 
 
-@functools.lru_cache(maxsize=8)
-def _backtester(market: Market) -> Backtester:
-    return Backtester(GivenTargets(), market)
+def _one_channel(universe: Universe, expression: str) -> dict[str, np.ndarray]:
+    from btprep.layers.features import one_channel  # TensorFlow loads only if the market has an expression
+
+    return one_channel(universe, expression)
+
+
+def _each_column(targets: pd.DataFrame, trader: TargetTrader) -> dict[str, Result]:
+    """Backtest each column of targets on one instrument, on every core."""
+
+    def trade(name: str) -> Result:
+        label = f" in the column {quoted(name)}"
+        return trader(trader.check(label, targets[name]), trader.panel.times, label)._with(trials=targets.shape[1])
+
+    first, *others = targets.columns
+    results = {first: trade(first)}  # alone, since it may have to compile
+    pool = ThreadPoolExecutor(visible_cores(), "btprep-backtest")
+    try:
+        return results | dict(zip(others, pool.map(trade, others), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _by_position(targets: object, market: Market, instruments: Instruments) -> dict[str, pd.Series]:
@@ -136,20 +180,18 @@ def _by_position(targets: object, market: Market, instruments: Instruments) -> d
     return {symbol: targets[symbol] for symbol in symbols}
 
 
-def _on_bars(
-    label: str, targets: pd.Series, times: pd.DatetimeIndex, own: pd.DatetimeIndex, market: Market
-) -> np.ndarray:
-    """At each of an asset's `own` times, among the `times` of all: the target in force, and whether it is renewed.
+def _asked(given: np.ndarray, rows: np.ndarray | slice, present: np.ndarray, stride: int) -> Asked:
+    """Return the target in force at each of an account's `rows`, and whether it follows a bar with none.
 
-    A target is renewed if it follows a bar with none. In an error, `label` follows "The targets".
+    One that falls on a bar where the asset is not `present` counts for its next.
     """
-    given = _checked(label, targets, times, market)
-    rows = np.s_[:] if len(own) == len(times) else times.get_indexer(own)
-    held, counts = pd.Series(given).ffill().fillna(0.0).to_numpy()[rows], np.cumsum(~np.isnan(given))[rows]
-    new = np.diff(counts, prepend=0) > 0  # one that fell on the asset's holiday counts for its next bar
-    renewed = np.cumsum(new & ~np.r_[True, new[:-1]][: len(new)])
-    waited = np.r_[np.zeros(market.decide_every), renewed][: len(new)]  # so that the next decision sees it
-    return np.stack([held, renewed > waited], axis=1)
+    blank, renewed = np.isnan(given), np.zeros(len(present), bool)
+    if not blank.any():
+        return Asked(given[rows], renewed)
+    new = np.diff(np.cumsum(~blank)[rows][present], prepend=0) > 0
+    count = np.cumsum(new & ~np.r_[True, new][:-1])
+    renewed[present] = count > np.r_[np.zeros(stride, int), count][:-stride]  # for as long as the next decision takes
+    return Asked(pd.Series(given).ffill().fillna(0.0).to_numpy()[rows], renewed)
 
 
 def _checked(label: str, targets: pd.Series, times: pd.DatetimeIndex, market: Market) -> np.ndarray:
@@ -159,6 +201,8 @@ def _checked(label: str, targets: pd.Series, times: pd.DatetimeIndex, market: Ma
         raise DataError(f"{whose} are empty. Give a position for at least one bar.")
     if not isinstance(index, pd.DatetimeIndex):
         raise DataError(f"{whose} begin at {quoted(index[0])}, which is no time. Give them the bars' index.")
+    if index.tz is not None and times.tz is None and are_days(times):  # daily bars keep their local date
+        index = index.tz_localize(None)
     if (index.tz is None) != (times.tz is None):
         zone, bars = ("no zone", "have one") if index.tz is None else ("a zone", "have none")
         raise DataError(

@@ -79,6 +79,11 @@ class Bar(NamedTuple):
         """Return a copy in which this term has no effect."""
         return self._replace(varying={key: x for key, x in self.varying.items() if key != name})
 
+    def for_valuing(self) -> "Bar":
+        """Return just what it takes to value a holding at the close, which is quicker to copy."""
+        kept = {name: x for name, x in self.varying.items() if name == "point_value"}
+        return Bar(None, None, None, self.close, None, None, None, kept)
+
     def setting(self, market: Market, name: str) -> Array:
         """Return an exit's fraction or the limit offset on this bar, whether it is a number or an expression."""
         return self.varying.get(name, getattr(market, name))

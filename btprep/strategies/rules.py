@@ -64,6 +64,7 @@ class SignalStrategy(Strategy):
 
     def __init__(self, model: StrategyModel, position: Input) -> None:
         self.model, self.inputs = model, {POSITION: position}
+        self.signal = "" if position.context or getattr(position.features, "weights", ()) else POSITION
 
     def decide(self, observation: Observation, state: State) -> Decision:
         return Decision(observation.encodings[POSITION][..., 0], state)

@@ -102,7 +102,6 @@ class Decision(NamedTuple):
     position: tf.Tensor  # [B, P] float64, before leverage and the market's other rules
     state: State
     extras: Nest = ()  # [B, ...] whatever else it wants recorded, as for a learner
-    renewed: tf.Tensor | None = None  # [B, P] bool: where the position is a new order even if it has not changed
 
 
 class Strategy(Protocol):
@@ -115,6 +114,8 @@ class Strategy(Protocol):
     """Whether XLA can compile it."""
     static: bool = False
     """Whether loops over it are unrolled in the graph."""
+    signal: str = ""
+    """The input whose cached channel is the position, if nothing else decides it. A backtest then needs no model."""
     transferable: tuple[str, ...] = ()
     """The parts of its state that a live trader hands to another strategy along with the account."""
 
@@ -187,8 +188,7 @@ def step(strategy: Strategy, market: Market, state: RolloutState, inputs: StepIn
     decision = strategy.decide(Observation(inputs.encodings, account, bar, market, inputs.noise), state.strategy)
     if strategy.stride > 1:
         decision = decision._replace(state=restart(tnp, is_due(strategy, account), decision.state, state.strategy))
-    placed = order(tnp, market, account, decision.position, bar, decision.renewed)
-    return RolloutState(placed, decision.state), decision
+    return RolloutState(order(tnp, market, account, decision.position, bar), decision.state), decision
 
 
 def is_due(strategy: Strategy, account: Account) -> tf.Tensor:
