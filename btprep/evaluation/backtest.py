@@ -77,7 +77,8 @@ class Backtester:
         if not (engine == "simulator" and signal and can_skip_bars(market, bars)):
             return self._result_of(panel, self._engine(engine)(cache, panel, rows))
         position = cache.segments(np.array([rows.start]), len(rows), [signal])[signal][0, :, :, 0].T
-        run = PositionSimulator(market, bars, MOST_PLAIN_STEPS)(Asked(position, np.zeros(position.shape, bool)))
+        asked = Asked(position, np.zeros(position.shape, bool))
+        run = PositionSimulator(market, bars, MOST_PLAIN_STEPS // len(cache.data.panels))(asked)
         return self._with_trained_on(result_of_run(market, panel, run))
 
     def _examined(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:

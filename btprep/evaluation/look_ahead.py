@@ -26,7 +26,7 @@ OWN_COLUMNS = *PRICES, "raw_close", "volume", "time"
 MOST_CORRELATION = {1: 0.3, 4: 0.3, 16: 0.35, 64: 0.4, 256: 0.4, 1024: 0.4}
 ERRORS_ABOVE_MOST, ERRORS_ABOVE_ZERO = 2, 5  # standard errors: so many that luck passes in none of thousands of columns
 FEWEST_SAMPLES, MOST_SAMPLES = 15, 5000
-MOST_ALONE = 10  # assets that are tested one by one, as well as together
+MOST_ALONE = 10  # assets whose columns are tested one by one, as well as together
 LAGS = 0.25, 0.5, 1, 2, 4, 16, 64  # in horizons: the earlier returns that may explain a later one
 
 
@@ -65,25 +65,25 @@ class LeakDetector:
         changes = np.full(len(values), np.nan)
         changes[known] = np.diff(values[known], prepend=np.nan)
         forms = [values, changes, *([values / np.exp(self._log_close)] if (values[known] > 0).all() else [])]
-        return self._strongest(forms, self._samples(values))
+        return self._strongest(forms, self._samples(values, each_asset=len(self.frames) <= MOST_ALONE))
 
     def in_targets(self, targets: np.ndarray) -> Leak | None:
         """Test the position that was chosen at each close."""
-        return self._strongest([targets], self._samples(targets))
+        return self._strongest([targets], self._samples(targets, each_asset=True))
 
-    def _samples(self, values: np.ndarray) -> Iterator[np.ndarray]:
+    def _samples(self, values: np.ndarray, each_asset: bool) -> Iterator[np.ndarray]:
         """Yield the sets of rows to test: all that have a value, and those on which a slow one changes.
 
         A day's close that is merged into its hours, or a monthly choice of assets, tells most on its first bar.
         """
         known = np.flatnonzero(np.isfinite(values))
         changed = known[1:][np.diff(values[known]) != 0]
-        alone = range(len(self.frames)) if 1 < len(self.frames) <= MOST_ALONE else ()
         for rows in [known, changed] if 3 * len(changed) < len(known) else [known]:
-            for some in [rows, *(rows[self._asset[rows] == asset] for asset in alone)]:
-                # At random, since an even step could land on the same hour of every day.
-                draws = np.random.default_rng(0).integers(len(some) or 1, size=MOST_SAMPLES)
-                yield some if len(some) <= MOST_SAMPLES else some[np.sort(draws)]
+            alone = np.split(rows, np.searchsorted(rows, self._stops[:-1])) if each_asset else []
+            for some in [rows, *alone] if len(alone) > 1 else [rows]:
+                if len(some) > MOST_SAMPLES:  # at random, since an even step could land on the same hour of every day
+                    some = some[np.sort(np.random.default_rng(0).integers(len(some), size=MOST_SAMPLES))]
+                yield some
 
     def _strongest(self, forms: Sequence[np.ndarray], samples: Iterator[np.ndarray]) -> Leak | None:
         """Return the strongest leak in the first sample that has any."""

@@ -30,7 +30,7 @@ from btprep.market.orders import order
 from btprep.market.panels import Panel, make_panels
 from btprep.market.sizing import position_range
 from btprep.market.state import Account, rows_of
-from btprep.simulation.positions import Asked, PositionSimulator
+from btprep.simulation.positions import MOST_PLAIN_STEPS, Asked, PositionSimulator
 
 ENGINES = "simulator", "backtrader"
 ROUNDING = 1e-6  # an optimiser's long-only weights may be this far below 0
@@ -71,7 +71,7 @@ def backtest(
         if targets.columns.has_duplicates:
             name = targets.columns[targets.columns.duplicated()][0]
             raise DataError(f"The targets have several columns called {quoted(name)}. Give each a name of its own.")
-        found: Each[Result] = _each_column(targets, next(_traders(market, instruments, engine)))
+        found: Each[Result] = _each_column(targets, next(_traders(market, instruments, engine, targets.shape[1])))
     else:
         columns = _by_position(targets, market, instruments)
         given = {symbol: _checked(of_symbol(symbol), x, times, market) for symbol, x in columns.items()}
@@ -86,10 +86,11 @@ def backtest(
 class TargetTrader:
     """Backtests targets on one account. What is worked out from its bars serves any number of them."""
 
-    def __init__(self, market: Market, panel: Panel, engine: str) -> None:
+    def __init__(self, market: Market, panel: Panel, engine: str, backtests: int) -> None:
+        """The count of all the `backtests` that are to be run helps to decide whether compiling will pay."""
         self._market, self._engine, self.panel = market, engine, panel.warmed_up(0)
         self._rows = np.s_[panel.first_ready(0) :]
-        self._simulator = PositionSimulator(market, self.panel.at(self._rows))
+        self._simulator = PositionSimulator(market, self.panel.at(self._rows), MOST_PLAIN_STEPS // backtests)
         self._doubts = Doubts(market, self.panel, ())
 
     def __call__(self, given: dict[str, np.ndarray], times: pd.DatetimeIndex, label: str = "") -> Result:
@@ -123,15 +124,15 @@ class TargetTrader:
         return result_of(self._market, self.panel, run_cerebro(self._market, self.panel, self._rows.start, place_order))
 
 
-def _traders(market: Market, instruments: Instruments, engine: str) -> Iterator[TargetTrader]:
-    """Yield one for each account that has bars."""
+def _traders(market: Market, instruments: Instruments, engine: str, columns: int = 1) -> Iterator[TargetTrader]:
+    """Yield one for each account that has bars, to backtest so many `columns` of targets."""
     panels = [x for x in make_panels(market, instruments, (), _one_channel) if x.first_ready(0) < len(x)]
     if not panels:
         raise DataError("There are no bars to trade. Hold some out with split(bars, test=0.2).")
     held = {symbol for panel in panels for symbol in panel.instruments}
     if left_out := [symbol for symbol in traded_symbols(market, instruments) if symbol not in held]:
         warnings.warn(f"Left out {', '.join(left_out)}, with no bars to trade.", BtprepWarning, stacklevel=3)
-    return (TargetTrader(market, panel, engine) for panel in panels)
+    return (TargetTrader(market, panel, engine, columns * len(panels)) for panel in panels)
 
 
 def _one_channel(universe: Universe, expression: str) -> dict[str, np.ndarray]:

@@ -198,3 +198,10 @@ def test_columns_that_leak_only_together_are_found_by_the_targets_made_from_them
 def test_a_filter_on_prices_in_tradable_is_the_finding():
     result = bp.backtest(np.sign(HOURS.close.diff()), HOURS, bp.Market(tradable="close > open"))
     assert result.verdict().finding == "look_ahead"
+
+
+def test_the_targets_of_one_asset_among_many_are_found_to_leak():
+    frames = [bp.synthetic.random_walk(300, seed=seed) for seed in range(100)]
+    honest = [np.sign(x.close.diff(5)) for x in frames]
+    assert not LeakDetector(frames).in_targets(np.concatenate(honest))
+    assert LeakDetector(frames).in_targets(np.concatenate([*honest[:-1], np.sign(later_return(frames[-1], 1))]))
