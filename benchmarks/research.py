@@ -87,6 +87,19 @@ def our_settings(bars: pd.DataFrame) -> object:
     return [result.total_return for result in bp.backtest(targets, bars, bp.Market(fee=FEE)).values()]
 
 
+@functools.cache
+def columns_of_targets(folder: str) -> pd.DataFrame:
+    bars = saved_bars(folder)
+    return pd.DataFrame({n: crossover(bars, *each) for n, each in enumerate(SETTINGS)})
+
+
+def our_columns(bars: pd.DataFrame) -> object:
+    import btprep as bp
+
+    results = bp.backtest(columns_of_targets(bars.attrs["folder"]), bars, bp.Market(fee=FEE))
+    return [result.total_return for result in results.values()]
+
+
 def vectorbt_orders(bars: pd.DataFrame, targets: pd.Series | pd.DataFrame) -> object:
     """As btprep does, it orders only when the target changes, and fills at the next open."""
     import vectorbt as vbt
@@ -100,6 +113,10 @@ def vectorbt_rule(bars: pd.DataFrame) -> object:
     return vectorbt_orders(bars, crossover(bars, 12, 48))
 
 
+def vectorbt_columns(bars: pd.DataFrame) -> object:
+    return vectorbt_orders(bars, columns_of_targets(bars.attrs["folder"]))
+
+
 def vectorbt_settings(bars: pd.DataFrame) -> object:
     import vectorbt as vbt
 
@@ -110,14 +127,22 @@ def vectorbt_settings(bars: pd.DataFrame) -> object:
 JOBS: dict[str, tuple[int, Callable, Callable]] = {
     "features": (1_000_000, our_features, polars_features),
     "targets": (1_000_000, our_targets, vectorbt_rule),
+    "small": (5_000, our_targets, vectorbt_rule),
     "rule": (1_000_000, our_rule, vectorbt_rule),
+    "columns": (100_000, our_columns, vectorbt_columns),
     "settings": (100_000, our_settings, vectorbt_settings),
 }
 
 
-def child(name: str, folder: str) -> None:
+def saved_bars(folder: str) -> pd.DataFrame:
     with np.load(Path(folder, "bars.npz")) as saved:
         bars = pd.DataFrame(dict(saved)).set_index("time")
+    bars.attrs["folder"] = folder
+    return bars
+
+
+def child(name: str, folder: str) -> None:
+    bars = saved_bars(folder)
     for _ in range(CALLS):
         began = time.perf_counter()
         globals()[name](bars)

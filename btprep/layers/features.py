@@ -4,6 +4,7 @@ After those come helpers that find the columns an expression reads, and warnings
 badly from.
 """
 
+import functools
 import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -17,7 +18,7 @@ import tensorflow as tf
 from btprep.data.instruments import Bars, Instruments, Universe, as_given, as_instruments, borrowable
 from btprep.errors import BtprepWarning, ConfigError
 from btprep.layers import saved_names
-from btprep.layers.base import STOCK, CausalLayer, Channel, State, Step, as_saved, is_stock
+from btprep.layers.base import FUNCTIONS, STOCK, CausalLayer, Channel, State, Step, as_saved, is_stock
 from btprep.layers.causality import refuse_look_ahead
 from btprep.layers.expressions.nodes import Node
 from btprep.layers.expressions.program import Program, gather, initial_state, run
@@ -271,7 +272,7 @@ def compute_features(bars: Bars, expressions: str | Sequence[str] | Features) ->
     else:
         check_frame(bars)
     borrowed = borrowable(bars) if several else ()
-    features = expressions if isinstance(expressions, Features) else features_for(bars, expressions, borrowed)
+    features = expressions if isinstance(expressions, Features) else _shared_features(bars, expressions, borrowed)
     universe = Universe.side_by_side(bars, features.columns) if several else Universe.of(bars)
     if features is not expressions and not features.fitted:
         raise ConfigError(
@@ -284,7 +285,7 @@ def compute_features(bars: Bars, expressions: str | Sequence[str] | Features) ->
 
 def one_channel(universe: Universe, expression: str) -> Tables:
     """An expression that stands for a number at each bar, such as a hedge ratio: `[N]`, NaN during its warm-up."""
-    features = features_for(universe.frames, expression)
+    features = _shared_features(universe.frames, expression)
     if len(features.channel_names) != 1 or not features.fitted or features.weights:
         raise ConfigError(
             f"{expression!r} must give one number at each bar, and have nothing to fit or learn. "
@@ -295,9 +296,26 @@ def one_channel(universe: Universe, expression: str) -> Tables:
 
 def features_for(bars: Bars, expressions: str | Sequence[str], borrowed: Collection[str] = ()) -> Features:
     """A layer over just the columns that the expressions read: of those that all of `bars` have, or `borrowed`."""
+    return Features(expressions, columns_used(expressions, _readable(bars, borrowed)))
+
+
+def _shared_features(bars: Bars, expressions: str | Sequence[str], borrowed: Collection[str] = ()) -> Features:
+    """`features_for`, for a caller who will not change the layer. Making one can take longer than running it."""
+    texts = [expressions] if isinstance(expressions, str) else expressions
+    plain = isinstance(texts, Sequence) and all(isinstance(text, str) for text in texts)
+    if not plain or FUNCTIONS != STOCK:  # a user's layer may have changed since
+        return features_for(bars, expressions, borrowed)
+    return _stock_features(tuple(texts), _readable(bars, borrowed))
+
+
+@functools.lru_cache(maxsize=16)
+def _stock_features(expressions: tuple[str, ...], available: tuple[str, ...]) -> Features:
+    return Features(expressions, columns_used(expressions, available))
+
+
+def _readable(bars: Bars, borrowed: Collection[str]) -> tuple[str, ...]:
     first, *others = map(available_columns, Universe.of(bars).frames.values())
-    shared = [name for name in first if all(name in each for each in others)]
-    return Features(expressions, columns_used(expressions, [*shared, *borrowed]))
+    return *(name for name in first if all(name in each for each in others)), *borrowed
 
 
 def check_expressions(expressions: str | Sequence[str]) -> None:

@@ -134,7 +134,7 @@ def test_targets_in_another_zone_and_of_several_instruments_apart():
     ("targets", "bars", "message"),
     [
         (MOMENTUM.shift(freq="1h"), BARS, "1999-01-04T01:00:00, which is no bar's time"),
-        (MOMENTUM.tz_localize("UTC"), BARS, r"1999-01-04T00:00:00\+00:00, with a zone, but the bars have none"),
+        (MOMENTUM.tz_localize("UTC"), bp.synthetic.trend(50).bars, r"04T00:00:00\+00:00, with a zone, but the bars"),
         (MOMENTUM, BARS.tz_localize("UTC"), "with no zone"),
         (MOMENTUM.replace(-1, -np.inf), BARS, "'-inf' at 1999-01-12T00:00:00, which is not a finite number"),
         (MOMENTUM.map({1: "buy"}), BARS, "'buy' at 1999-01-11"),

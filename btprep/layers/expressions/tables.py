@@ -7,7 +7,9 @@ instead, so it is worked out first, and later passes are given its values as the
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -23,6 +25,7 @@ from btprep.layers.cross_sections import CrossSectional
 from btprep.layers.expressions.nodes import Node
 from btprep.layers.expressions.program import Program, Values, initial_state, run
 
+Item = TypeVar("Item")
 Tables = dict[str, np.ndarray]  # float64 [N, K] for each symbol
 Step = Callable[[Values, State], tuple[Values, State]]
 
@@ -131,7 +134,8 @@ def _collect(
     outputs = program.outputs if checked else []
     compiled = may_compile and excused is None and not known and _is_worth_compiling(needed, frames)
     step = _compiled(program, needed, [*nodes, *outputs]) if compiled else None
-    for names, rows, values in _chunks(program, needed, frames, known, step):
+    chunks = _chunks(program, needed, frames, known, step)
+    for names, rows, values in _one_ahead(chunks) if compiled else chunks:
         suspect = not all(np.isfinite(values[node]).all() for node in outputs)
         if suspect and compiled:  # it keeps too few values to find the cause
             return _collect(program, nodes, universe, known, checked, may_compile=False)
@@ -144,6 +148,16 @@ def _collect(
                 refuse_non_finite(program, own, frames[name].index[rows], blanks, name)
             np.concatenate([x[place, : len(out)] for x in arrays], axis=1, out=out)
     return result
+
+
+def _one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Yield each item while another thread makes the next. The first is made on this one, as it may have to compile."""
+    with ThreadPoolExecutor(1, "btprep-features") as pool:
+        item = next(items, None)
+        while item is not None:
+            following = pool.submit(next, items, None)
+            yield item
+            item = following.result()
 
 
 def _is_worth_compiling(nodes: Sequence[Node], frames: Mapping[str, pd.DataFrame]) -> bool:
