@@ -37,7 +37,10 @@ def as_instruments(bars: Any) -> Instruments:
         raise DataError(f"Several instruments are a dict from symbols to DataFrames, but its keys are {list(bars)}.")
     instruments = {symbol: _checked(symbol, frame) for symbol, frame in bars.items()}
     if len({frame.index.tz is None for frame in instruments.values()}) > 1:
-        raise DataError("Some symbols' times have a zone and others have none. Read them with the option timezone.")
+        raise DataError(
+            "Some symbols' times have a zone and others have none. Read them with the option timezone, and daily "
+            "bars beside shorter ones with utc_days too."
+        )
     return instruments
 
 
@@ -120,7 +123,8 @@ def carry_forward(bars: pd.DataFrame, times: pd.DatetimeIndex) -> pd.DataFrame:
     carried = bars.reindex(times[times >= bars.index[0]] if len(bars) else times[:0], method="ffill")
     missing = ~carried.index.isin(bars.index)
     flat = {name: np.where(missing, carried["close"], carried[name]) for name in PRICES}
-    return carried.assign(**flat, volume=np.where(missing, 0, carried["volume"]))
+    events = [name for name in ("volume", "dividend", "split") if name in carried]  # which do not happen again
+    return carried.assign(**flat, **{name: np.where(missing, 0, carried[name]) for name in events})
 
 
 class Alignment(NamedTuple):
