@@ -37,7 +37,7 @@ class DataSchema(Settings):
     ranges: Mapping[str, tuple[float, float]] = {}
     """The least and the greatest value of each feature in training. Earlier runs have none."""
     bookkeeping: tuple[str, ...] = ()
-    """The columns of dividends, splits, traded prices, contracts, delistings and spreads that any of the bars had."""
+    """The columns of dividends, splits, traded prices, contracts, delistings and spreads that all of the bars had."""
 
     @classmethod
     def of(cls, frames: Iterable[pd.DataFrame], symbols: Iterable[str] = ()) -> Self:
@@ -52,7 +52,7 @@ class DataSchema(Settings):
             zoned=longest.index.tz is not None,
             absent=tuple(dict.fromkeys(name for bars in judged for name in _absent(bars))),
             symbols=symbols,
-            bookkeeping=tuple(name for name in (*BOOKKEEPING, "spread", "ask") if any(name in x for x in frames)),
+            bookkeeping=tuple(name for name in (*BOOKKEEPING, "spread", "ask") if all(name in x for x in frames)),
             calendars={symbol: TradingCalendar.of(epoch_seconds(x.index), size) for symbol, x in named.items()},
         )
 
