@@ -53,3 +53,9 @@ def test_blocks_of_any_size_give_the_same_bars_and_lines(size, save, monkeypatch
     monkeypatch.setattr(delimited, "BLOCK", size)
     with pytest.warns(BtprepWarning, match="line 86 .'The end'"):
         assert read_bars(path)["close"].tolist() == list(range(5, 65))
+
+
+def test_a_format_with_another_separator_lends_only_its_names(save):
+    formats = read_series(save(FIRST), ALL)[1].formats
+    series, _ = read_series(save("2024-02-01,1.5,A\n2024-02-01,2.5,B\n"), ALL, formats)
+    assert series["A"]["close"].item() == 1.5

@@ -64,12 +64,16 @@ class Format(Layout):
 
 
 def recall(known: Sequence[Format], layout: Layout) -> Format:
-    """Return the known format with this header, or an empty one. A table with no header takes the last as wide."""
+    """Return the known format with this header, or an empty one. A table with no header takes the last as wide.
+
+    A format with another separator comes from another writer, so it lends only its names.
+    """
     matches = [each for each in known if each.has_header_of(layout)]
     if not matches and not any(layout.names):
         matches = [each for each in known if len(each.names) == len(layout.names)][-1:]
     agree = all(len({getattr(each, name) for each in matches} - {""}) <= 1 for name in ("decimal", "date_order"))
-    return max(matches, key=lambda each: (each.date_order, each.decimal)) if matches and agree else Format()
+    found = max(matches, key=lambda each: (each.date_order, each.decimal)) if matches and agree else Format()
+    return found if found.separator == layout.separator else Format(names=found.names)
 
 
 def updated(known: Iterable[Format], found: Sequence[Format]) -> tuple[Format, ...]:
