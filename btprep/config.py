@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from bs4 import UnicodeDammit
 from pydantic import Field
 
 from btprep._runtime.plugins import Named
 from btprep._runtime.settings import Settings
 from btprep.data import ReadOptions
+from btprep.data.io.files import encoding_of
 from btprep.errors import ConfigError
 from btprep.market import Market
 from btprep.market.settings import market_from
@@ -55,9 +55,9 @@ def read_config(path: Path) -> Config:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}. `btprep init` writes one.") from error
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"The config {path} is over {MAX_BYTES:,} bytes long. Check that it is the file you meant.")
-    text = UnicodeDammit(raw or b"\n", user_encodings=["utf-8", "cp1252"]).unicode_markup  # it complains of no text
+    text = raw.decode(encoding_of(raw), "replace").removeprefix("\ufeff")
     try:
-        tables = tomllib.loads(text or "")
+        tables = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"The config {path} is not valid TOML: {error}. `btprep init` shows the form.") from error
     for key in [key for key in tables if key not in Config.model_fields]:

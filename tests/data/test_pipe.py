@@ -140,3 +140,14 @@ def test_input_without_bars_is_refused_unless_it_is_empty_or_a_header(text, erro
     bars, _, found = piped(text)
     assert bars.empty
     assert error in found if error else not found
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_last_line_that_was_cut_off_gives_no_bar(whole):
+    text = "Date,Close,Volume\n2024-01-02,101.25,500\n2024-01-03,102.75,640"
+    for cut in range(1, 14):
+        bars, _, error = piped(text[:-cut], whole)
+        assert list(bars.close) == [101.25]
+        assert "line 3, so its last number may be cut short" in error
+    bars, said, error = piped(text, whole)
+    assert (list(bars.volume), len(said), error) == ([500, 640], 1, "")

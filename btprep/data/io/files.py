@@ -62,7 +62,7 @@ def open_table(path: Path, options: ReadOptions) -> Table:
             return _columnar_table(path)
         if path.suffix.lower() in _WORKBOOKS:
             return _workbook_table(path, options)
-        encoding = encoding_of(_foreign_sample(path), options)
+        encoding = encoding_of(_foreign_sample(path), options.encoding)
         text = functools.partial(_open_text, path, encoding)
         with text() as stream:
             if nested.START.match(start := stream.read(2**16)):
@@ -71,10 +71,10 @@ def open_table(path: Path, options: ReadOptions) -> Table:
     return TextTable.open(text, str(path), options, encoding)
 
 
-def encoding_of(sample: bytes, options: ReadOptions) -> str:
-    """Return the encoding that the options give, or else the first of the usual ones that fits these whole lines."""
-    if options.encoding != "auto":
-        return options.encoding
+def encoding_of(sample: bytes, given: str = "auto") -> str:
+    """Return the encoding that is `given`, or else the first of the usual ones that fits these whole lines."""
+    if given != "auto":
+        return given
     found = charset_normalizer.from_bytes(sample, cp_isolation=list(_ENCODINGS), threshold=math.inf)
     fitting = {name for match in found for name in match.could_be_from_charset}
     return next((name for key, name in _ENCODINGS.items() if key in fitting), "utf-8")

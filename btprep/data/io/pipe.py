@@ -7,6 +7,7 @@ import codecs
 import datetime as dt
 import itertools
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from btprep.data.io.sniff import sniff
 from btprep.data.io.times import AmbiguousDateOrder
 from btprep.data.io.validate import Part, validate
 from btprep.data.names import announced_names, folded
-from btprep.errors import DataError
+from btprep.errors import DataError, quoted
 
 ORIGIN = "Standard input"
 _FIGURES = re.compile(r"(?<![^\W\d])\d+\W+\d")  # two numbers side by side, which no header has
@@ -142,10 +143,14 @@ def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], 
     chunks = iter(chunks)
     first, rest, number, returned = next(chunks, b""), "", 1, False
     whole_lines = re.split(rb"(?<=\n)[^\n\0]+$", first)[0]  # a chunk may end within a character
-    texts = codecs.iterdecode(itertools.chain([first], chunks), encoding_of(whole_lines, options), "replace")
+    texts = codecs.iterdecode(itertools.chain([first], chunks), encoding_of(whole_lines, options.encoding), "replace")
+    recent = deque[str](maxlen=10)
     for text in itertools.chain(texts, [None]):
         if text is None and rest.strip("\x1a \t") and number > 1:
-            warn(f"{ORIGIN} ended within line {number}. It is read as it stands, but its last number may be cut short.")
+            doubt = f"{ORIGIN} ended within line {number}, so its last number may be cut short"
+            if _extent(rest) < min(map(_extent, recent), default=(0, 0)):
+                raise DataError(f"{doubt}: {quoted(rest)}. Send it again, whole and with a line end.")
+            warn(f"{doubt}. It is no shorter than the lines before it, and is read as it stands.")
         text = "\r" if text is None else text
         # A line is answered at its carriage return, so the line feed may be in the next chunk.
         *whole, rest = re.split(r"\r\n|\r|\n", rest + (text.removeprefix("\n") if returned else text))
@@ -154,6 +159,13 @@ def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], 
         if whole:
             yield {number + at: line.strip("\ufeff\x1a") for at, line in enumerate(whole)}
         number += len(whole)
+        recent.extend(filter(_FIGURES.search, whole))
+
+
+def _extent(line: str) -> tuple[int, int]:
+    """Return the number of a line's cells and the length of the last. Cutting a line makes that pair smaller."""
+    cells = re.split(r"[,;|\s]", line.strip())
+    return len(cells), len(cells[-1])
 
 
 def _bars(symbol: str, part: Part, options: ReadOptions) -> Iterator[Line]:
