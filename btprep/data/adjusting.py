@@ -21,6 +21,7 @@ SAYS_HOW = frozenset({"adj_close", "contract", *EVENTS})  # any of these columns
 CRSP_RETURNS = frozenset({"ret", "retx"})  # and so do these together: the first is the total return
 LARGEST_DIVIDEND = 0.2  # as a fraction of the price. A larger step in a vendor's factor must show in the prices.
 VENDOR_ROUNDING = 1e-3  # of an adjusted close
+DAILY_YIELD, STEADY_YIELD = 0.1, 0.3  # a year, the most that is really paid in equal sums: every day, and less often
 USUAL_MOVES = 8  # that the gap at a likely split exceeds
 
 
@@ -119,6 +120,7 @@ def adjust_arrays(bars: Arrays, times: np.ndarray) -> Arrays:
         if bars.keys() >= CRSP_RETURNS:
             ratios = np.where(bars["ret"] > -1, close / last / np.maximum(1 + bars["ret"], 1e-12), ratios)
         _refuse_whole_price(ratios, times, dividend, last)
+        _refuse_standing_dividend(times, dividend, last)
         if np.isnan(factors[-1]):
             factors = np.r_[np.cumprod(ratios[:0:-1])[::-1], 1]
         else:
@@ -227,4 +229,18 @@ def _refuse_whole_price(ratios: np.ndarray, times: np.ndarray, dividend: np.ndar
             f"The bar at {pd.Timestamp(times[at]).isoformat()} has dividend {dividend[at]:g}, but the close before "
             f"it is only {last[at]:g}. A dividend is money for one unit, in the prices' currency. Mend it, or read the "
             "bars with adjusted=False (--no-adjusted)."
+        )
+
+
+def _refuse_standing_dividend(times: np.ndarray, dividend: np.ndarray, last: np.ndarray) -> None:
+    """Refuse a dividend that stands nearly unchanged from bar to bar, if it adds up to more than anything pays."""
+    rows = np.flatnonzero(np.abs(np.diff(dividend)) < 0.02 * dividend[1:]) + 1
+    days = (times[rows] - times[rows - 1]) / np.timedelta64(1, "D")
+    paid, most = np.sum(dividend[rows] / last[rows]), np.where(days < 6, DAILY_YIELD, STEADY_YIELD) @ days / 365
+    if len(rows) >= 3 and paid > most:
+        raise DataError(
+            f"The dividend of {dividend[rows[0]]:g} at {pd.Timestamp(times[rows[0] - 1]).isoformat()} stands on the "
+            f"next bar too, as on {len(rows):,} bars in all, which would pay {paid / days.sum() * 365:,.0%} a year. If "
+            "it was carried forward or is a yearly rate, keep each payment on its ex-date's bar alone, or leave the "
+            "column out with columns={'dividend': ''} (--columns dividend=)."
         )

@@ -28,7 +28,7 @@ BOOKKEEPING_RULES = {  # the least value of each, which may also be blank
 }
 
 SAMPLE, FEWEST_TO_SWAP = 1_000, 20  # bars, by which the names of the columns are judged
-CONFIRMED = "open_and_close_confirmed"  # in the attrs of bars whose reader was told which is which
+CONFIRMED = "confirmed_prices"  # in the attrs of bars: the prices whose columns the reader was told
 
 _SPIKE, _LONGEST_SPIKE = 20, 5  # times, and bars
 _ROUNDING = 1e-9

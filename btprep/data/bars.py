@@ -1,7 +1,5 @@
 """One instrument's bars as a DataFrame: checking them, and putting history in front of them."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 
@@ -22,7 +20,7 @@ from btprep.data.bar_rules import (
 from btprep.data.io.reader import read_bars
 from btprep.data.names import identifier
 from btprep.data.spacing import are_days, instants
-from btprep.errors import BtprepWarning, DataError
+from btprep.errors import DataError
 
 
 def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
@@ -115,14 +113,20 @@ def _require(frame: pd.DataFrame, name: str, sound: np.ndarray, rule: str) -> No
 
 def _check_names(frame: pd.DataFrame) -> None:
     """Apply the reader's checks of whole columns."""
-    opens, high, low, close = (frame[name].to_numpy()[:SAMPLE] for name in COLUMNS[:4])
+    opens, high, low, close = (frame[name].to_numpy() for name in COLUMNS[:4])
     if any(look_mislabelled(is_outside(price, low, high), low, high) for price in (opens, close)):
         fault = "Most bars' open or close is not between their low and high, so the columns may be mislabelled"
-        warnings.warn(f"{fault}. If so, rename them.", BtprepWarning, stacklevel=3)
-    elif len(close) >= FEWEST_TO_SWAP and look_swapped(opens, close) and not frame.attrs.get(CONFIRMED):
+        _require_confirmed(frame, ("high", "low"), fault)
+    if len(close) >= FEWEST_TO_SWAP and look_swapped(opens[:SAMPLE], close[:SAMPLE]):
+        fault = "The bars' open and close look swapped, as each close is near the open before it"
+        _require_confirmed(frame, ("open", "close"), fault)
+
+
+def _require_confirmed(frame: pd.DataFrame, names: tuple[str, str], fault: str) -> None:
+    if not set(names) <= set(frame.attrs.get(CONFIRMED, ())):
         raise DataError(
-            "The bars' open and close look swapped, as each close is near the open before it. If so, rename them. "
-            "If not, pass the frame through btprep.read_bars with columns={'open': 'open', 'close': 'close'}."
+            f"{fault}. If so, rename them. If not, pass the frame through btprep.read_bars with "
+            f"columns={ {name: name for name in names} }."
         )
 
 

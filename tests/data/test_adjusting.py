@@ -200,3 +200,21 @@ def test_a_fall_that_overlapping_downloads_agree_on_is_one_instruments():
 def test_a_blank_traded_price_is_carried_and_a_column_of_blanks_says_nothing(way_in):
     assert way_in(bars_of([50, 51, 52], raw_close=[100, np.nan, 104]))["raw_close"].tolist() == [100, 102, 104]
     assert way_in(bars_of([100, 98], raw_close=np.nan, dividend=[0, 2]))["close"].tolist() == [98, 98]
+
+
+@pytest.mark.parametrize(
+    ("step", "dividend"),
+    [("B", [0] * 4 + [0.1] * 20), ("min", [0] * 20 + [0.01] * 4), ("MS", np.linspace(4, 4.2, 24))],
+    ids=["carried forward", "on every bar of its day", "a yearly rate"],
+)
+def test_a_dividend_that_stands_on_every_bar_is_refused(step, dividend, way_in):
+    frame = bars_of([100] * 24, dividend=dividend).set_axis(pd.date_range("2024", periods=24, freq=step))
+    with pytest.raises(DataError, match=r"carried forward or is a yearly rate.*--columns dividend="):
+        way_in(frame)
+    assert (way_in(read_bars(frame, columns="dividend="))["close"] == 100).all()
+
+
+@pytest.mark.parametrize(("step", "dividend"), [("B", 0.02), ("W", 0.1), ("MS", 1.5), ("QS", 2)])
+def test_a_fund_may_pay_the_same_on_every_bar(step, dividend, way_in):
+    frame = bars_of([100] * 24, dividend=dividend).set_axis(pd.date_range("2024", periods=24, freq=step))
+    assert way_in(frame)["close"].iloc[0] == pytest.approx(100 * (1 - dividend / 100) ** 23)

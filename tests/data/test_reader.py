@@ -109,6 +109,17 @@ def test_settlement_prices_out_of_range_are_kept_once_the_columns_are_confirmed(
         assert read_bars(path, columns={"high": "High", "low": "Low"})["close"].tolist() == [101, 102]
 
 
+def test_a_frame_is_refused_as_mislabelled_until_its_columns_are_confirmed():
+    opens = np.arange(100.0, 130)
+    frame = pd.DataFrame({"open": opens, "high": opens, "low": opens, "close": opens + 1, "volume": 1.0})
+    frame.index = pd.date_range("2024", periods=30)
+    with pytest.raises(DataError, match=r"mislabelled.*columns=\{'high': 'high', 'low': 'low'\}"):
+        as_bars(frame)
+    with pytest.warns(BtprepWarning, match="Kept 30 such bars"):
+        confirmed = read_bars(frame, columns={"high": "high", "low": "low"})
+    assert as_bars(confirmed[5:])["close"].tolist() == list(opens[5:] + 1)
+
+
 def test_a_rare_close_just_out_of_range_is_kept_and_told(save):
     with pytest.warns(BtprepWarning, match="line 5: close '106' is not between low '102' and high '105'"):
         assert read_bars(save(HEADER + ROWS + LATER.replace("104", "106")))["close"].iloc[-1] == 106

@@ -41,7 +41,8 @@ def make_series(symbol: str, named: list[tuple[str, Part]], options: ReadOptions
     if options.resample:
         bars = resample(bars, ticks, options, report)
     bars.attrs = {} if symbol == UNNAMED else {"name": symbol}  # for a report's heading
-    bars.attrs |= {bar_rules.CONFIRMED: True} if options.names_open_and_close else {}
+    if confirmed := [name for name in PRICES if name in options.columns]:
+        bars.attrs[bar_rules.CONFIRMED] = confirmed
     return bars
 
 

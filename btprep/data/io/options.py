@@ -110,10 +110,6 @@ class ReadOptions(Settings):
     sheet: str = "auto"
     """The name of the sheet to read in a workbook, or the keys of the table in JSON."""
 
-    @property
-    def names_open_and_close(self) -> bool:
-        return {"open", "close"} <= self.columns.keys()
-
     @pydantic.field_validator("columns", mode="before")
     @classmethod
     def _columns_have_roles(cls, value: Any) -> Any:

@@ -147,9 +147,9 @@ class _Checks:
         """Refuse an open and a close that look swapped, which would pass every other check and show the future."""
         opens, close = self.rows.values["open"], self.rows.values["close"]
         order, at = np.argsort(self.rows.times.wall[: bar_rules.SAMPLE]), self.rows.columns.numbers
-        if len(order) < (4 if self.rows.columns.by_position else bar_rules.FEWEST_TO_SWAP):
-            return
-        if not self.options.names_open_and_close and bar_rules.look_swapped(opens[order], close[order]):
+        confirmed = {"open", "close"} <= self.options.columns.keys()
+        fewest = 4 if self.rows.columns.by_position else bar_rules.FEWEST_TO_SWAP
+        if not confirmed and len(order) >= fewest and bar_rules.look_swapped(opens[order], close[order]):
             swapped, kept = ({"open": at[x] + 1, "close": at[y] + 1} for x, y in [("close", "open"), ("open", "close")])
             raise DataError(
                 f"{self.table.origin}: open and close look swapped{self.whose}, as each close is near the open before "
