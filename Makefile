@@ -5,7 +5,7 @@ PEERS := benchmarks/.peers
 .PHONY: demo notebooks test-fast test test-slow lint docs pictures format benchmark
 
 demo: .venv/installed  ## train on a built-in synthetic market
-	$(BIN)/btprep train
+	$(BIN)/btprep train --algorithm ppo
 
 notebooks: .venv/installed-notebooks  ## open the notebooks in JupyterLab
 	$(BIN)/jupyter lab notebooks

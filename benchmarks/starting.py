@@ -28,8 +28,13 @@ def planted(edge: str) -> tuple[bp.Market, object, Callable[[bp.Agent], float]]:
     if edge == "faint":
         import faint_edges as faint
 
-        test, train = bp.synthetic.trend(faint.TEST, seed=faint.TEST_SEED), bp.synthetic.trend(faint.TRAIN).bars
-        return faint.MARKET, train, lambda agent: faint.backtested(agent, test.bars) / faint.best_rule(test)
+        case = faint.CASES["trend"]
+        bars, expected = case.market(case.train + case.test)
+        train, test = bars[: case.train], bars[case.train :]
+        closes = test[["close"]]
+        best = faint.best_rule(case, expected.to_numpy()[case.train :, None], closes)
+        market = bp.Market(fee=case.fee, ruin=0)
+        return market, train, lambda agent: faint.backtested(agent, test, train, closes, case.fee) / best
     train, test = bp.split(bp.synthetic.autocorrelated(70_000, correlation=CORRELATION), test=2 / 7)
     returns = np.log(test.close).diff()
     best = (np.sign(CORRELATION * returns.shift()) * returns).sum()
@@ -94,7 +99,7 @@ def commands() -> None:
         "backtest": ["-m", "btprep", "backtest", "run", "bars.csv"],
     }
     with tempfile.TemporaryDirectory() as folder:
-        bp.Agent().fit(bars[:4_000], 10_000, progress=False).save(Path(folder, "run"))
+        bp.Agent(algorithm=bp.PPO()).fit(bars[:4_000], 10_000, progress=False).save(Path(folder, "run"))
         rows = []
         for left in range(ROUNDS + 1, 0, -1):
             bars[:-left].to_csv(Path(folder, "bars.csv"))

@@ -31,6 +31,7 @@ from btprep.learning import environments, preparation
 from btprep.learning.algorithm import Algorithm
 from btprep.learning.direct.held_out import HeldOut
 from btprep.learning.monitors import open_ended_bar, progress_bar, tensorboard_logs
+from btprep.learning.ppo import PPO
 from btprep.learning.preparation import (
     AgentSpec,
     meet_bars,
@@ -72,15 +73,16 @@ class Agent:
 
     Args:
         policy: what chooses the position: a `Policy`, which learns by acting, or a `Rule`, `Forecaster` or `Ensemble`.
-            The default is `RecurrentPolicy()`, or with `Direct`, `SparsePolicy()`.
+            The default is `SparsePolicy()` for `Direct`, and `RecurrentPolicy()` for the other learners.
         market: the rules and costs of trading. The default is `Market()`.
         algorithm: how a `Policy` learns: `Direct`, `PPO`, `VTrace`, `DQN` or your own `Algorithm`. The default is
-            `PPO()`, or `Direct()` for a policy that `Direct` has trained.
+            `Direct()`. It is `PPO()` in an environment, with `workers`, with a reward other than the log return, and
+            for a policy that is not a `SparsePolicy` and that `Direct` has not trained.
         workers: how many environments and threads it trains with. The default is `Workers()`.
         seed: decides the first weights and every random choice in training.
 
     Example:
-        agent = bp.Agent(market=bp.Market(fee=0.0001), algorithm=bp.Direct(), seed=0).fit(train)
+        agent = bp.Agent(market=bp.Market(fee=0.0001), seed=0).fit(train)
         print(agent.backtest(test, history=train).verdict())
     """
 
@@ -92,7 +94,8 @@ class Agent:
         workers: Workers | None = None,
         seed: int = 0,
     ) -> None:
-        algorithm = preparation.default_algorithm(policy) if algorithm is None else algorithm
+        self._left_out = {"policy": policy is None, "algorithm": algorithm is None}
+        algorithm = preparation.default_algorithm(policy, market, workers) if algorithm is None else algorithm
         self._spec = AgentSpec(
             algorithm.default_policy() if policy is None and isinstance(algorithm, Algorithm) else policy,
             Market() if market is None else market,
@@ -197,10 +200,12 @@ class Agent:
             This agent.
 
         Example:
-            bp.Agent().fit(train, steps=5_000, callbacks=[lambda progress: print(progress.steps)])
+            bp.Agent(algorithm=bp.PPO()).fit(train, 5_000, callbacks=[lambda progress: print(progress.steps)])
         """
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise ConfigError(f"callbacks must be a list of functions, but it is {callbacks!r}.")
+        if environments.is_meant(bars):
+            self._default_to_ppo()
         self._walk = None
         self._fit(bars, steps, validation, progress, callbacks, logs)
         return self
@@ -236,7 +241,7 @@ class Agent:
             A `Result`, or one by symbol as from `backtest`. Its `fits` has a row for each fit.
 
         Example:
-            result = bp.Agent(algorithm=bp.Direct()).walk_forward(bars, every=len(bars) // 4)
+            result = bp.Agent().walk_forward(bars, every=len(bars) // 4)
             print(result.fits, result.verdict(), sep="\\n")
         """
         instruments = as_instruments(bars)
@@ -260,6 +265,7 @@ class Agent:
         Returns:
             The total reward of each episode.
         """
+        self._default_to_ppo()
         first = whole_number("seed", seed)
         seeds = range(first, first + whole_number("episodes", episodes))
         with nullcontext(env) if isinstance(env, gym.Env) else environments.made_by(env) as made:
@@ -378,6 +384,8 @@ class Agent:
         from btprep.profiling import profile
 
         self._require_policy("profile")
+        if environments.is_meant(bars):
+            self._default_to_ppo()
         return profile(self, bars, **options)
 
     def live(
@@ -465,6 +473,12 @@ class Agent:
         """Add the ranges that an ensemble's members have now, since their own agents may train them at any time."""
         members = getattr(self.policy, "agents", ()) if self.policy._stands_alone else ()
         return pooled_schema(schema, [member and member._with_members(member._schema) for member in members])
+
+    def _default_to_ppo(self) -> None:
+        """Take PPO, and its default policy, in place of those that the user left out, unless the policy is built."""
+        if self._left_out["algorithm"] and not self.policy.built:
+            policy = PPO().default_policy() if self._left_out["policy"] else self.policy
+            self._spec, self._left_out["algorithm"] = self._spec._replace(policy=policy, algorithm=PPO()), False
 
     def _require_policy(self, what: str) -> None:
         if self.policy._stands_alone:

@@ -90,15 +90,17 @@ def make_agent(config: Config, pretrained: "Agent | None" = None, code: Named | 
         given, usual = getattr(config, name), inherited.get(name, {})
         return usual | given if given.get("name") in (None, usual.get("name")) else given
 
-    parts = market_from(table("market"), code), algorithm_from(table("algorithm"), code), Workers(**table("workers"))
+    market = market_from(table("market"), code)
+    algorithm = algorithm_from(table("algorithm"), code) if table("algorithm") else None
+    workers = Workers(**table("workers")) if table("workers") else None
     with keras_seeded(config.seed):  # a user's function may build its model at once
-        policy = policy_from(config.policy, code) if config.policy else parts[1].default_policy()
-    if pretrained and config.policy and design_of(policy) != design_of(pretrained.policy):
+        policy = policy_from(config.policy, code) if config.policy else None
+    if pretrained and policy is not None and design_of(policy) != design_of(pretrained.policy):
         raise ConfigError(
             "The config's [policy] differs from that of the run whose weights it would start from. "
             "Leave the table out to use that run's."
         )
-    return Agent(pretrained.policy if pretrained else policy, *parts, seed=config.seed)
+    return Agent(pretrained.policy if pretrained else policy, market, algorithm, workers, seed=config.seed)
 
 
 def template() -> str:
@@ -108,18 +110,21 @@ def template() -> str:
 
     lines = ["# Use it with `btprep train DATA --config FILE`. Any key may be left out.", "", *_lines_of(Config)]
     for table, kinds in _tables().items():
-        lines += ["", f"[{table}]"]
+        is_set = table == "market"  # any other key has an effect even at its default, as on the choice of learner
+        lines += ["", f"{'# ' * ('.' in table)}[{table}]"]
         if names := [json.dumps(name) for name in BUILT_IN.get(table.rpartition(".")[2], ())]:
-            lines += [f"# {', '.join(names)}, a name that a package offers, or one from --code.", f"name = {names[0]}"]
+            lines += [
+                f"# {', '.join(names)}, a name that a package offers, or one from --code.",
+                f"# name = {names[0]}",
+            ]
         if table == "policy":
             lines += [
-                '# For Direct, take out this table and the next. It then trains name = "sparse", which suits it.',
-                '# For a rule, keep only name = "rule", and add one such as expression = "sign(diff(close))".',
+                '# With this table empty, Direct trains name = "sparse". With keys in it, the default learner is PPO.',
+                '# For a rule, write name = "rule", and add one such as expression = "sign(diff(close))".',
             ]
         if table == "algorithm":
-            lines += ["# These keys are PPO's. The other learners' are at the end of this file."]
-        # Once it is set, even to its default, a reading option overrules what the market or a run asks for.
-        lines += [line for kind in kinds for line in _lines_of(kind, commented=table == "data")]
+            lines += ["# Left empty, it is Direct. These keys are PPO's, and the other learners' end this file."]
+        lines += [line for kind in kinds for line in _lines_of(kind, commented=not is_set)]
     for kind in list(ALGORITHMS.values())[1:]:
         lines += ["", f"# For {kind.__name__}, put these under [algorithm].", *_lines_of(kind, commented=True)]
     return "\n".join(lines) + "\n"

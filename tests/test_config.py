@@ -34,11 +34,27 @@ def settings_of(agent):
 
 
 def test_the_template_and_an_empty_file_both_give_the_defaults(agent_from, tmp_path, caplog):
-    assert settings_of(agent_from("")) == settings_of(agent_from(template())) == settings_of(bp.Agent())
+    for agent in agent_from(""), agent_from(template()), bp.Agent():
+        parts = type(agent.policy), agent.market, agent.algorithm, agent.workers, agent.seed
+        assert parts == (bp.SparsePolicy, bp.Market(), bp.Direct(), bp.Workers(), 0)
+    written_out = re.sub(
+        r"^# (\w+ = .+|\[.+)",
+        r"\1",
+        template().partition("[policy]")[2].partition("\n# For VTrace")[0],
+        flags=re.MULTILINE,
+    )
+    assert settings_of(agent_from(f"[policy]{written_out}")) == settings_of(bp.Agent(algorithm=bp.PPO()))
+    agent_from(template())
     assert not caplog.records
     written = read_config(tmp_path / "config.toml")
     assert written.data == {}  # or `all_symbols = false` would keep a portfolio from being read by symbol
     assert (written.steps, written.test) == (Config().steps, Config().test)
+
+
+@pytest.mark.parametrize("text", ["[workers]\nenvs = 8", "[market]\nreward = 'profit'", "[policy]\nunits = [4]"])
+def test_ppo_is_the_default_for_parts_that_direct_is_not_meant_for(agent_from, text):
+    agent = agent_from(text)
+    assert (agent.algorithm, type(agent.policy)) == (bp.PPO(), bp.RecurrentPolicy)
 
 
 @pytest.mark.parametrize(("start", "kind"), [("[data]", ReadOptions), ("For VTrace", bp.VTrace), ("For DQN", bp.DQN)])

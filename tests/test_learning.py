@@ -28,13 +28,16 @@ def shares_found(agent, correlation, steps):
 
 
 def test_it_finds_a_planted_edge():
-    assert min(shares_found(bp.Agent(market=bp.Market(fee=0)), -0.3, steps=200_000)) >= 0.8
+    assert min(shares_found(bp.Agent(algorithm=bp.PPO(), market=bp.Market(fee=0)), -0.3, steps=200_000)) >= 0.8
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("correlation", "seed"), [(0.25, 0), (0.25, 1), (-0.3, 2), (-0.3, 3)])
 def test_the_defaults_earn_four_fifths_of_the_best_rule(correlation, seed):
-    assert min(shares_found(bp.Agent(market=bp.Market(fee=0), seed=seed), correlation, steps=300_000)) >= 0.8
+    assert (
+        min(shares_found(bp.Agent(algorithm=bp.PPO(), market=bp.Market(fee=0), seed=seed), correlation, steps=300_000))
+        >= 0.8
+    )
 
 
 @pytest.mark.slow
@@ -46,7 +49,7 @@ def test_the_benchmarks_settings_do_too():
 @pytest.mark.slow
 def test_it_rides_a_slow_sine_where_a_fee_costs_several_bars_of_profit():
     train, test = bp.split(bp.synthetic.sine(amplitude=0.001))
-    result = bp.Agent().fit(train, progress=False).backtest(test, history=train)
+    result = bp.Agent(algorithm=bp.PPO()).fit(train, progress=False).backtest(test, history=train)
     swings = np.abs(np.diff(np.log(test.close))).sum()
     print(f"sine: {result.total_return:.2%} of {swings:.2%} in {len(result.trades)} trades")
     assert result.total_return > 0.5 * swings
@@ -66,7 +69,9 @@ def test_it_trades_a_cointegrated_pair_at_a_profit_on_unseen_bars():
 @pytest.mark.slow
 def test_it_finds_nothing_in_a_random_walk():
     _, train, test = split_market(0, seed=4)
-    result = bp.Agent(market=bp.Market(fee=0)).fit(train, progress=False).backtest(test, history=train)
+    result = (
+        bp.Agent(algorithm=bp.PPO(), market=bp.Market(fee=0)).fit(train, progress=False).backtest(test, history=train)
+    )
     returns = np.diff(np.log(result.frame.equity))
     t_statistic = returns.mean() / returns.std() * np.sqrt(len(returns))
     print(f"random walk: t = {t_statistic:.2f}")
@@ -77,7 +82,7 @@ def test_it_finds_nothing_in_a_random_walk():
 @pytest.mark.parametrize("fee", [0.0001, 0.001])
 def test_with_fees_on_a_random_walk_it_stops_trading(fee):
     _, train, test = split_market(0, seed=5)
-    agent = bp.Agent(market=bp.Market(fee=fee)).fit(train, progress=False)
+    agent = bp.Agent(algorithm=bp.PPO(), market=bp.Market(fee=fee)).fit(train, progress=False)
     traded, trades = agent.learning_curve["traded"], len(agent.backtest(test, history=train).trades)
     print(f"fee {fee}: traded at {traded.iloc[0]:.1%} of steps, then {traded.iloc[-1]:.1%}; {trades} trades held out")
     assert traded.iloc[-1] < traded.iloc[0] / 4
@@ -94,3 +99,9 @@ def test_every_model_finds_a_planted_edge(name):
 @pytest.mark.parametrize("name", ENCODERS)
 def test_a_small_keras_encoder_finds_most_of_it_too(name):
     assert share_found(name, seed=0) >= 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", [bp.SparsePolicy, bp.FeedForwardPolicy, bp.RecurrentPolicy])
+def test_direct_finds_a_strong_pattern_with_any_stock_policy(policy):
+    assert min(shares_found(bp.Agent(policy(), bp.Market(fee=0), bp.Direct()), -0.3, steps=None)) >= 0.9

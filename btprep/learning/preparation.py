@@ -30,7 +30,7 @@ from btprep.simulation.cache import FeatureCache, panels_for, require_columns
 from btprep.strategies.ensembles import Ensemble, own_settings
 from btprep.strategies.forecasters import Forecaster
 from btprep.strategies.model import StrategyModel, as_strategy
-from btprep.strategies.policies import Policy, Stream
+from btprep.strategies.policies import Policy, SparsePolicy, Stream
 from btprep.strategies.policies.acting import PolicyStrategy
 from btprep.strategies.policies.handover import handed_over
 from btprep.strategies.policies.heads import AimHead
@@ -90,10 +90,14 @@ class AgentSpec(NamedTuple):
         compiling.warn_of_other_threads(self.workers.tensorflow_threads)
 
 
-def default_algorithm(policy: StrategyModel | None) -> Algorithm:
-    """PPO, unless `Direct` built the policy. PPO would take a copy of that, which trades differently."""
-    head = getattr(policy, "head", None)
-    return Direct(discrete=head.discrete) if isinstance(head, AimHead) else PPO()
+def default_algorithm(policy: StrategyModel | None, market: Market | None, workers: Workers | None) -> Algorithm:
+    """Choose `Direct`, unless the agent's other parts are ones that PPO is meant for."""
+    if isinstance(head := getattr(policy, "head", None), AimHead):  # PPO would take a copy, which trades differently
+        return Direct(discrete=head.discrete)
+    is_sparse = policy is None or (isinstance(policy, SparsePolicy) and not policy.built)
+    return (
+        Direct() if is_sparse and workers is None and getattr(market, "reward", "log_return") == "log_return" else PPO()
+    )
 
 
 def whole_number(name: str, value: float) -> int:

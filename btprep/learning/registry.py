@@ -16,7 +16,7 @@ from btprep.learning.preparation import AgentSpec
 from btprep.learning.trainer import Trainer
 from btprep.learning.vtrace import VTrace
 
-# The first is the default.
+# The first is the one that a table with no name stands for.
 ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "vtrace": VTrace, "dqn": DQN, "direct": Direct}
 METHODS = "targets", "loss", "batches", "score"  # which a subclass may write
 

@@ -37,7 +37,7 @@ class SharedInputs(NamedTuple):
 
     bars: Instruments
     factory: bytes  # unpacked for each trial, so that none sees the layers or values that another has changed
-    as_released: bool = False  # the sweep was begun by 0.2.0, so each market must trade as it did there
+    as_released: bool = False  # the sweep was begun by 0.2.0, so each agent must have the defaults that it had there
 
 
 class TrialSpec(NamedTuple):
@@ -112,6 +112,7 @@ def _prepare(shared: SharedInputs, task: TrialSpec) -> tuple["Agent", int | None
     if agent.workers.tensorflow_threads not in (None, 1):
         raise ConfigError("A trial has one TensorFlow thread, on any machine. Leave tensorflow_threads out.")
     if shared.as_released:
+        agent._default_to_ppo()
         agent._change_costs(upgraded(as_released(agent.market)))
     agent._start_afresh()  # the user's function may hand over a model that was trained on the test bars
     return agent, config.steps, *split_off_validation(task.fold.train.cut(shared.bars), config.validation)
