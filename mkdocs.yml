@@ -59,7 +59,8 @@ nav:
       - Trade rules and forecasts: strategies.md
       - Trade many assets: assets.md
       - Judge a result: judging.md
-      - Walk forward: sweeps.md
+      - Walk forward: walking.md
+      - Sweep folds, seeds and settings: sweeps.md
       - Decide on live bars: live.md
       - Run unattended: unattended.md
       - Train on Gymnasium: gymnasium.md

@@ -1,7 +1,6 @@
 """A job's bars, what it may resume with, and when it saves. The agent is a fake."""
 
 import shutil
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 import btprep as bp
 from btprep.cli import jobs
 from btprep.cli.jobs import Job
-from btprep.config import Config, template
+from btprep.config import Config
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 FILES = (str(SAMPLES / "run-1" / "bars.csv"),)
@@ -78,7 +77,7 @@ def test_it_saves_however_it_stops(tmp_path, error):
 
 
 def test_another_algorithm_keeps_only_the_settings_that_were_changed():
-    written = tomllib.loads(template())["algorithm"] | {"learning_rate": 0.01}
+    written = bp.PPO().model_dump(mode="json") | {"learning_rate": 0.01}
     job = Job(files=FILES, config=Config(algorithm=written))
     assert job.with_algorithm("direct").config.algorithm == {"name": "direct", "learning_rate": 0.01}
     assert job.with_algorithm("ppo") == job

@@ -1,5 +1,7 @@
 """`Direct` in closed form: its terms against the model's cell, its posterior, its features, and what it finds."""
 
+import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -166,6 +168,15 @@ def test_a_portfolio_is_sized_by_risk_says_what_it_kept_and_reloads(tmp_path):
     loaded = bp.load(tmp_path)
     assert loaded.held_out.summary() == found.summary()
     assert all(map(np.array_equal, loaded.policy.get_weights(), policy.get_weights()))
+
+
+def test_a_saved_regression_decides_as_it_did():
+    folder = Path(__file__).parents[1] / "samples" / "regression-4"
+    agent, expected = bp.load(folder), json.loads((folder / "expected.json").read_text())
+    assert agent.held_out.summary() == expected["held_out"]
+    targets = agent.backtest(bp.read_bars(folder / "bars.csv")).frame["target"]
+    np.testing.assert_allclose(targets, expected["targets"], atol=1e-4)
+    assert targets.std() > 0.3
 
 
 @pytest.mark.slow

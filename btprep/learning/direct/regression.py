@@ -41,7 +41,7 @@ class Solution(NamedTuple):
 
     chosen: np.ndarray  # [K] the terms' numbers
     weights: np.ndarray  # [K] from all the bars
-    of_members: np.ndarray  # [M, K] each from all but that member's block
+    of_members: np.ndarray  # [M, K] each from the current blocks but that member's own
     band: float
     importance: np.ndarray  # [K] the signed spread that each term adds to the score, as a fraction of the score's
     current: np.ndarray  # [M] bool: the edge that is traded now held in that block too
@@ -68,12 +68,13 @@ def solve(terms: Terms, outcomes: Outcomes, edges: np.ndarray, gap: int) -> Solu
         evidence = Evidence(*(np.tensordot(in_block * own, x, 1) for x in by_slice))
         return posterior_weights(evidence, prior._replace(chances=prior.chances * allowed[chosen]))
 
-    history, *of_members = map(fit, learns, listed)
+    history = fit(learns[0], listed[0])
     along = np.tensordot(in_block, by_slice.products @ history[-1], 1)  # [M, K]
     earned = along @ history[-1]  # in each block, if the present edge had held
     current = np.abs((history - history[-1]) @ along.sum(axis=0)) <= earned.sum()
     gain = earned.sum() / max(np.sqrt(counts).sum(), 1)  # what one position is expected to earn in a step
 
+    of_members = map(fit, learns[1:] & in_block[current].any(axis=0), listed[1:])
     weights = np.stack([history[-1], *(x[-1] for x in of_members)])
     weights *= np.abs(weights) * sample.spreads > NEGLIGIBLE * sample.spread_of(weights.T)[:, None]
     discounts, band = sample.best_way_to_trade(weights[0], gain, outcomes.cost)

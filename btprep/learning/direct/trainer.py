@@ -133,7 +133,7 @@ class DirectTrainer(Trainer):
                 "To trade anyway, call agent.trade_anyway(), or train with Direct(stay_flat=False), which in a config "
                 "is stay_flat = false under [algorithm]."
             )
-            warnings.warn(f"{self.held_out} {advice}", BtprepWarning, stacklevel=3)
+            warnings.warn(f"{self.held_out} {advice}", BtprepWarning, stacklevel=4)
 
     def state(self) -> Arrays:
         return prefixed(SEARCH, self.search.to_arrays() if self.search else {}) | curve_to_arrays(self.curve)
@@ -190,7 +190,7 @@ class DirectTrainer(Trainer):
             f"starts it again from new weights{', but its frozen ones may still raise the figures' * frozen}. To build "
             "on what it has learnt, use other bars.",
             BtprepWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
         return np.concatenate([new.numpy().ravel() for old, new in pairs if old.trainable]).astype(np.float32)
 
