@@ -92,6 +92,15 @@ def test_assets_that_move_together_count_as_one():
     assert many == pytest.approx(one, rel=0.3)
 
 
+def test_a_neutral_portfolio_ignores_what_all_its_assets_have_in_common():
+    rng, terms = np.random.default_rng(3), Terms(["a"])
+    x = rng.normal(size=(2000, 5, 1)).astype(np.float32)
+    returns = (0.1 * x[..., 0] + rng.normal(size=(2000, 5))).astype(np.float32)
+    outcomes = Outcomes(x, returns - returns.mean(axis=1, keepdims=True), np.ones_like(returns), cost=0.0)
+    constant, feature = solve(terms, outcomes, np.arange(0, 2001, 250), gap=1).importance[:2]
+    assert (constant, feature) == (0, pytest.approx(1, abs=0.1))
+
+
 def test_the_band_widens_with_the_cost_and_a_strong_forecast_fills_the_position():
     free, dear = (solved(lambda a, b, time: 0.06 * a, cost, memory=30)[0] for cost in (0, 0.1))
     assert free.band < 0.01 < 0.1 < dear.band

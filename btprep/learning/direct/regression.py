@@ -18,6 +18,7 @@ SHORTLIST, LEAST_T = 16, 2.5  # terms of each family that a fit looks at closely
 # The prior chance that an effect is a plain feature, a pair, a tail, or a window of each clock.
 PLAIN, PAIR, TAIL, WINDOW = 0.55, 0.2, 0.15, 0.05
 SLOW = 0.1  # A feature that loses more of its memory in a step is left out of the ridge: its noise is costly to trade.
+CANCELLED = 0.02  # of the variance that a term's returns would have if the positions were independent
 NEGLIGIBLE = 0.03  # of the score's spread. A term that adds less is dropped.
 SAMPLE_ROWS, SAMPLE_POSITIONS = 32_768, 32  # on which the band is chosen
 BANDS = np.array([0.002, 0.05, 0.1, 0.17, 0.25, 0.35, 0.5, 0.65, 0.8, 1.0, 1.25])  # as multiples of the score's spread
@@ -63,6 +64,11 @@ def solve(terms: Terms, outcomes: Outcomes, edges: np.ndarray, gap: int) -> Solu
     by_slice = _evidence(terms, chosen, outcomes.features, returns, slices)
     sample = _Sample(terms, chosen, outcomes)
     prior = _prior(terms, chosen, sample)
+    # A term that is the same for every position of a neutral portfolio earns only rounding errors.
+    counts_for = np.einsum("skk->k", by_slice.products) > CANCELLED * sample.spreads**2 * np.sum(
+        returns**2, dtype=float
+    )
+    by_slice = Evidence(by_slice.sums * counts_for, by_slice.products * np.outer(counts_for, counts_for))
 
     def fit(own: np.ndarray, allowed: np.ndarray) -> np.ndarray:
         evidence = Evidence(*(np.tensordot(in_block * own, x, 1) for x in by_slice))
@@ -77,12 +83,12 @@ def solve(terms: Terms, outcomes: Outcomes, edges: np.ndarray, gap: int) -> Solu
     of_members = map(fit, learns[1:] & in_block[current].any(axis=0), listed[1:])
     weights = np.stack([history[-1], *(x[-1] for x in of_members)])
     weights *= np.abs(weights) * sample.spreads > NEGLIGIBLE * sample.spread_of(weights.T)[:, None]
-    discounts, band = sample.best_way_to_trade(weights[0], gain, outcomes.cost)
+    discounts, band, captured = sample.best_way_to_trade(weights[0], gain, outcomes.cost)
     weights *= discounts
     spreads, reach = sample.spread_of(weights.T), sample.reach(history[-1], gain)
     weights *= np.divide(reach, spreads, out=np.zeros_like(spreads), where=spreads > 0)[:, None]
-    importance, expected_t = weights[0] * sample.spreads / reach, float(np.sqrt(max(earned[current].sum(), 0)))
-    return Solution(chosen, weights[0], weights[1:], band, importance, current, expected_t)
+    importance, expected_t = weights[0] * sample.spreads / reach, captured * max(earned[current].sum(), 0) ** 0.5
+    return Solution(chosen, weights[0], weights[1:], band, importance, current, float(expected_t))
 
 
 def _chunks(start: int, stop: int, positions: int) -> Iterator[slice]:
@@ -148,11 +154,14 @@ class _Sample:
     def reach(self, weights: np.ndarray, gain: float) -> float:
         return REACH + CONVICTION * (gain / (self.spread_of(weights) or 1)) ** 2
 
-    def best_way_to_trade(self, weights: np.ndarray, gain: float, cost: float) -> tuple[np.ndarray, float]:
-        """Return the discount on each term, and the band, with the best net Sharpe ratio if the forecast is right."""
+    def best_way_to_trade(self, weights: np.ndarray, gain: float, cost: float) -> tuple[np.ndarray, float, float]:
+        """Return the discount on each term, and the band, with the best net Sharpe ratio if the forecast is right.
+
+        The third result is the fraction of the forecast's own gross Sharpe ratio that trading in that way captures.
+        """
         discounts = 1 / (1 + np.outer(self.fading, HOLDING_PERIODS))
         if not (spread := self.spread_of(weights)):
-            return discounts[:, 0], BANDS[0]
+            return discounts[:, 0], BANDS[0], 0.0
         forecast, reach = self._values @ (weights * gain / spread**2), self.reach(weights, gain)
         ways = weights[:, None] * discounts
         scores = self._values @ (ways * reach / self.spread_of(ways)).astype(np.float32)
@@ -162,12 +171,13 @@ class _Sample:
         free = np.where(self._live, np.float32(0), np.inf)[..., None, None]
         held = _follow(aims - widths - free, aims + widths + free)
         per_risk = np.divide(1, self._sizes, out=np.zeros_like(self._sizes), where=self._live)
-        net = np.tensordot(per_risk * forecast.astype(np.float32), held, 2)
-        net -= cost * np.tensordot(per_risk[1:], np.abs(np.diff(held, axis=0)), 2)
+        gross = np.tensordot(per_risk * forecast.astype(np.float32), held, 2)
+        net = gross - cost * np.tensordot(per_risk[1:], np.abs(np.diff(held, axis=0)), 2)
         risk = np.sqrt(np.tensordot(per_risk**2, held**2, 2))
         ratios = np.divide(net, risk, out=np.full_like(net, -np.inf), where=risk > 0)
-        period, band = np.unravel_index(ratios.argmax(), ratios.shape)
-        return discounts[:, period], float(bands[band])
+        period, band = best = np.unravel_index(ratios.argmax(), ratios.shape)
+        captured = gross[best] / (risk[best] * np.linalg.norm(forecast[self._live]) + 1e-30)
+        return discounts[:, period], float(bands[band]), float(captured)
 
 
 def _follow(low: np.ndarray, high: np.ndarray) -> np.ndarray:
