@@ -57,7 +57,7 @@ def main() -> None:
 
     bars = bp.synthetic.autocorrelated(BARS, correlation=0.3)
     policy = bp.RecurrentPolicy(features=FEATURES, encoder=CausalConv(window=128, filters=32), units=[64])
-    agent = bp.Agent(policy).fit(bars[:20_000], steps=150_000, progress=False)
+    agent = bp.Agent(policy, algorithm=bp.PPO()).fit(bars[:20_000], steps=150_000, progress=False)
 
     print("| Live step after | Median, ms | 99th percentile, ms |\n|---|---|---|")
     for history in (SHORT_HISTORY, BARS // 10):

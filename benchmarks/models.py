@@ -30,7 +30,7 @@ def agent_for(name: str, train: object) -> bp.Agent:
     kind = {"feed_forward": bp.FeedForwardPolicy, "stacked_lstm": StackedLSTMPolicy}.get(name, bp.RecurrentPolicy)
     settings = {"cell": name} if name in CELLS else {"separate_critic": name == "separate_critic"}
     policy = kind(encoder=OFFERED[name].load()() if name in OFFERED else None, **settings)
-    agent = bp.Agent(policy, bp.Market(fee=0, continuous=name == "continuous")).fit(train, 0)
+    agent = bp.Agent(policy, bp.Market(fee=0, continuous=name == "continuous"), bp.PPO()).fit(train, 0)
     if name == "autoencoder":
         pretrain(policy.streams["market"].encoder, train, policy.streams["market"].expressions)
     return agent
@@ -80,7 +80,7 @@ def compare_paths() -> None:
         **{name: OFFERED[name].load() for name in ("wavenet", "tcn")},
     }.items():
         encoders = kind(window=128), keras.Sequential([kind(window=128)])  # a container hides encode_series
-        agents = [bp.Agent(bp.RecurrentPolicy(encoder=encoder, window=128)) for encoder in encoders]
+        agents = [bp.Agent(bp.RecurrentPolicy(encoder=encoder, window=128), algorithm=bp.PPO()) for encoder in encoders]
         for _ in range(4):
             for agent in agents:
                 agent.fit(bars, ROUND, progress=False)

@@ -26,7 +26,7 @@ def share_found(name: str, seed: int, skip_connection: bool = True) -> float:
     train, test = bp.split(bars, test=2 / 7)
     encoder = keras.Sequential(ENCODERS[name]())
     policy = bp.RecurrentPolicy(encoder=encoder, window=11, cell="gru", units=24, skip_connection=skip_connection)
-    agent = bp.Agent(policy, bp.Market(fee=0), seed=seed).fit(train, 200_000, progress=False)
+    agent = bp.Agent(policy, bp.Market(fee=0), bp.PPO(), seed=seed).fit(train, 200_000, progress=False)
     returns = np.log(bars["close"]).diff()
     best = (-np.sign(returns).shift() * returns)[test.index[1:]].sum()
     return float(np.log1p(agent.backtest(test, history=train).total_return) / best)

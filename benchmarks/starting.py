@@ -64,7 +64,7 @@ def learn(began: str, learner: str, edge: str) -> None:
 def first_step(count: str) -> None:
     kinds = "zscore(close, {})", "rsi(close, {}) / 50 - 1", "(close - ema(close, {})) / atr(64)", "returns(close, {})"
     features = [kinds[n % 4].format(5 + n // 4) for n in range(int(count))]
-    agent, bars = bp.Agent(bp.RecurrentPolicy(features)), bp.synthetic.random_walk(500)
+    agent, bars = bp.Agent(bp.RecurrentPolicy(features), algorithm=bp.PPO()), bp.synthetic.random_walk(500)
     agent.fit(bars, 0, progress=False)
     began = time.perf_counter()
     agent.live().step(next(bars.itertuples()))

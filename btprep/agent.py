@@ -77,7 +77,7 @@ class Agent:
         market: the rules and costs of trading. The default is `Market()`.
         algorithm: how a `Policy` learns: `Direct`, `PPO`, `VTrace`, `DQN` or your own `Algorithm`. The default is
             `Direct()`. It is `PPO()` in an environment, with `workers`, with a reward other than the log return, and
-            for a policy that is not a `SparsePolicy` and that `Direct` has not trained.
+            for a policy that another learner has built.
         workers: how many environments and threads it trains with. The default is `Workers()`.
         seed: decides the first weights and every random choice in training.
 

@@ -119,7 +119,7 @@ def template() -> str:
             ]
         if table == "policy":
             lines += [
-                '# With this table empty, Direct trains name = "sparse". With keys in it, the default learner is PPO.',
+                '# With this table empty, Direct trains name = "sparse".',
                 '# For a rule, write name = "rule", and add one such as expression = "sign(diff(close))".',
             ]
         if table == "algorithm":

@@ -29,7 +29,7 @@ def pretrain(
     A bar counts half as much as the one `half_life` bars after it, or a small code would spend itself on old bars.
     """
     policy = bp.RecurrentPolicy(features, encoder, window=window)
-    bp.Agent(policy, seed=seed).fit(bars, steps=0)  # checks the encoder, and seeds and builds it
+    bp.Agent(policy, algorithm=bp.PPO(), seed=seed).fit(bars, steps=0)  # checks the encoder, and seeds and builds it
     table = bp.compute_features(bars, features).dropna().to_numpy("float32")
     window = window or encoder.window
     windows = np.lib.stride_tricks.sliding_window_view(table, window, axis=0).swapaxes(1, 2)

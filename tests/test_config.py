@@ -51,10 +51,11 @@ def test_the_template_and_an_empty_file_both_give_the_defaults(agent_from, tmp_p
     assert (written.steps, written.test) == (Config().steps, Config().test)
 
 
-@pytest.mark.parametrize("text", ["[workers]\nenvs = 8", "[market]\nreward = 'profit'", "[policy]\nunits = [4]"])
+@pytest.mark.parametrize("text", ["[workers]\nenvs = 8", "[market]\nreward = 'profit'"])
 def test_ppo_is_the_default_for_parts_that_direct_is_not_meant_for(agent_from, text):
     agent = agent_from(text)
     assert (agent.algorithm, type(agent.policy)) == (bp.PPO(), bp.RecurrentPolicy)
+    assert agent_from("[policy]\nunits = [4]").algorithm == bp.Direct()
 
 
 @pytest.mark.parametrize(("start", "kind"), [("[data]", ReadOptions), ("For VTrace", bp.VTrace), ("For DQN", bp.DQN)])

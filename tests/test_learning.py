@@ -59,7 +59,7 @@ def test_it_rides_a_slow_sine_where_a_fee_costs_several_bars_of_profit():
 def test_it_trades_a_cointegrated_pair_at_a_profit_on_unseen_bars():
     train, test = bp.split(bp.synthetic.cointegrated(50_000, ratio=2.5))
     policy = bp.RecurrentPolicy(["zscore(a.close - 2.5 * b.close, 256)"])
-    agent = bp.Agent(policy, bp.Market(pair=("a", "b"), hedge_ratio=2.5)).fit(train, 200_000, progress=False)
+    agent = bp.Agent(policy, bp.Market(pair=("a", "b"), hedge_ratio=2.5), bp.PPO()).fit(train, 200_000, progress=False)
     result = agent.backtest(test, history=train)
     print(f"pair: {result.total_return:.1%} in {len(result.trades)} trades. {result.verdict()}")
     assert result.total_return > 0

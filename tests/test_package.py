@@ -51,7 +51,9 @@ def test_it_trains_when_installed_outside_the_checkout(source, tmp_path):
     run(sys.executable, "-m", "venv", "env")
     run("env/bin/pip", "install", "--quiet", requirement)
     (tmp_path / "wavenet.toml").write_text("[policy]\nencoder = 'wavenet'")
-    assert "buy and hold" in run("env/bin/btprep", "train", "--steps", "5000", "--config", "wavenet.toml")
+    assert "buy and hold" in run(
+        "env/bin/btprep", "train", "--algorithm", "ppo", "--steps", "5000", "--config", "wavenet.toml"
+    )
 
 
 TRAIN_SAVE_AND_LOAD = """

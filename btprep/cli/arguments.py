@@ -30,7 +30,7 @@ AlgorithmName = Annotated[
     str | None,
     typer.Option(
         help="The learner: ppo, vtrace, dqn, or direct, which suits faint edges and stops by itself.",
-        show_default="ppo",
+        show_default="direct; ppo with [workers] or another reward",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]

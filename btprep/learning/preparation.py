@@ -30,7 +30,7 @@ from btprep.simulation.cache import FeatureCache, panels_for, require_columns
 from btprep.strategies.ensembles import Ensemble, own_settings
 from btprep.strategies.forecasters import Forecaster
 from btprep.strategies.model import StrategyModel, as_strategy
-from btprep.strategies.policies import Policy, SparsePolicy, Stream
+from btprep.strategies.policies import Policy, Stream
 from btprep.strategies.policies.acting import PolicyStrategy
 from btprep.strategies.policies.handover import handed_over
 from btprep.strategies.policies.heads import AimHead
@@ -94,10 +94,9 @@ def default_algorithm(policy: StrategyModel | None, market: Market | None, worke
     """Choose `Direct`, unless the agent's other parts are ones that PPO is meant for."""
     if isinstance(head := getattr(policy, "head", None), AimHead):  # PPO would take a copy, which trades differently
         return Direct(discrete=head.discrete)
-    is_sparse = policy is None or (isinstance(policy, SparsePolicy) and not policy.built)
-    return (
-        Direct() if is_sparse and workers is None and getattr(market, "reward", "log_return") == "log_return" else PPO()
-    )
+    is_new = policy is None or (isinstance(policy, Policy) and not policy.built)
+    seeks_returns = getattr(market, "reward", "log_return") == "log_return"
+    return Direct() if is_new and seeks_returns and workers is None else PPO()
 
 
 def whole_number(name: str, value: float) -> int:

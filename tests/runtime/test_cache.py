@@ -97,7 +97,7 @@ def test_an_edited_encoder_trades_with_its_new_code(tmp_path):
     python(
         "import btprep as bp, flipped\n"
         "policy = bp.FeedForwardPolicy(['returns(close) * 100'], flipped.Flipped(), window=2)\n"
-        "agent = bp.Agent(policy).fit(bp.read_bars('bars.csv'), 0)\n"
+        "agent = bp.Agent(policy, algorithm=bp.PPO()).fit(bp.read_bars('bars.csv'), 0)\n"
         "[weight.assign(weight * 1000) for weight in policy.head.weights if 'bias' not in weight.path]\n"
         "agent.save('run')"
     )

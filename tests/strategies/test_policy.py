@@ -31,7 +31,9 @@ def test_the_cached_path_equals_the_whole_model_on_raw_bars():
     inputs = inputs_for(policy, assets=1)
     records = inputs | {"bar": policy.warmup + np.arange(6)[None], "memory": inputs["memory"][:, None]}
     records["forced"] = np.zeros((1, 6, 1), bool)
-    seen = tf.nest.map_structure(tf.constant, backend_of(bp.Agent(policy)).source.observations(records))
+    seen = tf.nest.map_structure(
+        tf.constant, backend_of(bp.Agent(policy, algorithm=bp.PPO())).source.observations(records)
+    )
     cached = policy.unroll(policy.encode(seen.segments), seen.observations, seen.recurrent_state)
     for ours, theirs in zip(tf.nest.flatten(cached), tf.nest.flatten(policy(inputs)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
