@@ -81,6 +81,7 @@ class Trainer(Protocol):
 
     def restore(self, arrays: Arrays) -> None:
         """Take up what `state` gave, in this release or an earlier one."""
+        self.curve = curve_from_arrays(arrays)
 
 
 def prefixed(prefix: str, values: Mapping[str, Any]) -> Arrays:

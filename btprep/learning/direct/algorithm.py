@@ -1,6 +1,6 @@
 """`Direct`, the learner for faint edges: its settings, and the objectives that it ascends."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import tensorflow as tf
 from pydantic import Field
@@ -75,12 +75,10 @@ class Direct(Algorithm):
     def choices(self, market: Market) -> int | None:
         return len(market.positions) if self.discrete else None
 
-    def score(self, returns: tf.Tensor, counted: tf.Tensor, risk: tf.Tensor, conviction: Any = 0.0) -> tf.Tensor:
+    def score(self, returns: tf.Tensor, counted: tf.Tensor, risk: tf.Tensor) -> tf.Tensor:
         """The objective, from the net `returns` [B, T] at the steps where `counted` is 1.
 
-        The returns are in units of `risk`, which is the deviation of a full position's. `conviction` times the cube
-        of their mean is added to a ratio. That is next to nothing for a faint edge, but a ratio alone leaves much of
-        a strong one's profit untaken.
+        The returns are in units of `risk`, which is the deviation of a full position's.
         """
         weights = counted / tf.maximum(tf.reduce_sum(counted), 1)
         mean = tf.reduce_sum(weights * returns)
@@ -91,4 +89,17 @@ class Direct(Algorithm):
             equity = tf.cumsum(counted * returns, axis=1)[..., None]
             drawdown = (running_max(tf.nn.relu(equity)) - equity)[..., 0]
             variance = tf.reduce_sum(weights * drawdown**2) * 2 / returns.shape[1]
-        return mean / (tf.sqrt(variance + 1e-12) + LEAST_RISK) + conviction * tf.nn.relu(mean) ** 3
+        return mean / (tf.sqrt(variance + 1e-12) + LEAST_RISK)
+
+    @property
+    def _seeks_sharpe(self) -> bool:
+        """Whether its objective is the stock Sharpe ratio, which is what the regression maximises."""
+        return self.objective == "sharpe" and type(self).score is Direct.score
+
+
+def bonus_for_strength(returns: tf.Tensor, counted: tf.Tensor) -> tf.Tensor:
+    """Return the cube of the mean return, if that is positive.
+
+    A ratio alone would leave much of a strong edge's profit untaken. For a faint edge this is next to nothing.
+    """
+    return tf.nn.relu(tf.reduce_sum(counted * returns) / tf.maximum(tf.reduce_sum(counted), 1)) ** 3

@@ -19,7 +19,7 @@ from btprep._runtime.graphs import Nest, take
 from btprep._runtime.internals import layers_in
 from btprep.layers.base import CausalLayer
 from btprep.learning.direct.account import follow, gains_and_costs, smooth_positions
-from btprep.learning.direct.algorithm import Direct
+from btprep.learning.direct.algorithm import Direct, bonus_for_strength
 from btprep.learning.direct.blocks import Sequences
 from btprep.learning.optimiser import BETA_2, EPSILON, Adam, OptimiserState, Terms
 from btprep.market import Market
@@ -49,7 +49,7 @@ class Rates(NamedTuple):
     cost_share: np.float32  # how much of the costs is paid
     smoothing: np.float32  # the weight of the newest weights in their moving average
     risk: np.float32  # the unit of returns
-    conviction: np.float32  # see `Direct.score`
+    conviction: np.float32  # the weight of `bonus_for_strength`
 
 
 class Members:
@@ -114,9 +114,8 @@ class Members:
             tf.where(counted > 0, tf.cast(x, tf.float32), 0.0)
             for x in gains_and_costs(market, positions, sequences.bars)
         )
-        score = self._algorithm.score(
-            (gain - rates.cost_share * cost) / rates.risk, counted, rates.risk, rates.conviction
-        )
+        net = (gain - rates.cost_share * cost) / rates.risk
+        score = self._algorithm.score(net, counted, rates.risk) + rates.conviction * bonus_for_strength(net, counted)
         count = tf.maximum(tf.reduce_sum(counted), 1)
         means = {"reward": tf.reduce_sum(gain - cost) / count, "cost": tf.reduce_sum(cost) / count}
         return {"loss": -score, **means, "band": tf.reduce_mean(output.band)}

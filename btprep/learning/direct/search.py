@@ -1,6 +1,6 @@
 """How far `Direct` has come on one set of bars, and the arrays in which a run saves that."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class Search(NamedTuple):
         """Read what `to_arrays` gave. 0.2.0 saved no features, and counted every block."""
 
         def checkpoint(prefix: str) -> Checkpoint:
-            own = {name: x if x.ndim else x.item() for name, x in under(prefix, saved).items()}
+            own: dict[str, Any] = {name: x if x.ndim else x.item() for name, x in under(prefix, saved).items()}
             return Checkpoint(own.pop("weights"), own.pop("score"), Figures(**own))
 
         rows = zip(*(saved[f"members.{name}"] for name in OF_MEMBER), strict=True)

@@ -21,7 +21,7 @@ from btprep.data.instruments import fingerprint
 from btprep.data.schema import share_covered
 from btprep.errors import BtprepWarning, TrainingError
 from btprep.learning.algorithm import value_at
-from btprep.learning.direct.algorithm import Direct
+from btprep.learning.direct.algorithm import Direct, bonus_for_strength
 from btprep.learning.direct.blocks import Blocks, Shapes
 from btprep.learning.direct.held_out import Figures, HeldOut, figures_of, table_of
 from btprep.learning.direct.members import Members, Rates
@@ -52,7 +52,7 @@ FREE_UPDATES = 50  # Ramp costs up from 0 over these, or the policy goes flat be
 SMOOTHING = 0.02  # the least weight of an update in the moving average of weights
 MEAN_MAY_LOSE = 0.1  # of one member's score on the training bars, which that member fits more closely
 LEAST_GAIN = 0.05  # in standard errors. A round that improves the held-out score by less does not renew the patience.
-CONVICTION = 50.0  # see `Direct.score`
+CONVICTION = 50.0  # the weight of `bonus_for_strength`, for one position
 FLOATS_IN_A_BAR = 24  # that a sequence holds for each asset, beside its features
 SEARCH = "search."
 
@@ -157,7 +157,8 @@ class DirectTrainer(Trainer):
 
     def _conviction(self, blocks: Blocks) -> float:
         """Scale it to one position's edge, since many faint ones add up to a large mean. 0.2.0's runs had none."""
-        return CONVICTION / (blocks.cache.data.assets // self._market.legs) ** 1.5 * self._policy.head.sized
+        positions = blocks.cache.data.assets // self._market.legs
+        return CONVICTION / positions**1.5 if self._policy.head.sized and self._algorithm._seeks_sharpe else 0.0
 
     def _has_begun(self, blocks: Blocks) -> bool:
         return bool(self.search and self.search.fingerprint == blocks.fingerprint)
@@ -213,7 +214,7 @@ class DirectTrainer(Trainer):
         best = Checkpoint(as_flat(found.weights), score, figures._replace(expected_t=found.expected_t))
         order = np.argsort(-np.abs(found.importance), kind="stable")[: np.count_nonzero(found.importance)]
         features = {terms.name(found.chosen[at]): float(found.importance[at]) for at in order}
-        complete = algorithm.objective == "sharpe" and self._is_symmetric and not policy.sees_account
+        complete = algorithm._seeks_sharpe and self._is_symmetric and not policy.sees_account
         refines = not complete or bool(self._market.funding) if algorithm.refine is None else algorithm.refine
         return search._replace(
             members=self.members.starting_from(of_members),
@@ -281,8 +282,8 @@ class DirectTrainer(Trainer):
         rows, real = (np.concatenate([getattr(test, name) for _, test in jobs]) for name in ("rows", "counted"))
         counted = real & current[blocks.block_of(rows)]
         in_units = np.where(counted, returns, 0) / blocks.risk
-        given = map(tf.constant, (in_units, counted.astype(float), np.float64(blocks.risk)))
-        score = self._algorithm.score(*given, self._conviction(blocks))
+        net, weights, risk = map(tf.constant, (in_units, counted.astype(float), np.float64(blocks.risk)))
+        score = self._algorithm.score(net, weights, risk) + self._conviction(blocks) * bonus_for_strength(net, weights)
         return float(score), figures_of(blocks, rows[real], returns[real], paid[real], current)
 
     def _judged(self, search: Search) -> HeldOut:
