@@ -4,6 +4,7 @@ It is plain NumPy, so it compiles nothing. Axes: T times, A positions, C channel
 """
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ SHORTLIST, LEAST_T = 16, 2.5  # terms of each family that a fit looks at closely
 PLAIN, PAIR, TAIL, WINDOW = 0.55, 0.2, 0.15, 0.05
 SLOW = 0.1  # A feature that loses more of its memory in a step is left out of the ridge: its noise is costly to trade.
 CANCELLED = 0.02  # of the variance that a term's returns would have if the positions were independent
+CHANGED = 1.0  # in standard errors. A term whose weight moved less over the blocks is constant for the members.
 NEGLIGIBLE = 0.03  # of the score's spread. A term that adds less is dropped.
 SAMPLE_ROWS, SAMPLE_POSITIONS = 32_768, 32  # on which the band is chosen
 BANDS = np.array([0.002, 0.05, 0.1, 0.17, 0.25, 0.35, 0.5, 0.65, 0.8, 1.0, 1.25])  # as multiples of the score's spread
@@ -70,9 +72,9 @@ def solve(terms: Terms, outcomes: Outcomes, edges: np.ndarray, gap: int) -> Solu
     )
     by_slice = Evidence(by_slice.sums * counts_for, by_slice.products * np.outer(counts_for, counts_for))
 
-    def fit(own: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    def fit(own: np.ndarray, allowed: np.ndarray, may_change: np.ndarray | bool = True) -> np.ndarray:
         evidence = Evidence(*(np.tensordot(in_block * own, x, 1) for x in by_slice))
-        return posterior_weights(evidence, prior._replace(chances=prior.chances * allowed[chosen]))
+        return posterior_weights(evidence, Prior(prior.chances * allowed[chosen], prior.ridge, may_change))
 
     history = fit(learns[0], listed[0])
     along = np.tensordot(in_block, by_slice.products @ history[-1], 1)  # [M, K]
@@ -80,7 +82,9 @@ def solve(terms: Terms, outcomes: Outcomes, edges: np.ndarray, gap: int) -> Solu
     current = np.abs((history - history[-1]) @ along.sum(axis=0)) <= earned.sum()
     gain = earned.sum() / max(np.sqrt(counts).sum(), 1)  # what one position is expected to earn in a step
 
-    of_members = map(fit, learns[1:] & in_block[current].any(axis=0), listed[1:])
+    # A member that lacks one of the last blocks would take a poor spell in the other for the end of the edge.
+    changed = np.ptp(history, axis=0) * np.sqrt(np.einsum("skk->k", by_slice.products)) > CHANGED
+    of_members = map(partial(fit, may_change=changed), learns[1:] & in_block[current].any(axis=0), listed[1:])
     weights = np.stack([history[-1], *(x[-1] for x in of_members)])
     weights *= np.abs(weights) * sample.spreads > NEGLIGIBLE * sample.spread_of(weights.T)[:, None]
     discounts, band, captured = sample.best_way_to_trade(weights[0], gain, outcomes.cost)

@@ -33,6 +33,7 @@ class Prior(NamedTuple):
 
     chances: np.ndarray  # [K] of being a given single effect, if that is present
     ridge: np.ndarray  # [K] its fraction of the ridge's variance; 0 leaves it out of the ridge
+    may_change: np.ndarray | bool = True  # [K] whether its effect may have begun or ended part of the way through
 
 
 def posterior_weights(evidence: Evidence, prior: Prior) -> np.ndarray:
@@ -43,6 +44,7 @@ def posterior_weights(evidence: Evidence, prior: Prior) -> np.ndarray:
     eras, era_chances = _eras(len(sums))
     information = eras @ np.einsum("skk->sk", products)
     partial = (eras.min(axis=1) == 0)[:, None]
+    possible = (information > 0) & (~partial | prior.may_change)
     ridge = _Ridge(products.sum(axis=0), prior.ridge)
 
     def unexplained(weights: np.ndarray) -> np.ndarray:
@@ -54,7 +56,7 @@ def posterior_weights(evidence: Evidence, prior: Prior) -> np.ndarray:
         before = effects.sum(axis=0) + weak
         for effect, own in zip(effects, changed, strict=True):
             again = CHANGES_AGAIN * (changed.sum(axis=0) - own > 0.8) * partial / max(partial.sum(), 1)
-            chances = ((1 - NO_EFFECT) * era_chances[:, None] * prior.chances + again) * (information > 0)
+            chances = ((1 - NO_EFFECT) * era_chances[:, None] * prior.chances + again) * possible
             rest = unexplained(effects.sum(axis=0) - effect + weak)
             means, chances = _single_effect(eras @ rest, information, chances)
             effect[:], own[:] = eras.T @ means, (chances * partial).sum(axis=0)
