@@ -9,8 +9,9 @@ import numpy as np
 import optree
 import pandas as pd
 
-from btprep.data.instruments import is_lone
+from btprep.data.instruments import is_lone, of_symbol
 from btprep.data.spacing import epoch_seconds
+from btprep.errors import DataError
 from btprep.evaluation.breakdown import units_bought_and_held
 from btprep.evaluation.record import deferred
 from btprep.evaluation.result import Result
@@ -56,9 +57,25 @@ def result_of_run(market: Market, panel: Panel, run: Run) -> Result:
 
 def _result(market: Market, panel: Panel, count: int, ledger: Callable[[], Ledger], final_equity: float) -> Result:
     tables, symbols = Tables(market, panel, count, ledger), list(panel.instruments)
+    if market.costs or market.sizing:
+        _check_parts(market, panel.times[-count:], symbols, ledger())
     made = {x.name: deferred(getattr(tables, x.name)) for x in fields(Result) if hasattr(Tables, x.name)}
     name = str(panel.instruments[symbols[0]].attrs.get("name", "")) if is_lone(symbols) else ""
     return Result(market=market, name=name, **made)._with(_total_return=float(final_equity / market.cash - 1))
+
+
+def _check_parts(market: Market, times: pd.DatetimeIndex, symbols: list[str], ledger: Ledger) -> None:
+    """Raise an error that names the user's cost or sizer which first gave a value that is not finite, if one did."""
+    given = [(f"The cost {name}", x[:-1], 1) for paid in ledger.charges.values() for name, x in paid.items()]
+    if market.sizing:
+        given.append((f"The weight from {' and '.join(x.name for x in market.sizing)}", ledger.after.target, 0))
+    faults = [(*at, lag, what, x[tuple(at)]) for what, x, lag in given for at in np.argwhere(~np.isfinite(x))[:1]]
+    if faults:
+        row, asset, lag, what, value = min(faults, key=lambda fault: (fault[0], fault[2]))
+        raise DataError(
+            f"{what}{of_symbol(symbols[asset])} is {value} at {times[row + lag].isoformat()}. Guard its divisions, as "
+            "with xp.maximum."
+        )
 
 
 class Tables:

@@ -92,7 +92,7 @@ class Backtester:
         return by_name[name]
 
     def _result_of(self, panel: Panel, ledger: Ledger) -> Result:
-        targets = ledger.after.target
+        targets = ledger.position if self.market.sizing else ledger.after.target  # a sizer's fault has its own error
         for row in np.flatnonzero(np.isnan(targets).any(axis=1))[:1]:
             raise DataError(
                 f"The policy's output is nan at {panel.times[row - len(targets)].isoformat()}. Its features are "

@@ -213,7 +213,10 @@ def _checked(label: str, targets: pd.Series, times: pd.DatetimeIndex, market: Ma
     values = pd.to_numeric(targets, errors="coerce").to_numpy(np.float64, na_value=np.nan)
     faults, (low, high) = {}, position_range(market)
     if not index.equals(times):
-        unknown = "which is no bar's time. Stamp each with the start of the bar at whose close it is chosen"
+        unknown = (
+            "which is no bar's time. Stamp each with the start of the bar at whose close it is chosen, as "
+            "targets.set_axis(times[times.searchsorted(targets.index, 'right') - 1]) does for a calendar's month ends"
+        )
         faults[unknown] = ~index.isin(times)
         faults["a second time. Give each time once"] = index.duplicated()
     faults["which is not a finite number. Use NaN to keep the last"] = ~np.isfinite(values) & targets.notna().to_numpy()

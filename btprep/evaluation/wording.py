@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from btprep.errors import counted, quoted
@@ -14,6 +15,7 @@ from btprep.market.parts import CLASS
 ALWAYS_NAMED = "fee", "slippage", "spread"  # every real trade pays these, so a reader should know when one is 0
 FRACTIONS = "fee", "maker_fee", "slippage", "interest", "margin_rate", "cash_rate", "funding"  # shown as percentages
 UNDEFINED = "n/a"
+FAR_DRIFT = 0.15  # of equity
 ROUNDING_ERROR = 1e-10  # a smaller fraction is what floating point leaves of 0
 MOST_NAMED = 5  # assets, in one sentence
 
@@ -115,7 +117,7 @@ def events(results: Mapping[str, BacktestRecord]) -> Iterator[str]:
     """Yield a sentence for each thing that took trading out of the agent's hands."""
     for symbol, result in results.items():
         about, written = f"{symbol}: " if symbol else "", time_format(result.frame.index)
-        yield from (about + text for text in (*_halts(result), *_limits(result), *_delistings(result)))
+        yield from (about + text for text in (*_halts(result), *_limits(result), *_drift(result), *_delistings(result)))
         if len(result.carried):
             yield (
                 f"{about}A position was carried past the trading hours {counted(len(result.carried), 'time')}, for "
@@ -148,6 +150,22 @@ def _halts(result: BacktestRecord) -> Iterator[str]:
         yield f"The account was ruined at {written(result.ruined_at)}, and stayed flat from then on."
     elif result.halted_at:
         yield f"A limit on drawdown or profit ended trading at {written(result.halted_at)}."
+
+
+def _drift(result: BacktestRecord) -> Iterator[str]:
+    """Say so if weights that stood unchanged were left to drift far from what was asked."""
+    market = result.market
+    if not market.weighted or market.rebalance or market.band or market.target_volatility or len(result.frame) < 2:
+        return
+    asked, held = result.frame.filter(regex="^target").to_numpy()[:-1], result.exposures.to_numpy()[1:]
+    gaps = np.where(asked * held > 0, abs(held - asked), 0)
+    if gaps.max() > FAR_DRIFT * market.leverage:
+        at = row, asset = np.unravel_index(gaps.argmax(), gaps.shape)
+        yield (
+            f"By {time_format(result.frame.index)(result.frame.index[row + 1])}, {result.exposures.columns[asset]} "
+            f"drifted to {percent(held[at], sign='')} of equity, where {percent(asked[at], sign='')} was asked. A "
+            "weight that has not changed orders nothing, so set rebalance to trade back to it."
+        )
 
 
 def _limits(result: BacktestRecord) -> Iterator[str]:

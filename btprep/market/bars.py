@@ -161,13 +161,14 @@ def _clock(xp: ModuleType, market: Market, quotes: Quotes, last: Remember) -> di
     latest = xp.max(_or(xp, last("time", now), -np.inf), axis=-1, keepdims=True)
     first = latest == -np.inf
     latest = xp.where(first, now, latest)
-    today, own_day = _day(xp, now), _day(xp, _or(xp, last("time", now), latest))
+    today, last_day = _day(xp, now), _day(xp, latest)
     if timed:
+        own_day = _day(xp, _or(xp, last("time", now), latest))
         days = xp.where(quotes.present, xp.asarray(today - own_day, np.float64), 0.0)
-        elapsed = xp.asarray(today - _day(xp, latest), np.float64)
+        elapsed = xp.asarray(today - last_day, np.float64)
         found = {"days": days, "elapsed": elapsed, "years": (now - latest) / YEAR}
     if period := market.period:
-        found["begins_period"] = first | (_period_of(today, *period) != _period_of(own_day, *period))
+        found["begins_period"] = first | (_period_of(today, *period) != _period_of(last_day, *period))
     return found
 
 

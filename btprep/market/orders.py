@@ -141,10 +141,11 @@ def is_choosing(market: Market, account: Account, bar: Bar) -> Array:
 def is_forced(market: Market, bar: Bar) -> Array:
     """Tell where the strategy has no say, [B, P].
 
-    It is flat outside the hours and the universe, and holds on a bar that a leg lacks or that begins no period.
+    It is flat outside the hours and the universe, and holds on a bar that a leg lacks. By the calendar, it chooses
+    for all the assets as a period begins, with a bar or not, since no later one could make room for a latecomer.
     """
-    free = bar.present & bar.in_hours
-    return per_position(market, ~(free & bar.begins_period if market.period else free), operator.or_)
+    free = bar.in_hours & (bar.begins_period if market.period else bar.present)
+    return per_position(market, ~free, operator.or_)
 
 
 def is_unmet(account: Account) -> Array:

@@ -173,7 +173,8 @@ def _columns_read(market: Market, views: Sequence[AccountView]) -> list[str]:
         for symbol in [symbol for symbol, bars in held.items() if term.column and term.column not in bars][:1]:
             raise DataError(
                 f"The market reads its {term.name} from the column {term.column!r}, but the bars{of_symbol(symbol)} "
-                f"lack it. {suggest(str(term.column), held[symbol].columns)}"
+                f"lack it. {suggest(str(term.column), held[symbol].columns)} A column of text is left out of bars, so "
+                "give one of numbers."
             )
     optional = [name for name in OPTIONAL_COLUMNS if any(name in bars for bars in held.values())]
     padded = market.tradable is None and any(x["volume"].any() and not x["volume"].all() for x in held.values())

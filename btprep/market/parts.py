@@ -47,10 +47,15 @@ class Part:
         names = list(inspect.signature(type(self).__init__).parameters)[1:]
         return dict(zip(names, self._call[0], strict=False)) | self._call[1]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_in_a_market" in vars(self):  # whose compiled code and saved arguments would go on as before
+            raise ConfigError(f"{self!r:.200} belongs to a market, so its {name} cannot change. Make a new one.")
+        super().__setattr__(name, value)
+
     def __eq__(self, other: object) -> bool:
         """Equal parts share compiled code, so an argument that cannot be compared makes them unequal."""
         comparable = type(self) is type(other) and not _has_unsaved(table_of(self))
-        return self is other or (comparable and table_of(self) == table_of(other))
+        return self is other or (comparable and table_of(self) == table_of(other) and _state(self) == _state(other))
 
     def __hash__(self) -> int:
         return hash(type(self))
@@ -171,15 +176,19 @@ class AbsentPart(Cost, Sizer):
 
 def table_of(part: Any) -> dict[str, Any]:
     """Describe a part in JSON's types. An argument that JSON cannot hold is marked as unsaved."""
-
-    def plain(value: Any) -> Any:
-        if convert := getattr(value, "to_dict", None) or getattr(value, "tolist", None):
-            return convert()
-        return {UNSAVED: type(value).__name__}
-
     if isinstance(part, AbsentPart):
         return part.table
-    return {CLASS: type(part).__name__, **to_jsonable_python(part._arguments, fallback=plain)}
+    return {CLASS: type(part).__name__, **_plain(part._arguments)}
+
+
+def adopted(part: Any) -> Any:
+    """Check that a cost or a sizer does something, and keep it from changing from now on."""
+    kind = type(part)
+    if isinstance(part, Cost) and (kind.on_fill, kind.on_hold) == (Cost.on_fill, Cost.on_hold):
+        raise ConfigError(f"{kind.__name__} would cost nothing. Define on_fill(xp, fill, bar) or on_hold.")
+    if isinstance(part, Part):
+        vars(part)["_in_a_market"] = True
+    return part
 
 
 def part_from(table: Any, code: Mapping[str, Any]) -> Any:
@@ -198,6 +207,18 @@ def part_from(table: Any, code: Mapping[str, Any]) -> Any:
         return kind(**arguments)
     except TypeError as error:
         raise ConfigError(f"{table[CLASS]} cannot be made from {arguments!r:.200}: {error}.") from error
+
+
+def _state(part: object) -> Any:
+    return _plain({name: x for name, x in vars(part).items() if name not in ("_call", "_in_a_market")})
+
+
+def _plain(values: Mapping[str, Any]) -> Any:
+    def converted(value: Any) -> Any:
+        convert = getattr(value, "to_dict", None) or getattr(value, "tolist", None)
+        return convert() if convert else {UNSAVED: type(value).__name__}
+
+    return to_jsonable_python(values, fallback=converted)
 
 
 def _has_unsaved(table: Mapping[str, Any]) -> bool:

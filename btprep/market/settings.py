@@ -23,7 +23,7 @@ from btprep._runtime.settings import Count, Settings
 from btprep.data.names import identifier
 from btprep.errors import ConfigError, suggest
 from btprep.market.hours import read_session
-from btprep.market.parts import Cost, Sizer, part_from, table_of
+from btprep.market.parts import Cost, Sizer, adopted, part_from, table_of
 from btprep.market.terms import TERMS, Column, Given, Term, as_given
 
 RewardName = Literal["log_return", "profit", "differential_sharpe", "drawdown"]
@@ -306,7 +306,7 @@ class Market(Settings):
     @field_validator("costs", "sizing", mode="before")
     @classmethod
     def _make_parts(cls, given: Any) -> Any:
-        return [part_from(x, {}) for x in (given if isinstance(given, list | tuple) else [given])]
+        return [adopted(part_from(x, {})) for x in (given if isinstance(given, list | tuple) else [given])]
 
     @field_validator("max_gap", mode="before")
     @classmethod

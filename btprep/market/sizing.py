@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
+from btprep.errors import ConfigError
 from btprep.market.accounts import count_assets
 from btprep.market.parts import Sizer
 from btprep.market.settings import Market
@@ -197,8 +198,8 @@ def run(
         if isinstance(sizer, Scaling):
             factor = sizer.factor(xp, weights, account, bar)
             new, full = weights * factor, full * factor
-        else:
-            new = sizer(xp, weights, account, bar)
+        elif (new := sizer(xp, weights, account, bar)) is None:
+            raise ConfigError(f"{sizer!r:.200} returned nothing, but must return the weights to hold.")
         given, weights = weights, xp.where(bar.choosing, new, standing)
         yield Step(sizer, given, weights, full)
 

@@ -116,17 +116,29 @@ class Term(NamedTuple):
 
 def as_given(name: str, value: Any) -> Given:
     """Check a term as a user wrote it, and return it in its standard form."""
-    value = value.to_dict() if hasattr(value, "to_dict") else value
+    value = _from_table(name, value) if hasattr(value, "to_dict") else value
     if isinstance(value, Column):
         return value
     if isinstance(value, str):
         return _from_text(name, value)
     if not isinstance(value, Mapping):
         return _number(name, name, value)
-    if any(isinstance(x, str) for x in value.values()):
+    if any(isinstance(x, str) for x in value.values()) and value.keys() & {"name", "scale", "column"}:
         return Column(**value)
     known = {str(symbol): x for symbol, x in value.items() if not (x is None or (isinstance(x, float) and isnan(x)))}
     return {symbol: _number(name, f"{name}[{quoted(symbol)}]", x) for symbol, x in known.items()}
+
+
+def _from_table(name: str, table: Any) -> dict:
+    """Take a Series by symbol. One by time belongs among the bars."""
+    if table.ndim > 1 or hasattr(table.index, "tz"):
+        raise ConfigError(
+            f"{name} is a table by time, but a Series must be by symbol. Put its values in a column of the bars, and "
+            "give that column's name."
+        )
+    if table.index.has_duplicates:
+        raise ConfigError(f"{name} has the symbol {quoted(table.index[table.index.duplicated()][0])} twice. Keep one.")
+    return table.to_dict()
 
 
 def _from_text(name: str, text: str) -> Given:
@@ -140,8 +152,8 @@ def _from_text(name: str, text: str) -> Given:
 def _number(name: str, label: str, value: Any) -> float:
     if not isinstance(value, Real | np.bool_):
         raise ConfigError(
-            f"Market cannot take {label} = {value!r:.200}. It must be a number, a dict or a Series by symbol, the name "
-            "of a column, or a feature expression."
+            f"Market cannot take {label} = {value!r:.200}. It must be a number, a dict or a Series by symbol of "
+            "numbers, the name of a column, or a feature expression."
         )
     allowed = Term(name, 0.0).range
     if not (isfinite(value) and allowed.allows(float(value))):

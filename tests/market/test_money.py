@@ -255,6 +255,14 @@ def test_a_cost_is_saved_by_its_name_and_arguments_and_needs_its_code_only_to_tr
         trade(market_from(table, {}), bars_of([100] * 2, volume=1, volatility=0.1), [1, 1])
 
 
+def test_a_cost_cannot_change_in_a_market_and_one_that_is_not_finite_is_named():
+    market = free(costs=[cost := Ticket(np.inf)])
+    with pytest.raises(ConfigError, match="amount cannot change"):
+        cost.amount = 5
+    with np.errstate(all="ignore"), pytest.raises(DataError, match="cost ticket is inf at 2024-01-02"):
+        trade(market, bars_of([100] * 4), [1] * 4)
+
+
 def test_the_audit_lists_what_backtrader_cannot_judge():
     market, bars = free(multiplier=2, fx=2, cash_rate=0.01), bars_of([100, 100, 103], contract=[1, 1, 2])
     audit = compare(*(trade(market, bars, [1] * 3, engine) for engine in (simulator, backtrader)))
@@ -286,6 +294,10 @@ def test_a_bad_term_names_the_symbol_and_the_bar(rules, message):
         ({"fx": {"a": 0}}, r"fx\['a'\] = 0.*positive"),
         ({"fee": "0.001"}, "without quotes"),
         ({"fee": [0.1]}, "a dict or a Series by symbol"),
+        ({"fx": pd.Series([1, 2], ["a", "a"])}, "symbol 'a' twice"),
+        ({"cash_rate": pd.Series(0.01, REAL.index)}, "a table by time"),
+        ({"fx": {"a": "rate"}}, r"fx\['a'\] = 'rate'"),
+        ({"costs": [Cost()]}, "would cost nothing"),
         ({"costs": [0.1]}, "instance of Cost"),
         ({"pair": ["a", "b"], "fx": "1 / close"}, "first leg alone"),
     ],

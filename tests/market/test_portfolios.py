@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from btprep import ConfigError, Market, Sizer
+from btprep import ConfigError, DataError, Market, Sizer
+from btprep.evaluation.wording import events
 from btprep.market.bars import _period_of
 from tests.market.markets import bars_of, both_engines, free, held, trade
 
@@ -168,3 +169,34 @@ def test_the_band_is_a_fraction_of_each_assets_own_full_position(engine):
 def test_a_bad_setting_is_named(rules, message):
     with pytest.raises(ConfigError, match=message):
         Market(**rules)
+
+
+@both_engines
+@pytest.mark.parametrize("rules", [{"allocation": "weights", "max_leverage": 1}, {"allocation": "scaled"}], ids=list)
+def test_a_holiday_on_a_periods_first_bar_neither_doubles_the_book_nor_empties_it(engine, rules):
+    days = pd.bdate_range("2020-01-30", periods=6)
+    bars = {"a": bars_of([100] * 5, times=days.delete(2)), "b": bars_of([100] * 6, times=days)}
+    result = trade(free(portfolio=True, rebalance="1M", **rules), bars, [[1, 0]] * 2 + [[0, 1]] + [[1, 0]] * 3, engine)
+    assert held(result).to_dict("list") == {"a": [0, 10, 10, 0, 0, 0], "b": [0, 0, 0, 10, 10, 10]}
+
+
+def test_a_faulty_sizer_is_named():
+    class Unit(Sizer):
+        def __call__(self, xp, weights, account, bar):
+            return weights / xp.sum(abs(weights), axis=-1, keepdims=True)
+
+    class Silent(Sizer):
+        def __call__(self, xp, weights, account, bar):
+            pass
+
+    with np.errstate(all="ignore"), pytest.raises(DataError, match="weight from unit of a is nan at 2024-01-01"):
+        trade(free(portfolio=True, sizing=[Unit()]), FOUR, [[0] * 4] * 3)
+    with pytest.raises(ConfigError, match=r"Silent\(\) returned nothing"):
+        trade(free(portfolio=True, sizing=[Silent()]), FOUR, [[0] * 4] * 3)
+
+
+def test_weights_that_drift_far_are_remarked_on():
+    bars, weights = {"a": bars_of([100, 100, 300]), "b": bars_of([100] * 3)}, [[0.6, 0.4]] * 3
+    for rules, count in [({}, 1), ({"rebalance": 1}, 0)]:
+        said = events({"": trade(free(portfolio=True, allocation="weights", **rules), bars, weights)})
+        assert sum("a drifted to 81.8% of equity, where 60.0% was asked" in text for text in said) == count
