@@ -1,6 +1,5 @@
 """Finds which column is which: from the user's options, then by name, then by place and by values."""
 
-import functools
 import itertools
 import re
 from collections.abc import Callable
@@ -8,13 +7,12 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from btprep.data.io.format import Columns
+from btprep.data.io.format import Columns, Format
 from btprep.data.io.inference import MAX_CANDIDATES, fit_prices, fit_volume, tracks
 from btprep.data.io.keys import find_key
 from btprep.data.io.options import NUMBER_ROLES, ReadOptions, option
 from btprep.data.io.table import WORDED, Table, encoding_hint, is_blank, is_number, lacks_text, to_numbers
 from btprep.data.io.times import (
-    find_date_order,
     is_clock,
     is_date_apart,
     is_stamp,
@@ -53,7 +51,8 @@ class UnclearColumns(DataError):
 class ColumnFinder:
     """Gives roles to the columns with these `names`, one role after another, judging by the table's sample of rows.
 
-    Making one finds the `times`. `with_key` and `with_numbers` add the rest, and may need the whole table.
+    Making one finds the `columns` of the times. `with_key` and `with_numbers` add the rest. They may need the whole
+    table, so they are told the `spelling` of its numbers and dates.
     """
 
     def __init__(self, table: Table, names: dict[int, str], options: ReadOptions) -> None:
@@ -63,14 +62,15 @@ class ColumnFinder:
         self.headerless = not any(names[at] for at in names if self._mostly(is_number, at))
         self.notes: list[str] = []  # what the user should be told of the choices
         self.date_parts: list[int] = []  # the year, month, day and so on, if each has a column
-        self.times, self.decimal = self._take_times(), "."
-        taken = (*self.times.times, self._take_symbol())
+        self.columns, self.spelling = self._take_times(), Format()
+        taken = (*self.columns.times, self._take_symbol())
         self.data = [at for at in names if at not in taken and self._is_data(at)]
         worded = [at for at in self.data if bookkeeping_role(names[at]) in WORDED] + [self.roles.get(x) for x in WORDED]
-        self.numeric = [at for at in self.data if at not in worded] + [*self.times.date] * self.times.counted
+        self.numeric = [at for at in self.data if at not in worded] + [*self.columns.date] * self.columns.counted
 
-    def with_key(self, numeric: tuple[int, ...], decimal: str) -> Columns:
+    def with_key(self, spelling: Format) -> Columns:
         """Return the columns of the times, and those that name each row's instrument."""
+        self.spelling, numeric = spelling, spelling.numeric
         key = [at for at in [self.roles["symbol"]] if at is not None]
         free = [at for at in self._free() if self.cells[at] and "symbol" not in self.options.columns]
         dated = [at for at in free if self._mostly(is_written_date, at) or self._mostly(is_clock, at)]
@@ -79,17 +79,17 @@ class ColumnFinder:
         whole = [at for at in free if at in numeric and all(re.fullmatch(r"\d+(\.0)?", x) for x in self.cells[at])]
         whole = [at for at in whole if not (ranked_role(name := self.names[at]) or names_a_size(name))]
         if texts or dated or whole:
-            key = find_key(self._bars(numeric, decimal), self.times.times, key, texts, whole + dated)
+            key = find_key(self._bars(), self.columns.times, key, texts, whole + dated)
         self.data = [at for at in self.data if at not in key]
-        return self.times.model_copy(update={"key": tuple(key)})
+        self.columns = self.columns.model_copy(update={"key": tuple(key)})
+        return self.columns
 
-    def with_numbers(self, columns: Columns, numeric: tuple[int, ...], decimal: str) -> Columns:
-        """Return these columns with the prices, the volume and the other numbers added."""
-        self.decimal, self._series = decimal, functools.partial(self._one_series, columns, numeric)
+    def with_numbers(self, spelling: Format) -> Columns:
+        """Return the columns with the prices, the volume and the other numbers added."""
+        self.spelling, data = spelling, self.data
         for role in (*PRICES, "adj_close"):
             self._take_by_name(role)
-        data = self.data
-        after_date = [at for at in data if at > columns.date[0]] or data
+        after_date = [at for at in data if at > self.columns.date[0]] or data
         ask = self._take_ticks(after_date if self.headerless else data) if self.options.resample else None
         by_position = self.headerless and self.roles["close"] is None and self._take_by_position(after_date)
         self._take_volume()
@@ -102,7 +102,7 @@ class ColumnFinder:
         self._require_close(data)
         numbers = {role: at for role in NUMBER_ROLES if (at := self.roles.get(role)) is not None}
         numbers = numbers | self._extras(data) if ask is None else {"close": numbers["close"], "ask": ask}
-        return columns.model_copy(update={"numbers": numbers, "by_position": by_position})
+        return self.columns.model_copy(update={"numbers": numbers, "by_position": by_position})
 
     def _locate(self, role: str, column: str | int) -> int | None:
         """The position of a column that the user named. An empty name says that there is none."""
@@ -140,7 +140,7 @@ class ColumnFinder:
         return self._mostly(is_number, at) if self.cells[at] else bool(self.names[at])
 
     def _values(self, at: int) -> pd.Series:
-        return pd.Series(to_numbers(pd.Series([row[at] for row in self.table.sample.values()]), self.decimal))
+        return pd.Series(to_numbers(pd.Series([row[at] for row in self.table.sample.values()]), self.spelling.decimal))
 
     def _take_times(self) -> Columns:
         date, clock = self.roles.get("date"), self.roles.get("time")
@@ -314,7 +314,7 @@ class ColumnFinder:
         declined = any(self.options.columns.get(role) == "" for role in PRICES)
         if not 0 < 4 - len(known) <= len(free) <= MAX_CANDIDATES or declined or self._encoding_hint():
             return False
-        values = self._series([*known.values(), *free])
+        values = self._one_series([*known.values(), *free])
         readings = fit_prices(values, known)
         if len(readings) > 1:
             first, second = (option("columns", {role: at + 1 for role, at in x.items()}) for x in readings[:2])
@@ -336,23 +336,21 @@ class ColumnFinder:
         )
         return True
 
-    def _bars(self, numeric: tuple[int, ...], decimal: str) -> pd.DataFrame:
+    def _bars(self) -> pd.DataFrame:
         """Return the table's cells, without the rows that have no date or no number, as a footer has."""
+        numeric, decimal = self.spelling.numeric, self.spelling.decimal
         cells = self.table.cells(numeric, decimal)
         numbered = [np.isfinite(to_numbers(cells[at], decimal)) for at in self.data[:8] if at in numeric]
-        kept = np.any(numbered, axis=0) & ~lacks_text(cells[self.times.date[0]])
+        kept = np.any(numbered, axis=0) & ~lacks_text(cells[self.columns.date[0]])
         return cells if kept.all() else cells[kept]
 
-    def _one_series(self, columns: Columns, numeric: tuple[int, ...], positions: list[int]) -> pd.DataFrame:
+    def _one_series(self, positions: list[int]) -> pd.DataFrame:
         """Return the numbers in these columns, for the rows of one instrument in order of time."""
-        cells = self._bars(numeric, self.decimal)
-        order, date_format = str(self.options.date_order), self.options.date_format
-        if order == "auto" and not columns.counted and "%" not in date_format:
-            order = find_date_order(cells[columns.date[0]], self.table)
-        for at in columns.key:
+        cells, decimal = self._bars(), self.spelling.decimal
+        for at in self.columns.key:
             cells = cells[cells[at] == cells[at].mode()[0]]
-        times = read_times(cells, columns, self.decimal, order, date_format).wall
-        values = pd.DataFrame({at: to_numbers(cells[at], self.decimal) for at in positions}, times)
+        times = read_times(cells, self.columns, decimal, self.spelling.date_order, self.options.date_format).wall
+        values = pd.DataFrame({at: to_numbers(cells[at], decimal) for at in positions}, times)
         return values[values.index.notna()].sort_index().reset_index(drop=True)
 
     def _require_close(self, numeric: list[int]) -> None:
@@ -382,7 +380,7 @@ class ColumnFinder:
 
     def _only_numbers_rows(self, at: int) -> bool:
         """Whether the column is a saved row number, or an unnamed epoch for the bar's end."""
-        row, date = next(iter(self.table.sample.values())), self.times.date[0]
+        row, date = next(iter(self.table.sample.values())), self.columns.date[0]
         ends = len(row[at]) == len(row[date]) >= 10 and row[at][:3] == row[date][:3] and row[at].isdecimal()
         return is_index_name(self.names[at]) and (at < date or ends)
 

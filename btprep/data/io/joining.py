@@ -8,21 +8,20 @@ import pandas as pd
 
 from btprep.data import adjusting, bar_rules
 from btprep.data.io.options import ReadOptions, ReadReport, option
+from btprep.data.io.table import UNNAMED
 from btprep.data.io.validate import Part
 from btprep.data.names import EVENTS, PRICES, announced_names, bookkeeping_role
 from btprep.data.resampling import look_like_ticks, resample
 from btprep.data.spacing import bar_size, in_words, to_starts
 from btprep.errors import DataError, counted, listed
 
-UNNAMED = "DataFrame"  # the symbol of a table that is no file
 _KEY = f"If the rows are of several instruments, name their column, as with {option('columns', {'symbol': 1})}."
 _SEPARATE = f"Name one file, pick one with {option('symbol', 'NAME')}, or read each apart with {option('all_symbols')}."
 _JOIN = f"{_SEPARATE} If they are one instrument, set {option('join')}."
 
 
-def make_series(symbol: str, named: list[tuple[str, Part]], options: ReadOptions, report: ReadReport) -> pd.DataFrame:
-    """Return one instrument's bars. Each part comes with its own symbol, or else the one that its file's name gives."""
-    names, parts = map(list, zip(*named, strict=True))
+def make_series(symbol: str, parts: list[Part], options: ReadOptions, report: ReadReport) -> pd.DataFrame:
+    """Return one instrument's bars."""
     _compare_parts(parts, report)
     report.given |= {name for part in parts for name in announced_names(part.given, options.adjusted)}
     ticks = bool(options.resample) and all(map(_has_one_price, parts))
@@ -31,8 +30,8 @@ def make_series(symbol: str, named: list[tuple[str, Part]], options: ReadOptions
     else:
         parts = [_adjusted(symbol, _in_order(part, options, report), options) for part in parts]
         whole = _without_last_quote(parts[0] if len(parts) == 1 else _join_bars(parts, options, report), report)
-    if len(set(names) - {UNNAMED}) > 1 and not options.join:
-        _refuse_other_names(names, parts)
+    if len({part.name for part in parts} - {UNNAMED}) > 1 and not options.join:
+        _refuse_other_names(parts)
     whole = _without_spikes(whole, options, report)
     _warn_of_splits(whole, symbol, report)
     bars = whole.frame()
@@ -57,7 +56,7 @@ def _merged(parts: list[Part]) -> Part:
         names = dict.fromkeys(name for part in parts for name in part.values)
         values = {x: np.concatenate([p.values.get(x, np.full(len(p.times), np.nan)) for p in parts]) for x in names}
         times, tables, lines = map(np.concatenate, zip(*((x.times, x.tables, x.lines) for x in parts), strict=True))
-        whole = Part(times, values, tables, lines, whole.zone, whole.given)
+        whole = dataclasses.replace(whole, times=times, values=values, tables=tables, lines=lines)
     return whole if (whole.times[1:] >= whole.times[:-1]).all() else whole[np.argsort(whole.times, kind="stable")]
 
 
@@ -197,15 +196,14 @@ def _compare_parts(parts: list[Part], report: ReadReport) -> None:
             report.warnings.append(f"{part.origin} lacks {listed(missing)}, which it is joined with.")
 
 
-def _refuse_other_names(names: list[str], parts: list[Part]) -> None:
+def _refuse_other_names(parts: list[Part]) -> None:
     """Refuse files of different names, unless each name shares a bar with another, which shows that they agree."""
     bars = pd.concat(
-        pd.DataFrame({"name": name, "time": part.times, "close": part.values.get("raw_close", part.values["close"])})
-        for name, part in zip(names, parts, strict=True)
+        pd.DataFrame({"name": x.name, "time": x.times, "close": x.values.get("raw_close", x.values["close"])})
+        for x in parts
     ).drop_duplicates()
-    if set(bars["name"][bars.duplicated(["time", "close"], keep=False)]) != set(names):
-        differing = listed(list(dict.fromkeys(names)))
-        raise DataError(f"The files' names differ, so {differing} may be different instruments. {_JOIN}")
+    if set(bars["name"][bars.duplicated(["time", "close"], keep=False)]) != set(names := bars["name"].unique()):
+        raise DataError(f"The files' names differ, so {listed(list(names))} may be different instruments. {_JOIN}")
 
 
 def _refuse_mixed_sizes(parts: list[Part]) -> None:

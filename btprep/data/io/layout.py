@@ -186,10 +186,7 @@ def _find_symbols(header: list[str], near: list[list[str]], date: int, width: in
 
 def _unmerged(row: list[str]) -> list[str]:
     """Fill each blank cell from its left, since a spreadsheet has the text of merged cells only in the first."""
-    cells: list[str] = []
-    for cell in row:
-        cells.append(cell or "".join(cells[-1:]))
-    return cells
+    return list(itertools.accumulate(row, lambda left, cell: cell or left))
 
 
 def _replaced(row: list[str], at: int, cell: str) -> list[str]:

@@ -1,7 +1,6 @@
 """Converts a table's cells, as its format says, to each symbol's times and numbers, and drops titles and footers."""
 
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -32,6 +31,10 @@ class Rows:
     times: Times
     values: dict[str, np.ndarray]
     """NaN is a blank, and infinity a cell that is not a number."""
+
+    @property
+    def name(self) -> str:
+        return self.symbol or self.table.symbol
 
     def keep(self, rows: np.ndarray | slice) -> "Rows":
         self.lines, self.times = self.lines[rows], self.times[rows]
@@ -171,8 +174,7 @@ def _by_symbol(rows: Rows, symbols: pd.Categorical) -> list[Rows]:
             f"Fill it in or, if that column holds no symbols, set {option('columns', {'symbol': ''})}."
         )
     order, ends = np.argsort(symbols.codes, kind="stable"), np.cumsum(counts := np.bincount(symbols.codes))
-    with ThreadPoolExecutor(2) as pool:  # gathering mostly waits for memory
-        values = dict(pool.map(lambda name: (name, rows.values.pop(name).take(order)), list(rows.values)))
+    values = {name: rows.values.pop(name).take(order) for name in list(rows.values)}
     rows.keep(order)
     own = {name: slice(ends[code] - counts[code], ends[code]) for name, code in named.items()}
     return [dataclasses.replace(rows, symbol=name, values=dict(values)).keep(own[name]) for name in named]

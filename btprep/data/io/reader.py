@@ -1,5 +1,6 @@
 """`read_bars`, the one way in for price data."""
 
+import contextlib
 import io
 import os
 import re
@@ -15,7 +16,7 @@ import pyarrow as pa
 from btprep._docstrings import lists_options
 from btprep.data.io.files import SUFFIXES, find_files, open_table
 from btprep.data.io.format import Format, recall, updated
-from btprep.data.io.joining import UNNAMED, make_series
+from btprep.data.io.joining import make_series
 from btprep.data.io.options import ReadOptions, ReadReport, option
 from btprep.data.io.parse import Rows, parse
 from btprep.data.io.sniff import sniff
@@ -35,7 +36,6 @@ class ArrowTable(Protocol):
 
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | pd.Series | ArrowTable
-Named: TypeAlias = tuple[str, Rows]
 
 _WHOLE = (str, bytes, dict, io.IOBase, pd.Series, ArrowTable)  # iterable, but not lists of sources
 
@@ -80,15 +80,15 @@ def read_series(
     report = ReadReport()
     tables = _open_tables(source, options, report)
     formats = _sniff_all(tables, options, known, report)
-    report.files = {table.origin: each for (_, table), each in zip(tables, formats, strict=True)}
+    report.files = {table.origin: each for table, each in zip(tables, formats, strict=True)}
     report.formats = updated(known, formats)
-    found = ((name, x) for name, table in tables for x in parse(table, report.files[table.origin], options, report))
+    found = (rows for table in tables for rows in parse(table, report.files[table.origin], options, report))
     chosen, series = _choose_series(list(found), options), {}
-    days = {symbol: _are_days([rows for _, rows in parts]) for symbol, parts in chosen.items()}
+    days = {symbol: _are_days(parts) for symbol, parts in chosen.items()}
     daily = daily or any(days.values())
     for symbol, own in days.items():
         local = (daily if own is None else own) and not options.utc_days
-        parts = [(name, validate(rows, options, report, local)) for name, rows in chosen.pop(symbol)]
+        parts = [validate(rows, options, report, local) for rows in chosen.pop(symbol)]
         series[symbol] = make_series(symbol, parts, options, report)
     return series, report
 
@@ -99,10 +99,7 @@ def _are_days(parts: list[Rows]) -> bool | None:
     return are_days(times) if len(times) > 1 else None
 
 
-def _open_tables(
-    source: Source | Iterable[Source], options: ReadOptions, report: ReadReport
-) -> list[tuple[str, Table]]:
-    """Each table, with the symbol that its name suggests."""
+def _open_tables(source: Source | Iterable[Source], options: ReadOptions, report: ReadReport) -> list[Table]:
     items = [source] if isinstance(source, _WHOLE) or not isinstance(source, Iterable) else list(source)
     for item in items:
         if not isinstance(item, str | os.PathLike | pd.Series | ArrowTable):
@@ -111,9 +108,11 @@ def _open_tables(
         raise DataError("No files were given to read bars from.")
     frames = [_as_frame(item) for item in items if not isinstance(item, str | os.PathLike)]
     paths = find_files([item for item in items if isinstance(item, str | os.PathLike)], report)
-    tables = [(name, open_table(path, options)) for name, path in zip(file_symbols(paths), paths, strict=True)]
+    tables = [open_table(path, options) for path in paths]
+    for table, symbol in zip(tables, _file_symbols(paths), strict=True):
+        table.symbol = symbol
     for number, frame in enumerate(frames, 1):
-        tables.append((UNNAMED, FrameTable(frame, f"DataFrame {number}" if len(frames) > 1 else "The DataFrame")))
+        tables.append(FrameTable(frame, f"DataFrame {number}" if len(frames) > 1 else "The DataFrame"))
     return tables
 
 
@@ -124,61 +123,56 @@ def _as_frame(table: pd.DataFrame | pd.Series | ArrowTable) -> pd.DataFrame:
         raise DataError(f"The {type(table).__name__} is not a table of times and prices: {error}") from None
 
 
-def _sniff_all(
-    tables: list[tuple[str, Table]], options: ReadOptions, known: Sequence[Format], report: ReadReport
-) -> list[Format]:
+def _sniff_all(tables: list[Table], options: ReadOptions, known: Sequence[Format], report: ReadReport) -> list[Format]:
     """Find each table's format. Tables with one header help each other.
 
     A file with only the first days of a month takes its order of dates from the rest of its series, and one in which
     a symbol alone makes the times unique takes the longer key that another needs.
     """
-    found, unsettled = {}, []
-    for at, (_, table) in enumerate(tables):
-        try:
-            found[at] = sniff(table, options, recall(known, table.layout), report.warnings)
-        except AmbiguousDateOrder:
-            unsettled.append(at)
-    for at in unsettled:
-        name, table = tables[at]
-        siblings = [each for other, each in found.items() if tables[other][0] == name]
-        found[at] = sniff(table, options, recall(siblings, table.layout), report.warnings)
+    found = {}
+    for table in tables:
+        with contextlib.suppress(AmbiguousDateOrder):
+            found[table] = sniff(table, options, recall(known, table.layout), report.warnings)
+    for table in [table for table in tables if table not in found]:
+        siblings = [each for other, each in found.items() if other.symbol == table.symbol]
+        found[table] = sniff(table, options, recall(siblings, table.layout), report.warnings)
     keyed = {x.names: x for x in sorted(found.values(), key=Format.key_length) if x.key_length()}
-    for at, each in found.items():
+    for table, each in found.items():
         if each.key_length() < (best := keyed.get(each.names, each)).key_length():
-            found[at] = each.model_copy(update={"groups": best.groups, "numeric": best.numeric})
-    return [found[at] for at in sorted(found)]
+            found[table] = each.model_copy(update={"groups": best.groups, "numeric": best.numeric})
+    return [found[table] for table in tables]
 
 
-def file_symbols(paths: list[Path]) -> list[str]:
+def _file_symbols(paths: list[Path]) -> list[str]:
     """Guess symbols from paths, without dates and the folder that all share: "orcl" for data/orcl-1995-2014.txt."""
     paths = [path.absolute() for path in paths]
     root = Path(os.path.commonpath([path.parent for path in paths] or [Path()]))
     return [_without_segments(path.relative_to(root)) or root.name for path in paths]
 
 
-def _choose_series(found: list[Named], options: ReadOptions) -> dict[str, list[Named]]:
-    """Group the rows into the series to be read. They come paired with the symbol that their file's name gives."""
+def _choose_series(found: list[Rows], options: ReadOptions) -> dict[str, list[Rows]]:
+    """Group the rows into the series to be read."""
     series = defaultdict(list)
-    for from_file, rows in found:
-        series[rows.symbol or from_file].append((rows.symbol or from_file, rows))
+    for rows in found:
+        series[rows.name].append(rows)
     if options.all_symbols:
         return dict(series)
     if options.symbol:
         return {(symbol := _pick(series, options.symbol)): series[symbol]}
-    named = list(dict.fromkeys(rows.symbol for _, rows in found if rows.symbol))
+    named = list(dict.fromkeys(rows.symbol for rows in found if rows.symbol))
     if len(named) > 1 and not options.join:
-        origins = list(dict.fromkeys(rows.table.origin for _, rows in found))
+        origins = list(dict.fromkeys(rows.table.origin for rows in found))
         raise DataError(
             f"{origins[0] + ' has' if len(origins) == 1 else 'The files have'} the symbols {listed(named)}. "
             f"Pick one, as with {option('symbol', named[0])}, or read each apart with {option('all_symbols')}."
         )
-    return {next(iter(named or series)): [(rows.symbol or from_file, rows) for from_file, rows in found]}
+    return {next(iter(named or series)): found}
 
 
-def _pick(series: dict[str, list[Named]], symbol: str) -> str:
+def _pick(series: dict[str, list[Rows]], symbol: str) -> str:
     """Return the name that is the symbol or, failing that, the file's name or long key that has it as a word."""
     names = list(series)
-    compound = [name for name in names if not (rows := series[name][0][1]).symbol or len(rows.columns.key) > 1]
+    compound = [name for name in names if not (rows := series[name][0]).symbol or len(rows.columns.key) > 1]
     matches = [name for name in names if name == symbol] or [name for name in names if folded(name) == folded(symbol)]
     matches = matches or [name for name in compound if f"_{folded(symbol)}_" in f"_{folded(name)}_"]
     if len(matches) != 1:

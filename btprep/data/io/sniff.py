@@ -23,20 +23,18 @@ def sniff(table: Table, options: ReadOptions, known: Format, notes: list[str]) -
     asked = repr((options.columns, options.date_format, bool(options.resample), _wants_symbols(options)))
     decimal = known.decimal if options.decimal == "auto" else options.decimal
     order = known.date_order if options.date_order == "auto" else options.date_order
-    groups, numeric = known.groups, known.numeric
-    if asked != known.asked:
-        settled = options.model_copy(update={"date_order": order or "auto"})
-        finders = _finders(table, settled)
-        numeric = tuple(sorted({at for finder in finders.values() for at in finder.numeric}))
-        decimal = decimal or _find_decimal(table, [at for finder in finders.values() for at in finder.data])
-        groups = _groups(finders, numeric, decimal or ".", settled)
-        numeric = tuple(at for at in numeric if not any(at in columns.key for columns in groups.values()))
-        notes += [note for finder in finders.values() for note in finder.notes]
-    elif not decimal:
-        decimal = _find_decimal(table, [at for columns in groups.values() for at in columns.numbers.values()])
+    finders = {} if asked == known.asked else _finders(table, options)
+    groups = {symbol: finder.columns for symbol, finder in finders.items()} or known.groups
+    numeric = tuple(sorted({at for x in finders.values() for at in x.numeric})) if finders else known.numeric
+    data = [x.data for x in finders.values()] or [columns.numbers.values() for columns in groups.values()]
+    decimal = decimal or _find_decimal(table, [at for positions in data for at in positions])
     date = next(iter(groups.values())).date[0]
     if not order and "%" not in options.date_format and any(has_open_order(x[date]) for x in table.sample.values()):
         order = find_date_order(table.cells(numeric, decimal or ".")[date], table)
+    if finders:
+        groups = _groups(finders, Format(numeric=numeric, decimal=decimal or ".", date_order=order), options)
+        numeric = tuple(at for at in numeric if not any(at in columns.key for columns in groups.values()))
+        notes += [note for finder in finders.values() for note in finder.notes]
     layout = dict(table.layout) | {"names": table.names}
     return Format(**layout, groups=groups, numeric=numeric, decimal=decimal, date_order=order, asked=asked)
 
@@ -62,21 +60,19 @@ def _finders(table: Table, options: ReadOptions) -> dict[str, ColumnFinder]:
     }
 
 
-def _groups(
-    finders: dict[str, ColumnFinder], numeric: tuple[int, ...], decimal: str, options: ReadOptions
-) -> dict[str, Columns]:
+def _groups(finders: dict[str, ColumnFinder], spelling: Format, options: ReadOptions) -> dict[str, Columns]:
     """Choose each symbol's columns. In a table of closes, each column of numbers is a symbol's."""
     if "" not in finders:
-        return {symbol: finder.with_numbers(finder.times, numeric, decimal) for symbol, finder in finders.items()}
+        return {symbol: finder.with_numbers(spelling) for symbol, finder in finders.items()}
     finder = finders[""]
-    columns, names = finder.with_key(numeric, decimal), finder.names
+    columns, names = finder.with_key(spelling), finder.names
     priced = {names[at]: at for at in finder.data if finder.cells[at] and names[at]}
     named = names_prices(list(names.values())) or any(map(names_no_price, priced))
     if not _wants_symbols(options) or options.columns or columns.key or named or len(priced) < 2:
-        return {"": finder.with_numbers(columns, numeric, decimal)}
+        return {"": finder.with_numbers(spelling)}
     if options.symbol not in priced and not all(map(str.isupper, priced)):
         with contextlib.suppress(UnclearColumns):  # the values may show one bar's prices, under foreign names
-            if (bars := finder.with_numbers(columns, numeric, decimal)).numbers.keys() >= set(PRICES):
+            if (bars := finder.with_numbers(spelling)).numbers.keys() >= set(PRICES):
                 return {"": bars}
     return {name: columns.model_copy(update={"numbers": {"close": at}}) for name, at in priced.items()}
 

@@ -20,6 +20,7 @@ from btprep.errors import DataError
 MAX_COLUMNS = 10_000
 _SAMPLE_CELLS = 3_000
 _FREE_CELLS = 2**23
+UNNAMED = "DataFrame"  # the symbol of a table that is no file
 
 _BLANK_WORDS = "|-|--|---|\u2013|\u2014|.|NaN|NaT|Null|None|NA|N/A|#N/A|#N/A N/A|<NA>|\\N"
 BLANKS = frozenset(spelling for word in _BLANK_WORDS.split("|") for spelling in (word, word.lower(), word.upper()))
@@ -41,6 +42,8 @@ class Table(ABC):
 
     sample: dict[int, list[str]]
     """Some rows as text, by line number."""
+    symbol = UNNAMED
+    """The one that its file's name suggests."""
 
     def __init__(self, origin: str, layout: Layout) -> None:
         self.origin, self.layout, self.names = origin, layout, layout.names

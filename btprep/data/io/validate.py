@@ -33,10 +33,11 @@ class Part:
     zone: dt.tzinfo | None
     given: list[str]
     """The columns that the table itself had."""
+    name: str
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Part":
         values = {name: column[rows] for name, column in self.values.items()}
-        return Part(self.times[rows], values, self.tables[rows], self.lines[rows], self.zone, self.given)
+        return Part(self.times[rows], values, self.tables[rows], self.lines[rows], self.zone, self.given, self.name)
 
     @property
     def origin(self) -> str:
@@ -76,7 +77,7 @@ def validate(rows: Rows, options: ReadOptions, report: ReadReport, daily: bool, 
         _keep_local_days(rows, options)
     values = {name: rows.values[name] for name in (*COLUMNS, *rows.values)}
     tables = np.broadcast_to(np.array(rows.table), len(rows.lines))
-    return Part(rows.times.wall, values, tables, rows.lines, zone, given)
+    return Part(rows.times.wall, values, tables, rows.lines, zone, given, rows.name)
 
 
 def _are_plainly_sound(values: dict[str, np.ndarray]) -> bool:
