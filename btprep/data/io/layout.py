@@ -186,7 +186,8 @@ def _find_symbols(header: list[str], near: list[list[str]], date: int, width: in
 
 def _unmerged(row: list[str]) -> list[str]:
     """Fill each blank cell from its left, since a spreadsheet has the text of merged cells only in the first."""
-    return list(itertools.accumulate(row, lambda left, cell: cell or left))
+    cells: Iterable[str] = itertools.accumulate(row, lambda left, cell: cell or left)
+    return list(cells)
 
 
 def _replaced(row: list[str], at: int, cell: str) -> list[str]:

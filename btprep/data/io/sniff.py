@@ -26,7 +26,7 @@ def sniff(table: Table, options: ReadOptions, known: Format, notes: list[str]) -
     finders = {} if asked == known.asked else _finders(table, options)
     groups = {symbol: finder.columns for symbol, finder in finders.items()} or known.groups
     numeric = tuple(sorted({at for x in finders.values() for at in x.numeric})) if finders else known.numeric
-    data = [x.data for x in finders.values()] or [columns.numbers.values() for columns in groups.values()]
+    data = [x.data for x in finders.values()] or [list(columns.numbers.values()) for columns in groups.values()]
     decimal = decimal or _find_decimal(table, [at for positions in data for at in positions])
     date = next(iter(groups.values())).date[0]
     if not order and "%" not in options.date_format and any(has_open_order(x[date]) for x in table.sample.values()):
