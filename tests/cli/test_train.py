@@ -95,7 +95,7 @@ def test_resuming_a_finished_run_with_the_same_command_trains_no_more(trained):
 
 
 def test_the_verdict_counts_the_trials_that_it_is_told_of():
-    printed = btprep("train", "bars.csv", "--rule", "sign(diff(close))", "--trials", 20, "--json").printed
+    printed = btprep("train", "bars.csv", "--rule", "sign(diff(close))", "--trials", 20, "--out", "n", "--json").printed
     assert json.loads(printed)["test"]["verdict"]["trials"] == 20
 
 
