@@ -27,7 +27,9 @@ from btprep.live.settling import (
     is_first,
     keeping_orders,
     noting_report,
+    passing_on_paper,
     settle_live,
+    settle_on_paper,
     with_orders,
     without_orders,
 )
@@ -70,7 +72,6 @@ class Received(NamedTuple):
     bar: Bar
     channels: dict[str, tf.Tensor]  # [V, 1, C] each input's features on this bar
     traded: tf.Tensor  # [B, 1] bool: the account had a bar, and it was not one that another agent has traded already
-    reported: tf.Tensor  # [B, 1] bool: and the user gave a real account with it
     doubted: tf.Tensor  # [B, A] bool
     checks: list[Check]
 
@@ -94,8 +95,9 @@ class LiveStep:
 
     def __call__(self, inputs: LiveInputs) -> tuple[LiveOutputs, list[Check]]:
         before = self.states.unpack(inputs.state)
-        received = self._receive(before, inputs.time, inputs.table, inputs.in_hours, inputs.report)
-        after, check = self._decide(received)
+        report = Report(inputs.report[0], inputs.report[1][:, :1], inputs.report[2])
+        received = self._receive(before, inputs.time, inputs.table, inputs.in_hours, report)
+        after, check = self._decide(received, report)
         warm = after.live.opened & self._any_ready(after.features) & (inputs.time > before.live.time)
         targets = tnp.where(warm, first_leg(self._market, after.live.account.target), np.nan)
         checks = [*received.checks, check]
@@ -112,10 +114,8 @@ class LiveStep:
         """Take the first `count` rows, with no doubts or decisions. Return the state, and how many were sound."""
 
         def take(row: tf.Tensor, _: tf.Tensor, state: LiveState) -> tuple[tf.Tensor, tf.Tensor, LiveState]:
-            state = state._replace(doubts=state.doubts._replace(confirmed=tf.ones_like(state.doubts.confirmed)))
-            no_report = tf.constant(self.layout.no_report)
-            received = self._receive(state, times[row], tables[row], tf.constant(False), no_report)
-            live = noting_report(received.state.live, received.reported, received.traded, received.doubted)
+            received = self._receive(state, times[row], tables[row], tf.constant(False), report=None)
+            live = passing_on_paper(received.state.live, received.traded)
             sound = all_sound(received.checks)
             return row + tf.cast(sound, tf.int32), sound, received.state._replace(live=live)
 
@@ -156,9 +156,10 @@ class LiveStep:
         return names - {"close", "scale"}  # which the features' scale gives
 
     def _receive(
-        self, state: LiveState, time: tf.Tensor, table: tf.Tensor, in_hours: tf.Tensor, figures: tf.Tensor
+        self, state: LiveState, time: tf.Tensor, table: tf.Tensor, in_hours: tf.Tensor, report: Report | None
     ) -> Received:
-        live, layout, report = state.live, self.layout, Report(figures[0], figures[1][:, :1], figures[2])
+        """Take in one time's bars. With no `report` they are history, which is believed and goes by on paper."""
+        live, layout = state.live, self.layout
         given = ~tf.reduce_all(tf.math.is_nan(table), axis=1)
         later = tf.math.is_finite(time) & (time > state.features.time)
         checks = [Check(time, later, ["The time is {}, but must be later than the last."])]
@@ -170,7 +171,7 @@ class LiveStep:
         checks += [
             Check(columns["dividend"], ~(ratio <= 0), [f"The dividend{of_symbol(x)} {rule}" for x in layout.symbols])
         ]
-        doubts = self._doubts(state, columns, ratio, report)
+        doubts = self._doubts(state, columns, ratio, report) if report else self._believing(state.doubts, given)
         doubted, given = tf.gather(doubts.reason != 0, layout.accounts), given & (doubts.reason == 0)
         adjustments = restart(tnp, given, adjustments, state.adjustments)
 
@@ -193,12 +194,23 @@ class LiveStep:
         bar = bar.plus(ratio=tnp.where(present, tf.gather(ratio, layout.accounts), 1))  # exactly 1 with no event
 
         traded = moved & (time > live.time)
-        settled = settle_live(self._market, live, bar, report, doubted)
+        settled = (
+            settle_live(self._market, live, bar, report, doubted)
+            if report
+            else settle_on_paper(self._market, live, bar)
+        )
         settled = settled._replace(time=(), close=bar.close, memory=memory)
         live = without_orders(restart(tnp, traded, settled, live._replace(time=())))
         live = live._replace(time=tf.maximum(time, state.live.time))
         after = LiveState(live, doubts, adjustments, features, state.strategy)
-        return Received(after, bar, channels, traded, traded & report.given, doubted, [*checks, *of_terms])
+        return Received(after, bar, channels, traded, doubted, [*checks, *of_terms])
+
+    def _believing(self, before: Doubts, given: tf.Tensor) -> Doubts:
+        """End any doubt about the instruments that are `given`."""
+        units = tnp.where(tf.gather(given, self.layout.accounts), np.nan, before.units)
+        return Doubts(
+            tnp.where(given, 0, before.reason), tnp.where(given, np.nan, before.close), units, before.confirmed
+        )
 
     def _doubts(self, state: LiveState, columns: Columns, ratio: tf.Tensor, report: Report) -> Doubts:
         """Judge this time's bars. The doubts that it returns are also the next state's."""
@@ -306,7 +318,7 @@ class LiveStep:
 
         return bar, memory, [named(*check) for check in checks]
 
-    def _decide(self, received: Received) -> tuple[LiveState, Check]:
+    def _decide(self, received: Received, report: Report) -> tuple[LiveState, Check]:
         (live, _, _, features, of_strategy), ready = received.state, self._ready(received.state.features)
 
         def encoded(name: str, each: Input) -> tf.Tensor:
@@ -328,7 +340,7 @@ class LiveStep:
         live = with_orders(
             live._replace(account=account, opened=live.opened | acting), received.traded & ~received.doubted
         )
-        live = noting_report(live, received.reported, received.traded, received.doubted)
+        live = noting_report(passing_on_paper(live, received.traded), received.traded & report.given, received.doubted)
         return received.state._replace(live=live, strategy=of_strategy), check
 
     def _ready(self, features: FeatureState) -> tf.Tensor:

@@ -39,28 +39,32 @@ def is_first(live: LiveAccount, report: Report) -> tf.Tensor:
     return report.given & ~(live.real & live.opened)
 
 
+def settle_on_paper(market: Market, live: LiveAccount, bar: Bar) -> LiveAccount:
+    """Return the account at the close of a bar that has no report."""
+    ledger, live = settle(tnp, staked(market, live), live.account, bar), _restated(live, bar)
+    before, paper = live.account, ledger.after
+    paper = _aged(live, paper._replace(peak=tnp.where(live.real, before.peak, paper.peak)))
+    # Someone who follows a paper account's orders must still be told to make its forced sale.
+    held = paper.size - ledger.fills["liquidation"].size if "liquidation" in ledger.fills else paper.size
+    return live._replace(
+        account=paper, orders=live.orders._replace(placed=tnp.where(bar.can_fill, held, live.orders.placed))
+    )
+
+
 def settle_live(market: Market, live: LiveAccount, bar: Bar, report: Report, doubted: tf.Tensor) -> LiveAccount:
     """Return the account at the bar's close. Nothing that a report says of the `doubted` assets [B, A] is believed."""
-    ledger, first = settle(tnp, staked(market, live), live.account, bar), is_first(live, report)
-    live = _restated(live, bar)
-    before, paper = live.account, ledger.after
-    paper = paper._replace(peak=tnp.where(live.real, before.peak, paper.peak))
-
+    paper, first = settle_on_paper(market, live, bar), is_first(live, report)
+    live = paper._replace(account=restated(tnp, live.account, bar))
     report = _without(live.report, _after_split(live.report, report), doubted & ~first)
     live = live._replace(stake=tnp.where(first & (report.equity > 0), report.equity, live.stake))
     market = staked(market, live)
-    real, overruled = _as_reported(market, live, paper, bar, report)
-    account = restart(tnp, report.given, real, paper)
+    real, overruled = _as_reported(market, live, paper.account, bar, report)
+    real = _aged(live, real)
+    real = _adopted(market, real, bar, first | overruled | _has_strayed(market, real, bar))
 
-    waiting = account._replace(age=before.age, bars_held=before.bars_held)  # its time starts with its first decision
-    account = restart(tnp, live.opened, account, waiting)
-    account = _adopted(market, account, bar, report.given & (first | overruled | _has_strayed(market, account, bar)))
-
-    lapsed = bar.can_fill | first | (report.given & ~_is_working(live, account.size))
-    # Someone who follows a paper account's orders must still be told to make its forced sale.
-    liquidated = ledger.fills["liquidation"].size if "liquidation" in ledger.fills else 0
-    held = tnp.where(report.given, account.size, account.size - liquidated)
-    orders = live.orders._replace(placed=tnp.where(lapsed, held, live.orders.placed))
+    lapsed = report.given & (bar.can_fill | first | ~_is_working(live, real.size))
+    orders = live.orders._replace(placed=tnp.where(lapsed, real.size, live.orders.placed))
+    account = restart(tnp, report.given, real, paper.account)
     return live._replace(account=account, real=live.real | report.given, orders=orders)
 
 
@@ -79,12 +83,17 @@ def with_orders(live: LiveAccount, where: tf.Tensor) -> LiveAccount:
     return live._replace(orders=live.orders._replace(latest=latest, placed=tnp.where(where, wanted, placed)))
 
 
-def noting_report(live: LiveAccount, reported: tf.Tensor, missed: tf.Tensor, doubted: tf.Tensor) -> LiveAccount:
-    """Remember the accounts that were `reported` at this close, and mark the real ones that `missed` a report."""
+def passing_on_paper(live: LiveAccount, traded: tf.Tensor) -> LiveAccount:
+    """Note that the accounts which have `traded` a bar have gone on since their last report."""
+    last, side = live.report, _side(live.account)
+    last = last._replace(side=tnp.where(side == last.side, side, 0), stale=last.stale | (traded & live.real))
+    return live._replace(report=last)
+
+
+def noting_report(live: LiveAccount, reported: tf.Tensor, doubted: tf.Tensor) -> LiveAccount:
+    """Remember the accounts that were `reported` at this close, except for their `doubted` assets."""
     account, last = live.account, live.report
-    side = tnp.where(account.barred != 0, account.barred, tf.sign(account.target))
-    last = last._replace(side=tnp.where(side == last.side, side, 0), stale=last.stale | (missed & live.real))
-    held = account.size, account.entry, account.ordered, side, live.close, tf.ones_like(side)
+    held = account.size, account.entry, account.ordered, _side(account), live.close, tf.ones_like(live.close)
     held = restart(tnp, doubted, last[: len(held)], held)
     now = LastReport._make([*held, account.equity, account.halted, tf.zeros_like(last.stale)])
     return live._replace(report=restart(tnp, reported, now, last))
@@ -99,8 +108,20 @@ def keeping_orders(account: Account, before: Account, where: tf.Tensor) -> Accou
     return tf.nest.map_structure(kept, before, account)
 
 
+def _side(account: Account) -> tf.Tensor:
+    return tnp.where(account.barred != 0, account.barred, tf.sign(account.target))
+
+
+def _aged(live: LiveAccount, after: Account) -> Account:
+    """Keep an account's clocks at rest until its first decision."""
+    clocks = {
+        name: tnp.where(live.opened, getattr(after, name), getattr(live.account, name)) for name in ("age", "bars_held")
+    }
+    return after._replace(**clocks)
+
+
 def _restated(live: LiveAccount, bar: Bar) -> LiveAccount:
-    """Carry the account, its orders and its last report over to this bar's prices."""
+    """Carry the account's orders and its last report over to this bar's prices."""
     last, units = live.report, functools.partial(restated_units, tnp, bar=bar)
     last = last._replace(
         size=units(last.size),
@@ -110,7 +131,7 @@ def _restated(live: LiveAccount, bar: Bar) -> LiveAccount:
         ratio=tnp.where(bar.futures != 0, last.ratio, last.ratio * bar.ratio),
     )
     orders = Orders(*map(units, live.orders))
-    return live._replace(account=restated(tnp, live.account, bar), orders=orders, report=last)
+    return live._replace(orders=orders, report=last)
 
 
 def _after_split(last: LastReport, report: Report) -> Report:

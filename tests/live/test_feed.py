@@ -262,7 +262,7 @@ def test_a_bad_tick_gets_the_same_error_by_every_way_in(predict, tmp_path):
     assert rule in predict(stdin=bad)[2]
 
 
-def test_a_frame_with_its_columns_mixed_up_gets_a_warning():
+def test_a_frame_with_its_columns_mixed_up_is_refused():
     bars = NEW.assign(high=NEW.high + 0.1)
-    with pytest.warns(bp.BtprepWarning, match="may be mislabelled"):
+    with pytest.raises(bp.DataError, match="may be mislabelled"):
         bp.split(bars.assign(open=bars.high, high=bars.open))
