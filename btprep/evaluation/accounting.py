@@ -69,9 +69,13 @@ def _check_parts(market: Market, times: pd.DatetimeIndex, symbols: list[str], le
     given = [(f"The cost {name}", x[:-1], 1) for paid in ledger.charges.values() for name, x in paid.items()]
     if market.sizing:
         given.append((f"The weight from {' and '.join(x.name for x in market.sizing)}", ledger.after.target, 0))
-    faults = [(*at, lag, what, x[tuple(at)]) for what, x, lag in given for at in np.argwhere(~np.isfinite(x))[:1]]
+    faults = [
+        (row, lag, asset, what, x[row, asset])
+        for what, x, lag in given
+        for row, asset in np.argwhere(~np.isfinite(x))[:1]
+    ]
     if faults:
-        row, asset, lag, what, value = min(faults, key=lambda fault: (fault[0], fault[2]))
+        row, lag, asset, what, value = min(faults, key=lambda fault: fault[:2])
         raise DataError(
             f"{what}{of_symbol(symbols[asset])} is {value} at {times[row + lag].isoformat()}. Guard its divisions, as "
             "with xp.maximum."

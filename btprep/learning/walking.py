@@ -3,7 +3,6 @@
 import time
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -130,5 +129,5 @@ class Walk:
         panel = place.panel
         result = backtester._result_of(panel, rows_of(end_to_end(account.ledgers), slice(len(place.rows))))
         seen = share_covered(self._known, result.closes.where(result.opens.notna()))  # no fit here saw what it traded
-        result = replace(result, trained_on=seen, fits=pd.DataFrame(self._fits).rename_axis("fit"))
+        result = result._with(trained_on=seen, fits=pd.DataFrame(self._fits).rename_axis("fit"))
         return Doubts(backtester.market, panel, backtester.strategy.columns_read).attach(result)

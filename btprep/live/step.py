@@ -4,7 +4,7 @@ import copy
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -56,6 +56,8 @@ class CompiledModel:
 
 class CompiledStep:
     """A `LiveStep` as a `StepFunction`. Traders share its compiled code, and each runs that `on` its own weights."""
+
+    watched_names: Sequence[str]
 
     def __init__(self, strategy: Strategy, market: Market, traded: tuple[str, ...]) -> None:
         graph = LiveStep(strategy, market, traded)

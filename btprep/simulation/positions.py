@@ -61,7 +61,8 @@ class Run(NamedTuple):
             filled[self.rows[1:] - 1] = values[:-1]
             return filled
 
-        return Ledger(account, *optree.tree_map(spread, (fills, charges, turnover)), self.asked.position)
+        fills, charges, turnover = optree.tree_map(spread, (fills, charges, turnover))
+        return Ledger(account, fills, charges, turnover, self.asked.position)
 
 
 class PositionSimulator:
@@ -158,4 +159,4 @@ def _changes(values: np.ndarray) -> np.ndarray:
 
 
 def _any_in_row(marks: np.ndarray) -> np.ndarray:
-    return marks[:, 0] if marks.shape[1] == 1 else marks.any(axis=1)
+    return marks[:, 0] if marks.shape[1] == 1 else np.asarray(marks.any(axis=1))

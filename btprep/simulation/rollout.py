@@ -1,6 +1,6 @@
 """The loops over `step` that run along many bars: a compiled rollout, and the two engines of a backtest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -116,13 +116,8 @@ class Engines:
         self._step = Packed(partial(_step_with_position, strategy, market), xla=xla)
 
     def simulator(self, cache: FeatureCache, panel: Panel, rows: range) -> Ledger:
-        return self.side_by_side([cache], rows)[0]
-
-    def side_by_side(self, caches: Sequence[FeatureCache], rows: range) -> list[Ledger]:
-        """The simulator's ledger for each of some caches of the same bars, which it takes as one batch."""
-        batch = self._simulate(caches, rows, lambda trajectory: trajectory.ledger)
-        batch = optree.tree_map(lambda x: x.reshape(len(x), -1, x.shape[-1])[:, : len(rows)], batch)
-        return [take(batch, at) for at in range(len(caches))]
+        ledger = self._simulate(cache, rows, lambda trajectory: trajectory.ledger)
+        return optree.tree_map(lambda x: x.reshape(-1, x.shape[-1])[: len(rows)], ledger)
 
     def resume(self, cache: FeatureCache, rows: range, state: RolloutState | None) -> tuple[RolloutState, Ledger]:
         """Simulate some rows from a state, or from a new account, and return the state after them with the ledger.
@@ -160,30 +155,29 @@ class Engines:
 
     def extras(self, cache: FeatureCache, rows: range) -> Nest:
         """What the strategy recorded at each of the simulator's decisions: [T, ...]."""
-        return take(self._simulate([cache], rows, lambda x: x.extras), np.s_[0, : len(rows[:: self._stride])])
+        return take(self._simulate(cache, rows, lambda x: x.extras), np.s_[: len(rows[:: self._stride])])
 
     def encodings(self, cache: FeatureCache, rows: range) -> dict[str, np.ndarray]:
         """[T, P, D] for each input, at each decision."""
         count, chunks = len(rows[:: self._stride]), [self._encodings_from(cache, row) for row in rows[:: self._chunk]]
         return {name: np.concatenate([x[name][0, :-1] for x in chunks])[:count] for name in chunks[0]}
 
-    def _simulate(self, caches: Sequence[FeatureCache], rows: range, keep: Callable[[Trajectory], Nest]) -> Nest:
-        """What is kept of each step, in whole chunks: [B, T, ...]."""
-        assets, steps = caches[0].data.assets, self._steps
+    def _simulate(self, cache: FeatureCache, rows: range, keep: Callable[[Trajectory], Nest]) -> Nest:
+        """What is kept of each step, in whole chunks: [T, ...]."""
+        assets, steps = cache.data.assets, self._steps
         if self._is_light and len(rows) >= LONG_BACKTEST:
-            steps *= max(CHUNKS_AT_ONCE // (len(caches) * assets), 1)
-        state, starts = self._rollout.initial_state(len(caches), assets), rows[:: steps * self._stride]
+            steps *= max(CHUNKS_AT_ONCE // assets, 1)
+        state, starts = self._rollout.initial_state(1, assets), rows[:: steps * self._stride]
         wholes: list[np.ndarray] = []
         for chunk, row in enumerate(starts):
             first = np.array([row])
-            segments = end_to_end([cache.segments(first, steps + 1) for cache in caches])
-            bars = caches[0].bars(first, steps * self._stride + 1)
+            segments, bars = cache.segments(first, steps + 1), cache.bars(first, steps * self._stride + 1)
             with timer("rollout"):
                 state, trajectory, _ = self._rollout.compiled(segments, bars, state, None)
             parts, structure = optree.tree_flatten(keep(trajectory))
-            wholes = wholes or [np.empty((len(x), len(starts) * steps, *x.shape[2:]), x.dtype) for x in parts]
+            wholes = wholes or [np.empty((len(starts) * steps, *x.shape[2:]), x.dtype) for x in parts]
             for whole, part in zip(wholes, parts, strict=True):
-                whole[:, chunk * steps : (chunk + 1) * steps] = part
+                whole[chunk * steps : (chunk + 1) * steps] = part[0]
         return structure.unflatten(wholes)
 
     def _encodings_from(self, cache: FeatureCache, row: int) -> dict[str, np.ndarray]:

@@ -64,7 +64,8 @@ class SignalStrategy(Strategy):
 
     def __init__(self, model: StrategyModel, position: Input) -> None:
         self.model, self.inputs = model, {POSITION: position}
-        self.signal = "" if position.context or getattr(position.features, "weights", ()) else POSITION
+        fitted = isinstance(position.features, Features) and position.features.weights
+        self.signal = "" if position.context or fitted else POSITION
 
     def decide(self, observation: Observation, state: State) -> Decision:
         return Decision(observation.encodings[POSITION][..., 0], state)
