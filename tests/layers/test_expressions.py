@@ -1,9 +1,7 @@
-import contextlib
-
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import btprep.layers as bl
@@ -158,9 +156,13 @@ def test_features_that_cannot_be_built_are_refused(expressions, message):
         st.sampled_from([*"()[],.*-/=2'\0é ", "close", "ema(", "macd(", "col(", "**", "1e999", "line"]), max_size=12
     )
 )
+@example(["ema(", "close", ",", "2", ")"])
 def test_any_text_is_either_understood_or_refused_as_a_config_error(words):
-    with contextlib.suppress(ConfigError):
-        assert Features("".join(words), COLUMNS).channel_names
+    text = "".join(words)
+    try:
+        assert Features(text, COLUMNS).channel_names
+    except ConfigError:
+        assert text not in ("close", "-close", "ema(close,2)")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 
 import btprep as bp
@@ -75,7 +75,7 @@ def test_periods_are_in_order_and_tests_follow_each_other_to_the_end(count, trai
     try:
         found = rows(bp.Folds(count, train=train, test=test, gap=gap, expand=expand), WEEKDAYS, validated=True)
     except bp.DataError:
-        return
+        reject()  # hypothesis fails a test that rejects most of its examples
     assert count in (None, len(found))
     for learnt, validated, tested in found:
         assert learnt[0] < learnt[1] == validated[0] < validated[1] == tested[0] - gap < tested[1] - gap
