@@ -57,7 +57,8 @@ def test_a_forecasters_features_are_shuffled_inside_its_model():
 
 def test_a_policys_trainable_feature_that_it_ignores_changes_nothing():
     features = ["useful", "ema(noise, 2, learn=True, max_period=3)"]
-    agent = small_agent(small_policy(features=features), market=FREE).fit(WITH_COLUMNS, 0)
+    market = bp.Market(fee=0, trusted=["useful"])
+    agent = small_agent(small_policy(features=features), market=market).fit(WITH_COLUMNS, 0)
     for weight in agent.policy.trainable_weights:
         if "kernel" in weight.name:
             weight.assign(RNG.normal(0, 20 if "head" in weight.path else 1, weight.shape))

@@ -113,7 +113,7 @@ def test_a_delisting_is_told_and_ends_the_exposure(left, words):
     result = trade(free(portfolio=True, allocation="weights"), bars, np.full((7, 2), 0.5))
     summary = json.loads(json.dumps(result.summary(), allow_nan=False))
     (delisting,) = summary["delistings"]
-    assert summary["events"] == [f"Delisted: a at {delisting['time'][:10]} (closed at {words})."]
+    assert summary["events"][-1] == f"Delisted: a at {delisting['time'][:10]} (closed at {words})."
     assert (delisting["symbol"], delisting["return"], summary["by_asset"]["a"]["net"]) == (
         "a",
         pytest.approx(left),

@@ -18,7 +18,7 @@ from tests.helpers import run_python
 
 WAYS_IN = """
 import btprep
-for way in ["btprep.Agent", "btprep.Rule", "btprep.Trader", "btprep.PPO", "btprep.encoders", "import networks.tcn"]:
+for way in ["btprep.Agent", "btprep.Rule", "btprep.Ensemble", "btprep.PPO", "btprep.encoders", "import networks.tcn"]:
     try:
         exec(way)
     except btprep.ConfigError as error:
@@ -38,10 +38,11 @@ def in_a_fork(work):
     child.join(60)
 in_a_fork(lambda: bp.compute_features(bars, "close"))  # TensorFlow is imported, and has not started
 (agent := bp.Agent(bp.Rule("sign(diff(close))"))).backtest(bars)
-in_a_fork(lambda: agent.backtest(bars))
-in_a_fork(lambda: bp.backtest(bars.close * 0, bars))
+in_a_fork(lambda: agent.backtest(bars[1:]).returns)
+in_a_fork(lambda: bp.compute_features(bars, "close"))
 in_a_fork(lambda: bp.Agent().fit(bars))
 in_a_fork(agent.live)
+in_a_fork(lambda: bp.backtest(bars.close * 0, bars).returns)  # a small one runs on NumPy
 """
 ON_ANOTHER_DEVICE = """
 import btprep, numpy as np, tensorflow as tf
@@ -59,8 +60,8 @@ print(packed(np.array(3.0)), step(np.array(3.0), weights=compiling.Snapshot([wei
 
 
 def test_a_fork_is_refused_once_tensorflow_has_started():
-    early, *late = run_python(FORKING).splitlines()
-    assert (early, ["with spawn" in line for line in late]) == ("50", [True] * 4)
+    early, *late, plain = run_python(FORKING).splitlines()
+    assert (early, ["with spawn" in line for line in late], plain) == ("50", [True] * 4, "49")
 
 
 def test_loops_over_single_bars_run_on_the_cpu_wherever_the_weights_are():
