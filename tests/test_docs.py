@@ -21,6 +21,7 @@ TOPICS = (
     "portfolios",
     "orders",
     "learners",
+    "walking",
     "judging",
     "live",
     "gymnasium",

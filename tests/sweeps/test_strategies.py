@@ -116,10 +116,11 @@ def test_a_trained_model_reaches_the_worker_and_starts_afresh_from_the_trials_se
 
 
 def test_a_rule_that_came_fitted_is_fitted_again_in_each_fold():
-    rule = bp.Agent(bp.Rule("standardise(close)")).fit(BARS).policy
+    rule = bp.Agent(bp.Rule("standardise(close) / 10")).fit(BARS).policy
     result = sweep(BARS, lambda seed: bp.Agent(rule, FREE, seed=seed), folds=1, seeds=1)
     past, future = BARS.close[:200], BARS.close[200:]
-    np.testing.assert_allclose(result.results[0].frame.target, (future - past.mean()) / past.std(ddof=0), atol=1e-6)
+    expected = (future - past.mean()) / past.std(ddof=0) / 10
+    np.testing.assert_allclose(result.results[0].frame.target, expected, atol=1e-7)
 
 
 def by_seed(seed, side):
