@@ -47,7 +47,7 @@ def test_the_python_runs(page, tmp_path):
 @pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "toml")])
 def test_a_config_builds(text, tmp_path):
     (tmp_path / "config.toml").write_text(text)
-    bars = BARS.assign(spread=10.0).tz_localize("UTC").shift(9, "h")
+    bars = (BARS.assign(spread=10.0) if "spread" in text else BARS).tz_localize("UTC").shift(9, "h")
     assert make_agent(read_config(tmp_path / "config.toml")).fit(bars, 0).policy.built
 
 
