@@ -76,7 +76,9 @@ def test_thirty_daily_stocks_that_list_and_delist_at_different_dates(job, tmp_pa
         "stocks", f"positions = [-1, 1]\n{market}", more="" if market else "[data]\nall_symbols = true"
     )
     assert list(table.filter(like="target")) == [f"target_{symbol}" for symbol in symbols]
-    np.testing.assert_allclose(table.filter(like="target").abs().max(), 1 / 30 if market else 1)
+    sizes = table.filter(like="target").abs()
+    np.testing.assert_allclose(sizes[(sizes > 0).all(axis=1)].iloc[0], 1 / 30 if market else 1)
+    assert not market or sizes.max(axis=None) > 1 / 20  # those that are listed share the account
     assert all(audit["agrees"] for audit in ([report["audit"]] if market else report["audit"].values()))
 
     two = [f"stocks/{symbol}.csv" for symbol in symbols[:2]]  # other files are read as the run read its own
