@@ -11,11 +11,10 @@ from btprep.market.accounts import first_leg, per_position
 from btprep.market.broker import in_lots
 from btprep.market.exits import hit_at_close, record_exit_distances
 from btprep.market.settings import Market
-from btprep.market.sizing import AccountVolatility, Step, allocators, limited, risk_sizers, run
+from btprep.market.sizing import DUST, AccountVolatility, Step, allocators, limited, risk_sizers, run
 from btprep.market.state import LIMIT, POSITION, RISKED, UNSIZED, Account, Array, Bar, floored, total
 
 UNITS_TOLERANCE = 1e-9  # of a position: another broker's sums of fills miss their target by less
-DUST = 1e-12  # of a weight: what rounding leaves of one that should be 0, or adds to one that has not changed
 
 
 class Weights(NamedTuple):

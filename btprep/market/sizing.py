@@ -14,6 +14,7 @@ from btprep.market.parts import Sizer
 from btprep.market.settings import Market
 from btprep.market.state import RISK_SUMS, RISKED, Account, Array, Bar, total
 
+DUST = 1e-12  # of a weight: what rounding leaves of one that should be 0, or adds to one that has not changed
 TINY = 1e-30  # keeps a ratio finite where nothing is asked for
 RISK_MEMORY = 0.5  # years: the mean age of the returns that a portfolio's volatility is measured from
 WARY_BARS = 10  # over about so many, that measure takes over from the worst case
@@ -239,7 +240,8 @@ def _count(xp: ModuleType, marks: Array, like: Array) -> Array:
 
 def _room(xp: ModuleType, most: float, weights: Array, bar: Bar) -> Array:
     """The gross exposure that is left beside the weights that cannot change."""
-    return xp.maximum(most - total(xp, abs(weights - _chosen(xp, weights, bar))), 0.0)
+    room = most - total(xp, abs(weights - _chosen(xp, weights, bar)))
+    return xp.where(room > DUST * most, room, xp.zeros_like(room))
 
 
 def _to_fit(xp: ModuleType, most: float, weights: Array, bar: Bar) -> Array:

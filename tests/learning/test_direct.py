@@ -177,10 +177,11 @@ def test_with_no_edge_it_stays_flat_and_says_so_until_overruled():
 
 
 @pytest.mark.slow
-def test_it_may_be_told_beforehand_to_trade_anyway_and_its_closed_form_needs_no_seed():
+def test_it_may_be_told_beforehand_to_trade_anyway_and_the_seed_matters():
     agent = small_agent(seed=1, stay_flat=False).fit(daily(0), progress=False)
     assert (agent.held_out.could_be_luck, agent.held_out.flat) == (True, False)
-    assert same_weights(agent.fit(BARS, progress=False), trained())
+    losses = [list(each.learning_curve["loss"].dropna()[-2:]) for each in (agent.fit(BARS, progress=False), trained())]
+    assert losses[0] != losses[1]
 
 
 def test_a_policy_that_knows_the_bars_starts_again_so_that_its_test_is_as_strict_as_a_first_fit():

@@ -257,6 +257,13 @@ def test_the_compiled_rollout_keeps_the_same_account_too(examples):
     check()
 
 
+def test_what_rounding_leaves_under_a_cap_is_not_traded():
+    market = Market(
+        **WIDE, portfolio=True, rebalance=4, max_leverage=0.7, intrabar=True, stop_loss=0.005, limit_offset=0
+    )
+    assert both_agree(market, seed=146, scale=1, events=True).trades["value"].min() > 1e-6
+
+
 def both_agree(market, seed, scale, events=False, other=backtrader):
     rng, dates, bars = np.random.default_rng(seed), REAL.index[4 * seed :][:90], {}
     for symbol, whole in THREE.items():  # each lists and delists at its own dates, and lacks some bars
@@ -284,6 +291,7 @@ def both_agree(market, seed, scale, events=False, other=backtrader):
     assert ours.profit["gross"] == pytest.approx(moves.sum(), abs=1e-9 * market.cash)
     if ours.frame.equity.min() > 0:
         np.testing.assert_allclose(market.cash * growth_of(break_down(ours)), ours.frame.equity, rtol=1e-9)
+    return ours
     return ours
 
 
