@@ -71,7 +71,8 @@ def weigh(xp: ModuleType, market: Market, account: Account, position: Array, bar
     asked = _without_dust(xp, market, steps[-1].weights, position, bar)
     flat, barred = account.halted | ~bar.in_hours, account.barred
     if market.exits:
-        barred = _barred_side(xp, market, account, (bar.choosing & (xp.sign(asked) != barred)) | ~bar.in_hours, bar)
+        side = xp.sign(position if market.allocation == "softmax" else asked)  # a softmax gives no weight of 0
+        barred = _barred_side(xp, market, account, (bar.choosing & (side != barred)) | ~bar.in_hours, bar)
         flat = flat | (asked * barred > 0)
     asked = wanted = xp.where(flat, nothing, asked)
     if market.portfolio and not market.fixed_universe:  # sums over the assets round anew as those come and go

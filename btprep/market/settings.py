@@ -169,7 +169,10 @@ class Market(Settings):
     portfolio: bool = False
     """Hold several instruments in one account."""
     allocation: Literal["equal", "scaled", "weights", "softmax"] | None = None
-    """How a portfolio's positions become weights. By default "equal", or "scaled" if `continuous`."""
+    """How a portfolio's positions become weights. By default "equal", or "scaled" if `continuous`.
+
+    "softmax" is long only: an asset gets exp(10 * position) / (1 + the sum of those), and the rest is cash.
+    """
     universe: TermSetting | None = None
     """An expression. Where it is 0, an asset holds nothing, gets no allocation and is left out of cross-sections."""
     delist_after: Annotated[float, Field(gt=0)] = 45.0

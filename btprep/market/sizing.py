@@ -19,6 +19,7 @@ TINY = 1e-30  # keeps a ratio finite where nothing is asked for
 RISK_MEMORY = 0.5  # years: the mean age of the returns that a portfolio's volatility is measured from
 WARY_BARS = 10  # over about so many, that measure takes over from the worst case
 MOST_SURGE = 4.0  # times its usual size, beyond which a portfolio's signal holds no more
+SOFTMAX_SCALE = 10.0  # A position of 1 then takes 98% beside 500 of 0, and 500 positions of -1 leave 98% in cash.
 LEAST_RISK = 0.01  # of the volatility that a portfolio would have if its assets were independent
 
 
@@ -48,7 +49,10 @@ class Allocation(Scaling):
 
 
 class Softmax(Sizer):
-    """Takes positions for logits, beside one of 0 for cash, and divides among them the equity that is free."""
+    """Gives each asset exp(score) / (1 + sum(exp(score))), where score = SOFTMAX_SCALE * position. The rest is cash.
+
+    The weights that cannot change are set aside first. `Allocation` applies the leverage afterwards.
+    """
 
     name = "allocation"
 
@@ -56,9 +60,10 @@ class Softmax(Sizer):
         self._leverage = leverage
 
     def __call__(self, xp: ModuleType, weights: Array, account: Account, bar: Bar) -> Array:
-        top = xp.maximum(xp.max(_chosen(xp, weights, bar), axis=-1, keepdims=True), 0.0)
-        odds = _chosen(xp, xp.exp(_chosen(xp, weights - top, bar)), bar)
-        return _room(xp, self._leverage, weights, bar) * odds / (total(xp, odds) + xp.exp(-top))
+        scores = SOFTMAX_SCALE * _chosen(xp, weights, bar)
+        top = xp.maximum(xp.max(scores, axis=-1, keepdims=True), 0.0)
+        odds = _chosen(xp, xp.exp(scores - top), bar)
+        return _room(xp, self._leverage, weights, bar) / self._leverage * odds / (total(xp, odds) + xp.exp(-top))
 
 
 class Neutral(Sizer):
@@ -173,8 +178,8 @@ class Step(NamedTuple):
 
 def allocators(market: Market) -> list[Sizer]:
     """List the sizers of the first stage, in order."""
-    sizers: list[Sizer] = [Softmax(market.leverage) if market.allocation == "softmax" else Allocation(market)]
-    sizers += [Neutral()] if market.neutral else []
+    sizers: list[Sizer] = [Softmax(market.leverage)] if market.allocation == "softmax" else []
+    sizers += [Allocation(market), Neutral()] if market.neutral else [Allocation(market)]
     if market.allocation_in_force == "scaled":
         sizers.append(ScaledToFit(market.leverage * max(map(abs, market.positions))))
     return [*sizers, NeutralOverall()] if market.neutral else sizers

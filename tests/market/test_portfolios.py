@@ -26,7 +26,7 @@ def targets(result):
         ({"allocation": "weights", "positions": [0, 1]}, [0.5, 1.5, 0, 0], {"positions": 3}),
         ({"allocation": "weights", "max_weight": 1}, [0.5, 1, -0.5, 0], {"max_weight": 3}),
         ({"allocation": "weights", "max_leverage": 1.25}, [0.25, 0.75, -0.25, 0], {"max_leverage": 3}),
-        ({"allocation": "softmax"}, np.exp([0.5, 1.5, -0.5, 0]) / (1 + np.exp([0.5, 1.5, -0.5, 0]).sum()), {}),
+        ({"allocation": "softmax"}, np.exp([5, 15, -5, 0]) / (1 + np.exp([5, 15, -5, 0]).sum()), {}),
     ],
     ids=str,
 )
@@ -36,10 +36,6 @@ def test_each_allocation_and_cap_gives_its_weights_and_the_result_counts_what_it
     result = trade(free(portfolio=True, **rules), FOUR, [[0.5, 1.5, -0.5, 0]] * 3, engine)
     np.testing.assert_allclose(targets(result), [expected] * 3)
     assert (result.limited, len(result.trades)) == (limited, np.count_nonzero(expected))
-
-
-def test_a_softmax_of_nothing_holds_nothing():
-    assert not targets(trade(free(portfolio=True, allocation="softmax"), FOUR, [[0] * 4] * 3)).any()
 
 
 @both_engines
