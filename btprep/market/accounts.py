@@ -1,7 +1,7 @@
-"""How assets make up accounts and positions, and the forms in which users see them.
+"""Maps between assets, positions and accounts, and puts their values in the forms that users see.
 
-Inside btprep there is one shape. An account holds A named assets, and chooses P positions of `market.legs` assets each.
-So a single instrument is a portfolio of one, and a pair is one position with two legs.
+Inside btprep, an account always holds A named assets, and chooses P positions of `market.legs` assets each. A single
+instrument is a portfolio of one, and a pair is one position with two legs.
 """
 
 import operator
@@ -17,23 +17,23 @@ from btprep.market.state import Array
 
 
 def per_position(market: Market, per_asset: Array, combine: Callable[[Array, Array], Array] = operator.add) -> Array:
-    """[..., A] -> [..., P]: the sum over each position's legs, or whatever else `combine` makes of them."""
+    """Reduce over each position's legs with `combine`, which adds by default: [..., A] -> [..., P]."""
     legs = market.legs
     return per_asset if legs == 1 else reduce(combine, [per_asset[..., leg::legs] for leg in range(legs)])
 
 
 def first_leg(market: Market, per_asset: Array) -> Array:
-    """[..., A] -> [..., P], for what a position's legs have in common, such as its target."""
+    """Take each position's first leg, for a value that its legs have in common: [..., A] -> [..., P]."""
     return per_asset[..., :: market.legs] if market.pair else per_asset
 
 
 def count_assets(per_asset: Array) -> int:
-    """A, of [..., A] or of a scalar that stands for [1]."""
+    """Return the length of the last axis. A NumPy scalar counts as one asset."""
     return (1, *per_asset.shape)[-1]
 
 
 def traded_symbols(market: Market, symbols: Collection[str]) -> list[str]:
-    """Those of the bars' `symbols` that the market trades, in its order and their spelling."""
+    """Return the symbols that the market trades, in the market's order and as the bars spell them."""
     if is_lone(symbols) and market.one_account:
         raise DataError(
             "A portfolio or a pair needs several instruments, but this is one. Pass {symbol: DataFrame}, or files "
@@ -49,10 +49,10 @@ def traded_symbols(market: Market, symbols: Collection[str]) -> list[str]:
 
 
 class Accounts:
-    """The accounts in which a market holds the `traded` symbols. `symbols` lists each account's.
+    """Groups the `traded` symbols into accounts. `symbols` has a tuple of symbols for each account.
 
-    Its methods take a value for each account, position or asset, and give what users are given: `{symbol: value}`, or
-    the bare value where there can be only one.
+    The methods take a value for each account, position or asset, and return what users see: `{symbol: value}`, or the
+    bare value where there can be only one.
     """
 
     def __init__(self, market: Market, traded: Sequence[str]) -> None:
@@ -70,5 +70,5 @@ class Accounts:
 
 
 def names_positions(market: Market) -> bool:
-    """Whether one account's tables and observations have a column or an axis for each position."""
+    """Return whether an account's tables and observations have a column or an axis for each position."""
     return market.portfolio

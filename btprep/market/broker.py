@@ -1,6 +1,6 @@
 """The broker: it fills an account's orders over one bar, charges the costs, and values the account at the close.
 
-An account goes round two steps: `orders.order` at a bar's close, and `settle` over the next bar. These rules are
+An account alternates between two steps: `orders.order` at a bar's close, and `settle` over the next bar. The rules are
 written once, as pure functions over an array module `xp`: NumPy, or TensorFlow's copy of it.
 """
 
@@ -8,7 +8,7 @@ from types import ModuleType
 
 from btprep.market.accounts import count_assets
 from btprep.market.costs import amounts, charge
-from btprep.market.exits import fill_exits, note_close, passes, slipped, start_exits
+from btprep.market.exits import fill_exits, passes, slipped, start_exits, update_best_close
 from btprep.market.settings import EXITS, Market
 from btprep.market.state import (
     LIMIT,
@@ -25,8 +25,8 @@ from btprep.market.state import (
     total,
 )
 
-WHOLE_LOT = 1 + 1e-12  # so that rounding in a division does not cost a lot
-MOMENT_RATE = 0.01  # how fast the running moments of the return forget, per bar
+LOT_TOLERANCE = 1 + 1e-12  # so that rounding in a division does not cost a lot
+MOMENT_RATE = 0.01  # the weight of the newest bar in the moving averages of the return
 
 
 def settle(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Ledger:
@@ -39,7 +39,7 @@ def settle(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Ledger
     charges = charge(xp, market, before, fills, bar)
     spent = [*(bar.value(fill.size, fill.quote) for fill in fills.values()), *amounts(charges)]
     cash = before.cash - total(xp, added(spent))
-    if _rolls(bar):
+    if _may_roll(bar):
         cash = cash + total(xp, roll_profit(xp, before.size, after.size, bar))
     after = mark(xp, market, after, Holdings(after.size, after.entry, cash), bar)
     return Ledger(after, fills, charges, turnover(xp, fills, bar))
@@ -61,19 +61,19 @@ def restated(xp: ModuleType, account: Account, bar: Bar) -> Account:
 
 
 def restated_units(xp: ModuleType, units: Array, bar: Bar) -> Array:
-    """Return the units on this bar that stand for these at the last close."""
+    """Convert units at the last close to units on this bar, through any split or dividend."""
     if not bar.has("ratio"):
         return units
     exact = units / bar.ratio
-    rounded = in_lots(xp, exact, bar, nearest=True)
+    rounded = round_to_lots(xp, exact, bar, nearest=True)
     return xp.where((bar.futures != 0) | (bar.ratio == 1), units, xp.where(rounded == 0, exact, rounded))
 
 
 def restated_cash(xp: ModuleType, size: Array, bar: Bar) -> Array:
-    """Return the cash that each asset brings in when these units are carried into the bar: [B, A].
+    """Return the change in cash, for each asset, when these units are carried into the bar: [B, A].
 
-    A stock's is for the part of a lot that a split or a dividend leaves over. A future's undoes the change in its
-    notional value that a roll or a new fx rate makes, and takes its gain up to the open in the contract that was held.
+    For a stock, it pays for the fraction of a lot that a split or a dividend leaves over. For a future, it cancels the
+    change in notional value from a roll or a new fx rate, and adds the old contract's gain up to the open.
     """
     if not bar.has("last_value", "ratio"):
         return xp.zeros_like(size)
@@ -86,9 +86,9 @@ def restated_cash(xp: ModuleType, size: Array, bar: Bar) -> Array:
 def roll_profit(xp: ModuleType, before: Array, after: Array, bar: Bar) -> Array:
     """Return what a future that is held through a roll earns after the open, beyond the new contract's own move.
 
-    With it, the future earns `contracts * multiplier * last traded close * the return of the adjusted close * fx`.
+    In all, the future earns `contracts * multiplier * last traded close * the return of the adjusted close * fx`.
     """
-    if not _rolls(bar):
+    if not _may_roll(bar):
         return xp.zeros_like(before)
     kept = xp.where(abs(before) < abs(after), before, after)
     profit = bar.value(kept, bar.close - bar.open) * (1 / bar.ratio - 1)
@@ -104,17 +104,17 @@ def gross_profit(xp: ModuleType, held: Array, last: Bar, size: Array, fills: Fil
     return profit
 
 
-def in_lots(xp: ModuleType, units: Array, bar: Bar, nearest: Array) -> Array:
-    """Round units to whole lots: to the `nearest` where that is true, and otherwise towards zero."""
+def round_to_lots(xp: ModuleType, units: Array, bar: Bar, nearest: Array) -> Array:
+    """Round units to whole lots: to the nearest lot where `nearest` is true, and towards zero elsewhere."""
     if not bar.has("lot"):
         return units
     lot = xp.where(bar.lot > 0, bar.lot, xp.ones_like(bar.lot))
-    lots = abs(units) / lot * WHOLE_LOT
+    lots = abs(units) / lot * LOT_TOLERANCE
     return xp.where(bar.lot > 0, xp.sign(units) * xp.floor(xp.where(nearest, lots + 0.5, lots)) * lot, units)
 
 
 def fill_order(xp: ModuleType, market: Market, account: Account, bar: Bar) -> tuple[Array, Fills]:
-    """The units that are held once the strategy's order has had its chance, and its fills.
+    """Try to fill the strategy's order, and return the units then held and the fills.
 
     A market order fills at the open. A limit fills if the price passes it: at its price, or at an open beyond that.
     """
@@ -125,7 +125,7 @@ def fill_order(xp: ModuleType, market: Market, account: Account, bar: Bar) -> tu
     side, extreme = xp.sign(change), xp.where(change > 0, bar.low, bar.high)
     price = xp.where(passes(-side, bar.open, limit), bar.open, limit)
     at_market = bar.can_fill & (limit == 0)
-    at_limit = bar.can_fill & (limit > 0) & passes(-side, extreme, limit) & ~is_overtaken(xp, market, account, bar)
+    at_limit = bar.can_fill & (limit > 0) & passes(-side, extreme, limit) & ~exit_fills_first(xp, market, account, bar)
     fills = {
         "market": slipped(xp, xp.where(at_market, change, nothing), bar.open, bar),
         "limit": Fill(xp.where(at_limit, change, nothing), price, price),
@@ -133,10 +133,11 @@ def fill_order(xp: ModuleType, market: Market, account: Account, bar: Bar) -> tu
     return xp.where(at_market | at_limit, account.ordered, account.size), fills
 
 
-def is_overtaken(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Array:
-    """Where an exit of what is held comes before the limit order, which then lapses.
+def exit_fills_first(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Array:
+    """Return where an exit fills before the limit order, which then lapses.
 
-    On one side of the open, the nearer comes first. On opposite sides, the loss is taken to come first.
+    If both lie on one side of the open, the nearer fills first. If they lie on opposite sides, the order that is worse
+    for the position fills first.
     """
     limit, side = account.working[LIMIT], xp.sign(account.size)
     at_open = passes(xp.sign(account.size - account.ordered), bar.open, limit)
@@ -148,8 +149,8 @@ def is_overtaken(xp: ModuleType, market: Market, account: Account, bar: Bar) -> 
     return overtaken & ~at_open
 
 
-def rest_of_bar(xp: ModuleType, account: Account, bar: Bar, fills: Fills) -> Bar:
-    """The prices that surely came after the order's fill. A purchase on the way down may have missed the high."""
+def prices_after_fill(xp: ModuleType, account: Account, bar: Bar, fills: Fills) -> Bar:
+    """Narrow the bar to the prices that surely followed a limit's fill. A buy on the way down may miss the high."""
     if "limit" not in fills:
         return bar
     size, price, _ = fills["limit"]
@@ -162,21 +163,21 @@ def rest_of_bar(xp: ModuleType, account: Account, bar: Bar, fills: Fills) -> Bar
 
 
 def average_price(xp: ModuleType, before: Account, size: Array, fill: Fill) -> Array:
-    """The fill's price after opening or reversing, a blend after adding, and unchanged after reducing."""
+    """Return the entry price: the fill's after opening or reversing, a blend after adding, the old after reducing."""
     blend = (before.entry * before.size + fill.price * fill.size) / xp.where(size == 0, xp.ones_like(size), size)
     kept = xp.where(before.size * fill.size > 0, blend, before.entry)
     return xp.where(before.size * size > 0, kept, fill.price)
 
 
 def holding(xp: ModuleType, account: Account, size: Array, entry: Array) -> Account:
-    """The account once its order has left it with these units, at this average price."""
+    """Return the account with the units and entry price that its order left, and with a new position's exits reset."""
     held = account._replace(size=size, entry=entry)
     return start_exits(xp, held, (size != 0) & (account.size * size <= 0)) if account.working else held
 
 
 def closing_fills(xp: ModuleType, market: Market, before: Account, held: Account, fills: Fills, bar: Bar) -> Fills:
-    """Return the fills that close what is `held` after the strategy's own: resting exits, liquidation and delisting."""
-    rest, nothing = rest_of_bar(xp, before, bar, fills), xp.zeros_like(held.size)
+    """Return the fills that close positions after the strategy's order: resting exits, liquidation and delisting."""
+    rest, nothing = prices_after_fill(xp, before, bar, fills), xp.zeros_like(held.size)
     closing = dict(fill_exits(xp, market, held, rest)) if market.intrabar else {}
     if market.margin is not None:
         cash = before.cash - total(xp, added(bar.value(fill.size, fill.price) for fill in fills.values()))
@@ -188,7 +189,7 @@ def closing_fills(xp: ModuleType, market: Market, before: Account, held: Account
 
 
 def closed(xp: ModuleType, account: Account, closing: Fills) -> Account:
-    """Return the account after these fills have closed some positions, and dropped any order to keep them.
+    """Apply the closing fills to the account, and cancel any order that would keep those positions open.
 
     An exit bars its side, and a liquidation halts the account.
     """
@@ -207,7 +208,7 @@ def closed(xp: ModuleType, account: Account, closing: Fills) -> Account:
 
 
 def mark(xp: ModuleType, market: Market, before: Account, holdings: Holdings, bar: Bar) -> Account:
-    """The account one bar after `before`, whichever engine kept its `holdings`."""
+    """Mark the `holdings` to market at the close, and return the account one bar after `before`."""
     equity = holdings.cash + total(xp, bar.value(holdings.size, bar.close))
     peak = xp.maximum(before.peak, equity)
     last_return = xp.log(floored(xp, market, equity) / floored(xp, market, before.equity))
@@ -220,9 +221,9 @@ def mark(xp: ModuleType, market: Market, before: Account, holdings: Holdings, ba
         mean_return=before.mean_return + MOMENT_RATE * (last_return - before.mean_return),
         mean_square=before.mean_square + MOMENT_RATE * (last_return * last_return - before.mean_square),
         age=before.age + 1,
-        halted=before.halted | _past_a_limit(market, equity, peak),
+        halted=before.halted | _must_halt(market, equity, peak),
     )
-    return note_close(xp, market, after, bar)
+    return update_best_close(xp, market, after, bar)
 
 
 def turnover(xp: ModuleType, fills: Fills, bar: Bar) -> Array:
@@ -234,25 +235,25 @@ def is_ruined(market: Market, equity: Array) -> Array:
     return equity <= market.ruin * market.cash
 
 
-def _rolls(bar: Bar) -> bool:
+def _may_roll(bar: Bar) -> bool:
     return bar.has("futures") and bar.has("ratio")
 
 
 def _with_liquidation(xp: ModuleType, margin: float, size: Array, cash: Array, exits: Fills, bar: Bar) -> dict:
     """Add the fill that closes everything once equity is down to the margin.
 
-    A lone position is judged at the worst price that it met, and is closed at the price that leaves just the margin.
+    A single position is judged at the bar's worst price, and is closed at the price that leaves just the margin.
     Several are judged and closed at the close, since a bar does not tell whether their worst prices came together.
     """
     nothing, several = xp.zeros_like(size), count_assets(size) > 1
     alone = total(xp, abs(xp.sign(size))) <= 1 if several else True
-    met = xp.where(size > 0, bar.low, bar.high)
-    met = xp.where(alone, met, bar.close) if several else met
-    for name, fill in exits.items():  # a loss is taken to come before a take-profit, unless that filled at the open
-        ended = (fill.size != 0) & ((fill.quote == bar.open) | (name != "take_profit") | (met == bar.close))
-        met = xp.where(ended, fill.quote, met)
-    slope = bar.value(size - margin * abs(size), 1.0)  # of the equity less the margin, for each point of the price
-    hit = cash + total(xp, slope * met) <= 0
+    worst = xp.where(size > 0, bar.low, bar.high)
+    worst = xp.where(alone, worst, bar.close) if several else worst
+    for name, fill in exits.items():  # assume that a loss precedes a take-profit that did not fill at the open
+        ended = (fill.size != 0) & ((fill.quote == bar.open) | (name != "take_profit") | (worst == bar.close))
+        worst = xp.where(ended, fill.quote, worst)
+    slope = bar.value(size - margin * abs(size), 1.0)  # d(equity - required margin) / d(price)
+    hit = cash + total(xp, slope * worst) <= 0
     level = -cash / xp.where(size == 0, xp.ones_like(size), slope)
     price = xp.where(cash + slope * bar.open <= 0, bar.open, level)
     price = xp.where(hit & alone & (size != 0), price, bar.close)
@@ -261,7 +262,7 @@ def _with_liquidation(xp: ModuleType, margin: float, size: Array, cash: Array, e
     return exits | {"liquidation": Fill(xp.where(hit, -left, nothing), price, price)}
 
 
-def _past_a_limit(market: Market, equity: Array, peak: Array) -> Array:
+def _must_halt(market: Market, equity: Array, peak: Array) -> Array:
     past = is_ruined(market, equity)
     if market.max_drawdown:
         past = past | (equity <= (1 - market.max_drawdown) * peak)
@@ -271,7 +272,7 @@ def _past_a_limit(market: Market, equity: Array, peak: Array) -> Array:
 
 
 def _own_fill(xp: ModuleType, fills: Fills) -> Fill:
-    """The fill of the strategy's order, which is of one type or the other."""
+    """Return the fill of the strategy's order, whether that was a market order or a limit."""
     if "limit" not in fills:
         return fills["market"]
     return Fill(*(xp.where(fills["limit"].size != 0, *x) for x in zip(fills["limit"], fills["market"], strict=True)))

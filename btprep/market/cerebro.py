@@ -11,16 +11,16 @@ from btprep.market import quick
 from btprep.market.broker import (
     closed,
     closing_fills,
+    exit_fills_first,
     holding,
-    is_overtaken,
     mark,
-    rest_of_bar,
+    prices_after_fill,
     restated,
     roll_profit,
     settle,
     turnover,
 )
-from btprep.market.costs import Commission, Funding, ShortInterest, Slippage, Spread, amounts, charge, costs_on
+from btprep.market.costs import Commission, Funding, ShortInterest, Slippage, Spread, active_costs, amounts, charge
 from btprep.market.exits import PRICE_TOLERANCE, levels, passes
 from btprep.market.orders import is_unmet
 from btprep.market.panels import Panel
@@ -39,25 +39,25 @@ from btprep.market.state import (
     total,
 )
 
-# From a row and the account at its close to that account with its order, and the position that was asked for.
+# Takes a row and the account at its close. Returns the account with its order placed, and the position asked for.
 PlaceOrder = Callable[[int, Account], tuple[Account, np.ndarray]]
 
 AMPLE_CREDIT = 2**20  # limits and ruin are btprep's rules, so backtrader must refuse no order
-NO_MARGIN = 2.0**-60  # the same for futures. backtrader would take 0 to mean 1.
-RESTS = "btprep_rests"  # marks an order that the broker tries only when told to
+NO_MARGIN = 2.0**-60  # likewise for futures. backtrader would read a margin of 0 as 1.
+RESTING = "btprep_rests"  # marks an order that the broker tries only when told to
 FILLS_AT = "btprep_fills_at"  # a limit's own price, from which its exits are measured
-IN_BACKTRADER = Commission, Slippage, Spread, ShortInterest, Funding  # btprep takes the other costs from its cash
+IN_BACKTRADER = Commission, Slippage, Spread, ShortInterest, Funding  # the adapter takes any other cost from the cash
 
 
 def run_cerebro(market: Market, panel: Panel, first: int, place_order: PlaceOrder) -> Ledger:
     """Trade one account in a Cerebro, from the row `first` to the end."""
     cerebro = make_cerebro(market, panel, range(first, len(panel)))
-    cerebro.addstrategy(_Follower, market=market, panel=panel, first=first, place_order=place_order)
+    cerebro.addstrategy(_BacktestStrategy, market=market, panel=panel, first=first, place_order=place_order)
     return end_to_end(cerebro.run()[0].entries)
 
 
 def make_cerebro(market: Market, panel: Panel, rows: range) -> bt.Cerebro:
-    """A Cerebro with the market's cash and costs, and a feed, named by symbol, for each asset with a bar in `rows`."""
+    """Build a Cerebro with the market's cash and costs, and a feed for each asset that has a bar in `rows`."""
     cerebro = bt.Cerebro(stdstats=False)
     cerebro.broker = _Broker(cash=market.cash, slip_open=True, checksubmit=False)  # or a ruined short could not close
     for asset, (symbol, own) in enumerate(panel.instruments.items()):
@@ -73,9 +73,9 @@ def make_cerebro(market: Market, panel: Panel, rows: range) -> bt.Cerebro:
 class BacktraderAdapter:
     """Keeps an `Account` in step with a `bt.Strategy`'s broker. Call `submit` at a close, and `settle` at the next.
 
-    Every order is backtrader's own: Market, Limit or Stop. But it would try those that rest in the order of their
-    placing, and a new position's exits only a bar later. So the adapter tells it when to try each. It also
-    posts what backtrader has no notion of: splits, dividends, rolls, forced sales and the costs beyond a commission.
+    Every order is backtrader's own: Market, Limit or Stop. But backtrader would try resting orders in the order that
+    they were placed, and a new position's exits only a bar later, so the adapter says when to try each. The adapter
+    also books what backtrader lacks: splits, dividends, rolls, forced sales and the costs beyond a commission.
     """
 
     def __init__(self, strategy: bt.Strategy, market: Market, panel: Panel) -> None:
@@ -83,7 +83,7 @@ class BacktraderAdapter:
         feeds = {feed._name: feed for feed in strategy.datas}
         self._feeds = {asset: feeds[symbol] for asset, symbol in enumerate(panel.instruments) if symbol in feeds}
         self._pending: dict[int, bt.Order] = {}
-        self._exits: dict[int, tuple[object, dict[str, bt.Order]]] = {}  # each asset's, with what they were placed for
+        self._exits: dict[int, tuple[object, dict[str, bt.Order]]] = {}  # by asset: (size, levels), and the orders
         self.account = open_accounts(market, 1, len(panel.instruments))
 
     def submit(self, row: int, ordered: Account) -> None:
@@ -94,11 +94,11 @@ class BacktraderAdapter:
         if _has_futures_account(bar):
             self._carry_over(self._panel.at([row]))
         changed, limits = ordered.ordered != before.ordered, carried.working.get(LIMIT)
-        changed |= (bar.ratio != 1) & is_unmet(ordered)  # it still waits, and its units change
+        changed |= (bar.ratio != 1) & is_unmet(ordered)  # a pending order's units change with a split
         if limits is not None:
             changed |= is_unmet(carried) | (before.working[LIMIT] > 0)
         for asset in changed.nonzero()[1].tolist():
-            self._cancel_order(asset)  # it may still wait for a bar
+            self._cancel_order(asset)  # the last order may still be pending
             size, terms = carried.ordered.item(asset), {}
             if limits is not None and limits.item(asset):
                 terms = _limit(limits.item(asset), buying=size > carried.size.item(asset))
@@ -109,16 +109,16 @@ class BacktraderAdapter:
     def settle(self) -> Ledger:
         """Bring `account` up to the next close, from what backtrader did on that bar."""
         market, bar, before, held, fills = self._market, self._bar, self._before, self.account, self._fills
-        if others := [cost for cost in costs_on(market, bar) if not isinstance(cost, IN_BACKTRADER)]:
-            self._broker.post(-sum(x.sum() for x in amounts(charge(quick, market, before, fills, bar, others))))
+        if others := [cost for cost in active_costs(market, bar) if not isinstance(cost, IN_BACKTRADER)]:
+            self._broker.add_cash_now(-sum(x.sum() for x in amounts(charge(quick, market, before, fills, bar, others))))
         if bar.has("ratio"):
-            self._broker.post(roll_profit(quick, before.size, held.size, bar).sum())
-        cash = self._broker.getvalue() - total(quick, bar.value(held.size, bar.close))  # its own omits what it lent
+            self._broker.add_cash_now(roll_profit(quick, before.size, held.size, bar).sum())
+        cash = self._broker.getvalue() - total(quick, bar.value(held.size, bar.close))  # getcash omits what it lent
         self.account = mark(quick, market, held, Holdings(held.size, held.entry, cash), bar)
         return Ledger(self.account, fills, charge(quick, market, before, fills, bar), turnover(quick, fills, bar))
 
     def _carry_over(self, last: Bar) -> None:
-        """Put backtrader's positions in the next bar's units, prices and money, and post what that gains."""
+        """Restate backtrader's positions in the next bar's units, prices and money, and book the gain in cash."""
         bar, old, new = self._bar, self.account, self._before
         price = last.close * bar.ratio
         gained = new.cash - old.cash + total(quick, bar.value(new.size, price) - last.value(old.size, last.close))
@@ -130,23 +130,24 @@ class BacktraderAdapter:
         self._broker.cash += gained.item()
 
     def _fill(self) -> None:
-        """Once backtrader has filled its market orders, have it try the others, and note what came of them all."""
+        """Try the resting orders once backtrader has filled its market orders, and record all the fills."""
         market, before, bar = self._market, self._before, self._bar
         self._fills = fills = {kind: _no_fill(bar) for kind in ("market", "limit")[: 1 + (LIMIT in before.working)]}
         if "limit" in fills:
-            working = bar.can_fill & (before.working[LIMIT] > 0) & ~is_overtaken(quick, market, before, bar)
+            working = bar.can_fill & (before.working[LIMIT] > 0) & ~exit_fills_first(quick, market, before, bar)
             for asset in working.nonzero()[1]:
-                self._broker.work(self._pending[asset], rows_of(bar, (0, asset)))
+                self._broker.try_order(self._pending[asset], rows_of(bar, (0, asset)))
         for asset, order in [*self._pending.items()]:
             if not order.alive():
-                _note(fills["limit" if order.exectype == order.Limit else "market"], asset, self._pending.pop(asset))
+                kind = "limit" if order.exectype == order.Limit else "market"
+                _copy_fill(fills[kind], asset, self._pending.pop(asset))
         size, entry = np.zeros((2, *before.size.shape))
         for asset, feed in self._feeds.items():
             position = self._broker.getposition(feed)
             size[0, asset], entry[0, asset] = position.size, position.price
         self.account = held = holding(quick, before, size, entry)
         expected = closing_fills(quick, market, before, held, fills, bar)
-        rest, closing = rest_of_bar(quick, before, bar, fills), {kind: _no_fill(bar) for kind in expected}
+        rest, closing = prices_after_fill(quick, before, bar, fills), {kind: _no_fill(bar) for kind in expected}
         fills |= closing
         if market.intrabar and market.exits:
             self._fill_exits(rest, expected["liquidation"].size if "liquidation" in expected else 0 * size)
@@ -161,25 +162,25 @@ class BacktraderAdapter:
             own, level = rows_of((bar, prices), (0, asset))
             orders, side = self._rest_exits(asset, level), np.sign(self.account.size.item(asset))
             working = own.can_fill and not liquidated.item(asset)
-            for name in sorted(orders, key=lambda x: _turn(x, side, level, own.open)) if working else ():
-                if self._broker.work(orders[name], own):
+            for name in sorted(orders, key=lambda x: _exit_priority(x, side, level, own.open)) if working else ():
+                if self._broker.try_order(orders[name], own):
                     gapped = passes(-side, own.open, level[name])
                     self._fills[name].quote[0, asset] = own.open if gapped else level[name]
-                    _note(self._fills[name], asset, orders[name])
+                    _copy_fill(self._fills[name], asset, orders[name])
                     self._cancel_order(asset)
                     del self._exits[asset]
                     break
 
     def _force(self, kind: str, asset: int, price: float) -> None:
         """Close a position at this price, as a broker does in a liquidation or a delisting."""
-        order = self._strategy.close(self._feeds[asset], **{RESTS: True})
+        order = self._strategy.close(self._feeds[asset], **{RESTING: True})
         self._broker.force(order, price)
-        _note(self._fills[kind], asset, order)
+        _copy_fill(self._fills[kind], asset, order)
         self._fills[kind].quote[0, asset] = price
         self._cancel_order(asset)
 
     def _rest_exits(self, asset: int, level: dict[str, float]) -> dict[str, bt.Order]:
-        """The asset's exits, which are placed anew if its position or a level has changed. One cancels the others."""
+        """Return the asset's exit orders, placed again if its size or a level has changed. One cancels the others."""
         size = self.account.size.item(asset)
         placed_for, orders = self._exits.get(asset, (None, {}))
         if placed_for != (size, level):
@@ -187,7 +188,11 @@ class BacktraderAdapter:
                 self._strategy.cancel(order)
             orders, first = {}, None
             for name, price in level.items() if size else ():
-                stop = {"exectype": bt.Order.Stop, "price": price * (1 + np.sign(size) * PRICE_TOLERANCE), RESTS: True}
+                stop = {
+                    "exectype": bt.Order.Stop,
+                    "price": price * (1 + np.sign(size) * PRICE_TOLERANCE),
+                    RESTING: True,
+                }
                 if price > 0:
                     terms = _limit(price, buying=size < 0) if name == "take_profit" else stop
                     orders[name] = first = self._strategy.close(self._feeds[asset], oco=first, **terms)
@@ -204,34 +209,34 @@ def _no_fill(bar: Bar) -> Fill:
 
 
 def _has_futures_account(bar: Bar) -> bool:
-    """Whether backtrader books each bar's gain in cash, which lets the value of a point and the units change."""
+    """Return whether backtrader must book each bar's gain in cash, so that point values and units can change."""
     return bar.has("point_value", "ratio")
 
 
 def _limit(price: float, buying: bool) -> dict[str, float]:
-    """backtrader fills a limit that is only touched, so it is given one that is just past the price."""
+    """Return the arguments of a limit order. backtrader fills on a touch, so the limit is set just past the price."""
     return {
         "exectype": bt.Order.Limit,
         "price": price * (1 - PRICE_TOLERANCE if buying else 1 + PRICE_TOLERANCE),
-        RESTS: True,
+        RESTING: True,
         FILLS_AT: price,
     }
 
 
-def _turn(name: str, side: float, level: dict[str, float], opened_at: float) -> float:
-    """When an exit is tried, by the rules of `fill_exits`."""
+def _exit_priority(name: str, side: float, level: dict[str, float], opened_at: float) -> float:
+    """Return a key that sorts exits into the order in which `fill_exits` tries them."""
     if name == "take_profit":
         return -np.inf if passes(side, opened_at, level[name]) else np.inf
     return -side * level[name]
 
 
-def _note(fill: Fill, asset: int, order: bt.Order) -> None:
+def _copy_fill(fill: Fill, asset: int, order: bt.Order) -> None:
     fill.size[0, asset], fill.price[0, asset] = order.executed.size, order.executed.price
     if order.exectype == order.Limit:
         fill.quote[0, asset] = order.executed.price
 
 
-class _Follower(bt.Strategy):
+class _BacktestStrategy(bt.Strategy):
     def __init__(self, market: Market, panel: Panel, first: int, place_order: PlaceOrder) -> None:
         self.adapter, self.row, self.place_order = BacktraderAdapter(self, market, panel), first, place_order
         self.market, self.panel = market, panel
@@ -253,7 +258,7 @@ class _Follower(bt.Strategy):
 
 
 class _Feed(bt.feeds.DataBase):
-    """A feed from arrays. backtrader's own take longer to read a row of a DataFrame than its broker to trade it."""
+    """A data feed from arrays. backtrader's own feeds take longer to read a DataFrame's row than to trade it."""
 
     def __init__(self, bars: pd.DataFrame, terms: Bar) -> None:
         self._times = bars.index.tz_localize(None).to_numpy("datetime64[us]")
@@ -271,7 +276,7 @@ class _Feed(bt.feeds.DataBase):
 class _Costs(bt.CommInfoBase):
     """backtrader's commission and interest, at each bar's rates, and its futures account if the market needs that.
 
-    It has no spread, funding or second kind of commission, so those are added.
+    backtrader has no spread, funding or unit fee, so they are added here.
     """
 
     params = (("commtype", bt.CommInfoBase.COMM_PERC), ("percabs", True))
@@ -316,8 +321,8 @@ class _Broker(bt.brokers.BackBroker):
         if self.after_open:
             self.after_open()
 
-    def work(self, order: bt.Order, bar: Bar) -> bool:
-        """Try a resting order against one asset's prices, and say whether it filled."""
+    def try_order(self, order: bt.Order, bar: Bar) -> bool:
+        """Try a resting order against one asset's prices, and return whether it filled."""
         costs, prices = self.getcommissioninfo(order.data), (bar.open, bar.high, bar.low, order.created.price)
         self.pending.remove(order)
         if order.exectype == order.Limit:
@@ -339,7 +344,7 @@ class _Broker(bt.brokers.BackBroker):
         self._execute(order, ago=0, price=price)
         self._revalue(order.data)
 
-    def post(self, amount: float) -> None:
+    def add_cash_now(self, amount: float) -> None:
         """Add to the cash at once. `add_cash` would wait for the next bar."""
         self.cash += amount
         self._get_value()
@@ -348,11 +353,11 @@ class _Broker(bt.brokers.BackBroker):
         """Value the account again, after a fill that came once it had been valued for this bar."""
         held, close = self.positions[feed], feed.close[0]
         adjustment, held.adjbase = self.getcommissioninfo(feed).cashadjust(held.size, held.adjbase, close), close
-        self.post(adjustment)
+        self.add_cash_now(adjustment)
 
     def _try_exec(self, order: bt.Order) -> None:
         costs = self.getcommissioninfo(order.data)
-        if costs.can_fill() and RESTS not in order.info:
+        if costs.can_fill() and RESTING not in order.info:
             self.p.slip_perc = costs.now("slippage")
             super()._try_exec(order)
 

@@ -1,4 +1,4 @@
-"""The costs that a market's settings stand for, and `charge`, which works out all that a bar costs an account."""
+"""The built-in costs, and `charge`, which computes everything that an account pays on a bar."""
 
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -31,7 +31,7 @@ class Spread(Cost):
 
 
 class ShortInterest(Cost):
-    """A short pays on its entry value, unless it is a future."""
+    """Interest on the entry value of a short position. Futures pay none."""
 
     name = "interest"
 
@@ -41,7 +41,7 @@ class ShortInterest(Cost):
 
 
 class MarginInterest(Cost):
-    """Borrowed cash is divided among the longs that it bought, and each part pays at its asset's rate."""
+    """Interest on borrowed cash, which is divided among the longs by value. Each part pays its asset's rate."""
 
     name = "interest"
 
@@ -53,7 +53,7 @@ class MarginInterest(Cost):
 
 
 class CashInterest(Cost):
-    """What cash earns, as a negative cost. It belongs to no asset, so each has an equal part."""
+    """Interest that cash earns, as a negative cost. It is divided equally among the assets."""
 
     def on_hold(self, xp: ModuleType, account: Account, bar: Bar) -> Array:
         earned = xp.maximum(_free_cash(xp, account, bar), 0.0) * risk_free_return(xp, bar)
@@ -66,7 +66,7 @@ class Funding(Cost):
 
 
 class Roll(Cost):
-    """Where the contract changes, what is held pays the other `costs` of a fill twice: to close and to open again."""
+    """The cost of rolling to a new contract: the other `costs` of a fill, paid once to close and once to reopen."""
 
     def __init__(self, costs: Sequence[Cost]) -> None:
         self._costs = costs
@@ -78,8 +78,8 @@ class Roll(Cost):
         return added([xp.zeros_like(size), *(x for each in fills for x in _on_fill(xp, self._costs, *each).values())])
 
 
-# Each of btprep's own costs, with the terms of which a bar must have one for it to be charged.
-STOCK_COSTS = (
+# Each built-in cost is charged only if the bar has one of the terms beside it.
+BUILT_IN_COSTS = (
     (Commission(), ("fee", "maker_fee", "unit_fee")),
     (Slippage(), ("slippage",)),
     (Spread(), ("spread",)),
@@ -90,20 +90,17 @@ STOCK_COSTS = (
 )
 
 
-def costs_on(market: Market, bar: Bar) -> list[Cost]:
+def active_costs(market: Market, bar: Bar) -> list[Cost]:
     """List the costs that are charged on this bar."""
-    costs = [*(cost for cost, terms in STOCK_COSTS if bar.has(*terms)), *market.costs]
+    costs = [*(cost for cost, terms in BUILT_IN_COSTS if bar.has(*terms)), *market.costs]
     return [*costs, Roll(costs)] if bar.has("rolled") else costs
 
 
 def charge(
     xp: ModuleType, market: Market, before: Account, fills: Fills, bar: Bar, costs: Sequence[Cost] | None = None
 ) -> Charges:
-    """Work out what a bar costs: each of its fills, and the holdings that the account carried into it.
-
-    The `costs` are by default all of the market's.
-    """
-    costs = costs_on(market, bar) if costs is None else costs
+    """Compute the costs of a bar's fills and of the holdings carried into it. `costs` defaults to the market's."""
+    costs = active_costs(market, bar) if costs is None else costs
     maker = bar.plus(fee=bar.maker_fee) if bar.has("maker_fee") else bar
     charges = {kind: _on_fill(xp, costs, fill, maker if kind in MAKER_ORDERS else bar) for kind, fill in fills.items()}
     held = [(cost, cost.on_hold(xp, before, bar)) for cost in costs]
@@ -124,16 +121,16 @@ def risk_free_return(xp: ModuleType, bar: Bar) -> Array:
 
 def _on_fill(xp: ModuleType, costs: Sequence[Cost], fill: Fill, bar: Bar) -> dict[str, Array]:
     paid = [(cost, x) for cost in costs if (x := cost.on_fill(xp, fill, bar)) is not None]
-    return _by_name([(cost, x if _is_stock(cost) else _where_traded(xp, fill, x)) for cost, x in paid])
+    return _by_name([(cost, x if _is_built_in(cost) else _where_traded(xp, fill, x)) for cost, x in paid])
 
 
 def _where_traded(xp: ModuleType, fill: Fill, amount: Array) -> Array:
-    """A user's cost may be a flat amount, which is due only on a real fill."""
+    """Zero the amount where nothing traded, since a user's cost may be a flat amount."""
     nothing = xp.zeros_like(fill.size)
     return xp.where(fill.size != 0, nothing + amount, nothing)
 
 
-def _is_stock(cost: Cost) -> bool:
+def _is_built_in(cost: Cost) -> bool:
     return type(cost).__module__ == __name__
 
 
@@ -145,7 +142,7 @@ def _by_name(paid: Sequence[tuple[Cost, Array]]) -> dict[str, Array]:
 
 
 def _free_cash(xp: ModuleType, account: Account, bar: Bar) -> Array:
-    """The cash that the account really has, since futures tie up none. It is negative if some is borrowed."""
+    """Return the account's real cash, of which futures tie up none. It is negative if cash is borrowed."""
     if not bar.has("futures"):
         return account.cash
     value = _carried_value(account.size, bar)

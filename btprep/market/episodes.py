@@ -9,29 +9,29 @@ from btprep.errors import DataError
 from btprep.market.settings import Market
 from btprep.market.state import Account, Array
 
-GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly round a circle, however many there are
-HALVINGS = 4  # of a "recent" start's weight, from the last bar back to the first
+GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples modulo 1 are evenly spread, however many there are
+HALVINGS = 4  # how often a "recent" start's weight halves, from the last bar back to the first
 
 
 def is_over(market: Market, account: Account) -> Array:
-    """Whether this close is the episode's final observation: [B, 1]."""
+    """Return whether this close is the episode's final observation: [B, 1]."""
     return account.halted | (account.age >= market.episode_bars)
 
 
 class EpisodeStarts:
-    """Chooses where episodes start: on rows that `length` more bars follow, within a span and with no long gap."""
+    """Chooses the rows at which episodes start. Each is followed by `length` bars of its span, with no long gap."""
 
     def __init__(self, market: Market, times: pd.DatetimeIndex, spans: Sequence[range], length: int) -> None:
         self._order = market.episodes
-        steps_on = np.zeros(len(times), bool)
+        continues = np.zeros(len(times), bool)
         for span in spans:
-            steps_on[span.start : max(span.stop - 1, 0)] = True
+            continues[span.start : max(span.stop - 1, 0)] = True
         if market.max_gap:
             short = times[1:] - times[:-1] <= pd.Timedelta(market.max_gap)
-            if steps_on.any() and not short[steps_on[:-1]].any():
+            if continues.any() and not short[continues[:-1]].any():
                 raise DataError(f"max_gap={market.max_gap!r} is shorter than one bar. Lengthen it, or leave it out.")
-            steps_on[:-1] &= short
-        self._stops = np.flatnonzero(~steps_on)
+            continues[:-1] &= short
+        self._stops = np.flatnonzero(~continues)
         self._rows = np.flatnonzero(self.room(np.arange(len(times))) >= length)
         if not len(self._rows):
             raise DataError(
@@ -44,23 +44,23 @@ class EpisodeStarts:
             self._weights = np.cumsum(0.5 ** (HALVINGS * (moments.max() - moments) / max(np.ptp(moments), 1)))
 
     def room(self, rows: np.ndarray) -> np.ndarray:
-        """How many bars an episode can go on for, from each of `rows`."""
+        """Return how many more bars an episode can run for, from each of `rows`."""
         return self._stops[np.searchsorted(self._stops, rows)] - rows
 
     def spread(self, first: int, count: int, offset: float) -> np.ndarray:
-        """Terms `first` to `first + count` of a sequence of starts, any long run of which covers the rows evenly."""
-        shares = (offset + GOLDEN * np.arange(first, first + count)) % 1
+        """Return terms `first` to `first + count` of a sequence of starts that covers the rows evenly."""
+        fractions = (offset + GOLDEN_RATIO * np.arange(first, first + count)) % 1
         if self._order == "recent":
-            return self._rows[np.searchsorted(self._weights, shares * self._weights[-1])]
-        return self._rows[(shares * len(self._rows)).astype(int)]
+            return self._rows[np.searchsorted(self._weights, fractions * self._weights[-1])]
+        return self._rows[(fractions * len(self._rows)).astype(int)]
 
     def choose(self, rng: np.random.Generator, env: int, last: int) -> int:
-        """A start for the environment numbered `env`, whose last episode ended at the row `last`, or 0 if none has."""
+        """Return a start for environment number `env`. `last` is the row where its last episode ended, or 0."""
         index: int | np.integer
         if self._order == "random":
             index = rng.integers(len(self._rows))
         elif self._order == "recent":
             index = np.searchsorted(self._weights, rng.random() * self._weights[-1])
         else:
-            index = np.searchsorted(self._rows, last) if last else int(env * GOLDEN % 1 * len(self._rows))
+            index = np.searchsorted(self._rows, last) if last else int(env * GOLDEN_RATIO % 1 * len(self._rows))
         return int(self._rows[index % len(self._rows)])

@@ -1,24 +1,25 @@
-"""Stops and take-profits: where their levels lie, and when they are hit, at a close or within a bar.
+"""Stops and take-profits: their levels, and when they are hit at a close or within a bar.
 
-A level is a fraction of the average entry price. A trailing stop's is one of the best close since, if that is better.
+An exit's distance is a fraction of the average entry price. A trailing stop's distance is a fraction of the best close
+since the entry, once that is better than the entry price.
 """
 
 from types import ModuleType
 
 from btprep.market.accounts import first_leg, per_position
 from btprep.market.settings import Market
-from btprep.market.state import BEST, NEXT, UNREAD, Account, Array, Bar, Fill, Fills
+from btprep.market.state import BEST, NEXT, UNSET_DISTANCE, Account, Array, Bar, Fill, Fills
 
-# Of a price. 100 * (1 - 0.07) is not quite 93, and neither a touch nor a pass may hang on that.
+# Relative. 100 * (1 - 0.07) is not exactly 93, and rounding must not decide whether a level is reached.
 PRICE_TOLERANCE = 1e-14
 
 
 def hit_at_close(xp: ModuleType, market: Market, account: Account, bar: Bar) -> dict[str, Array]:
-    """For each of the market's exits, the positions that stand at or beyond it at this close, [B, P]."""
+    """Return, for each of the market's exits, which positions stand at or beyond it at this close, [B, P]."""
     account, close = _in_money(market, account, bar), bar.close
 
     def is_hit(name: str) -> Array:
-        base = _base(xp, market, account, name)
+        base = _reference_price(xp, market, account, name)
         gain, stake = (per_position(market, x) for x in (account.size * (close - base), abs(account.size) * base))
         distance = first_leg(market, account.working[name]) if name in account.working else getattr(market, name)
         return (stake > 0) & (_direction(name) * gain >= (distance - PRICE_TOLERANCE) * stake)
@@ -27,20 +28,21 @@ def hit_at_close(xp: ModuleType, market: Market, account: Account, bar: Bar) -> 
 
 
 def levels(xp: ModuleType, market: Market, account: Account) -> dict[str, Array]:
-    """The price of each of the market's exits for what is held, [B, A]. With nothing held, it means nothing."""
+    """Return the price of each of the market's exits, [B, A]. It has no meaning where nothing is held."""
 
     def level(name: str) -> Array:
         distance = account.working.get(name, getattr(market, name))
-        return _base(xp, market, account, name) * (1 + _direction(name) * xp.sign(account.size) * distance)
+        return _reference_price(xp, market, account, name) * (1 + _direction(name) * xp.sign(account.size) * distance)
 
     return {name: level(name) for name in market.exits}
 
 
 def fill_exits(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Fills:
-    """What each resting exit fills within the bar. At most one does, and it closes the whole position.
+    """Return each resting exit's fill within the bar. At most one exit fills, and it closes the whole position.
 
-    The first is any that the bar opens beyond, which fills at the open. Then come the stops, the nearer first, since a
-    bar does not tell whether its high or its low came first. Those slip, and a take-profit must be passed.
+    An exit that the bar opens beyond comes first, and fills at the open. The stops come next, the nearer first, since a
+    bar does not tell whether its high or its low came first. Stops pay slippage. A take-profit fills only if the price
+    passes it.
     """
     side, prices, nothing = xp.sign(account.size), levels(xp, market, account), xp.zeros_like(account.size)
     worst, best = (xp.where(side > 0, *ends) for ends in [(bar.low, bar.high), (bar.high, bar.low)])
@@ -62,7 +64,7 @@ def fill_exits(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Fi
 
 
 def slipped(xp: ModuleType, size: Array, quote: Array, bar: Bar) -> Fill:
-    """A fill of `size` units at the `quote`, made worse by slippage but within the bar's range."""
+    """Return a fill of `size` units at the `quote`, made worse by slippage but within the bar's range."""
     if not bar.has("slippage"):
         return Fill(size, quote, quote)
     buying = xp.minimum(quote * (1 + bar.slippage), bar.high)
@@ -71,29 +73,29 @@ def slipped(xp: ModuleType, size: Array, quote: Array, bar: Bar) -> Fill:
 
 
 def passes(direction: Array, price: Array, level: Array) -> Array:
-    """Whether the price is above the level where `direction` is 1, or below it where that is -1."""
+    """Return whether the price is above the level where `direction` is 1, or below it where `direction` is -1."""
     return direction * (price - level) > PRICE_TOLERANCE * abs(level)
 
 
 def record_exit_distances(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:
-    """Remember the exits that are expressions as they read at this close, for a position that the next bar opens.
+    """Store this close's value of each exit that is an expression, for a position that opens on the next bar.
 
-    A position that has none yet, as when a live trader takes it over, gets them at once.
+    An open position that has no distance yet, as when a live trader takes it over, gets this one at once.
     """
     old, read = account.working, [name for name in market.exits if name in bar.varying]
     noted = {NEXT + name: xp.where(bar.in_hours, bar.varying[name], old[NEXT + name]) for name in read}
-    return account.remembering(noted | {x: xp.where(old[x] == UNREAD, noted[NEXT + x], old[x]) for x in read})
+    return account.remembering(noted | {x: xp.where(old[x] == UNSET_DISTANCE, noted[NEXT + x], old[x]) for x in read})
 
 
 def start_exits(xp: ModuleType, account: Account, opened: Array) -> Account:
-    """A position that has just been `opened` takes the distances that were noted for it, and has had no close yet."""
+    """Where a position has just `opened`, apply the distances recorded for it and reset its best close."""
     old = account.working
     fresh = {name.removeprefix(NEXT): x for name, x in old.items() if name.startswith(NEXT)} | {BEST: 0.0}
     return account.remembering({name: xp.where(opened, x, old[name]) for name, x in fresh.items() if name in old})
 
 
-def note_close(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:
-    """Move a trailing stop's mark up to this close, if that is the position's best so far."""
+def update_best_close(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:
+    """Record this close for the trailing stop, if it is the position's best so far."""
     if BEST not in account.working:
         return account
     best = account.working[BEST]
@@ -102,12 +104,12 @@ def note_close(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Ac
 
 
 def _in_money(market: Market, account: Account, bar: Bar) -> Account:
-    """Weigh a pair's legs by the money for a point of each one's price, so that their gains can be added."""
+    """Multiply a pair's units by each leg's point value, so that the legs' gains can be added."""
     return account._replace(size=bar.value(account.size, 1.0)) if market.pair else account
 
 
-def _base(xp: ModuleType, market: Market, account: Account, name: str) -> Array:
-    """The price from which an exit is measured."""
+def _reference_price(xp: ModuleType, market: Market, account: Account, name: str) -> Array:
+    """Return the price from which an exit's distance is measured."""
     if name != "trailing_stop":
         return account.entry
     best = account.working[BEST]
@@ -119,5 +121,5 @@ def _is_better(market: Market, account: Account, prices: Array, than: Array) -> 
 
 
 def _direction(name: str) -> int:
-    """1 for an exit that a gain leads to, and -1 for a loss."""
+    """Return 1 for an exit that takes a gain, and -1 for one that takes a loss."""
     return 1 if name == "take_profit" else -1

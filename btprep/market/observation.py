@@ -1,4 +1,4 @@
-"""What a policy sees of its account: series that mean the same at any price, volatility and starting cash.
+"""The account features that a policy observes. They do not depend on the scale of prices, volatility or cash.
 
 All are bounded, because a backtest runs for longer than any episode that the policy was trained on.
 """
@@ -16,16 +16,16 @@ AccountSeries = Literal["position", "exposure", "unrealised", "realised", "drawd
 ACCOUNT_SERIES: tuple[AccountSeries, ...] = get_args(AccountSeries)
 
 BOUND = 4.0
-LEAST_VOLATILITY = 1e-9  # volatility is a return, so this guard is relative to the price
+MIN_VOLATILITY = 1e-9  # volatility is a return, so this guard is relative to the price
 
 
 def observe(xp: ModuleType, market: Market, account: Account, bar: Bar, volatility: Array) -> Array:
-    """For each position, the last net return, then each of `ACCOUNT_SERIES`: [B, P, 7].
+    """Return each position's last net return, followed by each of `ACCOUNT_SERIES`: [B, P, 7].
 
-    A profit or loss is measured against the move that `volatility` [B, P], per bar, makes usual over the same time.
+    A profit or loss is divided by the usual move over the same time, `volatility * sqrt(bars)`. `volatility` is [B, P].
     """
     equity, unit = floored(xp, market, account.equity), unit_target(market, count_assets(bar.close))
-    volatility = xp.maximum(volatility, LEAST_VOLATILITY)
+    volatility = xp.maximum(volatility, MIN_VOLATILITY)
     target, bars_held = first_leg(market, account.unsized), first_leg(market, account.bars_held)
     open_profit = per_position(market, bar.value(account.size, bar.close - account.entry))
     over_bar = volatility * market.leverage
@@ -43,6 +43,6 @@ def observe(xp: ModuleType, market: Market, account: Account, bar: Bar, volatili
 
 
 def _tanh(xp: ModuleType, x: Array) -> Array:
-    """TensorFlow's own, in float64, keeps every graph that uses it in memory for ever."""
+    """Compute tanh. TensorFlow's float64 tanh leaks every graph that uses it."""
     less_one = xp.expm1(-2 * abs(x))
     return xp.sign(x) * -less_one / (less_one + 2)

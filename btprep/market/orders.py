@@ -1,4 +1,4 @@
-"""From the position that a strategy asks for at a close to the order that is placed, under the market's rules.
+"""Turns the position that a strategy asks for at a close into an order, under the market's rules.
 
 A strategy chooses P positions, [B, P]: one for each asset, or one for both legs of a pair.
 """
@@ -8,25 +8,25 @@ from types import ModuleType
 from typing import NamedTuple
 
 from btprep.market.accounts import first_leg, per_position
-from btprep.market.broker import in_lots
+from btprep.market.broker import round_to_lots
 from btprep.market.exits import hit_at_close, record_exit_distances
 from btprep.market.settings import Market
-from btprep.market.sizing import DUST, AccountVolatility, Step, allocators, limited, risk_sizers, run
-from btprep.market.state import LIMIT, POSITION, RISKED, UNSIZED, Account, Array, Bar, floored, total
+from btprep.market.sizing import DUST, AccountVolatility, SizerStep, allocators, limited, risk_sizers, run
+from btprep.market.state import LIMIT, POSITION, RISK_WEIGHTS, UNSIZED, Account, Array, Bar, floored, total
 
-UNITS_TOLERANCE = 1e-9  # of a position: another broker's sums of fills miss their target by less
+UNITS_TOLERANCE = 1e-9  # relative: another broker's fills add up to the order only to within rounding
 
 
 class Weights(NamedTuple):
-    """What the market's sizers make of the positions that a strategy asks for at one close."""
+    """The output of the market's sizers for the positions that a strategy asks for at one close."""
 
-    account: Account  # with any side that an exit bars, and the running sums of its risk, brought up to this close
-    unsized: Array  # [B, A] after the allocation
-    changed: Array  # bool: where that differs from the last
-    target: Array  # after every sizer
-    full: Array  # what a position of 1 comes to
+    account: Account  # with `barred` and the volatility estimate updated for this close
+    unsized: Array  # the weights after the allocation, before the risk sizers
+    changed: Array  # where `unsized` differs from its last value
+    target: Array  # the weights after every sizer
+    full: Array  # the weight that a position of 1 comes to
     flat: Array  # bool: where the market allows no position
-    steps: list[Step]
+    steps: list[SizerStep]
 
 
 def order(
@@ -34,7 +34,7 @@ def order(
 ) -> Account:
     """Return the account with its order placed.
 
-    An unchanged position orders nothing, unless it is marked as `renewed` or the market's sizing says so.
+    An unchanged position orders nothing, unless `renewed` is true for it or `is_due` finds another reason.
     """
     choosing = is_choosing(market, account, bar)
     account, unsized, changed, target, full, flat, _ = weigh(xp, market, account, position, bar.plus(choosing=choosing))
@@ -53,19 +53,19 @@ def order(
     if not (bar.has("band") or market.rebalance or account.working or renewed is not None):
         return placed
 
-    urgent = flat | (side_held(xp, market, account) * account.barred > 0)  # exits wait for no band or price
+    urgent = flat | (side_held(xp, market, account) * account.barred > 0)  # an exit ignores the band and the limit
     if bar.has("band"):
         width = first_leg(market, bar.band) * (full if market.band_of == "position" else 1.0)
         near = abs(exposure(xp, market, account, bar) - target) <= width
         units = xp.where(near & ~urgent, account.size, units)
         placed = placed._replace(ordered=xp.where(due | urgent, units, account.ordered))
-    placed = placed._replace(ordered=xp.where(is_unmet(placed), placed.ordered, account.size))  # no trade in dust
+    placed = placed._replace(ordered=xp.where(is_unmet(placed), placed.ordered, account.size))  # ignore rounding
     placed = record_exit_distances(xp, market, placed.remembering({UNSIZED: unsized}), bar)
-    return placed if market.limit_offset is None else _at_a_limit(xp, market, placed, bar, urgent)
+    return placed if market.limit_offset is None else _with_limit_price(xp, market, placed, bar, urgent)
 
 
 def weigh(xp: ModuleType, market: Market, account: Account, position: Array, bar: Bar) -> Weights:
-    """Run every sizer on the positions [B, P]. The bar says where they count, as `choosing`."""
+    """Run every sizer on the positions [B, P]. Positions are ignored where `bar.choosing` is false."""
     nothing = xp.zeros_like(account.target)
     steps = allocate(xp, market, account, position, account.unsized, bar)
     asked = _without_dust(xp, market, steps[-1].weights, position, bar)
@@ -75,22 +75,22 @@ def weigh(xp: ModuleType, market: Market, account: Account, position: Array, bar
         barred = _barred_side(xp, market, account, (bar.choosing & (side != barred)) | ~bar.in_hours, bar)
         flat = flat | (asked * barred > 0)
     asked = wanted = xp.where(flat, nothing, asked)
-    if market.portfolio and not market.fixed_universe:  # sums over the assets round anew as those come and go
+    if market.portfolio and not market.fixed_universe:  # ignore the rounding that changes as assets list and delist
         asked = wanted = xp.where(_differs(asked, account.unsized), asked, account.unsized)
     changed = asked != account.unsized
 
     if POSITION in account.working:
-        # An order is fitted beside what absent assets are now worth. But their drift alone is no reason for one.
+        # Size an order around the present value of assets that lack this bar, but place none for their drift alone.
         steps = allocate(xp, market, account, position, _drifted(xp, market, account, account.unsized, bar), bar)
         wanted = xp.where(flat, nothing, _without_dust(xp, market, steps[-1].weights, position, bar))
         last = account.working[POSITION]
         changed = changed | (bar.choosing & (position != last) & _differs(wanted, asked))
         account = account.remembering({POSITION: xp.where(bar.choosing, position, last)})
-    if RISKED in account.working:
-        account = AccountVolatility(market.target_volatility or 0).measured(xp, account, asked * bar.sizing, bar)
+    if RISK_WEIGHTS in account.working:
+        account = AccountVolatility(market.target_volatility or 0).update(xp, account, asked * bar.sizing, bar)
     account, full, target = account._replace(barred=barred), steps[-1].full, wanted
     if sizers := risk_sizers(market, account):
-        # What stands is sized too where the market may trade back to it between decisions.
+        # Size the standing weights too, since the market may rebalance to them between decisions.
         free = bar.plus(choosing=~is_forced(market, bar) & ~flat)
         standing = xp.where(flat, nothing, _drifted(xp, market, account, account.target, bar))
         more = list(run(xp, sizers, wanted, standing, account, free))
@@ -101,7 +101,7 @@ def weigh(xp: ModuleType, market: Market, account: Account, position: Array, bar
 
 def allocate(
     xp: ModuleType, market: Market, account: Account, position: Array, standing: Array, bar: Bar
-) -> list[Step]:
+) -> list[SizerStep]:
     """Run the sizers that divide the account. An asset that is not `choosing` keeps its `standing` weight."""
     nothing = xp.zeros_like(standing)
     standing = xp.where(bar.member, standing, nothing) if bar.has("member") else standing
@@ -111,9 +111,9 @@ def allocate(
 def is_due(
     xp: ModuleType, market: Market, bar: Bar, changed: Array, resized: Array, choosing: Array, bars_held: Array
 ) -> Array:
-    """Tell where the order is sized afresh at this close.
+    """Return where the order is sized again at this close.
 
-    `changed` marks a new allocation, and `resized` a target that the later sizers would now make different.
+    `changed` is true where the allocation is new, and `resized` where the risk sizers give a new target.
     """
     due = changed
     if isinstance(market.rebalance, int):
@@ -129,38 +129,39 @@ def is_due(
 
 
 def hold(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:
-    """`order` at a close between two decisions, where only the market's own rules act."""
+    """Apply `order` at a close between two decisions, where only the market's own rules act."""
     return order(xp, market, account, first_leg(market, account.target), bar)
 
 
 def is_choosing(market: Market, account: Account, bar: Bar) -> Array:
-    """Where the position that is asked for at this close counts, [B, P]."""
+    """Return where the strategy's position takes effect at this close, [B, P]."""
     return ~is_forced(market, bar) & (account.age % market.decide_every == 0)
 
 
 def is_forced(market: Market, bar: Bar) -> Array:
-    """Tell where the strategy has no say, [B, P].
+    """Return where the market ignores the strategy, [B, P].
 
-    It is flat outside the hours and the universe, and holds on a bar that a leg lacks. By the calendar, it chooses
-    for all the assets as a period begins, with a bar or not, since no later one could make room for a latecomer.
+    A position is closed outside the hours and the universe, and held on a bar that one of its legs lacks. With a
+    calendar `rebalance`, every asset is chosen as the period begins, even one with no bar, since the others could not
+    make room for it later.
     """
     free = bar.in_hours & (bar.begins_period if market.period else bar.present)
     return per_position(market, ~free, operator.or_)
 
 
 def is_unmet(account: Account) -> Array:
-    """Where there is still something to trade, [B, A]."""
+    """Return where the order has not yet been filled, [B, A]."""
     return abs(account.ordered - account.size) > UNITS_TOLERANCE * abs(account.ordered)
 
 
 def units_for(xp: ModuleType, market: Market, value: Array, bar: Bar) -> Array:
     """Return the units of each asset, in whole lots, that make a position worth `value` over all its legs."""
     units = value * bar.hedge / per_position(market, bar.value(abs(bar.hedge), bar.close))
-    return in_lots(xp, units, bar, nearest=bar.futures != 0)
+    return round_to_lots(xp, units, bar, nearest=bar.futures != 0)
 
 
 def side_held(xp: ModuleType, market: Market, account: Account) -> Array:
-    """1 for a long, -1 for a short and 0 for neither, [B, P]."""
+    """Return 1 for a long position, -1 for a short one and 0 for none, [B, P]."""
     return xp.sign(first_leg(market, account.size))
 
 
@@ -175,11 +176,11 @@ def _differs(x: Array, other: Array) -> Array:
 
 
 def _without_dust(xp: ModuleType, market: Market, weights: Array, position: Array, bar: Bar) -> Array:
-    """Make a flat portfolio exactly flat. In a sizer, this would leave `Direct` no gradient to start from."""
+    """Set the weights of a flat portfolio to exactly 0. Inside a sizer, this would zero `Direct`'s first gradient."""
     nothing = xp.zeros_like(weights)
-    if market.allocation == "softmax":  # positions of 0 all round are how every strategy asks for nothing
-        silent = total(xp, xp.where(bar.choosing, abs(position), nothing)) == 0
-        return xp.where(silent & bar.choosing, nothing, weights)
+    if market.allocation == "softmax":  # every strategy asks to be flat with positions that are all 0
+        all_zero = total(xp, xp.where(bar.choosing, abs(position), nothing)) == 0
+        return xp.where(all_zero & bar.choosing, nothing, weights)
     rounds = market.neutral or market.allocation_in_force == "scaled"
     return xp.where(abs(weights) < DUST * market.leverage, nothing, weights) if rounds else weights
 
@@ -193,14 +194,14 @@ def _drifted(xp: ModuleType, market: Market, account: Account, weights: Array, b
     return xp.where(absent, weights * value / xp.where(absent, account.target, xp.ones_like(value)), weights)
 
 
-def _at_a_limit(xp: ModuleType, market: Market, account: Account, bar: Bar, urgent: Array) -> Account:
+def _with_limit_price(xp: ModuleType, market: Market, account: Account, bar: Bar, urgent: Array) -> Account:
     side = xp.sign(account.ordered - account.size)
     limit = xp.maximum(bar.close * (1 - side * bar.setting(market, "limit_offset")), 1e-300)  # as 0 is no limit
     return account.remembering({LIMIT: xp.where(urgent | (side == 0), xp.zeros_like(limit), limit)})
 
 
 def _barred_side(xp: ModuleType, market: Market, account: Account, lifted: Array, bar: Bar) -> Array:
-    """The side that an exit has closed. It stays barred until `lifted`, or the next decision would undo the exit."""
+    """Return the side that an exit has closed. It stays barred until `lifted`, or the next decision would reopen it."""
     barred = xp.where(lifted, xp.zeros_like(account.barred), account.barred)
     for hit in () if market.intrabar else hit_at_close(xp, market, account, bar).values():
         barred = xp.where(hit, side_held(xp, market, account), barred)

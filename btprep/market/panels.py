@@ -1,4 +1,4 @@
-"""Bars as the broker reads them: a panel for each account, with a row for each time and a column for each asset."""
+"""Lays bars out for the broker: a panel for each account, with a row for each time and a column for each asset."""
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -44,7 +44,7 @@ class Panel:
     bars: Bar
     """[N, A]"""
     frames: list[pd.DataFrame]
-    """What the features of each position read. All run to the last row, but one may start after the first."""
+    """The DataFrame that each position's features read. All end on the last row, but some may start late."""
     members: Mapping[str, pd.DatetimeIndex]
     """The times at which each asset is in the market's `universe`. It is empty if the market has none."""
 
@@ -55,16 +55,17 @@ class Panel:
         return rows_of(self.bars, rows)
 
     def warmed_up(self, warmup: int) -> Self:
-        """The panel in which no position may be chosen until its frame has run for `warmup` rows."""
+        """Return a copy in which no position may be chosen during the first `warmup` rows of its frame."""
         ready = np.arange(len(self))[:, None] >= [len(self) - len(frame) + warmup for frame in self.frames]
         return replace(self, bars=self.bars._replace(in_hours=self.bars.in_hours & ready))
 
     def first_ready(self, warmup: int) -> int:
+        """Return the first row on which any position has warmed up."""
         return len(self) - max(map(len, self.frames)) + warmup
 
 
 class MarketData:
-    """Every account's panel end to end, so that one row number tells both the instrument and the time.
+    """The panels of all the accounts, concatenated, so that a row number identifies both an account and a time.
 
     `spans` has the rows of each panel on which a position can be chosen, once its frame has run for `warmup` rows.
     """
@@ -88,17 +89,17 @@ class MarketData:
         return rows_of(self.bars, rows)
 
     def locate(self, row: int) -> tuple[Panel, int]:
-        """The panel that a row lies on, and the row at which that panel begins."""
+        """Return the panel that holds this row, and the row at which that panel begins."""
         panel, span = next(
             (panel, span) for panel, span in zip(self.panels, self.spans, strict=True) if row < span.stop
         )
         return panel, span.stop - len(panel)
 
     def lay_along(self, tables: Sequence[np.ndarray], blank: bool = False) -> np.ndarray:
-        """A table [n, K] for each of `frames` -> [N, P, K].
+        """Align a table [n, K] for each of `frames` with the rows: [N, P, K].
 
-        Nothing is chosen for a frame that has yet to start, but layers need rows that they can work on. So the first of
-        the longest table stands in, or with `blank`, zeros.
+        Rows before a frame starts are never traded, but layers still need valid input there. They are filled with the
+        first row of the longest table, or with zeros if `blank`.
         """
         if len(tables) == 1 and len(tables[0]) == len(self):
             return tables[0][:, None]
@@ -114,12 +115,12 @@ class MarketData:
 def make_panels(
     market: Market, instruments: Instruments, columns: Collection[str] = (), evaluate: Evaluate | None = None
 ) -> list[Panel]:
-    """A panel for each account.
+    """Build a panel for each account.
 
     `columns` may name other assets' columns for the frames. `evaluate` is needed if the market has expressions.
     """
     accounts = Accounts(market, traded_symbols(market, instruments))
-    views = [_view(market, instruments, symbols, columns) for symbols in accounts.symbols]
+    views = [_view_of(market, instruments, symbols, columns) for symbols in accounts.symbols]
     universe = Universe({symbol: x for view in views for symbol, x in view.frames.items()}, instruments)
     read, texts, readings = _columns_read(market, views), market.expressions, {}
     if evaluate and "universe" in texts:
@@ -135,26 +136,26 @@ def make_panels(
 
 
 def universe_of(panels: Sequence[Panel]) -> Universe:
-    """The positions of all the accounts, in the order of their frames. A pair's has the symbol of its first leg."""
+    """Return the positions of all the accounts as one `Universe`. A pair goes by the symbol of its first leg."""
     frames = {symbol: x for panel in panels for symbol, x in zip(panel.instruments, panel.frames, strict=False)}
     return Universe(frames, {s: x for panel in panels for s, x in panel.instruments.items()}, panels[0].members)
 
 
 def available_columns(market: Market, instruments: Instruments) -> list[str]:
-    """What features may read: the columns that all the traded instruments have, and any instrument's by its symbol."""
+    """List what features may read: the columns that all traded instruments have, and any instrument's by its symbol."""
     first, *others = (instruments[symbol] for symbol in traded_symbols(market, instruments))
     return [*(name for name in first if all(name in frame for frame in others)), *borrowable(instruments)]
 
 
 class AccountView(NamedTuple):
-    """An account's assets, all their times, and what each position's features read."""
+    """An account's assets, the union of their times, and the DataFrame that each position's features read."""
 
     held: Instruments
     times: pd.DatetimeIndex
     frames: Instruments
 
 
-def _view(market: Market, instruments: Instruments, symbols: Sequence[str], columns: Collection[str]) -> AccountView:
+def _view_of(market: Market, instruments: Instruments, symbols: Sequence[str], columns: Collection[str]) -> AccountView:
     held = {symbol: instruments[symbol] for symbol in symbols}
     require_comparable(held)
     if market.intrabar:
@@ -166,36 +167,35 @@ def _view(market: Market, instruments: Instruments, symbols: Sequence[str], colu
 
 
 def _columns_read(market: Market, views: Sequence[AccountView]) -> list[str]:
-    """The columns that the broker reads. An optional one is left out where no asset needs it, to save its work."""
+    """List the columns that the broker reads. An optional column that no asset needs is left out, to save work."""
     held = {symbol: bars for view in views for symbol, bars in view.held.items()}
     named = [term.column for term in market.terms.values() if term.column]
     for term in market.terms.values():
-        for symbol in [symbol for symbol, bars in held.items() if term.column and term.column not in bars][:1]:
+        if lacking := [symbol for symbol, bars in held.items() if term.column and term.column not in bars]:
             raise DataError(
-                f"The market reads its {term.name} from the column {term.column!r}, but the bars{of_symbol(symbol)} "
-                f"lack it. {suggest(str(term.column), held[symbol].columns)} A column of text is left out of bars, so "
-                "give one of numbers."
+                f"The market reads its {term.name} from the column {term.column!r}, but the bars"
+                f"{of_symbol(lacking[0])} lack it. {suggest(str(term.column), held[lacking[0]].columns)} A column of "
+                "text is left out of bars, so give one of numbers."
             )
     optional = [name for name in OPTIONAL_COLUMNS if any(name in bars for bars in held.values())]
     padded = market.tradable is None and any(x["volume"].any() and not x["volume"].all() for x in held.values())
-    return list(
-        dict.fromkeys([*PRICES, *named, *optional, *["volume"] * bool(padded or market.costs or market.sizing)])
-    )
+    volume = ["volume"] if padded or market.costs or market.sizing else []
+    return list(dict.fromkeys([*PRICES, *named, *optional, *volume]))
 
 
 def _members(market: Market, view: AccountView, readings: Mapping[str, Readings]) -> dict[str, pd.DatetimeIndex]:
-    """The times of the bars on which each asset is in the market's universe, if it has one."""
+    """Return the times at which each asset is in the market's universe, or {} if the market has none."""
     if not (term := market.terms.get("universe")):
         return {}
-    table = _table(view, [term.column] if term.column else [])
-    read = {name: _side_by_side(x, view) for name, x in readings.items()}
+    table = _column_table(view, [term.column] if term.column else [])
+    read = {name: _reading_table(x, view) for name, x in readings.items()}
     values = np.broadcast_to(term.values(list(view.held), table, read), (len(view.times), len(view.held)))
     inside = pd.DataFrame(values).ffill().fillna(0).to_numpy() != 0
     return {symbol: view.times[inside[:, at]] for at, symbol in enumerate(view.held)}
 
 
-def _table(view: AccountView, names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Each of these columns as [N, A], NaN where an asset lacks the bar or the column."""
+def _column_table(view: AccountView, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Return each named column as [N, A], with NaN where an asset lacks the bar or the column."""
     table = {name: np.full((len(view.times), len(view.held)), np.nan) for name in names}
     for at, bars in enumerate(view.held.values()):
         rows = np.s_[:] if len(bars) == len(view.times) else view.times.get_indexer(bars.index)
@@ -212,22 +212,23 @@ def _panel(
     members: Mapping[str, pd.DatetimeIndex],
 ) -> Panel:
     held, times, frames = view
-    table, read = _table(view, columns), {name: _side_by_side(readings[name], view) for name in market.expressions}
+    table = _column_table(view, columns)
+    read = {name: _reading_table(readings[name], view) for name in market.expressions}
     quotes = Quotes(list(held), epoch_seconds(times)[:, None], ~np.isnan(table["close"]), table, read)
     bars, checks = make_bar(np, market, quotes, _in_hours(market, held, times)[:, None], _last_before)
     for check in checks:
-        _require(check, list(held), times)
+        _raise_if_failed(check, list(held), times)
     for name in market.exits:
         _check_exit_distance(name, market.expressions.get(name, ""), read.get(name, np.zeros(0)))
     return Panel(held, times, bars, list(frames.values()), members)
 
 
 def _last_before(name: str, values: np.ndarray) -> np.ndarray:
-    """For each row, the last value of an earlier one that is not NaN."""
+    """Return, for each row, the last earlier value that is not NaN."""
     return pd.DataFrame(values, copy=False).ffill().shift().to_numpy()
 
 
-def _require(check: Check, symbols: Sequence[str], times: pd.DatetimeIndex) -> None:
+def _raise_if_failed(check: Check, symbols: Sequence[str], times: pd.DatetimeIndex) -> None:
     if not np.all(check.sound):
         row, asset = np.argwhere(~check.sound)[0]
         value = np.broadcast_to(check.values, check.sound.shape)[row, asset]
@@ -245,8 +246,8 @@ def _in_hours(market: Market, held: Instruments, times: pd.DatetimeIndex) -> np.
     return hours.may_hold(market.hours, epoch_seconds(times), bar_size(longest).total_seconds())
 
 
-def _side_by_side(readings: Readings, view: AccountView) -> np.ndarray:
-    """One of the market's expressions for each position, [N, P]. It is NaN before a frame starts and warms up."""
+def _reading_table(readings: Readings, view: AccountView) -> np.ndarray:
+    """Return an expression's values for each position, [N, P], with NaN until its frame has started and warmed up."""
     table = np.full((len(view.times), len(view.frames)), np.nan)
     for position, (symbol, frame) in enumerate(view.frames.items()):
         table[len(table) - len(frame) :, position] = readings[symbol]
@@ -254,14 +255,14 @@ def _side_by_side(readings: Readings, view: AccountView) -> np.ndarray:
 
 
 def _check_exit_distance(name: str, text: str, values: np.ndarray) -> None:
-    """Catch an amount of the price where a fraction is meant. Such a stop would leave the account with none."""
+    """Catch an exit that is given as a price where a fraction is meant. Such a stop would never be reached."""
     known = values[~np.isnan(values)]
     if len(known) and np.median(known) >= 1:
         message = (
             f"The {name} {text!r} is a fraction of the price, but is 100% or more on most bars, so it may never be "
             f'reached. If it is an amount of the price, write "({text}) / close".'
         )
-        if name != "take_profit":  # which may really be meant to wait for a doubling
+        if name != "take_profit":  # a take-profit may really wait for the price to double
             raise DataError(message)
         warnings.warn(message, BtprepWarning, stacklevel=2)
 

@@ -48,12 +48,12 @@ class Part:
         return dict(zip(names, self._call[0], strict=False)) | self._call[1]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_in_a_market" in vars(self):  # whose compiled code and saved arguments would go on as before
+        if "_in_a_market" in vars(self):  # compiled code and saved arguments would miss the change
             raise ConfigError(f"{self!r:.200} belongs to a market, so its {name} cannot change. Make a new one.")
         super().__setattr__(name, value)
 
     def __eq__(self, other: object) -> bool:
-        """Equal parts share compiled code, so an argument that cannot be compared makes them unequal."""
+        """Compare by arguments and state. Equal parts reuse compiled code, so incomparable arguments are unequal."""
         comparable = type(self) is type(other) and not _has_unsaved(table_of(self))
         return self is other or (comparable and table_of(self) == table_of(other) and _state(self) == _state(other))
 
@@ -158,8 +158,8 @@ class Impact(Cost):
         return self.coefficient * bar.bar_volatility * bar.value(weighted, fill.price)
 
 
-class AbsentPart(Cost, Sizer):
-    """Stands for a saved part whose code was not given. Results with it can be read, but nothing can be traded."""
+class MissingPart(Cost, Sizer):
+    """A stand-in for a saved part whose code was not given. Its results can be read, but trading raises."""
 
     def __init__(self, table: Mapping[str, Any]) -> None:
         self.table = dict(table)
@@ -176,12 +176,12 @@ class AbsentPart(Cost, Sizer):
 
 def table_of(part: Any) -> dict[str, Any]:
     """Describe a part in JSON's types. An argument that JSON cannot hold is marked as unsaved."""
-    if isinstance(part, AbsentPart):
+    if isinstance(part, MissingPart):
         return part.table
-    return {CLASS: type(part).__name__, **_plain(part._arguments)}
+    return {CLASS: type(part).__name__, **_jsonable(part._arguments)}
 
 
-def adopted(part: Any) -> Any:
+def freeze_part(part: Any) -> Any:
     """Check that a cost or a sizer does something, and keep it from changing from now on."""
     kind = type(part)
     if isinstance(part, Cost) and (kind.on_fill, kind.on_hold) == (Cost.on_fill, Cost.on_hold):
@@ -191,8 +191,8 @@ def adopted(part: Any) -> Any:
     return part
 
 
-def part_from(table: Any, code: Mapping[str, Any]) -> Any:
-    """Make the part that a table describes, with a class from btprep or the user's `code`. A part stays as it is."""
+def part_from_table(table: Any, code: Mapping[str, Any]) -> Any:
+    """Build the part that a table describes, from btprep's classes or the user's `code`. A part passes through."""
     if not isinstance(table, Mapping):
         return table
     if CLASS not in table:
@@ -202,7 +202,7 @@ def part_from(table: Any, code: Mapping[str, Any]) -> Any:
     if isinstance(kind, Part):
         return kind
     if kind is None or _has_unsaved(table):
-        return AbsentPart(table)
+        return MissingPart(table)
     try:
         return kind(**arguments)
     except TypeError as error:
@@ -210,10 +210,10 @@ def part_from(table: Any, code: Mapping[str, Any]) -> Any:
 
 
 def _state(part: object) -> Any:
-    return _plain({name: x for name, x in vars(part).items() if name not in ("_call", "_in_a_market")})
+    return _jsonable({name: x for name, x in vars(part).items() if name not in ("_call", "_in_a_market")})
 
 
-def _plain(values: Mapping[str, Any]) -> Any:
+def _jsonable(values: Mapping[str, Any]) -> Any:
     def converted(value: Any) -> Any:
         convert = getattr(value, "to_dict", None) or getattr(value, "tolist", None)
         return convert() if convert else {UNSAVED: type(value).__name__}

@@ -1,4 +1,4 @@
-"""What each bar earned a learner. It is worked out in NumPy afterwards, so it may be the user's own code."""
+"""The reward for each bar. It is computed in NumPy after a rollout, so it may be the user's own function."""
 
 from typing import NamedTuple
 
@@ -9,20 +9,20 @@ from btprep.market.accounts import first_leg
 from btprep.market.settings import Market
 from btprep.market.state import Account, Ledger, floored, total
 
-LARGEST_SHARPE_STEP = 5.0  # after a quiet spell the variance is near 0, and the formula has no bound
+MAX_SHARPE_STEP = 5.0  # after a quiet spell the variance is near 0, and the formula has no bound
 
 
 class Outcome(NamedTuple):
-    """What a reward function is given: what some bars did to some accounts, net of costs.
+    """The argument of a reward function: what some bars did to some accounts, net of costs.
 
-    The arrays share a shape, which the rewards must have too.
+    All the arrays have one shape, which the rewards must have too.
 
     Attributes:
         log_return: the logarithm of the equity after the bar over that before it.
-        profit: the change in equity, as a share of the starting cash.
-        drawdown: the share by which equity stands below its peak, after the bar.
+        profit: the change in equity, as a fraction of the starting cash.
+        drawdown: the fraction by which equity stands below its peak, after the bar.
         exposure: the targets held over the bar, long or short, summed over assets.
-        turnover: the value traded, as a share of equity.
+        turnover: the value traded, as a fraction of equity.
 
     Example:
         bp.Market(reward=lambda outcome: outcome.log_return - 1e-4 * outcome.turnover)
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 def rewards(market: Market, before: Account, entry: Ledger) -> np.ndarray:
-    """One for each account and bar: [..., A] -> [...]."""
+    """Return the reward for each account and bar: [..., A] -> [...]."""
     if not callable(market.reward):
         return named_reward(market, before, entry.after)[..., 0]
     outcome = _outcome(market, before, entry)
@@ -44,7 +44,7 @@ def rewards(market: Market, before: Account, entry: Ledger) -> np.ndarray:
 
 
 def named_reward(market: Market, before: Account, after: Account) -> np.ndarray:
-    """One of btprep's own, in the shape of the equity."""
+    """Return the built-in reward that the market names, in the shape of the equity."""
     match market.reward:
         case "profit":
             return (after.equity - before.equity) / market.cash
@@ -57,9 +57,9 @@ def named_reward(market: Market, before: Account, after: Account) -> np.ndarray:
 
 
 def _differential_sharpe(last: np.ndarray, mean: np.ndarray, square: np.ndarray) -> np.ndarray:
-    """(B (R - A) - A (R^2 - B) / 2) / (B - A^2)^1.5, for running moments A and B (Moody and Saffell)."""
+    """Return (B (R - A) - A (R^2 - B) / 2) / (B - A^2)^1.5, for running moments A and B (Moody and Saffell)."""
     change, scale = square * (last - mean) - mean * (last**2 - square) / 2, np.maximum(square - mean**2, 0) ** 1.5
-    bounded = np.clip(change, -LARGEST_SHARPE_STEP * scale, LARGEST_SHARPE_STEP * scale)
+    bounded = np.clip(change, -MAX_SHARPE_STEP * scale, MAX_SHARPE_STEP * scale)
     return np.divide(bounded, scale, out=np.zeros_like(scale), where=scale > 0)
 
 

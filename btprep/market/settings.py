@@ -1,4 +1,4 @@
-"""What may be traded, at what cost, and for how long."""
+"""`Market`: the settings for what may be traded, at what cost, and for how long."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -23,20 +23,20 @@ from btprep._runtime.settings import Count, Settings
 from btprep.data.names import identifier
 from btprep.errors import ConfigError, suggest
 from btprep.market.hours import read_session
-from btprep.market.parts import Cost, Sizer, adopted, part_from, table_of
-from btprep.market.terms import TERMS, Column, Given, Term, as_given
+from btprep.market.parts import Cost, Sizer, freeze_part, part_from_table, table_of
+from btprep.market.terms import TERMS, Column, Given, Term, parse_term
 
 RewardName = Literal["log_return", "profit", "differential_sharpe", "drawdown"]
 REWARDS = get_args(RewardName)
 EXITS = "stop_loss", "trailing_stop", "take_profit"
 VOLATILITY_PERIOD = 40  # bars, in the moving average of squared returns that volatility targeting goes by
-LEAST_VARIANCE = 1 / 25  # of its mean so far, or a stretch of stale prices would be taken for a lack of risk
+MIN_VARIANCE = 1 / 25  # of the mean variance so far, or stale prices would look risk-free
 
 COST_SETTINGS = (
     *("fee", "maker_fee", "unit_fee", "slippage", "spread"),
     *("interest", "margin_rate", "cash_rate", "funding", "costs"),
 )
-# Columns of the bars that the market reads wherever they are there, and those from which the reader makes them.
+# Columns that the market reads if the bars have them, and the columns from which the reader derives those.
 OPTIONAL_COLUMNS = "raw_close", "contract", "delisting_return", "spread", "ask"
 SOURCE_COLUMNS = "dividend", "split", "bid"
 
@@ -49,7 +49,7 @@ def _not_a_number(text: str, field: ValidationInfo) -> str:
 
 
 def _term(value: Any, field: ValidationInfo) -> Given:
-    return as_given(str(field.field_name), value)
+    return parse_term(str(field.field_name), value)
 
 
 def _dumped(given: Given) -> Any:
@@ -110,7 +110,7 @@ class Market(Settings):
     volatility_of: Literal["account", "asset"] = "account"
     """Whether a portfolio's whole "account" has the target volatility, or each "asset" as if it were held alone."""
     max_scale: Leverage | None = None
-    """The most that an asset's own volatility multiplies its position by."""
+    """A cap on the factor by which volatility targeting multiplies an asset's position."""
     sizing: tuple[Annotated[InstanceOf[Sizer], AS_A_TABLE], ...] = ()
     """Sizers of your own, which run after volatility targeting and before the caps."""
     max_weight: Leverage | None = None
@@ -127,7 +127,7 @@ class Market(Settings):
     fee: TermSetting = 0.0001
     """The fraction of each fill's value that is paid as commission. A column in other units is { name, scale }."""
     maker_fee: TermSetting | None = None
-    """The same for a limit order or a resting take-profit. By default it is `fee`. It may be negative."""
+    """The commission for a limit order or a resting take-profit. By default it is `fee`. It may be negative."""
     unit_fee: TermSetting = 0.0
     """A commission for each unit that is traded, in the instrument's currency, besides `fee`."""
     slippage: TermSetting = 0.0
@@ -148,11 +148,11 @@ class Market(Settings):
     stop_loss: Level = None
     """Leave a position that has lost this fraction of its entry price, or an expression: "2 * atr(14) / close"."""
     trailing_stop: Level = None
-    """The same, measured from the entry price or the best close since, whichever is better."""
+    """A stop that is measured from the entry price or the best close since, whichever is better."""
     take_profit: Level = None
     """Leave a position that has gained this fraction of its entry price."""
     intrabar: bool = False
-    """Those three exits rest in the market, and fill within a bar. Otherwise they are judged at closes."""
+    """Stops and take-profits rest in the market and fill within a bar. Otherwise they are judged at closes."""
     cash: Positive = 100_000.0
     """The equity at the start."""
     ruin: Fraction = 0.1
@@ -187,7 +187,7 @@ class Market(Settings):
     """The units of a pair's second leg for each unit of its first: a number, or a feature expression."""
 
     reward: RewardName | Callable[..., Any] = "log_return"
-    """What training seeks: "log_return", "profit", "differential_sharpe", "drawdown", or a function of your own."""
+    """What training maximises: "log_return", "profit", "differential_sharpe", "drawdown", or a function of your own."""
     drawdown_penalty: NonNegative = 1.0
     """The "drawdown" reward is the log return, less this many times any deepening of the drawdown."""
     episode_bars: Count = 1024
@@ -201,12 +201,12 @@ class Market(Settings):
 
     @property
     def choices(self) -> int | None:
-        """How many targets there are to choose from, unless they are continuous."""
+        """The number of positions to choose from, or None if they are continuous."""
         return None if self.continuous else len(self.positions)
 
     @property
     def legs(self) -> int:
-        """The assets that make up one position."""
+        """The number of assets in one position."""
         return 2 if self.pair else 1
 
     @property
@@ -216,7 +216,7 @@ class Market(Settings):
 
     @property
     def named_symbols(self) -> tuple[str, ...]:
-        """The symbols to trade, if it names them."""
+        """The symbols to trade, or () for all."""
         return self.pair or self.symbols
 
     @property
@@ -226,7 +226,7 @@ class Market(Settings):
 
     @property
     def weighted(self) -> bool:
-        """Whether positions are weights. Otherwise each asset has an equal part of the equity to take one with."""
+        """Whether positions are portfolio weights. Otherwise each is a fraction of an equal part of the equity."""
         return self.allocation_in_force != "equal"
 
     @property
@@ -236,11 +236,11 @@ class Market(Settings):
 
     @property
     def terms(self) -> dict[str, Term]:
-        """The terms of trade that have an effect, with those that the user's costs and sizers read."""
+        """The terms of trade that have an effect, including any that the user's costs and sizers read."""
         given = {name: getattr(self, name) for name in TERMS}
         given["futures"] = self.multiplier is not None if self.futures is None else self.futures
         given = {name: x for name, x in given.items() if x is not None and x != TERMS[name][1]}
-        given |= {name: as_given(name, x) for part in (*self.costs, *self.sizing) for name, x in part.terms.items()}
+        given |= {name: parse_term(name, x) for part in (*self.costs, *self.sizing) for name, x in part.terms.items()}
         return {name: Term(name, x) for name, x in given.items()}
 
     @property
@@ -255,7 +255,7 @@ class Market(Settings):
 
     @property
     def columns(self) -> set[str]:
-        """The names of the bars' columns that hold terms of trade, and so are no signals."""
+        """The columns of the bars that hold terms of trade, and so are not signals."""
         read = {term.column for term in self.terms.values() if term.column and term.name in TERMS}
         return {*read, *OPTIONAL_COLUMNS, *SOURCE_COLUMNS}
 
@@ -271,7 +271,7 @@ class Market(Settings):
                 returns = f"(_diff(close) - {ratio} * _diff({other})) / (close + _abs({ratio} * {other}))"
             variance = f"_ema(({returns}) ** 2, {VOLATILITY_PERIOD})"
             if not self.max_scale:
-                variance = f"_maximum({variance}, {LEAST_VARIANCE} * _cummean(({returns}) ** 2))"
+                variance = f"_maximum({variance}, {MIN_VARIANCE} * _cummean(({returns}) ** 2))"
             given["target_volatility"] = f"({variance} * _bars_per_year()) ** 0.5"
         return {name: text for name, text in given.items() if isinstance(text, str)}
 
@@ -280,14 +280,14 @@ class Market(Settings):
 
     @field_validator("positions")
     @classmethod
-    def _offer_a_choice(cls, positions: tuple[float, ...]) -> tuple[float, ...]:
+    def _check_positions(cls, positions: tuple[float, ...]) -> tuple[float, ...]:
         if len(positions) < 2 or len(set(positions)) < len(positions):
             raise ValueError(f"positions is {list(positions)}, but needs two or more values, each once, as in [0, 1].")
         return positions
 
     @field_validator("hours", "symbols", "trusted", mode="before")
     @classmethod
-    def _allow_one(cls, given: Any) -> Any:
+    def _wrap_in_list(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
 
     @field_validator("hours")
@@ -309,7 +309,7 @@ class Market(Settings):
     @field_validator("costs", "sizing", mode="before")
     @classmethod
     def _make_parts(cls, given: Any) -> Any:
-        return [adopted(part_from(x, {})) for x in (given if isinstance(given, list | tuple) else [given])]
+        return [freeze_part(part_from_table(x, {})) for x in (given if isinstance(given, list | tuple) else [given])]
 
     @field_validator("max_gap", mode="before")
     @classmethod
@@ -323,17 +323,17 @@ class Market(Settings):
 
     @field_validator("reward", mode="before")
     @classmethod
-    def _know_the_reward(cls, reward: Any) -> Any:
+    def _check_reward(cls, reward: Any) -> Any:
         if not callable(reward) and reward not in REWARDS:
             raise ValueError(f"There is no reward {reward!r}. {suggest(str(reward), REWARDS)}")
         return reward
 
     @field_serializer("reward", when_used="json")
-    def _name_the_reward(self, reward: Any) -> str:
+    def _serialise_reward(self, reward: Any) -> str:
         return reward if isinstance(reward, str) else f"{getattr(reward, '__name__', type(reward).__name__)}()"
 
     @model_validator(mode="after")
-    def _hold_assets_one_way(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.pair and (self.portfolio or self.symbols):
             raise ValueError("pair names the two symbols that are traded, so leave out portfolio and symbols.")
         if not self.pair and self.hedge_ratio != 1:
@@ -365,11 +365,11 @@ class Market(Settings):
         return self
 
     @model_validator(mode="after")
-    def _name_each_term_once(self) -> Self:
+    def _check_term_names(self) -> Self:
         read: dict[str, Given] = {}
         for part in (*self.costs, *self.sizing):
             for name, given in part.terms.items():
-                if name in Market.model_fields or read.setdefault(name, as_given(name, given)) != as_given(name, given):
+                if name in Market.model_fields or read.setdefault(name, term := parse_term(name, given)) != term:
                     raise ValueError(f"{part!r:.200} reads a term called {name!r}, but that name is taken. Rename it.")
         for name, given in self.terms.items() if self.pair else ():
             if isinstance(given.given, str):
@@ -381,20 +381,20 @@ class Market(Settings):
 
 
 def market_from(table: Mapping[str, Any], code: Mapping[str, Any]) -> Market:
-    """Make the market of a config or a saved run, whose reward, costs and sizers may name the user's `code`."""
+    """Build a market from a config or a saved run. `code` has the user's reward, costs and sizers by name."""
     found = dict(table)
     for name in ("costs", "sizing"):
         if isinstance(parts := table.get(name), list | tuple):
-            found[name] = [part_from(part, code) for part in parts]
+            found[name] = [part_from_table(part, code) for part in parts]
     reward = table.get("reward", REWARDS[0])
     if isinstance(reward, str) and reward not in REWARDS:
         name = reward.removesuffix("()")
-        found["reward"] = code.get(name) or (name if name == reward else _absent_reward(name))
+        found["reward"] = code.get(name) or (name if name == reward else _missing_reward(name))
     return Market(**found)
 
 
-def _absent_reward(name: str) -> Callable[..., NoReturn]:
-    """An agent can trade without its reward, so only more training is refused."""
+def _missing_reward(name: str) -> Callable[..., NoReturn]:
+    """Return a stand-in for a reward function that was not given. The agent can trade, but training raises."""
 
     def refuse(*_: object) -> NoReturn:
         raise ConfigError(

@@ -1,7 +1,7 @@
-"""What the market's rules work on: a bar, an account, and the fills and costs that lead from one account to the next.
+"""The data that the market's rules work on: bars, accounts, fills and ledgers.
 
-Everything is float64. What belongs to an asset is [B, A], and what belongs to a whole account is [B, 1]. What only some
-markets need is kept in dicts, which are empty in the others and then cost a compiled loop nothing.
+Arrays are float64: [B, A] for a value of each asset, and [B, 1] for a value of the whole account. Values that only some
+markets need are kept in dicts, so that they cost the other markets' compiled loops nothing.
 """
 
 import operator
@@ -21,27 +21,27 @@ Nest = Any  # arrays in tuples and dicts
 
 EQUITY_FLOOR = 1e-3  # of the starting cash
 
-# The keys of `Account.working`, which saved files hold. Each exit that is an expression has two more: its own name for
-# the fraction in force, and that name after NEXT for the one that a position opened on the next bar will have.
+# The keys of `Account.working`, which are part of the saved format. An exit that is an expression adds two keys: its
+# name, for the distance in force, and NEXT + its name, for the distance of a position that opens on the next bar.
 UNSIZED = "unsized"  # the target before volatility targeting, the user's sizers and the caps
-POSITION = "position"  # the one that the strategy last chose
+POSITION = "position"  # the position that the strategy last chose
 LIMIT = "limit"  # the price of the order, or 0 for a market order
 BEST = "best"  # the best close since the position opened, or 0 before the first
 NEXT = "next_"
-PRICE_KEYS = LIMIT, BEST  # which a split rescales
-UNREAD = 1e9  # a fraction that no price reaches, until the expression has been read
+PRICE_KEYS = LIMIT, BEST  # the entries that a split rescales
+UNSET_DISTANCE = 1e9  # an exit's distance until its expression has a value. No price reaches it.
 # For the volatility of a whole portfolio: each asset's weight before the common factor, and the running sums [B, 1].
-RISKED = "risked"
+RISK_WEIGHTS = "risked"
 RISK_SUMS = "risk_squares", "risk_weights", "risk_years", "risk_confidence"
 
-# What a bar's attribute is where `Bar.varying` lacks it. Beside the market's terms, these are worked out from the bars.
-USUAL = {name: np.float64(value) for name, (_, value) in TERMS.items() if value is not None} | {
+# The value of a bar's attribute where `Bar.varying` lacks it. The entries after the terms are derived from the bars.
+BAR_DEFAULTS = {name: np.float64(value) for name, (_, value) in TERMS.items() if value is not None} | {
     "days": np.float64(0),  # calendar days since the asset's last bar
-    "elapsed": np.float64(0),  # and since the account's
+    "elapsed": np.float64(0),  # calendar days since the account's last bar
     "ratio": np.float64(1),  # restates earlier prices for a split, a dividend or a roll between the last bar and this
-    "scale": np.float64(1),  # the traded price over the adjusted one
+    "scale": np.float64(1),  # traded price / adjusted price
     "recovery": np.float64(1),  # the fraction of its last close that a delisted asset is sold for
-    "sizing": np.float64(1),  # the target volatility over the asset's own
+    "sizing": np.float64(1),  # target volatility / the asset's volatility
 }
 
 
@@ -63,12 +63,12 @@ class Bar(NamedTuple):
     def __getattr__(self, name: str) -> Array:
         if name in self.varying:
             return self.varying[name]
-        if name in USUAL:
-            return USUAL[name]
+        if name in BAR_DEFAULTS:
+            return BAR_DEFAULTS[name]
         raise AttributeError(f"The bar has no {name!r}. A cost or a sizer lists what else it reads in its `terms`.")
 
     def has(self, *names: str) -> bool:
-        """Whether the bar carries any of these entries, which is known when a graph is traced."""
+        """Return whether the bar carries any of these entries. The answer is known when a graph is traced."""
         return not self.varying.keys().isdisjoint(names)
 
     def plus(self, **entries: Array) -> "Bar":
@@ -80,7 +80,7 @@ class Bar(NamedTuple):
         return self._replace(varying={key: x for key, x in self.varying.items() if key != name})
 
     def for_valuing(self) -> "Bar":
-        """Return just what it takes to value a holding at the close, which is quicker to copy."""
+        """Return a bar with only what is needed to value a holding at the close, which is quicker to copy."""
         kept = {name: x for name, x in self.varying.items() if name == "point_value"}
         return Bar(None, None, None, self.close, None, None, None, kept)
 
@@ -106,20 +106,20 @@ class Account(NamedTuple):
     """An account as it stands at a bar's close."""
 
     target: Array  # [B, A] the fraction of equity last asked for
-    ordered: Array  # [B, A] the units that it came to, which are held once the order has filled
-    barred: Array  # [B, A] the side, 1 or -1, that a stop has closed and the strategy has not yet given up; or 0
+    ordered: Array  # [B, A] that target in units, which are held once the order has filled
+    barred: Array  # [B, A] the side, 1 or -1, that an exit closed and the strategy still asks for; or 0
     size: Array  # [B, A] units held
-    entry: Array  # [B, A] their average price
-    bars_held: Array  # [B, A] since the position that is asked for changed
+    entry: Array  # [B, A] their average entry price
+    bars_held: Array  # [B, A] bars since the strategy last changed its position
     cash: Array  # [B, 1] equity less the value of what is held, futures included
     equity: Array  # [B, 1]
     peak: Array  # [B, 1] the highest equity so far
     last_return: Array  # [B, 1] the log return over the last bar, net of costs
-    mean_return: Array  # [B, 1] its running mean
-    mean_square: Array  # [B, 1] and that of its square
+    mean_return: Array  # [B, 1] the moving average of `last_return`
+    mean_square: Array  # [B, 1] the moving average of `last_return ** 2`
     age: Array  # [B, 1] bars since the account was opened
-    halted: Array  # [B, 1] bool: by ruin or a limit, and for good
-    working: Mapping[str, Array] = {}  # [B, A] what sizing and resting orders remember
+    halted: Array  # [B, 1] bool: ruin or a limit has ended trading for good
+    working: Mapping[str, Array] = {}  # [B, A] the state of the sizers and of resting orders
 
     @property
     def unsized(self) -> Array:
@@ -131,7 +131,7 @@ class Account(NamedTuple):
         return self._replace(working={name: values.get(name, x) for name, x in self.working.items()})
 
 
-# What saved runs and traders' states call the fields of an Account, in order. These never change.
+# The names of an Account's fields in saved runs and traders' states, in order. Never change them.
 STORED_NAMES = (
     *("target", "ordered", "barred", "size", "entry", "bars_held"),
     *("cash", "equity", "peak", "last_return", "mean_return", "mean_square", "age", "halted"),
@@ -156,19 +156,19 @@ class Fill(NamedTuple):
 Fills = Mapping[str, Fill]  # one bar's, by the type of order
 OWN_ORDERS = "market", "limit"  # the types that a strategy's order can have
 FORCED_ORDERS = "liquidation", "delisting"
-ORDER_TYPES = *OWN_ORDERS, *EXITS, *FORCED_ORDERS  # as they follow each other within a bar
+ORDER_TYPES = *OWN_ORDERS, *EXITS, *FORCED_ORDERS  # in the order of their fills within a bar
 MAKER_ORDERS = "limit", "take_profit"
 
-# What one bar cost each asset, in money: by the type of order whose fill paid, or HOLDING, and then by the cost's name.
+# One bar's costs for each asset, in money: {order type or HOLDING: {name of the cost: amount}}.
 Charges = Mapping[str, Mapping[str, Array]]
 HOLDING = "holding"
 
 
 class Ledger(NamedTuple):
-    """What a bar did to some accounts, or one account's record over a backtest: [N, A] and [N, 1].
+    """The outcome of one bar for B accounts, or of N bars for one account, in which case arrays are [N, A] and [N, 1].
 
-    In a record, row n is what followed the decision at close n: the fills, and the account at the next close. No bar
-    follows the last decision, so of the last row only the target counts.
+    Row n of a backtest holds what followed the decision at close n: the fills, and the account at the next close. No
+    bar follows the last decision, so only the target of the last row has a meaning.
     """
 
     after: Account
@@ -179,20 +179,23 @@ class Ledger(NamedTuple):
 
 
 def rests_orders(market: Market) -> bool:
-    """Whether any order rests in the market during a bar."""
+    """Return whether the market has limit orders or exits that can fill within a bar."""
     return market.limit_offset is not None or bool(market.intrabar and market.exits)
 
 
 def open_accounts(market: Market, count: int, assets: int = 1) -> Account:
+    """Return `count` flat accounts that hold the starting cash."""
     flat, zero = np.zeros((count, assets)), np.zeros((count, 1))
     cash = zero + market.cash
     refits = market.allocation_in_force == "scaled" and not market.fixed_universe
     resizes = market.target_volatility or market.sizing or market.max_weight or market.max_leverage
     needs = {UNSIZED: refits or resizes, POSITION: refits, LIMIT: market.limit_offset is not None}
     working = {name: flat for name, needed in (needs | {BEST: market.trailing_stop}).items() if needed}
-    working |= {prefix + name: flat + UNREAD for name in EXITS if name in market.expressions for prefix in ("", NEXT)}
+    working |= {
+        prefix + name: flat + UNSET_DISTANCE for name in EXITS if name in market.expressions for prefix in ("", NEXT)
+    }
     if market.portfolio and market.target_volatility and market.volatility_of == "account":
-        working |= {RISKED: flat} | dict.fromkeys(RISK_SUMS, zero)
+        working |= {RISK_WEIGHTS: flat} | dict.fromkeys(RISK_SUMS, zero)
     return Account(flat, flat, flat, flat, flat, flat, cash, cash, cash, zero, zero, zero, zero, zero > 0, working)
 
 
@@ -207,7 +210,7 @@ def total(xp: ModuleType, per_asset: Array) -> Array:
 
 
 def floored(xp: ModuleType, market: Market, equity: Array) -> Array:
-    """Return the equity to take ratios against, which stays positive when a gap wipes the account out."""
+    """Return the equity with a positive floor, so that ratios stay finite when a gap wipes the account out."""
     return xp.maximum(equity, EQUITY_FLOOR * market.cash)
 
 
@@ -224,10 +227,10 @@ def account_from_arrays(arrays: Mapping[str, np.ndarray], prefix: str) -> Accoun
 
 
 def rows_of(nest: Nest, rows: Any) -> Nest:
-    """The same rows of each array of a bar, an account or a ledger."""
+    """Index every array of a bar, an account or a ledger with `rows`."""
     return optree.tree_map(lambda x: x[rows], nest)
 
 
 def end_to_end(parts: Sequence[Nest]) -> Nest:
-    """Bars, accounts or ledgers, joined along their first axis."""
+    """Concatenate bars, accounts or ledgers along their first axis."""
     return parts[0] if len(parts) == 1 else optree.tree_map(lambda *xs: np.concatenate(xs), *parts)

@@ -35,7 +35,7 @@ Given: TypeAlias = float | dict[str, float] | Column | str  # text is a feature 
 
 
 class Range(NamedTuple):
-    """The values that a term may take, and how an error says so."""
+    """The values that a term may take, and the rule's wording in an error."""
 
     allows: Callable[[Array], Array]
     rule: str
@@ -65,11 +65,11 @@ TERMS: dict[str, tuple[Range, float | None]] = {
     "band": (NOT_NEGATIVE, 0.0),
     "universe": (ANY, None),
 }
-PAYMENTS = {"funding"}  # are made once, so a blank is 0. Any other term stands until it is given again.
+ONE_OFF_TERMS = {"funding"}  # a blank is 0 for these. Any other term is filled forward.
 
 
 class Term(NamedTuple):
-    """One term of trade, which gives a value for each asset on each bar."""
+    """One term of trade, which has a value for each asset on each bar."""
 
     name: str
     given: Given
@@ -80,7 +80,7 @@ class Term(NamedTuple):
 
     @property
     def column(self) -> str | None:
-        """The column of the bars that the term is read from, if it is one."""
+        """The column of the bars that the term is read from, or None."""
         return identifier(self.given.name) if isinstance(self.given, Column) else None
 
     @property
@@ -114,9 +114,9 @@ class Term(NamedTuple):
         )
 
 
-def as_given(name: str, value: Any) -> Given:
+def parse_term(name: str, value: Any) -> Given:
     """Check a term as a user wrote it, and return it in its standard form."""
-    value = _from_table(name, value) if hasattr(value, "to_dict") else value
+    value = _from_series(name, value) if hasattr(value, "to_dict") else value
     if isinstance(value, Column):
         return value
     if isinstance(value, str):
@@ -129,8 +129,8 @@ def as_given(name: str, value: Any) -> Given:
     return {symbol: _number(name, f"{name}[{quoted(symbol)}]", x) for symbol, x in known.items()}
 
 
-def _from_table(name: str, table: Any) -> dict:
-    """Take a Series by symbol. One by time belongs among the bars."""
+def _from_series(name: str, table: Any) -> dict:
+    """Convert a Series by symbol to a dict. A Series by time is refused, since it belongs among the bars."""
     if table.ndim > 1 or hasattr(table.index, "tz"):
         raise ConfigError(
             f"{name} is a table by time, but a Series must be by symbol. Put its values in a column of the bars, and "
@@ -142,7 +142,7 @@ def _from_table(name: str, table: Any) -> dict:
 
 
 def _from_text(name: str, text: str) -> Given:
-    """Text is the name of a column, unless it has an operator or a bracket."""
+    """Parse text as an expression if it has an operator or a bracket, and otherwise as the name of a column."""
     if re.fullmatch(r"[\d\s.eE+-]*", text) and not text.strip().isalpha():
         raise ConfigError(f"{name} is {text!r}, but must be a number without quotes, or read some column.")
     is_expression = re.search(r"[^\w\s]|\s(and|or)\s|^not\s", text)

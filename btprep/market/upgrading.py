@@ -1,4 +1,4 @@
-"""Markets that release 0.2.0 saved, whose defaults differed. Their runs and traders' states decide as they did."""
+"""Converts markets saved by release 0.2.0, whose defaults differed, so that old runs and traders trade as before."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 from btprep.market.settings import Market, market_from
 
 OLD_DEFAULTS = {"multiplier": 1.0, "spread": 0.0, "max_leverage": 4.0, "tradable": None}
-# The settings that `upgraded` adds to say what 0.2.0 always did.
+# The settings that `upgraded` adds to reproduce the fixed behaviour of 0.2.0.
 ADDED = "margin", "margin_rate", "futures", "fixed_universe", "band_of", "volatility_of", "max_scale"
 
 
 def saved_market(table: Mapping[str, Any], code: Mapping[str, Any]) -> Market:
-    """Make the market of a saved run or result. Those hold every setting, so one with no `margin` is from 0.2.0."""
+    """Build the market of a saved run or result. Every setting is saved, so a table without `margin` is from 0.2.0."""
     return market_from(table if "margin" in table else upgraded(table), code)
 
 
