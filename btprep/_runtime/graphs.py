@@ -2,16 +2,45 @@
 
 import math
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import optree
 import tensorflow as tf
 
 from btprep._runtime.internals import record_gradient, unrecorded
 
 Nest = Any  # arrays in tuples and dicts
+
+
+class Joined(NamedTuple):
+    """Many arrays `[B, ...]`, flattened and side by side as one `[B, S]`. A graph then handles one, not hundreds."""
+
+    values: Any
+
+    @staticmethod
+    def like(nest: Nest) -> type["Joined"]:
+        """Return the subclass for the arrays of this nest, whose `widths` say how many columns each one fills."""
+        return _joined_class(tuple(math.prod(x.shape[1:]) for x in optree.tree_leaves(unjoined(nest))))
+
+
+@cache
+def _joined_class(widths: tuple[int, ...]) -> type[Joined]:
+    return type("Joined", (Joined,), {"widths": widths})
+
+
+def unjoined(nest: Nest) -> Nest:
+    """Split each `Joined` in a nest into its flattened arrays, in NumPy. Saved states hold them one after another."""
+
+    def split(part: Any) -> Any:
+        return np.split(np.asarray(part.values), np.cumsum(part.widths)[:-1], axis=1) if is_joined(part) else part
+
+    def is_joined(part: Any) -> bool:
+        return isinstance(part, Joined)
+
+    return optree.tree_map(split, nest, is_leaf=is_joined)
 
 
 def with_gradient(function: Callable[..., tuple[Any, Callable]]) -> Callable[..., Any]:
