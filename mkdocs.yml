@@ -3,6 +3,10 @@ site_description: Train and backtest trading agents on price bars
 strict: true
 use_directory_urls: false  # so that the site opens from a folder, with no server
 exclude_docs: /scripts/
+not_in_nav: |
+  /assets.md
+  /walking.md
+  /gymnasium.md
 hooks: [docs/scripts/hooks.py]
 watch: [README.md, CHANGELOG.md, btprep]
 
@@ -49,34 +53,36 @@ plugins:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
-  - First guides:
+  - Guides:
       - Configure a policy: guides/policy.md
       - Plug in an encoder: guides/encoder.md
+      - A book of futures: guides/futures.md
+      - Monthly stock selection: guides/stocks.md
       - Run the notebooks: guides/notebooks.md
-  - Guides by task:
-      - Read price files: data.md
-      - Train an agent: training.md
-      - Trade rules and forecasts: strategies.md
-      - Trade many assets: assets.md
-      - Judge a result: judging.md
-      - Walk forward: walking.md
-      - Sweep folds, seeds and settings: sweeps.md
-      - Decide on live bars: live.md
-      - Run unattended: unattended.md
-      - Train on Gymnasium: gymnasium.md
-      - Profile: profiling.md
-      - Come from btgym: btgym.md
-  - Reference:
-      - Glossary: glossary.md
-      - Market: market.md
-      - Instruments and money: instruments.md
-      - Portfolios: portfolios.md
-      - Orders: orders.md
+      - Coming from btgym: btgym.md
+  - Data and models:
+      - Commands: commands.md
+      - Price data: data.md
+      - Synthetic markets: synthetic.md
       - Layers and expressions: layers.md
       - Policies: policies.md
+      - Rules, forecasters and ensembles: strategies.md
+      - Training: training.md
       - Learners: learners.md
-      - Environments: environments.md
+  - Trading:
+      - Market: market.md
+      - Instruments and costs: instruments.md
+      - Portfolios: portfolios.md
+      - Orders: orders.md
+      - Judging a result: judging.md
+      - Walk-forward and sweeps: sweeps.md
+      - Live trading: live.md
+      - Run unattended: unattended.md
+  - Tools:
+      - Gymnasium environments: environments.md
       - Replay: replay.md
+      - Profiling: profiling.md
+      - Glossary: glossary.md
   - API:
       - api/index.md
       - api/agent.md
