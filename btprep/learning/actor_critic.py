@@ -1,4 +1,4 @@
-"""What PPO and V-trace share: an entropy bonus, a value loss, minibatches and auxiliary tasks."""
+"""The base of PPO and V-trace: an entropy bonus, a value loss, minibatches and auxiliary tasks."""
 
 import numpy as np
 import tensorflow as tf
@@ -21,7 +21,7 @@ class ActorCritic(Algorithm):
     entropy: NonNegative | Schedule = 0.01
     """The weight of the bonus for trying other actions: a number or a schedule."""
     minibatches: Count = 4
-    """The updates in each pass."""
+    """The gradient updates in each epoch."""
     value_weight: NonNegative = 0.5
     """The weight of the value function's squared error."""
     auxiliary: Auxiliary = Auxiliary()
@@ -31,7 +31,7 @@ class ActorCritic(Algorithm):
         return np.array_split(rng.permutation(sequences), self.minibatches)
 
     def sequences_replayed(self, envs: int) -> int:
-        """How many old sequences join each round's new ones."""
+        """Return how many replayed sequences are added to each round's new ones."""
         return 0
 
     def steps_kept(self, envs: int) -> int:

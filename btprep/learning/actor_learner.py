@@ -48,16 +48,16 @@ ENVS, STRATEGY, ACCOUNT = "position.envs.", "position.envs.traders.", "position.
 
 
 class TrainState(NamedTuple):
-    """How far training has come. It is replaced in one assignment, so that an interrupt cannot leave half of it."""
+    """The progress of training. It is replaced in one assignment, so an interrupt cannot leave it half updated."""
 
     steps: int
     rounds: int
     envs: Nest
-    fingerprint: str  # of the backend that the environments stand in
+    fingerprint: str  # of the backend that `envs` belongs to
 
 
 class ActorLearner(Trainer):
-    """Takes turns between an agent's actors and its learner, and keeps the learning curve."""
+    """Alternates between an agent's actors and its learner, and keeps the learning curve."""
 
     def __init__(self, spec: AgentSpec) -> None:
         policy, market, algorithm, workers, seed = self._spec = spec
@@ -97,10 +97,8 @@ class ActorLearner(Trainer):
 
     def rounds(self, job: Job, steps: int | None) -> range:
         """Return the steps at which the rounds of a run start. `steps` is rounded up to whole rounds."""
-        size, steps = (
-            self._workers.envs * self._unroll,
-            (self._spec.algorithm.default_steps or 0) if steps is None else steps,
-        )
+        size = self._workers.envs * self._unroll
+        steps = (self._spec.algorithm.default_steps or 0) if steps is None else steps
         return range(self.steps, self.steps + steps + -steps % size, size)
 
     def run(self, job: Job, steps: int | None, callbacks: Sequence[Callback]) -> None:
@@ -113,12 +111,12 @@ class ActorLearner(Trainer):
         if job.cache and not job.validation:
             decisions = sum(map(len, job.cache.data.spans)) // job.cache.stride
             warn_of_many_passes(starts.stop, max(decisions, 1))
-        shares, stopping = shares_of(workers.envs, workers.threads), threading.Event()
-        spec = ActorSpec(shares, self._unroll, self._seed, self.learner.noise, self._lock.reading, stopping)
-        with backend.actor(spec) as actor, ActorPool(actor, shares, stopping) as pool:
+        groups, stopping = shares_of(workers.envs, workers.threads), threading.Event()
+        spec = ActorSpec(groups, self._unroll, self._seed, self.learner.noise, self._lock.reading, stopping)
+        with backend.actor(spec) as actor, ActorPool(actor, groups, stopping) as pool:
             rollouts = pool.rounds(self.position.envs, starts, workers.rounds_ahead)
             for _ in starts:
-                with self._all_or_nothing():
+                with self._rollback_on_error():
                     self._round(rollouts, backend)
                 for callback in callbacks:
                     callback(Progress(self.position.steps, starts.stop, self.curve[-1]))
@@ -131,7 +129,7 @@ class ActorLearner(Trainer):
             **{f"learner.{index}": variable.numpy() for index, variable in enumerate(self.learner.variables)},
             **prefixed("replay.", {} if replay is None else replay.to_arrays()),
         }
-        if envs := position.envs:  # environments that are stepped in Python leave nothing
+        if envs := position.envs:  # Gymnasium environments have no state to save
             arrays |= prefixed(ENVS, {"bar": envs.bar, "moving": envs.moving})
             arrays |= account_to_arrays(envs.state.account, ACCOUNT) | prefixed(STRATEGY, envs.state.strategy)
         return arrays | curve_to_arrays(self.curve)
@@ -168,12 +166,12 @@ class ActorLearner(Trainer):
             )
         steps = before.steps + records["final"].size
         speed = records["final"].size / (time.perf_counter() - began)
-        self.curve.append({"steps": steps, **_outcomes(records), **update.metrics, "steps_per_second": speed})
+        self.curve.append({"steps": steps, **_reward_metrics(records), **update.metrics, "steps_per_second": speed})
         self.position = before._replace(steps=steps, rounds=before.rounds + 1, envs=envs)
 
     @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        """Undo a round that fails. The lock opens only afterwards, so no actor sees weights that are taken back."""
+    def _rollback_on_error(self) -> Iterator[None]:
+        """Undo a round that fails. The lock is released only afterwards, so no actor sees the discarded weights."""
         state, values, replay = self.position, self._read_variables(), self.learner.replay
         try:
             with nullcontext() if replay is None else replay.all_or_nothing():
@@ -188,7 +186,7 @@ class ActorLearner(Trainer):
             self._lock.release_write()
 
 
-def _outcomes(records: Records) -> dict[str, float]:
+def _reward_metrics(records: Records) -> dict[str, float]:
     counted = ~records["final"]
     names: list[str] = [name for name in ("reward", "traded") if name in records]
     means = {name: float(records[name][counted].sum() / max(counted.sum(), 1)) for name in names}

@@ -1,4 +1,4 @@
-"""`Algorithm`, the base of every way to learn, and the `Learner` that runs one in rounds of updates."""
+"""`Algorithm`, the base class of the learning algorithms, and the `Learner` that runs one on a policy."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ Positive = Annotated[float, Field(gt=0)]
 TwoOrMore = Annotated[Count, Field(ge=2)]
 Rates = dict[str, Any]  # the scheduled settings' values for one round
 
-STATE = [RECURRENT_STATE]  # a replayed sequence needs it at the first step only
+STATE = [RECURRENT_STATE]  # a replayed sequence needs the recurrent state only at its first step
 TARGETS = "action", "log_prob", "value", "next_value", "reward", "start", "terminated", "final"
 
 
@@ -86,21 +86,21 @@ class Algorithm(Settings):
     """
 
     head: ClassVar[HeadKind] = "policy"
-    default_steps: ClassVar[int | None] = DEFAULT_STEPS  # None for one that stops by itself
+    default_steps: ClassVar[int | None] = DEFAULT_STEPS  # None for an algorithm that stops by itself
 
     learning_rate: NonNegative | Schedule = 1e-3
     """Adam's step size: a number, or a schedule such as { start = 1e-3, end = 1e-4, steps = 300000 }."""
     unroll: Count = 64
     """The steps that each environment takes in a round, and the length of a training sequence."""
     discount: Fraction = 0.95
-    """The worth of a reward one step later."""
+    """The discount factor (gamma): the weight of a reward that comes one step later."""
     max_gradient_norm: Positive = 0.5
-    """Longer gradients are scaled down to this length."""
+    """Gradients are clipped to this global norm."""
     weight_decay: NonNegative = 0.0
     """Each update shrinks the kernels by this times the learning rate, as AdamW does. Biases and periods are spared."""
 
     def targets(self, rollouts: Records) -> Nest:
-        """What `loss` needs of a round, worked out once in NumPy. By default, the rollouts as they are.
+        """Compute what `loss` needs from a round, once and in NumPy. By default, return the rollouts unchanged.
 
         Args:
             rollouts: arrays [B, T, ...] for B sequences of T steps. They are the `action`, its `log_prob` and the
@@ -114,10 +114,10 @@ class Algorithm(Settings):
         return {name: rollouts[name] for name in TARGETS}
 
     def loss(self, output: Any, targets: Nest, rates: Rates) -> Mapping[str, tf.Tensor]:
-        """The loss at each step of some sequences. It is traced into a graph, so write it in TensorFlow or `keras.ops`.
+        """Compute the loss at each step. It is traced into a graph, so write it in TensorFlow or `keras.ops`.
 
         Args:
-            output: the policy's with its present weights: `log_prob(action)`, `entropy()` and `value`, all [B, T].
+            output: the policy's output at its current weights: `log_prob(action)`, `entropy()` and `value`, [B, T].
             targets: these sequences' rows of what `targets` gave.
             rates: by name, the present value of each setting that may be a `Schedule`.
 
@@ -131,26 +131,26 @@ class Algorithm(Settings):
         """Divide a round among its updates. By default there is one update, on all of it.
 
         Args:
-            sequences: how many the round has.
+            sequences: the number of sequences in the round.
             rng: a seeded generator, for shuffling.
 
         Returns:
-            For each update, the numbers of the sequences to learn from.
+            For each update, the indices of the sequences to learn from.
         """
         return [np.arange(sequences)]
 
-    # What follows is for btprep's other parts.
+    # The methods below are internal to btprep.
 
     def default_policy(self) -> Policy:
-        """What an agent trains if it is given none."""
+        """Return the policy that an agent trains if it is given none."""
         return RecurrentPolicy()
 
     def choices(self, market: Market) -> int | None:
-        """How many positions its policy chooses among, unless it may take any."""
+        """Return how many positions the policy chooses among, or None if they are continuous."""
         return market.choices
 
     def steps_kept(self, envs: int) -> int:
-        """The steps that its replay holds."""
+        """Return the capacity of the replay buffer, in steps."""
         return 0
 
     def _check(self, envs: int) -> None:
@@ -160,8 +160,8 @@ class Algorithm(Settings):
         return Learner(self, policy, envs)
 
 
-class Batch(NamedTuple):
-    """A round's sequences, as its loss takes them."""
+class LossInputs(NamedTuple):
+    """A round's sequences, in the form that the loss takes."""
 
     observations: ObservationBatch
     targets: Nest
@@ -169,14 +169,14 @@ class Batch(NamedTuple):
 
 
 class UpdateResult(NamedTuple):
-    """The outcome of a round of updates, which has yet to take effect."""
+    """The outcome of a round of updates, before it is committed."""
 
     optimiser_state: OptimiserState
     metrics: dict[str, float]
 
 
 class Learner:
-    """Runs an algorithm on a policy. Only `commit` changes the policy, so actors can go on while it learns."""
+    """Runs an algorithm on a policy. Only `commit` changes the policy, so actors can keep acting during `learn`."""
 
     def __init__(
         self,
@@ -186,29 +186,29 @@ class Learner:
         own_weights: Sequence[keras.Variable] = (),
         shards: bool = True,
     ) -> None:
-        """`shards` is false for a loss whose terms are means over different steps, as its shards would not add up."""
+        """Set `shards` to False for a loss whose terms average over different steps, as shards would not add up."""
         self._algorithm, self._policy, self._reward_scale = algorithm, policy, RewardScale()
         self._adam = Adam(
             [*policy.trainable_weights, *own_weights], algorithm.max_gradient_norm, algorithm.weight_decay
         )
         self._updates = Updates(self._adam, self._loss, cores=cores() if shards else 1, xla=policy.xla)
-        # All of its state, beside the policy's weights and the replay. The order is part of the run format.
+        # The learner's state, other than the policy's weights and the replay. The order is part of the run format.
         self.variables = [self._reward_scale.sums, *self._adam.variables, *own_weights]
         rounds_kept = math.ceil(algorithm.steps_kept(envs) / (envs * algorithm.unroll))
         self.replay = SequenceReplay(rounds_kept * algorithm.unroll, envs) if rounds_kept else None
 
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...], step: int) -> np.ndarray:
-        """What makes the actors try other actions."""
+        """Draw the exploration noise for the actors."""
         return self._policy.head.noise(rng, shape)
 
     def learn(self, records: Records, source: Source, step: int, rng: np.random.Generator) -> UpdateResult:
-        """One round of updates, given the newest rollout of every environment."""
-        scale, sequences = self._take_in(records), self._sequences(records, rng)
+        """Run one round of updates, given the newest rollout of every environment."""
+        scale, sequences = self._store(records), self._sequences(records, rng)
         sequences = sequences | {"reward": sequences["reward"] / scale}
-        picks, rates = self._algorithm.batches(len(sequences["reward"]), rng), self._rates(step)
-        if not len(picks) or not all(map(len, picks)):
+        minibatches, rates = self._algorithm.batches(len(sequences["reward"]), rng), self._rates(step)
+        if not len(minibatches) or not all(map(len, minibatches)):
             raise ConfigError(f"{type(self._algorithm).__name__}.batches must give one or more rows for each update.")
-        optimiser_state, terms = self._descend(picks, self._batch(sequences, source, scale, rng), rates)
+        optimiser_state, terms = self._descend(minibatches, self._batch(sequences, source, scale, rng), rates)
         return UpdateResult(optimiser_state, metrics_of(terms, rates))
 
     def commit(self, update: UpdateResult) -> None:
@@ -219,25 +219,25 @@ class Learner:
         if self.replay is not None:
             self.replay = SequenceReplay(self.replay.capacity, self.replay.envs)
 
-    def _take_in(self, records: Records) -> float:
-        """Keep the new steps, if there is a replay. Returns the scale of rewards."""
+    def _store(self, records: Records) -> float:
+        """Add the new steps to the replay, if there is one, and return the updated reward scale."""
         if self.replay is not None:
             with timer("storing"):
                 self.replay.add(records)
             gauge("replay_steps", len(self.replay))
-        # A market's rewards all but cancel. Others may add up to values whose loss would drown the policy's.
+        # Market rewards nearly cancel. Elsewhere, scale by returns, or the value loss could drown the policy loss.
         sizes = records["reward"] if self._policy.is_for_market else running_returns(records, self._algorithm.discount)
         return self._reward_scale.update(sizes[~records["final"]])
 
     def _sequences(self, records: Records, rng: np.random.Generator) -> Records:
-        """What to learn from in this round."""
+        """Return the sequences to learn from in this round."""
         return records
 
     def _batch(self, sequences: Records, source: Source, scale: float, rng: np.random.Generator) -> Nest:
-        """The arrays [B, ...] of which `_loss` is given some rows."""
+        """Build the arrays [B, ...] from which each minibatch takes its rows."""
         targets = optree.tree_map(np.asarray, self._algorithm.targets(sequences))
         targets = optree.tree_map(lambda x: x.astype(np.float32) if x.dtype.kind == "f" else x, targets)
-        return Batch(source.observations(sequences), targets, (~sequences["final"]).astype(np.float32))
+        return LossInputs(source.observations(sequences), targets, (~sequences["final"]).astype(np.float32))
 
     def _rates(self, step: int) -> Rates:
         fields = type(self._algorithm).model_fields
@@ -247,10 +247,10 @@ class Learner:
         }
 
     def _loss(self, sequences: Nest, rates: Rates) -> Terms:
-        """The loss and its terms, from `weighted_means`, on some rows of the batch."""
+        """Return the loss and its terms for one minibatch, as `weighted_means` gives them."""
         return self._mean_loss(decide_again(self._policy, sequences.observations)[0], sequences, rates)
 
-    def _mean_loss(self, output: Any, batch: Batch, rates: Rates) -> Terms:
+    def _mean_loss(self, output: Any, batch: LossInputs, rates: Rates) -> Terms:
         terms, shape = self._algorithm.loss(output, batch.targets, rates), batch.counted.shape
         shapes = (
             {name: list(tf.convert_to_tensor(x).shape) for name, x in terms.items()}
@@ -267,15 +267,15 @@ class Learner:
         return weighted_means(terms, counted)
 
     @timer("update")
-    def _descend(self, picks: Sequence[np.ndarray], batch: Nest, rates: Rates) -> tuple[OptimiserState, Terms]:
-        """An update for each of `picks`, and all the values of each term."""
-        gauge("updates", len(picks))
-        gauge("batch_size", len(picks[0]))
-        return self._updates(picks, batch, rates)
+    def _descend(self, minibatches: Sequence[np.ndarray], batch: Nest, rates: Rates) -> tuple[OptimiserState, Terms]:
+        """Run one update for each minibatch, and return the optimiser's state and every value of each term."""
+        gauge("updates", len(minibatches))
+        gauge("batch_size", len(minibatches[0]))
+        return self._updates(minibatches, batch, rates)
 
 
 def metrics_of(terms: Terms, rates: Rates) -> dict[str, float]:
-    """A round's row of the learning curve. A rate that is named like a term, as `entropy` is, is that term's weight."""
+    """Return a round's row of the learning curve. A rate with a term's name, such as `entropy`, gets "_weight"."""
     numbers = {name: x for name, x in rates.items() if isinstance(x, int | float)}
     means = {name: float(np.mean(values)) for name, values in terms.items()}
     return means | {f"{name}_weight" if name in terms else name: x for name, x in numbers.items()}

@@ -31,8 +31,8 @@ from btprep.strategies.policies import Policy
 from btprep.strategies.policies.heads import ActionValues, HeadKind
 from btprep.timers import timer
 
-OVERWHELMING = 1e12  # noise of this size settles the choice, whatever the values
-SHARE_OF_WORST, LEAST_PRIORITY = 0.9, 1e-3
+RANDOM_ACTION_NOISE = 1e12  # large enough to decide the action, whatever the Q values
+MAX_ERROR_WEIGHT, MIN_PRIORITY = 0.9, 1e-3
 
 
 @lists_its_fields
@@ -48,7 +48,7 @@ class DQN(Algorithm):
     head: ClassVar[HeadKind] = "q"
 
     name: Literal["dqn"] = "dqn"
-    """Its name in a config."""
+    """The learner's name in a config."""
     learning_rate: NonNegative | Schedule = 3e-4
     """Adam's step size: a number or a schedule."""
     epsilon: Fraction | Schedule = Schedule(start=1, end=0.05, steps=50_000)
@@ -60,17 +60,17 @@ class DQN(Algorithm):
     batch_size: Annotated[Count, Field(le=1_000_000)] = 16
     """The sequences in an update."""
     replay_ratio: Annotated[float, Field(gt=0, le=1000)] = 4.0
-    """The replayed steps that it learns from for each new one."""
+    """The replayed steps to learn from for each new step."""
     replay_steps: Count = 100_000
-    """The newest steps that it keeps to replay, over all environments."""
+    """The capacity of the replay buffer, in steps over all environments."""
     priority_exponent: Fraction = 0.6
     """How much more often sequences with large errors are drawn. With 0, all are drawn alike."""
     priority_correction: Fraction = 0.6
-    """How much of the bias from that is undone by importance weights."""
+    """The fraction of prioritised sampling's bias that importance weights undo (beta)."""
     n_steps: Count = 3
     """The rewards in a target, before the target network's value."""
     target_rate: Annotated[float, Field(gt=0, le=1)] = 0.3
-    """The share of the way that the target network moves to the policy after each round."""
+    """The fraction of the way that the target network moves to the policy after each round."""
 
     def steps_kept(self, envs: int) -> int:
         return self.replay_steps
@@ -79,7 +79,7 @@ class DQN(Algorithm):
         return DQNLearner(self, policy, envs)
 
     @model_validator(mode="after")
-    def _leave_something_to_learn(self) -> Self:
+    def _check_burn_in_and_epsilon(self) -> Self:
         if (self.burn_in or 0) > self.unroll - 2:
             raise ValueError(
                 f"burn_in is {self.burn_in}, but must leave two of a sequence's {self.unroll} steps to learn from. "
@@ -90,22 +90,22 @@ class DQN(Algorithm):
         return self
 
 
-class Targets(NamedTuple):
+class DQNTargets(NamedTuple):
     action: tf.Tensor  # [B, T, A]
-    ahead: NStep  # whose `valid` steps are those to learn from
+    ahead: NStep  # n-step returns. Only their `valid` steps are learnt from.
     importance: tf.Tensor  # [B]
 
 
-def targets_of(drawn: Sequences, reward_scale: float, settings: DQN) -> Targets:
-    """From an episode's start the state is exact, so there the burn-in ends early. Else no first step would count."""
+def targets_of(drawn: Sequences, reward_scale: float, settings: DQN) -> DQNTargets:
+    """Compute n-step targets. Burn-in ends at an episode's start, where the state is exact, so first steps count."""
     data = drawn.data | {"reward": (drawn.data["reward"] / reward_scale).astype(np.float32)}
     ahead = n_step_returns(data, settings.n_steps, settings.discount)
     ready = drawn.mask | np.logical_or.accumulate(data["start"], axis=1)
-    return Targets(data["action"], ahead._replace(valid=ahead.valid & ready), drawn.weights)
+    return DQNTargets(data["action"], ahead._replace(valid=ahead.valid & ready), drawn.weights)
 
 
-def dqn_loss(online: ActionValues, target: ActionValues, targets: Targets) -> Terms:
-    """loss = importance * (rewards + discount * Q_target(later, the best action by Q) - Q)^2 / 2.
+def dqn_loss(online: ActionValues, target: ActionValues, targets: DQNTargets) -> Terms:
+    """Return loss = importance * (rewards + discount * Q_target(later, argmax Q(later)) - Q)^2 / 2.
 
     `priority` [B] mixes each sequence's worst and mean errors.
     """
@@ -114,7 +114,7 @@ def dqn_loss(online: ActionValues, target: ActionValues, targets: Targets) -> Te
     counted = tf.cast(ahead.valid, tf.float32)
     error = counted * tf.abs(tf.stop_gradient(ahead.returns + ahead.discounts * later) - value)
     mean = tf.reduce_sum(error, axis=1) / tf.maximum(tf.reduce_sum(counted, axis=1), 1)
-    priority = SHARE_OF_WORST * tf.reduce_max(error, axis=1) + (1 - SHARE_OF_WORST) * mean + LEAST_PRIORITY
+    priority = MAX_ERROR_WEIGHT * tf.reduce_max(error, axis=1) + (1 - MAX_ERROR_WEIGHT) * mean + MIN_PRIORITY
     terms = {"loss": targets.importance[:, None] * error**2 / 2, "error": error, "value": value}
     return weighted_means(terms, counted) | {"priority": priority}
 
@@ -129,7 +129,7 @@ class DQNLearner(Learner):
         super().__init__(settings, policy, envs)
         self._burn_in = settings.unroll // 4 if settings.burn_in is None else settings.burn_in
         self._minibatches = math.ceil(settings.replay_ratio * envs / settings.batch_size)
-        # Sequences overlap by half, so that the steps of one's burn-in are learnt from in another.
+        # Sequences overlap by half, so that the burn-in steps of one sequence are learnt from in another.
         stride = 1 if settings.unroll % 2 else settings.unroll // 2
         self._sampler = Prioritised(
             exponent=settings.priority_exponent, correction=settings.priority_correction, stride=stride
@@ -139,11 +139,11 @@ class DQNLearner(Learner):
 
     def noise(self, rng: np.random.Generator, shape: tuple[int, ...], step: int) -> np.ndarray:
         at_random = rng.random((*shape, 1)) < value_at(self._algorithm.epsilon, step)
-        return OVERWHELMING * at_random * self._policy.head.noise(rng, shape)
+        return RANDOM_ACTION_NOISE * at_random * self._policy.head.noise(rng, shape)
 
     def learn(self, records: Records, source: Source, step: int, rng: np.random.Generator) -> UpdateResult:
-        """A round on replayed sequences. All are drawn at once, so priorities change between rounds only."""
-        settings, scale, burn_in = self._algorithm, self._take_in(records), self._burn_in
+        """Run a round on replayed sequences. All are sampled at once, so priorities change only between rounds."""
+        settings, scale, burn_in = self._algorithm, self._store(records), self._burn_in
         if not (start := self._adam.begin()).updates:  # the policy may have been given weights since it was built
             self._target.assign(start.weights)
         rows = np.arange(self._minibatches * settings.batch_size)
@@ -154,7 +154,7 @@ class DQNLearner(Learner):
         batch = source.observations(drawn.data), targets_of(drawn, scale, settings)
         optimiser_state, terms = self._descend(np.split(rows, self._minibatches), batch, rates)
         priorities = terms.pop("priority")
-        if np.isfinite(priorities).all():  # otherwise the loss is not either, and the trainer says so
+        if np.isfinite(priorities).all():  # otherwise the trainer reports the loss as not finite
             with timer("sampling"):
                 self.replay.update_priorities(drawn.keys, priorities)
         return UpdateResult(optimiser_state, metrics_of(terms, rates))

@@ -1,4 +1,4 @@
-"""From a Gymnasium environment to a place to train in: the policy's defaults, the checks, and what must be fitted."""
+"""Prepares an agent to train in a Gymnasium environment: the policy's defaults, the checks, and any fitting."""
 
 import hashlib
 import threading
@@ -35,12 +35,12 @@ from btprep.strategies.policies.heads import head_for
 
 SAMPLE_STEPS = 2_000
 COPIES_OF_A_ROUND = 4  # the actor's steps and its record, the pool's, and the learner's
-MEANINGS = "positions", "continuous", "decide_every", "portfolio", "pair"  # of a market's actions and observations
+SETTINGS_TO_MATCH = "positions", "continuous", "decide_every", "portfolio", "pair"  # define the spaces
 EXAMPLE = 'lambda: gymnasium.make("CartPole-v1")'
 
 
 class Environment(NamedTuple):
-    """An environment to train in: the function that makes it, one that it made, and that one's spaces."""
+    """An environment to train in: the function that makes it, an example instance, and its spaces."""
 
     make: MakeEnv
     example: gym.Env
@@ -52,12 +52,13 @@ class Environment(NamedTuple):
 
 
 def is_meant(given: object) -> bool:
-    """Whether `fit` was given an environment, rightly or wrongly, and not bars."""
+    """Return whether the argument of `fit` is meant as an environment, valid or not, rather than as bars."""
     return callable(given) or isinstance(given, gym.Env | gym.vector.VectorEnv)
 
 
 @contextmanager
 def made_by(make_env: MakeEnv) -> Iterator[gym.Env]:
+    """Yield a checked environment from `make_env`, and close it afterwards."""
     if not callable(make_env):
         raise ConfigError(f"The agent needs a function that makes an environment, as in {EXAMPLE}, not {make_env!r}.")
     env: Any = make_env()
@@ -73,7 +74,7 @@ def made_by(make_env: MakeEnv) -> Iterator[gym.Env]:
 
 
 def meet(spec: AgentSpec, env: gym.Env) -> Spaces:
-    """Build the policy for the first environment that it sees, and check that it suits any later one."""
+    """Build the policy for its first environment, or check that it suits a later one. Return the spaces."""
     policy, spaces = spec.policy, spaces_of(env)
     if spaces.market:
         _check_market(spec.market, spaces.market)
@@ -85,7 +86,7 @@ def meet(spec: AgentSpec, env: gym.Env) -> Spaces:
 
 
 def gym_backend(spec: AgentSpec, make_env: MakeEnv, env: gym.Env, spaces: Spaces) -> GymBackend:
-    """The checked backend for training. `env` is one that `make_env` made, to be looked at."""
+    """Check the setup and return the backend for training. `env` is an example that `make_env` made."""
     policy, _, algorithm, workers, seed = spec
     _check_auxiliary(algorithm)
     pickled = for_children(make_env, spaces, env.spec.id if env.spec else "") if workers.processes else None
@@ -102,7 +103,8 @@ def gym_backend(spec: AgentSpec, make_env: MakeEnv, env: gym.Env, spaces: Spaces
 
 
 def play(policy: Policy, spaces: Spaces, env: gym.Env, seeds: Sequence[int]) -> np.ndarray:
-    inference, vector_env = InferenceStep(policy, spaces, 1), _alone(env, spaces)
+    """Run one episode for each seed with the most likely actions, and return the episodes' total rewards."""
+    inference, vector_env = InferenceStep(policy, spaces, 1), _vector_of_one(env, spaces)
     returns, state, noise = np.zeros(len(seeds)), inference.initial_state, inference.no_noise
     for episode, seed in enumerate(seeds):
         timestep = vector_env.reset([seed])
@@ -116,14 +118,14 @@ def play(policy: Policy, spaces: Spaces, env: gym.Env, seeds: Sequence[int]) -> 
 def _build(spec: AgentSpec, spaces: Spaces) -> None:
     columns = [name for name in spaces.columns if name != TIME]
     if isinstance(spaces, FlatSpaces):
-        head_for(spaces.choices, spec.algorithm.head)  # for its refusal, while the policy is still as it was given
-        _give_defaults(spec.policy, spaces)
+        head_for(spaces.choices, spec.algorithm.head)  # raises, if it must, before the policy is changed
+        _replace_market_defaults(spec.policy, spaces)
     else:
         columns = list(dict.fromkeys([*PRICES, *columns]))
     spec.build(columns, spaces.choices, spaces.action_size)
 
 
-def _give_defaults(policy: Policy, spaces: FlatSpaces) -> None:
+def _replace_market_defaults(policy: Policy, spaces: FlatSpaces) -> None:
     """Replace the default features and encoder, which mean nothing outside a market."""
     if any(isinstance(each, AccountStream) for each in policy.streams.values()):
         raise ConfigError("The policy has an AccountStream, but this environment has no account. Leave it out.")
@@ -134,7 +136,7 @@ def _give_defaults(policy: Policy, spaces: FlatSpaces) -> None:
 def _check_spaces(policy: Policy, spaces: Spaces) -> None:
     if (policy.choices, policy.action_size) != (spaces.choices, spaces.action_size):
         raise ConfigError(
-            f"The policy was built for {_actions_of(policy)}, but the environment has {_actions_of(spaces)}. "
+            f"The policy was built for {_actions_text(policy)}, but the environment has {_actions_text(spaces)}. "
             "Keep to that, or start a new policy."
         )
     for name in policy.columns_read:
@@ -152,7 +154,7 @@ def _check_auxiliary(algorithm: Algorithm) -> None:
 
 
 def _check_market(own: Market, offered: Market) -> None:
-    for name in MEANINGS:
+    for name in SETTINGS_TO_MATCH:
         if getattr(own, name) != getattr(offered, name):
             raise ConfigError(
                 f"The agent's market has {name} = {getattr(own, name)!r}, but the environment's has "
@@ -160,29 +162,29 @@ def _check_market(own: Market, offered: Market) -> None:
             )
 
 
-def _actions_of(part: Policy | Spaces) -> str:
+def _actions_text(part: Policy | Spaces) -> str:
     if part.action_size is None:
         return f"a market with {part.choices or 'continuous'} positions"
     return f"a choice of {part.choices} actions" if part.choices else f"actions of {part.action_size} numbers"
 
 
 def _fingerprint(make_env: MakeEnv, env: gym.Env, bars: Instruments) -> str:
-    """A digest of the environment. It errs on the side of a difference, which only costs the replay."""
+    """Return a digest of the environment. A false difference is harmless: it only empties the replay."""
     try:
         return "gym:" + hashlib.sha256(cloudpickle.dumps((make_env, str(env), bars and fingerprint(bars)))).hexdigest()
     except Exception:  # whatever the user's objects raise
         return f"gym:{uuid.uuid4()}"
 
 
-def _alone(env: gym.Env, spaces: Spaces) -> VectorEnv:
-    """A vector of this one environment. Closing it is left to whoever made it."""
+def _vector_of_one(env: gym.Env, spaces: Spaces) -> VectorEnv:
+    """Wrap one environment as a `VectorEnv`. The caller still has to close the environment."""
     vector_env = VectorEnv(lambda: env, spaces, range(1), threading.Event())
     vector_env.open()
     return vector_env
 
 
 def _fit_features(policy: Policy, spaces: Spaces, env: gym.Env, bars: Instruments, seed: int) -> None:
-    """Fit standardisers on the environment's bars if they hold every column, or else on what random actions show."""
+    """Fit standardisers on the environment's bars if those have every column, or else on random episodes."""
     if spaces.market and {*policy.columns} <= {*available_columns(spaces.market, bars)}:
         strategy = PolicyStrategy(policy, spaces.market)
         training_cache(strategy, spaces.market, bars, panels_for(strategy, spaces.market, bars))
@@ -193,8 +195,8 @@ def _fit_features(policy: Policy, spaces: Spaces, env: gym.Env, bars: Instrument
 
 
 def _random_episodes(policy: Policy, spaces: Spaces, env: gym.Env, seed: int) -> Iterator[np.ndarray]:
-    """The rows [N, C] of each asset in each episode."""
-    vector_env, rng = _alone(env, spaces), rng_for(seed, Purpose.ACTING)
+    """Take random actions, and yield the observed rows [N, C] of each asset in each episode."""
+    vector_env, rng = _vector_of_one(env, spaces), rng_for(seed, Purpose.ACTING)
     timesteps = [vector_env.reset([int(rng.integers(2**31))])]
     shape = SAMPLE_STEPS, 1, spaces.action_size or timesteps[0].view.rows.shape[1]
     actions = rng.integers(policy.choices, size=shape) if policy.choices else rng.uniform(-1, 1, shape)

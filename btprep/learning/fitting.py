@@ -1,8 +1,8 @@
-"""Fitting what does not learn by acting: a rule's standardisers, a forecaster's model, and an ensemble's members."""
+"""Fits the models that do not learn by acting: a rule's standardisers, a forecaster, and an ensemble's members."""
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import keras
@@ -25,7 +25,7 @@ from btprep.strategies.rules import Rule
 
 
 class FitRequest(NamedTuple):
-    """What `Agent.fit` was asked. With `steps` of 0 nothing is trained, and with None each learner has its default."""
+    """The arguments of `Agent.fit`. With `steps=0` nothing is trained, and with None each learner uses its default."""
 
     market: Market
     seed: int
@@ -63,7 +63,7 @@ def fit_model(model: StrategyModel, request: FitRequest) -> None:
 
 @fit_model.register
 def _fit_rule(rule: Rule, request: FitRequest) -> None:
-    """Only a rule that had something to fit counts as trained on these bars."""
+    """Fit a rule's standardisers. A rule with none does not count as trained on these bars."""
     if not rule.features.fitted:
         rule.features.adapt(_universe(request.market, request.bars, rule.features.columns))
         rule.learnt_from = with_fingerprints(rule.learnt_from, request.bars.values())
@@ -80,7 +80,7 @@ def _fit_ensemble(ensemble: Ensemble, request: FitRequest) -> None:
 
 @fit_model.register
 def _fit_forecaster(forecaster: Forecaster, request: FitRequest) -> None:
-    """With held-out bars, it ends with the weights of the epoch whose loss on them was least."""
+    """Train a forecaster with Keras. With held-out bars, keep the epoch with the lowest validation loss."""
     model, data, features = forecaster.model, forecaster.data, ForecastFeatures(forecaster)
     universe = _universe(request.market, request.bars, features.columns)
     features.require_several(len(universe.frames))
@@ -89,7 +89,7 @@ def _fit_forecaster(forecaster: Forecaster, request: FitRequest) -> None:
         return
     rng, batch_size = rng_for(request.seed, Purpose.LEARNING), forecaster.settings.batch_size
     training = data.training(universe.frames, batch_size=batch_size, seed=int(rng.integers(2**31)))
-    callbacks: list[keras.callbacks.Callback] = [_EachEpoch(forecaster, _say if request.progress else lambda _: None)]
+    callbacks: list[keras.callbacks.Callback] = [_EpochMonitor(forecaster.settings.epochs, request.progress)]
     validation = None
     if request.held_out:
         parts = request.held_out, history_for(request.held_out, request.bars)
@@ -104,12 +104,12 @@ def _fit_forecaster(forecaster: Forecaster, request: FitRequest) -> None:
         forecaster.position.adapt(features.with_forecasts(universe))
 
 
-class _EachEpoch(keras.callbacks.Callback):
-    """Tells of each epoch, and undoes one that leaves the loss not finite."""
+class _EpochMonitor(keras.callbacks.Callback):
+    """Reports each epoch, and undoes an epoch whose loss is not finite."""
 
-    def __init__(self, forecaster: Forecaster, say: Callable[[str], None]) -> None:
+    def __init__(self, epochs: int, verbose: bool) -> None:
         super().__init__()
-        self._epochs, self._say = forecaster.settings.epochs, say
+        self._epochs, self._verbose = epochs, verbose
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, float]) -> None:
         self._before = self.model.get_weights()
@@ -121,14 +121,12 @@ class _EachEpoch(keras.callbacks.Callback):
                 f"The loss stopped being finite in epoch {epoch + 1}. The model is as it was before that epoch. Lower "
                 "the learning rate, and check that the features and the labels are near unit scale."
             )
-        self._say(f"{epoch + 1}/{self._epochs} epochs  {'  '.join(f'{name} {x:.4g}' for name, x in logs.items())}")
+        if self._verbose:
+            metrics = "  ".join(f"{name} {x:.4g}" for name, x in logs.items())
+            print(f"{epoch + 1}/{self._epochs} epochs  {metrics}", file=sys.stderr, flush=True)
 
 
 def _universe(market: Market, bars: Instruments, columns: Sequence[str]) -> Universe:
-    """What each position's features read, on its instrument's own times, so that no label is carried forward."""
+    """Return each position's bars on its own times, so that no label is filled forward onto a missing bar."""
     symbols = traded_symbols(market, bars)[:: market.legs] if bars else []
     return Universe.of({symbol: view_of(symbol, bars, bars[symbol].index, columns) for symbol in symbols})
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

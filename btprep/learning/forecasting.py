@@ -75,24 +75,23 @@ def forecast(
     check_counts(horizon=horizon)
     times = all_times(instruments.values())
     folds = walking_folds(times, start, every, window)
-    table = _Table(instruments, features, label, horizon, folds[0], Market(trusted=trusted))
+    table = _Dataset(instruments, features, label, horizon, folds[0], Market(trusted=trusted))
     scores = np.full((len(times), len(instruments)), np.nan)
     with open_bar(f"0/{len(folds)} fits", 0, len(folds), quiet=not progress, speed_period=HOUR) as update:
         for done, fold in enumerate(folds, 1):
-            model, rows = copy.deepcopy(estimator), table.to_score(fold)
+            model, rows = copy.deepcopy(estimator), table.test_rows(fold)
             if rows.any():
-                model.fit(*table.to_learn_from(fold))
-                scores[times.get_indexer(table.times[rows]), table.symbols[rows]] = np.ravel(
-                    model.predict(table.x[rows])
-                )
+                model.fit(*table.training_set(fold))
+                predicted = np.ravel(model.predict(table.x[rows]))
+                scores[times.get_indexer(table.times[rows]), table.symbols[rows]] = predicted
             logged = LINES_IN_A_LOG * done // len(folds) > LINES_IN_A_LOG * (done - 1) // len(folds)
             update(done, f"{done}/{len(folds)} fits", logged)
     found = pd.DataFrame(scores, times, list(instruments)).loc[folds[0].test.first :]
     return found.iloc[:, 0].rename("score") if is_lone(instruments) else found
 
 
-class _Table:
-    """Every symbol's bars that are past their warm-up, end to end: their features, labels and times."""
+class _Dataset:
+    """The features, labels and times of every symbol's bars past their warm-up, concatenated."""
 
     def __init__(
         self,
@@ -123,7 +122,7 @@ class _Table:
         self.times, self._ends = indexes[0].append(indexes[1:])[ready], pd.DatetimeIndex(pd.concat(ends))[ready]
         self.symbols = np.repeat(np.arange(len(bars)), list(map(len, indexes)))[ready]
 
-    def to_learn_from(self, fold: Fold) -> tuple[np.ndarray, np.ndarray]:
+    def training_set(self, fold: Fold) -> tuple[np.ndarray, np.ndarray]:
         rows = (self.times >= fold.train.first) & (self._ends <= fold.train.last) & ~np.isnan(self._y)
         if not rows.any():
             raise DataError(
@@ -132,5 +131,5 @@ class _Table:
             )
         return self.x[rows], self._y[rows]
 
-    def to_score(self, fold: Fold) -> np.ndarray:
+    def test_rows(self, fold: Fold) -> np.ndarray:
         return (self.times >= fold.test.first) & (self.times <= fold.test.last)

@@ -20,7 +20,7 @@ SECONDS_BETWEEN_LINES = 10.0
 def progress_bar(done: int, goal: int) -> Iterator[Callback]:
     """Yield a callback that shows progress on standard error.
 
-    Where that is no terminal it prints plain lines: two for a short fit, and ten at most.
+    If standard error is not a terminal, plain lines are printed: two for a short fit, and ten at most.
     """
     tenths_logged, quiet_until = 0, 0.0
     with open_bar("compiling", done, goal) as update:
@@ -37,7 +37,7 @@ def progress_bar(done: int, goal: int) -> Iterator[Callback]:
 
 @contextmanager
 def open_ended_bar(done: int) -> Iterator[Callback]:
-    """`progress_bar` for `Direct`, which cannot tell when it will stop. Plain lines come now and then."""
+    """Yield a progress callback for `Direct`, which has no known end. Without a terminal, it prints lines."""
     quiet_until = 0.0
     with open_bar("compiling", done, None) as update:
 

@@ -16,8 +16,8 @@ from btprep.market.state import Array
 from btprep.strategies.policies.heads import Distribution
 
 
-class Targets(NamedTuple):
-    """[B, T], and [B, T, A] for the action."""
+class PPOTargets(NamedTuple):
+    """The targets of PPO's loss. The action is [B, T, A], and the others are [B, T]."""
 
     action: Array
     log_prob: Array
@@ -38,16 +38,16 @@ class PPO(ActorCritic):
     epochs: Count = 4
     """The passes over each round's sequences."""
     gae_lambda: Fraction = 0.8
-    """How far advantages trust later rewards over the value function."""
+    """GAE's lambda: how far advantages trust later rewards over the value function."""
     clip: Positive = 0.2
     """How far from 1 an action's probability ratio may move and still gain."""
 
-    def targets(self, rollouts: Records) -> Targets:
+    def targets(self, rollouts: Records) -> PPOTargets:
         advantage = advantages(rollouts, self.discount, self.gae_lambda)
-        return Targets(rollouts["action"], rollouts["log_prob"], advantage, advantage + rollouts["value"])
+        return PPOTargets(rollouts["action"], rollouts["log_prob"], advantage, advantage + rollouts["value"])
 
-    def loss(self, output: Distribution, targets: Targets, rates: Rates) -> Terms:
-        """-min(ratio * A, clip(ratio) * A) + value_weight * (V - target)^2 - entropy_weight * entropy."""
+    def loss(self, output: Distribution, targets: PPOTargets, rates: Rates) -> Terms:
+        """Return -min(ratio * A, clip(ratio) * A) + value_weight * (V - target)^2 - entropy_weight * entropy."""
         log_ratio = output.log_prob(targets.action) - targets.log_prob
         ratio = tf.exp(log_ratio)
         clipped = tf.clip_by_value(ratio, 1 - self.clip, 1 + self.clip)

@@ -1,4 +1,4 @@
-"""What a policy was shown and gave at each decision."""
+"""`Readout`: a policy's features, encodings and outputs at each decision of a backtest."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,7 @@ class Readout:
 def read_out(
     strategy: PolicyStrategy, backtester: Backtester, cache: FeatureCache, panel: Panel, rows: range
 ) -> Readout:
-    """What lay behind the decisions of a backtest of these rows."""
+    """Collect the policy's inputs and outputs for a backtest of these rows."""
     market, streams = backtester.market, strategy.policy.market_streams()
     times = panel.times[len(panel) - len(rows) :: strategy.stride]
 

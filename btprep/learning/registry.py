@@ -16,20 +16,20 @@ from btprep.learning.preparation import AgentSpec
 from btprep.learning.trainer import Trainer
 from btprep.learning.vtrace import VTrace
 
-# The first is the one that a table with no name stands for.
+# A table with no name gets the first.
 ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "vtrace": VTrace, "dqn": DQN, "direct": Direct}
-METHODS = "targets", "loss", "batches", "score"  # which a subclass may write
+OVERRIDABLE = "targets", "loss", "batches", "score"
 
 
 def algorithm_from(table: Mapping[str, Any], code: Named) -> Algorithm:
-    """The algorithm of a config's or a run's table. Its name may be that of a class in the user's `code`."""
+    """Build the algorithm that a config's or a run's table describes. It may name a class in the user's `code`."""
     settings = dict(table)
     name = str(settings.pop("name", next(iter(ALGORITHMS))))
     kind = find("algorithm", name, {**code, **ALGORITHMS})
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
         raise ConfigError(f"The algorithm {name!r} is {kind!r}, but must be a subclass of btprep.Algorithm.")
     for key in [key for key in settings if key not in kind.model_fields]:
-        if owners := [repr(other) for other, stock in ALGORITHMS.items() if key in stock.model_fields]:
+        if owners := [repr(other) for other, built_in in ALGORITHMS.items() if key in built_in.model_fields]:
             raise ConfigError(
                 f"{kind.__name__} has no setting {key!r}. Take it out of [algorithm], or choose a learner that has it: "
                 f"name = {' or '.join(owners)}."
@@ -38,23 +38,23 @@ def algorithm_from(table: Mapping[str, Any], code: Named) -> Algorithm:
 
 
 def without_defaults(table: Mapping[str, Any]) -> dict[str, Any]:
-    """A config's table, less the settings that only repeat the defaults of the stock algorithm that it names."""
+    """Return a config's table without the settings that equal the defaults of the built-in algorithm it names."""
     kind = ALGORITHMS.get(str(table.get("name")))
     defaults = kind().model_dump(mode="json") if kind else {}
     return {key: value for key, value in table.items() if key not in defaults or value != defaults[key]}
 
 
 def algorithm_table(algorithm: Algorithm) -> dict[str, Any]:
-    """The inverse of `algorithm_from`. A subclass that changes only the defaults of one of btprep's goes as that."""
+    """Invert `algorithm_from`. A subclass that only changes a built-in's defaults is saved as that built-in."""
     kind = type(algorithm)
-    stock = [
+    built_in = [
         name
         for name, base in ALGORITHMS.items()
         if issubclass(kind, base)
         and kind.model_fields.keys() == base.model_fields.keys()
-        and all(getattr(kind, method) is getattr(base, method) for method in METHODS if hasattr(base, method))
+        and all(getattr(kind, method) is getattr(base, method) for method in OVERRIDABLE if hasattr(base, method))
     ]
-    return algorithm.model_dump(mode="json") | {"name": stock[0] if stock else kind.__name__}
+    return algorithm.model_dump(mode="json") | {"name": built_in[0] if built_in else kind.__name__}
 
 
 def new_trainer(spec: AgentSpec) -> Trainer:

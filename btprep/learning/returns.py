@@ -1,4 +1,4 @@
-"""From rewards to the targets that a learner fits."""
+"""Turns rewards into the targets that a learner fits."""
 
 from collections.abc import Mapping
 
@@ -7,10 +7,10 @@ import numpy as np
 
 
 def advantages(steps: Mapping[str, np.ndarray], discount: float, gae_lambda: float) -> np.ndarray:
-    """Generalised advantage estimates, [B, T]: A[t] = r + discount * V[t + 1] - V[t] + discount * lambda * A[t + 1].
+    """Return GAE's advantages, [B, T]: A[t] = r + discount * V[t + 1] - V[t] + discount * lambda * A[t + 1].
 
     V[t + 1] is 0 after a termination. After a time limit it is the value of the `final` observation, whose own
-    advantage is 0, so nothing runs on from one episode into the last.
+    advantage is 0, so no episode's rewards leak into the one before.
     """
     errors = steps["reward"] + discount * np.where(steps["terminated"], 0, steps["next_value"]) - steps["value"]
     estimates, later = np.empty(errors.shape), np.zeros(len(errors))
@@ -20,7 +20,7 @@ def advantages(steps: Mapping[str, np.ndarray], discount: float, gae_lambda: flo
 
 
 def running_returns(steps: Mapping[str, np.ndarray], discount: float) -> np.ndarray:
-    """R[t] = r + discount * R[t - 1] within an episode, [B, T]. It is of the size of the values to be learnt."""
+    """Return R[t] = r + discount * R[t - 1] within each episode, [B, T]. It has the scale of the values to learn."""
     sums, earlier = np.empty(steps["reward"].shape), np.zeros(len(steps["reward"]))
     for t in range(steps["reward"].shape[1]):
         earlier = sums[:, t] = steps["reward"][:, t] + discount * np.where(steps["start"][:, t], 0, earlier)

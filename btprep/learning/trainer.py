@@ -1,4 +1,4 @@
-"""The `Trainer` protocol: all that an agent, and the storage of runs, know of the learner that they have."""
+"""The `Trainer` protocol, through which an agent and the storage of runs use any learner."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,15 +36,15 @@ Callback = Callable[[Progress], object]
 
 
 class Job(NamedTuple):
-    """One call of `fit`: what the agent asks for, and then what its trainer has prepared."""
+    """One call of `fit`: the agent's request, to which the trainer's `prepare` adds what it needs."""
 
     bars: Instruments  # to train on; empty for an environment that has none
     environment: Any = None  # an `Environment` to train in, in place of the bars
     validation: Instruments = {}  # noqa: RUF012
     progress: bool = False
-    fold: int | None = None  # its number in a walk forward, where only the first fit should compile
-    cache: FeatureCache | None = None  # of the bars. A walk forward may bring one, and a policy's trainer makes one.
-    work: Any = None  # the trainer's own
+    fold: int | None = None  # the fit's number in a walk-forward, where only the first should compile
+    cache: FeatureCache | None = None  # the features of `bars`, from a walk-forward or from `prepare`
+    work: Any = None  # whatever `prepare` passes on to `run`
 
 
 class Trainer(Protocol):
@@ -54,33 +54,33 @@ class Trainer(Protocol):
 
     @property
     def steps(self) -> int:
-        """The steps of all its runs so far."""
+        """The number of steps trained so far, over all runs."""
         return int(self.curve[-1]["steps"]) if self.curve else 0
 
     @property
     def held_out(self) -> "HeldOut | None":
-        """The figures of any test that it makes of what it learnt."""
+        """The figures of the trainer's own held-out test, if it makes one."""
         return None
 
     def renewed(self) -> "Trainer":
-        """Return itself, or a successor if freezing or thawing a layer has changed what there is to optimise."""
+        """Return this trainer, or a new one if freezing or unfreezing a layer has changed the trainable weights."""
         return self
 
     def prepare(self, job: Job) -> Job:
-        """Check that it can do the job, and return it with all that `run` will need. It trains nothing."""
+        """Validate the job, and return it with everything that `run` needs. Nothing is trained."""
 
     def rounds(self, job: Job, steps: int | None) -> range | None:
-        """Return the steps at which the rounds of a run would start, or None if it has no rounds to watch."""
+        """Return the steps at which the rounds of a run would start, or None if the trainer has no rounds."""
 
     def run(self, job: Job, steps: int | None, callbacks: Sequence[Callback]) -> None:
-        """Train for so many steps, or by its own default. A round happens whole or not at all."""
+        """Train for `steps`, or the algorithm's default. A round happens whole or not at all."""
 
     def state(self) -> Arrays:
-        """Return all that it needs to train on, other than the policy's weights."""
+        """Return what is needed to resume training, other than the policy's weights."""
         return {}
 
     def restore(self, arrays: Arrays) -> None:
-        """Take up what `state` gave, in this release or an earlier one."""
+        """Restore what `state` returned, in this release or an earlier one."""
         self.curve = curve_from_arrays(arrays)
 
 
@@ -89,6 +89,7 @@ def prefixed(prefix: str, values: Mapping[str, Any]) -> Arrays:
 
 
 def under(prefix: str, arrays: Arrays) -> Arrays:
+    """Return the arrays whose names start with `prefix`, with that prefix removed."""
     return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
 
 

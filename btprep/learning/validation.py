@@ -14,11 +14,11 @@ from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester, Each
 from btprep.learning.trainer import Callback
 
-FEWEST_ROUNDS = 5  # between checks
+MIN_ROUNDS = 5  # between validation runs
 
 
 class Checkpoints(NamedTuple):
-    """The scores so far and the best weights. It is replaced in one assignment, so an interrupt cannot part them."""
+    """The validation scores and the best weights. They are replaced together, so an interrupt cannot part them."""
 
     fingerprint: str  # of the validation bars
     returns: dict[int, float]  # by the agent's count of steps
@@ -26,7 +26,7 @@ class Checkpoints(NamedTuple):
 
 
 class Validation:
-    """Scores a policy on held-out bars now and then, over any number of calls of `fit`."""
+    """Scores a policy on held-out bars at intervals, across any number of calls of `fit`."""
 
     def __init__(self) -> None:
         self.checkpoints = Checkpoints("", {}, [])
@@ -35,16 +35,16 @@ class Validation:
     def keeping_the_best(
         self, policy: keras.Model, backtester: Backtester, training: Instruments, bars: Instruments, rounds: range
     ) -> Iterator[Callback]:
-        """A callback for a fit whose rounds start at these steps. Unless it fails, it ends with the best weights."""
+        """Yield a callback for a fit whose rounds start at these steps. On success, restore the best weights."""
         history = history_for(bars, training)
         if fingerprint(bars) != self.checkpoints.fingerprint:
             self.checkpoints = Checkpoints(fingerprint(bars), {}, [])
         # Counted from the agent's first step, so that a resumed run checks the same weights as an unbroken one.
-        interval = rounds.step * max(FEWEST_ROUNDS, -(-count_bars(bars) // rounds.step))
+        interval = rounds.step * max(MIN_ROUNDS, -(-count_bars(bars) // rounds.step))
 
         def check(steps: int, goal: int | None) -> None:
             if steps and steps not in self.checkpoints.returns and (steps % interval == 0 or steps == goal):
-                self._note(steps, backtester(bars, history, "simulator"), policy.get_weights())
+                self._record(steps, backtester(bars, history, "simulator"), policy.get_weights())
 
         backtester.require_tradable(bars, history)
         check(rounds.start, goal=None if rounds else rounds.start)
@@ -52,7 +52,7 @@ class Validation:
         if self.checkpoints.best:
             policy.set_weights(self.checkpoints.best)
 
-    def _note(self, steps: int, found: Each[Result], weights: list[np.ndarray]) -> None:
+    def _record(self, steps: int, found: Each[Result], weights: list[np.ndarray]) -> None:
         score = float(np.mean([x.total_return for x in by_symbol(found).values()]))
         digest, returns, best = self.checkpoints
         better = score >= max(returns.values(), default=-np.inf)
@@ -60,12 +60,12 @@ class Validation:
 
 
 def history_for(bars: Instruments, training: Instruments) -> Instruments:
-    """The training bars that come before them. Any that are the same bars are refused."""
+    """Return the training bars that precede the validation `bars`. Raise if the two overlap."""
     pairs = {symbol: (training[symbol], x) for symbol, x in bars.items() if len(x) and len(training.get(symbol, ()))}
     for earlier, later in pairs.values():
-        if share := share_covered([DataFingerprint.of(earlier)], later[["close"]]):
+        if fraction := share_covered([DataFingerprint.of(earlier)], later[["close"]]):
             raise DataError(
-                f"{share:.0%} of the validation bars are training bars too, so they cannot tell learning from "
+                f"{fraction:.0%} of the validation bars are training bars too, so they cannot tell learning from "
                 "memorising. Cut them off first: train, validation = split(train, 0.2)."
             )
     return {symbol: earlier for symbol, (earlier, later) in pairs.items() if earlier.index[-1] < later.index[0]}

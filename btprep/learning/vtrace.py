@@ -18,7 +18,7 @@ from btprep.strategies.policies.heads import Distribution
 
 
 class Transitions(NamedTuple):
-    """[B, T], and [B, T, A] for the action."""
+    """The targets of V-trace's loss. The action is [B, T, A], and the others are [B, T]."""
 
     action: tf.Tensor
     log_prob: tf.Tensor  # under the weights that acted
@@ -34,7 +34,7 @@ def transitions_of(sequences: Records, discount: float) -> Transitions:
 
 
 def vtrace_advantages(value: tf.Tensor, ratio: tf.Tensor, steps: Transitions, trace_lambda: float) -> tf.Tensor:
-    """A[t] = ratio[t] * (r + discount * V[t + 1] - V[t] + discount * lambda * A[t + 1]), [B, T].
+    """Return A[t] = ratio[t] * (r + discount * V[t + 1] - V[t] + discount * lambda * A[t + 1]), [B, T].
 
     V + A is V-trace's target for the value. `ratio` is already truncated.
     """
@@ -60,25 +60,25 @@ class VTrace(ActorCritic):
     """
 
     name: Literal["vtrace"] = "vtrace"
-    """Its name in a config."""
+    """The learner's name in a config."""
     unroll: TwoOrMore = 32
     """The steps that each environment takes in a round, and the length of a training sequence."""
     minibatches: Count = 8
     """The updates in each round."""
     replay_ratio: Annotated[float, Field(ge=0, le=1000)] = 1.0
-    """The replayed steps that it learns from for each new one. With 0 it keeps no replay."""
+    """The replayed steps to learn from for each new step. With 0, no replay is kept."""
     replay_steps: Count = 20_000
-    """The newest steps that it keeps to replay, over all environments."""
+    """The capacity of the replay buffer, in steps over all environments."""
     trace_lambda: Fraction = 0.8
     """How far advantages trust later rewards over the value function."""
     max_ratio: Positive = 1.0
-    """The most that a step counts for, when its action has become more likely since it was taken."""
+    """The cap on a step's importance weight, when its action has become more likely since it was taken."""
 
     def targets(self, rollouts: Records) -> Transitions:
         return transitions_of(rollouts, self.discount)
 
     def loss(self, output: Distribution, targets: Transitions, rates: Rates) -> Terms:
-        """-A * log probability + value_weight * (V - target)^2 - entropy_weight * entropy."""
+        """Return -A * log probability + value_weight * (V - target)^2 - entropy_weight * entropy."""
         log_prob = output.log_prob(targets.action)
         value, log_ratio = tf.stop_gradient(output.value), tf.stop_gradient(log_prob) - targets.log_prob
         ratio = tf.minimum(tf.exp(log_ratio), self.max_ratio)

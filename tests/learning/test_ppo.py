@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import btprep as bp
 from btprep.learning.optimiser import weighted_means
-from btprep.learning.ppo import Targets
+from btprep.learning.ppo import PPOTargets
 from btprep.strategies.policies.heads import Categorical
 from tests.helpers import BARS, small_agent, weights_of
 
@@ -12,7 +12,7 @@ from tests.helpers import BARS, small_agent, weights_of
 def test_the_loss_matches_a_worked_example():
     # Ratios of 1.5 and 0.5, each with an advantage of either sign, and then a final observation that must not count.
     decision = Categorical(tf.math.log([[[[0.75, 0.25]]] * 5]), value=tf.constant([[1.0, 1, 1, 1, 1]]))
-    targets = Targets(
+    targets = PPOTargets(
         action=tf.constant([[[0], [0], [1], [1], [0]]]),
         log_prob=tf.math.log([[0.5] * 5]),
         advantage=tf.constant([[2.0, -2, 1, -1, 99]]),

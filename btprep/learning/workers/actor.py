@@ -1,4 +1,4 @@
-"""What the trainer needs of the environments that it trains in, and those environments made of bars."""
+"""The `Actor` and `EnvBackend` protocols that the trainer uses, and their implementation for bars."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -20,52 +20,52 @@ from btprep.simulation.rollout import Rollout, Trajectory
 from btprep.strategies.strategy import RolloutState
 from btprep.timers import timer
 
-Noise = Callable[[np.random.Generator, tuple[int, ...], int], np.ndarray]  # of this shape, at this count of steps
+Noise = Callable[[np.random.Generator, tuple[int, ...], int], np.ndarray]  # (rng, shape, step) -> exploration noise
 
 
 class ActorSpec(NamedTuple):
-    """How an actor is to work, for one call of `fit`."""
+    """The settings of an actor for one call of `fit`."""
 
-    shares: list[range]  # the environments of each thread
+    groups: list[range]  # the indices of each thread's environments
     unroll: int
     seed: int
     noise: Noise
-    reading: Callable[[], AbstractContextManager]  # no weight changes inside this block
-    stopping: threading.Event  # once it is set, rollouts are thrown away, so a slow one should give up
+    reading: Callable[[], AbstractContextManager]  # a context in which no weight changes
+    stopping: threading.Event  # once set, rollouts are discarded, so a slow rollout should stop
 
 
 class Actor(Protocol):
     """Runs the policy in some environments, and records what happens."""
 
     def warm_up(self, envs: Nest, indices: range) -> None:
-        """Compile for a share of this size, and change nothing."""
+        """Compile for a group of this size, without side effects."""
 
     def act(self, envs: Nest, indices: range, step: int) -> tuple[Nest, Records]:
-        """One rollout of the environments numbered `indices`, when the agent has taken `step` steps.
+        """Run one rollout of the environments `indices`, when the agent has taken `step` steps.
 
-        The calls for a share come in order, all on one thread.
+        The calls for one group come in order, all on one thread.
         """
 
 
 class EnvBackend(Protocol):
-    """A kind of environments to train in: bars, or Gymnasium's."""
+    """A kind of environment to train in: bars, or Gymnasium environments."""
 
     @property
     def source(self) -> Source: ...
 
     @property
     def fingerprint(self) -> str:
-        """When it changes, the replay is emptied and the environments start afresh."""
+        """A digest of the environments. When it changes, the replay is emptied and the environments are reset."""
 
     def new_envs(self, count: int) -> Nest:
-        """The arrays [B, ...] that are handed from one rollout to the next. Nothing else is saved or rolled back."""
+        """Return the arrays [B, ...] that pass from one rollout to the next. Only these are saved or rolled back."""
 
     def actor(self, spec: ActorSpec) -> AbstractContextManager[Actor]:
-        """An actor for a block that ends after the workers have been joined."""
+        """Return a context that yields an actor. It must be left only after the workers have been joined."""
 
 
 class EnvState(NamedTuple):
-    """Where B environments on bars stand between rollouts."""
+    """The state of B environments on bars between two rollouts."""
 
     bar: np.ndarray  # the row of the next close
     moving: np.ndarray  # true if the next rollout starts afresh, somewhere else
@@ -92,7 +92,7 @@ class BarBackend(NamedTuple):
 
 
 class BarActor:
-    """Places environments in the bars and rolls them out. It keeps no state, so any thread may act for any of them."""
+    """Places environments in the bars and rolls them out. It is stateless, so any thread may act for any group."""
 
     def __init__(self, rollout: Rollout, cache: FeatureCache, spec: ActorSpec) -> None:
         self._rollout, self._cache, self._spec, data = rollout, cache, spec, cache.data
@@ -116,7 +116,7 @@ class BarActor:
 
     @timer("starting episodes")
     def _place(self, envs: EnvState, indices: range, rngs: list[np.random.Generator]) -> EnvState:
-        """Move those whose episode has ended, or whose bars would run out, to a new start."""
+        """Move each environment whose episode has ended, or whose bars would run out, to a new start."""
         moving, bar = envs.moving | (self._starts.room(envs.bar) < self._length), envs.bar.copy()
         for row in np.flatnonzero(moving):
             bar[row] = self._starts.choose(rngs[row], indices[row], last=bar[row])
@@ -137,7 +137,7 @@ class BarActor:
 
     @timer("rewards")
     def _rewards(self, first: Account, trajectory: Trajectory) -> np.ndarray:
-        """Each step earns the sum over its bars."""
+        """Return each step's reward, which is the sum over the step's bars."""
         count = len(trajectory.final)
         ledger = optree.tree_map(lambda x: x.reshape(count, self._length, -1), trajectory.ledger)
         after = ledger.after

@@ -1,4 +1,4 @@
-"""Gymnasium environments as a place to train in, and the actor that stores their observations."""
+"""The backend and the actor for Gymnasium environments. Their records store the observations."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ from btprep.learning.workers.inference import InferenceStep
 from btprep.learning.workers.spaces import Spaces
 from btprep.learning.workers.vector_env import MakeEnv, SubprocVectorEnv, TimeStep, VectorEnv, each_new
 
-PATIENCE_SECONDS = 1.0  # for a step that is under way when training stops
+GRACE_SECONDS = 1.0  # for a step that is under way when training stops
 
 
 class GymBackend(NamedTuple):
@@ -29,32 +29,32 @@ class GymBackend(NamedTuple):
 
     make_env: MakeEnv
     spaces: Spaces
-    inference: Callable[[int], InferenceStep]  # for so many environments
-    pickled: bytes | None  # for worker processes, if there are to be any
+    inference: Callable[[int], InferenceStep]  # takes the number of environments
+    pickled: bytes | None  # `make_env`, pickled, if worker processes are used
     fingerprint: str
-    bars: Instruments  # those that the environment trades, if it is one of btprep's
+    bars: Instruments  # the bars that the environment trades, if it is one of btprep's
     source: StoredSource = StoredSource()
 
     def new_envs(self, count: int) -> Nest:
         return ()  # live environments can be neither saved nor rolled back, so each fit makes its own
 
     @contextmanager
-    def actor(self, spec: ActorSpec) -> Iterator["StoringActor"]:
-        shares: dict[range, EnvShare] = {}
+    def actor(self, spec: ActorSpec) -> Iterator["GymActor"]:
+        groups: dict[range, EnvGroup] = {}
         make_env = each_new(self.make_env)
         try:
-            for indices in spec.shares:
-                shares[indices] = EnvShare(
+            for indices in spec.groups:
+                groups[indices] = EnvGroup(
                     self._vector_env(make_env, indices, spec.stopping), self.inference(len(indices)), indices, spec
                 )
-            opening = (share.thread.submit(share.vector_env.open) for share in shares.values())
-            # Threads take turns, so that `make_env` is called in order and need not be safe for threads.
+            opening = (group.thread.submit(group.vector_env.open) for group in groups.values())
+            # Threads open one at a time, so that `make_env` is called in order and need not be thread-safe.
             for opened in list(opening) if self.pickled else opening:
-                result_of(opened, spec.stopping)
-            yield StoringActor(shares, spec.stopping)
+                _wait_for(opened, spec.stopping)
+            yield GymActor(groups, spec.stopping)
         finally:
             spec.stopping.set()
-            _close(list(shares.values()))
+            _close(list(groups.values()))
 
     def _vector_env(self, make_env: MakeEnv, indices: range, stopping: threading.Event) -> VectorEnv | SubprocVectorEnv:
         return (
@@ -64,8 +64,8 @@ class GymBackend(NamedTuple):
         )
 
 
-class EnvShare:
-    """Some environments and the policy's state in them. Only its thread touches either."""
+class EnvGroup:
+    """One thread's environments and the policy's state in them. No other thread touches either."""
 
     def __init__(
         self, vector_env: VectorEnv | SubprocVectorEnv, inference: InferenceStep, indices: range, spec: ActorSpec
@@ -102,37 +102,37 @@ class EnvShare:
 
     def _outcome(self, timestep: TimeStep) -> Records:
         self._returns = np.where(timestep.start, 0, self._returns + timestep.reward)
-        whole = np.where(timestep.final, self._returns, np.nan)
-        return {"reward": timestep.reward, "terminated": timestep.terminated, "episode_return": whole}
+        episode_return = np.where(timestep.final, self._returns, np.nan)
+        return {"reward": timestep.reward, "terminated": timestep.terminated, "episode_return": episode_return}
 
 
-class StoringActor(NamedTuple):
+class GymActor(NamedTuple):
     """The actor for Gymnasium environments, whose records hold their observations."""
 
-    shares: dict[range, EnvShare]
+    groups: dict[range, EnvGroup]
     stopping: threading.Event
 
     def warm_up(self, envs: Nest, indices: range) -> None:
-        self.shares[indices].inference.compile()
+        self.groups[indices].inference.compile()
 
     def act(self, envs: Nest, indices: range, step: int) -> tuple[Nest, Records]:
-        share = self.shares[indices]
-        return envs, result_of(share.thread.submit(partial(share.roll_out, step)), self.stopping)
+        group = self.groups[indices]
+        return envs, _wait_for(group.thread.submit(partial(group.roll_out, step)), self.stopping)
 
 
-def _close(shares: Sequence[EnvShare]) -> None:
-    """Close the environments. A process that is stuck in a step is killed, and a thread closes them when it can."""
-    idle = [share.thread.submit(lambda: None) for share in shares]
-    closed = [share.thread.submit(share.vector_env.close) for share in shares]
-    for share in shares:
-        share.thread.end()
-    wait(idle, PATIENCE_SECONDS)
-    for share, idling in zip(shares, idle, strict=True):
-        if isinstance(share.vector_env, SubprocVectorEnv) and not idling.done():
-            share.vector_env.kill()
+def _close(groups: Sequence[EnvGroup]) -> None:
+    """Close the environments. A process stuck in a step is killed. A stuck thread closes its own if it returns."""
+    idle = [group.thread.submit(lambda: None) for group in groups]
+    closed = [group.thread.submit(group.vector_env.close) for group in groups]
+    for group in groups:
+        group.thread.end()
+    wait(idle, GRACE_SECONDS)
+    for group, idling in zip(groups, idle, strict=True):
+        if isinstance(group.vector_env, SubprocVectorEnv) and not idling.done():
+            group.vector_env.kill()
         elif not idling.done():
             continue
-        share.thread.join()
+        group.thread.join()
     for closing in filter(Future.done, closed):
         closing.result()
 
@@ -151,7 +151,7 @@ class WorkerThread:
         return outcome
 
     def end(self) -> None:
-        """Its thread stops after the jobs that it has."""
+        """Stop the thread once it has run the jobs already submitted."""
         self._jobs.put(None)
 
     def join(self) -> None:
@@ -166,7 +166,8 @@ class WorkerThread:
                 outcome.set_exception(error)
 
 
-def result_of(outcome: Future, stopping: threading.Event) -> Any:
+def _wait_for(outcome: Future, stopping: threading.Event) -> Any:
+    """Wait for a future's result, but raise CancelledError once `stopping` is set."""
     while wait([outcome], POLL_SECONDS).not_done:
         if stopping.is_set():
             raise CancelledError

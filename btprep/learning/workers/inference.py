@@ -24,10 +24,10 @@ from btprep.timers import timer
 
 
 class StreamState(NamedTuple):
-    """Where one stream stands, with assets folded into B."""
+    """The state of one stream. Assets are folded into the batch axis."""
 
     features: Nest
-    window: tf.Tensor  # [B * A, context + 1, K], the latest of what the features cache
+    window: tf.Tensor  # [B * A, context + 1, K], the latest rows of cached features
 
 
 class InferenceState(NamedTuple):
@@ -44,12 +44,12 @@ class InferenceInputs(NamedTuple):
 
 
 class InferenceStep:
-    """Decides for `count` environments. Their state is a flat vector that the caller keeps, so threads can share it."""
+    """Decides for `count` environments. The caller keeps their state, as a flat vector, so this is thread-safe."""
 
     def __init__(self, policy: Policy, spaces: Spaces, count: int) -> None:
         self._policy, self._streams = policy, policy.market_streams()
-        # Features always take the time, though none reads it where there is none.
-        self._picks = [spaces.columns.index(x) if x in spaces.columns else 0 for x in (*policy.columns, TIME)]
+        # Features always take a time column. Where the environment has none, column 0 stands in and is not read.
+        self._columns = [spaces.columns.index(x) if x in spaces.columns else 0 for x in (*policy.columns, TIME)]
         xla = policy.xla and all(is_btprep(stream.features) for stream in self._streams.values())
         self._compiled_step = Compiled(self._step, xla=xla)
         self._compiled_catch_up = Compiled(self._catch_up, xla=False)  # too rare to repay XLA's time
@@ -61,7 +61,7 @@ class InferenceStep:
             fresh.policy[RECURRENT_STATE].nbytes + sum(x.window.nbytes for x in fresh.streams.values())
         ) // count
         shape = policy.head.noise(np.random.default_rng(0), (count, self.action_size)).shape
-        self.no_noise = np.zeros(shape, np.float32)  # with which it takes its most likely actions
+        self.no_noise = np.zeros(shape, np.float32)  # gives the most likely actions
         self._blank_inputs = InferenceInputs(observation, np.ones(count, bool), self.no_noise)
         self._states, self._inputs = Packing(fresh), Packing(self._blank_inputs)
         self.initial_state = tf.constant(self._states.pack(fresh))
@@ -73,11 +73,11 @@ class InferenceStep:
     def __call__(
         self, state: tf.Tensor, timestep: TimeStep, noise: np.ndarray, indices: range
     ) -> tuple[tf.Tensor, Records]:
-        """The next state, and the records [B, ...] of a decision in each of the environments numbered `indices`."""
+        """Decide in the environments `indices`, and return the next state and the records [B, ...]."""
         state, made = self._run(state, timestep.history, InferenceInputs(timestep.view, timestep.start, noise))
         records = {name: x.numpy() for name, x in made.items()}
         for name, stream in self._streams.items():
-            _refuse_wild(stream, records[WINDOW + name], indices)
+            _require_bounded(stream, records[WINDOW + name], indices)
         return state, records
 
     def _run(self, state: tf.Tensor, history: np.ndarray | None, inputs: InferenceInputs) -> Nest:
@@ -87,7 +87,7 @@ class InferenceStep:
 
     def _initial_state(self, count: int, assets: int) -> InferenceState:
         def of_stream(stream: Stream) -> StreamState:
-            state, row = stream.features.initial_state(assets), tf.ones([assets, 1, len(self._picks)], tf.float64)
+            state, row = stream.features.initial_state(assets), tf.ones([assets, 1, len(self._columns)], tf.float64)
             of_one = StreamState(state, tf.repeat(stream.cache_step(row, state)[0], stream.context + 1, axis=1))
             return optree.tree_map(lambda x: np.concatenate([x] * count), to_numpy(of_one))
 
@@ -95,20 +95,20 @@ class InferenceStep:
         return InferenceState(streams, initial_policy_state(self._policy, count, assets))
 
     def _catch_up(self, packed: tf.Tensor, history: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
-        """Where an episode starts, the streams first run over the rows that came before it."""
+        """Where an episode starts, run the streams over the `history` rows that precede it."""
         state = self._states.unpack(packed)
         caught_up = self._advance(state.streams, history, start)
         streams = restart(tnp, tf.repeat(start, history.shape[1]), caught_up, state.streams)
         return self._states.pack(state._replace(streams=streams))
 
-    def _advance(self, streams: dict[str, StreamState], rows: tf.Tensor, afresh: tf.Tensor) -> dict[str, StreamState]:
-        """The streams after these rows. One that starts `afresh` fills its window with copies of its first row."""
-        x, afresh = fold(tf.gather(rows, self._picks, axis=-1)), tf.repeat(afresh, rows.shape[1])
+    def _advance(self, streams: dict[str, StreamState], rows: tf.Tensor, reset: tf.Tensor) -> dict[str, StreamState]:
+        """Advance the streams over these rows. Where `reset` is true, the window is filled with the first row."""
+        x, reset = fold(tf.gather(rows, self._columns, axis=-1)), tf.repeat(reset, rows.shape[1])
 
         def advance(stream: Stream, before: StreamState) -> StreamState:
-            state = restart(tnp, afresh, stream.features.initial_state(x.shape[0]), before.features)
+            state = restart(tnp, reset, stream.features.initial_state(x.shape[0]), before.features)
             cached, state = stream.cache_step(x, state)
-            window = tf.concat([restart(tnp, afresh, cached[:, :1], before.window), cached], axis=1)
+            window = tf.concat([restart(tnp, reset, cached[:, :1], before.window), cached], axis=1)
             return StreamState(state, window[:, -stream.context - 1 :])
 
         return {name: advance(stream, streams[name]) for name, stream in self._streams.items()}
@@ -125,9 +125,9 @@ class InferenceStep:
         return self._states.pack(InferenceState(streams, after)), records
 
 
-def _refuse_wild(stream: Stream, windows: np.ndarray, indices: range) -> None:
-    if not (tame := np.abs(windows) < LARGEST_FEATURE).all():
-        where = tuple(np.argwhere(~tame)[0])
+def _require_bounded(stream: Stream, windows: np.ndarray, indices: range) -> None:
+    if not (bounded := np.abs(windows) < LARGEST_FEATURE).all():
+        where = tuple(np.argwhere(~bounded)[0])
         what = "A feature" if stream.features.lead_in else f"The feature {stream.features.channel_names[where[-1]]!r}"
         raise DataError(
             f"{what} is {windows[where]:.3g} in environment {indices[where[0]]}, but a network needs finite values of "

@@ -1,4 +1,4 @@
-"""The threads that each act for a share of the environments."""
+"""The pool of actor threads. Each thread acts for one group: a contiguous range of the environments."""
 
 import threading
 from collections import deque
@@ -23,7 +23,7 @@ from btprep.timers import timer
 
 Threads = Annotated[Count, Field(le=1024)]
 
-Round = list[Future]  # for each share, its environments after a rollout, and the record of that rollout
+Round = list[Future]  # for each group: its environments after a rollout, and that rollout's records
 
 
 @lists_its_fields
@@ -33,7 +33,7 @@ class Workers(Settings):
     envs: Count = 64
     """The environments, each with its own account, place in the bars and random stream."""
     threads: Threads = 2
-    """The threads that share the environments."""
+    """The threads among which the environments are divided."""
     processes: bool = False
     """Step each thread's Gymnasium environments in a process of its own, for those that hold the GIL."""
     asynchronous: bool = False
@@ -69,7 +69,7 @@ class ReadWriteLock:
 
     @timer("waiting")
     def acquire_write(self) -> None:
-        """Return once nobody is reading. However it ends, call `release_write` afterwards."""
+        """Wait until no thread is reading. Call `release_write` afterwards, even if this raises."""
         with self._changed:
             self._writing = True
             while self._readers:
@@ -87,11 +87,11 @@ def shares_of(envs: int, threads: int) -> list[range]:
 
 
 class ActorPool:
-    """A thread for each share of the environments. The end of its `with` block sets `stopping` and joins them."""
+    """Runs a thread for each group. Leaving the `with` block sets `stopping` and joins the threads."""
 
-    def __init__(self, actor: Actor, shares: Sequence[range], stopping: threading.Event) -> None:
-        self._actor, self._shares, self._stopping = actor, shares, stopping
-        self._threads = [ThreadPoolExecutor(1, thread_name_prefix="btprep-worker") for _ in shares]
+    def __init__(self, actor: Actor, groups: Sequence[range], stopping: threading.Event) -> None:
+        self._actor, self._groups, self._stopping = actor, groups, stopping
+        self._threads = [ThreadPoolExecutor(1, thread_name_prefix="btprep-worker") for _ in groups]
         self._rounds_done = 0
 
     def __enter__(self) -> Self:
@@ -105,14 +105,13 @@ class ActorPool:
             thread.shutdown()
 
     def rounds(self, envs: Nest, steps: range, ahead: int = 0) -> Iterator[tuple[Nest, Records]]:
-        """For each of `steps`, one rollout of every environment, and where they then stand.
+        """Yield, for each of `steps`, the environments after one rollout each, and the records of those rollouts.
 
-        While the caller holds one round, each thread goes on at its own pace with up to `ahead` more. A worker's error
-        is raised here.
+        While the caller holds a round, each thread may run up to `ahead` more. A worker's error is raised here.
         """
-        for share in {len(share): share for share in self._shares}.values():
-            # On this thread, since a worker that waits for the compiler could not be joined.
-            self._actor.warm_up(_share_of(envs, share), share)
+        for group in {len(group): group for group in self._groups}.values():
+            # Compile on this thread, since a worker that waits for the compiler could not be joined.
+            self._actor.warm_up(_slice_envs(envs, group), group)
         started = self._start(envs, steps)
         queue = deque(islice(started, ahead))
         for _ in steps:
@@ -122,25 +121,25 @@ class ActorPool:
             self._rounds_done += 1
 
     def _start(self, envs: Nest, steps: range) -> Iterator[Round]:
-        """Each round is set going when it is asked for."""
+        """Submit the rounds lazily, one for each item that the caller takes."""
         last: Round = [
-            thread.submit(lambda x: (x, None), _share_of(envs, share))
-            for thread, share in zip(self._threads, self._shares, strict=True)
+            thread.submit(lambda x: (x, None), _slice_envs(envs, group))
+            for thread, group in zip(self._threads, self._groups, strict=True)
         ]
         for number, step in enumerate(steps):
-            jobs = zip(self._threads, last, self._shares, strict=True)
+            jobs = zip(self._threads, last, self._groups, strict=True)
             last = [
-                thread.submit(timers.carry(self._work), before, share, step, number) for thread, before, share in jobs
+                thread.submit(timers.carry(self._work), before, group, step, number) for thread, before, group in jobs
             ]
             yield last
 
-    def _work(self, before: Future, share: range, step: int, number: int) -> tuple[Nest, Records]:
+    def _work(self, before: Future, group: range, step: int, number: int) -> tuple[Nest, Records]:
         envs, _ = before.result()
         timers.gauge("staleness", number - self._rounds_done)
         try:
-            return self._actor.act(envs, share, step)
+            return self._actor.act(envs, group, step)
         except Exception as error:
-            error.add_note(f"Raised in the worker for environments {share[0]} to {share[-1]}.")
+            error.add_note(f"Raised in the worker for environments {group[0]} to {group[-1]}.")
             raise
 
 
@@ -156,5 +155,5 @@ def _wait_for_first(queue: deque[Round]) -> None:
             return
 
 
-def _share_of(envs: Nest, share: range) -> Nest:
-    return tf.nest.map_structure(lambda x: x[share.start : share.stop], envs)
+def _slice_envs(envs: Nest, group: range) -> Nest:
+    return tf.nest.map_structure(lambda x: x[group.start : group.stop], envs)

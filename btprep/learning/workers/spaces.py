@@ -1,4 +1,4 @@
-"""What an environment's observations and actions are to a policy. Worker processes use this, without TensorFlow."""
+"""Adapts an environment's observations and actions for a policy. Worker processes use it without TensorFlow."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,15 +14,15 @@ from btprep.market import Market
 from btprep.market.observation import ACCOUNT_SERIES
 
 BAR_KEYS = "bars", "time", "account", "in_hours", "present"
-MOST_COLUMNS = 4_096
-MOST_SCALED = 64  # each takes an expression of its own
-WIDEST_BOUND = 1e6  # a bound beyond this stands for none
+MAX_COLUMNS = 4_096
+MAX_SCALED = 64  # columns scaled by their bounds, each of which takes an expression of its own
+WIDEST_BOUND = 1e6  # a larger bound counts as unbounded
 
 
 class EnvObservation(NamedTuple):
     """The observations of B environments."""
 
-    rows: np.ndarray  # [B, A, n, C] float64, what is new at this step
+    rows: np.ndarray  # [B, A, n, C] float64, the rows that are new at this step
     account: np.ndarray  # [B, A, SEEN]
     forced: np.ndarray  # [B, A]
     in_hours: np.ndarray  # [B, A]
@@ -39,8 +39,8 @@ class FlatSpaces:
         self.columns = _name_columns(self._observations)
 
     def prepare(self, env: gym.Env) -> None:
-        """Call it before an environment's first reset."""
-        _require_alike((env.observation_space, env.action_space), (self._observations, self._actions))
+        """Check an environment's spaces, before its first reset."""
+        _require_same_spaces((env.observation_space, env.action_space), (self._observations, self._actions))
 
     def view(self, observations: Sequence[Any]) -> EnvObservation:
         rows = np.array([self._row(observation) for observation in observations], np.float64)
@@ -51,15 +51,15 @@ class FlatSpaces:
         return None
 
     def blank(self) -> Any:
-        """An observation of the right shape."""
+        """Return a placeholder observation of the right shape."""
         return deepcopy(self._observations).sample()
 
     def actions(self, chosen: np.ndarray) -> Sequence[Any]:
-        return _actions_in(self._actions, chosen)
+        return _to_env_actions(self._actions, chosen)
 
     def plain_features(self) -> list[str]:
-        """Every column at about unit scale: by its bounds, or else by a logarithm, which leaves small values be."""
-        if len(self.columns) > MOST_SCALED:
+        """Return expressions that bring each column to about unit scale, by its bounds or by a signed log."""
+        if len(self.columns) > MAX_SCALED:
             return ['signed_log(col("*"))']
         flat: Any = flatten_space(self._observations)
         return list(map(_scaled, self.columns, flat.low.astype(float), flat.high.astype(float)))
@@ -92,7 +92,7 @@ class BarSpaces:
     def prepare(self, env: gym.Env) -> None:
         inner: Any = env.unwrapped
         inner.widen(self._window)
-        _require_alike((inner.observation_space, env.action_space), (self._observations, self._actions))
+        _require_same_spaces((inner.observation_space, env.action_space), (self._observations, self._actions))
 
     def view(self, observations: Sequence[Any]) -> EnvObservation:
         account, in_hours, present = (np.stack([x[key] for x in observations]) for key in BAR_KEYS[2:])
@@ -100,14 +100,14 @@ class BarSpaces:
         return EnvObservation(rows, account.reshape(*present.shape, -1), (in_hours & present) == 0, in_hours != 0)
 
     def history(self, observations: Sequence[Any]) -> np.ndarray:
-        """The rows that come before those of `view`."""
+        """Return the rows of the window that come before those of `view`."""
         return self._rows(observations, np.s_[: -self.market.decide_every])
 
     def blank(self) -> Any:
         return {key: np.ones(space.shape, space.dtype) for key, space in self._observations.items()}
 
     def actions(self, chosen: np.ndarray) -> Sequence[Any]:
-        return _actions_in(self._actions, chosen)
+        return _to_env_actions(self._actions, chosen)
 
     def _rows(self, observations: Sequence[Any], part: slice) -> np.ndarray:
         bars = np.stack([x["bars"][..., part, :] for x in observations])
@@ -119,7 +119,7 @@ Spaces = FlatSpaces | BarSpaces
 
 
 def spaces_of(env: gym.Env, warmup: int = 0) -> Spaces:
-    """One of btprep's environments counts as any other if it gives features, or a wrapper has changed its spaces."""
+    """Return `BarSpaces` for a btprep environment that shows raw bars in its own spaces, or else `FlatSpaces`."""
     return BarSpaces(env, warmup) if _shows_bars(env) else FlatSpaces(env)
 
 
@@ -133,22 +133,22 @@ def _shows_bars(env: Any) -> bool:
     return all(len(seen[key].shape) == len(inner.observation_space[key].shape) for key in BAR_KEYS)
 
 
-def _require_alike(spaces: tuple[gym.Space, gym.Space], first: tuple[gym.Space, gym.Space]) -> None:
+def _require_same_spaces(spaces: tuple[gym.Space, gym.Space], first: tuple[gym.Space, gym.Space]) -> None:
     if spaces != first:
         raise ConfigError(f"An environment has the spaces {spaces}, but the first had {first}. Make them all alike.")
 
 
-def _actions_in(space: Any, chosen: np.ndarray) -> Sequence[Any]:
-    """The head's actions, [B, size], as environments take them. Its -1 to 1 spans a Box."""
+def _to_env_actions(space: Any, chosen: np.ndarray) -> Sequence[Any]:
+    """Convert the head's actions, [B, size], to the environment's. For a Box, -1 to 1 spans the bounds."""
     chosen = chosen.reshape(-1, *space.shape)
     if not isinstance(space, Box):
         return list(space.start + chosen) if space.shape else (space.start + chosen).tolist()
-    share = (chosen.astype(np.float64) + 1) / 2
-    return list(np.clip(space.low * (1 - share) + space.high * share, space.low, space.high).astype(space.dtype))
+    fraction = (chosen.astype(np.float64) + 1) / 2
+    return list(np.clip(space.low * (1 - fraction) + space.high * fraction, space.low, space.high).astype(space.dtype))
 
 
 def _count_actions(space: gym.Space) -> tuple[int | None, int]:
-    """How many choices there are, unless actions are continuous, and how many numbers make an action."""
+    """Return the number of choices, or None for continuous actions, and how many numbers make one action."""
     if isinstance(space, Discrete):
         return int(space.n), 1
     if not isinstance(space, Box) or not np.issubdtype(space.dtype, np.floating) or not space.low.size:
@@ -166,9 +166,9 @@ def _count_actions(space: gym.Space) -> tuple[int | None, int]:
 
 def _name_columns(space: gym.Space) -> list[str]:
     parts = list(_parts(space))
-    if not 0 < (count := sum(size for _, size in parts)) <= MOST_COLUMNS:
+    if not 0 < (count := sum(size for _, size in parts)) <= MAX_COLUMNS:
         raise ConfigError(
-            f"An observation has {count:,} numbers, but must have 1 to {MOST_COLUMNS:,}. Shrink it with a wrapper, "
+            f"An observation has {count:,} numbers, but must have 1 to {MAX_COLUMNS:,}. Shrink it with a wrapper, "
             "such as gymnasium.wrappers.TransformObservation."
         )
     names = [name if size == 1 else f"{name}_{index}" for name, size in parts for index in range(size)]
@@ -179,7 +179,7 @@ def _name_columns(space: gym.Space) -> list[str]:
 
 
 def _parts(space: gym.Space, path: tuple[str, ...] = ()) -> Iterator[tuple[str, int]]:
-    """The name and the count of numbers of each part, in the order in which Gymnasium flattens them."""
+    """Yield the name and the size of each part of a space, in the order in which Gymnasium flattens them."""
     if isinstance(space, Dict):
         for key, part in space.items():
             yield from _parts(part, (*path, str(key)))
