@@ -1,4 +1,4 @@
-"""The same backtest through both engines, compared bar by bar."""
+"""The audit: one backtest through both the simulator and backtrader, compared bar by bar."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ OWN_RULES = (
     *("neutral", "target_volatility", "band", "rebalance", "tradable", "maker_fee", "unit_fee", "allocation"),
     *("universe", "sizing", "max_weight", "max_leverage", "fx", "margin_rate", "cash_rate", "costs"),
 )
-# With `intrabar`, exits are backtrader's own Stop and Limit orders, but for these.
+# With `intrabar`, backtrader's own Stop and Limit orders check the exits, except in these respects.
 OWN_RULES_OF_EXITS = "the levels of exits", "exits on the bar of a fill", "which order fills first within a bar"
 
 
@@ -32,7 +32,7 @@ class Audit:
         backtrader: the result with a Cerebro filling the orders.
         first_difference: the first bar at which the targets, the trades or the equity differ by more than one part in a
             billion, or None.
-        largest_gap: the greatest difference in equity, as a share of it.
+        largest_gap: the greatest difference in equity, as a fraction of the equity.
         unchecked: the rules that backtrader cannot express. It fills the orders that they lead to, but cannot judge
             them.
     """
@@ -78,6 +78,7 @@ class Audit:
 
 
 def compare(simulator: Result, backtrader: Result) -> Audit:
+    """Compare the two engines' targets, exposures and equity on every bar."""
     pair = simulator, backtrader
     ours, theirs = (result.frame["equity"].to_numpy() for result in pair)
     gaps = np.abs(ours - theirs) / np.maximum(np.abs(ours), simulator.market.cash * TOLERANCE)
@@ -89,9 +90,9 @@ def compare(simulator: Result, backtrader: Result) -> Audit:
 
 
 def _unchecked(result: Result) -> tuple[str, ...]:
-    """The rules that were in use, of those that backtrader cannot judge."""
-    market, usual = result.market, Market.model_fields
-    used = [name for name in OWN_RULES if getattr(market, name) not in (usual[name].default, 0)]
+    """List the rules in use that backtrader cannot check."""
+    market, defaults = result.market, Market.model_fields
+    used = [name for name in OWN_RULES if getattr(market, name) not in (defaults[name].default, 0)]
     if market.intrabar and market.exits:
         used = [*(name for name in used if name not in EXITS), *OWN_RULES_OF_EXITS]
     events = {

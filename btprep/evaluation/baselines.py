@@ -1,4 +1,4 @@
-"""A backtest beside those of other strategies: their statistics on the bars that all share, and its lead over each."""
+"""Compares a backtest with other strategies' backtests: statistics on their common bars, and its lead over each."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -42,7 +42,7 @@ class Comparison:
         self.remarks = [*self._remarks(result, baselines), *(self.benchmark.remarks() if self.benchmark else ())]
 
     def statistics(self) -> pd.DataFrame:
-        """The usual table. Each baseline adds a column, and with any there are rows for the correlation and lead."""
+        """Return the table of statistics. Baselines add a column each, and rows for the correlation and the lead."""
         table, frame = statistics(self.result, self.baselines, self.benchmark), self.result.frame
         if not self.baselines:
             return table
@@ -75,13 +75,13 @@ class Comparison:
 def compare_each(
     found: Any, baselines: Mapping[str, Any] | None, benchmark: Prices | None = None
 ) -> dict[str, Comparison]:
-    """A comparison for each account. `found` and each baseline are a result, or `{symbol: Result}`."""
+    """Return a comparison for each account. `found` and each baseline are a result, or `{symbol: Result}`."""
     others = {name: by_symbol(other) for name, other in _named(baselines).items()}
     for name, other in others.items():
-        for symbol in [symbol for symbol in by_symbol(found) if symbol not in other]:
+        if lacking := [symbol for symbol in by_symbol(found) if symbol not in other]:
             raise DataError(
-                f"The baseline {quoted(name)} has no account for the bars{of_symbol(symbol)}. Backtest it on the same "
-                "instruments, and hold them in the same way: one at a time, as a portfolio or as a pair."
+                f"The baseline {quoted(name)} has no account for the bars{of_symbol(lacking[0])}. Backtest it on the "
+                "same instruments, and hold them in the same way: one at a time, as a portfolio or as a pair."
             )
     return {
         symbol: Comparison(result, {name: other[symbol] for name, other in others.items()}, benchmark)
@@ -109,7 +109,7 @@ def _checked(baselines: object) -> Baselines:
 
 
 def _require_same_bars(result: BacktestRecord, name: str, other: BacktestRecord) -> None:
-    """Where their periods overlap, both must have the same times, assets and closes."""
+    """Raise unless both backtests have the same times, assets and closes where their periods overlap."""
 
     def refusal(fault: str) -> DataError:
         return DataError(f"The baseline {quoted(name)} {fault}. Backtest it on the same bars.")
@@ -124,12 +124,12 @@ def _require_same_bars(result: BacktestRecord, name: str, other: BacktestRecord)
     if first >= last:
         raise refusal(f"runs from {theirs.index[0].isoformat()} to {theirs.index[-1].isoformat()}, and shares no bars")
     ours, theirs = ours.loc[first:last].align(theirs.loc[first:last])
-    for time in ours.index[~np.isclose(ours, theirs, rtol=1e-9, atol=0, equal_nan=True).all(axis=1)][:1]:
-        raise refusal(f"was traded on other bars, which first differ at {time.isoformat()}")
+    if len(differing := ours.index[~np.isclose(ours, theirs, rtol=1e-9, atol=0, equal_nan=True).all(axis=1)]):
+        raise refusal(f"was traded on other bars, which first differ at {differing[0].isoformat()}")
 
 
 def _between(result: BacktestRecord, first: pd.Timestamp, last: pd.Timestamp) -> BacktestRecord:
-    """The part from the close of `first` on, which starts with whatever was held then."""
+    """Cut a result to the closes from `first` to `last`. The part starts with whatever was held at `first`."""
     times = result.frame.index
     rows = (times >= first) & (times <= last)
     if rows.all():

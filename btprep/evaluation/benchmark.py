@@ -1,4 +1,4 @@
-"""A benchmark's prices on a backtest's times, and an equity curve's alpha, beta and tracking against them."""
+"""Aligns a benchmark's prices with a backtest, and measures alpha, beta and tracking error against them."""
 
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -15,35 +15,35 @@ from btprep.evaluation.record import BacktestRecord
 
 Prices: TypeAlias = pd.Series | pd.DataFrame | BacktestRecord
 
-FEWEST_SHARED = 3  # times, which give the two returns that a slope needs
-SHORTEST_YEARS = 28 / 365.25  # a good fortnight compounds to nonsense, so it gives no annual return
-MOST_MISSING = 0.1  # of the backtest's bars: another exchange's holidays are fewer
+MIN_COMMON_BARS = 3  # which give the two returns that a slope needs
+SHORTEST_YEARS = 28 / 365.25  # a shorter test gets no annual return, which would compound to nonsense
+MAX_MISSING = 0.1  # fraction of the backtest's bars. Another exchange's holidays come to less.
 
 
 class Benchmark:
     """Prices to judge a backtest against, on the bars that both have.
 
     Attributes:
-        prices: the benchmark's, on those bars.
+        prices: the benchmark's prices on those bars.
     """
 
     def __init__(self, given: Prices, result: BacktestRecord) -> None:
         self._times = result.frame.index
         prices = _comparable(_as_prices(given), self._times).reindex(self._times)
-        self._shared, self.prices = prices.notna().to_numpy(), prices.dropna()
-        if len(self.prices) < FEWEST_SHARED:
+        self._common, self.prices = prices.notna().to_numpy(), prices.dropna()
+        if len(self.prices) < MIN_COMMON_BARS:
             first, last = (time.isoformat() for time in self._times[[0, -1]])
             raise DataError(
                 f"The benchmark has a price at {len(self.prices)} of the backtest's times, which run from {first} to "
                 f"{last}. Give prices for that period, stamped with the start of each bar as these are."
             )
         self._years = years_spanned(self.prices.index)
-        self._risk_free = returns_of(cash_growth(result)[self._shared])
+        self._risk_free = returns_of(cash_growth(result)[self._common])
         self._returns = returns_of(self.prices.to_numpy()) - self._risk_free
 
     def figures(self, equity: np.ndarray) -> dict[str, float]:
         """Compare an equity curve on the backtest's times with the benchmark. All but `beta` are annualised."""
-        ours, theirs = returns_of(equity[self._shared]) - self._risk_free, self._returns
+        ours, theirs = returns_of(equity[self._common]) - self._risk_free, self._returns
         slope, active, per_year = beta(ours, theirs), ours - theirs, len(ours) / self._years
         tracking_error = np.sqrt(per_year) * active.std(ddof=1)
         return {
@@ -54,8 +54,8 @@ class Benchmark:
         }
 
     def remarks(self) -> Iterator[str]:
-        """Say so if the benchmark lacks many of the backtest's bars."""
-        if 1 - self._shared.mean() > MOST_MISSING:
+        """Yield a remark if the benchmark lacks many of the backtest's bars."""
+        if 1 - self._common.mean() > MAX_MISSING:
             yield (
                 f"The benchmark has {len(self.prices):,} of the backtest's {counted(len(self._times), 'bar')}. Alpha, "
                 "beta and tracking are from the returns between those."
@@ -90,8 +90,8 @@ def _as_prices(given: object) -> pd.Series:
 
 
 def _comparable(prices: pd.Series, times: pd.DatetimeIndex) -> pd.Series:
-    """Return the prices in the zone of the times. Bars of another size that start together do not close together."""
-    if min(len(prices), len(times)) < FEWEST_SHARED:
+    """Convert the prices to the zone of `times`. Refuse another bar size, whose closes would not line up."""
+    if min(len(prices), len(times)) < MIN_COMMON_BARS:
         return prices[:0].set_axis(times[:0])
     theirs, ours = (bar_size(pd.DataFrame(index=x)) for x in (prices.index, times))
     if theirs != ours:

@@ -1,4 +1,4 @@
-"""What the bars of a backtest say against its result. It goes into the result, and from there into its verdict."""
+"""Checks a backtest's bars and targets for look-ahead and unannounced splits, and attaches the findings."""
 
 from collections.abc import Collection, Iterator
 from fractions import Fraction
@@ -58,7 +58,7 @@ class Doubts:
 
     @cached_property
     def _splits(self) -> list[tuple[int, str, pd.Timestamp, float]]:
-        """The asset's number and symbol, the first bar after, and the ratio, of each split that nothing announces."""
+        """The likely splits that no column announces: (asset index, symbol, first bar after the split, ratio)."""
         each = enumerate(self._panel.instruments.items())
         return [(n, symbol, at, ratio) for n, (symbol, bars) in each for at, ratio in likely_splits(bars).items()]
 

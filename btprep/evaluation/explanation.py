@@ -1,4 +1,4 @@
-"""Which features a strategy's result depends on, by permutation, and how its position answers to each."""
+"""Permutation importance of a strategy's features, and the response of its position to each feature."""
 
 import copy
 from collections.abc import Sequence
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-BLOCKS = 20  # long, so that a shuffled feature changes as often as it did, and costs as much to follow
+SHUFFLE_BLOCKS = 20  # few and long, so a shuffled feature changes as often as before, and costs as much to trade
 QUANTILES = 10
-MOST_BARS, MOST_CURVES, LONGEST_NAME = 20, 6, 60  # in a plot
+MAX_BARS, MAX_CURVES, LONGEST_NAME = 20, 6, 60  # in a plot
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -49,8 +49,8 @@ class Explanation:
         """
         from matplotlib import pyplot
 
-        names = self.importance.index[:MOST_CURVES]
-        heights = 1 + 0.25 * min(len(self.importance), MOST_BARS), 2.2 * -(-len(names) // 3)
+        names = self.importance.index[:MAX_CURVES]
+        heights = 1 + 0.25 * min(len(self.importance), MAX_BARS), 2.2 * -(-len(names) // 3)
         figure = pyplot.figure(figsize=(9, sum(heights)), layout="constrained")
         top, bottom = figure.subfigures(2, height_ratios=heights, squeeze=False)[:, 0]
         draw_importance(top.subplots(), self.importance)
@@ -65,16 +65,16 @@ class Explanation:
         return f"The net Sharpe ratio is {self.sharpe:.2f}. When one feature is shuffled, it falls by:\n{table}"
 
 
-def draw_importance(axes: "Axes", importance: pd.Series, **looks: Any) -> None:
-    shown = importance.iloc[:MOST_BARS][::-1]
-    axes.barh(range(len(shown)), shown, **looks)
+def draw_importance(axes: "Axes", importance: pd.Series, **style: Any) -> None:
+    shown = importance.iloc[:MAX_BARS][::-1]
+    axes.barh(range(len(shown)), shown, **style)
     axes.set_yticks(range(len(shown)), [_shortened(name, LONGEST_NAME) for name in shown.index], parse_math=False)
     axes.axvline(0, color="grey", linewidth=0.8)
     axes.set_xlabel("fall in the net Sharpe ratio when shuffled")
 
 
 def draw_response(axes: "Axes", response: pd.DataFrame) -> None:
-    """A line for each channel of one feature."""
+    """Draw a line for each channel of one feature."""
     for _, points in response.groupby("channel", sort=False):
         axes.plot(points["value"], points["target"], marker=".")
     axes.set_ylabel("mean target")
@@ -91,9 +91,9 @@ class _Run(NamedTuple):
 def explain(
     backtester: Backtester, bars: Instruments, history: Any, repeats: int, most_bars: int | None = None
 ) -> Explanation:
-    """Backtest `repeats` times for each feature. With `most_bars`, only the last so many of each account are traded."""
+    """Backtest `repeats` times with each feature shuffled. `most_bars` limits each account to its last bars."""
     if any(each.features.lead_in for each in backtester.strategy.inputs.values()):
-        backtester = _with_finished_features(backtester)
+        backtester = _with_frozen_features(backtester)
     runs: list[_Run] = []
     backtester.for_each_account(bars, history, lambda *run: runs.append(_Run(*run)))
     runs = [run._replace(rows=run.rows[-(most_bars or 0) :]) for run in runs]
@@ -137,17 +137,17 @@ def _channels(layer: Features, universe: Universe) -> Instruments:
 
 
 def _shuffled(table: pd.DataFrame, channels: Sequence[int], rows: int, seed: int) -> np.ndarray:
-    """The values, with each block of the last `rows` of those channels in the place of another."""
+    """Return the table's values with the last `rows` of these channels shuffled in blocks. No block stays in place."""
     values, first = table.to_numpy(copy=True), max(len(table) - rows, 0)
-    blocks = np.array_split(np.arange(first, len(table)), BLOCKS)
-    cycle = np.random.default_rng(seed).permutation(BLOCKS)
+    blocks = np.array_split(np.arange(first, len(table)), SHUFFLE_BLOCKS)
+    cycle = np.random.default_rng(seed).permutation(SHUFFLE_BLOCKS)
     sources = np.roll(cycle, 1)[np.argsort(cycle)]
     values[first:, channels] = values[np.concatenate([blocks[source] for source in sources])][:, channels]
     return values
 
 
 def _response(parts: Sequence[tuple[pd.DataFrame, pd.Series | None]], layer: Features) -> pd.DataFrame:
-    """From some channels and the targets of each position, past the warm-up, their means by quantile."""
+    """Return the mean value and mean target in each quantile of each channel, past the warm-up."""
     points = pd.concat(
         table.iloc[layer.warmup :].join(target.rename(0), how="inner").melt(0, var_name="channel", value_name="value")
         for table, target in parts
@@ -159,8 +159,8 @@ def _response(parts: Sequence[tuple[pd.DataFrame, pd.Series | None]], layer: Fea
     return means.droplevel(1).rename_axis("channel").reset_index()
 
 
-class _Finished:
-    """Trainable features as fixed ones, so that all their channels are cached and can be shuffled."""
+class _FrozenFeatures:
+    """Presents trainable features as fixed ones, so that all their channels are cached and can be shuffled."""
 
     lead_in = 0
 
@@ -177,10 +177,10 @@ class _Finished:
         return segment
 
 
-def _with_finished_features(backtester: Backtester) -> Backtester:
+def _with_frozen_features(backtester: Backtester) -> Backtester:
     def finished(each: Input) -> Input:
         layer = each.features
-        return each._replace(features=_Finished(layer)) if isinstance(layer, Features) and layer.lead_in else each
+        return each._replace(features=_FrozenFeatures(layer)) if isinstance(layer, Features) and layer.lead_in else each
 
     strategy = copy.copy(backtester.strategy)
     strategy.inputs = {name: finished(each) for name, each in strategy.inputs.items()}
@@ -188,6 +188,6 @@ def _with_finished_features(backtester: Backtester) -> Backtester:
 
 
 def _shortened(text: str, limit: int) -> str:
-    """Cut in the middle, since nested expressions often differ only in their last numbers."""
+    """Shorten text in the middle, since nested expressions often differ only in their last numbers."""
     start = limit // 3
     return text if len(text) <= limit else f"{text[:start]}\N{HORIZONTAL ELLIPSIS}{text[start + 1 - limit :]}"

@@ -1,7 +1,7 @@
 """Finds look-ahead that came in with the data: columns and targets that hold the future, and a filter in `tradable`.
 
 btprep's own layers are causal, so what is made from prices alone needs no check. Anything else is judged by how well it
-foretells later returns, beyond what earlier prices do. So a strong edge in the prices themselves is no leak.
+predicts later returns, beyond what earlier prices do. So a strong edge in the prices themselves is no leak.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -21,12 +21,12 @@ from btprep.market.accounts import traded_symbols
 TARGETS, TRADABLE = "targets", "tradable"  # what `Market.trusted` may name, besides columns
 OWN_COLUMNS = *PRICES, "raw_close", "volume", "time"
 
-# By horizon in bars, the most correlation that a real signal has with the return. Real ones seldom pass 0.1 over one
-# bar, and gain with the horizon. A leak of any length gives over 0.5 at one of these.
-MOST_CORRELATION = {1: 0.3, 4: 0.3, 16: 0.35, 64: 0.4, 256: 0.4, 1024: 0.4}
-ERRORS_ABOVE_MOST, ERRORS_ABOVE_ZERO = 2, 5  # standard errors: so many that luck passes in none of thousands of columns
-FEWEST_SAMPLES, MOST_SAMPLES = 15, 5000
-MOST_ALONE = 10  # assets whose columns are tested one by one, as well as together
+# The highest plausible correlation of a real signal with the return, by horizon in bars. Few pass 0.1 over one
+# bar, though they grow with the horizon. A leak of any length gives over 0.5 at one of these horizons.
+MAX_CORRELATION = {1: 0.3, 4: 0.3, 16: 0.35, 64: 0.4, 256: 0.4, 1024: 0.4}
+ERRORS_ABOVE_MAX, ERRORS_ABOVE_ZERO = 2, 5  # standard errors: enough that none of thousands of columns passes by luck
+MIN_SAMPLES, MAX_SAMPLES = 15, 5000
+MAX_TESTED_ALONE = 10  # with no more assets than this, each is also tested on its own
 LAGS = 0.25, 0.5, 1, 2, 4, 16, 64  # in horizons: the earlier returns that may explain a later one
 
 
@@ -59,30 +59,30 @@ class LeakDetector:
         return np.concatenate([x[name].to_numpy(float) if name in x else np.full(len(x), np.nan) for x in self.frames])
 
     def in_column(self, name: str) -> Leak | None:
-        """Test a column as it is, by its changes, and as a price. A later price shows only beside the present one."""
+        """Test a column's values, their changes, and their ratio to the close, which exposes a future price."""
         values = self.column(name)
         known = np.isfinite(values)
         changes = np.full(len(values), np.nan)
         changes[known] = np.diff(values[known], prepend=np.nan)
         forms = [values, changes, *([values / np.exp(self._log_close)] if (values[known] > 0).all() else [])]
-        return self._strongest(forms, self._samples(values, each_asset=len(self.frames) <= MOST_ALONE))
+        return self._strongest(forms, self._samples(values, each_asset=len(self.frames) <= MAX_TESTED_ALONE))
 
     def in_targets(self, targets: np.ndarray) -> Leak | None:
         """Test the position that was chosen at each close."""
         return self._strongest([targets], self._samples(targets, each_asset=True))
 
     def _samples(self, values: np.ndarray, each_asset: bool) -> Iterator[np.ndarray]:
-        """Yield the sets of rows to test: all that have a value, and those on which a slow one changes.
+        """Yield the sets of rows to test: all that have a value, and for a slow column the rows where it changes.
 
-        A day's close that is merged into its hours, or a monthly choice of assets, tells most on its first bar.
+        A daily close that is merged into hourly bars, or a monthly choice of assets, leaks most on its first bar.
         """
         known = np.flatnonzero(np.isfinite(values))
         changed = known[1:][np.diff(values[known]) != 0]
         for rows in [known, changed] if 3 * len(changed) < len(known) else [known]:
             alone = np.split(rows, np.searchsorted(rows, self._stops[:-1])) if each_asset else []
             for some in [rows, *alone] if len(alone) > 1 else [rows]:
-                if len(some) > MOST_SAMPLES:  # at random, since an even step could land on the same hour of every day
-                    some = some[np.sort(np.random.default_rng(0).integers(len(some), size=MOST_SAMPLES))]
+                if len(some) > MAX_SAMPLES:  # at random, since an even step could land on the same hour of every day
+                    some = some[np.sort(np.random.default_rng(0).integers(len(some), size=MAX_SAMPLES))]
                 yield some
 
     def _strongest(self, forms: Sequence[np.ndarray], samples: Iterator[np.ndarray]) -> Leak | None:
@@ -93,37 +93,37 @@ class LeakDetector:
         return None
 
     def _leaks(self, values: np.ndarray, rows: np.ndarray) -> Iterator[Leak]:
-        if len(rows) < FEWEST_SAMPLES or not np.ptp(values[rows]):
+        if len(rows) < MIN_SAMPLES or not np.ptp(values[rows]):
             return
         ranks, bars_left = _ranks(values[rows]), self._stops[self._asset[rows]] - rows - 1
-        for horizon, most in MOST_CORRELATION.items():
+        for horizon, limit in MAX_CORRELATION.items():
             usable = bars_left >= horizon
             at, signal = rows[usable], ranks[usable]
-            if min(len(at), self._longest // horizon) < FEWEST_SAMPLES:
+            if min(len(at), self._longest // horizon) < MIN_SAMPLES:
                 return
-            later = _tamed(self._log_close[at + horizon] - self._log_open[at + 1])
-            if abs(correlation := _correlation(signal, later)) <= most:
+            later = _squashed(self._log_close[at + horizon] - self._log_open[at + 1])
+            if abs(correlation := _correlation(signal, later)) <= limit:
                 continue
             # Returns that overlap count once, and so do those of several assets at one time.
             independent = len(np.unique(self._time[at] // horizon))
             error = 1 / np.sqrt(max(independent - 3, 1))
-            least = np.tanh(max(np.arctanh(most) + ERRORS_ABOVE_MOST * error, ERRORS_ABOVE_ZERO * error))
-            if abs(correlation) > least and abs(_correlation(self._beyond_prices(signal, at, horizon), later)) > most:
+            bound = np.tanh(max(np.arctanh(limit) + ERRORS_ABOVE_MAX * error, ERRORS_ABOVE_ZERO * error))
+            if abs(correlation) > bound and abs(_correlation(self._unexplained(signal, at, horizon), later)) > limit:
                 yield Leak(correlation, horizon)
 
-    def _beyond_prices(self, signal: np.ndarray, rows: np.ndarray, horizon: int) -> np.ndarray:
+    def _unexplained(self, signal: np.ndarray, rows: np.ndarray, horizon: int) -> np.ndarray:
         """Return the part of a signal that the assets' earlier prices, and the whole market's, do not explain."""
         lags, first = {1, 2, *(int(np.ceil(x * horizon)) for x in LAGS)}, self._starts[self._asset[rows]]
         level = pd.Series(self._log_close).groupby(self._asset).transform("mean").to_numpy()
         paths = [self._log_close - level, *([self._market] if len(self.frames) > 1 else [])]
         moves = [path[rows] - path[np.maximum(rows - lag, first)] for path in paths for lag in sorted(lags)]
-        earlier = np.stack([np.ones(len(rows)), *map(_tamed, [*moves, *(path[rows] for path in paths)])], axis=1)
+        earlier = np.stack([np.ones(len(rows)), *map(_squashed, [*moves, *(path[rows] for path in paths)])], axis=1)
         left = signal - earlier @ np.linalg.lstsq(earlier, signal)[0]
         return left if left.std() > 1e-9 * signal.std() else np.zeros(len(rows))
 
     @cached_property
     def _time(self) -> np.ndarray:
-        """The number of each row's time among those of all the assets."""
+        """The index of each row's time among the times of all the assets."""
         return np.unique(np.concatenate([epoch_seconds(x.index) for x in self.frames]), return_inverse=True)[1]
 
     @cached_property
@@ -139,7 +139,7 @@ def _ranks(values: np.ndarray) -> np.ndarray:
     return (np.cumsum(counts) - counts / 2)[place]
 
 
-def _tamed(returns: np.ndarray) -> np.ndarray:
+def _squashed(returns: np.ndarray) -> np.ndarray:
     """Centre some returns and bound their outliers, so that no crash decides a correlation."""
     centred = returns - returns.mean()
     size = np.abs(centred).mean()
@@ -159,11 +159,11 @@ def extra_columns(columns: Collection[str]) -> list[str]:
 def read_by(market: Market) -> list[str]:
     """List the columns that the market's own expressions read, such as its stops and its universe."""
     universe = [term.column for term in market.terms.values() if term.name == "universe" and term.column]
-    return [*universe, *(name for text in market.expressions.values() for name in _examined(text)[0])]
+    return [*universe, *(name for text in market.expressions.values() for name in _inspect_expression(text)[0])]
 
 
 def is_trusted(market: Market, name: str) -> bool:
-    """Say whether the user vouches for a column, under the name that it has in the file or in the bars."""
+    """Return whether `Market.trusted` names a column, as the file or as the bars spell it."""
     return name in market.trusted or name in map(identifier, market.trusted)
 
 
@@ -173,7 +173,7 @@ def in_columns(market: Market, detector: LeakDetector, columns: Collection[str])
         if not is_trusted(market, name) and (leak := detector.in_column(name)):
             yield (
                 f"The column {quoted(name)} has {leak}: it may look ahead, as a label does, or a longer bar's close "
-                f"that was merged into its shorter bars. Shift it or leave it out. {_to_overrule(name)}"
+                f"that was merged into its shorter bars. Shift it or leave it out. {_how_to_overrule(name)}"
             )
 
 
@@ -184,22 +184,22 @@ def in_targets(market: Market, detector: LeakDetector, targets: np.ndarray, labe
     if leak := detector.in_targets(targets):
         yield (
             f"The targets{label} have {leak}: they may look ahead, as a label that was not shifted does. Each must "
-            f"use nothing later than its own bar's close. {_to_overrule(TARGETS)}"
+            f"use nothing later than its own bar's close. {_how_to_overrule(TARGETS)}"
         )
 
 
 def in_tradable(market: Market) -> Iterator[str]:
     """Describe `tradable` if it reads prices that come after the open at which it lets an order fill."""
     text = market.tradable
-    if isinstance(text, str) and not is_trusted(market, TRADABLE) and _examined(text)[1]:
+    if isinstance(text, str) and not is_trusted(market, TRADABLE) and _inspect_expression(text)[1]:
         yield (
             f"tradable is {quoted(text)}, which reads a bar's prices to decide whether an order fills at that same "
-            f"bar's open. Put a filter on prices in the strategy. {_to_overrule(TRADABLE)}"
+            f"bar's open. Put a filter on prices in the strategy. {_how_to_overrule(TRADABLE)}"
         )
 
 
-@lru_cache(maxsize=64)  # hundreds of accounts may share one market
-def _examined(expression: str) -> tuple[list[str], bool]:
+@lru_cache(maxsize=64)  # hundreds of accounts may have the same market
+def _inspect_expression(expression: str) -> tuple[list[str], bool]:
     """Return the columns that an expression reads, and whether any is a price that comes after its bar's open."""
     from btprep.layers.expressions.syntax import Call, Column, Operation, Series, columns_in, parse  # loads TensorFlow
 
@@ -219,7 +219,7 @@ def _examined(expression: str) -> tuple[list[str], bool]:
     return [column.name for column in columns_in(parsed)], reads_later_prices(parsed)
 
 
-def _to_overrule(name: str) -> str:
+def _how_to_overrule(name: str) -> str:
     return f"If you know that nothing leaks, set trusted = [{quoted(name)}] in the market."
 
 

@@ -1,4 +1,4 @@
-"""Signs that a result says more of the training bars than of the market."""
+"""Signs of overfitting: in-sample figures to set beside a test, and warnings about training."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -17,35 +17,35 @@ from btprep.evaluation.result import Result
 from btprep.evaluation.statistics import pooled_figures
 from btprep.evaluation.wording import number, percent
 
-MOST_BARS = 100_000  # of each account's training bars, the last, so that a long history adds no long wait
+MAX_BARS = 100_000  # only the last so many training bars are backtested, so a long history adds no long wait
 MOST_PASSES = 200
 ROUNDS_JUDGED = 5
-LEAST_TRADING, UNDECIDED_RATIO = 0.01, 10
+MIN_TRADING, UNDECIDED_RATIO = 0.01, 10
 
 
 def in_sample(backtester: Backtester, bars: Bars | None) -> dict[str, Result]:
-    """A backtest of some earlier bars, if the strategy learnt from most of them and they outlast its warm-up."""
+    """Backtest the history, if the strategy trained on most of it and it outlasts the warm-up. Otherwise return {}."""
     strategy, training = backtester.strategy, {} if bars is None or not len(bars) else as_instruments(bars)
     long_enough = (x[["close"]] for x in training.values() if len(x) > strategy.warmup)
     if not any(share_covered(strategy.learnt_from, closes) > 0.5 for closes in long_enough):
         return {}
 
     def trade(cache: Any, panel: Any, rows: range) -> Result:
-        return backtester.result("simulator", cache, panel, rows[-MOST_BARS:])
+        return backtester.result("simulator", cache, panel, rows[-MAX_BARS:])
 
-    with warnings.catch_warnings(), suppress(DataError):  # those long enough may not be the ones that it trades
+    with warnings.catch_warnings(), suppress(DataError):  # the long enough instruments may not be the traded ones
         warnings.simplefilter("ignore", BtprepWarning)
         return by_symbol(backtester.for_each_account(training, None, trade))
     return {}
 
 
 def figures(results: Mapping[str, Result]) -> dict[str, float]:
-    """The pooled figures, with the count of bars."""
+    """Return the pooled figures, with the number of bars."""
     return {"bars": sum(len(x.frame) for x in results.values()), **pooled_figures(results)}
 
 
 def side_by_side(training: Mapping[str, Result], test: Mapping[str, Result]) -> pd.DataFrame:
-    """A table of text, with a column for each."""
+    """Return a table of text, with one column for the training bars and one for the test."""
 
     def column(found: dict[str, float]) -> dict[str, str]:
         counts = {name: f"{found[name]:,}" for name in ("bars", "trades")}
@@ -56,7 +56,7 @@ def side_by_side(training: Mapping[str, Result], test: Mapping[str, Result]) -> 
 
 
 def warn_of_many_passes(steps: int, bars: int) -> None:
-    """`bars` are those on which a decision can be made."""
+    """Warn if training makes enough passes to memorise the data. `bars` counts the bars with a decision."""
     if steps > MOST_PASSES * bars:
         warnings.warn(
             f"{steps:,} steps are {steps // bars:,} passes over only {bars:,} bars, enough to learn them by heart. "
@@ -68,7 +68,7 @@ def warn_of_many_passes(steps: int, bars: int) -> None:
 
 
 def with_advice(result: Result, curve: Sequence[Mapping[str, float]]) -> Result:
-    """The result of a policy with this learning curve, and any advice. Only sampled choices can be undecided."""
+    """Attach advice if the learning curve shows an undecided policy. Only a policy that samples actions can be one."""
     latest = curve[-ROUNDS_JUDGED:]
     if result.market.continuous or not latest or not all("entropy" in row and "traded" in row for row in latest):
         return result
@@ -76,9 +76,9 @@ def with_advice(result: Result, curve: Sequence[Mapping[str, float]]) -> Result:
 
 
 def advice_if_undecided(result: BacktestRecord, traded_in_training: float) -> str | None:
-    """Advise on a policy that trades on far fewer of its likeliest actions than of its sampled ones."""
+    """Return advice if the policy trades far less with its likeliest actions than it did with sampled ones."""
     traded = result.trades.index.nunique() * result.market.decide_every / len(result.frame)
-    if traded_in_training < LEAST_TRADING or UNDECIDED_RATIO * traded > traded_in_training or result.halted_at:
+    if traded_in_training < MIN_TRADING or UNDECIDED_RATIO * traded > traded_in_training or result.halted_at:
         return None
     return (
         f"The policy is still undecided: it traded on {percent(traded_in_training, sign='')} of its last steps in "

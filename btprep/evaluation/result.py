@@ -1,4 +1,4 @@
-"""What a backtest found: made from an engine's ledger, and joined to the backtests before and after it."""
+"""`Result`, the public outcome of a backtest, and `stitch`, which joins consecutive results."""
 
 import warnings
 from collections import Counter
@@ -19,7 +19,7 @@ from btprep.evaluation.record import EVENTS, TABLES, BacktestRecord
 from btprep.evaluation.round_trips import trade_statistics
 from btprep.evaluation.statistics import profit, total_return
 from btprep.evaluation.summary import summary_of
-from btprep.evaluation.verdict import Verdict, all_of, judge, share_trained_on
+from btprep.evaluation.verdict import Verdict, fraction_trained_on, judge, unique_sentences
 from btprep.evaluation.wording import events, in_words
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from btprep.evaluation.reports.page import Page
 
-MOST_IN_LEGEND = 10  # beyond that, the colours repeat
+MAX_IN_LEGEND = 10  # beyond that, the colours repeat
 
 Found = TypeVar("Found")
 Each: TypeAlias = Found | dict[str, Found]  # by symbol, for several instruments that are traded one at a time
@@ -45,9 +45,9 @@ class Result(BacktestRecord):
             or one was forced, each has the type of its `order` and its `quote`, which is the price before slippage.
         round_trips: a row for each time in the market, from opening a position to closing or reversing it. It has the
             `side` (1 or -1), `entry_time`, `exit_time`, the mean `entry_price` and `exit_price`, the `bars` between the
-            two times, the net `profit` in money, the `best` and `worst` excursion as shares of the entry price, and
-            what led to the `exit`. A portfolio's also have the `symbol`. The profits, with any interest on
-            cash, add up to the result's.
+            two times, the net `profit` in money, the `best` and `worst` excursion as fractions of the entry price,
+            and what led to the `exit`. A portfolio's also have the `symbol`. The profits, with any interest on cash,
+            add up to the result's.
         opens: a column for each asset, of adjusted prices. It is NaN on a bar that the asset lacks.
         closes: the same for closes, which are carried over a bar that the asset lacks, and NaN before it lists.
         traded_closes: the same as they were traded, before any adjustment.
@@ -66,7 +66,7 @@ class Result(BacktestRecord):
         carried: the bars after which a position was carried outside the trading hours, for want of a bar to leave on.
         unfilled: the bar of each limit order that lapsed unfilled.
         ambiguous: the bar of each stop that was taken to come first, though the bar reached the take-profit too.
-        trained_on: the share of these bars that the agent was trained or validated on.
+        trained_on: the fraction of these bars that the agent was trained or validated on.
         market: the rules and costs that it was traded under.
         name: what a lone instrument is called, if its bars have `attrs["name"]`, as those read from a file do.
         trials: how many strategies it was one of, which its verdict allows for. Several columns of targets count as
@@ -87,7 +87,7 @@ class Result(BacktestRecord):
 
     @property
     def profit(self) -> pd.Series:
-        """In money: the `gross` profit, what each cost took from it, and the `net`."""
+        """The `gross` profit, what each cost took from it, and the `net` profit, in money."""
         return profit(self)
 
     @property
@@ -112,7 +112,7 @@ class Result(BacktestRecord):
 
         Args:
             baselines: other strategies' results on the same bars, by name. Each adds a column. The table then covers
-                the bars that all share, and has rows for the `correlation` of each one's returns with the agent's, and
+                the bars common to all, and has rows for the `correlation` of each one's returns with the agent's, and
                 for the agent's `lead` over it, whose paired 95% interval is `lead_low` to `lead_high`.
             benchmark: a Series of prices, a DataFrame of bars or a `Result`. It adds the rows `alpha`, `beta`,
                 `tracking_error` and `information_ratio`.
@@ -201,7 +201,7 @@ class Result(BacktestRecord):
         top.yaxis.set_major_formatter(ticker.PercentFormatter(1))
         top.legend()
         lines = bottom.plot(frame.filter(regex="^target"), drawstyle="steps-post", linewidth=0.8)
-        if 1 < len(lines) <= MOST_IN_LEGEND:
+        if 1 < len(lines) <= MAX_IN_LEGEND:
             names = [symbol.replace("$", r"\$") for symbol in self.closes]  # or Matplotlib reads them as maths
             bottom.legend(lines, names, loc="upper center", bbox_to_anchor=(0.5, -0.35), ncols=5, frameon=False)
         bottom.set_ylabel("target")
@@ -216,7 +216,7 @@ class Result(BacktestRecord):
 
 
 def stitch(results: Sequence[Result]) -> Result:
-    """Consecutive backtests as one, each begun flat with the equity that the last one left."""
+    """Join consecutive backtests into one. Each part starts flat, with the equity that the last one left."""
     for earlier, later in pairwise(results):
         if later.frame.index[0] <= earlier.frame.index[-1]:
             raise DataError(
@@ -234,9 +234,9 @@ def stitch(results: Sequence[Result]) -> Result:
         halted_at=next((part.halted_at for part in parts if part.halted_at), None),
         round_trips=pd.concat([part.round_trips for part in parts], ignore_index=True),
         **{name: _joined([getattr(part, name) for part in parts]) for name in EVENTS},
-        trained_on=share_trained_on(parts),
-        look_ahead=all_of(parts, "look_ahead"),
-        caveats=all_of(parts, "caveats"),
+        trained_on=fraction_trained_on(parts),
+        look_ahead=unique_sentences(parts, "look_ahead"),
+        caveats=unique_sentences(parts, "caveats"),
     )
 
 
@@ -246,7 +246,7 @@ def _joined(events: Sequence[pd.DatetimeIndex]) -> pd.DatetimeIndex:
 
 
 def _scales(results: Sequence[Result], column: str) -> np.ndarray:
-    """What makes each curve start where the last one ended. After a total loss there is nothing to go on with."""
+    """Return the factors that make each curve start where the last one ended. They are 0 after a total loss."""
     first, last = np.array([result.frame[column].iloc[[0, -1]] for result in results]).T
     return np.cumprod(np.r_[1, np.maximum(last[:-1], 0) / first[1:]])
 
@@ -264,7 +264,7 @@ def _scaled(result: Result, scale: float, market_scale: float) -> Result:
 
 
 def overview(results: Mapping[str, Result], comparisons: Mapping[str, Comparison]) -> pd.DataFrame:
-    """A row of text for each symbol."""
+    """Return a table of text with a row for each symbol."""
 
     def row(result: Result, comparison: Comparison) -> dict[str, str]:
         table = in_words(comparison.statistics())
@@ -282,5 +282,5 @@ def overview(results: Mapping[str, Result], comparisons: Mapping[str, Comparison
 
 
 def remarks(results: Mapping[str, Result]) -> list[str]:
-    """What a reader should know beside the figures: what took trading out of the agent's hands, and any advice."""
+    """List what a reader should know beside the figures: the events that overrode the agent, and any advice."""
     return [*events(results), *[x.advice for x in results.values() if x.advice][:1]]

@@ -1,4 +1,4 @@
-"""A backtest as round trips, each from opening a position to leaving it, and what traders read from them."""
+"""Groups a backtest's fills into round trips, each from opening a position to closing it, and summarises them."""
 
 from typing import NamedTuple
 
@@ -13,23 +13,23 @@ from btprep.market.state import HOLDING, ORDER_TYPES, OWN_ORDERS, Account, Bar, 
 
 
 class History(NamedTuple):
-    """One account on each of N bars: [N, A]."""
+    """One account's record over N bars. Arrays are [N, A]."""
 
     times: pd.DatetimeIndex
     symbols: list[str]
     bars: Bar
     before: Account  # at the last close
-    after: Account  # at this one
+    after: Account  # at this close
     fills: Fills
     charges: Charges
     carried: np.ndarray  # the units that were brought into the bar, after any split or dividend
-    transfers: np.ndarray  # the cash that those, a roll or a new fx rate brought in
-    targets: np.ndarray  # that were chosen at this close
-    positions: np.ndarray  # [N, P] and what the strategy had asked for
+    transfers: np.ndarray  # the cash from a split, a dividend, a roll or a new fx rate
+    targets: np.ndarray  # the targets chosen at this close
+    positions: np.ndarray  # [N, P] the positions that the strategy asked for
 
 
 class Executions(NamedTuple):
-    """Every fill, asset by asset and in order of time: [F]."""
+    """Every fill, sorted by asset and then by time. Arrays are [F]."""
 
     asset: np.ndarray
     row: np.ndarray
@@ -41,9 +41,9 @@ class Executions(NamedTuple):
 
 
 def round_trips(market: Market, history: History) -> pd.DataFrame:
-    """A row for each, in the order of their entries. See `Result.round_trips`.
+    """Return a row for each round trip, in order of entry. See `Result.round_trips`.
 
-    A pair's is the spread's: its times and prices are those of its first leg, and its profit is that of both.
+    For a pair, the times and prices are those of the first leg, and the profit is that of both legs.
     """
     x, bars, times = _executions(market, history), history.bars, history.times
     crosses = x.before * x.after <= 0
@@ -94,7 +94,7 @@ def round_trips(market: Market, history: History) -> pd.DataFrame:
 
 
 def trade_statistics(trips: pd.DataFrame) -> pd.DataFrame:
-    """A row for each figure, and a column each for all the round trips, the longs and the shorts."""
+    """Return a row for each figure, with columns for all the round trips, the longs and the shorts."""
 
     def figures(some: pd.DataFrame) -> dict[str, float]:
         profit = some["profit"]
@@ -110,7 +110,7 @@ def trade_statistics(trips: pd.DataFrame) -> pd.DataFrame:
             "mean_bars": some["bars"].mean(),
         }
 
-    trips = trips.reindex(columns=["side", "profit", "bars"]).astype(float)  # those saved by an old sweep have none
+    trips = trips.reindex(columns=["side", "profit", "bars"]).astype(float)  # an old sweep's table has no columns
     parts = {"all": trips, "long": trips[trips["side"] > 0], "short": trips[trips["side"] < 0]}
     return pd.DataFrame({name: figures(some) for name, some in parts.items()})
 
@@ -134,24 +134,24 @@ def _executions(market: Market, history: History) -> Executions:
 
 
 def _reasons(market: Market, history: History, x: Executions) -> np.ndarray:
-    """What led to each fill: its own resting order, a rule that acted while its order waited, or else the target."""
+    """Return each fill's cause: its resting order, a rule that acted while its order waited, or "target"."""
     account, at = history.before, (x.row, x.asset // market.legs)
     last = np.maximum(np.arange(len(history.times)) - 1, 0)
     at_closes = market.exits and not market.intrabar
     hits = hit_at_close(np, market, account, rows_of(history.bars, last)) if at_closes else {}
-    marks = {"hours": history.bars.in_hours} | ({"universe": history.bars.member} if history.bars.has("member") else {})
-    rules = {name: ~first_leg(market, x)[last] for name, x in marks.items()} | dict(reversed(hits.items()))
+    masks = {"hours": history.bars.in_hours} | ({"universe": history.bars.member} if history.bars.has("member") else {})
+    rules = {name: ~first_leg(market, x)[last] for name, x in masks.items()} | dict(reversed(hits.items()))
     reasons = np.full(len(x.row), "target", object)
-    waited_since = _last_row(first_leg(market, history.bars.can_fill))[last]
+    waited_since = _last_true_row(first_leg(market, history.bars.can_fill))[last]
     for name, acted in rules.items():
-        reasons[_last_row(acted)[at] > waited_since[at]] = name
+        reasons[_last_true_row(acted)[at] > waited_since[at]] = name
     reasons[account.halted[x.row, 0]] = "limit"
     return np.where(np.isin(x.kind, OWN_ORDERS), reasons, x.kind)
 
 
-def _last_row(marks: np.ndarray) -> np.ndarray:
-    """[N, P]: the latest marked row so far, or 0."""
-    return np.maximum.accumulate(np.where(marks, np.arange(len(marks))[:, None], 0), axis=0)
+def _last_true_row(masks: np.ndarray) -> np.ndarray:
+    """Return the index of the latest true row so far, or 0: [N, P]."""
+    return np.maximum.accumulate(np.where(masks, np.arange(len(masks))[:, None], 0), axis=0)
 
 
 def _extremes(
@@ -162,7 +162,7 @@ def _extremes(
     stop: np.ndarray,
     prices: list[np.ndarray],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each round trip, the lowest and highest of its `prices` and of its asset's bars from `start` to `stop`."""
+    """Return each round trip's lowest and highest price, over `prices` and its asset's bars from `start` to `stop`."""
     edges = (len(lows) * asset + np.array([start, stop])).T.ravel()
 
     def extreme(pick: np.ufunc, values: np.ndarray) -> np.ndarray:
@@ -173,6 +173,6 @@ def _extremes(
 
 
 def _with_second_leg(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
-    """Each round trip of the second leg adds its profit to that of the first which began nearest to it."""
+    """Add the profit of each round trip of the second leg to the first leg's that began nearest in time."""
     nearest = pd.Index(first["entry_time"]).get_indexer(second["entry_time"], method="nearest")
     return first.assign(profit=first["profit"] + np.bincount(nearest, second["profit"], len(first)))

@@ -93,7 +93,7 @@ def judge_signal(
 
     A later return is what a backtest would earn: from the open after the signal's bar to the open `horizon` bars on.
     Where that bar is missing, as after a delisting, it runs to the last close. A time counts if it has a signal for as
-    many assets as there are quantiles. Equal signals share a quantile.
+    many assets as there are quantiles. Equal signals get the same quantile.
 
     Args:
         signal: a feature expression, or a DataFrame with a column for each symbol, whose values are known at the close
@@ -128,8 +128,8 @@ def judge_signal(
     members = {quantile: groups == quantile for quantile in range(1, quantiles + 1)}
     exits = opens.fillna(closes.ffill())
     later = {horizon: (exits.shift(-1 - horizon) / opens.shift(-1) - 1).where(ranks.notna()) for horizon in horizons}
-    for horizon in (horizon for horizon, x in later.items() if not x.notna().any(axis=None)):
-        raise DataError(f"No signal has {horizon + 1:,} bars after it. Use shorter horizons, or supply more bars.")
+    if too_far := [horizon for horizon, x in later.items() if not x.notna().any(axis=None)]:
+        raise DataError(f"No signal has {too_far[0] + 1:,} bars after it. Use shorter horizons, or supply more bars.")
 
     def by_quantile(figures: dict[int, list[float]]) -> pd.DataFrame:
         return pd.DataFrame(figures, pd.Index(members, name="quantile")).rename_axis(columns="horizon")
@@ -156,7 +156,7 @@ def _wide(tables: Instruments, column: str, times: pd.DatetimeIndex) -> pd.DataF
 
 
 def _values(signal: object, instruments: Instruments, times: pd.DatetimeIndex) -> pd.DataFrame:
-    """The signal, with a row for each of the `times` and a column for each instrument."""
+    """Return the signal as a table, with a row for each of the `times` and a column for each instrument."""
     if isinstance(signal, str):
         from btprep.layers import compute_features  # TensorFlow loads only for an expression
 
@@ -168,25 +168,23 @@ def _values(signal: object, instruments: Instruments, times: pd.DatetimeIndex) -
         return _wide(tables, names[0], times)
     if not isinstance(signal, pd.DataFrame) or not isinstance(signal.index, pd.DatetimeIndex):
         raise DataError("A signal is an expression, or a DataFrame on the bars' times with a column for each symbol.")
-    for name in (name for name in signal.columns if name not in instruments):
-        raise DataError(
-            f"The signal has the symbol {quoted(name)}, which the bars lack. {suggest(str(name), instruments)}"
-        )
-    if not (
-        signal.index.is_unique and signal.columns.is_unique and all(map(pd.api.types.is_numeric_dtype, signal.dtypes))
-    ):
+    if unknown := [name for name in signal.columns if name not in instruments]:
+        advice = suggest(str(unknown[0]), instruments)
+        raise DataError(f"The signal has the symbol {quoted(unknown[0])}, which the bars lack. {advice}")
+    numeric = all(map(pd.api.types.is_numeric_dtype, signal.dtypes))
+    if not (numeric and signal.index.is_unique and signal.columns.is_unique):
         raise DataError("The signal must hold numbers, with each time and each symbol once.")
     table = signal.tz_localize(None) if times.tz is None and are_days(times) else signal  # days keep their local date
-    for time in table.index[~table.index.isin(times)][:1]:
+    if len(stray := table.index[~table.index.isin(times)]):
         raise DataError(
-            f"The signal has the time {time.isoformat()}, which is no bar's. Stamp each value with the start of the "
-            "bar at whose close it is known, in the bars' time zone."
+            f"The signal has the time {stray[0].isoformat()}, which is no bar's. Stamp each value with the start of "
+            "the bar at whose close it is known, in the bars' time zone."
         )
     return table.astype(float).reindex(times, columns=list(instruments))
 
 
 def _correlation(a: pd.DataFrame, b: pd.DataFrame) -> pd.Series:
-    """Pearson's in each row, over the columns that both have. NaN where either is constant."""
+    """Return Pearson's correlation in each row, over the columns that both have. It is NaN if either is constant."""
     a, b = (x.sub(x.mean(axis=1), axis=0) for x in (a.where(b.notna()), b.where(a.notna())))
     return (a * b).sum(axis=1) / np.sqrt((a**2).sum(axis=1) * (b**2).sum(axis=1))
 
@@ -197,7 +195,7 @@ def _turnover(members: pd.DataFrame, horizon: int) -> float:
 
 
 def _t_statistic(x: np.ndarray, horizon: int) -> float:
-    """Of the mean. Bartlett's weights run to twice the overlap, since they would halve what lies midway along it."""
+    """Return the mean's Newey-West t. The lags run to twice the overlap, as Bartlett's weights halve the middle."""
     if len(x) < 2 or not np.ptp(x):
         return np.nan
     gaps, lags = x - x.mean(), 2 * (horizon - 1)

@@ -29,9 +29,9 @@ Figures = dict[str, float]
 def statistics(
     result: BacktestRecord, others: Mapping[str, BacktestRecord], benchmark: Benchmark | None
 ) -> pd.DataFrame:
-    """A row for each statistic and a column for each strategy. Random timing's are medians over its draws.
+    """Return a row for each statistic and a column for each strategy. Random timing's are medians over its draws.
 
-    The `others` were traded on the same bars.
+    The `others` must have been traded on the same bars.
     """
     frame, bars = result.frame, break_down(result)
     years, risk_free, cash = years_spanned(frame.index), bars.risk_free, cash_growth(result)
@@ -48,7 +48,7 @@ def statistics(
     columns = {
         "agent": of_strategy(frame["equity"].to_numpy(), bars),
         "flat": figures(cash, {"turnover": 0, "exposure": 0, "net_exposure": 0}),
-        "buy_and_hold": figures(frame["buy_and_hold"].to_numpy(), _holding(result, years)),
+        "buy_and_hold": figures(frame["buy_and_hold"].to_numpy(), _buy_and_hold_activity(result, years)),
         "random_timing": draws.quantile(0.5, interpolation="lower").to_dict(),
         **{name: of_strategy(other.frame["equity"].to_numpy(), break_down(other)) for name, other in others.items()},
     }
@@ -63,7 +63,7 @@ def total_return(equity: pd.Series) -> float:
 
 
 def profit(result: BacktestRecord) -> pd.Series:
-    """In money: the `gross` profit, what each cost took from it, and the `net`."""
+    """Return the `gross` profit, what each cost took from it, and the `net` profit, in money."""
     net, paid = result.frame["equity"].iloc[-1] - result.frame["equity"].iloc[0], result.costs.sum()
     return pd.Series({"gross": net + paid.sum(), **(0 - paid), "net": net}, name="profit")
 
@@ -96,7 +96,7 @@ def excess_returns(equity: np.ndarray, risk_free: np.ndarray) -> np.ndarray:
 
 
 def sharpe_ratio(results: Iterable[BacktestRecord]) -> float:
-    """The mean over some accounts of their net Sharpe ratios. One that never changes has a ratio of 0."""
+    """Return the mean net Sharpe ratio of some accounts. An account whose equity never changes counts as 0."""
     each = [
         performance(x.frame["equity"].to_numpy(), years_spanned(x.frame.index), risk_free_returns(x))["sharpe"]
         for x in results
@@ -105,7 +105,7 @@ def sharpe_ratio(results: Iterable[BacktestRecord]) -> float:
 
 
 def pooled_figures(results: Mapping[str, BacktestRecord]) -> dict[str, Any]:
-    """Over some accounts: the means of their returns and Sharpe ratios, and the sum of their trades."""
+    """Return the mean return and Sharpe ratio of some accounts, and their total number of trades."""
     each = results.values()
 
     def mean_return(column: str) -> float:
@@ -116,12 +116,12 @@ def pooled_figures(results: Mapping[str, BacktestRecord]) -> dict[str, Any]:
 
 
 def drawdown(equity: np.ndarray) -> np.ndarray:
-    """The fall from the highest equity so far: -0.2 is 20% below it."""
+    """Return the fall from the highest equity so far: -0.2 is 20% below it."""
     return equity / np.maximum.accumulate(equity) - 1
 
 
 def break_even_fee(equity: np.ndarray, bars: Breakdown) -> float:
-    """The fee at which the same decisions would end where they began. It is negative if they lose even without one.
+    """Return the fee at which the same decisions would make no profit. It is negative if they lose with no fee.
 
     Positions are sized from the equity when they change, so equity compounds from one trade to the next. This solves
     prod(gross - fee * traded) = 1 over those spans, by Newton's method.
@@ -131,8 +131,8 @@ def break_even_fee(equity: np.ndarray, bars: Breakdown) -> float:
         return np.nan
     if equity.min() <= 0:
         return -np.inf
-    marks, traded = equity[np.r_[0, starts[1:], -1]], bars.traded[starts]
-    gross = marks[1:] / marks[:-1] + bars.fees[starts]
+    equities, traded = equity[np.r_[0, starts[1:], -1]], bars.traded[starts]
+    gross = equities[1:] / equities[:-1] + bars.fees[starts]
     fee, ruinous = 0.0, np.min(gross / traded)
     for _ in range(100):
         left = gross - fee * traded
@@ -143,8 +143,8 @@ def break_even_fee(equity: np.ndarray, bars: Breakdown) -> float:
     return fee
 
 
-def _holding(result: BacktestRecord, years: float) -> Figures:
-    """Buy-and-hold's turnover and exposure, measured as the agent's are. Cash waits idle for an asset to list."""
+def _buy_and_hold_activity(result: BacktestRecord, years: float) -> Figures:
+    """Return buy-and-hold's turnover and exposure, measured like the agent's. Cash is idle until an asset lists."""
     equity, closes = result.frame["buy_and_hold"].to_numpy(), result.closes.to_numpy()
     values, opened = _unit_values(result), result.opens.to_numpy() / closes
     joins = np.isnan(opened).all(axis=1)  # a stitched result has no open where a part begins, and there it buys afresh

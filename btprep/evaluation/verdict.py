@@ -1,4 +1,4 @@
-"""Whether a result can be told from luck.
+"""The verdict: whether a result can be told from luck.
 
 An edge needs two things, each by more than its interval: a profit after costs, beyond what cash earned, and a lead over
 random timing. The first alone may be the market's drift, and the second alone may not pay for its trades.
@@ -19,11 +19,11 @@ from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.wording import costs_in_words, percent, strict
 from btprep.market import Column, Market
 
-BLOCKS = 30  # of consecutive bars, for the standard error; and so the fewest bars that can be judged
-MOST_TRIALS, MOST_CONFIDENCE = 1_000_000, 0.999999
-LEAST_LEFT = 1e-12  # the fraction of its equity that a wiped-out account keeps, so that it has a logarithm
-MOST_TOLD = 3  # of the sentences on look-ahead, and of the caveats. The summary has them all.
-LEAST_TILT = 0.25  # the mean net exposure, as a fraction of the gross, from which a strategy counts as long or short
+N_BLOCKS = 30  # blocks of consecutive bars for the standard error. It is also the fewest bars to judge.
+MOST_TRIALS, MAX_CONFIDENCE = 1_000_000, 0.999999
+MIN_EQUITY = 1e-12  # the fraction of its equity that a wiped-out account keeps, so that it has a logarithm
+MAX_SENTENCES = 3  # printed on look-ahead, and of the caveats. The summary has them all.
+MIN_TILT = 0.25  # the mean net exposure, as a fraction of the gross, from which a strategy counts as long or short
 
 Finding = Literal["edge", "luck", "loss", "ruin", "idle", "passive", "few_bars", "trained_on", "look_ahead"]
 
@@ -100,7 +100,7 @@ class Verdict:
 
     @property
     def sentences(self) -> list[str]:
-        """All that it prints: the finding, what is known against the result, and the costs."""
+        """The sentences that are printed: the finding, what is known against the result, and the costs."""
         judged = self.finding not in ("trained_on", "look_ahead", "idle")  # no cost would change those findings
         costs = [costs_in_words(self.costs, self.default_costs)] if judged else []
         cash = [f"Cash alone returned {percent(self.cash_return)}."] if judged and self.cash_return else []
@@ -134,7 +134,7 @@ class Verdict:
             case "passive":
                 return f"No timing to judge: {in_full} by holding one position throughout."
             case "few_bars":
-                return f"Too few bars to judge: {outcome} in {counted(self.bars, 'bar')}, and it takes over {BLOCKS}."
+                return f"Too few bars to judge: {outcome} in {counted(self.bars, 'bar')}, and it takes over {N_BLOCKS}."
             case "trained_on":
                 part = "all" if self.trained_on == 1 else percent(self.trained_on, sign="")
                 return f"Not a fair test: {in_full}, but {part} of these bars were trained on."
@@ -149,24 +149,24 @@ class Verdict:
 
 
 def _first_few(sentences: Sequence[str]) -> list[str]:
-    more = len(sentences) - MOST_TOLD
-    return [*sentences[:MOST_TOLD], *([f"The verdict's summary has {more:,} more like these."] if more > 0 else [])]
+    more = len(sentences) - MAX_SENTENCES
+    return [*sentences[:MAX_SENTENCES], *([f"The verdict's summary has {more:,} more like these."] if more > 0 else [])]
 
 
 def judge(results: Sequence[BacktestRecord], *, trials: int | None = None, confidence: float = 0.95) -> Verdict:
-    """One verdict on several seeds or symbols. They are pooled by time, so luck that they share counts only once."""
+    """Give one verdict on several seeds or symbols. They are pooled by time, so common luck counts only once."""
     trials = max(result.trials for result in results) if trials is None else trials
     width = _standard_errors_for(confidence, trials)
     breakdowns = [break_down(result) for result in results]
-    terms = pd.concat(map(_terms, results, breakdowns)).groupby(level=0).sum() / len(results)
+    terms = pd.concat(map(_log_return_terms, results, breakdowns)).groupby(level=0).sum() / len(results)
     excess, lead = (_estimate(terms[name].to_numpy(), width) for name in ("excess", "lead"))
     cash = float(np.expm1(terms["cash"].sum()))
-    seen, look_ahead = share_trained_on(results), all_of(results, "look_ahead")
+    seen, look_ahead = fraction_trained_on(results), unique_sentences(results, "look_ahead")
     findings: dict[Finding, bool] = {  # the first that holds
         "trained_on": seen > 0,
         "look_ahead": bool(look_ahead),
         "ruin": any(result.ruined_at is not None for result in results),
-        "few_bars": len(terms) < BLOCKS,
+        "few_bars": len(terms) < N_BLOCKS,
         "idle": not any(len(result.trades) for result in results),
         "passive": all(map(_holds_one_position, results)),
         "loss": excess.high < 0,
@@ -190,7 +190,7 @@ def judge(results: Sequence[BacktestRecord], *, trials: int | None = None, confi
         costs=costs | ({"spread": _default_spread(results)} if costs["spread"] is None else {}),
         default_costs=tuple(name for name, value in costs.items() if value == defaults[name]),
         look_ahead=look_ahead,
-        caveats=(*tilt, *all_of(results, "caveats")),
+        caveats=(*tilt, *unique_sentences(results, "caveats")),
     )
 
 
@@ -200,52 +200,52 @@ def _default_spread(results: Sequence[BacktestRecord]) -> dict[str, Any] | float
     return Column(name="spread").model_dump() if paid else 0.0
 
 
-def all_of(results: Sequence[BacktestRecord], name: str) -> tuple[str, ...]:
+def unique_sentences(results: Sequence[BacktestRecord], name: str) -> tuple[str, ...]:
     """Gather the sentences that the results have in the field of this name, each once."""
     return tuple(dict.fromkeys(text for result in results for text in getattr(result, name)))
 
 
 def lead_over(equity: np.ndarray, other: np.ndarray) -> Estimate:
-    """By how much one equity curve outgrew another on the same bars, with a 95% interval.
+    """Estimate by how much one equity curve outgrew another on the same bars, with a 95% interval.
 
-    The returns are paired bar by bar, so luck that the two share does not widen it.
+    The returns are paired bar by bar, so luck that is common to both does not widen the interval.
     """
     return _estimate(_log_returns(equity) - _log_returns(other), _standard_errors_for(0.95, trials=1))
 
 
-def share_trained_on(results: Sequence[BacktestRecord]) -> float:
+def fraction_trained_on(results: Sequence[BacktestRecord]) -> float:
     return float(np.average([x.trained_on for x in results], weights=[len(x.frame) for x in results]))
 
 
 def _standard_error(terms: np.ndarray) -> float:
-    """Of their sum: the larger of what single bars give and what blocks of them give.
+    """Return the standard error of the terms' sum: the larger of the estimates from single bars and from blocks.
 
     Neither assumes a steady volatility, and the blocks allow for luck that lasts for many bars.
     """
-    if len(terms) < BLOCKS:
+    if len(terms) < N_BLOCKS:
         return np.nan
     single = terms - terms.mean()
-    blocks = np.add.reduceat(single, np.arange(BLOCKS) * len(terms) // BLOCKS)
+    blocks = np.add.reduceat(single, np.arange(N_BLOCKS) * len(terms) // N_BLOCKS)
     return max(np.sqrt(len(x)) * x.std(ddof=1) for x in (single, blocks))
 
 
-def _terms(result: BacktestRecord, bars: Breakdown) -> pd.DataFrame:
-    """Return what each bar adds to the log return of cash, to the account's beyond that, and to the lead."""
+def _log_return_terms(result: BacktestRecord, bars: Breakdown) -> pd.DataFrame:
+    """Return each bar's contribution to the log return of cash, to the excess over cash, and to the lead."""
     net, cash = _log_returns(result.frame["equity"].to_numpy()), np.log1p(bars.risk_free)
     return pd.DataFrame({"cash": cash, "excess": net - cash, "lead": lead_by_bar(bars)}, result.frame.index[1:])
 
 
 def _unseen_loss(log_return: float, confidence: float) -> float:
-    """Apply the rule of three: at 95% confidence, what never came in some bars may come three times in as many."""
+    """Apply the rule of three: at 95% confidence, an event unseen in N bars may still occur 3 times in N bars."""
     return float(-np.expm1(log_return / np.log(1 - confidence))) if log_return > 0 else np.nan
 
 
 def _tilt_in_words(breakdowns: Sequence[Breakdown], lead: float) -> Iterator[str]:
-    """Say so if most of the gain needed no timing, but only being long, or short, while prices went that way."""
+    """Yield a caveat if most of the gain came from simply being long, or short, while prices went that way."""
     net, gross = np.mean([(bars.net_exposure.mean(), bars.exposure.mean()) for bars in breakdowns], axis=0)
-    gain = np.mean([sum(leg.weights @ leg.moves for leg in bars.legs) for bars in breakdowns])
+    gain = np.mean([sum(piece.weights @ piece.moves for piece in bars.pieces) for bars in breakdowns])
     # The lead must agree, since in hindsight a trend rule's mean position has gone the way of the prices.
-    if gain <= max(2 * lead, 0) or abs(net) <= LEAST_TILT * gross:
+    if gain <= max(2 * lead, 0) or abs(net) <= MIN_TILT * gross:
         return
     if (untimed := np.mean([untimed_gain(bars) for bars in breakdowns]) / gain) > 0.5:
         side, made = "long" if net > 0 else "short", "more than" if untimed > 1 else f"{untimed:.0%} of"
@@ -256,7 +256,7 @@ def _tilt_in_words(breakdowns: Sequence[Breakdown], lead: float) -> Iterator[str
 
 
 def _log_returns(equity: np.ndarray) -> np.ndarray:
-    return np.diff(np.log(np.maximum(equity, LEAST_LEFT * equity[0])))
+    return np.diff(np.log(np.maximum(equity, MIN_EQUITY * equity[0])))
 
 
 def _estimate(terms: np.ndarray, width: float) -> Estimate:
@@ -281,9 +281,9 @@ def _holds_one_position(result: BacktestRecord) -> bool:
 
 
 def _standard_errors_for(confidence: float, trials: int) -> float:
-    """How many make an interval's half width, with Bonferroni's allowance for the trials."""
-    if not isinstance(confidence, Real) or not 0.5 <= confidence <= MOST_CONFIDENCE:
-        raise ConfigError(f"confidence is {confidence!r}, but must be from 0.5 to {MOST_CONFIDENCE}. Try 0.95.")
+    """Return an interval's half width in standard errors, with Bonferroni's correction for the trials."""
+    if not isinstance(confidence, Real) or not 0.5 <= confidence <= MAX_CONFIDENCE:
+        raise ConfigError(f"confidence is {confidence!r}, but must be from 0.5 to {MAX_CONFIDENCE}. Try 0.95.")
     if not isinstance(trials, Integral) or not 1 <= trials <= MOST_TRIALS:
         raise ConfigError(f"trials is {trials!r}, but must be the number of settings tried, from 1 to {MOST_TRIALS:,}.")
     return -NormalDist().inv_cdf((1 - confidence) / (2 * trials))

@@ -1,4 +1,4 @@
-"""Results as people read them, in a terminal or on a page, and as JSON does."""
+"""Formats results as text, for a terminal or a page, and for JSON."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -16,12 +16,12 @@ ALWAYS_NAMED = "fee", "slippage", "spread"  # every real trade pays these, so a 
 FRACTIONS = "fee", "maker_fee", "slippage", "interest", "margin_rate", "cash_rate", "funding"  # shown as percentages
 UNDEFINED = "n/a"
 FAR_DRIFT = 0.15  # of equity
-ROUNDING_ERROR = 1e-10  # a smaller fraction is what floating point leaves of 0
-MOST_NAMED = 5  # assets, in one sentence
+ROUNDING_ERROR = 1e-10  # a smaller fraction is rounding error
+MAX_NAMED = 5  # assets, in one sentence
 
 
 def percent(fraction: float, sign: str = "+") -> str:
-    """0.05 is "+5.00%". Larger figures have fewer decimals."""
+    """Format a fraction as a percentage: 0.05 is "+5.00%". Larger figures have fewer decimals."""
     if math.isnan(fraction):
         return UNDEFINED
     if (size := abs(fraction)) < ROUNDING_ERROR:
@@ -33,7 +33,7 @@ def percent(fraction: float, sign: str = "+") -> str:
 
 
 def number(x: float) -> str:
-    """With no more decimals than its size deserves."""
+    """Format a number, with fewer decimals the larger it is."""
     if math.isnan(x):
         return UNDEFINED
     size = abs(x)
@@ -41,7 +41,7 @@ def number(x: float) -> str:
 
 
 def time_format(*times: pd.DatetimeIndex) -> Callable[[pd.Timestamp], str]:
-    """ISO 8601, and the date alone where all these times are at midnight, as those of daily bars are."""
+    """Return a formatter for ISO 8601 times. It gives the date alone if all these times are at midnight."""
     daily = all(x.is_normalized for x in times)
     return lambda time: (time.date() if daily else time).isoformat()
 
@@ -70,7 +70,7 @@ STATISTICS: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def in_words(statistics: pd.DataFrame) -> pd.DataFrame:
-    """The table as text, with labels for people."""
+    """Format a table of statistics as text, with readable labels."""
     rows = {STATISTICS[name][0]: row.map(STATISTICS[name][1]) for name, row in statistics.iterrows()}
     return pd.DataFrame(rows).T.rename(columns=STRATEGIES)
 
@@ -79,7 +79,7 @@ def costs_in_words(costs: Mapping[str, Any], defaults: Collection[str]) -> str:
     """Name the costs in a sentence, such as "Costs: fee 0.1%; by default, slippage 0 and spread 0."."""
 
     def named(names: list[str]) -> str:
-        return in_a_row([_cost_in_words(name, costs[name]) for name in names])
+        return join_words([_cost_in_words(name, costs[name]) for name in names])
 
     chosen, assumed = [x for x in costs if x not in defaults], [x for x in ALWAYS_NAMED if x in defaults]
     if not chosen:
@@ -100,13 +100,13 @@ def _cost_in_words(name: str, value: Any) -> str:
     return f"{name} {quoted(value)}"
 
 
-def in_a_row(words: Sequence[str]) -> str:
+def join_words(words: Sequence[str]) -> str:
     """Join words as in "a, b and c"."""
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def extent(results: Mapping[str, BacktestRecord]) -> str:
-    """How many bars were tested, and when."""
+    """Describe how many bars were tested, and over which period."""
     times = [result.frame.index for result in results.values()]
     count = counted(sum(map(len, times)), "bar") + (f" of {len(times):,} instruments" if len(times) > 1 else "")
     written = time_format(*times)
@@ -114,7 +114,7 @@ def extent(results: Mapping[str, BacktestRecord]) -> str:
 
 
 def events(results: Mapping[str, BacktestRecord]) -> Iterator[str]:
-    """Yield a sentence for each thing that took trading out of the agent's hands."""
+    """Yield a sentence for each event that overrode the agent, such as a halt, a cap or a delisting."""
     for symbol, result in results.items():
         about, written = f"{symbol}: " if symbol else "", time_format(result.frame.index)
         yield from (about + text for text in (*_halts(result), *_limits(result), *_drift(result), *_delistings(result)))
@@ -153,7 +153,7 @@ def _halts(result: BacktestRecord) -> Iterator[str]:
 
 
 def _drift(result: BacktestRecord) -> Iterator[str]:
-    """Say so if weights that stood unchanged were left to drift far from what was asked."""
+    """Yield a sentence if holdings drifted far from weights that did not change."""
     market = result.market
     if not market.weighted or market.rebalance or market.band or market.target_volatility or len(result.frame) < 2:
         return
@@ -169,11 +169,10 @@ def _drift(result: BacktestRecord) -> Iterator[str]:
 
 
 def _limits(result: BacktestRecord) -> Iterator[str]:
-    """Say on how many bars each cap or scaling changed what the strategy asked for."""
+    """Yield a sentence for each cap or scaling, with how often it changed what the strategy asked for."""
     market = result.market
-    scaling = (
-        "Weights were scaled down to fit the equity" if market.weighted else "Positions were divided among the assets"
-    )
+    divided = "Positions were divided among the assets"
+    scaling = "Weights were scaled down to fit the equity" if market.weighted else divided
     texts = {
         "positions": (
             f"Positions beyond the market's, {list(market.positions)}, were cut back",
@@ -191,7 +190,7 @@ def _limits(result: BacktestRecord) -> Iterator[str]:
 
 
 def _delistings(result: BacktestRecord) -> Iterator[str]:
-    """Name the assets that left, those that were held first."""
+    """Yield a sentence that names the delisted assets, starting with those that were held."""
     if not len(left := result.delistings):
         return
     written, told = time_format(result.frame.index), []
@@ -203,12 +202,12 @@ def _delistings(result: BacktestRecord) -> Iterator[str]:
 
 
 def _first_few(words: Sequence[str]) -> str:
-    more = [f"{len(words) - MOST_NAMED:,} more"] if len(words) > MOST_NAMED else []
-    return in_a_row([*words[:MOST_NAMED], *more])
+    more = [f"{len(words) - MAX_NAMED:,} more"] if len(words) > MAX_NAMED else []
+    return join_words([*words[:MAX_NAMED], *more])
 
 
 def strict(x: Any) -> Any:
-    """With None in place of NaN and infinity, which JSON lacks."""
+    """Replace NaN and infinity, which JSON lacks, with None throughout a nested value."""
     if isinstance(x, dict):
         return {key: strict(value) for key, value in x.items()}
     if isinstance(x, list | tuple):

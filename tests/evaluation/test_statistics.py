@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from btprep.evaluation.breakdown import break_down, growth_of, lead_by_bar, moved, untimed_gain
+from btprep.evaluation.breakdown import break_down, growth_of, lead_by_bar, shifted, untimed_gain
 from btprep.market import Market
 from tests.evaluation.strategies import bars_from, clustered, coin, drifting, level, momentum, trade
 from tests.market import markets
@@ -95,12 +95,12 @@ def test_positions_that_are_not_moved_give_the_agents_own_equity():
     result = example()
     equity = result.frame["equity"].to_numpy()
     np.testing.assert_allclose(break_down(result).other, 0, atol=1e-12)
-    np.testing.assert_allclose(growth_of(moved(break_down(result), 0)), equity / equity[0], rtol=1e-10)
+    np.testing.assert_allclose(growth_of(shifted(break_down(result), 0)), equity / equity[0], rtol=1e-10)
 
 
 def test_the_untimed_gain_is_the_mean_of_every_possible_move():
     bars = break_down(example(101, rule=coin, seed=2))
-    gains = [sum(np.roll(leg.weights, by) @ leg.moves for leg in bars.legs) for by in range(100)]
+    gains = [sum(np.roll(piece.weights, by) @ piece.moves for piece in bars.pieces) for by in range(100)]
     assert untimed_gain(bars) == pytest.approx(np.mean(gains))
 
 
@@ -109,7 +109,7 @@ def test_the_lead_looks_back_for_weights_and_ahead_for_moves():
         return w.mean() * min(2 * w.mean() ** 2 / (w**2).mean(), 1) if w.any() else 0
 
     bars = break_down(example(101))
-    slow = sum((w[n] - usual(w[: n + 1])) * (r[n] - r[n:].mean()) for _, w, r, _ in bars.legs for n in range(100))
+    slow = sum((w[n] - usual(w[: n + 1])) * (r[n] - r[n:].mean()) for _, w, r, _ in bars.pieces for n in range(100))
     assert lead_by_bar(bars).sum() == pytest.approx(slow)
 
 

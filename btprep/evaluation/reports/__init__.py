@@ -1,4 +1,4 @@
-"""Pages that stand alone: one file, with no script and nothing to fetch."""
+"""HTML reports. Each is one self-contained file, with no script and nothing to fetch."""
 
 from btprep.evaluation.reports.page import Page
 

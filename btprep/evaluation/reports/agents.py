@@ -1,4 +1,4 @@
-"""The report of an agent's backtest, with how it learnt and what it was shown."""
+"""The report of an agent's backtest, which adds its learning curves and features to a result's report."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,7 +14,7 @@ from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester
 from btprep.evaluation.baselines import Comparison, compare_each
 from btprep.evaluation.benchmark import Prices
-from btprep.evaluation.explanation import MOST_CURVES, Explanation, draw_importance, draw_response, explain
+from btprep.evaluation.explanation import MAX_CURVES, Explanation, draw_importance, draw_response, explain
 from btprep.evaluation.overfitting import in_sample, side_by_side
 from btprep.evaluation.reports import charts, page, sections
 from btprep.evaluation.reports.sections import one_account
@@ -27,10 +27,10 @@ from btprep.market.panels import universe_of
 if TYPE_CHECKING:
     from btprep.strategies.strategy import Strategy
 
-MOST_NAMES = 40
+MAX_NAMES = 40
 BARS_EXPLAINED = 100_000  # over all features and accounts
 
-RECENT_BARS, MOST_CHANNELS = 250, 24
+RECENT_BARS, MAX_CHANNELS = 250, 24
 CURVES = {  # the rest are folded away
     "held_out_sharpe": "Sharpe ratio on the held-out blocks",
     "reward": "Reward for each step",
@@ -40,12 +40,12 @@ CURVES = {  # the rest are folded away
 
 
 class Subject(NamedTuple):
-    """What a report tells of the agent."""
+    """The facts about an agent that its report shows."""
 
     backtester: Backtester
     learning_curve: pd.DataFrame
     validation_curve: pd.Series
-    learns: bool  # by acting, so that it has learning curves and an encoder
+    learns: bool  # it learns by acting, and so has learning curves and an encoder
     facts: Mapping[str, str]  # more lines for its table of settings
 
     @property
@@ -67,7 +67,7 @@ def page_of(
     baselines: Mapping[str, Any] | None = None,
     benchmark: Prices | None = None,
 ) -> page.Page:
-    """The page for what an agent's backtest of those bars `found`."""
+    """Build the page for an agent's backtest of `bars`, whose outcome is `found`."""
     results, compared = by_symbol(found), compare_each(found, baselines, benchmark)
     parts = [
         sections.banner(judge(list(results.values())), *map(page.note, remarks(results))),
@@ -82,7 +82,7 @@ def page_of(
 
 
 def _instruments(results: dict[str, Result], compared: dict[str, Comparison]) -> Markup:
-    charted = list(results)[: sections.MOST_ASSETS]
+    charted = list(results)[: sections.MAX_ASSETS]
     remark = "Each is traded in an account of its own. Of many with no edge, as many as 1 in 20 may seem to have one."
     if len(charted) < len(results):
         remark += f" The first {len(charted)} have charts. To see another's, make a report of it alone."
@@ -100,7 +100,7 @@ def _training_and_test(training: Mapping[str, Result], results: Mapping[str, Res
 
 
 def _explained(agent: Subject, results: dict[str, Result], bars: Bars, history: Bars | None) -> Explanation | None:
-    """On few enough bars that the report stays quick."""
+    """Explain the agent on few enough bars that the report stays quick, or return None if that is not possible."""
     count = sum(len(x.explained.expressions) for x in agent.strategy.inputs.values() if x.explained)
     if count and any(len(result.trades) for result in results.values()):
         rows = max(BARS_EXPLAINED // (count * len(results)), 1000)
@@ -116,7 +116,7 @@ def _explanation(found: Explanation | None) -> Markup:
     with charts.chart("How much the result depends on each feature", height=height) as importance:
         draw_importance(importance.axes[0], found.importance, color=charts.AGENT)
     responses = []
-    for name in found.importance.index[:MOST_CURVES]:
+    for name in found.importance.index[:MAX_CURVES]:
         with charts.chart(name, height=1.8, width=charts.NARROW) as chart:
             draw_response(chart.axes[0], found.responses[name])
             chart.axes[0].margins(x=0.03)
@@ -141,8 +141,8 @@ def _settings(agent: Subject, bars: Bars, files: Sequence[str]) -> Markup:
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MOST_NAMES:,} more" if len(names) > MOST_NAMES else ""
-    return ", ".join(map(str, names[:MOST_NAMES])) + more
+    more = f" and {len(names) - MAX_NAMES:,} more" if len(names) > MAX_NAMES else ""
+    return ", ".join(map(str, names[:MAX_NAMES])) + more
 
 
 def curves(agent: Subject) -> Markup:
@@ -161,7 +161,7 @@ def curves(agent: Subject) -> Markup:
 
 
 def features(agent: Subject, results: dict[str, Result], bars: Bars, history: Bars | None) -> Markup:
-    """The features over the last bars of one instrument, where single bars can be told apart."""
+    """Chart the features over the last bars of one instrument, few enough that single bars can be told apart."""
     symbol, universe = _one_to_show(agent.strategy, agent.market, bars, history)
     frame = universe.frames[symbol]
     tested = len(frame.loc[min(result.frame.index[0] for result in results.values()) :])
@@ -170,9 +170,9 @@ def features(agent: Subject, results: dict[str, Result], bars: Bars, history: Ba
     for name, shown in streams.items():
         if len(streams) > 1:
             parts.append(page.part("heading", name))
-        parts.append(page.grid(*(_channel(label, x) for label, x in shown.iloc[:, :MOST_CHANNELS].items())))
-        if shown.shape[1] > MOST_CHANNELS:
-            parts.append(page.note(f"These are the first {MOST_CHANNELS} of {shown.shape[1]:,} channels."))
+        parts.append(page.grid(*(_channel(label, x) for label, x in shown.iloc[:, :MAX_CHANNELS].items())))
+        if shown.shape[1] > MAX_CHANNELS:
+            parts.append(page.note(f"These are the first {MAX_CHANNELS} of {shown.shape[1]:,} channels."))
     where = (
         f"The last {rows:,} bars{f' of {symbol}' if symbol else ''}, to {time_format(frame.index)(frame.index[-1])}."
     )
@@ -180,7 +180,7 @@ def features(agent: Subject, results: dict[str, Result], bars: Bars, history: Ba
 
 
 def _one_to_show(strategy: "Strategy", market: Market, bars: Bars, history: Bars | None) -> tuple[str, Universe]:
-    """The instrument whose bars end last, and what the features read up to then."""
+    """Pick the instrument whose bars end last, and return it with the features' inputs up to that time."""
     from btprep.simulation.cache import panels_for  # here, so that other pages can be made without TensorFlow
 
     earlier = {} if history is None or not len(history) else as_instruments(history)
@@ -192,7 +192,7 @@ def _one_to_show(strategy: "Strategy", market: Market, bars: Bars, history: Bars
 
 
 def _curve(caption: str, values: pd.Series, percent: bool = False) -> Markup:
-    """A small chart of a learning curve. A long one is noisy, so its running mean is drawn over it."""
+    """Draw a small chart of a learning curve. A long curve is noisy, so its moving average is drawn over it."""
     values = values.dropna()
     with charts.chart(caption, height=1.8, width=charts.NARROW) as chart:
         (axes,) = chart.axes

@@ -1,4 +1,4 @@
-"""Matplotlib figures in one style, as images that a page holds within itself."""
+"""Matplotlib figures in one style, as SVG images that are embedded in a page."""
 
 import base64
 import io
@@ -23,7 +23,7 @@ from btprep.evaluation.reports import page
 AGENT, MARKET, RANDOM, GAIN, LOSS, INK = "#1d5fd1", "#6b7280", "#d99a2b", "#14855c", "#c8402f", "#1b2230"
 BASELINES = RANDOM, GAIN, LOSS, "#8a4fc7", "#1aa3b8", MARKET
 WIDE, NARROW, PHONE, LINE = 10.0, 3.3, 4.0, 0.15  # inches
-WIDEST_LINEAR = 20  # curves whose highest point is more times their lowest than this get a logarithmic scale
+WIDEST_LINEAR = 20  # curves with max / min above this get a logarithmic scale
 PHONE_CHARACTERS = 52  # that fit across a chart on a phone
 SPANS_AN_INCH = 50  # a long series is drawn as the extremes of each span
 
@@ -59,12 +59,12 @@ STYLE = {
 class Chart:
     axes: list[Axes]
     html: Markup
-    """Empty until the block ends."""
+    """The finished figure. It is empty until the `chart` block ends."""
 
 
 @contextmanager
 def chart(caption: str, rows: int = 1, height: float = 3.0, width: float = WIDE) -> Iterator[Chart]:
-    """Axes to draw on, one above another, the first the tallest. The user's own Matplotlib settings play no part."""
+    """Yield stacked axes to draw on, the first the tallest. The user's own Matplotlib settings are ignored."""
     with style.context(["default", STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the text, with fonts of its own
         figure = Figure((width, height), layout="constrained")
@@ -105,12 +105,12 @@ def _fitted_to_a_phone(figure: Figure) -> Figure:
     return figure
 
 
-def line(axes: Axes, series: pd.Series, **looks: Any) -> None:
-    axes.plot(thinned(series, int(SPANS_AN_INCH * axes.figure.bbox.width / axes.figure.dpi)), **looks)
+def line(axes: Axes, series: pd.Series, **options: Any) -> None:
+    axes.plot(thinned(series, int(SPANS_AN_INCH * axes.figure.bbox.width / axes.figure.dpi)), **options)
 
 
 def thinned(series: pd.Series, count: int) -> pd.Series:
-    """Its ends, and the lowest and highest point of each of `count` spans, so that no spike is lost."""
+    """Downsample a series to its ends and the extremes of each of `count` spans, so that no spike is lost."""
     series = series[np.isfinite(series)]
     if len(series) <= 2 * count:
         return series
@@ -130,7 +130,7 @@ def needs_log_scale(*curves: pd.DataFrame | pd.Series) -> bool:
 
 
 def as_multiples(axes: Axes) -> None:
-    """On a logarithmic scale."""
+    """Give the y axis a logarithmic scale, labelled in multiples."""
     axes.set_yscale("log")
     low, high = axes.get_ylim()
     steps = LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,))
@@ -140,5 +140,5 @@ def as_multiples(axes: Axes) -> None:
 
 
 def legend(axes: Axes, columns: int = 6) -> None:
-    """Above the plot, where it hides nothing."""
+    """Put the legend above the plot, where it hides nothing."""
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderaxespad=0.2, borderpad=0)

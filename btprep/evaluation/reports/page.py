@@ -48,12 +48,12 @@ class Page:
         return f"Page({self._title!r})"
 
     def _repr_html_(self) -> str:
-        """In a frame of its own, so that its styles and the notebook's leave each other alone."""
+        """Embed the page in an iframe, so that its styles and the notebook's do not affect each other."""
         return str(part("frame", self._title, self.html))
 
 
 def part(name: str, *arguments: object) -> Markup:
-    """What the macro of that name in `parts.html` makes."""
+    """Render the macro of this name in `parts.html`."""
     return getattr(_TEMPLATES.get_template("parts.html").module, name)(*arguments)
 
 
@@ -62,12 +62,12 @@ def section(title: str, *parts: Markup) -> Markup:
 
 
 def details(summary: str, *parts: Markup, folded: bool = True) -> Markup:
-    """A click on the summary shows or hides the parts."""
+    """Render a summary line that shows or hides the parts when it is clicked."""
     return part("details", summary, parts, folded)
 
 
 def grid(*parts: Markup) -> Markup:
-    """Side by side, as far as there is room."""
+    """Lay the parts out side by side, as far as there is room."""
     return part("grid", parts)
 
 
@@ -80,14 +80,14 @@ def facts(values: Mapping[str, str]) -> Markup:
 
 
 def table(frame: pd.DataFrame, formats: Mapping[str, Format] | None = None) -> Markup:
-    """`formats` turns a column's values into text. Without one, numbers are rounded."""
+    """Render a table. `formats` has functions that turn a column's values into text. By default numbers are rounded."""
     columns = [map((formats or {}).get(name, _plain), values) for name, values in frame.items()]
     rows = zip(frame.index, zip(*columns, strict=True), strict=True)
     return part("table", frame.index.name or "", list(frame.columns), list(rows))
 
 
 def money(amount: float) -> str:
-    """In the account's own currency, which btprep does not know."""
+    """Format an amount with no currency sign, since btprep does not know the account's currency."""
     return format(amount + 0.0, ",.2f" if abs(amount) < 1e12 else ".3e")
 
 

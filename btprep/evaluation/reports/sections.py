@@ -23,7 +23,7 @@ from btprep.evaluation.wording import STRATEGIES, extent, in_words, percent, tim
 TONES = {"edge": "good", "loss": "bad", "ruin": "bad", "trained_on": "unfair", "look_ahead": "unfair"}
 BAND_POINTS = 300
 
-MOST_ASSETS, CLOSE_UP_BARS, LISTED_TRADES = 6, 150, 50
+MAX_ASSETS, CLOSE_UP_BARS, LISTED_TRADES = 6, 150, 50
 EXPOSURE_SPANS = 300
 LONGEST_SETTING = 200  # characters, since a term by symbol may list hundreds
 LONGEST_LABEL = 50  # characters, so that three fit across a chart
@@ -32,19 +32,19 @@ LONGEST_LABEL = 50  # characters, so that three fit across a chart
 def result_page(
     result: BacktestRecord, comparison: Comparison, remarks: Sequence[str], trials: int | None
 ) -> page.Page:
-    """The page for a backtest of which nothing is known but its result."""
+    """Build the page for a result alone, with nothing about the strategy behind it."""
     market = page.part("settings", {"Market": changes(result.market, always={"fee"})})
     parts = [banner(judge([result], trials=trials), *map(page.note, remarks)), *one_account(result, comparison)]
     return page.Page("Backtest", subtitle(by_symbol(result)), [*parts, page.section("Settings", market)])
 
 
 def subtitle(results: Mapping[str, BacktestRecord]) -> str:
-    """What was traded, and when."""
+    """Describe what was traded, and when."""
     names = [
         name for symbol, x in results.items() for name in (x.closes if x.market.one_account else [symbol or x.name])
     ]
-    more = f" and {len(names) - MOST_ASSETS:,} more" if len(names) > MOST_ASSETS else ""
-    return f"{', '.join(names[:MOST_ASSETS])}{more}: {extent(results)}" if any(names) else extent(results)
+    more = f" and {len(names) - MAX_ASSETS:,} more" if len(names) > MAX_ASSETS else ""
+    return f"{', '.join(names[:MAX_ASSETS])}{more}: {extent(results)}" if any(names) else extent(results)
 
 
 def one_account(result: BacktestRecord, comparison: Comparison) -> list[Markup]:
@@ -53,18 +53,18 @@ def one_account(result: BacktestRecord, comparison: Comparison) -> list[Markup]:
 
 
 def changes(settings: Settings, always: set[str]) -> str:
-    """The settings that differ from the defaults, and those that are `always` shown, as a line of text."""
-    stock = next(kind for kind in type(settings).__mro__ if kind.__module__.startswith("btprep."))
-    given, usual = (x.model_dump(mode="json") for x in (settings, stock()))
+    """List, in one line, the settings that differ from their defaults and those named in `always`."""
+    built_in = next(kind for kind in type(settings).__mro__ if kind.__module__.startswith("btprep."))
+    given, defaults = (x.model_dump(mode="json") for x in (settings, built_in()))
     return ", ".join(
         f"{name} = {textwrap.shorten(str(x), LONGEST_SETTING, placeholder=' ...')}"
         for name, x in given.items()
-        if name in always or x != usual.get(name)
+        if name in always or x != defaults.get(name)
     )
 
 
 def as_headings(table: pd.DataFrame, comparison: Comparison) -> pd.DataFrame:
-    """With a capital at the start of each column's name, unless that is a baseline's, which stays as written."""
+    """Capitalise the columns' names, except for those of baselines, which stay as the user wrote them."""
     return table.rename(columns=lambda name: name if name in comparison.baselines else name[0].upper() + name[1:])
 
 
@@ -163,9 +163,9 @@ def _random_band(result: BacktestRecord) -> pd.DataFrame:
 
 def prices(result: BacktestRecord) -> Markup:
     assets = _by_exposure(result)
-    parts = [_price_and_position(result, asset) for asset in assets[:MOST_ASSETS]]
-    if len(assets) > MOST_ASSETS:
-        parts.append(page.note(f"These are the {MOST_ASSETS} of {len(assets):,} assets that the agent held most."))
+    parts = [_price_and_position(result, asset) for asset in assets[:MAX_ASSETS]]
+    if len(assets) > MAX_ASSETS:
+        parts.append(page.note(f"These are the {MAX_ASSETS} of {len(assets):,} assets that the agent held most."))
     return page.section("Price and position", *parts)
 
 
@@ -219,7 +219,7 @@ def _price_and_position(result: BacktestRecord, asset: str) -> Markup:
 
 
 def _close_up(result: BacktestRecord) -> Markup:
-    """Near enough to see single trades: the bars up to the last trade of the asset that was held most."""
+    """Chart single trades, over the bars up to the last trade of the asset that was held most."""
     fills = result.trades
     asset = next(x for x in _by_exposure(result) if "symbol" not in fills or (fills["symbol"] == x).any())
     fills = fills[fills["symbol"] == asset] if "symbol" in fills else fills
@@ -237,7 +237,7 @@ def _close_up(result: BacktestRecord) -> Markup:
 
 
 def _sides(axes: Axes, exposure: pd.Series, span: int) -> None:
-    """Longs and shorts are averaged apart, so that an agent that keeps changing sides does not look flat."""
+    """Draw the exposure. Longs and shorts are averaged apart, or an agent that often changes side would look flat."""
     starts = np.arange(0, len(exposure), span)
     times = exposure.index[np.r_[starts, -1]]
     for side, color in [(exposure.clip(lower=0), charts.GAIN), (exposure.clip(upper=0), charts.LOSS)]:
@@ -248,12 +248,12 @@ def _sides(axes: Axes, exposure: pd.Series, span: int) -> None:
 
 
 def _closes(result: BacktestRecord, asset: str) -> pd.Series:
-    """On the bars that the asset has."""
+    """Return an asset's closes, with NaN on the bars that it lacks."""
     return result.closes[asset].where(result.opens[asset].notna())
 
 
 def _exposure(result: BacktestRecord, asset: str) -> pd.Series:
-    """As a fraction of next to nothing, it would dwarf the rest of the chart."""
+    """Return an asset's exposure, with 0 at ruin, where the tiny equity would make it dwarf the rest of the chart."""
     return result.exposures[asset].mask(result.frame.index == result.ruined_at).fillna(0)
 
 

@@ -1,4 +1,4 @@
-"""The sections of a report that show when its result was made and lost: by month, drawdown, round trip and side."""
+"""The sections of a report that show where gains and losses came from: by month, drawdown, round trip and side."""
 
 import calendar
 from collections.abc import Callable
@@ -56,7 +56,7 @@ def drawdowns(equity: pd.Series) -> Markup:
 
 
 def round_trips(result: BacktestRecord) -> list[Markup]:
-    """Their statistics, how they ended, and the last of them."""
+    """Render the round trips' statistics, how they ended, and a table of the last ones."""
     trips, written = result.round_trips, time_format(result.frame.index)
     if not len(trips):
         return []
@@ -84,7 +84,7 @@ def other_costs(result: BacktestRecord) -> Markup:
 
 
 def sides(result: BacktestRecord) -> Markup:
-    """The gross and net exposure of an account of several assets, its long and short sides apart, and its beta."""
+    """Render a multi-asset account's gross and net exposure, its long and short sides, and their betas."""
     if not result.market.one_account or not len(result.trades):
         return Markup()
     gains, market, held = tear_sheet.sides(result), tear_sheet.equal_weighted(result), result.exposures
@@ -115,13 +115,12 @@ def sides(result: BacktestRecord) -> Markup:
 
 
 def by_asset(result: BacktestRecord) -> Markup:
-    """What each asset of one account earned and cost."""
+    """Render what each asset of one account earned and cost."""
     if not result.market.one_account or not len(result.trades) or result.by_asset.empty:
         return Markup()
     table = tear_sheet.best_and_worst(result.by_asset, LISTED_ASSETS)
-    table = pd.concat([table, table.sum().to_frame("(all)").T]).rename(
-        columns=lambda x: x.replace("_", " ").capitalize()
-    )
+    table = pd.concat([table, table.sum().to_frame("(all)").T])
+    table = table.rename(columns=lambda x: x.replace("_", " ").capitalize())
     remark = "In money, best first. Later bars weigh more where the equity has grown."
     return page.section("By asset", page.table(table, dict.fromkeys(table, number)), page.note(remark))
 
