@@ -31,7 +31,7 @@ class BtprepWarning(UserWarning):
 
 
 def suggest(name: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
-    """A sentence with the nearest of the `known` names, or with all of them if none is near."""
+    """Return a sentence that suggests the nearest of the `known` names, or lists them all if none is near."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name.lower(), names, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(map(spell, names))}."
@@ -42,7 +42,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def quoted(text: object, limit: int = 80) -> str:
-    """A user's text in quotes, cut short, and with control characters escaped."""
+    """Put a user's text in quotes, cut to `limit` characters and with control characters escaped."""
     text = str(text)
     return repr(text if len(text) <= limit else text[: limit - 3] + "...")
 
@@ -53,7 +53,7 @@ def listed(names: list[str], limit: int = 12) -> str:
 
 
 def first_cause(error: BaseException) -> str:
-    """The first sentence of the innermost error. Keras wraps one for each layer around it, with a page of config."""
+    """Return the first sentence of the innermost error. Keras wraps it once for each layer, with a page of config."""
     while error.__context__ is not None:
         error = error.__context__
     return str(error).strip().replace("\n", " ").partition(". ")[0][:300].rstrip(".") + "."

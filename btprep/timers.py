@@ -26,7 +26,7 @@ class Recording:
         self._lock = threading.Lock()
         self._started = perf_counter()
         self._ended: float | None = None
-        self.listener: Callable[[str, bool], None] | None = None  # told a timer's name, and whether it opens or ends
+        self.listener: Callable[[str, bool], None] | None = None  # called with a timer's name, and True as it opens
 
     def summary(self) -> dict[str, Any]:
         """Gather the gauges, and the tree of the timers that have ended. Times are in seconds.
@@ -67,7 +67,7 @@ class Recording:
 
 
 class _Frame:
-    """An open timer, or the place from which a thread's timers hang. Only its own thread changes it."""
+    """An open timer, or the root of a thread's timers. Only its own thread changes it."""
 
     __slots__ = ("below", "inner", "parallel", "path", "recording", "started")
 
@@ -108,7 +108,7 @@ class timer(ContextDecorator):
         self.name = name
 
     def __enter__(self) -> None:
-        recording, path, parallel = _here()
+        recording, path, parallel = _current_position()
         if recording and recording.listener:
             recording.listener(self.name, True)
         _stack.top = _Frame(recording, (*path, self.name), parallel)
@@ -127,13 +127,13 @@ class timer(ContextDecorator):
 
 
 def gauge(name: str, value: float) -> None:
-    """Note the present value of some level. The last, mean, least and greatest finite values are kept.
+    """Record the current value of a quantity. The last, mean, least and greatest finite values are kept.
 
     Args:
-        name: what the level is called, such as "queue".
+        name: what the quantity is called, such as "queue".
         value: its value now.
     """
-    recording, value = _here()[0], float(value)
+    recording, value = _current_position()[0], float(value)
     if recording and math.isfinite(value):
         recording._add_gauge(name, {"last": value, "mean": value, "min": value, "max": value, "count": 1})
 
@@ -145,18 +145,18 @@ def record(all_threads: bool = True) -> Iterator[Recording]:
     It covers this thread and those that `carry` brings in.
 
     Args:
-        all_threads: also cover every thread that no other recording does. Their timers hang from the root.
+        all_threads: also cover every thread that no other recording does. Their timers go under the root.
 
     Yields:
         The `Recording`.
     """
-    outer, path, parallel = _here()
+    outer, path, parallel = _current_position()
     recording = Recording()
     recording.listener = outer.listener if outer else None
     if all_threads:
         _open_to_all.append(recording)
     try:
-        with _hanging_from(recording, (), parallel=False):
+        with _nested_under(recording, (), parallel=False):
             yield recording
     finally:
         recording._ended = perf_counter()
@@ -175,12 +175,12 @@ def carry(function: Callable[P, R]) -> Callable[P, R]:
     Returns:
         The function, wrapped.
     """
-    recording, path, parallel = _here()
+    recording, path, parallel = _current_position()
     home = threading.current_thread()
 
     @functools.wraps(function)
     def carried(*args: P.args, **kwargs: P.kwargs) -> R:
-        with _hanging_from(recording, path, parallel or threading.current_thread() is not home):
+        with _nested_under(recording, path, parallel or threading.current_thread() is not home):
             return function(*args, **kwargs)
 
     return carried
@@ -190,17 +190,17 @@ def merge(summary: Mapping[str, Any], parallel: bool = True) -> None:
     """Add another recording's timers under the timer that is open here.
 
     Args:
-        summary: that recording's, such as a worker process's.
+        summary: that recording's summary, such as a worker process's.
         parallel: mark its timers as having run beside this thread's.
     """
-    recording, path, within_parallel = _here()
+    recording, path, within_parallel = _current_position()
     if recording:
         recording._add_summary(summary, path, parallel or within_parallel)
 
 
 def current() -> Recording | None:
-    """The recording that a timer here would go to."""
-    return _here()[0]
+    """Return the recording that a timer opened here would go to."""
+    return _current_position()[0]
 
 
 def walk(tree: Mapping[str, Any], under: Path = ()) -> Iterator[tuple[Path, Mapping[str, Any]]]:
@@ -218,8 +218,8 @@ def walk(tree: Mapping[str, Any], under: Path = ()) -> Iterator[tuple[Path, Mapp
         yield from walk(node["children"], (*under, name))
 
 
-def _here() -> tuple[Recording | None, Path, bool]:
-    """The recording and the path under which a timer would open here, and whether it would be parallel."""
+def _current_position() -> tuple[Recording | None, Path, bool]:
+    """Return the recording and the path under which a timer would open here, and whether it would be parallel."""
     top = _stack.top
     if top:
         return top.recording, top.path, top.parallel
@@ -227,7 +227,7 @@ def _here() -> tuple[Recording | None, Path, bool]:
 
 
 @contextmanager
-def _hanging_from(recording: Recording | None, path: Path, parallel: bool) -> Iterator[None]:
+def _nested_under(recording: Recording | None, path: Path, parallel: bool) -> Iterator[None]:
     """Nest the block's timers under `path` in `recording`."""
     frame = _stack.top = _Frame(recording, path, parallel)
     try:

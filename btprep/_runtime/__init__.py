@@ -1,1 +1,1 @@
-"""What every part needs and no user sees: settings, files, processes, random streams and compiling."""
+"""Internal plumbing for every part: settings, files, processes, random streams and compiling."""

@@ -1,4 +1,4 @@
-"""Imported before Keras by each package that needs that, to refuse a Keras that runs on anything but TensorFlow."""
+"""Refuses any Keras backend but TensorFlow. Each package that needs Keras imports this module first."""
 
 import json
 import os
@@ -17,7 +17,7 @@ def _require_tensorflow(backend: str) -> None:
 
 
 def _chosen_backend() -> str:
-    """What Keras will have chosen: by the environment, or else by its own file of settings."""
+    """Return the backend that Keras will choose: from the environment, or else from keras.json."""
     file = Path(os.environ.get("KERAS_HOME", "~/.keras"), "keras.json").expanduser()
     try:
         return os.environ.get("KERAS_BACKEND") or json.loads(file.read_bytes())["backend"]

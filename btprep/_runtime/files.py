@@ -30,7 +30,7 @@ class FileKind(NamedTuple):
     """A kind of file or folder that btprep writes, and so may replace."""
 
     name: str  # as in "a trader's state"
-    recognises: Callable[[Path], object]  # whether the one at a path is of this kind; raising one of `DAMAGE` means no
+    recognises: Callable[[Path], object]  # whether a path holds this kind; raising one of `DAMAGE` means no
     members: Set[str] = frozenset()  # for a folder, all the names that it may hold
 
 
@@ -149,7 +149,7 @@ def _swap_folder(draft: Path, target: Path) -> None:
 
 
 def _replace(draft: Path, target: Path) -> None:
-    """Windows refuses while another process, such as a reader or a virus scanner, has the target open."""
+    """Rename with retries. Windows refuses while another process, such as a virus scanner, has the target open."""
     for seconds in WAITS:
         try:
             draft.replace(target)
@@ -163,7 +163,7 @@ def _replace(draft: Path, target: Path) -> None:
 
 
 def _is_printed_to(path: Path) -> bool:
-    """Whether this process's output goes to `path`, as with /dev/stdout redirected to a log."""
+    """Return whether this process's output goes to `path`, as with /dev/stdout redirected to a log."""
     with suppress(OSError):  # a service may have neither
         return any(os.path.samestat(path.stat(), os.fstat(descriptor)) for descriptor in (1, 2))
     return False

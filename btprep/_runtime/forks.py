@@ -1,4 +1,4 @@
-"""The refusal to work in a process that was forked after TensorFlow had started, where any call could hang."""
+"""Detects a process that was forked after TensorFlow had started, where any call to TensorFlow could hang."""
 
 import os
 

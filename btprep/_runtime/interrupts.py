@@ -47,12 +47,12 @@ def stopping_gracefully() -> Iterator[list[int]]:
 
     Yields the list of the signals that have interrupted.
     """
-    received, deaf_until = [], 0.0
+    received, ignore_until = [], 0.0
 
     def interrupt(number: int) -> None:
-        nonlocal deaf_until
-        if time.monotonic() > deaf_until:
-            deaf_until = time.monotonic() + SECONDS_TO_STOP
+        nonlocal ignore_until
+        if time.monotonic() > ignore_until:
+            ignore_until = time.monotonic() + SECONDS_TO_STOP
             received.append(number)
             raise KeyboardInterrupt
 
@@ -64,9 +64,9 @@ def stopping_gracefully() -> Iterator[list[int]]:
 def _handling(handler: Callable[[int], None]) -> Iterator[None]:
     """Give the stop signals to `handler` for the block. Only the main thread is ever interrupted."""
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    usual = {number: signal.signal(number, lambda number, _: handler(number)) for number in numbers}
+    previous = {number: signal.signal(number, lambda number, _: handler(number)) for number in numbers}
     try:
         yield
     finally:
-        for number, earlier in usual.items():
+        for number, earlier in previous.items():
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)  # None if it was set outside Python

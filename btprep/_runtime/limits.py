@@ -10,22 +10,22 @@ import psutil
 
 MEMBERSHIPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
-# For cgroups of version 2, and then 1: the limit, the use, and the part of that which is cache and can be dropped.
+# The files of cgroups v2 and v1: the limit, the usage, and the key for cache that can be dropped.
 _MEMORY = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
-_CPU = ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")  # between them, a quota and its period
+_CPU = ("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")  # each tuple's files hold a quota and its period
 _UNLIMITED = OSError, ValueError, LookupError  # the file is absent, or says "max"
 
 
 def visible_cores() -> int:
-    """The cores that this process may run on, from which TensorFlow takes its number of threads."""
+    """Count the cores that this process may run on, from which TensorFlow takes its number of threads."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count() or 1
 
 
 def usable_cores() -> int:
-    """As many of the visible cores as a container's quota of time can keep busy."""
+    """Count the visible cores that a container's CPU quota can keep busy."""
     cores = visible_cores()
     for group in _groups("cpu"):
         for names in _CPU:
@@ -36,7 +36,7 @@ def usable_cores() -> int:
 
 
 def free_memory() -> int:
-    """The bytes that can be taken before the machine, or the container, runs out."""
+    """Return the bytes that can be allocated before the machine, or the container, runs out."""
     free = psutil.virtual_memory().available
     for group in _groups("memory"):
         for limit, used, cache in _MEMORY:
@@ -48,7 +48,7 @@ def free_memory() -> int:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and of those around it, any of which may set a limit."""
+    """Yield the folders of this process's cgroup and its ancestors, any of which may set a limit."""
     with suppress(OSError, ValueError):
         for line in MEMBERSHIPS.read_text().splitlines():
             _, controllers, name = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""Locks that refuse a second holder at once, between processes and between threads."""
+"""Non-blocking locks between processes and between threads. A second holder gets an error at once."""
 
 import os
 import threading
@@ -12,7 +12,7 @@ from btprep.errors import RunError
 
 FOLDER_LOCK = ".lock"
 
-_busy: dict[int, object] = {}  # by id, since what is locked must stay fit to copy and to pickle
+_busy: dict[int, object] = {}  # by id, since a lock stored on the object would stop it being copied or pickled
 _writing: dict[Path, int] = {}  # the folders that this process fills, and the thread that fills each
 _guard = threading.Lock()
 
@@ -36,7 +36,7 @@ def one_process(path: Path, refusal: str) -> Iterator[None]:
 
 @contextmanager
 def one_writer(folder: Path, command: str) -> Iterator[None]:
-    """Have a folder that this `command` fills. One that is made for the lock and gets nothing else is removed again."""
+    """Lock a folder that `command` writes to. If it was created for the lock and stays empty, remove it again."""
     made, lock = [each for each in (folder, *folder.parents) if not os.path.lexists(each)], folder / FOLDER_LOCK
     with one_process(lock, f"Another {command} is writing to {folder}. Wait for it to end, or choose another folder."):
         _writing[real := folder.resolve()] = threading.get_ident()
@@ -52,7 +52,7 @@ def one_writer(folder: Path, command: str) -> Iterator[None]:
 
 
 def unless_locked(folder: Path) -> AbstractContextManager[None]:
-    """Hold `folder` for one write, or refuse if a command other than the caller's is filling it."""
+    """Lock `folder` for one write, or raise if another command is writing to it."""
     lock = folder / FOLDER_LOCK
     if not os.path.lexists(lock) or _writing.get(folder.resolve()) == threading.get_ident():
         return nullcontext()
@@ -60,14 +60,14 @@ def unless_locked(folder: Path) -> AbstractContextManager[None]:
 
 
 def lock_beside(file: Path) -> Path:
-    """The lock file for one that is replaced at each save, and so cannot hold a lock itself. Links share it."""
+    """Return the lock file for a file that each save replaces, and so cannot be locked. Links get the same lock."""
     real = Path(os.path.realpath(file))
     return real.with_name(f".{real.name}.lock")
 
 
 @contextmanager
 def one_thread(thing: object, refusal: str) -> Iterator[None]:
-    """Have `thing` for the block, or raise `refusal`."""
+    """Lock `thing` for the block, or raise `refusal` if it is already locked."""
     with _guard:
         if id(thing) in _busy:
             raise RunError(refusal)

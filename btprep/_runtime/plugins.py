@@ -22,7 +22,7 @@ Named = Mapping[str, Callable[..., Any]]
 
 
 def find(role: str, name: str, known: Named) -> Callable[..., Any]:
-    """The `role` called `name`, among those `known` or else from an entry point."""
+    """Return the `role` called `name`, from the `known` ones or else from an entry point."""
     if name in known:
         return known[name]
     offered = entry_points(group=GROUPS[role])
@@ -36,23 +36,23 @@ def find(role: str, name: str, known: Named) -> Callable[..., Any]:
 
 
 def names_offering(classes: Iterable[type]) -> dict[str, list[str]]:
-    """For each role, the entry points that give any of `classes`. None is imported to find out."""
+    """Return, by role, the names of the entry points that give any of `classes`, without importing them."""
     paths = {f"{kind.__module__}:{kind.__qualname__}" for kind in classes}
     found = {role: {x.name for x in entry_points(group=group) if x.value in paths} for role, group in GROUPS.items()}
     return {role: sorted(names) for role, names in found.items() if names}
 
 
 def run_file(path: Path) -> Named:
-    """The classes and functions that a Python file defines or imports."""
+    """Run a Python file, and return the classes and functions that it defines or imports."""
     if not path.is_file():
         raise ConfigError(f"There is no Python file {path}. --code takes the file that defines your classes.")
-    # So that it can import its neighbours. They come last, and hide nothing.
+    # Let the file import its neighbours. Its folder comes last, so it hides no installed package.
     sys.path.append(str(path.parent.absolute()))
     return {name: x for name, x in runpy.run_path(str(path)).items() if callable(x) and not name.startswith("_")}
 
 
 def _refuse_clash(entry: EntryPoint) -> None:
-    """Before importing, since what hides the package is the user's code and was not asked for."""
+    """Raise if the user's own module shadows the entry point's package. Check first, or that code would run."""
     package, _, inside = entry.module.partition(".")
     spec = find_spec(package)
     if spec and inside and not PathFinder.find_spec(inside.partition(".")[0], spec.submodule_search_locations or []):

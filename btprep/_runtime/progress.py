@@ -16,7 +16,7 @@ def open_bar(
 ) -> Iterator[UpdateBar]:
     """Show a live bar on standard error, and yield `update(done, text, log)` to move it.
 
-    Where standard error is no terminal there is no bar, and updates with `log` set are printed as plain lines. The time
+    If standard error is not a terminal there is no bar, and updates with `log` set are printed as plain lines. The time
     left is estimated from the last `speed_period` seconds.
     """
     console = Console(

@@ -43,7 +43,7 @@ def refuse_unknown(keys: Iterable[str], known: Iterable[str], owner: str) -> Non
 
 
 def arguments_of(make: Callable[..., Any]) -> list[str]:
-    """The named arguments of a function or class, with those that a class hands on to its bases outside Keras."""
+    """List the named arguments of a function or class, with those that a class passes to bases outside Keras."""
     chain = [kind.__init__ for kind in make.__mro__] if isinstance(make, type) else [make]  # type: ignore[misc]
     names: dict[str, None] = {}
     for function in chain:
@@ -76,7 +76,7 @@ def _explain(owner: str, error: pydantic.ValidationError) -> str:
     """Turn pydantic's error into one plain message."""
     faults = error.errors()
     for fault in faults:
-        if fault["type"] == "value_error":  # one of btprep's own checks, which speaks for itself
+        if fault["type"] == "value_error":  # one of btprep's own checks, whose message is complete
             return str(fault["ctx"]["error"])
     first = faults[0]
     key = first["loc"][0]

@@ -1,1 +1,1 @@
-"""The Gymnasium environments, which `import btprep` registers. They load TensorFlow only to work out expressions."""
+"""The Gymnasium environments, which `import btprep` registers. They load TensorFlow only for expressions."""

@@ -1,6 +1,6 @@
 """btprep/Backtrader-v0: backtrader fills the orders and keeps the account, and may run the user's own strategy.
 
-backtrader has no public way to do that but a thread of its own, so this is the one place that uses its private methods.
+backtrader has no public way to advance one bar at a time without a thread, so this module calls its private methods.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -48,35 +48,32 @@ class BacktraderEnv(TradingEnv):
         """The strategy instance of the latest episode."""
         return self._backtrader.strategy
 
-    def _engine(self, settings: EnvSettings, market_data: MarketData) -> "Backtrader":
-        self._backtrader = Backtrader(settings, market_data, self._strategy, self._tables.columns)
+    def _engine(self, settings: EnvSettings, market_data: MarketData) -> "BacktraderEngine":
+        self._backtrader = BacktraderEngine(settings, market_data, self._strategy, self._tables.columns)
         return self._backtrader
 
 
-class Backtrader:
+class BacktraderEngine:
     """Runs one account's episodes in backtrader. Each has a new Cerebro, since one keeps every order it has seen."""
 
     def __init__(
         self, settings: EnvSettings, market_data: MarketData, strategy: MakeStrategy | None, taken: list[str]
     ) -> None:
         self._market, self._market_data, self._make_strategy = settings.market, market_data, strategy
-        self._readings = Readings(settings.rows, len(market_data.panels[0].frames), taken)
+        self._observations = ObservationWindow(settings.rows, len(market_data.panels[0].frames), taken)
         self._cerebro: SteppedCerebro | None = None
         self.strategy: bt.Strategy | None = None
-        self.account, self.spans, self._lead_in = (
-            open_accounts(self._market, 1, market_data.assets),
-            market_data.spans,
-            0,
-        )
+        self.account = open_accounts(self._market, 1, market_data.assets)
+        self.spans, self._lead_in = market_data.spans, 0
         if strategy:
-            self._meet_strategy(settings)
+            self._probe_strategy(settings)
 
     @property
     def columns(self) -> list[str]:
-        return self._readings.names
+        return self._observations.names
 
     def window(self) -> np.ndarray | None:
-        return self._readings.window()
+        return self._observations.window()
 
     def open(self, which: np.ndarray, rows: np.ndarray) -> None:
         """Start an episode at `rows[0]`, after running the strategy over the bars that it needs to warm up."""
@@ -91,8 +88,8 @@ class Backtrader:
             while cerebro.row < start:
                 cerebro.cancel_orders()  # an episode starts flat, whatever the strategy did before it
                 cerebro.advance()
-                if start - cerebro.row < self._readings.rows:
-                    self._readings.take(cerebro.strategy)
+                if start - cerebro.row < self._observations.rows:
+                    self._observations.collect(cerebro.strategy)
         self.account = self._adapter.account
 
     def trade(self, which: np.ndarray, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -103,7 +100,7 @@ class Backtrader:
             self._adapter.submit(cerebro.row, order(quick, self._market, before, positions, self._market_data.at(rows)))
             cerebro.advance()
             entry = self._adapter.settle()
-            self._readings.take(cerebro.strategy)
+            self._observations.collect(cerebro.strategy)
             own_reward = reward_of(cerebro.strategy)
         if cerebro.asked_to_stop:
             self._adapter.account = self._adapter.account._replace(halted=np.ones((1, 1), bool))
@@ -115,7 +112,7 @@ class Backtrader:
         if cerebro:
             cerebro.stop()
 
-    def _meet_strategy(self, settings: EnvSettings) -> None:
+    def _probe_strategy(self, settings: EnvSettings) -> None:
         """Run the user's strategy once, which is the only way to learn how many bars it needs and what it observes."""
         panel = max(self._market_data.panels, key=len)
         probe = SteppedCerebro(self._market, panel, range(len(panel)), self._make_strategy)
@@ -126,23 +123,23 @@ class Backtrader:
         ]
         if hasattr(probe.strategy, "get_observation") and (span := max(self.spans, key=len)):
             self.open(np.ones(1, bool), np.array([span.start]))
-            self._cerebro = self.strategy = None  # it was no episode, so it is not stopped as one
+            self._cerebro = self.strategy = None  # this was not an episode, so skip the strategy's `stop`
 
 
 def _first_ready(panel: Panel, bars: int) -> int:
-    """The first row before which every asset has had this many bars of its own."""
+    """Return the first row before which every asset has had this many bars of its own."""
     return max(int(np.searchsorted(present.cumsum(), bars + 1)) for present in panel.bars.present.T)
 
 
 def _lead_in_from(panel: Panel, start: int, bars: int) -> int:
-    """The last row from which every asset has this many bars of its own before its latest, as of the row `start`."""
+    """Return the row to run from so that, by the row `start`, every asset has had `bars` bars before its latest."""
     now = panel.times[start]
     earliest = min(own.index[own.index.searchsorted(now, "right") - 1 - bars] for own in panel.instruments.values())
     return int(panel.times.searchsorted(earliest))
 
 
-class _SetUp(Exception):
-    """Leaves `Cerebro.run` where its loop would begin."""
+class _SetUpDone(Exception):
+    """Raised to leave `Cerebro.run` once it has set everything up, before its own loop begins."""
 
 
 class SteppedCerebro:
@@ -154,11 +151,11 @@ class SteppedCerebro:
     def __init__(self, market: Market, panel: Panel, rows: range, strategy: MakeStrategy | None) -> None:
         self._cerebro = cerebro = make_cerebro(market, panel, rows)
         cerebro.addstrategy(strategy or bt.Strategy)
-        cerebro._runnext = _leave
-        with suppress(_SetUp):
+        cerebro._runnext = _stop_before_loop
+        with suppress(_SetUpDone):
             cerebro.run(preload=False, runonce=False)
         (self.strategy,) = cerebro.runningstrats
-        self._is_users = strategy is not None
+        self._has_user_strategy = strategy is not None
         self._feeds = [cerebro.datasbyname.get(symbol) for symbol in panel.instruments]
         self._present, self.row = panel.bars.present, rows.start - 1
         for feed in cerebro.datas:  # as in Cerebro's own loop, or the broker could not value one that has yet to list
@@ -167,7 +164,7 @@ class SteppedCerebro:
 
     @property
     def warmup(self) -> int:
-        """The bars of a feed that come before the first on which all the strategy's indicators have a value."""
+        """The number of bars before all the strategy's indicators have a value."""
         return max(self.strategy._minperiods) - 1
 
     @property
@@ -181,7 +178,7 @@ class SteppedCerebro:
             if present:
                 feed.next(ticks=False)
                 moved = feed
-        if self._is_users:
+        if self._has_user_strategy:
             self._run_strategy(moved.datetime[0])
         else:  # a strategy that only places the agent's orders has no code to run, and no use for notices
             self._cerebro.broker.next()
@@ -202,12 +199,12 @@ class SteppedCerebro:
             self.strategy._next()
 
 
-def _leave(_: object) -> None:
-    raise _SetUp
+def _stop_before_loop(_: object) -> None:
+    raise _SetUpDone
 
 
-class Readings:
-    """Keeps what `get_observation` gave at the latest `rows` bars. Its names may not be among those `taken`."""
+class ObservationWindow:
+    """Keeps the last `rows` results of a strategy's `get_observation`. The names in `taken` are not allowed."""
 
     def __init__(self, rows: int, positions: int, taken: Collection[str]) -> None:
         self.rows, self._positions, self._taken = rows, positions, taken
@@ -217,7 +214,7 @@ class Readings:
     def window(self) -> np.ndarray | None:
         return self._values
 
-    def take(self, strategy: bt.Strategy) -> None:
+    def collect(self, strategy: bt.Strategy) -> None:
         """Call the strategy's `get_observation`, if it has one, and append the checked values."""
         if not hasattr(strategy, "get_observation"):
             return
@@ -239,13 +236,13 @@ class Readings:
             raise ConfigError(
                 f"get_observation() gave {given!r:.200}, but must give numbers by name, as in {{'rsi14': self.rsi[0]}}."
             )
-        for name in given.keys() & {*self._taken, "time"}:
-            raise ConfigError(f"get_observation() gave {name!r}, but the observation has that already. Rename it.")
+        if taken := sorted(given.keys() & {*self._taken, "time"}):
+            raise ConfigError(f"get_observation() gave {taken[0]!r}, but the observation has that already. Rename it.")
         return list(given)
 
 
 def reward_of(strategy: bt.Strategy) -> float | None:
-    """The checked result of the strategy's `get_reward`, or None if it has no such method."""
+    """Return the checked result of the strategy's `get_reward`, or None if it has no such method."""
     if not hasattr(strategy, "get_reward"):
         return None
     with timer("strategy"):

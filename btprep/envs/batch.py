@@ -1,4 +1,4 @@
-"""B episodes side by side: where they start, the engine that trades them, and when they end."""
+"""A batch of B episodes: where they start, the engine that trades them, and when they end."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,7 @@ from gymnasium.error import ResetNeeded
 from btprep._runtime.settings import refuse_unknown
 from btprep.data.spacing import instants
 from btprep.envs.settings import EnvSettings
-from btprep.envs.spaces import Actions, Observation, Observer, Tables
+from btprep.envs.spaces import Actions, EnvTables, Observation, Observer
 from btprep.errors import BtprepError, ConfigError, DataError, suggest
 from btprep.market import Market, quick
 from btprep.market.broker import settle
@@ -25,31 +25,33 @@ from btprep.market.state import Account, Bar, open_accounts, rows_of
 
 
 class Engine(Protocol):
-    """It keeps B accounts, each at the close of its own row of the market's data."""
+    """Keeps B accounts, each at the close of its own row of the market's data."""
 
     account: Account
 
     @property
     def spans(self) -> list[range]:
-        """The rows of each panel on which it can trade."""
+        """The rows of each panel on which the engine can trade."""
 
     @property
     def columns(self) -> Sequence[str]:
-        """What it adds to the observed window."""
+        """The names of the columns that the engine adds to the observed window."""
 
     def window(self) -> np.ndarray | None:
-        """The values of `columns`, [B, P, W, K], if there are any."""
+        """Return the values of `columns`, [B, P, W, K], or None if there are none."""
 
     def open(self, which: np.ndarray, rows: np.ndarray) -> None:
-        """Start afresh the accounts that are marked in `which`, at their `rows`."""
+        """Reset the accounts where `which` is true, at their `rows`."""
 
     def trade(self, which: np.ndarray, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """Take the marked accounts from their `rows` to the next close, and give the rewards: 0 for the others."""
+        """Advance the accounts where `which` is true to the next close, and return the rewards, 0 for the others."""
 
     def close(self) -> None: ...
 
 
 class Simulator:
+    """The engine that runs btprep's own broker on NumPy arrays."""
+
     columns = ()
 
     def __init__(self, market: Market, market_data: MarketData, count: int) -> None:
@@ -78,7 +80,7 @@ class Simulator:
         pass
 
     def scalar_bar(self, row: int) -> Bar:
-        """The first asset's."""
+        """Return the first asset's bar at this row, as NumPy scalars."""
         fields = list(self._first_scalars)
         for field, column in self._changing.items():
             fields[field] = column[row, 0]
@@ -96,17 +98,17 @@ class Simulator:
         self.account = new
 
 
-class Placer:
-    """`spans` has the rows of each panel on which an episode may be."""
+class EpisodePlacer:
+    """Chooses the rows at which episodes start. `spans` has the rows of each panel that an episode may use."""
 
     def __init__(self, market: Market, market_data: MarketData, spans: list[range]) -> None:
         self._market_data, self._spans, self._stride = market_data, spans, market.decide_every
         require_bars(market, market_data, spans)
         self.room = EpisodeStarts(market, market_data.times, spans, self._stride).room
-        self.choose = EpisodeStarts(market, market_data.times, spans, self._least_room(market)).choose
+        self.choose = EpisodeStarts(market, market_data.times, spans, self._min_episode_bars(market)).choose
 
     def row_asked_for(self, options: Mapping[str, Any]) -> int:
-        """The first on which an episode can start, of the `symbol` and not before the time `start`."""
+        """Return the first row of `options["symbol"]`, from `options["start"]` on, at which an episode can start."""
         refuse_unknown(options, ["start", "symbol"], "reset")
         span = self._span_of(options.get("symbol"))
         times, start = self._market_data.times[span.start : span.stop], options.get("start")
@@ -116,18 +118,15 @@ class Placer:
             raise DataError(f"No episode can start with {dict(options)}: the bars {ending}.")
         return int(rows[0])
 
-    def _least_room(self, market: Market) -> int:
-        """A whole episode's bars, unless that would rule out most of some instrument's starts."""
+    def _min_episode_bars(self, market: Market) -> int:
+        """Return the bars that must follow a start: a whole episode, unless that rules out most starts."""
         rooms = [self.room(np.arange(span.start, span.stop)) for span in self._spans]
         usual = min(np.median(room[room >= self._stride]) for room in rooms if room.max(initial=0) >= self._stride)
         return int(min(usual, -(-market.episode_bars // self._stride) * self._stride))
 
     def _span_of(self, symbol: str | None) -> range:
-        spans = {
-            name: x
-            for panel, x in zip(self._market_data.panels, self._spans, strict=True)
-            for name in panel.instruments
-        }
+        panels = zip(self._market_data.panels, self._spans, strict=True)
+        spans = {name: span for panel, span in panels for name in panel.instruments}
         if symbol is None and len(self._spans) == 1:
             return self._spans[0]
         if symbol not in spans:
@@ -135,7 +134,7 @@ class Placer:
         return spans[symbol]
 
     def _time(self, start: Any) -> pd.Timestamp:
-        """One without a zone is in that of the bars."""
+        """Parse `start`. A time without a zone is taken to be in the zone of the bars."""
         time = pd.NaT if isinstance(start, int | float | np.number) else pd.to_datetime(start, errors="coerce")
         if not isinstance(time, pd.Timestamp) or (time.tz and not self._market_data.times.tz):
             raise ConfigError(
@@ -155,32 +154,33 @@ def require_bars(market: Market, market_data: MarketData, spans: list[range]) ->
 
 
 class NoEpisode(BtprepError, ResetNeeded):
-    pass
+    """Raised for a step or a render that needs a `reset` first."""
 
 
-class Batch:
+class EpisodeBatch:
+    """Resets, steps and observes B episodes at once, for both the single and the vector environments."""
+
     def __init__(
         self,
         settings: EnvSettings,
-        tables: Tables,
+        tables: EnvTables,
         make_engine: Callable[[MarketData], Engine],
         max_steps: float = math.inf,
     ) -> None:
         self._max_age = max_steps * settings.market.decide_every
         self._market, self._rendering = settings.market, bool(settings.render_mode)
-        self._market_data = market_data = MarketData(
-            tables.panels, max(settings.warmup, tables.warmup + settings.rows - 1)
-        )
+        warmup = max(settings.warmup, tables.warmup + settings.rows - 1)
+        self._market_data = market_data = MarketData(tables.panels, warmup)
         require_bars(self._market, market_data, market_data.spans)
         self.engine = make_engine(market_data)
-        self._placer = Placer(self._market, market_data, self.engine.spans)
+        self._placer = EpisodePlacer(self._market, market_data, self.engine.spans)
         self._observer = Observer(settings, tables, market_data)
         self.columns = [*tables.columns, *self.engine.columns]
         self.observation_space = self._observer.space(len(self.columns))
         self.actions = Actions(self._market, self._observer.positions)
 
         count, self._times = len(self.engine.account.equity), instants(market_data.times)
-        self._rows, self._ends = np.zeros((2, count), np.int64)  # of each one's close, and the last that it can reach
+        self._rows, self._ends = np.zeros((2, count), np.int64)  # each episode's current row, and its last possible
         self._symbols = np.full(count, "", object)
         self._trails: list[list[np.ndarray]] = [[] for _ in range(count)]
         self._rngs: Sequence[np.random.Generator] = ()
@@ -195,7 +195,7 @@ class Batch:
         seeded: bool,
         which: np.ndarray | None = None,
     ) -> None:
-        """Start every episode afresh, or those marked in `which`."""
+        """Restart every episode, or only those where `which` is true."""
         row = self._placer.row_asked_for(options) if options else None
         which = np.ones_like(self.over) if which is None else which
         if not (self._running or which.all()):
@@ -207,7 +207,7 @@ class Batch:
         self.over, self._running = self.over & ~which, True
 
     def step(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rewards, and which episodes terminated and were truncated. Those that were over start again instead."""
+        """Return the rewards, and which episodes terminated or were truncated. Finished episodes restart instead."""
         if not self._running:
             raise NoEpisode("No episode is running: none has begun, or an error ended it. Call reset() first.")
         self._running, going, stride = False, ~self.over, self._market.decide_every
@@ -218,7 +218,7 @@ class Batch:
         ended = is_over(self._market, self.engine.account)[:, 0] | (self._ends - self._rows < stride)
         if self._max_age < math.inf:
             ended |= self.engine.account.age[:, 0] >= self._max_age
-        if np.count_nonzero(ended):  # as are those that were over, which have not moved
+        if np.count_nonzero(ended):  # includes those already over, which have not moved
             terminated = going & self.engine.account.halted[:, 0]
             truncated = going & ended & ~terminated
             reward = reward + self._liquidate(terminated, positions)
@@ -262,30 +262,30 @@ class Batch:
             self._trails[env].clear()
         self._ends[which] = self._rows[which] + self._placer.room(self._rows[which])
         self.engine.open(which, self._rows)
-        self._leave_trail(which)
+        self._record_for_render(which)
 
     def _trade(self, which: np.ndarray, positions: np.ndarray) -> np.ndarray:
         reward = self.engine.trade(which, self._rows, positions)
         self._rows += which
-        self._leave_trail(which)
+        self._record_for_render(which)
         return reward
 
     def _liquidate(self, halted: np.ndarray, positions: np.ndarray) -> np.ndarray | float:
-        """A halted account orders nothing but its exit. The last step pays for the bars that this takes."""
+        """Run halted accounts on until they are flat, and return the rewards of those bars, for the last step."""
         until = self._rows.copy()
         for env in np.flatnonzero(halted & self.engine.account.size.any(axis=1)).tolist():
-            until[env] += self._bars_to_leave(env)
+            until[env] += self._bars_until_flat(env)
         return sum((self._trade(self._rows < until, positions) for _ in range((until - self._rows).max())), 0.0)
 
-    def _bars_to_leave(self, env: int) -> int:
-        """Until each asset that is held has had a bar. It does not wait for one that has none left in the episode."""
+    def _bars_until_flat(self, env: int) -> int:
+        """Count the bars until each held asset can be sold. An asset with no bar left in the episode is ignored."""
         account, row = self.engine.account, self._rows[env]
         left = self._market.episode_bars + self._market.decide_every - int(account.age[env, 0])
         bars = self._market_data.at(np.arange(row + 1, min(row + left, self._ends[env]) + 1))
         ahead = bars.can_fill[:, account.size[env] != 0]
         return int(ahead.argmax(axis=0).max()) + 1 if len(ahead) else 0
 
-    def _leave_trail(self, which: np.ndarray) -> None:
+    def _record_for_render(self, which: np.ndarray) -> None:
         if self._rendering:
             for env in np.flatnonzero(which):
                 self._trails[env].append(np.r_[self.engine.account.equity[env], self.engine.account.size[env]])

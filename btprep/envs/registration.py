@@ -1,4 +1,4 @@
-"""Tells Gymnasium of the environments without importing it, which would make every command wait for NumPy."""
+"""Registers the environments without importing Gymnasium, which would make every command wait for NumPy."""
 
 import sys
 from importlib.machinery import ModuleSpec
@@ -7,11 +7,11 @@ from typing import Any
 
 
 def register_with_gymnasium() -> None:
-    """Now if it is loaded, and otherwise as soon as it is."""
+    """Register the environments now if Gymnasium is loaded, or else as soon as it is."""
     if "gymnasium" in sys.modules:
         _register(sys.modules["gymnasium"])
     else:
-        sys.meta_path.insert(0, _Watcher())
+        sys.meta_path.insert(0, _GymnasiumFinder())
 
 
 def _register(gymnasium: ModuleType) -> None:
@@ -20,7 +20,7 @@ def _register(gymnasium: ModuleType) -> None:
     gymnasium.register("btprep/Backtrader-v0", "btprep.envs.backtrader_env:BacktraderEnv")
 
 
-class _Watcher:
+class _GymnasiumFinder:
     """An import hook that finds Gymnasium as the other hooks do, and registers once its module has run."""
 
     def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -29,11 +29,11 @@ class _Watcher:
         others = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec:
-            spec.loader = _Registering(spec.loader)  # type: ignore[assignment]
+            spec.loader = _RegisteringLoader(spec.loader)  # type: ignore[assignment]
         return spec
 
 
-class _Registering:
+class _RegisteringLoader:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 

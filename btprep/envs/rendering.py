@@ -1,4 +1,4 @@
-"""An episode so far as a picture. It uses neither pyplot nor backtrader's plots, which choose a backend."""
+"""Draws an episode as an image. It avoids pyplot and backtrader's plots, which would choose a Matplotlib backend."""
 
 import numpy as np
 import pandas as pd
@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 from btprep.market.panels import MarketData
 
 LONG, SHORT, INK = "#14855c", "#c8402f", "#1b2230"
-MOST_NAMED = 8  # assets in a legend
+MAX_NAMED = 8  # assets in a legend
 
 
 def draw(market_data: MarketData, row: int, trail: np.ndarray) -> np.ndarray:
-    """RGB [540, 960, 3]. `trail` has the equity and then each asset's size, at each close up to that of `row`."""
+    """Return an RGB image [540, 960, 3]. `trail` has the equity and each asset's size at each close up to `row`."""
     rows, symbols = slice(row + 1 - len(trail), row + 1), list(market_data.locate(row)[0].instruments)
     bars = market_data.at(rows)
     close = pd.DataFrame(bars.adjusted_close, market_data.times[rows].tz_localize(None), symbols)
@@ -22,9 +22,8 @@ def draw(market_data: MarketData, row: int, trail: np.ndarray) -> np.ndarray:
 
     figure = Figure((9.6, 5.4), dpi=100, layout="constrained")
     top, middle, bottom = figure.subplots(3, sharex=True, height_ratios=[2.4, 1, 1.4])
-    (_one_asset if len(symbols) == 1 else _several_assets)(
-        top, middle, close.where(market_data.bars.present[rows]), held
-    )
+    draw_assets = _one_asset if len(symbols) == 1 else _several_assets
+    draw_assets(top, middle, close.where(market_data.bars.present[rows]), held)
     top.set_title(f"{close.index[-1]}    {equity[-1] / equity[0] - 1:+.2%}", loc="left")
     middle.set_ylabel("held /\nfirst equity")
     bottom.plot(close.index, equity, color=INK, linewidth=1)
@@ -50,6 +49,6 @@ def _several_assets(top: Axes, middle: Axes, close: pd.DataFrame, held: pd.DataF
     lines = top.plot(close / close.bfill().iloc[0], linewidth=1)
     top.set_ylabel("close / first")
     middle.step(held.index, held, linewidth=1)
-    if len(lines) <= MOST_NAMED:
+    if len(lines) <= MAX_NAMED:
         for text in top.legend(lines, close.columns, loc="upper left", ncols=len(lines), frameon=False).get_texts():
             text.set_parse_math(False)

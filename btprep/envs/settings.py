@@ -19,7 +19,7 @@ class EnvSettings(Settings, title="The environment"):
     columns: Names | None = None
     """The columns of a raw observation. Another instrument's is written as "eth.close"."""
     features: Any = None
-    """Observe these in place of raw bars: expressions, a `Features` layer, or True for a stock set."""
+    """Observe these in place of raw bars: expressions, a `Features` layer, or True for a default set."""
     warmup: Annotated[int, Field(ge=0, strict=True)] = 0
     """At least this many bars pass before the first decision."""
     render_mode: Literal["rgb_array"] | None = None

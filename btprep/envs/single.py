@@ -1,4 +1,4 @@
-"""The short way through a step of one Trading-v0, which is how most libraries step it."""
+"""The fast path for stepping a single Trading-v0, which is how most libraries use it."""
 
 from collections.abc import Callable
 from operator import methodcaller
@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import optree
 
-from btprep.envs.batch import Batch, Engine, Simulator
+from btprep.envs.batch import Engine, EpisodeBatch, Simulator
 from btprep.envs.settings import EnvSettings
-from btprep.envs.spaces import Observation, Tables
+from btprep.envs.spaces import EnvTables, Observation
 from btprep.market import scalars
 from btprep.market.broker import settle
 from btprep.market.episodes import is_over
@@ -19,29 +19,27 @@ from btprep.market.rewards import named_reward
 from btprep.market.state import Account, Bar, rows_of
 
 
-class Single(Batch):
-    """A batch of one, which can take the steps within an episode by the same rules on scalars.
+class SingleEpisode(EpisodeBatch):
+    """A batch of one that takes the steps within an episode on NumPy scalars, by the same rules.
 
-    The batch's arrays fall behind meanwhile, and catch up before it is reset or stepped.
+    The batch's arrays go stale meanwhile, and are brought up to date before its own `reset` or `step`.
     """
 
-    def __init__(self, settings: EnvSettings, tables: Tables, make_engine: Callable[[MarketData], Engine]) -> None:
+    def __init__(self, settings: EnvSettings, tables: EnvTables, make_engine: Callable[[MarketData], Engine]) -> None:
         super().__init__(settings, tables, make_engine)
         market = self._market
         unusual = market.one_account or market.costs or market.sizing or callable(market.reward) or self._rendering
         self._simulator = self.engine if isinstance(self.engine, Simulator) and not unusual else None
-        self._ahead: tuple[int, Account, Bar] | None = None
+        self._scalar_state: tuple[int, Account, Bar] | None = None
 
     def step_within_episode(self, action: Any) -> tuple[Observation, float, bool, bool, dict] | None:
-        """What `gym.Env.step` returns, or None with nothing changed if it takes the batch's `step`, as a last does."""
+        """Step as `gym.Env.step` does. Return None, with no change, if `step` is needed, as at an episode's end."""
         if not (self._simulator and self._running):
             return None
         market, bar_at = self._market, self._simulator.scalar_bar
-        row, account, bar = self._ahead or (
-            row := int(self._rows[0]),
-            rows_of(self.engine.account, (0, 0)),
-            bar_at(row),
-        )
+        if not (state := self._scalar_state):
+            state = int(self._rows[0]), rows_of(self.engine.account, (0, 0)), bar_at(self._rows[0])
+        row, account, bar = state
         if self._ends[0] - row < 2 * market.decide_every:
             return None
         position, reward = self.actions.position(action), 0.0
@@ -51,20 +49,20 @@ class Single(Batch):
             reward += float(named_reward(market, before, account))
         if is_over(market, account):
             return None
-        self._ahead = row, account, bar
+        self._scalar_state = row, account, bar
         info = {"time": self._times[row], "symbol": self._symbols[0], "equity": account.equity}
         info["target"], info["size"] = np.array([account.target]), np.array([account.size])
         return self._observer.of_scalars(row, account, bar), reward, False, False, info
 
     def reset(self, *arguments: Any, **options: Any) -> None:
-        self._catch_up()
+        self._sync_arrays()
         super().reset(*arguments, **options)
 
     def step(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        self._catch_up()
+        self._sync_arrays()
         return super().step(positions)
 
-    def _catch_up(self) -> None:
-        if self._ahead:
-            (self._rows[0], account, _), self._ahead = self._ahead, None
+    def _sync_arrays(self) -> None:
+        if self._scalar_state:
+            (self._rows[0], account, _), self._scalar_state = self._scalar_state, None
             self.engine.account = optree.tree_map(methodcaller("reshape", 1, 1), account)

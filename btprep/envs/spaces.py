@@ -1,4 +1,4 @@
-"""What an environment shows an agent, and what its actions mean."""
+"""The observations and the actions of the trading environments."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ Observation = dict[str, np.ndarray] | np.ndarray
 VOLATILITY_BARS = 32
 
 
-class Tables(NamedTuple):
+class EnvTables(NamedTuple):
     instruments: Instruments
     panels: list[Panel]
     columns: list[str]
@@ -35,7 +35,7 @@ class Tables(NamedTuple):
     warmup: int  # the leading rows of a frame that are not to be shown
 
 
-def make_tables(bars: object, settings: EnvSettings) -> Tables:
+def make_tables(bars: object, settings: EnvSettings) -> EnvTables:
     instruments = as_instruments(bars)
     if settings.raw:
         return _raw(instruments, settings)
@@ -44,20 +44,20 @@ def make_tables(bars: object, settings: EnvSettings) -> Tables:
     return _features(instruments, settings)
 
 
-def _raw(instruments: Instruments, settings: EnvSettings) -> Tables:
+def _raw(instruments: Instruments, settings: EnvSettings) -> EnvTables:
     available = available_columns(settings.market, instruments)
     columns = list(settings.columns or _own_columns(settings.market, instruments))
     for name in columns:
         if name not in available:
             raise DataError(f"The bars have no column {name!r} to observe. {suggest(name, available)}")
-    panels = _tapes(settings.market, instruments, columns)
-    # A space cannot hold blanks, so the last value stands.
+    panels = _checked_panels(settings.market, instruments, columns)
+    # A space cannot hold NaN, so blanks are filled forward.
     tables = (frame[columns].ffill() for panel in panels for frame in panel.frames)
-    return Tables(instruments, panels, columns, _finished(tables, np.float64), 0)
+    return EnvTables(instruments, panels, columns, _to_arrays(tables, np.float64), 0)
 
 
 def _own_columns(market: Market, instruments: Instruments) -> list[str]:
-    """Those that all the traded instruments have. For a pair, the second leg's follow."""
+    """List the columns that all the traded instruments have. For a pair, the second leg's columns follow."""
     own = [name for name in available_columns(market, instruments) if "." not in name]
     if market.legs == 1:
         return own
@@ -65,7 +65,7 @@ def _own_columns(market: Market, instruments: Instruments) -> list[str]:
     return own + [name for column in own if (name := f"{second}.{column}") in borrowable(instruments)]
 
 
-def _features(instruments: Instruments, settings: EnvSettings) -> Tables:
+def _features(instruments: Instruments, settings: EnvSettings) -> EnvTables:
     from btprep.layers.base import TIME
     from btprep.layers.features import Features, columns_used
 
@@ -74,12 +74,12 @@ def _features(instruments: Instruments, settings: EnvSettings) -> Tables:
         expressions = FEATURES if layer is True else layer
         available = [*available_columns(settings.market, instruments), TIME]
         layer = Features(expressions, columns_used(expressions, available))
-    panels = _tapes(settings.market, instruments, layer.columns)
-    values = _finished(layer.tables_of(universe_of(panels)).values(), np.float32)
-    return Tables(instruments, panels, layer.channel_names, values, layer.warmup)
+    panels = _checked_panels(settings.market, instruments, layer.columns)
+    values = _to_arrays(layer.tables_of(universe_of(panels)).values(), np.float32)
+    return EnvTables(instruments, panels, layer.channel_names, values, layer.warmup)
 
 
-def _tapes(market: Market, instruments: Instruments, columns: Sequence[str]) -> list[Panel]:
+def _checked_panels(market: Market, instruments: Instruments, columns: Sequence[str]) -> list[Panel]:
     panels = make_panels(market, instruments, columns, _one_channel)
     require_a_choice(market, panels)
     return panels
@@ -91,12 +91,13 @@ def _one_channel(universe: Universe, expression: str) -> dict[str, np.ndarray]:
     return one_channel(universe, expression)
 
 
-def _finished(tables: Iterable[pd.DataFrame], dtype: type) -> list[np.ndarray]:
+def _to_arrays(tables: Iterable[pd.DataFrame], dtype: type) -> list[np.ndarray]:
     return [_bounded(table.fillna(0)).to_numpy(dtype) for table in tables]
 
 
 def _bounded(table: pd.DataFrame) -> pd.DataFrame:
-    for row, column in np.argwhere(table.abs() > LARGEST)[:1]:
+    if len(too_large := np.argwhere(table.abs() > LARGEST)):
+        row, column = too_large[0]
         raise DataError(
             f"{table.columns[column]!r} is {table.iat[row, column]:.3g} at {table.index[row].isoformat()}, but an "
             f"observation must lie within {LARGEST:g} of 0. Scale it down, or leave it out."
@@ -105,9 +106,9 @@ def _bounded(table: pd.DataFrame) -> pd.DataFrame:
 
 
 class Observer:
-    """Every array that it gives is a copy, which the agent may keep or change."""
+    """Builds observations. Every array that it returns is a copy, which the agent may keep or change."""
 
-    def __init__(self, settings: EnvSettings, tables: Tables, market_data: MarketData) -> None:
+    def __init__(self, settings: EnvSettings, tables: EnvTables, market_data: MarketData) -> None:
         self._market, self._raw, self._window = settings.market, settings.raw, settings.rows
         values = market_data.lay_along(tables.values)
         self._values = _windows(np.ascontiguousarray(values.swapaxes(0, 1)), self._window).swapaxes(0, 1)
@@ -120,10 +121,10 @@ class Observer:
             for mask in (market_data.bars.in_hours, market_data.bars.present)
         )
 
-    def __call__(self, rows: np.ndarray, account: Account, more: np.ndarray | None) -> Observation:
-        """`more` has further columns of the window, [B, P, W, K]."""
+    def __call__(self, rows: np.ndarray, account: Account, extra: np.ndarray | None) -> Observation:
+        """Observe the accounts at their `rows`. `extra` has more columns for the window, [B, P, W, K]."""
         first = rows - (self._window - 1)
-        bars = self._values[first] if more is None else np.concatenate([self._values[first], more], axis=-1)
+        bars = self._values[first] if extra is None else np.concatenate([self._values[first], extra], axis=-1)
         seen = observe(quick, self._market, account, rows_of(self._bars, rows), self._volatility.take(rows, 0))
         seen = seen.astype(np.float32, order="C")
         masks = {"in_hours": self._in_hours.take(rows, 0), "present": self._present.take(rows, 0)}
@@ -135,7 +136,7 @@ class Observer:
         return {"bars": bars, "time": self._times[first], "account": seen, **masks}
 
     def of_scalars(self, row: int, account: Account, bar: Bar) -> Observation:
-        """The same for one account of one asset, with no batch axis."""
+        """Observe one account of one asset, with no batch axis."""
         first, in_hours, present = row - (self._window - 1), self._in_hours[row], self._present[row]
         seen = observe(scalars, self._market, account, bar, self._volatility[row, 0])
         bars, seen = self._values[first, 0], seen.astype(np.float32)
@@ -158,19 +159,19 @@ class Observer:
 
 
 def volatility(close: np.ndarray) -> np.ndarray:
-    """The root mean square of the latest log returns: what a policy works out in its graph, without TensorFlow."""
+    """Return the root mean square of the latest log returns, as a policy computes it, but without TensorFlow."""
     squares = np.diff(np.log(close), prepend=np.log(close[:1])) ** 2
     sums = np.convolve(np.r_[squares, 0], np.ones(VOLATILITY_BARS))  # with a 0, since a frame may be empty
     return np.sqrt(sums[: len(close)] / VOLATILITY_BARS)
 
 
 def _windows(values: np.ndarray, window: int) -> np.ndarray:
-    """[P, N, C] -> [P, N - W + 1, W, C], as a view in which each window is one block of memory."""
+    """Return a view [P, N - W + 1, W, C] of values [P, N, C], in which each window is one block of memory."""
     return sliding_window_view(values, window, axis=1).swapaxes(2, 3)
 
 
 class Actions:
-    """An action has one number for each of `count` positions."""
+    """The action space, and the mapping from an action to `count` positions."""
 
     def __init__(self, market: Market, count: int) -> None:
         self._continuous, self._positions, self._count = market.continuous, np.array(market.positions), count
@@ -183,7 +184,7 @@ class Actions:
             self.space = spaces.Discrete(len(market.positions))
 
     def positions(self, given: Any, batch: tuple[int, ...]) -> np.ndarray:
-        """[*batch, P] -> [B, P]. If P is 1, that axis may be left out."""
+        """Check actions [*batch, P], and return their positions [B, P]. If P is 1, that axis may be left out."""
         try:
             actions = np.asarray(given)
         except ValueError:  # ragged
@@ -197,7 +198,7 @@ class Actions:
         return self._positions.min() + (actions.astype(np.float64) + 1) / 2 * np.ptp(self._positions)
 
     def position(self, given: Any) -> np.float64:
-        """That of one account of one asset."""
+        """Return the position for one action, in an account of one asset."""
         if type(given) in (int, np.int64) and not self._continuous and 0 <= given < len(self._positions):
             return self._positions[given]
         return self.positions(given, ())[0, 0]

@@ -1,6 +1,7 @@
-"""btprep/Trading-v0, alone and batched."""
+"""btprep/Trading-v0, as a single environment and as a vector environment."""
 
 import math
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -11,9 +12,9 @@ from gymnasium.vector.utils import batch_space
 
 from btprep._runtime.settings import check_counts, require_memory
 from btprep.data.instruments import Bars
-from btprep.envs.batch import Batch, Engine, NoEpisode, Simulator
+from btprep.envs.batch import Engine, EpisodeBatch, NoEpisode, Simulator
 from btprep.envs.settings import EnvSettings
-from btprep.envs.single import Single
+from btprep.envs.single import SingleEpisode
 from btprep.envs.spaces import Observation, make_tables
 from btprep.errors import ConfigError
 from btprep.market.panels import MarketData
@@ -63,7 +64,7 @@ class TradingEnv(gym.Env):
         self._batch.close()
 
     def _set_up(self, settings: EnvSettings) -> None:
-        self._batch = batch = Single(settings, self._tables, lambda market_data: self._engine(settings, market_data))
+        self._batch = batch = SingleEpisode(settings, self._tables, partial(self._engine, settings))
         self.window, self.columns = settings.rows, batch.columns
         self.observation_space, self.action_space = batch.observation_space, batch.actions.space
 
@@ -93,9 +94,7 @@ class TradingVectorEnv(VectorEnv):
         tables = make_tables(bars, given)
         numbers = num_envs * given.rows * (len(tables.panels[0].frames) * len(tables.columns) + 1)
         require_memory(BYTES_A_NUMBER * numbers, f"{num_envs:,} environments", "Use fewer, or a shorter window.")
-        self._batch = batch = Batch(
-            given, tables, lambda market_data: Simulator(given.market, market_data, num_envs), max_steps
-        )
+        self._batch = batch = EpisodeBatch(given, tables, partial(Simulator, given.market, count=num_envs), max_steps)
         self.num_envs, self.render_mode = num_envs, given.render_mode
         self.market, self.window, self.columns = given.market, given.rows, batch.columns
         self.single_observation_space, self.single_action_space = batch.observation_space, batch.actions.space
@@ -106,7 +105,7 @@ class TradingVectorEnv(VectorEnv):
     def reset(
         self, *, seed: int | list[int] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict]:
-        """One seed stands for seed, seed + 1 and so on. The option `reset_mask` marks those to reset, if not all."""
+        """Reset all, or those in `options["reset_mask"]`. One seed stands for seed, seed + 1 and so on."""
         options = dict(options or {})
         which = np.asarray(options.pop("reset_mask", np.ones(self.num_envs, bool)))
         if which.dtype != bool or which.shape != (self.num_envs,):
@@ -129,7 +128,7 @@ class TradingVectorEnv(VectorEnv):
         return frames and tuple(frames)
 
     def _info(self, which: np.ndarray | bool = True) -> dict[str, np.ndarray]:
-        """Gymnasium gives each key a mask of the environments that have it."""
+        """Return the info, with the mask that Gymnasium expects for each key."""
         info = self._batch.info()
         masks = np.full((len(info), self.num_envs), which)
         return info | {f"_{name}": masks[n] for n, name in enumerate(info)}

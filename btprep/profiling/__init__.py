@@ -1,4 +1,4 @@
-"""Where an agent's time and memory go."""
+"""The profiler, which measures the time and memory of each stage of training."""
 
 from btprep.profiling.profiler import profile
 from btprep.profiling.result import Profile

@@ -9,7 +9,7 @@ from typing import Any
 from btprep import timers
 from btprep.errors import BtprepWarning
 from btprep.learning.trainer import Progress
-from btprep.profiling.measuring import Cost, PeakMemory, RoundTimes, SetupCosts, Trainable, release_free_memory
+from btprep.profiling.measuring import PeakMemory, RoundTimes, SetupCosts, Trainable, Usage, release_free_memory
 from btprep.profiling.result import Profile, stage_table
 
 ONCE = {"preprocessing": "preprocessing", "compiling": "compiling"}  # stages, by the names of their timers
@@ -17,12 +17,12 @@ EACH_ROUND = {"regression": "regression", "learn": "gradient", "test": "held-out
 NO_CAP = 2**62
 
 
-class _Enough(Exception):
+class _StopFit(Exception):
     """Ends a fit that has run for the rounds that were asked for."""
 
 
 def profile_direct(
-    agent: Trainable, bars: Any, rounds: int, reading: Cost | None, building: dict[str, float]
+    agent: Trainable, bars: Any, rounds: int, reading: Usage | None, building: dict[str, float]
 ) -> Profile:
     """Fit a built copy of an agent for at most so many rounds. `building` has the seconds that it took to build."""
     steps: list[int] = []
@@ -30,13 +30,13 @@ def profile_direct(
     def count(progress: Progress) -> None:
         steps.append(progress.steps)
         if len(steps) == rounds:
-            raise _Enough
+            raise _StopFit
 
     release_free_memory()
     with timers.record(all_threads=False) as recording, PeakMemory(_stage_of) as peaks, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "On held-out blocks", BtprepWarning)  # the copy will never trade
         recording.listener = peaks
-        with suppress(_Enough):
+        with suppress(_StopFit):
             agent.fit(bars, NO_CAP, callbacks=[count], progress=False)
     summary, seconds = recording.summary(), defaultdict[str, float](float)
     for path, node in timers.walk(summary["timers"]):

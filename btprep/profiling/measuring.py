@@ -21,16 +21,8 @@ if TYPE_CHECKING:
 
 SAMPLE_SECONDS = 0.001
 FUSED = "rollout", "inference", "update"  # the timers round the compiled calls
-TIMED = (
-    "preprocessing",
-    "compiling",
-    "starting episodes",
-    "environment",
-    "backtrader",
-    "strategy",
-    "rewards",
-    "sampling",
-)
+TIMED: tuple[str, ...] = "preprocessing", "compiling", "starting episodes", "rewards", "sampling"
+TIMED += "environment", "backtrader", "strategy"
 
 T = TypeVar("T")
 
@@ -51,7 +43,7 @@ class Trainable(Protocol):
     def fit(self, bars: Any, steps: int, *, callbacks: Sequence[Callable] = (), progress: bool = True) -> object: ...
 
 
-class Cost(NamedTuple):
+class Usage(NamedTuple):
     """The time and peak memory of some work."""
 
     seconds: float = 0.0
@@ -59,7 +51,7 @@ class Cost(NamedTuple):
 
 
 class SetupCosts(NamedTuple):
-    """What the first rounds of training show: one-off times, peak memory, and the gauges' values."""
+    """The measurements of the first rounds of training: one-off times, peak memory, and the gauges' values."""
 
     seconds: dict[str, float]  # of the stages that come before training is under way
     peaks: dict[str, int]  # of every stage that has a timer
@@ -76,7 +68,7 @@ class RoundTimes(NamedTuple):
 def build(agent: Trainable, bars: Any) -> dict[str, float]:
     """Check the policy, make its weights, and return the seconds by stage.
 
-    Preprocessing is not at its true speed yet, so it counts as other.
+    Preprocessing has not reached its true speed yet, so its time is counted as "other".
     """
     with timers.record(all_threads=False) as recording:
         agent.fit(bars, 0)
@@ -120,14 +112,14 @@ def steps_in_a_round(agent: Trainable) -> int:
     return agent.workers.envs * agent.algorithm.unroll
 
 
-def cost_of(work: Callable[[], T]) -> tuple[T, Cost]:
-    """Call `work`, and return its result and its cost."""
+def cost_of(work: Callable[[], T]) -> tuple[T, Usage]:
+    """Call `work`, and return its result with the time and memory that it took."""
     release_free_memory()
     with PeakMemory(lambda _: "work") as peaks:
         began = time.perf_counter()
         outcome = work()
-        peaks.settle()
-        return outcome, Cost(time.perf_counter() - began, peaks.bytes["work"])
+        peaks.flush()
+        return outcome, Usage(time.perf_counter() - began, peaks.bytes["work"])
 
 
 class PeakMemory:
@@ -158,15 +150,15 @@ class PeakMemory:
             tracemalloc.stop()
 
     def __call__(self, name: str, opening: bool) -> None:
-        self.settle()
+        self.flush()
         with self._lock:
             if opening:
                 self._open.append(name)
             else:
                 del self._open[-1 - self._open[::-1].index(name)]
 
-    def settle(self) -> None:
-        """Put the growth since the last call down to the present stage."""
+    def flush(self) -> None:
+        """Attribute the growth in memory since the last call to the current stage."""
         with self._lock:
             resident = max(self._highest, self._resident()) - self._resident_before
             traced = tracemalloc.get_traced_memory()[1] - self._traced_before
@@ -216,7 +208,7 @@ def _by_stage(summary: Mapping[str, Any]) -> defaultdict[str, float]:
 
 
 def _stage_of(path: Sequence[str]) -> str:
-    """The innermost stage among nested timers, so a user's own timers count towards the stage that they are in."""
+    """Return the innermost stage among nested timers, so a user's own timers count towards their stage."""
     stage = next((name for name in reversed(path) if name in TIMED or name in FUSED), "other")
     if stage == "backtrader" and "starting episodes" in path:
         return "starting episodes"

@@ -23,7 +23,7 @@ from btprep.learning.workers.spaces import spaces_of
 from btprep.market import Market
 from btprep.profiling import measuring, stages
 from btprep.profiling.direct import profile_direct
-from btprep.profiling.measuring import Cost, SetupCosts, Trainable, cost_of, steps_in_a_round, time_rounds
+from btprep.profiling.measuring import SetupCosts, Trainable, Usage, cost_of, steps_in_a_round, time_rounds
 from btprep.profiling.result import Profile, stage_table
 from btprep.simulation.cache import panels_for
 from btprep.strategies.parts import acceptable, custom_objects_of, explained
@@ -33,7 +33,7 @@ from btprep.strategies.policies.acting import PolicyStrategy
 ROUNDS = 16  # at the defaults, one episode
 AT_MOST = Field(max_length=32)
 
-SERIAL_WORKERS = {"threads": 1, "asynchronous": False, "processes": False}  # so that memory has one cause
+SERIAL_WORKERS = {"threads": 1, "asynchronous": False, "processes": False}  # so that stages never overlap in memory
 
 
 class ProfileOptions(Settings, title="profile"):
@@ -77,8 +77,8 @@ def profile(
     return profile_loaded(agent, *cost_of(partial(read, bars)), options)
 
 
-def profile_loaded(agent: Trainable, bars: Any, reading: Cost | None, options: ProfileOptions) -> Profile:
-    """As `profile`, for bars that are already loaded. `reading` is what loading them cost."""
+def profile_loaded(agent: Trainable, bars: Any, reading: Usage | None, options: ProfileOptions) -> Profile:
+    """Profile as `profile` does, on bars that are already loaded. `reading` is what loading them took."""
     if isinstance(agent.algorithm, Direct) and (options.episode_bars or options.threads):
         raise ConfigError("Direct has no episodes and no workers, so only window can be scanned. Leave the others out.")
     if callable(bars) and options.episode_bars:
@@ -86,10 +86,10 @@ def profile_loaded(agent: Trainable, bars: Any, reading: Cost | None, options: P
             "episode_bars cannot be scanned, since an environment ends its own episodes. Profile a function that makes "
             "it with each length."
         )
-    own = Case(AgentCopy(agent, bars), agent.workers.threads)
+    own = ScanCase(AgentCopy(agent, bars), agent.workers.threads)
     scans = _scans(agent, bars, own, options)  # before anything is timed, so that a bad value is refused at once
     labels = {case: f"{name} = {x:,}" for name, scan in scans.items() for x, case in scan.items() if case != own}
-    found: dict[Case, Profile] = {}
+    found: dict[ScanCase, Profile] = {}
     for case, label in ({own: "the agent as it is"} | labels).items():
         if options.progress:
             count = f" ({len(found) + 1} of {len(labels) + 1})" if labels else ""
@@ -111,8 +111,8 @@ class AgentCopy:
         self._building = measuring.build(self.serial, bars)
         copy_weights(self.serial.policy, agent.policy)
 
-    def measure(self, threads: int, rounds: int, reading: Cost | None) -> Profile:
-        """Time rounds with the agent's own workers, on this many threads. The rest is measured only once."""
+    def measure(self, threads: int, rounds: int, reading: Usage | None) -> Profile:
+        """Time rounds with the agent's own workers, on this many threads. Other measurements are made only once."""
         if isinstance(self.serial.algorithm, Direct):
             return profile_direct(self.serial, self._bars, rounds, reading, self._building)
         setup, fused, agent = self._setup, self._fused, self.serial
@@ -127,7 +127,7 @@ class AgentCopy:
         return measuring.measure_setup(self.serial, self._bars, self._building)
 
     @cached_property
-    def _fused(self) -> dict[str, Cost]:
+    def _fused(self) -> dict[str, Usage]:
         policy, market = self.serial.policy, self.serial.market
         if callable(self._bars):
             return stages.policy_costs(policy, self._workload(_positions_in(self._bars)))
@@ -146,21 +146,21 @@ class AgentCopy:
             stored=callable(self._bars),
             updates=int(gauges["updates"]["last"]),
             batch=int(gauges["batch_size"]["last"]),
-            passes=2 if isinstance(agent.algorithm, DQN) else 1,  # the other is the target network's
+            passes=2 if isinstance(agent.algorithm, DQN) else 1,  # DQN also runs its target network
         )
 
 
-class Case(NamedTuple):
-    """What one profile measures. Cases that differ only in their threads share a copy."""
+class ScanCase(NamedTuple):
+    """What one profile measures. Cases that differ only in their threads use the same copy."""
 
     copy: AgentCopy
     threads: int
 
 
-def _scans(agent: Trainable, bars: Any, own: Case, options: ProfileOptions) -> dict[str, dict[int, Case]]:
+def _scans(agent: Trainable, bars: Any, own: ScanCase, options: ProfileOptions) -> dict[str, dict[int, ScanCase]]:
     """Make the case of each scanned value. A value that the agent already has uses its `own` case."""
 
-    def changed(**setting: int) -> Case:
+    def changed(**setting: int) -> ScanCase:
         return own._replace(copy=AgentCopy(agent, bars, **setting))
 
     windows, length = windows_of(own.copy.serial.policy), agent.market.episode_bars
@@ -197,7 +197,7 @@ def copy_policy(policy: Policy, window: int | None = None) -> Policy:
 
 
 def copy_weights(copy: Policy, policy: Policy) -> None:
-    """Copy the weights that fit, and which are frozen.
+    """Copy each weight whose shape matches, and whether it is frozen.
 
     Both change the costs: what is frozen needs no gradient, and a trained policy trades less often.
     """

@@ -1,4 +1,4 @@
-"""What the profiler found, as a table, as text, as JSON and as a figure."""
+"""`Profile`, the profiler's result, as a table, as text, as JSON and as a figure."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from btprep.profiling.measuring import Cost, RoundTimes, SetupCosts
+from btprep.profiling.measuring import RoundTimes, SetupCosts, Usage
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,8 +41,8 @@ class Profile:
     """Where the time and memory of training go, as `Agent.profile` measured it. Print it, or call `plot`.
 
     Attributes:
-        table: a row for each stage: seconds `once` and `per_round`, the latter's `share` of a round, `peak_bytes`, and
-            whether it is `fused` with others in training, and so was timed apart.
+        table: a row for each stage: seconds `once` and `per_round`, the latter's fraction (`share`) of a round,
+            `peak_bytes`, and whether it is `fused` with others in training, and so was timed apart.
         round_steps: the steps in a round.
         round_seconds: how long a round takes.
         fused_seconds: what the fused stages take together in a round of training.
@@ -103,7 +103,7 @@ class Profile:
                 "",
                 f"* Fused in training, so timed apart. Apart they take {_time(apart)}, and fused "
                 f"{_time(self.fused_seconds)}.",
-                "Threads overlap, so the shares may add up to more than 100%.",
+                "Threads overlap, so the fractions may add up to more than 100%.",
             ]
         for name, scan in self.scans.items():
             lines += ["", f"{name:14}{'steps a second':>16}{'peak memory':>14}  slowest stage"]
@@ -111,14 +111,16 @@ class Profile:
         return "\n".join(lines)
 
 
-def stage_table(reading: Cost | None, setup: SetupCosts, rounds: RoundTimes, fused: Mapping[str, Cost]) -> pd.DataFrame:
+def stage_table(
+    reading: Usage | None, setup: SetupCosts, rounds: RoundTimes, fused: Mapping[str, Usage]
+) -> pd.DataFrame:
     """Combine the measurements into `Profile.table`."""
     once = {**setup.seconds, **({"reading data": reading.seconds} if reading else {})}
     peaks = {**setup.peaks, **({"reading data": reading.peak} if reading else {})}
     rows = {}
     for stage in STAGES:
         if stage in (*ALWAYS, *once, *rounds.stages, *fused):
-            apart = fused.get(stage, Cost())
+            apart = fused.get(stage, Usage())
             seconds = rounds.stages.get(stage, 0.0) + apart.seconds
             rows[stage] = {
                 "once": once.get(stage, 0.0),
@@ -131,8 +133,8 @@ def stage_table(reading: Cost | None, setup: SetupCosts, rounds: RoundTimes, fus
 
 
 def _stage_line(row: Any) -> str:
-    name, share = f"{row.Index}{' *' * row.fused}", f"{row.share:.1%}" if row.per_round else "-"
-    return f"{name:20}{_time(row.once):>10}{_time(row.per_round):>12}{share:>8}{_size(row.peak_bytes):>14}"
+    name, fraction = f"{row.Index}{' *' * row.fused}", f"{row.share:.1%}" if row.per_round else "-"
+    return f"{name:20}{_time(row.once):>10}{_time(row.per_round):>12}{fraction:>8}{_size(row.peak_bytes):>14}"
 
 
 def _scan_line(value: int, found: Profile) -> str:

@@ -1,4 +1,4 @@
-"""The stages that training fuses into two compiled calls, each compiled and timed by itself, at training's shapes."""
+"""Compiles and times, one by one, the stages that training fuses into two compiled calls, at training's shapes."""
 
 import statistics
 import time
@@ -21,7 +21,7 @@ from btprep.market import Market
 from btprep.market.broker import settle
 from btprep.market.orders import order
 from btprep.market.state import Account, Bar, Ledger, open_accounts, rows_of
-from btprep.profiling.measuring import Cost, cost_of
+from btprep.profiling.measuring import Usage, cost_of
 from btprep.strategies.policies import AccountStream, Policy, Stream
 
 MIN_CALLS, MIN_SECONDS = 5, 0.2
@@ -32,26 +32,26 @@ class Workload(NamedTuple):
 
     envs: int
     steps: int  # in a sequence
-    positions: int  # that an environment decides at each step
+    positions: int  # decided by one environment at each step
     stride: int  # bars in a step
     stored: bool  # each step has its own window, as with a Gymnasium environment
     updates: int
     batch: int  # sequences in an update
-    passes: int  # forward, in an update
+    passes: int  # forward passes in an update
 
     @property
     def rows(self) -> int:
         return self.batch * self.positions
 
     def segments(self, context: int) -> tuple[int, int]:
-        """How many segments a stream is given in an update, and the bars in each."""
+        """Return how many segments a stream is given in an update, and the bars in each."""
         if self.stored:
             return self.rows * self.steps, context + 1
         return self.rows, context + (self.steps - 1) * self.stride + 1
 
     @property
     def forwards(self) -> float:
-        """The forward passes over a batch in a round, with acting counted as its worth of them."""
+        """The forward passes over a batch in one round. Acting counts as the equivalent number of them."""
         return self.updates * self.passes + self.envs / self.batch
 
 
@@ -64,8 +64,8 @@ class Network(NamedTuple):
     watched: int = 0
 
 
-def policy_costs(policy: Policy, load: Workload) -> dict[str, Cost]:
-    """The seconds that each stage takes in a round, and the memory of one call."""
+def policy_costs(policy: Policy, load: Workload) -> dict[str, Usage]:
+    """Measure the seconds that each stage takes in a round, and the memory of one call."""
     passes = partial(_forward_and_backward, load=load, xla=policy.xla)
     preprocessing = _preprocessing(policy, load)
     forward, backward = passes(_encoders(policy, load, watched=bool(preprocessing.weights)))
@@ -78,7 +78,7 @@ def policy_costs(policy: Policy, load: Workload) -> dict[str, Cost]:
     }
 
 
-def broker_cost(market: Market, bars: Bar, load: Workload) -> Cost:
+def broker_cost(market: Market, bars: Bar, load: Workload) -> Usage:
     """Time the broker on a round's bars for every environment, with a new position at each. `bars` are [N, A]."""
     count, rng = load.steps * load.stride, np.random.default_rng(0)
     rows = np.maximum(len(bars.close) + np.arange(-count - 1, 0), 0)[:, None].repeat(load.envs, axis=1)
@@ -94,7 +94,7 @@ def broker_cost(market: Market, bars: Bar, load: Workload) -> Cost:
 
 
 def _preprocessing(policy: Policy, load: Workload) -> Network:
-    """The stage of preprocessing that cannot be cached: trainable features and the preprocessor."""
+    """Return the part of preprocessing that cannot be cached: trainable features and the preprocessor."""
     streams = [x for x in policy.market_streams().values() if x.features.weights or x.preprocessor is not None]
     parts = [part for x in streams for part in (x.features, x.preprocessor) if part is not None]
 
@@ -129,14 +129,14 @@ def _cores(policy: Policy, load: Workload) -> Network:
     return Network(unroll, [xs, states, np.ones((load.steps, load.rows, 1), np.float32)], _weights_of(cores), 1)
 
 
-def _optimiser_cost(policy: Policy, load: Workload) -> Cost:
+def _optimiser_cost(policy: Policy, load: Workload) -> Usage:
     flat = np.abs(_noise((sum(int(np.prod(weight.shape)) for weight in policy.trainable_weights),)))
     step = partial(adam_step, learning_rate=1e-3, max_norm=1.0)
     cost = _measure(step, OptimiserState(flat, flat, flat, np.float32(0)), flat, xla=policy.xla)
     return cost._replace(seconds=cost.seconds * load.updates)
 
 
-def _forward_and_backward(network: Network, load: Workload, xla: bool) -> tuple[Cost, Cost]:
+def _forward_and_backward(network: Network, load: Workload, xla: bool) -> tuple[Usage, Usage]:
     """Measure both passes. The backward one cannot run alone, so its cost is what it adds to the forward one's."""
 
     def differentiate(*inputs: Nest) -> Nest:
@@ -148,20 +148,20 @@ def _forward_and_backward(network: Network, load: Workload, xla: bool) -> tuple[
         return outputs, [tf.convert_to_tensor(x) for x in gradients if x is not None]
 
     if not network.inputs:
-        return Cost(), Cost()
+        return Usage(), Usage()
     forward = _measure(network.function, *network.inputs, xla=xla)
     both = _measure(differentiate, *network.inputs, xla=xla) if network.weights or network.watched else forward
-    backward = Cost(max(both.seconds - forward.seconds, 0) * load.updates, max(both.peak - forward.peak, 0))
+    backward = Usage(max(both.seconds - forward.seconds, 0) * load.updates, max(both.peak - forward.peak, 0))
     return forward._replace(seconds=forward.seconds * load.forwards), backward
 
 
-def _together(forward: Cost, backward: Cost) -> Cost:
-    return Cost(forward.seconds + backward.seconds, forward.peak + backward.peak)
+def _together(forward: Usage, backward: Usage) -> Usage:
+    return Usage(forward.seconds + backward.seconds, forward.peak + backward.peak)
 
 
-def _measure(function: Callable[..., Nest], *inputs: Nest, xla: bool) -> Cost:
+def _measure(function: Callable[..., Nest], *inputs: Nest, xla: bool) -> Usage:
     call = partial(Compiled(function, xla=xla), *to_tensors(inputs))
-    return Cost(max(_seconds_of(call) - _seconds_of_an_empty_call(), 0), cost_of(call)[1].peak)
+    return Usage(max(_seconds_of(call) - _seconds_of_an_empty_call(), 0), cost_of(call)[1].peak)
 
 
 @cache
@@ -171,7 +171,7 @@ def _seconds_of_an_empty_call() -> float:
 
 
 def _seconds_of(call: Callable[[], object]) -> float:
-    """The median time of a call, once it has been compiled."""
+    """Return the median time of a call, once it has been compiled."""
     call()  # compiles
     times, deadline = list[float](), time.perf_counter() + MIN_SECONDS
     while len(times) < MIN_CALLS or time.perf_counter() < deadline:

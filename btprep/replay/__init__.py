@@ -1,4 +1,4 @@
-"""A store of steps that gives them back as sequences. Nothing here loads TensorFlow."""
+"""A replay buffer that stores steps and samples sequences. Nothing here loads TensorFlow."""
 
 from btprep.replay.prefetching import prefetch
 from btprep.replay.returns import NStep, n_step_returns

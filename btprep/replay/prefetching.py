@@ -1,4 +1,4 @@
-"""Drawing the next batches while the learner works on this one."""
+"""`prefetch`, which draws the next batches on a thread while the learner works."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,11 +13,11 @@ from btprep.errors import ConfigError
 
 MAX_DEPTH = 1000
 
-Batch = TypeVar("Batch")
+T = TypeVar("T")
 
 
 @contextmanager
-def prefetch(draw: Callable[[], Batch], depth: int = 2) -> Iterator[Iterator[Batch]]:
+def prefetch(draw: Callable[[], T], depth: int = 2) -> Iterator[Iterator[T]]:
     """Draw batches ahead on a thread, for the length of a `with` block.
 
     Args:
@@ -29,12 +29,10 @@ def prefetch(draw: Callable[[], Batch], depth: int = 2) -> Iterator[Iterator[Bat
     """
     check_counts(depth=depth)
     if depth > MAX_DEPTH:
-        raise ConfigError(
-            f"depth is {depth:,}, but may be at most {MAX_DEPTH:,}. Two batches ahead are usually enough."
-        )
+        raise ConfigError(f"depth is {depth:,}, but may be at most {MAX_DEPTH:,}. Two batches are usually enough.")
     executor, draw = ThreadPoolExecutor(1, thread_name_prefix="btprep-prefetch"), timers.carry(draw)
 
-    def batches() -> Iterator[Batch]:
+    def batches() -> Iterator[T]:
         while True:
             with timers.timer("waiting"):
                 while not ahead[0].done():

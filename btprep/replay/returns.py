@@ -1,4 +1,4 @@
-"""Returns over several steps, within sampled sequences."""
+"""N-step returns within sampled sequences."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -36,7 +36,7 @@ def n_step_returns(data: Mapping[str, np.ndarray], steps: int, discount: float) 
     Args:
         data: "reward", `[B, T]`, and any of the flags "terminated", "final" and "start".
         steps: the most rewards in a sum.
-        discount: the worth of a reward one step later, from 0 to 1.
+        discount: the weight of a reward one step later, from 0 to 1.
 
     Returns:
         An `NStep`.

@@ -1,6 +1,6 @@
 """The replay's storage: a ring buffer for each environment, in which a sequence is contiguous, and its saved form.
 
-An environment's steps are numbered from 0 for ever. A sequence is known by its environment and its last step.
+An environment's steps are numbered from 0, without wrapping. A sequence's key is its environment and its last step.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,12 +11,8 @@ from btprep._runtime.settings import require_memory
 from btprep.errors import RunError
 
 FORMAT = 1  # of saved arrays
-
-
 COUNTS = "format", "capacity", "written", "top_priority"
-
-
-OWN_BYTES = 16  # of each step: its count since a jump, its priority and its leaf in a sum tree
+OVERHEAD_BYTES = 16  # of each step: its count since a jump, its priority and its leaf in a sum tree
 
 Undo = Callable[[], None]
 
@@ -42,17 +38,17 @@ class RingBuffer:
         return min(max(self.written.tolist()), self.capacity)
 
     def slots(self, envs: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The slot that holds each of these steps."""
+        """Return the slot that holds each of these steps."""
         return envs * self.capacity + steps % self.capacity
 
     def locate(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The environment and the step in each slot. An empty slot's step is negative."""
+        """Return the environment and the step in each slot. An empty slot's step is negative."""
         envs = slots // self.capacity
         newest = self.written[envs] - 1
         return envs, newest - (newest - slots) % self.capacity
 
     def is_whole(self, envs: np.ndarray, last: np.ndarray, length: int) -> np.ndarray:
-        """Whether each sequence is held in full and crosses no jump."""
+        """Return whether each sequence is held in full and crosses no jump."""
         age = self.written[envs] - last
         return (self.unbroken[self.slots(envs, last)] >= length) & (age > 0) & (age <= self.capacity - length + 1)
 
@@ -69,7 +65,7 @@ class RingBuffer:
             for name, length in lengths.items():
                 if length > count:
                     data[name][row, count:] = self.fields[name][origin : origin + length - count]
-                    if in_last_ring:  # so its block was moved back
+                    if in_last_ring:  # `_blocks` moved this block back, to stay within the array
                         data[name][row, :count] = self.fields[name][slot:]
         return data
 
@@ -79,7 +75,7 @@ class RingBuffer:
         self.fields = {name: np.zeros((len(self.priorities), *x.shape[2:]), x.dtype) for name, x in record.items()}
 
     def next_steps(self, envs: np.ndarray, count: int) -> np.ndarray:
-        """The numbers [B, count] that the next steps of `envs` [B, 1] will have."""
+        """Return the numbers [B, count] that the next steps of `envs` [B, 1] will have."""
         return self.written[envs] + np.arange(count)
 
     def append(self, envs: np.ndarray, record: Mapping[str, np.ndarray], priorities: np.ndarray) -> None:
@@ -115,7 +111,7 @@ class RingBuffer:
 
     def _check_room(self, step_bytes: int) -> None:
         what = f"A replay of {self.capacity:,} steps for each of {self.envs:,} environments"
-        needed = self.envs * self.capacity * (step_bytes + OWN_BYTES)
+        needed = self.envs * self.capacity * (step_bytes + OVERHEAD_BYTES)
         require_memory(needed, what, "Keep fewer steps or fewer environments.")
 
 
@@ -143,13 +139,13 @@ def from_arrays(arrays: Mapping[str, np.ndarray], capacity: int, envs: int) -> R
 
 
 def _blocks(x: np.ndarray, first: np.ndarray, length: int) -> np.ndarray:
-    """x[n : n + length] for each n of `first`, as one block copy each. A block that would overrun is moved back."""
+    """Copy x[n : n + length] for each n of `first`, one block each. A block that would overrun is moved back."""
     windows = np.ndarray((len(x) - length + 1, length, *x.shape[1:]), x.dtype, x, strides=(x.strides[0], *x.strides))
     return windows[np.minimum(first, len(windows) - 1)]
 
 
 def _filled_parts(ring: RingBuffer) -> dict[str, np.ndarray]:
-    """Views [envs, filled, ...] of the buffer's arrays, by their saved names."""
+    """Return views [envs, filled, ...] of the buffer's arrays, by their saved names."""
     flat = {"unbroken": ring.unbroken, "priorities": ring.priorities}
     flat |= {f"field.{name}": x for name, x in ring.fields.items()}
     return {name: x.reshape(ring.envs, ring.capacity, *x.shape[1:])[:, : ring.filled] for name, x in flat.items()}

@@ -41,7 +41,7 @@ class Uniform(Settings):
         envs, last, whole = _propose(ring, 4 * count + 16, length, rng)
         if np.count_nonzero(whole) >= count:
             return SampledIndices(envs[whole][:count], last[whole][:count], weights)
-        tree = trees.get("uniform", length, lambda slots, _: np.ones(len(slots)))  # they are too rare to guess
+        tree = trees.get("uniform", length, lambda slots, _: np.ones(len(slots)))  # whole sequences are too rare
         return SampledIndices(*ring.locate(tree.draw(count, rng)), weights) if tree.total() else None
 
 
@@ -54,7 +54,7 @@ class Prioritised(Settings):
     correction: Fraction = 0.6
     """Importance weights are chance ** -correction, so 1 undoes the whole bias."""
     stride: Count = 1
-    """Sequences end only on every `stride`-th step, so that there are fewer priorities to keep true."""
+    """Sequences end only on every `stride`-th step, so that there are fewer priorities to keep up to date."""
 
     def draw(self, trees: "SumTreeCache", count: int, length: int, rng: np.random.Generator) -> SampledIndices | None:
         ring = trees.ring
@@ -73,7 +73,7 @@ class Prioritised(Settings):
 
 @lists_its_fields
 class RewardBalanced(Settings):
-    """Samples a set share of sequences that end on a rewarded step, however rare. None ends on a `final` record."""
+    """Samples a set fraction of sequences that end on a rewarded step, however rare. None ends on a `final` record."""
 
     share: Annotated[float, Field(gt=0, lt=1)] = 0.5
     """The chance that a sequence ends on a rewarded step, while there are sequences of both kinds."""
@@ -85,12 +85,12 @@ class RewardBalanced(Settings):
         sizes = np.array([kind.total() for kind in kinds])
         if not sizes.any():
             return None
-        shares = np.array([1 - self.share, self.share]) if sizes.all() else np.sign(sizes)
-        picked = (rng.random(count) < shares[1]).astype(np.intp)
+        fractions = np.array([1 - self.share, self.share]) if sizes.all() else np.sign(sizes)
+        picked = (rng.random(count) < fractions[1]).astype(np.intp)
         slots = np.empty(count, np.int64)
         for index in sizes.nonzero()[0]:
             slots[picked == index] = kinds[index].draw(int(np.count_nonzero(picked == index)), rng)
-        weights = sizes[picked] / shares[picked]
+        weights = sizes[picked] / fractions[picked]
         return SampledIndices(*trees.ring.locate(slots), (weights / weights.max()).astype(np.float32))
 
     def _tree(self, trees: "SumTreeCache", length: int, rewarded: bool) -> "SumTree":
@@ -148,11 +148,11 @@ class _Entry:
     tree: SumTree
     priority_of: PriorityFn
     length: int
-    written: np.ndarray  # the ring's counts when the tree was last right
+    written: np.ndarray  # the ring's counts when the tree was last updated
 
 
 class SumTreeCache:
-    """Keeps the latest sum trees up to date with a buffer. Each is a function of it alone, so none needs saving."""
+    """Keeps the latest sum trees up to date with a buffer. They can be rebuilt from it, so none is saved."""
 
     def __init__(self, ring: RingBuffer) -> None:
         self.ring = ring

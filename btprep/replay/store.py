@@ -67,7 +67,7 @@ class SequenceReplay:
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
-        """The steps held, over all environments."""
+        """Count the steps held, over all environments."""
         return int(np.minimum(self._ring.written, self.capacity).sum())
 
     def add(
@@ -110,7 +110,7 @@ class SequenceReplay:
             rng: a generator, to make the draw repeatable.
             burn_in: the steps before those, which only bring the recurrent state up to date.
             state: the fields of recurrent state, of which only the first step is returned.
-            sampler: stands in for the store's own.
+            sampler: a sampler to use in place of the replay's own.
 
         Returns:
             The `Sequences`.
@@ -132,7 +132,7 @@ class SequenceReplay:
 
         Args:
             length: the steps in a sequence, burn-in included.
-            sampler: stands in for the store's own.
+            sampler: a sampler to use in place of the replay's own.
 
         Returns:
             True if there is such a sequence.
@@ -158,7 +158,7 @@ class SequenceReplay:
             return self._gather(draw, length, burn_in=0, state=())
 
     def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
-        """Set the priorities of some sampled sequences. Any that have since been overwritten are passed over.
+        """Set the priorities of some sampled sequences. Any that have since been overwritten are skipped.
 
         Args:
             keys: `[B]`, from the sampled `Sequences`.
