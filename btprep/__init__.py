@@ -42,6 +42,7 @@ _HOMES = {
     "learning.vtrace": ["VTrace"],
     "learning.workers.pool": ["Workers"],
     "live.cerebro": ["AgentStrategy"],
+    "live.onnx.model": ["load_trader"],
     "live.trader": ["Trader"],
     "market": ["Market", "Column", "Cost", "Impact", "Outcome", "Sizer"],
     "strategies.ensembles": ["Ensemble"],
@@ -87,6 +88,7 @@ if TYPE_CHECKING:
     from btprep.learning.vtrace import VTrace as VTrace
     from btprep.learning.workers.pool import Workers as Workers
     from btprep.live.cerebro import AgentStrategy as AgentStrategy
+    from btprep.live.onnx.model import load_trader as load_trader
     from btprep.live.trader import Trader as Trader
     from btprep.market import *  # noqa: F403
     from btprep.profiling import Profile as Profile

@@ -14,6 +14,7 @@ import pandas as pd
 
 from btprep import timers
 from btprep._runtime import compiling
+from btprep._runtime.files import require_replaceable
 from btprep._runtime.internals import layers_in
 from btprep._runtime.locks import one_thread
 from btprep._runtime.randomness import keras_seeded
@@ -49,6 +50,7 @@ from btprep.learning.workers.spaces import Spaces, spaces_of
 from btprep.learning.workers.vector_env import MakeEnv
 from btprep.live.drift import pooled_schema, with_ranges
 from btprep.live.export import export
+from btprep.live.onnx.file import ONNX_EXPORT, is_onnx, needing_the_extra
 from btprep.live.step import CompiledModel
 from btprep.live.trader import Trader
 from btprep.market import Market
@@ -414,18 +416,34 @@ class Agent:
             trader = agent.live().warm_up(train)
             print(trader.step(test.iloc[0]), trader.order)
         """
-        model = CompiledModel(*self._tradable(), in_market=lambda market: as_strategy(self.policy, market))
+        model = self._trading_model()
         return Trader(model, state, symbols=symbols, take_over=take_over, journal=journal, all_closed=all_closed)
 
-    def export(self, path: str | PathLike, *, symbols: Sequence[str] | None = None, overwrite: bool = False) -> None:
-        """Write a TensorFlow SavedModel, from raw bars to a decision, which runs without btprep.
+    def export(
+        self,
+        path: str | PathLike,
+        *,
+        symbols: Sequence[str] | None = None,
+        overwrite: bool = False,
+        check_on: Bars | None = None,
+        all_inputs: bool = False,
+    ) -> None:
+        """Write one model, from raw bars to an order, which runs without btprep: an ONNX file or a SavedModel.
+
+        An ONNX file is written only if it decides as the agent does on some bars. It needs the extra `btprep[onnx]`.
 
         Args:
-            path: the folder to write.
-            symbols: which of several instruments it trades. The default is those of training.
-            overwrite: whether to replace a SavedModel that btprep did not write.
+            path: a file whose name ends in ".onnx", or a folder for a TensorFlow SavedModel.
+            symbols: which of several instruments it trades. The default is those of training, or any one instrument
+                if each is traded alone.
+            overwrite: whether to replace a model that btprep did not write.
+            check_on: the bars to check an ONNX file on. The default is made-up bars.
+            all_inputs: whether an ONNX file requires its optional inputs too, as Node.js needs for a real account.
+
+        Example:
+            agent.export("model.onnx")
         """
-        export(*self._tradable(), Path(path), symbols, overwrite)
+        self._export(Path(path), symbols, overwrite, check_on, all_inputs)
 
     def summary(self, bars: Bars | None = None) -> None:
         """Print the policy's stages, with their shapes, weights and warm-up.
@@ -460,6 +478,29 @@ class Agent:
     @cached_property
     def _backtester(self) -> Backtester:
         return Backtester(self._strategy, self.market)
+
+    def _trading_model(self) -> CompiledModel:
+        return CompiledModel(*self._tradable(), in_market=lambda market: as_strategy(self.policy, market))
+
+    def _export(
+        self,
+        path: Path,
+        symbols: Sequence[str] | None,
+        overwrite: bool | None,
+        check_on: Bars | None,
+        all_inputs: bool,
+        reading: Mapping[str, Any] = {},
+    ) -> None:
+        """Do as `export` does. An ONNX file keeps the options for `reading` bars, which `btprep predict` inherits."""
+        if not is_onnx(path):
+            if check_on is not None or all_inputs:
+                raise ConfigError(f"check_on and all_inputs are for an ONNX file, but {path} does not end in .onnx.")
+            export(*self._tradable(), path, symbols, overwrite)
+            return
+        with needing_the_extra():
+            from btprep.live.onnx.export import OnnxExport
+        require_replaceable(path, ONNX_EXPORT, overwrite=overwrite)
+        OnnxExport(*self._tradable(), symbols).write(path, overwrite, check_on, all_inputs, reading)
 
     def _tradable(self) -> tuple[Strategy, Market, DataSchema | None]:
         """What a trader or an export is made of. A rule needs no bars first: it learns their kind as they come."""

@@ -1,4 +1,4 @@
-"""A nest of arrays as one flat vector, and back.
+"""Packs a nest of arrays into one flat vector, and unpacks it. Only tensors make it load TensorFlow.
 
 Each array that crosses into TensorFlow or back holds the GIL for longer than a small graph runs, so they cross as one.
 """
@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 import optree
-import tensorflow as tf
 
-from btprep._runtime.graphs import Nest
+Nest = Any  # arrays in tuples and dicts
+
+_NUMPY = np.ndarray, np.generic, int, float
 
 
 class Packing:
@@ -22,27 +23,36 @@ class Packing:
 
     def __init__(self, example: Nest) -> None:
         leaves, self._structure = optree.tree_flatten(example)
-        leaves = [x if tf.is_tensor(x) else np.asarray(x) for x in leaves]
-        self._dtypes = [tf.as_dtype(x.dtype).as_numpy_dtype for x in leaves]
+        leaves = [x if hasattr(x, "dtype") else np.asarray(x) for x in leaves]
+        self._dtypes = [getattr(x.dtype, "as_numpy_dtype", x.dtype) for x in leaves]
         self._shapes = [tuple(x.shape) for x in leaves]
         self._sizes = [math.prod(shape) for shape in self._shapes]
         self._slices = [slice(end - size, end) for end, size in zip(accumulate(self._sizes), self._sizes, strict=True)]
         self.size = sum(self._sizes)
 
     def pack(self, nest: Nest) -> Any:
-        """A tensor if `nest` holds any, and otherwise a NumPy array."""
+        """Return the vector: a tensor if `nest` holds any, and otherwise a NumPy array."""
         leaves = optree.tree_leaves(nest)
-        if not any(isinstance(x, tf.Tensor) for x in leaves):
+        if all(isinstance(x, _NUMPY) for x in leaves):
             return np.concatenate(leaves, axis=None, dtype=np.float64)
+        import tensorflow as tf
+
         pairs = zip(leaves, self._sizes, strict=True)
         return tf.concat([tf.reshape(tf.cast(x, tf.float64), [size]) for x, size in pairs], axis=0)
 
     def unpack(self, vector: Any) -> Nest:
-        """Tensors from a tensor, and NumPy arrays from the start of a NumPy array."""
+        """Return the nest: tensors from a tensor, and NumPy arrays from the start of a NumPy array."""
         if isinstance(vector, np.ndarray):
             parts = zip(self._slices, self._shapes, self._dtypes, strict=True)
             leaves = [vector[part].reshape(shape).astype(dtype, copy=False) for part, shape, dtype in parts]
         else:
+            import tensorflow as tf
+
             pieces = zip(tf.split(vector, self._sizes), self._shapes, self._dtypes, strict=True)
             leaves = [tf.cast(tf.reshape(piece, shape), dtype) for piece, shape, dtype in pieces]
         return self._structure.unflatten(leaves)
+
+    def places(self) -> Nest:
+        """Return a nest like the example, in which each value is its own index in the vector."""
+        parts = zip(self._slices, self._shapes, strict=True)
+        return self._structure.unflatten([np.arange(part.start, part.stop).reshape(shape) for part, shape in parts])

@@ -3,20 +3,52 @@
 import json
 import sys
 import warnings
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from btprep.cli.arguments import AsJson, Code, Run, Symbols, split_symbols, with_read_options
-from btprep.cli.loading import load_agent, merge_options
+from btprep.cli.loading import load_agent, merge_options, read_like_run
 from btprep.cli.terminal import say
 from btprep.data.io.options import ReadOptions
 from btprep.errors import BtprepWarning, ConfigError
 
+if TYPE_CHECKING:
+    from btprep.live.model import TradingModel
+
 CHUNK_BYTES = 2**16
+
+
+class Source(NamedTuple):
+    """What `predict` trades with: a run or an ONNX export. Only a run's `model` has to wait for TensorFlow."""
+
+    reading: Mapping[str, Any]  # the options for reading bars that it was trained with
+    digest: str
+    bar_seconds: float
+    model: Callable[[], "TradingModel"]
+
+
+def _is_export(path: Path) -> bool:
+    return not path.is_dir() and (path.is_file() or path.suffix.lower() == ".onnx")
+
+
+def _open_run(run: Path, files: list[str], code: Path | None) -> Source:
+    from btprep.cli.jobs import inherited_options
+    from btprep.storage.folder import digest_of, read_manifest
+
+    size = (read_manifest(run)["bars"] or {}).get("bar_seconds", 0)
+    return Source(inherited_options(run, files), digest_of(run), size, lambda: load_agent(run, code)._trading_model())
+
+
+def _open_export(path: Path) -> Source:
+    from btprep.live.onnx.model import OnnxModel
+
+    model = OnnxModel(path)
+    return Source(model.reading, model.digest, model.schema.bar_seconds if model.schema else 0, lambda: model)
 
 
 def _of_the_account(text: str) -> Any:
@@ -29,7 +61,7 @@ def _of_symbols(text: str) -> Any:
 
 @with_read_options
 def predict(
-    run: Run,
+    run: Annotated[Path, typer.Argument(help="The folder of a trained agent, or its export as a .onnx file.")],
     data: Annotated[list[str] | None, typer.Argument(help="Price files. With none, or -, standard input.")] = None,
     state: Annotated[Path | None, typer.Option(help="Go on from this file, and keep it. It is made if absent.")] = None,
     history: Annotated[list[str] | None, typer.Option(help="Earlier bars to warm up on, which get no answer.")] = None,
@@ -52,16 +84,15 @@ def predict(
 ) -> None:
     """Print a JSON line with the target position and the order for each bar of a file or a pipe."""
     from btprep._runtime.locks import lock_beside, one_process
-    from btprep.cli.jobs import inherited_options
     from btprep.data.io.files import find_files
     from btprep.live.downloads import is_up_to_date
     from btprep.live.predicting import Predictor, needs_symbols
     from btprep.live.real_account import RealAccount
     from btprep.live.saving import read_state
-    from btprep.storage.folder import digest_of, read_manifest, require_run
+    from btprep.live.trader import Trader
 
-    require_run(run)
     files = [] if data in (None, ["-"]) else data or []
+    source = _open_export(run) if _is_export(run) else _open_run(run, files, code)
     find_files(files)  # so that a wrong path is refused before TensorFlow loads
     if state and journal and state.resolve() == journal.resolve():
         raise ConfigError(f"--state and --journal both name {state}. Give each a file of its own.")
@@ -75,27 +106,25 @@ def predict(
         resuming = state is not None and state.exists()
         if resuming and take_over and state != take_over:
             raise ConfigError(f"{state} has an account of its own. Leave out --take-over, or name a new state file.")
-        inherited = inherited_options(run, files)
+        inherited = dict(source.reading)
         if not files or reading.get("symbol") or reading.get("join"):
             inherited.pop("all_symbols", None)
-        given, digest = merge_options(inherited, reading), digest_of(run)
+        given = merge_options(inherited, reading)
         warn = partial(warnings.warn, category=BtprepWarning)
         account = RealAccount.from_flags(units=units, equity=equity, entry=entry)
         if state and resuming and files and skip_seen and not (restate or resume or confirm or add or remove):
-            earlier, size = read_state(state), (read_manifest(run)["bars"] or {}).get("bar_seconds", 0)
-            if earlier.header.run == digest and is_up_to_date(earlier, files, history or [], given, size, warn):
+            earlier, size = read_state(state), source.bar_seconds
+            if earlier.header.run == source.digest and is_up_to_date(earlier, files, history or [], given, size, warn):
                 return
-        agent = load_agent(run, code)
-        from btprep.live.step import identity
-
-        if state and resuming and read_state(state).header.agent == identity(agent._strategy, agent.market):
+        model = source.model()
+        if state and resuming and take_over and read_state(state).header.agent == model.identity:
             take_over = None  # an earlier start has done it
         saved = state if resuming and not take_over else None
         asked = split_symbols(symbols)
-        trader = agent.live(saved, symbols=asked, take_over=take_over, journal=journal, all_closed=all_closed)
+        trader = Trader(model, saved, symbols=asked, take_over=take_over, journal=journal, all_closed=all_closed)
         if needs_symbols(trader, asked) and not given.get("symbol"):
             given.setdefault("all_symbols", True)
-        trader.notes.run, options = digest, ReadOptions(**given)
+        trader.notes.run, options = source.digest, ReadOptions(**given)
         predictor = Predictor(trader, state, options, skip_seen, partial(print, flush=True), warn, account, confirm)
         if resume:
             trader.resume()
@@ -131,14 +160,27 @@ def replay(
 
 def export(
     run: Run,
-    out: Annotated[Path | None, typer.Option(help="The folder to write.", show_default="RUN/export")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A .onnx file, or a folder for a SavedModel.", show_default="RUN/export")
+    ] = None,
     symbols: Symbols = None,
     code: Code = None,
+    check_on: Annotated[
+        list[str] | None, typer.Option(help="Price files to check an ONNX file on.", show_default="made-up bars")
+    ] = None,
+    all_inputs: Annotated[
+        bool, typer.Option("--all-inputs", help="Make an ONNX file require its optional inputs, as for Node.js.")
+    ] = False,
 ) -> None:
-    """Write a SavedModel, from raw bars to a decision, that runs with TensorFlow alone."""
+    """Write one model, from raw bars to an order, that runs without btprep: an ONNX file or a SavedModel."""
+    from btprep.cli.jobs import FOR_ANY_FILE, inherited_options
+    from btprep.live.onnx.file import is_onnx
     from btprep.storage.folder import require_run
 
     require_run(run)
-    out = out or run / "export"
-    load_agent(run, code).export(out, symbols=split_symbols(symbols))
-    say(f"Saved the model in {out}. Open it with tf.saved_model.load.")
+    out, asked = out or run / "export", split_symbols(symbols)
+    reading = {name: x for name, x in inherited_options(run, []).items() if name in FOR_ANY_FILE}
+    bars = read_like_run(run, check_on, None, {"all_symbols": True} if asked else {})[1] if check_on else None
+    load_agent(run, code)._export(out, asked, None, bars, all_inputs, reading)
+    use = "Give it to btprep predict, or to any ONNX runtime." if is_onnx(out) else "Open it with tf.saved_model.load."
+    say(f"Saved the model in {out}. {use}")

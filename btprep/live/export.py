@@ -30,6 +30,7 @@ EXPORT = FileKind(
     lambda path: b"step_real" in (path / "saved_model.pb").read_bytes(),
     {"saved_model.pb", "fingerprint.pb", "variables", "assets"},
 )
+NO_BAR = "Every value at the time {} is NaN."
 
 Outputs = dict[str, tf.Tensor]
 
@@ -43,11 +44,8 @@ def export(
     overwrite: bool | None = None,
 ) -> None:
     """Write the SavedModel to the folder `path`, in place of any earlier export."""
-    if schema is None and market.hours:
-        raise RunError("Trading hours depend on the size of the bars, but the agent has met none. Backtest it first.")
-    schema = schema or DataSchema(bar_seconds=0, zoned=False, absent=())
     require_replaceable(path, EXPORT, overwrite=overwrite)
-    model = Exported(strategy, market, schema, _symbols(strategy, market, schema, symbols))
+    model = Exported(strategy, PortableStep(strategy, market, schema, symbols))
     signatures = {name: getattr(model, name) for name in SIGNATURES}
     signatures[tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY] = model.step
     try:
@@ -57,20 +55,80 @@ def export(
         raise RunError(f"Cannot write {path}: {error}. Choose another place, or make room.") from error
 
 
+class PortableStep:
+    """The live step as an export has it: with the columns in a user's order, and the checks that a trader makes."""
+
+    def __init__(
+        self, strategy: Strategy, market: Market, schema: DataSchema | None, symbols: Sequence[str] | None
+    ) -> None:
+        if schema is None and market.hours:
+            raise RunError(
+                "Trading hours depend on the size of the bars, but the agent has met none. Backtest it first."
+            )
+        self.market, self.schema = market, schema or DataSchema(bar_seconds=0, zoned=False, absent=())
+        self.graph = LiveStep(strategy, market, _symbols(strategy, market, self.schema, symbols))
+        self.layout, self.states = self.graph.layout, self.graph.states
+        self.columns = list(dict.fromkeys([*self.layout.columns, *self.schema.bookkeeping]))
+        self.optional_columns = [name for name in self.layout.fields if name not in self.columns]
+        self._spans = hours.holding_spans(market.hours, *CALENDAR, self.schema.bar_seconds) if market.hours else None
+
+    def as_table(self, bars: tf.Tensor) -> tf.Tensor:
+        """Put the `columns` and then the `optional_columns` in the order of the layout's fields."""
+        return tf.gather(bars, list(map([*self.columns, *self.optional_columns].index, self.layout.fields)), axis=-1)
+
+    def in_hours(self, time: tf.Tensor) -> tuple[tf.Tensor, Check]:
+        """Look `hours.may_hold` up in a table, and check that the table reaches that time."""
+        known = (time >= CALENDAR[0]) & (time < CALENDAR[1]) | (self._spans is None)
+        check = Check(time, known, ["The time is {}, but must be in epoch seconds, from 1970 to 2100."])
+        if self._spans is None:
+            return tf.constant(True), check
+        opening, until = self._spans
+        return time < tf.gather(until, tf.searchsorted(opening, time[None], side="right")[0] - 1), check
+
+    def report(self, units: tf.Tensor, equity: tf.Tensor, entry: tf.Tensor) -> tf.Tensor:
+        """Lay a real account out as `LiveInputs.report`."""
+        shape = self.layout.accounts.shape
+        return tf.stack([tf.reshape(x, [shape[0], -1]) + np.zeros(shape) for x in (units, equity, entry)])
+
+    def report_checks(self, report: tf.Tensor, state: tf.Tensor, given: tf.Tensor) -> list[Check]:
+        """Check the accounts that are `given`, [B, 1]."""
+        units, equity, entry = tf.unstack(report)
+        answered = (equity != 0) | self.states.unpack(state).live.report.halted
+        cases = [
+            (units, tf.math.is_finite(units), "The units are {}, but must be finite."),
+            (equity, tf.math.is_finite(equity), "The equity is {}, but must be finite."),
+            (entry, ~tf.math.is_inf(entry), "The entry is {}, but must be finite, or NaN if it is not known."),
+            (equity, answered, NO_EQUITY.replace("0", "{}", 1)),
+        ]
+        return [Check(values, sound | ~given, [fault] * self.layout.accounts.size) for values, sound, fault in cases]
+
+    def confirming(self, state: tf.Tensor, where: tf.Tensor | bool = True) -> tf.Tensor:
+        """Return the state in which the next bars are believed, whatever their prices."""
+        before = self.states.unpack(state)
+        doubts = before.doubts._replace(confirmed=before.doubts.confirmed | where)
+        return self.states.pack(before._replace(doubts=doubts))
+
+    def shown(self, state: tf.Tensor, targets: tf.Tensor) -> Outputs:
+        """Return what a user is told after a step, as vectors."""
+        live, doubts, *_ = self.states.unpack(state)
+        shown = {"target": targets} | positions(tnp, live, doubts) | {"equity": live.account.equity}
+        shown |= {"halted": tf.cast(live.account.halted, tf.float64), "doubted": doubts.reason}
+        shown |= resting_levels(tnp, self.market, live, doubts) if rests_orders(self.market) else {}
+        return {name: tf.reshape(x, [-1]) for name, x in shown.items()}
+
+
 class Exported(tf.Module):
     """The module that is saved. It has only functions and variables, so it needs no class of btprep's or the user's."""
 
-    def __init__(self, strategy: Strategy, market: Market, schema: DataSchema, traded: Sequence[str]) -> None:
+    def __init__(self, strategy: Strategy, portable: PortableStep) -> None:
         super().__init__()
-        graph = LiveStep(strategy, market, traded)
-        layout, ahead = graph.layout, MOST_AHEAD + FURTHEST_ZONE * (not schema.zoned)
-        spans = hours.holding_spans(market.hours, *CALENDAR, schema.bar_seconds) if market.hours else None
+        graph, layout = portable.graph, portable.layout
+        ahead = MOST_AHEAD + FURTHEST_ZONE * (not portable.schema.zoned)
         self.weights = [variable.value for layer in strategy.layers for variable in layer.variables]
         self.format = tf.Variable(FORMAT, trainable=False)
-        columns = list(dict.fromkeys([*layout.columns, *schema.bookkeeping]))
-        optional = [name for name in layout.fields if name not in columns]
         self.symbols, self.columns, self.optional_columns = (
-            tf.Variable(names, dtype=tf.string, trainable=False) for names in (layout.symbols, columns, optional)
+            tf.Variable(names, dtype=tf.string, trainable=False)
+            for names in (layout.symbols, portable.columns, portable.optional_columns)
         )
 
         def as_table(bars: tf.Tensor) -> tf.Tensor:
@@ -78,35 +136,26 @@ class Exported(tf.Module):
             lacking, leading = len(layout.fields) - tf.shape(bars)[-1], [[0, 0]] * (len(bars.shape) - 1)
             sound = (lacking >= 0) & (lacking <= len(layout.fields) - len(layout.columns))
             lacking = _provided(sound, [f"The bars must have the columns {', '.join(layout.columns)}."], lacking)
-            bars = tf.pad(bars, [*leading, [0, lacking]], constant_values=np.nan)
-            return tf.gather(bars, list(map([*columns, *optional].index, layout.fields)), axis=-1)
+            return portable.as_table(tf.pad(bars, [*leading, [0, lacking]], constant_values=np.nan))
 
         table = len(layout.symbols), None
-        time, bars, state = _spec("time"), _spec("bars", *table), _spec("state", graph.states.size)
+        time, bars, state = spec("time"), spec("bars", *table), spec("state", len(graph.states.initial))
         assets, accounts = len(layout.traded), len(layout.accounts)
 
-        @tf.function(input_signature=[time, bars, state, _spec("report", *layout.no_report.shape)], autograph=False)
+        @tf.function(input_signature=[time, bars, state, spec("report", *layout.no_report.shape)], autograph=False)
         def advance(time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor, report: tf.Tensor) -> Outputs:
-            in_hours, on_calendar = _in_hours(spans, time)
+            in_hours, on_calendar = portable.in_hours(time)
             stepped, checks = graph(LiveInputs(state, time, as_table(bars), in_hours, report))
-            checks = [*checks, on_calendar, Check(time, _has_a_bar(bars), ["Every value at the time {} is NaN."])]
+            checks = [*checks, on_calendar, Check(time, has_a_bar(bars), [NO_BAR])]
             checks += [Check(time, time <= tf.timestamp() + ahead, ["The time is {}, which is in the future."])]
-            live, doubts, *_ = graph.states.unpack(stepped.state)
-            shown = positions(tnp, live, doubts) | {"equity": live.account.equity, "doubted": doubts.reason}
-            shown |= {
-                "halted": tf.cast(live.account.halted, tf.float64),
-                "target": stepped.targets,
-                "state": stepped.state,
-            }
-            shown |= resting_levels(tnp, market, live, doubts) if rests_orders(market) else {}
-            outputs = {name: tf.reshape(x, [-1]) for name, x in shown.items()}
+            outputs = portable.shown(stepped.state, stepped.targets) | {"state": stepped.state}
             return _provided(all_sound(checks), ["The bar is refused.", first_fault(checks)], outputs)
 
         def initial_state() -> Outputs:
-            return {"state": tf.constant(graph.states.pack(graph.initial_state))}
+            return {"state": tf.constant(graph.states.initial)}
 
         def warm_up(time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor) -> Outputs:
-            usable = _has_a_bar(bars) & ~(time > tf.timestamp() + ahead)
+            usable = has_a_bar(bars) & ~(time > tf.timestamp() + ahead)
             with_bars = tf.reduce_sum(tf.math.cumprod(tf.cast(usable, tf.int32)))
             state, taken = graph.warm_up(state, time, as_table(bars), with_bars)
             message = ["The history is refused. Give step its faulty row to learn why. That row is", taken]
@@ -122,20 +171,15 @@ class Exported(tf.Module):
         def step_real(
             time: tf.Tensor, bars: tf.Tensor, state: tf.Tensor, units: tf.Tensor, equity: tf.Tensor, entry: tf.Tensor
         ) -> Outputs:
-            report = [tf.reshape(x, [accounts, -1]) + np.zeros(layout.accounts.shape) for x in (units, equity, entry)]
-            finite = tf.reduce_all(tf.math.is_finite(report[:2]) & ~tf.math.is_inf(report[2]))
-            known = tf.reduce_all((report[1] != 0) | graph.states.unpack(state).live.report.halted)
-            outputs = _provided(known, [NO_EQUITY], advance(time, bars, state, tf.stack(report)))
-            return _provided(finite, ["The units, equity and entry must be finite."], outputs)
+            report = portable.report(units, equity, entry)
+            checks = portable.report_checks(report, state, tf.constant(True))
+            return _provided(all_sound(checks), [first_fault(checks)], advance(time, bars, state, report))
 
         def confirm(state: tf.Tensor) -> Outputs:
-            """Return the state in which the next bars are believed, whatever their prices."""
-            before = graph.states.unpack(state)
-            doubts = before.doubts._replace(confirmed=tf.ones_like(before.doubts.confirmed))
-            return {"state": graph.states.pack(before._replace(doubts=doubts))}
+            return {"state": portable.confirming(state)}
 
-        real = _spec("units", assets), _spec("equity", accounts), _spec("entry", assets)
-        history = _spec("time", None), _spec("bars", None, *table)
+        real = spec("units", assets), spec("equity", accounts), spec("entry", assets)
+        history = spec("time", None), spec("bars", None, *table)
         for function, specs in {
             initial_state: [],
             begin: [*history],
@@ -148,22 +192,13 @@ class Exported(tf.Module):
 
 
 def _symbols(strategy: Strategy, market: Market, schema: DataSchema, asked: Sequence[str] | None) -> tuple[str, ...]:
-    """The symbols to export for: by default those of training, or any one if each is traded alone."""
-    alone = not (asked or market.one_account or any("." in name for name in strategy.columns))
+    """Choose the symbols to export for: by default those of training, or any one if nothing tells them apart."""
+    by_symbol = any(isinstance(term.given, dict) for term in market.terms.values())
+    alone = not (asked or market.one_account or by_symbol or any("." in name for name in strategy.columns))
     return symbols_to_trade(market, asked, ONE_INSTRUMENT if alone else schema.named_symbols)
 
 
-def _in_hours(spans: tuple[np.ndarray, ...] | None, time: tf.Tensor) -> tuple[tf.Tensor, Check]:
-    """`hours.may_hold`, and whether the table reaches that time."""
-    known = (time >= CALENDAR[0]) & (time < CALENDAR[1]) | (spans is None)
-    check = Check(time, known, ["The time is {}, but must be in epoch seconds, from 1970 to 2100."])
-    if spans is None:
-        return tf.constant(True), check
-    opening, until = spans
-    return time < tf.gather(until, tf.searchsorted(opening, time[None], side="right")[0] - 1), check
-
-
-def _has_a_bar(bars: tf.Tensor) -> tf.Tensor:
+def has_a_bar(bars: tf.Tensor) -> tf.Tensor:
     return ~tf.reduce_all(tf.math.is_nan(bars), axis=[-2, -1])
 
 
@@ -172,5 +207,5 @@ def _provided(sound: tf.Tensor, message: list, outputs: Any) -> Any:
         return tf.nest.map_structure(tf.identity, outputs)
 
 
-def _spec(name: str, *shape: int | None) -> tf.TensorSpec:
+def spec(name: str, *shape: int | None) -> tf.TensorSpec:
     return tf.TensorSpec(shape, tf.float64, name)

@@ -136,7 +136,8 @@ class Feed:
         zoned = time.tz is not None
         if self.zoned is None:
             hours.check_zones(self._hours, zoned)
-            self._model.require_zone(zoned)
+            if not zoned and (error := self._model.requirements.zone_error):
+                raise DataError(error)
         elif zoned != self.zoned:
             raise DataError(
                 f"The time {time.isoformat()} has {'a' if zoned else 'no'} zone, unlike the trader's earlier bars. "

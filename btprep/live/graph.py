@@ -8,20 +8,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import optree
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.compiling import to_numpy
-from btprep._runtime.graphs import restart
+from btprep._runtime.graphs import restart, unjoined
 from btprep._runtime.packing import Packing
 from btprep.data.bar_rules import COLUMNS, PRICE_RULE, is_price, judge
 from btprep.data.instruments import of_symbol
 from btprep.data.names import PRICES
+from btprep.errors import DataError
 from btprep.layers.features import Features, columns_named
 from btprep.live.doubts import CLOSE, HELD_UP, reasons_to_doubt, shows_a_split
 from btprep.live.drift import range_names, watched_inputs
 from btprep.live.events import adjusted
-from btprep.live.model import LiveInputs, LiveOutputs
+from btprep.live.model import LiveInputs, LiveOutputs, StateLayout
 from btprep.live.settling import (
     Report,
     is_first,
@@ -80,7 +82,8 @@ class LiveStep:
     """The graphs of one strategy on one set of symbols."""
 
     def __init__(self, strategy: Strategy, market: Market, traded: Sequence[str]) -> None:
-        self.layout = layout = SymbolLayout(requirements_of(strategy, market), market, traded)
+        self.requirements = requirements_of(strategy, market)
+        self.layout = layout = SymbolLayout(self.requirements, market, traded)
         self._strategy, self._market, self._symbols = strategy, market, np.array(traded)[layout.accounts]
         self._watched = watched_inputs(strategy)
         self.watched_names = range_names(self._watched)
@@ -90,15 +93,16 @@ class LiveStep:
         for each in self._inputs.values():
             each.features.require_several(len(layout.owners))
         self._positions = len(layout.accounts), len(layout.owners) // len(layout.accounts)  # B and P
-        self.initial_state = self._initial_state()
-        self.states = Packing(self.initial_state)
+        initial = self._initial_state()
+        self.states = StateLayout(initial, strategy.transferable, _private_places(initial, strategy))
 
     def __call__(self, inputs: LiveInputs) -> tuple[LiveOutputs, list[Check]]:
         before = self.states.unpack(inputs.state)
         report = Report(inputs.report[0], inputs.report[1][:, :1], inputs.report[2])
-        received = self._receive(before, inputs.time, inputs.table, inputs.in_hours, report)
-        after, check = self._decide(received, report)
-        warm = after.live.opened & self._any_ready(after.features) & (inputs.time > before.live.time)
+        history = tf.convert_to_tensor(inputs.history)
+        received = self._receive(before, inputs.time, inputs.table, inputs.in_hours, report, history)
+        after, check = self._decide(received, report, received.traded & ~history)
+        warm = after.live.opened & self._any_ready(after.features) & (inputs.time > before.live.time) & ~history
         targets = tnp.where(warm, first_leg(self._market, after.live.account.target), np.nan)
         checks = [*received.checks, check]
         unwatched = tf.reshape(is_forced(self._market, received.bar), [-1, 1])
@@ -114,7 +118,7 @@ class LiveStep:
         """Take the first `count` rows, with no doubts or decisions. Return the state, and how many were sound."""
 
         def take(row: tf.Tensor, _: tf.Tensor, state: LiveState) -> tuple[tf.Tensor, tf.Tensor, LiveState]:
-            received = self._receive(state, times[row], tables[row], tf.constant(False), report=None)
+            received = self._receive(state, times[row], tables[row], tf.constant(False), None, None)
             live = passing_on_paper(received.state.live, received.traded)
             sound = all_sound(received.checks)
             return row + tf.cast(sound, tf.int32), sound, received.state._replace(live=live)
@@ -156,9 +160,18 @@ class LiveStep:
         return names - {"close", "scale"}  # which the features' scale gives
 
     def _receive(
-        self, state: LiveState, time: tf.Tensor, table: tf.Tensor, in_hours: tf.Tensor, report: Report | None
+        self,
+        state: LiveState,
+        time: tf.Tensor,
+        table: tf.Tensor,
+        in_hours: tf.Tensor,
+        report: Report | None,
+        history: tf.Tensor | None,
     ) -> Received:
-        """Take in one time's bars. With no `report` they are history, which is believed and goes by on paper."""
+        """Take in one time's bars, which are believed if they are `history`.
+
+        With no `report` they can only be history, and the graph needs none of the rules for doubts or a real account.
+        """
         live, layout = state.live, self.layout
         given = ~tf.reduce_all(tf.math.is_nan(table), axis=1)
         later = tf.math.is_finite(time) & (time > state.features.time)
@@ -171,7 +184,9 @@ class LiveStep:
         checks += [
             Check(columns["dividend"], ~(ratio <= 0), [f"The dividend{of_symbol(x)} {rule}" for x in layout.symbols])
         ]
-        doubts = self._doubts(state, columns, ratio, report) if report else self._believing(state.doubts, given)
+        doubts = self._believing(state.doubts, given)
+        if report:
+            doubts = restart(tnp, history, doubts, self._doubts(state, columns, ratio, report))
         doubted, given = tf.gather(doubts.reason != 0, layout.accounts), given & (doubts.reason == 0)
         adjustments = restart(tnp, given, adjustments, state.adjustments)
 
@@ -318,7 +333,8 @@ class LiveStep:
 
         return bar, memory, [named(*check) for check in checks]
 
-    def _decide(self, received: Received, report: Report) -> tuple[LiveState, Check]:
+    def _decide(self, received: Received, report: Report, deciding: tf.Tensor) -> tuple[LiveState, Check]:
+        """Let the strategy choose for the accounts that are `deciding` [B, 1], and give their orders."""
         (live, _, _, features, of_strategy), ready = received.state, self._ready(received.state.features)
 
         def encoded(name: str, each: Input) -> tf.Tensor:
@@ -330,16 +346,14 @@ class LiveStep:
         before = RolloutState(live.account, of_strategy)
         after, decision = step(self._strategy, staked(self._market, live), before, inputs)
 
-        acting = received.traded & self._any_ready(features)
+        acting = deciding & self._any_ready(features)
         account, of_strategy = restart(tnp, acting, after, before)
         fault = "The policy's output is {}. Its features are finite, so look at its preprocessor and its encoder."
         sound = tf.math.is_finite(decision.position) | ~(acting & is_due(self._strategy, before.account))
         check = Check(decision.position, sound, [fault] * len(self.layout.owners))
 
         account = keeping_orders(account, live.account, received.doubted)
-        live = with_orders(
-            live._replace(account=account, opened=live.opened | acting), received.traded & ~received.doubted
-        )
+        live = with_orders(live._replace(account=account, opened=live.opened | acting), deciding & ~received.doubted)
         live = noting_report(passing_on_paper(live, received.traded), received.traded & report.given, received.doubted)
         return received.state._replace(live=live, strategy=of_strategy), check
 
@@ -361,12 +375,20 @@ class LiveStep:
 
 
 def requirements_of(strategy: Strategy, market: Market) -> Requirements:
+    zone_error = ""
+    try:
+        for each in strategy.inputs.values():
+            each.features.require_zone(False)
+    except DataError as error:
+        zone_error = str(error)
     return Requirements(
         columns=strategy.columns,
         columns_read=strategy.columns_read,
         market_columns=tuple(name for text in market.expressions.values() for name in columns_named(text)),
         warmup=strategy.warmup,
         cross_sectional=any(each.features.cross_sectional for each in strategy.inputs.values()),
+        term_columns={name: term.column for name, term in market.terms.items() if term.column},
+        zone_error=zone_error,
     )
 
 
@@ -374,12 +396,28 @@ def all_sound(checks: Sequence[Check]) -> tf.Tensor:
     return tf.reduce_all(_joined([check.sound for check in checks]))
 
 
-def first_fault(checks: Sequence[Check]) -> tf.Tensor:
-    """What the first check that failed says. XLA has no strings, so a compiled step asks only `all_sound`."""
+def first_failure(checks: Sequence[Check]) -> tuple[tf.Tensor, tf.Tensor]:
+    """Find the first value that fails a check. Return its index in `fault_texts`, and the value."""
     at = tf.argmin(tf.cast(_joined([check.sound for check in checks]), tf.int32))
-    halves = tf.constant([fault.rpartition("{}")[::2] for check in checks for fault in check.faults])[at]
-    value = _joined([tf.cast(check.values, tf.float64) for check in checks])[at]
+    return at, tf.gather(_joined([tf.cast(check.values, tf.float64) for check in checks]), at)
+
+
+def fault_texts(checks: Sequence[Check]) -> list[str]:
+    return [fault for check in checks for fault in check.faults]
+
+
+def first_fault(checks: Sequence[Check]) -> tf.Tensor:
+    """Return the message of the first check that fails. XLA has no strings, so a compiled step asks `all_sound`."""
+    at, value = first_failure(checks)
+    halves = tf.constant([fault.rpartition("{}")[::2] for fault in fault_texts(checks)])[at]
     return tf.strings.join([halves[0], tf.strings.as_string(value, precision=12, shortest=True), halves[1]])
+
+
+def _private_places(state: LiveState, strategy: Strategy) -> np.ndarray:
+    """Return the indices in a packed state of what no other agent can take over, in the order of a state file."""
+    places = Packing(state).places()
+    private = places.features, {name: x for name, x in places.strategy.items() if name not in strategy.transferable}
+    return np.concatenate(optree.tree_leaves(unjoined(private)), axis=None)
 
 
 def _input_for(setting: str) -> str:

@@ -1,10 +1,12 @@
 """What a `Trader` needs of an agent: a few facts, and a step function on NumPy arrays. Any runtime can supply them."""
 
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from btprep._runtime.packing import Packing
 from btprep.data.schema import DataSchema
 from btprep.errors import DataError
 from btprep.live.state import Doubts, LiveAccount, LiveState
@@ -27,6 +29,7 @@ class LiveInputs(NamedTuple):
     table: Array  # [I, F] as `SymbolLayout` has it
     in_hours: Array
     report: Array  # [3, B, A] a real account's units, equity and entry prices, or NaN
+    history: Array = False  # the bars only warm up: they are believed, and nothing is decided
 
 
 class LiveOutputs(NamedTuple):
@@ -40,34 +43,52 @@ class LiveOutputs(NamedTuple):
     doubted: Array  # [I] the reason for which each bar of the table was taken as missing, or 0
 
 
-class StepFunction(Protocol):
-    """An agent's pure step on one set of symbols. Its state is a `LiveState`, packed into a vector."""
+class StateLayout:
+    """Says where each part of a `LiveState` lies in the packed vector that a step takes and returns.
+
+    The `shared` entries of the strategy's state can be handed to another agent. `private` has the indices of the rest
+    of what the features and the strategy remember, in the order in which a state file holds them.
+    """
+
+    def __init__(self, initial: LiveState, shared: Sequence[str], private: np.ndarray) -> None:
+        self.shared, self.private = tuple(shared), private
+        self._whole, self._account = Packing(initial), Packing(initial[:2])
+        self.initial: np.ndarray = self.pack(initial)
+
+    def pack(self, state: LiveState) -> Array:
+        return self._whole.pack(state)
+
+    def unpack(self, packed: Array) -> LiveState:
+        return self._whole.unpack(packed)
+
+    def account(self, packed: np.ndarray) -> tuple[LiveAccount, Doubts]:
+        """Unpack only the first two parts, which is quicker."""
+        return self._account.unpack(packed)
+
+
+class StepFunction(ABC):
+    """An agent's step on one set of symbols, as a pure function that a runtime computes."""
 
     layout: SymbolLayout
-    initial_state: np.ndarray
+    states: StateLayout
     watched_names: Sequence[str]
 
+    @abstractmethod
     def __call__(self, inputs: LiveInputs) -> LiveOutputs:
         """Take in one time's bars, and decide. The outputs count only if they are `sound`."""
 
-    def warm_up(self, state: np.ndarray, times: np.ndarray, tables: np.ndarray) -> tuple[np.ndarray, int]:
-        """Take in up to `CHUNK` times' bars with no decisions, until one fails. Return the state and how many."""
-
+    @abstractmethod
     def fault(self, inputs: LiveInputs) -> str:
         """Say why these inputs are refused."""
 
-    def pack(self, state: LiveState) -> np.ndarray: ...
-
-    def unpack(self, state: np.ndarray) -> LiveState: ...
-
-    def account(self, state: np.ndarray) -> tuple[LiveAccount, Doubts]:
-        """Unpack only these parts, which is quicker."""
-
-    def memory(self, state: LiveState) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Return what the features and the strategy remember: arrays that another agent can use, and then the rest."""
-
-    def with_memory(self, state: LiveState, shared: Mapping[str, np.ndarray], own: np.ndarray | None) -> LiveState:
-        """Put a `memory` back, or only its first part. Raise a ValueError if `own` does not fit."""
+    def warm_up(self, state: np.ndarray, times: np.ndarray, tables: np.ndarray) -> tuple[np.ndarray, int]:
+        """Take in up to `CHUNK` times' bars as history, until one is refused. Return the state and their count."""
+        for row, (time, table) in enumerate(zip(times, tables, strict=True)):
+            outputs = self(LiveInputs(state, time, table, False, self.layout.no_report, history=True))
+            if not outputs.sound:
+                return state, row
+            state = outputs.state
+        return state, len(times)
 
 
 class TradingModel(Protocol):
@@ -75,16 +96,15 @@ class TradingModel(Protocol):
 
     market: Market
     schema: DataSchema | None
-    """The kind of bars that it was trained on. A rule may have met none."""
+    """The kind of bars that the agent was trained on. A rule may have met none."""
     identity: str
-    """A digest of all that its decisions depend on."""
+    """A digest of all that the agent's decisions depend on."""
     requirements: Requirements
+    symbols: tuple[str, ...]
+    """The symbols to trade, if the model can trade no others."""
 
     def released(self) -> "TradingModel | None":
         """Return the same agent under the defaults of release 0.2.0, if it could have been made in that release."""
-
-    def require_zone(self, zoned: bool) -> None:
-        """Refuse times with no zone if a feature reads a local clock."""
 
     def step_for(self, traded: tuple[str, ...]) -> StepFunction:
         """Make a step function for one trader."""

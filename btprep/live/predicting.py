@@ -320,7 +320,9 @@ def needs_symbols(trader: Trader, asked: Sequence[str] | None) -> bool:
     if trader._layout:
         return not is_lone(trader._layout.traded)
     market = trader.model.market
-    return bool(asked or market.one_account or market.symbols or trader.model.requirements.borrows)
+    return bool(
+        asked or trader.model.symbols or market.one_account or market.symbols or trader.model.requirements.borrows
+    )
 
 
 def _decides(answer: Mapping[str, Any]) -> bool:

@@ -17,7 +17,7 @@ from btprep._runtime.settings import Settings
 from btprep.data.io.format import Format
 from btprep.errors import RunError
 from btprep.live.model import StepFunction
-from btprep.live.state import Adjustments, Doubts, LastReport, LiveAccount, Orders, live_account, taken_over
+from btprep.live.state import Adjustments, Doubts, LastReport, LiveAccount, LiveState, Orders, live_account, taken_over
 from btprep.market import Market
 from btprep.market.hours import DAY
 from btprep.market.state import account_from_arrays, account_to_arrays
@@ -72,8 +72,8 @@ class StoredState(NamedTuple):
     live: LiveAccount
     doubts: Doubts | None  # formats 1 and 2 have none
     adjustments: Adjustments | None  # nor these
-    shared: Mapping[str, np.ndarray]  # with `own`, a `StepFunction.memory`
-    own: np.ndarray | None
+    shared: Mapping[str, np.ndarray]  # what another agent's strategy can take over
+    own: np.ndarray | None  # the rest of what the features and the strategy remember, as one vector
 
 
 class HeldBack(NamedTuple):
@@ -108,13 +108,15 @@ def actions_of(market: Market) -> tuple[float, ...]:
 
 
 def stored(step: StepFunction, packed: np.ndarray) -> StoredState:
-    state = step.unpack(packed)
-    return StoredState(state.live, state.doubts, state.adjustments, *step.memory(state))
+    state = step.states.unpack(packed)
+    shared = {name: state.strategy[name] for name in step.states.shared}
+    return StoredState(state.live, state.doubts, state.adjustments, shared, packed[step.states.private])
 
 
 def unstored(step: StepFunction, market: Market, state: StoredState) -> np.ndarray:
     """Pack a stored state for this step function. Raise a ValueError if its `own` part is another agent's."""
-    fresh, (live, doubts, adjustments, shared, own) = step.unpack(step.initial_state), state
+    states, (live, doubts, adjustments, shared, own) = step.states, state
+    fresh = states.unpack(states.initial)
     if own is not None and adjustments is None:
         # In formats 1 and 2, the latest bars are followed by each column's last value that was not blank.
         layout, size = step.layout, fresh.features.latest.size
@@ -123,8 +125,15 @@ def unstored(step: StepFunction, market: Market, state: StoredState) -> np.ndarr
         terms = {name: market.terms[name].values((), columns, {})[layout.accounts] for name in layout.terms}
         live = live._replace(memory=live.memory | terms)
     live = taken_over(market, live, fresh.live)
-    new = fresh._replace(live=live, doubts=doubts or fresh.doubts, adjustments=adjustments or fresh.adjustments)
-    return step.pack(step.with_memory(new, shared, own))
+    strategy = fresh.strategy | {name: shared[name] for name in states.shared if name in shared}
+    packed = states.pack(
+        LiveState(live, doubts or fresh.doubts, adjustments or fresh.adjustments, fresh.features, strategy)
+    )
+    if own is not None:
+        if own.shape != states.private.shape or packed.shape != states.initial.shape:
+            raise ValueError("The state is of another size.")
+        packed[states.private] = own
+    return packed
 
 
 def write_state(path: Path, saved: SavedState, overwrite: bool = False) -> None:

@@ -4,7 +4,7 @@ import copy
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -15,17 +15,19 @@ from btprep._runtime.packing import Packing
 from btprep.data.schema import DataSchema
 from btprep.errors import ConfigError
 from btprep.live.graph import LiveStep, first_fault, requirements_of
-from btprep.live.model import CHUNK, LiveInputs, LiveOutputs
-from btprep.live.state import Doubts, FeatureState, LiveAccount, LiveState
+from btprep.live.model import CHUNK, LiveInputs, LiveOutputs, StepFunction
 from btprep.market import Market
 from btprep.market.upgrading import ADDED, as_released, upgraded
-from btprep.strategies.strategy import State, Strategy
+from btprep.strategies.strategy import Strategy
 
 TRAINING_ONLY = {"reward", "drawdown_penalty", "episode_bars", "episodes", "max_gap", "trusted"}
+SHORT_HISTORY = 2048  # bars, which single steps take in sooner than a loop is compiled
 
 
 class CompiledModel:
     """A strategy in a market, with the weights that it has now."""
+
+    symbols: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -46,26 +48,18 @@ class CompiledModel:
             return None
         return CompiledModel(self._in_market(market), market, self.schema)
 
-    def require_zone(self, zoned: bool) -> None:
-        for each in self._strategy.inputs.values():
-            each.features.require_zone(zoned)
-
     def step_for(self, traded: tuple[str, ...]) -> "CompiledStep":
         return _shared_step(self._strategy, self.market, traded).on(self._weights)
 
 
-class CompiledStep:
-    """A `LiveStep` as a `StepFunction`. Traders share its compiled code, and each runs that `on` its own weights."""
-
-    watched_names: Sequence[str]
+class CompiledStep(StepFunction):
+    """Runs a `LiveStep` under XLA. Traders share the compiled code, and each runs it `on` its own weights."""
 
     def __init__(self, strategy: Strategy, market: Market, traded: tuple[str, ...]) -> None:
         graph = LiveStep(strategy, market, traded)
-        self.layout, self.watched_names = layout, _ = graph.layout, graph.watched_names
-        self.initial_state = state = graph.states.pack(graph.initial_state)
-        self._states, self._transferable = graph.states, strategy.transferable
+        self.layout, self.states, self.watched_names = graph.layout, graph.states, graph.watched_names
         self._weights: Snapshot | None = None
-        self._account = Packing(graph.initial_state[:2])  # with which a packed state begins
+        layout, state = graph.layout, graph.states.initial
         table = np.zeros((len(layout.symbols), len(layout.fields)))
         self._inputs = Packing(LiveInputs(state, 0.0, table, False, layout.no_report))
         watched, doubted = np.zeros((len(layout.owners), len(graph.watched_names))), np.zeros(len(layout.symbols))
@@ -83,6 +77,8 @@ class CompiledStep:
         return self._outputs.unpack(self._step(self._inputs.pack(inputs), weights=self._weights).numpy())
 
     def warm_up(self, state: np.ndarray, times: np.ndarray, tables: np.ndarray) -> tuple[np.ndarray, int]:
+        if len(times) <= SHORT_HISTORY:
+            return super().warm_up(state, times, tables)
         padded = [np.resize(x, (CHUNK, *x.shape[1:])) for x in (times, tables)]
         after, taken = self._warm_up(state, *padded, len(times), weights=self._weights)
         if int(taken) < len(times):
@@ -92,32 +88,6 @@ class CompiledStep:
     def fault(self, inputs: LiveInputs) -> str:
         """Run the step again without XLA, which has no strings."""
         return self._fault(self._inputs.pack(inputs), weights=self._weights).numpy().decode()
-
-    def pack(self, state: LiveState) -> np.ndarray:
-        return self._states.pack(state)
-
-    def unpack(self, state: np.ndarray) -> LiveState:
-        return self._states.unpack(state)
-
-    def account(self, state: np.ndarray) -> tuple[LiveAccount, Doubts]:
-        return self._account.unpack(state)
-
-    def memory(self, state: LiveState) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        own = self._own(state)
-        return {name: state.strategy[name] for name in self._transferable}, Packing(own).pack(own)
-
-    def with_memory(self, state: LiveState, shared: Mapping[str, np.ndarray], own: np.ndarray | None) -> LiveState:
-        features, of_strategy = kept = self._own(state)
-        if own is not None:
-            if own.shape != ((packing := Packing(kept)).size,):
-                raise ValueError("The memory is of another size.")
-            features, of_strategy = packing.unpack(own)
-        of_strategy |= {name: shared.get(name, state.strategy[name]) for name in self._transferable}
-        return state._replace(features=features, strategy=of_strategy)
-
-    def _own(self, state: LiveState) -> tuple[FeatureState, State]:
-        """Pick out the part of a state that no other agent can take over."""
-        return state.features, {name: x for name, x in state.strategy.items() if name not in self._transferable}
 
 
 _shared_step: Callable[..., CompiledStep] = functools.lru_cache(maxsize=8)(CompiledStep)

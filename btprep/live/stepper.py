@@ -43,11 +43,11 @@ class Stepper:
 
     @cached_property
     def state(self) -> LiveState:
-        return self.step.unpack(self.packed)
+        return self.step.states.unpack(self.packed)
 
     @cached_property
     def account(self) -> tuple[LiveAccount, Doubts]:
-        return self.step.account(self.packed)
+        return self.step.states.account(self.packed)
 
     @property
     def live(self) -> LiveAccount:
@@ -89,12 +89,15 @@ class Stepper:
         """Go back to before the last step, if that doubted a bar."""
         if not self.held_back:
             return self
-        before = rewound(self.step.unpack(self.held_back.before), self.state)
-        return replace(self, packed=self.step.pack(before), held_back=None)
+        before = rewound(self.step.states.unpack(self.held_back.before), self.state)
+        return replace(self, packed=self.step.states.pack(before), held_back=None)
 
     def restated(self, ratios: np.ndarray, frames: Frames) -> Self:
         """Convert the account to prices that are `ratios` [I] times the old, and start the features again."""
-        fresh, state = self.step.unpack(self.step.initial_state), after_split(self.state, ratios[self.layout.accounts])
+        fresh, state = (
+            self.step.states.unpack(self.step.states.initial),
+            after_split(self.state, ratios[self.layout.accounts]),
+        )
         return self._with(**state._asdict() | {"features": fresh.features, "adjustments": fresh.adjustments}).warmed(
             frames
         )
@@ -174,7 +177,7 @@ class Stepper:
         return replace(after, layout=layout.for_trader(False, [*layout.removed, symbol]), held_back=None)
 
     def _with(self, **parts: Nest) -> Self:
-        return replace(self, packed=self.step.pack(self.state._replace(**parts)))
+        return replace(self, packed=self.step.states.pack(self.state._replace(**parts)))
 
     def _confirming(self, symbols: bool | Collection[str]) -> Self:
         """Have the next bars of these symbols believed, or of all."""
@@ -201,7 +204,7 @@ class Stepper:
         before = replace(self, packed=held.before)._confirming(True).packed
         if not (out := self.step(LiveInputs(before, features.time, table, False, self.layout.no_report))).sound:
             return self, {}
-        after = self.step.unpack(out.state)
+        after = self.step.states.unpack(out.state)
         adjustments = optree.tree_map(lambda new, old: np.where(believed, new, old), after.adjustments, adjustments)
         # A fall that bears the last one out is believed too, however much further it goes.
         doubts = doubts._replace(

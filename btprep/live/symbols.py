@@ -31,6 +31,8 @@ class Requirements(NamedTuple):
     market_columns: tuple[str, ...]  # read by the market's expressions
     warmup: int  # bars before its first decision
     cross_sectional: bool  # whether a feature compares the assets
+    term_columns: Mapping[str, str]  # the column of each of the market's terms that is read from one
+    zone_error: str  # what to say of times with no zone, if a feature reads a local clock
 
     @property
     def borrows(self) -> bool:
@@ -64,7 +66,7 @@ class SymbolLayout:
         # A position's features begin once its legs and all that they read have.
         self.awaited = np.array([[*legs, *lenders] for legs in self.accounts.reshape(-1, market.legs)])
 
-        self.terms = {name: term.column for name, term in market.terms.items() if term.column}
+        self.terms = requirements.term_columns
         self.needs = [{"close", *(self.terms.values() if symbol in traded else ())} for symbol in self.symbols]
         for instrument, column in (self._source(owner, name) for owner in self.owners for name in read):
             self.needs[instrument].add(column)
@@ -95,7 +97,7 @@ class SymbolLayout:
                 placed |= {} if given is None or at not in self.fed else {at: given}
             elif is_lone([symbol, *self.traded]):
                 form = "without a symbol" if symbol else "as {symbol: bar}"
-                raise DataError(f"This trader's first bars came {form}, so all must.")
+                raise DataError(f"This trader began with bars {form}, so all must come that way.")
             elif not self.named:
                 raise DataError(
                     f"This trader trades {', '.join(self.traded)}, and has no place for {symbol!r}. Bring it in with "

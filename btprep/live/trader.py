@@ -400,11 +400,14 @@ class Trader:
 
     def _stepper_for(self, symbols: Collection[str]) -> Stepper:
         """Return its stepper, or the one that it would have if its first bars had these symbols."""
-        return self._stepper or self._new_stepper(symbols_to_trade(self._market, self._asked, symbols))
+        return self._stepper or self._new_stepper(self._symbols_for(symbols))
+
+    def _symbols_for(self, given: Collection[str]) -> tuple[str, ...]:
+        return self.model.symbols or symbols_to_trade(self._market, self._asked, given)
 
     def _new_stepper(self, traded: tuple[str, ...], removed: Collection[str] = ()) -> Stepper:
         step = self.model.step_for(traded)
-        return Stepper(step, step.layout.for_trader(bool(self._asked), removed), step.initial_state)
+        return Stepper(step, step.layout.for_trader(bool(self._asked), removed), step.states.initial)
 
     def _keep(self, stepper: Stepper, recent: Mapping[str, np.ndarray] = {}) -> None:
         """Go on from this stepper. With the first, `recent` has the latest bars of any trader that came before."""
@@ -521,7 +524,7 @@ class Trader:
             f"The account to go on from holds {', '.join(traded) or 'one instrument'}, and this agent trades other "
             "symbols or holds them in another way. Give the same symbols, or start a new trader."
         )
-        expected = symbols_to_trade(market, self._asked, traded)
+        expected = self._symbols_for(traded)
         lasting = [[name for name in each if name not in {*header.added, *removed}] for each in (expected, traded)]
         if lasting[0] != lasting[1] or header.pair != bool(market.pair):
             raise mismatch
