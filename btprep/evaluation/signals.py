@@ -1,15 +1,24 @@
 """`judge_signal`: how well a number for each asset sorts their later returns, before any rule trades it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import Bars, Instruments, all_times, as_instruments, require_comparable
+from btprep.data.instruments import (
+    Bars,
+    Instruments,
+    Universe,
+    all_times,
+    as_instruments,
+    borrowable,
+    require_comparable,
+)
 from btprep.data.spacing import are_days
 from btprep.errors import ConfigError, DataError, quoted, suggest
+from btprep.market.panels import members_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -87,7 +96,12 @@ class SignalAnalysis:
 
 
 def judge_signal(
-    signal: str | pd.DataFrame, bars: Bars, *, horizons: Sequence[int] = (1, 5, 20), quantiles: int = 5
+    signal: str | pd.DataFrame,
+    bars: Bars,
+    *,
+    horizons: Sequence[int] = (1, 5, 20),
+    quantiles: int = 5,
+    universe: str | None = None,
 ) -> SignalAnalysis:
     """Measure how a signal ranks the assets against their later returns, as Alphalens does.
 
@@ -101,6 +115,7 @@ def judge_signal(
         bars: `{symbol: DataFrame}`.
         horizons: how many bars ahead each later return looks.
         quantiles: how many groups the assets are sorted into at each time.
+        universe: a column or an expression, as for `Market`. Where it is 0, an asset is left out.
 
     Returns:
         A `SignalAnalysis`, to print or plot.
@@ -117,7 +132,7 @@ def judge_signal(
     require_comparable(instruments)
     times = all_times(instruments.values())
     opens, closes = (_wide(instruments, name, times) for name in ("open", "close"))
-    values = _values(signal, instruments, times).where(closes.notna())
+    values = _values(signal, instruments, times, universe).where(closes.notna())
     if not (enough := values.count(axis=1) >= quantiles).any():
         raise DataError(
             f"{quantiles} quantiles need a signal for that many assets at one time, but the most is "
@@ -155,17 +170,25 @@ def _wide(tables: Instruments, column: str, times: pd.DatetimeIndex) -> pd.DataF
     return pd.DataFrame({symbol: x[column].reindex(times).to_numpy() for symbol, x in tables.items()}, times)
 
 
-def _values(signal: object, instruments: Instruments, times: pd.DatetimeIndex) -> pd.DataFrame:
-    """Return the signal as a table, with a row for each of the `times` and a column for each instrument."""
-    if isinstance(signal, str):
-        from btprep.layers import compute_features  # TensorFlow loads only for an expression
+def _values(signal: object, instruments: Instruments, times: pd.DatetimeIndex, universe: str | None) -> pd.DataFrame:
+    """Return the signal as a table of `times` by instruments, with NaN outside the universe."""
+    if universe is None and not isinstance(signal, str):
+        return _checked_table(signal, instruments, times)
+    from btprep.layers.features import features_for, one_channel  # TensorFlow loads only for an expression
 
-        tables = compute_features(instruments, signal)
-        if len(names := next(iter(tables.values())).columns) > 1:
-            raise ConfigError(
-                f"{signal!r} gives {len(names)} channels, but a signal is one. Pick one, as {names[0]!r}."
-            )
-        return _wide(tables, names[0], times)
+    members = members_of(universe, instruments, one_channel)
+    inside = pd.DataFrame({symbol: times.isin(members.get(symbol, times)) for symbol in instruments}, times)
+    if not isinstance(signal, str):
+        return _checked_table(signal, instruments, times).where(inside)
+    features = features_for(instruments, signal, borrowable(instruments))
+    if len(names := features.channel_names) > 1:
+        raise ConfigError(f"{signal!r} gives {len(names)} channels, but a signal is one. Pick one, as {names[0]!r}.")
+    assets = replace(Universe.side_by_side(instruments, features.columns), members=members)
+    columns = {symbol: pd.Series(x, assets.frames[symbol].index) for symbol, x in one_channel(assets, signal).items()}
+    return pd.DataFrame(columns, times).where(inside)
+
+
+def _checked_table(signal: object, instruments: Instruments, times: pd.DatetimeIndex) -> pd.DataFrame:
     if not isinstance(signal, pd.DataFrame) or not isinstance(signal.index, pd.DatetimeIndex):
         raise DataError("A signal is an expression, or a DataFrame on the bars' times with a column for each symbol.")
     if unknown := [name for name in signal.columns if name not in instruments]:

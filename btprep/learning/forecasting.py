@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,11 @@ from btprep.data.instruments import Bars, Instruments, Universe, all_times, as_i
 from btprep.data.splitting import Date
 from btprep.errors import ConfigError, DataError
 from btprep.evaluation.look_ahead import refuse_leaking_columns
-from btprep.layers.features import features_for
+from btprep.layers.features import features_for, one_channel
 from btprep.layers.labels import LabelColumn, Target, as_target
 from btprep.learning.walking import HOUR, LINES_IN_A_LOG
 from btprep.market import Market
+from btprep.market.panels import members_of
 
 
 def forecast(
@@ -30,6 +32,7 @@ def forecast(
     every: int | str = "1Y",
     window: int | str | None = None,
     horizon: int | None = None,
+    universe: str | None = None,
     trusted: Sequence[str] = (),
     progress: bool = True,
 ) -> pd.Series | pd.DataFrame:
@@ -47,6 +50,8 @@ def forecast(
         every: how long each fit scores: a duration such as "1Y" or "3M", or a number of bars.
         window: how much of the past each fit learns from, in the same form. The default is all of it.
         horizon: how many bars ahead a label looks. It is 1 by default, and must be given for a `LabelColumn`.
+        universe: a column or an expression, as for `Market`. Where it is 0, an asset is not learnt from, not scored,
+            and left out of cross-sections.
         trusted: columns that the features may read, though they foretell returns well enough to look like a leak.
         progress: whether to show a progress bar on standard error.
 
@@ -75,7 +80,7 @@ def forecast(
     check_counts(horizon=horizon)
     times = all_times(instruments.values())
     folds = walking_folds(times, start, every, window)
-    table = _Dataset(instruments, features, label, horizon, folds[0], Market(trusted=trusted))
+    table = _Dataset(instruments, features, label, horizon, folds[0], Market(trusted=trusted, universe=universe))
     scores = np.full((len(times), len(instruments)), np.nan)
     with open_bar(f"0/{len(folds)} fits", 0, len(folds), quiet=not progress, speed_period=HOUR) as update:
         for done, fold in enumerate(folds, 1):
@@ -106,17 +111,17 @@ class _Dataset:
         if isinstance(target, LabelColumn) and target.name in features.columns_read:
             raise ConfigError(f"The features read {target.name!r}, which is the label. Leave it out of them.")
         refuse_leaking_columns(market, bars, features.columns_read)
-        features.adapt(Universe.side_by_side(first.train.cut(bars), features.columns))
-        target.adapt(Universe.of(first.train.cut(bars)))
-        values = features.tables_of(Universe.side_by_side(bars, features.columns))
+        members, training = members_of(market.universe, bars, one_channel), first.train.cut(bars)
+        features.adapt(replace(Universe.side_by_side(training, features.columns), members=members))
+        target.adapt(Universe(training, training, members))
+        values = features.tables_of(replace(Universe.side_by_side(bars, features.columns), members=members))
         x = np.concatenate([values[symbol].reindex(frame.index) for symbol, frame in bars.items()])
-        labels = target.compute_each(Universe.of(bars), horizon)
+        labels = target.compute_each(Universe(bars, bars, members), horizon)
         y = np.concatenate([labels[symbol] for symbol in bars])
         if y.shape[1] != 1:
-            raise ConfigError(
-                f"The target gives {y.shape[1]} labels for each bar, but a score is one number. Pick one."
-            )
+            raise ConfigError(f"The target gives {y.shape[1]} labels a bar, but a score is one number. Pick one.")
         ready, indexes = ~np.isnan(x).any(axis=1), [frame.index for frame in bars.values()]
+        ready &= np.concatenate([frame.index.isin(members.get(symbol, frame.index)) for symbol, frame in bars.items()])
         ends = [pd.Series(index).shift(-horizon) for index in indexes]  # each label's last bar
         self.x, self._y = x[ready], y[ready, 0]
         self.times, self._ends = indexes[0].append(indexes[1:])[ready], pd.DatetimeIndex(pd.concat(ends))[ready]

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -133,6 +133,17 @@ def make_panels(
     if any(isinstance(cost, Impact) for cost in market.costs) and not any(x.bars.volume.any() for x in panels):
         raise DataError("Impact goes by each bar's volume, but these bars have none. Add it, or use slippage instead.")
     return panels
+
+
+def members_of(universe: Any, instruments: Instruments, evaluate: Evaluate) -> dict[str, pd.DatetimeIndex]:
+    """Return the times at which each instrument is in a `universe`, which is given as for `Market`. None gives {}."""
+    if universe is None:
+        return {}
+    market = Market(universe=universe)
+    view = _view_of(market, instruments, list(instruments), ())
+    _columns_read(market, [view])  # raises if the column is missing
+    readings = {name: evaluate(Universe(view.frames, instruments), x) for name, x in market.expressions.items()}
+    return _members(market, view, readings)
 
 
 def universe_of(panels: Sequence[Panel]) -> Universe:

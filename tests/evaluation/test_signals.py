@@ -94,3 +94,15 @@ def test_a_daily_signal_in_a_zone_is_matched_by_its_local_dates():
     bars = {symbol: x.set_axis(days) for symbol, x in WHOLE.items()}
     found = bp.judge_signal(EXPECTED.set_axis(days), bars).table()
     pd.testing.assert_frame_equal(found, bp.judge_signal(EXPECTED, WHOLE).table())
+
+
+@pytest.mark.parametrize("universe", ["member", "member > 0"])
+@pytest.mark.parametrize("as_expression", [False, True])
+def test_assets_outside_the_universe_are_left_out_of_the_ranks_and_of_cross_sections(universe, as_expression):
+    inside = pd.DataFrame(np.random.default_rng(0).random(EXPECTED.shape) < 0.7, EXPECTED.index, EXPECTED.columns)
+    bars = {symbol: x.assign(member=1.0 * inside[symbol], x=EXPECTED[symbol]) for symbol, x in WHOLE.items()}
+    members_only = EXPECTED.where(inside)
+    expected = bp.judge_signal(members_only.sub(members_only.mean(axis=1), axis=0).abs(), bars, quantiles=3)
+    table = EXPECTED.sub(members_only.mean(axis=1), axis=0).abs()
+    found = bp.judge_signal("abs(cs_zscore(x))" if as_expression else table, bars, quantiles=3, universe=universe)
+    pd.testing.assert_frame_equal(found.table(), expected.table())

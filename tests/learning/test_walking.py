@@ -132,6 +132,18 @@ def test_a_forecast_equals_a_plain_loop_whose_labels_stop_short_of_the_scored_ba
     assert found.index.equals(DAYS[731:])
 
 
+def test_a_forecast_neither_learns_from_nor_scores_an_asset_outside_its_universe():
+    a, b, c = (bp.synthetic.autocorrelated(len(DAYS), seed=n).set_axis(DAYS).assign(member=1.0) for n in range(3))
+    arguments = "cs_zscore(returns(close)) * abs(returns(close))", "cs_zscore(returns(close))"
+    expected = bp.forecast(LeastSquares(), {"a": a, "b": b}, *arguments, **WALK)
+    bars = {"a": a, "b": b, "c": c.assign(member=1.0 * (DAYS[-1] == DAYS))}
+    found = bp.forecast(LeastSquares(), bars, *arguments, universe="member", **WALK)
+    pd.testing.assert_frame_equal(found[["a", "b"]][:-1], expected[:-1])
+    assert list(found.c.dropna().index) == [DAYS[-1]]
+    with pytest.raises(bp.DataError, match="Did you mean 'member'"):
+        bp.forecast(LeastSquares(), bars, *arguments, universe="members", **WALK)
+
+
 def test_no_later_bar_changes_a_forecast():
     changed = pd.concat([BARS[:1200], 3 * BARS[1200:]])
     one, other = (
