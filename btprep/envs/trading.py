@@ -12,9 +12,8 @@ from gymnasium.vector.utils import batch_space
 
 from btprep._runtime.settings import check_counts, require_memory
 from btprep.data.instruments import Bars
-from btprep.envs.batch import Engine, EpisodeBatch, NoEpisode, Simulator
+from btprep.envs.batch import Engine, EpisodeBatch, NoEpisode, Simulator, SingleEpisode
 from btprep.envs.settings import EnvSettings
-from btprep.envs.single import SingleEpisode
 from btprep.envs.spaces import Observation, make_tables
 from btprep.errors import ConfigError
 from btprep.market.panels import MarketData

@@ -9,10 +9,9 @@ import pandas as pd
 
 from btprep.data.instruments import by_symbol, of_symbol
 from btprep.errors import ConfigError, DataError, counted, quoted
-from btprep.evaluation.benchmark import Benchmark, Prices
 from btprep.evaluation.breakdown import cash_growth, returns_of
 from btprep.evaluation.record import TABLES, BacktestRecord
-from btprep.evaluation.statistics import statistics
+from btprep.evaluation.statistics import Benchmark, Prices, statistics
 from btprep.evaluation.verdict import lead_over
 from btprep.evaluation.wording import ROUNDING_ERROR, STRATEGIES, percent, time_format
 

@@ -13,11 +13,10 @@ import pandas as pd
 from btprep.data.instruments import by_symbol
 from btprep.errors import BtprepWarning, DataError
 from btprep.evaluation.baselines import Comparison
-from btprep.evaluation.benchmark import Prices
 from btprep.evaluation.breakdown import returns_of
 from btprep.evaluation.record import EVENTS, TABLES, BacktestRecord
 from btprep.evaluation.round_trips import trade_statistics
-from btprep.evaluation.statistics import profit, total_return
+from btprep.evaluation.statistics import Prices, profit, total_return
 from btprep.evaluation.summary import summary_of
 from btprep.evaluation.verdict import Verdict, fraction_trained_on, judge, unique_sentences
 from btprep.evaluation.wording import events, in_words

@@ -9,8 +9,8 @@ from bs4 import BeautifulSoup
 
 from btprep.data.calendar import years_spanned
 from btprep.evaluation import tear_sheet
-from btprep.evaluation.benchmark import beta
 from btprep.evaluation.result import stitch
+from btprep.evaluation.statistics import beta
 from tests.market.markets import REAL, THREE, bars_of, free, ohlc, trade
 
 POSITIONS = np.random.default_rng(0).choice([-1, -0.5, 0, 0.5, 1], 600).repeat(4)

@@ -13,12 +13,12 @@ from btprep.errors import ConfigError
 from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester
 from btprep.evaluation.baselines import Comparison, compare_each
-from btprep.evaluation.benchmark import Prices
 from btprep.evaluation.explanation import MAX_CURVES, Explanation, draw_importance, draw_response, explain
 from btprep.evaluation.overfitting import in_sample, side_by_side
 from btprep.evaluation.reports import charts, page, sections
 from btprep.evaluation.reports.sections import one_account
 from btprep.evaluation.result import overview, remarks
+from btprep.evaluation.statistics import Prices
 from btprep.evaluation.verdict import judge
 from btprep.evaluation.wording import number, time_format
 from btprep.market import Market

@@ -12,11 +12,10 @@ from btprep._runtime.settings import Settings
 from btprep.data.instruments import by_symbol
 from btprep.errors import counted
 from btprep.evaluation.baselines import Comparison
-from btprep.evaluation.benchmark import Benchmark
 from btprep.evaluation.breakdown import break_down, cash_growth, growth_of, random_timings
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.reports import charts, page, tear_sheet
-from btprep.evaluation.statistics import drawdown, profit
+from btprep.evaluation.statistics import Benchmark, drawdown, profit
 from btprep.evaluation.verdict import Verdict, judge
 from btprep.evaluation.wording import STRATEGIES, extent, in_words, percent, time_format
 

@@ -11,11 +11,11 @@ from markupsafe import Markup
 
 from btprep.errors import counted
 from btprep.evaluation import tear_sheet
-from btprep.evaluation.benchmark import beta
 from btprep.evaluation.breakdown import exposures_over_time, returns_of
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.reports import charts, page
 from btprep.evaluation.round_trips import trade_statistics
+from btprep.evaluation.statistics import beta
 from btprep.evaluation.wording import UNDEFINED, in_words, number, percent, time_format
 
 LISTED_TRIPS, LISTED_ASSETS = 50, 40
