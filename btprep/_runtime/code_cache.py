@@ -44,7 +44,7 @@ def cached(graph: str) -> Iterator[None]:
         earlier = _in_memory()
     try:
         yield
-        # Another thread's entries may come along. They cost only room.
+        # Another thread's entries may be saved too, which only costs disk space.
         if new := {path: tf.io.gfile.GFile(path, "rb").read() for path in _in_memory() - earlier}:
             _write(file, kept | new)
     finally:

@@ -17,19 +17,19 @@ from tensorflow.python.eager import context, record
 
 
 def layers_in(layer: keras.Layer, *, itself: bool = True, nested: bool = True) -> list[keras.Layer]:
-    """The layers inside `layer`, the outer ones first. Only a model lists its layers in public, and not in depth."""
+    """List the layers inside `layer`, outermost first. The public `layers` exists only on models, and is shallow."""
     return layer._flatten_layers(include_self=itself, recursive=nested)
 
 
 def output_within(model: keras.Model, layer: keras.Layer) -> keras.KerasTensor:
-    """A layer's output in a model's graph. `layer.output` is that of its first call, which may be in another model."""
+    """Return a layer's output in a model's graph. `layer.output` is that of its first call, in whichever model."""
     graph = getattr(model, "_functional", model)  # as a Sequential has it
     (node,) = (x for nodes in graph._nodes_by_depth.values() for x in nodes if x.operation is layer)
     return node.outputs[0]
 
 
 def add_function(name: str, definition: bytes) -> Callable[[], None]:
-    """Let TensorFlow run a serialised FunctionDef, and return what undoes that. No public way keeps its name."""
+    """Register a serialised FunctionDef, and return a function that removes it. No public way keeps its name."""
     runtime = context.context()
     runtime.add_function_def(function_pb2.FunctionDef.FromString(definition))
     return partial(runtime.remove_function, name)
@@ -41,12 +41,12 @@ def call_function(name: str, tensors: Sequence[tf.Tensor], outputs: int) -> list
 
 
 def tensorflow_has_started() -> bool:
-    """Whether TensorFlow has made its threads. Every public way to ask would make them."""
+    """Return whether TensorFlow has started its threads. Every public way to ask would start them."""
     return getattr(context.context_safe(), "_initialized", False)
 
 
 def unrecorded() -> AbstractContextManager:
-    """A block that no open `GradientTape` sees. The public way needs the tapes, which a layer is not given."""
+    """Return a context that no open `GradientTape` records. The public way needs the tapes, which a layer lacks."""
     return record.stop_recording()
 
 

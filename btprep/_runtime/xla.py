@@ -23,8 +23,8 @@ VARIABLE, OFF = "BTPREP_CACHE", "off"
 LARGEST_CACHE = 512 * 2**20  # bytes
 PREFIX = "btprep"  # of every file in the folder, so that nothing else is ever deleted
 
-# XLA starts each operation of a loop apart, which takes longer than one account's arithmetic. It makes one kernel of a
-# loop whose body touches fewer bytes than this.
+# XLA dispatches each operation of a loop separately, which takes longer than one account's arithmetic. It compiles a
+# loop into one kernel if its body touches fewer bytes than this.
 SMALL_LOOPS = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=500000"
 IN_MEMORY = "ram://btprep"
 CACHE_FLAGS = f"--tf_xla_persistent_cache_device_types=CPU --tf_xla_persistent_cache_directory={IN_MEMORY}"
@@ -36,10 +36,10 @@ def configure() -> None:
     """Add btprep's flags to the environment, and choose the cache's folder. What the user has set stands."""
     global _folder
     given = os.environ.get("XLA_FLAGS", "")
-    if _takes_more(given) and "small_while_loop" not in given:
+    if _is_flag_list(given) and "small_while_loop" not in given:
         os.environ["XLA_FLAGS"] = f"{SMALL_LOOPS} {given}".strip()
     flags = os.environ.get("TF_XLA_FLAGS", "").replace(CACHE_FLAGS, "").strip()  # a parent process may have added them
-    _folder = _usable_folder() if _takes_more(flags) and "persistent_cache" not in flags else None
+    _folder = _usable_folder() if _is_flag_list(flags) and "persistent_cache" not in flags else None
     os.environ["TF_XLA_FLAGS"] = f"{flags} {CACHE_FLAGS}".strip() if _folder else flags
 
 
@@ -61,8 +61,8 @@ def prune(most: int = LARGEST_CACHE) -> None:
                 path.unlink()
 
 
-def _takes_more(flags: str) -> bool:
-    """Anything but flags is the name of a file of them."""
+def _is_flag_list(flags: str) -> bool:
+    """Return whether the variable is empty or holds flags. XLA reads anything else as the name of a file."""
     return not flags.strip() or flags.lstrip().startswith("--")
 
 
@@ -73,7 +73,7 @@ def _usable_folder() -> Path | None:
         return None
     try:
         root = Path(chosen or platformdirs.user_cache_path("btprep")).expanduser().resolve()
-        folder = root / f"{PREFIX}-{_machine()}"
+        folder = root / f"{PREFIX}-{_machine_digest()}"
         root.mkdir(0o700, parents=True, exist_ok=True)
         if _is_private(root):
             folder.mkdir(0o700, exist_ok=True)
@@ -91,7 +91,7 @@ def _usable_folder() -> Path | None:
 
 
 def _is_private(folder: Path) -> bool:
-    """Whether no other user can write in it, or put another folder in its place. Windows has no such modes to read."""
+    """Return whether no other user can write in the folder or replace it. Windows has no such modes to check."""
     if not hasattr(os, "getuid"):
         return True
     own, above = folder.stat(), [each.stat() for each in folder.parents]
@@ -99,8 +99,8 @@ def _is_private(folder: Path) -> bool:
     return own.st_uid == os.getuid() and not own.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not replaceable
 
 
-def _machine() -> str:
-    """A digest of what machine code depends on, beside its graph: TensorFlow's version, the flags and the processor."""
+def _machine_digest() -> str:
+    """Hash what machine code depends on, besides its graph: TensorFlow's version, the flags and the processor."""
     processor = [platform.node()]  # where its features cannot be read, no two machines share code
     with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
         first = takewhile(str.strip, lines)

@@ -71,7 +71,7 @@ class CausalConv(keras.layers.Layer):
         return x[:, 0]
 
     def encode_series(self, series: tf.Tensor) -> tf.Tensor:
-        """The encoding of every window, [B, N, C] -> [B, N - W + 1, filters]. Row n sees bars n to n + W - 1."""
+        """Encode every window, [B, N, C] -> [B, N - W + 1, filters]. Row n sees bars n to n + W - 1."""
         series = tf.cast(series, self.compute_dtype)
         if not self.built:
             self.build(series.shape)
@@ -95,7 +95,7 @@ class CausalConv(keras.layers.Layer):
         return tf.transpose(blocks[0], [1, 0, 2])
 
     def _blocks(self, x: tf.Tensor, stride: int, bars: tf.Tensor) -> tf.Tensor:
-        """One block of T positions for each of a tree's K nodes at this stride: [N, B, C] -> [K, T, B, C]."""
+        """Cut one block of T positions for each of a tree's K nodes at this stride: [N, B, C] -> [K, T, B, C]."""
         steps, count = bars - self.window + 1, self._span // stride
         if count == 1:
             return x[None, :steps]
@@ -150,5 +150,5 @@ def add_merges(x: tf.Tensor, gap: int | tf.Tensor, kernel: tf.Tensor, bias: tf.T
 
 
 def _elu(z: tf.Tensor) -> tf.Tensor:
-    """ELU by way of exp, since `tf.nn.elu` calls expm1, which XLA takes twice as long over."""
+    """Compute ELU with exp. `tf.nn.elu` calls expm1, which takes twice as long under XLA."""
     return tf.where(z > 0, z, tf.exp(tf.minimum(z, 0)) - 1)

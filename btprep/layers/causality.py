@@ -10,12 +10,12 @@ from btprep.errors import ConfigError
 from btprep.layers.base import TIME, CausalLayer
 
 SPIKE = 1e3
-CONDITION, EXPONENT = "<condition>", "<exponent>"  # stand for columns, where a price would not do as an example
+CONDITION, EXPONENT = "<condition>", "<exponent>"  # placeholder columns, for operands that are not prices
 _EXAMPLES = {"condition": CONDITION, "enter": CONDITION, "exit": CONDITION, "group": CONDITION, "exponent": EXPONENT}
 
 
 def example_input(columns: Sequence[str], rows: int) -> np.ndarray:
-    """Two series of plausible daily bars, `[2, rows, len(columns)]`. An unknown column is a price of its own."""
+    """Make two series of plausible daily bars, `[2, rows, len(columns)]`. An unknown column is a random price."""
     rng = np.random.default_rng(0)
 
     def walk() -> np.ndarray:
@@ -36,7 +36,7 @@ def example_input(columns: Sequence[str], rows: int) -> np.ndarray:
 
 
 def input_columns(layer: keras.Layer) -> list[str]:
-    """A name for each channel that the layer takes, blank where any series will do."""
+    """Return a name for each channel that the layer takes, or "" where any series will do."""
     if not isinstance(layer, CausalLayer):
         shape = (layer.get_build_config() or {}).get("input_shape") or getattr(layer, "input_shape", None)
         return [""] * (shape[-1] if shape else 2)
@@ -46,7 +46,7 @@ def input_columns(layer: keras.Layer) -> list[str]:
 
 
 def disturbances(x: np.ndarray, row: int, columns: Sequence[str]) -> dict[str, np.ndarray]:
-    """Copies of x that differ from `row` on, by what they hold there. The time runs on as before."""
+    """Return copies of x that are changed from `row` on, by a description of the change. The time is unchanged."""
     values = np.array([name != TIME for name in columns])
     later, first = np.arange(x.shape[1])[:, None] >= row, np.arange(x.shape[1])[:, None] == row
     return {
@@ -57,7 +57,7 @@ def disturbances(x: np.ndarray, row: int, columns: Sequence[str]) -> dict[str, n
 
 
 def look_ahead(run: Callable[[np.ndarray], np.ndarray], x: np.ndarray, columns: Sequence[str]) -> str | None:
-    """How an output of `run` depends on a later row, if one does."""
+    """Describe how an output of `run` depends on a later row, or return None if none does."""
     whole = run(x)
     for row in sorted({1, x.shape[1] // 2, x.shape[1] - 7, x.shape[1] - 1} & set(range(1, x.shape[1]))):
         changes = {f"row {row} gets {name}": other for name, other in disturbances(x, row, columns).items()}
@@ -70,7 +70,7 @@ def look_ahead(run: Callable[[np.ndarray], np.ndarray], x: np.ndarray, columns: 
 
 
 def agree(a: np.ndarray, b: np.ndarray, whole: np.ndarray, tolerance: float = 1e-9) -> np.ndarray:
-    """Where two outputs are equal, to `tolerance` of each channel's spread in `whole`, or to within rounding."""
+    """Return where two outputs are equal, to `tolerance` times each channel's range in `whole`, or to rounding."""
     finite = np.where(np.isfinite(whole), whole, 0 if np.isnan(whole).all() else np.nanmedian(whole))
     least = 0 if whole.dtype == np.float64 else 1  # a float32 network rounds at unit scale even if its output is small
     rounding = 100 * np.finfo(whole.dtype).eps * np.maximum(np.abs(finite).max(axis=(0, 1)), least)
@@ -78,7 +78,7 @@ def agree(a: np.ndarray, b: np.ndarray, whole: np.ndarray, tolerance: float = 1e
 
 
 def refuse_look_ahead(layer: CausalLayer) -> None:
-    """Raises a ConfigError if, on made-up bars, an output of the layer depends on a later bar."""
+    """Raise a ConfigError if, on made-up bars, an output of the layer depends on a later bar."""
 
     def run(x: np.ndarray) -> np.ndarray:
         return np.asarray(layer.step(tf.constant(x, layer.compute_dtype), layer.initial_state(len(x)))[0])

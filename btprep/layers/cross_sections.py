@@ -40,7 +40,7 @@ class CrossSectional(CausalLayer):
         return self.across(x, tf.ones_like(x[None, :, :, :1], tf.bool)), state
 
     def across(self, x: tf.Tensor, counted: tf.Tensor) -> tf.Tensor:
-        """`[G * A, N, C]`, for G separate sets of A assets. Only those `counted`, `[G, A, N, C or 1]`, are members."""
+        """Apply the layer to x, `[G * A, N, C]`: G sets of A assets. `counted`, `[G, A, N, C or 1]`, marks members."""
         operands = tf.split(x, self.arity, axis=2)
         sets, assets, rows, width = size(counted, 0), size(counted, 1), size(x, 1), operands[0].shape[2]
 
@@ -68,7 +68,7 @@ class CrossSectionalMean(CrossSectional):
 
 @register("cs_demean")
 class CrossSectionalDemean(CrossSectional):
-    """x less its mean over the assets.
+    """The deviation from the mean over the assets: x - mean.
 
     In an expression it is `cs_demean(x)`, or `cs_demean(x, group)` within groups.
     """
@@ -79,7 +79,7 @@ class CrossSectionalDemean(CrossSectional):
 
 @register("cs_zscore")
 class CrossSectionalZScore(CrossSectional):
-    """(x - mean) / std over the assets, or 0 where they are all equal.
+    """The z-score over the assets: (x - mean) / std, or 0 where they are all equal.
 
     In an expression it is `cs_zscore(x)`, or `cs_zscore(x, group)` within groups.
     """
@@ -90,7 +90,7 @@ class CrossSectionalZScore(CrossSectional):
 
 @register("cs_rank")
 class CrossSectionalRank(CrossSectional):
-    """The share of the other assets that lie below x, from 0 to 1. A tie counts as half, and one alone has 0.5.
+    """The fraction of the other assets that lie below x, from 0 to 1. A tie counts as half, and a lone asset has 0.5.
 
     In an expression it is `cs_rank(x)`, or `cs_rank(x, group)` within groups.
     """
@@ -101,7 +101,7 @@ class CrossSectionalRank(CrossSectional):
 
 @register("cs_top")
 class CrossSectionalTop(CrossSectional):
-    """1 for the k assets with the highest x, and 0 for the rest. Of those that tie, the first are taken.
+    """1 for the k assets with the highest x, and 0 for the rest. A tie goes to the asset that comes first.
 
     In an expression it is `cs_top(x, k)`, or `cs_top(x, k, group)` for the k highest of each group.
 

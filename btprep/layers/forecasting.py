@@ -20,14 +20,14 @@ from btprep.layers.features import Features
 from btprep.layers.labels import LabelColumn, Target, as_target
 
 PREDICTED_ROWS = 2**18  # of input, in one batch
-LARGE_LEAD_IN = 0.2  # as a share of the bars
+LARGE_LEAD_IN = 0.2  # as a fraction of the bars
 
 
-class Joined(NamedTuple):
-    """Some instruments' bars, each behind its history."""
+class BarsWithHistory(NamedTuple):
+    """Some instruments' bars, each with its history in front."""
 
     universe: Universe
-    history: dict[str, int]  # the rows of it that each has
+    history: dict[str, int]  # how many of each instrument's rows are history
 
 
 class ForecastData:
@@ -80,7 +80,7 @@ class ForecastData:
         self.horizon = arguments.whole(self, "horizon", 1 if horizon is None else horizon, least=0 if own else 1)
         self.stretch = None if stretch is None else arguments.whole(self, "stretch", stretch)
         self._lead_in = None if lead_in is None else arguments.whole(self, "lead_in", lead_in, least=features.warmup)
-        self.learnt_from: tuple[DataFingerprint, ...] = ()  # so that a backtest on those bars is not taken for fair
+        self.learnt_from: tuple[DataFingerprint, ...] = ()  # marks a backtest on these bars as unfair
         if lead_in is not None:
             features._chosen_lead_in = self._lead_in
 
@@ -90,7 +90,7 @@ class ForecastData:
         return int(self.features.lookback) if self._lead_in is None else self._lead_in
 
     def get_config(self) -> dict[str, Any]:
-        """The settings as JSON, for `ForecastData(features, **config)`. A target's standardiser is not kept."""
+        """Return the settings as JSON, for `ForecastData(features, **config)`. A target's standardiser is not kept."""
         return {
             "window": self.window,
             "target": self._target.get_config(),
@@ -115,16 +115,16 @@ class ForecastData:
         No label needs a bar past the end of `bars`, so none crosses into the test bars.
 
         Args:
-            bars: those to learn from.
+            bars: the bars to learn from.
             history: earlier bars, for the lead-in alone.
             batch_size: the inputs in a batch.
-            seed: of the shuffling.
+            seed: the seed for shuffling.
 
         Returns:
             Batches of `(inputs, labels)`. If a stretch has blank labels, each has a third item: sample weights, which
             are 0 for those.
         """
-        universe = _joined(None, bars).universe
+        universe = _with_history(None, bars).universe
         self.features.adapt(universe)
         self._target.adapt(universe)
         dataset = self._labelled(bars, history, batch_size, arguments.whole(self, "seed", seed, least=0, most=2**62))
@@ -136,7 +136,7 @@ class ForecastData:
         """Make a data set in the order of time, for `model.evaluate`.
 
         Args:
-            bars: those to test on.
+            bars: the bars to test on.
             history: earlier bars, for the lead-in alone.
             batch_size: the inputs in a batch.
 
@@ -149,13 +149,13 @@ class ForecastData:
         """Work out the label of each bar.
 
         Args:
-            bars: those to label.
+            bars: the bars to label.
             history: earlier bars, for a label that needs some.
 
         Returns:
             A DataFrame on the bars' times, with NaN where there is no label.
         """
-        universe, skipped = _joined(history, bars)
+        universe, skipped = _with_history(history, bars)
         labels = self._labels(universe)
         return as_given(
             {
@@ -168,14 +168,14 @@ class ForecastData:
         """Run a model at the close of every bar that has enough bars before it.
 
         Args:
-            model: one that takes these inputs.
-            bars: those to forecast from.
+            model: a Keras model that takes these inputs.
+            bars: the bars to forecast from.
             history: earlier bars, for the lead-in alone.
 
         Returns:
             A DataFrame of forecasts, by the bar at whose close each is made.
         """
-        joined = _joined(history, bars)
+        joined = _with_history(history, bars)
         firsts, frames = self._first_rows(joined, 1), joined.universe.frames
         forecasts = self._predict_from(model, self.features.inputs_of(joined.universe), firsts)
 
@@ -186,10 +186,10 @@ class ForecastData:
         return as_given({symbol: table(x, frames[symbol]) for symbol, x in forecasts.items()})
 
     def _predict_from(self, model: keras.Model, values: Tables, firsts: Mapping[str, int] | None = None) -> Tables:
-        """The forecasts for the rows of `values` from `firsts` on, by default all that can have one. Some must."""
+        """Forecast each row of `values` from `firsts` on, by default all that have a whole input. One row must."""
         firsts = firsts or dict.fromkeys(values, self.lead_in + self.window - 1)
         rows = {symbol: np.arange(firsts[symbol], len(x), self._steps) for symbol, x in values.items()}
-        batches = tf.data.Dataset.from_tensor_slices(_end_to_end(values, rows))
+        batches = tf.data.Dataset.from_tensor_slices(_flat_rows(values, rows))
         batches = batches.batch(max(1, PREDICTED_ROWS // self._length))
         forecasts = model.predict(batches.map(self._inputs(values)), verbose=0)
         if self.stretch and forecasts.shape[1:2] != (self.stretch,):
@@ -209,8 +209,8 @@ class ForecastData:
     def _length(self) -> int:
         return self.lead_in + self.window - 1 + self._steps
 
-    def _first_rows(self, joined: Joined, after: int) -> dict[str, int]:
-        """Each instrument's first bar with a whole input behind it. One must leave `after` rows, itself included."""
+    def _first_rows(self, joined: BarsWithHistory, after: int) -> dict[str, int]:
+        """Return each instrument's first row with a whole input. Raise unless one has `after` rows from there on."""
         firsts = {symbol: max(self.lead_in + self.window - 1, rows) for symbol, rows in joined.history.items()}
         best = max(firsts, key=lambda symbol: len(joined.universe.frames[symbol]) - firsts[symbol])
         if (needed := firsts[best] + after) > (count := len(joined.universe.frames[best])):
@@ -223,22 +223,22 @@ class ForecastData:
     def _labels(self, universe: Universe) -> Tables:
         labels = {symbol: x.copy() for symbol, x in self._target.compute_each(universe, self.horizon).items()}
         for x in labels.values():
-            # Even those that a barrier settles early, or only the quick ones would be left.
+            # Blank even the labels that a barrier settles early, or the last bars would have only quick outcomes.
             x[max(len(x) - self.horizon, 0) :] = np.nan
         return labels
 
     def _inputs(self, values: Tables) -> Callable[[tf.Tensor], tf.Tensor]:
-        """A function from what `_end_to_end` gives to those inputs. Past an instrument's end, its last row repeats."""
+        """Return a function from `_flat_rows` to model inputs. Past an instrument's end, its last row repeats."""
         table = tf.constant(np.concatenate(list(values.values())))
         offsets = np.arange(self._length) - (self._length - self._steps)
         return lambda rows: tf.gather(table, tf.minimum(rows[:, :1] + offsets, rows[:, 1:]))
 
     def _labelled(self, bars: Bars, history: Bars | None, batch_size: int, seed: int | None) -> tf.data.Dataset:
-        joined = _joined(history, bars)
+        joined = _with_history(history, bars)
         firsts = self._first_rows(joined, self._steps + self.horizon)
         values, labels = self.features.inputs_of(joined.universe), self._labels(joined.universe)
         own_rows = {symbol: self._labelled_rows(x, firsts[symbol]) for symbol, x in labels.items()}
-        inputs, rows, whole = self._inputs(values), _end_to_end(values, own_rows), np.concatenate(list(labels.values()))
+        inputs, rows, whole = self._inputs(values), _flat_rows(values, own_rows), np.concatenate(list(labels.values()))
         if not len(rows):
             raise DataError(
                 f"No bar has a label once the first {min(firsts.values()):,} are set aside as history, lead-in and "
@@ -248,9 +248,9 @@ class ForecastData:
         self._warn_of_lead_in(len(values[longest]) - joined.history[longest], joined.history[longest])
         known, offsets = np.isfinite(whole).all(axis=1), np.arange(self._steps)
         tables = [tf.constant(np.where(known[:, None], whole, 0))]
-        if (share := known[rows[:, :1] + offsets].mean()) < 1:
+        if (fraction := known[rows[:, :1] + offsets].mean()) < 1:
             # Keras divides by the count of all the labels, so this makes its loss the mean over the known ones.
-            tables.append(tf.constant(known / share))
+            tables.append(tf.constant(known / fraction))
 
         def batch(rows: tf.Tensor) -> tuple[tf.Tensor, ...]:
             places = rows[:, :1] + offsets if self.stretch else rows[:, 0]
@@ -262,7 +262,7 @@ class ForecastData:
         return dataset.batch(arguments.whole(self, "batch_size", batch_size)).map(batch).prefetch(2)
 
     def _labelled_rows(self, labels: np.ndarray, first: int) -> np.ndarray:
-        """The rows from `first` on at which inputs' first windows end, leaving out any input that has no label."""
+        """Return the row, from `first` on, at which each input's first window ends. Unlabelled inputs are dropped."""
         known = np.isfinite(labels).all(axis=1)
         labelled = first + np.flatnonzero(known[first:])
         if not len(labelled) or first + self._steps + self.horizon > len(labels):
@@ -293,7 +293,7 @@ class AlongSeries(keras.layers.Layer):
     """An encoder's fast path as a layer: the encoding of every window, `[B, N, C] -> [B, N - W + 1, D]`.
 
     Args:
-        encoder: one that has `encode_series`, such as `CausalConv`.
+        encoder: a layer that has `encode_series`, such as `CausalConv`.
     """
 
     def __init__(self, encoder: keras.Layer, **kwargs: Any) -> None:
@@ -330,14 +330,14 @@ def _check_own_labels(name: str, features: Features, horizon: int | None) -> Non
         )
 
 
-def _joined(history: Bars | None, bars: Bars) -> Joined:
+def _with_history(history: Bars | None, bars: Bars) -> BarsWithHistory:
     frames, earlier = _frames(bars), {} if history is None else _frames(history)
     if not frames:
         raise DataError("There are no bars: the dict of instruments is empty.")
     if earlier and is_lone(earlier) != is_lone(frames):
         raise DataError("Of the history and the bars, only one is a dict of symbols. Give both in the same form.")
     whole = {symbol: with_history(earlier[symbol], x) if symbol in earlier else x for symbol, x in frames.items()}
-    return Joined(Universe.of(whole), {symbol: len(whole[symbol]) - len(x) for symbol, x in frames.items()})
+    return BarsWithHistory(Universe.of(whole), {symbol: len(whole[symbol]) - len(x) for symbol, x in frames.items()})
 
 
 def _frames(bars: Bars) -> dict[str, pd.DataFrame]:
@@ -347,8 +347,8 @@ def _frames(bars: Bars) -> dict[str, pd.DataFrame]:
     return frames
 
 
-def _end_to_end(values: Tables, rows: Mapping[str, np.ndarray]) -> np.ndarray:
-    """[n, 2]: each of the `rows` and its instrument's last, as numbered with all the `values` in one table."""
+def _flat_rows(values: Tables, rows: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Return [n, 2]: each of the `rows` and its instrument's last row, as indices into the concatenated `values`."""
     parts, start = [], 0
     for symbol, x in values.items():
         parts.append(start + np.stack([rows[symbol], np.full_like(rows[symbol], len(x) - 1)], axis=1))

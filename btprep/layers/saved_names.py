@@ -1,4 +1,4 @@
-"""Which function names in a saved layer or policy meant btprep's own layers, in any release."""
+"""Tells which function names in a saved layer or policy meant btprep's own layers, in any release."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -85,7 +85,7 @@ def _(rule: Rule, market: Market) -> Strategy:
 
 
 def position_layer(owner: str, expression: str | Features) -> Features:
-    """The built layer of an expression that stands for a position, over the columns that it names."""
+    """Build the layer for an expression that gives a position, over the columns that the expression names."""
     if isinstance(expression, Features):
         features = expression
     elif not isinstance(expression, str):

@@ -115,7 +115,7 @@ def sweep(
         return plan, _default_folder(plan) if out is None else Path(out).expanduser()
 
     plan, path = planned(bars)
-    as_released = _is_of_0_2_0(path)  # which swept all the bars, in a market with other defaults
+    as_released = _was_begun_by_0_2_0(path)  # which swept all the bars, in a market with other defaults
     if test and not as_released:  # a choice made on the test bars would spoil the final test
         plan, path = planned(split(bars, test)[0])
     if (tried := options.trials or len(plan.settings)) < len(plan.settings):
@@ -147,7 +147,7 @@ class TrialRunner:
     def dry_run(self) -> None:
         """Build each setting's agent for the fold with the fewest bars, so that a mistake stops the sweep at once.
 
-        Any other error is left for the trials to record, unless nothing that is tried is free of one.
+        An error that is not btprep's own is left for the trials to record, unless every setting has one.
         """
         plan = self._plan
         for seed in dict.fromkeys([plan.seeds[-1], plan.seeds[0]]):  # the last shows if the seed is ignored
@@ -159,7 +159,7 @@ class TrialRunner:
         """Run the trials. `advance` is called as each ends, with whether it failed."""
         waiting = set(trials)
         try:
-            for trial in sorted(trials, key=lambda x: (x.setting, x.seed)):  # neighbours share their compiled graphs
+            for trial in sorted(trials, key=lambda x: (x.setting, x.seed)):  # neighbours reuse compiled graphs
                 if not self._plan.warm_start or trial._replace(fold=trial.fold - 1) not in waiting:
                     self._start(trial)
             for trial, future in self._as_completed():
@@ -196,8 +196,8 @@ class TrialRunner:
             self._watch(trial, refused)
         else:
             start = self._folder.weights(previous) if inherits else []
-            hands_on = plan.warm_start and trial.fold + 1 < len(plan.folds)
-            self._submit(trial, run_trial, start, hands_on, self._keep_agents)
+            keeps_weights = plan.warm_start and trial.fold + 1 < len(plan.folds)
+            self._submit(trial, run_trial, start, keeps_weights, self._keep_agents)
 
     def _submit(self, trial: Trial, work: Callable[..., Any], *args: Any) -> None:
         task = TrialSpec(self._plan.folds[trial.fold], trial.seed, self._plan.settings[trial.setting])
@@ -243,7 +243,7 @@ def _default_folder(plan: Plan) -> Path:
     return Path("runs", f"sweep-{hashlib.sha256(json.dumps(plan.identity).encode()).hexdigest()[:10]}")
 
 
-def _is_of_0_2_0(path: Path) -> bool:
+def _was_begun_by_0_2_0(path: Path) -> bool:
     with suppress(OSError, ValueError, LookupError, TypeError):  # `SweepFolder` explains a damaged one
         return bool(json.loads((path / PLAN).read_bytes())["format"] <= 2)
     return False

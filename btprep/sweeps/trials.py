@@ -33,7 +33,7 @@ Results = dict[str, Result]  # as `by_symbol` gives them
 
 
 class SharedInputs(NamedTuple):
-    """What all trials share, which is sent to each worker once: the bars, and the pickled `AgentFactory`."""
+    """The inputs common to all trials, sent to each worker once: the bars, and the pickled `AgentFactory`."""
 
     bars: Instruments
     factory: bytes  # unpacked for each trial, so that none sees the layers or values that another has changed
@@ -41,7 +41,7 @@ class SharedInputs(NamedTuple):
 
 
 class TrialSpec(NamedTuple):
-    """What one trial runs with."""
+    """The fold, seed and setting of one trial."""
 
     fold: Fold
     seed: int
@@ -73,7 +73,7 @@ def run_trial(
             record.validation = pooled_figures(_backtest(agent, bars, fold, fold.validation))
         results = _backtest(agent, bars, fold, fold.test)
         record.test, outcome.results = pooled_figures(results), results
-        saved = _saved(agent, bars, fold) if keep_agent else None
+        saved = _run_file(agent, bars, fold) if keep_agent else None
     except Exception as error:  # whatever the user's code raises
         record.error, record.traceback = error_line(error), traceback.format_exc()
     return TrialFiles(outcome.to_bytes(), saved)
@@ -130,8 +130,8 @@ def _backtest(agent: "Agent", bars: Instruments, fold: Fold, span: Span) -> Resu
     return by_symbol(agent.backtest(span.cut(bars), history=fold.history(bars, span)))
 
 
-def _saved(agent: "Agent", bars: Instruments, fold: Fold) -> bytes:
-    """The file of the agent's run. The bars on which its setting may be chosen are no fair test of it either."""
+def _run_file(agent: "Agent", bars: Instruments, fold: Fold) -> bytes:
+    """Return the agent's saved file. The validation bars count as trained on, since they may choose its setting."""
     if fold.validation:
         agent.policy.learnt_from = with_fingerprints(agent.policy.learnt_from, fold.validation.cut(bars).values())
     with tempfile.TemporaryDirectory() as folder:

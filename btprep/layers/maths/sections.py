@@ -28,12 +28,12 @@ class Sections(NamedTuple):
         return centred - self._average(centred)
 
     def zscore(self) -> tf.Tensor:
-        """0 where the members are all equal."""
+        """Return (x - mean) / std, or 0 where the members are all equal."""
         gaps = self.demeaned()
         return divide(gaps, root(self._average(tf.square(gaps))))
 
     def rank(self) -> tf.Tensor:
-        """The share of the other members that lie below, or 0.5 if there are none. Ties are as in `logic.side`."""
+        """Return the fraction of the other members that lie below, or 0.5 with none. Ties are as in `logic.side`."""
         x = tf.stop_gradient(self.x)
         slack, ordered = logic.slack(x), tf.sort(tf.where(self.members, x, constant(float("inf"), x)))
         bounds = [tf.searchsorted(ordered, x - slack), tf.searchsorted(ordered, x + slack, side="right")]
@@ -46,7 +46,7 @@ class Sections(NamedTuple):
         return divide((tf.cast(sum(bounds), x.dtype) - itself) / 2, self._count() - itself, otherwise=0.5)
 
     def top(self, k: int) -> tf.Tensor:
-        """1 for the k highest members of each group. Ties are as in `rank`, and go to the asset that comes first."""
+        """Return 1 for the k highest members of each group. Ties are as in `rank`, and go to the first asset."""
         x = tf.stop_gradient(self.x)
         assets, ordered = size(x, 1), tf.sort(tf.where(self.members, x, constant(-float("inf"), x)))
         above = assets - tf.searchsorted(ordered, x + logic.slack(x), side="right")
@@ -59,7 +59,7 @@ class Sections(NamedTuple):
         return tf.cast(self.members & (ahead < k), x.dtype)
 
     def _anchor(self) -> tf.Tensor:
-        """One member's value, from which equal ones differ by exactly 0. In an empty group, each asset's own."""
+        """Return a member's value to subtract, so equal values give exactly 0. In an empty group, return x itself."""
         values = tf.where(self.members, tf.stop_gradient(self.x), constant(-float("inf"), self.x))
         return tf.where(self._count() > 0, self._reduced(values, greatest=True), self.x)
 
@@ -70,7 +70,7 @@ class Sections(NamedTuple):
         return divide(self._reduced(tf.where(self.members, values, constant(0, values))), self._count())
 
     def _reduced(self, values: tf.Tensor, greatest: bool = False) -> tf.Tensor:
-        """For each asset, the sum or the greatest of its group's values."""
+        """Return, for each asset, the sum or the maximum of its group's values."""
         if self.groups is None:
             return (tf.reduce_max if greatest else tf.reduce_sum)(values, axis=1, keepdims=True)
         rows, assets = size(values, 0), size(values, 1)
@@ -80,6 +80,6 @@ class Sections(NamedTuple):
 
 
 def numbered(labels: tf.Tensor) -> tf.Tensor:
-    """Finite labels `[R, A]` as numbers from 0 up to A, which are equal in a row where the labels are."""
+    """Convert finite labels `[R, A]` to integers from 0 up to A, which are equal within a row where the labels are."""
     labels = tf.stop_gradient(labels)
     return tf.searchsorted(tf.sort(labels), labels)
