@@ -70,6 +70,12 @@ class Input(NamedTuple):
     """The features that the user wrote, which `explain` shuffles: `features` itself, a layer inside them, or none."""
     from_explained: Callable[[Universe, dict[str, Array]], dict[str, Array]] = lambda universe, channels: channels
     """From other values for each instrument's channels of `explained` to those of `features`."""
+    symbols: tuple[str, ...] = ()
+    """If given, each asset's channels are multiplied by `symbol_number`, which is how a strategy tells assets apart."""
+
+    def symbol_number(self, symbol: str) -> int:
+        """Return a symbol's place among `symbols`, from 1, or 0 if it is not one of them."""
+        return self.symbols.index(symbol) + 1 if symbol in self.symbols else 0
 
     @property
     def context(self) -> int:
