@@ -24,7 +24,7 @@ def pretrain(
     half_life: float = 4,
     seed: int = 0,
 ) -> np.ndarray:
-    """Returns the error of each update, as a share of the features' variance. Give it the training bars only.
+    """Train, and return each update's error as a fraction of the features' variance. Use training bars only.
 
     A bar counts half as much as the one `half_life` bars after it, or a small code would spend itself on old bars.
     """

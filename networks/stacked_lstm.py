@@ -34,7 +34,7 @@ class TwoLSTMs(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable(package="networks")
 class StackedLSTMPolicy(bp.Policy):
-    """`units` gives the widths of both LSTMs, or one width for the two."""
+    """A policy with two stacked LSTMs. `units` gives the width of each, or one width for both."""
 
     def make_cells(self, units: Sequence[int], encoding_width: int) -> list[keras.Layer]:
         if len(units) > 2:

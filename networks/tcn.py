@@ -34,7 +34,7 @@ class TCN(keras.layers.Layer):
         return self.encode_series(windows)[:, -1]
 
     def encode_series(self, series: tf.Tensor) -> tf.Tensor:
-        """[B, N, C] -> [B, N - W + 1, filters]. The rows left out are those that saw the padding."""
+        """Encode every window, [B, N, C] -> [B, N - W + 1, filters]. Rows that saw the padding are left out."""
         x = self.entry(series)
         for block in self.blocks:
             x += block(x)

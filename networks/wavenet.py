@@ -18,7 +18,7 @@ class WaveNet(keras.layers.Layer):
             raise ConfigError(f"WaveNet needs a whole window and filters of 2 or more, not {window!r} and {filters!r}.")
         super().__init__(**kwargs)
         self.window, self.filters = window, filters
-        # They double, and the last is cut short so that together they reach exactly one window.
+        # Dilations double, and the last is cut short so that together they reach exactly one window.
         self.dilations = [min(2**level, window - 2**level) for level in range((window - 1).bit_length())]
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
@@ -32,7 +32,7 @@ class WaveNet(keras.layers.Layer):
         return self.encode_series(windows)[:, -1]
 
     def encode_series(self, series: tf.Tensor) -> tf.Tensor:
-        """[B, N, C] -> [B, N - W + 1, filters]. Nothing is padded, so each level shortens the series."""
+        """Encode every window, [B, N, C] -> [B, N - W + 1, filters]. With no padding, each level is shorter."""
         x = self.entry(series)
         for dilation, gate in zip(self.dilations, self.gates, strict=True):
             older, newer = x[:, :-dilation], x[:, dilation:]

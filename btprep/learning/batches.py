@@ -1,4 +1,4 @@
-"""From what actors recorded back to a policy's inputs, so that a learner can decide those steps again."""
+"""Turns what actors recorded back into a policy's inputs, so that a learner can evaluate those steps again."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -14,14 +14,14 @@ from btprep.simulation.cache import FeatureCache
 from btprep.strategies.policies.acting import LAST_ACTION, RECURRENT_STATE, PolicyStep
 from btprep.strategies.policies.policy import AccountObservation, Policy
 
-Records = dict[str, np.ndarray]  # B sequences of T steps, [B, T, ...]. A saved replay holds their names.
+Records = dict[str, np.ndarray]  # B sequences of T steps, [B, T, ...]. The keys are part of a saved replay's format.
 
 OBSERVED = "account", LAST_ACTION, "start", "forced"  # the records of an AccountObservation's fields, in order
 WINDOW = "window."  # with a stream's name, the record of its cached rows, [B, T, A, context + 1, K]
 
 
 def records_of(step: PolicyStep) -> Records:
-    """What every actor records of the policy."""
+    """Return the fields that every actor records of the policy's step."""
     chosen = {RECURRENT_STATE: step.recurrent_state, "action": step.action, "log_prob": step.log_prob}
     return dict(zip(OBSERVED, step.observation, strict=True)) | chosen | {"value": step.output.value}
 
@@ -38,7 +38,7 @@ class ObservationBatch(NamedTuple):
         return cls(segments, AccountObservation(*(records[name] for name in OBSERVED)), records[RECURRENT_STATE][:, 0])
 
     def encodings(self, policy: Policy) -> dict[str, tf.Tensor]:
-        """[B, T, A, D] for each stream, whether it comes as a segment for each asset or a window for each step."""
+        """Return [B, T, A, D] for each stream, from either a segment for each asset or a window for each step."""
         steps, assets = self.observations.start.shape[1], self.recurrent_state.shape[1]
         if all(x.shape[1] == assets for x in self.segments.values()):
             return policy.encode(self.segments, steps)
@@ -46,18 +46,18 @@ class ObservationBatch(NamedTuple):
 
 
 def decide_again(policy: Policy, batch: ObservationBatch) -> tuple[Any, tf.Tensor]:
-    """The head's output under the present weights, and the core's [B, T, A, D]."""
+    """Run the policy at its current weights, and return the head's output and the core's, [B, T, A, D]."""
     return policy.unroll_with_outputs(batch.encodings(policy), batch.observations, batch.recurrent_state)[:2]
 
 
 class Source(Protocol):
-    """Where the market's side of recorded steps is found."""
+    """Finds the market features of recorded steps."""
 
     def observations(self, records: Mapping[str, np.ndarray]) -> ObservationBatch: ...
 
 
 class StoredSource:
-    """For Gymnasium environments: each record holds the windows that its decision was made on."""
+    """The source for Gymnasium environments, where each record holds the windows that it was decided on."""
 
     def observations(self, records: Mapping[str, np.ndarray]) -> ObservationBatch:
         windows = {
@@ -69,7 +69,7 @@ class StoredSource:
 
 
 class IndexedSource(NamedTuple):
-    """For bars: a record holds only its row of the `cache`, where the policy's `streams` are looked up."""
+    """The source for bars, where a record holds only a row of the `cache` in which to look up the `streams`."""
 
     cache: FeatureCache
     streams: Sequence[str]
@@ -80,7 +80,7 @@ class IndexedSource(NamedTuple):
         return ObservationBatch.of(self.cache.segments(rows[:, 0], rows.shape[1], self.streams), records)
 
     def returns_ahead(self, records: Mapping[str, np.ndarray], steps: int) -> np.ndarray:
-        """What a long position would return over the next `steps` steps, [B, T, P]; NaN where its bars end first."""
+        """Return a long position's return over the next `steps` steps, [B, T, P], or NaN where the bars end first."""
         now, bars, market = records["bar"], self.cache.data.bars, self.market
         later, ends = now + steps * self.cache.stride, np.array([span.stop for span in self.cache.data.spans])
         known = later < ends[np.searchsorted(ends, now, side="right")]

@@ -26,7 +26,7 @@ HOUR = 3600  # fits end too seldom for the bar's usual half minute to give a spe
 LINES_IN_A_LOG = 20
 
 
-class Place(NamedTuple):
+class AccountRows(NamedTuple):
     """The rows that one account trades, over all the folds."""
 
     cache: FeatureCache
@@ -34,8 +34,8 @@ class Place(NamedTuple):
     rows: range
 
 
-class Traded(NamedTuple):
-    """How far one account has come."""
+class AccountProgress(NamedTuple):
+    """One account's state, ledgers and number of rows traded so far."""
 
     state: RolloutState | None = None
     ledgers: tuple[Ledger, ...] = ()
@@ -43,13 +43,13 @@ class Traded(NamedTuple):
 
 
 class Walk:
-    """A walk forward as far as it has come. A fold happens whole or not at all, so a walk that is stopped can go on."""
+    """A walk-forward in progress. A fold happens whole or not at all, so an interrupted walk can resume."""
 
     def __init__(self, bars: Instruments, folds: Sequence[Fold], known: Sequence[DataFingerprint]) -> None:
-        """`known` are the bars that the policy had learnt from beforehand."""
+        """Start a walk. `known` identifies the bars that the policy had already learnt from."""
         self._bars, self._folds, self._known = bars, list(folds), known
-        self._places: dict[str, Place] = {}
-        self._accounts: dict[str, Traded] = {}
+        self._places: dict[str, AccountRows] = {}
+        self._accounts: dict[str, AccountProgress] = {}
         self._fits: list[dict[str, Any]] = []
 
     def is_of(self, bars: Instruments, folds: Sequence[Fold]) -> bool:
@@ -66,9 +66,8 @@ class Walk:
                 with uninterrupted():
                     self._accounts, self._fits = accounts, [*self._fits, fit]
                 logged = LINES_IN_A_LOG * (number + 1) // total > LINES_IN_A_LOG * number // total
-                update(
-                    number + 1, f"{number + 1}/{total} fits, traded to {self._folds[number].test.last:%Y-%m-%d}", logged
-                )
+                last = self._folds[number].test.last
+                update(number + 1, f"{number + 1}/{total} fits, traded to {last:%Y-%m-%d}", logged)
         if flat := sum(fit.get("flat", False) for fit in self._fits):
             warnings.warn(
                 f"{flat} of the {total} fits stayed flat, as their held-out profit could be luck or had faded. See "
@@ -92,42 +91,39 @@ class Walk:
             agent._fit(bars, steps, None, progress=False, fold=number, cache=cache)
         except DataError as error:
             raise DataError(f"The fit for {fold.test.first.isoformat()} onwards failed. {error}") from error
-        row = {
-            "start": fold.train.first,
-            "end": fold.train.last,
-            "bars": count_bars(bars),
-            "trades_from": fold.test.first,
-        }
+        row = {"start": fold.train.first, "end": fold.train.last, "bars": count_bars(bars)}
+        row["trades_from"] = fold.test.first
         if found := agent.held_out:
             row |= {"sharpe": found.sharpe, "t": found.t, "gross_t": found.gross_t, "flat": found.flat}
         return row | {"steps": agent.steps - before, "seconds": time.perf_counter() - began}
 
-    def _trade(self, backtester: Backtester, number: int) -> dict[str, Traded]:
+    def _trade(self, backtester: Backtester, number: int) -> dict[str, AccountProgress]:
         """Return each account as it stands at the end of this fold, once the present weights have traded it."""
         strategy, later = backtester.strategy, self._folds[number + 1 :]
-        # What `Features` caches owes nothing to a trainable weight. A forecaster's model is part of its input.
+        # A `Features` cache does not depend on trainable weights, so it is reused. A forecaster's cache does.
         if not self._places or not all(isinstance(each.features, Features) for each in strategy.inputs.values()):
             self._places = self._places_up_to(backtester, len(self._folds))
         accounts = {}
         for key, (cache, panel, rows) in self._places.items():
-            accounts[key] = account = self._accounts.get(key, Traded())
+            accounts[key] = account = self._accounts.get(key, AccountProgress())
             due = panel.times[-len(rows) :].searchsorted(later[0].test.first) if later else len(rows)
             if own := rows[account.rows : due + -due % strategy.stride]:
                 state, ledger = backtester.engines.resume(cache, own, account.state)
-                accounts[key] = Traded(state, (*account.ledgers, ledger), account.rows + len(own))
+                accounts[key] = AccountProgress(state, (*account.ledgers, ledger), account.rows + len(own))
         return accounts
 
-    def _places_up_to(self, backtester: Backtester, folds: int) -> dict[str, Place]:
+    def _places_up_to(self, backtester: Backtester, folds: int) -> dict[str, AccountRows]:
         whole = Span(self._folds[0].test.first, self._folds[folds - 1].test.last)
         history = {symbol: x[x.index < whole.first] for symbol, x in self._bars.items()}
-        return by_symbol(backtester.for_each_account(whole.cut(self._bars), history, Place))
+        return by_symbol(backtester.for_each_account(whole.cut(self._bars), history, AccountRows))
 
-    def _results(self, backtester: Backtester, places: dict[str, Place]) -> Each[Result]:
+    def _results(self, backtester: Backtester, places: dict[str, AccountRows]) -> Each[Result]:
         return as_given({key: self._result(backtester, place, self._accounts[key]) for key, place in places.items()})
 
-    def _result(self, backtester: Backtester, place: Place, account: Traded) -> Result:
+    def _result(self, backtester: Backtester, place: AccountRows, account: AccountProgress) -> Result:
         panel = place.panel
         result = backtester._result_of(panel, rows_of(end_to_end(account.ledgers), slice(len(place.rows))))
-        seen = share_covered(self._known, result.closes.where(result.opens.notna()))  # no fit here saw what it traded
+        # Only earlier training can overlap, since no fit of the walk saw the bars that it traded.
+        seen = share_covered(self._known, result.closes.where(result.opens.notna()))
         result = result._with(trained_on=seen, fits=pd.DataFrame(self._fits).rename_axis("fit"))
         return Doubts(backtester.market, panel, backtester.strategy.columns_read).attach(result)

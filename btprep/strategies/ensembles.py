@@ -44,7 +44,7 @@ class Ensemble(StrategyModel):
     """A policy whose position is the weighted mean of its members' positions, before leverage and stops.
 
     A member keeps the `positions` and `decide_every` of its own market. Every other rule and cost is that of the
-    ensemble's market, under which each member trades an account on paper, to have one to look at.
+    ensemble's market, under which each member trades a paper account, so that it has an account to observe.
 
     Args:
         members: agents, or rules, forecasters and ensembles on their own. `Agent.fit` trains each of them.
@@ -70,20 +70,20 @@ class Ensemble(StrategyModel):
                 )
         agents = [None if member is model else member for member, model in zip(members, self.members, strict=True)]
         markets = [own_settings(agent.market) if agent else {} for agent in agents]
-        self._unsaved = SimpleNamespace(agents=agents, markets=markets, learnt_from=())  # out of Keras's sight
+        self._unsaved = SimpleNamespace(agents=agents, markets=markets, learnt_from=())  # which Keras does not track
 
     @property
     def built(self) -> bool:
-        """Whether every member is. Their own agents may build them at any time, and Keras does after loading."""
+        """Whether every member is built. A member's own agent may build it at any time, and Keras does on loading."""
         return all(model.built for model in getattr(self, "members", ()))
 
     @built.setter
     def built(self, _: bool) -> None:
-        """Keras sets it on every layer."""
+        """Ignore the value, which Keras sets on every layer."""
 
     @property
     def agents(self) -> list[Any]:
-        """For each member, the agent that trains it. It is None for one that came alone, or was loaded."""
+        """The agent that trains each member, or None for a member that was given without one, or was loaded."""
         return self._unsaved.agents
 
     @property
@@ -96,7 +96,7 @@ class Ensemble(StrategyModel):
         self._unsaved.learnt_from = fingerprints
 
     def markets(self, market: Market) -> list[Market]:
-        """What each member trades in, when the ensemble trades in `market`."""
+        """Return the market that each member trades in, when the ensemble trades in `market`."""
         return [Market(**dict(market) | own) for own in self._unsaved.markets]
 
     def summary(self) -> None:
@@ -126,7 +126,7 @@ class Ensemble(StrategyModel):
 
 
 class PaperState(NamedTuple):
-    """What an ensemble carries for one member. Traders' saved states hold these fields in this order."""
+    """The state of one member of an ensemble. Traders' saved states hold these fields in this order."""
 
     state: RolloutState
     position: Array  # [B, P] its last choice, which stands until its next
@@ -141,7 +141,7 @@ class EnsembleStrategy(Strategy):
         self._ensemble, weights = ensemble, ensemble.settings.weights
         pairs = zip(ensemble.members, ensemble.markets(market), strict=True)
         self._members = {f"member {n}": (as_strategy(model, own), own) for n, (model, own) in enumerate(pairs)}
-        self._shares = [weight / sum(weights) for weight in weights]
+        self._weights = [weight / sum(weights) for weight in weights]
         strategies = {key: strategy for key, (strategy, _) in self._members.items()}
         self.inputs = {f"{key}, {name}": x for key, each in strategies.items() for name, x in each.inputs.items()}
         self.xla, self.static = all(x.xla for x in strategies.values()), any(x.static for x in strategies.values())
@@ -155,7 +155,7 @@ class EnsembleStrategy(Strategy):
 
     def decide(self, observation: Observation, state: State) -> Decision:
         after = {key: self._step_on_paper(key, observation, state[key]) for key in self._members}
-        return Decision(sum(share * x.position for share, x in zip(self._shares, after.values(), strict=True)), after)
+        return Decision(sum(w * x.position for w, x in zip(self._weights, after.values(), strict=True)), after)
 
     def _step_on_paper(self, key: str, observation: Observation, paper: PaperState) -> PaperState:
         (strategy, market), bar, before = self._members[key], observation.bar, paper.state
@@ -173,7 +173,7 @@ class EnsembleStrategy(Strategy):
     @property
     def design(self) -> Any:
         members = self._members.values()
-        return [self._shares, *([x.design, own_settings(market)] for x, market in members)]
+        return [self._weights, *([x.design, own_settings(market)] for x, market in members)]
 
     @property
     def learnt_from(self) -> Sequence[DataFingerprint]:
@@ -185,5 +185,5 @@ class EnsembleStrategy(Strategy):
 
 
 def own_settings(market: Market) -> dict[str, Any]:
-    """The settings that a member keeps of its own market, as JSON: those that say what its actions mean."""
+    """Return, as JSON, the settings that a member keeps from its own market: those that define its actions."""
     return market.model_dump(mode="json", include={"positions", "continuous", "decide_every"})

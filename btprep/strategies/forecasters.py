@@ -74,7 +74,7 @@ class Forecaster(StrategyModel):
 
     @property
     def learnt_from(self) -> tuple[DataFingerprint, ...]:
-        """The bars that `data` has made a training set of, by hand or in `fit`."""
+        """The bars from which `data` has made a training set, in `fit` or at the user's own call."""
         return self.data.learnt_from
 
     @learnt_from.setter
@@ -108,7 +108,7 @@ class Forecaster(StrategyModel):
 class ForecastFeatures:
     """A forecaster's position as a `FeatureLayer`: from raw bars, through the model, to one channel.
 
-    The position's expression begins at the first bar that has a forecast, so no stand-in ever sets its state.
+    The position's expression begins at the first bar that has a forecast, so no placeholder enters its state.
     """
 
     lead_in = 0
@@ -128,9 +128,9 @@ class ForecastFeatures:
         self.cross_sectional = self._data.features.cross_sectional or self._position.cross_sectional
 
     def with_forecasts(self, universe: Universe, channels: Tables | None = None) -> Universe:
-        """Those of the bars that have a forecast, with that as more columns. Some must have one.
+        """Return the bars that have a forecast, with the forecast as extra columns. At least one bar must have one.
 
-        With `channels`, the model is given those values in place of its own features'.
+        With `channels`, the model is given those values in place of its own features' output.
         """
         if channels is None:
             forecasts = self._data._predict_from(self._model, self._data.features.inputs_of(universe))
@@ -156,7 +156,7 @@ class ForecastFeatures:
 
     @functools.cached_property
     def _after_features(self) -> keras.Model:
-        """The rest of the model. The features' output is that of its own graph, whatever else has called them."""
+        """The part of the model after its features. It starts from their output in this model's own graph."""
         with explained(self._model, "must be a Sequential or functional model whose features alone read its input"):
             return keras.Model(output_within(self._model, self._data.features), self._model.outputs[0])
 
@@ -164,21 +164,21 @@ class ForecastFeatures:
         return segment
 
     def initial_state(self, batch_size: int) -> Nest:
-        """The bars seen, the newest of them, and the states of the position's expression and of any cross-sections."""
+        """Return the count of bars seen, the newest bars, and the states of the position and of any cross-sections."""
         features, newest = self._data.features, tf.zeros([batch_size, *self._data.input().shape[1:]], tf.float64)
-        of_sections = features.initial_state(batch_size) if features.cross_sectional else ()
-        return tf.zeros([batch_size], tf.int32), newest, self._position.initial_state(batch_size), of_sections
+        section_state = features.initial_state(batch_size) if features.cross_sectional else ()
+        return tf.zeros([batch_size], tf.int32), newest, self._position.initial_state(batch_size), section_state
 
     def step(self, x: tf.Tensor, state: Nest, present: tf.Tensor | None = None) -> tuple[tf.Tensor, Nest]:
-        """One bar, [B, 1, columns]. The model gets the same input as in `ForecastData.predict`, up to this bar."""
-        seen, newest, before, of_sections = state
+        """Take one bar, [B, 1, columns]. The model gets the same input as in `ForecastData.predict`, up to this bar."""
+        seen, newest, before, section_state = state
         columns = dict(zip(self.columns, tf.unstack(x, axis=2), strict=True))
         row = tf.stack([columns[name] for name in self._data.features.columns], 2)
         if self._data.features.cross_sectional:
-            row, of_sections = self._data.features.input_step(row, of_sections, present)
+            row, section_state = self._data.features.input_step(row, section_state, present)
         newest = tf.concat([newest[:, 1:], row], 1)
         steps, length = self._data.stretch or 1, newest.shape[1]
-        place = (seen - self._first) % steps  # of this bar's window, among those of one input
+        place = (seen - self._first) % steps  # the index of this bar's window within one input
         rows = tf.minimum(tf.range(length) + (steps - 1 - place)[:, None], length - 1)
         outputs = self._model(tf.gather(newest, rows, batch_dims=1), training=False)
         outputs = tf.gather(tf.reshape(tf.cast(outputs, tf.float64), [x.shape[0], steps, -1]), place, batch_dims=1)
@@ -187,7 +187,7 @@ class ForecastFeatures:
         present = None if present is None else present & tf.reshape(begun, present.shape)
         position, after = self._position.step(row, before, present)
         position, after = restart(tnp, begun, (position, after), (tf.zeros_like(position), before))
-        return position, (seen + 1, newest, after, of_sections)
+        return position, (seen + 1, newest, after, section_state)
 
 
 @as_strategy.register(Forecaster)
@@ -217,7 +217,7 @@ def _features_in(model: keras.Model) -> list[Features]:
 
 
 def _bound_to(model: keras.Model, data: ForecastData) -> ForecastData:
-    """`data` over the model's own features. A model that was loaded, or sent to a worker, has a copy of the layer."""
+    """Return `data` bound to the model's own features. A loaded or unpickled model has a copy of that layer."""
     held, wanted = _features_in(model), data.features
     if wanted in held:
         return data
@@ -230,7 +230,7 @@ def _bound_to(model: keras.Model, data: ForecastData) -> ForecastData:
 
 
 def _output_names(model: keras.Model, data: ForecastData, position: Features) -> tuple[str, ...]:
-    """What the position's expression calls each of the model's numbers for one bar."""
+    """Return the names by which the position's expression reads the model's outputs."""
     with explained(model, "cannot take data.input()"):
         shape = model(data.input()).shape[1:]
     if data.stretch and shape[:1] != (data.stretch,):

@@ -1,4 +1,4 @@
-"""Handling Keras objects that may be the user's own."""
+"""Helpers to check, copy and reload Keras objects that may be the user's own."""
 
 import inspect
 import warnings
@@ -25,19 +25,19 @@ def warn(message: str) -> None:
 
 
 def is_btprep(layer: keras.Layer) -> bool:
-    """Whether it is made of btprep's own layers alone, which need no checking."""
+    """Return whether the layer is made only of btprep's own layers, which need no checking."""
     return all(type(part).__module__.startswith("btprep.") for part in layers_in(layer))
 
 
 def custom_objects_of(layer: keras.Layer) -> dict[str, Any]:
-    """What Keras would have to be given to rebuild it: the classes and functions in it that are not Keras's own."""
+    """Return the `custom_objects` needed to rebuild the layer: its classes and functions that are not Keras's."""
     held = [value for part in layers_in(layer) for value in (part, *vars(part).values())]
     found = {x if inspect.isfunction(x) else type(x) for x in held if inspect.isfunction(x) or hasattr(x, "get_config")}
     return {keras.saving.get_registered_name(x): x for x in found if not x.__module__.startswith("keras.")}
 
 
 def acceptable(config: Any) -> Any:
-    """A saved config, less the keys that Keras adds for itself, wherever a user's constructor does not take them."""
+    """Drop the keys that Keras adds to a saved config, wherever a user's constructor does not take them."""
     if isinstance(config, list):
         return list(map(acceptable, config))
     if not isinstance(config, dict):
@@ -53,14 +53,14 @@ def acceptable(config: Any) -> Any:
 
 
 def clone(layer: keras.Layer, clones: dict[int, keras.Layer]) -> keras.Layer:
-    """The same design with new weights. `clones` remembers it, so that what was shared stays shared."""
+    """Copy a layer's design with new weights. `clones` memoises the copies, so shared layers stay shared."""
     if id(layer) not in clones:
         clones[id(layer)] = copy_of_design(layer, built=True)
     return clones[id(layer)]
 
 
 def copy_of_design(layer: keras.Layer, built: bool = False) -> keras.Layer:
-    """A new layer from the same config. It is left for the caller to build, unless it is to be `built` as this is."""
+    """Make a new layer from the same config. It is unbuilt, unless `built` asks for the original's shapes."""
     with explained(layer, "cannot be copied"), keras.saving.custom_object_scope(custom_objects_of(layer)):
         config = acceptable(keras.saving.serialize_keras_object(layer))
         return keras.saving.deserialize_keras_object(config if built else config | {"build_config": None})
@@ -68,7 +68,7 @@ def copy_of_design(layer: keras.Layer, built: bool = False) -> keras.Layer:
 
 @contextmanager
 def explained(part: keras.Layer | str, fault: str) -> Iterator[None]:
-    """Turns whatever the user's layer raises into one line that names it. The traceback stays attached."""
+    """Turn an error from the user's layer into a one-line ConfigError that names it. The traceback is kept."""
     try:
         yield
     except BtprepError:

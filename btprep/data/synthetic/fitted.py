@@ -11,8 +11,8 @@ from btprep.data.instruments import Bars, as_given, as_instruments
 from btprep.data.names import PRICES
 from btprep.errors import ConfigError, DataError
 
-FEWEST_BARS = 30
-DEGREES = 2 + np.geomspace(0.05, 200, 200)  # those that a fit chooses among
+MIN_BARS = 30
+DEGREES = 2 + np.geomspace(0.05, 200, 200)  # the degrees of freedom that a fit chooses among
 
 
 def fit_ornstein_uhlenbeck(bars: pd.DataFrame) -> dict[str, float]:
@@ -32,10 +32,8 @@ def fit_ornstein_uhlenbeck(bars: pd.DataFrame) -> dict[str, float]:
         more = bp.synthetic.ornstein_uhlenbeck(100_000, **fit)
     """
     logs = np.log(as_bars(bars)["close"].to_numpy())
-    if len(logs) < FEWEST_BARS or not np.ptp(logs[:-1]):
-        raise DataError(
-            f"A fit needs {FEWEST_BARS} or more closes that vary, but these are {len(logs):,}. Supply more."
-        )
+    if len(logs) < MIN_BARS or not np.ptp(logs[:-1]):
+        raise DataError(f"A fit needs {MIN_BARS} or more closes that vary, but these are {len(logs):,}. Supply more.")
     then, now = logs[:-1] - logs[:-1].mean(), logs[1:] - logs[:-1].mean()
     slope = then @ now / (then @ then)
     if not 0 < slope < 0.5 ** (1 / len(logs)):
@@ -53,7 +51,7 @@ def fit_ornstein_uhlenbeck(bars: pd.DataFrame) -> dict[str, float]:
 
 
 def _likelihood(shocks: np.ndarray, degrees: float) -> float:
-    """The mean log density, less a constant, under Student's t with a variance of 1."""
+    """Return the mean log density, less a constant, under Student's t with a variance of 1."""
     scale = math.lgamma((degrees + 1) / 2) - math.lgamma(degrees / 2) - math.log(degrees - 2) / 2
     return scale - (degrees + 1) / 2 * np.log1p(shocks**2 / (degrees - 2)).mean()
 
@@ -61,7 +59,7 @@ def _likelihood(shocks: np.ndarray, degrees: float) -> float:
 def block_bootstrap(bars: Bars, *, block: float = 20, seed: int = 0) -> Any:
     """Make another history on the same times, from runs of these bars: Politis and Romano's stationary bootstrap.
 
-    Each bar keeps its volume, its other columns, and its prices as shares of the close before it. The first bar stays
+    Each bar keeps its volume, its other columns, and its prices relative to the close before it. The first bar stays
     as it is.
 
     Args:
@@ -78,9 +76,9 @@ def block_bootstrap(bars: Bars, *, block: float = 20, seed: int = 0) -> Any:
         raise ConfigError(f"block is {block!r}, but must be a number of bars, 1 or more. Try 20.")
     if len(times) <= block:
         raise DataError(f"Runs of {block:g} bars need more than that, but there are {len(times):,}. Shorten the block.")
-    for symbol in (symbol for symbol, own in others if not own.equals(times)):
+    if differing := [symbol for symbol, own in others if not own.equals(times)]:
         raise DataError(
-            f"{first} and {symbol} are drawn together, but have other times. Keep the times that all share."
+            f"{first} and {differing[0]} are drawn together, but have other times. Keep the times that all share."
         )
     rng, count = np.random.default_rng(seed), len(times) - 1
     starts, steps = rng.integers(count, size=count), np.arange(count)
@@ -90,7 +88,7 @@ def block_bootstrap(bars: Bars, *, block: float = 20, seed: int = 0) -> Any:
 
 
 def _redrawn(bars: pd.DataFrame, rows: np.ndarray) -> pd.DataFrame:
-    """The first bar and then those at `rows`, each scaled to follow from the close before it."""
+    """Return the first bar and then the bars at `rows`, each scaled to follow from the close before it."""
     drawn, closes = bars.iloc[np.r_[0, rows]].set_axis(bars.index), bars["close"].to_numpy()
     scales = np.cumprod(np.r_[1, closes[np.r_[0, rows[:-1]]] / closes[rows - 1]])
     return drawn.assign(**{name: drawn[name] * scales for name in PRICES})

@@ -1,4 +1,4 @@
-"""What the synthetic markets share: checking their settings, and making bars of a path of prices."""
+"""Helpers for the synthetic markets: checking their settings, and making bars from a path of prices."""
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ LARGEST_LOG = np.log(np.finfo(float).max)
 
 
 def autoregressive(shocks: np.ndarray, correlation: float) -> np.ndarray:
-    """A series with this lag-one correlation, and the same spread as the independent `shocks`."""
+    """Return an AR(1) series with this lag-one correlation, and the same variance as the independent `shocks`."""
     series = np.r_[shocks[:1], shocks[1:] * np.sqrt(1 - correlation**2)]
     for lag in 2 ** np.arange(len(series).bit_length()):  # x[n] += c * x[n - 1], by doubling in place of a loop
         series[lag:] += correlation**lag * series[:-lag]

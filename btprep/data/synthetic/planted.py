@@ -1,6 +1,6 @@
 """Markets with a faint edge and heavy tails, each with the true expected return.
 
-Their `strength` is about that return's standard deviation, as a share of `volatility`.
+Their `strength` is about that return's standard deviation, as a fraction of `volatility`.
 """
 
 from collections import deque
@@ -42,8 +42,8 @@ def trend(
 
     Args:
         bars: how many bars to make.
-        half_life: of that moving average, in bars.
-        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        half_life: the half-life of that moving average, in bars.
+        strength: about the standard deviation of the expected return, as a fraction of `volatility`.
         volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
         price: the price to start from.
         seed: the same seed gives the same bars.
@@ -53,7 +53,7 @@ def trend(
     """
     check_sizes(bars, half_life=half_life, volatility=volatility, price=price)
     rng = np.random.default_rng(seed)
-    return _planted(rng, *_fed_back(_shocks(rng, bars), half_life, np.full(bars, strength)), volatility, price)
+    return _planted(rng, *_with_feedback(_shocks(rng, bars), half_life, np.full(bars, strength)), volatility, price)
 
 
 def reversal(
@@ -69,8 +69,8 @@ def reversal(
 
     Args:
         bars: how many bars to make.
-        half_life: of the moving average of returns that is given back, in bars.
-        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        half_life: the half-life of the moving average of returns that is given back, in bars.
+        strength: about the standard deviation of the expected return, as a fraction of `volatility`.
         volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
         price: the price to start from.
         seed: the same seed gives the same bars.
@@ -97,7 +97,7 @@ def factor(
     Args:
         bars: how many bars to make.
         half_life: the bars in which a column loses half of its memory.
-        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        strength: about the standard deviation of the expected return, as a fraction of `volatility`.
         columns: how many extra columns there are.
         useful: the number, from 0, of the one that predicts.
         volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
@@ -111,8 +111,8 @@ def factor(
     if not 0 <= useful < columns:
         raise ConfigError(f"useful is {useful}, but the {columns} columns are numbered from 0. Choose one of them.")
     rng = np.random.default_rng(seed)
-    extra = {f"x{n}": _wandering(x, half_life) for n, x in enumerate(rng.standard_normal((bars, columns)).T)}
-    return _foretold(rng, strength * extra[f"x{useful}"], volatility, price, **extra)
+    extra = {f"x{n}": _ar1_from_zero(x, half_life) for n, x in enumerate(rng.standard_normal((bars, columns)).T)}
+    return _exogenous(rng, strength * extra[f"x{useful}"], volatility, price, **extra)
 
 
 def regime(
@@ -128,8 +128,8 @@ def regime(
 
     Args:
         bars: how many bars to make.
-        half_life: of the moving average of returns that persists or reverts, in bars.
-        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        half_life: the half-life of the moving average of returns that persists or reverts, in bars.
+        strength: about the standard deviation of the expected return, as a fraction of `volatility`.
         volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
         price: the price to start from.
         seed: the same seed gives the same bars.
@@ -139,8 +139,8 @@ def regime(
     """
     check_sizes(bars, half_life=half_life, volatility=volatility, price=price)
     rng = np.random.default_rng(seed)
-    state = _wandering(rng.standard_normal(bars), half_life=200)
-    returns, expected = _fed_back(_shocks(rng, bars), half_life, strength * np.tanh(2 * state))
+    state = _ar1_from_zero(rng.standard_normal(bars), half_life=200)
+    returns, expected = _with_feedback(_shocks(rng, bars), half_life, strength * np.tanh(2 * state))
     return _planted(rng, returns, expected, volatility, price, state=state)
 
 
@@ -158,7 +158,7 @@ def nothing(bars: int = 50_000, *, volatility: float = 0.005, price: float = 100
     """
     check_sizes(bars, volatility=volatility, price=price)
     rng = np.random.default_rng(seed)
-    scale = volatility * np.exp(0.4 * _wandering(rng.standard_normal(bars), half_life=100) - 0.16)
+    scale = volatility * np.exp(0.4 * _ar1_from_zero(rng.standard_normal(bars), half_life=100) - 0.16)
     return _planted(rng, _shocks(rng, bars), np.zeros(bars), scale, price)
 
 
@@ -178,7 +178,7 @@ def zigzag(
     Args:
         bars: how many bars to make.
         duration: the bars for which a shape has its effect.
-        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        strength: about the standard deviation of the expected return, as a fraction of `volatility`.
         volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
         price: the price to start from.
         seed: the same seed gives the same bars.
@@ -210,8 +210,8 @@ def order_flow(
 
     Args:
         bars: how many bars to make.
-        period: of the average that predicts, in bars.
-        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        period: the period of the average that predicts, in bars.
+        strength: about the standard deviation of the expected return, as a fraction of `volatility`.
         volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
         price: the price to start from.
         seed: the same seed gives the same bars.
@@ -222,7 +222,7 @@ def order_flow(
     check_sizes(bars, **{"period - 1": period - 1}, volatility=volatility, price=price)
     rng = np.random.default_rng(seed)
     flow = rng.standard_normal(bars)
-    return _foretold(rng, strength * autoregressive(flow, (period - 1) / (period + 1)), volatility, price, flow=flow)
+    return _exogenous(rng, strength * autoregressive(flow, (period - 1) / (period + 1)), volatility, price, flow=flow)
 
 
 def relative_value(
@@ -236,18 +236,18 @@ def relative_value(
     price: float = 100.0,
     seed: int = 0,
 ) -> Planted:
-    """Make daily bars of `assets` symbols, "s0" and on, that share a market's moves and have moves of their own.
+    """Make daily bars of `assets` symbols, "s0" and on, each with a common market's moves and its own.
 
-    The market cannot be foretold. But what an asset has gained on the others is partly given back, or with a negative
+    The market cannot be predicted. But what an asset has gained on the others is partly given back, or with a negative
     `strength` carries on, so the expected returns add up to 0 and the edge is a neutral portfolio's.
 
     Args:
         bars: how many bars to make of each asset.
         assets: how many assets there are.
-        half_life: of the moving average of an asset's gains on the others, in bars.
-        strength: about the standard deviation of the expected return, as a share of `volatility`.
+        half_life: the half-life of the moving average of an asset's gains on the others, in bars.
+        strength: about the standard deviation of the expected return, as a fraction of `volatility`.
         volatility: the standard deviation of an asset's own return for a bar.
-        market_volatility: the same for the return that they share.
+        market_volatility: the standard deviation of the market's return for a bar.
         price: the price to start from.
         seed: the same seed gives the same bars.
 
@@ -262,24 +262,24 @@ def relative_value(
     common = shocks.mean(axis=0) + _shocks(rng, bars) * market_volatility / volatility
     times, frames, means = pd.bdate_range("2000-01-03", periods=bars, name="time"), {}, {}
     for number, relative in enumerate(shocks - shocks.mean(axis=0)):
-        returns, expected = _fed_back(relative, half_life, strengths)
+        returns, expected = _with_feedback(relative, half_life, strengths)
         own = _planted(rng, common + returns, expected, volatility, price)
         frames[f"s{number}"], means[f"s{number}"] = own.bars.set_axis(times), own.expected.to_numpy()
     return Planted(frames, pd.DataFrame(means, times))
 
 
 def _shocks(rng: np.random.Generator, bars: int | tuple[int, int]) -> np.ndarray:
-    """Student's t with 5 degrees of freedom, and unit variance."""
+    """Draw from Student's t with 5 degrees of freedom, scaled to unit variance."""
     return rng.standard_t(5, bars) * 0.6**0.5
 
 
-def _wandering(shocks: np.ndarray, half_life: float) -> np.ndarray:
-    """An autoregressive series that starts from 0, and comes to have the spread of the `shocks`."""
+def _ar1_from_zero(shocks: np.ndarray, half_life: float) -> np.ndarray:
+    """Return an AR(1) series that starts from 0, and whose variance tends to that of the `shocks`."""
     return autoregressive(np.r_[0, shocks], 0.5 ** (1 / half_life))[1:]
 
 
-def _fed_back(shocks: np.ndarray, half_life: float, strengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns whose mean is a strength times their own standardised moving average, and that mean at each close."""
+def _with_feedback(shocks: np.ndarray, half_life: float, strengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return returns whose mean is strength * their own standardised moving average, and that mean at each close."""
     keep = 0.5 ** (1 / half_life)
     gain, level, returns, expected = (1 - keep**2) ** 0.5, 0.0, [], [0.0]
     if not (strongest := strengths.max()) < (limit := (1 - keep) / gain):
@@ -294,7 +294,7 @@ def _fed_back(shocks: np.ndarray, half_life: float, strengths: np.ndarray) -> tu
     return np.array(returns), np.array(expected[1:])
 
 
-def _foretold(
+def _exogenous(
     rng: np.random.Generator, expected: np.ndarray, volatility: float, price: float, **columns: np.ndarray
 ) -> Planted:
     """Make hourly bars whose `expected` returns, in units of `volatility`, owe nothing to earlier returns."""

@@ -18,7 +18,7 @@ def autocorrelated(
 
     Args:
         bars: how many bars to make.
-        correlation: of each log return with the next, between -1 and 1.
+        correlation: the correlation of each log return with the next, between -1 and 1.
         volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
         price: the price to start from.
         seed: the same seed gives the same bars.
@@ -29,9 +29,8 @@ def autocorrelated(
     check_sizes(bars, volatility=volatility, price=price)
     if not -1 < correlation < 1:
         raise ConfigError(f"correlation is {correlation}, but must lie between -1 and 1. Try 0.3 or -0.3.")
-    return bars_from_returns(
-        autoregressive(np.random.default_rng(seed).normal(0, volatility, bars), correlation), price
-    )
+    shocks = np.random.default_rng(seed).normal(0, volatility, bars)
+    return bars_from_returns(autoregressive(shocks, correlation), price)
 
 
 def random_walk(bars: int = 100_000, *, volatility: float = 0.001, price: float = 100.0, seed: int = 0) -> pd.DataFrame:
@@ -99,7 +98,7 @@ def ornstein_uhlenbeck(
         bars: how many bars to make.
         half_life: the bars in which it is drawn half way back.
         deviation: the standard deviation of the log price.
-        degrees: of freedom of Student's t shocks, above 2. With None they are normal.
+        degrees: the degrees of freedom of Student's t shocks, above 2. With None they are normal.
         price: the price that it reverts to.
         seed: the same seed gives the same bars.
 
@@ -107,9 +106,8 @@ def ornstein_uhlenbeck(
         Minute bars, as `read_bars` gives them.
     """
     check_sizes(bars, half_life=half_life, deviation=deviation, price=price)
-    return bars_from_log_prices(
-        price, _mean_reverting(np.random.default_rng(seed), bars, half_life, deviation, degrees)
-    )
+    logs = _mean_reverting(np.random.default_rng(seed), bars, half_life, deviation, degrees)
+    return bars_from_log_prices(price, logs)
 
 
 def regime_switching(
@@ -156,7 +154,7 @@ def heavy_tails(
 
     Args:
         bars: how many bars to make.
-        degrees: of freedom of Student's t, above 2.
+        degrees: the degrees of freedom of Student's t, above 2.
         volatility: the standard deviation of each bar's return. 0.001 is 0.1%.
         price: the price to start from.
         seed: the same seed gives the same bars.
@@ -198,10 +196,8 @@ def cointegrated(
     """
     check_sizes(bars, ratio=ratio, half_life=half_life, deviation=deviation, volatility=volatility, price=price)
     rng = np.random.default_rng(seed)
-    walk, spread = (
-        np.cumsum(np.r_[0, rng.normal(0, volatility, bars)]),
-        _mean_reverting(rng, bars, half_life, deviation),
-    )
+    walk = np.cumsum(np.r_[0, rng.normal(0, volatility, bars)])
+    spread = _mean_reverting(rng, bars, half_life, deviation)
     return {
         "a": bars_from_log_prices(price, np.logaddexp(np.log(ratio) + walk, spread)),
         "b": bars_from_log_prices(price, walk),

@@ -1,4 +1,4 @@
-"""What `Direct`'s members earned on the blocks that they did not learn from, and whether that is worth trading."""
+"""Measures what `Direct`'s members earned on their held-out blocks, and decides whether that is worth trading."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,14 +10,14 @@ from btprep.data.calendar import years_spanned
 from btprep.data.spacing import epoch_seconds
 from btprep.learning.direct.blocks import Blocks
 
-# An edge has faded if, in the latest quarter of the blocks, its t-statistic is under STILL_SHOWS and its mean return is
+# An edge has faded if, in the latest quarter of the blocks, its t-statistic is under FADED_T and its mean return is
 # SHORTFALL standard errors below that of the earlier blocks.
-STILL_SHOWS, SHORTFALL = 1.0, 2.5
-MOST_NAMED = 3  # features, in a sentence
+FADED_T, SHORTFALL = 1.0, 2.5
+MAX_NAMED = 3  # features, in a sentence
 
 
 class Figures(NamedTuple):
-    """The held-out figures as plain numbers, as a run saves them. One that 0.2.0 saved has only the first three."""
+    """The held-out figures as plain numbers, as a run saves them. A run of 0.2.0 has only the first three."""
 
     sharpe: float = 0.0
     t: float = 0.0
@@ -30,7 +30,7 @@ class Figures(NamedTuple):
 def figures_of(blocks: Blocks, rows: np.ndarray, net: np.ndarray, paid: np.ndarray, current: np.ndarray) -> Figures:
     """Sum up the `net` returns that followed these rows, and the costs `paid`, over the `current` blocks.
 
-    Returns of one time are added up, since they may be correlated. Luck that two blocks share counts twice, as each is
+    Returns of one time are added up, since they may be correlated. Luck common to two blocks counts twice, as each is
     traded by a member that learnt from the other. With no edge, that doubles the variance of their total, and the
     overall t-statistics allow for it.
     """
@@ -48,7 +48,7 @@ def figures_of(blocks: Blocks, rows: np.ndarray, net: np.ndarray, paid: np.ndarr
     (sharpe, t), (_, gross_t) = (sharpe_and_t(counted[name]) for name in ("net", "gross"))
     early, late = counted["net"][~is_late], counted["net"][is_late]
     fell = early.mean() - late.mean() > SHORTFALL * np.hypot(early.sem(), late.sem())
-    faded = bool(fell and sharpe_and_t(late)[1] < STILL_SHOWS)
+    faded = bool(fell and sharpe_and_t(late)[1] < FADED_T)
     return Figures(
         sharpe, t / 2**0.5, gross_t / 2**0.5, faded=faded, blocks=np.column_stack([*ends, by_block, current])
     )
@@ -67,10 +67,10 @@ class HeldOut:
 
     Attributes:
         sharpe: the yearly Sharpe ratio of the counted blocks together, net of costs and under all the market's rules.
-        t: their t-statistic, allowing for luck that the blocks share. After training by gradient it is a little high,
+        t: their t-statistic, allowing for luck common to the blocks. After training by gradient it is a little high,
             as the best round was chosen.
         gross_t: the same before the costs of trading.
-        least_t: the setting of `Direct` that those two were judged by.
+        least_t: the threshold, a setting of `Direct`, by which `t` and `gross_t` were judged.
         flat: whether the agent holds no position.
         expected_t: the t-statistic before costs that the regression expects of its weights, once it has allowed for the
             luck of choosing among so many terms. It is 0 for a policy that no regression fits.
@@ -93,7 +93,7 @@ class HeldOut:
 
     @property
     def could_be_luck(self) -> bool:
-        """By default it is no luck if t >= 2, or if t >= 1 and either gross_t >= 3 or expected_t >= 2.
+        """Whether this could be luck. By default it is not if t >= 2, or t >= 1 and (gross_t >= 3 or expected_t >= 2).
 
         Costs can leave a real edge a small profit, and the members have fewer bars to find it in than the policy has.
         """
@@ -121,6 +121,6 @@ class HeldOut:
             text += ", but the latest blocks contradict it" if self.faded else ""
         if self.flat:
             return f"{text}. The agent stays flat."
-        named = "; ".join(f"{weight:+.2f} x {name}" for name, weight in self.features[:MOST_NAMED].items())
-        more = f"; and {len(self.features) - MOST_NAMED} more" if len(self.features) > MOST_NAMED else ""
+        named = "; ".join(f"{weight:+.2f} x {name}" for name, weight in self.features[:MAX_NAMED].items())
+        more = f"; and {len(self.features) - MAX_NAMED} more" if len(self.features) > MAX_NAMED else ""
         return f"{text}. It trades on {named}{more}." if named else f"{text}."

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-EFFECTS, SWEEPS, SETTLED = 6, 40, 0.02  # a sweep that moves no t-statistic by SETTLED is the last
-NO_EFFECT = 0.7  # the prior chance that a single effect is absent
+EFFECTS, MAX_SWEEPS, TOLERANCE = 6, 40, 0.02  # stop once no t-statistic moves by TOLERANCE
+P_NO_EFFECT = 0.7  # the prior chance that a single effect is absent
 EFFECT_VARIANCES = np.array([3.0, 7.0, 20.0, 100.0]) ** 2  # of a present effect's t-statistic, each as likely
-RIDGE_VARIANCES = np.array([0.1, 0.25, 0.5, 1.0, 2.0, 3.0]) ** 2  # the same for a weak one that has no look-alikes
-ENDED, BEGUN = 0.12, 0.08  # the prior chances that an effect ended, or began, part of the way through the bars
-CHANGES_AGAIN = 0.1  # the prior chance that an effect is another era of a candidate whose effect has changed
-LEAST_CHANCE = 0.02  # a candidate with a lower posterior chance is dropped from a single effect
+RIDGE_VARIANCES = np.array([0.1, 0.25, 0.5, 1.0, 2.0, 3.0]) ** 2  # the same for a weak, uncorrelated effect
+P_ENDED, P_BEGUN = 0.12, 0.08  # the prior chances that an effect ended, or began, part of the way through the bars
+P_CHANGES_AGAIN = 0.1  # the prior chance that an effect is another era of a candidate whose effect has changed
+MIN_CHANCE = 0.02  # a candidate with a lower posterior chance is dropped from a single effect
 
 
 class Evidence(NamedTuple):
@@ -52,16 +52,16 @@ def posterior_weights(evidence: Evidence, prior: Prior) -> np.ndarray:
 
     effects, weak = np.zeros((EFFECTS, *sums.shape)), np.zeros(sums.shape[1])
     changed = np.zeros((EFFECTS, len(scale)))  # the chance that each effect lies in only a part of a candidate's time
-    for _ in range(SWEEPS):
+    for _ in range(MAX_SWEEPS):
         before = effects.sum(axis=0) + weak
         for effect, own in zip(effects, changed, strict=True):
-            again = CHANGES_AGAIN * (changed.sum(axis=0) - own > 0.8) * partial / max(partial.sum(), 1)
-            chances = ((1 - NO_EFFECT) * era_chances[:, None] * prior.chances + again) * possible
+            again = P_CHANGES_AGAIN * (changed.sum(axis=0) - own > 0.8) * partial / max(partial.sum(), 1)
+            chances = ((1 - P_NO_EFFECT) * era_chances[:, None] * prior.chances + again) * possible
             rest = unexplained(effects.sum(axis=0) - effect + weak)
             means, chances = _single_effect(eras @ rest, information, chances)
             effect[:], own[:] = eras.T @ means, (chances * partial).sum(axis=0)
         weak = ridge.weights(unexplained(effects.sum(axis=0)).sum(axis=0))
-        if np.abs(effects.sum(axis=0) + weak - before).max() < SETTLED:
+        if np.abs(effects.sum(axis=0) + weak - before).max() < TOLERANCE:
             break
     return (effects.sum(axis=0) + weak) * scale
 
@@ -71,7 +71,7 @@ def _eras(slices: int) -> tuple[np.ndarray, np.ndarray]:
     edge = max(slices // 4, 1)  # a shorter era could not be told from luck
     cuts = np.arange(edge, slices - edge + 1)
     until = np.arange(slices) < cuts[:, None]
-    chances = np.r_[1 - ENDED - BEGUN, np.repeat([ENDED, BEGUN], len(cuts)) / max(len(cuts), 1)]
+    chances = np.r_[1 - P_ENDED - P_BEGUN, np.repeat([P_ENDED, P_BEGUN], len(cuts)) / max(len(cuts), 1)]
     return np.concatenate([np.ones((1, slices)), until, ~until]), chances
 
 
@@ -82,8 +82,8 @@ def _single_effect(sums: np.ndarray, information: np.ndarray, prior: np.ndarray)
         log_odds = np.log(prior * np.sqrt(variances / EFFECT_VARIANCES[:, None, None])) + variances * sums**2 / 2
     top = max(log_odds.max(), 0)
     odds = np.exp(log_odds - top) / len(EFFECT_VARIANCES)
-    chances = odds / (odds.sum() + NO_EFFECT * np.exp(-top))
-    return (chances * variances).sum(axis=0) * sums * (chances.sum(axis=(0, 1)) > LEAST_CHANCE), chances.sum(axis=0)
+    chances = odds / (odds.sum() + P_NO_EFFECT * np.exp(-top))
+    return (chances * variances).sum(axis=0) * sums * (chances.sum(axis=(0, 1)) > MIN_CHANCE), chances.sum(axis=0)
 
 
 class _Ridge:
