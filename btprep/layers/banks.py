@@ -31,6 +31,8 @@ class Bank(CausalLayer):
     _period_name = "period"
     _least_period = 1
     _greatest_period = arguments.MAX_PERIOD
+    _is_channelwise = True
+    _period_by_channel: np.ndarray | None = None  # in a batch of layers with different periods; `period` is the longest
 
     def __init__(self, period: Periods, **kwargs: Any) -> None:
         """Set the period.
@@ -54,11 +56,17 @@ class Bank(CausalLayer):
 
     @property
     def warmup(self) -> int:
-        return max(self.reach(period) for period in self._periods)
+        return int(max(np.max(self.reach(period)) for period in self._periods))
 
     @property
-    def _periods(self) -> list[int]:
+    def _periods(self) -> list[Any]:
+        if self._period_by_channel is not None:
+            return [self._period_by_channel]
         return [self.period] if isinstance(self.period, int) else list(self.period)
+
+    def _mixes_periods(self, one_row: bool) -> bool:
+        """Tell whether a step can take `_period_by_channel`, when it has one bar or when it has any number."""
+        return True
 
     def _channels(self, width: int) -> list[Channel]:
         return [
@@ -116,8 +124,32 @@ class Rolling(Bank):
     def step(self, x: tf.Tensor, state: State) -> Step:
         begun, history = state
         series = tf.concat([tf.where(begun > 0, history, x[:, :1]), x], axis=1)
-        results = [self.compute(series[:, self.warmup - self.reach(period) :], period) for period in self._periods]
+        results = [self.compute(self._window(series, period), period) for period in self._periods]
         return self._join(results, x), (tf.ones_like(begun), newest(series, self.warmup))
+
+    def _mixes_periods(self, one_row: bool) -> bool:
+        return False
+
+    def _window(self, series: tf.Tensor, period: Any) -> tf.Tensor:
+        """Cut the series to the rows that this period reads."""
+        return series[:, self.warmup - self.reach(period) :]
+
+
+class Maskable(Rolling):
+    """A rolling layer whose `compute` also takes a period for each channel, with one window as long as the longest.
+
+    The rows that are too old for a channel are replaced by its newest. Such rows change no extreme or rank, and add
+    nothing to a sum of distances from the newest.
+    """
+
+    def _mixes_periods(self, one_row: bool) -> bool:
+        return one_row
+
+    def _window(self, series: tf.Tensor, period: Any) -> tf.Tensor:
+        if isinstance(period, int):
+            return super()._window(series, period)
+        reaches = np.tile(self.reach(period), series.shape[2] // len(period))
+        return tf.where(np.arange(self.warmup, -1, -1)[:, None] <= reaches, series, series[:, -1:])
 
 
 class Smoother:
@@ -182,6 +214,10 @@ class Recursive(Bank):
         seen, last = self._zeros(batch_size, width=1), self._zeros(batch_size)
         zeros = self._zeros(batch_size, width=len(self._groups(self._width)))
         return seen, last, (((zeros, zeros),) * self._averages,) * len(self._periods)
+
+    def _state_of_period(self, state: State, index: int) -> State:
+        seen, last, bank = state
+        return seen, last, bank[index]
 
     @stateful
     def step(self, x: tf.Tensor, state: State) -> Step:

@@ -64,6 +64,7 @@ class CausalLayer(keras.layers.Layer):
     _operands: Sequence[str] = ()  # what its series are called, in error messages and to choose example inputs
     _optional = ""  # an argument that is True if an expression gives the last of `_operands`, which it need not
     _hides_blanks = False  # whether its output may be finite where an input is not
+    _is_channelwise = False  # whether it treats each series alike and apart, so that many calls can be made as one
 
     def __init__(self, **kwargs: Any) -> None:
         # Whatever the global policy: float32 cannot tell 100000.00 from 100000.003.
@@ -145,12 +146,16 @@ class CausalLayer(keras.layers.Layer):
 
     def _groups(self, width: int) -> list[tuple[int, ...]]:
         """The sets of input channels that are worked on together."""
-        count = 1 if self.columns else width // self.arity
+        count = width // (len(self.columns) or self.arity)
         return [tuple(range(first, width, count)) for first in range(count)]
 
     @property
     def _parts(self) -> Sequence[str | None]:
         return self.parts or [None]
+
+    def _state_of_period(self, state: State, index: int) -> State:
+        """Pick out the state that the layer would have with only the period at this index."""
+        return state
 
     def _check_width(self, width: int) -> None:
         owner = type(self).__name__

@@ -149,6 +149,7 @@ class HigherTimeframe(Clocked, Rolling):
 
     columns = ("open", "high", "low", "close", "volume", "time")
     parts = ("open", "high", "low", "close", "volume")
+    _is_channelwise = False
 
     def __init__(self, span: str, bar: str, zone: str | None = None, offset: str | None = None, **kwargs: Any) -> None:
         long, short = _seconds(self, "span", span), _seconds(self, "bar", bar)

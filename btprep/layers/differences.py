@@ -9,14 +9,14 @@ import tensorflow as tf
 from btprep.errors import ConfigError
 from btprep.layers import arguments
 from btprep.layers.arguments import Periods
-from btprep.layers.banks import Result, Rolling
+from btprep.layers.banks import Maskable, Result, Rolling
 from btprep.layers.base import POSITIVE, CausalLayer, Channel, State, Step, register, stateful
 from btprep.layers.maths import guards, smoothing, windows
 from btprep.layers.maths.guards import constant
 from btprep.layers.maths.shapes import Size, row_numbers, take
 
 
-class Lagged(Rolling):
+class Lagged(Maskable):
     """A function of x[n - lag] and x[n]. The first `lag` rows compare with x[0]."""
 
     _period_name = "lag"

@@ -20,8 +20,8 @@ from btprep.errors import BtprepWarning, ConfigError
 from btprep.layers import saved_names
 from btprep.layers.base import FUNCTIONS, STOCK, CausalLayer, Channel, State, Step, as_saved, is_stock
 from btprep.layers.causality import refuse_look_ahead
-from btprep.layers.expressions.nodes import Node
-from btprep.layers.expressions.program import Program, gather, initial_state, run
+from btprep.layers.expressions.nodes import Node, initial_state
+from btprep.layers.expressions.program import Program, gather, run
 from btprep.layers.expressions.syntax import columns_in, parse, parse_all
 from btprep.layers.expressions.tables import (
     Tables,
@@ -121,7 +121,8 @@ class Features(CausalLayer):
 
     def initial_state(self, batch_size: Size) -> State:
         self._ensure_built()
-        return initial_state(self._program.nodes, batch_size, self.compute_dtype)
+        batched = self._program.batched(self._program.nodes, one_row=True)
+        return batched.join_state(batched.initial_state(batch_size))
 
     def step(self, x: tf.Tensor, state: State, present: tf.Tensor | None = None) -> Step:
         """Advances by any number of bars, `[B, n, len(columns)]`, and returns their channels and the new state.
@@ -139,8 +140,9 @@ class Features(CausalLayer):
         x = tf.cast(x, self.compute_dtype)
         if x.shape[1] == 0:
             return tf.zeros([size(x, 0), 0, sum(node.width for node in nodes)], x.dtype), state
-        values, state = run(self._program.nodes, {self._program.source: x}, state, present)
-        return gather(nodes, values), state
+        batched = self._program.batched(self._program.nodes, one_row=x.shape[1] == 1)
+        values, after = run(batched.nodes, {self._program.source: x}, batched.split_state(state), present)
+        return batched.gather(nodes, values), batched.join_state(after)
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         warn_of_float32(x)
@@ -148,7 +150,8 @@ class Features(CausalLayer):
         x = tf.cast(x, self.compute_dtype)
         nodes = [self._program.source, *self._program.crossings]
         pieces = tf.split(x, [node.width for node in nodes], axis=2) if self.cross_sectional else [x]
-        values, _ = run(self._program.nodes, dict(zip(nodes, pieces, strict=True)), self.initial_state(size(x, 0)))
+        state = initial_state(self._program.nodes, size(x, 0), self.compute_dtype)
+        values, _ = run(self._program.nodes, dict(zip(nodes, pieces, strict=True)), state)
         if tf.executing_eagerly() and np.isfinite(x).all():
             refuse_non_finite(self._program, values, range(x.shape[1]))
         return gather(self._program.outputs, values)

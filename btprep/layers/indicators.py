@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from btprep.layers import arguments
 from btprep.layers.arguments import Periods
-from btprep.layers.banks import Recursive, Result, Rolling, Smoother, Wilders
+from btprep.layers.banks import Maskable, Recursive, Result, Rolling, Smoother, Wilders
 from btprep.layers.base import CausalLayer, State, Step, register, stateful
 from btprep.layers.maths import windows
 from btprep.layers.maths.guards import constant, divide, log, root
@@ -45,7 +45,7 @@ class ATR(Wilders):
         return period
 
     def _advance(self, x: tf.Tensor, smooth: Smoother) -> Result:
-        high, low, last_close = x[..., :1], x[..., 1:2], smooth.previous(x)[..., 2:]
+        (high, low, _), last_close = tf.split(x, 3, axis=2), tf.split(smooth.previous(x), 3, axis=2)[2]
         return smooth.mean(tf.maximum(high, last_close) - tf.minimum(low, last_close), after=1)
 
 
@@ -63,8 +63,8 @@ class ADX(Wilders):
         return 2 * period - 1
 
     def _advance(self, x: tf.Tensor, smooth: Smoother) -> Result:
-        moves = x - smooth.previous(x)
-        up, down = moves[..., :1], -moves[..., 1:2]
+        up, low_change, _ = tf.split(x - smooth.previous(x), 3, axis=2)
+        down = -low_change
         # The true range divides both indices, and so cancels.
         plus, minus = (smooth.mean(a * tf.cast((a > b) & (a > 0), x.dtype)) for a, b in ((up, down), (down, up)))
         return smooth.mean(100 * divide(tf.abs(plus - minus), plus + minus), after=smooth.period)
@@ -104,7 +104,7 @@ class MACD(Recursive):
 
 
 @register("bollinger")
-class BollingerBands(Rolling):
+class BollingerBands(Maskable):
     """The SMA, with a band `width` standard deviations to either side.
 
     In an expression it is `bollinger(x, period=20, width=2)`, with the parts `.upper`, `.middle` and `.lower`.
@@ -201,7 +201,7 @@ class CandleShape(CausalLayer):
 
 
 @register("parkinson")
-class Parkinson(Rolling):
+class Parkinson(Maskable):
     """Volatility per bar from `period` ranges: sqrt(mean(log(high / low) ** 2) / (4 log 2)).
 
     In an expression it is `parkinson(period)`. It reads high and low.
@@ -216,7 +216,7 @@ class Parkinson(Rolling):
 
 
 @register("garman_klass")
-class GarmanKlass(Rolling):
+class GarmanKlass(Maskable):
     """Volatility per bar: sqrt(mean(log(high / low) ** 2 / 2 - (2 log 2 - 1) * log(close / open) ** 2)).
 
     In an expression it is `garman_klass(period)`. It reads open, high, low and close.

@@ -10,8 +10,14 @@ from btprep.layers.base import POSITIVE, CausalLayer, State, Step, register
 from btprep.layers.maths import guards, logic
 
 
+class Pointwise(CausalLayer):
+    """A layer whose output for each series depends only on that series at the same bar."""
+
+    _is_channelwise = True
+
+
 @register("log")
-class Log(CausalLayer):
+class Log(Pointwise):
     """The natural logarithm.
 
     In an expression it is `log(x)`.
@@ -24,7 +30,7 @@ class Log(CausalLayer):
 
 
 @register("signed_log")
-class SignedLog(CausalLayer):
+class SignedLog(Pointwise):
     """sign(x) * log(1 + |x|), which tames a heavy tail on either side of 0.
 
     In an expression it is `signed_log(x)`.
@@ -36,7 +42,7 @@ class SignedLog(CausalLayer):
 
 
 @register("squash")
-class Squash(CausalLayer):
+class Squash(Pointwise):
     """tanh(x), which lies between -1 and 1.
 
     In an expression it is `squash(x)`.
@@ -47,7 +53,7 @@ class Squash(CausalLayer):
 
 
 @register("abs")
-class Abs(CausalLayer):
+class Abs(Pointwise):
     """The absolute value.
 
     In an expression it is `abs(x)`.
@@ -58,7 +64,7 @@ class Abs(CausalLayer):
 
 
 @register("clip")
-class Clip(CausalLayer):
+class Clip(Pointwise):
     """x, kept between `low` and `high`.
 
     In an expression it is `clip(x, low, high)`.
@@ -78,7 +84,7 @@ class Clip(CausalLayer):
 
 
 @register("sign")
-class Sign(CausalLayer):
+class Sign(Pointwise):
     """1 where x is positive, -1 where it is negative, and 0 where it is 0.
 
     In an expression it is `sign(x)`.
@@ -89,7 +95,7 @@ class Sign(CausalLayer):
 
 
 @register("exp")
-class Exp(CausalLayer):
+class Exp(Pointwise):
     """e to the power of x.
 
     In an expression it is `exp(x)`.
@@ -102,7 +108,7 @@ class Exp(CausalLayer):
 
 
 @register("sqrt")
-class Sqrt(CausalLayer):
+class Sqrt(Pointwise):
     """The square root. Its gradient at 0 is taken as 0.
 
     In an expression it is `sqrt(x)`.
@@ -116,7 +122,7 @@ class Sqrt(CausalLayer):
 
 
 @register("maximum")
-class Maximum(CausalLayer):
+class Maximum(Pointwise):
     """The greater of two series, bar by bar.
 
     In an expression it is `maximum(a, b)`.
@@ -130,7 +136,7 @@ class Maximum(CausalLayer):
 
 
 @register("minimum")
-class Minimum(CausalLayer):
+class Minimum(Pointwise):
     """The lesser of two series, bar by bar.
 
     In an expression it is `minimum(a, b)`.
@@ -144,7 +150,7 @@ class Minimum(CausalLayer):
 
 
 @register("where")
-class Where(CausalLayer):
+class Where(Pointwise):
     """a where the condition is not 0, and b where it is. A blank in the one that is not taken does no harm.
 
     In an expression it is `where(condition, a, b)`.

@@ -6,14 +6,15 @@ import numpy as np
 import tensorflow as tf
 
 from btprep.errors import DataError
-from btprep.layers.banks import Exponential, Result, Rolling, Smoother
+from btprep.layers.banks import Exponential, Maskable, Result, Smoother
 from btprep.layers.base import CausalLayer, State, Step, register
 from btprep.layers.maths import windows
 from btprep.layers.maths.guards import divide, root
+from btprep.layers.maths.shapes import newest, size
 
 
 @register("zscore")
-class ZScore(Rolling):
+class ZScore(Maskable):
     """The rolling z-score: (x - mean) / std over the last `period` bars, or 0 where they are all equal.
 
     In an expression it is `zscore(x, period)`.
@@ -53,7 +54,7 @@ class VolatilityScale(Exponential):
 
 
 @register("minmax")
-class MinMax(Rolling):
+class MinMax(Maskable):
     """Where x lies in the range of the last `period` bars, from 0 to 1, or 0.5 where they are all equal.
 
     In an expression it is `minmax(x, period)`.
@@ -63,11 +64,11 @@ class MinMax(Rolling):
 
     def compute(self, x: tf.Tensor, period: int) -> Result:
         least = windows.minimum(x, period)
-        return divide(x[:, period - 1 :] - least, windows.maximum(x, period) - least, otherwise=0.5)
+        return divide(newest(x, size(least, 1)) - least, windows.maximum(x, period) - least, otherwise=0.5)
 
 
 @register("rank")
-class Rank(Rolling):
+class Rank(Maskable):
     """The share of the `period - 1` bars before x that lie below it, from 0 to 1. A tie counts as half.
 
     In an expression it is `rank(x, period)`.

@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from btprep.layers.banks import Exponential, Result, Rolling, Smoother, Wilders
+from btprep.layers.banks import Exponential, Maskable, Result, Rolling, Smoother, Wilders
 from btprep.layers.base import Step, register
 from btprep.layers.maths import logic, windows
 from btprep.layers.maths.guards import constant, divide, root
@@ -12,7 +12,7 @@ from btprep.layers.signals import Latch
 
 
 @register("sma")
-class SMA(Rolling):
+class SMA(Maskable):
     """The mean of the last `period` bars.
 
     In an expression it is `sma(x, period)`.
@@ -50,7 +50,7 @@ class CumulativeMean(Latch):
 
 
 @register("wma")
-class WMA(Rolling):
+class WMA(Maskable):
     """The mean of the last `period` bars, with weights that rise from 1 to `period`.
 
     In an expression it is `wma(x, period)`.
@@ -87,7 +87,7 @@ class VWAP(Rolling):
 
 
 @register("sum")
-class RollingSum(Rolling):
+class RollingSum(Maskable):
     """The sum of the last `period` bars.
 
     In an expression it is `sum(x, period)`.
@@ -98,7 +98,7 @@ class RollingSum(Rolling):
 
 
 @register("var")
-class RollingVariance(Rolling):
+class RollingVariance(Maskable):
     """The variance of the last `period` bars.
 
     In an expression it is `var(x, period)`.
@@ -111,7 +111,7 @@ class RollingVariance(Rolling):
 
 
 @register("std")
-class RollingStd(Rolling):
+class RollingStd(Maskable):
     """The standard deviation of the last `period` bars.
 
     In an expression it is `std(x, period)`.
@@ -137,7 +137,7 @@ class EWVariance(Exponential):
 
 
 @register("min")
-class RollingMin(Rolling):
+class RollingMin(Maskable):
     """The least of the last `period` bars.
 
     In an expression it is `min(x, period)`.
@@ -148,7 +148,7 @@ class RollingMin(Rolling):
 
 
 @register("max")
-class RollingMax(Rolling):
+class RollingMax(Maskable):
     """The greatest of the last `period` bars.
 
     In an expression it is `max(x, period)`.
@@ -159,7 +159,7 @@ class RollingMax(Rolling):
 
 
 @register("slope")
-class Slope(Rolling):
+class Slope(Maskable):
     """The rise per bar of the least-squares line through the last `period` bars.
 
     In an expression it is `slope(x, period)`.

@@ -8,13 +8,15 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import tensorflow as tf
 
 from btprep.errors import ConfigError, suggest
-from btprep.layers.base import TIME, CausalLayer, Channel, constructor, is_stock
+from btprep.layers.base import TIME, CausalLayer, Channel, State, constructor, is_stock
 from btprep.layers.cross_sections import CrossSectional
 from btprep.layers.expressions.syntax import Call, Column, Operation, Series
 from btprep.layers.maths import guards, logic
+from btprep.layers.maths.shapes import Size, take_channels
 
 MAX_CHANNELS = 4_096
 MAX_HISTORY = 100_000_000  # values that one layer holds
@@ -42,6 +44,9 @@ class Node:
     combine: Callable[..., tf.Tensor]
     layer: CausalLayer | None = None
     may_fail: bool = False  # on finite input
+    picks: Sequence[int] = ()  # the channels of its input, if it only selects those
+    symbols: tuple[str, ...] = ()  # with `terms`, the arguments of `operation`, if it is one
+    terms: Sequence["Node | float"] = ()
 
     @property
     def width(self) -> int:
@@ -104,12 +109,11 @@ class Graph:
 
     def _pick(self, node: Node, channels: list[int]) -> Node:
         """A node for some of another's channels."""
-
-        def combine(x: tf.Tensor) -> tf.Tensor:
-            return x[:, :, channels[0] : channels[0] + 1] if len(channels) == 1 else tf.gather(x, channels, axis=2)
-
+        combine = functools.partial(take_channels, indices=np.array(channels))
         names, warmups = [node.names[each] for each in channels], [node.warmups[each] for each in channels]
-        return self._share((node, *channels), lambda: Node(names, warmups, node.lookback, [node], combine))
+        return self._share(
+            (node, *channels), lambda: Node(names, warmups, node.lookback, [node], combine, picks=channels)
+        )
 
     def _call(self, call: Call) -> Node:
         inputs = [self.add(each) for each in call.inputs]
@@ -121,6 +125,12 @@ class Graph:
             return node
         parts = call.layer.parts
         return self._pick(node, list(range(parts.index(call.part), node.width, len(parts))))
+
+
+def initial_state(nodes: Sequence[Node], batch_size: Size, dtype: str) -> State:
+    """Return the count of bars seen, and each node's own state, before the first bar."""
+    states = tuple(node.layer.initial_state(batch_size) if node.layer else () for node in nodes)
+    return tf.zeros([batch_size, 1, 1], dtype), states
 
 
 def _apply(call: Call, inputs: list[Node]) -> Node:
@@ -156,11 +166,25 @@ def _number(value: float, source: Node) -> Node:
     return Node([f"{value:.15g}"], [0], 0, [source], lambda x: tf.zeros_like(x[:, :, :1]) + guards.constant(value, x))
 
 
-def _operation(symbols: Sequence[str], terms: list[Node | float]) -> Node:
+def _operation(symbols: tuple[str, ...], terms: list[Node | float]) -> Node:
     """The node of arithmetic, a comparison or logic."""
     inputs = [term for term in terms if isinstance(term, Node)]
     width = _common_width(inputs)
     operands = [_widened(term, width).names if isinstance(term, Node) else [f"{term:.15g}"] * width for term in terms]
+    return Node(
+        names=[_operation_name(symbols, names) for names in zip(*operands, strict=True)],
+        warmups=[max(waits) for waits in zip(*(_widened(node, width).warmups for node in inputs), strict=True)],
+        lookback=max(node.lookback for node in inputs),
+        inputs=inputs,
+        combine=operation(symbols, terms),
+        may_fail="**" in symbols,
+        symbols=symbols,
+        terms=terms,
+    )
+
+
+def operation(symbols: Sequence[str], terms: Sequence[Node | np.ndarray | float]) -> Callable[..., tf.Tensor]:
+    """Make the function that applies the symbols to the terms. It takes the value of each term that is a node."""
 
     def combine(*series: tf.Tensor) -> tf.Tensor:
         rest = iter(series)
@@ -169,14 +193,7 @@ def _operation(symbols: Sequence[str], terms: list[Node | float]) -> Node:
             return logic.compare(symbols, values)
         return _UNARY[symbols[0]](*values) if len(values) == 1 else functools.reduce(_BINARY[symbols[0]], values)
 
-    return Node(
-        names=[_operation_name(symbols, names) for names in zip(*operands, strict=True)],
-        warmups=[max(waits) for waits in zip(*(_widened(node, width).warmups for node in inputs), strict=True)],
-        lookback=max(node.lookback for node in inputs),
-        inputs=inputs,
-        combine=combine,
-        may_fail="**" in symbols,
-    )
+    return combine
 
 
 def _common_width(nodes: list[Node]) -> int:

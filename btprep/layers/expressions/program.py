@@ -11,10 +11,11 @@ from btprep._runtime.graphs import unfold
 from btprep.errors import ConfigError
 from btprep.layers.base import State
 from btprep.layers.cross_sections import CrossSectional
+from btprep.layers.expressions.batching import BatchedProgram
 from btprep.layers.expressions.nodes import MAX_CHANNELS, Graph, Node
 from btprep.layers.expressions.syntax import blaming, parse_all
 from btprep.layers.maths.guards import constant, finite_gradient, rounded
-from btprep.layers.maths.shapes import Size, row_numbers, size
+from btprep.layers.maths.shapes import row_numbers, size
 
 Values = dict[Node, tf.Tensor]
 
@@ -45,6 +46,7 @@ class Program:
         self.functions_used = graph.functions_used
         self.crossings = [node for node in self.nodes if node.crosses]
         self.split = self.cut()
+        self._batched: dict[tuple, BatchedProgram] = {}
 
     @property
     def names(self) -> list[str]:
@@ -63,6 +65,13 @@ class Program:
             if each in needed and each not in known:
                 needed.update(each.inputs)
         return [each for each in self.nodes if each in needed]
+
+    def batched(self, nodes: Sequence[Node], known: Collection[Node] = (), *, one_row: bool = False) -> BatchedProgram:
+        """Batch some of the nodes, which must be built. They are given the columns and the values of the `known`."""
+        given = self.source, *(node for node in nodes if node in known)
+        if (key := (tuple(nodes), given, one_row)) not in self._batched:
+            self._batched[key] = BatchedProgram(nodes, given, self.dtype, one_row=one_row)
+        return self._batched[key]
 
     def cut(self) -> Split:
         """Divides the nodes at the trainable layers."""
@@ -87,12 +96,6 @@ class Program:
         needed = [*(each for node in leads for each in node.inputs), *self.outputs]
         cached = [node for node in dict.fromkeys(needed) if node not in leads]
         return Split(cached, list(leads), int(max(leads.values())))
-
-
-def initial_state(nodes: Sequence[Node], batch_size: Size, dtype: str) -> State:
-    """The count of bars seen, and each node's own state, before the first bar."""
-    states = tuple(node.layer.initial_state(batch_size) if node.layer else () for node in nodes)
-    return tf.zeros([batch_size, 1, 1], dtype), states
 
 
 def run(nodes: Sequence[Node], given: Values, state: State, present: tf.Tensor | None = None) -> tuple[Values, State]:

@@ -22,8 +22,8 @@ from btprep.errors import DataError, suggest
 from btprep.layers.base import TIME, State, is_stock
 from btprep.layers.clock import Clocked
 from btprep.layers.cross_sections import CrossSectional
-from btprep.layers.expressions.nodes import Node
-from btprep.layers.expressions.program import Program, Values, initial_state, run
+from btprep.layers.expressions.nodes import Node, initial_state
+from btprep.layers.expressions.program import Program, Values, run
 
 Item = TypeVar("Item")
 Tables = dict[str, np.ndarray]  # float64 [N, K] for each symbol

@@ -72,7 +72,7 @@ def negate(x: tf.Tensor) -> tf.Tensor:
 
 
 def sign(x: tf.Tensor) -> tf.Tensor:
-    return side(x, constant(0, x))
+    return keep_blanks(tf.stop_gradient(tf.sign(x)), x)
 
 
 def _as_number(holds: tf.Tensor, *operands: tf.Tensor) -> tf.Tensor:

@@ -2,6 +2,7 @@
 
 from typing import TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 Size: TypeAlias = int | tf.Tensor
@@ -40,6 +41,14 @@ def take(x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     """x[b, rows[b, n, c], c]."""
     taken = tf.gather(tf.transpose(x, [0, 2, 1]), tf.transpose(rows, [0, 2, 1]), batch_dims=2)
     return tf.transpose(taken, [0, 2, 1])
+
+
+def take_channels(x: tf.Tensor, indices: np.ndarray) -> tf.Tensor:
+    """Return x[..., indices], by a slice if the indices are consecutive."""
+    first = int(indices[0]) if len(indices) else 0
+    if not np.array_equal(indices, np.arange(first, first + len(indices))):
+        return tf.gather(x, indices.astype(np.int32), axis=len(x.shape) - 1)
+    return x if len(indices) == x.shape[-1] else x[..., first : first + len(indices)]
 
 
 def row_numbers(x: tf.Tensor) -> tf.Tensor:

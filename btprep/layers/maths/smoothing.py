@@ -17,7 +17,7 @@ FORGOTTEN = 1e-7
 
 
 def decaying_sum(drive: tf.Tensor, decay: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
-    """y[n] = decay * y[n - 1] + drive[n], where y[-1] is `before`, [B, 1, C]."""
+    """y[n] = decay * y[n - 1] + drive[n], where y[-1] is `before`, [B, 1, C]. `decay` is [] or [C]."""
     if drive.shape[1] == 1:
         return decay * before + drive
     drive = tf.transpose(drive, [0, 2, 1])
@@ -32,14 +32,16 @@ def _by_blocks(drive: tf.Tensor, decay: tf.Tensor, before: tf.Tensor, level: int
     """The same on [B, C, N]: a matmul within each block, and the recurrence again on the blocks' ends."""
     batch, channels, rows = size(drive, 0), drive.shape[1], size(drive, 2)
     count = (rows + BLOCK - 1) // BLOCK
-    powers = decay ** constant(np.arange(1.0, BLOCK + 1) * BLOCK**level, drive)
+    powers = decay[..., None] ** constant(np.arange(1.0, BLOCK + 1) * BLOCK**level, drive)
     distance = np.arange(BLOCK) - np.arange(BLOCK)[:, None]
-    weights = tf.where(distance > 0, tf.gather(powers, (distance - 1) % BLOCK), constant(np.eye(BLOCK), drive))
-    blocks = tf.reshape(tf.pad(drive, [[0, 0], [0, 0], [0, count * BLOCK - rows]]), [-1, BLOCK])
+    weights = tf.gather(powers, (distance - 1) % BLOCK, axis=len(decay.shape))
+    weights = tf.where(distance > 0, weights, constant(np.eye(BLOCK), drive))
+    shape = [batch, channels, count, BLOCK] if len(decay.shape) else [-1, BLOCK]
+    blocks = tf.reshape(tf.pad(drive, [[0, 0], [0, 0], [0, count * BLOCK - rows]]), shape)
     y = tf.reshape(blocks @ weights, [batch, channels, count, BLOCK])
     if y.shape[2] != 1 and level + 1 < LEVELS:
         before = tf.concat([before, _by_blocks(y[..., -1], decay, before, level + 1)[..., :-1]], axis=2)
-    return tf.reshape(y + before[..., None] * powers, [batch, channels, count * BLOCK])[..., :rows]
+    return tf.reshape(y + before[..., None] * powers[..., None, :], [batch, channels, count * BLOCK])[..., :rows]
 
 
 def latest(marks: tf.Tensor) -> tf.Tensor:
@@ -74,7 +76,7 @@ class Age(NamedTuple):
 
     def after(self, warmup: int) -> "Age":
         """The age of a series that begins `warmup` rows later."""
-        return Age(self.rows - warmup, self.least - warmup)
+        return Age(self.rows - warmup, self.least - int(np.max(warmup)))
 
 
 Average: TypeAlias = tuple[tf.Tensor, tf.Tensor]  # the last row seen and its distance from the average, [B, 1, C] each
@@ -91,7 +93,7 @@ def gap(x: tf.Tensor, state: Average, age: Age, period: int, decay: float | tf.T
         kept = tf.where(age.rows < period, age.rows / tf.maximum(age.rows + 1, 1), decay)
         gaps = tf.where(age.rows > 0, kept * (first_gap + (x - last)), constant(0, x))
         return gaps, (x, gaps)
-    young = x[:, : period - age.least]  # no later row of a chunk can be part of the seed
+    young = x[:, : int(np.max(period)) - age.least]  # no later row of a chunk can be part of the seed
     changes, ages = young - previous(young, last), age.rows + row_numbers(young)
     seeds = _gap_from_running_mean(changes, first_gap, ages)
     head = tf.where(ages < period, seeds - decay * previous(seeds, first_gap), decay * changes)

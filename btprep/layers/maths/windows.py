@@ -5,6 +5,7 @@ running sums give every window at a cost that does not depend on the period. Nei
 its window: an outlier or a NaN is gone without trace once it has left.
 
 A live step has only one window, which is reduced plainly: the running sums would take long to compile, for nothing.
+There `period` may be an array, with one for each channel, as `banks.Maskable` describes.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from btprep.layers.maths.guards import constant, divide, root
-from btprep.layers.maths.shapes import Size, newest, size
+from btprep.layers.maths.shapes import Size, newest, size, take_channels
 
 HALVINGS = 2
 
@@ -32,7 +33,7 @@ class Blocks(NamedTuple):
     @classmethod
     def of(cls, x: tf.Tensor, period: int) -> "Blocks":
         """Of a lone window, `older` and `newer` keep only the rows that it holds."""
-        if x.shape[1] == period:
+        if x.shape[1] == np.max(period):
             return cls(x[:, None, :-1], x[:, None, -1:], 1, period)
         rows = size(x, 1) - period + 1
         count = (rows + period - 1) // period
@@ -54,7 +55,7 @@ class Blocks(NamedTuple):
         return self._replace(older=self.older * other.older, newer=self.newer * other.newer)
 
     def sums(self) -> tf.Tensor:
-        if self.older.shape[2] < self.period:
+        if self.older.shape[2] < np.max(self.period):
             return tf.reduce_sum(self.older, axis=2, keepdims=True) + self.newer
         return _sums(self.older, self.newer)
 
@@ -137,7 +138,7 @@ def zscore(x: tf.Tensor, period: int) -> tf.Tensor:
 
 def maximum(x: tf.Tensor, period: int) -> tf.Tensor:
     """The greatest of each window, by doubling, since TensorFlow has no running maximum. Cost is log(period)."""
-    if x.shape[1] == period:
+    if x.shape[1] == np.max(period):
         return tf.reduce_max(x, axis=1, keepdims=True)
     covered = 1
     while covered < period:
@@ -153,18 +154,19 @@ def minimum(x: tf.Tensor, period: int) -> tf.Tensor:
 def rank(x: tf.Tensor, period: int) -> tf.Tensor:
     """The share of the window's other rows that lie below the last, with ties as halves. Cost grows with the period."""
     fixed = tf.stop_gradient(x)
-    now = ends(fixed, period - 1)[1]
+    rows = size(x, 1) - int(np.max(period)) + 1
+    now = newest(fixed, rows)
 
     def compare(first: tf.Tensor, lead: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         then = tf.slice(fixed, [0, first, 0], [size(now, axis) for axis in range(3)])
         return first + 1, lead + tf.sign(now - tf.ensure_shape(then, now.shape))
 
-    if x.shape[1] == period:
+    if x.shape[1] == np.max(period):
         lead = tf.reduce_sum(tf.sign(now - fixed), axis=1, keepdims=True)
     else:
         _, lead = tf.while_loop(lambda first, _: first < period - 1, compare, (0, now * 0), parallel_iterations=1)
     # A rank's gradient is 0, which an optimiser takes better than none at all.
-    return 0.5 + tf.stop_gradient(lead) / (2 * (period - 1)) + 0 * ends(x, period - 1)[1]
+    return 0.5 + tf.stop_gradient(lead) / (2 * (period - 1)) + 0 * newest(x, rows)
 
 
 def convolve(x: tf.Tensor, weights: np.ndarray) -> tf.Tensor:
@@ -176,6 +178,10 @@ def convolve(x: tf.Tensor, weights: np.ndarray) -> tf.Tensor:
 
 def ends(x: tf.Tensor, lag: int) -> tuple[tf.Tensor, tf.Tensor]:
     """x[n - lag] and x[n], [B, lag + N, C] -> [B, N, C] each."""
+    if isinstance(lag, np.ndarray):
+        _, rows, channels = x.shape
+        indices = (rows - 1 - lag.astype(int)) * channels + np.arange(channels)
+        return take_channels(tf.reshape(x, [-1, 1, rows * channels]), indices), x[:, -1:]
     rows = size(x, 1) - lag
     return x[:, :rows], newest(x, rows)
 
