@@ -51,7 +51,7 @@ class BatchedProgram:
     def __init__(self, originals: Sequence[Node], given: Sequence[Node], dtype: str, *, one_row: bool) -> None:
         self.nodes: list[Node] = []
         self._originals, self._dtype = originals, dtype
-        self._places = {node: _all_of(node) for node in given}
+        self.places = {node: channels_of(node) for node in given}  # of each original's channels
         self._selections: dict[tuple[Place, ...], Node] = {}
         self._lanes: dict[Node, list[Lane]] = {}  # of each wide layer
         self._unbatched: dict[Node, Node] = {}  # each node's original
@@ -64,7 +64,7 @@ class BatchedProgram:
 
     def gather(self, originals: Sequence[Node], values: dict[Node, tf.Tensor]) -> tf.Tensor:
         """Return the channels of some original nodes side by side, from the values of the batched ones."""
-        sources, channels = _located([place for node in originals for place in self._places[node]])
+        sources, channels = _located([place for node in originals for place in self.places[node]])
         return take_channels(tf.concat([values[node] for node in sources], axis=2), channels)
 
     def initial_state(self, batch_size: Size) -> State:
@@ -109,16 +109,16 @@ class BatchedProgram:
     def _add(self, batch: list[Node], alone: bool) -> None:
         first = batch[0]
         if first.picks:
-            self._places[first] = [self._places[first.inputs[0]][channel] for channel in first.picks]
+            self.places[first] = [self.places[first.inputs[0]][channel] for channel in first.picks]
             return
         if alone:
-            wide = replace(first, inputs=[self._select(self._places[each]) for each in first.inputs])
+            wide = replace(first, inputs=[self._select(self.places[each]) for each in first.inputs])
             self._unbatched[wide] = first
         else:
             wide = self._wide_layer(batch) if first.layer else self._wide_operation(batch)
         self.nodes.append(wide)
-        places = iter(_all_of(wide))
-        self._places |= {node: list(itertools.islice(places, node.width)) for node in batch}
+        places = iter(channels_of(wide))
+        self.places |= {node: list(itertools.islice(places, node.width)) for node in batch}
 
     def _wide_operation(self, batch: list[Node]) -> Node:
         def operand(terms: Sequence[Any]) -> Node | np.ndarray | float:
@@ -147,12 +147,12 @@ class BatchedProgram:
 
     def _place(self, original: Node, channel: int) -> Place:
         """Find a channel of an original node. A node of one channel stands for as many as are asked for."""
-        return self._places[original][channel if original.width > 1 else 0]
+        return self.places[original][channel if original.width > 1 else 0]
 
     def _select(self, places: Sequence[Place]) -> Node:
         """Return a node that has just these channels, which is added if it is new."""
         sources, channels = _located(places)
-        if list(places) == _all_of(sources[0]):
+        if list(places) == channels_of(sources[0]):
             return sources[0]
         if (key := tuple(places)) not in self._selections:
             names, warmups = [node.names[n] for node, n in places], [node.warmups[n] for node, n in places]
@@ -205,7 +205,7 @@ def _merged(batch: Sequence[Node], **fields: Any) -> Node:
     return replace(batch[0], names=names, warmups=warmups, **fields)
 
 
-def _all_of(node: Node) -> list[Place]:
+def channels_of(node: Node) -> list[Place]:
     return [(node, channel) for channel in range(node.width)]
 
 

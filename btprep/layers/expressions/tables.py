@@ -22,6 +22,7 @@ from btprep.errors import DataError, suggest
 from btprep.layers.base import TIME, State, is_stock
 from btprep.layers.clock import Clocked
 from btprep.layers.cross_sections import CrossSectional
+from btprep.layers.expressions.batching import channels_of
 from btprep.layers.expressions.nodes import Node, initial_state
 from btprep.layers.expressions.program import Program, Values, run
 
@@ -31,7 +32,7 @@ Step = Callable[[Values, State], tuple[Values, State]]
 
 CHUNK_VALUES = 2**23  # in all the nodes together
 MIN_CHUNK_ROWS, MAX_CHUNK_ROWS = 2**10, 2**18
-COMPILED_FROM, COMPILED_CHUNK_ROWS = 2**19, 2**15  # rows; a chunk's values then stay in the processor's cache
+COMPILED_FROM, COMPILED_CHUNK_ROWS = 2**19, 2**16  # rows; a chunk's values then stay in the processor's cache
 SECTION_COPIES = 4  # of its values, that a cross-sectional layer holds at once
 
 _FOR_A_BLANK = {
@@ -123,30 +124,40 @@ def _collect(
     known: Mapping[Node, Tables],
     checked: bool = False,
     excused: Mapping[str, np.ndarray] | None = None,
-    may_compile: bool = True,
+    one_by_one: bool = False,
 ) -> Tables:
-    """The channels of `nodes`. If `checked`, the whole program is run, and an output that is not finite is refused."""
+    """Compute the channels of `nodes`. If `checked`, run the whole program, and refuse an output that is not finite.
+
+    The nodes run in batches, unless `one_by_one`, which keeps the values that it takes to find the cause of a fault.
+    """
     refuse_if_forked()
     frames, needed = universe.frames, program.nodes if checked else program.upstream(nodes, known)
     for frame in frames.values():
         _check_times(program, frame)
     result = {name: np.empty((len(x), sum(node.width for node in nodes)), order="F") for name, x in frames.items()}
-    outputs = program.outputs if checked else []
-    compiled = may_compile and excused is None and not known and _is_worth_compiling(needed, frames)
-    step = _compiled(program, needed, [*nodes, *outputs]) if compiled else None
-    chunks = _chunks(program, needed, frames, known, step)
-    for names, rows, values in _one_ahead(chunks) if compiled else chunks:
-        suspect = not all(np.isfinite(values[node]).all() for node in outputs)
-        if suspect and compiled:  # it keeps too few values to find the cause
-            return _collect(program, nodes, universe, known, checked, may_compile=False)
-        arrays = [np.asarray(values[node]) for node in nodes]
-        for place, name in enumerate(names):
-            out = result[name][rows]
-            if suspect and len(out):
-                own = {node: np.asarray(x)[place : place + 1, : len(out)] for node, x in values.items()}
-                blanks = None if excused is None else excused[name][rows]
-                refuse_non_finite(program, own, frames[name].index[rows], blanks, name)
-            np.concatenate([x[place, : len(out)] for x in arrays], axis=1, out=out)
+    known = {node: x for node, x in known.items() if node in needed}
+    batched = program.batched(needed, known)
+    places = [
+        [place for node in each for place in (channels_of(node) if one_by_one else batched.places[node])]
+        for each in (nodes, program.outputs if checked and nodes != program.outputs else ())
+    ]
+    step: Step | None = None
+    if not (one_by_one or known) and _is_worth_compiling(needed, frames):
+        step = _compiled(program, batched.nodes, [node for each in places for node, _ in each])
+    chunks = _chunks(program, needed if one_by_one else batched.nodes, frames, known, step)
+    for names, rows, values in _one_ahead(chunks) if step else chunks:
+        arrays = {node: np.asarray(values[node]) for node in {node for each in places for node, _ in each}}
+        for at, name in enumerate(names):
+            out, blanks = result[name][rows], None if excused is None else excused[name][rows]
+            columns, outputs = ([arrays[node][at, : len(out), n] for node, n in each] for each in places)
+            np.stack(columns, out=out.T)
+            finite = np.isfinite(outputs or out.T).all(axis=0) if checked else True
+            if np.all(finite if blanks is None else finite | blanks):
+                continue
+            if not one_by_one:
+                return _collect(program, nodes, universe, known, checked, excused, one_by_one=True)
+            own = {node: np.asarray(x)[at : at + 1, : len(out)] for node, x in values.items()}
+            refuse_non_finite(program, own, frames[name].index[rows], blanks, name)
     return result
 
 
@@ -206,7 +217,7 @@ def _chunks(
     compiled: Step | None,
 ) -> Iterator[tuple[list[str], slice, Values]]:
     """Yields the symbols of a batch, some rows, and the values of `nodes` on them. A short frame's last row repeats."""
-    width = program.source.width + sum(node.width for node in nodes)
+    width = program.source.width + sum(node.width for node in {*nodes, *known})
     most = COMPILED_CHUNK_ROWS if compiled else MAX_CHUNK_ROWS
     length = max(min(CHUNK_VALUES // width, most), MIN_CHUNK_ROWS, *(node.warmup for node in nodes))
     waiting = sorted((name for name in frames if len(frames[name])), key=lambda name: -len(frames[name]))
@@ -217,7 +228,7 @@ def _chunks(
         for start in range(0, longest, length):  # only a batch of one has several chunks
             rows, count = slice(start, start + length), length if compiled else min(length, longest - start)
             arrays = {program.source: [as_array(frames[name].iloc[rows], program.columns) for name in names]}
-            arrays |= {node: [known[node][name][rows] for name in names] for node in nodes if node in known}
+            arrays |= {node: [known[node][name][rows] for name in names] for node in known}
             given = {node: _stacked(x, count, program.dtype) for node, x in arrays.items()}
             values, state = compiled(given, state) if compiled else run(nodes, given, state)
             yield names, rows, values
