@@ -19,7 +19,7 @@ from btprep.market import Market
 from btprep.market.accounts import Accounts, traded_symbols
 from btprep.market.panels import Panel, available_columns
 from btprep.market.state import Ledger
-from btprep.simulation.cache import FeatureCache, require_columns
+from btprep.simulation.cache import FeatureCache, panels_for, require_columns
 from btprep.simulation.positions import Asked, PositionSimulator, can_skip_bars
 from btprep.simulation.rollout import Engines
 from btprep.strategies.strategy import Strategy
@@ -53,7 +53,8 @@ class Backtester:
         if not any(len(bars[symbol]) for symbol in traded_symbols(self.market, bars)):
             raise DataError("There are no bars to trade. Hold some out with split(bars, test=0.2).")
         series = bars if history is None or not len(history) else self._join(as_instruments(history), bars)
-        cache, found = FeatureCache(self.strategy, series, self.market), {}
+        panels = panels_for(self.strategy, self.market, series)
+        cache, found = FeatureCache(self.strategy, series, self.market, panels), {}
         for panel, span in zip(cache.data.panels, cache.data.spans, strict=True):
             starts = [bars[symbol].index[0] for symbol in panel.instruments if len(bars.get(symbol, ()))]
             count = min(int((panel.times >= min(starts)).sum()), len(span)) if starts else 0
@@ -113,4 +114,5 @@ class Backtester:
             raise DataError("Of the history and the bars, only one is a dict of symbols. Give both in the same form.")
         shared = {symbol: history[symbol] for symbol in bars if symbol in history and len(history[symbol])}
         require_columns(self.strategy.columns, available_columns(self.market, bars | shared))
-        return bars | {symbol: with_history(earlier, bars[symbol]) for symbol, earlier in shared.items()}
+        joined = bars | {symbol: with_history(earlier, bars[symbol]) for symbol, earlier in shared.items()}
+        return as_instruments(joined)  # a bad tick may show only beside the history

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import Bars, Universe, as_instruments, of_symbol
+from btprep.data.instruments import Bars, Instruments, Universe, as_instruments, of_symbol
 from btprep.errors import DataError
 from btprep.layers.features import one_channel
 from btprep.market import Market
@@ -24,7 +24,7 @@ class FeatureCache:
     @timer("preprocessing")
     def __init__(self, strategy: Strategy, bars: Bars, market: Market, panels: Sequence[Panel] = ()) -> None:
         """`panels` are those of `panels_for`, if the caller has made them already."""
-        self.data = data = MarketData(panels or panels_for(strategy, market, bars), strategy.warmup)
+        self.data = data = MarketData(panels or panels_for(strategy, market, as_instruments(bars)), strategy.warmup)
         self.stride, self._inputs = strategy.stride, strategy.inputs
         self.universe = universe_of(data.panels)
         self._cached = {name: data.lay_along(_precomputed(each, self.universe)) for name, each in self._inputs.items()}
@@ -82,9 +82,8 @@ class FeatureCache:
         return np.minimum(first[:, None] + np.arange(count), len(self.data) - 1)
 
 
-def panels_for(strategy: Strategy, market: Market, bars: Bars) -> list[Panel]:
-    """A panel for each account, with the columns that the strategy reads."""
-    instruments = as_instruments(bars)
+def panels_for(strategy: Strategy, market: Market, instruments: Instruments) -> list[Panel]:
+    """Make a panel for each account from checked bars, with the columns that the strategy reads."""
     require_columns(strategy.columns, available_columns(market, instruments))
     return make_panels(market, instruments, strategy.columns, one_channel)
 
