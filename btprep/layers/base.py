@@ -137,6 +137,11 @@ class CausalLayer(keras.layers.Layer):
         return config
 
     @property
+    def _constructor_arguments(self) -> dict[str, Any]:
+        """The arguments that it was made with, apart from those that go to Keras."""
+        return {name: getattr(self, name) for name in constructor(type(self)).parameters}
+
+    @property
     def _learns(self) -> bool:
         return bool(self.trainable_weights)
 
@@ -184,6 +189,7 @@ def stateful(step: Callable[[Layer, tf.Tensor, State], Step]) -> Callable[[Layer
     return guarded
 
 
+@functools.lru_cache(maxsize=256)
 def constructor(kind: type[CausalLayer]) -> inspect.Signature:
     """A layer's own arguments, without those that go to Keras."""
     parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from btprep._runtime.graphs import Joined
 from btprep.layers.banks import Bank
-from btprep.layers.base import CausalLayer, State, constructor, is_stock
+from btprep.layers.base import CausalLayer, State, is_stock
 from btprep.layers.expressions.nodes import Node, initial_state, operation
 from btprep.layers.maths.shapes import Size, size, take_channels
 
@@ -187,8 +187,7 @@ def _batch_key(node: Node, one_row: bool) -> Hashable:
 
 def _settings(layer: CausalLayer) -> dict[str, Any]:
     """Return a layer's arguments, apart from its period."""
-    names = constructor(type(layer)).parameters
-    return {name: getattr(layer, name) for name in names if name != getattr(layer, "_period_name", None)}
+    return {name: x for name, x in layer._constructor_arguments.items() if name != getattr(layer, "_period_name", None)}
 
 
 def _periods(node: Node) -> list[int]:

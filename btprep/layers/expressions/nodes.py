@@ -135,7 +135,8 @@ def initial_state(nodes: Sequence[Node], batch_size: Size, dtype: str) -> State:
 
 def _apply(call: Call, inputs: list[Node]) -> Node:
     """The node of a function call."""
-    layer, width = call.layer, _common_width(inputs)
+    kind, width = type(call.layer), _common_width(inputs)
+    layer = kind(**call.layer._constructor_arguments) if is_stock(kind) else call.layer
     inputs_wide = [_widened(node, width) for node in inputs]
     names = [name for node in inputs_wide for name in node.names]
     waits = [wait for node in inputs_wide for wait in node.warmups]

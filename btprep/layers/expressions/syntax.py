@@ -2,7 +2,9 @@
 
 import ast
 import contextlib
+import functools
 import inspect
+import json
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -49,7 +51,7 @@ class Call:
     """A function applied to series, with the layer that computes it."""
 
     function: str  # as written, with the asset if there is one
-    layer: CausalLayer
+    layer: CausalLayer  # one of btprep's own is shared by all equal calls, so it must be copied before it is built
     inputs: Sequence["Series"]
     arguments: Sequence[tuple[str, Any]]  # those written, in order
     keywords: frozenset[str]  # the ones among them that were written with their names
@@ -222,11 +224,18 @@ def _call(node: ast.Call, asset: str, name: str, depth: int) -> Call:
     except TypeError as error:
         raise ConfigError(f"{name} has the wrong arguments ({error}). {usage}") from None
     try:
-        layer = kind(**bound.arguments, **implied)
+        arguments = bound.arguments | implied
+        layer = _stock_layer(kind, json.dumps(arguments)) if base.is_stock(kind) else kind(**arguments)
     except ConfigError as error:
         raise ConfigError(f"{error} {usage}" if name in _MISTAKEN_FOR else str(error)) from None
     columns = [Column(column if column == TIME else asset + column) for column in kind.columns]
     return Call(asset + name, layer, inputs or columns, [*bound.arguments.items()], frozenset(keywords))
+
+
+@functools.lru_cache(maxsize=1024)
+def _stock_layer(kind: type[CausalLayer], arguments: str) -> CausalLayer:
+    """Make a layer from its arguments in JSON. Keras is slow to make one, and expressions repeat their calls."""
+    return kind(**json.loads(arguments))
 
 
 def _arguments(kind: type[CausalLayer]) -> inspect.Signature:

@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from btprep.layers.maths.guards import constant
-
 ROUNDING = 8  # times the type's precision: about 2e-15 of a float64
 
 COMPARISONS: dict[str, Callable[[tf.Tensor, float], tf.Tensor]] = {
