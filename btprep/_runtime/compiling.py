@@ -3,8 +3,9 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import optree
@@ -21,6 +22,8 @@ from btprep.errors import BtprepWarning
 from btprep.timers import timer
 
 CPU = "/CPU:0"
+
+Item = TypeVar("Item")
 
 
 class Traced(NamedTuple):
@@ -131,6 +134,16 @@ def _first_run(
             return traced, run(traced, arrays)
 
     return on_daemon_thread(work, "btprep-compile")
+
+
+def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Yield each item while another thread makes the next. The first is made on this one, as it may have to compile."""
+    with ThreadPoolExecutor(1, "btprep-ahead") as pool:
+        item = next(items, None)
+        while item is not None:
+            following = pool.submit(next, items, None)
+            yield item
+            item = following.result()
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """The loops over `step` that run along many bars: a compiled rollout, and the two engines of a backtest."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import optree
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
-from btprep._runtime.compiling import Packed
+from btprep._runtime.compiling import Packed, one_ahead
 from btprep._runtime.graphs import Nest, restart, scan, swap_time, take
 from btprep.market import Market, quick
 from btprep.market.broker import settle
@@ -71,12 +70,17 @@ class Rollout:
 
         With `taken`, bool [T, B], the state that it returns is the one after the last step that is marked.
         """
+        steps = (bars.close.shape[1] - 1) // self.strategy.stride
+        return self.trade(encode_segments(self.strategy.inputs, segments, steps + 1), bars, state, noise, taken)
+
+    def trade(self, encodings: Nest, bars: Bar, state: RolloutState, noise: tf.Tensor | None, taken: Any) -> Nest:
+        """Do the sequential part of `run`, from the encodings [B, T + 1, P, D]."""
         strategy, stride = self.strategy, self.strategy.stride
         steps = (bars.close.shape[1] - 1) // stride
         count = state.account.size.shape[0]
         if bars.close.shape[0] != count:
             bars = optree.tree_map(lambda x: tf.broadcast_to(x, [count, *x.shape[1:]]), bars)
-        encodings, bars, noise = swap_time((encode_segments(strategy.inputs, segments, steps + 1), bars, noise))
+        encodings, bars, noise = swap_time((encodings, bars, noise))
         inputs = StepInputs(take(encodings, np.s_[:-1]), take(bars, np.s_[:-1:stride]), noise)
         following = optree.tree_map(lambda x: tf.reshape(x[1:], [steps, stride, *x.shape[1:]]), bars)
         state, trajectory = scan(self._step, state, (inputs, following, taken), static=strategy.static)
@@ -112,11 +116,13 @@ class Engines:
         self._chunk = self._steps * self._stride
         self._is_light = not strategy.static and not any(each.window for each in strategy.inputs.values())
         self._rollout = Rollout(strategy, market, episodes=False)
-        self._encode = Packed(partial(encode_segments, strategy.inputs, steps=self._steps + 1), xla=xla)
+        # What a call does not return is never computed, and a backtest has no use for the extras.
+        self._recorders = {x: Packed(partial(self._record, x), xla=xla) for x in ("ledger", "extras")}
+        self._encode = Packed(partial(_encode_each_decision, strategy), xla=xla)
         self._step = Packed(partial(_step_with_position, strategy, market), xla=xla)
 
     def simulator(self, cache: FeatureCache, panel: Panel, rows: range) -> Ledger:
-        ledger = self._simulate(cache, rows, lambda trajectory: trajectory.ledger)
+        ledger = self._simulate(cache, rows, "ledger")
         return optree.tree_map(lambda x: x.reshape(-1, x.shape[-1])[: len(rows)], ledger)
 
     def resume(self, cache: FeatureCache, rows: range, state: RolloutState | None) -> tuple[RolloutState, Ledger]:
@@ -155,34 +161,44 @@ class Engines:
 
     def extras(self, cache: FeatureCache, rows: range) -> Nest:
         """What the strategy recorded at each of the simulator's decisions: [T, ...]."""
-        return take(self._simulate(cache, rows, lambda x: x.extras), np.s_[: len(rows[:: self._stride])])
+        return take(self._simulate(cache, rows, "extras"), np.s_[: len(rows[:: self._stride])])
 
     def encodings(self, cache: FeatureCache, rows: range) -> dict[str, np.ndarray]:
         """[T, P, D] for each input, at each decision."""
         count, chunks = len(rows[:: self._stride]), [self._encodings_from(cache, row) for row in rows[:: self._chunk]]
         return {name: np.concatenate([x[name][0, :-1] for x in chunks])[:count] for name in chunks[0]}
 
-    def _simulate(self, cache: FeatureCache, rows: range, keep: Callable[[Trajectory], Nest]) -> Nest:
+    def _simulate(self, cache: FeatureCache, rows: range, field: str) -> Nest:
         """What is kept of each step, in whole chunks: [T, ...]."""
         assets, steps = cache.data.assets, self._steps
         if self._is_light and len(rows) >= LONG_BACKTEST:
             steps *= max(CHUNKS_AT_ONCE // assets, 1)
         state, starts = self._rollout.initial_state(1, assets), rows[:: steps * self._stride]
         wholes: list[np.ndarray] = []
-        for chunk, row in enumerate(starts):
-            first = np.array([row])
-            segments, bars = cache.segments(first, steps + 1), cache.bars(first, steps * self._stride + 1)
+        chunks = (
+            (self._encode(cache.segments(first, steps + 1)), cache.bars(first, steps * self._stride + 1))
+            for first in np.array(starts)[:, None]
+        )
+        for chunk, (encodings, bars) in enumerate(one_ahead(chunks)):  # the encoder runs beside the loop
             with timer("rollout"):
-                state, trajectory, _ = self._rollout.compiled(segments, bars, state, None)
-            parts, structure = optree.tree_flatten(keep(trajectory))
+                state, kept = self._recorders[field](encodings, bars, state)
+            parts, structure = optree.tree_flatten(kept)
             wholes = wholes or [np.empty((len(starts) * steps, *x.shape[2:]), x.dtype) for x in parts]
             for whole, part in zip(wholes, parts, strict=True):
                 whole[chunk * steps : (chunk + 1) * steps] = part[0]
         return structure.unflatten(wholes)
 
+    def _record(self, field: str, encodings: Nest, bars: Bar, state: RolloutState) -> tuple[RolloutState, Nest]:
+        state, trajectory, _ = self._rollout.trade(encodings, bars, state, None, None)
+        return state, getattr(trajectory, field)
+
     def _encodings_from(self, cache: FeatureCache, row: int) -> dict[str, np.ndarray]:
         """Of the same segment as the simulator's rollout from that row, so that they round alike."""
         return self._encode(cache.segments(np.array([row]), self._steps + 1))
+
+
+def _encode_each_decision(strategy: Strategy, segments: Nest) -> dict[str, tf.Tensor]:
+    return take(encode_segments(strategy.inputs, segments), np.s_[:, :: strategy.stride])
 
 
 def _step_with_position(

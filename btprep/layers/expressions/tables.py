@@ -7,15 +7,13 @@ instead, so it is worked out first, and later passes are given its values as the
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from btprep._runtime.compiling import Compiled
+from btprep._runtime.compiling import Compiled, one_ahead
 from btprep._runtime.forks import refuse_if_forked
 from btprep.data.instruments import Universe, of_symbol
 from btprep.errors import DataError, suggest
@@ -26,7 +24,6 @@ from btprep.layers.expressions.batching import channels_of
 from btprep.layers.expressions.nodes import Node, initial_state
 from btprep.layers.expressions.program import Program, Values, run
 
-Item = TypeVar("Item")
 Tables = dict[str, np.ndarray]  # float64 [N, K] for each symbol
 Step = Callable[[Values, State], tuple[Values, State]]
 
@@ -145,7 +142,7 @@ def _collect(
     if not (one_by_one or known) and _is_worth_compiling(needed, frames):
         step = _compiled(program, batched.nodes, [node for each in places for node, _ in each])
     chunks = _chunks(program, needed if one_by_one else batched.nodes, frames, known, step)
-    for names, rows, values in _one_ahead(chunks) if step else chunks:
+    for names, rows, values in one_ahead(chunks) if step else chunks:
         arrays = {node: np.asarray(values[node]) for node in {node for each in places for node, _ in each}}
         for at, name in enumerate(names):
             out, blanks = result[name][rows], None if excused is None else excused[name][rows]
@@ -159,16 +156,6 @@ def _collect(
             own = {node: np.asarray(x)[at : at + 1, : len(out)] for node, x in values.items()}
             refuse_non_finite(program, own, frames[name].index[rows], blanks, name)
     return result
-
-
-def _one_ahead(items: Iterator[Item]) -> Iterator[Item]:
-    """Yield each item while another thread makes the next. The first is made on this one, as it may have to compile."""
-    with ThreadPoolExecutor(1, "btprep-features") as pool:
-        item = next(items, None)
-        while item is not None:
-            following = pool.submit(next, items, None)
-            yield item
-            item = following.result()
 
 
 def _is_worth_compiling(nodes: Sequence[Node], frames: Mapping[str, pd.DataFrame]) -> bool:
