@@ -105,6 +105,8 @@ def require_columns(needed: Collection[str], available: Collection[str]) -> None
 
 def _precomputed(wanted: Input, universe: Universe) -> list[np.ndarray]:
     features, tables = wanted.features, wanted.features.precompute_each(universe)
+    if wanted.symbols:
+        tables = {symbol: values * wanted.symbol_number(symbol) for symbol, values in tables.items()}
     for symbol, values in tables.items():
         if not features.lead_in and max(values.max(initial=0), -values.min(initial=0)) > wanted.largest:
             row, channel = np.argwhere(np.abs(values) > wanted.largest)[0]

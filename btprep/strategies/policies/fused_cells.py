@@ -65,7 +65,7 @@ def unroll_gru(cell: keras.layers.GRUCell, xs: tf.Tensor, state: State, keep: tf
 
 def unroll_min_gru(cell: MinGRUCell, xs: tf.Tensor, state: State, keep: tf.Tensor) -> tuple[State, tf.Tensor]:
     update, candidate = _min_gru_gates(dense(xs, cell.kernel) + cell.bias)
-    hs = _linear_recurrence((1 - update) * keep, update * candidate, *state)
+    hs = linear_recurrence((1 - update) * keep, update * candidate, *state)
     return (hs[-1],), hs
 
 
@@ -75,7 +75,7 @@ def _min_gru_gates(z: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 @with_gradient
-def _linear_recurrence(decays: tf.Tensor, drives: tf.Tensor, h0: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+def linear_recurrence(decays: tf.Tensor, drives: tf.Tensor, h0: tf.Tensor) -> tuple[tf.Tensor, Callable]:
     """h[t] = decays[t] * h[t - 1] + drives[t]."""
     _, hs = scan(lambda h, row: (row[0] * h + row[1],) * 2, h0, (decays, drives))
 
