@@ -22,7 +22,7 @@ from btprep.layers.maths.smoothing import Age, Average
 
 Result: TypeAlias = tf.Tensor | Sequence[tf.Tensor]  # one tensor for each of a layer's `parts`
 
-DEFAULT_ROOM = 4  # times its first value that a learned period may reach
+MAX_PERIOD_FACTOR = 4  # by default, a learned period may grow to this multiple of its first value
 
 
 class Bank(CausalLayer):
@@ -77,7 +77,7 @@ class Bank(CausalLayer):
         ]
 
     def _join(self, results: list[Result], x: tf.Tensor) -> tf.Tensor:
-        """Each period's results as one tensor, cut to the rows of x."""
+        """Interleave the periods' results into one tensor, cut to the rows of x."""
         parts = tf.nest.flatten(results)
         for part in parts:
             if len(part.shape) != 3 or (part.shape[1] is not None and part.shape[1] < (x.shape[1] or 0)):
@@ -163,19 +163,19 @@ class Smoother:
         self.new_states: list[Average] = []
 
     def previous(self, x: tf.Tensor) -> tf.Tensor:
-        """The layer's input, one bar earlier."""
+        """Return the layer's input one bar earlier."""
         return previous(x, self._last)
 
     def mean(self, x: tf.Tensor, after: int = 0) -> tf.Tensor:
-        """The average of x, seeded on the `period` rows that follow the first `after`."""
+        """Return the exponential average of x, seeded on the `period` rows that follow the first `after`."""
         return x - self._gap(x, self.period, self._decay, after)[0]
 
     def ema(self, x: tf.Tensor, period: int, after: int) -> tf.Tensor:
-        """The same with a period of its own."""
+        """Return an EMA of x with another period than the layer's, seeded as in `mean`."""
         return x - self._gap(x, period, smoothing.ema_decay(period), after)[0]
 
     def spread(self, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """x less its average, and the variance about that average, by Welford's update."""
+        """Return x - its average, and the variance about that average, by Welford's update."""
         gaps, (last, last_gap) = self._gap(x, self.period, self._decay, after=0)
         surprises = x - previous(x, last) + previous(gaps, last_gap)
         return gaps, self.mean(surprises * gaps)
@@ -194,15 +194,15 @@ class Recursive(Bank):
     _margin = 1.0  # how far the maths after the averages may magnify an error in them
 
     def _advance(self, x: tf.Tensor, smooth: Smoother) -> Result:
-        """The output for one period. It must take `_averages` averages from `smooth`, always in the same order."""
+        """Compute the output for one period. Take exactly `_averages` averages from `smooth`, always in one order."""
         raise NotImplementedError
 
     def _decays(self) -> list[float | tf.Tensor]:
-        """One for each period."""
+        """Return the decay for each period."""
         return [smoothing.ema_decay(period) for period in self._periods]
 
     def _slowest_decays(self) -> list[float]:
-        """The decays that set the lookback, one for each period."""
+        """Return the decay that sets the lookback, for each period."""
         return self._decays()
 
     @property
@@ -271,7 +271,7 @@ class Exponential(Recursive):
 
     @property
     def _limits(self) -> list[int]:
-        return [self.max_period or DEFAULT_ROOM * period for period in self._periods]
+        return [self.max_period or MAX_PERIOD_FACTOR * period for period in self._periods]
 
     def _learned_periods(self) -> list[tf.Tensor]:
         shifts = tf.unstack(tf.cast(self.shifts, self.compute_dtype))

@@ -1,4 +1,4 @@
-"""The contract that every preprocessing layer keeps, and the names by which feature expressions know layers."""
+"""`CausalLayer`, the base class of preprocessing layers, and the registry of their names in feature expressions."""
 
 import contextlib
 import functools
@@ -55,7 +55,7 @@ class CausalLayer(keras.layers.Layer):
     """The columns of the bars that make up the input, in order. Without any, the layer takes any series."""
 
     arity = 1
-    """How many series it combines. Each fills an equal share of the input's channels."""
+    """How many series the layer combines. Each fills an equal part of the input's channels."""
 
     parts: Sequence[str] = ()
     """The names of its results, if it has several for each series."""
@@ -64,7 +64,7 @@ class CausalLayer(keras.layers.Layer):
     _operands: Sequence[str] = ()  # what its series are called, in error messages and to choose example inputs
     _optional = ""  # an argument that is True if an expression gives the last of `_operands`, which it need not
     _hides_blanks = False  # whether its output may be finite where an input is not
-    _is_channelwise = False  # whether it treats each series alike and apart, so that many calls can be made as one
+    _is_channelwise = False  # whether each series is treated alike and independently, so calls can be batched
 
     def __init__(self, **kwargs: Any) -> None:
         # Whatever the global policy: float32 cannot tell 100000.00 from 100000.003.
@@ -138,7 +138,7 @@ class CausalLayer(keras.layers.Layer):
 
     @property
     def _constructor_arguments(self) -> dict[str, Any]:
-        """The arguments that it was made with, apart from those that go to Keras."""
+        """The constructor's arguments, apart from those that go to Keras."""
         return {name: getattr(self, name) for name in constructor(type(self)).parameters}
 
     @property
@@ -146,11 +146,11 @@ class CausalLayer(keras.layers.Layer):
         return bool(self.trainable_weights)
 
     def _channels(self, width: int) -> list[Channel]:
-        """The output's channels, for an input of `width` channels."""
+        """Describe the output's channels, for an input of `width` channels."""
         return [Channel(sources, self.warmup, None, part) for sources in self._groups(width) for part in self._parts]
 
     def _groups(self, width: int) -> list[tuple[int, ...]]:
-        """The sets of input channels that are worked on together."""
+        """List the sets of input channels that are combined into one output."""
         count = width // (len(self.columns) or self.arity)
         return [tuple(range(first, width, count)) for first in range(count)]
 
@@ -170,14 +170,14 @@ class CausalLayer(keras.layers.Layer):
             raise ConfigError(f"{owner} takes {self.arity} series of equal width, but its input has {width} channels.")
 
     def _zeros(self, batch_size: Size, rows: int = 1, width: int | None = None) -> tf.Tensor:
-        """A piece of state, as wide as the input by default."""
+        """Return zeros for a piece of state, as wide as the input by default."""
         if not self.built:
             raise ConfigError(f"{type(self).__name__} has no state yet. Call it, or build((None, None, channels)).")
         return tf.zeros([batch_size, rows, width or self._width], self.compute_dtype)
 
 
 def stateful(step: Callable[[Layer, tf.Tensor, State], Step]) -> Callable[[Layer, tf.Tensor, State], Step]:
-    """Lets a `step` that keeps its last row take no bars at all, and arrays of any type."""
+    """Decorate a `step` that keeps its last row, so that it accepts an empty chunk and arrays of any dtype."""
 
     @functools.wraps(step)
     def guarded(layer: Layer, x: tf.Tensor, state: State) -> Step:
@@ -191,7 +191,7 @@ def stateful(step: Callable[[Layer, tf.Tensor, State], Step]) -> Callable[[Layer
 
 @functools.lru_cache(maxsize=256)
 def constructor(kind: type[CausalLayer]) -> inspect.Signature:
-    """A layer's own arguments, without those that go to Keras."""
+    """Return the signature of a layer's own arguments, without those that go to Keras."""
     parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
     return inspect.Signature([each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)])
 
@@ -260,10 +260,10 @@ def as_saved(builtin: Collection[str], *, others_are_own: bool = True) -> Iterat
 
 @functools.cache
 def _offered(path: tuple[str, ...]) -> set[str]:
-    """The names that installed packages offer. It is cached for each `sys.path`, since the search reads them all."""
+    """Return the names that installed packages offer. The search is slow, so it is cached for each `sys.path`."""
     return {offer.name for offer in entry_points(group=ENTRY_POINTS)}
 
 
 def is_stock(kind: type) -> bool:
-    """Whether a class is btprep's own, rather than a user's."""
+    """Return whether a class is btprep's own, rather than a user's."""
     return kind.__module__.startswith("btprep.")

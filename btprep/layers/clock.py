@@ -24,20 +24,20 @@ from btprep.layers.maths.shapes import Size, previous
 HOUR, DAY = 3_600, 86_400
 YEAR = 365.25 * DAY
 MONDAY = -3 * DAY  # the epoch was a Thursday
-CLOSEST = 0.9  # of a bar: daily ones are 23 hours apart when the clocks change
+MIN_SPACING = 0.9  # of a bar: daily ones are 23 hours apart when the clocks change
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 FIRST_DAY, LAST_DAY = -25_567, 47_482  # 1900 and 2100. Outside them a zone's clocks are taken not to change.
 UNITS = {"s": 1, "min": 60, "h": HOUR, "d": DAY, "w": 7 * DAY}
 
 
 class Clock(NamedTuple):
-    """A zone's changes of the clocks, as a table. It becomes part of a graph, so an exported model needs no zones."""
+    """A zone's UTC offsets over time, as a table. It becomes part of a graph, so an export needs no zone database."""
 
     starts: np.ndarray  # of each run of time with one offset, in epoch seconds
     offsets: np.ndarray  # from UTC, in seconds
 
     def local(self, time: tf.Tensor, backwards: bool = True) -> tf.Tensor:
-        """The time on this clock. Unless it may go `backwards`, it stands still through an hour that is repeated."""
+        """Convert to local time. Unless it may go `backwards`, the clock stands still through a repeated hour."""
         if len(self.starts) == 1:
             return time + self.offsets[0]
         starts = tf.constant(self.starts[None, 1:], time.dtype)
@@ -60,11 +60,11 @@ class Clocked(CausalLayer):
 
 
 class Cycle(Clocked):
-    """The time as a point on a circle."""
+    """The base of layers that encode the time as a point on a circle."""
 
     columns = ("time",)
     parts = ("sin", "cos")
-    _turn: int  # in seconds
+    _cycle: int  # in seconds
 
     def __init__(self, zone: str | None = None, **kwargs: Any) -> None:
         """Set the clock.
@@ -77,7 +77,7 @@ class Cycle(Clocked):
 
     def step(self, x: tf.Tensor, state: State) -> Step:
         time = _clock_of(self.zone).local(tf.cast(x, self.compute_dtype))
-        angle = (time - MONDAY - self._turn * _whole_spans(time, self._turn)) * (2 * math.pi / self._turn)
+        angle = (time - MONDAY - self._cycle * _whole_spans(time, self._cycle)) * (2 * math.pi / self._cycle)
         return tf.concat([tf.sin(angle), tf.cos(angle)], axis=2), state
 
 
@@ -88,7 +88,7 @@ class TimeOfDay(Cycle):
     In an expression it is `time_of_day(zone=None)`, with the parts `.sin` and `.cos`. It reads time.
     """
 
-    _turn = DAY
+    _cycle = DAY
 
 
 @register("time_of_week")
@@ -98,7 +98,7 @@ class TimeOfWeek(Cycle):
     In an expression it is `time_of_week(zone=None)`, with the parts `.sin` and `.cos`. It reads time.
     """
 
-    _turn = 7 * DAY
+    _cycle = 7 * DAY
 
 
 @register("bars_per_year")
@@ -166,7 +166,7 @@ class HigherTimeframe(Clocked, Rolling):
         return 2 * period - 2 + self._extra_bars  # the span in progress, and the whole one before it
 
     def _spans(self, time: tf.Tensor, seconds: int) -> tuple[tf.Tensor, tf.Tensor]:
-        """The number of the span in which each bar starts, and of that in which the next one would."""
+        """Return the index of the span in which each bar starts, and of the span in which the next bar would."""
         clock, bar = _clock_of(self.zone), self._bar_seconds
         if HOUR % seconds == 0:  # an hour that is repeated has spans of its own
             clock = clock._replace(offsets=clock.offsets % seconds)
@@ -187,13 +187,13 @@ class HigherTimeframe(Clocked, Rolling):
         total = smoothing.within_runs(tf.add, volume, firsts, longest)
         so_far = tf.concat([_rows(open_, firsts), extremes[..., :1], -extremes[..., 1:], close, total], axis=2)
         completed = _rows(so_far, tf.maximum(lasts, firsts - 1))
-        usable = (advance >= CLOSEST * self._bar_seconds) | tf.equal(advance, 0)
+        usable = (advance >= MIN_SPACING * self._bar_seconds) | tf.equal(advance, 0)
         return tf.split(tf.where(usable, completed, constant(math.nan, x)), 5, axis=2)
 
 
 @functools.cache
 def _clock_of(zone: str | None) -> Clock:
-    """Finds the days on which a zone's offset changes, and then the second within each."""
+    """Build a zone's table: find the days on which its offset changes, and then the second within each."""
     if zone is None:
         return Clock(np.array([-np.inf]), np.zeros(1))
     rules = ZoneInfo(zone)
@@ -212,7 +212,7 @@ def _clock_of(zone: str | None) -> Clock:
 
 
 def _whole_spans(time: tf.Tensor, seconds: int) -> tf.Tensor:
-    """Counts the whole spans of `seconds` since the Monday before the epoch."""
+    """Count the whole spans of `seconds` since the Monday before the epoch."""
     # In integers, since XLA multiplies by a reciprocal, which can put a bar on the wrong side of a boundary.
     return tf.cast((tf.cast(tf.floor(time), tf.int64) - MONDAY) // seconds, time.dtype)
 
@@ -222,11 +222,10 @@ def _rows(x: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
 
 
 def _seconds(owner: object, name: str, duration: Any, signed: bool = False) -> int:
-    """A duration such as "5min" or "9h30min", in seconds. Only one that is `signed` may be 0 or less."""
+    """Parse a duration such as "5min" or "9h30min" into seconds. Only a `signed` one may be 0 or less."""
     part, text = rf"(\d{{1,6}}) ?({'|'.join(UNITS)}) ?", duration.lower() if isinstance(duration, str) else ""
     seconds = sum(int(count) * UNITS[unit] for count, unit in re.findall(part, text)) * (-1 if "-" in text else 1)
     if not re.fullmatch(f"-?({part})+", text) or not (signed or seconds > 0):
-        raise arguments.refusal(
-            owner, name, duration, 'a length of time such as "30s", "5min", "9h30min", "1d" or "1w"'
-        )
+        rule = 'a length of time such as "30s", "5min", "9h30min", "1d" or "1w"'
+        raise arguments.refusal(owner, name, duration, rule)
     return seconds

@@ -185,7 +185,7 @@ class OBV(CausalLayer):
 
 @register("candle")
 class CandleShape(CausalLayer):
-    """The signed body and the two wicks, as shares of the bar's range. All are 0 on a flat bar.
+    """The signed body and the two wicks, as fractions of the bar's range. All are 0 on a flat bar.
 
     In an expression it is `candle()`, with the parts `.body`, `.upper` and `.lower`. It reads open, high, low and
     close.

@@ -25,26 +25,26 @@ class Target:
     """The base of the kinds of label."""
 
     def compute(self, bars: pd.DataFrame, horizon: int) -> np.ndarray:
-        """The labels, `[N, K]`. Each may read the `horizon` bars after its own."""
+        """Compute the labels, `[N, K]`. Each may read the `horizon` bars after its own."""
         raise NotImplementedError
 
     def compute_each(self, universe: Universe, horizon: int) -> Tables:
-        """`compute` for every instrument."""
+        """Compute the labels of every instrument."""
         return {symbol: self.compute(bars, horizon) for symbol, bars in universe.frames.items()}
 
     def names(self, bars: pd.DataFrame) -> list[str]:
-        """The K names of the labels."""
+        """Return the K names of the labels."""
         raise NotImplementedError
 
     def adapt(self, universe: Universe) -> None:
-        """Fits whatever is fitted on the training bars."""
+        """Fit any standardiser on the training bars."""
 
     def get_config(self) -> Any:
-        """What `as_target` rebuilds it from, as JSON."""
+        """Return the JSON from which `as_target` rebuilds the target."""
         return {"kind": type(self).__name__, **vars(self)}
 
-    def _keep(self, **checked: Any) -> None:
-        """Replaces a frozen instance's fields by their checked values, which are plain Python."""
+    def _set_checked(self, **checked: Any) -> None:
+        """Replace a frozen instance's fields with their checked values, which are plain Python."""
         vars(self).update(checked)
 
 
@@ -86,7 +86,7 @@ class LabelColumn(Target):
     `ForecastData(features, window=32, target=LabelColumn("y"), horizon=10)`.
 
     Args:
-        name: the column's.
+        name: the name of the column.
     """
 
     name: str
@@ -114,10 +114,10 @@ class ForwardReturn(Target):
     volatility_period: int | None = None
 
     def __post_init__(self) -> None:
-        self._keep(volatility_period=_checked_period(self, self.volatility_period))
+        self._set_checked(volatility_period=_checked_period(self, self.volatility_period))
 
     def compute(self, bars: pd.DataFrame, horizon: int) -> np.ndarray:
-        return _forward_return(bars, horizon) / _unit(bars, self.volatility_period, horizon)
+        return _forward_return(bars, horizon) / _return_unit(bars, self.volatility_period, horizon)
 
     def names(self, bars: pd.DataFrame) -> list[str]:
         return ["forward_return"]
@@ -134,7 +134,7 @@ class Direction(Target):
     threshold: float = 0.0
 
     def __post_init__(self) -> None:
-        self._keep(threshold=arguments.number(self, "threshold", self.threshold))
+        self._set_checked(threshold=arguments.number(self, "threshold", self.threshold))
         if self.threshold < 0:
             raise arguments.refusal(self, "threshold", self.threshold, "0 or more")
 
@@ -168,14 +168,14 @@ class TripleBarrier(Target):
     def __post_init__(self) -> None:
         if not isinstance(self.intrabar, bool):
             raise arguments.refusal(self, "intrabar", self.intrabar, "True or False")
-        self._keep(
+        self._set_checked(
             take_profit=arguments.number(self, "take_profit", self.take_profit, above=0),
             stop_loss=arguments.number(self, "stop_loss", self.stop_loss, above=0),
             volatility_period=_checked_period(self, self.volatility_period),
         )
 
     def compute(self, bars: pd.DataFrame, horizon: int) -> np.ndarray:
-        close, unit = _columns(bars, "close"), _unit(bars, self.volatility_period, horizon)
+        close, unit = _columns(bars, "close"), _return_unit(bars, self.volatility_period, horizon)
         prices = _columns(bars, "open", "high", "low") if self.intrabar else np.tile(close, 3)
         upper, lower = self.take_profit * unit - ROUNDING, ROUNDING - self.stop_loss * unit
         labels = np.where(np.isnan(close * unit), np.nan, 0.0)[:, 0]
@@ -183,9 +183,8 @@ class TripleBarrier(Target):
         for ahead in range(1, min(horizon, len(bars)) + 1):
             returns = _return(close[rows], prices[rows + ahead])
             up, down = returns >= upper[rows], returns <= lower[rows]
-            labels[rows] = np.select(
-                [np.isnan(returns).any(axis=1), up[:, 0], down[:, 2], up[:, 1]], [np.nan, 1, -1, 1]
-            )
+            blank = np.isnan(returns).any(axis=1)
+            labels[rows] = np.select([blank, up[:, 0], down[:, 2], up[:, 1]], [np.nan, 1, -1, 1])
             rows = rows[labels[rows] == 0]
         return labels[:, None]
 
@@ -197,7 +196,7 @@ KINDS: dict[str, Any] = {kind.__name__: kind for kind in (LabelColumn, ForwardRe
 
 
 def as_target(target: Any) -> Target:
-    """A target from itself, from an expression, or from its config."""
+    """Return the `Target` for an expression or a config. A `Target` is returned as it is."""
     if isinstance(target, Target):
         return target
     if isinstance(target, str | list | tuple):
@@ -221,9 +220,10 @@ def _checked_period(owner: Target, period: Any) -> int | None:
 
 
 def _columns(bars: pd.DataFrame, *names: str) -> np.ndarray:
-    """Columns as `[N, len(names)]`, which may have blanks but no infinities."""
+    """Return columns as `[N, len(names)]`. Blanks are allowed, and infinities are refused."""
     values = as_array(bars, names)
-    for row, column in np.argwhere(np.isinf(values))[:1]:
+    if np.isinf(values).any():
+        row, column = np.argwhere(np.isinf(values))[0]
         raise DataError(
             f"The column {names[column]!r} is infinite at {bars.index[row]}. Make it NaN there to leave that label out."
         )
@@ -231,7 +231,7 @@ def _columns(bars: pd.DataFrame, *names: str) -> np.ndarray:
 
 
 def _with_blanks(universe: Universe, features: Features) -> Tables:
-    """The features, `[N, K]`, with NaN during their warm-up and wherever a blank in the bars leaves them undefined."""
+    """Compute the features, `[N, K]`, with NaN during their warm-up and where a blank leaves them undefined."""
 
     def near_blanks(bars: pd.DataFrame) -> np.ndarray:
         blank = pd.Series(np.isnan(as_array(bars, features.columns)).any(axis=1))
@@ -244,12 +244,12 @@ def _with_blanks(universe: Universe, features: Features) -> Tables:
 
 
 def _ahead(x: np.ndarray, count: int) -> np.ndarray:
-    """x[n + count], or NaN past the end."""
+    """Return x[n + count], or NaN past the end."""
     return np.concatenate([x[count:], np.full_like(x[:count], np.nan)])
 
 
 def _return(start: np.ndarray, end: np.ndarray) -> np.ndarray:
-    """(end - start) / |start|, so that a rise is positive at a negative price too. From a price of 0 it is NaN."""
+    """Return (end - start) / |start|, so a rise is positive at a negative price too. From a price of 0 it is NaN."""
     return (end - start) / np.where(start == 0, np.nan, np.abs(start))
 
 
@@ -258,8 +258,8 @@ def _forward_return(bars: pd.DataFrame, horizon: int) -> np.ndarray:
     return _return(close, _ahead(close, horizon))
 
 
-def _unit(bars: pd.DataFrame, period: int | None, horizon: int) -> np.ndarray:
-    """The return that counts as 1, `[N, 1]`: with a period, the volatility over the horizon, or NaN if flat."""
+def _return_unit(bars: pd.DataFrame, period: int | None, horizon: int) -> np.ndarray:
+    """Return the move that counts as 1, `[N, 1]`: with a period, the volatility over the horizon, or NaN if flat."""
     if period is None:
         return np.ones((len(bars), 1))
     spread = as_given(_with_blanks(Universe.of(bars), Features(f"_std(_returns(close), {period})", ["close"])))

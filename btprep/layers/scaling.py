@@ -69,7 +69,7 @@ class MinMax(Maskable):
 
 @register("rank")
 class Rank(Maskable):
-    """The share of the `period - 1` bars before x that lie below it, from 0 to 1. A tie counts as half.
+    """The fraction of the `period - 1` bars before x that lie below it, from 0 to 1. A tie counts as half.
 
     In an expression it is `rank(x, period)`.
     """
@@ -98,7 +98,7 @@ class Standardiser(CausalLayer):
         return self.built and bool(self.count.numpy())
 
     def adapt(self, x: np.ndarray | tf.Tensor) -> None:
-        """Fits each channel of the training data, `[B, N, C]`. Blanks are left out."""
+        """Fit each channel of the training data, `[B, N, C]`. Blanks are left out."""
         values = np.asarray(x, np.float64)
         if not self.built:
             self.build(values.shape)

@@ -18,13 +18,13 @@ from btprep.layers.maths.smoothing import carry_forward
 
 
 class Latch(CausalLayer):
-    """A layer that remembers something of its input for good. Nothing counts until every input has warmed up."""
+    """A layer that remembers something of its input indefinitely. Rows are ignored until every input has warmed up."""
 
     _remembered = 1  # values for each output channel, which start at 0
     _is_channelwise = True
 
     def _advance(self, x: tf.Tensor, ready: tf.Tensor, *last: tf.Tensor) -> Step:
-        """The output, and the values to remember. `ready` is false on the rows that must be ignored."""
+        """Return the output and the values to remember. `ready` is false on the rows that must be ignored."""
         raise NotImplementedError
 
     @property

@@ -28,7 +28,7 @@ _ON_NUMBERS: dict[str, Callable[[float, float], float]] = {
     "/": operator.truediv,
     "**": math.pow,
 }
-_INSTEAD: dict[type, str] = {
+_ADVICE: dict[type, str] = {
     ast.BitAnd: "Write `a and b` in place of `a & b`.",
     ast.BitOr: "Write `a or b` in place of `a | b`.",
     ast.BitXor: "Write `a ** b` for a power, or `a != b` for one condition without the other.",
@@ -51,7 +51,7 @@ class Call:
     """A function applied to series, with the layer that computes it."""
 
     function: str  # as written, with the asset if there is one
-    layer: CausalLayer  # one of btprep's own is shared by all equal calls, so it must be copied before it is built
+    layer: CausalLayer  # equal calls reuse one built-in layer, so copy it before building it
     inputs: Sequence["Series"]
     arguments: Sequence[tuple[str, Any]]  # those written, in order
     keywords: frozenset[str]  # the ones among them that were written with their names
@@ -70,7 +70,7 @@ Series = Column | Call | Operation | float  # a number is the same at every bar
 
 
 def parse_all(expressions: str | Sequence[str]) -> list[tuple[str, Series]]:
-    """Each expression's text with its tree."""
+    """Parse the expressions, and return each one's text with its tree."""
     texts = [expressions] if isinstance(expressions, str) else expressions
     if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
         raise ConfigError(f'Features are a list of strings, such as ["zscore(close, 64)"], not {expressions!r:.200}.')
@@ -82,7 +82,7 @@ def parse_all(expressions: str | Sequence[str]) -> list[tuple[str, Series]]:
 
 
 def columns_in(series: Series) -> Iterator[Column]:
-    """Every column that a tree reads."""
+    """Yield every column that a tree reads."""
     match series:
         case Column():
             yield series
@@ -92,7 +92,7 @@ def columns_in(series: Series) -> Iterator[Column]:
 
 
 def parse(text: str) -> Series:
-    """The tree of one expression, or a ConfigError that quotes it."""
+    """Parse one expression into a tree, or raise a ConfigError that quotes it."""
     with blaming(text):
         if len(text) > MAX_LENGTH:
             raise ConfigError(f"It has {len(text):,} characters, and the limit is {MAX_LENGTH:,}. Split it up.")
@@ -107,12 +107,12 @@ def parse(text: str) -> Series:
             ) from None
         except (RecursionError, MemoryError):
             raise _too_deep() from None
-        return _term(tree.body, depth=1)
+        return _convert(tree.body, depth=1)
 
 
 @contextlib.contextmanager
 def blaming(text: str) -> Iterator[None]:
-    """Names the expression in any ConfigError."""
+    """Prefix any ConfigError in the block with the expression."""
     try:
         yield
     except ConfigError as error:
@@ -124,8 +124,8 @@ def _too_deep() -> ConfigError:
     return ConfigError(f"It is nested more than {MAX_DEPTH} deep, which is the limit. Split it up.")
 
 
-def _term(node: ast.expr, depth: int) -> Series:
-    """The tree of one piece of Python's syntax. Arithmetic on plain numbers is done at once."""
+def _convert(node: ast.expr, depth: int) -> Series:
+    """Convert a node of Python's syntax to a tree. Arithmetic on plain numbers is folded at once."""
     if depth > MAX_DEPTH:
         raise _too_deep()
     match node:
@@ -136,7 +136,7 @@ def _term(node: ast.expr, depth: int) -> Series:
         case ast.Attribute(value=ast.Name(id=asset), attr=name):
             return Column(f"{asset}.{name}")
         case ast.Attribute(value=ast.Call() as call, attr=part):
-            return _part(_term(call, depth), part)
+            return _part(_convert(call, depth), part)
         case ast.Call(func=ast.Name(id=base.COLUMN_FUNCTION)):
             return _quoted_column(node)
         case ast.Call(func=ast.Name(id=name)):
@@ -144,24 +144,24 @@ def _term(node: ast.expr, depth: int) -> Series:
         case ast.Call(func=ast.Attribute(value=ast.Name(id=asset), attr=name)):
             return _call(node, f"{asset}.", name, depth)
         case ast.UnaryOp(op=ast.UAdd(), operand=operand):
-            return _term(operand, depth + 1)
+            return _convert(operand, depth + 1)
         case ast.UnaryOp(op=ast.USub(), operand=operand):
-            term = _term(operand, depth + 1)
+            term = _convert(operand, depth + 1)
             return -term if isinstance(term, float) else Operation(("-",), [term])
         case ast.BinOp(left=left, op=op, right=right) if type(op) in _SYMBOLS:
-            symbol, a, b = _SYMBOLS[type(op)], _term(left, depth + 1), _term(right, depth + 1)
+            symbol, a, b = _SYMBOLS[type(op)], _convert(left, depth + 1), _convert(right, depth + 1)
             if isinstance(a, float) and isinstance(b, float):
                 return _number(node, lambda: _ON_NUMBERS[symbol](a, b))
             return Operation((symbol,), [a, b])
         case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _COMPARISONS for op in ops):
             symbols = tuple(_COMPARISONS[type(op)] for op in ops)
-            return Operation(symbols, [_term(each, depth + 1) for each in (left, *rest)])
+            return Operation(symbols, [_convert(each, depth + 1) for each in (left, *rest)])
         case ast.BoolOp(op=op, values=values):
             symbols = ("and" if isinstance(op, ast.And) else "or",) * (len(values) - 1)
-            return Operation(symbols, [_term(each, depth + 1) for each in values])
+            return Operation(symbols, [_convert(each, depth + 1) for each in values])
         case ast.UnaryOp(op=ast.Not(), operand=operand):
-            return Operation(("not",), [_term(operand, depth + 1)])
-    advice = _INSTEAD.get(
+            return Operation(("not",), [_convert(operand, depth + 1)])
+    advice = _ADVICE.get(
         type(getattr(node, "op", node)),
         "An expression is made of columns, numbers, functions, + - * / **, < <= > >= == != and the words and, or, not.",
     )
@@ -208,7 +208,7 @@ def _call(node: ast.Call, asset: str, name: str, depth: int) -> Call:
     if len(node.args) < arity:
         raise ConfigError(f"{name} is missing its input. {usage}")
     positional, named = node.args[arity:], {str(each.arg): each.value for each in node.keywords}
-    inputs, implied = [_term(each, depth + 1) for each in node.args[:arity]], {}
+    inputs, implied = [_convert(each, depth + 1) for each in node.args[:arity]], {}
     # sqrt(252) is meant, but rsi(14) has lost its series.
     remembers = kind.initial_state is not CausalLayer.initial_state
     if remembers and inputs and all(isinstance(each, float) for each in inputs):
@@ -217,7 +217,7 @@ def _call(node: ast.Call, asset: str, name: str, depth: int) -> Call:
     if kind._optional and (extra := positional.pop(own) if positional[own:] else named.pop(kind._operands[-1], None)):
         if isinstance(extra, ast.Constant):
             raise ConfigError(f"{_excerpt(extra)} is a constant, where a series such as a column is needed. {usage}")
-        inputs, implied = [*inputs, _term(extra, depth + 1)], {kind._optional: True}
+        inputs, implied = [*inputs, _convert(extra, depth + 1)], {kind._optional: True}
     try:
         keywords = {key: _literal(value) for key, value in named.items()}
         bound = _arguments(kind).bind(*map(_literal, positional), **keywords)
@@ -239,12 +239,12 @@ def _stock_layer(kind: type[CausalLayer], arguments: str) -> CausalLayer:
 
 
 def _arguments(kind: type[CausalLayer]) -> inspect.Signature:
-    """Those of a layer's arguments that an expression may write."""
+    """Return the signature of the layer's arguments that an expression may write."""
     return inspect.Signature([each for name, each in constructor(kind).parameters.items() if name != kind._optional])
 
 
 def _literal(node: ast.expr) -> Any:
-    """An argument that is not a series: a number, a string, a truth value or a list of numbers."""
+    """Read an argument that is not a series: a number, a string, a truth value or a list of numbers."""
     match node:
         case ast.Constant(value=int() | float() | str() | None as value):
             return value
@@ -256,7 +256,7 @@ def _literal(node: ast.expr) -> Any:
 
 
 def _usage(name: str, kind: type[CausalLayer], arity: int) -> str:
-    """How a call is written, for an error message."""
+    """Describe how a call is written, for an error message."""
     inputs = ["x", "y"][:arity] if arity <= 2 else [f"x{index + 1}" for index in range(arity)]
     if len(kind._operands) == arity:
         inputs = list(kind._operands)

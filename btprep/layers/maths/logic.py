@@ -1,4 +1,4 @@
-"""Comparisons and logic on floats. Results are 1 or 0, or NaN where an operand is not finite, and have no slope."""
+"""Comparisons and logic on floats. Results are 1 or 0, or NaN where an operand is not finite, and have no gradient."""
 
 import functools
 import itertools
@@ -21,12 +21,12 @@ COMPARISONS: dict[str, Callable[[tf.Tensor, float], tf.Tensor]] = {
 
 
 def true(x: tf.Tensor) -> tf.Tensor:
-    """Where x is not 0, as booleans. That includes its blanks."""
+    """Return where x is not 0, as booleans. A blank counts as true."""
     return tf.not_equal(x, 0)
 
 
 def keep_blanks(y: tf.Tensor, *operands: tf.Tensor) -> tf.Tensor:
-    """y, but NaN wherever an operand is not finite.
+    """Return y, with NaN wherever an operand is not finite.
 
     It also gives each operand a gradient of 0, which an optimiser takes better than none at all.
     """
@@ -36,7 +36,7 @@ def keep_blanks(y: tf.Tensor, *operands: tf.Tensor) -> tf.Tensor:
 
 
 def side(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-    """1 where a is above b, -1 where it is below, and 0 where they differ by no more than rounding.
+    """Return 1 where a is above b, -1 where it is below, and 0 where they differ by no more than rounding.
 
     Prices move in ticks, so a price and its average often tie. The average's last digit depends on where its chunk
     began, and would break the tie one way in a backtest and the other way live.
@@ -46,12 +46,12 @@ def side(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
 
 
 def slack(x: tf.Tensor) -> tf.Tensor:
-    """How far rounding may have moved x."""
+    """Return how far rounding may have moved x."""
     return ROUNDING * float(np.finfo(x.dtype.as_numpy_dtype).eps) * tf.abs(x)
 
 
 def compare(symbols: Sequence[str], operands: Sequence[tf.Tensor]) -> tf.Tensor:
-    """A chain such as a < b <= c, which holds where each of its links does."""
+    """Evaluate a chain such as a < b <= c, which holds where each of its links does."""
     sides = [side(a, b) for a, b in itertools.pairwise(operands)]
     links = [COMPARISONS[symbol](each, 0.0) for symbol, each in zip(symbols, sides, strict=True)]
     return _as_number(functools.reduce(operator.and_, links), *sides)

@@ -17,19 +17,19 @@ FORGOTTEN = 1e-7
 
 
 def decaying_sum(drive: tf.Tensor, decay: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
-    """y[n] = decay * y[n - 1] + drive[n], where y[-1] is `before`, [B, 1, C]. `decay` is [] or [C]."""
+    """Return y[n] = decay * y[n - 1] + drive[n], where y[-1] is `before`, [B, 1, C]. `decay` is [] or [C]."""
     if drive.shape[1] == 1:
         return decay * before + drive
     drive = tf.transpose(drive, [0, 2, 1])
     # In a product of matrices a NaN would reach earlier rows too, so it is taken out and put back.
     finite, rows = tf.math.is_finite(drive), tf.range(size(drive, 2))
-    spoilt = tf.reduce_min(tf.where(finite, size(drive, 2), rows), axis=2, keepdims=True)
+    first_nan = tf.reduce_min(tf.where(finite, size(drive, 2), rows), axis=2, keepdims=True)
     y = _by_blocks(tf.where(finite, drive, constant(0, drive)), decay, tf.transpose(before, [0, 2, 1]), level=0)
-    return tf.transpose(tf.where(rows < spoilt, y, constant(np.nan, y)), [0, 2, 1])
+    return tf.transpose(tf.where(rows < first_nan, y, constant(np.nan, y)), [0, 2, 1])
 
 
 def _by_blocks(drive: tf.Tensor, decay: tf.Tensor, before: tf.Tensor, level: int) -> tf.Tensor:
-    """The same on [B, C, N]: a matmul within each block, and the recurrence again on the blocks' ends."""
+    """Compute `decaying_sum` on [B, C, N]: a matmul within each block, then the same recurrence on the blocks' ends."""
     batch, channels, rows = size(drive, 0), drive.shape[1], size(drive, 2)
     count = (rows + BLOCK - 1) // BLOCK
     powers = decay[..., None] ** constant(np.arange(1.0, BLOCK + 1) * BLOCK**level, drive)
@@ -45,7 +45,7 @@ def _by_blocks(drive: tf.Tensor, decay: tf.Tensor, before: tf.Tensor, level: int
 
 
 def latest(marks: tf.Tensor) -> tf.Tensor:
-    """The number of the latest marked row, bool [B, N, C] -> int32. Row 0 counts as marked."""
+    """Return the index of the latest true row so far: bool [B, N, C] -> int32. Row 0 counts as true."""
     batch, rows, channels = (size(marks, axis) for axis in range(3))
     numbers = tf.tile(tf.range(rows), [batch * channels])
     flat = tf.cast(tf.reshape(tf.transpose(marks, [0, 2, 1]), [-1]) | tf.equal(numbers, 0), tf.int32)
@@ -55,13 +55,13 @@ def latest(marks: tf.Tensor) -> tf.Tensor:
 
 
 def carry_forward(x: tf.Tensor, marks: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
-    """x at the latest marked row, or `before`, [B, 1, C], until there is one."""
+    """Return x at the latest row where `marks` is true, or `before`, [B, 1, C], until there is one."""
     x = tf.where(marks, x, before)
     return x if x.shape[1] == 1 else take(x, latest(marks))
 
 
 def within_runs(combine: Callable[..., tf.Tensor], x: tf.Tensor, firsts: tf.Tensor, longest: int) -> tf.Tensor:
-    """The running sum or maximum of x, which starts again at each of the rows `firsts`, [B, N, 1]."""
+    """Return the running sum or maximum of x, restarted at each of the rows `firsts`, [B, N, 1]."""
     ages = tf.range(size(x, 1))[:, None] - firsts
     for level in range((longest - 1).bit_length()):
         x = tf.where(ages >= 2**level, combine(x, delay(x, 2**level)), x)
@@ -75,7 +75,7 @@ class Age(NamedTuple):
     least: int  # a bound on it that is known when tracing
 
     def after(self, warmup: int) -> "Age":
-        """The age of a series that begins `warmup` rows later."""
+        """Return the age of a series that begins `warmup` rows later."""
         return Age(self.rows - warmup, self.least - int(np.max(warmup)))
 
 
@@ -83,7 +83,7 @@ Average: TypeAlias = tuple[tf.Tensor, tf.Tensor]  # the last row seen and its di
 
 
 def gap(x: tf.Tensor, state: Average, age: Age, period: int, decay: float | tf.Tensor) -> tuple[tf.Tensor, Average]:
-    """x - m, where m[n] = decay * m[n - 1] + (1 - decay) * x[n], and m is the running mean for `period` rows.
+    """Return x - m, where m[n] = decay * m[n - 1] + (1 - decay) * x[n]. For `period` rows, m is the running mean.
 
     The gap is driven by the changes in x alone, so it keeps its precision at any price and is exactly 0 on a flat one.
     """
@@ -93,8 +93,8 @@ def gap(x: tf.Tensor, state: Average, age: Age, period: int, decay: float | tf.T
         kept = tf.where(age.rows < period, age.rows / tf.maximum(age.rows + 1, 1), decay)
         gaps = tf.where(age.rows > 0, kept * (first_gap + (x - last)), constant(0, x))
         return gaps, (x, gaps)
-    young = x[:, : int(np.max(period)) - age.least]  # no later row of a chunk can be part of the seed
-    changes, ages = young - previous(young, last), age.rows + row_numbers(young)
+    seed_rows = x[:, : int(np.max(period)) - age.least]  # no later row of a chunk can be part of the seed
+    changes, ages = seed_rows - previous(seed_rows, last), age.rows + row_numbers(seed_rows)
     seeds = _gap_from_running_mean(changes, first_gap, ages)
     head = tf.where(ages < period, seeds - decay * previous(seeds, first_gap), decay * changes)
     gaps = decaying_sum(overwrite(decay * (x - delay(x, 1)), head), decay, first_gap)
@@ -102,16 +102,16 @@ def gap(x: tf.Tensor, state: Average, age: Age, period: int, decay: float | tf.T
 
 
 def _gap_from_running_mean(changes: tf.Tensor, first_gap: tf.Tensor, ages: tf.Tensor) -> tf.Tensor:
-    """(n + 1) * gap[n] = n * gap[n - 1] + n * change[n]."""
+    """Return x - its running mean, from (n + 1) * gap[n] = n * gap[n - 1] + n * change[n]."""
     terms = tf.where(ages > 0, ages * changes, constant(0, changes))
     return (tf.maximum(ages[:, :1], 0) * first_gap + tf.cumsum(terms, axis=1)) / tf.maximum(ages + 1, 1)
 
 
 def ema_decay(period: float | tf.Tensor) -> float | tf.Tensor:
-    """The share of an EMA that is kept from one bar to the next."""
+    """Return the fraction of an EMA that is kept from one bar to the next."""
     return (period - 1) / (period + 1)
 
 
 def memory(decay: float, margin: float = 1) -> int:
-    """The rows after which a disturbance is forgotten, even if what follows magnifies it by `margin`."""
+    """Count the rows after which a disturbance is forgotten, even if later steps magnify it by `margin`."""
     return math.ceil(math.log(FORGOTTEN / margin) / math.log(decay)) if decay else 0

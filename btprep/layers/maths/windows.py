@@ -19,7 +19,7 @@ from btprep.layers.maths.shapes import Size, newest, size, take_channels
 HALVINGS = 2
 
 
-class Blocks(NamedTuple):
+class BlockPairs(NamedTuple):
     """A series cut into blocks of one period, each paired with the block before it.
 
     The window that ends at `newer[:, k, j]` holds `older[:, k, j + 1:]` and `newer[:, k, :j + 1]`.
@@ -31,8 +31,8 @@ class Blocks(NamedTuple):
     period: int
 
     @classmethod
-    def of(cls, x: tf.Tensor, period: int) -> "Blocks":
-        """Of a lone window, `older` and `newer` keep only the rows that it holds."""
+    def of(cls, x: tf.Tensor, period: int) -> "BlockPairs":
+        """Cut x into blocks. If x is a single window, `older` and `newer` keep only the rows that it holds."""
         if x.shape[1] == np.max(period):
             return cls(x[:, None, :-1], x[:, None, -1:], 1, period)
         rows = size(x, 1) - period + 1
@@ -43,15 +43,15 @@ class Blocks(NamedTuple):
 
     @property
     def anchor(self) -> tf.Tensor:
-        """The one row that all the windows of a block share."""
+        """The one row that is in every window of a block."""
         return self.newer[:, :, :1]
 
-    def centred(self) -> "Blocks":
-        """Measured from the anchor, since sums of raw prices cancel. A flat window becomes exact zeros."""
+    def centred(self) -> "BlockPairs":
+        """Subtract the anchor, since sums of raw prices cancel. A flat window becomes exact zeros."""
         anchor = self.anchor
         return self._replace(older=self.older - anchor, newer=self.newer - anchor)
 
-    def times(self, other: "Blocks") -> "Blocks":
+    def times(self, other: "BlockPairs") -> "BlockPairs":
         return self._replace(older=self.older * other.older, newer=self.newer * other.newer)
 
     def sums(self) -> tf.Tensor:
@@ -63,13 +63,13 @@ class Blocks(NamedTuple):
         return self.sums() / self.period
 
     def series(self, values: tf.Tensor) -> tf.Tensor:
-        """[B, K, period, C] -> [B, N, C]."""
+        """Flatten values by block back into a series: [B, K, period, C] -> [B, N, C]."""
         shape = [size(values, 0), size(values, 1) * values.shape[2], values.shape[3]]
         return tf.reshape(values, shape)[:, : self.rows]
 
 
 def _sums(older: tf.Tensor, newer: tf.Tensor, halvings: int = 0) -> tf.Tensor:
-    """sum(older[j + 1:]) + sum(newer[:j + 1]) along axis 2, or without newer[j] once the rows have been halved.
+    """Return sum(older[j + 1:]) + sum(newer[:j + 1]) along axis 2. After a halving, newer[j] is left out.
 
     XLA's running sum takes 16 additions a row, so it is left with the sums of pairs of pairs.
     """
@@ -89,37 +89,37 @@ def _sums(older: tf.Tensor, newer: tf.Tensor, halvings: int = 0) -> tf.Tensor:
 
 
 def mean(x: tf.Tensor, period: int) -> tf.Tensor:
-    blocks = Blocks.of(x, period)
+    blocks = BlockPairs.of(x, period)
     return blocks.series(blocks.anchor + blocks.centred().means())
 
 
 def total(x: tf.Tensor, period: int) -> tf.Tensor:
-    """The sum of each window. Nothing is divided, so a count is exact."""
-    blocks = Blocks.of(x, period)
+    """Return the sum of each window. Nothing is divided, so a count is exact."""
+    blocks = BlockPairs.of(x, period)
     return blocks.series(period * blocks.anchor + blocks.centred().sums())
 
 
 def weighted_mean(x: tf.Tensor, weights: tf.Tensor, period: int) -> tf.Tensor:
-    """The plain mean stands in where all the weights are 0."""
-    blocks, shares = Blocks.of(x, period), Blocks.of(weights, period)
+    """Return the weighted mean of each window, or the plain mean where all its weights are 0."""
+    blocks, w = BlockPairs.of(x, period), BlockPairs.of(weights, period)
     centred = blocks.centred()
-    return blocks.series(blocks.anchor + divide(centred.times(shares).means(), shares.means(), centred.means()))
+    return blocks.series(blocks.anchor + divide(centred.times(w).means(), w.means(), centred.means()))
 
 
 def variance(x: tf.Tensor, period: int) -> tf.Tensor:
-    """The mean square distance from the window's mean, with `period` as the divisor."""
-    blocks = Blocks.of(x, period).centred()
+    """Return the mean square distance from each window's mean, with `period` as the divisor."""
+    blocks = BlockPairs.of(x, period).centred()
     return blocks.series(blocks.times(blocks).means() - tf.square(blocks.means()))
 
 
 def covariance(x: tf.Tensor, y: tf.Tensor, period: int) -> tf.Tensor:
-    a, b = Blocks.of(x, period).centred(), Blocks.of(y, period).centred()
+    a, b = BlockPairs.of(x, period).centred(), BlockPairs.of(y, period).centred()
     return a.series(a.times(b).means() - a.means() * b.means())
 
 
 def trend(x: tf.Tensor, period: int) -> tf.Tensor:
-    """The covariance of x with the row's number."""
-    blocks = Blocks.of(x, period).centred()
+    """Return the covariance of x with the row's number, in each window."""
+    blocks = BlockPairs.of(x, period).centred()
     before, offsets = (
         constant(np.arange(start, start + each.shape[2], dtype=float)[:, None], x)
         for start, each in [(-blocks.older.shape[2], blocks.older), (0, blocks.newer)]
@@ -129,15 +129,15 @@ def trend(x: tf.Tensor, period: int) -> tf.Tensor:
 
 
 def zscore(x: tf.Tensor, period: int) -> tf.Tensor:
-    """(x - mean) / std, or 0 in a flat window."""
-    blocks = Blocks.of(x, period).centred()
+    """Return (x - mean) / std, or 0 in a flat window."""
+    blocks = BlockPairs.of(x, period).centred()
     means = blocks.means()
     spread = root(blocks.times(blocks).means() - tf.square(means))
     return blocks.series(divide(blocks.newer - means, spread))
 
 
 def maximum(x: tf.Tensor, period: int) -> tf.Tensor:
-    """The greatest of each window, by doubling, since TensorFlow has no running maximum. Cost is log(period)."""
+    """Return each window's maximum in log(period) doublings, since TensorFlow has no running maximum."""
     if x.shape[1] == np.max(period):
         return tf.reduce_max(x, axis=1, keepdims=True)
     covered = 1
@@ -152,7 +152,7 @@ def minimum(x: tf.Tensor, period: int) -> tf.Tensor:
 
 
 def rank(x: tf.Tensor, period: int) -> tf.Tensor:
-    """The share of the window's other rows that lie below the last, with ties as halves. Cost grows with the period."""
+    """Return the fraction of a window's other rows below its last, with ties as halves. Cost grows with the period."""
     fixed = tf.stop_gradient(x)
     rows = size(x, 1) - int(np.max(period)) + 1
     now = newest(fixed, rows)
@@ -170,14 +170,14 @@ def rank(x: tf.Tensor, period: int) -> tf.Tensor:
 
 
 def convolve(x: tf.Tensor, weights: np.ndarray) -> tf.Tensor:
-    """The sum of weights[lag] * x[n - lag], over a window as long as `weights`. Cost grows with that length."""
+    """Return sum(weights[lag] * x[n - lag]), over a window as long as `weights`. The cost grows with that length."""
     series = tf.reshape(tf.transpose(x, [0, 2, 1]), [-1, size(x, 1), 1])
     sums = tf.nn.conv1d(series, constant(weights[::-1, None, None], x), stride=1, padding="VALID")
     return tf.transpose(tf.reshape(sums, [size(x, 0), x.shape[2], size(sums, 1)]), [0, 2, 1])
 
 
 def ends(x: tf.Tensor, lag: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """x[n - lag] and x[n], [B, lag + N, C] -> [B, N, C] each."""
+    """Return x[n - lag] and x[n]: [B, lag + N, C] -> [B, N, C] each."""
     if isinstance(lag, np.ndarray):
         _, rows, channels = x.shape
         indices = (rows - 1 - lag.astype(int)) * channels + np.arange(channels)
@@ -187,6 +187,6 @@ def ends(x: tf.Tensor, lag: int) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def returns(x: tf.Tensor, lag: int) -> tf.Tensor:
-    """(x[n] - x[n - lag]) / |x[n - lag]|, so that a rise is positive at a negative price too."""
+    """Return (x[n] - x[n - lag]) / |x[n - lag]|, so that a rise is positive at a negative price too."""
     then, now = ends(x, lag)
     return divide(now - then, tf.abs(then))
