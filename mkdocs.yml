@@ -3,10 +3,6 @@ site_description: Train and backtest trading agents on price bars
 strict: true
 use_directory_urls: false  # so that the site opens from a folder, with no server
 exclude_docs: /scripts/
-not_in_nav: |
-  /assets.md
-  /walking.md
-  /gymnasium.md
 hooks: [docs/scripts/hooks.py]
 watch: [README.md, CHANGELOG.md, btprep]
 
