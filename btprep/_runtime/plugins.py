@@ -14,6 +14,7 @@ from btprep.errors import ConfigError, suggest
 GROUPS = {
     "encoder": "btprep.encoders",
     "preprocessor": "btprep.preprocessors",
+    "cross_asset": "btprep.cross_asset",
     "policy": "btprep.policies",
     "algorithm": "btprep.algorithms",
 }
