@@ -73,7 +73,6 @@ nav:
       - Judging a result: judging.md
       - Walk-forward and sweeps: sweeps.md
       - Live trading: live.md
-      - Run unattended: unattended.md
   - Tools:
       - Gymnasium environments: environments.md
       - Replay: replay.md

@@ -9,6 +9,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from btprep._runtime import xla as _xla
+from btprep._runtime.import_hooks import when_imported as _when_imported
 from btprep._version import __version__ as __version__
 from btprep.envs import registration as _registration
 
@@ -19,6 +20,8 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or the first proce
 
 _xla.configure()
 _registration.register_with_gymnasium()
+# Left to itself, tf2onnx would convert a user's model with btprep's layers into one that gives NaN.
+_when_imported("tf2onnx.tfonnx", lambda _: importlib.import_module("btprep._runtime.onnx_operators"))
 
 # Names load on first use, because TensorFlow takes seconds to import and much can be done without it.
 _HOMES = {

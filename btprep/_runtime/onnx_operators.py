@@ -129,6 +129,12 @@ def _cosine(onnx: Builder, x: Value) -> Value:
     return onnx.Sin(onnx.Add(x, math.pi / 2))
 
 
+@converts("Log")
+def _log(onnx: Builder, x: Value) -> Value:
+    """tf2onnx would round float64 to float32 first."""
+    return onnx.Log(x)
+
+
 @converts("Log1p")
 def _log1p(onnx: Builder, x: Value) -> Value:
     """log(u) * x / (u - 1), where u = 1 + x. The ratio cancels the rounding of u."""
@@ -160,6 +166,17 @@ def _one_hot(onnx: Builder, indices: Value, depth: Value, on: Value, off: Value)
     classes = onnx.Range(np.array(0), onnx.cast(depth, np.int64), np.array(1))
     classes = onnx.Reshape(classes, _integers(-1, *[1] * (rank - 1 - axis)))
     return _select(onnx, onnx.Equal(onnx.Unsqueeze(onnx.cast(indices, np.int64), _integers(axis)), classes), on, off)
+
+
+@converts("TopKV2")
+def _top(onnx: Builder, x: Value, count: Value) -> Value:
+    """tf2onnx would round float64 to float32 first. This is also how TensorFlow sorts."""
+    graph, node = onnx.graph, onnx.node
+    inputs = [x, onnx.Reshape(onnx.cast(count, np.int64), _integers(1))]
+    values, indices = graph.make_node("TopK", inputs, output_count=2, op_name_scope=node.name).output
+    graph.replace_all_inputs(node.output[1], onnx.Cast(indices, to=graph.get_dtype(node.output[1])))
+    node.output = node.output[:1]
+    return onnx.Identity(values)
 
 
 @converts("LowerBound", "UpperBound")

@@ -272,6 +272,9 @@ class LiveStep:
             row = tf.gather(cells, self.layout.cells(features.columns))[:, None]
             compared = stepping & tf.reshape(first_leg(self._market, compared), [-1])
             values, layers[name] = features.step(row, before.layers[name], compared[None, :, None])
+            if (each := self._inputs[name]).symbols:
+                numbers = [each.symbol_number(self.layout.symbols[owner]) for owner in self.layout.owners]
+                values *= np.array(numbers, float)[:, None, None]
             channels[name] = tnp.where(stepping[:, None, None], values, 0)
 
         if universe := self._market.terms.get(UNIVERSE):

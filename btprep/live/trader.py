@@ -84,6 +84,8 @@ class Trader:
         self._stepper: Stepper | None = None  # until the first bars or a state show which symbols there are
         self._added: tuple[str, ...] = ()
         self._halts_told = 0
+        if symbols and model.symbols:
+            model.step_for(tuple(symbols))  # which refuses any others
         if saved:
             self._restore(saved, state)
         elif take_over is not None:
@@ -529,7 +531,7 @@ class Trader:
         if lasting[0] != lasting[1] or header.pair != bool(market.pair):
             raise mismatch
         stepper = self._new_stepper(traded, removed)
-        if live.close.shape != stepper.layout.accounts.shape:
+        if (traded, live.close.shape) != (stepper.layout.traded, stepper.layout.accounts.shape):
             raise mismatch
         if header.zoned is not None:
             hours.check_zones(market.hours, header.zoned)

@@ -2,10 +2,14 @@
 
 import keras
 import numpy as np
+import onnxruntime
 import pytest
 import tensorflow as tf
+import tf2onnx
 
 import btprep.layers as bl
+from btprep._runtime.onnx_converting import to_onnx
+from btprep._runtime.packing import Packing
 from btprep.layers.base import FUNCTIONS, is_stock
 from btprep.layers.causality import CONDITION, example_input, input_columns
 from btprep.testing import layers as testing
@@ -99,6 +103,9 @@ CASES = {
     "Features": lambda: changed(bl.Features(EXPRESSIONS, ["time", "high", "low", "close"])),
 }
 each_case = pytest.mark.parametrize("make", CASES.values(), ids=CASES)
+mostly_slow = pytest.mark.parametrize(
+    "name", [x if x == "Features" else pytest.param(x, marks=pytest.mark.slow) for x in CASES]
+)
 
 
 def test_every_public_layer_has_a_case_and_a_name_in_expressions():
@@ -115,7 +122,7 @@ def test_conforms(make, monkeypatch):
     testing.check_layer(make(), reload=False)
 
 
-@pytest.mark.parametrize("name", [x if x == "Features" else pytest.param(x, marks=pytest.mark.slow) for x in CASES])
+@mostly_slow
 def test_a_graph_for_any_length_gives_the_same(name):
     layer = CASES[name]()
     x = testing._input_for(layer)
@@ -183,3 +190,38 @@ def test_gradients_under_xla_equal_finite_differences(make):
     step = 1e-7
     expected = np.sum((layer(x + step * direction) - layer(x - step * direction)) * mix) / (2 * step)
     assert np.sum(gradient(x) * direction) == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+def _onnx_session(model):
+    return onnxruntime.InferenceSession(model.SerializeToString())
+
+
+@mostly_slow
+def test_a_single_bar_step_in_onnx_equals_one_pass_blanks_included(name):
+    layer = CASES[name]()
+    x = testing._input_for(layer)
+    x[1, -3] = np.nan
+    whole, initial = layer(x), layer.initial_state(2)
+    states = Packing(initial := (np.zeros(1), initial))  # some layers have no state
+
+    def step(bar, state):
+        spare, before = states.unpack(state)
+        y, after = layer.step(bar, before)
+        return {"y": y, "after": states.pack((spare, after))}
+
+    specs = tf.TensorSpec([2, 1, x.shape[2]], tf.float64, "bar"), tf.TensorSpec([states.size], tf.float64, "state")
+    session = _onnx_session(to_onnx(tf.function(step, autograph=False).get_concrete_function(*specs), {}))
+    state = np.asarray(states.pack(initial))
+    for row in range(x.shape[1]):
+        y, state = session.run(["y", "after"], {"bar": x[:, row : row + 1], "state": state})
+        np.testing.assert_allclose(y[:, 0], whole[:, row], atol=1e-9)
+
+
+@mostly_slow
+def test_a_keras_model_of_it_converts_with_tf2onnx_alone(name):
+    layer = CASES[name]()
+    x = testing._input_for(layer)
+    model = keras.Sequential([keras.Input(x.shape[1:], dtype="float64"), layer])
+    specs = [tf.TensorSpec([None, *x.shape[1:]], tf.float64, "x")]
+    converted, _ = tf2onnx.convert.from_function(tf.function(model), specs)
+    np.testing.assert_allclose(_onnx_session(converted).run(None, {"x": x})[0], model(x), atol=1e-9)

@@ -139,7 +139,7 @@ def test_a_year_of_a_troubled_feed_gives_the_decisions_of_a_clean_one(tmp_path, 
 
 def test_the_weekly_routine_can_be_killed_in_any_step_and_run_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("weekly.sh").write_text(*blocks("docs/unattended.md", "sh"))
+    Path("weekly.sh").write_text(*blocks("docs/live.md", "sh"))
     Path("small.toml").write_text(SMALL_CONFIG)
     Path("bars").mkdir()
     HOURLY[:432].to_csv("bars/2023-01-13.csv")

@@ -30,12 +30,21 @@ def reported(agent, folder):
     assert "Equity and drawdown" in agent.report(TEST, TRAIN).html
 
 
-def live(agent, folder):
-    trader = agent.live().warm_up(TRAIN)
-    first = [trader.step(bar) for bar in TEST[:51].itertuples()]
+def across_a_restart(make_trader, folder, train, test):
+    trader = make_trader().warm_up(train)
+    first = [trader.step(bar) for bar in test[:51].itertuples()]
     trader.save(folder / "state")
-    trader = agent.live(folder / "state")
-    return first + [trader.step(bar) for bar in TEST[51:].itertuples()]
+    trader = make_trader(folder / "state")
+    return first + [trader.step(bar) for bar in test[51:].itertuples()]
+
+
+def live(agent, folder, train=TRAIN, test=TEST):
+    return across_a_restart(agent.live, folder, train, test)
+
+
+def in_onnx(agent, folder, train=TRAIN, test=TEST):
+    agent.export(folder / "model.onnx")
+    return across_a_restart(functools.partial(bp.load_trader, folder / "model.onnx"), folder, train, test)
 
 
 def saved_and_predicted(agent, folder):
@@ -48,12 +57,12 @@ def saved_and_predicted(agent, folder):
     return [json.loads(line)["target"] for line in done.printed.splitlines()]
 
 
-def exported(agent, folder):
+def exported(agent, folder, train=TRAIN, test=TEST):
     agent.export(folder / "model")
     model, targets = tf.saved_model.load(folder / "model"), []
-    history, bars = (x.to_numpy()[:, None, :5] for x in (TRAIN, TEST))
-    state = model.warm_up(epoch_seconds(TRAIN.index), history, model.initial_state()["state"])["state"]
-    for time, bar in zip(epoch_seconds(TEST.index), bars, strict=True):
+    history, bars = (x.to_numpy()[:, None, :5] for x in (train, test))
+    state = model.warm_up(epoch_seconds(train.index), history, model.initial_state()["state"])["state"]
+    for time, bar in zip(epoch_seconds(test.index), bars, strict=True):
         out = model.step(time, bar, state)
         state, targets = out["state"], [*targets, out["target"][0]]
     return targets
@@ -90,13 +99,46 @@ def backtested(kind):
     return agent_of(kind).backtest(TEST, TRAIN)
 
 
-@pytest.mark.parametrize("way", [audited, reported, live, saved_and_predicted, exported, in_a_cerebro, swept])
-@pytest.mark.parametrize("kind", KINDS)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+WAYS = [audited, reported, live, saved_and_predicted, exported, in_onnx, in_a_cerebro, swept]
+
+
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    [slow(kind, way) if way is in_onnx and kind != "rule" else (kind, way) for kind in KINDS for way in WAYS],
+)
 def test_it_decides_as_its_backtest_does(kind, way, tmp_path):
     expected = backtested(kind).frame.target
     assert (expected.diff() != 0).sum() > 10
     if (found := way(agent_of(kind), tmp_path)) is not None:
         np.testing.assert_allclose(found, expected, atol=0 if kind == "rule" else 1e-5)
+
+
+@functools.cache
+def default_agent():
+    """Return the default policy on hourly bars, with a weight on every term, and its bars to train and to test on."""
+    bars = bp.synthetic.autocorrelated(700, volatility=0.004)
+    rng = np.random.default_rng(0)
+    bars = bars.assign(high=bars.high * rng.uniform(1, 1.004, 700), low=bars.low * rng.uniform(0.996, 1, 700))
+    train, test = bp.split(bars.set_axis(pd.date_range("2023-01-02", periods=700, freq="h")), test=0.15)
+    agent = bp.Agent(market=MARKET).fit(train, 0)
+    (cell,) = agent.policy.trunks[0].core.cells
+    for weight in cell.trainable_weights:
+        weight.assign(rng.normal(0, 0.1, weight.shape))
+    return agent, train, test
+
+
+@pytest.mark.parametrize("way", [live, slow(exported), slow(in_onnx)])
+def test_so_does_the_default_policy_with_its_clock_and_its_candles(way, tmp_path):
+    agent, train, test = default_agent()
+    features = " ".join(agent.policy.streams["market"].expressions)
+    assert all(name in features for name in ("time_of_day", "candle"))
+    expected = agent.backtest(test, train).frame.target
+    assert (expected.diff() != 0).sum() > 10
+    np.testing.assert_allclose(way(agent, tmp_path, train, test), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("kind", "share"), [("rule", 0), ("forecaster", 1), ("ensemble", 1)])

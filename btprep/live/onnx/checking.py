@@ -46,7 +46,7 @@ class SelfCheck:
         self._step, self._function, self._defaults, self._faults = step, function, defaults, faults
         self._warmup = step.graph.requirements.warmup
         self._given = None if bars is None else _series_of(step.layout, bars, self._warmup + DECISIONS)
-        self._float32 = any(y.dtype == tf.float32 for x in function.graph.get_operations() for y in x.outputs)
+        self._float32 = _outputs_through_float32(function)
 
     def run(self, model: bytes, suspects: Sequence[str]) -> None:
         """Raise a RunError unless they agree. `suspects` are the names of the user's own layers."""
@@ -94,11 +94,12 @@ class SelfCheck:
         for name in sorted(expected, key=lambda name: (name != "features", name != "fault", name != "target")):
             ours, theirs = found[name], expected[name]
             size = np.abs(np.nan_to_num(theirs, posinf=0, neginf=0)).max(axis=0)
-            tolerance = 0 if name == "fault" else (FLOAT32_TOLERANCE if self._float32 else TOLERANCE) * (size + 0.1)
+            rough = name in self._float32 and name != "fault"
+            tolerance = (FLOAT32_TOLERANCE if rough else TOLERANCE) * (size + 0.1)
             differs = ~np.isclose(ours, theirs, 0, tolerance, equal_nan=True)
             # A target that differs by rounding alone may still come to another number of lots.
             differs &= same_choice[:, None] | (self._memory() if name == "next_state" else name in BEFORE_ORDERS)
-            if (counts := differs.sum(axis=0)).max() > NEAR_TIES * (self._float32 and name != "fault"):
+            if (counts := differs.sum(axis=0)).max() > NEAR_TIES * rough:
                 at = differs[:, counts.argmax()].argmax(), counts.argmax()
                 names = self._step.graph.watched_names
                 what = f"the feature {names[at[1] % len(names)]!r}" if name == "features" else f"the output {name}"
@@ -121,6 +122,16 @@ class SelfCheck:
                 opening = hours.holding_spans(step.market.hours, start, start, size)[0]
                 start = opening[opening >= start].min(initial=start + 7 * hours.DAY)
             yield Series(start + size * rows, _random_tables(step.layout, len(rows), scale))
+
+
+def _outputs_through_float32(function: Any) -> set[str]:
+    """Name the outputs of a traced function that depend on any float32 value, as a network's do."""
+    rounded: set[tf.Operation] = set()
+    for operation in function.graph.get_operations():
+        if any(x.dtype in (tf.float32, tf.float16) or x.op in rounded for x in operation.inputs):
+            rounded.add(operation)
+    outputs = zip(sorted(function.structured_outputs), function.outputs, strict=True)
+    return {name for name, x in outputs if x.op in rounded}
 
 
 def _series_of(layout: SymbolLayout, bars: Bars, count: int) -> Series:

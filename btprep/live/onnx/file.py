@@ -1,10 +1,11 @@
-"""The format of an ONNX export: what its metadata holds, and the checksum with which it ends.
+"""The format of an ONNX export: what its metadata holds, all as JSON, and the checksum with which it ends.
 
 Protobuf lets fields be appended to a message, so the checksum is a last entry of the metadata, of all the bytes before.
 """
 
 import base64
 import hashlib
+import json
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -27,8 +28,8 @@ from btprep.market.state import Account
 
 FORMAT = 1
 FORMAT_KEY, MANIFEST_KEY = "btprep_format", "btprep"
-# The start of a `metadata_props` entry (field 14) with this key and a value of 64 bytes.
-CHECKSUM, DIGITS = b"\x72\x51\x0a\x0dbtprep_sha256\x12\x40", 64
+# The start of a `metadata_props` entry (field 14) with this key, whose value is 64 digits in quotes.
+CHECKSUM, DIGITS = b"\x72\x53\x0a\x0dbtprep_sha256\x12\x42", 66
 ONNX_EXPORT = FileKind("an earlier export", matching(b"btprep_sha256"))
 # The parts of a state that a trader reads by name. A file holds these names, and those of their fields.
 PARTS = {
@@ -94,7 +95,7 @@ def needing_the_extra() -> Iterator[None]:
 
 
 def with_checksum(model: bytes) -> bytes:
-    return model + CHECKSUM + hashlib.sha256(model).hexdigest().encode()
+    return model + CHECKSUM + json.dumps(hashlib.sha256(model).hexdigest()).encode()
 
 
 def read_model(path: Path) -> bytes:

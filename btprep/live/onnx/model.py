@@ -84,7 +84,13 @@ class OnnxModel:
 
     def __init__(self, path: Path) -> None:
         content = read_model(path)
-        self._path, self._session, self.digest = path, open_session(content), content[-DIGITS:].decode()
+        self._path, self.digest = path, json.loads(content[-DIGITS:])
+        try:
+            self._session = open_session(content)
+        except ConfigError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors have no base class of their own
+            raise RunError(f"ONNX Runtime cannot load {path}: {error}. Upgrade it, or export again.") from error
         self._metadata = self._session.get_modelmeta().custom_metadata_map
         if int(self._metadata[FORMAT_KEY]) > FORMAT:
             raise RunError(f"{path} was written by a newer btprep. Upgrade to read it.")
@@ -97,13 +103,13 @@ class OnnxModel:
         """Return None, since the market's rules are fixed in the graph."""
 
     def step_for(self, traded: tuple[str, ...]) -> "OnnxStep":
-        if (traded != self.symbols) if self.symbols else len(traded) > 1:
+        if (sorted(traded) != sorted(self.symbols)) if self.symbols else len(traded) > 1:
             own = listed(list(self.symbols)) or "any one instrument"
             raise ConfigError(
                 f"{self._path} was exported for {own}, so it cannot trade {listed(list(traded))}. Export the agent "
                 "again, with those as its symbols (--symbols)."
             )
-        layout = SymbolLayout(self.requirements, self.market, traded)
+        layout = SymbolLayout(self.requirements, self.market, self.symbols or traded)
         return OnnxStep(self._session, self._metadata, self._manifest, layout)
 
 
