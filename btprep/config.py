@@ -11,7 +11,7 @@ from pydantic import Field
 from btprep._runtime.plugins import Named
 from btprep._runtime.settings import Settings
 from btprep.data import ReadOptions
-from btprep.data.io.files import encoding_of
+from btprep.data.io.delimited import encoding_of
 from btprep.errors import ConfigError
 from btprep.market import Market
 from btprep.market.settings import market_from

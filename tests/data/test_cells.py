@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from btprep.data import read_bars
-from btprep.data.io.table import as_text, is_number, to_numbers
-from btprep.data.io.times import _split_by_pattern, _split_by_place
+from btprep.data.io.table import is_number, to_numbers
+from btprep.data.io.times import _as_text, _split_by_pattern, _split_by_place
 from btprep.errors import BtprepWarning, DataError
 
 NUMBERS = {
@@ -245,7 +245,7 @@ def test_one_of_the_given_zones_own_names_means_that_zone_all_year(cell, hour, t
 
 @pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%Y-%m-%dT%H:%M:%SZ", "%Y%m%d  %H%M%S", "%b %d, %Y, %I:%M %p"])
 def test_cutting_stamps_by_place_equals_cutting_by_pattern(spelling):
-    text = as_text(pd.Series(pd.date_range("2023-12-30", periods=500, freq="317min").strftime(spelling)))
+    text = _as_text(pd.Series(pd.date_range("2023-12-30", periods=500, freq="317min").strftime(spelling)))
     quick, slow = _split_by_place(text), _split_by_pattern(text)
     assert [part.cast("string").to_pylist() for part in quick] == [part.to_pylist() for part in slow]
 

@@ -12,7 +12,7 @@ import pytest
 
 from btprep.data import read_bars
 from btprep.data.bars import as_bars
-from btprep.data.io.delimited import TextTable
+from btprep.data.io import files
 from btprep.errors import BtprepWarning, DataError
 
 DATES = [
@@ -114,9 +114,9 @@ def test_random_bars_come_back_from_a_random_dialect(seed, save):
 
 
 @pytest.mark.parametrize("seed", range(150, 190))
-def test_the_parser_of_uneven_rows_gives_the_same_bars(seed, save, monkeypatch):
+def test_a_file_that_comes_in_many_chunks_gives_the_same_bars(seed, save, monkeypatch):
     content, bars = random_file(seed)
-    monkeypatch.setattr(TextTable, "_parse_even", lambda *_: None)
+    monkeypatch.setattr(files, "CHUNK", len(content) // 3)
     assert_same(read_bars(save(content)), bars)
 
 

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from btprep.data import ReadOptions, read_bars
-from btprep.data.io import delimited
+from btprep.data.io import files
 from btprep.data.io.format import Format
 from btprep.data.io.pipe import Pipe
 from btprep.data.io.reader import read_series
@@ -50,7 +50,7 @@ def test_blocks_of_any_size_give_the_same_bars_and_lines(size, save, monkeypatch
     notes = ["x", '"two\nlines"', '"a, b"', "", "y\n"]
     rows = [f"{day:%F},{5 + at},{notes[at % 5]}\n" for at, day in enumerate(pd.date_range("2024", periods=60))]
     path = save("Date,Close,Note\n" + "".join(rows) + "The end")
-    monkeypatch.setattr(delimited, "BLOCK", size)
+    monkeypatch.setattr(files, "CHUNK", size)
     with pytest.warns(BtprepWarning, match="line 86 .'The end'"):
         assert read_bars(path)["close"].tolist() == list(range(5, 65))
 

@@ -114,6 +114,12 @@ def test_a_first_chunk_may_end_within_a_character():
     assert [bar.values for batch in batches for bar in batch] == [{"open": 4, "close": 5}]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_line_that_is_not_ascii_settles_the_encoding(encoding):
+    bars, _, error = piped("Date,Close\n2024-01-02,4\n2024-01-03,5 €\n".encode(encoding))
+    assert (list(bars.close), error) == ([4, 5], "")
+
+
 def test_what_needs_a_whole_file_is_refused_with_the_way_out():
     assert "--resample ''" in piped(HEADER + FIRST, resample="1h")[2]
     assert "--columns open=" in piped((SAMPLES / "names_unknown.csv").read_bytes())[2]

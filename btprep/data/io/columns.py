@@ -11,7 +11,7 @@ from btprep.data.io.format import Columns, Format
 from btprep.data.io.inference import MAX_CANDIDATES, fit_prices, fit_volume, tracks
 from btprep.data.io.keys import find_key
 from btprep.data.io.options import NUMBER_ROLES, ReadOptions, option
-from btprep.data.io.table import WORDED, Table, encoding_hint, is_blank, is_number, lacks_text, to_numbers
+from btprep.data.io.table import WORDED, Table, encoding_hint, is_blank, is_number, to_numbers
 from btprep.data.io.times import (
     is_clock,
     is_date_apart,
@@ -41,6 +41,8 @@ from btprep.data.names import (
 from btprep.errors import DataError, listed, quoted, suggest
 
 _TICKER = re.compile(r"[A-Z\d^][A-Z\d./=:_-]*")
+_FRACTION = re.compile(r"\d+\.\d*[1-9]\d*")
+_SHORT_NUMBER = re.compile(r"\d{1,6}(?:\.0)?")  # such as 013000: a time of day, or a spreadsheet's day number
 _EXAMPLE: dict[str, str | int] = {"open": 2, "high": 3, "low": 4, "close": 5}
 
 
@@ -60,6 +62,7 @@ class ColumnFinder:
         self.cells = {at: [row[at] for row in table.sample.values() if not is_blank(row[at])] for at in names}
         self.roles = {role: self._locate(role, column) for role, column in options.columns.items()}
         self.headerless = not any(names[at] for at in names if self._mostly(is_number, at))
+        self.garbled = encoding_hint("".join(names.values()), table.layout.encoding)  # for messages, or empty
         self.notes: list[str] = []  # what the user should be told of the choices
         self.date_parts: list[int] = []  # the year, month, day and so on, if each has a column
         self.columns, self.spelling = self._take_times(), Format()
@@ -105,7 +108,7 @@ class ColumnFinder:
         return self.columns.model_copy(update={"numbers": numbers, "by_position": by_position})
 
     def _locate(self, role: str, column: str | int) -> int | None:
-        """The position of a column that the user named. An empty name says that there is none."""
+        """Return the position of a column that the user named. An empty name says that there is none."""
         if column == "":
             return None
         for spelling in (str, identifier):
@@ -119,30 +122,28 @@ class ColumnFinder:
         raise DataError(f"{self.table.origin} has no column {column!r} to use as {role}. {hint}")
 
     def _free(self, among: list[int] | None = None) -> list[int]:
-        """The columns that have no role yet."""
+        """List the columns that have no role yet."""
         taken = {*self.roles.values(), *self.date_parts}
         return [at for at in (self.cells if among is None else among) if at not in taken]
 
-    def _has_cells(self, at: int | None) -> bool:
-        return at is not None and bool(self.cells[at])
-
     def _mostly(self, test: Callable[[str], object], at: int) -> bool:
-        """Whether over half of some cells from the column pass the test."""
+        """Return whether over half of some cells from the column pass the test."""
         cells = self.cells[at][:: len(self.cells[at]) // 30 + 1]
         return sum(bool(test(cell)) for cell in cells) > len(cells) / 2
 
     def _is_data(self, at: int) -> bool:
-        """Whether the column holds numbers other than times. One that is blank so far may have some further on."""
+        """Return whether the column holds numbers other than times. One that is blank so far may have some later."""
         if bookkeeping_role(self.names[at]) in WORDED:
             return True
         if at not in self.roles.values() and is_time_name(self.names[at]) and self._mostly(is_stamp, at):
             return False
         return self._mostly(is_number, at) if self.cells[at] else bool(self.names[at])
 
-    def _values(self, at: int) -> pd.Series:
+    def _sampled(self, at: int) -> pd.Series:
         return pd.Series(to_numbers(pd.Series([row[at] for row in self.table.sample.values()]), self.spelling.decimal))
 
     def _take_times(self) -> Columns:
+        """Find the columns of the date and the time of day."""
         date, clock = self.roles.get("date"), self.roles.get("time")
         if date is None and clock is not None and self._holds_dates(clock):
             date, clock = clock, None
@@ -171,9 +172,8 @@ class ColumnFinder:
         """Choose the column of dates: of several, the one that marks the bar's start and tells the most bars apart."""
         dated = [at for at in self._free() if self._holds_dates(at)]
         sure = [at for at in dated if is_time_name(self.names[at]) or not self._mostly(is_number, at)]
-        sure = [at for at in sure if not self._is_clock_beside_date(at, dated)]
         candidates = sure or [at for at in dated if is_index_name(self.names[at])][:1]
-        if all(self._mostly(_is_short_number, at) for at in candidates) and (parts := self._find_date_parts()):
+        if all(self._mostly(_SHORT_NUMBER.fullmatch, at) for at in candidates) and (parts := self._find_date_parts()):
             self.date_parts = parts
             return parts[0]
         candidates = candidates or [at for at in self._free() if is_time_name(self.names[at]) and self.cells[at]]
@@ -182,13 +182,13 @@ class ColumnFinder:
             raise DataError(
                 f"{self.table.origin} has no column of dates among {self._listing()}. "
                 f"Name it, as with {option('columns', {'date': 1})}, and give date_format if it is unusual."
-                + self._encoding_hint()
+                + self.garbled
             )
 
-        def merit(at: int) -> tuple[bool, int]:
+        def merit(at: int) -> tuple[bool, bool, int]:
             clock = self._clock_for(at)
             stamps = {(row[at], clock is not None and row[clock]) for row in self.table.sample.values()}
-            return not names_another_time(self.names[at]), len(stamps)
+            return not names_another_time(self.names[at]), not self._mostly(_SHORT_NUMBER.fullmatch, at), len(stamps)
 
         best = max(candidates, key=merit)
         epochs = [at for at in candidates if self._mostly(re.compile(r"(?!19|20)\d{9}").match, at)]
@@ -203,7 +203,7 @@ class ColumnFinder:
         return best
 
     def _find_date_parts(self) -> list[int]:
-        """The columns of the year, month and day and of any smaller parts: by name, or else in that order."""
+        """Find the columns of the year, month, day and any smaller parts: by name, or else in that order."""
         named = {date_part(self.names[at]): at for at in reversed(self._free()) if self._mostly(is_number, at)}
         parts = [named[part] for part in itertools.takewhile(named.__contains__, range(6))]
         if len(parts) >= 3:
@@ -213,16 +213,11 @@ class ColumnFinder:
         return [years[0] + part for part in range(3)] if years else []
 
     def _counts_time(self, at: int) -> bool:
-        """Whether the column holds long numbers that are all dates or run one way, as volumes do not."""
+        """Return whether the column holds long numbers that are all dates or run one way, as volumes do not."""
         if len(self.cells[at]) < 3 or not all(re.fullmatch(r"(?:19|20)\d{6}|\d{10,19}", x) for x in self.cells[at]):
             return False
         numbers = list(map(int, self.cells[at]))
         return sorted(numbers) in (numbers, numbers[::-1]) or all(map(is_written_date, self.cells[at]))
-
-    def _is_clock_beside_date(self, at: int, dated: list[int]) -> bool:
-        """Whether the column is a time such as 013000, which could pass for a spreadsheet's day number."""
-        short = [each for each in dated if self._mostly(_is_short_number, each)]
-        return at in short and short != dated
 
     def _clock_for(self, date: int) -> int | None:
         """Find the column with the time of day, if the dates lack one."""
@@ -232,12 +227,12 @@ class ColumnFinder:
             named = is_clock_name(self.names[at])
             if at != date and (named or abs(at - date) == 1 or not self.names[at]) and self._mostly(is_clock, at):
                 return at
-            if at != date and self._mostly(_is_short_number, at) and (named or self._spells_clock(at, date)):
+            if at != date and self._mostly(_SHORT_NUMBER.fullmatch, at) and (named or self._spells_clock(at, date)):
                 return at
         return None
 
     def _spells_clock(self, at: int, date: int) -> bool:
-        """Whether an unnamed column holds times such as 093000. Only its place and shape tell those from prices."""
+        """Return whether an unnamed column holds times such as 093000, which only place and shape tell from prices."""
         cells, after = self.cells[at], self.cells.get(at + 1, [])
         if self.names[at] or at != date + 1 or not after or not all(cell.isdecimal() for cell in cells):
             return False
@@ -246,12 +241,13 @@ class ColumnFinder:
         return (padded or days_repeat) and all(read_clock(cell.zfill(6)) for cell in cells)
 
     def _named(self, role: str) -> list[tuple[int, int]]:
-        """(rank, position) of the free columns whose names suggest the role, best first."""
+        """List the (rank, position) of the free columns whose names suggest the role, best first."""
         found = ((ranked_role(self.names[at]), at) for at in self._free())
         return sorted((ranked[1], at) for ranked, at in found if ranked and ranked[0] == role)
 
     def _take_symbol(self) -> int | None:
-        candidates = [at for _, at in self._named("symbol") if self.cells[at] and not self._mostly(_is_fraction, at)]
+        named = [at for _, at in self._named("symbol") if self.cells[at]]
+        candidates = [at for at in named if not self._mostly(_FRACTION.fullmatch, at)]
         if not candidates:  # by content: capitals, in a column that has no name or is called "Name"
             unnamed = [at for at in self._free() if identifier(self.names[at]) in ("", "name")]
             candidates = [at for at in unnamed if self._mostly(re.compile(r"\^?[A-Z][\w./=:-]*").fullmatch, at)]
@@ -274,11 +270,12 @@ class ColumnFinder:
             return None
         sides = {quote_side(self.names[at]): at for at in free}
         if self.headerless and close is None and len(free) > 1:
-            if (self._values(free[1]) / self._values(free[0])).between(1, 1.05).mean() > 0.9:
+            if (self._sampled(free[1]) / self._sampled(free[0])).between(1, 1.05).mean() > 0.9:
                 sides = {"bid": free[0], "ask": free[1]}
             else:
                 self.roles = {"volume": free[1]} | self.roles | {"close": free[0]}
-        if {"bid", "ask"} <= sides.keys() and not self._has_cells(close) and "close" not in self.options.columns:
+        traded = (close is not None and self.cells[close]) or "close" in self.options.columns
+        if {"bid", "ask"} <= sides.keys() and not traded:
             self.roles = {"volume": None} | self.roles | {"close": sides["bid"]}
             return sides["ask"]
         if not self._named("volume"):
@@ -290,7 +287,7 @@ class ColumnFinder:
         free = self._free(numeric)
         if len(free) < 4 or any(self.roles[role] is not None for role in PRICES):
             return False
-        opens, high, low, close, *rest = map(self._values, free[:6])
+        opens, high, low, close, *rest = map(self._sampled, free[:6])
         if len(rest) > 1 and tracks(rest[0], close) and 0.001 < rest[0][0] / close[0] < 1.1:
             del free[4]  # an adjusted close or an average price comes before the volume
         self.roles.setdefault("volume", next(iter(free[4:]), None))
@@ -303,7 +300,7 @@ class ColumnFinder:
     def _take_volume(self) -> None:
         """Choose the best-named volume that is not all zero, as MetaTrader's real volume is for currencies."""
         named = [at for _, at in self._named("volume")]
-        traded = [at for at in named if (self._values(at) > 0).any()]
+        traded = [at for at in named if (self._sampled(at) > 0).any()]
         self.roles.setdefault("volume", next(iter(traded + named), None))
 
     def _take_by_values(self, free: list[int]) -> bool:
@@ -312,7 +309,7 @@ class ColumnFinder:
         if "close" in known:  # beside it, a name with a number is an indicator's
             free = [at for at in free if not re.search(r"\d", self.names[at])]
         declined = any(self.options.columns.get(role) == "" for role in PRICES)
-        if not 0 < 4 - len(known) <= len(free) <= MAX_CANDIDATES or declined or self._encoding_hint():
+        if not 0 < 4 - len(known) <= len(free) <= MAX_CANDIDATES or declined or self.garbled:
             return False
         values = self._one_series([*known.values(), *free])
         readings = fit_prices(values, known)
@@ -341,7 +338,7 @@ class ColumnFinder:
         numeric, decimal = self.spelling.numeric, self.spelling.decimal
         cells = self.table.cells(numeric, decimal)
         numbered = [np.isfinite(to_numbers(cells[at], decimal)) for at in self.data[:8] if at in numeric]
-        kept = np.any(numbered, axis=0) & ~lacks_text(cells[self.columns.date[0]])
+        kept = np.any(numbered, axis=0) & (dates := cells[self.columns.date[0]]).notna() & (dates != "")
         return cells if kept.all() else cells[kept]
 
     def _one_series(self, positions: list[int]) -> pd.DataFrame:
@@ -349,13 +346,15 @@ class ColumnFinder:
         cells, decimal = self._bars(), self.spelling.decimal
         for at in self.columns.key:
             cells = cells[cells[at] == cells[at].mode()[0]]
-        times = read_times(cells, self.columns, decimal, self.spelling.date_order, self.options.date_format).wall
+        times = read_times(cells, self.columns, decimal, self.spelling.date_order, self.options.date_format)[0]
         values = pd.DataFrame({at: to_numbers(cells[at], decimal) for at in positions}, times)
         return values[values.index.notna()].sort_index().reset_index(drop=True)
 
     def _require_close(self, numeric: list[int]) -> None:
-        quoted_only = any(map(quote_side, self.names.values())) and not self._has_cells(self.roles["close"])
-        if self.roles["close"] is not None and not quoted_only:
+        """With no close yet, take an adjusted close or a lone column for it, or else refuse the table."""
+        close = self.roles["close"]
+        quoted_only = any(map(quote_side, self.names.values())) and (close is None or not self.cells[close])
+        if close is not None and not quoted_only:
             return
         free = [at for at in self._free(numeric) if self.cells[at] and (at or not is_index_name(self.names[at]))]
         if free and all(names_no_price(self.names[at]) for at in free) and self.roles["adj_close"] is None:
@@ -375,11 +374,11 @@ class ColumnFinder:
                 hint = f" If these are single trades or quotes, make bars of them with {option('resample', '1min')}."
             raise UnclearColumns(
                 f"{self.table.origin}: none of {self._listing()} is clearly the close. Say which column is which, "
-                f"by name or number, as with {option('columns', example)}.{self._encoding_hint() or hint}"
+                f"by name or number, as with {option('columns', example)}.{self.garbled or hint}"
             )
 
     def _only_numbers_rows(self, at: int) -> bool:
-        """Whether the column is a saved row number, or an unnamed epoch for the bar's end."""
+        """Return whether the column is a saved row number, or an unnamed epoch for the bar's end."""
         row, date = next(iter(self.table.sample.values())), self.columns.date[0]
         ends = len(row[at]) == len(row[date]) >= 10 and row[at][:3] == row[date][:3] and row[at].isdecimal()
         return is_index_name(self.names[at]) and (at < date or ends)
@@ -394,19 +393,8 @@ class ColumnFinder:
                 extras[f"{name}_{at + 1}" if name in extras else name] = at
         return extras
 
-    def _encoding_hint(self) -> str:
-        return encoding_hint("".join(self.table.names), self.table.layout.encoding)
-
     def _listing(self) -> str:
         if any(self.names.values()):
             return f"the columns {listed([self.table.label(at) for at in self.cells])}"
         line, row = next(iter(self.table.sample.items()))
         return f"the unnamed columns (line {line} is {quoted(', '.join(row))})"
-
-
-def _is_fraction(cell: str) -> bool:
-    return bool(re.fullmatch(r"\d+\.\d*[1-9]\d*", cell))
-
-
-def _is_short_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"\d{1,6}(?:\.0)?", cell))

@@ -1,13 +1,16 @@
 """A table in delimited text, read a block at a time so that the text is never held whole."""
 
+import codecs
 import contextlib
 import csv
-import re
+import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import charset_normalizer
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -16,116 +19,121 @@ import pyarrow.csv
 from btprep.data.io.format import Layout
 from btprep.data.io.layout import date_position, find_layout, split_line
 from btprep.data.io.options import ReadOptions, option
-from btprep.data.io.table import BLANKS, Table, parse_numbers, refuse_mostly_empty
+from btprep.data.io.table import BLANKS, Table, refuse_mostly_empty, spread, to_numbers, without_empty_rows
 from btprep.errors import DataError, quoted
 
 MAX_LINE = 2**17
-BLOCK = 2**20  # characters, or more for long lines. The layout and the sample come from the first block.
 _THREADS = 3
-_LONGEST_NOTE = 100  # lines of one quoted cell that a block is never cut within
-
-Opener = Callable[[], contextlib.AbstractContextManager[IO[str]]]
+_NUMBER_TYPES = (pa.float64(), pa.int64())
+_ENCODINGS = {"utf_16": "utf-16", "utf_8": "utf-8", "cp1252": "cp1252", "latin_1": "latin-1"}
 
 
 class Block(NamedTuple):
-    """Some whole lines in UTF-8, each ended by a line feed."""
+    """Some whole lines in UTF-8, with their numbers."""
 
     lines: Sequence[int]
     data: bytes
 
-    def since(self, line: int) -> "Block":
-        count = int(np.searchsorted(self.lines, line)) if self.lines[0] < line else 0
-        return Block(self.lines[count:], self.data.split(b"\n", count)[-1])
+
+class _Numbers:
+    """An array that grows a block at a time, where joining the blocks would need the room twice."""
+
+    def __init__(self, expected: int, dtype: type = np.float64) -> None:
+        self._room: np.ndarray = np.empty(expected, dtype)  # memory that is never written takes no room
+        self.array = self._room[:0]
+
+    def append(self, piece: np.ndarray) -> None:
+        start, end = len(self.array), len(self.array) + len(piece)
+        if end > len(self._room):
+            self._room = np.empty(3 * end, self._room.dtype)
+            self._room[:start] = self.array
+        self._room[start:end], self.array = piece, self._room[:end]
 
 
 class TextTable(Table):
     """A table in delimited text. `blocks` reads the text from its start, each time that it is called."""
 
+    size = 0
+    """The bytes of the file, from which the number of rows is estimated."""
+
     def __init__(self, blocks: Callable[[], Iterable[Block]], origin: str, layout: Layout, date_format: str) -> None:
         self._blocks, self._date_format = blocks, date_format
         super().__init__(origin, layout)
         head = next(self._body())
-        texts = head.data.splitlines()
-        rows = {head.lines[at]: split_line(texts[at].decode(), layout.separator) for at in self.spread(len(texts))}
-        bars = {line: row for line, row in rows.items() if self._is_bar(row)}
-        self.sample = {line: self._fitted(line, row) for line, row in (bars or rows).items()}
+        self._line_length = len(head.data) / len(head.lines)
+        rows = self._cells_of(head, {head.lines[at] for at in spread(len(head.lines), len(self.names))})
+        self.sample = {line: row for line, row in rows.items() if self._is_bar(row)} or rows
 
     @classmethod
-    def open(cls, text: Opener, origin: str, options: ReadOptions, encoding: str = "") -> Self:
-        """Find the table in the stream that `text` opens."""
-        head = next(_blocks(text, origin), Block([], b"")).data
+    def open(cls, text: Callable[[], Iterable[bytes]], origin: str, options: ReadOptions, encoding: str = "") -> Self:
+        """Find the table in the first block of a text. `text` yields the chunks that `plain_text` gives."""
+        head = next(_blocks(text(), origin), Block([], b"")).data
         if not head.strip():
             raise DataError(f"{origin} is empty.")
         layout = find_layout(map(bytes.decode, head.splitlines()), origin, options, encoding)
-        return cls(lambda: _blocks(text, origin), origin, layout, options.date_format)
+        return cls(lambda: _blocks(text(), origin), origin, layout, options.date_format)
 
-    def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
-        wanted = sorted(lines, reverse=True)
-        for block in self._body():
-            texts = block.data.splitlines() if wanted and wanted[-1] <= block.lines[-1] else []
-            while wanted and (line := wanted[-1]) <= block.lines[-1]:
-                text = texts[block.lines.index(int(wanted.pop()))].decode()
-                yield line, self._fitted(line, split_line(text, self.layout.separator))
+    def rows(self, lines: Collection[int]) -> dict[int, list[str]]:
+        blocks = itertools.takewhile(lambda block: block.lines[0] <= max(lines), self._body())
+        found = (self._cells_of(block, set(lines)) for block in blocks if block.lines[-1] >= min(lines))
+        return {line: row for rows in found for line, row in rows.items()}
 
-    def _read(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
+    def _read(self, numeric: tuple[int, ...], decimal: str) -> pd.DataFrame:
         # Short text, such as a date or a symbol, takes few values, so it is held as categories.
-        texts = set(range(len(self.names))) - set(numbers)
+        texts = set(range(len(self.names))) - set(numeric)
         short = {at for at in texts if all(len(row[at]) <= 12 for row in self.sample.values())}
+
+        def convert(at: int, cells: pa.Array) -> Any:
+            if at in texts:
+                return cells.dictionary_encode() if at in short else cells
+            return np.asarray(cells) if cells.type in _NUMBER_TYPES else to_numbers(cells.to_pandas(), decimal)
 
         def parse(block: Block) -> list:
             refuse_mostly_empty(len(block.lines) * len(self.names), len(block.data), self.at(block.lines[0]))
-            lines, cells = self._parse_even(block, texts, decimal) or self._parse_uneven(block)
-            cells = [x.dictionary_encode() if at in short else x for at, x in enumerate(cells[: len(self.names)])]
-            cells = [x.chunks if at in texts else parse_numbers(x, decimal).data for at, x in enumerate(cells)]
-            return [*cells, lines.astype(np.int32).data]
+            lines, columns = self._parse_even(block, texts, decimal) or self._parse_uneven(block)
+            return [*map(convert, range(len(self.names)), columns), pd.Index(lines).to_numpy()]
 
-        # Numbers grow in place, where joining arrays would need the room twice.
-        columns: list[Any] = [[] if at in texts else bytearray() for at in range(len(self.names) + 1)]
-        for parsed in _in_threads(parse, self._body()):
-            for column, more in zip(columns, parsed, strict=True):
-                column += more
-        lines = pd.Index(np.frombuffer(columns.pop(), np.int32), copy=False)
-        arrays = [
-            pa.chunked_array(x).to_pandas().array if at in texts else np.frombuffer(x) for at, x in enumerate(columns)
-        ]
-        return pd.DataFrame(dict(enumerate(arrays)), lines, copy=False)
+        expected = int(1.2 * self.size / self._line_length)
+        columns: list[Any] = [[] if at in texts else _Numbers(expected) for at in range(len(self.names))]
+        columns.append(_Numbers(expected, np.int32))  # the lines
+        for pieces in _in_threads(parse, self._body()):
+            for column, piece in zip(columns, pieces, strict=True):
+                column.append(piece)
+        *arrays, lines = (pa.chunked_array(x).to_pandas().array if isinstance(x, list) else x.array for x in columns)
+        return without_empty_rows(pd.DataFrame(dict(enumerate(arrays)), pd.Index(lines, copy=False), copy=False))
 
     def _body(self) -> Iterator[Block]:
-        first = self.layout.first_line
-        return (block.since(first) for block in self._blocks() if block.lines[-1] >= first)
+        """Yield the blocks from the first bar on."""
+        for lines, data in self._blocks():
+            if (above := max(self.layout.first_line - lines[0], 0)) < len(lines):
+                yield Block(lines[above:], data.split(b"\n", above)[-1])
 
-    def _parse_even(self, block: Block, texts: Collection[int], decimal: str) -> tuple[np.ndarray, list] | None:
-        """Parse a block with Arrow, if each of its rows is one line with the same number of cells."""
+    def _parse_even(self, block: Block, texts: set[int], decimal: str) -> tuple[Sequence[int], list[pa.Array]] | None:
+        """Parse a block with Arrow, if each row is one line with the same number of cells."""
         data, separator = block.data, self.layout.separator
         if b'"' in data and (data.count(b'"') % 2 or f'{separator} "'.encode() in data):  # Arrow skips no spaces
             return None
         if separator == " " and b'"' not in data:
             data = b"\n".join(b" ".join(line.split()) for line in data.split(b"\n"))
-        types = {f"f{at}": pa.large_string() for at in texts}
+        width = max(len(self.names), len(split_line(data[: data.find(b"\n")].decode(), separator)))
+        names = list(map(str, range(width)))
+        types = dict.fromkeys(names[len(self.names) :], pa.null()) | {names[at]: pa.large_string() for at in texts}
         with contextlib.suppress(pa.ArrowInvalid):
             table = pyarrow.csv.read_csv(  # any other column stays text too if a cell of it is no plain number
                 pa.py_buffer(data),
-                pyarrow.csv.ReadOptions(autogenerate_column_names=True, use_threads=False, block_size=len(data) + 1),
-                pyarrow.csv.ParseOptions(delimiter=separator),
+                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+                pyarrow.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
                 pyarrow.csv.ConvertOptions(column_types=types, null_values=BLANKS, decimal_point=decimal),
             )
-            lines = np.arange(len(block.lines)) + block.lines[0] if isinstance(block.lines, range) else block.lines
-            if len(table) != len(lines):
-                ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
-                lines = np.asarray(lines)[np.diff(ends, prepend=-1) > 1]
-            surplus = any(column.null_count < len(table) for column in table.columns[len(self.names) :])
-            if len(table) == len(lines) and table.num_columns >= len(self.names) and not surplus:
-                return np.asarray(lines), table.columns
+            return (block.lines, table.to_batches()[0].columns) if len(table) == len(block.lines) else None
         return None
 
-    def _parse_uneven(self, block: Block) -> tuple[np.ndarray, list]:
+    def _parse_uneven(self, block: Block) -> tuple[Sequence[int], list[pa.Array]]:
         """Split a block's lines as the sample's were, for footers, short rows and notes of several lines."""
         texts = [line.strip(" ") for line in block.data.decode().split("\n")]  # the last is empty
         reader, rows, start = csv.reader(texts, delimiter=self.layout.separator, skipinitialspace=True), {}, 0
         with contextlib.suppress(csv.Error):
-            for row in reader:
-                if reader.line_num == len(texts):
-                    break
+            for row in itertools.takewhile(lambda _: reader.line_num < len(texts), reader):
                 for at in range(start + 1, reader.line_num):
                     if self._is_bar(split_line(texts[at], self.layout.separator)):
                         where, other = self.at(block.lines[start]), block.lines[at]
@@ -133,11 +141,12 @@ class TextTable(Table):
                 rows[block.lines[start]], start = self._fitted(block.lines[start], row), reader.line_num
         if start < len(block.lines):
             raise DataError(f"{self.at(block.lines[start])} opens a quote and never closes it. Close it.")
-        columns = [pa.chunked_array([cells], pa.large_string()) for cells in zip(*rows.values(), strict=True)]
-        return np.array(list(rows)), columns
+        return list(rows), [pa.array(cells, pa.large_string()) for cells in zip(*rows.values(), strict=True)]
 
-    def _is_bar(self, row: list[str]) -> bool:
-        return date_position(row, self._date_format) is not None
+    def _cells_of(self, block: Block, lines: set[int]) -> dict[int, list[str]]:
+        """Split those of the block's lines that are among `lines`."""
+        texts = ((line, text) for line, text in zip(block.lines, block.data.splitlines(), strict=True) if line in lines)
+        return {line: self._fitted(line, split_line(text.decode(), self.layout.separator)) for line, text in texts}
 
     def _fitted(self, line: int, row: list[str]) -> list[str]:
         """Pad or cut a row to the table's width. A bar with more cells than that is refused."""
@@ -150,6 +159,58 @@ class TextTable(Table):
             )
         return row if len(row) == width else (row + [""] * width)[:width]
 
+    def _is_bar(self, row: list[str]) -> bool:
+        return date_position(row, self._date_format) is not None
+
+
+def encoding_of(sample: bytes, given: str = "auto") -> str:
+    """Return the encoding that is `given`, or else the first of the usual ones that fits the sample."""
+    if given != "auto" or sample.isascii():
+        return "utf-8" if given == "auto" else given
+    whole = sample.rstrip(bytes(range(128, 256))).ljust(len(sample))  # a sample may end within a character
+    if len(whole) % 2 and whole.endswith(b"\n"):
+        whole += b" "  # a line of UTF-16 ends one byte after its line feed
+    found = charset_normalizer.from_bytes(whole, cp_isolation=list(_ENCODINGS), threshold=math.inf)
+    fitting = {name for match in found for name in match.could_be_from_charset}
+    return next((name for key, name in _ENCODINGS.items() if key in fitting), "utf-8")
+
+
+def plain_text(chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    """Yield each chunk of a file or a pipe in UTF-8, with line feeds for line ends."""
+    returned = False
+    for chunk in _in_utf8(iter(chunks), encoding):
+        # A pipe's line is answered at its carriage return, so the line feed may be in the next chunk.
+        chunk, returned = chunk.removeprefix(b"\n" if returned else b""), chunk.endswith(b"\r")
+        chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
+        yield chunk.replace(b"\x1a", b"")  # DOS's mark of a file's end
+
+
+def _in_utf8(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    """Decode from the first chunk that is not ASCII on. Files that were joined have byte-order marks inside too."""
+    for chunk in chunks:
+        if encoding == "auto" and chunk.isascii():
+            yield chunk
+        else:
+            texts = codecs.iterdecode(itertools.chain([chunk], chunks), encoding_of(chunk, encoding), "replace")
+            yield from (text.replace("\ufeff", "").encode(errors="replace") for text in texts)
+
+
+def _blocks(chunks: Iterable[bytes], origin: str) -> Iterator[Block]:
+    """Cut plain text into blocks at the ends of rows."""
+    line, data = 1, b""
+    for chunk, following in itertools.pairwise(itertools.chain(chunks, [None])):
+        data += chunk
+        refuse_unreadable(data, origin, line)
+        if following is None and not data.endswith(b"\n"):
+            data += b"\n"
+        end = data.rfind(b"\n") + 1
+        if following and b'"' in data and data.count(b'"', 0, end) % 2:  # a cell of several lines may be open
+            opening = data.replace(b'""', b"  ").rfind(b'"', max(end - MAX_LINE, 0), end)
+            end = data.rfind(b"\n", 0, opening) + 1 if opening >= 0 else end
+        if count := int(np.count_nonzero(np.frombuffer(data, np.uint8, end) == ord("\n"))):
+            yield Block(range(line, line := line + count), data[:end])
+        data = data[end:]
+
 
 def _in_threads(function: Callable[[Block], Any], blocks: Iterable[Block]) -> Iterator[Any]:
     """Map the blocks in order, with only a few read ahead."""
@@ -160,23 +221,6 @@ def _in_threads(function: Callable[[Block], Any], blocks: Iterable[Block]) -> It
             if len(waiting) > _THREADS:
                 yield waiting.popleft().result()
         yield from (each.result() for each in waiting)
-
-
-def _blocks(text: Opener, origin: str) -> Iterator[Block]:
-    with text() as stream:
-        line, size = 1, BLOCK
-        while some := stream.read(size) + stream.readline(MAX_LINE + 1):
-            for _ in range(_LONGEST_NOTE if '"' in some and some.count('"') % 2 else 0):
-                some += (more := stream.readline(MAX_LINE + 1))
-                if more.count('"') % 2:
-                    break
-            # The marks of a file's start and end are also left inside files that were joined.
-            data = (some if some.isascii() and "\x1a" not in some else re.sub("[\ufeff\x1a]", "", some)).encode()
-            data += b"" if data.endswith(b"\n") else b"\n"
-            refuse_unreadable(data, origin, line)
-            count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
-            yield Block(range(line, line := line + count), data)
-            size = min(max(BLOCK, 2_000 * len(data) // count), 16 * BLOCK)
 
 
 def refuse_unreadable(data: bytes, origin: str, line: int) -> None:

@@ -1,12 +1,10 @@
-"""From paths to tables: finding files, unpacking them, and the limits on their size."""
+"""Finds the files that paths name, and opens each as a table, within the limits on size."""
 
 import bz2
-import functools
 import glob
 import gzip
 import io
 import lzma
-import math
 import os
 import re
 import tarfile
@@ -16,21 +14,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
-import charset_normalizer
 import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset
 
 from btprep.data.io import nested
-from btprep.data.io.delimited import MAX_LINE, TextTable
+from btprep.data.io.delimited import MAX_LINE, TextTable, encoding_of, plain_text
 from btprep.data.io.layout import date_position
 from btprep.data.io.options import ReadOptions, ReadReport, option
-from btprep.data.io.table import FrameTable, Table, refuse_too_wide
+from btprep.data.io.table import FrameTable, Table
 from btprep.errors import BtprepError, DataError, listed, quoted, suggest
 
 MAX_BYTES = 4 * 2**30
 MAX_PACKING = 200  # prices pack to about a fifth; this limit applies past FREE_BYTES
 FREE_BYTES = 2**27
+CHUNK = 2**20  # bytes, or more for long lines. The layout and the sample come from the first chunk.
 
 _COLUMNAR = {".parquet": "parquet", ".pq": "parquet", ".feather": "feather", ".arrow": "feather", ".arrows": "feather"}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -44,11 +42,10 @@ _UNPACKERS: dict[str, Callable[..., Any]] = {
     ".xz": lzma.open,
     ".zst": lambda path, _: io.BufferedReader(pa.input_stream(path, "zstd")),
 }
-_ENCODINGS = {"utf_16": "utf-16", "utf_8": "utf-8", "cp1252": "cp1252", "latin_1": "latin-1"}
 
 
 def find_files(names: Iterable[str | os.PathLike[str]], report: ReadReport | None = None) -> list[Path]:
-    """The files that these paths, folders and patterns name, each once."""
+    """Return the files that these paths, folders and patterns name, each once."""
     paths = [path for name in names for path in _expand(os.fspath(name), report or ReadReport())]
     return list({path.resolve(): path for path in paths}.values())
 
@@ -56,39 +53,23 @@ def find_files(names: Iterable[str | os.PathLike[str]], report: ReadReport | Non
 def open_table(path: Path, options: ReadOptions) -> Table:
     """Open a file as a table, within the limits on size."""
     with _as_data_error(path):
-        if not _size(path):
+        if not (size := _size(path)):
             raise DataError(f"{path} is empty.")
+        _refuse_too_large(path, size)
         if path.suffix.lower() in _COLUMNAR or path.is_dir():
             return _columnar_table(path)
         if path.suffix.lower() in _WORKBOOKS:
-            return _workbook_table(path, options)
-        encoding = encoding_of(_foreign_sample(path), options.encoding)
-        text = functools.partial(_open_text, path, encoding)
-        with text() as stream:
-            if nested.START.match(start := stream.read(2**16)):
-                frames = nested.json_frames(start + stream.read(), str(path))
-                return _only_table(path, frames, functools.partial(_json_table, path, options), options)
-    return TextTable.open(text, str(path), options, encoding)
+            return _only_table(path, _sheets(path), _sheet_table, options)
+        encoding = encoding_of(start := next(_chunks(path), b""), options.encoding)
 
+        def text() -> Iterator[bytes]:
+            return plain_text(_chunks(path), options.encoding if start.isascii() else encoding)
 
-def encoding_of(sample: bytes, given: str = "auto") -> str:
-    """Return the encoding that is `given`, or else the first of the usual ones that fits these whole lines."""
-    if given != "auto":
-        return given
-    found = charset_normalizer.from_bytes(sample, cp_isolation=list(_ENCODINGS), threshold=math.inf)
-    fitting = {name for match in found for name in match.could_be_from_charset}
-    return next((name for key, name in _ENCODINGS.items() if key in fitting), "utf-8")
-
-
-def _foreign_sample(path: Path) -> bytes:
-    """Return the first lines that are not plain ASCII, and refuse a file that unpacks past its limit."""
-    sample, size = b"", 0
-    with _open_bytes(path) as stream:
-        while lines := stream.read(2**19) + stream.readline(MAX_LINE):
-            _refuse_too_large(path, size := size + len(lines))
-            sample = sample or (b"" if lines.isascii() else lines)
-    cut = len(sample) % 2 and sample.endswith(b"\n")  # a line of UTF-16 ends one byte after its line feed
-    return sample + b" " if cut else sample
+        if nested.START.match(next(text(), b"")):
+            return _only_table(path, nested.json_frames(b"".join(text()).decode(), str(path)), _json_table, options)
+    table = TextTable.open(text, str(path), options, encoding)
+    table.size = size
+    return table
 
 
 def _expand(name: str, report: ReadReport) -> list[Path]:
@@ -119,6 +100,7 @@ def _is_partitioned(path: Path) -> bool:
 
 
 def _in_folder(folder: Path, report: ReadReport) -> list[Path]:
+    """List a folder's price files, and warn of whatever else it holds."""
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
     files = [path for path in entries if path.is_file() and path.suffix.lower() in SUFFIXES]
     files = [path for path in files if path.suffix.lower() not in _JSON] or files  # beside others, it is their notes
@@ -156,10 +138,14 @@ def _refuse_too_large(path: Path, size: int) -> None:
         )
 
 
-@contextmanager
-def _open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
-    with _open_bytes(path) as stream, io.TextIOWrapper(stream, encoding, "replace") as text:
-        yield text
+def _chunks(path: Path) -> Iterator[bytes]:
+    """Yield a file's bytes, unpacked. Most chunks end with a line, which spares copying them."""
+    with _as_data_error(path), _open_bytes(path) as stream:
+        size, rest = 0, b""
+        while chunk := stream.read(CHUNK * (1 + min(len(rest) // 500, 15))) + (rest := stream.readline(MAX_LINE)):
+            size += len(chunk)
+            _refuse_too_large(path, size)
+            yield chunk
 
 
 @contextmanager
@@ -191,7 +177,6 @@ def _columnar_table(path: Path) -> Table:
         batches = pa.ipc.open_stream(path)
     else:
         batches = pyarrow.dataset.dataset(path, format=kind, partitioning="hive").scanner().to_reader()
-    refuse_too_wide(len(batches.schema), str(path))
     kept, size = [], 0
     for batch in batches:
         kept.append(batch)
@@ -199,16 +184,14 @@ def _columnar_table(path: Path) -> Table:
     return FrameTable(pa.Table.from_batches(kept, batches.schema).to_pandas(), str(path))
 
 
-def _only_table(
-    path: Path, parts: dict[str, pd.DataFrame], make: Callable[[str, pd.DataFrame], Table], options: ReadOptions
-) -> Table:
-    """The table of the part that the option sheet names, or else of the only one that has bars."""
+def _only_table(path: Path, parts: dict[str, pd.DataFrame], make: Callable[..., Table], options: ReadOptions) -> Table:
+    """Return the table of the part that the option sheet names, or else of the only part that has bars."""
     if options.sheet != "auto" and options.sheet not in parts:
         raise DataError(f"{path} has no sheet {options.sheet!r}. {suggest(options.sheet, parts)}")
     tables, errors = {}, []
     for name in parts if options.sheet == "auto" else [options.sheet]:
         try:
-            tables[name] = make(name, parts[name])
+            tables[name] = make(path, name, parts[name], options)
         except DataError as error:
             errors.append(error)
     if len(tables) > 1:
@@ -218,36 +201,29 @@ def _only_table(
     return tables.popitem()[1]
 
 
-def _json_table(path: Path, options: ReadOptions, keys: str, frame: pd.DataFrame) -> Table:
+def _json_table(path: Path, keys: str, frame: pd.DataFrame, options: ReadOptions) -> Table:
     table = FrameTable(frame, f"{path}, under {keys!r}" if keys else str(path))
     if all(date_position(row, options.date_format) is None for row in table.sample.values()):
-        first = quoted(", ".join(map(" ".join, zip(table.names, table.sample[1], strict=True))))
+        first = quoted(", ".join(map(" ".join, zip(table.names, table.sample[min(table.sample)], strict=True))))
         raise DataError(f"{table.origin} is JSON, but has no rows with a time and a price. The first is {first}.")
     return table
 
 
-def _workbook_table(path: Path, options: ReadOptions) -> Table:
-    """Open a workbook's sheet of bars as text, since a sheet has titles and footers as a CSV file does."""
+def _sheets(path: Path) -> dict[str, pd.DataFrame]:
+    """Load a workbook's sheets. Each becomes a full grid, so one stray cell in a far corner can fill the memory."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             _refuse_too_large(path, sum(member.file_size for member in archive.infolist()))
-            _refuse_too_large(path, max((_grid_bytes(archive, name) for name in archive.namelist()), default=0))
-    sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="calamine")
-    return _only_table(path, sheets, functools.partial(_sheet_table, path, options), options)
+            for name in archive.namelist():
+                if corner := re.search(rb'<dimension ref="\w+:([A-Z]{1,3})(\d{1,7})"', archive.open(name).read(4096)):
+                    columns = sum((letter - 64) * 26**place for place, letter in enumerate(reversed(corner[1])))
+                    _refuse_too_large(path, 8 * columns * int(corner[2]))
+    return pd.read_excel(path, None, header=None, dtype=object, na_filter=False, engine="calamine")
 
 
-def _grid_bytes(archive: zipfile.ZipFile, name: str) -> int:
-    """Estimate a sheet's memory. It is loaded as a full grid, so one stray cell in a far corner can fill it all."""
-    with archive.open(name) as stream:
-        corner = re.search(rb'<dimension ref="\w+:([A-Z]{1,3})(\d{1,7})"', stream.read(4096))
-    if not corner:
-        return 0
-    columns = sum((letter - 64) * 26**place for place, letter in enumerate(reversed(corner[1])))
-    return 8 * columns * int(corner[2])
-
-
-def _sheet_table(path: Path, options: ReadOptions, name: str, sheet: pd.DataFrame) -> Table:
+def _sheet_table(path: Path, name: str, sheet: pd.DataFrame, options: ReadOptions) -> Table:
+    """Open a sheet as text, since it has titles and footers as a CSV file does."""
     pasted = sheet.shape[1] == 1  # whole lines of CSV in the first column
-    cells = sheet.map(lambda cell: str(cell).replace("\n", " "))
-    text = "\n".join(cells[0]) if pasted else cells.to_csv(sep="\t", header=False, index=False, lineterminator="\n")
-    return TextTable.open(lambda: io.StringIO(text, None), f"{path}, sheet {name!r}", options)
+    cells = sheet.map(lambda cell: " ".join(str(cell).splitlines()))
+    text = "\n".join(cells[0]) if pasted else cells.to_csv(sep="\t", header=False, index=False)
+    return TextTable.open(lambda: plain_text([text.encode()], "utf-8"), f"{path}, sheet {name!r}", options)

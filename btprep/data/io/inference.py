@@ -21,7 +21,7 @@ class _Reading(NamedTuple):
 
 
 def fit_prices(values: pd.DataFrame, known: dict[str, int]) -> list[dict[str, int]]:
-    """The ways to complete the `known` columns to an open, high, low and close. None is clearly better than another.
+    """List the ways to complete the `known` columns to an open, high, low and close that fit about equally well.
 
     `values` are one instrument's columns in order of time. A high is above the other three and a low below them,
     and an open is nearer to the close before it than that bar's open is to the next close.
@@ -39,8 +39,8 @@ def fit_prices(values: pd.DataFrame, known: dict[str, int]) -> list[dict[str, in
         # A known close needs no open, so one must also beat an average price, which lies midway between closes.
         further = (x[c] - x[o].shift(0 if "close" in known else 1)).abs().mean()
         one_sided = (o, c) in above or (c, o) in above  # as two instruments are, far more often than open and close
-        share = 0.3 if one_sided else 0.6 if bars < 40 else 0.85
-        if not (gap < share * further or {"open", "close"} <= known.keys()):
+        fraction = 0.3 if one_sided else 0.6 if bars < 40 else 0.85
+        if not (gap < fraction * further or {"open", "close"} <= known.keys()):
             continue
         # Likewise, what lies around a known close may be bands, which are wider than bars.
         widest = x[c].diff().abs().mean() * (6 if "close" in known and "high" not in known else 30)
@@ -55,7 +55,7 @@ def fit_prices(values: pd.DataFrame, known: dict[str, int]) -> list[dict[str, in
 
 
 def fit_volume(values: pd.DataFrame, close: pd.Series) -> int | None:
-    """The column that could be the volume, if only one could. A turnover, which is it times the price, could not."""
+    """Return the column that could be the volume, if only one could. A turnover (volume times price) could not."""
     values = values.where(np.isfinite)
     could = [at for at, x in values.items() if x.min() >= 0 and x.diff().nunique() > 1 and not tracks(x, close)]
     could = [at for at in could if not any(tracks(values[at] / values[b], close, 0.01) for b in could if b != at)]
@@ -63,7 +63,7 @@ def fit_volume(values: pd.DataFrame, close: pd.Series) -> int | None:
 
 
 def tracks(values: pd.Series, close: pd.Series, tolerance: float = 0.03) -> bool:
-    """Whether the values are prices too: a steady share of the close."""
+    """Return whether the values are prices too: a steady fraction of the close."""
     steady = (values / close).pct_change().abs().iloc[1:] < tolerance
     return bool(steady.mean() > 0.8 and values.nunique() > 1)
 

@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 
 from btprep.data import adjusting, bar_rules
-from btprep.data.io.options import ReadOptions, ReadReport, option
+from btprep.data.adjusting import adjust_arrays, arrays_of, as_traded, leave_unadjusted, on_one_scale
+from btprep.data.io.options import option
+from btprep.data.io.parse import Rows
 from btprep.data.io.table import UNNAMED
-from btprep.data.io.validate import Part
+from btprep.data.io.validate import reject
 from btprep.data.names import EVENTS, PRICES, announced_names, bookkeeping_role
 from btprep.data.resampling import look_like_ticks, resample
 from btprep.data.spacing import bar_size, in_words, to_starts
@@ -20,20 +22,22 @@ _SEPARATE = f"Name one file, pick one with {option('symbol', 'NAME')}, or read e
 _JOIN = f"{_SEPARATE} If they are one instrument, set {option('join')}."
 
 
-def make_series(symbol: str, parts: list[Part], options: ReadOptions, report: ReadReport) -> pd.DataFrame:
-    """Return one instrument's bars."""
-    _compare_parts(parts, report)
+def make_series(symbol: str, parts: list[Rows]) -> pd.DataFrame:
+    """Return one instrument's bars from its validated rows in each table."""
+    options, report = parts[0].options, parts[0].report
+    _compare_parts(parts)
     report.given |= {name for part in parts for name in announced_names(part.given, options.adjusted)}
     ticks = bool(options.resample) and all(map(_has_one_price, parts))
     if ticks:
-        whole = _adjusted(symbol, _join_ticks(parts), options)
+        whole = _adjust(symbol, _join_ticks(parts))
     else:
-        parts = [_adjusted(symbol, _in_order(part, options, report), options) for part in parts]
-        whole = _without_last_quote(parts[0] if len(parts) == 1 else _join_bars(parts, options, report), report)
+        parts = [_adjust(symbol, _in_order(part)) for part in parts]
+        whole = parts[0] if len(parts) == 1 else _join_bars(parts)
+        _drop_last_quote(whole)
     if len({part.name for part in parts} - {UNNAMED}) > 1 and not options.join:
         _refuse_other_names(parts)
-    whole = _without_spikes(whole, options, report)
-    _warn_of_splits(whole, symbol, report)
+    reject(whole, bar_rules.find_spikes(whole.values), "with a spike in price", lambda row: _explain_spike(whole, row))
+    _warn_of_splits(whole, symbol)
     bars = whole.frame()
     if options.times_at_end:
         bars.index = to_starts(bars.index, bar_size(bars))
@@ -45,81 +49,83 @@ def make_series(symbol: str, parts: list[Part], options: ReadOptions, report: Re
     return bars
 
 
-def _has_one_price(part: Part) -> bool:
+def _has_one_price(part: Rows) -> bool:
     return len(set(part.given) & set(PRICES)) == 1
 
 
-def _merged(parts: list[Part]) -> Part:
+def _merged(parts: list[Rows]) -> Rows:
     """Put the rows of all the parts in order of time. Those of one time keep their order."""
     whole = parts[0]
     if len(parts) > 1:
         names = dict.fromkeys(name for part in parts for name in part.values)
         values = {x: np.concatenate([p.values.get(x, np.full(len(p.times), np.nan)) for p in parts]) for x in names}
-        times, tables, lines = map(np.concatenate, zip(*((x.times, x.tables, x.lines) for x in parts), strict=True))
-        whole = dataclasses.replace(whole, times=times, values=values, tables=tables, lines=lines)
-    return whole if (whole.times[1:] >= whole.times[:-1]).all() else whole[np.argsort(whole.times, kind="stable")]
+        whole = dataclasses.replace(whole, tables=[part.table for part in parts], values=values)
+        whole.sources = np.repeat(range(len(parts)), [len(part.lines) for part in parts])
+        whole.lines, whole.times = np.concatenate([x.lines for x in parts]), np.concatenate([x.times for x in parts])
+        whole.zones = pd.Categorical([""]).repeat(len(whole.times))
+    in_order = (whole.times[1:] >= whole.times[:-1]).all()
+    return whole if in_order else whole.keep(np.argsort(whole.times, kind="stable"))
 
 
-def _in_order(part: Part, options: ReadOptions, report: ReadReport) -> Part:
+def _in_order(part: Rows) -> Rows:
     """Sort a table's bars, and keep each time once."""
-    if options.repeats == "refuse" and _has_one_price(part) and look_like_ticks(part.times, part.values["close"]):
+    if part.options.repeats == "refuse" and _has_one_price(part) and look_like_ticks(part.times, part.values["close"]):
         repeated = len(np.unique(part.times)) < len(part.times)
         way_out = _KEY if repeated else f"If each row is a bar, set {option('repeats', 'last')}."
         raise DataError(
-            f"{part.origin} looks like single trades or quotes, not bars: it has one price to a row, at "
+            f"{part.table.origin} looks like single trades or quotes, not bars: it has one price to a row, at "
             f"repeated or uneven times. Make bars of them, as with {option('resample', '1min')}. {way_out}"
         )
-    return _without_repeats(_merged([part]), options, report)
+    return _without_repeats(_merged([part]))
 
 
-def _adjusted(symbol: str, part: Part, options: ReadOptions) -> Part:
-    if options.adjusted is True and not any(map(bookkeeping_role, part.values)):
+def _adjust(symbol: str, part: Rows) -> Rows:
+    if (adjusted := part.options.adjusted) is True and not any(map(bookkeeping_role, part.values)):
         raise DataError(
-            f"{part.origin} has no adjusted close, dividends or splits, which the option adjusted needs. Leave the "
-            f"option out, or name the column, as with {option('columns', {'adj_close': 6})}."
+            f"{part.table.origin} has no adjusted close, dividends or splits, which the option adjusted needs. Leave "
+            f"the option out, or name the column, as with {option('columns', {'adj_close': 6})}."
         )
     try:
-        if options.adjusted:
-            return dataclasses.replace(part, values=adjusting.adjust_arrays(part.values, part.times))
+        part.values = adjust_arrays(part.values, part.times) if adjusted else leave_unadjusted(part.values)
     except DataError as error:
         raise DataError(f"In {symbol}: {error}") from None
-    return dataclasses.replace(part, values=adjusting.leave_unadjusted(part.values))
+    return part
 
 
-def _join_ticks(parts: list[Part]) -> Part:
+def _join_ticks(parts: list[Rows]) -> Rows:
     """Join trades or quotes. Those of one time keep the order in which they happened."""
     parts = sorted(parts, key=lambda part: part.times.min())
     for first, second in itertools.pairwise(parts):
         if second.times.min() < first.times.max():
             raise DataError(
-                f"{first.origin} and {second.origin} overlap in time, so trades could count twice. "
+                f"{first.table.origin} and {second.table.origin} overlap in time, so trades could count twice. "
                 f"Cut one short. Or are they different instruments? {_SEPARATE}"
             )
-    return _merged([part[:: -1 if part.times[0] > part.times[-1] else 1] for part in parts])
+    return _merged([part.keep(np.s_[:: -1 if part.times[0] > part.times[-1] else 1]) for part in parts])
 
 
-def _join_bars(parts: list[Part], options: ReadOptions, report: ReadReport) -> Part:
+def _join_bars(parts: list[Rows]) -> Rows:
     """Join sorted parts, with each time once. Refuse parts that look like different instruments."""
-    if options.adjusted and any("raw_close" in part.values for part in parts):
+    if parts[0].options.adjusted and any("raw_close" in part.values for part in parts):
         frames = [part.frame() for part in parts]
         for later, earlier in itertools.pairwise(np.argsort([part.times[-1] for part in parts], kind="stable")[::-1]):
-            frames[earlier], frames[later] = adjusting.on_one_scale(frames[earlier], frames[later])
-        parts = [dataclasses.replace(x, values=adjusting.arrays_of(frames[at])) for at, x in enumerate(parts)]
+            frames[earlier], frames[later] = on_one_scale(frames[earlier], frames[later])
+        parts = [dataclasses.replace(part, values=arrays_of(x)) for part, x in zip(parts, frames, strict=True)]
     whole = _merged(parts)
-    if not options.join:
+    if not whole.options.join:
         _refuse_mixed_sizes(parts)
-        _refuse_price_jumps(whole, max(parts, key=lambda part: len(part.times)))
-    return _without_repeats(whole, options, report)
+        _refuse_price_jumps(whole, max(parts, key=lambda part: len(part.times)).frame())
+    return _without_repeats(whole)
 
 
-def _without_repeats(part: Part, options: ReadOptions, report: ReadReport) -> Part:
+def _without_repeats(part: Rows) -> Rows:
     """Keep one row of each time. Refuse rows of one time that differ, unless the options say which to keep."""
     if not len(repeats := np.flatnonzero(part.times[1:] == part.times[:-1]) + 1):
         return part
-    later, earlier = part[repeats].frame(), part[repeats - 1].frame()
-    if several := (part.tables[repeats] != part.tables[repeats - 1]).any():  # each is adjusted up to its own day
-        restated = ["adj_close", *EVENTS]
-        later, earlier = (adjusting.as_traded(x).drop(columns=restated, errors="ignore") for x in (later, earlier))
+    bars, options = part.frame(), part.options
+    if several := len(part.tables) > 1:  # each is adjusted up to its own day
+        bars = as_traded(bars).drop(columns=["adj_close", *EVENTS], errors="ignore")
+    later, earlier = bars.iloc[repeats], bars.iloc[repeats - 1]
     differences = pd.DataFrame(~np.isclose(later, earlier, rtol=1e-14, atol=0, equal_nan=True), columns=later.columns)
     differs = differences.any(axis=1).to_numpy()
     if differs.any() and options.repeats == "refuse":
@@ -139,42 +145,30 @@ def _without_repeats(part: Part, options: ReadOptions, report: ReadReport) -> Pa
     dropped = repeats - 1 if options.repeats == "last" else repeats
     for rows, reason in ((dropped[~differs], "repeated exactly"), (dropped[differs], "with the time of another")):
         if len(rows):
-            report.drop(len(rows), reason, part.where(rows[0]))
-    return part[np.delete(np.arange(len(part.times)), dropped)]
+            part.report.drop(len(rows), reason, part.where(rows[0]))
+    return part.keep(np.delete(np.arange(len(part.times)), dropped))
 
 
-def _without_last_quote(part: Part, report: ReadReport) -> Part:
+def _drop_last_quote(part: Rows) -> None:
     """Drop a last row that lies within the bar before it, as when a vendor appends the price of the moment."""
     steps = np.diff(part.times[-1000:])
-    if len(steps) < 3 or steps[-1] >= (shortest := steps[:-1].min()):
-        return part
-    times = part[-1000:].index
-    same_day = times[-1].date() == times[-2].date() or steps[-1] < pd.Timedelta(hours=18)
-    off_the_minute = times[-1].second and not times[:-1].second.any()
-    if not (same_day if shortest >= pd.Timedelta(hours=23) else off_the_minute):
-        return part
-    report.drop(1, "with a quote from within the last bar", times[-1].isoformat())
-    return part[:-1]
+    if len(steps) >= 3 and steps[-1] < (shortest := steps[:-1].min()):
+        times = part.index[-1000:]
+        same_day = times[-1].date() == times[-2].date() or steps[-1] < pd.Timedelta(hours=18)
+        off_the_minute = times[-1].second and not times[:-1].second.any()
+        if same_day if shortest >= pd.Timedelta(hours=23) else off_the_minute:
+            part.drop(part.index == times[-1], "with a quote from within the last bar", f", {times[-1].isoformat()}")
 
 
-def _without_spikes(part: Part, options: ReadOptions, report: ReadReport) -> Part:
-    if not (spikes := bar_rules.find_spikes(part.values)).any():
-        return part
-    row = int(spikes.argmax())
-    if options.bad_bars == "refuse":
-        name, bar = bar_rules.furthest_price(part.values, row), adjusting.as_traded(part[spikes].frame()).iloc[0]
-        raise DataError(
-            f"{part.where(row)}: {name} is {bar[name]:g} at {bar.name.isoformat()}, but {bar_rules.SPIKE_RULE}. "
-            f"To drop {counted(spikes.sum(), 'such row')}, set {option('bad_bars', 'drop')}."
-        )
-    report.drop(int(spikes.sum()), "with a spike in price", part.where(row))
-    return part[~spikes]
+def _explain_spike(part: Rows, row: int) -> str:
+    name, bar = bar_rules.furthest_price(part.values, row), as_traded(part.frame()).iloc[row]
+    return f"{name} is {bar[name]:g} at {bar.name.isoformat()}, but {bar_rules.SPIKE_RULE}."
 
 
-def _warn_of_splits(part: Part, symbol: str, report: ReadReport) -> None:
+def _warn_of_splits(part: Rows, symbol: str) -> None:
     if len(rows := adjusting.find_splits(part.values)[0]):
-        cure = "Use prices that are adjusted for splits, or announce each in a column named split."
-        report.warnings.append(
+        cure = "Unless that was a real move, use adjusted prices, or announce each split in a column named split."
+        part.report.warnings.append(
             f"The prices of {symbol!r} seem to have {counted(len(rows), 'unadjusted split')}: at "
             f"{part.index[rows[0]].isoformat()} the price goes from {part.values['close'][rows[0] - 1]:g} to "
             f"{part.values['open'][rows[0]]:g}. "
@@ -182,9 +176,9 @@ def _warn_of_splits(part: Part, symbol: str, report: ReadReport) -> None:
         )
 
 
-def _compare_parts(parts: list[Part], report: ReadReport) -> None:
+def _compare_parts(parts: list[Rows]) -> None:
     """Refuse parts of which only some have a zone, and warn of a part that lacks a column of the others."""
-    origins = {part.zone is None: part.origin for part in parts}
+    origins = {part.zone is None: part.table.origin for part in parts}
     if len(origins) > 1:
         raise DataError(
             f"The times in {origins[False]} have a zone, but those in {origins[True]} have none. "
@@ -193,10 +187,10 @@ def _compare_parts(parts: list[Part], report: ReadReport) -> None:
     everywhere = dict.fromkeys(name for part in parts for name in part.given)
     for part in parts:
         if missing := [name for name in everywhere if name not in part.given]:
-            report.warnings.append(f"{part.origin} lacks {listed(missing)}, which it is joined with.")
+            part.report.warnings.append(f"{part.table.origin} lacks {listed(missing)}, which it is joined with.")
 
 
-def _refuse_other_names(parts: list[Part]) -> None:
+def _refuse_other_names(parts: list[Rows]) -> None:
     """Refuse files of different names, unless each name shares a bar with another, which shows that they agree."""
     bars = pd.concat(
         pd.DataFrame({"name": x.name, "time": x.times, "close": x.values.get("raw_close", x.values["close"])})
@@ -206,8 +200,8 @@ def _refuse_other_names(parts: list[Part]) -> None:
         raise DataError(f"The files' names differ, so {listed(list(names))} may be different instruments. {_JOIN}")
 
 
-def _refuse_mixed_sizes(parts: list[Part]) -> None:
-    sizes = {bar_size(part.frame()): part.origin for part in parts if len(part.times) >= 20}
+def _refuse_mixed_sizes(parts: list[Rows]) -> None:
+    sizes = {bar_size(part.frame()): part.table.origin for part in parts if len(part.times) >= 20}
     if sizes and max(sizes) > 2 * min(sizes):
         raise DataError(
             f"{sizes[min(sizes)]} has a bar every {in_words(min(sizes))}, but {sizes[max(sizes)]} every "
@@ -215,16 +209,16 @@ def _refuse_mixed_sizes(parts: list[Part]) -> None:
         )
 
 
-def _refuse_price_jumps(whole: Part, longest: Part) -> None:
+def _refuse_price_jumps(whole: Rows, longest: pd.DataFrame) -> None:
     """Refuse a jump in price, where one file takes over from another, that is too large to be chance.
 
     A step that one file has by itself, as where downloads overlap, is that instrument's own.
     """
-    close, times, tables = whole.values["close"], whole.times, whole.tables
+    close, times, tables = whole.values["close"], whole.times, whole.sources
     seams = np.flatnonzero(tables[1:] != tables[:-1])
-    size = bar_size(longest.frame()) if len(longest.times) > 1 else pd.Timedelta(days=1)
+    size = bar_size(longest) if len(longest) > 1 else pd.Timedelta(days=1)
     steps = (times[seams + 1] - times[seams]) / size.to_numpy()
-    reach = 0.1 + 10 * adjusting.usual_move(longest.values["close"]) * np.sqrt(steps)
+    reach = 0.1 + 10 * adjusting.usual_move(longest["close"].to_numpy()) * np.sqrt(steps)
     for at in seams[np.abs(np.log(close[seams + 1] / close[seams])) > reach]:
         if times[at] == times[at + 1] or set(tables[times == times[at]]).isdisjoint(tables[times == times[at + 1]]):
             raise DataError(

@@ -1,4 +1,4 @@
-"""Where the table is in a text file: its separator, its header and its first bar."""
+"""Finds where the table is in a text file: its separator, its header and its first bar."""
 
 import csv
 import itertools
@@ -18,7 +18,7 @@ _SEPARATORS = "\t;|, "  # in a tie, the one that is least often part of a cell
 
 
 def find_layout(text: Iterable[str], origin: str, options: ReadOptions, encoding: str) -> Layout:
-    """The layout of a file that begins with these lines."""
+    """Return the layout of a file that begins with these lines."""
     given = options.header_line
     lines = list(itertools.islice(text, SEARCHED_LINES + (0 if given == "auto" else given)))
     if given not in ("auto", 0) and not re.search(r"\w", "".join(lines[int(given) - 1 : int(given)])):
@@ -39,7 +39,7 @@ def find_layout(text: Iterable[str], origin: str, options: ReadOptions, encoding
     if header < 0:
         names = [""] * width
     elif symbols := _find_symbols(rows[header], rows[max(header - 1, 0) : first], date, width):
-        names = _replaced(_unmerged(rows[header]), date, "Date")[: len(symbols)]
+        names = ["Date" if at == date else name for at, name in enumerate(_unmerged(rows[header])[: len(symbols)])]
     else:
         names = _align(rows[header], rows[bars[0]])
     return Layout(
@@ -54,11 +54,11 @@ def find_layout(text: Iterable[str], origin: str, options: ReadOptions, encoding
 
 def split_line(line: str, separator: str) -> list[str]:
     cells = next(csv.reader([line.strip(" \n")], delimiter=separator, skipinitialspace=True), [])
-    return [cell.strip().lstrip("\ufeff") for cell in cells]
+    return [cell.strip() for cell in cells]
 
 
 def date_position(row: list[str], date_format: str = "auto") -> int | None:
-    """Where the date is, if the row looks like a bar: it has a date, and a number beside."""
+    """Return the position of the date, if the row looks like a bar: it has a date, and a number beside."""
     if len(row) < 2:
         return None
     stamps = [at for at, cell in enumerate(row) if not 50 < at < len(row) - 5 and is_stamp(cell, date_format)]
@@ -70,7 +70,7 @@ def date_position(row: list[str], date_format: str = "auto") -> int | None:
 
 
 def could_be_bar(line: str, options: ReadOptions) -> bool:
-    """Whether some separator makes a bar of it. A title may hold a date and a number, but it is mostly words."""
+    """Return whether some separator makes a bar of the line. A title may hold a date, but is mostly words."""
     rows = [split_line(line, each) for each in (_SEPARATORS if options.separator == "auto" else options.separator)]
     dated = [[cell for cell in row if cell] for row in rows if date_position(row, options.date_format) is not None]
     return any(1 + sum(map(is_number, row)) >= len(row) / 2 for row in dated)
@@ -91,7 +91,7 @@ def refuse_foreign_bar(line: str, where: str) -> None:
 def _best_separator(
     lines: list[str], origin: str, options: ReadOptions
 ) -> tuple[str, list[list[str]], list[int]] | None:
-    """The separator that makes the most lines into bars, with the rows that it gives and which of them are bars."""
+    """Return the separator that makes the most lines into bars, the rows that it gives, and which are bars."""
     skip = 0 if options.header_line == "auto" else options.header_line
     found = []
     for separator in _SEPARATORS if options.separator == "auto" else options.separator:
@@ -125,7 +125,7 @@ def _why_no_bars(lines: list[str], origin: str) -> str:
 
 
 def _find_header(above: list[list[str]], bar: list[str], options: ReadOptions) -> int:
-    """The row above the bars with the most names that mean something, or else one with a name for each cell."""
+    """Return the row above the bars with the most known names, or else one with a name for each cell, or else -1."""
     given = {identifier(str(column)) for column in options.columns.values() if not str(column).isdigit()} - {""}
 
     def score(row: list[str]) -> int:
@@ -144,7 +144,7 @@ def _find_header(above: list[list[str]], bar: list[str], options: ReadOptions) -
 
 
 def _is_damaged_bar(row: list[str], bar: list[str]) -> bool:
-    """Whether the row resembles `bar` too closely to be a title or a header."""
+    """Return whether the row resembles `bar` too closely to be a title or a header."""
     cells = [cell for cell in row if cell]
     if cells == [str(count) for count in range(len(cells))]:
         return False  # blank, or the names that pandas gives to columns without any
@@ -163,6 +163,7 @@ def _align(header: list[str], bar: list[str]) -> list[str]:
 
 
 def _names_fit(names: list[str], bar: list[str]) -> bool:
+    """Return whether each name of a price is over a number, and each name of a time over a time."""
     return all(
         (is_number(cell) and not (at == 0 and is_stamp(cell)))
         if price_role(name)
@@ -172,12 +173,12 @@ def _names_fit(names: list[str], bar: list[str]) -> bool:
 
 
 def _find_symbols(header: list[str], near: list[list[str]], date: int, width: int) -> list[str]:
-    """The symbol over each column, if a row beside the header gives them, as yfinance writes."""
+    """Return the symbol over each column, if a row `near` the header gives them, as yfinance writes."""
     prices = [role for at, name in enumerate(header) if at != date and (role := price_role(name))]
     for row in near:
         if row == header or not date < len(header) == len(row):
             continue
-        symbols = _replaced(_unmerged(row), date, "")
+        symbols = ["" if at == date else cell for at, cell in enumerate(_unmerged(row))]
         repeated = len(set(prices)) < len(prices) and len(set(symbols) - {""}) > 1
         if repeated or row[date].lower() in ("ticker", "symbols"):
             return symbols[: max(_filled(header), _filled(row), width)]
@@ -186,12 +187,7 @@ def _find_symbols(header: list[str], near: list[list[str]], date: int, width: in
 
 def _unmerged(row: list[str]) -> list[str]:
     """Fill each blank cell from its left, since a spreadsheet has the text of merged cells only in the first."""
-    cells: Iterable[str] = itertools.accumulate(row, lambda left, cell: cell or left)
-    return list(cells)
-
-
-def _replaced(row: list[str], at: int, cell: str) -> list[str]:
-    return [*row[:at], cell, *row[at + 1 :]]
+    return list(itertools.accumulate(row, lambda left, cell: str(cell or left)))
 
 
 def _is_value(cell: str) -> bool:
@@ -199,5 +195,5 @@ def _is_value(cell: str) -> bool:
 
 
 def _filled(row: list[str]) -> int:
-    """The length of the row without the blanks at its end."""
+    """Return the length of the row without the blanks at its end."""
     return next((at for at in range(len(row), 0, -1) if row[at - 1]), 0)

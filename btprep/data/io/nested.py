@@ -11,14 +11,14 @@ import pandas as pd
 from btprep.data.io.table import refuse_mostly_empty, refuse_too_wide
 from btprep.errors import DataError
 
-START = re.compile(r'\ufeff?\s*(?:\{\s*["}]|\[\s*[\[\]{]|\["?\d{4}[^\]\n]*,[^\]\n]*\]\s*(?:\[|$))')
+START = re.compile(rb'\s*(?:\{\s*["}]|\[\s*[\[\]{]|\["?\d{4}[^\]\n]*,[^\]\n]*\]\s*(?:\[|$))')
 MAX_DEPTH = 8
 MAX_TABLES = 1_000
-_NEXT_VALUE = re.compile(r"[^\s\ufeff]")
+_NEXT_VALUE = re.compile(r"\S")
 
 
 def json_frames(text: str, origin: str) -> dict[str, pd.DataFrame]:
-    """Each table in the text, by the keys that lead to it. Without any, the text's values are the rows of one."""
+    """Return each table in the text, by the keys that lead to it. With none, the text's values are the rows."""
     try:
         values, decoder, at = [], json.JSONDecoder(), 0
         while start := _NEXT_VALUE.search(text, at):  # JSON has one value, and JSON Lines one to a line
@@ -71,7 +71,7 @@ def _all_of(kind: Any, value: Any) -> bool:
 
 
 def _is_by_time(value: Any) -> bool:
-    """Whether the value is an object whose keys are times or row numbers."""
+    """Return whether the value is an object whose keys are times or row numbers."""
     return isinstance(value, dict) and bool(value) and all(re.fullmatch(r"[-+\d/.:TZ ]*\dZ?", key) for key in value)
 
 

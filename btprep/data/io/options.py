@@ -31,7 +31,7 @@ _UNITS = {
 
 
 def find_zone(name: str) -> dt.tzinfo | None:
-    """The zone with this name or this offset from UTC."""
+    """Return the zone with this name or this offset from UTC."""
     if name.upper() in ("Z", "UTC", "GMT"):
         return dt.UTC
     if offset := _OFFSET.fullmatch(name):
@@ -44,7 +44,7 @@ def find_zone(name: str) -> dt.tzinfo | None:
 
 
 def find_length(text: str) -> dt.timedelta | None:
-    """The length of time that is written as "5min" or "2 hours"."""
+    """Parse a length of time such as "5min" or "2 hours"."""
     for unit, short in _UNITS.items():
         if match := re.fullmatch(rf"([1-9]\d{{0,3}})? ?(?:{short}|{unit}?)", text):
             return dt.timedelta(**{unit: int(match[1] or 1)})
@@ -149,9 +149,9 @@ class ReadReport:
 
     files: dict[str, Format] = field(default_factory=dict)
     formats: tuple[Format, ...] = ()
-    """Those to read the next files with: each of the `files`' once, and those known before of other headers."""
+    """The formats to read later files with: those of the `files`, and earlier ones of other headers."""
     given: set[str] = field(default_factory=set)
-    """The columns of the bars that the tables had, and that are no stand-ins."""
+    """The columns of the bars that the tables had, as opposed to those filled in."""
     dropped: list[dict[str, Any]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

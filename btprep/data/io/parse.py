@@ -1,16 +1,18 @@
 """Converts a table's cells, as its format says, to each symbol's times and numbers, and drops titles and footers."""
 
 import dataclasses
+import datetime as dt
 
 import numpy as np
 import pandas as pd
+from pandas.api.internals import create_dataframe_from_blocks
 
 from btprep.data.bar_rules import COLUMNS
 from btprep.data.io.format import Columns, Format
 from btprep.data.io.layout import refuse_foreign_bar
 from btprep.data.io.options import ReadOptions, ReadReport, option
-from btprep.data.io.table import WORDED, Table, is_blank, lacks_text, to_numbers
-from btprep.data.io.times import Times, as_labels, read_times
+from btprep.data.io.table import WORDED, Table, is_blank, to_numbers
+from btprep.data.io.times import as_labels, read_times
 from btprep.data.names import COLUMNS_OF_MIDPOINTS, EVENTS, PRICES, bookkeeping_role, price_role
 from btprep.errors import DataError, counted, quoted
 
@@ -20,27 +22,42 @@ _MUST_BE_NUMBERS = (*PRICES, "volume", "ask", "raw_close", *EVENTS)
 
 @dataclasses.dataclass
 class Rows:
-    """One symbol's rows in one table, in the table's order."""
+    """One symbol's rows, with the table and the line that each came from. Each step changes them in place."""
 
-    table: Table
+    options: ReadOptions
+    report: ReadReport
     columns: Columns
     decimal: str
-    symbol: str
-    """Empty if the table names none."""
+    symbol: str  # empty if the table names none
+    tables: list[Table]
+    sources: np.ndarray  # which of the `tables` each row is from
     lines: np.ndarray
-    times: Times
-    values: dict[str, np.ndarray]
-    """NaN is a blank, and infinity a cell that is not a number."""
+    times: np.ndarray  # as each row's own clock showed them, or in UTC once there is a `zone`
+    zones: pd.Categorical  # the name of each row's zone, empty for none
+    values: dict[str, np.ndarray]  # NaN is a blank, and infinity a cell that is not a number
+    zone: dt.tzinfo | None = None  # the one that the times were written in
+    given: tuple[str, ...] = ()  # the columns that the table itself had
+
+    @property
+    def table(self) -> Table:
+        return self.tables[0]
 
     @property
     def name(self) -> str:
         return self.symbol or self.table.symbol
 
-    def keep(self, rows: np.ndarray | slice) -> "Rows":
-        self.lines, self.times = self.lines[rows], self.times[rows]
-        for name, values in self.values.items():
-            self.values[name] = values[rows]
-        return self
+    @property
+    def index(self) -> pd.DatetimeIndex:
+        dtype = "datetime64[us, UTC]" if self.zone else "datetime64[us]"
+        return pd.DatetimeIndex(self.times.view(np.int64), dtype=dtype, name="time", copy=False)
+
+    def frame(self) -> pd.DataFrame:
+        """Return the rows as a DataFrame, with no copy, and several times faster than its constructor would."""
+        blocks = [(np.require(x, None, ["C", "W"])[None], np.array([at])) for at, x in enumerate(self.values.values())]
+        return create_dataframe_from_blocks(blocks, self.index, pd.Index(list(self.values), dtype="str"))
+
+    def where(self, row: int) -> str:
+        return self.tables[self.sources[row]].at(self.lines[row])
 
     def cell(self, row: int, name: str) -> str:
         """Quote a value as it was written, for a message."""
@@ -50,6 +67,25 @@ class Rows:
         """Quote a row's time as it was written, for a message."""
         cells = self.table.row(self.lines[row])
         return quoted(" ".join(cells[at] for at in self.columns.times))
+
+    def keep(self, rows: np.ndarray | slice) -> "Rows":
+        self.sources, self.lines = self.sources[rows], self.lines[rows]
+        self.times, self.zones = self.times[rows], self.zones[rows]
+        for name, values in self.values.items():
+            self.values[name] = values[rows]
+        return self
+
+    def drop(self, mask: np.ndarray, reason: str, detail: str = "") -> None:
+        """Drop the rows in `mask`, and report them. `detail` follows the place of the first."""
+        if mask.all():
+            raise DataError(f"{self.table.origin} has only rows {reason}{of_symbol(self.symbol)}.")
+        if mask.any():
+            self.report.drop(int(mask.sum()), reason, self.where(mask.argmax()) + detail)
+            self.keep(~mask)
+
+
+def of_symbol(symbol: str) -> str:
+    return f" for {symbol!r}" if symbol else ""
 
 
 def parse(table: Table, format: Format, options: ReadOptions, report: ReadReport) -> list[Rows]:
@@ -63,9 +99,11 @@ def _parse_groups(
 ) -> list[tuple[Rows, pd.Categorical | None]]:
     """Return the rows of each group of columns, and the symbol of each row if there is a key."""
     decimal, found, times = format.decimal or ".", [], {}
-    cells = _without_empty_rows(table.take_cells(format.numeric, decimal), next(iter(format.groups.values())).date[0])
+    cells = table.cells(format.numeric, decimal)
+    table.cells.cache_clear()
     if cells.empty:
         raise DataError(f"{table.origin} has no bars.")
+    sources, lines = np.zeros(len(cells), np.int8), cells.index.to_numpy()
     for symbol, columns in format.groups.items():
         if columns.times not in times:
             times[columns.times] = read_times(cells, columns, decimal, format.date_order, options.date_format)
@@ -74,10 +112,9 @@ def _parse_groups(
             values[name].flags.writeable = True  # the table has let go of them, so they need no copy
         if table.names[columns.numbers["close"]].lower() in COLUMNS_OF_MIDPOINTS:
             values["close"] = np.abs(values["close"])
-        rows = Rows(table, columns, decimal, symbol, cells.index.to_numpy(), times[columns.times][:], values)
-        notes = _find_notes(rows, report)
-        bars = ~notes if notes.any() else slice(None)
-        _mend_blanks(rows.keep(bars), report)
+        rows = Rows(options, report, columns, decimal, symbol, [table], sources, lines, *times[columns.times], values)
+        bars = _drop_notes(rows)
+        _mend_blanks(rows)
         found.append((rows, _symbols(cells, columns.key)[bars] if columns.key else None))
     return found
 
@@ -90,9 +127,9 @@ def _values(name: str, cells: pd.Series, decimal: str) -> np.ndarray:
     return np.array([np.nan if is_blank(label) else read(label) for label in labels.categories])[labels.codes]
 
 
-def _mend_blanks(rows: Rows, report: ReadReport) -> None:
+def _mend_blanks(rows: Rows) -> None:
     """Make a bar's blank volume 0, and text in an extra column blank."""
-    volume = rows.values.get("volume", np.zeros(0))
+    volume, report = rows.values.get("volume", np.zeros(0)), rows.report
     if (blank := np.isnan(volume) | (volume == -1)).any():  # -1 is Interactive Brokers' blank
         rows.values["volume"] = np.where(blank, 0.0, volume)
         if len(lines := rows.lines[blank & ~np.isnan(rows.values["close"])]):
@@ -101,42 +138,33 @@ def _mend_blanks(rows: Rows, report: ReadReport) -> None:
         if (bookkeeping_role(name) or name) not in _MUST_BE_NUMBERS and (unreadable := np.isinf(values)).any():
             row, rows.values[name] = int(unreadable.argmax()), np.where(unreadable, np.nan, values)
             report.warnings.append(
-                f"{rows.table.at(rows.lines[row])}: {name} is {rows.cell(row, name)}, which is not a number. "
+                f"{rows.where(row)}: {name} is {rows.cell(row, name)}, which is not a number. "
                 f"Left {counted(unreadable.sum(), 'such cell')} blank."
             )
 
 
-def _without_empty_rows(cells: pd.DataFrame, date: int) -> pd.DataFrame:
-    if not (undated := lacks_text(cells[date])).any():
-        return cells
-    empty = cells[undated].apply(lambda column: column.astype("str").fillna("").str.strip() == "").all(axis=1)
-    return cells.drop(empty.index[empty])
-
-
-def _find_notes(rows: Rows, report: ReadReport) -> np.ndarray:
-    """The rows that are not bars: they have no time, and either no prices or a place below the last bar."""
-    undated = np.isnat(rows.times.wall)
+def _drop_notes(rows: Rows) -> np.ndarray | slice:
+    """Drop the rows that have no time, and either no prices or a place below the last bar. Return which are left."""
+    undated, table, lines = np.isnat(rows.times), rows.table, rows.lines
     if not undated.any() or undated.all():
-        return np.zeros_like(undated)
-    table, lines = rows.table, rows.lines
+        return slice(None)
     priced = np.any([np.isfinite(rows.values[name]) for name in PRICES if name in rows.values], axis=0)
-    below = np.arange(len(lines)) > np.flatnonzero(~undated)[-1]
-    notes = undated & (~priced | below)
+    notes = undated & (~priced | (lines > lines[~undated][-1]))
     if notes.sum() > _MAX_NOTES:
         raise DataError(
             f"{table.at(lines[notes][0])} is the first of {notes.sum():,} lines that are not bars, "
             f"and the limit is {_MAX_NOTES:,}. Remove them."
         )
-    for at, (line, cells) in zip(np.flatnonzero(notes), table.rows(lines[notes]), strict=True):
+    written = table.rows(lines[notes]) if notes.any() else {}
+    for at, (line, cells) in zip(np.flatnonzero(notes), written.items(), strict=True):
         _refuse_other_header(table, line, cells)
         if not priced[at]:
             refuse_foreign_bar(",".join(filter(None, cells)), table.at(line))
         elif cells[rows.columns.date[0]][:1].isdigit():
             notes[at] = False  # a last bar with a faulty date, and no row of totals
     if notes.any():
-        text = quoted(" ".join(table.row(line := lines[notes][0])).strip())
-        report.drop(int(notes.sum()), "of text or totals", f"{table.at(line)} ({text})")
-    return notes
+        rows.drop(notes, "of text or totals", f" ({quoted(' '.join(written[lines[notes][0]]).strip())})")
+    return ~notes
 
 
 def _refuse_other_header(table: Table, line: int, cells: list[str]) -> None:
@@ -164,17 +192,17 @@ def _symbols(cells: pd.DataFrame, key: tuple[int, ...]) -> pd.Categorical:
 
 
 def _by_symbol(rows: Rows, symbols: pd.Categorical) -> list[Rows]:
+    """Split a long table's rows by their symbols."""
     codes = pd.unique(symbols.codes)  # in the order of their first rows
     named = {name: code for name, code in zip(symbols.categories[codes].tolist(), codes, strict=True) if name}
     if len(named) <= 1:
         return [dataclasses.replace(rows, symbol="".join(named))]
     if len(named) < len(codes):
         raise DataError(
-            f"{rows.table.at(rows.lines[symbols == ''][0])} has no symbol, and the file has several. "
+            f"{rows.where((symbols == '').argmax())} has no symbol, and the file has several. "
             f"Fill it in or, if that column holds no symbols, set {option('columns', {'symbol': ''})}."
         )
     order, ends = np.argsort(symbols.codes, kind="stable"), np.cumsum(counts := np.bincount(symbols.codes))
-    values = {name: rows.values.pop(name).take(order) for name in list(rows.values)}
     rows.keep(order)
     own = {name: slice(ends[code] - counts[code], ends[code]) for name, code in named.items()}
-    return [dataclasses.replace(rows, symbol=name, values=dict(values)).keep(own[name]) for name in named]
+    return [dataclasses.replace(rows, symbol=name, values=dict(rows.values)).keep(own[name]) for name in named]

@@ -1,11 +1,9 @@
-"""Bars from a stream of text that is still being written, read by the rules of a file as each line ends.
+"""Reads bars from a stream of text that is still being written, by the rules of a file as each line ends.
 
 The first bar settles the layout and the columns. Nothing is sorted, and what the lines so far leave open is refused.
 """
 
-import codecs
 import datetime as dt
-import itertools
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,15 +12,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from btprep.data.io.delimited import MAX_LINE, Block, TextTable, refuse_unreadable
-from btprep.data.io.files import encoding_of
+from btprep.data.io.delimited import Block, TextTable, plain_text, refuse_unreadable
 from btprep.data.io.format import Format, Layout, recall, updated
 from btprep.data.io.layout import SEARCHED_LINES, could_be_bar, find_layout
 from btprep.data.io.options import ReadOptions, ReadReport, option
-from btprep.data.io.parse import parse
+from btprep.data.io.parse import Rows, parse
 from btprep.data.io.sniff import sniff
 from btprep.data.io.times import AmbiguousDateOrder
-from btprep.data.io.validate import Part, validate
+from btprep.data.io.validate import validate
 from btprep.data.names import announced_names, folded
 from btprep.errors import DataError, quoted
 
@@ -96,7 +93,7 @@ class Pipe:
 
         The last sound lines are read again, so that a note or a faulty bar is judged among bars, as in a file.
         """
-        if not self._layout or not "".join(lines.values()).strip():
+        if not self._layout or not "".join(lines.values()).strip(f' "{self._layout.separator}'):
             return []
         options, texts, report = self._options, dict(sorted(self._latest.values())) | lines, ReadReport()
         block = Block(list(texts), "\n".join([*texts.values(), ""]).encode())
@@ -106,14 +103,14 @@ class Pipe:
         if not known.groups and len(table.sample) < 3 and "volume" not in options.columns:
             _refuse_doubtful_volume(found, table.at(min(texts)))
         wanted = [rows for rows in parse(table, found, options, report) if self._is_wanted(rows.symbol)]
-        parts = {rows.symbol: validate(rows, options, report, self._daily, early=True) for rows in wanted}
+        parts = {rows.symbol: validate(rows, self._daily, early=True) for rows in wanted}
         self.formats = updated(self.formats, [found])
         self._latest |= {symbol: (int(part.lines[-1]), texts[part.lines[-1]]) for symbol, part in parts.items()}
         self._say(report)
-        bars = [(bar, part) for symbol, part in parts.items() for bar in _bars(symbol, part, options)]
+        bars = [(bar, part) for part in parts.values() for bar in _bars(part)]
         return sorted((self._in_order(bar, part) for bar, part in bars if bar.number in lines), key=lambda x: x.number)
 
-    def _in_order(self, bar: Line, part: Part) -> Line:
+    def _in_order(self, bar: Line, part: Rows) -> Line:
         """Move a bar to the second pass of an hour that the clocks repeat, if its first is already over.
 
         The last time over again is a bar sent twice, unless bars are an hour apart, or may be.
@@ -139,27 +136,21 @@ class Pipe:
 
 
 def _lines(chunks: Iterable[bytes], options: ReadOptions, warn: Callable[[str], None]) -> Iterator[Lines]:
-    """The lines that each chunk completes."""
-    chunks = iter(chunks)
-    first, rest, number, returned = next(chunks, b""), "", 1, False
-    whole_lines = re.split(rb"(?<=\n)[^\n\0]+$", first)[0]  # a chunk may end within a character
-    texts = codecs.iterdecode(itertools.chain([first], chunks), encoding_of(whole_lines, options.encoding), "replace")
-    recent = deque[str](maxlen=10)
-    for text in itertools.chain(texts, [None]):
-        if text is None and rest.strip("\x1a \t") and number > 1:
-            doubt = f"{ORIGIN} ended within line {number}, so its last number may be cut short"
-            if _extent(rest) < min(map(_extent, recent), default=(0, 0)):
-                raise DataError(f"{doubt}: {quoted(rest)}. Send it again, whole and with a line end.")
-            warn(f"{doubt}. It is no shorter than the lines before it, and is read as it stands.")
-        text = "\r" if text is None else text
-        # A line is answered at its carriage return, so the line feed may be in the next chunk.
-        *whole, rest = re.split(r"\r\n|\r|\n", rest + (text.removeprefix("\n") if returned else text))
-        returned = text.endswith("\r")
-        refuse_unreadable("\n".join([*whole, rest[: MAX_LINE + 1]]).encode(), ORIGIN, number)
+    """Yield the lines that each chunk completes, and at the end any that has no line end."""
+    rest, number, recent = "", 1, deque[str](maxlen=10)
+    for text in plain_text(chunks, options.encoding):
+        refuse_unreadable(rest.encode() + text, ORIGIN, number)
+        *whole, rest = (rest + text.decode()).split("\n")
         if whole:
-            yield {number + at: line.strip("\ufeff\x1a") for at, line in enumerate(whole)}
+            yield dict(enumerate(whole, number))
         number += len(whole)
         recent.extend(filter(_FIGURES.search, whole))
+    if rest.strip() and number > 1:
+        doubt = f"{ORIGIN} ended within line {number}, so its last number may be cut short"
+        if _extent(rest) < min(map(_extent, recent), default=(0, 0)):
+            raise DataError(f"{doubt}: {quoted(rest)}. Send it again, whole and with a line end.")
+        warn(f"{doubt}. It is no shorter than the lines before it, and is read as it stands.")
+    yield {number: rest}
 
 
 def _extent(line: str) -> tuple[int, int]:
@@ -168,12 +159,12 @@ def _extent(line: str) -> tuple[int, int]:
     return len(cells), len(cells[-1])
 
 
-def _bars(symbol: str, part: Part, options: ReadOptions) -> Iterator[Line]:
+def _bars(part: Rows) -> Iterator[Line]:
     """Yield the bars as they were traded, with only the columns that the input has and no stand-ins for the rest."""
-    names = announced_names(part.given, options.adjusted)
+    names = announced_names(part.given, part.options.adjusted)
     rows = np.transpose([part.values[name] for name in part.given]).tolist()
     for number, time, values in zip(part.lines.tolist(), part.index, rows, strict=True):
-        yield Line(number, symbol, time, dict(zip(names, values, strict=True)))
+        yield Line(number, part.symbol, time, dict(zip(names, values, strict=True)))
 
 
 def _refuse_doubtful_volume(found: Format, where: str) -> None:

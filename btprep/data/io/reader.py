@@ -1,4 +1,4 @@
-"""`read_bars`, the one way in for price data."""
+"""`read_bars`, which runs the steps that turn files and DataFrames into bars."""
 
 import contextlib
 import io
@@ -88,14 +88,13 @@ def read_series(
     daily = daily or any(days.values())
     for symbol, own in days.items():
         local = (daily if own is None else own) and not options.utc_days
-        parts = [validate(rows, options, report, local) for rows in chosen.pop(symbol)]
-        series[symbol] = make_series(symbol, parts, options, report)
+        series[symbol] = make_series(symbol, [validate(rows, local) for rows in chosen.pop(symbol)])
     return series, report
 
 
 def _are_days(parts: list[Rows]) -> bool | None:
     """Return whether one symbol's rows are bars of a day or more, or None if there is only one."""
-    times = np.concatenate([rows.times.wall[:100] for rows in parts])
+    times = np.concatenate([rows.times[:100] for rows in parts])
     return are_days(times) if len(times) > 1 else None
 
 
@@ -182,6 +181,7 @@ def _pick(series: dict[str, list[Rows]], symbol: str) -> str:
 
 
 def _without_segments(path: Path) -> str:
+    """Return a path's words without its extensions, dates and part numbers."""
     while path.suffix.lower() in SUFFIXES:
         path = path.with_suffix("")
     words = re.split(r"[-_ ()/\\]+|\.(?=\d)|(?<=[A-Za-z])(?=(?:19|20)\d\d)", str(path))

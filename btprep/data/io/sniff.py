@@ -20,14 +20,14 @@ def sniff(table: Table, options: ReadOptions, known: Format, notes: list[str]) -
     """
     if known.names and not any(table.names) and not options.columns:
         table.names = known.names
-    asked = repr((options.columns, options.date_format, bool(options.resample), _wants_symbols(options)))
+    by_symbol = bool(options.symbol or options.all_symbols)
+    asked = repr((options.columns, options.date_format, bool(options.resample), by_symbol))
     decimal = known.decimal if options.decimal == "auto" else options.decimal
     order = known.date_order if options.date_order == "auto" else options.date_order
     finders = {} if asked == known.asked else _finders(table, options)
     groups = {symbol: finder.columns for symbol, finder in finders.items()} or known.groups
     numeric = tuple(sorted({at for x in finders.values() for at in x.numeric})) if finders else known.numeric
-    data = [x.data for x in finders.values()] or [list(columns.numbers.values()) for columns in groups.values()]
-    decimal = decimal or _find_decimal(table, [at for positions in data for at in positions])
+    decimal = decimal or _find_decimal(table, numeric)
     date = next(iter(groups.values())).date[0]
     if not order and "%" not in options.date_format and any(has_open_order(x[date]) for x in table.sample.values()):
         order = find_date_order(table.cells(numeric, decimal or ".")[date], table)
@@ -37,10 +37,6 @@ def sniff(table: Table, options: ReadOptions, known: Format, notes: list[str]) -
         notes += [note for finder in finders.values() for note in finder.notes]
     layout = dict(table.layout) | {"names": table.names}
     return Format(**layout, groups=groups, numeric=numeric, decimal=decimal, date_order=order, asked=asked)
-
-
-def _wants_symbols(options: ReadOptions) -> bool:
-    return bool(options.symbol or options.all_symbols)
 
 
 def _finders(table: Table, options: ReadOptions) -> dict[str, ColumnFinder]:
@@ -68,7 +64,7 @@ def _groups(finders: dict[str, ColumnFinder], spelling: Format, options: ReadOpt
     columns, names = finder.with_key(spelling), finder.names
     priced = {names[at]: at for at in finder.data if finder.cells[at] and names[at]}
     named = names_prices(list(names.values())) or any(map(names_no_price, priced))
-    if not _wants_symbols(options) or options.columns or columns.key or named or len(priced) < 2:
+    if not (options.symbol or options.all_symbols) or options.columns or columns.key or named or len(priced) < 2:
         return {"": finder.with_numbers(spelling)}
     if options.symbol not in priced and not all(map(str.isupper, priced)):
         with contextlib.suppress(UnclearColumns):  # the values may show one bar's prices, under foreign names
@@ -77,7 +73,7 @@ def _groups(finders: dict[str, ColumnFinder], spelling: Format, options: ReadOpt
     return {name: columns.model_copy(update={"numbers": {"close": at}}) for name, at in priced.items()}
 
 
-def _find_decimal(table: Table, positions: list[int]) -> str:
+def _find_decimal(table: Table, positions: tuple[int, ...]) -> str:
     """Return the decimal mark of these columns, by the cells that can be read in only one way, or "" if none is."""
     cells = [(line, row[at]) for line, row in table.sample.items() for at in positions]
     votes = Counter(decimal_marks(cell) for _, cell in cells)

@@ -5,12 +5,10 @@ import functools
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from btprep.data.io.format import Layout
 from btprep.data.io.options import option
@@ -43,48 +41,33 @@ class Table(ABC):
     sample: dict[int, list[str]]
     """Some rows as text, by line number."""
     symbol = UNNAMED
-    """The one that its file's name suggests."""
+    """The symbol that the file's name suggests."""
 
     def __init__(self, origin: str, layout: Layout) -> None:
         self.origin, self.layout, self.names = origin, layout, layout.names
-        self._kept: dict[tuple[tuple[int, ...], str], pd.DataFrame] = {}
-
-    def cells(self, numbers: tuple[int, ...], decimal: str) -> pd.DataFrame:
-        """Return all the cells, by line number and position. Those at `numbers` may come parsed."""
-        if (numbers, decimal) not in self._kept:
-            self._kept = {(numbers, decimal): self._read(set(numbers), decimal)}
-        return self._kept[numbers, decimal]
-
-    def take_cells(self, numbers: tuple[int, ...], decimal: str) -> pd.DataFrame:
-        """Return the `cells`, and keep them no longer."""
-        cells, self._kept = self.cells(numbers, decimal), {}
-        return cells
+        self.cells = functools.lru_cache(1)(self._read)  # `sniff` and `parse` mostly ask for the same
 
     @abstractmethod
-    def _read(self, numbers: Collection[int], decimal: str) -> pd.DataFrame: ...
+    def _read(self, numeric: tuple[int, ...], decimal: str) -> pd.DataFrame:
+        """Return the rows that are not empty, by line number. The `numeric` columns may come parsed."""
 
     @abstractmethod
-    def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
-        """Yield the cells of these rising lines as they were written."""
+    def rows(self, lines: Collection[int]) -> dict[int, list[str]]:
+        """Return the cells of these rising lines as they were written."""
 
     def row(self, line: int) -> list[str]:
-        return next(self.rows([line]))[1]
+        return self.rows([line])[line]
 
     def at(self, line: int) -> str:
         """Name a line for a message."""
-        return f"{self.origin}, line {line}"
+        return f"{self.origin}, {'line' if self.layout.separator else 'row'} {line}"
 
     def label(self, position: int) -> str:
         return self.names[position] or f"column {position + 1}"
 
-    def spread(self, count: int) -> list[int]:
-        """Pick the first few of so many rows, and more from all over them."""
-        spread = np.linspace(0, count - 1, max(20, _SAMPLE_CELLS // len(self.names))).astype(int).tolist()
-        return sorted({*range(min(20, count)), *spread})
-
 
 class FrameTable(Table):
-    """A table over a DataFrame. Its index counts as columns, unless it only numbers the rows."""
+    """A table over a DataFrame. The index counts as columns, unless it only numbers the rows."""
 
     def __init__(self, frame: pd.DataFrame, origin: str) -> None:
         if frame.empty:
@@ -96,23 +79,34 @@ class FrameTable(Table):
         super().__init__(origin, Layout(names=names, symbols=symbols and [""] * len(levels) + symbols))
         columns = [frame.index.get_level_values(level).to_series() for level in levels]
         columns += [column for _, column in frame.items()]
-        self._frame = pd.DataFrame(dict(enumerate(map(_plain, columns))), copy=False)
+        self._frame = pd.DataFrame(dict(enumerate(map(_with_plain_type, columns))), copy=False)
         self._frame.index += 1
-        self.sample = dict(self.rows([at + 1 for at in self.spread(len(frame))]))
+        self.sample = self.rows(spread(*self._frame.shape) + 1)
 
-    def _read(self, numbers: Collection[int], decimal: str) -> pd.DataFrame:
-        return self._frame.copy()  # whose arrays become the bars' own
+    def _read(self, numeric: tuple[int, ...], decimal: str) -> pd.DataFrame:
+        return without_empty_rows(self._frame).copy()  # whose arrays become the bars' own
 
-    def rows(self, lines: Collection[int]) -> Iterator[tuple[int, list[str]]]:
-        for line, *cells in self._frame.loc[list(lines)].itertuples(name=None):
-            yield line, [str(cell).strip() for cell in cells]
+    def rows(self, lines: Collection[int]) -> dict[int, list[str]]:
+        rows = self._frame.loc[list(lines)].itertuples(name=None)
+        return {line: [str(cell).strip() for cell in cells] for line, *cells in rows}
 
-    def at(self, line: int) -> str:
-        return f"{self.origin}, row {line}"
+
+def spread(count: int, width: int) -> np.ndarray:
+    """Pick a sample of a table's rows: the first few, and more from all over it."""
+    return np.union1d(range(min(20, count)), np.linspace(0, count - 1, max(20, _SAMPLE_CELLS // width)).astype(int))
+
+
+def without_empty_rows(cells: pd.DataFrame) -> pd.DataFrame:
+    empty = True
+    for _, column in cells.items():
+        empty &= column.isna() if column.dtype.kind in "iufM" else column.isna() | (column == "")
+        if not empty.any():
+            return cells
+    return cells[~empty]
 
 
 def encoding_hint(text: str, encoding: str) -> str:
-    """A sentence for a message if the text looks garbled, or else nothing. Western words are mostly ASCII."""
+    """Return a sentence for a message if the text looks garbled, or else "". Western words are mostly ASCII."""
     letters = re.sub(r"[\s\d,;|\"'./:-]", "", text, flags=re.ASCII)
     foreign = len(re.findall(r"[^\0-\x7f]" if encoding in ("cp1252", "latin-1") else "\ufffd", letters))
     if foreign < max(3, 0.4 * len(letters)):
@@ -138,13 +132,6 @@ def is_blank(cell: str) -> bool:
     return cell.strip() in BLANKS
 
 
-def lacks_text(column: pd.Series) -> np.ndarray:
-    """Mark the cells that are missing, or text with nothing but spaces."""
-    if column.dtype == "category":
-        return lacks_text(column.cat.categories.to_series())[column.array.codes]
-    return ((column.str.isspace() | ~(column > "")) if column.dtype == "str" else column.isna()).to_numpy()
-
-
 def is_number(cell: str) -> bool:
     return bool(decimal_marks(cell))
 
@@ -160,19 +147,11 @@ def to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     """Parse cells as float64, with NaN for a blank and infinity for a cell that is not a number."""
     if pd.api.types.is_any_real_numeric_dtype(cells):
         return cells.to_numpy(np.float64, na_value=np.nan)
-    return parse_numbers(as_text(cells), decimal)
-
-
-def parse_numbers(cells: pa.ChunkedArray, decimal: str) -> np.ndarray:
-    """Do as `to_numbers` does, for Arrow's cells. Most are plain numbers, and need none of the slow steps."""
-    if cells.type in (pa.float64(), pa.int64(), pa.null()):
-        return cells.cast(pa.float64(), safe=False).to_numpy()
-    cells = cells.cast(pa.large_string()).fill_null("")
-    with contextlib.suppress(pa.ArrowInvalid):
-        plain = cells if decimal == "." else pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".")
-        return pc.if_else(pc.equal(plain, ""), None, plain).cast(pa.float64()).to_numpy().copy()
-    text = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "\u2212", "-")
-    text = pc.replace_substring_regex(text, _UNIT_MARKS, r"\1").to_pandas().str.strip()
+    text = cells.astype("str").fillna("")
+    with contextlib.suppress(ValueError):  # plain numbers need none of the slow steps
+        plain = text if decimal == "." else text.str.replace(".", "_").str.replace(",", ".")
+        return np.array(plain.replace("", None).astype("float64[pyarrow]"), np.float64)
+    text = text.str.normalize("NFKC").str.replace("\u2212", "-").str.replace(_UNIT_MARKS, r"\1", regex=True).str.strip()
     readable = text.str.fullmatch(_NUMBER[decimal])
     digits = text[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
     for suffix, power in _POWERS.items() if digits.str.contains(_POWER).any() else ():
@@ -180,10 +159,6 @@ def parse_numbers(cells: pa.ChunkedArray, decimal: str) -> np.ndarray:
     values = np.where(text.isin(BLANKS), np.nan, np.inf)
     values[readable] = digits.astype("float64[pyarrow]")
     return values
-
-
-def as_text(column: pd.Series) -> pa.ChunkedArray:
-    return pa.table([column.astype("str").fillna("")], ["text"])["text"]
 
 
 def _split_ratio(text: str) -> float:
@@ -203,6 +178,7 @@ def _is_row_count(index: pd.Index) -> bool:
 
 
 def _names_and_symbols(columns: pd.Index) -> tuple[list[str], list[str]]:
+    """Return each column's name and, if there are two levels of names, its symbol."""
     levels = [[str(name) for name in columns.get_level_values(level)] for level in range(columns.nlevels)]
     if pd.api.types.is_integer_dtype(columns):
         levels = [[""] * len(columns)]
@@ -214,7 +190,7 @@ def _names_and_symbols(columns: pd.Index) -> tuple[list[str], list[str]]:
     return [name for name, _ in pairs], [symbol for _, symbol in pairs]
 
 
-def _plain(column: pd.Series) -> pd.Series:
+def _with_plain_type(column: pd.Series) -> pd.Series:
     column = column.reset_index(drop=True)
     if isinstance(column.dtype, pd.PeriodDtype):
         return column.dt.start_time

@@ -3,11 +3,11 @@
 Years of bars have few distinct dates and times of day, so each spelling is read only once.
 """
 
+import contextlib
 import datetime as dt
 import functools
 import re
 import unicodedata
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -16,9 +16,8 @@ import pyarrow.compute as pc
 
 from btprep.data.io.format import Columns
 from btprep.data.io.options import COUNTED_TIMES, find_zone, option
-from btprep.data.io.table import Table, as_text, to_numbers
+from btprep.data.io.table import Table, to_numbers
 from btprep.data.names import folded
-from btprep.data.spacing import instants
 from btprep.errors import DataError, quoted
 
 ORDERS = {"dmy": "day-first", "mdy": "month-first", "ymd": "year-first"}
@@ -43,9 +42,19 @@ MONTH_NUMBERS = {name: number for number, names in enumerate(_MONTHS, 1) for nam
 _WEEKDAY_OR_SUFFIX = re.compile(
     r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? +|(?<=\d)(?:st|nd|rd|th)\b| de\b|(?:[日일]| ?\u0433\.)?(?: ?\(\w\))?$"
 )
-_YEAR_FIRST = re.compile(r"(\d{4})(?:(\d\d)(\d\d)|[-/.年년] ?(\d\d?)(?:[-/.月월] ?(\d\d?)\.?|[月월])|[-/](\d\d))")
-_TAIWANESE = re.compile(r"(1[0-4]\d)[/年](\d\d?)[/月](\d\d?)")  # years from 1912
-_YEAR_UNSURE = re.compile(r"(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d\d|\d{4})\.?")
+_Y, _M, _D, _NAME, _GAP = r"(?P<y>\d{4})", r"(?P<m>\d\d?)", r"(?P<d>\d\d?)", r"(?P<m>[^\W\d]+)", "[ ,./'-]"
+_DATES = (  # the spellings that show the order of their parts. Those with no day are the first of the month.
+    rf"{_Y}(?P<m>\d\d)(?P<d>\d\d)",
+    rf"{_Y}[-/.年년] ?{_M}[-/.月월] ?{_D}\.?",
+    rf"{_Y}(?:[-/](?=\d\d)|[年년] ?){_M}[月월]?",
+    rf"(?P<y>1[0-4]\d)[/年]{_M}[/月]{_D}",  # Taiwan's
+    rf"{_Y}{_GAP}*{_NAME}{_GAP}*{_D}?",
+    rf"{_D}?{_GAP}*{_NAME}{_GAP}*{_Y}",
+    rf"{_D}{_GAP}*{_NAME}{_GAP}*(?P<y>\d\d)",
+    rf"{_NAME}{_GAP}*{_D}{_GAP}+(?P<y>\d\d|\d{{4}})",
+)
+_OPEN_ORDER = re.compile(r"(\d\d?)[-/.] ?(\d\d?)[-/.] ?(\d\d|\d{4})\.?")
+_PLAIN_NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?(?:[eE]\+?\d+)?")
 _CLOCK = re.compile(
     r"(?:(\d\d?)(?:[:.h](\d\d)(?:[:.](\d\d))?|(?<=\d\d)(\d\d)(\d\d)?)?(?:(?:[.,]|(?<=^\d{6})(?=\d{3}$))(\d+))?)?"
     r"(?:[- ]?([ap])\.?m\.?)? *(Z|[-+][\d:]+|[a-z]{2}[\w/+:-]*)?(?: \(.*\)|[一二三四五六日])?",  # or a weekday
@@ -56,39 +65,22 @@ _ZONE_HOURS = {"EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8,
 _ZONE_HOURS |= {"MSK": 3, "HKT": 8, "SGT": 8, "JST": 9, "KST": 9, "AEST": 10, "AEDT": 11}
 
 LAST_SHORT_YEAR = 2049  # 49 is 2049, and 50 is 1950
-
-NAT = np.datetime64("NaT", "us")
-
 _AT_ONCE = 2**18
 _MICROSECONDS = {"s": 1e6, "ms": 1e3, "us": 1.0, "ns": 1e-3}
 _SECONDS_1980, _SECONDS_2100 = 315_532_800, 4_102_444_800
+
+Times = tuple[np.ndarray, pd.Categorical]  # each row's time as its own clock showed it, or NaT, and its zone's name
 
 
 class AmbiguousDateOrder(DataError):
     """Raised when more than one order of day, month and year fits. Another file of the series may settle it."""
 
 
-@dataclass
-class Times:
-    """The parsed times of a table's rows, before they are converted to UTC."""
-
-    wall: np.ndarray
-    """As a clock in the row's own zone showed them, or NaT."""
-    zones: np.ndarray
-    names: list[str]
-    """The name of each of the `zones`, empty for none."""
-    home: dt.tzinfo | None = None
-    """The zone of a DataFrame's times, which are held here in UTC."""
-
-    def __getitem__(self, rows: np.ndarray | slice) -> "Times":
-        return Times(self.wall[rows], self.zones[rows], self.names, self.home)
-
-
 def read_times(cells: pd.DataFrame, columns: Columns, decimal: str, order: str, date_format: str) -> Times:
     """Parse a table's times. With no `order`, a date that needs one is NaT."""
     dates, clocks = cells[columns.date[0]], cells.get(columns.clock)
     if dates.dtype.kind == "M":
-        times = _from_datetimes(dates)
+        times, zones = _from_datetimes(pd.DatetimeIndex(dates))
     elif "%" in date_format:
         return _from_datetimes(_by_format(dates, clocks, date_format))
     elif columns.counted:
@@ -96,14 +88,15 @@ def read_times(cells: pd.DataFrame, columns: Columns, decimal: str, order: str, 
         for at in columns.date[1:]:  # into digits such as 20240311
             part = to_numbers(cells[at], decimal)
             values = values * 100 + np.where(np.isin(part, range(100)), part, np.nan)
-        times = _from_numbers(values * 100 if len(columns.date) == 4 else values, date_format)
+        times, zone = _from_numbers(values * 100 if len(columns.date) == 4 else values, date_format)
+        zones = pd.Categorical.from_codes(np.zeros(len(times), np.int8), [zone])
     else:
         days, stamped = _split_stamps(dates)
-        times = _at_clocks(_read_days(days.categories, order)[days.codes], stamped)
+        times, zones = _at_clocks(_read_days(days.categories, order)[days.codes], stamped)
     if clocks is None:
-        return times
-    found = _at_clocks(times.wall.astype("datetime64[D]").astype(NAT.dtype), as_labels(clocks), apart=True)
-    return found if any(found.names) else Times(found.wall, times.zones, times.names)
+        return times, zones
+    times, own = _at_clocks(times.astype("datetime64[D]").astype(times.dtype), as_labels(clocks), apart=True)
+    return times, own if any(own.categories) else zones
 
 
 def to_utc(wall: np.ndarray, zone: dt.tzinfo, name: str, early: bool) -> np.ndarray:
@@ -122,42 +115,40 @@ def to_utc(wall: np.ndarray, zone: dt.tzinfo, name: str, early: bool) -> np.ndar
 
 
 def as_labels(column: pd.Series) -> pd.Categorical:
-    """Cells that take few values, such as symbols, as categories of text."""
+    """Return cells that take few values, such as symbols, as categories of text."""
     if column.dtype == "category":
         return as_labels(column.cat.categories.to_series())[column.array.codes]
     if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all():
         column = column.map("{:.0f}".format, na_action="ignore")
-    return _coded(_tidy(as_text(column))).to_pandas().array
+    return _coded(_tidy(_as_text(column))).to_pandas().array
 
 
 def read_day(text: str, order: str, latest: int = LAST_SHORT_YEAR) -> dt.date | None:
-    """The date, if the text is one. `order` matters only where the spelling leaves it open.
+    """Return the date, if the text is one. `order` matters only where the spelling leaves it open.
 
     With no order, such a date must have just one reading. A year of two digits is the last such up to `latest`.
     """
     text = _WEEKDAY_OR_SUFFIX.sub("", folded(text).strip())
-    if match := _YEAR_FIRST.fullmatch(text):
-        year, month, day = [*filter(None, match.groups()), "1"][:3]
-    elif not order and _YEAR_UNSURE.fullmatch(text):
+    if (match := _OPEN_ORDER.fullmatch(text)) and not order:
         readings = {read_day(text, each, latest) for each in ORDERS} - {None}
         return readings.pop() if len(readings) == 1 else None
-    elif match := _YEAR_UNSURE.fullmatch(text):
-        year, month, day = (match[order.index(part) + 1] for part in "ymd")
-    elif match := _TAIWANESE.fullmatch(text):
-        year, month, day = str(int(match[1]) + 1911), match[2], match[3]
-    elif parts := _with_month_name(text):
-        year, month, day = parts
+    if match:
+        parts = dict(zip(order, match.groups(), strict=True))
+    elif match := next(filter(None, (re.fullmatch(pattern, text) for pattern in _DATES)), None):
+        parts = match.groupdict()
     else:
         return None
+    year = int(parts["y"])
+    year = {2: latest - (latest - year) % 100, 3: 1911 + year}.get(len(parts["y"]), year)
     try:
-        date = dt.date(latest - (latest - int(year)) % 100 if len(year) == 2 else int(year), int(month), int(day))
+        date = dt.date(year, MONTH_NUMBERS.get(parts["m"]) or int(parts["m"]), int(parts.get("d") or 1))
     except ValueError:
         return None
-    return date if 1700 <= date.year <= 2200 else None
+    return date if 1700 <= year <= 2200 else None
 
 
 def read_clock(text: str) -> tuple[int, str] | None:
-    """Microseconds since midnight and the name of the zone, if the text is a time of day. Empty text is midnight."""
+    """Return the microseconds since midnight and the zone's name, if the text is a time of day. "" is midnight."""
     match = _CLOCK.fullmatch(text.strip())
     if not match:
         return None
@@ -188,24 +179,24 @@ def _zone_names(zone: dt.tzinfo) -> list[str | None]:
 
 
 def zone_in_name(name: str) -> str:
-    """The zone that a column's name gives, as in "Gmt time" or "Time (Europe/Athens)"."""
+    """Return the zone that a column's name gives, as in "Gmt time" or "Time (Europe/Athens)"."""
     words = re.findall(r"(?i:utc|gmt)(?:[-+][\d:]+)?|[A-Z][a-z]+/\w+|\b[A-Z]{1,3}T\b|(?<=\()[a-z]{1,3}t\b", name)
     words = [word if "/" in word else word.upper() for word in words]
     return next(filter(read_zone, words), "")
 
 
 def is_stamp(cell: str, date_format: str = "auto") -> bool:
-    """Whether the cell could be a date, with or without a time of day."""
-    if len(cell) > 80 or not re.search(r"\d", cell):
+    """Return whether the cell could be a date, with or without a time of day."""
+    if len(cell) > 80:
         return False
-    if re.fullmatch(r"\d{1,3}(?:[,.\s]\d{3}){3,}", cell):  # an epoch that a spreadsheet gave thousands marks
+    if "%" in date_format and _fits(cell, date_format):
         return True
-    if re.fullmatch(r"-?\d+(?:[.,]\d+)?(?:[eE]\+?\d+)?", cell):
+    if _PLAIN_NUMBER.fullmatch(cell):
         size = abs(float(cell.replace(",", ".")))
         serial = SERIAL_DAYS[0] <= size <= SERIAL_DAYS[1] and cell[0] not in "-0"
-        counted = date_format in COUNTED_TIMES or size >= 10**7 or serial
-        return counted or ("%" in date_format and _fits(cell, date_format))
-    return is_written_date(cell) or ("%" in date_format and _fits(cell, date_format))
+        return date_format in COUNTED_TIMES or size >= 10**7 or serial
+    # A spreadsheet may give an epoch thousands marks.
+    return is_written_date(cell) or bool(re.fullmatch(r"\d{1,3}(?:[,.\s]\d{3}){3,}", cell))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -215,35 +206,21 @@ def is_written_date(cell: str) -> bool:
 
 
 def is_date_apart(cells: list[str]) -> bool:
-    """Whether three cells could be a year, a month and a day, with the year first or last."""
+    """Return whether three cells could be a year, a month and a day, with the year first or last."""
     text = "/".join(cell.removesuffix(".0") for cell in cells)
     return bool(re.fullmatch(r"(?:19|20)\d\d/\d\d?/\d\d?|\d\d?/\d\d?/(?:19|20)\d\d", text)) and is_written_date(text)
 
 
 def is_clock(cell: str) -> bool:
-    """Whether the cell can only be a time of day, and not a number."""
+    """Return whether the cell can only be a time of day, and not a number."""
     return bool(re.match(r"\d\d?(?::\d\d|\.\d\d\.\d\d$|[- ]?[AaPp][Mm])", cell) and read_clock(cell))
 
 
-def _with_month_name(text: str) -> tuple[str, str, str] | None:
-    """The year, month and day of a date such as "4 mar 2024", if the text is one."""
-    words, numbers = re.findall(r"[^\W\d]+", text), re.findall(r"\d+", text)
-    if len(words) != 1 or words[0] not in MONTH_NUMBERS or not re.fullmatch(r"[\w ,./'-]+\w", text):
-        return None
-    month = str(MONTH_NUMBERS[words[0]])
-    if len(numbers) == 2:
-        day, year = reversed(numbers) if len(numbers[0]) == 4 else numbers
-        return (year, month, day) if len(year) in (2, 4) and len(day) <= 2 else None
-    return (numbers[0], month, "1") if len(numbers) == 1 and len(numbers[0]) == 4 else None
-
-
 def _fits(cell: str, date_format: str) -> bool:
-    """Whether the cell fits the format, which may go on to a time of day that is in another column."""
+    """Return whether the cell fits the format, which may go on to a time of day that is in another column."""
     for attempt in (date_format, re.split(r"\s+(?=%[HI])", date_format)[0]):
-        try:
+        with contextlib.suppress(ValueError, re.error):
             return bool(dt.datetime.strptime(cell, attempt))
-        except (ValueError, re.error):
-            continue
     return False
 
 
@@ -251,7 +228,7 @@ def _split_stamps(stamps: pd.Series) -> list[pd.Categorical]:
     """Split text into dates and times of day, each as categories in the order of their first rows."""
     if stamps.dtype == "category":
         return [part[stamps.array.codes] for part in _split_stamps(stamps.cat.categories.to_series())]
-    text = as_text(stamps)
+    text = _as_text(stamps)
     pieces = (text[start : start + _AT_ONCE] for start in range(0, len(text), _AT_ONCE))
     coded = [list(map(_coded, _split_by_place(piece) or _split_by_pattern(piece))) for piece in pieces]
     return [pa.chunked_array(parts).to_pandas().array for parts in zip(*coded, strict=True)]
@@ -277,6 +254,10 @@ def _split_by_pattern(text: pa.ChunkedArray) -> list[pa.ChunkedArray]:
     return [pc.struct_field(parts, name).fill_null("") for name in ("day", "clock")]
 
 
+def _as_text(column: pd.Series) -> pa.ChunkedArray:
+    return pa.table([column.astype("str").fillna("")], ["text"])["text"]
+
+
 def _tidy(text: pa.ChunkedArray) -> pa.ChunkedArray:
     """Trim spaces from the ends, and turn no-break spaces into plain ones."""
     plain = pc.all(pc.string_is_ascii(text)).as_py()
@@ -287,13 +268,13 @@ def _coded(text: pa.ChunkedArray) -> pa.DictionaryArray:
     return text.dictionary_encode().combine_chunks().cast(pa.dictionary(pa.int32(), pa.string()))
 
 
-def _in_zone(wall: np.ndarray, zone: str = "", home: dt.tzinfo | None = None) -> Times:
-    return Times(wall, np.zeros(len(wall), np.int8), [zone], home)
-
-
-def _from_datetimes(column: pd.Series) -> Times:
-    index = pd.DatetimeIndex(column).as_unit("us")
-    return _in_zone(instants(index), "UTC" if index.tz else "", None if str(index.tz) == "UTC" else index.tz)
+def _from_datetimes(index: pd.DatetimeIndex) -> Times:
+    """Return a DataFrame's times as a file would have them, with each one's offset from UTC for its zone."""
+    wall = index.as_unit("us").tz_localize(None)
+    if index.tz is None:
+        return wall.to_numpy(), pd.Categorical([""]).repeat(len(index))
+    codes, offsets = pd.factorize((wall - index.tz_convert(None)).fillna(dt.timedelta()).floor("min"))
+    return wall.to_numpy(), pd.Categorical.from_codes(codes, [str(dt.timezone(offset)) for offset in offsets])
 
 
 def _by_format(dates: pd.Series, clocks: pd.Series | None, date_format: str) -> pd.DatetimeIndex:
@@ -301,52 +282,50 @@ def _by_format(dates: pd.Series, clocks: pd.Series | None, date_format: str) -> 
     if clocks is not None:
         text += " " + pd.Index(as_labels(clocks), dtype="str")
     try:
-        return pd.to_datetime(text, format=date_format, errors="coerce", utc="%z" in date_format.lower()).as_unit("us")
+        return pd.to_datetime(text, format=date_format, errors="coerce", utc="%z" in date_format.lower())
     except (ValueError, re.error) as error:
         raise DataError(f"date_format {date_format!r} cannot be used: {error}") from None
 
 
-def _from_numbers(values: np.ndarray, unit: str) -> Times:
-    """Parse numbers as spreadsheet days, epochs or digits such as 20240304, by `unit` or else by their size."""
+def _from_numbers(values: np.ndarray, unit: str) -> tuple[np.ndarray, str]:
+    """Parse spreadsheet days, epochs or digits such as 20240304, by `unit` or else by their size. Name their zone."""
     known = values
     if not (finite := np.isfinite(values)).all():
         values, known = np.where(finite, values, np.nan), values[finite]
     typical = np.quantile(np.abs(known[:: len(known) // 1000 + 1]), 0.75, method="nearest") if len(known) else 0
     if unit == "excel" or (unit not in COUNTED_TIMES and SERIAL_DAYS[0] <= typical <= SERIAL_DAYS[1]):
         seconds = np.round((values - 25_569) * 86_400)  # a spreadsheet's day 25,569 is 1970-01-01
-        return _in_zone(_from_microseconds(seconds * 1e6))
+        return _from_microseconds(seconds * 1e6), ""
     if unit in _MICROSECONDS:
-        return _in_zone(_from_microseconds(values * _MICROSECONDS[unit]), "UTC")
-    for digits in (8, 12, 14):
-        if 17 <= typical / 10 ** (digits - 2) < 22:
-            wall = _from_digits(values * 10 ** (14 - digits))
-            if digits == 8 or np.count_nonzero(~np.isnat(wall)) > 0.9 * len(known):
-                return _in_zone(wall)
-    if typical < 10**8:  # a row count, more likely than a time before 1973
-        return _in_zone(np.full(len(values), NAT))
-    return _in_zone(_from_epochs(values, known, typical), "UTC")
+        return _from_microseconds(values * _MICROSECONDS[unit]), "UTC"
+    digits = len(spelled := f"{typical:.0f}")
+    if digits <= 8:  # a date, or else more likely a row count than a time before 1973
+        return _from_digits(values * 10**6), ""
+    if digits in (12, 14) and read_day(spelled[:8], "") and read_clock(spelled[8:]):
+        return _from_digits(values * 10 ** (14 - digits)), ""
+    return _from_microseconds(values * _epoch_scales(values, known, typical)), "UTC"
 
 
-def _from_epochs(values: np.ndarray, known: np.ndarray, typical: float) -> np.ndarray:
-    """Parse epochs, each in the unit that its size suggests, as vendors change unit within a file.
+def _epoch_scales(values: np.ndarray, known: np.ndarray, typical: float) -> np.ndarray:
+    """Return the microseconds in each epoch's unit, by its size, as vendors change unit within a file.
 
     Near 1970 that fails, so one unit serves for all.
     """
     bounds, scales = [1e11, 1e14, 1e17], np.array(list(_MICROSECONDS.values()))
     smallest, largest = np.searchsorted(bounds, [known.min(), known.max()])
     if smallest != largest:
-        each = values * scales[np.searchsorted(bounds, values)]
-        modern = (each >= _SECONDS_1980 * 1e6) & (each <= _SECONDS_2100 * 1e6)
+        each = scales[np.searchsorted(bounds, values)]
+        modern = (values * each >= _SECONDS_1980 * 1e6) & (values * each <= _SECONDS_2100 * 1e6)
         if modern.sum() > 0.9 * len(known) and known.min() >= 0:
-            return _from_microseconds(np.where(modern, each, np.nan))
-    return _from_microseconds(values * scales[np.searchsorted(bounds, typical)])
+            return np.where(modern, each, np.nan)
+    return scales[np.searchsorted(bounds, typical)]
 
 
-def _from_microseconds(microseconds: np.ndarray) -> np.ndarray:
-    usable = (microseconds > -8e15) & (microseconds < 8e15)  # within 250 years of 1970
-    with np.errstate(invalid="ignore"):
-        times = np.rint(microseconds, out=microseconds).astype(np.int64).view("datetime64[us]")
-    times[~usable] = NAT
+def _from_microseconds(counts: np.ndarray) -> np.ndarray:
+    """Turn counts since 1970 into times, in place, as new memory is what costs most here."""
+    counts[(counts < -8e15) | (counts > 8e15)] = np.nan  # over 250 years from 1970
+    times = counts.view("datetime64[us]")
+    np.copyto(times, np.rint(counts, out=counts), casting="unsafe")
     return times
 
 
@@ -355,10 +334,10 @@ def _from_digits(values: np.ndarray) -> np.ndarray:
     day_codes, days = pd.factorize(values // 10**6, use_na_sentinel=False)
     clock_codes, clocks = pd.factorize(values % 10**6, use_na_sentinel=False)
     midnight = np.array([read_day(f"{day:.0f}", "ymd") for day in days], "datetime64[us]")
-    return _at_clocks(midnight[day_codes], pd.Categorical([f"{clock:06.0f}" for clock in clocks])[clock_codes]).wall
+    return _at_clocks(midnight[day_codes], pd.Categorical([f"{clock:06.0f}" for clock in clocks])[clock_codes])[0]
 
 
-def _read_days(spellings: pd.Index, order: str, latest: int = LAST_SHORT_YEAR) -> np.ndarray:
+def _read_days(spellings: pd.Index | pd.Series, order: str, latest: int = LAST_SHORT_YEAR) -> np.ndarray:
     """Parse dates. Years of two digits that run on from 49 to 50 are all of one century, as 1928 to 1950 are."""
     days = [read_day(day, order, latest) for day in spellings.tolist()]
     years = {day.year for day in days if day}
@@ -374,39 +353,28 @@ def has_open_order(cell: str) -> bool:
 
 def find_date_order(stamps: pd.Series, table: Table) -> str:
     """Return the one order in which all the dates exist and, failing that, run one way, or "" if none is needed."""
-    days = pd.Series(_split_stamps(stamps)[0], stamps.index)
-    readings = {order: _read_days(days.array.categories, order) for order in ORDERS}
-
-    def example(among: np.ndarray) -> tuple[str, str]:
-        line = days.index[(days.array.codes == among.argmax()).argmax()]
-        return table.at(line), quoted(days[line])
-
-    dates = ~np.isnat(list(readings.values())).all(axis=0)
-    fits = [order for order, reading in readings.items() if not np.isnat(reading[dates]).any()]
-    if not fits:
-        (here, this), (there, that) = (example(np.isnat(readings[order]) & dates) for order in ("mdy", "dmy"))
+    days = pd.Series(_split_stamps(stamps)[0], stamps.index).drop_duplicates()
+    readings = pd.DataFrame({order: _read_days(days, order) for order in ORDERS}, days.index).dropna(how="all")
+    if not (fits := list(readings.dropna(axis=1))):
+        this, that = (readings[order].isna().idxmax() for order in ("mdy", "dmy"))
         raise DataError(
-            f"{here}: {this} cannot be month-first, but {that} at {there} cannot be day-first. "
+            f"{table.at(this)}: {quoted(days[this])} cannot be month-first, but {quoted(days[that])} at "
+            f"{table.at(that)} cannot be day-first. "
             f"Write all the dates one way, or set {option('date_order', 'dmy')} or 'mdy' to find the odd ones."
         )
-    if len(fits) > 1 and not _differences(readings, fits).any():
-        return ""
-    fits = [order for order in fits if _runs_one_way(readings[order][dates])] or fits
-    if not (differences := _differences(readings, fits)).any():
-        return fits[0]
-    where, value = example(differences)
-    raise AmbiguousDateOrder(
-        f"{where}: {' and '.join(ORDERS[order] for order in fits)} {'both' if len(fits) == 2 else 'all'} fit {value} "
-        f"and every other date. Set {' or '.join(option('date_order', order) for order in fits)}."
-    )
-
-
-def _differences(readings: dict[str, np.ndarray], orders: list[str]) -> np.ndarray:
-    return np.any([readings[order].view(np.int64) != readings[orders[0]].view(np.int64) for order in orders], axis=0)
+    likely = [order for order in fits if _runs_one_way(readings[order].to_numpy())] or fits
+    differs = readings.ne(readings[likely[0]], axis=0)
+    if (doubtful := differs[likely].any(axis=1)).any():
+        raise AmbiguousDateOrder(
+            f"{table.at(line := doubtful.idxmax())}: {' and '.join(ORDERS[order] for order in likely)} "
+            f"{'both' if len(likely) == 2 else 'all'} fit {quoted(days[line])} "
+            f"and every other date. Set {' or '.join(option('date_order', order) for order in likely)}."
+        )
+    return likely[0] if len(fits) == 1 or differs[fits].any(axis=None) else ""
 
 
 def _runs_one_way(dates: np.ndarray) -> bool:
-    """Whether the dates rise or fall. One month's days, read as years, do not count.
+    """Return whether the dates rise or fall. One month's days, read as years, do not count.
 
     Real yearly bars leave out no years, as weekends would, and lie at the turn of a month.
     """
@@ -427,5 +395,4 @@ def _at_clocks(days: np.ndarray, text: pd.Categorical, apart: bool = False) -> T
     clocks = [read_clock(clock) if clock or not apart or len(spellings) == 1 else None for clock in spellings]
     if clocks != [(0, "")]:
         days += np.array([clock and clock[0] for clock in clocks], "timedelta64[us]")[codes]
-    zones = pd.Categorical([clock[1] if clock else "" for clock in clocks])
-    return Times(days, zones.codes[codes], zones.categories.tolist())
+    return days, pd.Categorical([clock[1] if clock else "" for clock in clocks])[codes]
