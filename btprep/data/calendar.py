@@ -1,11 +1,12 @@
-"""When an instrument has bars, learnt from its times.
+"""The weekly calendar of a market: learnt from an instrument's times, or written out by the user as trading hours.
 
-That tells a hole in a feed from a closed market, and how much of a year some bars stand for.
+A learnt calendar tells a hole in a feed from a closed market, and how much of a year some bars stand for.
 """
 
 import datetime as dt
 import functools
 from collections import Counter
+from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
@@ -17,30 +18,30 @@ from btprep.data.spacing import bar_size, epoch_seconds
 
 MINUTE, HOUR, DAY, WEEK = 60, 3_600, 86_400, 604_800
 YEAR = 365.25 * DAY
-MONDAY = 4 * DAY  # the first, in epoch seconds
+MONDAY = 4 * DAY  # the first Monday, in epoch seconds
 GAP = 1.5  # bars from one start to the next, beyond which at least one is left out
-USUALLY = 0.75  # of weeks, or of a day's bars
-CLOCKS_CHANGE = 3, 4, 9, 10, 11  # the months in which they do
+USUALLY = 0.75  # the fraction of weeks that makes a session, and of a day's bars that makes a full day
+CLOCKS_CHANGE = 3, 4, 9, 10, 11  # the months in which clocks change
 
 _MINUTES = WEEK // MINUTE
-_WEEKEND = (4 * DAY + 17 * HOUR) // MINUTE  # the earliest that one begins
+_WEEKEND = (4 * DAY + 17 * HOUR) // MINUTE  # the earliest minute of the week at which a weekend begins
 _MID_WEEKEND = 5.25 * DAY, 6.5 * DAY  # into the week: a market with weekends is closed then, in any zone
 _SHORTEST_BREAK = 3 * HOUR  # less may be a lull
 
 
 class TradingCalendar(Settings):
-    """The times of the week and the days of the year at which an instrument has bars. Runs hold it by these names."""
+    """The times of the week and the days of the year at which an instrument has bars. Runs save these fields."""
 
     sessions: tuple[tuple[int, int], ...]
     """Spans that had bars in most weeks, in minutes from the start of Monday."""
     holidays: tuple[str, ...] = ()
-    """Rules for days that mostly had few bars or none, as `_names_of` spells them."""
+    """Rules for days that mostly had few bars or none, as `_holiday_rules` spells them."""
     usual_hole: int = 0
     """The most bars that are routinely left out, as a thin market's are when nothing trades."""
 
     @classmethod
     def of(cls, times: np.ndarray, size: float) -> Self:
-        """Learn it from the rising start `times` of bars that last `size`, both in seconds."""
+        """Learn a calendar from the rising start `times` of bars that last `size`, both in seconds."""
         gaps, starts, ends = _runs(times, GAP * size, size)
         calendar = cls(sessions=_sessions(starts, ends, _WEEKEND))
         if len(gaps) and not calendar._always_open:
@@ -51,8 +52,21 @@ class TradingCalendar(Settings):
             return calendar
         return calendar.model_copy(update={"usual_hole": int(np.percentile(holes, 99))})
 
+    @classmethod
+    def weekly(cls, weekdays: Iterable[int], start: int, end: int) -> Self:
+        """Make the calendar of one session on each of these weekdays, in minutes from that day's midnight."""
+        spans = [(day * DAY // MINUTE + start, day * DAY // MINUTE + end) for day in weekdays]
+        wrapped = [(0, end - _MINUTES) for _, end in spans if end > _MINUTES]  # Sunday's may run into Monday
+        return cls(sessions=tuple(sorted((start, min(end, _MINUTES)) for start, end in spans + wrapped)))
+
+    def spans(self, first: float, last: float, zone: dt.tzinfo) -> list[list[float]]:
+        """List the start and end of each session in the weeks from `first` to `last`, by the clocks of the zone."""
+        weeks = range(int(first - MONDAY) // WEEK, int(last - MONDAY) // WEEK + 1)
+        starts = [dt.datetime(1970, 1, 5, tzinfo=zone) + dt.timedelta(weeks=week) for week in weeks]
+        return [[(day + dt.timedelta(minutes=x)).timestamp() for x in span] for day in starts for span in self.sessions]
+
     def missing(self, before: np.ndarray, after: np.ndarray, size: float) -> np.ndarray:
-        """How many bars are missing between each bar that starts at `before` and the next, which starts at `after`.
+        """Count the bars missing between each bar that starts at `before` and the next, which starts at `after`.
 
         In UTC, sessions move by an hour when local clocks change. So each gap is also read an hour earlier and later.
         """
@@ -72,19 +86,20 @@ class TradingCalendar(Settings):
         return self.sessions == ((0, _MINUTES),)
 
     def open_between(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
-        """The seconds of sessions from each `start` to its `end`."""
+        """Return the seconds of sessions from each `start` to its `end`."""
         so_far = _open_so_far(self.sessions)
         weeks, seconds = np.divmod(np.array([start, end]) - MONDAY, WEEK)
         within = np.interp(seconds, np.arange(_MINUTES + 1) * MINUTE, so_far)
         return (weeks[1] - weeks[0]) * so_far[-1] + within[1] - within[0]
 
     def _on_holidays(self, start: float, end: float) -> float:
-        """The seconds of sessions in a gap that fall on holidays."""
+        """Return the seconds of sessions in a gap that fall on holidays."""
         days = range(int(start // DAY), int(end // DAY) + 1) if self.holidays else ()
-        closed = np.array([day for day in days if not _names_of(day).isdisjoint(self.holidays)]) * DAY
+        closed = np.array([day for day in days if not _holiday_rules(day).isdisjoint(self.holidays)]) * DAY
         return self.open_between(np.maximum(closed, start), np.minimum(closed + DAY, end)).sum()
 
     def _holidays_in(self, starts: np.ndarray, ends: np.ndarray, size: float) -> tuple[str, ...]:
+        """Return the rules whose days mostly lacked bars, in these unbroken runs of bars."""
         days = np.arange(np.ceil(starts[0] / DAY), ends[-1] // DAY).astype(int)
         edges, covered = np.ravel([starts, ends], "F"), np.repeat(np.r_[0, np.cumsum(ends - starts)], 2)[1:-1]
         found = np.interp(days * DAY + DAY, edges, covered) - np.interp(days * DAY, edges, covered)
@@ -92,7 +107,9 @@ class TradingCalendar(Settings):
         short = (found < USUALLY * due) & (due - found >= size / 2)
         if not short.any():
             return ()
-        closed, met = (Counter(x for day in days[some] for x in _names_of(day)) for some in (short, due >= size / 2))
+        closed, met = (
+            Counter(x for day in days[some] for x in _holiday_rules(day)) for some in (short, due >= size / 2)
+        )
         return tuple(sorted(name for name, count in closed.items() if count > met[name] / 2))
 
 
@@ -122,7 +139,7 @@ def _runs(times: np.ndarray, longest_step: float, size: float) -> tuple[np.ndarr
 
 
 def _sessions(starts: np.ndarray, ends: np.ndarray, weekend: int) -> tuple[tuple[int, int], ...]:
-    """The spans of the week that these unbroken runs of bars usually cover.
+    """Return the spans of the week that these unbroken runs of bars usually cover.
 
     With under a week of bars, an unseen weekday is like the others, and what is unseen from the minute `weekend` on is
     closed.
@@ -136,7 +153,7 @@ def _sessions(starts: np.ndarray, ends: np.ndarray, weekend: int) -> tuple[tuple
 
 
 def _visits(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """How often each minute of the week lies within these spans."""
+    """Count how often each minute of the week lies within these spans."""
 
     def since_the_epoch(minutes: np.ndarray) -> np.ndarray:
         weeks, rest = np.divmod(minutes.astype(np.int64), _MINUTES)
@@ -147,7 +164,7 @@ def _visits(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(maxsize=64)
 def _open_so_far(sessions: tuple[tuple[int, int], ...]) -> np.ndarray:
-    """The seconds of sessions from the start of the week to each of its minutes."""
+    """Return the seconds of sessions from the start of the week to each of its minutes."""
     seconds = np.zeros(_MINUTES + 1)
     for start, end in sessions:
         seconds[start + 1 : end + 1] = MINUTE
@@ -155,8 +172,8 @@ def _open_so_far(sessions: tuple[tuple[int, int], ...]) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=16_384)
-def _names_of(day: int) -> frozenset[str]:
-    """The rules by which a holiday could fall on this day since the epoch."""
+def _holiday_rules(day: int) -> frozenset[str]:
+    """List the rules by which a holiday could fall on this day since the epoch."""
     date = _date(day)
     weekday, one = date.weekday(), dt.timedelta(1)
     kept_for = {0: [date, date - one], 4: [date, date + one]}.get(weekday, [date])  # a weekend's is moved
