@@ -6,6 +6,8 @@ they also have `dividend` and `split`, which hold the events that were applied a
 The functions that take an array module `xp` judge one bar from the bar before it, so a live step can call them too.
 """
 
+import warnings
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,7 +15,7 @@ import pandas as pd
 
 from btprep.data.names import EVENTS, PRICES, announced_names, bookkeeping_role, standard_names
 from btprep.data.spacing import instants
-from btprep.errors import DataError
+from btprep.errors import BtprepWarning, DataError, counted
 
 Arrays: TypeAlias = dict[str, np.ndarray]  # the columns of bars, which are quicker to work on than a DataFrame
 
@@ -22,7 +24,14 @@ CRSP_RETURNS = frozenset({"ret", "retx"})  # and so do these together: the first
 LARGEST_DIVIDEND = 0.2  # as a fraction of the price. A larger step in a vendor's factor must show in the prices.
 VENDOR_ROUNDING = 1e-3  # of an adjusted close
 DAILY_YIELD, STEADY_YIELD = 0.1, 0.3  # a year, the most that is really paid in equal sums: every day, and less often
-USUAL_MOVES = 8  # that the gap at a likely split exceeds
+USUAL_MOVES = 8  # a split of more than this many usual moves stands out from the prices' own changes
+
+# The least ratio of prices that is taken for a split, by the evidence. The less there is, the larger it must be.
+LEAST_SPLIT = {
+    "history": 1.04,  # many prices are restated alike. A dividend's ratio is smaller.
+    "units": 1.15,  # an account's units change by the inverse, as a partial fill may also make them
+    "price": 1.45,  # one price alone, which may be a crash, or a bar that was still forming
+}
 
 
 def restatement(xp: Any, last_close: Any, price: Any, dividend: Any, split: Any, rolled: Any = False) -> Any:
@@ -41,6 +50,11 @@ def restatement(xp: Any, last_close: Any, price: Any, dividend: Any, split: Any,
 def shows_split(last_close: Any, price: Any, split: Any) -> Any:
     """Return whether `price` is nearer, by ratio, to last_close / split than to `last_close`."""
     return (split - 1) * ((price / last_close) ** 2 * split - 1) < 0
+
+
+def is_split(ratio: Any, evidence: str) -> Any:
+    """Return whether a change in price by this ratio is large enough for a split, on a key of `LEAST_SPLIT`."""
+    return (ratio > LEAST_SPLIT[evidence]) | (ratio * LEAST_SPLIT[evidence] < 1)
 
 
 def likely_split(last_close: Any, price: Any) -> Any:
@@ -67,7 +81,7 @@ def find_splits(bars: Arrays) -> tuple[np.ndarray, np.ndarray]:
     """
     opens, close = bars["open"], bars["close"]
     steps = opens[1:] / close[:-1]
-    if not len(rows := np.flatnonzero((steps > 1.4) | (steps < 1 / 1.4)) + 1):
+    if not len(rows := np.flatnonzero(is_split(steps, "price")) + 1):
         return rows, np.zeros(0)
     splits, last = likely_split(close[rows - 1], opens[rows]), close[rows - 1]
     kept = shows_split(last, close[rows], splits) & shows_split(last, close[np.minimum(rows + 1, len(steps))], splits)
@@ -90,17 +104,18 @@ def adjust(bars: pd.DataFrame) -> pd.DataFrame:
     """Return sorted bars adjusted as their columns say. Bars that have a `raw_close`, or do not say, are unchanged."""
     if bars.empty or not any(bookkeeping_role(name) or name in CRSP_RETURNS for name in bars.columns):
         return bars
-    if (after := adjust_arrays(before := arrays_of(bars), instants(bars.index))) is before:
+    if (after := adjust_arrays(before := arrays_of(bars), instants(bars.index), _warn)) is before:
         return bars
     adjusted = pd.DataFrame(after, bars.index)
     adjusted.attrs = bars.attrs
     return adjusted
 
 
-def adjust_arrays(bars: Arrays, times: np.ndarray) -> Arrays:
-    """Do as `adjust` does. An adjusted close outranks columns of events, and the value traded stays the same.
+def adjust_arrays(bars: Arrays, times: np.ndarray, warn: Callable[[str], None]) -> Arrays:
+    """Adjust columns as `adjust` does a DataFrame. An adjusted close outranks columns of events.
 
-    A blank in an adjusted or a raw close takes the factor of the bar before, and a column of blanks says nothing.
+    The value traded stays the same. A blank in an adjusted or a raw close takes the factor of the bar before, and a
+    column of blanks says nothing.
     """
     opens, close = bars["open"], bars["close"]
     if "raw_close" in bars and (blank := np.isnan(bars["raw_close"])).any():
@@ -114,9 +129,12 @@ def adjust_arrays(bars: Arrays, times: np.ndarray) -> Arrays:
     factors, events, last = _filled(bars.get("adj_close", np.nan) / close), {}, np.r_[np.nan, close[:-1]]
     if np.isnan(factors[-1]) or not bars.keys().isdisjoint(EVENTS):
         dividend, split = (np.nan_to_num(bars.get(name, 0 * close)) for name in EVENTS)
-        split[1:] *= shows_split(last, opens, split)[1:]  # only history can show one on the first bar
+        split, doubtful = _splits_in_prices(split, opens, close)
+        if doubtful.any() and np.isnan(factors[-1]):
+            warn(_doubt_of_splits(doubtful, times))
         rolled = np.abs(np.diff(_filled(bars.get("contract", 0 * close)), prepend=np.nan)) > 0
-        ratios = restatement(np, last, opens, dividend, split, rolled)
+        prices = np.where((split > 0) & ~rolled, last / np.where(split > 0, split, 1), opens)  # which show each split
+        ratios = restatement(np, last, prices, dividend, split, rolled)
         if bars.keys() >= CRSP_RETURNS:
             ratios = np.where(bars["ret"] > -1, close / last / np.maximum(1 + bars["ret"], 1e-12), ratios)
         _refuse_whole_price(ratios, times, dividend, last)
@@ -128,6 +146,36 @@ def adjust_arrays(bars: Arrays, times: np.ndarray) -> Arrays:
         if not bars.keys().isdisjoint(EVENTS):
             events = {"dividend": dividend, "split": np.where(split == 1, 0, split)}
     return bars | _scaled(bars, factors / factors[-1]) | events | {"raw_close": close}
+
+
+def _splits_in_prices(split: np.ndarray, opens: np.ndarray, close: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the announced splits that the prices still have in them, and mark those left out on weak evidence.
+
+    A day's move can hide a small split, or pass for one. So if the series' large splits all show, or none does, the
+    small ones are taken to do the same.
+    """
+    announced = (split > 0) & (split != 1)
+    announced[0] = False  # only history can show one on the first bar
+    if not announced.any():
+        return split, announced
+    shown = shows_split(np.r_[np.nan, close[:-1]], opens, split)
+    others = np.cumprod(np.where(announced, 1, close / np.r_[close[0], close[:-1]]))  # the closes without those bars
+    small = announced & (np.abs(np.log(np.where(announced, split, 1))) < USUAL_MOVES * usual_move(others))
+    if settled := len(verdicts := set(shown[announced & ~small])) == 1:
+        shown[small] = verdicts.pop()
+    return np.where(announced & ~shown, 0, split), small & ~shown & (not settled)
+
+
+def _doubt_of_splits(doubtful: np.ndarray, times: np.ndarray) -> str:
+    return (
+        f"Left out {counted(doubtful.sum(), 'small split')} that the prices do not show, the first at "
+        f"{pd.Timestamp(times[doubtful.argmax()]).isoformat()}. That is right if they are adjusted already. If they "
+        "are as traded, the day's move hid it: give an adjusted close in a column adj_close."
+    )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, BtprepWarning, stacklevel=4)
 
 
 def leave_unadjusted(bars: Arrays) -> Arrays:
@@ -199,6 +247,7 @@ def _ratio_at_seam(before: pd.Series, after: pd.Series, vendor: bool) -> float:
 
 
 def _implied_ratio(before: pd.Series, after: pd.Series, column: str) -> float:
+    """Return the restatement between two bars that a column of adjusted prices implies."""
     return (before[column] / before["raw_close"]) / (after[column] / after["raw_close"])
 
 
@@ -207,6 +256,7 @@ def _traded_open(bar: pd.Series) -> float:
 
 
 def _follows_adjusted_close(bars: pd.DataFrame) -> bool:
+    """Return whether the bars were adjusted by their `adj_close`, which is then a fixed multiple of the close."""
     scale = (bars.get("adj_close", np.nan) / bars["close"]).to_numpy()
     return np.allclose(scale[~np.isnan(scale)], scale[-1], rtol=1e-9, atol=0) and not np.isnan(scale[[0, -1]]).any()
 

@@ -30,6 +30,8 @@ def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
     """
     if getattr(frame, "_fields", ()) == ("bars", "expected"):  # the reader would take both for prices
         raise DataError("A planted market is its bars and their expected returns. Pass its .bars alone.")
+    if isinstance(frame, pd.DataFrame) and (flags := [name for name, kind in frame.dtypes.items() if kind == "bool"]):
+        frame = frame.astype(dict.fromkeys(flags, np.float64))
     if not _has_the_form(frame):
         return read_bars(frame)
     _check_times(frame.index)

@@ -3,11 +3,13 @@
 import numpy as np
 import pandas as pd
 
-from btprep.data.io.options import ReadOptions, ReadReport, find_length, find_zone
+from btprep.data.bar_rules import COLUMNS
+from btprep.data.io.options import ReadOptions, ReadReport, find_length, find_zone, option
 from btprep.data.names import bookkeeping_role, names_a_total
 from btprep.data.spacing import bar_size, in_words
 from btprep.errors import DataError
 
+_LAST_ONLY = "last_only"  # in the attrs of resampled bars: the extra columns that kept only their last values
 _MONDAY = pd.Timestamp("1970-01-05")
 _HOUR = pd.Timedelta(hours=1)
 
@@ -34,6 +36,8 @@ def resample(rows: pd.DataFrame, ticks: bool, options: ReadOptions, report: Read
     bars = groups.agg(how | {"open": "first", "high": "max", "low": "min"})
     for name in [name for name in rows if bookkeeping_role(name) == "split"]:
         bars[name] = rows[name].where(rows[name] > 0).groupby(starts).prod(min_count=1).fillna(0)
+    if last_only := [name for name in rows if how[name] == "last" and name not in COLUMNS]:
+        bars.attrs[_LAST_ONLY] = last_only
     if size >= 24 * _HOUR and bars.index.tz and not options.utc_days:
         bars.index = bars.index.tz_convert(find_zone(options.timezone or "UTC")).tz_localize(None)
     if not ticks and len(bars) > 1 and (counts := groups.size()).iloc[-1] < counts.iloc[:-1].median():
@@ -44,8 +48,18 @@ def resample(rows: pd.DataFrame, ticks: bool, options: ReadOptions, report: Read
     return bars
 
 
+def require_summed(bars: pd.DataFrame, column: str) -> None:
+    """Refuse a column of payments, such as funding, if resampling kept only the last of each bar's."""
+    if column in bars.attrs.get(_LAST_ONLY, ()):
+        raise DataError(
+            f"The market pays funding from the column {column!r}, but resampling kept only its last value in each "
+            f"bar. To add the payments up, read the bars with {option('columns', {'funding': column})}, and give the "
+            "market funding='funding'."
+        )
+
+
 def look_like_ticks(times: np.ndarray, prices: np.ndarray) -> bool:
-    """Whether lone prices are single trades or quotes: within the day, they share times or come at no fixed step."""
+    """Return whether lone prices are trades or quotes: within the day, they share times or come at no fixed step."""
     steps = np.abs(np.diff(times[:10_000])).astype(np.int64)
     apart = steps[steps > 0]
     if not len(apart) or np.median(apart) >= _HOUR / pd.Timedelta(1, "us"):
@@ -58,7 +72,7 @@ def look_like_ticks(times: np.ndarray, prices: np.ndarray) -> bool:
 
 
 def _starts(times: pd.DatetimeIndex, size: pd.Timedelta, timezone: str) -> pd.DatetimeIndex:
-    """The start of the bar that each time is in. Bars are counted from a Monday's midnight in the zone, or in UTC."""
+    """Return the start of each time's bar. Bars are counted from a Monday's midnight in the zone, or in UTC."""
     zone = times.tz and find_zone(timezone or "UTC")
     wall = times.tz_convert(zone).tz_localize(None) if zone else times
     since = (wall - _MONDAY) % size

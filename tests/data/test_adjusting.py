@@ -60,6 +60,32 @@ def test_adjusted_prices_are_not_adjusted_twice(way_in):
     assert way_in(yfinance).equals(yfinance)
 
 
+def noisy_with_splits(splits, as_traded_prices):
+    """Closes that move 2% a day, but 4% on the day of a 21:20 split: up if that hides it, and else down."""
+    moves, split = np.resize([1.02, 1 / 1.02], 40), np.zeros(40)
+    split[list(splits)] = list(splits.values())
+    moves[split == 1.05] = 1.04 if as_traded_prices else 1 / 1.04
+    units = np.cumprod(np.where(split > 0, split, 1)) if as_traded_prices else 1
+    return bars_of(100 * np.cumprod(moves) / units, split=split), moves
+
+
+@pytest.mark.parametrize("as_traded_prices", [True, False])
+def test_a_small_split_is_in_the_prices_if_the_large_ones_are(as_traded_prices, way_in):
+    frame, moves = noisy_with_splits({10: 1.05, 30: 2}, as_traded_prices)
+    np.testing.assert_allclose(way_in(frame)["close"].pct_change()[1:] + 1, moves[1:])
+
+
+def test_a_small_split_that_nothing_settles_is_told(way_in):
+    frame, _ = noisy_with_splits({10: 1.05}, True)
+    with pytest.warns(BtprepWarning, match="1 small split that the prices do not show.*2024-01-11.*adj_close"):
+        assert way_in(frame)["close"].equals(frame["close"])
+
+
+def test_a_column_of_flags_does_not_have_bars_read_again():
+    bars = as_bars(bars_of([100, 101, 100, 50, 50]).assign(member=True))  # the reader would warn of a split
+    assert bars["member"].tolist() == [1.0] * 5
+
+
 def test_unadjusted_bars_stay_so():
     bars = as_bars(read_bars(bars_of([100, 98], dividend=[0, 2], adj_close=98), adjusted=False))
     assert bars["close"].tolist() == bars["raw_close"].tolist() == [100, 98]

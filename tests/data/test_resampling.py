@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from btprep.data import read_bars
+from btprep.data.resampling import require_summed
 from btprep.errors import BtprepWarning, DataError
 
 HOW = {"open": "first", "high": "max", "low": "min", "close": "last", "volume": "sum"}
@@ -112,3 +113,13 @@ def test_an_unfinished_last_bar_is_told():
         BtprepWarning, match="2024-03-06T00:00:00, may be unfinished: it is made of 2 where most have 24"
     ):
         read_bars(hours(count=50), resample="1d")
+
+
+def test_funding_under_another_name_is_refused_until_it_is_named_and_so_summed():
+    bars = hours().assign(fr=0.001)
+    require_summed(read_bars(bars), "fr")
+    with pytest.raises(DataError, match=r"'fr'.*only its last value.*--columns funding=fr"):
+        require_summed(read_bars(bars, resample="8h")[5:], "fr")
+    named = read_bars(bars, resample="8h", columns={"funding": "fr"})
+    require_summed(named, "funding")
+    np.testing.assert_allclose(named["funding"], 0.008)

@@ -43,7 +43,8 @@ def make_series(symbol: str, parts: list[Rows]) -> pd.DataFrame:
         bars.index = to_starts(bars.index, bar_size(bars))
     if options.resample:
         bars = resample(bars, ticks, options, report)
-    bars.attrs = {} if symbol == UNNAMED else {"name": symbol}  # for a report's heading
+    if symbol != UNNAMED:
+        bars.attrs["name"] = symbol  # for a report's heading
     if confirmed := [name for name in PRICES if name in options.columns]:
         bars.attrs[bar_rules.CONFIRMED] = confirmed
     return bars
@@ -85,8 +86,11 @@ def _adjust(symbol: str, part: Rows) -> Rows:
             f"{part.table.origin} has no adjusted close, dividends or splits, which the option adjusted needs. Leave "
             f"the option out, or name the column, as with {option('columns', {'adj_close': 6})}."
         )
+    if not adjusted:
+        part.values = leave_unadjusted(part.values)
+        return part
     try:
-        part.values = adjust_arrays(part.values, part.times) if adjusted else leave_unadjusted(part.values)
+        part.values = adjust_arrays(part.values, part.times, lambda x: part.report.warnings.append(f"In {symbol}: {x}"))
     except DataError as error:
         raise DataError(f"In {symbol}: {error}") from None
     return part

@@ -15,7 +15,7 @@ from btprep.data.io.format import Format
 from btprep.data.names import BOOKKEEPING, PRICES
 from btprep.errors import BtprepWarning, counted, suggest
 
-NUMBER_ROLES = (*PRICES, "volume", *BOOKKEEPING)
+NUMBER_ROLES = (*PRICES, "volume", *BOOKKEEPING, "funding")
 ROLES = ("date", "time", "symbol", *NUMBER_ROLES)
 COUNTED_TIMES = ("s", "ms", "us", "ns", "excel")
 
