@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from btprep.data.calendar import DAY
 from btprep.data.names import PRICES
 from btprep.errors import ConfigError
 from btprep.market.accounts import per_position
-from btprep.market.hours import DAY
 from btprep.market.settings import EXITS, Market
 from btprep.market.state import BAR_DEFAULTS, Array, Bar
 from btprep.market.terms import ONE_OFF_TERMS, TERMS, Column, Symbols, Term

@@ -19,6 +19,7 @@ from btprep.data.instruments import (
     view_of,
 )
 from btprep.data.names import PRICES
+from btprep.data.resampling import require_summed
 from btprep.data.spacing import bar_size, epoch_seconds
 from btprep.errors import BtprepWarning, DataError, suggest
 from btprep.market import hours
@@ -188,6 +189,9 @@ def _columns_read(market: Market, views: Sequence[AccountView]) -> list[str]:
                 f"{of_symbol(lacking[0])} lack it. {suggest(str(term.column), held[lacking[0]].columns)} A column of "
                 "text is left out of bars, so give one of numbers."
             )
+    if funding := market.terms.get("funding"):
+        for bars in held.values():
+            require_summed(bars, funding.column or "")
     optional = [name for name in OPTIONAL_COLUMNS if any(name in bars for bars in held.values())]
     padded = market.tradable is None and any(x["volume"].any() and not x["volume"].all() for x in held.values())
     volume = ["volume"] if padded or market.costs or market.sizing else []

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from btprep import ConfigError, Cost, DataError, Impact, Market
+from btprep import ConfigError, Cost, DataError, Impact, Market, backtest, read_bars
 from btprep.evaluation.audit import compare
 from btprep.market.settings import market_from
 from btprep.market.upgrading import as_released, upgraded
@@ -318,3 +318,10 @@ def test_a_bad_setting_is_named(rules, message):
 )
 def test_an_upgraded_market_has_the_settings_that_its_traders_digest_was_made_of(changed):
     assert as_released(Market(**upgraded(changed))) == as_released(Market(**changed)) == as_released(Market()) | changed
+
+
+def test_funding_from_a_column_that_resampling_did_not_sum_is_refused():
+    hourly = bars_of([100] * 48, times=pd.date_range("2024-01-01", periods=48, freq="h"), fr=0.001)
+    bars = read_bars(hourly, resample="8h")
+    with pytest.raises(DataError, match="only its last value"):
+        backtest(pd.Series(1.0, bars.index), bars, Market(funding="fr"))
