@@ -3,7 +3,8 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,27 +12,49 @@ import numpy as np
 import optree
 import tensorflow as tf
 
-from btprep._runtime.code_cache import cached
+from btprep._runtime import internals
+from btprep._runtime.code_cache import cached, named_by_digest
 from btprep._runtime.forks import refuse_if_forked
 from btprep._runtime.graphs import Nest
 from btprep._runtime.interrupts import on_daemon_thread
 from btprep._runtime.limits import visible_cores
 from btprep._runtime.packing import Packing
-from btprep._runtime.tracing import NamedGraph
 from btprep.errors import BtprepWarning
 from btprep.timers import timer
 
 CPU = "/CPU:0"
+GRAPHS_KEPT = 96
 
 Item = TypeVar("Item")
 
 
+class NamedGraph:
+    """A concrete function's graph, under a digest of its content. TensorFlow can run it while this object lives."""
+
+    def __init__(self, concrete: Any) -> None:
+        functions = named_by_digest(concrete, f"threads{tensorflow_threads()}")  # XLA divides work among the threads
+        *_, self.name = functions
+        for name, definition in functions.items():
+            weakref.finalize(self, internals.add_function(name, definition)).atexit = False
+        _shared(self.name)["graph"] = self  # so that the next agent of the same design finds it compiled
+
+
 class Traced(NamedTuple):
-    """A graph, and the tensors and variables' handles that it takes after its arguments."""
+    """A graph, with the tensors and variables' handles that it takes after its arguments."""
 
     function: NamedGraph
-    captures: list[tf.Tensor]
     source: Any  # the concrete function, which keeps alive any Python that the graph calls
+    captures: list[tf.Tensor]
+    outputs: int
+
+    def __call__(self, arrays: list[tf.Tensor], weights: "Snapshot | None", on_cpu: bool) -> list[tf.Tensor]:
+        """Run the graph. A GPU is slow at loops over single bars, so with `on_cpu` its variables are copied there."""
+        if not (on_cpu and has_gpu()):
+            captures = weights.in_place_of(self.captures) if weights else self.captures
+            return internals.call_function(self.function.name, [*arrays, *captures], self.outputs)
+        weights = weights or Snapshot(self.source.variables)
+        with tf.device(CPU):
+            return self(arrays, weights, on_cpu=False)
 
 
 class Snapshot:
@@ -42,14 +65,10 @@ class Snapshot:
         self._originals = list(variables)  # kept, so that no other handle can take one's id
         with tf.device(CPU):
             self._copies = {id(x.handle): tf.Variable(x.read_value(), trainable=False) for x in self._originals}
-        self._captures: dict[NamedGraph, list[tf.Tensor]] = {}
 
-    def captures(self, traced: Traced) -> list[tf.Tensor]:
-        """Return what a function captured, with the copies in place of the originals."""
-        if traced.function not in self._captures:
-            copies = self._copies
-            self._captures[traced.function] = [copies[id(x)].handle if id(x) in copies else x for x in traced.captures]
-        return self._captures[traced.function]
+    def in_place_of(self, captures: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Return what a function captured, with the copies' handles in place of the originals'."""
+        return [self._copies[id(x)].handle if id(x) in self._copies else x for x in captures]
 
 
 class Compiled:
@@ -59,42 +78,56 @@ class Compiled:
     that thread, which is harmless only because the function changes nothing.
     """
 
-    def __init__(self, function: Callable[..., Nest], *, xla: bool) -> None:
-        """Without `xla`, it is a plain graph, which may call functions that XLA compiles."""
+    def __init__(self, function: Callable[..., Nest], *, xla: bool, key: Hashable = None) -> None:
+        """Without `xla`, it is a plain graph, which may call functions that XLA compiles.
+
+        Functions with the same `key` share their traces, so the key must hold everything that the graph depends on.
+        """
         self._function, self._xla = function, xla
-        self._ready: dict[tuple, Traced] = {}
+        self._ready: dict[tuple, Any] = {} if key is None else _shared(key)
 
     def __call__(self, *args: Nest, weights: Snapshot | None = None) -> Nest:
         refuse_if_forked()
-        given = tf.nest.flatten(args)
+        given, on_cpu = tf.nest.flatten(args), weights is not None
         arrays = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in given]
-        # A tensor is slow to tell its shape.
-        layout = tuple(
-            (y.dtype, *(x if type(x) is np.ndarray else y).shape) for x, y in zip(given, arrays, strict=True)
-        )
-        if ready := self._ready.get(layout):
-            return _run(ready, arrays, weights)
+        shapes = [(x if type(x) is np.ndarray else y).shape for x, y in zip(given, arrays, strict=True)]  # for speed
+        layout = tuple((x.dtype, *shape) for x, shape in zip(arrays, shapes, strict=True))
 
         def on_leaves(*leaves: tf.Tensor) -> Nest:
             return self._function(*tf.nest.pack_sequence_as(args, leaves))
 
-        self._ready[layout], result = _first_run(on_leaves, arrays, self._xla, functools.partial(_run, weights=weights))
-        return result
+        if traced := self._ready.get(layout):
+            results = iter(traced(arrays, weights, on_cpu))
+        else:
+            traced, first = self._first_run(on_leaves, arrays, weights, on_cpu)
+            self._ready[layout], results = traced, iter(first)
+        return tf.nest.map_structure(lambda x: None if x is None else next(results), traced.source.structured_outputs)
+
+    @timer("compiling")
+    def _first_run(
+        self, function: Callable[..., Nest], arrays: list[tf.Tensor], weights: Snapshot | None, on_cpu: bool
+    ) -> tuple[Traced, list[tf.Tensor]]:
+        """Trace a function, and run it for the first time, which compiles it."""
+
+        def work() -> tuple[Traced, list[tf.Tensor]]:
+            concrete = tf.function(function, jit_compile=self._xla, autograph=False).get_concrete_function(*arrays)
+            outputs = sum(x is not None for x in tf.nest.flatten(concrete.structured_outputs))
+            traced = Traced(NamedGraph(concrete), concrete, concrete.captured_inputs, outputs)
+            with cached(traced.function.name):
+                return traced, traced(arrays, weights, on_cpu)
+
+        return on_daemon_thread(work, "btprep-compile")
 
 
-class Packed:
-    """A compiled function from NumPy arrays to NumPy arrays, for one that takes or gives dozens. It runs on the CPU."""
+class Packed(Compiled):
+    """A compiled function from NumPy arrays to NumPy arrays, which cross as one vector each way. It runs on the CPU."""
 
-    def __init__(self, function: Callable[..., Nest], *, xla: bool) -> None:
-        self._function, self._xla = function, xla
-        self._ready: dict[tuple, tuple[Packing, Traced, Packing]] = {}
-
-    def __call__(self, *args: Nest) -> Nest:
+    def __call__(self, *args: Nest, weights: Snapshot | None = None) -> Nest:
         refuse_if_forked()
         layout = tuple((x.dtype.char, x.shape) for x in optree.tree_leaves(args))
         if ready := self._ready.get(layout):
             arguments, traced, results = ready
-            return results.unpack(np.asarray(_run_on_cpu(traced, [tf.constant(arguments.pack(args))])))
+            return results.unpack(np.asarray(traced([tf.constant(arguments.pack(args))], weights, on_cpu=True)[0]))
         arguments, found = Packing(args), []
 
         def on_vector(vector: tf.Tensor) -> tf.Tensor:
@@ -102,38 +135,28 @@ class Packed:
             found.append(Packing(result))
             return found[-1].pack(result)
 
-        traced, vector = _first_run(on_vector, [tf.constant(arguments.pack(args))], self._xla, _run_on_cpu)
+        traced, (vector,) = self._first_run(on_vector, [tf.constant(arguments.pack(args))], weights, on_cpu=True)
         self._ready[layout] = arguments, traced, found[-1]
         return found[-1].unpack(np.asarray(vector))
 
 
-def _run(traced: Traced, arrays: list[tf.Tensor], weights: Snapshot | None) -> Nest:
-    return _run_on_cpu(traced, arrays, weights) if weights else traced.function([*arrays, *traced.captures])
+@functools.lru_cache(maxsize=GRAPHS_KEPT)
+def _shared(key: Hashable) -> dict:
+    """Return the dict in which compiled graphs are kept under this key, for as long as it is among the recent."""
+    return {}
 
 
-def _run_on_cpu(traced: Traced, arrays: list[tf.Tensor], weights: Snapshot | None = None) -> Nest:
-    """Run a loop over single bars in float64, at which a GPU is slow. Variables on a GPU are copied for the call."""
-    if not has_gpu():
-        return traced.function([*arrays, *(weights.captures(traced) if weights else traced.captures)])
-    weights = weights or Snapshot(traced.source.variables)
-    with tf.device(CPU):
-        return traced.function([*arrays, *weights.captures(traced)])
-
-
-@timer("compiling")
-def _first_run(
-    function: Callable[..., Nest], arrays: list[tf.Tensor], xla: bool, run: Callable[..., Nest]
-) -> tuple[Traced, Nest]:
-    """Trace a function, and `run` it for the first time, which compiles it."""
-
-    def work() -> tuple[Traced, Nest]:
-        concrete = tf.function(function, jit_compile=xla, autograph=False).get_concrete_function(*arrays)
-        graph = NamedGraph(concrete, f"threads{tensorflow_threads()}")  # XLA divides work among them as it compiles
-        traced = Traced(graph, concrete.captured_inputs, concrete)
-        with cached(graph.name):
-            return traced, run(traced, arrays)
-
-    return on_daemon_thread(work, "btprep-compile")
+def scan_chunks(step: Callable[..., Nest], carry: Nest, chunks: Iterable[tuple], rows: int) -> tuple[Nest, Nest]:
+    """Call `step(carry, *chunk) -> (carry, ys)` on each chunk. Return the last carry, and the first `rows` of ys."""
+    wholes, filled = list[np.ndarray](), 0
+    for chunk in chunks:
+        carry, ys = step(carry, *chunk)
+        parts, structure = optree.tree_flatten(ys)
+        wholes = wholes or [np.empty((rows, *x.shape[1:]), x.dtype) for x in parts]
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[filled : filled + len(part)] = part[: rows - filled]
+        filled += len(parts[0]) if parts else 0
+    return carry, structure.unflatten(wholes)
 
 
 def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
@@ -152,13 +175,13 @@ def has_gpu() -> bool:
 
 
 def tensorflow_threads() -> int:
-    """The threads that TensorFlow has for one operation. Their number changes the order of its sums."""
+    """Count the threads that TensorFlow has for one operation. Their number changes the order of its sums."""
     chosen = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
     return chosen or visible_cores()
 
 
 def cores() -> int:
-    """How many compiled calls can usefully run at once. A GPU takes them one at a time."""
+    """Count the compiled calls that can usefully run at once. A GPU takes them one at a time."""
     return 1 if has_gpu() else tensorflow_threads()
 
 
@@ -171,7 +194,7 @@ def to_numpy(nest: Nest) -> Nest:
 
 
 def ask_for_threads(count: int | None) -> None:
-    """It works only until TensorFlow's first operation. After that, `warn_of_other_threads` tells the user."""
+    """Set TensorFlow's threads, unless it has started already. Then `warn_of_other_threads` tells the user."""
     try:
         if count not in (None, tensorflow_threads()):
             tf.config.threading.set_intra_op_parallelism_threads(count)

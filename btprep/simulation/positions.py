@@ -93,9 +93,9 @@ class PositionSimulator:
         if len(rows) * (1 if on_scalars else ARRAY_STEP) <= self._most_plain:
             ledger = _on_numpy(scalars if on_scalars else quick, market, bars, rows_of(asked, rows))
         else:
-            from btprep.simulation.compiled_positions import compiled_loop  # which loads TensorFlow
+            from btprep.simulation.compiled_positions import run_compiled  # which loads TensorFlow
 
-            ledger = compiled_loop(market, take_step)(bars, rows_of(asked, rows))
+            ledger = run_compiled(take_step, market, bars, rows_of(asked, rows))
         return Run(self._bars, asked, rows, ledger)
 
     def _perilous(self, run: Run) -> np.ndarray | None:

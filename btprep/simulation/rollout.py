@@ -8,8 +8,8 @@ import optree
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
-from btprep._runtime.compiling import Packed, one_ahead
-from btprep._runtime.graphs import Nest, restart, scan, swap_time, take
+from btprep._runtime.compiling import Packed, one_ahead, scan_chunks
+from btprep._runtime.graphs import Nest, fold, restart, scan, swap_time, take
 from btprep.market import Market, quick
 from btprep.market.broker import settle
 from btprep.market.episodes import is_over
@@ -34,7 +34,7 @@ LONG_BACKTEST, CHUNKS_AT_ONCE = 2**17, 16
 
 
 class Trajectory(NamedTuple):
-    """What happened at each of T decisions: [B, T, ...]."""
+    """The record of T consecutive decisions: [B, T, ...]."""
 
     extras: Nest  # the strategy's
     final: Array  # the episode had already ended, so this step is only there to be observed
@@ -66,7 +66,7 @@ class Rollout:
         return self.compiled(cache.segments(first, steps + 1), bars, state, noise)
 
     def run(self, segments: Nest, bars: Bar, state: RolloutState, noise: tf.Tensor | None, taken: Any = None) -> Nest:
-        """The same on tensors, to be traced into a larger graph. One row of `bars` may stand for all B.
+        """Do what a call does on tensors, within a larger graph. One row of `bars` may stand for all B.
 
         With `taken`, bool [T, B], the state that it returns is the one after the last step that is marked.
         """
@@ -88,7 +88,7 @@ class Rollout:
         return state, swap_time(trajectory), last.extras
 
     def _step(self, before: RolloutState, given: tuple[StepInputs, Bar, Any]) -> tuple[RolloutState, Trajectory]:
-        """One decision, and the bars [stride, B, A] that follow it."""
+        """Take one decision, and settle the bars [stride, B, A] that follow it."""
         (inputs, following, taken), market = given, self.market
         state, decision = step(self.strategy, market, before, inputs)
 
@@ -107,7 +107,7 @@ class Rollout:
 class Engines:
     """Two ways to take a strategy through a span of rows: with the simulator filling its orders, or backtrader.
 
-    `rows` are the cache's. They run to the end of `panel`, which is one of its own.
+    `rows` are numbered as in the cache, and run to the end of `panel`, which is one of the cache's panels.
     """
 
     def __init__(self, strategy: Strategy, market: Market) -> None:
@@ -116,28 +116,19 @@ class Engines:
         self._chunk = self._steps * self._stride
         self._is_light = not strategy.static and not any(each.window for each in strategy.inputs.values())
         self._rollout = Rollout(strategy, market, episodes=False)
-        # What a call does not return is never computed, and a backtest has no use for the extras.
-        self._recorders = {x: Packed(partial(self._record, x), xla=xla) for x in ("ledger", "extras")}
+        self._ledgers, self._extras = (Packed(partial(self._trade, field), xla=xla) for field in ("ledger", "extras"))
         self._encode = Packed(partial(_encode_each_decision, strategy), xla=xla)
         self._step = Packed(partial(_step_with_position, strategy, market), xla=xla)
 
     def simulator(self, cache: FeatureCache, panel: Panel, rows: range) -> Ledger:
-        ledger = self._simulate(cache, rows, "ledger")
-        return optree.tree_map(lambda x: x.reshape(-1, x.shape[-1])[: len(rows)], ledger)
+        return self.resume(cache, rows, None)[1]
 
     def resume(self, cache: FeatureCache, rows: range, state: RolloutState | None) -> tuple[RolloutState, Ledger]:
         """Simulate some rows from a state, or from a new account, and return the state after them with the ledger.
 
         Unless they are the panel's last, the rows must hold whole steps.
         """
-        state, steps, parts = state or self._rollout.initial_state(1, cache.data.assets), self._steps, []
-        for row in rows[:: self._chunk]:
-            first, taken = np.array([row]), row + self._stride * np.arange(steps)[:, None] < rows.stop
-            given = cache.segments(first, steps + 1), cache.bars(first, self._chunk + 1)
-            with timer("rollout"):
-                state, trajectory, _ = self._rollout.compiled(*given, state, None, taken)
-            parts.append(optree.tree_map(lambda x: x.reshape(-1, x.shape[-1]), trajectory.ledger))
-        return state, take(end_to_end(parts), np.s_[: len(rows)])
+        return self._simulate(self._ledgers, cache, rows, state, len(rows))
 
     def backtrader(self, cache: FeatureCache, panel: Panel, rows: range) -> Ledger:
         from btprep.market.cerebro import run_cerebro  # backtrader loads only for those who ask for it
@@ -152,7 +143,7 @@ class Engines:
             if between:
                 return hold(quick, self._market, account, bar), position
             if not decision:
-                encodings = self._encodings_from(cache, rows[row - first])
+                encodings = self._encodings_from(cache, rows[row - first], self._steps)
             inputs = StepInputs(take(encodings, np.s_[:, decision]), bar)
             state, position = self._step(state._replace(account=account), inputs)
             return state.account, position
@@ -160,41 +151,38 @@ class Engines:
         return run_cerebro(self._market, panel, first, place_order)
 
     def extras(self, cache: FeatureCache, rows: range) -> Nest:
-        """What the strategy recorded at each of the simulator's decisions: [T, ...]."""
-        return take(self._simulate(cache, rows, "extras"), np.s_[: len(rows[:: self._stride])])
+        """Return what the strategy recorded at each of the simulator's decisions: [T, ...]."""
+        return self._simulate(self._extras, cache, rows, None, len(rows[:: self._stride]))[1]
 
     def encodings(self, cache: FeatureCache, rows: range) -> dict[str, np.ndarray]:
-        """[T, P, D] for each input, at each decision."""
-        count, chunks = len(rows[:: self._stride]), [self._encodings_from(cache, row) for row in rows[:: self._chunk]]
-        return {name: np.concatenate([x[name][0, :-1] for x in chunks])[:count] for name in chunks[0]}
+        """Return each input's encoding at each decision: [T, P, D]."""
+        chunks = [take(self._encodings_from(cache, row, self._steps), np.s_[0, :-1]) for row in rows[:: self._chunk]]
+        return take(end_to_end(chunks), np.s_[: len(rows[:: self._stride])])
 
-    def _simulate(self, cache: FeatureCache, rows: range, field: str) -> Nest:
-        """What is kept of each step, in whole chunks: [T, ...]."""
-        assets, steps = cache.data.assets, self._steps
+    def _simulate(
+        self, trade: Packed, cache: FeatureCache, rows: range, state: RolloutState | None, count: int
+    ) -> Nest:
+        """Trade the rows in chunks. Return the state after them, and the first `count` rows of what `trade` records."""
+        assets, steps, stride = cache.data.assets, self._steps, self._stride
         if self._is_light and len(rows) >= LONG_BACKTEST:
             steps *= max(CHUNKS_AT_ONCE // assets, 1)
-        state, starts = self._rollout.initial_state(1, assets), rows[:: steps * self._stride]
-        wholes: list[np.ndarray] = []
-        chunks = (
-            (self._encode(cache.segments(first, steps + 1)), cache.bars(first, steps * self._stride + 1))
-            for first in np.array(starts)[:, None]
-        )
-        for chunk, (encodings, bars) in enumerate(one_ahead(chunks)):  # the encoder runs beside the loop
-            with timer("rollout"):
-                state, kept = self._recorders[field](encodings, bars, state)
-            parts, structure = optree.tree_flatten(kept)
-            wholes = wholes or [np.empty((len(starts) * steps, *x.shape[2:]), x.dtype) for x in parts]
-            for whole, part in zip(wholes, parts, strict=True):
-                whole[chunk * steps : (chunk + 1) * steps] = part[0]
-        return structure.unflatten(wholes)
 
-    def _record(self, field: str, encodings: Nest, bars: Bar, state: RolloutState) -> tuple[RolloutState, Nest]:
-        state, trajectory, _ = self._rollout.trade(encodings, bars, state, None, None)
-        return state, getattr(trajectory, field)
+        def chunk(row: int) -> tuple[Nest, Bar, np.ndarray]:
+            taken = row + stride * np.arange(steps)[:, None] < rows.stop
+            return self._encodings_from(cache, row, steps), cache.bars(np.array([row]), steps * stride + 1), taken
 
-    def _encodings_from(self, cache: FeatureCache, row: int) -> dict[str, np.ndarray]:
-        """Of the same segment as the simulator's rollout from that row, so that they round alike."""
-        return self._encode(cache.segments(np.array([row]), self._steps + 1))
+        chunks = one_ahead(map(chunk, rows[:: steps * stride]))  # so that the encoder runs beside the loop
+        return scan_chunks(timer("rollout")(trade), state or self._rollout.initial_state(1, assets), chunks, count)
+
+    def _trade(self, field: str, state: RolloutState, encodings: Nest, bars: Bar, taken: tf.Tensor) -> Nest:
+        """Trade one chunk, and return the next state with one field of the trajectory. XLA leaves out the others."""
+        state, trajectory, _ = self._rollout.trade(encodings, bars, state, None, taken)
+        recorded = take(getattr(trajectory, field), 0)
+        return state, optree.tree_map(fold, recorded) if field == "ledger" else recorded
+
+    def _encodings_from(self, cache: FeatureCache, row: int, steps: int) -> dict[str, np.ndarray]:
+        """Encode a chunk's decisions, and one more. Both engines cut the same chunks, so that they round alike."""
+        return self._encode(cache.segments(np.array([row]), steps + 1))
 
 
 def _encode_each_decision(strategy: Strategy, segments: Nest) -> dict[str, tf.Tensor]:

@@ -5,9 +5,7 @@ instruments go through as a batch, each from its own first bar. A cross-sectiona
 instead, so it is worked out first, and later passes are given its values as they are given the columns.
 """
 
-import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -165,19 +163,6 @@ def _is_worth_compiling(nodes: Sequence[Node], frames: Mapping[str, pd.DataFrame
     return is_long and bool(layers) and all(is_stock(type(layer)) and not layer.variables for layer in layers)
 
 
-@dataclass(frozen=True)
-class _KeyedStep:
-    """A function that is compared by `key`, which must hold all that it depends on."""
-
-    key: str
-    function: Callable = field(compare=False)
-
-
-@functools.lru_cache(maxsize=16)
-def _compile_once(step: _KeyedStep) -> Compiled:
-    return Compiled(step.function, xla=True)
-
-
 def _compiled(program: Program, nodes: Sequence[Node], wanted: Sequence[Node]) -> Step:
     """`run` on the columns, giving only the `wanted` nodes."""
     wanted = list(dict.fromkeys(wanted))
@@ -187,7 +172,7 @@ def _compiled(program: Program, nodes: Sequence[Node], wanted: Sequence[Node]) -
         return [values[node] for node in wanted], state
 
     key = program.texts, program.columns, program.dtype, *([node.names for node in x] for x in (nodes, wanted))
-    compiled = _compile_once(_KeyedStep(repr(key), step))
+    compiled = Compiled(step, xla=True, key=repr(key))
 
     def call(given: Values, state: State) -> tuple[Values, State]:
         values, state = compiled(given[program.source], state)
