@@ -28,7 +28,7 @@ State = dict[str, Nest]  # arrays [B, ...] that a strategy carries from one deci
 
 
 class FeatureLayer(Protocol):
-    """What the loops need of `Features`, which documents each member: channels of the bars, in bulk or bar by bar."""
+    """The members of `Features` that the loops use, to compute channels in bulk or bar by bar. See that class."""
 
     columns: Sequence[str]
     columns_read: Sequence[str]
@@ -52,24 +52,24 @@ class FeatureLayer(Protocol):
 
 
 class Input(NamedTuple):
-    """Something that a strategy reads from the market: features of the bars, and perhaps an encoder of their windows.
+    """One of a strategy's market inputs: features of the bars, and optionally an encoder of their windows.
 
-    Neither may depend on the account. That is what lets a backtest work them out along the whole series at once.
+    An input must not depend on the account, so that a backtest can compute it along the whole series at once.
     """
 
     features: Features | FeatureLayer
     window: int = 0
     """The rows of features that `encode` needs for one bar. With 0 there is no encoder, and no row is kept."""
     encode: Callable[[tf.Tensor], tf.Tensor] = tf.identity
-    """[B, window - 1 + N, C] -> [B, N, D]."""
+    """The encoder, applied to every window: [B, window - 1 + N, C] -> [B, N, D]."""
     dtype: str = "float64"
-    """In which the features are cached."""
+    """The type in which the features are cached."""
     largest: float = sys.float_info.max
     """A bar with a feature beyond this size is refused."""
     explained: Features | None = None
     """The features that the user wrote, which `explain` shuffles: `features` itself, a layer inside them, or none."""
     from_explained: Callable[[Universe, dict[str, Array]], dict[str, Array]] = lambda universe, channels: channels
-    """From other values for each instrument's channels of `explained` to those of `features`."""
+    """Maps each instrument's shuffled channels of `explained` to its channels of `features`."""
     symbols: tuple[str, ...] = ()
     """If given, each asset's channels are multiplied by `symbol_number`, which is how a strategy tells assets apart."""
 
@@ -79,62 +79,65 @@ class Input(NamedTuple):
 
     @property
     def context(self) -> int:
-        """The cached rows that come before the first bar to be encoded."""
+        """The number of cached rows that are needed before the first bar to be encoded."""
         return self.features.lead_in + max(self.window - 1, 0)
 
     @property
     def warmup(self) -> int:
-        """The bars before the first whose encoding owes nothing to a warm-up."""
+        """The number of bars before the first encoding whose whole window is past the features' warm-up."""
         return self.context + max(self.features.warmup - self.features.lead_in, 0)
 
     def finish(self, cached: tf.Tensor) -> tf.Tensor:
-        """The trainable part of the features, which `precompute` leaves: [B, N, K] -> [B, N - lead_in, C]."""
+        """Apply the trainable part of the features, which is not cached: [B, N, K] -> [B, N - lead_in, C]."""
         return self.features.finish(cached)[:, self.features.lead_in :]
 
 
 class Observation(NamedTuple):
-    """What a strategy is shown at a close."""
+    """The inputs of one decision: the encodings, the account and the bar at a close."""
 
     encodings: Mapping[str, tf.Tensor]  # [B, P, D] for each of its inputs
     account: Account
     bar: Bar
-    market: Market  # whose `cash` is the account's own at its start
-    noise: tf.Tensor | None  # to explore with, in training
+    market: Market  # its `cash` is this account's starting equity
+    noise: tf.Tensor | None  # for exploration, in training only
 
 
 class Decision(NamedTuple):
-    """What a strategy answers."""
+    """The outputs of one decision."""
 
     position: tf.Tensor  # [B, P] float64, before leverage and the market's other rules
     state: State
-    extras: Nest = ()  # [B, ...] whatever else it wants recorded, as for a learner
+    extras: Nest = ()  # [B, ...] other values to record, such as a learner's log-probabilities
 
 
 class Strategy(Protocol):
-    """Chooses positions from bars and an account. A subclass needs only `inputs` and `decide`."""
+    """The internal protocol of anything that chooses positions. A subclass needs only `inputs` and `decide`.
+
+    Users subclass the smaller `btprep.Strategy`, in own.py, which is adapted to this protocol.
+    """
 
     inputs: Mapping[str, Input]
     stride: int = 1
     """The bars from one call of `decide` to the next: 1, or the market's `decide_every`."""
     xla: bool = True
-    """Whether XLA can compile it."""
+    """Whether XLA can compile `decide` and the encoders."""
     static: bool = False
-    """Whether loops over it are unrolled in the graph."""
+    """Whether loops over `decide` are unrolled in the graph."""
     signal: str = ""
-    """The input whose cached channel is the position, if nothing else decides it. A backtest then needs no model."""
+    """The name of an input whose cached channel is the position itself, if any. A backtest then skips `decide`."""
     transferable: tuple[str, ...] = ()
-    """The parts of its state that a live trader hands to another strategy along with the account."""
+    """The keys of the state that a live trader passes to another strategy when that takes over the account."""
 
     def initial_state(self, batch_size: int, positions: int) -> State:
-        """As NumPy arrays."""
+        """Return the state before the first decision, as NumPy arrays."""
         return {}
 
     def decide(self, observation: Observation, state: State) -> Decision:
-        """A pure function, which is traced into a graph."""
+        """Choose the positions and the next state. The method is traced into a graph, so it must be pure."""
 
     @property
     def warmup(self) -> int:
-        """The bars that pass before the first decision."""
+        """The number of bars that pass before the first decision."""
         return max(each.warmup for each in self.inputs.values())
 
     @property
@@ -145,39 +148,39 @@ class Strategy(Protocol):
 
     @property
     def columns_read(self) -> tuple[str, ...]:
-        """Those that its features use, and "time" if they use that."""
+        """The columns that the features actually read, including "time" if they read the clock."""
         return tuple(dict.fromkeys(name for each in self.inputs.values() for name in each.features.columns_read))
 
     @property
     def layers(self) -> Sequence[keras.Layer]:
-        """Between them, they hold all its variables."""
+        """The Keras layers that together hold all the strategy's variables."""
         return [each.features for each in self.inputs.values()]
 
     @property
     def design(self) -> Any:
-        """What sets it apart from other strategies with the same weights, ready for JSON."""
+        """JSON that tells this strategy from others with the same weights. A trader's state holds its digest."""
         return {name: [each.window, *each.features.expressions] for name, each in self.inputs.items()}
 
     @property
     def learnt_from(self) -> Sequence[DataFingerprint]:
-        """The bars on which a test of it would not be fair."""
+        """The fingerprints of the bars that the strategy was trained or validated on."""
         return ()
 
     def features_shown(self, universe: Universe, symbol: str, rows: int) -> dict[str, pd.DataFrame]:
-        """What it decides on, over the last `rows` of one position's frame, for a report."""
+        """Return each input's features over the last `rows` bars of one symbol, for a report."""
         layers = {name: x.features for name, x in self.inputs.items() if isinstance(x.features, Features)}
         return {name: features.table_of(universe, symbol).tail(rows) for name, features in layers.items()}
 
 
 class RolloutState(NamedTuple):
-    """What B accounts, and the strategy that trades them, carry from one close to the next."""
+    """The state of B accounts and of their strategy, carried from one close to the next."""
 
     account: Account
     strategy: State
 
 
 class StepInputs(NamedTuple):
-    """What one step takes from outside its loop."""
+    """The inputs of one step that do not depend on earlier steps."""
 
     encodings: Mapping[str, Array]
     bar: Bar
@@ -185,11 +188,12 @@ class StepInputs(NamedTuple):
 
 
 def initial_state(strategy: Strategy, market: Market, count: int, assets: int = 1) -> RolloutState:
+    """Return `count` new accounts, and the strategy's state for them."""
     return RolloutState(open_accounts(market, count, assets), strategy.initial_state(count, assets // market.legs))
 
 
 def step(strategy: Strategy, market: Market, state: RolloutState, inputs: StepInputs) -> tuple[RolloutState, Decision]:
-    """At a close, the strategy decides and the market's rules turn that into an order. The caller has it filled."""
+    """Let the strategy decide at a close, and turn its positions into orders. The caller fills the orders."""
     account, bar = state.account, inputs.bar
     decision = strategy.decide(Observation(inputs.encodings, account, bar, market, inputs.noise), state.strategy)
     if strategy.stride > 1:
@@ -198,16 +202,16 @@ def step(strategy: Strategy, market: Market, state: RolloutState, inputs: StepIn
 
 
 def is_due(strategy: Strategy, account: Account) -> tf.Tensor:
-    """[B, 1]: whether this close is one at which the strategy decides. At any other, `step` ignores its answer."""
+    """Return whether the strategy decides at this close, [B, 1]. Where it does not, `step` ignores the decision."""
     return account.age % strategy.stride == 0
 
 
 def encode_segments(
     inputs: Mapping[str, Input], segments: Mapping[str, Array], steps: int | None = None
 ) -> dict[str, tf.Tensor]:
-    """Cached rows [B, P, context + N, K] for some of the inputs -> their encodings [B, N, P, D].
+    """Encode the cached rows of some inputs: [B, P, context + N, K] -> [B, N, P, D].
 
-    With `steps`, it keeps that many of the N, evenly spaced from the first to the last.
+    With `steps`, keep only that many of the N rows, evenly spaced from the first to the last.
     """
 
     def encoded(name: str, segment: Array) -> tf.Tensor:
