@@ -44,7 +44,7 @@ def unjoined(nest: Nest) -> Nest:
 
 
 def with_gradient(function: Callable[..., tuple[Any, Callable]]) -> Callable[..., Any]:
-    """A decorator like `tf.custom_gradient`, for a function that returns its outputs and their backward pass.
+    """Decorate a function that returns its outputs and their backward pass, as `tf.custom_gradient` does.
 
     A `GradientTape` that is open during the call uses the given gradient. Any other differentiates the forward pass.
     """
@@ -66,7 +66,7 @@ def matmul(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable]:
 
 
 def kernel_gradient(x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
-    """x^T @ dy over all leading axes, [..., C] and [..., D] -> [C, D]: the kernel's gradient in `y = x @ kernel`.
+    """Return the kernel's gradient in `y = x @ kernel`, which is x^T @ dy: [..., C] and [..., D] -> [C, D].
 
     XLA hands a matmul of a transposed matrix to a slower library, whose threads hinder the other shards of an update.
     It does not do so after a transposition of three axes.
@@ -79,7 +79,7 @@ def kernel_gradient(x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
 
 
 def dense(x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """x @ kernel over the last axis, as one flat matmul."""
+    """Return x @ kernel over the last axis, as one flat matmul."""
     return map_rows(lambda rows: matmul(rows, kernel), x)
 
 
@@ -91,7 +91,7 @@ def map_rows(function: Callable[..., tf.Tensor], *xs: tf.Tensor) -> tf.Tensor:
 
 
 def fold(x: tf.Tensor, axis: int = 0) -> tf.Tensor:
-    """[B, A] -> [B * A], at `axis`: each asset becomes a sequence of its own."""
+    """Merge two axes, [B, A] -> [B * A] at `axis`, so that each asset becomes a sequence of its own."""
     sizes = sizes_of(x)
     return tf.reshape(x, [*sizes[:axis], sizes[axis] * sizes[axis + 1], *sizes[axis + 2 :]])
 
@@ -102,22 +102,22 @@ def unfold(x: tf.Tensor, assets: int, axis: int = 0) -> tf.Tensor:
 
 
 def sizes_of(x: tf.Tensor) -> list[Any]:
-    """Numbers where the graph knows them, since a reshape cannot work out a -1 beside an axis of size 0."""
+    """List the sizes, as numbers where the graph knows them. A reshape cannot infer a -1 beside an axis of size 0."""
     return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
 
 def take(nest: Nest, index: Any) -> Nest:
-    """`x[index]` for each array `x` in the nest."""
+    """Return `x[index]` for each array `x` in the nest."""
     return optree.tree_map(lambda x: x[index], nest)
 
 
 def swap_time(nest: Nest) -> Nest:
-    """[B, T, ...] <-> [T, B, ...]. Arrays are batch-first, except around a `scan`."""
+    """Swap the first two axes, [B, T, ...] <-> [T, B, ...]. Arrays are batch-first, except around a `scan`."""
     return optree.tree_map(lambda x: tf.transpose(x, [1, 0, *range(2, len(x.shape))]), nest)
 
 
 def restart(xp: ModuleType, where: Nest, fresh: Nest, old: Nest) -> Nest:
-    """`fresh` for the rows marked in `where`, and `old` for the others."""
+    """Select between two nests by rows: from `fresh` where the row is marked in `where`, and otherwise from `old`."""
 
     def pick(new: Nest, kept: Nest) -> Nest:
         return xp.where(xp.reshape(where, [*where.shape] + [1] * (len(kept.shape) - len(where.shape))), new, kept)

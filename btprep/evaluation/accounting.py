@@ -83,7 +83,7 @@ def _check_parts(market: Market, times: pd.DatetimeIndex, symbols: list[str], le
 
 
 class Tables:
-    """Works out the fields of a `Result`, each by the method of its name, from the ledger of a panel's last rows."""
+    """Computes each field of a `Result`, by the method of its name, from the ledger of a panel's last rows."""
 
     def __init__(self, market: Market, panel: Panel, count: int, ledger: Callable[[], Ledger]) -> None:
         self._market, self._panel, self._ledger, self._rows = market, panel, ledger, np.s_[len(panel) - count :]
@@ -196,7 +196,7 @@ class Tables:
         return gross_profit(np, history.before.size, _shifted(bars), history.after.size, history.fills, bars)
 
     def _adjusted(self, name: str) -> np.ndarray:
-        """The opens or the closes as the user gave them. On a missing bar the open is NaN, and the close stands."""
+        """Return the opens or closes as the user gave them. On a missing bar the open is NaN, and the close stands."""
         panel, bars = self._panel, self._panel.bars
         if bars.has("scale"):
             prices = pd.concat([x[name] for x in panel.instruments.values()], axis=1, sort=True).to_numpy()
@@ -221,12 +221,12 @@ def _history(market: Market, times: pd.DatetimeIndex, symbols: list[str], bars: 
 
 
 def _later(nest: Nest) -> Nest:
-    """Each array moved on by a row, after one of zeros."""
+    """Move each array on by a row, after a row of zeros."""
     return optree.tree_map(lambda x: np.concatenate([np.zeros_like(x[:1]), x[:-1]]), nest)
 
 
 def _shifted(bars: Bar) -> Bar:
-    """Enough of the bar before each to value a holding by. The first stands for the one before it."""
+    """Return the bar before each, with just what values a holding. The first bar stands for the one before it."""
     return optree.tree_map(lambda x: np.concatenate([x[:1], x[:-1]]), bars.for_valuing())
 
 
@@ -235,7 +235,7 @@ def _named(name: str, values: np.ndarray, symbols: list[str] | None) -> dict[str
 
 
 def _costs_by_name(history: History) -> dict[str, np.ndarray]:
-    """What each cost took from each asset on each bar, [N, A]."""
+    """Add up what each cost took from each asset on each bar: [N, A]."""
     found: dict[str, np.ndarray] = {}
     for by_name in history.charges.values():
         for name, paid in by_name.items():
@@ -266,7 +266,7 @@ def _trades(market: Market, history: History) -> pd.DataFrame:
 
 
 def _delistings(history: History, names: list[str]) -> pd.DataFrame:
-    """A row for each time that an asset left, with the units that were sold for it."""
+    """Make a row for each time that an asset was delisted, with the units that were sold for it."""
     bars = history.bars
     listed = bars.listed if bars.has("listed") else np.ones((1, len(names)), bool)
     rows, assets = np.nonzero(listed[:-1] & ~listed[1:])
@@ -297,7 +297,7 @@ def _limits(market: Market, history: History) -> Iterator[tuple[str, np.ndarray]
 
 
 def _buy_and_hold(market: Market, bars: Bar) -> np.ndarray:
-    """The equity of buying an equal value of each asset and holding it, at the same costs."""
+    """Compute the equity of buying an equal value of each asset and holding it, at the same costs."""
     bars, last = bars.without("lot"), _shifted(bars)
     scale = np.where(bars.futures != 0, 1.0, bars.scale)  # a stock's units follow its splits and dividends
     size = kept = units_bought_and_held(market.cash, bars.value(1.0, bars.close) / scale, bars.present) / scale

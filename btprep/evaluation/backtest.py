@@ -73,7 +73,7 @@ class Backtester:
         return Accounts(self.market, traded).by_account(list(found.values()))
 
     def result(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
-        """One account's backtest over those rows of the cache."""
+        """Backtest one account over these rows of the cache."""
         market, signal, bars = self.market, self.strategy.signal, panel.at(np.s_[len(panel) - len(rows) :])
         if not (engine == "simulator" and signal and can_skip_bars(market, bars)):
             return self._result_of(panel, self._engine(engine)(cache, panel, rows))
@@ -83,7 +83,7 @@ class Backtester:
         return self._with_trained_on(result_of_run(market, panel, run))
 
     def _examined(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
-        """`result`, with whatever the bars say against it."""
+        """Backtest one account, and attach any signs of look-ahead and any caveats about its bars."""
         return Doubts(self.market, panel, self.strategy.columns_read).attach(self.result(engine, cache, panel, rows))
 
     def _engine(self, name: str) -> Callable[[FeatureCache, Panel, range], Ledger]:

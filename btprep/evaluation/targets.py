@@ -84,10 +84,10 @@ def backtest(
 
 
 class TargetTrader:
-    """Backtests targets on one account. What is worked out from its bars serves any number of them."""
+    """Backtests any number of sets of targets on one account, and prepares its bars only once."""
 
     def __init__(self, market: Market, panel: Panel, engine: str, backtests: int) -> None:
-        """The count of all the `backtests` that are to be run helps to decide whether compiling will pay."""
+        """`backtests` counts all that are to be run, which helps to decide whether compiling will pay."""
         self._market, self._engine, self.panel = market, engine, panel.warmed_up(0)
         self._rows = np.s_[panel.first_ready(0) :]
         self._simulator = PositionSimulator(market, self.panel.at(self._rows), MOST_PLAIN_STEPS // backtests)
@@ -125,7 +125,7 @@ class TargetTrader:
 
 
 def _traders(market: Market, instruments: Instruments, engine: str, columns: int = 1) -> Iterator[TargetTrader]:
-    """Yield one for each account that has bars, to backtest so many `columns` of targets."""
+    """Yield a trader for each account that has bars. Each will backtest `columns` sets of targets."""
     panels = [x for x in make_panels(market, instruments, (), _one_channel) if x.first_ready(0) < len(x)]
     if not panels:
         raise DataError("There are no bars to trade. Hold some out with split(bars, test=0.2).")
@@ -158,7 +158,7 @@ def _each_column(targets: pd.DataFrame, trader: TargetTrader) -> dict[str, Resul
 
 
 def _by_position(targets: object, market: Market, instruments: Instruments) -> dict[str, pd.Series]:
-    """The targets of each position, under the symbol of its first leg."""
+    """Split the targets by position, under the symbol of each position's first leg."""
     symbols = traded_symbols(market, instruments)[:: market.legs]
     if isinstance(targets, pd.DataFrame) and targets.shape[1] == 1 and (is_lone(symbols) or market.legs > 1):
         targets = targets.iloc[:, 0]
@@ -184,7 +184,7 @@ def _by_position(targets: object, market: Market, instruments: Instruments) -> d
 def _asked(given: np.ndarray, rows: np.ndarray | slice, present: np.ndarray, stride: int) -> Asked:
     """Return the target in force at each of an account's `rows`, and whether it follows a bar with none.
 
-    One that falls on a bar where the asset is not `present` counts for its next.
+    A target on a bar where the asset is not `present` counts for the asset's next bar.
     """
     blank, renewed = np.isnan(given), np.zeros(len(present), bool)
     if not blank.any():
@@ -196,7 +196,7 @@ def _asked(given: np.ndarray, rows: np.ndarray | slice, present: np.ndarray, str
 
 
 def _checked(label: str, targets: pd.Series, times: pd.DatetimeIndex, market: Market) -> np.ndarray:
-    """The target that is given at each of the `times`, or NaN."""
+    """Check the targets, and return the one that is given at each of the `times`, or NaN."""
     index, whose = targets.index, f"The targets{label}"
     if not len(targets):
         raise DataError(f"{whose} are empty. Give a position for at least one bar.")

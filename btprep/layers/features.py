@@ -1,7 +1,6 @@
 """Feature expressions as one Keras layer, `Features`, and as a table, `compute_features`.
 
-After those come helpers that find the columns an expression reads, and warnings about input that a network would learn
-badly from.
+It also has the helpers that find the columns that an expression reads, and the warnings about badly formed input.
 """
 
 import functools
@@ -65,7 +64,7 @@ class Features(CausalLayer):
 
     @property
     def builtin_functions(self) -> list[str]:
-        """The names in its expressions that mean btprep's own layers."""
+        """The function names in the expressions that mean btprep's own layers."""
         return sorted(name for name, kind in self._program.functions_used.items() if kind is STOCK.get(name))
 
     def get_config(self) -> dict[str, Any]:
@@ -85,13 +84,13 @@ class Features(CausalLayer):
         return self._program.names
 
     def channels_of(self, expression: str) -> list[int]:
-        """Which of its channels come from one of its `expressions`."""
+        """List the channels that come from one of the `expressions`."""
         sources = [text for text, node in zip(self.expressions, self._program.outputs, strict=True) for _ in node.names]
         return [channel for channel, text in enumerate(sources) if text == expression]
 
     @property
     def columns_read(self) -> list[str]:
-        """Those of its `columns` that the expressions use."""
+        """The `columns` that the expressions use."""
         return [name for name in self.columns if name in self._program.columns_read]
 
     @property
@@ -101,7 +100,7 @@ class Features(CausalLayer):
 
     @property
     def input_width(self) -> int:
-        """The channels that it is called on."""
+        """The number of channels that the layer is called on."""
         return len(self.columns) + sum(node.width for node in self._program.crossings)
 
     @property
@@ -158,11 +157,11 @@ class Features(CausalLayer):
 
     @property
     def fitted(self) -> bool:
-        """Whether `adapt` has nothing left to do."""
+        """Whether every standardiser in the expressions has been fitted."""
         return not self._unfitted()
 
     def adapt(self, bars: Bars | list[pd.DataFrame] | Universe) -> None:
-        """Fits the standardisers that are not yet fitted. Give it training bars only, of one instrument or more."""
+        """Fit the standardisers that are not yet fitted. Pass training bars only, of one instrument or more."""
         if isinstance(bars, Mapping) and not self.fitted:
             bars = Universe.side_by_side(as_instruments(bars), self.columns)
         for node in self._unfitted():
@@ -202,15 +201,15 @@ class Features(CausalLayer):
         return tables(self._program, [self._program.source, *self._program.crossings], universe)
 
     def require_several(self, assets: int) -> None:
-        """Refuses a cross-section of one."""
+        """Raise a DataError if there is a cross-sectional function but only one asset."""
         require_several(self._program, assets)
 
     def require_zone(self, zoned: bool) -> None:
-        """Refuses a local clock on times that have no zone."""
+        """Raise a DataError if a function reads a local clock but the times have no zone."""
         require_zone(self._program, zoned)
 
     def finish(self, segment: tf.Tensor) -> tf.Tensor:
-        """Rows of `precompute`, `[B, n, K]`, to the channels. They equal a full pass from row `lead_in` on."""
+        """Run the trainable layers on cached rows, `[B, n, K]`. The result equals a full pass from row `lead_in` on."""
         self._ensure_built()
         cached, live, _ = self._program.split
         if not live:
@@ -248,7 +247,7 @@ class Features(CausalLayer):
         return [node for node in self._program.nodes if isinstance(node.layer, Standardiser) and not node.layer.fitted]
 
     def _ensure_usable(self) -> None:
-        """Refuses an unfitted standardiser, and a user's layer that looks ahead."""
+        """Raise an error for an unfitted standardiser, or for a user's layer that looks ahead."""
         if unfitted := self._unfitted():
             raise ConfigError(f"{unfitted[0].names[0]} is not fitted yet. Call features.adapt(training_bars) first.")
         if not self._checked:
@@ -263,7 +262,7 @@ def compute_features(bars: Instruments, expressions: str | Sequence[str] | Featu
 @overload
 def compute_features(bars: pd.DataFrame, expressions: str | Sequence[str] | Features) -> pd.DataFrame: ...
 def compute_features(bars: Bars, expressions: str | Sequence[str] | Features) -> pd.DataFrame | Instruments:
-    """The features of `bars` as a float64 table, with one column for each channel and NaN during its warm-up.
+    """Compute the features of `bars` as a float64 table, with a column for each channel and NaN during its warm-up.
 
     `{symbol: bars}` gives `{symbol: table}`, each on its own bars' times. The instruments are set side by side as in a
     portfolio, so a bar that one lacks counts as flat at its last close, and is left out of any cross-section.
@@ -287,7 +286,7 @@ def compute_features(bars: Bars, expressions: str | Sequence[str] | Features) ->
 
 
 def one_channel(universe: Universe, expression: str) -> Tables:
-    """An expression that stands for a number at each bar, such as a hedge ratio: `[N]`, NaN during its warm-up."""
+    """Evaluate an expression with one number at each bar, such as a hedge ratio: `[N]`, NaN during its warm-up."""
     features = _shared_features(universe.frames, expression)
     if len(features.channel_names) != 1 or not features.fitted or features.weights:
         raise ConfigError(
@@ -298,12 +297,12 @@ def one_channel(universe: Universe, expression: str) -> Tables:
 
 
 def features_for(bars: Bars, expressions: str | Sequence[str], borrowed: Collection[str] = ()) -> Features:
-    """A layer over just the columns that the expressions read: of those that all of `bars` have, or `borrowed`."""
+    """Make a layer over just the columns that the expressions read, which are in all of `bars` or in `borrowed`."""
     return Features(expressions, columns_used(expressions, _readable(bars, borrowed)))
 
 
 def _shared_features(bars: Bars, expressions: str | Sequence[str], borrowed: Collection[str] = ()) -> Features:
-    """`features_for`, for a caller who will not change the layer. Making one can take longer than running it."""
+    """Return a cached `features_for`, which the caller must not change. Making one can take longer than running it."""
     texts = [expressions] if isinstance(expressions, str) else expressions
     plain = isinstance(texts, Sequence) and all(isinstance(text, str) for text in texts)
     if not plain or FUNCTIONS != STOCK:  # a user's layer may have changed since
@@ -322,12 +321,12 @@ def _readable(bars: Bars, borrowed: Collection[str]) -> tuple[str, ...]:
 
 
 def check_expressions(expressions: str | Sequence[str]) -> None:
-    """Refuses bad syntax, function names and periods, before the columns are known."""
+    """Raise a ConfigError for bad syntax, function names or periods, before the columns are known."""
     parse_all(expressions)
 
 
 def columns_used(expressions: str | Sequence[str], available: Sequence[str]) -> list[str]:
-    """Those of the `available` columns that the expressions read, in the same order.
+    """List the `available` columns that the expressions read, in the same order.
 
     Constants read none, and are given the close or else the first column, by which to count the bars.
     """
@@ -336,7 +335,7 @@ def columns_used(expressions: str | Sequence[str], available: Sequence[str]) -> 
 
 
 def columns_named(expression: str) -> list[str]:
-    """The columns that an expression reads, for when there are no bars to look at. A pattern is taken as a name."""
+    """List the columns that an expression reads, without any bars to look at. A pattern is taken as a name."""
     return list(dict.fromkeys(column.name for column in columns_in(parse(expression))))
 
 
@@ -348,7 +347,7 @@ def _checked_columns(columns: Sequence[str]) -> list[str]:
 
 
 def warn_of_float32(x: tf.Tensor) -> None:
-    """Warns if the bars are float32, or have been on their way here."""
+    """Warn if the bars are float32, or were cast to it on their way here."""
     # Keras casts arrays down in `fit` and `predict`, and a float64 Input casts them back, so the graph must tell.
     x = origin(x)
     if tf.is_symbolic_tensor(x) and x.op.type == "Cast":
@@ -364,7 +363,7 @@ def warn_of_float32(x: tf.Tensor) -> None:
 
 
 def warn_of_no_lead_in(x: tf.Tensor, warmup: int, lookback: float) -> None:
-    """Warns if the input is so short that all of it is warm-up."""
+    """Warn if the input is so short that all of it is warm-up."""
     rows = x.shape[1]
     # A single series may be a short history. A batch of them, or a model's input, is a set of windows.
     needed = warmup if x.shape[0] == 1 or math.isinf(lookback) else lookback
@@ -378,7 +377,7 @@ def warn_of_no_lead_in(x: tf.Tensor, warmup: int, lookback: float) -> None:
 
 
 def warn_of_bad_scales(features: Features, bars: Bars | Universe) -> None:
-    """One BtprepWarning for all the channels that are far from unit scale on the longest instrument's first bars."""
+    """Warn once of all the channels that are far from unit scale on the longest instrument's first bars."""
     universe = Universe.of(bars)
     symbol, frame = max(universe.frames.items(), key=lambda each: len(each[1]))
     if len(frame) > (rows := features.warmup + SAMPLE_BARS):
@@ -399,7 +398,7 @@ def warn_of_bad_scales(features: Features, bars: Bars | Universe) -> None:
 
 
 def _scale_fault(values: np.ndarray) -> str | None:
-    """What is wrong with a channel's scale, in words, if anything is."""
+    """Describe what is wrong with a channel's scale, or return None."""
     if (magnitude := np.sqrt(np.mean(np.square(values)))) > LARGEST:
         return f"is about {magnitude:.3g} in size"
     if np.ptp(values) == 0:

@@ -19,18 +19,18 @@ from btprep.timers import timer
 
 
 class FeatureCache:
-    """The market's `data`, with every feature that has no trainable weight upstream. One row number names a bar."""
+    """The market's `data`, with every feature that has no trainable weight upstream. Both share their row numbers."""
 
     @timer("preprocessing")
     def __init__(self, strategy: Strategy, bars: Bars, market: Market, panels: Sequence[Panel] = ()) -> None:
-        """`panels` are those of `panels_for`, if the caller has made them already."""
+        """Compute the features. A caller that already has the result of `panels_for` passes it as `panels`."""
         self.data = data = MarketData(panels or panels_for(strategy, market, as_instruments(bars)), strategy.warmup)
         self.stride, self._inputs = strategy.stride, strategy.inputs
         self.universe = universe_of(data.panels)
         self._cached = {name: data.lay_along(_precomputed(each, self.universe)) for name, each in self._inputs.items()}
 
     def replaced(self, values: Mapping[str, Sequence[np.ndarray]]) -> Self:
-        """A copy in which some inputs have other values: a table for each of the data's `frames`."""
+        """Return a copy in which some inputs have other values, given as a table for each of the data's `frames`."""
         other = copy.copy(self)
         laid = {name: self.data.lay_along(tables).astype(self._inputs[name].dtype) for name, tables in values.items()}
         other._cached = self._cached | laid
@@ -61,9 +61,9 @@ class FeatureCache:
         return other
 
     def segments(self, first: np.ndarray, steps: int, names: Collection[str] = ()) -> dict[str, np.ndarray]:
-        """The rows [B, P, context + bars, K] that encode `steps` decisions from each of the rows `first` [B].
+        """Cut the rows [B, P, context + bars, K] that encode `steps` decisions from each of the rows `first` [B].
 
-        They are those of every input, unless `names` picks some.
+        There is a segment for each input in `names`, or by default for every input.
         """
 
         def segment(name: str) -> np.ndarray:
@@ -74,11 +74,11 @@ class FeatureCache:
         return {name: segment(name) for name in names or self._inputs}
 
     def bars(self, first: np.ndarray, count: int) -> Bar:
-        """[B, count, A] from each of the rows `first` [B]."""
+        """Cut the market's bars, [B, count, A], from each of the rows `first` [B]."""
         return self.data.at(self._rows(first, count))
 
     def _rows(self, first: np.ndarray, count: int) -> np.ndarray:
-        """[B, count]. The last row repeats past the end, so that a last chunk keeps its shape."""
+        """Number `count` rows from each of `first`. Past the end the last repeats, so that chunks keep their shape."""
         return np.minimum(first[:, None] + np.arange(count), len(self.data) - 1)
 
 

@@ -17,7 +17,7 @@ from btprep.market.broker import settle
 from btprep.market.orders import order
 from btprep.market.state import Account, Array, Bar, Ledger, open_accounts, rows_of, total
 
-# NumPy takes so many steps on scalars in about the time that compiling takes. A step on arrays is as slow as several.
+# Compiling takes about as long as this many steps on NumPy scalars. A step on arrays counts as several.
 MOST_PLAIN_STEPS, ARRAY_STEP = 6000, 3
 # What a bar may carry if time alone is to change nothing but the value of what is held.
 TIMELESS = {"fee", "unit_fee", "slippage", "spread", "lot", "multiplier", "futures", "fx", "point_value"}
@@ -45,7 +45,7 @@ class Run(NamedTuple):
         return self.ledger.after.equity[max(len(self.rows) - 2, 0), 0].item()
 
     def whole(self) -> Ledger:
-        """Fill in the other rows, on which the account only changed in value. Its running statistics stay behind."""
+        """Return the ledger of every bar. A skipped one changes the account's value, but not its running statistics."""
         count, (after, fills, charges, turnover, _) = len(self.bars.close), self.ledger
         if len(self.rows) == count:
             return self.ledger._replace(position=self.asked.position)
@@ -66,7 +66,7 @@ class Run(NamedTuple):
 
 
 class PositionSimulator:
-    """Trades known positions on one account's bars. It takes them on NumPy if they need at most `most_plain` steps."""
+    """Trades known positions on one account's bars: on NumPy up to `most_plain` steps, and otherwise compiled."""
 
     def __init__(self, market: Market, bars: Bar, most_plain: int = MOST_PLAIN_STEPS) -> None:
         self._market, self._bars, self._most_plain = market, bars, most_plain
@@ -77,9 +77,9 @@ class PositionSimulator:
             return self._run(asked, np.ones(len(asked.position), bool))
         eventful = self._eventful | _changes(asked.position) | _any_in_row(asked.renewed)
         run = self._run(asked, eventful)
-        # It is exact up to the first bar that halts the account, so that is among those which seem to.
-        perilous = self._perilous(run)
-        return run if perilous is None else self._run(asked, eventful | perilous)
+        # The run is exact up to the first bar that halts the account, so that bar is among the rows at risk.
+        at_risk = self._rows_at_risk(run)
+        return run if at_risk is None else self._run(asked, eventful | at_risk)
 
     def _run(self, asked: Asked, eventful: np.ndarray) -> Run:
         taken = eventful.copy()
@@ -98,7 +98,7 @@ class PositionSimulator:
             ledger = run_compiled(take_step, market, bars, rows_of(asked, rows))
         return Run(self._bars, asked, rows, ledger)
 
-    def _perilous(self, run: Run) -> np.ndarray | None:
+    def _rows_at_risk(self, run: Run) -> np.ndarray | None:
         """Mark each stretch of skipped rows in which the account may have met its margin, ruin or its profit limit."""
         market, after, starts = self._market, rows_of(run.ledger.after, np.s_[:-1]), run.rows[1:]
         lowest, highest = self._unit_values
@@ -112,7 +112,7 @@ class PositionSimulator:
 
     @cached_property
     def _unit_values(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least and the most that a unit is worth within each bar."""
+        """The lowest and the highest value of a unit within each bar."""
         bars = self._bars
         return bars.value(1.0, np.minimum(bars.low, bars.close)), bars.value(1.0, np.maximum(bars.high, bars.close))
 
@@ -154,7 +154,7 @@ def _on_numpy(xp: ModuleType, market: Market, bars: Bar, asked: Asked) -> Ledger
 
 
 def _changes(values: np.ndarray) -> np.ndarray:
-    """[N, K] -> [N]: the first row, and each that differs from the one before."""
+    """Mark the first row, and each that differs from the one before: [N, K] -> [N]."""
     return np.r_[True, _any_in_row(values[1:] != values[:-1])]
 
 

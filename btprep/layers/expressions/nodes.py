@@ -58,11 +58,11 @@ class Node:
 
     @property
     def crosses(self) -> bool:
-        """Whether it reads the other assets."""
+        """Whether the node reads the other assets."""
         return isinstance(self.layer, CrossSectional)
 
 
-class Graph:
+class GraphBuilder:
     """Turns parsed expressions into nodes, and reuses the node of any subexpression that it has seen."""
 
     def __init__(self, columns: Sequence[str]) -> None:
@@ -74,11 +74,11 @@ class Graph:
 
     @property
     def nodes(self) -> list[Node]:
-        """All but the source, each after its inputs."""
+        """All the nodes but the source, each after its inputs."""
         return list(self._nodes.values())
 
     def add(self, series: Series) -> Node:
-        """The node that computes `series`, made along with its inputs if it is new."""
+        """Return the node that computes `series`. A new one is made, with its inputs, only if there is none yet."""
         match series:
             case Column():
                 names = self._matches(series)
@@ -88,13 +88,13 @@ class Graph:
                 terms = [each if isinstance(each, float) else self.add(each) for each in operands]
                 if not any(isinstance(term, Node) for term in terms):
                     terms[0] = self.add(operands[0])
-                return self._share((symbols, *terms), lambda: _operation(symbols, terms))
+                return self._reuse((symbols, *terms), lambda: _operation(symbols, terms))
             case Call():
                 return self._call(series)
             case _:
-                return self._share(series, lambda: _number(series, self.source))
+                return self._reuse(series, lambda: _number(series, self.source))
 
-    def _share(self, key: Hashable, make: Callable[[], Node]) -> Node:
+    def _reuse(self, key: Hashable, make: Callable[[], Node]) -> Node:
         if key not in self._nodes:
             self._nodes[key] = make()
         return self._nodes[key]
@@ -108,10 +108,10 @@ class Graph:
         raise ConfigError(f"There is no column {column.name!r}. {suggest(column.name, self.columns)}")
 
     def _pick(self, node: Node, channels: list[int]) -> Node:
-        """A node for some of another's channels."""
+        """Return a node that selects some of another node's channels."""
         combine = functools.partial(take_channels, indices=np.array(channels))
         names, warmups = [node.names[each] for each in channels], [node.warmups[each] for each in channels]
-        return self._share(
+        return self._reuse(
             (node, *channels), lambda: Node(names, warmups, node.lookback, [node], combine, picks=channels)
         )
 
@@ -120,7 +120,7 @@ class Graph:
         self.functions_used[call.function.rpartition(".")[2]] = type(call.layer)
         given = dict(call.arguments)
         settings = [given.get(name, each.default) for name, each in constructor(type(call.layer)).parameters.items()]
-        node = self._share((call.function, repr(settings), *inputs), lambda: _apply(call, inputs))
+        node = self._reuse((call.function, repr(settings), *inputs), lambda: _apply(call, inputs))
         if call.part is None:
             return node
         parts = call.layer.parts
@@ -134,7 +134,7 @@ def initial_state(nodes: Sequence[Node], batch_size: Size, dtype: str) -> State:
 
 
 def _apply(call: Call, inputs: list[Node]) -> Node:
-    """The node of a function call."""
+    """Make the node of a function call."""
     kind, width = type(call.layer), _common_width(inputs)
     layer = kind(**call.layer._constructor_arguments) if is_stock(kind) else call.layer
     inputs_wide = [_widened(node, width) for node in inputs]
@@ -163,12 +163,12 @@ def _apply(call: Call, inputs: list[Node]) -> Node:
 
 
 def _number(value: float, source: Node) -> Node:
-    """The node of a number that stands for a series. It reads the bars only to count them."""
+    """Make the node of a number that stands for a series. It reads the bars only to count them."""
     return Node([f"{value:.15g}"], [0], 0, [source], lambda x: tf.zeros_like(x[:, :, :1]) + guards.constant(value, x))
 
 
 def _operation(symbols: tuple[str, ...], terms: list[Node | float]) -> Node:
-    """The node of arithmetic, a comparison or logic."""
+    """Make the node of arithmetic, a comparison or logic."""
     inputs = [term for term in terms if isinstance(term, Node)]
     width = _common_width(inputs)
     operands = [_widened(term, width).names if isinstance(term, Node) else [f"{term:.15g}"] * width for term in terms]
@@ -208,20 +208,20 @@ def _common_width(nodes: list[Node]) -> int:
 
 
 def _widened(node: Node, width: int) -> Node:
-    """A copy whose names and warm-ups are repeated to fill `width` channels."""
+    """Copy a node, with its names and warm-ups repeated to fill `width` channels."""
     times = width // node.width
     return replace(node, names=[*node.names] * times, warmups=[*node.warmups] * times)
 
 
 def _written(column: str) -> str:
-    """A column as an expression names it."""
+    """Spell a column's name as an expression would."""
     words = column.split(".")
     plain = len(words) <= 2 and all(word.isidentifier() and not keyword.iskeyword(word) for word in words)
     return column if plain else f"col({column!r})"
 
 
 def _call_name(call: Call, channel: Channel, inputs: list[str]) -> str:
-    """An expression for one channel of a call."""
+    """Write an expression for one channel of a call."""
     words = [] if call.layer.columns else [inputs[source] for source in channel.sources[: call.layer.arity]]
     for name, value in call.arguments:
         single = channel.period if isinstance(value, list) and value == getattr(call.layer, "period", None) else value
@@ -230,7 +230,7 @@ def _call_name(call: Call, channel: Channel, inputs: list[str]) -> str:
 
 
 def _operation_name(symbols: Sequence[str], operands: Sequence[str]) -> str:
-    """An expression for one channel of an operation, with only the brackets that it needs."""
+    """Write an expression for one channel of an operation, with only the brackets that it needs."""
     before = symbols if len(operands) == 1 else ["", *symbols]
     text = " ".join(f"{symbol} ({name})" for symbol, name in zip(before, operands, strict=True))
     return ast.unparse(ast.parse(text.strip()))

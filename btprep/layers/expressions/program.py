@@ -12,7 +12,7 @@ from btprep.errors import ConfigError
 from btprep.layers.base import State
 from btprep.layers.cross_sections import CrossSectional
 from btprep.layers.expressions.batching import BatchedProgram
-from btprep.layers.expressions.nodes import MAX_CHANNELS, Graph, Node
+from btprep.layers.expressions.nodes import MAX_CHANNELS, GraphBuilder, Node
 from btprep.layers.expressions.syntax import blaming, parse_all
 from btprep.layers.maths.guards import constant, finite_gradient, rounded
 from btprep.layers.maths.shapes import row_numbers, size
@@ -32,7 +32,7 @@ class Program:
     """A list of expressions as one graph over `columns`, with `nodes` in running order and one output for each."""
 
     def __init__(self, expressions: str | Sequence[str], columns: Sequence[str], dtype: str = "float64") -> None:
-        graph = Graph(columns)
+        graph = GraphBuilder(columns)
         self.columns, self.dtype = graph.columns, dtype
         self.texts: list[str] = []
         self.outputs: list[Node] = []
@@ -59,7 +59,7 @@ class Program:
         return [warmup for node in self.outputs for warmup in node.warmups]
 
     def upstream(self, nodes: Collection[Node], known: Collection[Node] = ()) -> list[Node]:
-        """The nodes that it takes to compute `nodes`, in order, if the values of the `known` ones are to hand."""
+        """List in order the nodes that are needed to compute `nodes`, given the values of the `known` ones."""
         needed = set(nodes)
         for each in reversed(self.nodes):
             if each in needed and each not in known:
@@ -74,7 +74,7 @@ class Program:
         return self._batched[key]
 
     def cut(self) -> Split:
-        """Divides the nodes at the trainable layers."""
+        """Divide the nodes at the trainable layers."""
         leads: dict[Node, float] = {}
         for node in self.nodes:
             if (node.layer and node.layer._learns) or any(each in leads for each in node.inputs):
@@ -99,7 +99,7 @@ class Program:
 
 
 def run(nodes: Sequence[Node], given: Values, state: State, present: tf.Tensor | None = None) -> tuple[Values, State]:
-    """The values of `nodes` on the next rows, from those of the nodes that they read.
+    """Compute `nodes` on the next rows, from the values of the nodes that they read.
 
     A cross-sectional node is either `given`, or worked out across the batch. That is then G sets of A assets, and
     `present`, bool `[G, A, N]`, says which have a bar.
@@ -126,12 +126,12 @@ def run(nodes: Sequence[Node], given: Values, state: State, present: tf.Tensor |
 
 
 def gather(nodes: Sequence[Node], values: Values) -> tf.Tensor:
-    """The channels of `nodes`, side by side."""
+    """Concatenate the channels of `nodes`."""
     return tf.concat([values[node] for node in nodes], axis=2)
 
 
 def _counted(node: Node, present: tf.Tensor | None, ages: tf.Tensor) -> tf.Tensor:
-    """`[G, A, N, C]`: the assets that have a bar, and whose input to `node` has warmed up."""
+    """Mark the assets that have a bar and whose input to `node` has warmed up: bool `[G, A, N, C]`."""
     if present is None:
         raise ConfigError(
             f"{node.names[0]} compares assets, and these rows do not say which are side by side. Train on "
@@ -141,12 +141,12 @@ def _counted(node: Node, present: tf.Tensor | None, ages: tf.Tensor) -> tf.Tenso
 
 
 def _ready(node: Node, ages: tf.Tensor) -> tf.Tensor:
-    """Where each of the node's channels is past its warm-up, on rows that have `ages` rows before them."""
+    """Mark where each of the node's channels is past its warm-up, on rows that have `ages` rows before them."""
     return ages >= constant(np.array(node.warmups, float), ages)
 
 
 def _hidden(nodes: Sequence[Node]) -> set[Node]:
-    """The nodes whose blanks a later layer may keep from the output."""
+    """Find the nodes whose NaNs a later layer, such as `where`, may keep from the output."""
     hidden: set[Node] = set()
     for node in reversed(nodes):
         if node in hidden or (node.layer and node.layer._hides_blanks):
@@ -163,7 +163,7 @@ def _check_width(node: Node, value: tf.Tensor) -> None:
 
 
 def _finite_in_warmup(value: tf.Tensor, seen: tf.Tensor, node: Node) -> tf.Tensor:
-    """Puts 0 for any value that is not finite during the node's warm-up."""
+    """Replace any value that is not finite during the node's warm-up by 0."""
     # The first standard deviation is 0, for one, and its logarithm must not spoil what follows.
     if not node.warmup or (tf.executing_eagerly() and np.min(seen) >= node.warmup):
         return value

@@ -1,8 +1,8 @@
 """Runs a `Program` over DataFrames, and names the cause of any value that is not finite.
 
-They go through in eager chunks, so that a pass starts at once; only a very long frame is worth compiling for. Several
-instruments go through as a batch, each from its own first bar. A cross-sectional node needs them side by side in time
-instead, so it is worked out first, and later passes are given its values as they are given the columns.
+Bars go through in eager chunks, so that a pass starts at once. Only a very long frame is worth compiling for. Several
+instruments go through as a batch, each from its own first bar. A cross-sectional node needs them aligned in time, so it
+is computed first, and later passes take its values as inputs beside the columns.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -27,8 +27,8 @@ Step = Callable[[Values, State], tuple[Values, State]]
 
 CHUNK_VALUES = 2**23  # in all the nodes together
 MIN_CHUNK_ROWS, MAX_CHUNK_ROWS = 2**10, 2**18
-COMPILED_FROM, COMPILED_CHUNK_ROWS = 2**19, 2**16  # rows; a chunk's values then stay in the processor's cache
-SECTION_COPIES = 4  # of its values, that a cross-sectional layer holds at once
+COMPILED_FROM, COMPILED_CHUNK_ROWS = 2**19, 2**16  # rows
+SECTION_COPIES = 4  # how many copies of its values a cross-sectional layer holds at once
 
 _FOR_A_BLANK = {
     "feature": "Carry the last one forward with ffill({}).",
@@ -44,19 +44,19 @@ def tables(
     excused: Mapping[str, np.ndarray] | None = None,
     symbols: Collection[str] = (),
 ) -> Tables:
-    """The channels of `nodes` for the `symbols`, or all. Outputs must be finite, but for labels on `excused` rows."""
+    """Compute the channels of `nodes` for the `symbols`, or all. Outputs must be finite, but for `excused` rows."""
     known = _cross_sections(program, program.crossings, universe)
     return _collect(program, nodes, universe.only(symbols or universe.frames), known, checked=True, excused=excused)
 
 
 def series(program: Program, node: Node, universe: Universe) -> list[np.ndarray]:
-    """One node alone, `[N, C]` for each instrument, with NaN during its warm-up."""
+    """Compute one node, `[N, C]` for each instrument, with NaN during its warm-up."""
     known = _cross_sections(program, [each for each in program.upstream([node]) if each.crosses], universe)
     return [blank_warmup(x, node.warmups) for x in _collect(program, [node], universe, known).values()]
 
 
 def blank_warmup(values: np.ndarray, warmups: Sequence[int]) -> np.ndarray:
-    """Sets each channel's warm-up to NaN, in place."""
+    """Set each channel's warm-up to NaN, in place."""
     for channel, warmup in enumerate(warmups):
         values[:warmup, channel] = np.nan
     return values
@@ -80,7 +80,7 @@ def require_zone(program: Program, zoned: bool) -> None:
 
 
 def _cross_sections(program: Program, crossings: Sequence[Node], universe: Universe) -> dict[Node, Tables]:
-    """The values of cross-sectional nodes, of which each comes after any that it reads."""
+    """Compute cross-sectional nodes, each of which must come after any that it reads."""
     known: dict[Node, Tables] = {}
     if crossings:
         require_several(program, len(universe.frames))
@@ -90,7 +90,7 @@ def _cross_sections(program: Program, crossings: Sequence[Node], universe: Unive
 
 
 def _across(program: Program, node: Node, inputs: Tables, universe: Universe) -> Tables:
-    """One cross-sectional node, from the channels of its inputs."""
+    """Compute one cross-sectional node from the channels of its inputs."""
     assert isinstance(node.layer, CrossSectional)
     count, places, present = universe.alignment
     widths, result = (
@@ -157,14 +157,14 @@ def _collect(
 
 
 def _is_worth_compiling(nodes: Sequence[Node], frames: Mapping[str, pd.DataFrame]) -> bool:
-    """Only btprep's own layers without weights can be known by their text, and so be compiled once for all calls."""
+    """Tell whether the frames are long, and all layers are built in and weightless, so that their text is a key."""
     layers = [node.layer for node in nodes if node.layer]
     is_long = min(map(len, frames.values()), default=0) >= COMPILED_FROM
     return is_long and bool(layers) and all(is_stock(type(layer)) and not layer.variables for layer in layers)
 
 
 def _compiled(program: Program, nodes: Sequence[Node], wanted: Sequence[Node]) -> Step:
-    """`run` on the columns, giving only the `wanted` nodes."""
+    """Compile `run` on the columns, so that it returns only the values of the `wanted` nodes."""
     wanted = list(dict.fromkeys(wanted))
 
     def step(columns: tf.Tensor, state: State) -> tuple[list[tf.Tensor], State]:
@@ -188,7 +188,7 @@ def _chunks(
     known: Mapping[Node, Tables],
     compiled: Step | None,
 ) -> Iterator[tuple[list[str], slice, Values]]:
-    """Yields the symbols of a batch, some rows, and the values of `nodes` on them. A short frame's last row repeats."""
+    """Yield a batch's symbols, a slice of rows, and the values of `nodes` there. A short frame's last row repeats."""
     width = program.source.width + sum(node.width for node in {*nodes, *known})
     most = COMPILED_CHUNK_ROWS if compiled else MAX_CHUNK_ROWS
     length = max(min(CHUNK_VALUES // width, most), MIN_CHUNK_ROWS, *(node.warmup for node in nodes))
@@ -207,20 +207,20 @@ def _chunks(
 
 
 def _stacked(arrays: Sequence[np.ndarray], count: int, dtype: str) -> tf.Tensor:
-    """`[B, count, C]`."""
+    """Stack arrays as `[B, count, C]`, repeating the last row of any that is short."""
     padded = [np.pad(x, [(0, count - len(x)), (0, 0)], "edge") if len(x) < count else x for x in arrays]
     return tf.constant(np.stack(padded) if len(padded) > 1 else padded[0][None], dtype)
 
 
 def available_columns(bars: pd.DataFrame) -> list[str]:
-    """The names that an expression can read from these bars."""
+    """List the names that an expression can read from these bars."""
     check_frame(bars)
     names = [name for name in bars.columns if isinstance(name, str) and name != TIME]
     return [*dict.fromkeys(names), TIME]
 
 
 def as_array(bars: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
-    """The columns as float64 `[N, len(columns)]`, with "time" in epoch seconds from the index."""
+    """Return the columns as float64 `[N, len(columns)]`, with "time" in epoch seconds from the index."""
     check_frame(bars)
     array = np.empty((len(bars), len(columns)))
     for index, name in enumerate(columns):
@@ -261,7 +261,7 @@ def _numbers(bars: pd.DataFrame, name: str) -> np.ndarray:
 def refuse_non_finite(
     program: Program, values: Values, places: Sequence[object], excused: np.ndarray | None = None, symbol: str = ""
 ) -> None:
-    """Raises a DataError for an output that is not finite. `places` has the time or the number of each row.
+    """Raise a DataError for an output that is not finite. `places` has the time or the number of each row.
 
     With `excused` the outputs are labels, which may be blank on those rows.
     """
@@ -278,7 +278,7 @@ def refuse_non_finite(
 
 
 def _first_fault(value: np.ndarray) -> tuple[int, ...] | None:
-    """The batch, row and channel of the earliest value that is not finite."""
+    """Return the batch, row and channel of the earliest value that is not finite, or None."""
     finite = np.isfinite(value)
     if finite.all():
         return None
@@ -288,7 +288,7 @@ def _first_fault(value: np.ndarray) -> tuple[int, ...] | None:
 
 
 def _origin(node: Node, fault: tuple[int, ...], values: Values) -> tuple[Node, tuple[int, ...]]:
-    """Follows a value that is not finite back to the node and the place where it arose."""
+    """Follow a value that is not finite back to the node and the place where it arose."""
     row = fault[1]
     # The layer's own window first, since an older blank may be one that `where` passed over.
     for span in (node.layer.warmup, node.layer.lookback and row) if node.layer else (0,):
@@ -300,7 +300,7 @@ def _origin(node: Node, fault: tuple[int, ...], values: Values) -> tuple[Node, t
 
 
 def _reason(node: Node, channel: int, given: list[np.ndarray], noun: str) -> str:
-    """Why a node's value is not finite, and the way out."""
+    """Explain why a node's value is not finite, and how to mend it."""
     name = node.names[channel]
     if not node.inputs[0].inputs:
         return f"the column {name} has no finite value there. {_FOR_A_BLANK[noun].format(name)}"

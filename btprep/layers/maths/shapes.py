@@ -16,29 +16,29 @@ def size(x: tf.Tensor, axis: int) -> Size:
 
 
 def newest(x: tf.Tensor, count: Size) -> tf.Tensor:
-    """The last `count` rows, of which there may be none."""
+    """Return the last `count` rows, which may be none."""
     return x[:, size(x, 1) - count :]
 
 
 def previous(x: tf.Tensor, before: tf.Tensor) -> tf.Tensor:
-    """x[n - 1], where `before`, [B, 1, C], is the row ahead of the first."""
+    """Return x[n - 1], where `before`, [B, 1, C], is the row ahead of the first."""
     return tf.concat([before, x[:, :-1]], axis=1)
 
 
 def delay(x: tf.Tensor, lag: int) -> tf.Tensor:
-    """x[n - lag], with zeros ahead of the first row."""
+    """Return x[n - lag], with zeros ahead of the first row."""
     return tf.pad(x, [[0, 0], [lag, 0], [0, 0]])[:, : size(x, 1)]
 
 
 def overwrite(x: tf.Tensor, head: tf.Tensor) -> tf.Tensor:
-    """x with `head` for its first rows. A concatenation of short and long can take XLA ten times as long."""
+    """Replace the first rows of x by `head`. A concatenation of short and long can take XLA ten times as long."""
     rows = tf.range(size(head, 1))[:, None]
     swapped = tf.tensor_scatter_nd_update(tf.transpose(x, [1, 0, 2]), rows, tf.transpose(head, [1, 0, 2]))
     return tf.transpose(swapped, [1, 0, 2])
 
 
 def take(x: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    """x[b, rows[b, n, c], c]."""
+    """Return x[b, rows[b, n, c], c]."""
     taken = tf.gather(tf.transpose(x, [0, 2, 1]), tf.transpose(rows, [0, 2, 1]), batch_dims=2)
     return tf.transpose(taken, [0, 2, 1])
 
@@ -52,12 +52,12 @@ def take_channels(x: tf.Tensor, indices: np.ndarray) -> tf.Tensor:
 
 
 def row_numbers(x: tf.Tensor) -> tf.Tensor:
-    """0, 1, 2 and so on, [1, N, 1]."""
+    """Return 0, 1, 2 and so on for the rows of x: [1, N, 1]."""
     return tf.cast(tf.range(size(x, 1)), x.dtype)[None, :, None]
 
 
 def interleave(parts: list[tf.Tensor], groups: int) -> tf.Tensor:
-    """Joins channels so that each of the `groups` input channels has its results side by side."""
+    """Join channels so that each of the `groups` input channels has its results side by side."""
     if len(parts) == 1 or groups == 1:
         return tf.concat(parts, axis=2)
     rows = [size(parts[0], 0), size(parts[0], 1)]
@@ -66,7 +66,7 @@ def interleave(parts: list[tf.Tensor], groups: int) -> tf.Tensor:
 
 
 def origin(x: tf.Tensor) -> tf.Tensor:
-    """While tracing, the tensor of which x is only a selection or a rearrangement."""
+    """While tracing, return the tensor of which x is only a selection or a rearrangement."""
     while tf.is_symbolic_tensor(x) and x.op.type in _REARRANGING:
         x = x.op.inputs[0]
     return x

@@ -40,7 +40,7 @@ class MinGRUCell(keras.layers.Layer):
 
 
 def fused_form_of(cell: keras.Layer) -> Callable[..., tuple[State, tf.Tensor]] | None:
-    """The faster unroll for a stock cell with its usual activations and biases, or None for any other."""
+    """Return the faster unroll for a stock cell with its usual activations and biases, or None for any other cell."""
     if type(cell) is MinGRUCell:
         return unroll_min_gru
     fused = {keras.layers.LSTMCell: unroll_lstm, keras.layers.GRUCell: unroll_gru}.get(type(cell))
@@ -50,7 +50,7 @@ def fused_form_of(cell: keras.Layer) -> Callable[..., tuple[State, tf.Tensor]] |
 
 
 def unroll_lstm(cell: keras.layers.LSTMCell, xs: tf.Tensor, state: State, keep: tf.Tensor) -> tuple[State, tf.Tensor]:
-    """The last state and the outputs, for `xs` [T, B, D]."""
+    """Return the last state and the outputs, for `xs` [T, B, D]."""
     zs = dense(xs, cell.kernel) + cell.bias
     hs, last_c = _lstm(zs, cell.recurrent_kernel, keep, *state)
     return (hs[-1], last_c), hs
@@ -76,7 +76,7 @@ def _min_gru_gates(z: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 @with_gradient
 def linear_recurrence(decays: tf.Tensor, drives: tf.Tensor, h0: tf.Tensor) -> tuple[tf.Tensor, Callable]:
-    """h[t] = decays[t] * h[t - 1] + drives[t]."""
+    """Compute h[t] = decays[t] * h[t - 1] + drives[t]."""
     _, hs = scan(lambda h, row: (row[0] * h + row[1],) * 2, h0, (decays, drives))
 
     def gradient(dhs: tf.Tensor) -> State:
@@ -171,5 +171,5 @@ def _join(*parts: tf.Tensor) -> tf.Tensor:
 
 
 def _before(first: tf.Tensor, afters: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
-    """The state that each step started from."""
+    """Return the state that each step started from."""
     return tf.concat([first[None], afters[:-1]], axis=0) * keep
