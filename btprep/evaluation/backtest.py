@@ -97,7 +97,7 @@ class Backtester:
         for row in np.flatnonzero(np.isnan(targets).any(axis=1))[:1]:
             raise DataError(
                 f"The policy's output is nan at {panel.times[row - len(targets)].isoformat()}. Its features are "
-                "finite, so look at its preprocessor and its encoder."
+                "finite, so look at its preprocessor, its encoder or its decide method."
             )
         return self._with_trained_on(result_of(self.market, panel, ledger))
 

@@ -27,7 +27,7 @@ class FeatureCache:
         self.data = data = MarketData(panels or panels_for(strategy, market, as_instruments(bars)), strategy.warmup)
         self.stride, self._inputs = strategy.stride, strategy.inputs
         self.universe = universe_of(data.panels)
-        self._cached = {name: data.lay_along(_precomputed(each, self.universe)) for name, each in self._inputs.items()}
+        self._cached = {name: data.lay_along(_evaluated(each, self.universe)) for name, each in self._inputs.items()}
 
     def replaced(self, values: Mapping[str, Sequence[np.ndarray]]) -> Self:
         """Return a copy in which some inputs have other values, given as a table for each of the data's `frames`."""
@@ -103,7 +103,7 @@ def require_columns(needed: Collection[str], available: Collection[str]) -> None
         )
 
 
-def _precomputed(wanted: Input, universe: Universe) -> list[np.ndarray]:
+def _evaluated(wanted: Input, universe: Universe) -> list[np.ndarray]:
     features, tables = wanted.features, wanted.features.precompute_each(universe)
     if wanted.symbols:
         tables = {symbol: values * wanted.symbol_number(symbol) for symbol, values in tables.items()}
