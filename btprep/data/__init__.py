@@ -1,4 +1,4 @@
-"""Reading, checking, splitting and generating bars. Nothing here loads TensorFlow."""
+"""Reads, checks, splits and generates bars. Nothing here loads TensorFlow."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,6 +1,6 @@
-"""What makes a bar's values usable. Files, pipes, DataFrames, the live step and the export all ask these functions.
+"""The rules that a bar's values must meet, for files, pipes, DataFrames, the live step and the export alike.
 
-Those that judge single bars use only operators, so they take NumPy arrays or tensors.
+The functions that judge single bars use only operators, so they take NumPy arrays or tensors.
 """
 
 import itertools
@@ -73,12 +73,12 @@ def is_volume(values: Any) -> Any:
 
 
 def is_outside(price: Any, low: Any, high: Any) -> Any:
-    """Whether an open or a close lies outside its bar's range. Real data has a few such, as with settlement prices."""
+    """Return whether an open or a close lies outside its bar's range. A settlement price rightly may."""
     return (price > high * (1 + _ROUNDING)) | (price < low * (1 - _ROUNDING))
 
 
 def is_wild(price: Any, low: Any, high: Any) -> Any:
-    """Whether an open or a close is so far outside its bar's range that it must be a bad tick."""
+    """Return whether an open or a close is so far outside its bar's range that it must be a bad tick."""
     return (price > high * _WILD) | (price < low / _WILD)
 
 
@@ -107,10 +107,10 @@ def furthest_price(bars: Mapping[str, np.ndarray], row: int) -> str:
 
 
 def look_mislabelled(outside: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
-    """Whether more prices are `outside` their bars' ranges than rightly named columns would have."""
+    """Return whether more prices are `outside` their bars' ranges than rightly named columns would have."""
     return bool(np.count_nonzero(outside) > max(1, np.count_nonzero((high != low) | outside) / 2))
 
 
 def look_swapped(opens: np.ndarray, closes: np.ndarray) -> bool:
-    """Whether each close is near the open before it. Such a swap passes every other check, and shows the future."""
+    """Return whether each close is near the open before it. That swap passes other checks, and shows the future."""
     return bool(np.abs(closes[1:] - opens[:-1]).sum() < np.abs(opens[1:] - closes[:-1]).sum() / 4)

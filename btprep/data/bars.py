@@ -1,4 +1,4 @@
-"""One instrument's bars as a DataFrame: checking them, and putting history in front of them."""
+"""Checks a DataFrame of one instrument's bars, and puts history in front of it."""
 
 import numpy as np
 import pandas as pd
@@ -26,13 +26,13 @@ from btprep.errors import DataError
 def as_bars(frame: pd.DataFrame) -> pd.DataFrame:
     """Return the frame as checked and adjusted bars. A frame that lacks their form goes through `read_bars`.
 
-    One that has it, and needs no adjusting, is not copied.
+    A frame that has their form, and needs no adjusting, is not copied.
     """
     if getattr(frame, "_fields", ()) == ("bars", "expected"):  # the reader would take both for prices
         raise DataError("A planted market is its bars and their expected returns. Pass its .bars alone.")
     if isinstance(frame, pd.DataFrame) and (flags := [name for name, kind in frame.dtypes.items() if kind == "bool"]):
         frame = frame.astype(dict.fromkeys(flags, np.float64))
-    if not _has_the_form(frame):
+    if not _has_standard_form(frame):
         return read_bars(frame)
     _check_times(frame.index)
     for judgement in judge(arrays_of(frame)):
@@ -81,7 +81,7 @@ def _standard_times(index: pd.DatetimeIndex) -> pd.DatetimeIndex:
     return index.rename("time")
 
 
-def _has_the_form(frame: pd.DataFrame) -> bool:
+def _has_standard_form(frame: pd.DataFrame) -> bool:
     return (
         isinstance(frame, pd.DataFrame)
         and isinstance(frame.index, pd.DatetimeIndex)

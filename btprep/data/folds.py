@@ -28,7 +28,7 @@ def _length(given: Any) -> int | str:
     raise ValueError(f'{given!r} is not a length. Give a whole number of bars, or a duration such as "1y", "3M", "5D".')
 
 
-def _some_length(given: Any) -> int | str | None:
+def _positive_length(given: Any) -> int | str | None:
     if given is not None and not _length(given):
         raise ValueError(f"A fold cannot train or test on {given!r} bars. Give a length above 0, or leave it out.")
     return given and _length(given)
@@ -57,7 +57,7 @@ class Fold(NamedTuple):
     test: Span
 
     def history(self, bars: Instruments, traded: Span) -> Instruments:
-        """The fold's bars before those `traded`, with the gap, to warm up the features."""
+        """Return the fold's bars before those `traded`, with the gap, to warm up the features."""
         return Span(self.train.first, traded.first - pd.Timedelta(1, traded.first.unit)).cut(bars)
 
     def describe(self) -> dict[str, list[str] | None]:
@@ -77,9 +77,9 @@ class Folds(Settings):
 
     count: Annotated[Count, Field(le=MAX_COUNT)] | None = None
     """The folds, of which the latest are kept. The default is 5, or given `train` and `test`, as many as fit."""
-    train: Annotated[int | str | None, BeforeValidator(_some_length)] = None
+    train: Annotated[int | str | None, BeforeValidator(_positive_length)] = None
     """The length that a fold learns from, with its validation bars."""
-    test: Annotated[int | str | None, BeforeValidator(_some_length)] = None
+    test: Annotated[int | str | None, BeforeValidator(_positive_length)] = None
     """The length of a test period. A duration follows the calendar."""
     start: Any = None
     """The date on which the first test period starts. Every period from then on is a fold."""
@@ -121,7 +121,7 @@ class Folds(Settings):
         return folds
 
     def _edges_from(self, times: pd.DatetimeIndex, first: int) -> list[int]:
-        """As `_equal_edges`, for test periods that begin at the row `first`."""
+        """Return the row at which each test period starts, beginning at the row `first`, and then the end."""
         if not MIN_BARS <= first <= len(times) - MIN_BARS:
             raise _too_few(
                 times, f"leave none to {'test' if first >= MIN_BARS else 'learn from'} with start={self.start}"
@@ -131,9 +131,8 @@ class Folds(Settings):
             return [first + (len(times) - first) * number // count for number in range(count + 1)]
         units, size = _in_units(times, self.test)
         starts = first + _changes((units[first:] - units[first]) // size)
-        starts = starts[
-            np.r_[True, np.diff(starts, append=len(times))[1:] >= MIN_BARS]
-        ]  # a lone bar joins the one before
+        # A lone bar joins the period before it.
+        starts = starts[np.r_[True, np.diff(starts, append=len(times))[1:] >= MIN_BARS]]
         starts = starts[np.r_[True, starts[1:] - first >= MIN_BARS]][-(self.count or len(starts)) :]
         if len(starts) > MAX_COUNT:
             raise ConfigError(
@@ -150,7 +149,7 @@ class Folds(Settings):
         return [first + (len(times) - first) * number // count for number in range(count + 1)]
 
     def _regular_edges(self, times: pd.DatetimeIndex, test: int | str) -> list[int]:
-        """As `_equal_edges`, for test periods of the length `test`."""
+        """Return the row at which each test period of the length `test` starts, and then the end."""
         units, size = _in_units(times, test)
         if self.train:
             starts = _changes(units)
@@ -167,8 +166,8 @@ class Folds(Settings):
             raise ConfigError(f"test={test!r} gives {count:,} folds, over the limit of {MAX_COUNT:,}. Lengthen it.")
         return [*starts[-count:].tolist(), len(times)]
 
-    def _first_test_row(self, times: pd.DatetimeIndex, share: float) -> int:
-        return _forward(times, _forward(times, 0, self.train or 0, share), self.gap)
+    def _first_test_row(self, times: pd.DatetimeIndex, fraction: float) -> int:
+        return _forward(times, _forward(times, 0, self.train or 0, fraction), self.gap)
 
     def _validation_start(self, times: pd.DatetimeIndex, start: int, end: int) -> int:
         length = self.validation
@@ -181,7 +180,7 @@ def walking_folds(
     """Lay out the folds of `Agent.walk_forward` and `forecast`, from their arguments."""
     for name, length in {"every": every, "window": 1 if window is None else window}.items():
         try:
-            _some_length("" if length is None else length)
+            _positive_length("" if length is None else length)
         except ValueError as error:
             raise ConfigError(f"{name} is {length!r}. {error}") from None
     if len(times) < 2 * MIN_BARS:
@@ -193,7 +192,7 @@ def walking_folds(
 
 
 def _in_units(times: pd.DatetimeIndex, length: int | str) -> tuple[np.ndarray, int]:
-    """The number of the bar, day, month or so that each time lies in, and how many of those make the length."""
+    """Number the times by their bar, day, month or so, and count how many of those units make the length."""
     if isinstance(length, int):
         return np.arange(len(times)), length
     ((unit, size),) = cast(pd.DateOffset, read_duration(length)).kwds.items()
@@ -206,12 +205,12 @@ def _row_of(times: pd.DatetimeIndex, date: Date) -> int:
 
 
 def _changes(numbers: np.ndarray) -> np.ndarray:
-    """Where each run of equal numbers starts."""
+    """Return where each run of equal numbers starts."""
     return np.unique(numbers, return_index=True)[1]
 
 
 def _back(times: pd.DatetimeIndex, row: int, length: int | str) -> int:
-    """The row that is `length` before `row`, or else the first."""
+    """Return the row that is `length` before `row`, or else the first."""
     if isinstance(length, int):
         return max(row - length, 0)
     try:
@@ -220,13 +219,13 @@ def _back(times: pd.DatetimeIndex, row: int, length: int | str) -> int:
         return 0
 
 
-def _forward(times: pd.DatetimeIndex, row: int, length: int | str, share: float = 1) -> int:
-    """The row that is `length` after `row`, or else the end. Of a duration, only `share` is counted."""
+def _forward(times: pd.DatetimeIndex, row: int, length: int | str, fraction: float = 1) -> int:
+    """Return the row that is `length` after `row`, or else the end. A duration is first multiplied by `fraction`."""
     if isinstance(length, int):
         return min(row + length, len(times))
     try:
         span = times[row] + read_duration(length) - times[row]
-        return int(times.searchsorted(times[row] + span * share))
+        return int(times.searchsorted(times[row] + span * fraction))
     except (IndexError, OverflowError, ValueError):  # past the bars, or the calendar
         return len(times)
 

@@ -1,4 +1,4 @@
-"""Several instruments side by side. None is trimmed to the others' dates, and no row sees a later bar.
+"""Sets several instruments side by side. None is trimmed to the others' dates, and no row sees a later bar.
 
 Inside btprep every instrument has a symbol. `by_symbol` gives one to a lone DataFrame on its way in, and `as_given`
 takes it off whatever comes out.
@@ -28,7 +28,7 @@ MERGED_AT_ONCE = 32
 
 
 def as_instruments(bars: Any) -> Instruments:
-    """One DataFrame or `{symbol: DataFrame}`, checked."""
+    """Check one DataFrame or `{symbol: DataFrame}`, and return the bars by symbol."""
     if not isinstance(bars, Mapping):
         return by_symbol(as_bars(bars))
     if not bars:
@@ -45,27 +45,27 @@ def as_instruments(bars: Any) -> Instruments:
 
 
 def by_symbol(given: Any) -> dict[str, Any]:
-    """`{symbol: value}` as it is, or a lone instrument's value under its symbol."""
+    """Wrap a lone instrument's value as `{symbol: value}`. A dict is returned unchanged."""
     return given if isinstance(given, dict) else dict.fromkeys(ONE_INSTRUMENT, given)
 
 
 def as_given(values: dict[str, Any]) -> Any:
-    """The inverse of `by_symbol`: a lone instrument's value comes bare."""
+    """Undo `by_symbol`: unwrap a lone instrument's value, and return any other dict unchanged."""
     return values[ONE_INSTRUMENT[0]] if is_lone(values) else values
 
 
 def for_each(function: Callable[[Any], Any], given: Any) -> Any:
-    """`function` of a lone instrument's value, or of each in `{symbol: value}`."""
+    """Apply `function` to a lone instrument's value, or to each value of `{symbol: value}`."""
     return as_given({symbol: function(x) for symbol, x in by_symbol(given).items()})
 
 
 def is_lone(symbols: Collection[str]) -> bool:
-    """Whether these are the symbols of bars that came as one DataFrame."""
+    """Return whether these are the symbols of bars that came as one DataFrame."""
     return ONE_INSTRUMENT[0] in symbols
 
 
 def of_symbol(symbol: str) -> str:
-    """For a message, as in "The close of eth"."""
+    """Return " of eth" for a message such as "The close of eth", or "" for a lone instrument."""
     return "" if is_lone([symbol]) else f" of {symbol}"
 
 
@@ -81,7 +81,7 @@ def count_bars(bars: Bars) -> int:
 
 
 def all_times(frames: Iterable[pd.DataFrame]) -> pd.DatetimeIndex:
-    """Every time at which any of them has a bar."""
+    """Return the sorted union of the frames' times."""
     first, *others = (frame.index for frame in frames)
     distinct = [index for index in others if not index.equals(first)]
     while distinct:  # some at a time, so that many long ones are never all copied at once
@@ -90,7 +90,7 @@ def all_times(frames: Iterable[pd.DataFrame]) -> pd.DatetimeIndex:
 
 
 def borrowable(instruments: Instruments) -> dict[str, tuple[str, str]]:
-    """The symbol and column behind each name such as `eth.close`. A symbol is written as it is, or in lower case."""
+    """Map each name such as `eth.close` to its symbol and column. A symbol is written as it is, or in lower case."""
     spellings = _spellings(tuple(instruments)).items()
     return {
         f"{name}.{column}": (symbol, column) for name, symbol in spellings for column in instruments[symbol].columns
@@ -99,25 +99,25 @@ def borrowable(instruments: Instruments) -> dict[str, tuple[str, str]]:
 
 @functools.lru_cache(maxsize=8)
 def _spellings(symbols: tuple[str, ...]) -> dict[str, str]:
-    """The symbol behind each word that an expression may use for one."""
+    """Map each word that an expression may use for a symbol to that symbol."""
     return {name: symbol for spell in (identifier, str) for symbol in symbols if (name := spell(symbol)).isidentifier()}
 
 
 def view_of(symbol: str, instruments: Instruments, times: pd.DatetimeIndex, columns: Collection[str]) -> pd.DataFrame:
-    """An instrument at `times`, with any of the others' `columns`, from the first time at which all have begun."""
+    """Return an instrument's bars at `times`, with any of the others' `columns`, from when all of those have begun."""
     spellings = _spellings(tuple(instruments))
     named = {other: instruments[other] for name in columns if (other := spellings.get(name.partition(".")[0]))}
     sources = {name: source for name, source in borrowable(named).items() if name in columns}
-    lenders = {lender: instruments[lender] for lender in [symbol, *(lender for lender, _ in sources.values())]}
-    require_one_bar_size(lenders)
-    carried = {lender: carry_forward(frame, times) for lender, frame in lenders.items()}
+    used = {other: instruments[other] for other in [symbol, *(other for other, _ in sources.values())]}
+    require_one_bar_size(used)
+    carried = {other: carry_forward(frame, times) for other, frame in used.items()}
     rows = min(map(len, carried.values()))
-    view = carried[symbol].assign(**{name: carried[lender][column] for name, (lender, column) in sources.items()})
+    view = carried[symbol].assign(**{name: carried[other][column] for name, (other, column) in sources.items()})
     return view.iloc[len(view) - rows :]
 
 
 def carry_forward(bars: pd.DataFrame, times: pd.DatetimeIndex) -> pd.DataFrame:
-    """The bars at those of `times` that are not before their first. A missing bar is flat at the last close."""
+    """Reindex the bars to `times`, from their first bar on. A missing bar is flat at the last close."""
     if bars.index.equals(times):
         return bars
     carried = bars.reindex(times[times >= bars.index[0]] if len(bars) else times[:0], method="ffill")
@@ -140,15 +140,15 @@ class Universe:
     """The instruments that features are computed for, which are also those that a cross-section compares."""
 
     frames: Instruments
-    """What each one's features read."""
+    """The columns that each instrument's features read."""
     bars: Instruments
-    """Each one's own bars."""
+    """Each instrument's own bars."""
     members: Mapping[str, pd.Index] = field(default_factory=dict)
-    """The times at which each counts in a cross-section. One that is not named counts on all of its own bars."""
+    """The times at which each instrument counts in a cross-section. One that is not named counts on all its bars."""
 
     @classmethod
     def of(cls, given: Any) -> "Universe":
-        """A universe as it is, or from a frame, a list of frames or `{symbol: frame}` in which nothing is carried."""
+        """Make a universe of a frame, a list of frames or `{symbol: frame}`, with no bar carried forward."""
         if isinstance(given, Universe):
             return given
         frames = {f"series {n}": x for n, x in enumerate(given)} if isinstance(given, list) else by_symbol(given)
@@ -156,13 +156,13 @@ class Universe:
 
     @classmethod
     def side_by_side(cls, bars: Instruments, columns: Collection[str]) -> "Universe":
-        """All of them as a portfolio has them: on the times of all, with a missing bar flat at the last close."""
+        """Align the instruments as a portfolio does: on the times of all, with a missing bar flat at the last close."""
         require_comparable(bars)
         times = all_times(bars.values())
         return cls({symbol: view_of(symbol, bars, times, columns) for symbol in bars}, bars)
 
     def map(self, function: Callable[[str, pd.DataFrame], pd.DataFrame]) -> "Universe":
-        """The same with each frame changed by `function(symbol, frame)`."""
+        """Return a copy with each frame changed by `function(symbol, frame)`."""
         return replace(self, frames={symbol: function(symbol, frame) for symbol, frame in self.frames.items()})
 
     def only(self, symbols: Iterable[str]) -> "Universe":
@@ -184,13 +184,13 @@ def _among(times: pd.Index, others: pd.Index) -> np.ndarray:
 
 
 def require_comparable(instruments: Instruments) -> None:
-    """Refuses instruments whose bars of one time would not all close together."""
+    """Refuse instruments whose bars of one time would not all close together."""
     require_one_bar_size(instruments)
     require_same_starts(instruments)
 
 
 def require_one_bar_size(instruments: Instruments) -> None:
-    """A time is a bar's start, so a longer bar beside a shorter one would show it a close from its future."""
+    """Refuse mixed bar sizes. A time is a bar's start, so a longer bar would show a shorter one a future close."""
     if len(instruments) < 2:
         return
     sizes = {bar_size(frame): symbol for symbol, frame in instruments.items() if len(frame) >= FEWEST_TO_JUDGE}
@@ -200,14 +200,15 @@ def require_one_bar_size(instruments: Instruments) -> None:
 
 
 def require_same_starts(instruments: Instruments) -> None:
-    """A bar that opened during another would be traded on, or compared with, that one's close before it was known."""
+    """Refuse a bar that opens during another, as it would be set beside the other's close before that is known."""
     longest = max(instruments.values(), key=len)
     if len(instruments) < 2 or len(longest) < FEWEST_TO_JUDGE:
         return
     times = all_times(instruments.values())
     present = np.array([_among(times, frame.index) for frame in instruments.values()])
     early = times[1:] - times[:-1] < SHORTEST_BAR * bar_size(longest)
-    for row in np.flatnonzero(early & ~(present[:, 1:] & present[:, :-1]).any(axis=0))[:1]:
+    if (overlapping := early & ~(present[:, 1:] & present[:, :-1]).any(axis=0)).any():
+        row = overlapping.argmax()
         first, second = (list(instruments)[present[:, at].argmax()] for at in (row, row + 1))
         raise DataError(
             f"The bar of {second} at {times[row + 1].isoformat()} opens during that of {first} at "
@@ -217,7 +218,7 @@ def require_same_starts(instruments: Instruments) -> None:
 
 
 def fingerprint(bars: pd.DataFrame | Mapping[str, pd.DataFrame]) -> str:
-    """A digest of the times and prices. Saved runs hold it, so it must not change between releases."""
+    """Hash the times and prices. Saved runs hold the hash, so it must not change between releases."""
     if not isinstance(bars, Mapping):
         digest = hashlib.sha256(np.ascontiguousarray(bars.index.as_unit("us").asi8, "<i8").data)
         for name in PRICES:

@@ -64,7 +64,7 @@ _TIME_WORDS = re.compile(
 
 @functools.lru_cache(maxsize=4096)
 def ranked_role(name: str) -> tuple[str, int] | None:
-    """The role that a name suggests, and how well: the lower the rank, the better."""
+    """Return the role that a name suggests, and how well: the lower the rank, the better."""
     words = _words(name)
     if words[1:] and words[0].isdigit() and len(words[0]) == 1:  # numbered, as in "1. open"
         words = words[1:]
@@ -88,7 +88,7 @@ def ranked_role(name: str) -> tuple[str, int] | None:
 
 
 def price_role(name: str) -> str | None:
-    """Which of open, high, low and close the name suggests, if any."""
+    """Return which of open, high, low and close the name suggests, if any."""
     role, _ = ranked_role(name) or (None, 0)
     return role if role in PRICES else None
 
@@ -129,24 +129,24 @@ def contract_number(name: str | float) -> float:
 
 
 def quote_side(name: str) -> str | None:
-    """Whether the name is that of the "bid" or the "ask" of a quote."""
+    """Return "bid" or "ask", if the name is that of one side of a quote."""
     match = re.fullmatch(r"(?:best|px)?(bid|ask|offer)(?:price|px)?", "".join(_words(name)))
     return match and match[1].replace("offer", "ask")
 
 
 def names_a_size(name: str) -> bool:
-    """Whether the name is that of a trade's size. Beside bars, an amount is more often their turnover."""
+    """Return whether the name is that of a trade's size. Beside bars, an amount is more often their turnover."""
     return "".join(_words(name)) in ("amount", "size", "tradesize", "lastsize", "baseamount")
 
 
 def names_a_total(name: str) -> bool:
-    """Whether the column adds up over a bar, as a volume does."""
+    """Return whether the column adds up over a bar, as a volume does."""
     totals = r"vol(?:ume|\b|_)|qty|quantity|amount|turnover|trades|(?<!dis)(?<!ac)count|transactions|funding"
     return bool(re.search(f"{totals}|dividend(?!_?yield)", name)) or bookkeeping_role(name) == "dividend"
 
 
 def names_another_thing(name: str) -> bool:
-    """Whether the name says that the column is none of a bar's prices, however much it looks like one."""
+    """Return whether the name says that the column is none of a bar's prices, however much it looks like one."""
     words = _words(name)
     indicator = re.search(r"band|upper|lower|wap|average|predict|forecast|target|\b(?:bid|ask|mean)\b", " ".join(words))
     return bool(indicator or bookkeeping_role(name)) or not _OTHER_THINGS.isdisjoint(words)
@@ -168,12 +168,12 @@ def split_symbol(name: str) -> tuple[str, str]:
 
 
 def date_part(name: str) -> int | None:
-    """Which part of a time the name is that of, from 0 for the year to 5 for the second."""
+    """Return which part of a time the name stands for, from 0 for the year to 5 for the second."""
     return next((at for at, names in enumerate(_DATE_PARTS) if folded(name).strip("<># ") in names.split()), None)
 
 
 def names_prices(names: list[str]) -> bool:
-    """Whether these are the names of a bar's prices. C, O or LOW alone could as well be a symbol."""
+    """Return whether these are the names of a bar's prices. C, O or LOW alone could as well be a symbol."""
     closes = [name for name in names if (ranked_role(name) or ("",))[0] in ("close", "adj_close")]
     return any(len(name) > 1 for name in closes) or set(map(price_role, names)) >= set(PRICES)
 
@@ -183,7 +183,7 @@ def is_time_name(name: str) -> bool:
 
 
 def is_clock_name(name: str) -> bool:
-    """Whether the name says "time of day" and no more, unlike "time to expiry"."""
+    """Return whether the name says "time of day" and no more, unlike "time to expiry"."""
     words = " ".join(_words(name))
     return bool(
         re.fullmatch(r"(?:time|hour|zeit|uhrzeit|czas|hora|heure|ora|время|时间|時間|時刻|saat)(?: \w+t| utc)?", words)
@@ -191,7 +191,7 @@ def is_clock_name(name: str) -> bool:
 
 
 def names_another_time(name: str) -> bool:
-    """Whether the name is that of some time other than the bar's start."""
+    """Return whether the name is that of some time other than the bar's start."""
     return names_an_end(name) or bool(re.search("high|low|updat|modif|creat|expir|id$", name.lower()))
 
 
@@ -200,12 +200,12 @@ def names_an_end(name: str) -> bool:
 
 
 def is_index_name(name: str) -> bool:
-    """Whether this is what pandas, R or a spreadsheet calls a saved row number."""
+    """Return whether this is what pandas, R or a spreadsheet calls a saved row number."""
     return bool(re.fullmatch(r"|unnamed_\d+(_\d+)?|index|level_\d|no|nr|row", identifier(name).strip("_")))
 
 
 def identifier(name: str) -> str:
-    """The name as a feature expression can use it: "Adj Close" is adj_close."""
+    """Spell a name so that a feature expression can use it: "Adj Close" is adj_close."""
     return re.sub(r"^(?=\d)", "_", re.sub(r"\W+", "_", folded(name)).strip("_"))
 
 
@@ -221,6 +221,6 @@ def _ranks() -> dict[str, tuple[str, int]]:
 
 
 def _words(name: str, limit: int = 100) -> list[str]:
-    """The name's words, in lower case and without accents."""
+    """Split a name into words, in lower case and without accents."""
     text = unicodedata.normalize("NFKD", name[:limit].lower()).translate(str.maketrans("\u0131đ", "id"))
     return re.findall(r"[^\W_]+", "".join(char for char in text if not unicodedata.combining(char)))

@@ -1,4 +1,4 @@
-"""What an agent remembers of its training bars, to notice bars of another kind and bars that it has learnt from."""
+"""The record that an agent keeps of its training bars, to notice bars of another kind and bars that it has seen."""
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping
@@ -15,25 +15,25 @@ from btprep.data.names import BOOKKEEPING
 from btprep.data.spacing import bar_size, epoch_seconds, in_words
 from btprep.errors import BtprepWarning, DataError
 
-MARKS = 128
-MOST_MISSES = 4
-ALIKE = 0.1  # the usual gap between two series' moves, as a share of the usual move, below which they are one series
+MARKS = 128  # the closes that a fingerprint samples
+MOST_MISSES = 4  # fingerprints that do not match, after which the search ends
+ALIKE = 0.1  # the usual gap between two series' moves, as a fraction of the usual move, below which they are one
 FEWEST_FOUND = 3  # marks whose closes turn up the same time apart, to show that the bars were restamped
 MOST_FOUND = 2_000  # bars with one mark's close, beyond which it shows nothing
 FEWEST_TO_TRACK = 8  # marks, to tell that longer bars follow the same path
 
 
 class DataSchema(Settings):
-    """The kind of bars that an agent was trained on. Runs hold it under these names."""
+    """The kind of bars that an agent was trained on. Runs save these fields."""
 
     bar_seconds: float
     zoned: bool
     absent: tuple[str, ...]
     """The standard columns that held nothing of their own."""
     symbols: tuple[str, ...] = ()
-    """Those that it last trained to trade."""
+    """The symbols that the agent last trained to trade."""
     calendars: Mapping[str, TradingCalendar] = {}
-    """When each of those had bars. Earlier runs have none."""
+    """When each symbol had bars. Earlier runs have none."""
     ranges: Mapping[str, tuple[float, float]] = {}
     """The least and the greatest value of each feature in training. Earlier runs have none."""
     bookkeeping: tuple[str, ...] = ()
@@ -41,7 +41,7 @@ class DataSchema(Settings):
 
     @classmethod
     def of(cls, frames: Iterable[pd.DataFrame], symbols: Iterable[str] = ()) -> Self:
-        """The schema of the `frames`, which are those of the `symbols` if any are named."""
+        """Describe the `frames`, which are those of the `symbols` if any are named."""
         frames, symbols = list(frames), tuple(symbols)
         longest, *others = sorted(frames, key=len, reverse=True)
         judged = [longest, *(bars for bars in others if len(bars) >= FEWEST_TO_JUDGE)]
@@ -58,7 +58,7 @@ class DataSchema(Settings):
 
     @property
     def named_symbols(self) -> tuple[str, ...]:
-        """Its `symbols`, or none if it was trained on a lone DataFrame."""
+        """The `symbols`, or none if the agent was trained on a lone DataFrame."""
         return () if is_lone(self.symbols) else self.symbols
 
     def compare(self, frames: Collection[pd.DataFrame], read: Collection[str]) -> None:
@@ -89,7 +89,7 @@ def _warn(message: str) -> None:
 
 
 class DataFingerprint(Settings):
-    """A few of an instrument's closes, the first and last among them, by which its bars can be known again."""
+    """A few of an instrument's closes, the first and last among them, by which its bars can be recognised."""
 
     times: tuple[float, ...]
     closes: tuple[float, ...]
@@ -100,7 +100,7 @@ class DataFingerprint(Settings):
         return cls(times=epoch_seconds(marks.index).tolist(), closes=marks["close"].tolist())
 
     def covers(self, times: np.ndarray, closes: np.ndarray, ranked: np.ndarray) -> np.ndarray:
-        """Which of these bars are among its own, though they be restamped, resampled or adjusted for a dividend.
+        """Mark the bars that this fingerprint was taken from, even if they were restamped, resampled or adjusted.
 
         `ranked` is `np.argsort(closes)`.
         """
@@ -114,7 +114,7 @@ class DataFingerprint(Settings):
         return np.zeros(len(times), bool)
 
     def _restamped(self, times: np.ndarray, closes: np.ndarray, ranked: np.ndarray) -> list[np.ndarray]:
-        """The times that its marks have among these bars, if the same closes turn up there at one clear offset."""
+        """Return the marks' times among these bars, if the same closes turn up there at one clear offset."""
         marks, own = np.array(self.times), np.array(self.closes)
         first, last = (np.searchsorted(closes, own * (1 + x), sorter=ranked) for x in (-1e-12, 1e-12))
         (found,) = np.nonzero((last > first) & (last - first <= MOST_FOUND))
@@ -133,7 +133,7 @@ class DataFingerprint(Settings):
 
 
 def _are_one_series(marks: np.ndarray, ours: np.ndarray, times: np.ndarray, closes: np.ndarray) -> bool:
-    """Whether these bars follow the log closes `ours`, at the times `marks`."""
+    """Return whether these bars follow the log closes `ours`, at the times `marks`."""
     nearest = np.interp(marks, times, np.arange(len(times))).round().astype(int)
     theirs = np.log(closes[nearest])
     if len(ours) < 2:
@@ -154,11 +154,11 @@ class FingerprintIndex:
         times, closes = (np.concatenate([getattr(x, name) for x in self._all]) for name in ("times", "closes"))
         self._counts = np.array([len(x.times) for x in self._all])
         self._owners, self._logs = np.repeat(np.arange(len(self._all)), self._counts), np.log(closes)
-        self._times, self._time_of = np.unique(times, return_inverse=True)  # assets share most of theirs
+        self._times, self._time_of = np.unique(times, return_inverse=True)  # assets mostly have the same
         self._rising, self._rising_owners = np.sort(closes), self._owners[np.argsort(closes)]
 
     def covers(self, times: np.ndarray, closes: np.ndarray) -> np.ndarray:
-        """Which of these bars are any fingerprint's. In each order of likelihood, it stops after a few that are not."""
+        """Mark the bars that any fingerprint covers. Two rankings are each searched until a few have missed."""
         ranked, covered, tried = np.argsort(closes), np.zeros(len(times), bool), dict[int, bool]()
         for unlikeness in (self._unlike_in_moves(times, closes), -self._closes_found(closes)):
             misses = 0
@@ -171,7 +171,7 @@ class FingerprintIndex:
         return covered
 
     def _unlike_in_moves(self, times: np.ndarray, closes: np.ndarray) -> np.ndarray:
-        """For each, how far these bars' moves between its marks are from its own, as a share of those."""
+        """Return each fingerprint's relative error: how far these bars' moves between its marks are from its own."""
         shared = ((self._times >= times[0]) & (self._times <= times[-1]))[self._time_of]
         owners, ours = self._owners[shared], self._logs[shared]
         gaps = ours - np.interp(self._times, times, np.log(closes))[self._time_of[shared]]
@@ -184,19 +184,19 @@ class FingerprintIndex:
         return unlike
 
     def _closes_found(self, closes: np.ndarray) -> np.ndarray:
-        """For each, the share of its closes that are among these, at whatever time."""
+        """Return the fraction of each fingerprint's closes that are among these, at whatever time."""
         first, last = (np.searchsorted(self._rising, np.unique(closes) * (1 + x)) for x in (-1e-12, 1e-12))
         found = np.repeat(last - np.cumsum(last - first), last - first) + np.arange((last - first).sum())
         return np.bincount(self._rising_owners[found], minlength=len(self._all)) / self._counts
 
 
 def with_fingerprints(known: Iterable[DataFingerprint], frames: Iterable[pd.DataFrame]) -> tuple[DataFingerprint, ...]:
-    """Those `known`, and then those of these bars, each once."""
+    """Return the `known` fingerprints and then those of the frames, without repeats."""
     return tuple(dict.fromkeys([*known, *(DataFingerprint.of(bars) for bars in frames if len(bars))]))
 
 
 def share_covered(fingerprints: Collection[DataFingerprint], closes: pd.DataFrame) -> float:
-    """The share of the rows on which any asset's bar is a known one. `closes` is NaN where an asset has no bar."""
+    """Return the fraction of the rows on which any asset's bar is fingerprinted. `closes` is NaN for no bar."""
     if not fingerprints or closes.empty:
         return 0.0
     times, covered = epoch_seconds(closes.index), np.zeros(len(closes), bool)

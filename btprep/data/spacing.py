@@ -1,4 +1,4 @@
-"""How bars are spaced in time."""
+"""Measures how bars are spaced in time: their size, their gaps, and whether they are days."""
 
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ Stamps = TypeVar("Stamps", pd.Timestamp, pd.DatetimeIndex)
 
 
 def instants(index: pd.DatetimeIndex) -> np.ndarray:
-    """The times as datetime64, in UTC if they have a zone."""
+    """Return the times as datetime64, in UTC if they have a zone."""
     return index.asi8.view(f"datetime64[{index.unit}]")
 
 
@@ -20,7 +20,7 @@ def epoch_seconds(index: pd.DatetimeIndex) -> np.ndarray:
 
 
 def bar_size(bars: pd.DataFrame) -> pd.Timedelta:
-    """The usual step between bars: the commonest, and the shortest of those that tie."""
+    """Return the usual step between bars: the commonest, and the shortest of those that tie."""
     if len(bars) < 2:
         raise DataError(f"It takes two bars to tell the bar size, but the data has {len(bars)}.")
     counts = pd.Series(np.abs(np.diff(instants(bars.index)))).value_counts()
@@ -56,7 +56,7 @@ def to_starts(ends: pd.DatetimeIndex, size: pd.Timedelta) -> pd.DatetimeIndex:
 
 
 def find_gaps(bars: pd.DataFrame) -> pd.Series:
-    """The steps that leave out at least one bar, longest first, indexed by the time of the bar before."""
+    """Return the steps that leave out at least one bar, longest first, indexed by the time of the bar before."""
     steps = pd.Series(np.diff(instants(bars.index)), bars.index[:-1])
     return steps[steps > 1.5 * bar_size(bars)].sort_values(ascending=False, kind="stable")
 

@@ -1,4 +1,4 @@
-"""Cutting bars in two at one moment, so that nothing from after it is in the earlier part."""
+"""Cuts bars in two at one moment, so that nothing from after it is in the earlier part."""
 
 import datetime as dt
 import numbers
@@ -48,13 +48,13 @@ def split(bars: SomeBars, test: Cut = 0.2) -> tuple[SomeBars, SomeBars]:
 
 
 def split_off_validation(bars: SomeBars, validation: Cut) -> tuple[SomeBars, SomeBars | None]:
-    """As `split`, but with None in place of no bars, as `fit` takes them."""
+    """Split off validation bars as `split` does test bars, but return None for none, as `fit` takes them."""
     training, held_out = _hold_out(bars, validation, "validation")
     return training, held_out if count_bars(held_out) else None
 
 
 def split_at(bars: SomeBars, date: Date) -> tuple[SomeBars, SomeBars]:
-    """The bars before a date, and those from it on. Either may be empty.
+    """Return the bars before a date, and those from it on. Either may be empty.
 
     A date with no zone is read in the bars' zone. If the bars have none, the date's own zone is ignored.
     """

@@ -1,4 +1,4 @@
-"""What `btprep inspect` shows: how files were read, and the gaps, jumps and other oddities of their bars."""
+"""Describes, for `btprep inspect`, how files were read, and the gaps, jumps and other oddities of their bars."""
 
 from typing import Any
 
@@ -75,7 +75,7 @@ def _summary(symbol: str, bars: pd.DataFrame) -> dict[str, Any]:
 
 
 def _jumps(bars: pd.DataFrame) -> pd.Series:
-    """The changes from close to close of more than 2% and 20 usual moves, largest first."""
+    """Return the changes from close to close of more than 2% and 20 usual moves, largest first."""
     close = bars["close"].to_numpy()
     moves = pd.Series(np.log(close[1:] / close[:-1]), bars.index[1:])
     jumps = moves[moves.abs() > min(max(0.02, 20 * usual_move(close)), np.log(1.9))]
@@ -83,7 +83,7 @@ def _jumps(bars: pd.DataFrame) -> pd.Series:
 
 
 def _padded_runs(bars: pd.DataFrame) -> pd.Series:
-    """The lengths of the runs of three or more bars at one price with no volume, by their starts and longest first."""
+    """Return the lengths of the runs of three or more bars at one price with no volume, by start, longest first."""
     idle = ((bars["high"] == bars["low"]) & (bars["volume"] == 0)).to_numpy()
     continues = idle[1:] & idle[:-1] & (np.diff(bars["close"]) == 0)
     starts = np.flatnonzero(np.r_[True, ~continues])
@@ -92,7 +92,7 @@ def _padded_runs(bars: pd.DataFrame) -> pd.Series:
 
 
 def _volume_change(volume: pd.Series) -> dict[str, Any] | None:
-    """Where the volume's level changes most, if that is at least eightfold and the two levels hardly overlap."""
+    """Find where the volume's level changes most, if that is at least eightfold and the two levels hardly overlap."""
     logs = np.log(volume[volume > 0])
     span = max(5, len(logs) // 20)
     means = logs.rolling(span).mean()
