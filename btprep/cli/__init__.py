@@ -10,6 +10,7 @@ import typer
 
 from btprep._runtime.interrupts import stopping_gracefully
 from btprep._version import __version__
+from btprep.cli.arguments import Command, Group
 from btprep.cli.backtest import backtest, report
 from btprep.cli.inspect import inspect
 from btprep.cli.predict import export, predict, replay
@@ -24,6 +25,7 @@ KILLED_BY = 128  # as in a shell, the status after a signal is 128 plus its numb
 
 app = typer.Typer(
     help="Train, backtest and run trading agents on price bars.",
+    cls=Group,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -34,7 +36,7 @@ for panel, commands in {
     "Settings and speed": (init, profile),
 }.items():
     for command in commands:
-        app.command(cls=SweepCommand if command is sweep else None, rich_help_panel=panel)(command)
+        app.command(cls=SweepCommand if command is sweep else Command, rich_help_panel=panel)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
+from typer.core import TyperCommand, TyperGroup
 
 from btprep._runtime.settings import DEFAULT_STEPS
 from btprep.data.io.options import ReadOptions
@@ -24,7 +25,7 @@ Start = Annotated[str | None, typer.Option(help="The date to trade from. Earlier
 Symbols = Annotated[str | None, typer.Option(help="Which of several instruments to trade, as in eth,btc.")]
 Code = Annotated[Path | None, typer.Option(help="A Python file to run, with your own encoders, policies or layers.")]
 Fee = Annotated[
-    float | None, typer.Option(help="The commission, as a share of each fill's value: 0.0005 is 5 basis points.")
+    float | None, typer.Option(help="The commission, as a fraction of each fill's value: 0.0005 is 5 basis points.")
 ]
 AlgorithmName = Annotated[
     str | None,
@@ -34,6 +35,20 @@ AlgorithmName = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+class Command(TyperCommand):
+    """A command whose help shows no type beside a flag that takes no value."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        parameters = super().get_params(ctx)
+        for flag in (x for x in parameters if getattr(x, "is_flag", False)):
+            flag.metavar = ""
+        return parameters
+
+
+class Group(TyperGroup, Command):
+    """The `btprep` command itself, which has the others under it."""
 
 
 def rule_table(expression: str | None) -> dict[str, str] | None:

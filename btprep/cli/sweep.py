@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from btprep.cli.arguments import (
     USUAL_STEPS,
     AlgorithmName,
     AsJson,
     Code,
+    Command,
     ConfigFile,
     Data,
     Fee,
@@ -27,7 +27,7 @@ from btprep.errors import ConfigError, TrainingError
 ADDRESS = re.compile(r"auto|local|ray://.+|[^/\\]+:\d+")
 
 
-class SweepCommand(TyperCommand):
+class SweepCommand(Command):
     """Reads a bare --ray as --ray=local, since Typer has no option whose value may be left out."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
