@@ -70,7 +70,7 @@ def read_config(path: Path) -> Config:
 def make_agent(config: Config, pretrained: "Agent | None" = None, code: Named | None = None) -> "Agent":
     """Make the agent that a config describes.
 
-    Given a `pretrained` agent, it takes that one's policy, and its settings wherever the config gives none.
+    The new agent takes a `pretrained` agent's policy, and its settings wherever the config gives none.
 
     `code` holds the user's own classes and functions, which the config may name.
     """
@@ -110,7 +110,7 @@ def template() -> str:
 
     lines = ["# Use it with `btprep train DATA --config FILE`. Any key may be left out.", "", *_lines_of(Config)]
     for table, kinds in _tables().items():
-        is_set = table == "market"  # any other key has an effect even at its default, as on the choice of learner
+        is_set = table == "market"  # elsewhere, a key set to its default can still change the choice of learner
         lines += ["", f"{'# ' * ('.' in table)}[{table}]"]
         if names := [json.dumps(name) for name in BUILT_IN.get(table.rpartition(".")[2], ())]:
             lines += [
@@ -131,7 +131,7 @@ def template() -> str:
 
 
 def _tables() -> Mapping[str, list[type[Settings]]]:
-    """The settings classes whose fields go in each table."""
+    """Return the settings classes whose fields go in each table."""
     from btprep.encoders.causal_conv import CausalConvSettings
     from btprep.learning.auxiliary import Auxiliary
     from btprep.learning.ppo import PPO
@@ -151,7 +151,7 @@ def _tables() -> Mapping[str, list[type[Settings]]]:
 
 def _lines_of(kind: type[Settings], *, commented: bool = False) -> Iterator[str]:
     for key, field in sorted(kind.model_fields.items(), key=lambda item: item[0] != "name"):
-        if field.description and f"algorithm.{key}" not in _tables():  # or it has a table of its own
+        if field.description and f"algorithm.{key}" not in _tables():  # such a key has a table of its own
             yield f"# {' '.join(field.description.split())}"
             value = field.get_default(call_default_factory=True)
             line = f"{key} =" if value is None else f"{key} = {_as_toml(value)}"

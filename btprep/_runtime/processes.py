@@ -1,6 +1,7 @@
 """Worker processes: fresh interpreters that answer pickled requests over their standard input and output.
 
 `multiprocessing` would import the user's script again in each worker, and with it TensorFlow and any unguarded call.
+loky does not, but it leaves two helper processes running after Ctrl-C, and a step through it takes half as long again.
 """
 
 import os
@@ -58,7 +59,7 @@ def connect_to_parent() -> Iterator[tuple[Callable[[], Any], Callable[[object], 
 
 
 def as_typed(*words: object) -> str:
-    """The words of a command, quoted as this system's shell needs them."""
+    """Join the words of a command, quoted as this system's shell needs them."""
     return (subprocess.list2cmdline if WINDOWS else shlex.join)(list(map(str, words)))
 
 

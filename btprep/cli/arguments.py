@@ -52,7 +52,7 @@ class Group(TyperGroup, Command):
 
 
 def rule_table(expression: str | None) -> dict[str, str] | None:
-    """The config's [policy] that --rule stands for."""
+    """Return the config's [policy] table that --rule stands for."""
     return None if expression is None else {"name": "rule", "expression": expression}
 
 

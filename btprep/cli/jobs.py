@@ -28,23 +28,19 @@ if TYPE_CHECKING:
 FORMAT = 3
 LOGS = "logs"
 CHECKPOINT_SECONDS = 30
-# What bars mean, not how a file is laid out.
+# The reading options that a run applies to any file: they say what bars mean, not how a file is laid out.
 FOR_ANY_FILE = "adjusted", "timezone", "times_at_end", "utc_days", "resample", "all_symbols"
 OLD_DEFAULTS = {"adjusted": False, "utc_days": True}  # of jobs up to format 2
 
 
-class _Parts(NamedTuple):
+class JobBars(NamedTuple):
+    """A job's bars, split for training, validation and testing, and the formats in which its files were read."""
+
     training: Bars
     validation: Bars | None
     test: Bars
-    history: Bars
-    """All that is before the test."""
-
-
-class JobBars(_Parts):
-    """A job's bars, split for training, validation and testing, and the formats in which its files were read."""
-
-    formats: tuple[Format, ...] = ()
+    history: Bars  # all the bars before the test
+    formats: tuple[Format, ...]
 
 
 class Job(Settings):
@@ -79,7 +75,7 @@ class Job(Settings):
             draft.write_text(json.dumps({"format": FORMAT, **self.model_dump(mode="json")}, indent=2), encoding="utf-8")
 
     def resumed(self, files: tuple[str, ...], asked: Config) -> Self:
-        """Return the job to resume, perhaps with more steps or with its files moved. All else `asked` must agree."""
+        """Return the job to resume, perhaps with more steps or with its files moved. Other settings must agree."""
         given, saved = asked.model_dump(mode="json", exclude_unset=True), self.config.model_dump(mode="json")
         for key in sorted(given.keys() - {"steps", "test", "data"}):  # other bars show in the fingerprint
             if read_cut(given[key]) != read_cut(saved[key]):  # a flag is text, where a config may have a number
@@ -91,7 +87,7 @@ class Job(Settings):
         return self.model_copy(update={"files": files or self.files, "config": Config(**saved | given)})
 
     def with_algorithm(self, name: str) -> Self:
-        """Return the job with that learner. If its config names another, that one's unchanged defaults are dropped."""
+        """Return the job with the named learner. Settings that only repeat another learner's defaults are dropped."""
         table = self.config.algorithm
         if table.get("name", name) != name:
             from btprep.learning.registry import without_defaults
@@ -115,15 +111,14 @@ class Job(Settings):
 
     @timer("reading data")
     def load_bars(self) -> JobBars:
+        """Read the files, or make the synthetic market, and split the bars as the config says."""
         config, formats = self.config, self.formats
         if self.files:
             bars, formats = _read(list(self.files), config.data, config.market, formats)
         else:
             bars = synthetic.autocorrelated()
         history, test = split(bars, config.test)
-        parts = JobBars(*split_off_validation(history, config.validation), test, history)
-        parts.formats = formats
-        return parts
+        return JobBars(*split_off_validation(history, config.validation), test, history, formats)
 
     def bound_to(self, parts: JobBars) -> Self:
         """Return the job with the fingerprint and the formats of these bars. Refuse them if it trained on others."""
@@ -137,6 +132,7 @@ class Job(Settings):
         return self.model_copy(update={"fingerprint": found, "formats": formats, "vendor_scale": False})
 
     def _fingerprint_on_vendor_scale(self) -> str:
+        """Hash the bars as a job of format 2 did, with every price scaled to the adjusted close."""
         options = self.config.data
         merging = {key: options[key] for key in ("resample", "timezone", "utc_days") if key in options}
 
@@ -178,7 +174,7 @@ def absolute(files: list[str]) -> tuple[str, ...]:
 
 
 def inherited_options(folder: Path, files: list[str]) -> Table:
-    """The run's reading options: all for its own files, and for others those that change what the bars mean."""
+    """Return a run's reading options: all of them for its own files, and those in FOR_ANY_FILE for other files."""
     if not (folder / JOB_FILE).exists():
         return {}
     job = Job.read(folder)

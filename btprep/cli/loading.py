@@ -1,4 +1,4 @@
-"""What the commands load. Bars and jobs come first, so that a mistake in them need not wait for TensorFlow."""
+"""Loads bars, jobs and agents for the commands. TensorFlow comes last, so that a mistake is reported sooner."""
 
 import gc
 import importlib
@@ -80,7 +80,7 @@ def load_code(path: Path | None) -> Named:
 def load_tensorflow() -> None:
     """Import TensorFlow, and btprep with it, while the garbage collector is off.
 
-    It makes a million lasting objects, and searching them over and over is a fifth of its import.
+    TensorFlow makes a million lasting objects, and searching them over and over is a fifth of its import's time.
     """
     if "tensorflow" not in sys.modules:
         gc.disable()

@@ -1,4 +1,4 @@
-"""`btprep profile`"""
+"""`btprep profile`, which trains briefly and shows the time and memory of each stage."""
 
 import json
 from pathlib import Path

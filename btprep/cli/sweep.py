@@ -1,4 +1,4 @@
-"""`btprep sweep`"""
+"""`btprep sweep`, which turns its flags into a call of `btprep.sweep`."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""What the commands print. Results go to standard output, and everything else to standard error."""
+"""Formats what the commands print. Results go to standard output, and everything else to standard error."""
 
 import sys
 import textwrap
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from btprep.evaluation import Result
 
-MOST_ASSETS = 10  # that get a row of their own
+MOST_ASSETS = 10  # the best and worst assets of a portfolio that are listed
 
 
 def say(text: str) -> None:

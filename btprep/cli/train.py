@@ -1,4 +1,4 @@
-"""`btprep train` and `btprep init`"""
+"""`btprep train`, which trains, saves and tests an agent, and `btprep init`, which writes its config."""
 
 import dataclasses
 import json
@@ -89,10 +89,10 @@ def train(
         except KeyboardInterrupt:
             _tell_how_to_resume(agent, folder, code)
             raise
-    _conclude(agent, parts, folder, trials, as_json)
+    _test_and_print(agent, parts, folder, trials, as_json)
 
 
-def _conclude(agent: "Agent", parts: "JobBars", folder: Path, trials: int, as_json: bool) -> None:
+def _test_and_print(agent: "Agent", parts: "JobBars", folder: Path, trials: int, as_json: bool) -> None:
     """Say where the run is, and print its test."""
     from btprep.data.instruments import by_symbol, count_bars, for_each
 
@@ -114,17 +114,11 @@ def _conclude(agent: "Agent", parts: "JobBars", folder: Path, trials: int, as_js
 
     trained = in_sample(agent._backtester, parts.training)
     if as_json:
-        report = {"run": str(folder), "steps": agent.steps, "steps_per_second": _speed_of(agent)}
+        report = {"run": str(folder), "steps": agent.steps, "steps_per_second": _steps_per_second(agent)}
         report |= {"held_out": agent.held_out.summary()} if agent.held_out else {}
-        print(
-            json.dumps(
-                report
-                | {
-                    "training": strict(figures(trained)) if trained else None,
-                    "test": summarise(result) if result else None,
-                }
-            )
-        )
+        report["training"] = strict(figures(trained)) if trained else None
+        report["test"] = summarise(result) if result else None
+        print(json.dumps(report))
     elif result:
         if trained:
             table = side_by_side(trained, by_symbol(result)).to_string(col_space=10)
@@ -173,11 +167,9 @@ def _new_agent(job: "Job", pretrained: Path | None, code: Path | None) -> "Agent
     from btprep.agent import load
     from btprep.config import make_agent
 
-    return (
-        make_agent(job.config_without_repeats(pretrained), load(pretrained, own), own)
-        if pretrained
-        else make_agent(job.config, code=own)
-    )
+    if pretrained:
+        return make_agent(job.config_without_repeats(pretrained), load(pretrained, own), own)
+    return make_agent(job.config, code=own)
 
 
 def _announce(job: "Job", parts: "JobBars", doing: str) -> None:
@@ -198,6 +190,6 @@ def _tell_how_to_resume(agent: "Agent", folder: Path, code: Path | None) -> None
         say(f"Stopped and saved at {agent.steps:,} steps. To go on: {as_typed(*command)}")
 
 
-def _speed_of(agent: "Agent") -> float | None:
-    """The steps a second of the median round, which leaves out compiling."""
+def _steps_per_second(agent: "Agent") -> float | None:
+    """Return the steps a second of the median round, which leaves out compiling."""
     return float(agent.learning_curve["steps_per_second"].median()) if agent.steps else None

@@ -60,7 +60,7 @@ class TrialResult:
     """Kept only if the next fold starts from them."""
 
     def to_bytes(self) -> bytes:
-        """Pack it as the trial's zip file."""
+        """Pack the result as the trial's zip file."""
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive:
             archive.writestr(RECORD, json.dumps(dataclasses.asdict(self.record), indent=2))
@@ -77,16 +77,16 @@ class TrialResult:
 
 
 class TrialFiles(NamedTuple):
-    """What a worker sends back, since it may share no disk with the sweep."""
+    """The files that a worker sends back as bytes, since it may be on another machine."""
 
     result: bytes  # a `TrialResult`
-    agent: bytes | None = None  # the file of its saved run
+    agent: bytes | None = None  # the file of the trial's saved run
 
 
 class SweepFolder:
     """Reads and writes one sweep's folder.
 
-    Making one writes nothing, and refuses a folder that holds anything but the sweep of this `identity`.
+    The constructor writes nothing, and refuses a folder that holds anything but the sweep of this `identity`.
     """
 
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
@@ -114,11 +114,11 @@ class SweepFolder:
             draft.write_bytes(files.result)
 
     def run_of(self, trial: Trial) -> Path:
-        """Where the trial's agent is, if it was kept."""
+        """Return the folder in which the trial's agent is kept, if it is."""
         return self.path / AGENTS / self._file(trial).stem
 
     def has_finished(self, trial: Trial, with_agent: bool) -> bool:
-        """Whether the trial ended without an error. One that failed runs again, as its cause may be gone."""
+        """Return whether the trial ended without an error. One that failed runs again, as its cause may be gone."""
         ended = self._file(trial).exists() and self.record(trial).error is None
         return ended and (not with_agent or holds_run(self.run_of(trial)))
 

@@ -36,8 +36,8 @@ NOT_SETTINGS = {
 
 MAX_TRIALS = 100_000
 MAX_SETTINGS = 100_000
-DIGITS = 5  # of a drawn number, so that it can be read and typed again
-ATTEMPTS = 100  # for each draw, after which there are taken to be no new combinations left
+DIGITS = 5  # significant digits of a drawn number, so that it can be read and typed again
+ATTEMPTS = 100  # tries for each draw, after which no new combination is taken to be left
 SEED_LIMIT = 2**32  # NumPy's global generator takes no more
 DEFAULT_SEEDS = 3
 
@@ -146,7 +146,7 @@ class AgentFactory:
     code: Named = field(default_factory=dict)
     """The user's own classes, which the config may name."""
     function: Callable[..., "Agent"] | None = None
-    """If there is one, it makes the agent, and the config says only how long to train."""
+    """The user's function that makes the agent. With one, the config says only how long to train."""
 
     @classmethod
     def of(cls, agent: "AgentFactory | Callable[..., Agent] | str | PathLike | None") -> "AgentFactory":
@@ -198,7 +198,7 @@ class AgentFactory:
         for key in sorted(keys):  # a table before its own keys
             _put(tables, key.split("."), copy.deepcopy(setting[key]))
         if self.placeholders:
-            tables["policy"]["expression"] = _filled(str(tables["policy"].get("expression")), setting)
+            tables["policy"]["expression"] = _fill_placeholders(str(tables["policy"].get("expression")), setting)
         return Config(**tables)
 
     def make(self, setting: Setting, seed: int) -> "Agent":
@@ -214,7 +214,7 @@ class AgentFactory:
         return agent
 
 
-def _filled(rule: str, setting: Setting) -> str:
+def _fill_placeholders(rule: str, setting: Setting) -> str:
     """Write the setting's values in place of their names. A negative one is bracketed, as `-1 ** 2` is -1."""
 
     def written(placeholder: re.Match[str]) -> str:
@@ -274,7 +274,7 @@ def combinations(given: Mapping[str, Any], draws: int | None, seed: int) -> list
     """
     if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
         raise ConfigError(f'settings must map names to values, as in {{"window": [32, 64]}}, but it is {given!r}.')
-    options = {key: _options(key, values) for key, values in given.items()}
+    options = {key: _checked_values(key, values) for key, values in given.items()}
     lists = {key: values for key, values in options.items() if isinstance(values, list)}
     if draws is None and (ranges := [key for key in options if key not in lists]):
         raise ConfigError(f"{ranges[0]} has a range, which has to be drawn from. Give draws, or a list of values.")
@@ -291,10 +291,10 @@ def describe_setting(setting: Setting) -> str:
     return ", ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in setting.items())
 
 
-def _options(key: str, values: Any) -> list | Range:
+def _checked_values(key: str, values: Any) -> list | Range:
     """Check one key's values, and convert them as JSON would, since the sweep's folder compares them in that form."""
     try:
-        values = json.loads(json.dumps(values, allow_nan=False, default=_plain))
+        values = json.loads(json.dumps(values, allow_nan=False, default=_to_json))
     except (TypeError, ValueError) as error:
         raise ConfigError(
             f"The values of {key} must be finite numbers, text, or lists and dicts of those, but they are {values!r}. "
@@ -309,7 +309,7 @@ def _options(key: str, values: Any) -> list | Range:
     return list({json.dumps(value): value for value in values}.values())
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, range) and not value[MAX_SETTINGS:]:

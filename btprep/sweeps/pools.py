@@ -156,7 +156,7 @@ class RayPool:
         return future
 
     def close(self) -> None:
-        """Cancel its tasks, as the end of the session would."""
+        """Cancel the unfinished tasks, as the end of the session would."""
         for reference in list(self._unfinished.values()):
             self._ray.cancel(reference, force=True)
 
@@ -187,7 +187,7 @@ def require_ray() -> None:
 def _start_ray(ray: Any, jobs: int) -> Iterator[None]:
     """Run Ray on this machine for the block.
 
-    Its workers are killed at the end, as its shutdown leaves them to end in their own time.
+    Ray's workers are killed at the end, as its shutdown leaves them to end in their own time.
     """
     others, daemons = psutil.Process().children(), []
     try:

@@ -61,7 +61,7 @@ class Sweep:
 
     @property
     def curves(self) -> pd.DataFrame:
-        """Out-of-sample equity from 1, with a column for each seed. Several symbols start with equal shares."""
+        """Out-of-sample equity from 1, with a column for each seed. Several symbols start with equal weights."""
         return self._curves("equity")
 
     @property
@@ -208,7 +208,7 @@ class Sweep:
         return self.report()._repr_html_()
 
     def _scores(self, fold: int) -> list[list[float]]:
-        """The validation scores of a fold: a list for each setting, with a score for each seed that gave one."""
+        """Return a fold's validation scores: a list for each setting, with a score for each seed that gave one."""
         plan = self._plan
         records = [[self._records[Trial(fold, seed, n)] for seed in plan.seeds] for n in range(len(plan.settings))]
         return [[record.validation[SCORE] for record in row if record.validation] for row in records]
@@ -270,9 +270,9 @@ class Sweep:
         return pd.concat([table.iloc[:, :place], values, table.iloc[:, place:]], axis=1)
 
     def _entry(self, trial: Trial) -> dict[str, Any]:
-        told = {key: value for key, value in vars(self._records[trial]).items() if key != "traceback"}
+        fields = {key: value for key, value in vars(self._records[trial]).items() if key != "traceback"}
         settings = self._plan.settings[trial.setting]
-        return trial._asdict() | {"settings": settings, "chosen": self._is_chosen(trial)} | told
+        return trial._asdict() | {"settings": settings, "chosen": self._is_chosen(trial)} | fields
 
     def _name(self, trial: Trial) -> str:
         setting = describe_setting(self._plan.settings[trial.setting])
@@ -280,7 +280,7 @@ class Sweep:
 
 
 def choose(scores: Sequence[Sequence[float]]) -> int:
-    """The setting with the best mean of `scores[setting]`, which has a validation score for each seed that gave one.
+    """Return the setting with the best mean of `scores[setting]`, its validation scores from the seeds that finished.
 
     A setting that lost seeds ranks below those that lost fewer, as its worst are likely to be the ones missing.
     Of equals, the first wins.

@@ -1,4 +1,4 @@
-"""The user's own code: sending it to workers, and noticing when it has changed."""
+"""Pickles the user's own code for workers, and hashes it to notice when it has changed."""
 
 import dis
 import functools
@@ -47,7 +47,7 @@ def pack(thing: object, *, with_modules: bool) -> bytes:
 def digest(thing: object) -> str:
     """Hash what a function or class does, with the user's functions, classes and plain values that it refers to.
 
-    It does not depend on comments, or on the file, cell or line where the code stands.
+    The hash does not depend on comments, or on the file, cell or line where the code stands.
     """
     return hashlib.sha256("\0".join(_describe(thing, {})).encode(errors="replace")).hexdigest()
 
@@ -120,7 +120,7 @@ def _is_own(module: str | None) -> bool:
 
 
 def _file_of(module: str) -> Path | None:
-    """A module's file, if the module is the user's: neither Python's, nor installed, nor btprep."""
+    """Return a module's file, if the module is the user's: neither Python's, nor installed, nor btprep."""
     file = str(getattr(sys.modules.get(module), "__dict__", {}).get("__file__"))
     own = file.endswith(".py") and not file.startswith(INSTALLED) and module.partition(".")[0] != "btprep"
     return Path(file) if own else None

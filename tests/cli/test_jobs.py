@@ -18,7 +18,7 @@ def test_a_job_of_format_2_knows_its_bars_and_its_validation():
     job = Job.read(SAMPLES / "run-2").resumed(FILES, Config())
     parts = job.load_bars()
     assert job.bound_to(parts) == job
-    assert list(map(len, parts)) == [105, 45, 0, 150]
+    assert list(map(len, parts[:4])) == [105, 45, 0, 150]
     assert bp.load(SAMPLES / "run-2").validation_curve.index.tolist() == [160, 192]
 
 
