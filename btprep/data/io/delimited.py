@@ -199,7 +199,7 @@ def _blocks(chunks: Iterable[bytes], origin: str) -> Iterator[Block]:
     """Cut plain text into blocks at the ends of rows."""
     line, data = 1, b""
     for chunk, following in itertools.pairwise(itertools.chain(chunks, [None])):
-        data += chunk
+        data += chunk or b""
         refuse_unreadable(data, origin, line)
         if following is None and not data.endswith(b"\n"):
             data += b"\n"

@@ -56,7 +56,7 @@ class Rows:
         blocks = [(np.require(x, None, ["C", "W"])[None], np.array([at])) for at, x in enumerate(self.values.values())]
         return create_dataframe_from_blocks(blocks, self.index, pd.Index(list(self.values), dtype="str"))
 
-    def where(self, row: int) -> str:
+    def where(self, row: int | np.integer) -> str:
         return self.tables[self.sources[row]].at(self.lines[row])
 
     def cell(self, row: int, name: str) -> str:

@@ -9,6 +9,8 @@ from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from btprep.data.io.format import Layout
 from btprep.data.io.options import option
@@ -151,7 +153,8 @@ def to_numbers(cells: pd.Series, decimal: str) -> np.ndarray:
     with contextlib.suppress(ValueError):  # plain numbers need none of the slow steps
         plain = text if decimal == "." else text.str.replace(".", "_").str.replace(",", ".")
         return np.array(plain.replace("", None).astype("float64[pyarrow]"), np.float64)
-    text = text.str.normalize("NFKC").str.replace("\u2212", "-").str.replace(_UNIT_MARKS, r"\1", regex=True).str.strip()
+    normal = pc.replace_substring(pc.utf8_normalize(pa.array(text), "NFKC"), "\u2212", "-")  # pandas's is far slower
+    text = pc.replace_substring_regex(normal, _UNIT_MARKS, r"\1").to_pandas().str.strip()
     readable = text.str.fullmatch(_NUMBER[decimal])
     digits = text[readable].str.replace(_GROUP_MARKS[decimal], "", regex=True).str.replace(",", ".")
     for suffix, power in _POWERS.items() if digits.str.contains(_POWER).any() else ():

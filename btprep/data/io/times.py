@@ -273,7 +273,7 @@ def _from_datetimes(index: pd.DatetimeIndex) -> Times:
     wall = index.as_unit("us").tz_localize(None)
     if index.tz is None:
         return wall.to_numpy(), pd.Categorical([""]).repeat(len(index))
-    codes, offsets = pd.factorize((wall - index.tz_convert(None)).fillna(dt.timedelta()).floor("min"))
+    codes, offsets = pd.factorize((wall - index.tz_convert(None)).fillna(dt.timedelta()))
     return wall.to_numpy(), pd.Categorical.from_codes(codes, [str(dt.timezone(offset)) for offset in offsets])
 
 

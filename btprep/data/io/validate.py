@@ -86,13 +86,13 @@ def _drop_unpriced(rows: Rows) -> None:
 
 def _fill_in(rows: Rows) -> None:
     """Put the standard columns first, and fill in those that are missing from the same bar, never from a later one."""
-    rows.given, stand_ins = tuple(values := rows.values), {}
+    values, rows.given = rows.values, tuple(rows.values)
     if absent := [name for name in COLUMNS if name not in values]:
         _warn_of_stand_ins(rows, [name for name in absent if rows.options.columns.get(name) != ""])
         prices, close = [values[name] for name in PRICES if name in values], values["close"]
-        stand_ins = {"open": close.copy(), "high": np.max(prices, 0), "low": np.min(prices, 0)}
-        stand_ins["volume"] = np.zeros(len(close))
-    rows.values = {name: values.get(name, stand_ins.get(name)) for name in (*COLUMNS, *values)}
+        stand_ins = {"open": close.copy(), "high": np.max(prices, axis=0), "low": np.min(prices, axis=0)}
+        values = stand_ins | {"volume": np.zeros(len(close))} | values
+    rows.values = {name: values[name] for name in (*COLUMNS, *values)}
 
 
 def _warn_of_stand_ins(rows: Rows, absent: list[str]) -> None:
@@ -132,7 +132,7 @@ def _check_values(rows: Rows) -> None:
     values, options = rows.values, rows.options
     ranged = [name for name in ("open", "close") if {name, "high", "low"} <= set(rows.given)]
     if (below := values["high"] < values["low"]).sum() > max(1, len(below) / 3):
-        raise DataError(f"{rows.where(below.argmax())}: {_inverted(rows, below.argmax())}")
+        raise DataError(f"{rows.where(below.argmax())}: {_inverted(rows, int(below.argmax()))}")
     for name in () if {"high", "low"} <= options.columns.keys() else ranged:
         outside = bar_rules.is_outside(values[name], values["low"], values["high"]) & ~below
         if bar_rules.look_mislabelled(outside, values["low"], values["high"]):
