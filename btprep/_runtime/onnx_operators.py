@@ -6,6 +6,7 @@ Importing this module registers them with tf2onnx. They use only kernels that ON
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from tf2onnx import handler, onnx_opset, utils  # noqa: F401  # onnx_opset regis
 OPSET = 13  # the first with Softmax along any axis, and with Max, Min and Equal of float64
 
 Value = str  # the name of a tensor in the graph
-Formula = Callable[..., Value | None]
+Formula = Callable[..., Value | list[Value] | None]
 
 
 class Builder:
@@ -69,17 +70,18 @@ def converts(*operations: str) -> Callable[[Formula], Formula]:
 
 
 def _replace(formula: Formula, usual: Any, graph: Any, node: Any, **options: Any) -> None:
-    """Turn the node into the formula's last one, so that it keeps its name, shape and type."""
-    if result := formula(Builder(graph, node), *node.input):
-        last = graph.get_node_by_output(result)
-        graph.replace_inputs(node, list(last.input))
-        node.type = last.type
-        node.attr.clear()
-        node.attr.update(last.attr)
-    else:
+    """Put the formula's results in place of the node's outputs."""
+    results = formula(Builder(graph, node), *node.input)
+    if results is None:
         convert, own = usual
         operation, node.type = node.type, own.get("onnx_op", node.type)
         convert(graph, node, **own | options | {"tf_op": operation})
+        return
+    for old, new in zip(node.output, [results] if isinstance(results, str) else results, strict=True):
+        graph.copy_shape(old, new)
+        graph.copy_dtype(old, new)
+        graph.replace_all_inputs(old, new)
+    graph.remove_node(node.name)
 
 
 def _integers(*values: int) -> np.ndarray:
@@ -169,14 +171,30 @@ def _one_hot(onnx: Builder, indices: Value, depth: Value, on: Value, off: Value)
 
 
 @converts("TopKV2")
-def _top(onnx: Builder, x: Value, count: Value) -> Value:
+def _top(onnx: Builder, x: Value, count: Value) -> list[Value]:
     """tf2onnx would round float64 to float32 first. This is also how TensorFlow sorts."""
-    graph, node = onnx.graph, onnx.node
     inputs = [x, onnx.Reshape(onnx.cast(count, np.int64), _integers(1))]
-    values, indices = graph.make_node("TopK", inputs, output_count=2, op_name_scope=node.name).output
-    graph.replace_all_inputs(node.output[1], onnx.Cast(indices, to=graph.get_dtype(node.output[1])))
-    node.output = node.output[:1]
-    return onnx.Identity(values)
+    values, indices = onnx.graph.make_node("TopK", inputs, output_count=2, op_name_scope=onnx.node.name).output
+    return [values, onnx.Cast(indices, to=onnx.graph.get_dtype(onnx.node.output[1]))]
+
+
+@converts("Unpack")
+def _unstack(onnx: Builder, x: Value) -> list[Value]:
+    """From its second run on, an older ONNX Runtime, such as 1.17, corrupts a Split that has outputs to spare."""
+    axis = onnx.node.get_attr_value("axis", 0)
+    return [onnx.Gather(x, np.array(index), axis=axis) for index in range(len(onnx.node.output))]
+
+
+@converts("Split", "SplitV")
+def _split(onnx: Builder, *inputs: Value) -> list[Value] | None:
+    """Take each piece as a Slice, for the same reason."""
+    x, along = (inputs[1], 0) if onnx.node.type == "Split" else (inputs[0], 2)
+    axis = onnx.node.inputs[along].get_tensor_value()
+    shapes = list(map(onnx.graph.get_shape, onnx.node.output))
+    if any(shape is None or shape[axis] < 0 for shape in shapes):
+        return None
+    edges = accumulate((shape[axis] for shape in shapes), initial=0)
+    return [onnx.Slice(x, _integers(start), _integers(end), _integers(axis)) for start, end in pairwise(edges)]
 
 
 @converts("LowerBound", "UpperBound")
