@@ -50,6 +50,7 @@ _HOMES = {
     "market": ["Market", "Column", "Cost", "Impact", "Outcome", "Sizer"],
     "strategies.ensembles": ["Ensemble"],
     "strategies.forecasters": ["Forecaster"],
+    "strategies.own": ["AccountView", "Strategy"],
     "strategies.rules": ["Rule"],
     "strategies.policies": [
         "AccountStream",
@@ -97,6 +98,8 @@ if TYPE_CHECKING:
     from btprep.profiling import Profile as Profile
     from btprep.strategies.ensembles import Ensemble as Ensemble
     from btprep.strategies.forecasters import Forecaster as Forecaster
+    from btprep.strategies.own import AccountView as AccountView
+    from btprep.strategies.own import Strategy as Strategy
     from btprep.strategies.policies import *  # noqa: F403
     from btprep.strategies.rules import Rule as Rule
     from btprep.sweeps import *  # noqa: F403

@@ -74,8 +74,8 @@ class Agent:
     Its parts cannot be swapped once it is made. To change one, give its policy to a new Agent.
 
     Args:
-        policy: what chooses the position: a `Policy`, which learns by acting, or a `Rule`, `Forecaster` or `Ensemble`.
-            The default is `SparsePolicy()` for `Direct`, and `RecurrentPolicy()` for the other learners.
+        policy: what chooses the position: a `Policy`, which learns by acting, or a `Rule`, `Strategy`, `Forecaster` or
+            `Ensemble`. The default is `SparsePolicy()` for `Direct`, and `RecurrentPolicy()` for the other learners.
         market: the rules and costs of trading. The default is `Market()`.
         algorithm: how a `Policy` learns: `Direct`, `PPO`, `VTrace`, `DQN` or your own `Algorithm`. The default is
             `Direct()`. It is `PPO()` in an environment, with `workers`, with a reward other than the log return, and

@@ -351,7 +351,10 @@ class LiveStep:
 
         acting = deciding & self._any_ready(features)
         account, of_strategy = restart(tnp, acting, after, before)
-        fault = "The policy's output is {}. Its features are finite, so look at its preprocessor and its encoder."
+        fault = (
+            "The policy's output is {}. Its features are finite, so look at its preprocessor, its encoder or its "
+            "decide method."
+        )
         sound = tf.math.is_finite(decision.position) | ~(acting & is_due(self._strategy, before.account))
         check = Check(decision.position, sound, [fault] * len(self.layout.owners))
 
