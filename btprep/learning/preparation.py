@@ -30,6 +30,7 @@ from btprep.simulation.cache import FeatureCache, panels_for, require_columns
 from btprep.strategies.ensembles import Ensemble, own_settings
 from btprep.strategies.forecasters import Forecaster
 from btprep.strategies.model import StrategyModel, as_strategy
+from btprep.strategies.own import Strategy
 from btprep.strategies.policies import Policy, Stream
 from btprep.strategies.policies.acting import PolicyStrategy
 from btprep.strategies.policies.handover import handed_over
@@ -52,7 +53,7 @@ class AgentSpec(NamedTuple):
 
     def checked(self) -> "AgentSpec":
         _require("algorithm", self.algorithm, "Direct()", Algorithm)  # first, as it picks a default policy
-        _require("policy", self.policy, 'Rule("sign(diff(close))")', Policy, Rule, Forecaster, Ensemble)
+        _require("policy", self.policy, 'Rule("sign(diff(close))")', Policy, Rule, Forecaster, Ensemble, Strategy)
         _require("market", self.market, "Market(fee=0.0005)", Market)
         _require("workers", self.workers, "Workers(envs=32)", Workers)
         self.algorithm._check(self.workers.envs)
