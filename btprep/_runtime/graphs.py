@@ -119,10 +119,11 @@ def swap_time(nest: Nest) -> Nest:
 def restart(xp: ModuleType, where: Nest, fresh: Nest, old: Nest) -> Nest:
     """Select between two nests by rows: from `fresh` where the row is marked in `where`, and otherwise from `old`."""
 
-    def pick(new: Nest, kept: Nest) -> Nest:
-        return xp.where(xp.reshape(where, [*where.shape] + [1] * (len(kept.shape) - len(where.shape))), new, kept)
+    @cache
+    def marks(rank: int) -> Nest:
+        return xp.reshape(where, [*where.shape] + [1] * (rank - len(where.shape)))
 
-    return tf.nest.map_structure(pick, fresh, old)
+    return tf.nest.map_structure(lambda x, y: y if x is y else xp.where(marks(len(y.shape)), x, y), fresh, old)
 
 
 def scan(
