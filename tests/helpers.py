@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 import btprep as bp
+from btprep.data.instruments import Universe, as_given
 from btprep.encoders import CausalConv
 from btprep.learning.batches import IndexedSource
 from btprep.learning.workers.actor import ActorSpec, BarActor, BarBackend
@@ -114,3 +115,8 @@ def decide(agent):
     inputs = {name: tf.zeros([1, *spec.shape[1:]], spec.dtype) for name, spec in specs.items()}
     inputs["bars"] = BARS[list(policy.columns)].to_numpy()[None, None, : policy.warmup + 5]
     return [x.numpy().tolist() for x in policy(inputs)[0]]
+
+
+def cached(features, bars):
+    """What training caches of these features, for one DataFrame."""
+    return as_given(features.evaluate(Universe.of(bars), "cached"))

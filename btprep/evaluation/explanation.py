@@ -170,7 +170,7 @@ class _FrozenFeatures:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._features, name)
 
-    def precompute_each(self, universe: Universe) -> dict[str, np.ndarray]:
+    def evaluate(self, universe: Universe, stage: str) -> dict[str, np.ndarray]:
         return {symbol: x.to_numpy() for symbol, x in _channels(self._features, universe).items()}
 
     def finish(self, segment: Any) -> Any:

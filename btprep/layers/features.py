@@ -19,8 +19,7 @@ from btprep.errors import BtprepWarning, ConfigError
 from btprep.layers import saved_names
 from btprep.layers.base import FUNCTIONS, STOCK, CausalLayer, Channel, State, Step, as_saved, is_stock
 from btprep.layers.causality import refuse_look_ahead
-from btprep.layers.expressions.nodes import Node, initial_state
-from btprep.layers.expressions.program import Program, gather, run
+from btprep.layers.expressions.program import Program, Stage, gather, run
 from btprep.layers.expressions.syntax import columns_in, parse, parse_all
 from btprep.layers.expressions.tables import (
     Tables,
@@ -49,6 +48,9 @@ class Features(CausalLayer):
     A column called "time" holds each bar's start in epoch seconds. A batch of windows holds no cross-section, so if the
     expressions have cross-sectional functions, it is called on the columns and then those functions' channels, as
     `ForecastData` gives them.
+
+    Beside a call, it can be run in three ways: `evaluate` on whole DataFrames, `step` on bars that arrive a few at a
+    time, and `finish` on cached rows.
     """
 
     def __init__(self, expressions: str | Sequence[str], columns: Sequence[str], **kwargs: Any) -> None:
@@ -101,7 +103,7 @@ class Features(CausalLayer):
     @property
     def input_width(self) -> int:
         """The number of channels that the layer is called on."""
-        return len(self.columns) + sum(node.width for node in self._program.crossings)
+        return sum(node.width for node in self._program.stage("inputs"))
 
     @property
     def warmup(self) -> int:
@@ -123,20 +125,16 @@ class Features(CausalLayer):
         batched = self._program.batched(self._program.nodes, one_row=True)
         return batched.join_state(batched.initial_state(batch_size))
 
-    def step(self, x: tf.Tensor, state: State, present: tf.Tensor | None = None) -> Step:
-        """Advances by any number of bars, `[B, n, len(columns)]`, and returns their channels and the new state.
+    def step(self, x: tf.Tensor, state: State, present: tf.Tensor | None = None, stage: Stage = "outputs") -> Step:
+        """Advance by any number of bars, `[B, n, len(columns)]`, and return a stage's channels and the new state.
 
         Cross-sectional functions need `present`, bool `[G, A, n]`: the batch is G sets of A assets, and it says which
         of them have a bar.
         """
-        return self._advance(self._program.outputs, x, state, present)
-
-    def input_step(self, x: tf.Tensor, state: State, present: tf.Tensor | None) -> Step:
-        """`inputs_of` for rows that arrive a few at a time. The state is that of `step`."""
-        return self._advance([self._program.source, *self._program.crossings], x, state, present)
-
-    def _advance(self, nodes: Sequence[Node], x: tf.Tensor, state: State, present: tf.Tensor | None = None) -> Step:
-        x = tf.cast(x, self.compute_dtype)
+        if stage == "cached":
+            with tf.init_scope():
+                self._ensure_usable()
+        x, nodes = tf.cast(x, self.compute_dtype), self._program.stage(stage)
         if x.shape[1] == 0:
             return tf.zeros([size(x, 0), 0, sum(node.width for node in nodes)], x.dtype), state
         batched = self._program.batched(self._program.nodes, one_row=x.shape[1] == 1)
@@ -146,11 +144,7 @@ class Features(CausalLayer):
     def call(self, x: tf.Tensor) -> tf.Tensor:
         warn_of_float32(x)
         warn_of_no_lead_in(x, self.warmup, self.lookback if self._chosen_lead_in is None else self._chosen_lead_in)
-        x = tf.cast(x, self.compute_dtype)
-        nodes = [self._program.source, *self._program.crossings]
-        pieces = tf.split(x, [node.width for node in nodes], axis=2) if self.cross_sectional else [x]
-        state = initial_state(self._program.nodes, size(x, 0), self.compute_dtype)
-        values, _ = run(self._program.nodes, dict(zip(nodes, pieces, strict=True)), state)
+        values = self._program.run_from("inputs", self._program.nodes, tf.cast(x, self.compute_dtype))
         if tf.executing_eagerly() and np.isfinite(x).all():
             refuse_non_finite(self._program, values, range(x.shape[1]))
         return gather(self._program.outputs, values)
@@ -167,38 +161,18 @@ class Features(CausalLayer):
         for node in self._unfitted():
             node.layer.adapt(np.concatenate(series(self._program, node.inputs[0], Universe.of(bars)))[None])
 
-    def precompute(self, bars: pd.DataFrame) -> np.ndarray:
-        """Computes all that no trainable weight affects, float64 `[N, K]`, to be cached and passed to `finish`."""
-        return as_given(self.precompute_each(Universe.of(bars)))
-
-    def precompute_each(self, universe: Universe) -> Tables:
-        """`precompute` for every instrument."""
+    def evaluate(self, universe: Universe, stage: Stage = "outputs", symbols: Collection[str] = ()) -> Tables:
+        """Compute a stage on the bars of the `symbols`, or of all, as float64 `[N, K]`. Refuse any faulty output."""
         self._ensure_usable()
-        return tables(self._program, self._program.split.cached, universe)
+        return tables(self._program, self._program.stage(stage), universe, symbols=symbols)
 
-    def precompute_step(self, x: tf.Tensor, state: State) -> Step:
-        """`precompute` for rows that arrive a few at a time, `[B, n, K]`. The state is that of `step`."""
-        with tf.init_scope():
-            self._ensure_usable()
-        return self._advance(self._program.split.cached, x, state)
-
-    def tables_of(self, universe: Universe, symbols: Collection[str] | None = None) -> Instruments:
-        """The channels of the `symbols`, or else of all, on the rows of their frames, with NaN during the warm-up."""
-        self._ensure_usable()
-        program, names, symbols = self._program, self.channel_names, symbols or universe.frames
-        found = tables(program, program.outputs, universe, symbols=symbols)
+    def tables_of(self, universe: Universe, symbols: Collection[str] = ()) -> Instruments:
+        """Label the outputs of `evaluate` with their times and names, and make each channel's warm-up NaN."""
+        found, warmups = self.evaluate(universe, symbols=symbols), self._program.warmups
         return {
-            x: pd.DataFrame(blank_warmup(found[x], program.warmups), universe.frames[x].index, names, copy=False)
-            for x in symbols
+            x: pd.DataFrame(blank_warmup(found[x], warmups), universe.frames[x].index, self.channel_names, copy=False)
+            for x in symbols or universe.frames
         }
-
-    def table_of(self, universe: Universe, symbol: str) -> pd.DataFrame:
-        return self.tables_of(universe, [symbol])[symbol]
-
-    def inputs_of(self, universe: Universe) -> Tables:
-        """What it is called on, `[N, input_width]`. Faults are refused here, as a compiled model would pass NaN on."""
-        self._ensure_usable()
-        return tables(self._program, [self._program.source, *self._program.crossings], universe)
 
     def require_several(self, assets: int) -> None:
         """Raise a DataError if there is a cross-sectional function but only one asset."""
@@ -211,13 +185,11 @@ class Features(CausalLayer):
     def finish(self, segment: tf.Tensor) -> tf.Tensor:
         """Run the trainable layers on cached rows, `[B, n, K]`. The result equals a full pass from row `lead_in` on."""
         self._ensure_built()
-        cached, live, _ = self._program.split
-        if not live:
+        program = self._program
+        if not program.split.live:
             return segment
-        pieces = tf.split(tf.cast(segment, self.compute_dtype), [node.width for node in cached], axis=2)
-        state = initial_state(live, size(segment, 0), self.compute_dtype)
-        values, _ = run(live, dict(zip(cached, pieces, strict=True)), state)
-        return gather(self._program.outputs, values)
+        values = program.run_from("cached", program.split.live, tf.cast(segment, self.compute_dtype))
+        return gather(program.outputs, values)
 
     @property
     def lead_in(self) -> int:
@@ -382,7 +354,7 @@ def warn_of_bad_scales(features: Features, bars: Bars | Universe) -> None:
     symbol, frame = max(universe.frames.items(), key=lambda each: len(each[1]))
     if len(frame) > (rows := features.warmup + SAMPLE_BARS):
         universe = universe.map(lambda _, x: x[x.index < frame.index[rows]])
-    sample = features.table_of(universe, symbol).to_numpy()[features.warmup :]
+    sample = features.evaluate(universe, symbols=[symbol])[symbol][features.warmup :]
     if len(sample) < 2:
         return
     described = zip(features.channel_names, map(_scale_fault, sample.T), strict=True)

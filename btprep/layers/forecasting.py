@@ -177,7 +177,7 @@ class ForecastData:
         """
         joined = _with_history(history, bars)
         firsts, frames = self._first_rows(joined, 1), joined.universe.frames
-        forecasts = self._predict_from(model, self.features.inputs_of(joined.universe), firsts)
+        forecasts = self._predict_from(model, self.features.evaluate(joined.universe, "inputs"), firsts)
 
         def table(x: np.ndarray, frame: pd.DataFrame) -> pd.DataFrame:
             names = self._target.names(frame)
@@ -236,7 +236,7 @@ class ForecastData:
     def _labelled(self, bars: Bars, history: Bars | None, batch_size: int, seed: int | None) -> tf.data.Dataset:
         joined = _with_history(history, bars)
         firsts = self._first_rows(joined, self._steps + self.horizon)
-        values, labels = self.features.inputs_of(joined.universe), self._labels(joined.universe)
+        values, labels = self.features.evaluate(joined.universe, "inputs"), self._labels(joined.universe)
         own_rows = {symbol: self._labelled_rows(x, firsts[symbol]) for symbol, x in labels.items()}
         inputs, rows, whole = self._inputs(values), _flat_rows(values, own_rows), np.concatenate(list(labels.values()))
         if not len(rows):

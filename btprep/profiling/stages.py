@@ -186,7 +186,8 @@ def _example_cache(stream: Stream, load: Workload) -> np.ndarray:
     (count, rows), columns = load.segments(stream.context), stream.features.columns
     bars = pd.DataFrame(example_input(columns, stream.features.warmup + rows)[0], columns=columns)
     bars.index = pd.to_datetime(bars.pop("time"), unit="s")
-    cached = stream.features.precompute_each(Universe.of([bars] * (1 + stream.features.cross_sectional))).popitem()[1]
+    universe = Universe.of([bars] * (1 + stream.features.cross_sectional))
+    cached = stream.features.evaluate(universe, "cached").popitem()[1]
     return cached[None, -rows:].astype(stream.cache_dtype).repeat(count, axis=0)
 
 

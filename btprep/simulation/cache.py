@@ -104,7 +104,7 @@ def require_columns(needed: Collection[str], available: Collection[str]) -> None
 
 
 def _evaluated(wanted: Input, universe: Universe) -> list[np.ndarray]:
-    features, tables = wanted.features, wanted.features.precompute_each(universe)
+    features, tables = wanted.features, wanted.features.evaluate(universe, "cached")
     if wanted.symbols:
         tables = {symbol: values * wanted.symbol_number(symbol) for symbol, values in tables.items()}
     for symbol, values in tables.items():

@@ -18,6 +18,7 @@ from btprep.data.instruments import Universe
 from btprep.data.schema import DataFingerprint, with_fingerprints
 from btprep.errors import ConfigError
 from btprep.layers import Features, ForecastData
+from btprep.layers.expressions.program import Stage
 from btprep.layers.expressions.tables import Tables
 from btprep.market import Market
 from btprep.strategies.model import StrategyModel, as_strategy
@@ -133,13 +134,16 @@ class ForecastFeatures:
         With `channels`, the model is given those values in place of its own features' output.
         """
         if channels is None:
-            forecasts = self._data._predict_from(self._model, self._data.features.inputs_of(universe))
+            forecasts = self._data._predict_from(self._model, self._data.features.evaluate(universe, "inputs"))
         else:
             forecasts = self._data._predict_from(self._after_features, channels)
         columns = {name: dict(zip(self._outputs, x.T.astype(float), strict=True)) for name, x in forecasts.items()}
         return universe.map(lambda symbol, bars: bars[self._first :].assign(**columns[symbol]))
 
-    def precompute_each(self, universe: Universe, channels: Tables | None = None) -> Tables:
+    def evaluate(self, universe: Universe, stage: Stage) -> Tables:
+        return self.positions(universe)
+
+    def positions(self, universe: Universe, channels: Tables | None = None) -> Tables:
         positions = {symbol: np.zeros((len(bars), 1)) for symbol, bars in universe.frames.items()}
         if max(map(len, positions.values())) > self._first:
             for symbol, table in self._position.tables_of(self.with_forecasts(universe, channels)).items():
@@ -175,7 +179,7 @@ class ForecastFeatures:
         columns = dict(zip(self.columns, tf.unstack(x, axis=2), strict=True))
         row = tf.stack([columns[name] for name in self._data.features.columns], 2)
         if self._data.features.cross_sectional:
-            row, section_state = self._data.features.input_step(row, section_state, present)
+            row, section_state = self._data.features.step(row, section_state, present, "inputs")
         newest = tf.concat([newest[:, 1:], row], 1)
         steps, length = self._data.stretch or 1, newest.shape[1]
         place = (seen - self._first) % steps  # the index of this bar's window within one input
@@ -198,7 +202,7 @@ class ForecastStrategy(SignalStrategy):
 
     def __init__(self, forecaster: Forecaster, market: Market) -> None:
         self._features = features = ForecastFeatures(forecaster)
-        position = Input(features, explained=forecaster.data.features, from_explained=features.precompute_each)
+        position = Input(features, explained=forecaster.data.features, from_explained=features.positions)
         super().__init__(forecaster, position)
 
     @property
@@ -209,7 +213,7 @@ class ForecastStrategy(SignalStrategy):
         features = self.model.data.features
         peers = universe if features.cross_sectional else universe.only([symbol])
         forecasts = self._features.with_forecasts(peers).frames[symbol][list(self.model.outputs_named)]
-        return {FORECAST: forecasts.tail(rows), "features": features.table_of(peers, symbol).tail(rows)}
+        return {FORECAST: forecasts.tail(rows), "features": features.tables_of(peers, [symbol])[symbol].tail(rows)}
 
 
 def _features_in(model: keras.Model) -> list[Features]:

@@ -20,6 +20,7 @@ from btprep.data.instruments import Universe
 from btprep.data.schema import DataFingerprint
 from btprep.layers import Features
 from btprep.layers.base import TIME
+from btprep.layers.expressions.program import Stage
 from btprep.market import Market
 from btprep.market.orders import order
 from btprep.market.state import Account, Array, Bar, open_accounts
@@ -38,7 +39,7 @@ class FeatureLayer(Protocol):
     lead_in: int
     cross_sectional: bool
 
-    def precompute_each(self, universe: Universe) -> dict[str, Array]: ...
+    def evaluate(self, universe: Universe, stage: Stage) -> dict[str, Array]: ...
 
     def require_several(self, assets: int) -> None: ...
 
@@ -169,7 +170,7 @@ class Strategy(Protocol):
     def features_shown(self, universe: Universe, symbol: str, rows: int) -> dict[str, pd.DataFrame]:
         """Return each input's features over the last `rows` bars of one symbol, for a report."""
         layers = {name: x.features for name, x in self.inputs.items() if isinstance(x.features, Features)}
-        return {name: features.table_of(universe, symbol).tail(rows) for name, features in layers.items()}
+        return {name: features.tables_of(universe, [symbol])[symbol].tail(rows) for name, features in layers.items()}
 
 
 class RolloutState(NamedTuple):

@@ -12,7 +12,7 @@ from btprep.layers import Features
 from btprep.strategies.policies.policy import VOLATILITY
 from tests.envs.playing import BACKTRADER, BOTH, LONG, TRADING, assert_alike, from_the_top, make, play
 from tests.envs.test_strategies import Averages
-from tests.helpers import lively, run_python, small_agent
+from tests.helpers import cached, lively, run_python, small_agent
 from tests.market.markets import REAL, THREE
 from tests.test_docs import blocks
 
@@ -57,7 +57,7 @@ def test_features_may_read_other_instruments_and_set_a_hedge_ratio():
 
 
 def test_the_account_is_scaled_by_a_policys_volatility():
-    expected = Features(VOLATILITY, ["close"]).precompute(BARS)[:, 0]
+    expected = cached(Features(VOLATILITY, ["close"]), BARS)[:, 0]
     np.testing.assert_allclose(volatility(BARS.close.to_numpy()), expected, rtol=1e-9)
 
 

@@ -9,6 +9,7 @@ from btprep.errors import BtprepWarning, ConfigError, DataError
 from btprep.layers import Features, compute_features
 from btprep.layers.expressions import tables
 from btprep.layers.features import columns_used, warn_of_bad_scales
+from tests.helpers import cached
 
 EXPRESSIONS = ["zscore(diff(log(close)), 256)", "(close - ema(close, [8, 32, 128])) / atr(64)"]
 COLUMNS = ["high", "low", "close"]
@@ -39,11 +40,11 @@ def test_columns_used_keeps_the_order_of_those_available():
     assert columns_used(["time + atr(3)"], ["close", "open", "low", "high", "time"]) == ["close", "low", "high", "time"]
 
 
-def test_precompute_in_chunks_equals_one_compiled_pass(bars, monkeypatch):
+def test_caching_in_chunks_equals_one_compiled_pass(bars, monkeypatch):
     monkeypatch.setattr(tables, "CHUNK_VALUES", 1)
     monkeypatch.setattr(tables, "MIN_CHUNK_ROWS", 1)
     features = Features(EXPRESSIONS, COLUMNS)
-    cache = features.precompute(bars)
+    cache = cached(features, bars)
     whole = tf.function(features, jit_compile=True)(bars[COLUMNS].to_numpy()[None])
     np.testing.assert_allclose(features.finish(cache[None]), whole, atol=1e-10)
 
@@ -86,7 +87,7 @@ def test_a_blank_is_refused_with_its_column_and_bar(bars):
 def test_a_warmup_that_is_not_finite_spoils_nothing(bars):
     expected = talib.EMA(np.log(talib.STDDEV(bars.close, 10)), 5)
     features = Features("ema(log(std(close, 10)), 5)", ["close"])
-    assert np.isfinite(features.precompute(bars)).all()
+    assert np.isfinite(cached(features, bars)).all()
     np.testing.assert_allclose(compute_features(bars, features).iloc[:, 0], expected, rtol=1e-8)
 
 
@@ -108,7 +109,7 @@ def test_a_bad_price_inside_the_warmup_is_named_where_it_is(bars):
 def test_standardisers_are_fitted_once_in_order_and_after_warmup(bars):
     features = Features("standardise(sma(standardise(close), [1, 30]) ** 2)", ["close"])
     with pytest.raises(ConfigError, match="not fitted yet"):
-        features.precompute(bars)
+        cached(features, bars)
     features.adapt(bars[:500])
     features.adapt(bars)
     fitted = compute_features(bars, features)[:500]

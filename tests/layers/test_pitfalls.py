@@ -16,6 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import btprep.layers as bl
 from btprep.errors import DataError
+from tests.helpers import cached
 
 
 def apply(layer, values, dtype="float64"):
@@ -132,7 +133,7 @@ def test_layers_leave_the_global_random_generators_alone(bars):
     features = bl.Features(["ema(close, 5, learn=True)", "standardise(close)"], ["close"])
     assert not features.weights
     features.adapt(bars)
-    features.precompute(bars)
+    cached(features, bars)
     assert (random.getstate(), np.random.get_bit_generator().state["state"]["key"].tolist()) == before
 
 

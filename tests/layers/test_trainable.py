@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 from btprep.layers import EMA, EWZScore, Features
+from tests.helpers import cached
 
 COLUMNS = ["high", "low", "close"]
 EXPRESSIONS = [
@@ -40,7 +41,7 @@ def test_a_period_stays_in_bounds_with_finite_gradients(kind, shift, period):
 @pytest.mark.parametrize("start", [0, 3, 500])
 def test_finishing_a_stretch_of_the_cache_equals_a_full_pass(bars, start):
     features = Features(EXPRESSIONS, COLUMNS)
-    cache = features.precompute(bars)
+    cache = cached(features, bars)
     for weight in features.trainable_weights:  # the cache must outlast training, up to the longest periods
         weight.assign(weight + 9)
     whole = features(bars[COLUMNS].to_numpy()[None])[0]
@@ -51,7 +52,7 @@ def test_finishing_a_stretch_of_the_cache_equals_a_full_pass(bars, start):
 
 def test_gradients_through_the_cache_are_those_of_a_full_pass(bars):
     features = Features(EXPRESSIONS, COLUMNS)
-    cache = features.precompute(bars)
+    cache = cached(features, bars)
 
     def gradients(run, x):
         with tf.GradientTape() as tape:

@@ -20,7 +20,7 @@ from btprep._runtime.randomness import Purpose, rng_for
 from btprep.learning.returns import advantages
 from btprep.learning.workers.actor import ActorSpec
 from btprep.learning.workers.pool import ActorPool, shares_of
-from tests.helpers import small_agent, small_policy, weights_of
+from tests.helpers import cached, small_agent, small_policy, weights_of
 from tests.learning.gyms import Counter, Spaced, Troubled
 
 ROOT = Path(__file__).parents[2]
@@ -105,7 +105,7 @@ def test_stored_windows_are_the_features_of_each_episode_alone(elaborate):
     layer, expected = agent.policy.streams["fixed"].features, []
     for shown in envs[1].shown:
         frame = pd.DataFrame(shown, pd.to_datetime(range(len(shown))), ["obs_0", "obs_1"], float)
-        rows = np.pad(layer.precompute(frame), [(2, 0), (0, 0)], mode="edge")
+        rows = np.pad(cached(layer, frame), [(2, 0), (0, 0)], mode="edge")
         expected += [rows[t : t + 3] for t in range(len(shown))]
     assert len(envs[1].shown) > 2
     np.testing.assert_allclose(records["window.fixed"][1, :, 0], expected[:24], atol=1e-6)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,12 +12,15 @@ from btprep.errors import ConfigError
 from btprep.layers.base import State
 from btprep.layers.cross_sections import CrossSectional
 from btprep.layers.expressions.batching import BatchedProgram
-from btprep.layers.expressions.nodes import MAX_CHANNELS, GraphBuilder, Node
+from btprep.layers.expressions.nodes import MAX_CHANNELS, GraphBuilder, Node, initial_state
 from btprep.layers.expressions.syntax import blaming, parse_all
 from btprep.layers.maths.guards import constant, finite_gradient, rounded
 from btprep.layers.maths.shapes import row_numbers, size
 
 Values = dict[Node, tf.Tensor]
+# "inputs" are what `Features` is called on: the columns, and then the cross-sections. "cached" is all that no trainable
+# weight affects, which `Features.finish` turns into the "outputs".
+Stage = Literal["inputs", "cached", "outputs"]
 
 
 class Split(NamedTuple):
@@ -57,6 +60,15 @@ class Program:
     @property
     def warmups(self) -> list[int]:
         return [warmup for node in self.outputs for warmup in node.warmups]
+
+    def stage(self, name: Stage) -> list[Node]:
+        return {"inputs": [self.source, *self.crossings], "cached": self.split.cached, "outputs": self.outputs}[name]
+
+    def run_from(self, stage: Stage, nodes: Sequence[Node], x: tf.Tensor) -> Values:
+        """Compute `nodes` with a new state, from the channels `x` of an earlier stage."""
+        given = self.stage(stage)
+        pieces = tf.split(x, [node.width for node in given], axis=2) if len(given) > 1 else [x]
+        return run(nodes, dict(zip(given, pieces, strict=True)), initial_state(nodes, size(x, 0), self.dtype))[0]
 
     def upstream(self, nodes: Collection[Node], known: Collection[Node] = ()) -> list[Node]:
         """List in order the nodes that are needed to compute `nodes`, given the values of the `known` ones."""

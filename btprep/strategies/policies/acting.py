@@ -103,7 +103,7 @@ class PolicyStrategy(Strategy):
 
     def features_shown(self, universe: Universe, symbol: str, rows: int) -> dict[str, pd.DataFrame]:
         streams = self.policy.market_streams().items()
-        return {name: _encoder_input(x, x.features.table_of(universe, symbol), rows) for name, x in streams}
+        return {name: _encoder_input(x, x.features.tables_of(universe, [symbol])[symbol], rows) for name, x in streams}
 
 
 def _encoder_input(stream: Stream, features: pd.DataFrame, rows: int) -> pd.DataFrame:

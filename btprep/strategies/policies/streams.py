@@ -192,7 +192,7 @@ class Stream(WindowStream):
 
     def cache_step(self, columns: tf.Tensor, state: State) -> Step:
         """What the features cache, for rows that arrive a few at a time. `state` is as for their `step`."""
-        cached, state = self.features.precompute_step(columns, state)
+        cached, state = self.features.step(columns, state, stage="cached")
         return tf.cast(cached, self.cache_dtype), state
 
     def train_statistics(self, cached: tf.Tensor) -> None:
