@@ -4,7 +4,7 @@
 
 Each job runs in a new process, several times over. "First" is the first call, with its imports, and with nothing that
 an earlier process compiled. "Next process" is the same with what the first one left. "Again" is the median of the
-later calls.
+later calls. All three are in seconds, which on a million bars are microseconds a bar. The agent has no peer.
 """
 
 import argparse
@@ -80,6 +80,19 @@ def our_rule(bars: pd.DataFrame) -> object:
     return rule_agent().backtest(bars).total_return
 
 
+@functools.cache
+def trained_agent(folder: str) -> object:
+    import btprep as bp
+
+    features = ["zscore(diff(log(close)), 256)", "(close - ema(close, [8, 32, 128])) / atr(64)"]
+    policy = bp.RecurrentPolicy(features, bp.encoders.CausalConv(window=128, filters=32), units=[64])
+    return bp.Agent(policy, algorithm=bp.PPO()).fit(saved_bars(folder)[:20_000], 4096, progress=False)
+
+
+def our_agent(bars: pd.DataFrame) -> object:
+    return trained_agent(bars.attrs["folder"]).backtest(bars).total_return
+
+
 def our_settings(bars: pd.DataFrame) -> object:
     import btprep as bp
 
@@ -124,13 +137,14 @@ def vectorbt_settings(bars: pd.DataFrame) -> object:
     return vectorbt_orders(bars, pd.DataFrame(np.sign(fast - slow), bars.index))
 
 
-JOBS: dict[str, tuple[int, Callable, Callable]] = {
+JOBS: dict[str, tuple[int, Callable, Callable | None]] = {
     "features": (1_000_000, our_features, polars_features),
     "targets": (1_000_000, our_targets, vectorbt_rule),
     "small": (5_000, our_targets, vectorbt_rule),
     "rule": (1_000_000, our_rule, vectorbt_rule),
     "columns": (100_000, our_columns, vectorbt_columns),
     "settings": (100_000, our_settings, vectorbt_settings),
+    "agent": (1_000_000, our_agent, None),
 }
 
 
@@ -147,15 +161,21 @@ def child(name: str, folder: str) -> None:
         began = time.perf_counter()
         globals()[name](bars)
         print(time.perf_counter() - began)
+    status = Path("/proc/self/status").read_text()  # since ru_maxrss starts from the parent's
+    print(int(status.split("VmHWM:")[1].split()[0]) / 2**20)
 
 
-def seconds(python: str, work: Callable, folder: str) -> list[float]:
+def measure(python: str, work: Callable, folder: str) -> list[float]:
     caches = {name: str(Path(folder, name)) for name in ("BTPREP_CACHE", "NUMBA_CACHE_DIR")}
     command = [python, __file__, "--child", work.__name__, folder]
     first, following = (
         np.array(subprocess.check_output(command, env=os.environ | caches).split(), float) for _ in range(2)
     )
-    return [first[0], following[0], np.median([*first[1:], *following[1:]])]
+    return [first[0], following[0], np.median([*first[1:-1], *following[1:-1]]), following[-1]]
+
+
+def cell(ours: float, theirs: float | None = None) -> str:
+    return f"{ours:.2f}" if theirs is None else f"{ours:.2f} against {theirs:.2f} ({ours / theirs:.2f})"
 
 
 def main() -> None:
@@ -165,17 +185,17 @@ def main() -> None:
     parser.add_argument("peer", help="a Python that has polars and vectorbt")
     parser.add_argument("jobs", nargs="*", default=list(JOBS))
     parser.add_argument("--pairs", type=int, default=3)
-    arguments = parser.parse_args()
-    print("| Job | First | Next process | Again |\n|---|---|---|---|")
+    arguments = parser.parse_intermixed_args()
+    print("| Job | First | Next process | Again | Peak GB |\n|---|---|---|---|---|")
     for job in arguments.jobs:
         count, *works = JOBS[job]
         bars, runs = bp.synthetic.autocorrelated(count).reset_index(), []
         for _ in range(arguments.pairs):
             with tempfile.TemporaryDirectory() as folder:
                 np.savez(Path(folder, "bars.npz"), **{name: x.to_numpy() for name, x in bars.items()})
-                runs.append([seconds(*x, folder) for x in zip((sys.executable, arguments.peer), works, strict=True)])
-        cells = (f"{ours:.2f} s against {theirs:.2f} ({ours / theirs:.2f})" for ours, theirs in np.median(runs, 0).T)
-        print(f"| {job} | {' | '.join(cells)} |", flush=True)
+                sides = zip((sys.executable, arguments.peer), works, strict=True)
+                runs.append([measure(python, work, folder) for python, work in sides if work])
+        print(f"| {job} | {' | '.join(cell(*x) for x in np.median(runs, 0).T)} |", flush=True)
 
 
 if __name__ == "__main__":
