@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.compiling import Packed, scan_chunks
@@ -19,6 +20,7 @@ def run_compiled(take_step: Callable[..., Ledger], market: Market, bars: Bar, as
     """Return one account's ledger, from N + 1 bars and what is asked for at the first N."""
     count = len(bars.close) - 1
 
+    @tf.function(autograph=False)  # or `scan` would trace it twice
     def step(account: Account, row: tuple[Nest, Bar, Bar]) -> tuple[Account, Ledger]:
         entry = take_step(tnp, market, account, *take(row, None))
         return entry.after, take(entry, 0)

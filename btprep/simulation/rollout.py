@@ -83,7 +83,8 @@ class Rollout:
         encodings, bars, noise = swap_time((encodings, bars, noise))
         inputs = StepInputs(take(encodings, np.s_[:-1]), take(bars, np.s_[:-1:stride]), noise)
         following = optree.tree_map(lambda x: tf.reshape(x[1:], [steps, stride, *x.shape[1:]]), bars)
-        state, trajectory = scan(self._step, state, (inputs, following, taken), static=strategy.static)
+        once = tf.function(self._step, autograph=False)  # or `scan` would trace the step twice
+        state, trajectory = scan(once, state, (inputs, following, taken), static=strategy.static)
         _, last = step(strategy, self.market, state, take(StepInputs(encodings, bars, noise), -1))
         return state, swap_time(trajectory), last.extras
 
