@@ -54,7 +54,7 @@ def shows_split(last_close: Any, price: Any, split: Any) -> Any:
 
 def is_split(ratio: Any, evidence: str) -> Any:
     """Return whether a change in price by this ratio is large enough for a split, on a key of `LEAST_SPLIT`."""
-    return (ratio > LEAST_SPLIT[evidence]) | (ratio * LEAST_SPLIT[evidence] < 1)
+    return (ratio > LEAST_SPLIT[evidence]) | (ratio < 1 / LEAST_SPLIT[evidence])
 
 
 def likely_split(last_close: Any, price: Any) -> Any:

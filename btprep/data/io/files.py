@@ -28,7 +28,7 @@ from btprep.errors import BtprepError, DataError, listed, quoted, suggest
 MAX_BYTES = 4 * 2**30
 MAX_PACKING = 200  # prices pack to about a fifth; this limit applies past FREE_BYTES
 FREE_BYTES = 2**27
-CHUNK = 2**20  # bytes, or more for long lines. The layout and the sample come from the first chunk.
+CHUNK = 2**21  # bytes, or more for long lines. The layout and the sample come from the first chunk.
 
 _COLUMNAR = {".parquet": "parquet", ".pq": "parquet", ".feather": "feather", ".arrow": "feather", ".arrows": "feather"}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
