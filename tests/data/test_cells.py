@@ -122,6 +122,15 @@ def test_a_time_of_something_else_is_not_the_bars(times):
     assert times("2024-05-01 10:00;2024-03-13", header="update_time;Date") == ["2024-03-13T00:00:00"]
 
 
+@pytest.mark.parametrize("rows", [1, 30])
+def test_an_hour_is_a_feature_beside_dates_that_tell_the_bars_apart(rows, times):
+    days = pd.date_range("2024-03-13", periods=rows, unit="us")
+    frame = pd.DataFrame({"Close": 5, "Volume": 1, "hour": np.arange(rows) + 9, "minute": 30, "month": 3}, days)
+    bars = read_bars(frame, columns="open=,high=,low=")
+    assert (bars.index.equals(days), list(bars)[5:]) == (True, ["hour", "minute", "month"])
+    assert times("2024-03-13;9", "2024-03-13;10", header="Date;Hour") == ["2024-03-13T09:00:00", "2024-03-13T10:00:00"]
+
+
 def test_one_late_date_settles_the_order_of_all(times):
     assert times("01/02/2024", "02/02/2024", "13/02/2024")[0] == "2024-02-01T00:00:00"
     assert times("01/02/2024", "01/03/2024", "01/13/2024")[0] == "2024-01-02T00:00:00"

@@ -223,10 +223,14 @@ class ColumnFinder:
         """Find the column with the time of day, if the dates lack one."""
         if self._mostly(lambda cell: re.search(r"(?<!\d)(?!00:00)\d\d?:\d\d|\d{9}", cell[:16]), date):
             return None
+        days = self.cells[date]
+        days_may_repeat = len(set(days)) < len(days) or (len(days) == 1 and self.table.layout.separator)
         for at in sorted(self._free(), key=lambda at: abs(at - date - 0.5)):
             named = is_clock_name(self.names[at])
             if at != date and (named or abs(at - date) == 1 or not self.names[at]) and self._mostly(is_clock, at):
                 return at
+            if date_part(self.names[at]) is not None and not (days_may_repeat or self.date_parts):
+                continue  # beside dates that tell the bars apart, an hour is a feature
             if at != date and self._mostly(_SHORT_NUMBER.fullmatch, at) and (named or self._spells_clock(at, date)):
                 return at
         return None
