@@ -1,11 +1,14 @@
 """Batched nodes give the values, and the saved state, of the same nodes run one by one."""
 
 import numpy as np
+import onnxruntime
+import pandas as pd
 import pytest
 import tensorflow as tf
 
 import btprep as bp
 from btprep._runtime.graphs import unjoined
+from btprep._runtime.onnx_converting import to_onnx
 from btprep.layers import Features
 from btprep.layers.expressions.nodes import initial_state
 from btprep.layers.expressions.program import gather, run
@@ -78,6 +81,13 @@ def test_batched_steps_give_the_values_and_the_saved_state_of_separate_nodes(fam
     np.testing.assert_allclose(saved, apart, rtol=1e-7, atol=1e-9)
 
 
+def test_a_table_has_the_values_of_separate_nodes():
+    features = Features([text for name in ("ema", "zscore", "parts", "latches") for text in FAMILIES[name]], COLUMNS)
+    x = some_bars(48)[:1]
+    table = bp.compute_features(pd.DataFrame(x[0], columns=COLUMNS), features)[features.warmup :]
+    np.testing.assert_allclose(table, one_by_one(features, x)[0][0, features.warmup :], rtol=1e-7, atol=1e-9)
+
+
 def test_a_blank_outside_a_short_window_does_not_reach_it_from_a_longer_one():
     features, x = (
         Features(["sma(close, 2)", "max(close, 2)", "sma(close, 5)", "max(close, 5)"], ["close"]),
@@ -108,3 +118,22 @@ def test_the_graph_of_a_live_step_does_not_grow_with_the_number_of_periods():
         return len(step.get_concrete_function(some_bars(1), features.initial_state(2)).graph.get_operations())
 
     assert operations(range(5, 45)) == operations(range(5, 8))
+
+
+@pytest.mark.slow
+def test_a_batched_step_converts_to_onnx():
+    features, x = Features([text for family in FAMILIES.values() for text in family], COLUMNS), some_bars(24)
+    first = features.initial_state(2)
+
+    @tf.function(autograph=False)
+    def step(x, state):
+        y, after = features.step(x, type(first)(state))
+        return {"y": y, "after": after.values}
+
+    specs = tf.TensorSpec(x[:, :1].shape, tf.float64, "x"), tf.TensorSpec(first.values.shape, tf.float64, "state")
+    session = onnxruntime.InferenceSession(to_onnx(step.get_concrete_function(*specs), {}).SerializeToString())
+    state, rows = first.values.numpy(), []
+    for row in np.split(x, 24, axis=1):
+        y, state = session.run(["y", "after"], {"x": row, "state": state})
+        rows.append(y)
+    np.testing.assert_allclose(np.concatenate(rows, axis=1), one_by_one(features, x)[0], rtol=1e-7, atol=1e-9)
