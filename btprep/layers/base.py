@@ -189,7 +189,6 @@ def stateful(step: Callable[[Layer, tf.Tensor, State], Step]) -> Callable[[Layer
     return guarded
 
 
-@functools.lru_cache(maxsize=256)
 def constructor(kind: type[CausalLayer]) -> inspect.Signature:
     """Return the signature of a layer's own arguments, without those that go to Keras."""
     parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]

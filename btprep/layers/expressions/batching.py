@@ -29,6 +29,7 @@ class Lane(NamedTuple):
     """The part of a node that one channel of a wide layer computes: one of its series, at one of its periods."""
 
     node: Node
+    layer: Any
     series: int
     period: int  # an index into the layer's periods
 
@@ -97,7 +98,7 @@ class BatchedProgram:
                 pairs += zip(tf.nest.flatten(own[self._unbatched[node]]), tf.nest.flatten(state), strict=True)
             lanes = self._lanes.get(node, ())
             for place, lane in enumerate(lanes):
-                leaves = tf.nest.flatten(lane.node.layer._state_of_period(own[lane.node], lane.period))
+                leaves = tf.nest.flatten(lane.layer._state_of_period(own[lane.node], lane.period))
                 for part, whole in zip(leaves, tf.nest.flatten(state), strict=True):
                     newest = whole[:, whole.shape[1] - part.shape[1] :]
                     pairs.append((_lane_of(part, lane.series, _series(lane.node)), _lane_of(newest, place, len(lanes))))
@@ -132,10 +133,10 @@ class BatchedProgram:
         return _merged(batch, inputs=inputs, combine=operation(batch[0].symbols, terms))
 
     def _wide_layer(self, batch: list[Node]) -> Node:
-        lanes = [Lane(x, series, n) for x in batch for series in range(_series(x)) for n in range(len(_periods(x)))]
+        lanes = [Lane(x, x.layer, s, n) for x in batch for s in range(_series(x)) for n in range(len(_periods(x)))]
         operands = range(len(batch[0].inputs))
         source = self._select([self._place(lane.node.inputs[n], lane.series) for n in operands for lane in lanes])
-        first, periods = batch[0].layer, np.array([_periods(lane.node)[lane.period] for lane in lanes], float)
+        first, periods = lanes[0].layer, np.array([_periods(lane.node)[lane.period] for lane in lanes], float)
         longest = {first._period_name: int(periods.max())} if isinstance(first, Bank) else {}
         layer = type(first)(**_settings(first), **longest, dtype=first.dtype_policy)
         layer._input_warmups, layer._width, layer.built = source.warmups, source.width, True
@@ -179,7 +180,7 @@ def _batch_key(node: Node, one_row: bool) -> Hashable:
         return node.symbols, *(isinstance(term, Node) for term in node.terms), *fixed
     if not (layer := node.layer) or not is_stock(type(layer)) or not layer._is_channelwise or layer._learns:
         return node
-    key = type(layer), repr(_settings(layer)), len(node.inputs)
+    key = type(layer).__name__, repr(_settings(layer)), len(node.inputs)
     if isinstance(layer, Bank) and layer._mixes_periods(one_row) and layer.warmup * node.width <= MOST_PADDED:
         return *key, max(layer.warmup, 255).bit_length() // 3  # so that no window is padded to many times its length
     return (*key, str(_periods(node))) if len(_periods(node)) == 1 else node

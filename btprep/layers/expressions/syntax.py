@@ -198,7 +198,7 @@ def _part(call: Series, part: str) -> Call:
 
 
 def _call(node: ast.Call, asset: str, name: str, depth: int) -> Call:
-    kind = base.find(name)
+    kind: Any = base.find(name)
     arity = 0 if kind.columns else kind.arity
     usage = f"Write it as {_usage(name, kind, arity)}."
     if name in _MISTAKEN_FOR:
