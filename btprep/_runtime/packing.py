@@ -37,8 +37,8 @@ class Packing:
             return np.concatenate(leaves, axis=None, dtype=np.float64)
         import tensorflow as tf
 
-        pairs = zip(leaves, self._sizes, strict=True)
-        return tf.concat([tf.reshape(tf.cast(x, tf.float64), [size]) for x, size in pairs], axis=0)
+        flat, leaves = tf.constant([-1]), (tf.cast(x, tf.float64) for x in leaves)
+        return tf.concat([x if x.shape.rank == 1 else tf.reshape(x, flat) for x in leaves], axis=0)
 
     def unpack(self, vector: Any) -> Nest:
         """Return the nest: tensors from a tensor, and NumPy arrays from the start of a NumPy array."""
@@ -48,8 +48,9 @@ class Packing:
         else:
             import tensorflow as tf
 
+            shapes = {x: tf.constant(x, tf.int32) for x in dict.fromkeys(self._shapes) if len(x) != 1}  # one each
             pieces = zip(tf.split(vector, self._sizes), self._shapes, self._dtypes, strict=True)
-            leaves = [tf.cast(tf.reshape(piece, shape), dtype) for piece, shape, dtype in pieces]
+            leaves = [tf.cast(tf.reshape(x, shapes[to]) if to in shapes else x, dtype) for x, to, dtype in pieces]
         return self._structure.unflatten(leaves)
 
     def places(self) -> Nest:

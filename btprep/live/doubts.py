@@ -5,6 +5,7 @@ A doubted bar is taken as missing, and its symbol gets no order. The rules take 
 
 from types import ModuleType
 
+from btprep.data.adjusting import is_split
 from btprep.data.instruments import of_symbol
 from btprep.data.names import PRICES
 from btprep.live.state import Doubts, LiveAccount
@@ -12,7 +13,6 @@ from btprep.market.state import Array
 
 REASONS = JUMPED, SPLIT, HELD_UP = 1.0, 2.0, 3.0
 JUMP = 1.9  # the ratio to the last close beyond which a price is doubted. It takes in a split of two for one.
-LEAST_SPLIT = 1.15  # the least ratio of prices that a change of units is checked against
 SAME_UNITS = 0.02  # the fraction by which a broker's units may miss those expected, as from rounding
 CLOSE = PRICES.index("close")
 
@@ -34,11 +34,6 @@ def bears_out(last: Array, doubted: Array, following: Array) -> Array:
     )
 
 
-def is_split(ratio: Array) -> Array:
-    """Whether prices that change by this ratio have changed by enough for a split."""
-    return (ratio > LEAST_SPLIT) | (ratio * LEAST_SPLIT < 1)
-
-
 def shows_a_split(xp: ModuleType, live: LiveAccount, close: Array, announced: Array, units: Array) -> Array:
     """Where the reported `units` have changed unasked, by about the inverse of the price: [B, A].
 
@@ -53,7 +48,8 @@ def shows_a_split(xp: ModuleType, live: LiveAccount, close: Array, announced: Ar
     expected = is_near(units, report.size, SAME_UNITS) | is_near(units, report.ordered, SAME_UNITS)
     expected |= is_near(units, live.account.ordered, SAME_UNITS)
     restated = is_near(units / ratio, report.size, size / 2) | is_near(units / ratio, report.ordered, size / 2)
-    return live.real & live.opened & is_split(ratio) & ~is_split(announced) & restated & ~expected
+    unannounced = is_split(ratio, "units") & ~is_split(announced, "units")
+    return live.real & live.opened & unannounced & restated & ~expected
 
 
 def reasons_to_doubt(xp: ModuleType, before: Doubts, last: Array, prices: Array, split: Array) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.bar_rules import COLUMNS
-from btprep.data.calendar import GAP, TradingCalendar
+from btprep.data.calendar import DAY, GAP, TradingCalendar
 from btprep.data.instruments import (
     FEWEST_TO_JUDGE,
     SHORTEST_BAR,
@@ -35,7 +35,7 @@ from btprep.live.symbols import TIME, SymbolLayout
 from btprep.market import hours
 
 BARS_TO_JUDGE = 32  # to notice that they are of another size than in training
-LONG_GAP_SECONDS, LONG_GAP_BARS = 12 * hours.DAY, 5  # a gap that passes both is told of, whatever the calendar says
+LONG_GAP_SECONDS, LONG_GAP_BARS = 12 * DAY, 5  # a gap that passes both is told of, whatever the calendar says
 CLOCK_SKEW = 2.0  # seconds before its end at which a bar counts as closed, or a twentieth of a bar if that is less
 MOST_AHEAD = 60.0  # seconds by which a bar's start may be ahead of this machine's clock
 FURTHEST_ZONE = 14 * 3600.0  # seconds by which a time with no zone may be ahead of UTC
@@ -96,7 +96,7 @@ class Feed:
         Within a day, a time with no zone does not show that. For a longer bar, both clocks must say that it is over.
         """
         size = size or self.bar_seconds([time.timestamp()])
-        if time.tz is None and size < hours.DAY:
+        if time.tz is None and size < DAY:
             return None
         return self._end_if_open(time, size, fetched, earliest=-math.inf)
 
@@ -269,7 +269,7 @@ class Feed:
         end, skew = start + size, min(CLOCK_SKEW, size / 20)
         moments = [now, *(x for x in fetched if x >= start)]  # a file from before its bars has a made-up time
         if time.tz is None:
-            moments += [x + clock.localtime(x).tm_gmtoff for x in moments if x < end + hours.DAY]
+            moments += [x + clock.localtime(x).tm_gmtoff for x in moments if x < end + DAY]
         moments = [x + skew for x in moments if earliest <= x + skew < end]
         if moments and self._hours:
             closing = hours.ends(self._hours, np.array([end - 1e-3])).item()

@@ -6,8 +6,8 @@ import time as clock
 import backtrader as bt
 import pandas as pd
 
+from btprep.data.calendar import DAY
 from btprep.errors import ConfigError
-from btprep.market.hours import DAY
 
 END_OF_DAY = dt.time(23, 59, 59, 999_000)  # backtrader's readers put a daily bar just after this
 FRESH_BARS = 3  # since its stamp, within which a bar is live though its feed has not said so

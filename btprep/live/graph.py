@@ -98,7 +98,9 @@ class LiveStep:
 
     def __call__(self, inputs: LiveInputs) -> tuple[LiveOutputs, list[Check]]:
         before = self.states.unpack(inputs.state)
-        report = Report(inputs.report[0], inputs.report[1][:, :1], inputs.report[2])
+        report = None
+        if inputs.report.shape[0]:
+            report = Report(inputs.report[0], inputs.report[1][:, :1], inputs.report[2])
         history = tf.convert_to_tensor(inputs.history)
         received = self._receive(before, inputs.time, inputs.table, inputs.in_hours, report, history)
         after, check = self._decide(received, report, received.traded & ~history)
@@ -170,7 +172,7 @@ class LiveStep:
     ) -> Received:
         """Take in one time's bars, which are believed if they are `history`.
 
-        With no `report` they can only be history, and the graph needs none of the rules for doubts or a real account.
+        With no `report` the graph leaves out the rules for a real account. With no `history` flag, all is history.
         """
         live, layout = state.live, self.layout
         given = ~tf.reduce_all(tf.math.is_nan(table), axis=1)
@@ -185,7 +187,7 @@ class LiveStep:
             Check(columns["dividend"], ~(ratio <= 0), [f"The dividend{of_symbol(x)} {rule}" for x in layout.symbols])
         ]
         doubts = self._believing(state.doubts, given)
-        if report:
+        if history is not None:
             doubts = restart(tnp, history, doubts, self._doubts(state, columns, ratio, report))
         doubted, given = tf.gather(doubts.reason != 0, layout.accounts), given & (doubts.reason == 0)
         adjustments = restart(tnp, given, adjustments, state.adjustments)
@@ -227,7 +229,7 @@ class LiveStep:
             tnp.where(given, 0, before.reason), tnp.where(given, np.nan, before.close), units, before.confirmed
         )
 
-    def _doubts(self, state: LiveState, columns: Columns, ratio: tf.Tensor, report: Report) -> Doubts:
+    def _doubts(self, state: LiveState, columns: Columns, ratio: tf.Tensor, report: Report | None) -> Doubts:
         """Judge this time's bars. The doubts that it returns are also the next state's."""
         before, live, layout, close = state.doubts, state.live, self.layout, columns["close"]
 
@@ -235,21 +237,23 @@ class LiveStep:
             spare = len(layout.symbols) - len(layout.traded)
             return tf.concat([tf.reshape(by_asset, [-1]), tf.constant(other, by_asset.dtype, [spare])], axis=0)
 
+        split, units = tf.fill(close.shape, np.float64(np.nan)), live.orders.placed
+        if report:
+            traded, announced = (tf.gather(x, layout.accounts) for x in (columns["raw_close"], ratio))
+            shown = tf.cast(shows_a_split(tnp, live, traded, announced, report.units), tf.float64)
+            split = by_instrument(tnp.where(report.given, shown, np.nan), np.nan)
+            units = tnp.where(report.given, report.units, units)
         prices = tf.stack([columns[name] for name in PRICES], axis=1)
-        traded, announced = (tf.gather(x, layout.accounts) for x in (columns["raw_close"], ratio))
-        split = tf.cast(shows_a_split(tnp, live, traded, announced, report.units), tf.float64)
-        split = by_instrument(tnp.where(report.given, split, np.nan), np.nan)
         reason = reasons_to_doubt(tnp, before, state.features.latest[:, CLOSE], prices, split)
-
         reason = tnp.where(abs(columns["delisting_return"]) > 0, 0, reason)  # no later bar could confirm its last
 
-        # A first report has no earlier equity to fall back on, so a doubted price that moves it holds up the account.
-        doubted = tf.gather(reason != 0, layout.accounts)
-        unknown = is_first(live, report) & tf.reduce_any(doubted & (report.units != 0), axis=1, keepdims=True)
-        held_up = by_instrument(unknown & ~doubted, False) & ~tf.math.is_nan(close)
-        reason = tnp.where(held_up, HELD_UP, reason)
+        if report:
+            # A first report has no earlier equity to fall back on, so a doubted price in it holds up the account.
+            doubted = tf.gather(reason != 0, layout.accounts)
+            unknown = is_first(live, report) & tf.reduce_any(doubted & (report.units != 0), axis=1, keepdims=True)
+            held_up = by_instrument(unknown & ~doubted, False) & ~tf.math.is_nan(close)
+            reason = tnp.where(held_up, HELD_UP, reason)
 
-        units = tnp.where(report.given, report.units, live.orders.placed)
         return Doubts(
             reason=reason,
             close=tnp.where(reason == 0, np.nan, tnp.where(tf.math.is_nan(close), before.close, close)),
@@ -336,7 +340,7 @@ class LiveStep:
 
         return bar, memory, [named(*check) for check in checks]
 
-    def _decide(self, received: Received, report: Report, deciding: tf.Tensor) -> tuple[LiveState, Check]:
+    def _decide(self, received: Received, report: Report | None, deciding: tf.Tensor) -> tuple[LiveState, Check]:
         """Let the strategy choose for the accounts that are `deciding` [B, 1], and give their orders."""
         (live, _, _, features, of_strategy), ready = received.state, self._ready(received.state.features)
 
@@ -360,7 +364,8 @@ class LiveStep:
 
         account = keeping_orders(account, live.account, received.doubted)
         live = with_orders(live._replace(account=account, opened=live.opened | acting), deciding & ~received.doubted)
-        live = noting_report(passing_on_paper(live, received.traded), received.traded & report.given, received.doubted)
+        live = passing_on_paper(live, received.traded)
+        live = noting_report(live, received.traded & report.given, received.doubted) if report else live
         return received.state._replace(live=live, strategy=of_strategy), check
 
     def _ready(self, features: FeatureState) -> tf.Tensor:

@@ -18,7 +18,6 @@ import pandas as pd
 from btprep.data.instruments import all_times
 from btprep.data.names import PRICES
 from btprep.errors import BtprepWarning, RunError, counted
-from btprep.live.levels import positions
 from btprep.live.stepper import Frames, Stepper
 from btprep.live.symbols import SymbolLayout
 
@@ -50,15 +49,15 @@ class Journal:
 
     def add_step(self, stepper: Stepper, time: pd.Timestamp, bars: StepBars, targets: np.ndarray, real: bool) -> None:
         """Add the bars of one time, what was decided at their close, and the account, which is `real` or on paper."""
-        layout, account = stepper.layout, stepper.account
+        layout = stepper.layout
 
         def named(holders: Iterable[int], values: np.ndarray) -> dict[str, float]:
             return _known([layout.symbols[at] for at in holders], values)
 
         given = {name: _bars(stepper, rows) for name, rows in bars._asdict().items() if rows or name == "bars"}
-        equity = account[0].account.equity
+        equity = stepper.live.account.equity
         decided = {"target": named(layout.owners, targets), "equity": named(layout.accounts[:, 0], equity)}
-        decided |= {name: named(range(len(layout.traded)), x) for name, x in positions(np, *account).items()}
+        decided |= {name: named(range(len(layout.traded)), x) for name, x in stepper.positions.items()}
         self._add([self._entry(time, **given, **decided, real=real)])
 
     def add_restatement(self, layout: SymbolLayout, time: pd.Timestamp, traded: np.ndarray, seen: np.ndarray) -> None:

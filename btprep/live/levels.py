@@ -1,5 +1,6 @@
 """What a trader's user is shown: the units, the order, and the prices at which to rest orders over the next bar."""
 
+from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
@@ -13,11 +14,18 @@ from btprep.market.state import LIMIT, Array, Fill
 NAMES = "limit", "stop", "take_profit", "exit_units"
 
 
-def positions(xp: ModuleType, live: LiveAccount, doubts: Doubts) -> dict[str, Array]:
-    """Return the units `held`, those `wanted` and the `order`, each [B, A]. A doubted asset wants what it holds."""
-    sure = xp.isnan(doubts.units)
-    held, wanted = (xp.where(sure, units, doubts.units) for units in (live.account.size, live.account.ordered))
-    return {"held": held, "wanted": wanted, "order": live.orders.latest}
+def positions(
+    xp: ModuleType, live: LiveAccount, doubts: Doubts, read: Callable[[Array], Array] = lambda x: x
+) -> dict[str, Array]:
+    """Return the units `held`, those `wanted` and the `order`, each [B, A]. A doubted asset wants what it holds.
+
+    The two parts of the state may hold places in place of values, if `read` looks those up.
+    """
+    held, wanted, order, doubted = map(
+        read, (live.account.size, live.account.ordered, live.orders.latest, doubts.units)
+    )
+    sure = xp.isnan(doubted)
+    return {"held": xp.where(sure, held, doubted), "wanted": xp.where(sure, wanted, doubted), "order": order}
 
 
 def resting_levels(xp: ModuleType, market: Market, live: LiveAccount, doubts: Doubts) -> dict[str, Array]:

@@ -28,7 +28,7 @@ class LiveInputs(NamedTuple):
     time: Array  # the bar's start, in epoch seconds
     table: Array  # [I, F] as `SymbolLayout` has it
     in_hours: Array
-    report: Array  # [3, B, A] a real account's units, equity and entry prices, or NaN
+    report: Array  # [3, B, A] a real account's units, equity and entry prices, or NaN. A graph also takes [0, B, A].
     history: Array = False  # the bars only warm up: they are believed, and nothing is decided
 
 
@@ -54,6 +54,7 @@ class StateLayout:
         self.shared, self.private = tuple(shared), private
         self._whole, self._account = Packing(initial), Packing(initial[:2])
         self.initial: np.ndarray = self.pack(initial)
+        self.places: LiveState = self._whole.places()
 
     def pack(self, state: LiveState) -> Array:
         return self._whole.pack(state)

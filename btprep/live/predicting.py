@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.adjusting import as_traded
+from btprep.data.calendar import DAY
 from btprep.data.instruments import ONE_INSTRUMENT, Instruments, all_times, as_given, by_symbol, is_lone
 from btprep.data.io.format import Format
 from btprep.data.io.options import ReadOptions, option
@@ -25,7 +26,6 @@ from btprep.live.inputs import frames_of
 from btprep.live.model import RefusedBar
 from btprep.live.real_account import RealAccount
 from btprep.live.trader import Trader
-from btprep.market.hours import DAY
 from btprep.market.state import rests_orders
 
 BATCH = 1024  # bars of a file from one save to the next

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from btprep.data.adjusting import as_traded
+from btprep.data.adjusting import as_traded, is_split
 from btprep.data.bar_rules import COLUMNS
 from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
@@ -18,8 +18,6 @@ from btprep.live.symbols import SymbolLayout
 KEPT, FEWEST_KEPT = 2_048, 64  # bars: over all instruments, and of each
 SAME = 1e-6  # of a value, which float32 or a shorter spelling may round off
 LATEST = 16  # of the bars that came again, by which a ratio is judged
-SPLIT = 1.04  # the least ratio that is refused. A dividend's is smaller, and moves prices as much if not adjusted for.
-LONE_SPLIT = 1.45  # the least where one price is all there is to go by, as that may be a candle's that was forming
 
 Rows = Mapping[int, list[list[float]]]  # bars by their row of the table, each as `RecentBars` holds it
 
@@ -101,7 +99,7 @@ def _common_ratio(ratios: np.ndarray) -> float:
     logs = np.log(ratios[~np.isnan(ratios)])
     usual = np.median(logs) if len(logs) else 0.0
     shared = np.abs(logs - usual) <= min(abs(usual) / 10, 0.01)  # prices are rounded to a tick
-    if abs(usual) < np.log(SPLIT if len(logs) > 1 else LONE_SPLIT) or shared.mean() <= 0.75:
+    if not is_split(np.exp(usual), "history" if len(logs) > 1 else "price") or shared.mean() <= 0.75:
         return 1.0
     size = float(np.exp(abs(usual)))
     simple = Fraction(size).limit_denominator(20 if size < 1.2 else 4)

@@ -14,12 +14,12 @@ import numpy as np
 
 from btprep._runtime.files import DAMAGE, FileKind, replacing, require_whole, zip_with
 from btprep._runtime.settings import Settings
+from btprep.data.calendar import DAY
 from btprep.data.io.format import Format
 from btprep.errors import RunError
 from btprep.live.model import StepFunction
 from btprep.live.state import Adjustments, Doubts, LastReport, LiveAccount, LiveState, Orders, live_account, taken_over
 from btprep.market import Market
-from btprep.market.hours import DAY
 from btprep.market.state import account_from_arrays, account_to_arrays
 
 FORMAT = 3

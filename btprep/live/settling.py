@@ -12,7 +12,8 @@ import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.graphs import restart
-from btprep.live.doubts import LEAST_SPLIT, SAME_UNITS, is_split
+from btprep.data.adjusting import LEAST_SPLIT, is_split
+from btprep.live.doubts import SAME_UNITS
 from btprep.live.state import LastReport, LiveAccount, Orders, staked
 from btprep.market import Market
 from btprep.market.accounts import per_position
@@ -136,7 +137,7 @@ def _restated(live: LiveAccount, bar: Bar) -> LiveAccount:
 
 def _after_split(last: LastReport, report: Report) -> Report:
     """Restate a report that still has the units from before an announced split, as a broker's may for some hours."""
-    lags = is_split(last.ratio) & (abs(report.units / (last.size * last.ratio) - 1) < SAME_UNITS)
+    lags = is_split(last.ratio, "units") & (abs(report.units / (last.size * last.ratio) - 1) < SAME_UNITS)
     ratio = tnp.where(lags, last.ratio, 1)
     return report._replace(units=report.units / ratio, entry=report.entry * ratio)
 
@@ -165,7 +166,7 @@ def _as_reported(
     real = mark(tnp, market, real, Holdings(units, entry, cash), bar)
 
     # A broker pays a dividend in cash, and rounds a split in its own way. Neither is a reason to trade.
-    slack = tf.minimum(abs(tf.math.log(live.report.ratio)), np.log(LEAST_SPLIT)) * (1 + UNITS_TOLERANCE)
+    slack = tf.minimum(abs(tf.math.log(live.report.ratio)), np.log(LEAST_SPLIT["units"])) * (1 + UNITS_TOLERANCE)
     met = (slack > 0) & (abs(tf.math.log(units / real.ordered)) <= slack)
     real = real._replace(ordered=tnp.where(met, units, real.ordered))
 

@@ -10,8 +10,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from btprep._runtime.compiling import Compiled, Snapshot
-from btprep._runtime.packing import Packing
+from btprep._runtime.compiling import Compiled, Packed, Snapshot
 from btprep.data.schema import DataSchema
 from btprep.errors import ConfigError
 from btprep.live.graph import LiveStep, first_fault, requirements_of
@@ -59,14 +58,9 @@ class CompiledStep(StepFunction):
         graph = LiveStep(strategy, market, traded)
         self.layout, self.states, self.watched_names = graph.layout, graph.states, graph.watched_names
         self._weights: Snapshot | None = None
-        layout, state = graph.layout, graph.states.initial
-        table = np.zeros((len(layout.symbols), len(layout.fields)))
-        self._inputs = Packing(LiveInputs(state, 0.0, table, False, layout.no_report))
-        watched, doubted = np.zeros((len(layout.owners), len(graph.watched_names))), np.zeros(len(layout.symbols))
-        self._outputs = Packing(LiveOutputs(state, np.zeros(len(watched)), False, watched, False, doubted))
-        self._step = _compiled(lambda x: self._outputs.pack(graph(self._inputs.unpack(x))[0]))
+        self._step = _compiled(lambda inputs: graph(inputs)[0], Packed)
         self._warm_up = _compiled(graph.warm_up)
-        self._fault = Compiled(lambda inputs: first_fault(graph(self._inputs.unpack(inputs))[1]), xla=False)
+        self._fault = Compiled(lambda inputs: first_fault(graph(inputs)[1]), xla=False)
 
     def on(self, weights: Snapshot) -> Self:
         bound = copy.copy(self)
@@ -74,7 +68,7 @@ class CompiledStep(StepFunction):
         return bound
 
     def __call__(self, inputs: LiveInputs) -> LiveOutputs:
-        return self._outputs.unpack(self._step(self._inputs.pack(inputs), weights=self._weights).numpy())
+        return self._step(self._as_arrays(inputs), weights=self._weights)
 
     def warm_up(self, state: np.ndarray, times: np.ndarray, tables: np.ndarray) -> tuple[np.ndarray, int]:
         if len(times) <= SHORT_HISTORY:
@@ -87,7 +81,14 @@ class CompiledStep(StepFunction):
 
     def fault(self, inputs: LiveInputs) -> str:
         """Run the step again without XLA, which has no strings."""
-        return self._fault(self._inputs.pack(inputs), weights=self._weights).numpy().decode()
+        return self._fault(self._as_arrays(inputs), weights=self._weights).numpy().decode()
+
+    def _as_arrays(self, inputs: LiveInputs) -> LiveInputs:
+        """Leave the report out until the account is real, since the graph is then a third smaller."""
+        state, time, table, in_hours, report, history = inputs
+        on_paper = np.isnan(report).all() and not state[self.states.places.live.real].any()
+        report = report[:0] if on_paper else report
+        return LiveInputs(state, np.float64(time), table, np.bool_(in_hours), report, np.bool_(history))
 
 
 _shared_step: Callable[..., CompiledStep] = functools.lru_cache(maxsize=8)(CompiledStep)
@@ -124,16 +125,16 @@ def _as_in_0_2_0(market: Market) -> Market | None:
         return None
 
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any], kind: type[Compiled] = Compiled) -> Callable[..., Any]:
     """With XLA, unless a user's layer turns out to be beyond it. Training never compiles those in the features."""
-    compiled = Compiled(function, xla=True)
+    compiled = kind(function, xla=True)
 
     def call(*arguments: Any, weights: Snapshot | None = None) -> Any:
         nonlocal compiled
         try:
             return compiled(*arguments, weights=weights)
         except tf.errors.InvalidArgumentError:
-            compiled = Compiled(function, xla=False)
+            compiled = kind(function, xla=False)
             return compiled(*arguments, weights=weights)
 
     return call

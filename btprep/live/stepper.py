@@ -15,6 +15,7 @@ from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
 from btprep.live.doubts import CLOSE, JUMPED, bears_out, is_jump
 from btprep.live.events import rebased
+from btprep.live.levels import positions
 from btprep.live.model import CHUNK, LiveInputs, LiveOutputs, RefusedBar, StepFunction
 from btprep.live.saving import HeldBack
 from btprep.live.state import Doubts, LiveAccount, LiveState, after_split, rewound
@@ -52,6 +53,12 @@ class Stepper:
     @property
     def live(self) -> LiveAccount:
         return self.account[0]
+
+    @cached_property
+    def positions(self) -> dict[str, np.ndarray]:
+        """The units `held`, those `wanted` and the `order`, read straight from the packed state for speed."""
+        places = self.step.states.places
+        return positions(np, places.live, places.doubts, self.packed.take)
 
     @property
     def scales(self) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from btprep.data.calendar import DAY
 from btprep.data.instruments import (
     Bars,
     Instruments,
@@ -29,7 +30,7 @@ from btprep.live.doubts import CLOSE, explain
 from btprep.live.downloads import restamped
 from btprep.live.feed import BARS_TO_JUDGE, Feed, warn
 from btprep.live.journal import Journal, StepBars
-from btprep.live.levels import NAMES, positions, resting_levels
+from btprep.live.levels import NAMES, resting_levels
 from btprep.live.model import TradingModel
 from btprep.live.ranges import DriftWatch
 from btprep.live.recent import RecentBars, latest_rows, rows_at
@@ -391,7 +392,7 @@ class Trader:
 
     def _stamped(self, times: Stamps) -> Stamps:
         size = self.feed.schema.bar_seconds
-        return restamped(times, size, self.time) if size >= hours.DAY else times
+        return restamped(times, size, self.time) if size >= DAY else times
 
     def _withdraw(self) -> None:
         """Take back a real account's `order`, which never reached its owner."""
@@ -543,7 +544,7 @@ class Trader:
     def _units(self, name: str) -> Any:
         if not (stepper := self._stepper):
             return 0.0
-        units = positions(np, *stepper.account)[name].ravel().tolist()
+        units = stepper.positions[name].ravel().tolist()
         return _without_gone(stepper, stepper.layout.shown.by_asset(units))
 
     def _of_account(self, name: str) -> Any:

@@ -11,6 +11,7 @@ import optree
 import tensorflow as tf
 
 from btprep._runtime.compiling import CPU
+from btprep.data.calendar import DAY
 from btprep.data.instruments import Bars, all_times, as_instruments
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import RunError
@@ -117,10 +118,10 @@ class SelfCheck:
         """Yield random walks, each with another guess at the size of the bars and of the user's own columns."""
         step, rows = self._step, np.arange(-self._warmup, DECISIONS)
         for scale, days in [(1.0, 1), (0.01, 7), (1000.0, 1)]:
-            size, start = step.schema.bar_seconds or days * hours.DAY, START
+            size, start = step.schema.bar_seconds or days * DAY, START
             if step.market.hours:
                 opening = hours.holding_spans(step.market.hours, start, start, size)[0]
-                start = opening[opening >= start].min(initial=start + 7 * hours.DAY)
+                start = opening[opening >= start].min(initial=start + 7 * DAY)
             yield Series(start + size * rows, _random_tables(step.layout, len(rows), scale))
 
 
