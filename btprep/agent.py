@@ -48,9 +48,9 @@ from btprep.learning.walking import Walk
 from btprep.learning.workers.pool import Workers
 from btprep.learning.workers.spaces import Spaces, spaces_of
 from btprep.learning.workers.vector_env import MakeEnv
-from btprep.live.drift import pooled_schema, with_ranges
 from btprep.live.export import export
 from btprep.live.onnx.file import ONNX_EXPORT, is_onnx, needing_the_extra
+from btprep.live.ranges import pooled_schema, with_ranges
 from btprep.live.step import CompiledModel
 from btprep.live.trader import Trader
 from btprep.market import Market
@@ -491,7 +491,7 @@ class Agent:
         all_inputs: bool,
         reading: Mapping[str, Any] = {},
     ) -> None:
-        """Do as `export` does. An ONNX file keeps the options for `reading` bars, which `btprep predict` inherits."""
+        """Export as `export` does. An ONNX file keeps the options for `reading` bars, for `btprep predict`."""
         if not is_onnx(path):
             if check_on is not None or all_inputs:
                 raise ConfigError(f"check_on and all_inputs are for an ONNX file, but {path} does not end in .onnx.")
@@ -503,7 +503,7 @@ class Agent:
         OnnxExport(*self._tradable(), symbols).write(path, overwrite, check_on, all_inputs, reading)
 
     def _tradable(self) -> tuple[Strategy, Market, DataSchema | None]:
-        """What a trader or an export is made of. A rule needs no bars first: it learns their kind as they come."""
+        """Return the parts of a trader or an export. A rule needs no bars first, as it learns their kind live."""
         preparation.check_trades(self.policy)
         ready = self.policy.built and (self._schema or self.policy._stands_alone)
         if not ready or not all(x.fitted for x in layers_in(self.policy) if isinstance(x, Features)):
@@ -538,7 +538,7 @@ class Agent:
         fold: int | None = None,
         cache: FeatureCache | None = None,
     ) -> None:
-        """Do as `fit` does, perhaps for one `fold` of a walk forward, which may have checked and cached the bars."""
+        """Train as `fit` does. For one `fold` of a walk forward, the bars may be checked and in a `cache` already."""
         steps = None if steps is None else whole_number("steps", steps)
         training_it = one_thread(self.policy, "This policy is being trained already. Wait for that fit to end.")
         with training_it, timers.record(all_threads=False) as recording, ExitStack() as stack:
@@ -572,12 +572,12 @@ class Agent:
             yield progress_bar(rounds.start, rounds.stop) if ends else open_ended_bar(rounds.start)
 
     def _adopt(self, schema: DataSchema | None, job: Job | None) -> None:
-        """Take this for the kind of its training bars, and add the features' ranges on the job's to any that it had."""
+        """Keep this schema as that of the training bars, and widen the features' ranges by those on the job's bars."""
         bars, cache = (job.bars, job.cache) if job else ({}, None)
         self._schema = schema and with_ranges(schema, self._schema, self._strategy, self.market, bars, cache)
 
     def _forget_from(self, moment: pd.Timestamp) -> None:
-        """Forget its training if it, or a member of its ensemble, has learnt from any bar at or after this moment."""
+        """Forget all training if the policy, or a member of it, has learnt from any bar at or after this moment."""
         if any(each.times[-1] >= moment.timestamp() for each in self.policy.learnt_from):
             with keras_seeded(self.seed):
                 self.policy._forget_training()
@@ -588,13 +588,13 @@ class Agent:
                 member._forget_from(moment)
 
     def _start_afresh(self) -> None:
-        """Forget what the policy may have come trained on. A sweep calls it on each new agent."""
+        """Forget any training that the policy came with. A sweep calls this on each new agent."""
         with keras_seeded(self.seed):
             self.policy._start_afresh()
         self._forget_compiled()
 
     def _change_costs(self, costs: Mapping[str, Any]) -> None:
-        """Pay these in backtests from now on. The commands call it on an agent that they have just loaded."""
+        """Replace some of the market's costs for later backtests. The commands call this on an agent just loaded."""
         self._spec = self._spec._replace(market=Market(**dict(self.market) | dict(costs)))
         self._forget_compiled()
 
@@ -603,7 +603,7 @@ class Agent:
             vars(self).pop(name, None)
 
     def _report(self, found: Each[Result], bars: Bars, history: Bars | None, **heading: Any) -> "Page":
-        """The page for what a backtest of these bars `found`."""
+        """Make the page for the results that a backtest of these bars `found`."""
         from btprep.evaluation.reports.agents import Subject, page_of  # Matplotlib loads only when asked for
         from btprep.evaluation.reports.sections import changes
 
@@ -616,7 +616,7 @@ class Agent:
         return page_of(subject, found, bars, history, **heading)
 
     def _meet(self, given: Bars, like: DataSchema | None = None) -> Instruments:
-        """Build the policy if these are its first bars, and check them against it and its training bars."""
+        """Check bars against the policy and its training bars. If they are its first, build the policy."""
         bars = as_instruments(given)
         meet_bars(self._spec, bars)
         self._market_is_settled = True
@@ -636,7 +636,7 @@ class Agent:
         return spaces
 
     def _prepare(self, given: Any, fold: int | None = None, cache: FeatureCache | None = None) -> Job:
-        """Check that it can train on these bars or in this environment, and have its trainer make them ready."""
+        """Check that the agent can train on these bars or in this environment, and have the trainer make them ready."""
         with ExitStack() as stack:
             if environments.is_meant(given):
                 self._require_policy("Training in an environment")

@@ -1,4 +1,4 @@
-"""`btprep backtest` and `btprep report`"""
+"""The commands `btprep backtest` and `btprep report`."""
 
 import json
 import os
@@ -227,7 +227,7 @@ def _read(subject: "Path | Config", files: list[str], start: str | None, reading
 
 
 def _split_at_first_fold(bars: Any, start: str | None, every: str, window: str | None) -> tuple[Any, Any]:
-    """Return the bars before those that a walk forward trades, and those."""
+    """Split the bars into the history of a walk forward and the part that it trades."""
     from btprep.data.folds import walking_folds
     from btprep.data.instruments import all_times, as_instruments
     from btprep.data.splitting import split_at
@@ -335,7 +335,7 @@ def _write_csv(found: Any, baselines: dict[str, Any], path: Path) -> None:
 
 
 def _own_files(run: Path) -> list[str]:
-    """The price files that the run was trained on."""
+    """Return the price files that the run was trained on."""
     from btprep.cli.jobs import JOB_FILE, Job
 
     if not (run / JOB_FILE).exists():

@@ -1,4 +1,4 @@
-"""`btprep predict`, `btprep replay` and `btprep export`"""
+"""The commands `btprep predict`, `btprep replay` and `btprep export`."""
 
 import json
 import sys
@@ -86,8 +86,7 @@ def predict(
     from btprep._runtime.locks import lock_beside, one_process
     from btprep.data.io.files import find_files
     from btprep.live.downloads import is_up_to_date
-    from btprep.live.predicting import Predictor, needs_symbols
-    from btprep.live.real_account import RealAccount
+    from btprep.live.predicting import Predictor, RealAccount, needs_symbols
     from btprep.live.saving import read_state
     from btprep.live.trader import Trader
 

@@ -1,1 +1,1 @@
-"""A trained agent on one bar at a time: as an object, as a backtrader strategy, and as a SavedModel."""
+"""Trading one bar at a time: with a `Trader`, in a backtrader Cerebro, or as an exported model."""

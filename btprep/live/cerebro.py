@@ -1,17 +1,19 @@
-"""A trained agent as a backtrader strategy, for the user's own Cerebro, broker and analyzers."""
+"""A trained agent as a backtrader strategy, with the rules for reading the times and the status of its feeds."""
 
+import datetime as dt
 import math
 import sys
+import time as clock
 import warnings
 from typing import Any
 
 import backtrader as bt
 import pandas as pd
 
+from btprep.data.calendar import DAY
 from btprep.data.instruments import as_given, as_instruments, by_symbol, is_lone, of_symbol
 from btprep.data.names import EVENTS
 from btprep.errors import BtprepWarning, ConfigError, counted
-from btprep.live.feed_times import is_backfill, is_live, resampler_of, start_of_bar
 from btprep.live.inputs import NO_EQUITY, frames_of
 from btprep.live.levels import NAMES
 from btprep.live.model import RefusedBar
@@ -19,6 +21,11 @@ from btprep.market import Market
 from btprep.market.orders import UNITS_TOLERANCE
 from btprep.market.settings import COST_SETTINGS
 from btprep.market.state import rests_orders
+
+END_OF_DAY = dt.time(23, 59, 59, 999_000)  # backtrader's readers put a daily bar just after this
+FRESH_BARS = 3  # since its stamp, within which a bar is live though its feed has not said so
+_SECONDS = {bt.TimeFrame.MicroSeconds: 1e-6, bt.TimeFrame.Seconds: 1, bt.TimeFrame.Minutes: 60}
+_PERIODS = {bt.TimeFrame.Weeks: "W", bt.TimeFrame.Months: "M", bt.TimeFrame.Years: "Y"}
 
 
 class AgentStrategy(bt.Strategy):
@@ -68,7 +75,7 @@ class AgentStrategy(bt.Strategy):
         self._feeds = self._feeds_by_symbol()
         self._traded = self._traded_feeds()
         if self.p.history is not None:
-            self._trader.warm_up({name: _as_priced(x) for name, x in as_instruments(self.p.history).items()})
+            self._trader.warm_up({name: _as_traded_prices(x) for name, x in as_instruments(self.p.history).items()})
         # The broker charges the costs, so a feed need not have their columns.
         columns = {term.column for name, term in agent.market.terms.items() if term.column and name in COST_SETTINGS}
         self._free = dict.fromkeys(columns - set(self._trader.model.requirements.columns_read), 0.0)
@@ -105,7 +112,7 @@ class AgentStrategy(bt.Strategy):
                 self._trade(time, bars)
 
     def _catch_up(self) -> None:
-        """Warm up on the backfill, which may overlap the history, or follow a lost connection."""
+        """Warm up on the backfill, which may overlap the history or follow a lost connection."""
         if self._backfill:
             self._trader.warm_up(self._trader.unseen(as_given(frames_of(self._backfill))))
             self._backfill = {}
@@ -184,7 +191,7 @@ class AgentStrategy(bt.Strategy):
         known = self._trader.feed
         zoned = known.schema.zoned if known.zoned is None else known.zoned
         start = start_of_bar(feed, zoned, known.schema.bar_seconds, self.p.times_at_end, self._starts.get(symbol))
-        return self._trader._stamped(start)
+        return self._trader._restamp(start)
 
     def _order(self, symbol: str, held: float, wanted: float, levels: dict[str, Any]) -> None:
         """Leave the symbol's orders as they are if they all still serve, and otherwise place them anew."""
@@ -212,7 +219,7 @@ class AgentStrategy(bt.Strategy):
     def _exits(
         self, feed: bt.DataBase, units: float, levels: dict[str, Any], parent: bt.Order | None = None
     ) -> list[bt.Order]:
-        """A Stop and a Limit that close these units, of which one cancels the other. They wait for any `parent`."""
+        """Place a Stop and a Limit to close these units. One cancels the other, and both wait for any `parent`."""
         kinds = {bt.Order.Stop: levels["stop"], bt.Order.Limit: levels["take_profit"]}
         prices, orders = {kind: price for kind, price in kinds.items() if price and units}, list[bt.Order]()
         for kind, price in prices.items():
@@ -222,7 +229,7 @@ class AgentStrategy(bt.Strategy):
         return orders
 
     def _note_refusals(self) -> None:
-        """Here, and not in `notify_order`, which a subclass may well replace."""
+        """Record the orders that the broker refused. This is not in `notify_order`, which a subclass may replace."""
         done: list[bt.Order] = []
         for symbol, (_, orders) in self._working.items():
             if ended := [order for order in orders if not order.alive()]:
@@ -240,7 +247,7 @@ class AgentStrategy(bt.Strategy):
                     )
 
 
-def _as_priced(history: pd.DataFrame) -> pd.DataFrame:
+def _as_traded_prices(history: pd.DataFrame) -> pd.DataFrame:
     """Take adjusted prices for the traded ones, as the broker does."""
     return history.assign(raw_close=history["close"], **{name: 0.0 for name in EVENTS if name in history})
 
@@ -274,3 +281,75 @@ def _check_scheme(market: Market, symbol: str, broker: bt.BrokerBase, feed: bt.D
 
 def _warn(message: str) -> None:
     warnings.warn(message, BtprepWarning, stacklevel=2)
+
+
+def is_live(feed: bt.DataBase) -> bool:
+    return bool(_source(feed).islive())
+
+
+def resampler_of(feed: bt.DataBase) -> bt.Resampler | None:
+    return next((x for x, *_ in feed._filters if isinstance(x, bt.Resampler)), None)
+
+
+def is_backfill(feed: bt.DataBase, bar_seconds: float) -> bool:
+    """Whether the latest bar is an old one, which a live feed sends as it connects."""
+    source = _source(feed)
+    if not source.islive() or source._laststatus == source.LIVE:
+        return False
+    age = clock.time() - pd.Timestamp(bt.num2date(feed.datetime[0])).timestamp()
+    return source._laststatus == source.DELAYED or age > FRESH_BARS * bar_seconds
+
+
+def start_of_bar(
+    feed: bt.DataBase, zoned: bool, bar_seconds: float, times_at_end: bool, previous: pd.Timestamp | None
+) -> pd.Timestamp:
+    """Return when the latest bar began: in UTC if `zoned`, and otherwise on the feed's own clock.
+
+    backtrader holds every stamp in UTC, whatever zone it was given in or is shown in.
+    """
+    zone = _source(feed)._tzinput or feed._tz or dt.UTC
+    stamp = pd.Timestamp(bt.num2date(feed.datetime[0]), tz="UTC")
+    stamp, exact = stamp.tz_convert(zone), stamp.round("ms").tz_convert(zone)  # its floats are not exact
+    resampler = resampler_of(feed)
+    daily = resampler.p.timeframe >= bt.TimeFrame.Days if resampler else bar_seconds >= DAY
+
+    def shown(time: pd.Timestamp) -> pd.Timestamp:
+        return time.tz_convert("UTC") if zoned else time.tz_localize(None)
+
+    if resampler and resampler.p.timeframe in _SECONDS:
+        size = pd.Timedelta(seconds=_SECONDS[resampler.p.timeframe] * resampler.p.compression)
+        start = _start_of_resampled(exact, size, resampler.p)
+        # With rightedge=False, the feed's very last bar alone has its left edge for a stamp.
+        return shown(start + size if shown(start) == previous and not resampler.p.rightedge else start)
+    # These stamp a day with the end of its session, which in some zones rounds to the next midnight.
+    at_its_end = resampler.p.timeframe == bt.TimeFrame.Days if resampler else _is_a_daily_file(feed)
+    if stamp.time() > END_OF_DAY or (daily and (resampler or at_its_end or stamp.time() == feed.p.sessionend)):
+        day = (stamp.tz_localize(None) - pd.Timedelta(milliseconds=int(at_its_end))).normalize()
+        if resampler and resampler.p.timeframe in _PERIODS:
+            day = (day.to_period(_PERIODS[resampler.p.timeframe]) - (resampler.p.compression - 1)).start_time
+        return shown(day.tz_localize(zone, nonexistent="shift_forward", ambiguous=True))
+    if times_at_end and not bar_seconds:
+        raise ConfigError("times_at_end needs the size of the bars, but the agent has met none. Give it history.")
+    return shown(exact - pd.Timedelta(seconds=bar_seconds * times_at_end))
+
+
+def _start_of_resampled(stamp: pd.Timestamp, size: pd.Timedelta, settings: bt.AutoInfoClass) -> pd.Timestamp:
+    """Return the start of a resampled bar, which is stamped with its right edge or with the last bar in it.
+
+    Edges are counted from midnight.
+    """
+    if not settings.bar2edge:
+        return stamp - size
+    if not (settings.rightedge and settings.adjbartime):
+        stamp += settings.boundoff * size / settings.compression
+    wall = stamp.tz_localize(None)
+    return stamp - ((wall - wall.normalize()) % size or size)
+
+
+def _is_a_daily_file(feed: bt.DataBase) -> bool:
+    return isinstance(feed, bt.CSVDataBase) and feed._timeframe >= bt.TimeFrame.Days
+
+
+def _source(feed: bt.DataBase) -> bt.DataBase:
+    """Return the feed that has the connection. One that is added twice, as for resampling, is only a clone."""
+    return _source(feed.data) if feed._clone else feed

@@ -1,4 +1,4 @@
-"""When a live bar is not believed: a jump that may be a bad tick, or a split that only the user's units show.
+"""The rules for doubting a live bar: a jump that may be a bad tick, or a split that only the user's units show.
 
 A doubted bar is taken as missing, and its symbol gets no order. The rules take an array module, `xp`.
 """
@@ -26,8 +26,8 @@ def is_jump(price: Array, last: Array) -> Array:
     return (price > last * JUMP) | (price * JUMP < last)
 
 
-def bears_out(last: Array, doubted: Array, following: Array) -> Array:
-    """Whether the `following` close is nearer, by ratio, to one that jumped than to the `last` before the jump."""
+def confirms_jump(last: Array, doubted: Array, following: Array) -> Array:
+    """Whether the `doubted` close was a jump from the `last`, and the `following` close is nearer to it by ratio."""
     beyond_halfway = (following / last) * (following / doubted)
     return is_jump(doubted, last) & (
         ((doubted > last) & (beyond_halfway > 1)) | ((doubted < last) & (beyond_halfway < 1))
@@ -35,7 +35,7 @@ def bears_out(last: Array, doubted: Array, following: Array) -> Array:
 
 
 def shows_a_split(xp: ModuleType, live: LiveAccount, close: Array, announced: Array, units: Array) -> Array:
-    """Where the reported `units` have changed unasked, by about the inverse of the price: [B, A].
+    """Mark the assets [B, A] whose reported `units` have changed unasked, by about the inverse of the price.
 
     `announced` is the ratio by which the bar's own events restate the prices.
     """
@@ -60,7 +60,7 @@ def reasons_to_doubt(xp: ModuleType, before: Doubts, last: Array, prices: Array,
     """
     close, jumped = prices[:, CLOSE], xp.any(is_jump(prices, last[:, None]), axis=1)
     wide_again = (before.reason == JUMPED) & ~is_jump(before.close, last) & ~is_jump(close, last)
-    reason = xp.where(jumped & ~bears_out(last, before.close, close) & ~wide_again, JUMPED, xp.zeros_like(close))
+    reason = xp.where(jumped & ~confirms_jump(last, before.close, close) & ~wide_again, JUMPED, xp.zeros_like(close))
     reason = xp.where((split == 1) | (xp.isnan(split) & (before.reason == SPLIT)), SPLIT, reason)
     return xp.where(xp.isnan(close), before.reason, xp.where(before.confirmed, xp.zeros_like(close), reason))
 

@@ -1,4 +1,4 @@
-"""The price files that `btprep predict` is given, and whether they hold any news. It needs no TensorFlow."""
+"""Reads the price files of `btprep predict`, and finds whether they hold anything new. It needs no TensorFlow."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from btprep.live.saving import SavedState
 
 
 class Download(NamedTuple):
-    """What some files hold."""
+    """The bars that some price files hold, and how they were read."""
 
     instruments: Instruments
     formats: tuple[Format, ...]  # to read the next download with
@@ -36,13 +36,13 @@ def read_download(
     last: pd.Timestamp | None,
     warn: Callable[[str], None],
 ) -> Download:
-    """Read files as the `known` formats say, for a trader with bars of this size whose `last` had this time."""
+    """Read files in the `known` formats, for a trader with bars of this size. `last` is the time of its last bar."""
     plain = options.model_copy(update={"times_at_end": False})
     series, report = read_series(files, options if options.resample else plain, known, daily=bar_seconds >= DAY)
     for message in dict.fromkeys(report.warnings):
         warn(message)
     shifted = {
-        symbol: bars.set_axis(bars.index - back_to_start(options, bar_seconds)) for symbol, bars in series.items()
+        symbol: bars.set_axis(bars.index - offset_to_start(options, bar_seconds)) for symbol, bars in series.items()
     }
     instruments = as_instruments(shifted if options.all_symbols else shifted.popitem()[1])
     instruments = {symbol: x.set_axis(restamped(x.index, bar_seconds, last)) for symbol, x in instruments.items()}
@@ -50,12 +50,12 @@ def read_download(
 
 
 def restamped(times: Stamps, bar_seconds: float, last: pd.Timestamp | None) -> Stamps:
-    """Stamp bars of a day or more as a trader's `last` was, so that none is lost or repeated."""
+    """Give bars of a day or more the time of day of a trader's `last` bar, so that none is lost or repeated."""
     return like_last_day(times, last) if bar_seconds >= DAY else times
 
 
-def back_to_start(options: ReadOptions, bar_seconds: float) -> pd.Timedelta:
-    """From a bar's written time back to its start. One bar cannot show its size, so it is that of training."""
+def offset_to_start(options: ReadOptions, bar_seconds: float) -> pd.Timedelta:
+    """Return the time from a bar's start to its stamp. One bar cannot show its size, so that of training is used."""
     if options.resample:  # the reader moves the rows, before it merges them
         return pd.Timedelta(0)
     if options.times_at_end and not bar_seconds:

@@ -1,4 +1,4 @@
-"""Dividends, splits and rolls on live bars, however the feed tells of them.
+"""Adjusts live bars for dividends, splits and rolls, in whichever form the feed gives those.
 
 A backtest restates the bars before an event. Live those have gone into the features already, so the bars after it are
 scaled instead. Returns are the same either way, and the account trades at the real prices.
@@ -19,7 +19,7 @@ from btprep.market.state import Array
 ROUNDING = 1e-12  # of a ratio that should be 1
 
 
-def adjusted(
+def adjust_bars(
     xp: ModuleType, before: Adjustments, last_close: Array, columns: Mapping[str, Array]
 ) -> tuple[dict[str, Array], Array, Adjustments]:
     """Put one time's bars on the scale of the features, whose `last_close` is given. Every array is [I].
@@ -53,7 +53,7 @@ def adjusted(
     return {**columns, **scaled, "raw_close": traded}, ratio, after
 
 
-def rebased(before: Adjustments, at: int, bars: pd.DataFrame, last_time: float) -> Adjustments:
+def rebase(before: Adjustments, at: int, bars: pd.DataFrame, last_time: float) -> Adjustments:
     """Prepare one instrument for more of these `bars`, which may have been adjusted apart from its earlier ones.
 
     If they hold its last bar, that shows their scale. If they follow a download that ended on the traded price,
@@ -69,7 +69,7 @@ def rebased(before: Adjustments, at: int, bars: pd.DataFrame, last_time: float) 
     return before._replace(basis=basis, vendor=vendor)
 
 
-def explaining(change: float, last_close: float, later: pd.DataFrame) -> float:
+def explained_ratio(change: float, last_close: float, later: pd.DataFrame) -> float:
     """Return the ratio by which a feed has restated its history, if the events of its `later` bars explain it, or 1.
 
     `change` is the ratio by which the `last_close` has come back.

@@ -1,4 +1,4 @@
-"""The live step as a SavedModel, which needs only TensorFlow."""
+"""Writes the live step as a SavedModel, which needs only TensorFlow. An ONNX file holds the same `PortableStep`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -102,7 +102,7 @@ class PortableStep:
         ]
         return [Check(values, sound | ~given, [fault] * self.layout.accounts.size) for values, sound, fault in cases]
 
-    def confirming(self, state: tf.Tensor, where: tf.Tensor | bool = True) -> tf.Tensor:
+    def confirm(self, state: tf.Tensor, where: tf.Tensor | bool = True) -> tf.Tensor:
         """Return the state in which the next bars are believed, whatever their prices."""
         before = self.states.unpack(state)
         doubts = before.doubts._replace(confirmed=before.doubts.confirmed | where)
@@ -135,7 +135,7 @@ class Exported(tf.Module):
             """Put the columns in the order of the layout, with blanks for the optional ones that were left off."""
             lacking, leading = len(layout.fields) - tf.shape(bars)[-1], [[0, 0]] * (len(bars.shape) - 1)
             sound = (lacking >= 0) & (lacking <= len(layout.fields) - len(layout.columns))
-            lacking = _provided(sound, [f"The bars must have the columns {', '.join(layout.columns)}."], lacking)
+            lacking = _guarded(sound, [f"The bars must have the columns {', '.join(layout.columns)}."], lacking)
             return portable.as_table(tf.pad(bars, [*leading, [0, lacking]], constant_values=np.nan))
 
         table = len(layout.symbols), None
@@ -149,7 +149,7 @@ class Exported(tf.Module):
             checks = [*checks, on_calendar, Check(time, has_a_bar(bars), [NO_BAR])]
             checks += [Check(time, time <= tf.timestamp() + ahead, ["The time is {}, which is in the future."])]
             outputs = portable.shown(stepped.state, stepped.targets) | {"state": stepped.state}
-            return _provided(all_sound(checks), ["The bar is refused.", first_fault(checks)], outputs)
+            return _guarded(all_sound(checks), ["The bar is refused.", first_fault(checks)], outputs)
 
         def initial_state() -> Outputs:
             return {"state": tf.constant(graph.states.initial)}
@@ -159,7 +159,7 @@ class Exported(tf.Module):
             with_bars = tf.reduce_sum(tf.math.cumprod(tf.cast(usable, tf.int32)))
             state, taken = graph.warm_up(state, time, as_table(bars), with_bars)
             message = ["The history is refused. Give step its faulty row to learn why. That row is", taken]
-            return _provided(tf.equal(taken, tf.maximum(tf.size(time), tf.shape(bars)[0])), message, {"state": state})
+            return _guarded(tf.equal(taken, tf.maximum(tf.size(time), tf.shape(bars)[0])), message, {"state": state})
 
         def begin(time: tf.Tensor, bars: tf.Tensor) -> Outputs:
             """For TensorFlow Serving, whose REST interface cannot call a signature that has no input."""
@@ -173,10 +173,10 @@ class Exported(tf.Module):
         ) -> Outputs:
             report = portable.report(units, equity, entry)
             checks = portable.report_checks(report, state, tf.constant(True))
-            return _provided(all_sound(checks), [first_fault(checks)], advance(time, bars, state, report))
+            return _guarded(all_sound(checks), [first_fault(checks)], advance(time, bars, state, report))
 
         def confirm(state: tf.Tensor) -> Outputs:
-            return {"state": portable.confirming(state)}
+            return {"state": portable.confirm(state)}
 
         real = spec("units", assets), spec("equity", accounts), spec("entry", assets)
         history = spec("time", None), spec("bars", None, *table)
@@ -203,7 +203,8 @@ def has_a_bar(bars: tf.Tensor) -> tf.Tensor:
     return ~tf.reduce_all(tf.math.is_nan(bars), axis=[-2, -1])
 
 
-def _provided(sound: tf.Tensor, message: list, outputs: Any) -> Any:
+def _guarded(sound: tf.Tensor, message: list, outputs: Any) -> Any:
+    """Return the outputs behind an assertion, which fails with this message unless all is `sound`."""
     with tf.control_dependencies([tf.debugging.Assert(sound, message)]):
         return tf.nest.map_structure(tf.identity, outputs)
 

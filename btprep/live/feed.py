@@ -1,4 +1,4 @@
-"""What a trader knows of its feed: which bars have closed, which may come next, and which have been revised."""
+"""Checks the times of a trader's bars: which have closed, which may come next, and which have been revised."""
 
 import math
 import sys
@@ -28,7 +28,7 @@ from btprep.data.schema import DataSchema
 from btprep.data.spacing import bar_size, epoch_seconds
 from btprep.errors import BtprepWarning, DataError, counted
 from btprep.live.doubts import RESTATE
-from btprep.live.events import explaining
+from btprep.live.events import explained_ratio
 from btprep.live.model import RefusedBar, TradingModel
 from btprep.live.recent import RecentBars, Revision, Rows, rows_of
 from btprep.live.symbols import TIME, SymbolLayout
@@ -45,7 +45,7 @@ class Feed:
     """The times and the latest values of the bars that a trader has had. Only `record` and `revise` change it."""
 
     def __init__(self, model: TradingModel, all_closed: bool) -> None:
-        """With no schema, as for a rule that has met no bars, it learns their size from their times."""
+        """Start with no bars. If the model has no schema, the size of the bars is learnt from their times."""
         self._model, self._hours = model, model.market.hours
         zoned = any(hours.read_session(text).zone for text in self._hours)
         self.schema = model.schema or DataSchema(bar_seconds=0, zoned=zoned, absent=())
@@ -66,14 +66,14 @@ class Feed:
         return time.timestamp() <= self.seen and (time.tz is not None) == self.zoned
 
     def new_bars(self, instruments: Instruments) -> Instruments:
-        """Pick out the bars after its last. Where the zones disagree that is all of them, for `check` to refuse."""
+        """Pick out the bars after the last one seen. If the zones disagree, keep all for `check` to refuse."""
         return {
             symbol: x[epoch_seconds(x.index) > self.seen] if (x.index.tz is not None) == self.zoned else x
             for symbol, x in instruments.items()
         }
 
     def bar_seconds(self, later: Sequence[float]) -> float:
-        """Return the size of its bars once those at the `later` times have come, or 0 if that is not yet known."""
+        """Return the size of the bars once those at the `later` times have come, or 0 if it is not yet known."""
         if self._model.schema or len(self.first_times) == BARS_TO_JUDGE:
             return self.schema.bar_seconds
         times = pd.to_datetime(sorted({*self.first_times, *later})[-BARS_TO_JUDGE:], unit="s").round("us")
@@ -101,7 +101,7 @@ class Feed:
         return self._end_if_open(time, size, fetched, earliest=-math.inf)
 
     def is_forming(self, time: pd.Timestamp, fetched: Sequence[float] = (), size: float = 0.0) -> bool:
-        """Whether the bar at `time` is to be held back, by `forming_until`. If so, it warns of that."""
+        """Whether the bar at `time` is still forming and must be held back. If so, warn of that."""
         if end := self.forming_until(time, fetched, size):
             warn(
                 f"The bar at {time.isoformat()} is held back, as it was still forming when it was fetched. Fetch it "
@@ -132,7 +132,7 @@ class Feed:
                     warn(str(error))
 
     def check(self, layout: SymbolLayout, time: pd.Timestamp, rows: Rows, again: bool = False) -> None:
-        """Refuse bars that start at this time unless they can come next, or are the last ones given `again`."""
+        """Refuse bars that start at this time, unless they can come next or are the last ones given `again`."""
         zoned = time.tz is not None
         if self.zoned is None:
             hours.check_zones(self._hours, zoned)
@@ -156,13 +156,13 @@ class Feed:
     def revisions(
         self, layout: SymbolLayout, frames: Mapping[int, pd.DataFrame], splits_allowed: bool = False
     ) -> dict[int, Revision]:
-        """Find how these bars differ from those that it has had at the same times. A change of scale is refused."""
+        """Find how these bars differ from those seen before at the same times. A change of scale is refused."""
         found = {}
         for at, bars in frames.items():
             symbol = layout.symbols[at]
             if (last := self.recent.last(symbol)) and (bars.index.tz is not None) == self.zoned:
                 again = bars[: np.searchsorted(epoch_seconds(bars.index), last[0], side="right")]
-                if revision := self.recent.compare(symbol, rows_of(again), {*PRICES, *layout.needs[at]}):
+                if revision := self.recent.compare(symbol, rows_of(again), {*PRICES, *layout.required_columns[at]}):
                     found[at] = revision
         if not splits_allowed:
             self._refuse_splits(layout, found)
@@ -189,7 +189,7 @@ class Feed:
         return all_times(frames.values())
 
     def last_times(self, layout: SymbolLayout, rows: Iterable[int]) -> dict[int, float]:
-        """Return the time of the last bar that the features have had, for those of these rows that have had one."""
+        """Return the time of the features' last bar, for each of these rows of the table that has had one."""
         lasts = {at: self.recent.last(layout.symbols[at]) for at in rows}
         return {at: last[0] for at, last in lasts.items() if last and last[0] <= self.seen}
 
@@ -205,7 +205,7 @@ class Feed:
             revision, later = revisions[at], announcing[at][epoch_seconds(announcing[at].index) > time]
             if (
                 revision.times[-1] == time
-                and (ratio := explaining(revision.after / revision.before, revision.before, later)) != 1
+                and (ratio := explained_ratio(revision.after / revision.before, revision.before, later)) != 1
             ):
                 restatements[at] = ratio
                 del revisions[at]
@@ -253,7 +253,7 @@ class Feed:
         self.learn_size([time.timestamp() for time in times])
 
     def learn_size(self, later: Sequence[float]) -> None:
-        """Note the times of bars that have been taken, while it has too few to know their size."""
+        """Note the times of bars that have been taken, until there are enough to know their size."""
         if not self._model.schema and len(self.first_times) < BARS_TO_JUDGE:
             self.schema = self.schema.model_copy(update={"bar_seconds": self.bar_seconds(later)})
             self.first_times = tuple(sorted({*self.first_times, *later})[-BARS_TO_JUDGE:])
@@ -316,7 +316,7 @@ class Feed:
         return TradingCalendar.of(times, self.schema.bar_seconds) if len(times) >= FEWEST_TO_JUDGE else None
 
     def _warn_of_overlap(self, starts: Mapping[str, float]) -> None:
-        """Do what `require_same_starts` does, but only warn, as a trader with positions should go on answering."""
+        """Warn if one asset's bar opens during another's. A backtest refuses that, but a trader must go on."""
         last, start = max(self._starts.items(), key=lambda item: item[1])
         next_start = min(starts.values(), default=math.inf)
         symbols = [symbol for symbol, time in starts.items() if time == next_start]

@@ -21,19 +21,19 @@ from btprep.data.names import PRICES
 from btprep.errors import DataError
 from btprep.layers.features import Features, columns_named
 from btprep.live.doubts import CLOSE, HELD_UP, reasons_to_doubt, shows_a_split
-from btprep.live.drift import range_names, watched_inputs
-from btprep.live.events import adjusted
+from btprep.live.events import adjust_bars
 from btprep.live.model import LiveInputs, LiveOutputs, StateLayout
+from btprep.live.ranges import range_names, watched_inputs
 from btprep.live.settling import (
     Report,
+    clear_orders,
     is_first,
-    keeping_orders,
-    noting_report,
-    passing_on_paper,
+    mark_unreported,
+    place_orders,
+    record_report,
     settle_live,
     settle_on_paper,
-    with_orders,
-    without_orders,
+    undo_decision,
 )
 from btprep.live.state import (
     Doubts,
@@ -43,7 +43,7 @@ from btprep.live.state import (
     live_account,
     no_adjustments,
     no_doubts,
-    staked,
+    with_stake,
 )
 from btprep.live.symbols import Requirements, SymbolLayout
 from btprep.market import Market
@@ -68,7 +68,7 @@ class Check(NamedTuple):
 
 
 class Received(NamedTuple):
-    """A bar has been taken in, and nothing yet decided."""
+    """What is known once a bar has been taken in, and before anything is decided."""
 
     state: LiveState
     bar: Bar
@@ -79,7 +79,7 @@ class Received(NamedTuple):
 
 
 class LiveStep:
-    """The graphs of one strategy on one set of symbols."""
+    """Builds the TensorFlow graphs of one strategy on one set of symbols: a step, and a loop over history."""
 
     def __init__(self, strategy: Strategy, market: Market, traded: Sequence[str]) -> None:
         self.requirements = requirements_of(strategy, market)
@@ -91,8 +91,8 @@ class LiveStep:
         for name, text in market.expressions.items():
             self._inputs[_input_for(name)] = Input(Features(text, columns_named(text) or ["close"]))
         for each in self._inputs.values():
-            each.features.require_several(len(layout.owners))
-        self._positions = len(layout.accounts), len(layout.owners) // len(layout.accounts)  # B and P
+            each.features.require_several(len(layout.position_rows))
+        self._positions = len(layout.accounts), len(layout.position_rows) // len(layout.accounts)  # B and P
         initial = self._initial_state()
         self.states = StateLayout(initial, strategy.transferable, _private_places(initial, strategy))
 
@@ -109,7 +109,7 @@ class LiveStep:
         checks = [*received.checks, check]
         unwatched = tf.reshape(is_forced(self._market, received.bar), [-1, 1])
         watched = [tnp.where(unwatched, np.nan, received.channels[name][:, 0]) for name in self._watched]
-        watched = tf.concat([np.zeros((len(self.layout.owners), 0)), *watched], axis=1)
+        watched = tf.concat([np.zeros((len(self.layout.position_rows), 0)), *watched], axis=1)
         state, halts = self.states.pack(after), tf.reduce_any(after.live.account.halted)
         doubted = tnp.where(tf.math.is_nan(inputs.table[:, CLOSE]), 0, after.doubts.reason)
         return LiveOutputs(state, tf.reshape(targets, [-1]), all_sound(checks), watched, halts, doubted), checks
@@ -121,7 +121,7 @@ class LiveStep:
 
         def take(row: tf.Tensor, _: tf.Tensor, state: LiveState) -> tuple[tf.Tensor, tf.Tensor, LiveState]:
             received = self._receive(state, times[row], tables[row], tf.constant(False), None, None)
-            live = passing_on_paper(received.state.live, received.traded)
+            live = mark_unreported(received.state.live, received.traded)
             sound = all_sound(received.checks)
             return row + tf.cast(sound, tf.int32), sound, received.state._replace(live=live)
 
@@ -130,10 +130,10 @@ class LiveStep:
         return self.states.pack(after), taken
 
     def _initial_state(self) -> LiveState:
-        layout, count = self.layout, len(self.layout.owners)
+        layout, count = self.layout, len(self.layout.position_rows)
         account, of_strategy = initial_state(self._strategy, self._market, *layout.accounts.shape)
         never, no, zeros = np.array(-np.inf), account.halted, account.size
-        memory = dict.fromkeys(self._remembered(), zeros + np.nan)
+        memory = dict.fromkeys(self._memory_keys(), zeros + np.nan)
         live = live_account(
             never, account, account.cash, opened=no, real=no, close=zeros + UNLISTED_PRICE, memory=memory
         )
@@ -148,7 +148,7 @@ class LiveStep:
         doubts = no_doubts(len(layout.symbols), layout.accounts.shape)
         return LiveState(live, doubts, no_adjustments(len(layout.symbols)), features, of_strategy)
 
-    def _remembered(self) -> set[str]:
+    def _memory_keys(self) -> set[str]:
         """List what the market's rules remember of earlier bars, by running them once."""
         names, ones = {"time"}, np.ones(self.layout.accounts.shape)
 
@@ -181,12 +181,12 @@ class LiveStep:
         columns = dict(zip(layout.fields, tf.unstack(table, axis=1), strict=True))
         checks += _check_bars(layout, columns, given)
 
-        columns, ratio, adjustments = adjusted(tnp, state.adjustments, state.features.latest[:, CLOSE], columns)
+        columns, ratio, adjustments = adjust_bars(tnp, state.adjustments, state.features.latest[:, CLOSE], columns)
         rule = "is {}, which is more than its last close. A dividend is money for one unit."
         checks += [
             Check(columns["dividend"], ~(ratio <= 0), [f"The dividend{of_symbol(x)} {rule}" for x in layout.symbols])
         ]
-        doubts = self._believing(state.doubts, given)
+        doubts = self._clear_doubts(state.doubts, given)
         if history is not None:
             doubts = restart(tnp, history, doubts, self._doubts(state, columns, ratio, report))
         doubted, given = tf.gather(doubts.reason != 0, layout.accounts), given & (doubts.reason == 0)
@@ -196,7 +196,7 @@ class LiveStep:
         leaving = live.removed & ((live.account.size != 0) | (live.account.ordered != 0))
         moved = tf.reduce_any(present | leaving, axis=1, keepdims=True)
         features = _with_bars(state.features, time, tf.stack([columns[x] for x in layout.columns], axis=1), given)
-        begun = tf.reduce_all(tf.gather(~tf.math.is_nan(features.latest[:, 0]), layout.awaited), axis=1)
+        begun = tf.reduce_all(tf.gather(~tf.math.is_nan(features.latest[:, 0]), layout.required_rows), axis=1)
         stepping = begun & tf.repeat(moved[:, 0], self._positions[1])
         by_asset = {name: tf.gather(tnp.where(given, x, np.nan), layout.accounts) for name, x in columns.items()}
         features, channels = self._advance(features, stepping, present, by_asset, live.memory)
@@ -217,12 +217,12 @@ class LiveStep:
             else settle_on_paper(self._market, live, bar)
         )
         settled = settled._replace(time=(), close=bar.close, memory=memory)
-        live = without_orders(restart(tnp, traded, settled, live._replace(time=())))
+        live = clear_orders(restart(tnp, traded, settled, live._replace(time=())))
         live = live._replace(time=tf.maximum(time, state.live.time))
         after = LiveState(live, doubts, adjustments, features, state.strategy)
         return Received(after, bar, channels, traded, doubted, [*checks, *of_terms])
 
-    def _believing(self, before: Doubts, given: tf.Tensor) -> Doubts:
+    def _clear_doubts(self, before: Doubts, given: tf.Tensor) -> Doubts:
         """End any doubt about the instruments that are `given`."""
         units = tnp.where(tf.gather(given, self.layout.accounts), np.nan, before.units)
         return Doubts(
@@ -230,7 +230,7 @@ class LiveStep:
         )
 
     def _doubts(self, state: LiveState, columns: Columns, ratio: tf.Tensor, report: Report | None) -> Doubts:
-        """Judge this time's bars. The doubts that it returns are also the next state's."""
+        """Decide which of this time's bars to doubt. The result is also part of the next state."""
         before, live, layout, close = state.doubts, state.live, self.layout, columns["close"]
 
         def by_instrument(by_asset: tf.Tensor, other: float | bool) -> tf.Tensor:
@@ -277,7 +277,7 @@ class LiveStep:
             compared = stepping & tf.reshape(first_leg(self._market, compared), [-1])
             values, layers[name] = features.step(row, before.layers[name], compared[None, :, None])
             if (each := self._inputs[name]).symbols:
-                numbers = [each.symbol_number(self.layout.symbols[owner]) for owner in self.layout.owners]
+                numbers = [each.symbol_number(self.layout.symbols[owner]) for owner in self.layout.position_rows]
                 values *= np.array(numbers, float)[:, None, None]
             channels[name] = tnp.where(stepping[:, None, None], values, 0)
 
@@ -351,7 +351,7 @@ class LiveStep:
 
         inputs = StepInputs({name: encoded(name, each) for name, each in self._strategy.inputs.items()}, received.bar)
         before = RolloutState(live.account, of_strategy)
-        after, decision = step(self._strategy, staked(self._market, live), before, inputs)
+        after, decision = step(self._strategy, with_stake(self._market, live), before, inputs)
 
         acting = deciding & self._any_ready(features)
         account, of_strategy = restart(tnp, acting, after, before)
@@ -360,16 +360,16 @@ class LiveStep:
             "decide method."
         )
         sound = tf.math.is_finite(decision.position) | ~(acting & is_due(self._strategy, before.account))
-        check = Check(decision.position, sound, [fault] * len(self.layout.owners))
+        check = Check(decision.position, sound, [fault] * len(self.layout.position_rows))
 
-        account = keeping_orders(account, live.account, received.doubted)
-        live = with_orders(live._replace(account=account, opened=live.opened | acting), deciding & ~received.doubted)
-        live = passing_on_paper(live, received.traded)
-        live = noting_report(live, received.traded & report.given, received.doubted) if report else live
+        account = undo_decision(account, live.account, received.doubted)
+        live = place_orders(live._replace(account=account, opened=live.opened | acting), deciding & ~received.doubted)
+        live = mark_unreported(live, received.traded)
+        live = record_report(live, received.traded & report.given, received.doubted) if report else live
         return received.state._replace(live=live, strategy=of_strategy), check
 
     def _ready(self, features: FeatureState) -> tf.Tensor:
-        """[B, P]: whether each position is past the strategy's warm-up."""
+        """Mark the positions [B, P] that are past the warm-up of the strategy."""
         return tf.reshape(features.rows > self._strategy.warmup, self._positions)
 
     def _any_ready(self, features: FeatureState) -> tf.Tensor:
@@ -379,7 +379,7 @@ class LiveStep:
         faults = [
             f"The feature {channel!r}{of_symbol(self.layout.symbols[owner])} is {{}}, which a network cannot take. "
             "Mend the bar, or leave it out."
-            for owner in self.layout.owners
+            for owner in self.layout.position_rows
             for channel in self._inputs[name].features.channel_names
         ]
         return Check(values, abs(values) <= np.float64(self._inputs[name].largest), faults)
@@ -432,7 +432,7 @@ def _private_places(state: LiveState, strategy: Strategy) -> np.ndarray:
 
 
 def _input_for(setting: str) -> str:
-    """The name of one of the market's expressions, beside those of the strategy's inputs. Saved states sort by it."""
+    """Name the input for one of the market's expressions. Saved states are sorted by these names."""
     return f"the {setting.replace('_', ' ')}"
 
 

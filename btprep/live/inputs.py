@@ -1,4 +1,4 @@
-"""Bars and accounts as users hold them, checked and turned into the arrays of a live step."""
+"""Checks bars and accounts as users hold them, and turns them into the arrays of a live step."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ from btprep.data.names import (
 )
 from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError
-from btprep.live.symbols import SymbolLayout, require_fed
+from btprep.live.symbols import SymbolLayout, require_columns
 
 Cells = dict[str, Any]  # one bar, by the names that `read_bars` gives its columns, with its "time"
 
@@ -35,7 +35,7 @@ _ROWS = Mapping, pd.Series, pd.DataFrame, tuple
 
 
 def bars_by_symbol(given: Any) -> dict[str, Cells | None]:
-    """One bar, or `{symbol: bar}`, in which None stands for a bar that is missing."""
+    """Read one bar, or `{symbol: bar}`, in which None stands for a missing bar."""
     if isinstance(given, Mapping) and all(bar is None or isinstance(bar, _ROWS) for bar in given.values()):
         return {str(symbol): None if bar is None else _cells(bar) for symbol, bar in given.items()}
     return dict.fromkeys(ONE_INSTRUMENT, _cells(given))
@@ -52,7 +52,7 @@ def time_of(bars: Mapping[str, Cells | None]) -> pd.Timestamp:
 
 
 def frames_of(moments: Mapping[pd.Timestamp, Mapping[str, Mapping[str, float]]]) -> Instruments:
-    """`{time: {symbol: bar}}` as `{symbol: DataFrame}`, in order of time."""
+    """Turn `{time: {symbol: bar}}` into `{symbol: DataFrame}`, in order of time."""
     rows: dict[str, dict] = {}
     for time in sorted(moments):
         for symbol, bar in moments[time].items():
@@ -61,10 +61,13 @@ def frames_of(moments: Mapping[pd.Timestamp, Mapping[str, Mapping[str, float]]])
 
 
 def table_of(layout: SymbolLayout, bars: Mapping[int, Cells], optional: Collection[str]) -> np.ndarray:
-    """[I, F], all NaN for an instrument with no bar. Stand-ins will do even where features read the `optional`."""
+    """Lay one time's bars out as [I, F], with a row of NaN for an instrument that has none.
+
+    The `optional` columns may be absent even if a feature reads them, and then get stand-ins.
+    """
     table = np.full((len(layout.symbols), len(layout.fields)), np.nan)
     for instrument, cells in bars.items():
-        require_fed(layout, instrument, cells, optional)
+        require_columns(layout, instrument, cells, optional)
         where = of_symbol(layout.symbols[instrument])
         if isinstance(cells.get("contract"), str):
             cells = cells | {"contract": contract_number(cells["contract"])}
@@ -89,7 +92,7 @@ def bars_in(table: np.ndarray) -> dict[int, np.ndarray]:
 
 
 def report_of(layout: SymbolLayout, units: Any, equity: Any, entry: Any) -> np.ndarray:
-    """The user's real account as [3, B, A], where NaN leaves a value to the paper account."""
+    """Lay the user's real account out as [3, B, A]. Where a value is NaN, the paper account's is used."""
     report = np.full((3, *layout.accounts.shape), np.nan)
     if units is None or equity is None:
         raise DataError("A real account needs both units and equity, since a position is the one over the other.")
@@ -127,7 +130,7 @@ def _cells(bar: Any) -> Cells:
 
 @functools.lru_cache(maxsize=256)
 def _places(keys: tuple) -> dict[str, int]:
-    """Where each column is. As in a file, "Close", "c" and "Last" all name the close, and the best name wins."""
+    """Find the index of each column. As in a file, "Close", "c" and "Last" all name the close, and the best wins."""
     names = list(map(str, keys))
     places = {identifier(name): at for at, name in enumerate(names)}
     roles = sorted((role[1], role[0], at) for at, name in enumerate(names) if (role := ranked_role(name)))
@@ -140,7 +143,7 @@ def _places(keys: tuple) -> dict[str, int]:
 
 
 def _timestamp(value: Any) -> pd.Timestamp:
-    """Numbers and other spellings are refused, since one value cannot show its unit or its order of day and month."""
+    """Read a datetime or ISO text. One value in another form cannot show its unit or its order of day and month."""
     try:
         time = datetime.fromisoformat(value) if isinstance(value, str) else value
         if isinstance(time, date | np.datetime64) and not pd.isna(time):

@@ -56,7 +56,7 @@ class Journal:
 
         given = {name: _bars(stepper, rows) for name, rows in bars._asdict().items() if rows or name == "bars"}
         equity = stepper.live.account.equity
-        decided = {"target": named(layout.owners, targets), "equity": named(layout.accounts[:, 0], equity)}
+        decided = {"target": named(layout.position_rows, targets), "equity": named(layout.accounts[:, 0], equity)}
         decided |= {name: named(range(len(layout.traded)), x) for name, x in stepper.positions.items()}
         self._add([self._entry(time, **given, **decided, real=real)])
 
@@ -72,7 +72,7 @@ class Journal:
         self._add([self._entry(time, removed=symbol)])
 
     def sync(self) -> None:
-        """Have it on the disk, so that it is never behind a saved state."""
+        """Flush the journal to the disk, so that it is never behind a saved state."""
         with self._opened() as file:
             os.fsync(file.fileno())
 
@@ -85,7 +85,7 @@ class Journal:
 
     @contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
-        """Ready for a new line. It is opened each time, so it can be moved aside while a trader runs."""
+        """Open the file, ready for a new line. This is done each time, so it can be moved aside while a trader runs."""
         try:
             if not self._path.is_file():
                 if self._path.exists():
@@ -107,7 +107,7 @@ class Journal:
 
 
 def read_journal(path: Path) -> list[Entry]:
-    """The lines that stand, in order, with `time` as a Timestamp. A damaged one is left out, with a warning."""
+    """Return the lines that no later one supersedes, with `time` as a Timestamp. Warn of any that is damaged."""
     try:
         first, *lines = path.read_bytes().splitlines() or [b""]
     except OSError as error:
@@ -179,5 +179,5 @@ def _bars(stepper: Stepper, rows: Mapping[int, np.ndarray]) -> dict[str, dict[st
 
 
 def _known(names: Iterable[str], values: np.ndarray) -> dict[str, float]:
-    """The values by name, without the blanks, which JSON cannot hold."""
+    """Name the values, and leave out the blanks, which JSON cannot hold."""
     return {name: x for name, x in zip(names, values.ravel().tolist(), strict=True) if not math.isnan(x)}

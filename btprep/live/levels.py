@@ -1,4 +1,4 @@
-"""What a trader's user is shown: the units, the order, and the prices at which to rest orders over the next bar."""
+"""Works out what a trader's user is shown: the units, the order, and the prices at which to rest orders."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -29,7 +29,7 @@ def positions(
 
 
 def resting_levels(xp: ModuleType, market: Market, live: LiveAccount, doubts: Doubts) -> dict[str, Array]:
-    """The order's `limit`, the nearer `stop`, the `take_profit`, and the `exit_units` that those two would close.
+    """Return the order's `limit`, the nearer `stop`, the `take_profit`, and the `exit_units` that those two close.
 
     Each is [B, A], and NaN where there is none. The exits are for what will be held once the order has filled, at its
     limit or else at this close. But a limit may not fill, so beside one they are for what is held already, if anything.

@@ -1,4 +1,4 @@
-"""What a `Trader` needs of an agent: a few facts, and a step function on NumPy arrays. Any runtime can supply them."""
+"""The interface between a `Trader` and a runtime: a few facts about an agent, and a step function on NumPy arrays."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class RefusedBar(DataError):
 
 
 class LiveInputs(NamedTuple):
-    """What one live step is given."""
+    """The arguments of one live step."""
 
     state: Array  # a packed `LiveState`
     time: Array  # the bar's start, in epoch seconds
@@ -33,7 +33,7 @@ class LiveInputs(NamedTuple):
 
 
 class LiveOutputs(NamedTuple):
-    """What one live step gives."""
+    """The results of one live step."""
 
     state: Array
     targets: Array  # [V], NaN during the warm-up

@@ -1,4 +1,4 @@
-"""What `btprep predict` does: bars from files or a pipe go through a trader, and each time gets an answer."""
+"""The work of `btprep predict`: bars from files or a pipe go through a trader, and each time gets an answer."""
 
 import json
 import math
@@ -6,30 +6,32 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from btprep.data.adjusting import as_traded
 from btprep.data.calendar import DAY
-from btprep.data.instruments import ONE_INSTRUMENT, Instruments, all_times, as_given, by_symbol, is_lone
+from btprep.data.instruments import ONE_INSTRUMENT, Instruments, all_times, as_given, by_symbol, is_lone, of_symbol
 from btprep.data.io.format import Format
 from btprep.data.io.options import ReadOptions, option
 from btprep.data.io.pipe import ORIGIN, Line, Pipe
-from btprep.data.names import PRICES
+from btprep.data.names import PRICES, identifier
 from btprep.data.spacing import epoch_seconds
-from btprep.errors import DataError, counted
-from btprep.live.doubts import CLOSE, bears_out
-from btprep.live.downloads import Download, back_to_start, read_download
+from btprep.errors import ConfigError, DataError, counted, quoted, suggest
+from btprep.live.doubts import CLOSE, confirms_jump
+from btprep.live.downloads import Download, offset_to_start, read_download
 from btprep.live.inputs import frames_of
 from btprep.live.model import RefusedBar
-from btprep.live.real_account import RealAccount
 from btprep.live.trader import Trader
 from btprep.market.state import rests_orders
 
 BATCH = 1024  # bars of a file from one save to the next
 SHOWN = "wanted", "equity", "held", "order", "halted"  # of the trader, in each answer
+
+Figure: TypeAlias = float | dict[str, float] | str  # text is the name of a column
+BarsBySymbol: TypeAlias = Mapping[str, Mapping[str, float]]  # those of one time
 
 
 class Moment(NamedTuple):
@@ -39,7 +41,43 @@ class Moment(NamedTuple):
     time: pd.Timestamp
     bars: dict[str, dict[str, float]]
     last: bool = False  # of the input so far
-    borne_out: Collection[str] = ()  # the symbols whose jump to this bar their next one confirms
+    confirmed_jumps: Collection[str] = ()  # the symbols whose jump to this bar their next one confirms
+
+
+@dataclass(frozen=True)
+class RealAccount:
+    """Says where to find the `units`, `equity` and any `entry` of a real account: in numbers, or in columns."""
+
+    figures: Mapping[str, Figure]
+
+    @classmethod
+    def from_flags(cls, **flags: str | None) -> Self | None:
+        figures = {name: _parse_figure(name, text) for name, text in flags.items() if text is not None}
+        if figures and not {"units", "equity"} <= figures.keys():
+            raise ConfigError("A real account needs both --units and --equity, as a position is one over the other.")
+        return cls(figures) if figures else None
+
+    @property
+    def is_of_now(self) -> bool:
+        """Whether any figure is a number, which can be true only of the last bar."""
+        return not all(isinstance(figure, str) for figure in self.figures.values())
+
+    def at(self, bars: BarsBySymbol, held: Any, one_account: bool) -> dict[str, Any]:
+        """Return the account's arguments for the step on these bars, or none if their cells are blank.
+
+        `held` has the trader's own units, which stand in for a symbol that has no bar.
+        """
+        held = by_symbol(held)
+        cells = {name: _column_values(name, x, bars, held) for name, x in self.figures.items() if isinstance(x, str)}
+        needed = [x for name in ("units", "equity") for x in cells.get(name, {}).values()]
+        if needed and all(map(math.isnan, needed)):
+            return {}
+        found: dict[str, Any] = dict(self.figures)
+        for name, own in cells.items():
+            found[name] = (held if name == "units" else dict.fromkeys(held, math.nan)) | own
+        if one_account and "equity" in cells:
+            found["equity"] = next((x for x in cells["equity"].values() if not math.isnan(x)), math.nan)
+        return found
 
 
 @dataclass
@@ -56,7 +94,7 @@ class Predictor:
     confirm: bool = False  # whether to believe the last bar, whatever its prices
 
     def restate(self, files: list[str]) -> None:
-        """`Trader.restate`, unless the trader has gone beyond these bars and agrees with them, as on a second run."""
+        """Call `Trader.restate`, unless the trader is past these bars and agrees with them, as on a second run."""
         feed, history = self.trader.feed, self._read(files, known=()).instruments
         if layout := self.trader._layout:
             behind = all_times(history.values())[-1].timestamp() < feed.seen
@@ -108,9 +146,9 @@ class Predictor:
         wanted = {
             symbol: x[[name for name in x if name in given]]
             for symbol, x in instruments.items()
-            if layout.find(symbol) in layout.fed
+            if layout.find(symbol) in layout.active
         }
-        self._run(_batched(_moments(wanted, self._borne_out(wanted))))
+        self._run(_batched(_moments(wanted, self._confirmed_jumps(wanted))))
 
     def run_pipe(self, chunks: Iterable[bytes]) -> None:
         pipe = Pipe(
@@ -129,7 +167,7 @@ class Predictor:
         self._run(chain.from_iterable(map(_batched, moments)), compare=True)
 
     def _joined(self, lines: list[Line]) -> Moment:
-        time = self.trader._stamped(lines[0].time - back_to_start(self.options, self.trader.feed.schema.bar_seconds))
+        time = self.trader._restamp(lines[0].time - offset_to_start(self.options, self.trader.feed.schema.bar_seconds))
         return Moment(f"{ORIGIN}, line {lines[0].number}: ", time, {line.symbol: line.values for line in lines})
 
     def _read(self, files: list[str], known: Sequence[Format]) -> Download:
@@ -155,13 +193,13 @@ class Predictor:
             }
             self.trader._compare(instruments, announcing)
 
-    def _borne_out(self, instruments: Instruments) -> dict[pd.Timestamp, list[str]]:
+    def _confirmed_jumps(self, instruments: Instruments) -> dict[pd.Timestamp, list[str]]:
         """Find the jumps that a later bar of the same download confirms already, as symbols by time."""
         found: dict[pd.Timestamp, list[str]] = {}
         for symbol, bars in instruments.items():
             last, closes = self.trader.feed.recent.last(symbol), bars["close"].to_numpy()
             earlier = np.r_[last[1 + CLOSE] if last else np.nan, closes][: len(closes) - 1]
-            for time in bars.index[:-1][bears_out(earlier, closes[:-1], closes[1:])] if len(bars) else ():
+            for time in bars.index[:-1][confirms_jump(earlier, closes[:-1], closes[1:])] if len(bars) else ():
                 found.setdefault(time, []).append(symbol)
         return found
 
@@ -185,7 +223,7 @@ class Predictor:
             yield closed
 
     def _run(self, batches: Iterable[list[Moment]], compare: bool = False) -> None:
-        """Answer each batch. With `compare`, the bars that are passed over have yet to be set against those it had."""
+        """Answer each batch. With `compare`, check the bars that are passed over for revisions too."""
         if again := list(map(json.loads, self.trader.notes.undelivered)):
             self.warn(
                 f"The last run stopped while it printed {counted(len(again), 'answer')}, from {again[0]['time']} to "
@@ -271,7 +309,7 @@ class Predictor:
         seen, confirm = trader.feed.has_seen(time), self.confirm and moment.last
         bars = {symbol: bar | {"time": time} for symbol, bar in moment.bars.items()}
         try:
-            target = trader.step(bars, **real, confirm=confirm or (() if real else moment.borne_out))
+            target = trader.step(bars, **real, confirm=confirm or (() if real else moment.confirmed_jumps))
         except RefusedBar as error:
             if self.options.bad_bars == "drop":
                 self.warn(f"{moment.where}{error} It was dropped.")
@@ -288,14 +326,14 @@ class Predictor:
         answers.append(answer)
 
     def _real(self, moment: Moment) -> dict[str, Any]:
-        """The real account at this bar's close, as arguments of `step`, if it is known."""
+        """Return the real account at this bar's close as arguments of `step`, or none if it is not known."""
         if not self.account or (self.account.is_of_now and not moment.last):
             return {}
         self.trader._fix_symbols(moment.bars)
         return self.account.at(moment.bars, self.trader.held, self.trader.model.market.one_account)
 
     def _by_time(self, batches: Iterable[list[Line]]) -> Iterator[list[list[Line]]]:
-        """A time is answered once every symbol's bar for it has come, or else at the next time's first, or the end."""
+        """Group the lines by time. A group ends once every symbol's bar has come, or else at the next time's first."""
         layout = self.trader._fix_symbols(self.trader.feed.schema.named_symbols)
         waiting: dict[int, Line] = {}
         for batch in batches:
@@ -305,7 +343,7 @@ class Predictor:
                     if at in waiting or any(other.time != line.time for other in waiting.values()):
                         whole, waiting = [*whole, [*waiting.values()]], {}
                     waiting[at] = line
-                    if len(waiting) == len(layout.fed):
+                    if len(waiting) == len(layout.active):
                         whole, waiting = [*whole, [*waiting.values()]], {}
             yield whole
         yield [[*waiting.values()]] if waiting else []
@@ -321,7 +359,7 @@ def needs_symbols(trader: Trader, asked: Sequence[str] | None) -> bool:
         return not is_lone(trader._layout.traded)
     market = trader.model.market
     return bool(
-        asked or trader.model.symbols or market.one_account or market.symbols or trader.model.requirements.borrows
+        asked or trader.model.symbols or market.one_account or market.symbols or trader.model.requirements.reads_others
     )
 
 
@@ -330,12 +368,12 @@ def _decides(answer: Mapping[str, Any]) -> bool:
 
 
 def _batched(moments: Iterable[Moment]) -> Iterator[list[Moment]]:
-    """In batches, with the last one marked."""
+    """Cut the moments into batches, and mark the last moment."""
     marked = (x._replace(last=after is None) for x, after in pairwise(chain(moments, [None])) if x)
     return iter(lambda: list(islice(marked, BATCH)), [])
 
 
-def _moments(instruments: Instruments, borne_out: Mapping[pd.Timestamp, Collection[str]]) -> Iterator[Moment]:
+def _moments(instruments: Instruments, confirmed_jumps: Mapping[pd.Timestamp, Collection[str]]) -> Iterator[Moment]:
     if not instruments:
         return
     rows = {symbol: bars.itertuples(name=None) for symbol, bars in instruments.items()}
@@ -345,11 +383,11 @@ def _moments(instruments: Instruments, borne_out: Mapping[pd.Timestamp, Collecti
         due = {symbol: row[1:] for symbol, row in upcoming.items() if row and row[0] == time}
         upcoming |= {symbol: next(rows[symbol], None) for symbol in due}
         bars = {symbol: dict(zip(names[symbol], row, strict=True)) for symbol, row in due.items()}
-        yield Moment("", time, bars, borne_out=borne_out.get(time, ()) if borne_out else ())
+        yield Moment("", time, bars, confirmed_jumps=confirmed_jumps.get(time, ()) if confirmed_jumps else ())
 
 
 def _one_by_one(batches: Iterable[list[Line]]) -> Iterator[list[list[Line]]]:
-    """The bars of a lone instrument."""
+    """Make a group of each line, for a lone instrument. Refuse a second symbol."""
     first = None
     for batch in batches:
         for line in batch:
@@ -360,3 +398,28 @@ def _one_by_one(batches: Iterable[list[Line]]) -> Iterator[list[list[Line]]]:
                     f"{option('symbol', first)}, or name those to trade with --symbols."
                 )
         yield [[line._replace(symbol=ONE_INSTRUMENT[0])] for line in batch]
+
+
+def _column_values(flag: str, column: str, bars: BarsBySymbol, traded: Mapping[str, float]) -> dict[str, float]:
+    name = identifier(column)
+    for symbol, bar in bars.items():
+        if symbol in traded and name not in bar:
+            raise DataError(
+                f"--{flag} is {quoted(column)}, which is neither a number nor a column of the bars{of_symbol(symbol)}. "
+                f"{suggest(name, bar)}"
+            )
+    return {symbol: bar[name] for symbol, bar in bars.items() if symbol in traded}
+
+
+def _parse_figure(flag: str, text: str) -> Figure:
+    """Read "12.5", "eth=2,btc=-1" or the name of a column."""
+    if not text.strip():
+        raise ConfigError(f"--{flag} is empty, as if the broker had not answered. Give a number or a column's name.")
+    try:
+        if "=" not in text:
+            return float(text)
+        return {symbol.strip(): float(number) for symbol, _, number in (x.rpartition("=") for x in text.split(","))}
+    except ValueError:
+        if "=" in text:
+            raise ConfigError(f"--{flag} cannot be {quoted(text)}. Write pairs such as eth=2,btc=-0.5.") from None
+        return text

@@ -1,4 +1,4 @@
-"""The latest bars that a trader has had, by which it notices a feed that revises them or restates them for a split."""
+"""Keeps a trader's latest bars, to notice a feed that revises them or restates them for a split."""
 
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -43,7 +43,7 @@ class RecentBars:
         return np.array(self._rows.get(symbol, ())).reshape(-1, 1 + len(COLUMNS))
 
     def whole_bars(self) -> dict[str, np.ndarray]:
-        """What is worth saving: each symbol's rows, unless one close is all that is known."""
+        """Return each symbol's rows to be saved, unless one close is all that is known of it."""
         return {symbol: self.of(symbol) for symbol, rows in self._rows.items() if len(rows) > 1 or rows[0][1] > 0}
 
     def last(self, symbol: str) -> list[float] | None:
@@ -61,7 +61,7 @@ class RecentBars:
         self._rows.pop(symbol, None)
 
     def compare(self, symbol: str, rows: np.ndarray, columns: Collection[str]) -> Revision | None:
-        """How these `columns` of the rows differ from those kept, if they do."""
+        """Find how these `columns` of the rows differ from the kept ones, or return None if they do not."""
         kept = self.of(symbol)
         times, ours, theirs = np.intersect1d(kept[:, 0], rows[:, 0], assume_unique=True, return_indices=True)
         before, after = kept[ours, 1:], rows[theirs, 1:]
@@ -76,7 +76,7 @@ class RecentBars:
 
 
 def rows_of(bars: pd.DataFrame) -> np.ndarray:
-    """The last of these bars, as `RecentBars` holds them."""
+    """Return the last of these bars, in the form in which `RecentBars` holds them."""
     return np.column_stack([epoch_seconds(bars.index[-KEPT:]), as_traded(bars[-KEPT:]).reindex(columns=COLUMNS)])
 
 
@@ -95,7 +95,7 @@ def latest_rows(frames: Mapping[int, pd.DataFrame]) -> Rows:
 
 
 def _common_ratio(ratios: np.ndarray) -> float:
-    """The ratio that most of these have, as the simple fraction that it is near, if it is large enough for a split."""
+    """Return the ratio that most of these have, snapped to a simple fraction, or 1 if that is no split."""
     logs = np.log(ratios[~np.isnan(ratios)])
     usual = np.median(logs) if len(logs) else 0.0
     shared = np.abs(logs - usual) <= min(abs(usual) / 10, 0.01)  # prices are rounded to a tick

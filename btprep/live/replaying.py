@@ -1,4 +1,4 @@
-"""A journal's bars through a backtest, to show where the account that was traded diverged from it."""
+"""Backtests a journal's bars, to show where the account that was traded diverged from the backtest."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from btprep.market import Market
 from btprep.market.accounts import Accounts
 from btprep.strategies.strategy import Strategy
 
-# By how much a figure must differ to count, as a share of equity: more than rounding and a fill's usual slippage.
+# By how much a figure must differ to count, as a fraction of equity: more than rounding and a fill's usual slippage.
 TOLERANCES = {"position": 0.02, "target": 0.001, "return": 0.001}
 SHOWN = 10
 _WORDS = {
@@ -50,7 +50,7 @@ class Divergence(NamedTuple):
 
 @dataclass(frozen=True)
 class Replay:
-    """What `replay_journal` found. A return is the mean of the accounts'."""
+    """The result of `replay_journal`. Each return is the mean over the accounts."""
 
     times: pd.DatetimeIndex
     real: bool
@@ -59,7 +59,7 @@ class Replay:
     divergences: list[Divergence]
 
     def summary(self) -> dict[str, Any]:
-        """Ready for JSON."""
+        """Return the result in JSON's types."""
         span = {"start": self.times[0].isoformat(), "end": self.times[-1].isoformat(), "bars": len(self.times)}
         returns = {"account_return": self.account_return, "backtest_return": self.backtest_return}
         return span | {"real": self.real} | returns | {"divergences": [each._asdict() for each in self.divergences]}
@@ -87,7 +87,7 @@ def replay_journal(strategy: Strategy, market: Market, path: Path) -> Replay:
         if not first:
             raise RunError(f"{path} has no decision of this agent's. Give the run that kept it, as it was then.")
         frames = frames_of(_bars_by_time(own, entries, strategy.warmup))
-        bars = as_instruments({symbol: _never_adjusted(x) for symbol, x in frames.items()})
+        bars = as_instruments({symbol: _with_raw_close(x) for symbol, x in frames.items()})
         symbols = tuple(dict.fromkeys(symbol for entry in entries for symbol in entry.get("held", ())))
         cash = max(*first["equity"].values(), np.finfo(float).eps)
         accounts = Accounts(market, symbols).symbols
@@ -118,7 +118,7 @@ def _compare(
     held: pd.DataFrame,
     equity: pd.DataFrame,
 ) -> tuple[Figures, Figures]:
-    """One account's figures by the journal, and by the backtest."""
+    """Return one account's figures by the journal, and by the backtest."""
     times, owners, holder = result.frame.index, list(symbols[::legs]), symbols[0]
     closes, equity = result.traded_closes.set_axis(symbols, axis=1).ffill(), equity.reindex(times, columns=[holder])
     # The backtest shows what a point of each price is worth only while it holds some.
@@ -152,7 +152,7 @@ def _divergences(account: Figures, backtest: Figures) -> Iterator[Divergence]:
 
 
 def _at_the_latest_prices(entries: list[Entry]) -> list[Entry]:
-    """The entries that have bars, with those before a split converted to the prices and the units after it."""
+    """Return the entries that have bars, with any before a split converted to the prices and units after it."""
     ratios: dict[str, np.ndarray] = {}  # of each symbol's traded prices, and of those that the features saw
     converted = []
     for entry in reversed(entries):
@@ -185,8 +185,8 @@ def _bars_by_time(entries: list[Entry], with_bars: list[Entry], warmup: int) -> 
     return found
 
 
-def _never_adjusted(bars: pd.DataFrame) -> pd.DataFrame:
-    """A journal's prices are on one scale already. It has a `raw_close` only where that may differ."""
+def _with_raw_close(bars: pd.DataFrame) -> pd.DataFrame:
+    """Fill in `raw_close`, so that the bars are not adjusted again. A journal's prices are on one scale already."""
     return bars.assign(raw_close=bars.get("raw_close", bars["close"]).fillna(bars["close"]))
 
 

@@ -1,4 +1,4 @@
-"""A trader's state as a file: plain arrays in NumPy's zip format, with a header in JSON.
+"""Saves a trader's state as a file: plain arrays in NumPy's zip format, with a header in JSON.
 
 The account's arrays have names, so that any agent can take them over. The rest is one vector, for the same agent alone.
 """
@@ -18,7 +18,16 @@ from btprep.data.calendar import DAY
 from btprep.data.io.format import Format
 from btprep.errors import RunError
 from btprep.live.model import StepFunction
-from btprep.live.state import Adjustments, Doubts, LastReport, LiveAccount, LiveState, Orders, live_account, taken_over
+from btprep.live.state import (
+    Adjustments,
+    Doubts,
+    LastReport,
+    LiveAccount,
+    LiveState,
+    Orders,
+    live_account,
+    take_over_account,
+)
 from btprep.market import Market
 from btprep.market.state import account_from_arrays, account_to_arrays
 
@@ -31,20 +40,20 @@ ORDERS, REPORT, DOUBTS, HELD_BACK = "orders.", "report.", "doubts.", "held_back.
 
 
 class Header(Settings):
-    """What a state file says of itself, under these names. Format 1 lacks those that have a default."""
+    """The header of a state file, which holds these names. Format 1 lacks those that have a default."""
 
     agent: str
-    """From `identity`."""
+    """The digest of the agent, from `identity`."""
     traded: tuple[str, ...]
     """Empty until the trader has met some bars."""
     pair: bool
     actions: tuple[float, ...]
-    """From `actions_of`."""
+    """What an action means in its market, from `actions_of`."""
     zoned: bool | None
     formats: tuple[Format, ...] = ()
-    """In which `btprep predict` has read the feed. Formats 1 and 2 have only the `names` of its columns."""
+    """How `btprep predict` has read the feed. Formats 1 and 2 have only the `names` of its columns."""
     first_times: tuple[float, ...] = ()
-    """From which a trader whose agent had met no bars learnt their size."""
+    """The times from which the size of the bars was learnt, if the agent had met none."""
     recent: tuple[str, ...] = ()
     """The symbol of each array of recent bars, in order."""
     drifting: tuple[tuple[int, int], ...] = ()
@@ -93,7 +102,7 @@ class SavedState(NamedTuple):
     held_back: HeldBack | None = None
 
     def recent_bars(self) -> dict[str, np.ndarray]:
-        """By symbol. Where none were saved, as in format 1, the account's last close is all that is known."""
+        """Return the recent bars by symbol. If none were saved, as in format 1, only the last close is known."""
         rows = dict(zip(self.header.recent, self.recent, strict=True))
         if live := self.state and self.state.live:
             for symbol, close, time in zip(self.header.traded, live.close.flat, live.memory[TIME].flat, strict=True):
@@ -103,17 +112,17 @@ class SavedState(NamedTuple):
 
 
 def actions_of(market: Market) -> tuple[float, ...]:
-    """Two markets that agree on this mean the same by an action."""
+    """Describe what an action means in a market, so that a last action is handed only to one that agrees."""
     return market.choices or 0, *market.positions
 
 
-def stored(step: StepFunction, packed: np.ndarray) -> StoredState:
+def to_stored(step: StepFunction, packed: np.ndarray) -> StoredState:
     state = step.states.unpack(packed)
     shared = {name: state.strategy[name] for name in step.states.shared}
     return StoredState(state.live, state.doubts, state.adjustments, shared, packed[step.states.private])
 
 
-def unstored(step: StepFunction, market: Market, state: StoredState) -> np.ndarray:
+def from_stored(step: StepFunction, market: Market, state: StoredState) -> np.ndarray:
     """Pack a stored state for this step function. Raise a ValueError if its `own` part is another agent's."""
     states, (live, doubts, adjustments, shared, own) = step.states, state
     fresh = states.unpack(states.initial)
@@ -124,7 +133,7 @@ def unstored(step: StepFunction, market: Market, state: StoredState) -> np.ndarr
         own, columns = np.delete(own, np.s_[1 + size : 1 + 2 * size]), dict(zip(layout.columns, filled.T, strict=True))
         terms = {name: market.terms[name].values((), columns, {})[layout.accounts] for name in layout.terms}
         live = live._replace(memory=live.memory | terms)
-    live = taken_over(market, live, fresh.live)
+    live = take_over_account(market, live, fresh.live)
     strategy = fresh.strategy | {name: shared[name] for name in states.shared if name in shared}
     packed = states.pack(
         LiveState(live, doubts or fresh.doubts, adjustments or fresh.adjustments, fresh.features, strategy)

@@ -1,4 +1,4 @@
-"""How a trader's account gets through a bar, on paper or as the user reports it, and which orders it then gives.
+"""Takes a trader's account through a bar, on paper or as the user reports it, and gives its orders.
 
 A real account goes through a bar with no report on paper. Its next report is set against its last, and not against
 that paper account, so no fill, stop-out, peak or halt on paper is taken for a real one.
@@ -14,7 +14,7 @@ from tensorflow.experimental import numpy as tnp
 from btprep._runtime.graphs import restart
 from btprep.data.adjusting import LEAST_SPLIT, is_split
 from btprep.live.doubts import SAME_UNITS
-from btprep.live.state import LastReport, LiveAccount, Orders, staked
+from btprep.live.state import LastReport, LiveAccount, Orders, with_stake
 from btprep.market import Market
 from btprep.market.accounts import per_position
 from btprep.market.broker import average_price, holding, mark, restated, restated_units, settle
@@ -24,7 +24,7 @@ from btprep.market.state import LIMIT, UNSIZED, Account, Bar, Holdings, added, t
 
 
 class Report(NamedTuple):
-    """What the user says of a real account at one close. NaN is unknown."""
+    """The user's report of a real account at one close. NaN is unknown."""
 
     units: tf.Tensor  # [B, A]
     equity: tf.Tensor  # [B, 1]
@@ -42,9 +42,9 @@ def is_first(live: LiveAccount, report: Report) -> tf.Tensor:
 
 def settle_on_paper(market: Market, live: LiveAccount, bar: Bar) -> LiveAccount:
     """Return the account at the close of a bar that has no report."""
-    ledger, live = settle(tnp, staked(market, live), live.account, bar), _restated(live, bar)
+    ledger, live = settle(tnp, with_stake(market, live), live.account, bar), _restated(live, bar)
     before, paper = live.account, ledger.after
-    paper = _aged(live, paper._replace(peak=tnp.where(live.real, before.peak, paper.peak)))
+    paper = _hold_clocks(live, paper._replace(peak=tnp.where(live.real, before.peak, paper.peak)))
     # Someone who follows a paper account's orders must still be told to make its forced sale.
     held = paper.size - ledger.fills["liquidation"].size if "liquidation" in ledger.fills else paper.size
     return live._replace(
@@ -58,10 +58,10 @@ def settle_live(market: Market, live: LiveAccount, bar: Bar, report: Report, dou
     live = paper._replace(account=restated(tnp, live.account, bar))
     report = _without(live.report, _after_split(live.report, report), doubted & ~first)
     live = live._replace(stake=tnp.where(first & (report.equity > 0), report.equity, live.stake))
-    market = staked(market, live)
+    market = with_stake(market, live)
     real, overruled = _as_reported(market, live, paper.account, bar, report)
-    real = _aged(live, real)
-    real = _adopted(market, real, bar, first | overruled | _has_strayed(market, real, bar))
+    real = _hold_clocks(live, real)
+    real = _adopt_position(market, real, bar, first | overruled | _is_off_side(market, real, bar))
 
     lapsed = report.given & (bar.can_fill | first | ~_is_working(live, real.size))
     orders = live.orders._replace(placed=tnp.where(lapsed, real.size, live.orders.placed))
@@ -69,14 +69,14 @@ def settle_live(market: Market, live: LiveAccount, bar: Bar, report: Report, dou
     return live._replace(account=account, real=live.real | report.given, orders=orders)
 
 
-def without_orders(live: LiveAccount) -> LiveAccount:
+def clear_orders(live: LiveAccount) -> LiveAccount:
     """Start a bar with no order given for it, other than any from when the same bar was first taken."""
     _, placed, ahead = live.orders
     placed = tnp.where(tf.math.is_nan(ahead), placed, ahead)
     return live._replace(orders=Orders(tf.zeros_like(placed), placed, ahead + np.nan))
 
 
-def with_orders(live: LiveAccount, where: tf.Tensor) -> LiveAccount:
+def place_orders(live: LiveAccount, where: tf.Tensor) -> LiveAccount:
     """Order what is wanted and has not been ordered yet, for the assets marked in `where`."""
     wanted, placed = live.account.ordered, live.orders.placed
     due = where & ~_is_same(wanted, placed)
@@ -84,14 +84,14 @@ def with_orders(live: LiveAccount, where: tf.Tensor) -> LiveAccount:
     return live._replace(orders=live.orders._replace(latest=latest, placed=tnp.where(where, wanted, placed)))
 
 
-def passing_on_paper(live: LiveAccount, traded: tf.Tensor) -> LiveAccount:
-    """Note that the accounts which have `traded` a bar have gone on since their last report."""
+def mark_unreported(live: LiveAccount, traded: tf.Tensor) -> LiveAccount:
+    """Mark the real accounts that have `traded` a bar as having moved on since their last report."""
     last, side = live.report, _side(live.account)
     last = last._replace(side=tnp.where(side == last.side, side, 0), stale=last.stale | (traded & live.real))
     return live._replace(report=last)
 
 
-def noting_report(live: LiveAccount, reported: tf.Tensor, doubted: tf.Tensor) -> LiveAccount:
+def record_report(live: LiveAccount, reported: tf.Tensor, doubted: tf.Tensor) -> LiveAccount:
     """Remember the accounts that were `reported` at this close, except for their `doubted` assets."""
     account, last = live.account, live.report
     held = account.size, account.entry, account.ordered, _side(account), live.close, tf.ones_like(live.close)
@@ -100,7 +100,7 @@ def noting_report(live: LiveAccount, reported: tf.Tensor, doubted: tf.Tensor) ->
     return live._replace(report=restart(tnp, reported, now, last))
 
 
-def keeping_orders(account: Account, before: Account, where: tf.Tensor) -> Account:
+def undo_decision(account: Account, before: Account, where: tf.Tensor) -> Account:
     """Undo what a decision has done to the assets marked in `where`."""
 
     def kept(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
@@ -113,7 +113,7 @@ def _side(account: Account) -> tf.Tensor:
     return tnp.where(account.barred != 0, account.barred, tf.sign(account.target))
 
 
-def _aged(live: LiveAccount, after: Account) -> Account:
+def _hold_clocks(live: LiveAccount, after: Account) -> Account:
     """Keep an account's clocks at rest until its first decision."""
     clocks = {
         name: tnp.where(live.opened, getattr(after, name), getattr(live.account, name)) for name in ("age", "bars_held")
@@ -157,7 +157,7 @@ def _as_reported(
 ) -> tuple[Account, tf.Tensor]:
     """Return the real account at this close, and the assets whose target was set by a stop or a halt on paper."""
     first, (units, equity, entry) = is_first(live, report), report
-    before = _known_before(live, report)
+    before = _last_real_account(live, report)
     entry = tnp.where(tf.math.is_nan(entry), _likely_entry(before, units, bar), entry)
     real = holding(tnp, before, units, entry)
     if market.intrabar and market.exits:
@@ -178,7 +178,7 @@ def _as_reported(
     return real._replace(ordered=tnp.where(on_paper, resized, real.ordered)), overruled
 
 
-def _known_before(live: LiveAccount, report: Report) -> Account:
+def _last_real_account(live: LiveAccount, report: Report) -> Account:
     """Return the account before this bar, less whatever happened to it only on paper."""
     account, last, first = live.account, live.report, is_first(live, report)
     followed = ~last.stale | ((report.units == account.size) & (account.size != 0))
@@ -194,7 +194,7 @@ def _known_before(live: LiveAccount, report: Report) -> Account:
 
 
 def _is_working(live: LiveAccount, units: tf.Tensor) -> tf.Tensor:
-    """Where a real account's last order may still be waiting at the broker, if no bar has let it fill."""
+    """Mark where a real account's last order may still be waiting at the broker, if no bar has let it fill."""
     last = live.report
     return _is_same(live.orders.placed, last.ordered) & ((units - last.size) * (last.ordered - units) >= 0)
 
@@ -231,14 +231,14 @@ def _after_exits(market: Market, live: LiveAccount, real: Account, paper: Accoun
     )
 
 
-def _has_strayed(market: Market, account: Account, bar: Bar) -> tf.Tensor:
-    """Whether the strategy is about to choose, off the side that an order had to take it to: [B, P]."""
+def _is_off_side(market: Market, account: Account, bar: Bar) -> tf.Tensor:
+    """Mark the positions [B, P] that are about to be chosen while off the side that their order should have reached."""
     had_to = bar.can_fill & (account.working.get(LIMIT, 0) == 0)
     wrong = per_position(market, tnp.where(had_to, abs(tf.sign(account.size) - tf.sign(account.ordered)), 0)) > 0
     return wrong & is_choosing(market, account, bar)
 
 
-def _adopted(market: Market, account: Account, bar: Bar, where: tf.Tensor) -> Account:
+def _adopt_position(market: Market, account: Account, bar: Bar, where: tf.Tensor) -> Account:
     """Make what is held the target, so that the strategy chooses from where the user really stands."""
     held = exposure(tnp, market, account, bar)
     unsized = tnp.where(bar.sizing > 0, held / bar.sizing, held)

@@ -1,4 +1,4 @@
-"""What a trader carries from bar to bar, and the changes to it that take no bar: a split, a hand-over, a resumption."""
+"""The state that a trader carries from bar to bar, and the changes to it that need no bar, such as a split."""
 
 from typing import NamedTuple
 
@@ -56,7 +56,7 @@ class Doubts(NamedTuple):
 
 
 class Adjustments(NamedTuple):
-    """What links each instrument's next bar to its last, across a dividend, a split or a roll. Each is [I]."""
+    """The ratios that link each instrument's next bar to its last, across a dividend, split or roll. Each is [I]."""
 
     factor: Array  # the features' prices over the feed's
     traded: Array  # the last traded close
@@ -108,7 +108,7 @@ def no_doubts(instruments: int, accounts: tuple[int, ...]) -> Doubts:
     return Doubts(zeros, zeros + np.nan, np.full(accounts, np.nan), zeros > 0)
 
 
-def staked(market: Market, live: LiveAccount) -> Market:
+def with_stake(market: Market, live: LiveAccount) -> Market:
     """Return the market with the account's own starting cash, by which ruin, limits and profit are measured."""
     return market.model_copy(update={"cash": live.stake})
 
@@ -134,30 +134,30 @@ def after_split(state: LiveState, ratios: Array) -> LiveState:
     return state._replace(live=state.live._replace(close=state.live.close * ratios))
 
 
-def taken_over(market: Market, live: LiveAccount, fresh: LiveAccount) -> LiveAccount:
-    """Return the account in another market. It keeps only what that market's rules remember, and could lift."""
+def take_over_account(market: Market, live: LiveAccount, fresh: LiveAccount) -> LiveAccount:
+    """Return the account in another market. It keeps only the entries that the new market's rules use and can clear."""
     account = live.account
     working = fresh.account.remembering({UNSIZED: account.target, **account.working}).working
     account = account._replace(working=working, barred=(account if market.exits else fresh.account).barred)
     return live._replace(account=account, memory={name: live.memory.get(name, x) for name, x in fresh.memory.items()})
 
 
-def resumed(market: Market, live: LiveAccount) -> LiveAccount:
+def resume_account(market: Market, live: LiveAccount) -> LiveAccount:
     """Let each halted account trade again, with its ruin and limits measured from its equity now."""
     account, halted = live.account, live.account.halted
-    equity = np.where(halted, floored(np, staked(market, live), account.equity), account.equity)
+    equity = np.where(halted, floored(np, with_stake(market, live), account.equity), account.equity)
     account = account._replace(equity=equity, peak=np.where(halted, equity, account.peak), halted=np.zeros_like(halted))
     # The next report counts as a first one, so that neither a deposit nor a mended figure is a profit.
     live = live._replace(real=live.real & ~halted, report=live.report._replace(halted=account.halted))
     return live._replace(account=account, stake=np.where(halted, equity, live.stake))
 
 
-def without_latest(live: LiveAccount) -> LiveAccount:
+def hide_orders(live: LiveAccount) -> LiveAccount:
     """Stop showing the latest orders, which the user has had."""
     return live._replace(orders=live.orders._replace(latest=np.zeros_like(live.close)))
 
 
-def withdrawn(live: LiveAccount) -> LiveAccount:
+def withdraw_orders(live: LiveAccount) -> LiveAccount:
     """Take back the latest orders, which never reached the user."""
     orders, report = live.orders, live.report
     placed = orders.placed - orders.latest
@@ -167,7 +167,7 @@ def withdrawn(live: LiveAccount) -> LiveAccount:
     return live._replace(orders=orders, report=report._replace(ordered=told, side=side))
 
 
-def rewound(before: LiveState, after: LiveState) -> LiveState:
+def rewind_state(before: LiveState, after: LiveState) -> LiveState:
     """Return the state `before` a bar that is to be taken again, with a note of the orders that it has led to."""
     orders = before.live.orders._replace(
         latest=np.zeros_like(after.doubts.units),

@@ -35,7 +35,7 @@ class CompiledModel:
         schema: DataSchema | None,
         in_market: Callable[[Market], Strategy] | None = None,
     ) -> None:
-        """`in_market` makes the same strategy for another market."""
+        """Take a snapshot of the weights. `in_market` makes the same strategy for another market."""
         self._strategy, self.market, self.schema, self._in_market = strategy, market, schema, in_market
         self._weights = Snapshot(x.value for layer in strategy.layers for x in layer.variables)
         self.identity = identity(strategy, market)
@@ -86,7 +86,8 @@ class CompiledStep(StepFunction):
     def _as_arrays(self, inputs: LiveInputs) -> LiveInputs:
         """Leave the report out until the account is real, since the graph is then a third smaller."""
         state, time, table, in_hours, report, history = inputs
-        on_paper = np.isnan(report).all() and not state[self.states.places.live.real].any()
+        blank = report is self.layout.no_report or np.isnan(report).all()
+        on_paper = blank and not state[self.states.places.live.real].any()
         report = report[:0] if on_paper else report
         return LiveInputs(state, np.float64(time), table, np.bool_(in_hours), report, np.bool_(history))
 
@@ -126,7 +127,10 @@ def _as_in_0_2_0(market: Market) -> Market | None:
 
 
 def _compiled(function: Callable[..., Any], kind: type[Compiled] = Compiled) -> Callable[..., Any]:
-    """With XLA, unless a user's layer turns out to be beyond it. Training never compiles those in the features."""
+    """Compile a function with XLA, or without it if a user's layer turns out to be beyond XLA.
+
+    Training would not have shown that, since it never compiles the layers in the features.
+    """
     compiled = kind(function, xla=True)
 
     def call(*arguments: Any, weights: Snapshot | None = None) -> Any:

@@ -13,12 +13,12 @@ from btprep.data.adjusting import as_traded, shows_split
 from btprep.data.instruments import all_times
 from btprep.data.names import PRICES
 from btprep.data.spacing import epoch_seconds
-from btprep.live.doubts import CLOSE, JUMPED, bears_out, is_jump
-from btprep.live.events import rebased
+from btprep.live.doubts import CLOSE, JUMPED, confirms_jump, is_jump
+from btprep.live.events import rebase
 from btprep.live.levels import positions
 from btprep.live.model import CHUNK, LiveInputs, LiveOutputs, RefusedBar, StepFunction
 from btprep.live.saving import HeldBack
-from btprep.live.state import Doubts, LiveAccount, LiveState, after_split, rewound
+from btprep.live.state import Doubts, LiveAccount, LiveState, after_split, rewind_state
 from btprep.live.symbols import SymbolLayout, tables_of
 from btprep.market.state import Nest
 
@@ -26,7 +26,7 @@ Frames = Mapping[int, pd.DataFrame]  # bars by their row of the table
 
 
 class Stepped(NamedTuple):
-    """What one time's bars led to."""
+    """The result of a step on one time's bars."""
 
     stepper: "Stepper"
     outputs: LiveOutputs
@@ -68,60 +68,60 @@ class Stepper:
     def with_account(self, change: Callable[[LiveAccount], LiveAccount]) -> Self:
         return self._with(live=change(self.state.live))
 
-    def warmed(self, frames: Frames) -> Self:
+    def warm_up(self, frames: Frames) -> Self:
         """Take in these bars with no decisions."""
         times, packed = all_times(frames.values()), self.packed
         for chunk in (times[start : start + CHUNK] for start in range(0, len(times), CHUNK)):
             seconds, tables = epoch_seconds(chunk), tables_of(self.layout, frames, chunk)
             packed, taken = self.step.warm_up(packed, seconds, tables)
             if taken < len(chunk):
-                before = replace(self, packed=packed)._confirming(True).packed
+                before = replace(self, packed=packed)._confirm(True).packed
                 given = LiveInputs(before, seconds[taken], tables[taken], False, self.layout.no_report)
                 raise self._refusal(chunk[taken], given)
         return replace(self, packed=packed, held_back=None)
 
-    def decided(
+    def decide(
         self, time: pd.Timestamp, table: np.ndarray, in_hours: bool, report: np.ndarray, confirm: bool | Collection[str]
     ) -> Stepped:
         """Take in one time's bars, and decide."""
-        before, confirmed = self._with_confirmed(table)
-        packed = before._confirming(confirm).packed if confirm else before.packed
+        before, confirmed = self._take_confirmed(table)
+        packed = before._confirm(confirm).packed if confirm else before.packed
         given = LiveInputs(packed, time.timestamp(), table, in_hours, report)
         if not (out := self.step(given)).sound:
             raise self._refusal(time, given)
         held_back = HeldBack(before.packed, table, report) if out.doubted.any() else None
         return Stepped(replace(self, packed=out.state, held_back=held_back), out, confirmed)
 
-    def rewound(self) -> Self:
+    def rewind(self) -> Self:
         """Go back to before the last step, if that doubted a bar."""
         if not self.held_back:
             return self
-        before = rewound(self.step.states.unpack(self.held_back.before), self.state)
+        before = rewind_state(self.step.states.unpack(self.held_back.before), self.state)
         return replace(self, packed=self.step.states.pack(before), held_back=None)
 
-    def restated(self, ratios: np.ndarray, frames: Frames) -> Self:
+    def restate(self, ratios: np.ndarray, frames: Frames) -> Self:
         """Convert the account to prices that are `ratios` [I] times the old, and start the features again."""
         fresh, state = (
             self.step.states.unpack(self.step.states.initial),
             after_split(self.state, ratios[self.layout.accounts]),
         )
-        return self._with(**state._asdict() | {"features": fresh.features, "adjustments": fresh.adjustments}).warmed(
+        return self._with(**state._asdict() | {"features": fresh.features, "adjustments": fresh.adjustments}).warm_up(
             frames
         )
 
-    def expecting(self, frames: Frames, last_times: Mapping[int, float], restatements: Mapping[int, float]) -> Self:
+    def prepare_for(self, frames: Frames, last_times: Mapping[int, float], restatements: Mapping[int, float]) -> Self:
         """Prepare for more bars of a download, given the time of each instrument's last bar that was taken.
 
         The next bar of an instrument whose history the feed has restated carries the account over by that ratio.
         """
         adjustments, pending = self.state.adjustments, self.state.adjustments.pending.copy()
         for at, time in last_times.items():
-            adjustments = rebased(adjustments, at, frames[at], time)
+            adjustments = rebase(adjustments, at, frames[at], time)
         for at, ratio in restatements.items():
             pending[at] *= ratio
         return self._with(adjustments=adjustments._replace(pending=pending))
 
-    def mended(self, frames: Frames) -> Self:
+    def revise_doubted(self, frames: Frames) -> Self:
         """Note the values with which the last step's doubted bars have come again."""
         if not (held := self.held_back):
             return self
@@ -133,17 +133,17 @@ class Stepper:
                 table[at, [fields.index("raw_close"), fields.index("adj_close")]] = np.nan  # of another download
         return replace(self, held_back=held._replace(table=table))
 
-    def joined(self, fresh: "Stepper", symbol: str, frames: Frames) -> "Stepper":
+    def add_symbol(self, fresh: "Stepper", symbol: str, frames: Frames) -> "Stepper":
         """Move to a `fresh` stepper that trades this symbol too, whose features are warmed up on the `frames`."""
         old, layout, state = self.layout, fresh.layout, self.state
         at = layout.traded.index(symbol)
         # An instrument that the features go on reading keeps its scale, so its history must be put on that.
         kept = {n: row for n, name in enumerate(layout.symbols) if (row := old.find(name)) is not None}
-        kept = {n: row for n, row in kept.items() if n != at or n in layout.lenders}
+        kept = {n: row for n, row in kept.items() if n != at or n in layout.referenced}
         frames = {
-            n: _ending_at(x, state.features.latest[kept[n], CLOSE]) if n in kept else x for n, x in frames.items()
+            n: _scaled_to_close(x, state.features.latest[kept[n], CLOSE]) if n in kept else x for n, x in frames.items()
         }
-        blank, warm = fresh.state, (fresh.warmed(frames) if frames else fresh).state
+        blank, warm = fresh.state, (fresh.warm_up(frames) if frames else fresh).state
 
         def by_instrument(mine: np.ndarray, new: np.ndarray) -> np.ndarray:
             new = new.copy()
@@ -152,7 +152,7 @@ class Stepper:
 
         def by_asset(mine: np.ndarray, new: np.ndarray, axes: int = 1) -> np.ndarray:
             """Take the symbol's own values from `new`, where the first `axes` count the assets."""
-            merged = _grown(mine, new).reshape(len(layout.traded), *new.shape[axes:]).copy()
+            merged = _padded_to(mine, new).reshape(len(layout.traded), *new.shape[axes:]).copy()
             merged[at] = new.reshape(merged.shape)[at]
             return merged.reshape(new.shape)
 
@@ -160,21 +160,21 @@ class Stepper:
             parts = getattr(state.live, name), getattr(warm.live, name)
             return optree.tree_map(lambda mine, new: by_asset(mine, new, axes=2), *parts)
 
-        live = optree.tree_map(_grown, state.live, blank.live)
+        live = optree.tree_map(_padded_to, state.live, blank.live)
         live = live._replace(**{name: of_account(name) for name in ("close", "memory", "removed")})
         doubts = optree.tree_map(by_instrument, state.doubts._replace(units=()), blank.doubts._replace(units=()))
         features = optree.tree_map(by_asset, state.features[2:], warm.features[2:])
         return fresh._with(
             live=live,
-            doubts=doubts._replace(units=_grown(state.doubts.units, blank.doubts.units)),
+            doubts=doubts._replace(units=_padded_to(state.doubts.units, blank.doubts.units)),
             adjustments=optree.tree_map(by_instrument, state.adjustments, warm.adjustments),
             features=type(state.features)(
                 state.features.time, by_instrument(state.features.latest, warm.features.latest), *features
             ),
-            strategy=optree.tree_map(_grown, state.strategy, blank.strategy),
+            strategy=optree.tree_map(_padded_to, state.strategy, blank.strategy),
         )
 
-    def without(self, symbol: str) -> Self:
+    def remove_symbol(self, symbol: str) -> Self:
         """Delist a symbol, and forget any doubt about its last bar."""
         layout, (live, doubts, *_) = self.layout, self.state
         at = layout.traded.index(symbol)
@@ -186,14 +186,14 @@ class Stepper:
     def _with(self, **parts: Nest) -> Self:
         return replace(self, packed=self.step.states.pack(self.state._replace(**parts)))
 
-    def _confirming(self, symbols: bool | Collection[str]) -> Self:
-        """Have the next bars of these symbols believed, or of all."""
+    def _confirm(self, symbols: bool | Collection[str]) -> Self:
+        """Mark the next bars of these symbols, or of all, as believed."""
         layout = self.layout
         names = [symbols] if isinstance(symbols, str) else layout.symbols if isinstance(symbols, bool) else symbols
         confirmed = np.isin(range(len(layout.symbols)), [at for at in map(layout.find, names) if at is not None])
         return self._with(doubts=self.state.doubts._replace(confirmed=confirmed))
 
-    def _with_confirmed(self, following: np.ndarray) -> tuple[Self, dict[int, np.ndarray]]:
+    def _take_confirmed(self, following: np.ndarray) -> tuple[Self, dict[int, np.ndarray]]:
         """Let the features have the last step's doubted bars after all, if they were mended or are now borne out.
 
         Return those bars too. The account has been through that time without them, and stays as it is.
@@ -204,11 +204,13 @@ class Stepper:
         last, closes = features.latest[:, CLOSE] / adjustments.factor, held.table[:, CLOSE]
         mended = ~is_jump(held.table[:, : len(PRICES)], last[:, None]).any(axis=1) & ~np.isnan(closes)
         was_a_split = shows_split(last, closes, following[:, self.layout.fields.index("split")])  # named a bar late
-        believed = (doubts.reason == JUMPED) & (mended | (bears_out(last, closes, following[:, CLOSE]) & ~was_a_split))
+        believed = (doubts.reason == JUMPED) & (
+            mended | (confirms_jump(last, closes, following[:, CLOSE]) & ~was_a_split)
+        )
         if not believed.any():
             return self, {}
         table = np.where(((doubts.reason == 0) | believed)[:, None], held.table, np.nan)
-        before = replace(self, packed=held.before)._confirming(True).packed
+        before = replace(self, packed=held.before)._confirm(True).packed
         if not (out := self.step(LiveInputs(before, features.time, table, False, self.layout.no_report))).sound:
             return self, {}
         after = self.step.states.unpack(out.state)
@@ -224,14 +226,14 @@ class Stepper:
         return RefusedBar(f"The bar at {time.isoformat()} is refused. {self.step.fault(given)}")
 
 
-def _grown(mine: np.ndarray, larger: np.ndarray) -> np.ndarray:
-    """Lay an array over the start of a larger one."""
+def _padded_to(mine: np.ndarray, larger: np.ndarray) -> np.ndarray:
+    """Return a copy of the larger array whose first entries are those of the smaller."""
     grown = np.array(larger)
     grown[tuple(map(slice, mine.shape))] = mine
     return grown
 
 
-def _ending_at(bars: pd.DataFrame, close: float) -> pd.DataFrame:
+def _scaled_to_close(bars: pd.DataFrame, close: float) -> pd.DataFrame:
     """Scale adjusted bars so that their last close is this one, if it is known."""
     factor = np.nan_to_num(close / bars["close"].iloc[-1], nan=1.0)
     scaled = {name: bars[name] * factor for name in PRICES} | {"volume": bars["volume"] / factor}

@@ -1,4 +1,4 @@
-"""Which instruments and columns a trader is fed, and where each lies in one time's table of bars, [I, F].
+"""Says which instruments and columns a trader takes, and where each lies in one time's table of bars, [I, F].
 
 There are B accounts of A assets each, and each account chooses P positions, so there are V = B * P positions in all.
 """
@@ -24,7 +24,7 @@ Given = TypeVar("Given")
 
 
 class Requirements(NamedTuple):
-    """What an agent needs of its bars."""
+    """The columns and the history that an agent needs of its bars."""
 
     columns: tuple[str, ...]  # that the bars must have
     columns_read: tuple[str, ...]  # by its features, perhaps with the time
@@ -35,8 +35,8 @@ class Requirements(NamedTuple):
     zone_error: str  # what to say of times with no zone, if a feature reads a local clock
 
     @property
-    def borrows(self) -> bool:
-        """Whether it needs a column of another instrument, as in "spx.close"."""
+    def reads_others(self) -> bool:
+        """Whether a feature reads a column of another instrument, as in "spx.close"."""
         return any("." in name for name in self.columns)
 
 
@@ -47,30 +47,34 @@ class SymbolLayout:
         self.traded = self.symbols = tuple(traded)
         self.named = bool(market.named_symbols)  # if so, other symbols' bars are passed over, as in a backtest
         read = [name for name in (*requirements.columns_read, *requirements.market_columns) if name != TIME]
-        if is_lone(traded) and requirements.borrows:
+        if is_lone(traded) and requirements.reads_others:
             raise DataError(
                 f"The policy reads {next(name for name in requirements.columns if '.' in name)!r}, a column of another "
                 "instrument, which these bars lack. Pass it beside them, under the symbol that it had in training."
             )
-        for lender in _lenders(read):
-            self.symbols += (lender,) if self.find(lender) is None else ()
+        for reference in _referenced_symbols(read):
+            self.symbols += (reference,) if self.find(reference) is None else ()
 
-        self.lenders = {at for at in map(self.find, _lenders(read)) if at is not None}
+        self.referenced = {at for at in map(self.find, _referenced_symbols(read)) if at is not None}
         self.removed: tuple[str, ...] = ()
-        self.fed = set(range(len(self.symbols)))  # the rows whose bars are still of use
+        self.active = set(range(len(self.symbols)))  # the rows whose bars are still of use
 
-        self.shown = Accounts(market, traded)
-        self.accounts = np.arange(len(traded)).reshape(len(self.shown.symbols), -1)  # [B, A]
-        self.owners = first_leg(market, self.accounts).ravel().tolist()  # the instrument of each position's features
-        lenders = [self.find(name) for name in _lenders(requirements.columns_read)]
+        self.labels = Accounts(market, traded)
+        self.accounts = np.arange(len(traded)).reshape(len(self.labels.symbols), -1)  # [B, A]
+        self.position_rows = (
+            first_leg(market, self.accounts).ravel().tolist()
+        )  # the instrument of each position's features
+        references = [self.find(name) for name in _referenced_symbols(requirements.columns_read)]
         # A position's features begin once its legs and all that they read have.
-        self.awaited = np.array([[*legs, *lenders] for legs in self.accounts.reshape(-1, market.legs)])
+        self.required_rows = np.array([[*legs, *references] for legs in self.accounts.reshape(-1, market.legs)])
 
         self.terms = requirements.term_columns
-        self.needs = [{"close", *(self.terms.values() if symbol in traded else ())} for symbol in self.symbols]
-        for instrument, column in (self._source(owner, name) for owner in self.owners for name in read):
-            self.needs[instrument].add(column)
-        self.columns = (*COLUMNS, *sorted(set().union(*self.needs) - set(COLUMNS)))
+        self.required_columns = [
+            {"close", *(self.terms.values() if symbol in traded else ())} for symbol in self.symbols
+        ]
+        for instrument, column in (self._source(owner, name) for owner in self.position_rows for name in read):
+            self.required_columns[instrument].add(column)
+        self.columns = (*COLUMNS, *sorted(set().union(*self.required_columns) - set(COLUMNS)))
         # The features keep `columns`. A table has the others too, which any feed may have, and none need.
         self.fields = tuple(dict.fromkeys([*self.columns, *BOOKKEEPING, *OPTIONAL_COLUMNS]))
         self.no_report = np.full((3, *self.accounts.shape), np.nan)
@@ -79,11 +83,11 @@ class SymbolLayout:
         """Return a copy for a trader whose user may have `named` its symbols, and has `removed` some since."""
         layout = copy.copy(self)
         layout.named, layout.removed = self.named or named, tuple(removed)
-        layout.fed = {at for at, name in enumerate(self.symbols) if name not in removed or at in self.lenders}
+        layout.active = {at for at, name in enumerate(self.symbols) if name not in removed or at in self.referenced}
         return layout
 
     def find(self, symbol: str) -> int | None:
-        """The symbol's row of the table, if it has one. Features and markets may spell it in lower case."""
+        """Return the symbol's row of the table, if it has one. Features and markets may spell it in lower case."""
         if symbol in self.symbols:
             return self.symbols.index(symbol)
         alike = (at for at, own in enumerate(self.symbols) if identifier(own) == symbol or own == identifier(symbol))
@@ -94,7 +98,7 @@ class SymbolLayout:
         placed: dict[int, Given] = {}
         for symbol, given in bars.items():
             if (at := self.find(symbol)) is not None:
-                placed |= {} if given is None or at not in self.fed else {at: given}
+                placed |= {} if given is None or at not in self.active else {at: given}
             elif is_lone([symbol, *self.traded]):
                 form = "without a symbol" if symbol else "as {symbol: bar}"
                 raise DataError(f"This trader began with bars {form}, so all must come that way.")
@@ -106,7 +110,7 @@ class SymbolLayout:
         return placed
 
     def cells(self, names: Sequence[str]) -> np.ndarray:
-        """Where each position has these columns, [V, len(names)], in a flattened table with the time after it."""
+        """Return the indices [V, len(names)] of these columns by position, in a flat table followed by the time."""
 
         def cell(owner: int, name: str) -> int:
             if name == TIME:
@@ -114,16 +118,16 @@ class SymbolLayout:
             instrument, column = self._source(owner, name)
             return instrument * len(self.columns) + self.columns.index(column)
 
-        return np.array([[cell(owner, name) for name in names] for owner in self.owners])
+        return np.array([[cell(owner, name) for name in names] for owner in self.position_rows])
 
     def _source(self, owner: int, name: str) -> tuple[int, str]:
-        lender, _, column = name.rpartition(".")
-        found = self.find(lender) if lender else None
+        reference, _, column = name.rpartition(".")
+        found = self.find(reference) if reference else None
         return owner if found is None else found, column
 
 
 def symbols_to_trade(market: Market, asked: Sequence[str] | None, given: Collection[str]) -> tuple[str, ...]:
-    """Those `asked` for, or else those that a backtest of the `given` instruments would trade."""
+    """Return the symbols that are `asked` for, or else those that a backtest of the `given` ones would trade."""
     if asked is not None:
         if market.pair:
             raise ConfigError(f"The agent trades the pair {' and '.join(market.pair)}, so leave out symbols.")
@@ -139,21 +143,21 @@ def symbols_to_trade(market: Market, asked: Sequence[str] | None, given: Collect
     return tuple(traded_symbols(market, [*given, *yet_to_come]))
 
 
-def _lenders(columns: Sequence[str]) -> list[str]:
+def _referenced_symbols(columns: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(name.rpartition(".")[0] for name in columns if "." in name))
 
 
 def tables_of(layout: SymbolLayout, frames: Mapping[int, pd.DataFrame], times: pd.DatetimeIndex) -> np.ndarray:
-    """The tables of these times, [N, I, C], from the bars of each row."""
+    """Lay out the bars at these times as [N, I, F]. `frames` has them by row of the table."""
     tables = np.full((len(times), len(layout.symbols), len(layout.fields)), np.nan)
     for instrument, frame in frames.items():
-        require_fed(layout, instrument, frame.columns, ())
+        require_columns(layout, instrument, frame.columns, ())
         tables[:, instrument] = frame.loc[times[0] : times[-1]].reindex(times, columns=layout.fields)
     return tables
 
 
-def require_fed(layout: SymbolLayout, instrument: int, given: Collection[str], optional: Collection[str]) -> None:
-    for name in sorted(layout.needs[instrument]):
+def require_columns(layout: SymbolLayout, instrument: int, given: Collection[str], optional: Collection[str]) -> None:
+    for name in sorted(layout.required_columns[instrument]):
         if name not in given and name not in (*optional, "raw_close"):
             raise DataError(
                 f"The agent reads the column {name!r}{of_symbol(layout.symbols[instrument])}, but these bars have only "

@@ -1,4 +1,4 @@
-"""A trained agent that is given one bar at a time."""
+"""The `Trader`, which gives an agent one bar at a time."""
 
 import functools
 import math
@@ -28,11 +28,11 @@ from btprep.errors import ConfigError, DataError, RunError, suggest
 from btprep.live import inputs
 from btprep.live.doubts import CLOSE, explain
 from btprep.live.downloads import restamped
+from btprep.live.drift import DriftWatch
 from btprep.live.feed import BARS_TO_JUDGE, Feed, warn
 from btprep.live.journal import Journal, StepBars
 from btprep.live.levels import NAMES, resting_levels
 from btprep.live.model import TradingModel
-from btprep.live.ranges import DriftWatch
 from btprep.live.recent import RecentBars, latest_rows, rows_at
 from btprep.live.saving import (
     Header,
@@ -40,12 +40,12 @@ from btprep.live.saving import (
     SavedState,
     StoredState,
     actions_of,
+    from_stored,
     read_state,
-    stored,
-    unstored,
+    to_stored,
     write_state,
 )
-from btprep.live.state import LiveAccount, resumed, withdrawn, without_latest
+from btprep.live.state import LiveAccount, hide_orders, resume_account, withdraw_orders
 from btprep.live.stepper import Frames, Stepped, Stepper
 from btprep.live.symbols import SymbolLayout, symbols_to_trade
 from btprep.market import hours
@@ -84,7 +84,7 @@ class Trader:
         self._drift = DriftWatch(self.feed.schema.ranges)
         self._stepper: Stepper | None = None  # until the first bars or a state show which symbols there are
         self._added: tuple[str, ...] = ()
-        self._halts_told = 0
+        self._halts_warned = 0
         if symbols and model.symbols:
             model.step_for(tuple(symbols))  # which refuses any others
         if saved:
@@ -134,7 +134,7 @@ class Trader:
         found = resting_levels(np, self._market, *stepper.account)
         rows = np.stack([found[name].ravel() for name in NAMES], axis=1).tolist()
         levels = [{name: x if math.isfinite(x) else None for name, x in zip(NAMES, row, strict=True)} for row in rows]
-        return _without_gone(stepper, stepper.layout.shown.by_asset(levels))
+        return _drop_removed(stepper, stepper.layout.labels.by_asset(levels))
 
     @property
     def halted(self) -> Any:
@@ -165,15 +165,15 @@ class Trader:
         times, rows = all_times(frames.values()), latest_rows(frames)
         self.feed.revisions(layout, frames)
         self.feed.check(layout, times[0], {})
-        stepper = stepper.expecting(frames, self.feed.last_times(layout, frames), {}).warmed(frames)
+        stepper = stepper.prepare_for(frames, self.feed.last_times(layout, frames), {}).warm_up(frames)
         # Where only the latest rows were kept, the others would count as a hole.
         self.feed.warn_of_oddities(layout, times[-1], {at: x for at, x in rows.items() if len(x) == len(frames[at])})
-        halts = self._tell_of_halts(stepper)
+        halts = self._warn_of_halts(stepper)
         if self._journal:
             self._journal.add_history(stepper, frames)
         self._keep(stepper)
         self.feed.record(layout, times[-BARS_TO_JUDGE:], rows)
-        self._halts_told = halts
+        self._halts_warned = halts
         return self
 
     def unseen(self, bars: Bars) -> Bars:
@@ -196,7 +196,7 @@ class Trader:
         instruments = self._instruments(bars)
         new = self.feed.new_bars(self.feed.closed_bars(instruments))
         given = {name: x for name, x in by_symbol(bars).items() if isinstance(x.index, pd.DatetimeIndex)}
-        dated = {name: x.set_axis(self._stamped(x.index)) for name, x in given.items()}
+        dated = {name: x.set_axis(self._restamp(x.index)) for name, x in given.items()}
         self._compare(instruments, instruments | dated)
         return as_given(new)
 
@@ -230,28 +230,28 @@ class Trader:
             DataError: if the bar is repeated, out of order, in the future or unusable. The next bar can still follow.
         """
         bars, trained = inputs.bars_by_symbol(bar), self.feed.schema.symbols
-        time, stepper = (
-            self._stamped(inputs.time_of(bars)),
-            self._stepper_for(trained if set(bars) <= set(trained) else bars),
-        )
-        layout, again = stepper.layout, stepper.held_back if time.timestamp() == self.feed.seen else None
+        time = self._restamp(inputs.time_of(bars))
+        stepper = self._stepper or self._stepper_for(trained if set(bars) <= set(trained) else bars)
+        layout, seconds = stepper.layout, time.timestamp()
+        again = stepper.held_back if seconds == self.feed.seen else None
         table = inputs.table_of(layout, layout.place(bars), self.feed.schema.absent)
         real = not (units is None and equity is None and entry is None)
         report = _report(stepper, units, equity, entry) if real else layout.no_report
-        self.feed.check(layout, time, rows_at(layout, time.timestamp(), inputs.bars_in(table)), again is not None)
+        repeated = inputs.bars_in(table) if seconds <= self.feed.seen else {}
+        self.feed.check(layout, time, rows_at(layout, seconds, repeated), again is not None)
         if again:
             table = np.where(np.isnan(table[:, CLOSE, None]), again.table, table)
-            stepper, report = stepper.rewound(), report if real else again.report
+            stepper, report = stepper.rewind(), report if real else again.report
         elif self.feed.is_forming(time):
-            self._change_account(without_latest)
+            self._change_account(hide_orders)
             return None
-        stepped = stepper.decided(time, table, self._in_hours(time), report, confirm)
-        self._accept(stepped, time, table, real=real or not np.isnan(report).all())
+        stepped = stepper.decide(time, table, self._in_hours(time), report, confirm)
+        self._accept(stepped, time, table, real=real or bool(again and not np.isnan(report).all()))
 
         targets = [None if math.isnan(target) else target for target in stepped.outputs.targets.tolist()]
         if self._market.one_account and targets[0] is None:
             return None
-        return _without_gone(stepped.stepper, layout.shown.by_position(targets))
+        return _drop_removed(stepped.stepper, layout.labels.by_position(targets))
 
     def add(self, symbol: str, history: Bars | None = None) -> "Trader":
         """Trade one more symbol, from its next bar on. The step is compiled again.
@@ -279,12 +279,12 @@ class Trader:
         frames = self._checked_series(layout, inputs.until(given, self.feed.seen))
         for bars in frames.values():
             self.feed.check(layout, bars.index[-1], {}, again=True)
-        if at in frames and (lacking := sorted(layout.lenders - set(frames))):
+        if at in frames and (lacking := sorted(layout.referenced - set(frames))):
             raise DataError(
                 f"The features read {layout.symbols[lacking[0]]}, so {symbol} cannot warm up without its bars. Give "
                 "the history as {symbol: DataFrame}."
             )
-        stepper, own = old.joined(fresh, symbol, frames), {at: frames[at]} if at in frames else {}
+        stepper, own = old.add_symbol(fresh, symbol, frames), {at: frames[at]} if at in frames else {}
         if self._journal:
             self._journal.add_symbol(stepper, self.feed.timestamp(self.feed.seen), own)
         self.feed.record(layout, [self.feed.timestamp(self.feed.seen)], latest_rows(own))
@@ -308,7 +308,7 @@ class Trader:
             raise ConfigError(f"The trader does not trade {symbol!r}. {suggest(str(symbol), traded)}")
         if self._journal:
             self._journal.remove_symbol(self.feed.timestamp(self.feed.seen), symbol)
-        self._stepper = stepper.without(symbol)
+        self._stepper = stepper.remove_symbol(symbol)
         self.feed.recent.forget(symbol)
         return self
 
@@ -333,8 +333,8 @@ class Trader:
         for at, revision in feed.revisions(layout, frames, splits_allowed=True).items():
             ratios[at] = revision.ratio
         if stepper.held_back:  # the doubted bar is left for `step` too
-            frames, stepper = inputs.until(frames, np.nextafter(feed.seen, -np.inf)), stepper.rewound()
-        times, after = feed.require_warm_up(frames), stepper.restated(ratios, frames)
+            frames, stepper = inputs.until(frames, np.nextafter(feed.seen, -np.inf)), stepper.rewind()
+        times, after = feed.require_warm_up(frames), stepper.restate(ratios, frames)
         rebased = ratios * stepper.scales / after.scales
         if self._journal and math.isinf(feed.seen):  # it has just taken over, so these are its first bars
             self._journal.add_history(after, frames)
@@ -352,8 +352,8 @@ class Trader:
         Returns:
             This trader.
         """
-        self._change_account(functools.partial(resumed, self._market))
-        self._halts_told = 0
+        self._change_account(functools.partial(resume_account, self._market))
+        self._halts_warned = 0
         return self
 
     def save(self, path: str | PathLike, *, overwrite: bool = False) -> None:
@@ -379,30 +379,32 @@ class Trader:
         return bool(self._stepper and self._stepper.held_back)
 
     def _fix_symbols(self, symbols: Collection[str]) -> SymbolLayout:
-        """Settle which symbols it trades, as first bars of these would, unless that is settled."""
+        """Choose the symbols to trade as if these were the first bars' symbols, unless that is done already."""
         self._keep(stepper := self._stepper_for(symbols))
         return stepper.layout
 
     def _compare(self, instruments: Instruments, announcing: Instruments | None = None) -> None:
-        """Set a download against the bars that it has had. `announcing` is the same with all its columns of events."""
+        """Check a download for revisions of earlier bars. `announcing` is the same, with all its columns of events."""
         if stepper := self._stepper:
             layout, frames = stepper.layout, stepper.layout.place(instruments)
             restatements = self.feed.revise(layout, frames, layout.place(announcing or instruments))
-            self._stepper = stepper.expecting(frames, self.feed.last_times(layout, frames), restatements).mended(frames)
+            self._stepper = stepper.prepare_for(
+                frames, self.feed.last_times(layout, frames), restatements
+            ).revise_doubted(frames)
 
-    def _stamped(self, times: Stamps) -> Stamps:
+    def _restamp(self, times: Stamps) -> Stamps:
         size = self.feed.schema.bar_seconds
         return restamped(times, size, self.time) if size >= DAY else times
 
     def _withdraw(self) -> None:
         """Take back a real account's `order`, which never reached its owner."""
-        self._change_account(withdrawn)
+        self._change_account(withdraw_orders)
 
     def _instruments(self, bars: Any) -> Instruments:
-        return {symbol: x.set_axis(self._stamped(x.index)) for symbol, x in as_instruments(bars).items()}
+        return {symbol: x.set_axis(self._restamp(x.index)) for symbol, x in as_instruments(bars).items()}
 
     def _stepper_for(self, symbols: Collection[str]) -> Stepper:
-        """Return its stepper, or the one that it would have if its first bars had these symbols."""
+        """Return the trader's stepper, or else a new one for first bars that have these symbols."""
         return self._stepper or self._new_stepper(self._symbols_for(symbols))
 
     def _symbols_for(self, given: Collection[str]) -> tuple[str, ...]:
@@ -413,7 +415,7 @@ class Trader:
         return Stepper(step, step.layout.for_trader(bool(self._asked), removed), step.states.initial)
 
     def _keep(self, stepper: Stepper, recent: Mapping[str, np.ndarray] = {}) -> None:
-        """Go on from this stepper. With the first, `recent` has the latest bars of any trader that came before."""
+        """Make this the trader's stepper. For the first one, `recent` has the latest bars of any earlier trader."""
         if not self._stepper:
             layout = stepper.layout
             own = {layout.symbols[at]: x for name, x in recent.items() if (at := layout.find(name)) is not None}
@@ -433,9 +435,9 @@ class Trader:
         return frames
 
     def _accept(self, stepped: Stepped, time: pd.Timestamp, table: np.ndarray, real: bool) -> None:
-        """Tell of a step, and then keep it. A warning may be an error, and the journal may fail."""
+        """Give the warnings of a step and journal it, and only then keep it, since either of those may raise."""
         (stepper, out, confirmed), feed, bars = stepped, self.feed, inputs.bars_in(table)
-        layout, doubted = stepper.layout, {at: bars.pop(at) for at in np.flatnonzero(out.doubted).tolist()}
+        layout, doubted = stepper.layout, {at: bars.pop(at) for at in out.doubted.nonzero()[0].tolist()}
         earlier, rows = rows_at(layout, feed.seen, confirmed), rows_at(layout, time.timestamp(), bars)
         rows = earlier | {at: earlier.get(at, []) + own for at, own in rows.items()}
         feed.warn_of_oddities(layout, time, rows)
@@ -443,12 +445,12 @@ class Trader:
             last = stepper.state.features.latest[at, CLOSE] * bar[CLOSE] / stepper.state.doubts.close[at]
             warn(explain(out.doubted[at], layout.symbols[at], time.isoformat(), bar[: len(PRICES)].tolist(), last))
         drifting = self._drift.check(layout, stepper.step.watched_names, time, out.watched)
-        halts = self._tell_of_halts(stepper) if out.halts or self._halts_told else 0
+        halts = self._warn_of_halts(stepper) if out.halts or self._halts_warned else 0
         if self._journal:
             self._journal.add_step(stepper, time, StepBars(bars, doubted, confirmed), out.targets, real)
         self._keep(stepper)
         feed.record(layout, [time], rows)
-        self._drift.drifting, self._halts_told = drifting, halts
+        self._drift.drifting, self._halts_warned = drifting, halts
 
     def _change_account(self, change: Callable[[LiveAccount], LiveAccount]) -> None:
         if self._stepper:
@@ -460,12 +462,12 @@ class Trader:
         size = self.feed.bar_seconds([time.timestamp()])
         return bool(size) and hours.may_hold(sessions, np.array([time.timestamp()]), size).item()
 
-    def _tell_of_halts(self, stepper: Stepper) -> int:
-        """Warn if more accounts are halted than it has told of, and return 2 for each, or 1 if only on paper."""
+    def _warn_of_halts(self, stepper: Stepper) -> int:
+        """Warn of any new halt. Return a count of the halts, with 2 for a real one and 1 for one on paper."""
         live, layout = stepper.live, stepper.layout
         halted, on_paper = live.account.halted, live.real & live.account.halted & ~live.report.halted
         count = 2 * halted.sum().item() - on_paper.sum().item()
-        for at in np.flatnonzero(halted) if count > self._halts_told else ():
+        for at in np.flatnonzero(halted) if count > self._halts_warned else ():
             equity, stake, peak = (x[at].item() for x in (live.account.equity, live.stake, live.account.peak))
             whose = "" if self._market.one_account else of_symbol(layout.traded[at])
             way_out = "To trade again, call trader.resume() (--resume)."
@@ -494,8 +496,8 @@ class Trader:
         if not stepper:
             return SavedState(header)
         step, held = stepper.step, stepper.held_back
-        held = held and held._replace(before=stored(step, held.before))
-        return SavedState(header, stored(step, stepper.packed), list(recent.values()), held)
+        held = held and held._replace(before=to_stored(step, held.before))
+        return SavedState(header, to_stored(step, stepper.packed), list(recent.values()), held)
 
     def _restore(self, saved: SavedState, path: object) -> None:
         foreign = RunError(
@@ -507,7 +509,7 @@ class Trader:
         self._take_over(saved)
         self._drift.drifting = frozenset(saved.header.drifting)
         if (stepper := self._stepper) and saved.state:
-            packed, held = functools.partial(unstored, stepper.step, self._market), saved.held_back
+            packed, held = functools.partial(from_stored, stepper.step, self._market), saved.held_back
             try:
                 held = held and held._replace(before=packed(held.before))
                 self._stepper = replace(stepper, packed=packed(saved.state), held_back=held)
@@ -539,21 +541,21 @@ class Trader:
         account = StoredState(
             live, None, None, saved.state.shared if header.actions == actions_of(market) else {}, None
         )
-        self._keep(replace(stepper, packed=unstored(stepper.step, market, account)), saved.recent_bars())
+        self._keep(replace(stepper, packed=from_stored(stepper.step, market, account)), saved.recent_bars())
 
     def _units(self, name: str) -> Any:
         if not (stepper := self._stepper):
             return 0.0
         units = stepper.positions[name].ravel().tolist()
-        return _without_gone(stepper, stepper.layout.shown.by_asset(units))
+        return _drop_removed(stepper, stepper.layout.labels.by_asset(units))
 
     def _of_account(self, name: str) -> Any:
         assert self._stepper
         values = getattr(self._stepper.live.account, name).ravel().tolist()
-        return _without_gone(self._stepper, self._stepper.layout.shown.by_account(values))
+        return _drop_removed(self._stepper, self._stepper.layout.labels.by_account(values))
 
 
-def _without_gone(stepper: Stepper, values: Any) -> Any:
+def _drop_removed(stepper: Stepper, values: Any) -> Any:
     """Leave out the symbols that have been removed, once nothing of them is held or ordered."""
     if not (stepper.layout.removed and isinstance(values, dict)):
         return values

@@ -1,4 +1,4 @@
-"""A run's folder: its files, and what can be read of it without waiting for TensorFlow."""
+"""The files in a run's folder, and what can be read of them without waiting for TensorFlow."""
 
 import hashlib
 import json
@@ -55,7 +55,7 @@ def digest_of(folder: Path) -> str:
 
 @contextmanager
 def reading(folder: Path) -> Iterator[None]:
-    """A block that reads the run. A fault in it counts as damage."""
+    """Open a block that reads the run, and report any fault in it as damage to the run."""
     require_run(folder)
     try:
         yield

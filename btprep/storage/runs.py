@@ -89,7 +89,7 @@ def write_run(folder: Path, saved: SavedAgent, *, overwrite: bool = False) -> No
 
 
 def read_run(folder: Path, custom_objects: Mapping[str, Any]) -> SavedAgent:
-    """The run as it stands now, even if training saves over it meanwhile."""
+    """Load a run from a copy of its file, in case training saves over it meanwhile."""
     with reading(folder), tempfile.TemporaryDirectory() as scratch:
         file = Path(shutil.copyfile(folder / AGENT_FILE, Path(scratch, AGENT_FILE)))
         manifest, arrays = _read_members(file, folder)
@@ -142,7 +142,7 @@ def _needs_code(problem: str) -> RunError:
 
 
 def _read_members(file: Path, folder: Path) -> tuple[dict[str, Any], Arrays]:
-    """The manifest, and the arrays in the present format."""
+    """Return the manifest, and the arrays of training in the present format."""
     with zipfile.ZipFile(file) as archive:
         require_whole(archive)
         manifest = manifest_in(archive, folder)
@@ -153,7 +153,7 @@ def _read_members(file: Path, folder: Path) -> tuple[dict[str, Any], Arrays]:
 
 
 def _from_format_1(arrays: Arrays) -> Arrays:
-    """Its accounts had no waiting orders, stops or running moments, and ruin was all that could halt one."""
+    """Add what the accounts of format 1 lacked: waiting orders, stops and running moments. Only ruin halted one."""
     size, ruined = arrays[ACCOUNT + "size"], arrays[ACCOUNT + "ruined"]
     zero = np.zeros_like(size)
     added = {"ordered": size, "barred": zero, "mean_return": zero, "mean_square": zero, "halted": ruined}

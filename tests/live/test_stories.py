@@ -13,8 +13,7 @@ import pytest
 
 import btprep as bp
 from btprep.data.io.options import ReadOptions
-from btprep.live.predicting import Predictor
-from btprep.live.real_account import RealAccount
+from btprep.live.predicting import Predictor, RealAccount
 from tests.live.feeds import RULE, hourly
 
 SYMBOLS, CASH = ("a", "b"), 5000.0

@@ -93,7 +93,7 @@ class OnnxExport:
         history, (in_hours, on_calendar) = mode == Mode.WARM_UP.value, portable.in_hours(time)
         report = tnp.where(history, np.nan, portable.report(*account))
         table = portable.as_table(tf.concat([bars, optional_bars], axis=1))
-        confirmed = portable.confirming(before, mode == Mode.CONFIRM.value)
+        confirmed = portable.confirm(before, mode == Mode.CONFIRM.value)
         stepped, checks = portable.graph(LiveInputs(confirmed, time, table, in_hours & ~history, report, history))
 
         reported = tf.reduce_any(~tf.math.is_nan(report[:2]), axis=[0, 2])[:, None]
