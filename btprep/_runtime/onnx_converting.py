@@ -43,13 +43,8 @@ def to_onnx(function: Any, defaults: Mapping[str, np.ndarray]) -> onnx.ModelProt
             definition = tf_loader.from_function(function, list(inputs), list(outputs))
             with tf.Graph().as_default() as frozen:
                 tf.import_graph_def(definition, name="")
-            graph = tfonnx.process_tf_graph(
-                frozen,
-                opset=OPSET,
-                input_names=list(inputs),
-                output_names=list(outputs),
-                tensors_to_rename=inputs | outputs,
-            )
+                names = {"input_names": list(inputs), "output_names": list(outputs)}
+                graph = tfonnx.process_tf_graph(frozen, opset=OPSET, tensors_to_rename=inputs | outputs, **names)
             if errors:
                 raise ValueError(errors[0])
             model = optimizer.optimize_graph(graph, catch_errors=False, optimizers=OPTIMISERS).make_model("")

@@ -178,6 +178,15 @@ def _top(onnx: Builder, x: Value, count: Value) -> list[Value]:
     return [values, onnx.Cast(indices, to=onnx.graph.get_dtype(onnx.node.output[1]))]
 
 
+@converts("Reshape")
+def _reshape(onnx: Builder, *_: Value) -> Value | None:
+    """To ONNX a size of 0 means the size that the axis had, so an empty result becomes a constant."""
+    shape = onnx.graph.get_shape(onnx.node.output[0])
+    if not shape or min(shape) != 0:
+        return None
+    return onnx.constant(np.zeros(shape, helper.tensor_dtype_to_np_dtype(onnx.dtype)))
+
+
 @converts("Unpack")
 def _unstack(onnx: Builder, x: Value) -> list[Value]:
     """From its second run on, an older ONNX Runtime, such as 1.17, corrupts a Split that has outputs to spare."""
@@ -220,7 +229,7 @@ def _reduce_segments(onnx: Builder, x: Value, segments: Value, count: Value) -> 
 
 
 @converts("Conv2D")
-def _convolve(onnx: Builder, x: Value, kernel: Value) -> Value | None:
+def _convolve(onnx: Builder, x: Value, kernel: Value, bias: Value | None = None) -> Value | None:
     """ONNX Runtime has no Conv of float64. One along a series, [B, 1, N, C], is a matrix product of its windows."""
     height, width, channels, filters = onnx.graph.get_shape(kernel)
     settings = [onnx.node.get_attr_value(name) for name in ("padding", "data_format", "strides", "dilations")]
@@ -231,4 +240,5 @@ def _convolve(onnx: Builder, x: Value, kernel: Value) -> Value | None:
     starts = onnx.Range(np.array(0), count, np.array(1))
     windows = onnx.Gather(x, onnx.Add(onnx.Unsqueeze(starts, _integers(1)), np.arange(width)), axis=2)
     rows = onnx.Reshape(windows, _integers(0, 0, 0, width * channels))
-    return onnx.MatMul(rows, onnx.Reshape(kernel, _integers(width * channels, filters)))
+    sums = onnx.MatMul(rows, onnx.Reshape(kernel, _integers(width * channels, filters)))
+    return onnx.Add(sums, bias) if bias else sums

@@ -194,7 +194,7 @@ class Exported(tf.Module):
 def _symbols(strategy: Strategy, market: Market, schema: DataSchema, asked: Sequence[str] | None) -> tuple[str, ...]:
     """Choose the symbols to export for: by default those of training, or any one if nothing tells them apart."""
     by_symbol = any(isinstance(term.given, dict) for term in market.terms.values())
-    by_symbol |= any(each.symbols for each in strategy.inputs.values())
+    by_symbol |= any(each.symbols or each.features.cross_sectional for each in strategy.inputs.values())
     alone = not (asked or market.one_account or by_symbol or any("." in name for name in strategy.columns))
     return symbols_to_trade(market, asked, ONE_INSTRUMENT if alone else schema.named_symbols)
 

@@ -112,7 +112,9 @@ def test_an_agent_that_refuses_made_up_bars_is_checked_on_real_ones(tmp_path):
 @pytest.mark.slow
 def test_predict_reads_bars_with_the_options_of_the_run_that_was_exported(tmp_path):
     bp.synthetic.autocorrelated(900).to_csv(bars := tmp_path / "bars.csv")
-    (tmp_path / "rule.toml").write_text("[policy]\nrule = \"time_of_day('Asia/Tokyo').sin * sign(diff(close))\"")
+    (tmp_path / "rule.toml").write_text(
+        "[policy]\nname = 'rule'\nexpression = \"time_of_day('Asia/Tokyo').sin * sign(diff(close))\""
+    )
     run, model, reading = tmp_path / "run", tmp_path / "model.onnx", ("--timezone", "Asia/Tokyo", "--resample", "5min")
     assert btprep("train", bars, "--config", tmp_path / "rule.toml", "--out", run, *reading).status == 0
     assert btprep("export", run, "--out", model).status == 0

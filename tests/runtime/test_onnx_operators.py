@@ -43,6 +43,7 @@ CASES = {
     "modulo": lambda x, y, z: tf.cast(integers(z), tf.float64) % 3,
     "one_hot": lambda x, y, z: tf.one_hot(integers(z), 3),
     "one_hot_first": lambda x, y, z: tf.one_hot(integers(z), 3, 2.0, -1.0, axis=0),
+    "reshape_nothing": lambda x, y, z: tf.concat([tf.reshape(z[:0, 0], [1, 13, 0]), z[None]], axis=2),
     "unstack": lambda x, y, z: tf.unstack(z, axis=-1)[3],
     "split": lambda x, y, z: tf.split(z[1:], 3)[1],
     "split_unevenly": lambda x, y, z: tf.split(z, [2, 0, -1, 4], axis=1)[2],

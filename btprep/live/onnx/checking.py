@@ -65,8 +65,8 @@ class SelfCheck:
                     )
             if np.isfinite(expected["target"]).any(axis=1).mean() > 0.5:
                 return
-        at = expected["fault"].argmax()
-        fault = self._faults[int(expected["fault"][at].item())].replace("{}", f"{expected['fault_value'][at].item():g}")
+        at = np.bincount(codes := expected["fault"][:, 0].astype(int)).argmax()  # the commonest
+        fault = self._faults[at].replace("{}", f"{expected['fault_value'][codes == at][0, 0]:g}")
         raise RunError(
             f"Nothing was written, because the export could not be checked: the agent made too few decisions on "
             f"{'those' if self._given else 'made-up'} bars. {fault} Give {self._warmup + DECISIONS:,} or more "
