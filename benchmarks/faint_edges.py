@@ -1,9 +1,10 @@
 """How much of a faint edge `Direct` finds after fees, beside a ridge regression.
 
-    python benchmarks/faint_edges.py [--seeds 5] [--first-seed 0] [--ppo] [NAME ...]
+    python benchmarks/faint_edges.py [--seeds 5] [--first-seed 0] [--deep] [--no-linear-path] [--ppo] [NAME ...]
 
 Each learner is given a market's first bars and the fee. Its score is its net Sharpe ratio on the bars that follow, as a
 fraction of the best rule's, which knows the true expected return. Direct's positions come from its backtest.
+It has its default policy, or with --deep a small convolution and LSTM on raw channels.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from scipy.signal import lfilter
 
 import btprep as bp
 from btprep.encoders import CausalConv
+from networks.asset_attention import AssetAttention
 
 BANDS = np.linspace(0, 1.5, 16)  # as multiples of the aim's spread
 
@@ -37,6 +39,14 @@ def convolutions() -> bp.Policy:
     return bp.FeedForwardPolicy(["volscale(log_returns(close), 256)"], CausalConv(16, 16), units=[16], account=[])
 
 
+def deep_policy(name: str, linear_path: bool = True) -> bp.Policy:
+    """Return a policy whose network reads the default raw channels. For `chain` it attends across the assets."""
+    if name == "chain":
+        across = {"cross_asset": AssetAttention(), "embed": {"symbol": 8}}
+        return bp.FeedForwardPolicy(encoder="none", units=[16], linear_path=linear_path, **across)
+    return bp.RecurrentPolicy(encoder=CausalConv(16, 16), units=[16], linear_path=linear_path)
+
+
 def average_of_flow(learn: bool) -> bp.Policy:
     period = "4, learn=True, max_period=100" if learn else "4"
     return bp.SparsePolicy([f"ema(flow, {period}) * 4"])
@@ -51,6 +61,7 @@ CASES = {
     "factor": Case(synthetic.factor),
     "regime": Case(synthetic.regime),
     "nothing": Case(synthetic.nothing, test=20_000),
+    "zigzag": Case(synthetic.zigzag),
     "zigzag-conv": Case(synthetic.zigzag, convolutions),
     "flow": Case(synthetic.order_flow),
     "flow-fixed": Case(synthetic.order_flow, partial(average_of_flow, learn=False)),
@@ -60,6 +71,7 @@ CASES = {
         for name in ("interaction", "threshold", "candle", "time_of_day", "flip", "decay", "drift")
     },
     "lead_lag": pattern(synthetic.lead_lag, settings={"symbols": ["follower"]}),
+    "chain": portfolio(synthetic.chain, train=5_000, test=5_000),
     "shared": portfolio(synthetic.shared),
     "nothing-shared": portfolio(partial(synthetic.shared, strength=0, correlation=0.4), test=1_000),
 }
@@ -150,7 +162,7 @@ def measure(case: Case, seeds: range, ppo: bool = False) -> pd.DataFrame:
         row["ridge"] = ridge(case, frames, closes)
         for name, other in ppo_variants(agent, train).items() if ppo else ():
             row[name] = backtested(other, test, train, later, case.fee)
-        rows.append(row | {"t": agent.held_out.t, "flat": agent.held_out.flat})
+        rows.append(row | {"t": agent.held_out.t, "flat": agent.held_out.flat, "network": agent.held_out.network})
     return pd.DataFrame(rows, seeds)
 
 
@@ -165,6 +177,7 @@ def describe(name: str, found: pd.DataFrame) -> str:
     return (
         f"{name:14} best rule {best.median():4.2f}   Direct {fraction('direct'):18} ridge {fraction('ridge'):18} "
         f"flat {found['flat'].sum()}/{len(found)}   t {found['t'].min():.1f} to {found['t'].max():.1f}   fit {speed}"
+        f"   network used {found['network'].eq(True).sum()}"
     ) + "".join(f"   {learner} {fraction(learner)}" for learner in found if "ppo" in learner)
 
 
@@ -174,11 +187,14 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5, help="how many; a market with no edge has four times as many")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--ppo", action="store_true", help="also train PPO, from scratch and from Direct")
+    parser.add_argument("--deep", action="store_true", help="train a deep policy in place of the sparse one")
+    parser.add_argument("--no-linear-path", action="store_true", help="leave the deep policy only its network")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "On held-out blocks", bp.BtprepWarning)
     for name in options.names:
         seeds = range(options.first_seed, options.first_seed + options.seeds * (4 if "nothing" in name else 1))
-        print(describe(name, measure(CASES[name], seeds, options.ppo)), flush=True)
+        deep = CASES[name]._replace(policy=partial(deep_policy, name, not options.no_linear_path))
+        print(describe(name, measure(deep if options.deep else CASES[name], seeds, options.ppo)), flush=True)
 
 
 if __name__ == "__main__":

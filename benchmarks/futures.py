@@ -1,6 +1,6 @@
 """A walk-forward study of daily futures by `Direct`, in whole contracts and with every cost, rolls included.
 
-    python benchmarks/futures.py FOLDER [--rules]
+    python benchmarks/futures.py FOLDER [--lstm] [--rules]
 
 FOLDER holds three files. futures.csv.gz has time, symbol, close (joined by ratio), raw_close, carry and contract.
 futures_terms.csv has each symbol's currency, multiplier, unit_fee and spread. futures_rates.csv has the dollars for a
@@ -34,10 +34,11 @@ def load(folder: Path) -> tuple[dict[str, pd.DataFrame], bp.Market]:
     return bp.read_bars(table, all_symbols=True), market
 
 
-def describe(name: str, result: bp.Result) -> str:
-    def sharpe(returns: pd.Series) -> str:
-        return f"{returns.mean() / returns.std() * DAYS_A_YEAR**0.5:5.2f}"
+def sharpe(returns: pd.Series) -> str:
+    return f"{returns.mean() / (returns.std() or 1) * DAYS_A_YEAR**0.5:5.2f}"
 
+
+def describe(name: str, result: bp.Result) -> str:
     returns = result.returns
     halves = f"to 2010 {sharpe(returns[:'2010'])}   from 2011 {sharpe(returns['2011':])}"
     return f"{name:16} {sharpe(returns)}   {halves}   volatility {returns.std() * DAYS_A_YEAR**0.5:.1%}"
@@ -47,9 +48,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rules", action="store_true", help="also backtest plain rules in the same market")
+    parser.add_argument("--lstm", action="store_true", help="train an LSTM of 16 in place of the sparse policy")
     options = parser.parse_args()
     bars, market = load(options.folder)
-    result = bp.Agent(market=market, algorithm=bp.Direct()).walk_forward(bars, START, every=EVERY)
+    policy = bp.RecurrentPolicy(encoder="none", units=[16]) if options.lstm else None
+    result = bp.Agent(policy, market, algorithm=bp.Direct()).walk_forward(bars, START, every=EVERY)
     print(result.fits.to_string(float_format="{:.2f}".format), describe("Direct", result), sep="\n")
     print(f"{time.process_time():.0f} s of CPU time, from the start of the process")
     history, traded = bp.split(bars, START)

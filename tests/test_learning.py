@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import btprep as bp
-from benchmarks.models import MODELS, measure
 from benchmarks.own_encoders import ENCODERS, share_found
-from btprep.config import make_agent, read_config
+from btprep.config import Config, make_agent, read_config
+from networks.autoencoder import pretrain
 from tests.helpers import share_of_the_best_rule
+from tests.networks.test_networks import POLICIES as READY_MADE
 
 
 def split_market(correlation, seed):
@@ -89,10 +90,28 @@ def test_with_fees_on_a_random_walk_it_stops_trading(fee):
     assert trades < len(test) / 200
 
 
+POLICIES = {
+    "causal_conv": {},
+    "autoencoder": {},
+    **{cell: {"cell": cell} for cell in ("gru", "mingru", "layer_norm_lstm")},
+    "feed_forward": {"name": "feed_forward"},
+    "separate_critic": {"separate_critic": True},
+    "continuous": {},
+    **READY_MADE,
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", POLICIES)
 def test_every_model_finds_a_planted_edge(name):
-    assert measure(name)["share"] >= 0.6
+    bars, train, test = split_market(-0.3, seed=10)
+    market = {"fee": 0, "continuous": name == "continuous"}
+    agent = make_agent(Config(policy=POLICIES[name], market=market, algorithm={"name": "ppo"})).fit(train, 0)
+    if name == "autoencoder":
+        stream = agent.policy.streams["market"]
+        pretrain(stream.encoder, train, stream.expressions)
+    result = agent.fit(train, 200_000, progress=False).backtest(test, history=train)
+    assert share_of_the_best_rule(result, bars, -0.3) >= 0.6
 
 
 @pytest.mark.slow

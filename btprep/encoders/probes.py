@@ -3,7 +3,8 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import keras
 import numpy as np
@@ -43,9 +44,35 @@ def as_if_trained(layer: keras.Layer) -> Iterator[None]:
     """Add noise to the weights for the block, since one that starts at zero hides a path that training will open."""
     rng = np.random.default_rng(0)
     perturbed = [(w, w + rng.normal(0, math.prod(w.shape[:-1]) ** -0.5 / 2, w.shape)) for w in layer.trainable_weights]
-    with keras.StatelessScope(perturbed), _in_full_precision(), warnings.catch_warnings():
+    with keras.StatelessScope(perturbed), _in_full_precision(), any_index(layer), warnings.catch_warnings():
         warnings.simplefilter("ignore", BtprepWarning)  # short inputs are meant
         yield
+
+
+@contextmanager
+def any_index(layer: keras.Layer) -> Iterator[None]:
+    """Let each `Embedding` in the layer take any number for the block, since the checks feed it made-up values."""
+    embeddings = [part for part in layers_in(layer) if isinstance(part, keras.layers.Embedding)]
+    with ExitStack() as stack:
+        for part in embeddings:
+            stack.enter_context(patched(part, "call", partial(_wrapped_round, part.call, part.input_dim)))
+        yield
+
+
+def _wrapped_round(look_up: Network, count: int, indices: tf.Tensor) -> tf.Tensor:
+    return look_up(tf.cast(indices, tf.int32) % count)
+
+
+@contextmanager
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an object another attribute for the block, without Keras tracking it."""
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(before)
 
 
 @contextmanager
@@ -76,11 +103,11 @@ def part_that_looks_ahead(layer: keras.Layer, x: np.ndarray) -> str | None:
     return describe(layer)
 
 
-def batch_fault(layer: keras.Layer, x: np.ndarray) -> str | None:
-    """Say how the layer misreads the axes of a batch `[B, W, C]`, if it does, as by mixing its items."""
+def batch_fault(layer: keras.Layer, x: np.ndarray, call: Network | None = None) -> str | None:
+    """Say how the layer, or a `call` of it, misreads the axes of a batch `[B, W, C]`, as by mixing its items."""
     with as_if_trained(layer):
         batches = x, x, np.concatenate([x[:1], 3 * x[1:]])
-        first, again, beside_others = (np.asarray(layer(batch)) for batch in batches)
+        first, again, beside_others = (np.asarray((call or layer)(batch)) for batch in batches)
     if part := _part_with_channels_first(layer):
         return (
             f"would work across the features and not along the bars, since {part} takes channels_first from Keras's "
@@ -91,6 +118,17 @@ def batch_fault(layer: keras.Layer, x: np.ndarray) -> str | None:
     if not np.allclose(first[0], beside_others[0], rtol=100 * TOLERANCE, atol=TOLERANCE / 10, equal_nan=True):
         return "mixes the items of a batch, which hold later bars. Check the axis of each mean and sum"
     return None
+
+
+def takes_any_scale(encoder: keras.Layer, x: np.ndarray) -> bool:
+    """Tell whether an encoder normalises its windows or looks values up, so that its input need not be near 1.
+
+    The output of any other explodes on inputs like prices, or saturates and stops varying.
+    """
+    if any(isinstance(part, keras.layers.Embedding | keras.layers.Normalization) for part in layers_in(encoder)):
+        return True
+    usual, on_prices = (np.median(np.std(encoder(each), axis=0)) for each in (x, 1e3 * (100 + x)))
+    return bool(usual / 3 < on_prices < usual * 3)
 
 
 def rows_to_probe(layer: keras.Layer, at_least: int) -> int:

@@ -51,9 +51,22 @@ class SeriesEncoder(keras.layers.Layer):
         return cls(**keras.saving.deserialize_keras_object(config))
 
 
+@keras.saving.register_keras_serializable(package="btprep")
+class LastBar(keras.layers.Layer):
+    """The encoder behind `encoder="none"`: it hands on the newest row of features."""
+
+    window = 1
+
+    def call(self, windows: tf.Tensor) -> tf.Tensor:
+        return windows[:, -1]
+
+    def encode_series(self, series: tf.Tensor) -> tf.Tensor:
+        return series
+
+
 def encode_windows(encoder: keras.Layer, x: tf.Tensor, window: int) -> tf.Tensor:
     """Encode every window on its own, [B, N, C] -> [B, N - W + 1, D]."""
     steps = tf.shape(x)[1] - window + 1
     windows = tf.gather(x, tf.range(steps)[:, None] + tf.range(window), axis=1)
-    encodings = encoder(tf.reshape(windows, [-1, window, x.shape[-1]]), training=False)
+    encodings = encoder(tf.reshape(windows, [-1, window, x.shape[-1]]))
     return tf.reshape(encodings, [tf.shape(x)[0], steps, encodings.shape[-1]])

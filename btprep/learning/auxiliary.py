@@ -98,7 +98,7 @@ class AuxiliaryTasks:
         self.scales = [self._return_scale.sums] if settings.return_prediction else []
         columns = {"reward_prediction": SIGNS * (policy.head.size + 1), "return_prediction": 1}
         self._kernels = {
-            task: keras.Variable(tf.zeros([policy.trunks[0].core.widths[-1] + 1, count]), name=task)
+            task: keras.Variable(tf.zeros([policy.trunks[0].width + 1, count]), name=task)
             for task, count in columns.items()
             if getattr(settings, task)
         }

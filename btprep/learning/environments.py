@@ -130,7 +130,7 @@ def _replace_market_defaults(policy: Policy, spaces: FlatSpaces) -> None:
     if any(isinstance(each, AccountStream) for each in policy.streams.values()):
         raise ConfigError("The policy has an AccountStream, but this environment has no account. Leave it out.")
     for each in policy.streams.values():
-        each.default_to(spaces.plain_features())
+        each.default_to(spaces.plain_features(), plain_encoder=True)
 
 
 def _check_spaces(policy: Policy, spaces: Spaces) -> None:

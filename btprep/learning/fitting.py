@@ -21,6 +21,7 @@ from btprep.market.accounts import traded_symbols
 from btprep.strategies.ensembles import Ensemble
 from btprep.strategies.forecasters import Forecaster, ForecastFeatures
 from btprep.strategies.model import StrategyModel
+from btprep.strategies.own import Strategy
 from btprep.strategies.rules import Rule
 
 
@@ -62,7 +63,7 @@ def fit_model(model: StrategyModel, request: FitRequest) -> None:
 
 
 @fit_model.register
-def _fit_rule(rule: Rule, request: FitRequest) -> None:
+def _fit_rule(rule: Rule | Strategy, request: FitRequest) -> None:
     """Fit a rule's standardisers. A rule with none does not count as trained on these bars."""
     if not rule.features.fitted:
         rule.features.adapt(_universe(request.market, request.bars, rule.features.columns))

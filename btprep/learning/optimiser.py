@@ -69,12 +69,18 @@ class Adam:
         self.begin = tf.function(self._read, autograph=False).get_concrete_function()
         self.commit = tf.function(self._write, autograph=False).get_concrete_function(self.begin())
 
-    def gradient(self, weights: tf.Tensor, loss: Callable[[], Terms]) -> tuple[tf.Tensor, Terms]:
-        """The gradient of `loss`, which is evaluated as if the layers held `weights`, and its terms."""
+    def gradient(
+        self,
+        weights: tf.Tensor,
+        loss: Callable[[], Terms],
+        penalty: Callable[[keras.StatelessScope], tf.Tensor] | None = None,
+    ) -> tuple[tf.Tensor, Terms]:
+        """Return the gradient of `loss` and any `penalty`, as if the layers held `weights`, and the loss's terms."""
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(weights)
-            with self.holding(weights):
+            with self.holding(weights) as scope:
                 terms = loss()
+                terms |= {"loss": terms["loss"] + penalty(scope)} if penalty else {}
         return tape.gradient(terms["loss"], weights), terms
 
     def step(self, before: OptimiserState, gradient: tf.Tensor, learning_rate: tf.Tensor) -> OptimiserState:
@@ -84,7 +90,7 @@ class Adam:
 
     def holding(self, flat: tf.Tensor) -> keras.StatelessScope:
         """A block in which the layers act as if they held the weights `flat`."""
-        return keras.StatelessScope(self._paired_with(flat))
+        return keras.StatelessScope(self._paired_with(flat), collect_losses=True)
 
     def _read(self) -> OptimiserState:
         flat = tf.concat([tf.reshape(tf.cast(weight, tf.float32), [-1]) for weight in self._weights], axis=0)

@@ -1,13 +1,14 @@
 """The user's own Keras layers in training: those that behave differently in it, and those that cannot be saved.
 
-PPO's ratio must start at 1, so acting and learning both run outside Keras's training mode. Dropout is therefore off,
-and batch normalisation uses its moving statistics, which are updated between rounds.
+`Direct` learns in Keras's training mode, so dropout and regularisers work. PPO's ratio must start at 1, so the other
+learners stay outside that mode. Batch normalisation always uses its moving statistics, since a batch holds later bars.
 """
 
 import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 
 import keras
@@ -17,7 +18,7 @@ import tensorflow as tf
 from btprep._runtime.compiling import Compiled
 from btprep._runtime.graphs import Nest
 from btprep._runtime.internals import layers_in
-from btprep.encoders.probes import describe
+from btprep.encoders.probes import any_index, describe, patched
 from btprep.errors import BtprepWarning, ConfigError, first_cause
 from btprep.layers.causality import example_input
 from btprep.learning.batches import ObservationBatch
@@ -30,11 +31,42 @@ WAY_OUT = (
 )
 
 
+def in_training_mode(policy: Policy, seed: tf.Tensor, forward: Callable[[], Nest]) -> Nest:
+    """Call `forward` with the policy's layers in training mode. Their noise follows from the `seed` alone."""
+    layers, draws = layers_in(policy), count()
+    held = (x for layer in layers for x in vars(layer).values())
+    with ExitStack() as stack:
+        for generator in (x for x in held if isinstance(x, keras.random.SeedGenerator)):
+            stack.enter_context(patched(generator, "next", lambda ordered=True: tf.stack([seed, next(draws)])))
+        for layer in (x for x in layers if isinstance(x, keras.layers.BatchNormalization)):
+            stack.callback(setattr, layer, "trainable", layer.trainable)
+            layer.trainable = False  # which is how Keras keeps it to its moving statistics
+        return _Caller(forward)(seed, training=True)
+
+
+class _Caller(keras.layers.Layer):
+    """Calls a function as a layer, since Keras hands a layer's mode on to all the layers that are called within it."""
+
+    def __init__(self, function: Callable[[], Nest]) -> None:
+        super().__init__(name="training", autocast=False)
+        self.function, self.built = function, True
+
+    def call(self, _: tf.Tensor, training: bool = False) -> Nest:
+        return self.function()
+
+
+def regularisation(policy: Policy, scope: keras.StatelessScope) -> tf.Tensor:
+    """Return the sum of the weights' regularisers, and of the losses that layers have added within the `scope`."""
+    of_weights = [x.regularizer(x.value) for x in policy.trainable_weights if x.regularizer]
+    added = [x for x in scope.losses if x.graph is tf.compat.v1.get_default_graph()]  # a loop's cannot leave it
+    return sum((tf.cast(tf.reduce_sum(x), tf.float32) for x in of_weights + added), tf.constant(0.0))
+
+
 def warn_of_dropout(policy: Policy) -> None:
     if found := {describe(layer) for layer, _ in _dropout_rates(policy)}:
         warnings.warn(
             f"Dropout and added noise are switched off in {', '.join(sorted(found))}: the learner must see the same "
-            "probabilities that the actions were drawn from. Remove them to silence this.",
+            "probabilities that the actions were drawn from. Remove them, or learn with Direct.",
             BtprepWarning,
             stacklevel=4,
         )
@@ -73,20 +105,17 @@ def _dropout_rates(policy: Policy) -> list[tuple[keras.Layer, str]]:
 
 @contextmanager
 def _without_dropout(policy: Policy) -> Iterator[None]:
-    rates = [(layer, name, getattr(layer, name)) for layer, name in _dropout_rates(policy)]
-    try:
-        for layer, name, _ in rates:
-            setattr(layer, name, 0.0)
+    with ExitStack() as stack:
+        for layer, name in _dropout_rates(policy):
+            stack.enter_context(patched(layer, name, 0.0))
         yield
-    finally:
-        for layer, name, rate in rates:
-            setattr(layer, name, rate)
 
 
 def check_saveable(policy: Policy) -> None:
     """Save and load the policy once, so that one that would be lost is found before it is trained."""
     streams = policy.streams.values()
     held = [part for x in streams for part in (x.encoder, getattr(x, "preprocessor", None)) if part is not None]
+    held += [policy.cross_asset] if policy.cross_asset else []
     own = {*custom_objects_of(policy).values()}
     if all(map(is_btprep, held)) and all(x.__module__.startswith("btprep.") for x in own):
         return
@@ -101,9 +130,11 @@ def check_saveable(policy: Policy) -> None:
     inputs = _example_inputs(policy)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        expected = policy(inputs)
+        with any_index(policy):
+            expected = policy(inputs)
         try:
-            found = _reloaded(policy)(inputs)
+            with any_index(reloaded := _reloaded(policy)):
+                found = reloaded(inputs)
         except Exception as error:  # whatever the user's code raises
             raise ConfigError(f"The policy with {suspects} cannot be saved. {first_cause(error)} {WAY_OUT}") from error
     pairs = zip(tf.nest.flatten(found), tf.nest.flatten(expected), strict=True)
@@ -131,7 +162,8 @@ def _reloaded(model: keras.Model) -> keras.Model:
 
 
 def _example_inputs(policy: Policy) -> Nest:
-    rows = policy.warmup + 2
-    inputs = {name: tf.ones([2, *spec.shape[1:]], spec.dtype) for name, spec in policy.input_specs(rows, 2).items()}
-    columns = tf.constant(example_input([*policy.columns, "time"], rows)[:, None])
+    rows, assets = policy.warmup + 2, policy.from_bars.assets if policy.cross_asset else 1
+    specs = policy.input_specs(rows, 2, assets)
+    inputs = {name: tf.ones([2, *spec.shape[1:]], spec.dtype) for name, spec in specs.items()}
+    columns = tf.repeat(example_input([*policy.columns, "time"], rows)[:, None], assets, axis=1)
     return inputs | {"bars": columns[..., :-1], "time": columns[..., -1]}

@@ -87,7 +87,8 @@ class AgentSpec(NamedTuple):
             check_replay_fits(self.policy, self.algorithm, self.workers)
             with keras_seeded(self.seed):
                 check_saveable(self.policy)
-            warn_of_dropout(self.policy)
+            if self.algorithm.head != "direct":
+                warn_of_dropout(self.policy)
         compiling.warn_of_other_threads(self.workers.tensorflow_threads)
 
 
@@ -118,7 +119,7 @@ def meet_bars(spec: AgentSpec, bars: Instruments) -> None:
     available = available_columns(market, bars)
     if isinstance(policy, Policy):
         if not policy.built:
-            policy.choose_features(market, bars)
+            policy.choose_features(market, bars, spec.algorithm.head)
             spec.build(available, spec.algorithm.choices(market))
         check_head(policy, spec.algorithm)
         check_actions(policy, spec.algorithm.choices(market))
@@ -152,7 +153,7 @@ def training_cache(strategy: PolicyStrategy, market: Market, bars: Instruments, 
         stream.features.adapt(universe)
     cache = FeatureCache(strategy, bars, market, panels)
     for stream in policy.streams.values():
-        if isinstance(stream, Stream) and stream.preprocessor is None:  # a preprocessor may be there to scale
+        if isinstance(stream, Stream) and stream.needs_unit_scale:
             warn_of_bad_scales(stream.features, universe)
     if market.legs > 1:
         _warn_of_one_leg(policy, panels[0].instruments)

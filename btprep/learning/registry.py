@@ -1,13 +1,13 @@
 """Algorithms by name: btprep's, the user's own, and those that installed packages offer."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 from btprep._runtime.plugins import Named, find
 from btprep.errors import ConfigError
 from btprep.learning.actor_learner import ActorLearner
 from btprep.learning.algorithm import Algorithm
-from btprep.learning.direct.algorithm import Direct
+from btprep.learning.direct.algorithm import FUNCTION, Direct, StockObjective
 from btprep.learning.direct.trainer import DirectTrainer
 from btprep.learning.dqn import DQN
 from btprep.learning.fitting import ModelTrainer
@@ -34,7 +34,24 @@ def algorithm_from(table: Mapping[str, Any], code: Named) -> Algorithm:
                 f"{kind.__name__} has no setting {key!r}. Take it out of [algorithm], or choose a learner that has it: "
                 f"name = {' or '.join(owners)}."
             )
+    if "objective" in settings:
+        settings["objective"] = _objective(settings["objective"], code)
     return kind(**settings)
+
+
+def _objective(given: Any, code: Named) -> Any:
+    """Find an objective that is a function of the user's. A saved run needs its code only if it trains again."""
+    if not (isinstance(given, Mapping) and FUNCTION in given):
+        return code.get(given, given) if isinstance(given, str) and given not in get_args(StockObjective) else given
+
+    def missing(*_: Any) -> None:
+        raise ConfigError(
+            f"The objective is your function {missing.__name__!r}, and a run holds no code. Pass it to load, as in "
+            f"custom_objects={{{missing.__name__!r}: ...}}, or give its file with --code."
+        )
+
+    missing.__name__ = given[FUNCTION]
+    return code.get(given[FUNCTION], missing)
 
 
 def without_defaults(table: Mapping[str, Any]) -> dict[str, Any]:

@@ -66,7 +66,8 @@ class Ensemble(StrategyModel):
         for member, model in zip(members, self.members, strict=True):
             if not isinstance(model, StrategyModel) or (member is model and not model._stands_alone):
                 raise ConfigError(
-                    f"An ensemble's member is {member!r:.200}, but must be an Agent, Rule, Forecaster or Ensemble."
+                    f"An ensemble's member is {member!r:.200}, but must be an Agent, Rule, Strategy, Forecaster or "
+                    "Ensemble."
                 )
         agents = [None if member is model else member for member, model in zip(members, self.members, strict=True)]
         markets = [own_settings(agent.market) if agent else {} for agent in agents]

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from btprep.encoders import probes
 from btprep.errors import BtprepWarning, ConfigError
-from btprep.learning.own_layers import check_saveable, warn_of_dropout
+from btprep.learning.own_layers import check_saveable
 from btprep.strategies.policies import RecurrentPolicy
 
 
@@ -17,8 +17,8 @@ def check_encoder(encoder: keras.Layer, window: int | None = None, channels: int
 
     It must turn `[B, window, channels]` into `[B, D]`; treat each window on its own, the same way every time; give
     finite values and gradients on flat and large inputs; and be the same after saving and loading. So must it have none
-    of the faults that an agent only warns of: dropout, an operation that XLA lacks, or an `encode_series` that differs
-    from encoding each window.
+    of the faults that an agent only warns of: an operation that XLA lacks, or an `encode_series` that differs from
+    encoding each window.
 
     Args:
         encoder: the Keras layer. The check builds it.
@@ -37,9 +37,9 @@ def check_encoder(encoder: keras.Layer, window: int | None = None, channels: int
             warnings.simplefilter("always", BtprepWarning)
             policy = RecurrentPolicy([f"diff(log({name})) * 100" for name in columns], encoder, window=window)
             policy.build_for(["close", *columns], choices=2)
-            warn_of_dropout(policy)
         x = probes.noise(channels)(policy.streams["market"].window)
-        faults = [f"{probes.describe(encoder)} {fault}." for fault in _faults(encoder, x)]
+        with probes.any_index(encoder):
+            faults = [f"{probes.describe(encoder)} {fault}." for fault in _faults(encoder, x)]
         faults += [str(warning.message) for warning in caught if warning.category is BtprepWarning]
         if not faults:
             check_saveable(policy)

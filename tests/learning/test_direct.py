@@ -105,7 +105,7 @@ def test_blocks_test_each_bar_once_and_keep_it_and_its_neighbours_from_that_memb
     times, closes = cache.data.times, pd.Index(cache.data.bars.close[:, 0])
     batches = [blocks.batch(update, 0.5, current=np.ones(3, bool)) for update in range(5)]
     for member, rows in enumerate(tested):
-        seen = np.concatenate([x.bars.close[:, :-1, 0][counted[member] > 0] for x, counted in batches])
+        seen = np.concatenate([x.bars.close[:, :-1, 0][counted[member] > 0] for x, _, counted in batches])
         learnt = times[closes.get_indexer(seen)].unique()
         distances = np.abs(learnt.to_numpy()[:, None] - times[rows].to_numpy())
         assert distances.min() == pd.Timedelta(minutes=11)
@@ -284,7 +284,7 @@ def test_a_recurrent_policy_of_the_users_own_parts_learns_a_portfolio_in_whole_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "share"), [("regime", 0.75), ("zigzag-conv", 1 / 3), ("flow-learned", 0.8)])
+@pytest.mark.parametrize(("name", "share"), [("regime", 0.75), ("zigzag-conv", 0.6), ("flow-learned", 0.8)])
 def test_it_finds_most_of_a_faint_edge(name, share):
     found = faint_edges.measure(faint_edges.CASES[name], range(1))
     assert (found["direct"] > share * found["best"]).all()

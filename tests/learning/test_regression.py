@@ -157,7 +157,7 @@ def test_default_features_read_another_symbol_only_if_it_leads(market):
 def test_extra_features_join_the_default_ones():
     bars = bp.synthetic.random_walk(200)
     policy = bp.SparsePolicy(extra=["rsi(close, 14) / 50 - 1"])
-    policy.choose_features(bp.Market(), as_instruments(bars))
+    policy.choose_features(bp.Market(), as_instruments(bars), "direct")
     assert list(policy.streams["market"].expressions) == [*features_of(bars), "rsi(close, 14) / 50 - 1"]
     with pytest.raises(bp.ConfigError, match="the policy has its own"):
         bp.SparsePolicy(["diff(close)"], extra=["volume"])

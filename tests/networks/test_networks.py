@@ -26,7 +26,13 @@ FEATURES = ["zscore(diff(log(close)), 64)"]
 
 
 def test_every_file_is_offered_by_name_or_is_the_autoencoder():
-    assert {path.stem for path in Path(networks.__file__).parent.glob("[!_]*.py")} == {*POLICIES, "autoencoder"}
+    across = entry_points(group="btprep.cross_asset").names
+    files = {path.stem for path in Path(networks.__file__).parent.glob("[!_]*.py")}
+    assert files == {
+        *POLICIES,
+        *across,
+        "autoencoder",
+    }
 
 
 @pytest.mark.parametrize("name", ENCODERS)
@@ -50,9 +56,10 @@ def test_keras_own_default_layout_changes_no_encoder(name):
 @pytest.mark.parametrize("name", [name for name, kind in ENCODERS.items() if hasattr(kind, "encode_series")])
 @pytest.mark.parametrize("window", [2, 11])
 def test_each_fast_path_equals_its_per_window_twin_in_values_and_gradients(name, window):
-    encoder, x = ENCODERS[name](window, 4), np.random.default_rng(0).normal(size=(2, 30, 3)).astype("float32")
+    x = np.random.default_rng(0).normal(size=(2, 30, 3)).astype("float32")
+    encoder = ENCODERS[name](4) if name == "variable_selection" else ENCODERS[name](window, 4)
     with tf.GradientTape(persistent=True) as tape:
-        outputs = encode_windows(encoder, x, window), encoder.encode_series(x)
+        outputs = encode_windows(encoder, x, encoder.window), encoder.encode_series(x)
         losses = [tf.reduce_mean(y**2) for y in outputs]
     slow, fast = ([y, *tape.gradient(loss, encoder.weights)] for y, loss in zip(outputs, losses, strict=True))
     for ours, theirs in zip(fast, slow, strict=True):

@@ -276,7 +276,6 @@ def test_one_that_would_differ_runs_per_window_and_says_why(model, reason, probe
         (lambda: stack(Flatten(), Apply("log")), "not finite on zeros"),
         (lambda: stack(Flatten(), Apply("root")), "gradient that is not finite on zeros"),
         (lambda: stack(Flatten(), Dense(3, name="lost"), Apply("stop"), Dense(2)), "no gradient.*lost/kernel"),
-        (lambda: stack(Flatten(), Dropout(0.1)), "switched off"),
         (lambda: stack(Flatten(), Apply("numpy")), "XLA cannot"),
         (lambda: SeriesEncoder(causal(9), window=6), "further than the window"),
         (lambda: Forgetful(gain=9), "after saving"),

@@ -10,6 +10,7 @@ faint edges, and come with the true expected return. `fitted` makes more bars li
 from btprep.data.synthetic.fitted import block_bootstrap, fit_ornstein_uhlenbeck
 from btprep.data.synthetic.patterns import (
     candle,
+    chain,
     decay,
     drift,
     flip,
@@ -46,6 +47,7 @@ __all__ = [
     "autocorrelated",
     "block_bootstrap",
     "candle",
+    "chain",
     "cointegrated",
     "decay",
     "drift",

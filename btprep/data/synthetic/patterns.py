@@ -229,6 +229,45 @@ def lead_lag(
     return Planted({"follower": follower, "leader": leader.planted(np.zeros(bars), price).bars}, expected)
 
 
+def chain(
+    bars: int = 5_000,
+    *,
+    assets: int = 12,
+    strength: float = 0.1,
+    volatility: float = 0.015,
+    price: float = 100.0,
+    seed: int = 0,
+) -> Planted:
+    """Make daily bars of symbols "s0" and on, each of which follows one other's move a bar later.
+
+    Which follows which is drawn from the seed. No asset's own past says anything of its next return.
+
+    Args:
+        bars: how many bars to make.
+        assets: how many symbols there are, 2 or more.
+        strength: the size of the expected return, as a fraction of the volatility. It may be negative.
+        volatility: the usual standard deviation of a bar's return. 0.001 is 0.1%.
+        price: the price to start from.
+        seed: the same seed gives the same bars.
+
+    Returns:
+        A `Planted`: `{symbol: bars}`, and the true expected returns with a column for each symbol.
+    """
+    check_sizes(bars, volatility=volatility)
+    if not isinstance(assets, int | np.integer) or not 2 <= assets <= MAX_BARS // bars:
+        raise ConfigError(f"assets is {assets!r}, but must be a whole number from 2 to {MAX_BARS // bars:,}.")
+    rng = np.random.default_rng(seed)
+    noises, ring = [Noise.draw(rng, bars, volatility) for _ in range(assets)], rng.permutation(assets)
+    leaders = np.roll(ring, 1)[ring.argsort()]
+    return _together([x.planted(strength * noises[leaders[at]].move(1), price, "B") for at, x in enumerate(noises)])
+
+
+def _together(assets: list[Planted]) -> Planted:
+    """Join some assets' bars and expected returns, under the symbols "s0" and on."""
+    symbols, (frames, means) = [f"s{number}" for number in range(len(assets))], zip(*assets, strict=True)
+    return Planted(dict(zip(symbols, frames, strict=True)), pd.concat(means, axis=1, keys=symbols))
+
+
 def flip(
     bars: int = 50_000,
     *,
@@ -318,10 +357,9 @@ def shared(
     if not 0 <= correlation <= 1:
         raise ConfigError(f"correlation is {correlation}, but must be from 0 to 1.")
     rng = np.random.default_rng(seed)
-    common, made = Noise.draw(rng, bars, volatility).path, {}
-    for number, usual in enumerate(np.geomspace(volatility / 10, volatility, assets)):
+    common, made = Noise.draw(rng, bars, volatility).path, []
+    for usual in np.geomspace(volatility / 10, volatility, assets):
         own = Noise.draw(rng, bars, usual, half_life=30)
         noise = own._replace(path=correlation**0.5 * common + (1 - correlation) ** 0.5 * own.path)
-        made[f"s{number}"] = noise.planted(strength * noise.move(period), price, "B")
-    frames, means = zip(*made.values(), strict=True)
-    return Planted(dict(zip(made, frames, strict=True)), pd.concat(means, axis=1, keys=made))
+        made.append(noise.planted(strength * noise.move(period), price, "B"))
+    return _together(made)

@@ -108,7 +108,7 @@ def _targets(market: Market, account: Account, positions: tf.Tensor, bars: Bar) 
             return weights  # it chooses at every bar
         return carried(tf.where(bars.in_hours, weights, nothing), chosen | ~bars.in_hours)
 
-    asked = allocate(tnp, market, account, positions, nothing, bars.plus(choosing=choosing))[-1].weights
+    asked = allocate(tnp, market, account, positions, nothing, bars.plus(choosing=bars.in_hours))[-1].weights
     target = asked = standing(asked, choosing)
     if sizers := risk_sizers(market, account):
         target = standing(list(run(tnp, sizers, asked, nothing, account, bars.plus(choosing=free)))[-1].weights, free)

@@ -19,7 +19,9 @@ from btprep.simulation.rollout import LOOP_CHUNK, STATIC_CHUNK
 from btprep.strategies.strategy import Strategy
 
 SHORTEST_BLOCK = 16  # decisions
-FEWEST_STEPS, MOST_STEPS = 2048, 32_768  # decisions in an update, over all positions, unless the user says
+# An update has a twelfth of the decisions, over all positions, within these limits. It passes USUAL_STEPS only for a
+# long history, since more positions at the same times add little.
+FEWEST_STEPS, USUAL_STEPS, MOST_STEPS = 2048, 4096, 32_768
 # To keep within those when positions are many, an update's sequences grow shorter, and then fewer.
 SEQUENCES, FEWEST_SEQUENCES, SHORT_UNROLL = 4, 2, 64
 TESTS_AT_ONCE = 16
@@ -84,12 +86,12 @@ class Blocks:
         self.risk = _risk_of_full_positions(market, data.at(rows), data.at(rows + stride).adjusted_close)
         positions = data.assets // market.legs
         self.unroll = min(algorithm.unroll, max(len(times) // stride // 8, 8))
+        most = int(np.clip(self.decisions // 12, USUAL_STEPS, MOST_STEPS))
         if not algorithm.batch_size:
-            self.unroll = min(self.unroll, max(MOST_STEPS // (SEQUENCES * positions), SHORT_UNROLL))
-        # Weights that compete for the equity start small enough to fit in it, unless they start from the middle of it.
-        self.gain = min(2 / positions, 1) if market.weighted and min(market.positions) < 0 else 1
-        steps = np.clip(self.decisions * positions // 12, FEWEST_STEPS, MOST_STEPS) // positions
-        fewest = np.clip(MOST_STEPS // (self.unroll * positions), FEWEST_SEQUENCES, SEQUENCES)
+            self.unroll = min(self.unroll, max(most // (SEQUENCES * positions), SHORT_UNROLL))
+        self.gain = min(2 / positions, 1) if _compete(market) else 1  # so that they start small enough to fit
+        steps = np.clip(self.decisions * positions // 12, FEWEST_STEPS, most) // positions
+        fewest = np.clip(most // (self.unroll * positions), FEWEST_SEQUENCES, SEQUENCES)
         self.batch_size = algorithm.batch_size or int(max(steps // self.unroll, fewest))
         self.starts = EpisodeStarts(market, data.times, data.spans, stride)
 
@@ -108,8 +110,8 @@ class Blocks:
         """Return the number of the block in which each of these rows lies."""
         return np.searchsorted(self.edges[1:-1], self.moment.take(rows, mode="clip"), side="right")
 
-    def batch(self, update: int, offset: float, current: np.ndarray) -> tuple[Sequences, np.ndarray]:
-        """The sequences of this update, and the steps of them that each member learns from, [members, B, T].
+    def batch(self, update: int, offset: float, current: np.ndarray) -> tuple[Sequences, np.ndarray, np.ndarray]:
+        """Return an update's sequences, their rows [B, T], and the steps that each member learns from, [members, B, T].
 
         No member learns from a block that is not `current`.
         """
@@ -119,7 +121,13 @@ class Blocks:
         usable &= current[self.block_of(first[:, None] + ahead)]
         moment = self.moment.take(first[:, None] + ahead, mode="clip")
         start, stop = (edges[:, None, None] for edges in self._left_out)
-        return self.sequences(first, self.unroll), (usable & ((moment < start) | (moment >= stop))).astype(np.float32)
+        counted = (usable & ((moment < start) | (moment >= stop))).astype(np.float32)
+        return self.sequences(first, self.unroll), first[:, None] + ahead, counted
+
+
+def _compete(market: Market) -> bool:
+    """Tell whether an account's weights are scaled down to fit its equity, and start from none of it."""
+    return market.weighted and market.allocation != "softmax" and min(market.positions) < 0
 
 
 def _risk_of_full_positions(market: Market, bars: Bar, later: np.ndarray) -> float:

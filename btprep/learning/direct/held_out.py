@@ -79,6 +79,8 @@ class HeldOut:
             plain `t`, and whether it is `counted`. A block from before the edge changed is not.
         features: the terms that the regression kept, largest first. Each has the signed spread that it adds to the
             policy's score, as a fraction of the score's own. It is empty for a policy that no regression fits.
+        network: whether a deep policy's network improved on its linear path, and so is used. It is None for a
+            `SparsePolicy`.
     """
 
     sharpe: float
@@ -90,6 +92,7 @@ class HeldOut:
     faded: bool = False
     blocks: pd.DataFrame = field(default_factory=lambda: table_of(Figures()), compare=False, repr=False)
     features: pd.Series = field(default_factory=lambda: pd.Series(dtype=float), compare=False, repr=False)
+    network: bool | None = None
 
     @property
     def could_be_luck(self) -> bool:
@@ -123,4 +126,7 @@ class HeldOut:
             return f"{text}. The agent stays flat."
         named = "; ".join(f"{weight:+.2f} x {name}" for name, weight in self.features[:MAX_NAMED].items())
         more = f"; and {len(self.features) - MAX_NAMED} more" if len(self.features) > MAX_NAMED else ""
+        if self.network:
+            return f"{text}. It trades on its network{f', beside {named}{more}' * bool(named)}."
+        text += ". Its network added nothing, and is left out" if self.network is False else ""
         return f"{text}. It trades on {named}{more}." if named else f"{text}."

@@ -17,11 +17,14 @@ from tensorflow.experimental import numpy as tnp
 from btprep._runtime.compiling import Compiled
 from btprep._runtime.graphs import Nest, take
 from btprep._runtime.internals import layers_in
+from btprep.errors import ConfigError, suggest
 from btprep.layers.base import CausalLayer
+from btprep.learning.algorithm import value_at
 from btprep.learning.direct.account import follow, gains_and_costs, smooth_positions
 from btprep.learning.direct.algorithm import Direct, bonus_for_strength
 from btprep.learning.direct.blocks import Sequences
-from btprep.learning.optimiser import BETA_2, EPSILON, Adam, OptimiserState, Terms
+from btprep.learning.optimiser import Adam, OptimiserState, Terms
+from btprep.learning.own_layers import in_training_mode, regularisation
 from btprep.market import Market
 from btprep.market.costs import amounts, risk_free_return
 from btprep.market.orders import is_forced
@@ -30,10 +33,14 @@ from btprep.simulation.rollout import Rollout, Trajectory
 from btprep.strategies.policies import Policy
 from btprep.strategies.policies.acting import RECURRENT_STATE, PolicyStrategy
 from btprep.strategies.policies.policy import ACCOUNT_CHANNELS, AccountObservation
+from btprep.strategies.policies.scores import LINEAR_PATH
 from btprep.strategies.policies.terms import InteractionCell
 
-PAIR_PENALTY = 2.0  # against a single feature's, since there are many more pairs to be lucky among
-CELL_PACE, LOG_PACE = 4.0, 10.0  # times the learning rate: for weights that make the aim alone, and for logarithms
+# Multiples of the L1 penalty. There are many more pairs to be lucky among, and a network's weights act only together.
+PAIR_PENALTY, FEATURE_PENALTY, KERNEL_PENALTY = 1.0, 0.5, 0.25
+LOG_PACE = 3.0  # times the learning rate, for the logarithms of the band and of periods
+SLOPE = 0.1  # the return, in units of its volatility, that a score of 1 forecasts
+CENTRE = "centre"
 
 
 class Member(NamedTuple):
@@ -45,11 +52,20 @@ class Rates(NamedTuple):
     """The numbers that an update takes. They are arguments, so that other bars need no other compilation."""
 
     learning_rate: np.float32
-    penalty: np.float32  # on the L1 norm
-    cost_share: np.float32  # how much of the costs is paid
+    penalty: np.float32  # the L1 penalty, as a fraction of the spread of a weight's gradient
+    cost_fraction: np.float32  # how much of the costs is paid
     smoothing: np.float32  # the weight of the newest weights in their moving average
     risk: np.float32  # the unit of returns
     conviction: np.float32  # the weight of `bonus_for_strength`
+    forecast_weight: np.float32
+
+
+class TrainingBatch(NamedTuple):
+    """What all the members' updates share."""
+
+    sequences: Sequences
+    returns: np.ndarray  # [B, T, P] that followed each decision, in units of volatility
+    seed: np.int32  # of dropout
 
 
 class Members:
@@ -58,8 +74,10 @@ class Members:
     def __init__(self, policy: Policy, market: Market, algorithm: Direct) -> None:
         self._policy, self._market, self._algorithm = policy, market, algorithm
         self._adam = Adam(policy.trainable_weights, algorithm.max_gradient_norm, algorithm.weight_decay)
+        self._sizes = [math.prod(x.shape) for x in policy.trainable_weights]
         self._rollout = Rollout(PolicyStrategy(policy, market), market, episodes=False)
-        self._pace, self._penalised = _paces_and_penalties(policy)
+        self._moves_linear_path = algorithm._refines(market, sees_account=False)
+        self._pace, self._penalised = _paces_and_penalties(policy, algorithm, self._moves_linear_path)
         # Members are separate calls in a plain graph, which runs them side by side on one compilation.
         update, test = (tf.function(f, jit_compile=policy.xla, autograph=False) for f in (self._update, self._test))
         self.update = Compiled(partial(_update_each, update), xla=False)
@@ -76,7 +94,7 @@ class Members:
     ) -> np.ndarray:
         """Return a copy of a flat vector in which some of the policy's variables have other values."""
         given, weights = dict(zip(map(id, variables), values, strict=True)), self._policy.trainable_weights
-        pieces = np.split(flat, np.cumsum([math.prod(x.shape) for x in weights])[:-1])
+        pieces = np.split(flat, np.cumsum(self._sizes)[:-1])
         return np.concatenate(
             [given.get(id(x), old).ravel() for x, old in zip(weights, pieces, strict=True)], dtype="f"
         )
@@ -85,40 +103,50 @@ class Members:
         """Return a member for each of these flat vectors."""
         return [Member(self._adam.begin()._replace(weights=own), own) for own in weights]
 
-    def _update(self, member: Member, sequences: Sequences, counted: tf.Tensor, rates: Rates) -> tuple[Member, Terms]:
-        """A step of Adam, and then the L1 penalty's proximal step, which gives exact zeros."""
-        before = member.optimiser
-        observations = self._observations(before.weights, sequences)
-        gradient, terms = self._adam.gradient(
-            before.weights, partial(self._loss, sequences, observations, counted, rates)
-        )
+    def _update(self, member: Member, batch: TrainingBatch, counted: tf.Tensor, rates: Rates) -> tuple[Member, Terms]:
+        """Take a step of Adam, and then the L1 penalty's proximal step, which gives exact zeros."""
+        before, score = member.optimiser, self._policy.trunks[0].score
+        observations = self._observations(before.weights, batch.sequences)
+        loss = partial(self._loss, batch, observations, counted, rates)
+        gradient, terms = self._adam.gradient(before.weights, loss, partial(regularisation, self._policy))
         rate = rates.learning_rate * self._pace
         after = self._adam.step(before, gradient, rate)
-        deviation = (tf.sqrt(after.square) + EPSILON) / tf.sqrt(1 - BETA_2**after.updates)
-        threshold = rate * rates.penalty * self._penalised / deviation
-        weights = tf.sign(after.weights) * tf.nn.relu(tf.abs(after.weights) - threshold)
+        weights = tf.sign(after.weights) * tf.nn.relu(tf.abs(after.weights) - rate * rates.penalty * self._penalised)
+        if score is not None and score.trainable:
+            pieces = zip(self._policy.trainable_weights, tf.split(weights, self._sizes), strict=True)
+            weights = tf.concat([terms[CENTRE] if variable is score.centre else x for variable, x in pieces], axis=0)
+        terms.pop(CENTRE, None)
         smoothed = member.smoothed + rates.smoothing * (weights - member.smoothed)
         return Member(after._replace(weights=weights), smoothed), terms
 
-    def _loss(self, sequences: Sequences, observations: AccountObservation, counted: tf.Tensor, rates: Rates) -> Terms:
-        policy, market, steps = self._policy, self._market, np.s_[:, :-1]
-        segments = {name: sequences.segments[name] for name in policy.market_inputs()}
-        encodings = take(policy.encode(segments, counted.shape[1] + 1), steps)
-        output: Any
-        output, _ = policy.unroll(
-            encodings, observations, tf.constant(self._start(sequences).strategy[RECURRENT_STATE])
-        )
-        actions = follow(market, output, take(sequences.bars, np.s_[:, : -1 : market.decide_every]))
+    def _loss(self, batch: TrainingBatch, observations: AccountObservation, counted: tf.Tensor, rates: Rates) -> Terms:
+        policy, market, bars = self._policy, self._market, batch.sequences.bars
+        output, scores = in_training_mode(policy, batch.seed, partial(self._forward, batch.sequences, observations))
+        actions = follow(market, output, take(bars, np.s_[:, : -1 : market.decide_every]))
         positions = smooth_positions(actions, market.positions, policy.head.discrete)
         gain, cost = (
-            tf.where(counted > 0, tf.cast(x, tf.float32), 0.0)
-            for x in gains_and_costs(market, positions, sequences.bars)
+            tf.where(counted > 0, tf.cast(x, tf.float32), 0.0) for x in gains_and_costs(market, positions, bars)
         )
-        net = (gain - rates.cost_share * cost) / rates.risk
+        net = (gain - rates.cost_fraction * cost) / rates.risk
         score = self._algorithm.score(net, counted, rates.risk) + rates.conviction * bonus_for_strength(net, counted)
         count = tf.maximum(tf.reduce_sum(counted), 1)
         means = {"reward": tf.reduce_sum(gain - cost) / count, "cost": tf.reduce_sum(cost) / count}
-        return {"loss": -score, **means, "band": tf.reduce_mean(output.band)}
+        terms = {"loss": -score, **means, "band": tf.reduce_mean(output.band)}
+        if (smoothed := policy.trunks[0].score) is not None:
+            error = _forecast_loss(scores[..., 0] + policy.head.bias, batch.returns, observations.forced, counted)
+            loss = rates.forecast_weight * error - score
+            terms |= {"loss": loss, "forecast_loss": error, CENTRE: smoothed.centre.value}
+        return terms
+
+    def _forward(self, sequences: Sequences, observations: AccountObservation) -> tuple[Any, tf.Tensor]:
+        """Return the head's output at each decision, and the head's input."""
+        policy = self._policy
+        segments = {name: sequences.segments[name] for name in policy.market_inputs()}
+        encodings = take(policy.encode(segments, observations.start.shape[1] + 1), np.s_[:, :-1])
+        if LINEAR_PATH in encodings and not self._moves_linear_path:
+            encodings[LINEAR_PATH] = tf.stop_gradient(encodings[LINEAR_PATH])
+        state = tf.constant(self._start(sequences).strategy[RECURRENT_STATE])
+        return policy.unroll_with_outputs(encodings, observations, state)[:2]
 
     def _observations(self, weights: tf.Tensor, sequences: Sequences) -> AccountObservation:
         """What the policy sees of its account. The simulator gives that, and the gradient takes it as given."""
@@ -147,24 +175,51 @@ class Members:
         return self._rollout.initial_state(count, assets)
 
 
+def _forecast_loss(scores: tf.Tensor, returns: tf.Tensor, forced: tf.Tensor, counted: tf.Tensor) -> tf.Tensor:
+    """Return the squared error of SLOPE * scores as a forecast of the returns [B, T, P], less that of no forecast.
+
+    It is scaled so that its gradient has the size of a Sharpe ratio's, whatever the count of positions.
+    """
+    free = 1 - tf.cast(forced, tf.float32)
+    weights = free * counted[..., None] / tf.sqrt(tf.maximum(tf.reduce_sum(free, axis=-1, keepdims=True), 1))
+    errors = tf.where(weights > 0, scores * (SLOPE * scores / 2 - returns), 0.0)
+    return tf.reduce_sum(weights * errors) / tf.maximum(tf.reduce_sum(counted), 1)
+
+
 def _update_each(
-    update: Nest, members: list[Member], sequences: Sequences, counted: tf.Tensor, rates: Rates
+    update: Nest, members: list[Member], batch: TrainingBatch, counted: tf.Tensor, rates: Rates
 ) -> tuple[list[Member], Terms]:
-    updated, terms = zip(*(update(x, sequences, counted[index], rates) for index, x in enumerate(members)), strict=True)
+    updated, terms = zip(*(update(x, batch, counted[index], rates) for index, x in enumerate(members)), strict=True)
     return list(updated), tf.nest.map_structure(lambda *xs: tf.add_n(xs) / len(xs), *terms)
 
 
-def _paces_and_penalties(policy: Policy) -> np.ndarray:
-    """[2, W]: for each number in the flat vector, its multiple of the learning rate, and of the L1 penalty.
-
-    Only the linear cell is penalised. Zeros above a hidden layer would cut off its gradient.
-    """
-    special = {id(policy.head.log_band): (LOG_PACE, 0.0)}
+def _paces_and_penalties(policy: Policy, algorithm: Direct, moves_linear_path: bool) -> np.ndarray:
+    """Return, for each number in the flat vector, its multiple of the learning rate and of the L1 penalty: [2, W]."""
+    weights, smoothed = policy.trainable_weights, policy.from_bars.smoothed
+    paces = {id(x): 1.0 for x in weights} | {id(policy.head.log_band): LOG_PACE}
+    penalties = {id(x): KERNEL_PENALTY * (smoothed and "kernel" in x.name) for x in weights}
     for layer in layers_in(policy):
         if isinstance(layer, InteractionCell):
-            special |= {id(x): (CELL_PACE, 1.0 if x is layer.linear else PAIR_PENALTY) for x in layer.weights}
+            penalties |= {id(x): FEATURE_PENALTY if x is layer.linear else PAIR_PENALTY for x in layer.weights}
         elif isinstance(layer, CausalLayer) and hasattr(layer, "shifts"):  # learned periods
-            special[id(layer.shifts)] = LOG_PACE, 0
-    weights = policy.trainable_weights
-    table = np.array([special.get(id(x), (1, 0)) for x in weights], np.float32)
-    return np.repeat(table, [np.prod(x.shape, dtype=int) for x in weights], axis=0).T
+            paces[id(layer.shifts)] = LOG_PACE
+    if (linear := policy.all_streams().get(LINEAR_PATH)) and not moves_linear_path:
+        paces |= dict.fromkeys(map(id, [*linear.weights, policy.head.bias]), 0.0)
+    for name, rate in algorithm.layer_rates.items():
+        pace = rate / (value_at(algorithm.learning_rate, 0) or 1)
+        paces |= {id(x): pace for layer in _layers_named(policy, name) for x in layer.weights}
+    table = np.array([(paces[id(x)], penalties[id(x)]) for x in weights], np.float32)
+    return np.repeat(table, [math.prod(x.shape) for x in weights], axis=0).T
+
+
+def _layers_named(policy: Policy, name: str) -> list[keras.Layer]:
+    """Find the layers that have this name, or this role in the policy."""
+    streams = policy.streams.values()
+    parts = [(role, getattr(x, role, None)) for x in streams for role in ("encoder", "preprocessor")]
+    parts += [("cross_asset", policy.cross_asset), *((layer.name, layer) for layer in layers_in(policy))]
+    known = [(key, layer) for key, layer in parts if layer is not None and layer.weights]
+    if name not in dict(known):
+        raise ConfigError(
+            f"layer_rates has {name!r}, but the policy has no such layer with weights. {suggest(name, dict(known))}"
+        )
+    return [layer for key, layer in known if key == name]

@@ -51,6 +51,10 @@ class Moves:
         typical = np.sqrt(np.mean(np.minimum(returns[live] ** 2, np.quantile(returns[live] ** 2, 0.999)))) or 1
         self._returns = np.clip(returns / typical, -LARGEST_RETURN, LARGEST_RETURN).astype(np.float32)
 
+    def returns_at(self, rows: np.ndarray) -> np.ndarray:
+        """Return what each position earned after these rows, in units of its volatility, [..., P]."""
+        return self._returns.take(rows, axis=0, mode="clip")
+
     def outcomes(self, stream: str) -> Outcomes:
         """Set every account's decisions side by side in time, with the features of this stream."""
         blocks, data = self._blocks, self._blocks.cache.data

@@ -49,6 +49,7 @@ class Solution(NamedTuple):
     importance: np.ndarray  # [K] the signed spread that each term adds to the score, as a fraction of the score's
     current: np.ndarray  # [M] bool: the edge that is traded now held in that block too
     expected_t: float  # the gross t-statistic over those blocks that the posterior expects, with luck allowed for
+    slope: float  # the return that the posterior expects for a score of 1, in units of volatility
 
 
 def solve(terms: Terms, outcomes: Outcomes, edges: np.ndarray, gap: int) -> Solution:
@@ -92,7 +93,8 @@ def solve(terms: Terms, outcomes: Outcomes, edges: np.ndarray, gap: int) -> Solu
     spreads, reach = sample.spread_of(weights.T), sample.reach(history[-1], gain)
     weights *= np.divide(reach, spreads, out=np.zeros_like(spreads), where=spreads > 0)[:, None]
     importance, expected_t = weights[0] * sample.spreads / reach, captured * max(earned[current].sum(), 0) ** 0.5
-    return Solution(chosen, weights[0], weights[1:], band, importance, current, float(expected_t))
+    slope = float(gain / (sample.spread_of(history[-1]) or 1) / reach)
+    return Solution(chosen, weights[0], weights[1:], band, importance, current, float(expected_t), slope)
 
 
 def _chunks(start: int, stop: int, positions: int) -> Iterator[slice]:

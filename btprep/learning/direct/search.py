@@ -19,6 +19,10 @@ class Checkpoint(NamedTuple):
     score: float
     figures: Figures
 
+    @classmethod
+    def untested(cls, weights: np.ndarray) -> "Checkpoint":
+        return cls(weights, -np.inf, Figures())
+
 
 class Search(NamedTuple):
     """Training on one set of bars, as far as it has come."""
@@ -32,13 +36,14 @@ class Search(NamedTuple):
     stale: int  # rounds since the score last rose
     current: np.ndarray  # [members] bool: the blocks in which the present edge held, which are all that count
     features: dict[str, float]  # as `HeldOut` has them
+    linear: Checkpoint  # the linear path alone, with the score that a network must beat
 
     def to_arrays(self) -> Arrays:
         members = zip(*([*member.optimiser, member.smoothed] for member in self.members), strict=True)
         plain = {name: getattr(self, name) for name in ("fingerprint", "start", "updates", "stale", "current")}
         arrays = prefixed("", plain) | prefixed("members.", dict(zip(OF_MEMBER, members, strict=True)))
         arrays |= prefixed("features.", {"names": list(self.features), "weights": list(self.features.values())})
-        for name, (weights, score, figures) in {"best.": self.best, "kept.": self.kept}.items():
+        for name, (weights, score, figures) in {"best.": self.best, "kept.": self.kept, "linear.": self.linear}.items():
             arrays |= prefixed(name, {"weights": weights, "score": score, **figures._asdict()})
         return arrays
 
@@ -58,4 +63,5 @@ class Search(NamedTuple):
             (checkpoint("best."), checkpoint("kept.")),
             dict(zip(*(x.tolist() for x in features), strict=True)),
         )
-        return cls(fingerprint, saved["start"], members, updates, *checkpoints, stale, current, named)
+        linear = checkpoint("linear.") if under("linear.", saved) else Checkpoint.untested(saved["start"])
+        return cls(fingerprint, saved["start"], members, updates, *checkpoints, stale, current, named, linear)

@@ -3,7 +3,6 @@
 Each round ends by testing every member on its own block, and the policy takes the weights of the best round.
 """
 
-import math
 import time
 import warnings
 from collections.abc import Sequence
@@ -24,7 +23,7 @@ from btprep.learning.algorithm import value_at
 from btprep.learning.direct.algorithm import Direct, bonus_for_strength
 from btprep.learning.direct.blocks import Blocks, Shapes
 from btprep.learning.direct.held_out import Figures, HeldOut, figures_of, table_of
-from btprep.learning.direct.members import Members, Rates
+from btprep.learning.direct.members import SLOPE, Members, Rates, TrainingBatch
 from btprep.learning.direct.outcomes import Moves
 from btprep.learning.direct.regression import solve
 from btprep.learning.direct.search import Checkpoint, Search
@@ -44,6 +43,8 @@ from btprep.learning.trainer import (
 from btprep.strategies.parts import copy_of_design
 from btprep.strategies.policies import Policy
 from btprep.strategies.policies.acting import PolicyStrategy
+from btprep.strategies.policies.heads import FIRST_BAND
+from btprep.strategies.policies.scores import LINEAR_PATH
 from btprep.strategies.policies.terms import SparseCell
 from btprep.timers import timer
 
@@ -52,6 +53,8 @@ FREE_UPDATES = 50  # Ramp costs up from 0 over these, or the policy goes flat be
 SMOOTHING = 0.02  # the least weight of an update in the moving average of weights
 MEAN_MAY_LOSE = 0.1  # of one member's score on the training bars, which that member fits more closely
 LEAST_GAIN = 0.05  # in standard errors. A round that improves the held-out score by less does not renew the patience.
+NETWORK_GAIN = 0.5  # in standard errors. A network that adds less to the linear path's held-out score is left out.
+FORECAST_WEIGHT = 8.0
 CONVICTION = 50.0  # the weight of `bonus_for_strength`, for one position
 FLOATS_IN_A_BAR = 24  # that a sequence holds for each asset, beside its features
 SEARCH = "search."
@@ -118,15 +121,18 @@ class DirectTrainer(Trainer):
                 callback(Progress(self.steps, goal, self.curve[-1]))
 
         began, size = time.perf_counter(), rounds.step // UPDATES
-        search = self.search if self.search and self._has_begun(blocks) else self._new_search(blocks)
-        if search is not self.search and self._cell:  # the regression counts as one update's steps
-            end_round(search, search.best.figures, size, {}, began)
+        with timer("regression"):
+            sized = self._algorithm._is_symmetric(self._market) and not self._market.target_volatility
+            moves = Moves(self._market, blocks, sized=sized) if self._policy.head.sized else None
+        search = self.search if self.search and self._has_begun(blocks) else self._new_search(blocks, moves)
+        if search is not self.search and self._linear_part:  # the regression counts as one update's steps
+            end_round(search, search.kept.figures, size, {}, began)
         while search.stale < patience and self.steps < rounds.stop:
             began = time.perf_counter()
             count = min(UPDATES - search.updates % UPDATES, (rounds.stop - self.steps) // size)
-            search, terms = self._learn(search, blocks, count)
+            search, terms = self._learn(search, blocks, moves, count)
             found = self._checkpoint(search, blocks)
-            search = _noting(search, found, least_gain=LEAST_GAIN / blocks.decisions**0.5)
+            search = _noting(search, found, least_gain=LEAST_GAIN * self._standard_error(blocks))
             end_round(search, found.figures, count * size, terms, began)
         if self.held_out and self.held_out.flat and job.fold is None:
             advice = (
@@ -143,17 +149,20 @@ class DirectTrainer(Trainer):
         self.curve = curve_from_arrays(arrays)
 
     @property
-    def _cell(self) -> SparseCell | None:
-        """The policy's cell, if a regression can give all its weights."""
-        (cell, *others), head = self._policy.trunks[0].core.cells, self._policy.head
-        free = all(x.trainable for x in (*cell.weights, head.bias, head.log_band))
-        stock = not others and type(self._policy).join is Policy.join
-        return cell if isinstance(cell, SparseCell) and free and stock else None
+    def _linear_part(self) -> tuple[SparseCell, str] | None:
+        """The cell whose weights a regression gives, if there is one, with the name of the stream that feeds it."""
+        policy = self._policy
+        (cell, *others), name = policy.trunks[0].core.cells, next(iter(policy.streams))
+        if linear := policy.all_streams().get(LINEAR_PATH):
+            cell, name = linear.cell, LINEAR_PATH
+        elif others or policy.cross_asset or policy.settings.embed or type(policy).join is not Policy.join:
+            return None
+        free = all(x.trainable for x in (*cell.weights, policy.head.bias, policy.head.log_band))
+        return (cell, name) if isinstance(cell, SparseCell) and free else None
 
-    @property
-    def _is_symmetric(self) -> bool:
-        """Whether a position can be any fraction of a long or a short, and so be in proportion to a score."""
-        return min(self._market.positions) == -max(self._market.positions) and not self._algorithm.discrete
+    def _standard_error(self, blocks: Blocks) -> float:
+        """Return the standard error of the held-out score, or 0 for the user's objective, whose scale is unknown."""
+        return 0.0 if callable(self._algorithm.objective) else blocks.decisions**-0.5
 
     def _conviction(self, blocks: Blocks) -> float:
         """Scale it to one position's edge, since many faint ones add up to a large mean. 0.2.0's runs had none."""
@@ -163,25 +172,23 @@ class DirectTrainer(Trainer):
     def _has_begun(self, blocks: Blocks) -> bool:
         return bool(self.search and self.search.fingerprint == blocks.fingerprint)
 
-    def _new_search(self, blocks: Blocks) -> Search:
+    def _new_search(self, blocks: Blocks, moves: Moves | None) -> Search:
         """Begin on new bars, from weights that know none of their blocks."""
         start, count = self.search.start if self.search else self._first_weights(), self._algorithm.members
-        untested, head = Checkpoint(start, -math.inf, Figures()), self._policy.head
+        untested, head, current = Checkpoint.untested(start), self._policy.head, np.ones(count, bool)
         members = self.members.starting_from([start] * count)
-        search = Search(blocks.fingerprint, start, members, 0, untested, untested, 0, np.ones(count, bool), {})
+        search = Search(blocks.fingerprint, start, members, 0, untested, untested, 0, current, {}, untested)
         head.gain.assign(blocks.gain)
-        if not head.sized:
+        if moves is None:
             return search
-        with timer("regression"):
-            moves = Moves(self._market, blocks, sized=self._is_symmetric and not self._market.target_volatility)
         head.usual_risk.assign(moves.sizing.usual_risk)
         head.risk_power.assign(moves.sizing.risk_power)
-        return self._regressed(search, self._cell, blocks, moves) if self._cell else search
+        return self._regressed(search, *self._linear_part, blocks, moves) if self._linear_part else search
 
     def _first_weights(self) -> np.ndarray:
         """Return the policy's own weights, or new ones if it has learnt from the bars that are to be held out."""
         policy = self._policy
-        if not self._knows_the_bars or self._cell:
+        if not self._knows_the_bars or (self._linear_part and not policy.from_bars.smoothed):
             return self.members.policy_weights()
         with keras_seeded(self._spec.seed):
             pairs = list(zip(policy.weights, copy_of_design(policy, built=True).weights, strict=True))
@@ -195,53 +202,62 @@ class DirectTrainer(Trainer):
         )
         return np.concatenate([new.numpy().ravel() for old, new in pairs if old.trainable]).astype(np.float32)
 
-    def _regressed(self, search: Search, cell: SparseCell, blocks: Blocks, moves: Moves) -> Search:
+    def _regressed(self, search: Search, cell: SparseCell, stream: str, blocks: Blocks, moves: Moves) -> Search:
         """Return the search with every member, and the policy, at its regression's weights."""
         policy, algorithm, terms, stride = self._policy, self._algorithm, cell.terms, blocks.cache.stride
         with timer("regression"):
-            outcomes = moves.outcomes(next(iter(policy.streams)))
-            found = solve(terms, outcomes, -(-blocks.edges // stride), -(-blocks.gap // stride))
+            found = solve(terms, moves.outcomes(stream), -(-blocks.edges // stride), -(-blocks.gap // stride))
+        network = policy.trunks[0].score
 
-        def as_flat(weights: np.ndarray) -> np.ndarray:
+        def as_flat(weights: np.ndarray, band: float = found.band, *, alone: bool = True) -> np.ndarray:
             constant, of_cell = terms.for_cell(np.bincount(found.chosen, weights, terms.count))
-            values = [*of_cell, np.array(constant), np.log(found.band)]
-            return self.members.with_values(
-                search.start, [*cell.weights, policy.head.bias, policy.head.log_band], values
-            )
+            variables = [*cell.weights, policy.head.bias, policy.head.log_band]
+            values = [*of_cell, np.array(constant), np.log(band)]
+            silenced = network.weights if network and alone else []
+            values += [np.zeros(x.shape) for x in silenced]
+            return self.members.with_values(search.start, variables + silenced, values)
 
         of_members = list(map(as_flat, found.of_members))
         score, figures = self._backtest(of_members, blocks, found.current)
-        best = Checkpoint(as_flat(found.weights), score, figures._replace(expected_t=found.expected_t))
+        regressed = Checkpoint(as_flat(found.weights), score, figures._replace(expected_t=found.expected_t))
         order = np.argsort(-np.abs(found.importance), kind="stable")[: np.count_nonzero(found.importance)]
         features = {terms.name(found.chosen[at]): float(found.importance[at]) for at in order}
-        complete = algorithm._seeks_sharpe and self._is_symmetric and not policy.sees_account
-        refines = not complete or bool(self._market.funding) if algorithm.refine is None else algorithm.refine
-        return search._replace(
-            members=self.members.starting_from(of_members),
-            best=best,
-            kept=best,
-            stale=0 if refines else algorithm.patience,
-            current=found.current,
-            features=features,
-        )
+        search = search._replace(kept=regressed, current=found.current, features=features)
+        if network is None:
+            stale = 0 if algorithm._refines(self._market, sees_account=policy.sees_account) else algorithm.patience
+            return search._replace(members=self.members.starting_from(of_members), best=regressed, stale=stale)
+        # The regression's score has the same spread however little it found. Beside a network it must be a forecast.
+        trust = min(found.slope / SLOPE, 1)
+        starts = [as_flat(trust * x, max(trust * found.band, FIRST_BAND), alone=False) for x in found.of_members]
+        to_beat = regressed._replace(score=score + NETWORK_GAIN * self._standard_error(blocks))
+        return search._replace(members=self.members.starting_from(starts), linear=to_beat)
 
     @timer("learn")
-    def _learn(self, search: Search, blocks: Blocks, count: int) -> tuple[Search, dict[str, float]]:
+    def _learn(
+        self, search: Search, blocks: Blocks, moves: Moves | None, count: int
+    ) -> tuple[Search, dict[str, float]]:
         """Return the search after `count` more updates, and the means of their terms."""
         algorithm, members, reports = self._algorithm, search.members, []
         offset = rng_for(self._spec.seed, Purpose.LEARNING).random()
+        only_refines = search.features and not self._policy.from_bars.smoothed
+        forecast_weight = algorithm.forecast_weight
+        forecast_weight = FORECAST_WEIGHT * algorithm._seeks_sharpe if forecast_weight is None else forecast_weight
         for update in range(search.updates, search.updates + count):
             step = self.steps + (update - search.updates) * blocks.batch_size * blocks.unroll
             rates = {
                 "learning_rate": value_at(algorithm.learning_rate, step),
-                "penalty": algorithm.sparsity / blocks.decisions**0.5,
-                "cost_share": 1 if search.features else min(update / FREE_UPDATES, 1),
+                "penalty": algorithm.sparsity * min(blocks.batch_size * blocks.unroll / blocks.decisions, 1) ** 0.5,
+                "cost_fraction": 1 if only_refines else min(update / FREE_UPDATES, 1),
                 "smoothing": max(4 / (4 + update), SMOOTHING),
                 "risk": blocks.risk,
                 "conviction": self._conviction(blocks),
+                "forecast_weight": forecast_weight,
             }
             given = Rates(**{name: np.float32(x) for name, x in rates.items()})
-            members, terms = self.members.update(members, *blocks.batch(update, offset, search.current), given)
+            sequences, rows, counted = blocks.batch(update, offset, search.current)
+            seed = rng_for(self._spec.seed, Purpose.LEARNING, update).integers(2**31, dtype=np.int32)
+            batch = TrainingBatch(sequences, moves.returns_at(rows) if moves else np.zeros(0, np.float32), seed)
+            members, terms = self.members.update(members, batch, counted, given)
             reports.append(terms)
         means = {name: float(np.mean([x[name] for x in reports])) for name in reports[0]}
         if not all(np.isfinite(x).all() for x in [*means.values(), *(member.smoothed for member in members)]):
@@ -259,7 +275,8 @@ class DirectTrainer(Trainer):
         """
         members = np.stack([member.smoothed for member in search.members])
         mean, tested = members.mean(axis=0), self._backtest(members, blocks, search.current)
-        if tested[0] > search.best.score:
+        tested = tested[0], tested[1]._replace(expected_t=search.linear.figures.expected_t)
+        if tested[0] > max(search.best.score, search.linear.score):
             central = members[np.linalg.norm(members - mean, axis=1).argmin()]
             of_mean, of_central = (
                 self._backtest([x] * len(members), blocks, search.current)[0] for x in (mean, central)
@@ -284,13 +301,16 @@ class DirectTrainer(Trainer):
         in_units = np.where(counted, returns, 0) / blocks.risk
         net, weights, risk = map(tf.constant, (in_units, counted.astype(float), np.float64(blocks.risk)))
         score = self._algorithm.score(net, weights, risk) + self._conviction(blocks) * bonus_for_strength(net, weights)
-        return float(score), figures_of(blocks, rows[real], returns[real], paid[real], current)
+        figures = figures_of(blocks, rows[real], returns[real], paid[real], current)
+        return float(score) if np.isfinite(score) else -np.inf, figures
 
     def _judged(self, search: Search) -> HeldOut:
         """Return the kept round's figures, and whether they call for staying flat."""
         figures, features = search.kept.figures, pd.Series(search.features, dtype=float, name="weight")
         found = HeldOut(*figures[:3], self._algorithm.least_t, False, *figures[3:5], table_of(figures), features)
-        return replace(found, flat=self._algorithm.stay_flat and (found.could_be_luck or found.faded))
+        network = search.kept.score > search.linear.score if self._policy.from_bars.smoothed else None
+        flat = self._algorithm.stay_flat and (found.could_be_luck or found.faded)
+        return replace(found, flat=flat, network=network)
 
     def _commit(self, search: Search, row: dict[str, float]) -> None:
         flat = self._judged(search).flat
@@ -303,8 +323,9 @@ class DirectTrainer(Trainer):
 
 def _noting(search: Search, found: Checkpoint, least_gain: float) -> Search:
     """Return the search with this round noted. A part round leaves no trace on later ones, so a cap can be lifted."""
-    kept = found if found.score > search.best.score else search.best
+    best = found if found.score > search.best.score else search.best
+    kept = best if best.score > search.linear.score else search.linear
     if search.updates % UPDATES:
         return search._replace(kept=kept)
-    stale = 0 if found.score > search.best.score + least_gain else search.stale + 1
-    return search._replace(best=kept, kept=kept, stale=stale)
+    stale = 0 if found.score > max(search.best.score + least_gain, search.linear.score) else search.stale + 1
+    return search._replace(best=best, kept=kept, stale=stale)

@@ -1,14 +1,17 @@
 """The recurrent part of a policy: its cells, the stack of them, and that stack joined to its streams."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from btprep._runtime.graphs import Nest, map_rows, scan
+from btprep._runtime.graphs import Nest, fold, map_rows, scan, sizes_of, unfold
 from btprep.strategies.parts import explained
+from btprep.strategies.policies.across_assets import CategoryStream, build_across, call_across
 from btprep.strategies.policies.fused_cells import State, fused_form_of
+from btprep.strategies.policies.scores import LinearPath, SmoothedScore
 from btprep.strategies.policies.streams import AccountStream, Stream
 
 
@@ -72,41 +75,77 @@ class Core(keras.layers.Layer):
             self.state_sizes.append(sizes)
         self.recurrent_size = sum(map(sum, self.state_sizes))
 
-    def unroll(self, xs: tf.Tensor, recurrent_state: tf.Tensor, keep: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The outputs for `xs` [T, B, D], and the next state. `keep` [T, B, 1] is 0 where the state restarts."""
+    def call(
+        self, xs: tf.Tensor, recurrent_state: tf.Tensor, keep: tf.Tensor, training: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`unroll`, in the mode of the layer that calls it."""
+        return self.unroll(xs, recurrent_state, keep, training)
+
+    def unroll(
+        self, xs: tf.Tensor, recurrent_state: tf.Tensor, keep: tf.Tensor, training: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return the outputs for `xs` [T, B, D], and the next state. `keep` [T, B, 1] is 0 where the state restarts."""
         parts = iter(
             tf.split(recurrent_state, tf.nest.flatten(self.state_sizes), axis=-1) if self.recurrent_size else ()
         )
         states: State = ()
         for cell, sizes in zip(self.cells, self.state_sizes, strict=True):
-            state, xs = self._unroll_cell(cell, xs, tuple(next(parts) for _ in sizes), keep)
+            state, xs = self._unroll_cell(cell, xs, tuple(next(parts) for _ in sizes), keep, training)
             states += state
         return xs, tf.concat(states, axis=-1) if states else recurrent_state
 
-    def _unroll_cell(self, cell: keras.Layer, xs: tf.Tensor, state: State, keep: tf.Tensor) -> tuple[State, tf.Tensor]:
+    def _unroll_cell(
+        self, cell: keras.Layer, xs: tf.Tensor, state: State, keep: tf.Tensor, training: bool
+    ) -> tuple[State, tf.Tensor]:
         if not state:  # no step depends on another, so all run at once
             return (), map_rows(lambda x: _step(cell, (), (x, 1.0))[1], xs)
-        if (fused := fused_form_of(cell)) and not self.static and xs.shape[0] != 1:
+        drops = training and (getattr(cell, "dropout", 0) or getattr(cell, "recurrent_dropout", 0))
+        if (fused := fused_form_of(cell)) and not (self.static or drops) and xs.shape[0] != 1:
             return fused(cell, xs, state, keep)
-        return scan(lambda state, row: _step(cell, state, row), state, (xs, keep), static=self.static)
+        with _own_dropout_masks(cell):
+            return scan(lambda state, row: _step(cell, state, row), state, (xs, keep), static=self.static)
+
+
+@contextmanager
+def _own_dropout_masks(cell: keras.Layer) -> Iterator[None]:
+    """Clear the masks that a Keras cell keeps for all the steps of a sequence, as Keras's RNN layer does after one."""
+    try:
+        yield
+    finally:
+        for reset in ("reset_dropout_mask", "reset_recurrent_dropout_mask"):
+            getattr(cell, reset, lambda: None)()
 
 
 def _step(cell: keras.Layer, state: State, row: Nest) -> tuple[State, tf.Tensor]:
     x, keep = row
-    output, after = cell(x, [part * keep for part in state], training=False)
+    output, after = cell(x, [part * keep for part in state])
     return tuple(tf.nest.flatten(after)), output
 
 
 class Trunk(keras.layers.Layer):
-    """Named streams and a core. A policy has one, or one each for its actor and its critic.
+    """All that lies between the features and the head: streams, a core, and perhaps a layer across assets and a score.
 
-    Arrays are time-first here, with assets folded into B.
+    A policy has one, or one each for its actor and its critic. Arrays are time-first here, with assets folded into B.
     """
 
     def __init__(self, streams: Mapping[str, Stream | AccountStream], core: Core, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.streams, self.core = dict(streams), core
+        self.streams, self.core, self.width = dict(streams), core, core.widths[-1]
+        self.cross_asset: keras.Layer | None = None
+        self.score: SmoothedScore | None = None
         self.built = True
+
+    def add_cross_asset(self, layer: keras.Layer, assets: int, *, check: bool) -> None:
+        """Put a layer after the core. It sees each asset's embeddings too, so that it can tell them apart."""
+        width = self.width + sum(self.streams[name].width for name in self._names_of(CategoryStream))
+        self.cross_asset_width = self.width = build_across(layer, assets, width, check=check)
+        self.cross_asset = layer
+
+    def add_score(self) -> None:
+        """End with one number for each asset: the network's smoothed output, plus any linear path."""
+        self.score = SmoothedScore(name="score")
+        self.score.build((None, self.width))
+        self.width = 1
 
     @property
     def recurrent_size(self) -> int:
@@ -119,26 +158,37 @@ class Trunk(keras.layers.Layer):
         join: Callable[[tf.Tensor], tf.Tensor],
         recurrent_state: tf.Tensor,
         keep: tf.Tensor,
+        shown: tf.Tensor,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The core's outputs and the next state. `join` adds the account to the streams' encodings."""
-        recurrent_states, core_state = self.split(recurrent_state)
-        encodings = dict(encodings)
+        """Return the head's input [T, B, A, D] and the next state.
+
+        `join` adds the account to the streams' encodings. `shown` [T, B, A, 1] is 0 where an asset has no choice.
+        """
+        recurrent_states, core_state, score_state = self.split(recurrent_state)
+        encodings, assets = dict(encodings), shown.shape[2]
         for name in recurrent_states:
             encodings[name], recurrent_states[name] = self.streams[name].unroll(account, recurrent_states[name], keep)
-        xs = join(tf.concat([encodings[name] for name in self.streams], axis=-1))
-        with tf.name_scope("core"):
-            outputs, core_state = self.core.unroll(xs, core_state, keep)
-        return outputs, tf.concat([*recurrent_states.values(), core_state], axis=-1)
+        linear = [unfold(encodings.pop(name), assets, axis=1) for name in self._names_of(LinearPath)]
+        xs = join(tf.concat([encodings[name] for name in self.streams if name in encodings], axis=-1))
+        outputs, core_state = self.core(xs, core_state, keep)
+        if self.cross_asset is not None:
+            outputs = tf.concat([outputs, *(encodings[name] for name in self._names_of(CategoryStream))], axis=-1)
+            by_time = call_across(self.cross_asset, fold(unfold(outputs, assets, axis=1)), fold(shown[..., 0]) > 0)
+            outputs = fold(unfold(by_time, sizes_of(shown)[1]), axis=1)
+        outputs = unfold(outputs, assets, axis=1)
+        if self.score is not None:
+            outputs, score_state = self.score(outputs, shown, score_state, keep)
+        return sum(linear, outputs), tf.concat([*recurrent_states.values(), core_state, score_state], axis=-1)
 
-    def split(self, recurrent_state: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-        """The recurrent state of each account stream, and the core's."""
-        *of_streams, of_core = tf.split(recurrent_state, self._recurrent_sizes, axis=-1)
-        return dict(zip(self._account_names, of_streams, strict=True)), of_core
+    def split(self, recurrent_state: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor, tf.Tensor]:
+        """Return the recurrent state of each account stream, the core's and the score's."""
+        *of_streams, of_core, of_score = tf.split(recurrent_state, self._recurrent_sizes, axis=-1)
+        return dict(zip(self._names_of(AccountStream), of_streams, strict=True)), of_core, of_score
 
-    @property
-    def _account_names(self) -> list[str]:
-        return [name for name, stream in self.streams.items() if isinstance(stream, AccountStream)]
+    def _names_of(self, kind: type) -> list[str]:
+        return [name for name, stream in self.streams.items() if isinstance(stream, kind)]
 
     @property
     def _recurrent_sizes(self) -> list[int]:
-        return [*(self.streams[name].recurrent_size for name in self._account_names), self.core.recurrent_size]
+        of_streams = [self.streams[name].recurrent_size for name in self._names_of(AccountStream)]
+        return [*of_streams, self.core.recurrent_size, self.score.recurrent_size if self.score else 0]

@@ -1,7 +1,8 @@
-"""What a policy makes of its first bars: a `SparsePolicy`'s default features, and the risk that `Direct` sizes by."""
+"""What a policy makes of its first bars: its default features under `Direct`, and the risk that `Direct` sizes by."""
 
 import keyword
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,31 +22,45 @@ LEADS = 3.5  # the t-statistic from which one traded instrument is taken to lead
 NOISY = 0.9  # a column with a lower autocorrelation is also averaged
 
 
-def default_features(market: Market, bars: Instruments) -> list[str]:
-    """Return expressions of unit scale for what the market trades.
+class Signal(NamedTuple):
+    """One thing that a policy can know of the market, as expressions of unit scale."""
 
-    They are its moves over many horizons, its volatility, its candles, the clock, its other columns, and the moves of
-    other instruments. A pair's moves are its spread's, and a neutral portfolio's are each asset's less the mean of all.
+    raw: list[str]  # for a network, which has its own window
+    expanded: list[str]  # for a regression: over many horizons
+
+
+def default_signals(market: Market, bars: Instruments) -> list[Signal]:
+    """Return the moves of what the market trades, its candles, the clock, its other columns, and others' moves.
+
+    A pair's moves are its spread's, and a neutral portfolio's are each asset's less the mean of all.
     """
     symbols = traded_symbols(market, bars)
     frames = [bars[symbol] for symbol in symbols[:: market.legs]]
     longest, usual = max(frames, key=len), _usual_period(market, bars)
     reach, move = max(len(longest) // 10, SHORTEST_REACH), _scaled(_returns(market, bars), usual)
-    features = [
+    moves = [
         move,
         *(_average(move, period) for period in AVERAGES if period <= reach),
         *(_sum(move, period) for period in SUMS if period <= reach),
         f"(ema(abs({move}), {usual // 4}) - 0.75) * 4",
     ]
+    signals = [Signal([move], moves)]
     if market.legs == 1 and _has_wicks(longest):
         wicks = "(candle().lower - candle().upper) * 2.5"
         hammers = "(clip(candle().lower, 0.5, 0.75) - clip(candle().upper, 0.5, 0.75)) * 12"  # long wicks alone
-        features += [*(_sum(wicks, period) for period in CANDLES[::2]), *(_sum(hammers, period) for period in CANDLES)]
-    features += [f"{clock}().{part}" for clock in _clocks(longest) for part in ("sin", "cos")]
+        sums = [*(_sum(wicks, period) for period in CANDLES[::2]), *(_sum(hammers, period) for period in CANDLES)]
+        signals.append(Signal(["candle().body * 2", "candle().upper * 4 - 1", "candle().lower * 4 - 1"], sums))
+    clocks = [f"{clock}().{part}" for clock in _clocks(longest) for part in ("sin", "cos")]
     no_signals = {*PRICES, *BOOKKEEPING, *market.columns}
-    for name in (name for name in frames[0] if name not in no_signals and all(name in frame for frame in frames)):
-        features += _of_column(name, frames, usual, risk_expression(market, bars))
-    return features + _of_others(market, bars, usual)
+    names = (name for name in frames[0] if name not in no_signals and all(name in frame for frame in frames))
+    others = [*(_of_column(name, frames, usual, risk_expression(market, bars)) for name in names)]
+    others += _of_others(market, bars, usual)
+    return [*signals, Signal(clocks, clocks), *(Signal(expanded[:1], expanded) for expanded in others)]
+
+
+def default_features(market: Market, bars: Instruments) -> list[str]:
+    """Return a `SparsePolicy`'s default features."""
+    return [text for signal in default_signals(market, bars) for text in signal.expanded]
 
 
 def risk_expression(market: Market, bars: Instruments) -> str:
@@ -105,7 +120,7 @@ def _of_column(name: str, frames: Sequence[pd.DataFrame], period: int, risk: str
     spreads = [part.std() for part in parts]
     steady = np.std([part.mean() for part in parts]) < 0.5 * np.mean(spreads) and max(spreads) < 3 * min(spreads)
     signed = pooled.min() < 0 < pooled.max()
-    column, filled = _column(name), "ffill({})" if any(frame[name].hasnans for frame in frames) else "{}"
+    column, filled = column_expression(name), "ffill({})" if any(frame[name].hasnans for frame in frames) else "{}"
     features = [] if steady else [f"clip(ewzscore({filled.format(column)}, {period}), -4, 4)"]
     if not (steady or signed):
         return features
@@ -131,7 +146,7 @@ def _typical_size(x: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.minimum(sizes, 4 * np.median(sizes[sizes > 0])) ** 2)))
 
 
-def _of_others(market: Market, bars: Instruments, period: int) -> list[str]:
+def _of_others(market: Market, bars: Instruments, period: int) -> list[list[str]]:
     """Return the moves of the instruments that lead a traded one, each shown only to the instrument that it leads.
 
     A policy needs every instrument that it reads, wherever it trades. So these are screened here, and not left to the
@@ -149,7 +164,7 @@ def _of_others(market: Market, bars: Instruments, period: int) -> list[str]:
         if other and (own or len(traded) == 1) and _leads(moves[leader], moves[follower], bars[follower], bars[leader]):
             only = f" * (close == {own})" if len(traded) > 1 else ""
             move = _scaled(f"log_returns({other})", period)
-            features += [f"{made(move, n)}{only}" for n in OF_OTHERS for made in (_sum, _average)[: 1 + (n > 1)]]
+            features.append([f"{made(move, n)}{only}" for n in OF_OTHERS for made in (_sum, _average)[: 1 + (n > 1)]])
     return features
 
 
@@ -164,9 +179,10 @@ def _leads(leader: pd.Series, follower: pd.Series, *frames: pd.DataFrame) -> boo
 
 def _close_of(symbol: str, bars: Instruments) -> str | None:
     """Return what an expression calls another instrument's close, if its symbol can be spelt."""
-    return next((_column(name) for name, of in borrowable(bars).items() if of == (symbol, "close")), None)
+    return next((column_expression(name) for name, of in borrowable(bars).items() if of == (symbol, "close")), None)
 
 
-def _column(name: str) -> str:
+def column_expression(name: str) -> str:
+    """Return how an expression spells a column."""
     plain = all(part.isidentifier() and not keyword.iskeyword(part) for part in name.split("."))
     return name if plain else f"col({name!r})"

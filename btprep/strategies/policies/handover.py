@@ -21,7 +21,10 @@ def handed_over(taught: Policy, market: Market) -> Policy:
     and does not size its position by risk.
     """
     policy = copy_of_design(taught)
-    policy.risk_expression = taught.risk_expression
+    policy.risk_expression, policy.from_bars = taught.risk_expression, taught.from_bars
+    for name, stream in taught.market_streams().items():
+        if name in policy.streams:
+            policy.streams[name].default_to(stream.expressions)
     policy.build_for(taught.columns, market.choices, {name: x.plan for name, x in taught.streams.items()})
     policy.learnt_from = taught.learnt_from
     for new, old in zip(policy.trunks, taught.trunks, strict=True):

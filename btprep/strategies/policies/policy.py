@@ -1,6 +1,8 @@
 """A policy: one Keras model from raw bars to a decision."""
 
+import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
@@ -18,17 +20,21 @@ from btprep.encoders import probes
 from btprep.errors import ConfigError
 from btprep.layers import Features, saved_names
 from btprep.layers.base import as_saved
-from btprep.layers.features import columns_used
+from btprep.layers.features import columns_named, columns_used
 from btprep.market import Market
+from btprep.market.accounts import traded_symbols
 from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
+from btprep.market.panels import available_columns
 from btprep.strategies.model import StrategyModel
 from btprep.strategies.parts import KERAS_KEYS, acceptable, clone, copy_of_design, require_layer
+from btprep.strategies.policies.across_assets import categories_in, category_streams
 from btprep.strategies.policies.core import Core, DenseCell, LayerNormLSTMCell, Trunk
-from btprep.strategies.policies.default_features import risk_expression
+from btprep.strategies.policies.default_features import default_signals, risk_expression
 from btprep.strategies.policies.fused_cells import MinGRUCell
 from btprep.strategies.policies.heads import HeadKind, HeadOutput, head_for
+from btprep.strategies.policies.scores import LINEAR_PATH, LinearPath
 from btprep.strategies.policies.settings import ACCOUNT, UNITS, CellSettings, PolicySettings
-from btprep.strategies.policies.streams import AccountStream, Plan, Stream, pick
+from btprep.strategies.policies.streams import AccountStream, Encoder, Plan, Stream, pick
 from btprep.strategies.policies.summary import summarise
 from btprep.strategies.strategy import Input, encode_segments
 
@@ -56,6 +62,16 @@ class AccountObservation(NamedTuple):
     forced: tf.Tensor  # [..., A] true where the market leaves the policy no choice
 
 
+@dataclass(frozen=True)
+class FromBars:
+    """What a policy settles when it first meets bars. It is saved, since the weights depend on it."""
+
+    smoothed: bool = False  # whether it ends in a `SmoothedScore`
+    linear_features: Sequence[str] = ()
+    categories: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # the values of each that it embeds
+    assets: int = 1  # in an account
+
+
 class Policy(StrategyModel):
     """The base of policies that learn by acting: one Keras model from raw bars to a position.
 
@@ -63,15 +79,23 @@ class Policy(StrategyModel):
     an `Agent` first gives it bars. A subclass writes `make_cells`, and may change what they see in `join`.
 
     Args:
-        features: expressions over the bars' columns, which should not depend on the scale of the price. The default is
-            the last return and the distances from two averages, each in units of volatility.
-        encoder: any Keras layer from `[B, W, C]` to `[B, D]`. The default is `CausalConv(window=32, filters=32)`.
+        features: expressions over the bars' columns, which should not depend on the scale of the price. Under `Direct`
+            the default is the scaled return, the candle, the clock and every other column. Under other learners it is
+            the scaled return and the distances from two averages.
+        encoder: any Keras layer from `[B, W, C]` to `[B, D]`, or "none" for the newest bar's features as they are. The
+            default is `CausalConv(window=32, filters=32)`.
         window: `W`, the bars behind each decision, for an encoder that has no `window` of its own.
         preprocessor: any causal Keras layer, `[B, N, C] -> [B, N, C']`, between the features and the encoder.
         streams: in place of those four, a `Stream` or an `AccountStream` under each of several names.
         units: the width of each layer of the core.
-        account: the account's series that the core sees, beside the last action and return. There are also "realised"
-            and "drawdown".
+        account: the account's series that the core sees, from "position", "exposure", "unrealised", "bars_held",
+            "realised" and "drawdown". The default is the first four, or under `Direct` none.
+        cross_asset: a Keras layer from `[B, A, D]` to `[B, A, D']`, between the core and the head, through which a
+            portfolio's assets see each other. Its `call` takes a `mask`, bool `[B, A]`, of the assets that have a bar.
+        embed: the length of a learned vector for each value of a category, as in `{"symbol": 4, "sector": 2}`. Any
+            name but "symbol" is a column of whole numbers. The core and `cross_asset` see the vectors.
+        linear_path: under `Direct`, add the network's output to a `SparsePolicy`'s, on the columns that the features
+            read. The network then counts only if it improves on that.
         separate_critic: give the value function its own copy of the streams and the core.
         static_graph: unroll as a static graph in place of a compiled loop. The results are the same, and it is slower.
         skip_connection: show the core the newest features too, beside what an encoder of your own makes of them.
@@ -79,6 +103,7 @@ class Policy(StrategyModel):
 
     _stands_alone = False
     risk_expression: str | None = None  # made of its first bars; a policy that 0.2.0 saved has none
+    from_bars = FromBars()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         policy = super().__new__(cls)
@@ -88,13 +113,16 @@ class Policy(StrategyModel):
     def __init__(
         self,
         features: Sequence[str] | None = None,
-        encoder: keras.Layer | None = None,
+        encoder: Encoder = None,
         *,
         window: int | None = None,
         preprocessor: keras.Layer | None = None,
         streams: Streams | None = None,
         units: Sequence[int] = UNITS,
-        account: Sequence[AccountSeries] = ACCOUNT,
+        account: Sequence[AccountSeries] | None = None,
+        cross_asset: keras.Layer | None = None,
+        embed: Mapping[str, int] | None = None,
+        linear_path: bool = True,
         separate_critic: bool = False,
         static_graph: bool = False,
         skip_connection: bool = True,
@@ -105,12 +133,17 @@ class Policy(StrategyModel):
         self.settings = PolicySettings(
             units=units,
             account=account,
+            embed=embed or {},
+            linear_path=linear_path,
             separate_critic=separate_critic,
             static_graph=static_graph,
             skip_connection=skip_connection,
         )
         only = dict(zip(STREAM_KEYS, (features, encoder, window, preprocessor), strict=True))
         self.streams = _named_streams(streams, {key: value for key, value in only.items() if value is not None})
+        if cross_asset is not None:
+            require_layer("cross_asset", cross_asset)
+        self.cross_asset = cross_asset
 
     def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
         """Make the core. A subclass writes this.
@@ -151,9 +184,27 @@ class Policy(StrategyModel):
 
     # What follows is for btprep's other parts.
 
-    def choose_features(self, market: Market, bars: Instruments) -> None:
-        """Before it is built, settle any features that depend on its first bars."""
+    def choose_features(self, market: Market, bars: Instruments, head: HeadKind) -> None:
+        """Before it is built, settle all that depends on its first bars."""
+        traded = {symbol: bars[symbol] for symbol in traded_symbols(market, bars)[:: market.legs]}
+        if self.cross_asset is not None and not market.portfolio:
+            raise ConfigError("cross_asset looks across the assets of one account. Use Market(portfolio=True).")
         self.risk_expression = risk_expression(market, bars)
+        categories = categories_in(list(self.settings.embed), traded)
+        self.from_bars = FromBars(categories=categories, assets=len(traded) if market.portfolio else 1)
+        self._choose_for_head(market, bars, head)
+
+    def _choose_for_head(self, market: Market, bars: Instruments, head: HeadKind) -> None:
+        """Under `Direct`, choose any default features, and those of the linear path."""
+        if head != "direct":
+            return
+        signals, streams = default_signals(market, bars), _of_market(self.streams).values()
+        for stream in streams:
+            stream.default_to([text for signal in signals for text in signal.raw])
+        available = [*available_columns(market, bars), "time"]
+        read = {*columns_used([text for stream in streams for text in stream.expressions], available)}
+        linear = [text for signal in signals for text in signal.expanded if read.issuperset(columns_named(text))]
+        self.from_bars = replace(self.from_bars, smoothed=True, linear_features=linear * self.settings.linear_path)
 
     def build_for(
         self,
@@ -168,7 +219,8 @@ class Policy(StrategyModel):
         `action_size` is the count of numbers in an action, for a policy whose environment is not a market.
         """
         self.head, self.action_size = head_for(choices, head, action_size), action_size
-        expressions = [text for stream in _of_market(self.streams).values() for text in stream.expressions]
+        streams = {**self.streams, **category_streams(self.settings.embed, self.from_bars.categories)}
+        expressions = [text for stream in _of_market(streams).values() for text in stream.expressions]
         sized_by = [self.risk_expression] if self.risk_expression and head == "direct" else []
         self.columns_read = read = tuple(columns_used(expressions + sized_by, [*available, "time"]))
         self.columns, self.choices = tuple(name for name in available if name in (*PRICES, *read)), choices
@@ -179,29 +231,51 @@ class Policy(StrategyModel):
             self.risk.initial_state(1)  # builds it
             self.head.sized = True
 
-        self.trunks = [self._build_trunk("trunk", self.streams, plans or {})]
+        self.trunks = [self._build_trunk("trunk", streams, self.cross_asset, plans or {})]
         if self.settings.separate_critic:
             clones = dict[int, keras.Layer]()
-            copies = {f"critic-{name}": stream.copy(clones) for name, stream in self.streams.items()}
-            same_plans = {copy: stream.plan for copy, stream in zip(copies, self.streams.values(), strict=True)}
-            self.trunks.append(self._build_trunk("critic", copies, same_plans))
-        self.head.build((None, self.trunks[0].core.widths[-1]))
+            copies = {f"critic-{name}": stream.copy(clones) for name, stream in streams.items()}
+            same_plans = {copy: stream.plan for copy, stream in zip(copies, streams.values(), strict=True)}
+            across = self.cross_asset and clone(self.cross_asset, clones)
+            self.trunks.append(self._build_trunk("critic", copies, across, same_plans))
+        self.head.build((None, self.trunks[0].width))
         self.built = True
 
-    def _build_trunk(self, name: str, streams: Streams, plans: Mapping[str, Plan]) -> Trunk:
-        # A subclass that shapes the core's input may count on the encoders' widths.
-        stock = all(x.__module__.startswith("btprep.") for x in (self.make_cells, self.join))
+    def _build_trunk(
+        self, name: str, streams: Streams, cross_asset: keras.Layer | None, plans: Mapping[str, Plan]
+    ) -> Trunk:
+        columns, may_skip = [*self.columns, "time"], self._is_stock and self.settings.skip_connection
         for key, stream in streams.items():
-            stream.build_for([*self.columns, "time"], plans.get(key), may_skip=stock and self.settings.skip_connection)
+            stream.build_for(columns, plans.get(key), may_skip)
         encoding = tf.zeros([1, 1, sum(stream.width for stream in streams.values())])
         core = Core(
             self.make_cells(self.settings.units, encoding.shape[-1]), static=self.settings.static_graph, name="core"
         )
         no_action = tf.fill([1, self.action_size or 1], self.head.no_action)
         core.build(self._joined(encoding, tf.zeros([1, 1, ACCOUNT_CHANNELS]), no_action).shape)
-        if not (stock or plans):
+        if not (self._is_stock or plans):
             self._check_join(encoding.shape[-1], no_action)
-        return Trunk(streams, core, name=name)
+        if name == "trunk" and (features := self._linear_features()):
+            streams = {**streams, LINEAR_PATH: LinearPath(features)}
+            streams[LINEAR_PATH].build_for(columns, None)
+        trunk = Trunk(streams, core, name=name)
+        if cross_asset is not None:
+            trunk.add_cross_asset(cross_asset, self.from_bars.assets, check=not plans)
+        if self.from_bars.smoothed:
+            trunk.add_score()
+        return trunk
+
+    def _linear_features(self) -> list[str]:
+        """Return the features of the linear path: those made of its first bars, and the user's own that never change.
+
+        The user's are clipped, since they may be raw prices that are meant for an encoder that normalises.
+        """
+        if not (self.from_bars.smoothed and self.settings.linear_path):
+            return []
+        made = self.from_bars.linear_features
+        fixed = [x for x in _of_market(self.streams).values() if not (x.preprocessor or x.features.trainable_weights)]
+        own = [f"clip({text}, -5, 5)" for stream in fixed for text in stream.expressions if text not in made]
+        return list(dict.fromkeys([*made, *own]))
 
     def _check_join(self, width: int, no_action: tf.Tensor) -> None:
         """Refuse a `join` that mixes its rows. In training those are different steps, so it would see later bars."""
@@ -228,8 +302,18 @@ class Policy(StrategyModel):
     @property
     def sees_account(self) -> bool:
         """False if its core's outputs follow from the bars alone, as under `Direct` with `account=()`."""
-        of_account = len(self.streams) > len(_of_market(self.streams)) or bool(self.settings.account)
+        of_account = len(self.streams) > len(_of_market(self.streams)) or bool(self._account_series)
         return of_account or self.head.kind != "direct"
+
+    @property
+    def _account_series(self) -> Sequence[AccountSeries]:
+        default = () if self.from_bars.smoothed and self._is_stock else ACCOUNT
+        return default if self.settings.account is None else self.settings.account
+
+    @property
+    def _is_stock(self) -> bool:
+        """False for a subclass that shapes the core or its input, and so may count on the usual widths."""
+        return all(x.__module__.startswith("btprep.") for x in (self.make_cells, self.join))
 
     @property
     def recurrent_size(self) -> int:
@@ -292,7 +376,7 @@ class Policy(StrategyModel):
     def unroll_with_outputs(
         self, encodings: Mapping[str, tf.Tensor], observations: AccountObservation, recurrent_state: tf.Tensor
     ) -> tuple[Any, tf.Tensor, tf.Tensor]:
-        """`unroll`, with the core's outputs [B, T, A, D] between its two results. It is for learners."""
+        """`unroll`, with the head's input [B, T, A, D] between its two results. It is for learners."""
         assets, observations = recurrent_state.shape[1], swap_time(observations)
         shown = 1 - tf.cast(observations.forced, tf.float32)[..., None]  # an asset with no bar has nothing to encode
         sizing = {"risk": tf.cast(swap_time(encodings[RISK])[..., 0], tf.float32)} if self.risk else {}
@@ -303,8 +387,8 @@ class Policy(StrategyModel):
         join = partial(self._joined, series=series, last_action=last_action)
         outputs, recurrent_states = [], []
         for trunk, before in zip(self.trunks, self._split(recurrent_state), strict=True):
-            output, after = trunk.unroll(encodings, series, join, before, keep)
-            outputs.append(unfold(output, assets, axis=1))
+            output, after = trunk.unroll(encodings, series, join, before, keep, shown)
+            outputs.append(output)
             recurrent_states.append(unfold(after, assets))
         critic = outputs[1] if self.settings.separate_critic else None
         decisions = self.head(outputs[0], critic, observations.last_action, **sizing)
@@ -331,14 +415,15 @@ class Policy(StrategyModel):
 
     def _joined(self, encoding: tf.Tensor, series: tf.Tensor, last_action: tf.Tensor) -> tf.Tensor:
         last_return = series[..., : int(self.sees_account)]
-        parts = encoding, last_return, pick(series, self.settings.account), self.head.as_input(last_action)
+        parts = encoding, last_return, pick(series, self._account_series), self.head.as_input(last_action)
         return map_rows(self.join, *parts)
 
     def get_config(self) -> dict[str, Any]:
         kind = type(self)
         if kind.get_config is Policy.get_config and not kind.__init__.__module__.startswith("btprep."):
             return {"given": vars(self._given)}  # a subclass's own constructor takes only its own arguments
-        return {"name": self.name, "streams": dict(self.streams), **self._settings_to_save()}
+        parts = {"streams": dict(self.streams), "cross_asset": self.cross_asset}
+        return {"name": self.name, **parts, **self._settings_to_save()}
 
     def _settings_to_save(self) -> dict[str, Any]:
         return self.settings.model_dump(mode="json")
@@ -353,8 +438,8 @@ class Policy(StrategyModel):
             return None
         plans = {name: stream.plan._asdict() for name, stream in self.streams.items()}
         actions = {"choices": self.choices, "head": self.head.kind, "action_size": self.action_size}
-        # A subclass is rebuilt from its own arguments, which say nothing of the defaults that an environment gave it.
-        features = {} if self.is_for_market else {name: list(x.expressions) for name, x in self.streams.items()}
+        # A subclass is rebuilt from its own arguments, which say nothing of the defaults that it was given since.
+        features = {name: list(x.expressions) for name, x in _of_market(self.streams).items()}
         builtin = sorted({name for x in self.market_streams().values() for name in x.features.builtin_functions})
         return {
             "columns": list(self.columns),
@@ -362,15 +447,16 @@ class Policy(StrategyModel):
             "features": features,
             saved_names.KEY: builtin,
             "risk": self.risk_expression,
+            "from_bars": json.dumps(asdict(self.from_bars)),  # as text, or Keras would rebuild the user's names in it
             **actions,
         }
 
     def build_from_config(self, config: dict[str, Any]) -> None:
-        for name, features in config.get("features", {}).items():
-            _of_market(self.streams)[name].default_to(features)
-        plans = {name: Plan(**plan) for name, plan in config["plans"].items()}
         head, action_size = config.get("head", "policy"), config.get("action_size")
-        self.risk_expression = config.get("risk")
+        for name, features in config.get("features", {}).items():
+            _of_market(self.streams)[name].default_to(features, plain_encoder=action_size is not None)
+        plans = {name: Plan(**plan) for name, plan in config["plans"].items()}
+        self.risk_expression, self.from_bars = config.get("risk"), FromBars(**json.loads(config.get("from_bars", "{}")))
         with as_saved(saved_names.builtin_functions_in(config)):
             self.build_for(config["columns"], config["choices"], plans, head, action_size)
 
@@ -381,7 +467,8 @@ class RecurrentPolicy(Policy):
 
     Args:
         features: expressions over the bars' columns, as for `Policy`.
-        encoder: any Keras layer from `[B, W, C]` to `[B, D]`. The default is `CausalConv(window=32, filters=32)`.
+        encoder: any Keras layer from `[B, W, C]` to `[B, D]`, or "none". The default is
+            `CausalConv(window=32, filters=32)`.
         cell: a cell's name, "lstm", "gru", "mingru" or "layer_norm_lstm", with one cell for each of `units`. It may
             also be any Keras RNN cell, or a list of them, of which the policy trains its own copy.
         **settings: the other arguments of `Policy`, such as `units`, `window` and `streams`.
@@ -394,7 +481,7 @@ class RecurrentPolicy(Policy):
     def __init__(
         self,
         features: Sequence[str] | None = None,
-        encoder: keras.Layer | None = None,
+        encoder: Encoder = None,
         *,
         cell: str | keras.Layer | Sequence[keras.Layer] = "lstm",
         **settings: Any,

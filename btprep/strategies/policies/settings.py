@@ -37,8 +37,13 @@ class AccountStreamSettings(Settings, title="The policy"):
 class PolicySettings(Settings, title="The policy"):
     units: Annotated[OneOrMore[Count], Field(min_length=1, max_length=64)] = UNITS
     """The width of each layer of the core."""
-    account: OneOrMore[AccountSeries] = ACCOUNT
-    """What it sees of its account, beside its last action and return. There are also "realised" and "drawdown"."""
+    account: OneOrMore[AccountSeries] | None = None
+    """What it sees of its account, from "position", "exposure", "unrealised", "bars_held", "realised" and "drawdown".
+    By default it is the first four, or under Direct none."""
+    embed: dict[str, Annotated[Count, Field(le=1024)]] = Field(default={})
+    """The length of a learned vector for each symbol, or each code in a column, as in { symbol = 4, sector = 2 }."""
+    linear_path: bool = True
+    """Under Direct, add the network's output to that of a sparse regression on the columns that the features read."""
     separate_critic: bool = False
     """Give the value function its own copy of the streams and the core."""
     static_graph: bool = False

@@ -4,29 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from btprep.data.instruments import Instruments
+from btprep.encoders.series import LastBar
 from btprep.errors import ConfigError
 from btprep.market import Market
 from btprep.strategies.policies.default_features import default_features
+from btprep.strategies.policies.heads import HeadKind
 from btprep.strategies.policies.policy import Policy
 from btprep.strategies.policies.settings import FEATURES, StreamSettings
-from btprep.strategies.policies.streams import Stream
+from btprep.strategies.policies.streams import Encoder, Stream
 from btprep.strategies.policies.terms import InteractionCell, SparseCell, Terms
-
-
-@keras.saving.register_keras_serializable(package="btprep")
-class LastBar(keras.layers.Layer):
-    """The encoder that encodes nothing: it hands on the newest row of features."""
-
-    window = 1
-
-    def call(self, windows: tf.Tensor) -> tf.Tensor:
-        return windows[:, -1]
-
-    def encode_series(self, series: tf.Tensor) -> tf.Tensor:
-        return series
 
 
 @keras.saving.register_keras_serializable(package="btprep")
@@ -51,14 +39,14 @@ class SparsePolicy(Policy):
     def __init__(
         self,
         features: Sequence[str] | None = None,
-        encoder: keras.Layer | None = None,
+        encoder: Encoder = None,
         *,
         extra: Sequence[str] = (),
         **settings: Any,
     ) -> None:
         if encoder is None and not settings.keys() & {"streams", "window"}:
-            encoder = LastBar()
-        super().__init__(features, encoder, **{"account": (), **settings})
+            encoder = "none"
+        super().__init__(features, encoder, **settings | {"account": settings.get("account") or ()})
         self._extra = StreamSettings(features=extra).features if len(extra) else ()
         if self._extra and not self._default_streams():
             raise ConfigError("extra adds to the default features, but the policy has its own. List them all there.")
@@ -70,8 +58,7 @@ class SparsePolicy(Policy):
             return [SparseCell(Terms(first.features.channel_names))]
         return [InteractionCell()]  # what it is given changes as it learns, so there is no fixed set of terms
 
-    def choose_features(self, market: Market, bars: Instruments) -> None:
-        super().choose_features(market, bars)
+    def _choose_for_head(self, market: Market, bars: Instruments, head: HeadKind) -> None:
         for stream in self._default_streams():
             stream.expressions = tuple(dict.fromkeys([*default_features(market, bars), *self._extra]))
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import keras
 import numpy as np
@@ -13,7 +13,7 @@ from btprep._runtime.graphs import Nest, scan, unfold
 from btprep._runtime.internals import layers_in
 from btprep._runtime.settings import arguments_of, refuse_unknown
 from btprep.encoders import CausalConv, probes
-from btprep.encoders.series import encode_windows
+from btprep.encoders.series import LastBar, encode_windows
 from btprep.errors import BtprepWarning, ConfigError
 from btprep.layers import Features
 from btprep.layers.base import State, Step
@@ -22,6 +22,8 @@ from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
 from btprep.strategies.parts import KERAS_KEYS, clone, explained, is_btprep, require_layer, warn
 from btprep.strategies.policies.settings import FEATURES, AccountStreamSettings, StreamSettings
 from btprep.strategies.strategy import Input
+
+Encoder = keras.Layer | Literal["none"] | None  # None is the default, a `CausalConv`
 
 PLAIN_FILTERS = 64
 LARGEST_FEATURE = 1e18  # its square still fits in float32
@@ -42,11 +44,13 @@ class Plan(NamedTuple):
 class WindowStream(keras.layers.Layer):
     """The base of both kinds of stream: an encoder, over windows of `window` rows."""
 
-    def __init__(self, encoder: keras.Layer | None, window: int | None, **kwargs: Any) -> None:
+    def __init__(self, encoder: Encoder, window: int | None, **kwargs: Any) -> None:
         refuse_unknown(kwargs, [*arguments_of(type(self)), *KERAS_KEYS], type(self).__name__)
         super().__init__(autocast=False, **kwargs)
         if encoder is None:
             encoder = CausalConv() if window is None else CausalConv(window)
+        elif isinstance(encoder, str) and encoder == "none":
+            encoder = LastBar()
         require_layer("encoder", encoder)
         own = getattr(encoder, "window", 0)
         if not own and not window:
@@ -99,7 +103,8 @@ class Stream(WindowStream):
 
     Args:
         features: expressions over the bars' columns.
-        encoder: any Keras layer from `[B, W, C]` to `[B, D]`. The default is a `CausalConv`.
+        encoder: any Keras layer from `[B, W, C]` to `[B, D]`, or "none" for the newest bar's features as they are. The
+            default is a `CausalConv`.
         window: `W`, for an encoder that has no `window` of its own.
         preprocessor: any causal Keras layer, `[B, N, C] -> [B, N, C']`, between the features and the encoder.
 
@@ -111,7 +116,7 @@ class Stream(WindowStream):
     def __init__(
         self,
         features: Sequence[str] = FEATURES,
-        encoder: keras.Layer | None = None,
+        encoder: Encoder = None,
         *,
         window: int | None = None,
         preprocessor: keras.Layer | None = None,
@@ -124,11 +129,11 @@ class Stream(WindowStream):
         self.expressions, self.preprocessor = settings.features, preprocessor
         self.chose_encoder = encoder is not None or window is not None
 
-    def default_to(self, features: Sequence[str]) -> None:
-        """Before it is built, replace the defaults for bars with those for a plain Gymnasium environment."""
+    def default_to(self, features: Sequence[str], *, plain_encoder: bool = False) -> None:
+        """Before it is built, replace the default features, and for a Gymnasium environment the default encoder."""
         if self.expressions == FEATURES:
             self.expressions = tuple(features)
-        if not self.chose_encoder:
+        if plain_encoder and not self.chose_encoder:
             del self.encoder  # or Keras goes on counting it as a layer
             self.encoder, self.window = CausalConv(window=1, filters=PLAIN_FILTERS), 1
 
@@ -136,10 +141,11 @@ class Stream(WindowStream):
         """Create the weights, and without a `plan`, check the user's parts and make one."""
         self.features = Features(self.expressions, columns, name="features")
         channels = self.features(keras.Input((None, self.features.input_width), dtype="float64")).shape[2]
-        if self.preprocessor is not None:
-            channels = build_preprocessor(self.preprocessor, channels, self._example_features)
-        self._build_encoder(channels)
-        self.plan = plan or self._make_plan(may_skip)
+        with probes.any_index(self):
+            if self.preprocessor is not None:
+                channels = build_preprocessor(self.preprocessor, channels, self._example_features)
+            self._build_encoder(channels)
+            self.plan = plan or self._make_plan(may_skip)
         self.built = True
 
     def as_input(self) -> Input:
@@ -159,6 +165,14 @@ class Stream(WindowStream):
         return self.as_input().context
 
     @property
+    def needs_unit_scale(self) -> bool:
+        """False if a preprocessor may be there to scale the features, or the encoder does that itself."""
+        if self.preprocessor is not None:
+            return False
+        windows = probes.noise(self.channels)(self.window)
+        return is_btprep(self.encoder) or not probes.takes_any_scale(self.encoder, windows)
+
+    @property
     def cache_dtype(self) -> str:
         """float64 if the features have yet to pass through another layer, since they may be raw prices."""
         return "float64" if self.features.lead_in or self.preprocessor is not None else "float32"
@@ -174,11 +188,12 @@ class Stream(WindowStream):
         """[B, N, C] -> [B, N - lookback - W + 1, D]."""
         return self.encode_channels(self.preprocess(features))
 
-    def preprocess(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
+    def preprocess(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         """Features [B, N, C] -> the encoder's channels [B, N - lookback, C']."""
         if self.preprocessor is not None:
             with tf.name_scope("preprocessor"):
-                x = self.preprocessor(x, training=training)[:, self.plan.lookback :]
+                mode = {} if training is None else {"training": training}  # or the calling layer's
+                x = self.preprocessor(x, **mode)[:, self.plan.lookback :]
         return tf.cast(x, tf.float32)
 
     def encode_channels(self, x: tf.Tensor) -> tf.Tensor:
@@ -255,7 +270,7 @@ class AccountStream(WindowStream):
     def __init__(
         self,
         series: Sequence[AccountSeries] = ACCOUNT_SERIES,
-        encoder: keras.Layer | None = None,
+        encoder: Encoder = None,
         *,
         window: int | None = None,
         **kwargs: Any,
@@ -281,7 +296,7 @@ class AccountStream(WindowStream):
             return window, window
 
         recurrent_state, windows = scan(shift_in, recurrent_state, (pick(account, self.series), keep))
-        encodings = self.encoder(tf.reshape(windows, [-1, self.window, self.channels]), training=False)
+        encodings = self.encoder(tf.reshape(windows, [-1, self.window, self.channels]))
         return tf.reshape(tf.cast(encodings, tf.float32), [account.shape[0], -1, self.width]), recurrent_state
 
     def train_statistics(self, recurrent_state: tf.Tensor) -> None:

@@ -9,8 +9,10 @@ import rich.console
 import rich.table
 import rich.text
 
+from btprep.strategies.policies.across_assets import CategoryStream
 from btprep.strategies.policies.core import Trunk
 from btprep.strategies.policies.heads import Head
+from btprep.strategies.policies.scores import LinearPath
 from btprep.strategies.policies.streams import AccountStream, Stream
 
 
@@ -44,6 +46,12 @@ def _stages(trunks: Sequence[Trunk], head: Head) -> Iterator[Stage]:
             yield from _stages_of(name, stream)
         for cell, width, sizes in zip(trunk.core.cells, trunk.core.widths[1:], trunk.core.state_sizes, strict=True):
             yield Stage(f"{trunk.name} core", cell, width, "", "step by step" if sizes else "all steps at once")
+        if trunk.cross_asset is not None:
+            yield Stage(
+                f"{trunk.name} across assets", trunk.cross_asset, trunk.cross_asset_width, "", "all steps at once"
+            )
+        if trunk.score is not None:
+            yield Stage(f"{trunk.name} score", trunk.score, 1, "", "step by step")
     yield Stage("head", head, head.width, "", "all steps at once")
 
 
@@ -51,9 +59,15 @@ def _stages_of(name: str, stream: Stream | AccountStream) -> Iterator[Stage]:
     if isinstance(stream, AccountStream):
         yield Stage(f"{name} encoder", stream.encoder, stream.width, 0, "per window, inside the loop")
         return
+    if isinstance(stream, CategoryStream):
+        yield Stage(name, stream, stream.width, 0, "all steps at once")
+        return
     features, along = stream.features, "fast path: along the series"
     cached = along if features.lead_in else "fast path: once, then cached"
     yield Stage(f"{name} features", features, len(features.channel_names), features.warmup, cached)
+    if isinstance(stream, LinearPath):
+        yield Stage(name, stream.cell, 1, 0, "all steps at once")
+        return
     if stream.preprocessor is not None:
         yield Stage(f"{name} preprocessor", stream.preprocessor, stream.channels, stream.plan.lookback, along)
     runs = along if stream.plan.along_series else "per window"

@@ -8,6 +8,7 @@ import keras
 from btprep._runtime.plugins import Named, find
 from btprep._runtime.settings import arguments_of, refuse_unknown
 from btprep.encoders import CausalConv
+from btprep.encoders.series import LastBar
 from btprep.errors import ConfigError
 from btprep.strategies.parts import explained
 from btprep.strategies.policies import AccountStream, FeedForwardPolicy, Policy, RecurrentPolicy, SparsePolicy, Stream
@@ -16,10 +17,11 @@ from btprep.strategies.rules import Rule
 BUILT_IN: dict[str, Named] = {  # the first of each is the default
     "policy": {"recurrent": RecurrentPolicy, "feed_forward": FeedForwardPolicy},
     "encoder": {"causal_conv": CausalConv},
+    "cross_asset": {},
     "preprocessor": {},
 }
 # After the first release, so a user's own of the same name wins.
-ADDED: dict[str, Named] = {"policy": {"rule": Rule, "sparse": SparsePolicy}}
+ADDED: dict[str, Named] = {"policy": {"rule": Rule, "sparse": SparsePolicy}, "encoder": {"none": LastBar}}
 
 
 def policy_from(table: dict[str, Any], code: Named) -> Policy:
@@ -57,7 +59,7 @@ def _stream(name: str, table: object, code: Named) -> Stream | AccountStream:
 
 def _call(make: Callable[..., Any], arguments: dict[str, Any], code: Named, owner: str) -> Any:
     refuse_unknown(arguments, arguments_of(make), owner)
-    for role in [role for role in ("preprocessor", "encoder") if role in arguments]:
+    for role in [role for role in ("preprocessor", "encoder", "cross_asset") if role in arguments]:
         arguments[role] = _part(role, arguments[role], code)
     if "streams" in arguments:
         tables = _as_table("streams", arguments["streams"])
