@@ -50,7 +50,7 @@ nav:
   - Home: index.md
   - Tutorial: tutorial.md
   - Guides:
-      - Configure a policy: guides/policy.md
+      - Policies and encoders: guides/policy.md
       - Plug in an encoder: guides/encoder.md
       - A book of futures: guides/futures.md
       - Monthly stock selection: guides/stocks.md
@@ -62,7 +62,7 @@ nav:
       - Synthetic markets: synthetic.md
       - Layers and expressions: layers.md
       - Policies: policies.md
-      - Rules, forecasters and ensembles: strategies.md
+      - Strategies: strategies.md
       - Training: training.md
       - Learners: learners.md
   - Trading:
