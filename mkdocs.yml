@@ -51,7 +51,6 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - Policies and encoders: guides/policy.md
-      - Plug in an encoder: guides/encoder.md
       - A book of futures: guides/futures.md
       - Monthly stock selection: guides/stocks.md
       - Run the notebooks: guides/notebooks.md
