@@ -4,7 +4,8 @@
 
 Each job runs in a new process, several times over. "First" is the first call, with its imports, and with nothing that
 an earlier process compiled. "Next process" is the same with what the first one left. "Again" is the median of the
-later calls. All three are in seconds, which on a million bars are microseconds a bar. The agent has no peer.
+later calls. All three are in seconds, which on a million bars are microseconds a bar. The agent has no peer,
+and its first calls include a round of training.
 """
 
 import argparse
