@@ -430,7 +430,7 @@ class Agent:
     ) -> None:
         """Write one model, from raw bars to an order, which runs without btprep: an ONNX file or a SavedModel.
 
-        An ONNX file is written only if it decides as the agent does on some bars. It needs the extra `btprep[onnx]`.
+        An ONNX file is written only if it decides as the agent does on some bars. It needs the extra `onnx`.
 
         Args:
             path: a file whose name ends in ".onnx", or a folder for a TensorFlow SavedModel.

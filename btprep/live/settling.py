@@ -45,6 +45,8 @@ def settle_on_paper(market: Market, live: LiveAccount, bar: Bar) -> LiveAccount:
     ledger, live = settle(tnp, with_stake(market, live), live.account, bar), _restated(live, bar)
     before, paper = live.account, ledger.after
     paper = _hold_clocks(live, paper._replace(peak=tnp.where(live.real, before.peak, paper.peak)))
+    if "cash_rate" in market.terms or market.costs:  # as in a backtest, nothing accrues before the first decision
+        paper = restart(tnp, live.opened | live.real, paper, before)
     # Someone who follows a paper account's orders must still be told to make its forced sale.
     held = paper.size - ledger.fills["liquidation"].size if "liquidation" in ledger.fills else paper.size
     return live._replace(

@@ -235,3 +235,10 @@ def test_only_a_journal_is_added_to_or_replayed(predict, tmp_path):
 def test_a_clean_feed_draws_no_warning():
     with silence():
         run(trend().live().warm_up(PAST), NEW)
+
+
+def test_a_paper_account_earns_nothing_on_its_history():
+    agent = bp.Agent(bp.Rule("sign(close - sma(close, 4)) / 2"), bp.Market(cash_rate=0.5))
+    found = run(agent.live().warm_up(PAST), NEW[:30]).equity
+    assert found.iloc[0] == agent.market.cash
+    np.testing.assert_allclose(found, agent.backtest(NEW[:30], PAST).frame.equity, rtol=1e-12)

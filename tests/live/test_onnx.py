@@ -163,7 +163,7 @@ def test_a_damaged_a_foreign_and_a_newer_file_are_refused(tmp_path):
 
 def test_without_the_extra_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(bp.ConfigError, match=r"pip install 'btprep\[onnx\]'"):
+    with pytest.raises(bp.ConfigError, match=r"pip install '\.\[onnx\]'"):
         bp.load_trader(MODEL)
 
 
