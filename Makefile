@@ -36,6 +36,7 @@ format: .venv/installed-dev
 	$(BIN)/ruff format
 
 benchmark: .venv/installed-dev $(PEERS)/installed
+	$(BIN)/pip install --quiet lightgbm
 	$(BIN)/python benchmarks/training.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/faint_edges.py
 	$(BIN)/python benchmarks/own_encoders.py
