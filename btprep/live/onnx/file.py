@@ -91,7 +91,9 @@ def needing_the_extra() -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise ConfigError(f"ONNX needs more packages ({error}). In btprep's folder, run: pip install '.[onnx]'") from error
+        raise ConfigError(
+            f"ONNX needs more packages ({error}). In btprep's folder, run: pip install '.[onnx]'"
+        ) from error
 
 
 def with_checksum(model: bytes) -> bytes:
