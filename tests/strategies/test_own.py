@@ -62,7 +62,9 @@ def loaded(agent, folder):
     return [trader.step(bar) for bar in TEST.itertuples()]
 
 
-@pytest.mark.parametrize("way", [backtested, ways.audited, ways.live, loaded, ways.exported])
+@pytest.mark.parametrize(
+    "way", [backtested, ways.audited, ways.live, loaded, *map(ways.slow, [ways.exported, ways.in_onnx])]
+)
 def test_it_decides_as_a_plain_loop_does(way, tmp_path):
     np.testing.assert_array_equal(way(cooling(), tmp_path), by_hand())
 
