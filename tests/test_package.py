@@ -1,5 +1,6 @@
 import configparser
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -85,3 +86,20 @@ def test_it_trains_saves_and_loads_with_the_lowest_versions_that_it_allows(tmp_p
     bp.synthetic.autocorrelated(600).to_csv(tmp_path / "bars.csv")
     assert "buy and hold" in run("env/bin/btprep", "backtest", "learner", "bars.csv")
     assert bp.load(tmp_path / "rule").policy.expression == "sign(diff(close))"
+
+
+@pytest.mark.slow
+def test_an_onnx_export_trades_with_only_the_packages_that_the_manual_lists(tmp_path):
+    def run(*command):
+        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        return subprocess.run(command, cwd=tmp_path, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+    (listed,) = re.findall(r"^\$ pip install (onnxruntime .*)", (ROOT / "docs" / "live.md").read_text(), re.MULTILINE)
+    run("git", "clone", "--quiet", ROOT, "clone")
+    run(sys.executable, "-m", "venv", "env")
+    run("env/bin/pip", "install", "--quiet", "--no-compile", *listed.split())
+    run("env/bin/pip", "install", "--quiet", "--no-deps", "./clone")
+    samples = ROOT / "tests" / "samples"
+    answers = run("env/bin/btprep", "predict", samples / "onnx-1" / "model.onnx", samples / "trader-3" / "bars.csv")
+    assert len(answers.splitlines()) == 40
+    assert "tensorflow" not in run("env/bin/pip", "list")
