@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from onnx import TensorProto, defs, helper
@@ -17,6 +17,7 @@ OPSET = 13  # the first with Softmax along any axis, and with Max, Min and Equal
 
 Value = str  # the name of a tensor in the graph
 Formula = Callable[..., Value | list[Value] | None]
+AnyFormula = TypeVar("AnyFormula", bound=Formula)
 
 
 class Builder:
@@ -53,10 +54,10 @@ class Builder:
         return getattr(self, operator)(x, axes=axes, keepdims=int(keepdims))
 
 
-def converts(*operations: str) -> Callable[[Formula], Formula]:
+def converts(*operations: str) -> Callable[[AnyFormula], AnyFormula]:
     """Register `formula(onnx, *inputs)` for these operations. Where it returns None, tf2onnx converts as usual."""
 
-    def register(formula: Formula) -> Formula:
+    def register(formula: AnyFormula) -> AnyFormula:
         for operation in operations:
             usual = None
             for opset in range(defs.onnx_opset_version() + 1):

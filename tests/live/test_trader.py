@@ -73,6 +73,18 @@ def test_a_history_longer_than_a_chunk_is_taken_whole():
     assert_same(stepped(single().live().warm_up(history), rows_of(later)), backtested(single(), later, history))
 
 
+def test_single_steps_and_the_compiled_loop_take_a_history_alike_and_refuse_the_same_bar(monkeypatch):
+    history, states, refusals = DAILY[:60], [], []
+    for shortest in (0, 100):
+        monkeypatch.setattr("btprep.live.step.SHORT_HISTORY", shortest)
+        states.append(single().live().warm_up(history)._stepper.packed)
+        with pytest.raises(bp.DataError, match=f"{history.index[40].isoformat()} is refused") as refusal:
+            single().live().warm_up(history.assign(volume=history.volume.mask(history.index == history.index[40], 0)))
+        refusals.append(str(refusal.value))
+    np.testing.assert_allclose(*states, rtol=1e-9, atol=1e-12)
+    assert refusals[0] == refusals[1]
+
+
 def test_a_bar_may_come_in_any_usual_form():
     row = LATER.iloc[0]
     vendors = {"Date": row.name.isoformat(), "o": row.open, "High": str(row.high), "Low": row.low, "Last": row.close}

@@ -65,7 +65,7 @@ class SelfCheck:
                     )
             if np.isfinite(expected["target"]).any(axis=1).mean() > 0.5:
                 return
-        at = np.bincount(codes := expected["fault"][:, 0].astype(int)).argmax()  # the commonest
+        at = int(np.bincount(codes := expected["fault"][:, 0].astype(int)).argmax())  # the commonest
         fault = self._faults[at].replace("{}", f"{expected['fault_value'][codes == at][0, 0]:g}")
         raise RunError(
             f"Nothing was written, because the export could not be checked: the agent made too few decisions on "
@@ -91,7 +91,7 @@ class SelfCheck:
 
     def _difference(self, found: Arrays, expected: Arrays) -> str | None:
         """Describe the first output in which the two versions differ, if there is one."""
-        same_choice = np.isclose(found["target"], expected["target"], 1e-12, 0, equal_nan=True).all(axis=1)
+        same_choice: Any = np.isclose(found["target"], expected["target"], 1e-12, 0, equal_nan=True).all(axis=1)
         for name in sorted(expected, key=lambda name: (name != "features", name != "fault", name != "target")):
             ours, theirs = found[name], expected[name]
             size = np.abs(np.nan_to_num(theirs, posinf=0, neginf=0)).max(axis=0)
