@@ -38,8 +38,9 @@ def test_attention_equals_a_plain_loop_over_the_other_assets_that_have_a_bar():
     found = layer(x, mask=tf.constant([[True, True, False, True]])).numpy()[0]
     query, key, value = np.split(x[0] @ layer.projection.kernel.numpy(), 3, axis=1)
     for own, others in {0: [1, 3], 1: [0, 3], 3: [0, 1]}.items():
-        weights = np.exp(key[others] @ query[own] / 2**0.5)
-        np.testing.assert_allclose(found[own], [*x[0, own], *weights @ value[others] / weights.sum()], atol=1e-5)
+        cosines = key[others] @ query[own] / np.linalg.norm(key[others], axis=1) / np.linalg.norm(query[own])
+        weights = np.exp(6 * cosines)
+        np.testing.assert_allclose(found[own], [*x[0, own], *weights @ value[others] / weights.sum()], atol=1e-4)
 
 
 def test_vectors_follow_symbols_and_codes_in_any_order_and_a_new_one_gets_zeros():

@@ -31,6 +31,7 @@ from btprep.market.orders import is_forced
 from btprep.market.state import HOLDING, floored
 from btprep.simulation.rollout import Rollout, Trajectory
 from btprep.strategies.policies import Policy
+from btprep.strategies.policies.across_assets import CategoryStream
 from btprep.strategies.policies.acting import RECURRENT_STATE, PolicyStrategy
 from btprep.strategies.policies.policy import ACCOUNT_CHANNELS, AccountObservation
 from btprep.strategies.policies.scores import LINEAR_PATH
@@ -38,7 +39,7 @@ from btprep.strategies.policies.terms import InteractionCell
 
 # Multiples of the L1 penalty. There are many more pairs to be lucky among, and a network's weights act only together.
 PAIR_PENALTY, FEATURE_PENALTY, KERNEL_PENALTY = 1.0, 0.5, 0.25
-LOG_PACE = 3.0  # times the learning rate, for the logarithms of the band and of periods
+FAST = 3.0  # times the learning rate, for weights that have far to go: the band, periods and embeddings
 SLOPE = 0.1  # the return, in units of its volatility, that a score of 1 forecasts
 CENTRE = "centre"
 
@@ -196,13 +197,15 @@ def _update_each(
 def _paces_and_penalties(policy: Policy, algorithm: Direct, moves_linear_path: bool) -> np.ndarray:
     """Return, for each number in the flat vector, its multiple of the learning rate and of the L1 penalty: [2, W]."""
     weights, smoothed = policy.trainable_weights, policy.from_bars.smoothed
-    paces = {id(x): 1.0 for x in weights} | {id(policy.head.log_band): LOG_PACE}
+    paces = {id(x): 1.0 for x in weights} | {id(policy.head.log_band): FAST}
     penalties = {id(x): KERNEL_PENALTY * (smoothed and "kernel" in x.name) for x in weights}
     for layer in layers_in(policy):
         if isinstance(layer, InteractionCell):
             penalties |= {id(x): FEATURE_PENALTY if x is layer.linear else PAIR_PENALTY for x in layer.weights}
         elif isinstance(layer, CausalLayer) and hasattr(layer, "shifts"):  # learned periods
-            paces[id(layer.shifts)] = LOG_PACE
+            paces[id(layer.shifts)] = FAST
+        elif isinstance(layer, CategoryStream):
+            paces[id(layer.vectors)] = FAST
     if (linear := policy.all_streams().get(LINEAR_PATH)) and not moves_linear_path:
         paces |= dict.fromkeys(map(id, [*linear.weights, policy.head.bias]), 0.0)
     for name, rate in algorithm.layer_rates.items():

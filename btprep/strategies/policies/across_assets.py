@@ -51,7 +51,7 @@ class CategoryStream(Stream):
 
     def build_for(self, columns: Sequence[str], plan: Plan | None, may_skip: bool = False) -> None:
         super().build_for(columns, Plan(along_series=True))
-        self.vectors = self.add_weight((len(self.values), self.size), keras.initializers.RandomNormal(0, 0.5))
+        self.vectors = self.add_weight((len(self.values), self.size), keras.initializers.RandomNormal(0, 0.3))
         self.encoder_width = self.size
 
     @property
