@@ -151,10 +151,10 @@ def test_an_embedding_passes_the_checks_and_a_normalising_encoder_takes_raw_pric
 
 
 def curved(seed):
-    """Daily bars that rise after a large move of either sign, beside a plain autocorrelation."""
-    bars, rng, returns = daily(0, seed), np.random.default_rng(seed), [0.0, 0.0]
-    for shock in rng.normal(size=len(bars) - 2):
-        returns.append(shock + 0.2 * returns[-1] + 0.4 * np.tanh(returns[-1]) * np.tanh(returns[-2]) * 2)
+    """Make daily bars that rise three bars after a large move of either sign, beside a plain autocorrelation."""
+    bars, rng, returns = daily(0, seed), np.random.default_rng(seed), [0.0] * 3
+    for shock in rng.normal(size=len(bars) - 3):
+        returns.append(shock + 0.2 * returns[-1] + min(abs(returns[-3]), 2) * 0.7 - 0.6)
     close = 100 * np.exp(np.cumsum(returns) / 100)
     return bp.read_bars(pd.DataFrame({"open": np.r_[100, close[:-1]], "close": close}, bars.index))
 
@@ -162,7 +162,7 @@ def curved(seed):
 def deep_agent(**settings):
     encoder = stack(Flatten(), Dense(8, "elu"), Dropout(0.05))
     return bp.Agent(
-        bp.FeedForwardPolicy(MOVE, encoder, window=2, units=[8]), ways.MARKET, bp.Direct(**SMALL | settings)
+        bp.FeedForwardPolicy(MOVE, encoder, window=3, units=[8]), ways.MARKET, bp.Direct(**SMALL | settings)
     )
 
 
