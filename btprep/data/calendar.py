@@ -171,7 +171,7 @@ def _open_so_far(sessions: tuple[tuple[int, int], ...]) -> np.ndarray:
     return np.cumsum(seconds)
 
 
-@functools.lru_cache(maxsize=16_384)
+@functools.lru_cache(maxsize=65_536)
 def _holiday_rules(day: int) -> frozenset[str]:
     """List the rules by which a holiday could fall on this day since the epoch."""
     date = _date(day)

@@ -23,7 +23,7 @@ from tests.strategies import test_every_kind as ways
 from tests.test_docs import blocks
 
 MOVE = ["100 * returns(close)"]
-SMALL = {"members": 2, "patience": 2, "unroll": 32, "batch_size": 8}
+SMALL = {"members": 2, "patience": 5, "unroll": 32, "batch_size": 8}
 
 
 def stack(*layers):
@@ -156,7 +156,8 @@ def curved(seed):
     for shock in rng.normal(size=len(bars) - 3):
         returns.append(shock + 0.2 * returns[-1] + min(abs(returns[-3]), 2) * 0.7 - 0.6)
     close = 100 * np.exp(np.cumsum(returns) / 100)
-    return bp.read_bars(pd.DataFrame({"open": np.r_[100, close[:-1]], "close": close}, bars.index))
+    ends = np.array([np.r_[100, close[:-1]], close])
+    return bars.assign(open=ends[0], high=ends.max(axis=0), low=ends.min(axis=0), close=close)
 
 
 def deep_agent(**settings):
@@ -200,7 +201,7 @@ def test_ppo_starts_from_both_the_network_and_the_linear_path():
 
 @pytest.mark.slow
 def test_it_follows_an_objective_of_the_users_even_to_a_loss():
-    agent = deep_agent(objective=mean_loss, stay_flat=False, patience=4).fit(curved(0), progress=False)
+    agent = deep_agent(objective=mean_loss, stay_flat=False).fit(curved(0), progress=False)
     assert agent.backtest(curved(1)).total_return < -0.5
 
 
