@@ -6,6 +6,7 @@ import subprocess
 
 import keras
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 import tensorflow as tf
@@ -216,3 +217,13 @@ def test_the_manuals_loops_give_a_traders_orders_in_onnx_runtime_and_in_node(tmp
         subprocess.run(install, cwd=tmp_path, check=True)
         printed = subprocess.run(["node", "trade.mjs"], cwd=tmp_path, check=True, stdout=subprocess.PIPE).stdout
         np.testing.assert_allclose([float(line.split()[-1]) for line in printed.splitlines()], expected)
+
+
+@pytest.mark.slow
+def test_with_all_inputs_none_is_optional_and_a_trader_still_takes_a_real_account(tmp_path):
+    bp.Agent(bp.Rule("1")).export(path := tmp_path / "model.onnx", all_inputs=True)
+    names = [x.name for x in onnxruntime.InferenceSession(path).get_inputs()]
+    assert names == ["time", "bars", "state", "mode", "optional_bars", "real_units", "real_equity", "real_entry"]
+    trader = bp.load_trader(path)
+    trader.step(DAILY.iloc[0], units=2, equity=10 * DAILY.close.iloc[0])
+    assert trader.order == pytest.approx(8)
