@@ -33,7 +33,7 @@ def describe(layer: keras.Layer) -> str:
 
 
 def headline(error: BaseException) -> str:
-    """The first telling line of an error. Keras wraps one for each layer around it, in bold and with its arguments."""
+    """Return the first line of an error that gives its cause, past the lines that Keras adds for each layer."""
     lines = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").splitlines()
     told = [line for line in lines if line.strip() and not line.startswith("Exception encountered")]
     return (told[0] if told else type(error).__name__)[:300].rstrip(".")
@@ -77,7 +77,7 @@ def patched(owner: object, name: str, value: object) -> Iterator[None]:
 
 @contextmanager
 def _in_full_precision() -> Iterator[None]:
-    """Recent GPUs round a product's factors to TensorFloat-32 by default, which is far coarser than `TOLERANCE`."""
+    """Switch off TensorFloat-32, which recent GPUs use by default and which is far coarser than `TOLERANCE`."""
     usual = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)
     try:
@@ -87,7 +87,7 @@ def _in_full_precision() -> Iterator[None]:
 
 
 def part_that_looks_ahead(layer: keras.Layer, x: np.ndarray) -> str | None:
-    """Names the layer, or the part of it, whose output depends on a later row, if there is one.
+    """Name the layer, or the part of it, whose output depends on a later row, if there is one.
 
     This is for networks. `layers.causality.look_ahead` is for indicators: it is exact, and plants spikes and NaNs,
     which masked attention lets through to earlier rows though it learns nothing from later ones.
@@ -138,7 +138,7 @@ def rows_to_probe(layer: keras.Layer, at_least: int) -> int:
 
 
 def measure_lookback(layer: keras.Layer, x: np.ndarray) -> float:
-    """The rows after which a segment equals a full pass, or infinity if that is not within half of `x`."""
+    """Count the rows after which a segment equals a full pass. It is infinite past half of `x`."""
     cut = x.shape[1] // 4 + 1
     with as_if_trained(layer):
         unsettled = _rows_that_differ(np.asarray(layer(x[:, cut:])), np.asarray(layer(x))[:, cut:])

@@ -59,13 +59,13 @@ class Auxiliary(Settings):
 
 
 def value_replay_loss(value: tf.Tensor, ahead: NStep) -> tf.Tensor:
-    """(V - n-step return)^2, [B, T] -> []. The return ends in the present values, which are held fixed."""
+    """Return the mean of (V - n-step return)^2 over [B, T]. The return ends in values that are held fixed."""
     target = ahead.returns + ahead.discounts * tf.gather(value, ahead.bootstrap, batch_dims=1)
     return _mean(tf.square(value - tf.stop_gradient(target)), ahead.valid)
 
 
 def reward_prediction_loss(logits: tf.Tensor, reward: tf.Tensor) -> tf.Tensor:
-    """The cross-entropy of `logits` [B, SIGNS] against the sign of `reward` [B]."""
+    """Return the cross-entropy of `logits` [B, SIGNS] against the sign of `reward` [B]."""
     sign = tf.one_hot(tf.cast(tf.sign(reward), tf.int32) + 1, SIGNS)
     return -tf.reduce_mean(tf.reduce_sum(sign * tf.nn.log_softmax(logits), axis=-1))
 
@@ -79,12 +79,12 @@ def return_prediction_loss(predicted: tf.Tensor, returns: tf.Tensor) -> tf.Tenso
 
 
 def oracle_loss(output: Distribution, advice: tf.Tensor, advised: tf.Tensor) -> tf.Tensor:
-    """-log probability of the actions `advice` [B, T, A], over the steps that are `advised` [B, T]."""
+    """Return -log probability of the actions `advice` [B, T, A], over the steps that are `advised` [B, T]."""
     return _mean(-output.log_prob(advice), advised)
 
 
 def oracle_advice(market: Market, returns: np.ndarray, taken: np.ndarray) -> np.ndarray:
-    """The highest position before a rise and the lowest before a fall. Otherwise, the action that was `taken`."""
+    """Advise the highest position before a rise, the lowest before a fall, and otherwise the action `taken`."""
     lowest, highest = (-1, 1) if market.continuous else (np.argmin(market.positions), np.argmax(market.positions))
     return np.select([returns > 0, returns < 0], [highest, lowest], taken).astype(taken.dtype)
 
@@ -107,7 +107,7 @@ class AuxiliaryTasks:
     def targets(
         self, sequences: Records, source: Any, replay: SequenceReplay | None, scale: float, rng: np.random.Generator
     ) -> dict[str, Nest]:
-        """Each task's arrays, with a row for each of the round's `sequences`."""
+        """Make each task's arrays, with a row for each of the round's `sequences`."""
         settings, found = self._settings, dict[str, Nest]()
         count, length = sequences["reward"].shape
         if settings.value_replay:
@@ -129,7 +129,7 @@ class AuxiliaryTasks:
         return found
 
     def losses(self, output: Distribution, core_output: tf.Tensor, targets: dict[str, Nest]) -> Terms:
-        """`output` and the core's `core_output` [B, T, A, D] are those of the sequences that the learner is on."""
+        """Compute each task's loss from the policy's `output` and `core_output` [B, T, A, D] on the sequences."""
         terms = {}
         if "value_replay" in targets:
             batch, ahead = targets["value_replay"]
@@ -145,7 +145,7 @@ class AuxiliaryTasks:
         return terms
 
     def _sign_logits(self, batch: Nest, action: tf.Tensor) -> tf.Tensor:
-        """A reward's sign depends on the action as much as on the market, so each action has its own prediction."""
+        """Predict the reward's sign. It depends on the action as much as on the market, so each action has its own."""
         by_action = self._predict("reward_prediction", decide_again(self._policy, batch)[1][:, -1])
         taken = _with_ones(self._policy.head.as_input(action))
         return tf.einsum("bak,baks->bs", taken, tf.reshape(by_action, [*taken.shape, SIGNS]))

@@ -43,7 +43,7 @@ class OptimiserState(NamedTuple):
 
 
 def adam_step(before: OptimiserState, gradient: tf.Tensor, learning_rate: tf.Tensor, max_norm: float) -> OptimiserState:
-    """weights -= learning_rate * mean / sqrt(square), both corrected for their start at zero."""
+    """Apply weights -= learning_rate * mean / sqrt(square), with Adam's bias correction."""
     gradient *= max_norm / tf.maximum(tf.norm(gradient), max_norm)
     mean = BETA_1 * before.mean + (1 - BETA_1) * gradient
     square = BETA_2 * before.square + (1 - BETA_2) * gradient**2
@@ -89,7 +89,7 @@ class Adam:
         return adam_step(before, gradient, learning_rate, self._max_norm)
 
     def holding(self, flat: tf.Tensor) -> keras.StatelessScope:
-        """A block in which the layers act as if they held the weights `flat`."""
+        """Open a scope in which the layers act as if they held the weights `flat`."""
         return keras.StatelessScope(self._paired_with(flat), collect_losses=True)
 
     def _read(self) -> OptimiserState:
@@ -119,7 +119,7 @@ class Updates:
         self._at_once = 1  # updates in a call. It follows their speed, and changes no result.
 
     def __call__(self, picks: Sequence[np.ndarray], batch: Nest, rates: Nest) -> tuple[OptimiserState, Terms]:
-        """A step down the loss for each of `picks`, which are rows of `batch`. Each term's values come in one array."""
+        """Take an update for each of `picks`, which are rows of `batch`. Each term's values come in one array."""
         state, arguments, reports = self._adam.begin(), to_tensors((batch, rates)), []
         for _, of_one_size in groupby(picks, len):
             rows, first = np.stack(list(of_one_size)), 0
@@ -140,7 +140,7 @@ class Updates:
         batch: Nest,
         rates: Nest,
     ) -> Nest:
-        """The updates for `picks[first:end]`."""
+        """Take the updates for `picks[first:end]`."""
         shards = shard_count(picks.shape[1], self._cores)
 
         def update(index: tf.Tensor, state: OptimiserState, reports: Nest) -> Nest:
@@ -179,14 +179,14 @@ class Updates:
 
 
 def shard_count(sequences: int, cores: int) -> int:
-    """Shards are equal, so that one compilation serves them all. With `cores=1` a minibatch stays whole."""
+    """Choose how many shards a minibatch has. They are equal, so that they compile once. One core gets one."""
     turns = math.ceil(sequences / (cores * LARGEST_SHARD)) if cores > 1 else 1
     most = min(cores * turns, sequences // SMALLEST_SHARD, MOST_SHARDS)
     return next((count for count in range(most, 1, -1) if sequences % count == 0), 1)
 
 
 def weighted_means(terms: Mapping[str, tf.Tensor], counted: tf.Tensor) -> Terms:
-    """The mean of each term over the steps where `counted` is 1 and not 0."""
+    """Average each term over the steps where `counted` is 1 and not 0."""
     count = tf.reduce_sum(counted)
     weight = counted / tf.maximum(count, 1)
     return {name: tf.reduce_sum(weight * term) for name, term in terms.items()} | {COUNT: count}

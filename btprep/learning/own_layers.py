@@ -93,7 +93,7 @@ class MovingStatistics:
 
 
 def _dropout_rates(policy: Policy) -> list[tuple[keras.Layer, str]]:
-    """Each layer that adds noise in training, and its attribute that says how much."""
+    """List each layer that adds noise in training, and its attribute that says how much."""
     noisy = keras.layers.Dropout, keras.layers.GaussianDropout, keras.layers.AlphaDropout, keras.layers.GaussianNoise
     return [
         (layer, name)

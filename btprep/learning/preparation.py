@@ -248,6 +248,6 @@ def check_round_fits(
 
 
 def _floats_to_encode(stream: Stream, steps: int) -> int:
-    """For one sequence: its features and a few layers of the encoder, at each position that the encoder visits."""
+    """Estimate the floats in one sequence's features and in a few layers of its encoder."""
     positions = stream.context + steps if stream.plan.along_series else stream.window * steps
     return positions * (2 * len(stream.features.channel_names) + 4 * getattr(stream.encoder, "filters", 0))

@@ -31,9 +31,10 @@ ROUNDING_WIDTH = 0.15  # of the step between two positions
 
 
 def follow(market: Market, output: Aim, bars: Bar) -> tf.Tensor:
-    """The actions [B, T, P] that trade to the edge of the band, from a start at the first aim. `bars` are [B, T, A].
+    """Return the actions [B, T, P] that start at the first aim, and then trade only to the edge of the band.
 
-    An action is the edge that it last met. So the loop only finds out when that was, and needs no gradient.
+    `bars` are [B, T, A]. An action equals the edge that it last met, so the loop only finds when that was, and needs
+    no gradient.
     """
 
     def step(last: tf.Tensor, edges: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
@@ -50,7 +51,7 @@ def follow(market: Market, output: Aim, bars: Bar) -> tf.Tensor:
 
 
 def smooth_positions(actions: tf.Tensor, positions: Sequence[float], discrete: bool) -> tf.Tensor:
-    """The float64 positions that actions stand for. Rounding becomes its mean over thresholds that are a little off."""
+    """Turn actions into float64 positions. If they are `discrete`, sigmoids stand in for the rounding."""
     middle, half = middle_and_half(positions)
     position = middle + half * actions
     if discrete:
@@ -98,7 +99,7 @@ def gains_and_costs(market: Market, positions: tf.Tensor, bars: Bar) -> tuple[tf
 
 
 def _targets(market: Market, account: Account, positions: tf.Tensor, bars: Bar) -> tuple[tf.Tensor, tf.Tensor]:
-    """The target at each close [B, N, A], and where it is ordered afresh."""
+    """Return the target at each close [B, N, A], and a mask of where it is ordered afresh."""
     nothing, rows = account.target, np.arange(positions.shape[1])[:, None]
     free = ~is_forced(market, bars)
     choosing = free & (rows % market.decide_every == 0)
@@ -117,18 +118,18 @@ def _targets(market: Market, account: Account, positions: tf.Tensor, bars: Bar) 
 
 
 def carried(x: tf.Tensor, marks: tf.Tensor) -> tf.Tensor:
-    """x [B, N, C] at the latest marked row, or 0 until there is one."""
+    """Forward-fill x [B, N, C] from its marked rows. It is 0 before the first."""
     latest = running_max(tf.where(tf.broadcast_to(marks, x.shape), tf.range(1, x.shape[1] + 1)[:, None], 0))
     return tf.where(latest > 0, take_rows(x, tf.maximum(latest - 1, 0)), tf.zeros_like(x))
 
 
 def running_max(x: tf.Tensor) -> tf.Tensor:
-    """The greatest of x [B, N, C] so far, which must not be negative."""
+    """Return the cumulative maximum of x [B, N, C], which must not be negative."""
     for level in range((x.shape[1] - 1).bit_length()):
         x = tf.maximum(x, delay(x, 2**level))
     return x
 
 
 def _by_decision(x: tf.Tensor, stride: int) -> tf.Tensor:
-    """[B, T * stride, A] -> its sums [B, T]."""
+    """Sum over the assets and each decision's bars, [B, T * stride, A] -> [B, T]."""
     return tf.reduce_sum(tf.reshape(x, [x.shape[0], x.shape[1] // stride, -1]), axis=-1)

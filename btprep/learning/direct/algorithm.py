@@ -95,7 +95,7 @@ class Direct(Algorithm):
         return len(market.positions) if self.discrete else None
 
     def score(self, returns: tf.Tensor, counted: tf.Tensor, risk: tf.Tensor) -> tf.Tensor:
-        """The objective, from the net `returns` [B, T] at the steps where `counted` is 1.
+        """Compute the objective from the net `returns` [B, T] at the steps where `counted` is 1.
 
         The returns are in units of `risk`, which is the deviation of a full position's.
         """

@@ -27,7 +27,7 @@ SEQUENCES, FEWEST_SEQUENCES, SHORT_UNROLL = 4, 2, 64
 TESTS_AT_ONCE = 16
 
 
-class Sequences(NamedTuple):
+class BarSequences(NamedTuple):
     """B sequences of T decisions, as a rollout takes them."""
 
     segments: dict[str, np.ndarray]
@@ -103,14 +103,16 @@ class Blocks:
         self.batch_size, self.unroll = self.shapes[:2]
         self.tests = _tests_of(by_member, self.shapes, stride)
 
-    def sequences(self, first: np.ndarray, steps: int) -> Sequences:
-        return Sequences(self.cache.segments(first, steps + 1), self.cache.bars(first, steps * self.cache.stride + 1))
+    def sequences(self, first: np.ndarray, steps: int) -> BarSequences:
+        return BarSequences(
+            self.cache.segments(first, steps + 1), self.cache.bars(first, steps * self.cache.stride + 1)
+        )
 
     def block_of(self, rows: np.ndarray) -> np.ndarray:
         """Return the number of the block in which each of these rows lies."""
         return np.searchsorted(self.edges[1:-1], self.moment.take(rows, mode="clip"), side="right")
 
-    def batch(self, update: int, offset: float, current: np.ndarray) -> tuple[Sequences, np.ndarray, np.ndarray]:
+    def batch(self, update: int, offset: float, current: np.ndarray) -> tuple[BarSequences, np.ndarray, np.ndarray]:
         """Return an update's sequences, their rows [B, T], and the steps that each member learns from, [members, B, T].
 
         No member learns from a block that is not `current`.
@@ -131,7 +133,7 @@ def _compete(market: Market) -> bool:
 
 
 def _risk_of_full_positions(market: Market, bars: Bar, later: np.ndarray) -> float:
-    """The deviation of an account's return from these closes to the `later` ones, if positions are full and random."""
+    """Return the standard deviation of an account's return up to the `later` closes, on full, random positions."""
     full = unit_target(market, later.shape[1]) * np.ptp(market.positions) / 2
     units = units_for(np, market, full, bars.without("lot"))
     gains = per_position(market, np.where(bars.in_hours, bars.value(units, later * bars.scale - bars.close), 0))
@@ -143,7 +145,7 @@ def _within(span: range, moment: np.ndarray, start: int, stop: int) -> range:
 
 
 def _tests_of(by_member: list[list[range]], shapes: Shapes, stride: int) -> list[list[Test]]:
-    """Each member's ranges of rows, cut into tests that all have one shape, and so share a compilation."""
+    """Cut each member's ranges of rows into tests of one shape, so that they compile once."""
     width, length = shapes.tests_at_once, shapes.test_length
     stretches = [[(row, part.stop) for part in parts for row in part[:: length * stride]] for parts in by_member]
 

@@ -22,7 +22,7 @@ from btprep.layers.base import CausalLayer
 from btprep.learning.algorithm import value_at
 from btprep.learning.direct.account import follow, gains_and_costs, smooth_positions
 from btprep.learning.direct.algorithm import Direct, bonus_for_strength
-from btprep.learning.direct.blocks import Sequences
+from btprep.learning.direct.blocks import BarSequences
 from btprep.learning.optimiser import Adam, OptimiserState, Terms
 from btprep.learning.own_layers import in_training_mode, regularisation
 from btprep.market import Market
@@ -64,7 +64,7 @@ class Rates(NamedTuple):
 class TrainingBatch(NamedTuple):
     """What all the members' updates share."""
 
-    sequences: Sequences
+    sequences: BarSequences
     returns: np.ndarray  # [B, T, P] that followed each decision, in units of volatility
     seed: np.int32  # of dropout
 
@@ -139,7 +139,7 @@ class Members:
             terms |= {"loss": loss, "forecast_loss": error, CENTRE: smoothed.centre.value}
         return terms
 
-    def _forward(self, sequences: Sequences, observations: AccountObservation) -> tuple[Any, tf.Tensor]:
+    def _forward(self, sequences: BarSequences, observations: AccountObservation) -> tuple[Any, tf.Tensor]:
         """Return the head's output at each decision, and the head's input."""
         policy = self._policy
         segments = {name: sequences.segments[name] for name in policy.market_inputs()}
@@ -149,16 +149,16 @@ class Members:
         state = tf.constant(self._start(sequences).strategy[RECURRENT_STATE])
         return policy.unroll_with_outputs(encodings, observations, state)[:2]
 
-    def _observations(self, weights: tf.Tensor, sequences: Sequences) -> AccountObservation:
-        """What the policy sees of its account. The simulator gives that, and the gradient takes it as given."""
+    def _observations(self, weights: tf.Tensor, sequences: BarSequences) -> AccountObservation:
+        """Return what the policy sees of its account, from the simulator. The gradient treats that as constant."""
         if self._policy.sees_account:
             return self._simulate(weights, sequences).extras.observation
         forced = is_forced(self._market, take(sequences.bars, np.s_[:, : -1 : self._market.decide_every]))
         account, start = tf.zeros([*forced.shape, ACCOUNT_CHANNELS]), tf.zeros(forced.shape[:2], tf.bool)
         return AccountObservation(account, tf.zeros(forced.shape), start, forced)
 
-    def _test(self, weights: tf.Tensor, sequences: Sequences) -> tf.Tensor:
-        """[B, T, 2]: the net return after each decision under all the market's rules, and what its fills cost."""
+    def _test(self, weights: tf.Tensor, sequences: BarSequences) -> tf.Tensor:
+        """Simulate the sequences, and return each decision's net return and trading cost, [B, T, 2]."""
         after, _, charges, *_ = self._simulate(weights, sequences).ledger
         bars = tf.nest.map_structure(lambda x: tf.reshape(x[:, 1:], after.size.shape), sequences.bars)
         paid = sum(amounts({kind: x for kind, x in charges.items() if kind != HOLDING}), tf.zeros_like(after.size))
@@ -166,12 +166,12 @@ class Members:
         net, risk_free, cost = (tf.reduce_sum(x, axis=[2, 3]) for x in parts)
         return tf.stack([tf.math.expm1(net) - risk_free, cost], axis=-1)
 
-    def _simulate(self, weights: tf.Tensor, sequences: Sequences) -> Trajectory:
+    def _simulate(self, weights: tf.Tensor, sequences: BarSequences) -> Trajectory:
         with self._adam.holding(weights):
             self._policy.head.flat.assign(0.0)  # within this block alone
             return self._rollout.run(*sequences, tf.nest.map_structure(tf.constant, self._start(sequences)), None)[1]
 
-    def _start(self, sequences: Sequences) -> Nest:
+    def _start(self, sequences: BarSequences) -> Nest:
         count, _, assets = sequences.bars.close.shape
         return self._rollout.initial_state(count, assets)
 

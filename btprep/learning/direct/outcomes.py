@@ -36,7 +36,7 @@ class Moves:
     """The return and the risk of each position after each row, where there is a decision to make."""
 
     def __init__(self, market: Market, blocks: Blocks, *, sized: bool) -> None:
-        """If `sized`, the policy's head sizes positions by their risk. Otherwise the market does, or nothing."""
+        """Measure the moves. `sized` says that the policy's head, and not the market, sizes positions by their risk."""
         self._market, self._blocks, cache = market, blocks, blocks.cache
         rows, stride = np.arange(len(cache.data)), cache.stride
         live = ~is_forced(market, cache.data.bars) & np.isin(rows, blocks.rows)[:, None]

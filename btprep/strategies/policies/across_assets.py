@@ -14,7 +14,7 @@ from btprep.encoders.series import LastBar
 from btprep.errors import ConfigError, DataError, suggest
 from btprep.strategies.parts import explained
 from btprep.strategies.policies.default_features import column_expression
-from btprep.strategies.policies.streams import Plan, Stream
+from btprep.strategies.policies.streams import Stream, StreamPlan
 from btprep.strategies.strategy import Input
 
 SYMBOL = "symbol"
@@ -49,8 +49,8 @@ class CategoryStream(Stream):
         super().__init__(["1" if category == SYMBOL else column_expression(category)], LastBar(), name="embed")
         self.category, self.values, self.size = category, tuple(values), size
 
-    def build_for(self, columns: Sequence[str], plan: Plan | None, may_skip: bool = False) -> None:
-        super().build_for(columns, Plan(along_series=True))
+    def build_for(self, columns: Sequence[str], plan: StreamPlan | None, may_skip: bool = False) -> None:
+        super().build_for(columns, StreamPlan(along_series=True))
         self.vectors = self.add_weight((len(self.values), self.size), keras.initializers.RandomNormal(0, 0.3))
         self.encoder_width = self.size
 

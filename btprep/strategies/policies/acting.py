@@ -52,7 +52,7 @@ def select_action(
     in_hours: tf.Tensor,
     noise: tf.Tensor | None,
 ) -> tuple[State, PolicyStep]:
-    """One step of the policy, on bars or in a Gymnasium environment. With no `noise` it takes its likeliest action."""
+    """Take one step, on bars or in a Gymnasium environment. With no `noise` it is the likeliest action."""
     one_step = np.s_[:, None]
     outputs, after = policy.unroll(take(encodings, one_step), take(observation, one_step), recurrent_state)
     output = take(outputs, np.s_[:, 0])

@@ -78,7 +78,7 @@ class Core(keras.layers.Layer):
     def call(
         self, xs: tf.Tensor, recurrent_state: tf.Tensor, keep: tf.Tensor, training: bool = False
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """`unroll`, in the mode of the layer that calls it."""
+        """Unroll the cells, in the training mode of the layer that calls the core."""
         return self.unroll(xs, recurrent_state, keep, training)
 
     def unroll(

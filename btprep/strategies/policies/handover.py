@@ -15,7 +15,7 @@ SHARPNESS = 12.0  # of a discrete choice, which inertia then holds until the aim
 
 
 def handed_over(taught: Policy, market: Market) -> Policy:
-    """A copy of a policy that `Direct` built, with a head of chances whose likeliest action follows the same aim.
+    """Copy a policy that `Direct` built, with a stochastic head whose likeliest action follows the same aim.
 
     The copy's core also takes the last action and return, which at first count for nothing. It has no no-trade band,
     and does not size its position by risk.
@@ -35,7 +35,7 @@ def handed_over(taught: Policy, market: Market) -> Policy:
 
 
 def _widened(value: np.ndarray, shape: tuple[int, ...], at: int) -> np.ndarray:
-    """A weight of the first cell, with zeros for the inputs that follow the first `at`. Any other is unchanged."""
+    """Pad a weight of the first cell with zeros, for new inputs after the first `at`. Any other is unchanged."""
     for axis, size in enumerate(shape):
         if size > value.shape[axis]:
             value = np.insert(value, [at] * (size - value.shape[axis]), 0, axis)

@@ -34,7 +34,7 @@ class Categorical(NamedTuple):
     value: tf.Tensor  # [...]
 
     def choose(self, noise: tf.Tensor) -> tf.Tensor:
-        """A sample, given the head's noise, or the most likely action, given zeros."""
+        """Draw a sample, given the head's noise, or the most likely action, given zeros."""
         return tf.argmax(self.log_probs + noise, axis=-1, output_type=tf.int32)
 
     def log_prob(self, action: tf.Tensor) -> tf.Tensor:
@@ -44,7 +44,7 @@ class Categorical(NamedTuple):
         return -tf.reduce_sum(self.log_probs * tf.exp(self.log_probs), axis=[-2, -1])
 
     def unless(self, forced: tf.Tensor) -> "Categorical":
-        """Where an asset is `forced`, [..., A], the weights have no part in its distribution, so they learn nothing."""
+        """Replace the distribution of each `forced` asset, [..., A], by a constant, so that it gives no gradient."""
         even = -math.log(self.log_probs.shape[-1])
         return self._replace(log_probs=tf.where(forced[..., None], even, self.log_probs))
 
@@ -119,7 +119,7 @@ class Aim(NamedTuple):
 
 
 def middle_and_half(positions: Sequence[float]) -> tuple[float, float]:
-    """The position that an action of 0 stands for, and what an action of 1 adds to it."""
+    """Return the position that an action of 0 stands for, and what an action of 1 adds to it."""
     return (max(positions) + min(positions)) / 2, (max(positions) - min(positions)) / 2
 
 
@@ -151,7 +151,7 @@ class LinearHead(keras.layers.Layer):
         self.bias = self.add_weight((self.width,), "zeros", name="bias")
 
     def _project(self, actor: tf.Tensor, critic: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
-        """[..., A, D] -> the distribution's parameters [..., A, size], and the value [...]."""
+        """Project [..., A, D] onto the distribution's parameters [..., A, size], and the value [...]."""
         outputs = dense(actor, self.kernel) + self.bias
         values = outputs if critic is None else dense(critic, self.kernel) + self.bias
         return outputs[..., :-1], tf.reduce_mean(values[..., -1], axis=-1)
@@ -213,8 +213,8 @@ class GaussianHead(LinearHead):
         return rng.standard_normal((*shape, 1))
 
     def target(self, action: tf.Tensor, positions: Sequence[float]) -> tf.Tensor:
-        share = (tf.cast(tf.clip_by_value(action, -1, 1), tf.float64) + 1) / 2
-        return min(positions) + share * (max(positions) - min(positions))
+        fraction = (tf.cast(tf.clip_by_value(action, -1, 1), tf.float64) + 1) / 2
+        return min(positions) + fraction * (max(positions) - min(positions))
 
 
 class AimHead(keras.layers.Layer):
@@ -256,7 +256,7 @@ class AimHead(keras.layers.Layer):
         return Aim(aim, band + tf.zeros_like(aim), last_action, 0 * tf.reduce_sum(aim, axis=-1))
 
     def as_input(self, action: tf.Tensor) -> tf.Tensor:
-        """The core is not shown the last action, which is the band's concern."""
+        """Return no channels, since only the band uses the last action."""
         return action[..., None][..., :0]
 
     def target(self, action: tf.Tensor, positions: Sequence[float]) -> tf.Tensor:
@@ -272,7 +272,7 @@ Head = CategoricalHead | GaussianHead | AimHead
 
 
 def head_for(choices: int | None, kind: HeadKind, action_size: int | None = None) -> Head:
-    """`action_size` is None for trading, which alone has a use for inertia."""
+    """Make the head for a learner and its actions. `action_size` is None for trading, which alone gets inertia."""
     if kind == "direct":
         return AimHead(discrete=choices is not None, name="head")
     if choices is not None:

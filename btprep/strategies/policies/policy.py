@@ -28,13 +28,12 @@ from btprep.market.panels import available_columns
 from btprep.strategies.model import StrategyModel
 from btprep.strategies.parts import KERAS_KEYS, acceptable, clone, copy_of_design, require_layer
 from btprep.strategies.policies.across_assets import categories_in, category_streams
-from btprep.strategies.policies.core import Core, DenseCell, LayerNormLSTMCell, Trunk
+from btprep.strategies.policies.core import Core, Trunk
 from btprep.strategies.policies.default_features import default_signals, risk_expression
-from btprep.strategies.policies.fused_cells import MinGRUCell
 from btprep.strategies.policies.heads import HeadKind, HeadOutput, head_for
 from btprep.strategies.policies.scores import LINEAR_PATH, LinearPath
-from btprep.strategies.policies.settings import ACCOUNT, UNITS, CellSettings, PolicySettings
-from btprep.strategies.policies.streams import AccountStream, Encoder, Plan, Stream, pick
+from btprep.strategies.policies.settings import ACCOUNT, UNITS, PolicySettings
+from btprep.strategies.policies.streams import AccountStream, Encoder, Stream, StreamPlan, pick
 from btprep.strategies.policies.summary import summarise
 from btprep.strategies.strategy import Input, encode_segments
 
@@ -44,13 +43,6 @@ ACCOUNT_CHANNELS = 1 + len(ACCOUNT_SERIES)
 STREAM_KEYS = ("features", "encoder", "window", "preprocessor")
 
 Streams = Mapping[str, Stream | AccountStream]
-
-CELLS = {
-    "lstm": keras.layers.LSTMCell,
-    "gru": keras.layers.GRUCell,
-    "mingru": MinGRUCell,
-    "layer_norm_lstm": LayerNormLSTMCell,
-}
 
 
 class AccountObservation(NamedTuple):
@@ -185,7 +177,7 @@ class Policy(StrategyModel):
     # What follows is for btprep's other parts.
 
     def choose_features(self, market: Market, bars: Instruments, head: HeadKind) -> None:
-        """Before it is built, settle all that depends on its first bars."""
+        """Settle all that depends on the policy's first bars, before it is built."""
         traded = {symbol: bars[symbol] for symbol in traded_symbols(market, bars)[:: market.legs]}
         if self.cross_asset is not None and not market.portfolio:
             raise ConfigError("cross_asset looks across the assets of one account. Use Market(portfolio=True).")
@@ -210,7 +202,7 @@ class Policy(StrategyModel):
         self,
         available: Sequence[str],
         choices: int | None,
-        plans: Mapping[str, Plan] | None = None,
+        plans: Mapping[str, StreamPlan] | None = None,
         head: HeadKind = "policy",
         action_size: int | None = None,
     ) -> None:
@@ -242,7 +234,7 @@ class Policy(StrategyModel):
         self.built = True
 
     def _build_trunk(
-        self, name: str, streams: Streams, cross_asset: keras.Layer | None, plans: Mapping[str, Plan]
+        self, name: str, streams: Streams, cross_asset: keras.Layer | None, plans: Mapping[str, StreamPlan]
     ) -> Trunk:
         columns, may_skip = [*self.columns, "time"], self._is_stock and self.settings.skip_connection
         for key, stream in streams.items():
@@ -331,7 +323,7 @@ class Policy(StrategyModel):
         return not self.settings.static_graph and all(stream.plan.xla for stream in self.all_streams().values())
 
     def call(self, inputs: Mapping[str, tf.Tensor]) -> tuple[HeadOutput, tf.Tensor]:
-        """The whole model with nothing cached, on the inputs of `input_specs`. It decides on the last T of N bars."""
+        """Run the whole model with nothing cached, on the inputs of `input_specs`, for the last T of N bars."""
         columns = fold(tf.concat([inputs["bars"], inputs["time"][..., None]], axis=-1))
         steps, assets = inputs["start"].shape[1], inputs["bars"].shape[1]
         encodings = {
@@ -363,20 +355,20 @@ class Policy(StrategyModel):
         return streams | ({RISK: Input(self.risk)} if self.risk else {})
 
     def encode(self, segments: Mapping[str, tf.Tensor], steps: int | None = None) -> dict[str, tf.Tensor]:
-        """`encode_segments`, for its streams of the market."""
+        """Encode cached segments of the market's streams, as `encode_segments` does."""
         return encode_segments(self.market_inputs(), segments, steps)
 
     def unroll(
         self, encodings: Mapping[str, tf.Tensor], observations: AccountObservation, recurrent_state: tf.Tensor
     ) -> tuple[HeadOutput, tf.Tensor]:
-        """The head's output at T steps, and the next recurrent state [B, A, S]. Acting runs it with T = 1."""
+        """Return the head's output at T steps, and the next recurrent state [B, A, S]. Acting has T = 1."""
         decisions, _, recurrent_state = self.unroll_with_outputs(encodings, observations, recurrent_state)
         return decisions, recurrent_state
 
     def unroll_with_outputs(
         self, encodings: Mapping[str, tf.Tensor], observations: AccountObservation, recurrent_state: tf.Tensor
     ) -> tuple[Any, tf.Tensor, tf.Tensor]:
-        """`unroll`, with the head's input [B, T, A, D] between its two results. It is for learners."""
+        """Return the head's output, the head's input [B, T, A, D] for a learner's losses, and the next state."""
         assets, observations = recurrent_state.shape[1], swap_time(observations)
         shown = 1 - tf.cast(observations.forced, tf.float32)[..., None]  # an asset with no bar has nothing to encode
         sizing = {"risk": tf.cast(swap_time(encodings[RISK])[..., 0], tf.float32)} if self.risk else {}
@@ -455,75 +447,10 @@ class Policy(StrategyModel):
         head, action_size = config.get("head", "policy"), config.get("action_size")
         for name, features in config.get("features", {}).items():
             _of_market(self.streams)[name].default_to(features, plain_encoder=action_size is not None)
-        plans = {name: Plan(**plan) for name, plan in config["plans"].items()}
+        plans = {name: StreamPlan(**plan) for name, plan in config["plans"].items()}
         self.risk_expression, self.from_bars = config.get("risk"), FromBars(**json.loads(config.get("from_bars", "{}")))
         with as_saved(saved_names.builtin_functions_in(config)):
             self.build_for(config["columns"], config["choices"], plans, head, action_size)
-
-
-@keras.saving.register_keras_serializable(package="btprep")
-class RecurrentPolicy(Policy):
-    """A `Policy` whose core is a stack of recurrent cells, so that it remembers more than its window.
-
-    Args:
-        features: expressions over the bars' columns, as for `Policy`.
-        encoder: any Keras layer from `[B, W, C]` to `[B, D]`, or "none". The default is
-            `CausalConv(window=32, filters=32)`.
-        cell: a cell's name, "lstm", "gru", "mingru" or "layer_norm_lstm", with one cell for each of `units`. It may
-            also be any Keras RNN cell, or a list of them, of which the policy trains its own copy.
-        **settings: the other arguments of `Policy`, such as `units`, `window` and `streams`.
-
-    Example:
-        encoder = bp.encoders.CausalConv(window=128)
-        bp.Agent(bp.RecurrentPolicy(["zscore(diff(log(close)), 256)"], encoder, cell="gru", units=[64]))
-    """
-
-    def __init__(
-        self,
-        features: Sequence[str] | None = None,
-        encoder: Encoder = None,
-        *,
-        cell: str | keras.Layer | Sequence[keras.Layer] = "lstm",
-        **settings: Any,
-    ) -> None:
-        super().__init__(features, encoder, **settings)
-        if isinstance(cell, str):
-            self._cell: Any = CellSettings(cell=cell).cell
-            return
-        if isinstance(cell, keras.layers.RNN):
-            raise ConfigError(f"{type(cell).__name__} is a whole RNN, but the policy needs its cell. Pass its .cell.")
-        cells = list(cell) if isinstance(cell, Sequence) else list(getattr(cell, "cells", [cell]))
-        for each in cells or [cell]:
-            require_layer("cell", each)
-        if "units" in settings:
-            raise ConfigError("units goes with a cell's name. A Keras cell has its own size, so leave units out.")
-        self._cell = SimpleNamespace(cells=cells)  # out of Keras's sight, since they are no part of the model
-
-    def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
-        if isinstance(self._cell, str):
-            return [CELLS[self._cell](width) for width in units]
-        return [clone(cell, {}) for cell in self._cell.cells]
-
-    def _settings_to_save(self) -> dict[str, Any]:
-        config = super()._settings_to_save()
-        if isinstance(self._cell, str):
-            return config | {"cell": self._cell}
-        del config["units"]
-        return config | {"cell": self._cell.cells}
-
-
-@keras.saving.register_keras_serializable(package="btprep")
-class FeedForwardPolicy(Policy):
-    """A `Policy` whose core is dense layers of the widths `units`. It remembers nothing but its windows.
-
-    It takes the arguments of `Policy`.
-
-    Example:
-        bp.Agent(bp.FeedForwardPolicy(["zscore(diff(log(close)), 256)"], units=[32, 32]))
-    """
-
-    def make_cells(self, units: Sequence[int], encoding_width: int) -> Sequence[keras.Layer]:
-        return [DenseCell(width, activation="tanh") for width in units]
 
 
 def _named_streams(streams: Streams | None, only: dict[str, Any]) -> dict[str, Stream | AccountStream]:
@@ -548,5 +475,5 @@ def _of_market(streams: Streams) -> dict[str, Stream]:
 
 
 def _by_asset(encodings: tf.Tensor, assets: int) -> tf.Tensor:
-    """[B * A, T, D] -> [B, T, A, D]."""
+    """Give the assets their own axis, [B * A, T, D] -> [B, T, A, D]."""
     return tf.transpose(unfold(encodings, assets), [0, 2, 1, 3])

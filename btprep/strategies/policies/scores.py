@@ -16,7 +16,7 @@ import tensorflow as tf
 from btprep._runtime.graphs import dense, fold, map_rows, unfold
 from btprep.encoders.series import LastBar
 from btprep.strategies.policies.fused_cells import linear_recurrence
-from btprep.strategies.policies.streams import Plan, Stream
+from btprep.strategies.policies.streams import Stream, StreamPlan
 from btprep.strategies.policies.terms import SparseCell, Terms
 
 LINEAR_PATH = "linear path"  # no stream of the user's can have such a name
@@ -29,8 +29,8 @@ class LinearPath(Stream):
     def __init__(self, features: Sequence[str]) -> None:
         super().__init__(features, LastBar(), name="linear_path")
 
-    def build_for(self, columns: Sequence[str], plan: Plan | None, may_skip: bool = False) -> None:
-        super().build_for(columns, Plan(along_series=True))
+    def build_for(self, columns: Sequence[str], plan: StreamPlan | None, may_skip: bool = False) -> None:
+        super().build_for(columns, StreamPlan(along_series=True))
         self.cell, self.encoder_width = SparseCell(Terms(self.features.channel_names)), 1
         self.cell.build((None, self.channels))
 

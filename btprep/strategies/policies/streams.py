@@ -32,7 +32,7 @@ PROBED_ROWS = 4096
 LARGEST_SKIPPED = 10.0  # a channel that is larger on example bars is a raw price, which is the encoder's to normalise
 
 
-class Plan(NamedTuple):
+class StreamPlan(NamedTuple):
     """What the checks found out about a stream. It is saved, so a loaded policy runs exactly as it was trained."""
 
     lookback: int = 0  # the preprocessor's
@@ -137,7 +137,7 @@ class Stream(WindowStream):
             del self.encoder  # or Keras goes on counting it as a layer
             self.encoder, self.window = CausalConv(window=1, filters=PLAIN_FILTERS), 1
 
-    def build_for(self, columns: Sequence[str], plan: Plan | None, may_skip: bool = False) -> None:
+    def build_for(self, columns: Sequence[str], plan: StreamPlan | None, may_skip: bool = False) -> None:
         """Create the weights, and without a `plan`, check the user's parts and make one."""
         self.features = Features(self.expressions, columns, name="features")
         channels = self.features(keras.Input((None, self.features.input_width), dtype="float64")).shape[2]
@@ -149,7 +149,7 @@ class Stream(WindowStream):
         self.built = True
 
     def as_input(self) -> Input:
-        """The built stream as what a strategy reads."""
+        """Describe the built stream as a strategy's `Input`."""
         plain = Input(
             self.features,
             self.plan.lookback + self.window,
@@ -178,18 +178,18 @@ class Stream(WindowStream):
         return "float64" if self.features.lead_in or self.preprocessor is not None else "float32"
 
     def call(self, columns: tf.Tensor, assets: int = 1) -> tf.Tensor:
-        """Raw columns [B, N, C] -> encodings [B, N - lookback - W + 1, D]. Each `assets` in a row are side by side."""
+        """Encode raw columns, [B, N, C] -> [B, N - lookback - W + 1, D]. B holds groups of `assets`."""
         with tf.name_scope("features"):
             present = unfold(tf.ones_like(columns[..., 0], tf.bool), assets)
             channels, _ = self.features.step(columns, self.features.initial_state(tf.shape(columns)[0]), present)
         return self.encode_features(channels)
 
     def encode_features(self, features: tf.Tensor) -> tf.Tensor:
-        """[B, N, C] -> [B, N - lookback - W + 1, D]."""
+        """Preprocess and encode features, [B, N, C] -> [B, N - lookback - W + 1, D]."""
         return self.encode_channels(self.preprocess(features))
 
     def preprocess(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        """Features [B, N, C] -> the encoder's channels [B, N - lookback, C']."""
+        """Turn features [B, N, C] into the encoder's channels [B, N - lookback, C']."""
         if self.preprocessor is not None:
             with tf.name_scope("preprocessor"):
                 mode = {} if training is None else {"training": training}  # or the calling layer's
@@ -197,7 +197,7 @@ class Stream(WindowStream):
         return tf.cast(x, tf.float32)
 
     def encode_channels(self, x: tf.Tensor) -> tf.Tensor:
-        """[B, N, C'] -> [B, N - W + 1, D]."""
+        """Encode every window of the channels, [B, N, C'] -> [B, N - W + 1, D]."""
         with tf.name_scope("encoder"):
             if self.plan.along_series:
                 encoding = tf.cast(self.encoder.encode_series(x), tf.float32)
@@ -206,7 +206,7 @@ class Stream(WindowStream):
         return tf.concat([encoding, tf.tanh(x[:, self.window - 1 :])], axis=-1) if self.plan.skip else encoding
 
     def cache_step(self, columns: tf.Tensor, state: State) -> Step:
-        """What the features cache, for rows that arrive a few at a time. `state` is as for their `step`."""
+        """Compute the features' cached stage for rows that arrive a few at a time."""
         cached, state = self.features.step(columns, state, stage="cached")
         return tf.cast(cached, self.cache_dtype), state
 
@@ -229,17 +229,18 @@ class Stream(WindowStream):
         channels, _ = self.features.step(tf.constant(bars), self.features.initial_state(2), present)
         return np.nan_to_num(channels[:, -rows:])
 
-    def _make_plan(self, may_skip: bool) -> Plan:
+    def _make_plan(self, may_skip: bool) -> StreamPlan:
         self._check_encoder()
         lookback = 0 if self.preprocessor is None else check_preprocessor(self.preprocessor, self._example_features)
         # The last check runs the stream, which follows the plan so far.
-        self.plan = Plan(lookback, hasattr(self.encoder, "encode_series") and self._fast_path_is_sound())
+        self.plan = StreamPlan(lookback, hasattr(self.encoder, "encode_series") and self._fast_path_is_sound())
         xla = self._compiles(self.encode_features, self._example_features, lookback + self.window + 1)
         return self.plan._replace(xla=xla, skip=may_skip and self._needs_skip_connection())
 
     def _needs_skip_connection(self) -> bool:
-        """A new encoder blurs the newest bar with the rest of its window, and a policy gradient is slow to undo that.
+        """Tell whether the core should also see the newest features.
 
+        A new encoder blurs the newest bar with the rest of its window, and a policy gradient is slow to undo that.
         `CausalConv` starts out passing that bar on.
         """
         if is_btprep(self.encoder) or self.window == 1:
@@ -280,15 +281,15 @@ class AccountStream(WindowStream):
         self.series = settings.series
         self.recurrent_size = self.window * len(self.series)
 
-    def build_for(self, columns: Sequence[str], plan: Plan | None, may_skip: bool = False) -> None:
+    def build_for(self, columns: Sequence[str], plan: StreamPlan | None, may_skip: bool = False) -> None:
         self._build_encoder(len(self.series))
         if plan is None:
             self._check_encoder()
-        self.plan = plan or Plan(xla=self._compiles(self.encoder, probes.noise(self.channels), self.window))
+        self.plan = plan or StreamPlan(xla=self._compiles(self.encoder, probes.noise(self.channels), self.window))
         self.built = True
 
     def unroll(self, account: tf.Tensor, recurrent_state: tf.Tensor, keep: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The encodings [T, B, D] of `account` [T, B, K], and the last window, flat, which is the next state."""
+        """Encode `account` [T, B, K] as [T, B, D]. The next state is the last window, flattened."""
 
         def shift_in(window: tf.Tensor, row: Nest) -> tuple[tf.Tensor, tf.Tensor]:
             newest, kept = row
@@ -310,7 +311,7 @@ class AccountStream(WindowStream):
 
 
 def pick(account: tf.Tensor, series: Sequence[AccountSeries]) -> tf.Tensor:
-    """The named channels of what `market.observation.observe` gives."""
+    """Select the named channels of what `market.observation.observe` gives."""
     return tf.gather(account, tf.constant([1 + ACCOUNT_SERIES.index(name) for name in series], tf.int32), axis=-1)
 
 
