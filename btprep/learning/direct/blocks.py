@@ -23,7 +23,7 @@ SHORTEST_BLOCK = 16  # decisions
 # long history, since more positions at the same times add little.
 FEWEST_STEPS, USUAL_STEPS, MOST_STEPS = 2048, 4096, 32_768
 # To keep within those when positions are many, an update's sequences grow shorter, and then fewer.
-SEQUENCES, FEWEST_SEQUENCES, SHORT_UNROLL = 4, 2, 64
+SEQUENCES, FEWEST_SEQUENCES, SHORT_UNROLL = 4, 2, 48
 TESTS_AT_ONCE = 16
 
 

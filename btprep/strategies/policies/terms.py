@@ -8,7 +8,6 @@ Axes: C channels of features, K terms, R rows.
 
 from collections.abc import Sequence
 from itertools import accumulate
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import keras
@@ -80,7 +79,7 @@ class Terms:
         """Return the sums over the rows of term * y and of its square, [2, K], for `x` [R, C] and `y` [R]."""
         y, gates = np.stack([y, y * y]), np.tanh(x)
         plain = np.stack([x, x * x]) * y[..., None]
-        tails = [np.stack([y[0] @ tail, y[1] @ (tail * tail)]) for tail in (_tail(np, x, cut) for cut in CUTS)]
+        tails = [np.stack([y[0] @ tail, y[1] @ (tail * tail)]) for tail in (_tail(x, cut) for cut in CUTS)]
         pairs = np.stack([gates.T @ plain[0], (gates * gates).T @ plain[1]]).reshape(2, -1)
         clocks = [
             np.stack([np.bincount(bins, each, len(windows)) for each in y]) @ windows
@@ -93,7 +92,7 @@ class Terms:
         _, pairs, tails, *clocks = (chosen[(chosen >= x.start) & (chosen < x.stop)] - x.start for x in self.families)
         (gate, gated), (cut, channel) = np.divmod(pairs, len(self.names)), np.divmod(tails, len(self.names))
         parts = [np.ones_like(x[:, :1]), x, np.tanh(x[:, gate]) * x[:, gated]]
-        parts.append(_tail(np, x[:, channel], CUTS[cut]))
+        parts.append(_tail(x[:, channel], CUTS[cut]))
         parts += [
             windows[:, own][bins] for windows, own, bins in zip(self._windows, clocks, self._bins(x), strict=True)
         ]
@@ -124,9 +123,14 @@ class Terms:
         return [(x[:, channels] @ dial.directions).argmax(axis=1) for dial, channels in self.clocks]
 
 
-def _tail(xp: ModuleType, x: Any, cut: Any) -> Any:
+def _tail(x: np.ndarray, cut: Any) -> np.ndarray:
     """Return sign(x) * clip(abs(x) - cut, 0, 1)."""
-    return xp.minimum(xp.maximum(x, -cut - 1), cut + 1) - xp.minimum(xp.maximum(x, -cut), cut)
+    return np.minimum(np.maximum(x, -cut - 1), cut + 1) - np.minimum(np.maximum(x, -cut), cut)
+
+
+def _row_sums(x: tf.Tensor) -> tf.Tensor:
+    """Sum [B, C] to [B, 1] by a matrix product. Before a reduction, XLA would write out every intermediate array."""
+    return x @ tf.ones([x.shape[-1], 1])
 
 
 class InteractionCell(keras.layers.Layer):
@@ -143,7 +147,7 @@ class InteractionCell(keras.layers.Layer):
         self.pairs = self.add_weight((x_shape[-1], x_shape[-1]), "zeros", name="pairs")
 
     def call(self, x: tf.Tensor, states: Sequence[tf.Tensor], training: bool = False) -> tuple[tf.Tensor, tuple]:
-        return tf.reduce_sum(x * (self.linear + matmul(tf.tanh(x), self.pairs)), axis=-1, keepdims=True), ()
+        return _row_sums(x * (self.linear + matmul(tf.tanh(x), self.pairs))), ()
 
 
 class SparseCell(InteractionCell):
@@ -160,7 +164,8 @@ class SparseCell(InteractionCell):
 
     def call(self, x: tf.Tensor, states: Sequence[tf.Tensor], training: bool = False) -> tuple[tf.Tensor, tuple]:
         features = x[:, : len(self.terms.names)]
-        score = tf.reduce_sum(sum(self.tails[row] * _tail(tf, features, cut) for row, cut in enumerate(CUTS)), axis=-1)
+        ramps = sum(self.tails[row] * tf.clip_by_value(tf.abs(features) - cut, 0, 1) for row, cut in enumerate(CUTS))
+        score = _row_sums(tf.where(features < 0, -ramps, ramps))[:, 0]
         for weights, (dial, (sine, cosine)) in zip(self.clocks, self.terms.clocks, strict=True):
             nearness = x[:, sine, None] * dial.directions[0] + x[:, cosine, None] * dial.directions[1]
             score += tf.gather(weights, tf.argmax(nearness, axis=-1))
