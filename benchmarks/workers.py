@@ -13,7 +13,7 @@ from functools import partial
 import btprep as bp
 from btprep import timers
 from btprep.learning.workers.actor import ActorSpec, BarActor
-from btprep.learning.workers.pool import ActorPool, shares_of
+from btprep.learning.workers.pool import ActorPool, split_envs
 
 BARS = bp.synthetic.autocorrelated(50_000)
 UNROLL, PAIRS = 64, 7
@@ -33,7 +33,7 @@ def collecting(envs: int) -> None:
     )
 
     def seconds(threads: int) -> float:
-        with ActorPool(actor, shares_of(envs, threads), threading.Event()) as pool:
+        with ActorPool(actor, split_envs(envs, threads), threading.Event()) as pool:
             ends = [time.perf_counter() for _ in pool.rounds(backend.new_envs(envs), range(16))]
         return ends[-1] - ends[0]
 

@@ -206,7 +206,7 @@ class Agent:
         """
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise ConfigError(f"callbacks must be a list of functions, but it is {callbacks!r}.")
-        if environments.is_meant(bars):
+        if environments.is_environment(bars):
             self._default_to_ppo()
         self._walk = None
         self._fit(bars, steps, validation, progress, callbacks, logs)
@@ -270,7 +270,7 @@ class Agent:
         self._default_to_ppo()
         first = whole_number("seed", seed)
         seeds = range(first, first + whole_number("episodes", episodes))
-        with nullcontext(env) if isinstance(env, gym.Env) else environments.made_by(env) as made:
+        with nullcontext(env) if isinstance(env, gym.Env) else environments.open_env(env) as made:
             return environments.play(self.policy, self._meet_env(made), made, seeds)
 
     @overload
@@ -386,7 +386,7 @@ class Agent:
         from btprep.profiling import profile
 
         self._require_policy("profile")
-        if environments.is_meant(bars):
+        if environments.is_environment(bars):
             self._default_to_ppo()
         return profile(self, bars, **options)
 
@@ -631,17 +631,17 @@ class Agent:
         self._require_policy("An environment")
         offered = None if self._market_is_settled else spaces_of(env).market
         spec = self._spec._replace(market=offered or self.market)
-        spaces = environments.meet(spec, env)
+        spaces = environments.adapt_to_env(spec, env)
         self._spec, self._market_is_settled = spec, True
         return spaces
 
     def _prepare(self, given: Any, fold: int | None = None, cache: FeatureCache | None = None) -> Job:
         """Check that the agent can train on these bars or in this environment, and have the trainer make them ready."""
         with ExitStack() as stack:
-            if environments.is_meant(given):
+            if environments.is_environment(given):
                 self._require_policy("Training in an environment")
                 self._spec.check_learns_in_environments()
-                example = stack.enter_context(environments.made_by(given))
+                example = stack.enter_context(environments.open_env(given))
                 environment = environments.Environment(given, example, self._meet_env(example))
                 job = Job(environment.bars, environment)
             elif cache:

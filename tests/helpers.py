@@ -13,7 +13,7 @@ from btprep.data.instruments import Universe, as_given
 from btprep.encoders import CausalConv
 from btprep.learning.batches import IndexedSource
 from btprep.learning.workers.actor import ActorSpec, BarActor, BarBackend
-from btprep.learning.workers.pool import ActorPool, shares_of
+from btprep.learning.workers.pool import ActorPool, split_envs
 from btprep.simulation.cache import FeatureCache
 from btprep.simulation.rollout import Rollout
 from btprep.strategies.policies.acting import PolicyStrategy
@@ -79,7 +79,7 @@ def actor_of(backend, unroll=UNROLL):
 
 
 def collect(backend, actor=None, envs=4, threads=1, rounds=1):
-    with ActorPool(actor or actor_of(backend), shares_of(envs, threads), threading.Event()) as pool:
+    with ActorPool(actor or actor_of(backend), split_envs(envs, threads), threading.Event()) as pool:
         records = [record for _, record in pool.rounds(backend.new_envs(envs), range(rounds))]
     return {name: np.concatenate([record[name] for record in records], axis=1) for name in records[0]}
 

@@ -116,7 +116,7 @@ def swap_time(nest: Nest) -> Nest:
     return optree.tree_map(lambda x: tf.transpose(x, [1, 0, *range(2, len(x.shape))]), nest)
 
 
-def restart(xp: ModuleType, where: Nest, fresh: Nest, old: Nest) -> Nest:
+def tree_where(xp: ModuleType, where: Nest, fresh: Nest, old: Nest) -> Nest:
     """Select between two nests by rows: from `fresh` where the row is marked in `where`, and otherwise from `old`."""
 
     @cache

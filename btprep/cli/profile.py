@@ -45,13 +45,13 @@ def profile(
     job = plan_job(data, config, reading, fee)
     own = load_code(code)
     from btprep.config import make_agent
-    from btprep.profiling.measuring import cost_of
+    from btprep.profiling.measuring import usage_of
     from btprep.profiling.profiler import ProfileOptions, profile_loaded
 
     options = ProfileOptions(**given | ({} if rounds is None else {"rounds": rounds}))
     agent = make_agent(job.config, code=own)
     agent._require_policy("profile")
-    parts, cost = cost_of(job.load_bars)
+    parts, cost = usage_of(job.load_bars)
     found = profile_loaded(agent, parts.training, cost, options)
     print(json.dumps(found.summary()) if as_json else found)
     if plot:

@@ -25,7 +25,7 @@ def summarise(
     """
     from btprep.data.instruments import as_given, by_symbol
     from btprep.evaluation.baselines import compare_each
-    from btprep.evaluation.summary import summary_of
+    from btprep.evaluation.result import summary_of
     from btprep.evaluation.verdict import judge
 
     compared = compare_each(found, baselines, benchmark)

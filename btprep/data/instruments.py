@@ -89,7 +89,7 @@ def all_times(frames: Iterable[pd.DataFrame]) -> pd.DatetimeIndex:
     return first
 
 
-def borrowable(instruments: Instruments) -> dict[str, tuple[str, str]]:
+def cross_asset_columns(instruments: Instruments) -> dict[str, tuple[str, str]]:
     """Map each name such as `eth.close` to its symbol and column. A symbol is written as it is, or in lower case."""
     spellings = _spellings(tuple(instruments)).items()
     return {
@@ -107,7 +107,7 @@ def view_of(symbol: str, instruments: Instruments, times: pd.DatetimeIndex, colu
     """Return an instrument's bars at `times`, with any of the others' `columns`, from when all of those have begun."""
     spellings = _spellings(tuple(instruments))
     named = {other: instruments[other] for name in columns if (other := spellings.get(name.partition(".")[0]))}
-    sources = {name: source for name, source in borrowable(named).items() if name in columns}
+    sources = {name: source for name, source in cross_asset_columns(named).items() if name in columns}
     used = {other: instruments[other] for other in [symbol, *(other for other, _ in sources.values())]}
     require_one_bar_size(used)
     carried = {other: carry_forward(frame, times) for other, frame in used.items()}

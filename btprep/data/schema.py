@@ -195,7 +195,7 @@ def with_fingerprints(known: Iterable[DataFingerprint], frames: Iterable[pd.Data
     return tuple(dict.fromkeys([*known, *(DataFingerprint.of(bars) for bars in frames if len(bars))]))
 
 
-def share_covered(fingerprints: Collection[DataFingerprint], closes: pd.DataFrame) -> float:
+def fraction_covered(fingerprints: Collection[DataFingerprint], closes: pd.DataFrame) -> float:
     """Return the fraction of the rows on which any asset's bar is fingerprinted. `closes` is NaN for no bar."""
     if not fingerprints or closes.empty:
         return 0.0

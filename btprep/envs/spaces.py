@@ -8,16 +8,15 @@ import pandas as pd
 from gymnasium import spaces
 from numpy.lib.stride_tricks import sliding_window_view
 
-from btprep.data.instruments import Instruments, Universe, as_instruments, borrowable
+from btprep.data.instruments import Instruments, Universe, as_instruments, cross_asset_columns
 from btprep.data.names import identifier
 from btprep.data.spacing import epoch_seconds
 from btprep.envs.settings import EnvSettings
 from btprep.errors import ConfigError, DataError, suggest
 from btprep.market import Market, quick, scalars
-from btprep.market.accounts import names_positions, per_position, traded_symbols
 from btprep.market.observation import ACCOUNT_SERIES, BOUND, observe
-from btprep.market.panels import MarketData, Panel, available_columns, make_panels, require_a_choice, universe_of
-from btprep.market.state import Account, Bar, rows_of
+from btprep.market.panels import MarketData, Panel, available_columns, make_panels, require_a_trade, universe_of
+from btprep.market.state import Account, Bar, has_position_axis, per_position, rows_of, traded_symbols
 
 LARGEST = 1e30  # the bound of the spaces: finite, and the same for any bars, so that one agent fits them all
 FEATURES = ("zscore(diff(log(close), [1, 4]), 64)", "zscore(close, [16, 64])")  # they need no window and no volume
@@ -62,7 +61,7 @@ def _own_columns(market: Market, instruments: Instruments) -> list[str]:
     if market.legs == 1:
         return own
     second = identifier(traded_symbols(market, instruments)[1])
-    return own + [name for column in own if (name := f"{second}.{column}") in borrowable(instruments)]
+    return own + [name for column in own if (name := f"{second}.{column}") in cross_asset_columns(instruments)]
 
 
 def _features(instruments: Instruments, settings: EnvSettings) -> EnvTables:
@@ -81,7 +80,7 @@ def _features(instruments: Instruments, settings: EnvSettings) -> EnvTables:
 
 def _checked_panels(market: Market, instruments: Instruments, columns: Sequence[str]) -> list[Panel]:
     panels = make_panels(market, instruments, columns, _one_channel)
-    require_a_choice(market, panels)
+    require_a_trade(market, panels)
     return panels
 
 
@@ -131,7 +130,7 @@ class Observer:
         if not self._raw:
             parts = bars, seen, *masks.values()
             return np.concatenate([part.reshape(len(rows), -1) for part in parts], axis=1, dtype=np.float32)
-        if not names_positions(self._market):
+        if not has_position_axis(self._market):
             bars, seen = bars[:, 0], seen[:, 0]
         return {"bars": bars, "time": self._times[first], "account": seen, **masks}
 
@@ -146,7 +145,7 @@ class Observer:
         return {"bars": bars.copy(), "time": self._times[first].copy(), "account": seen, **masks}
 
     def space(self, columns: int) -> spaces.Space:
-        seen, each = 1 + len(ACCOUNT_SERIES), (self.positions,) if names_positions(self._market) else ()
+        seen, each = 1 + len(ACCOUNT_SERIES), (self.positions,) if has_position_axis(self._market) else ()
         if not self._raw:
             return spaces.Box(-LARGEST, LARGEST, (self.positions * (self._window * columns + seen + 2),), np.float32)
         return spaces.Dict(
@@ -178,7 +177,7 @@ class Actions:
         self.space: spaces.Space
         if market.continuous:
             self.space = spaces.Box(-1, 1, (count,), np.float32)
-        elif names_positions(market):
+        elif has_position_axis(market):
             self.space = spaces.MultiDiscrete([len(market.positions)] * count)
         else:
             self.space = spaces.Discrete(len(market.positions))

@@ -17,7 +17,6 @@ from btprep.evaluation.record import deferred
 from btprep.evaluation.result import Result
 from btprep.evaluation.round_trips import History, round_trips
 from btprep.market import Market, hours
-from btprep.market.accounts import first_leg, names_positions
 from btprep.market.broker import gross_profit, is_ruined, restated, restated_cash, restated_units, roll_profit
 from btprep.market.costs import CashInterest, amounts, charge, risk_free_return
 from btprep.market.exits import levels, passes, slipped
@@ -32,7 +31,9 @@ from btprep.market.state import (
     Fill,
     Ledger,
     Nest,
+    first_leg,
     floored,
+    has_position_axis,
     open_accounts,
     rests_orders,
     rows_of,
@@ -93,7 +94,7 @@ class Tables:
     def frame(self) -> pd.DataFrame:
         market, symbols = self._market, self._symbols
         columns = {
-            **_named("target", self._history.targets, symbols if names_positions(market) else None),
+            **_named("target", self._history.targets, symbols if has_position_axis(market) else None),
             "equity": self._history.after.equity[:, 0],
             **_named("close", self._adjusted("close"), symbols if market.one_account else None),
             "buy_and_hold": _buy_and_hold(market, self._bars),
@@ -293,7 +294,7 @@ def _limits(market: Market, history: History) -> Iterator[tuple[str, np.ndarray]
             if isinstance(sizer, ScaledToFit | MaxWeight | MaxLeverage) or any(sizer is x for x in market.sizing):
                 yield sizer.name, choosing & (abs(weights - given) > 1e-9 * abs(given))
             elif isinstance(sizer, AccountVolatility):
-                yield "target_volatility", choosing & sizer.is_held_back(np, found.account, history.bars)
+                yield "target_volatility", choosing & sizer.is_bounded(np, found.account, history.bars)
 
 
 def _buy_and_hold(market: Market, bars: Bar) -> np.ndarray:

@@ -8,17 +8,16 @@ import numpy as np
 
 from btprep.data.bars import with_history
 from btprep.data.instruments import Instruments, as_instruments, is_lone
-from btprep.data.schema import share_covered
+from btprep.data.schema import fraction_covered
 from btprep.errors import BtprepWarning, ConfigError, DataError, suggest
 from btprep.evaluation.accounting import result_of, result_of_run
 from btprep.evaluation.audit import Audit, compare
-from btprep.evaluation.doubts import Doubts
+from btprep.evaluation.look_ahead import BarChecks
 from btprep.evaluation.record import deferred
 from btprep.evaluation.result import Each, Found, Result
 from btprep.market import Market
-from btprep.market.accounts import Accounts, traded_symbols
 from btprep.market.panels import Panel, available_columns
-from btprep.market.state import Ledger
+from btprep.market.state import Accounts, Ledger, traded_symbols
 from btprep.simulation.cache import FeatureCache, panels_for, require_columns
 from btprep.simulation.positions import Asked, PositionSimulator, can_skip_bars
 from btprep.simulation.rollout import Engines
@@ -84,7 +83,7 @@ class Backtester:
 
     def _examined(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
         """Backtest one account, and attach any signs of look-ahead and any caveats about its bars."""
-        return Doubts(self.market, panel, self.strategy.columns_read).attach(self.result(engine, cache, panel, rows))
+        return BarChecks(self.market, panel, self.strategy.columns_read).attach(self.result(engine, cache, panel, rows))
 
     def _engine(self, name: str) -> Callable[[FeatureCache, Panel, range], Ledger]:
         by_name = {"simulator": self.engines.simulator, "backtrader": self.engines.backtrader}
@@ -105,7 +104,7 @@ class Backtester:
         known = self.strategy.learnt_from
 
         def covered() -> float:
-            return share_covered(known, result.closes.where(result.opens.notna()))
+            return fraction_covered(known, result.closes.where(result.opens.notna()))
 
         return result._with(trained_on=deferred(covered)) if known else result
 

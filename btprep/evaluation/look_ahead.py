@@ -2,21 +2,28 @@
 
 btprep's own layers are causal, so what is made from prices alone needs no check. Anything else is judged by how well it
 predicts later returns, beyond what earlier prices do. So a strong edge in the prices themselves is no leak.
+
+`BarChecks` attaches the findings to a result, with a caveat for any split that the bars do not announce.
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from fractions import Fraction
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import Instruments, view_of
+from btprep.data.adjusting import likely_splits
+from btprep.data.instruments import Instruments, of_symbol, view_of
 from btprep.data.names import PRICES, identifier
 from btprep.data.spacing import epoch_seconds
-from btprep.errors import DataError, quoted
+from btprep.errors import DataError, listed, quoted
+from btprep.evaluation.record import BacktestRecord, deferred
+from btprep.evaluation.wording import time_format
 from btprep.market import Market
-from btprep.market.accounts import traded_symbols
+from btprep.market.panels import Panel
+from btprep.market.state import traded_symbols
 
 TARGETS, TRADABLE = "targets", "tradable"  # what `Market.trusted` may name, besides columns
 OWN_COLUMNS = *PRICES, "raw_close", "volume", "time"
@@ -201,15 +208,22 @@ def in_tradable(market: Market) -> Iterator[str]:
 @lru_cache(maxsize=64)  # hundreds of accounts may have the same market
 def _inspect_expression(expression: str) -> tuple[list[str], bool]:
     """Return the columns that an expression reads, and whether any is a price that comes after its bar's open."""
-    from btprep.layers.expressions.syntax import Call, Column, Operation, Series, columns_in, parse  # loads TensorFlow
+    from btprep.layers.expressions.syntax import (  # loads TensorFlow
+        Call,
+        ColumnRef,
+        Operation,
+        Series,
+        columns_in,
+        parse,
+    )
 
     def reads_later_prices(series: Series) -> bool:
         match series:
-            case Column(name=name):
+            case ColumnRef(name=name):
                 return name.rpartition(".")[2] in ("high", "low", "close", "raw_close")
             case Call(function="lag"):
                 return False
-            case Operation(operands=[Column(name=one), Column(name=other)]) if {one, other} == {"high", "low"}:
+            case Operation(operands=[ColumnRef(name=one), ColumnRef(name=other)]) if {one, other} == {"high", "low"}:
                 return False  # a bar with no range marks a halt
             case Call(inputs=parts) | Operation(operands=parts):
                 return any(map(reads_later_prices, parts))
@@ -230,3 +244,62 @@ def refuse_leaking_columns(market: Market, bars: Instruments, columns: Collectio
     frames = [view_of(symbol, bars, bars[symbol].index, columns) for symbol in traded_symbols(market, bars)]
     if found := list(in_columns(market, LeakDetector(frames), columns)):
         raise DataError("\n".join(found))
+
+
+Record = TypeVar("Record", bound=BacktestRecord)
+
+
+class BarChecks:
+    """Examines one account's bars, for a strategy that reads these `columns` of them."""
+
+    def __init__(self, market: Market, panel: Panel, columns: Collection[str]) -> None:
+        self._market, self._panel, self._columns = market, panel, columns
+
+    def attach(self, result: Record, targets: np.ndarray | None = None, label: str = "") -> Record:
+        """Return the result with its `look_ahead` and `caveats`.
+
+        `targets` were made elsewhere, for each of the panel's frames in turn, and `label` follows "The targets".
+        """
+        leaks = (*self._leaks_in_bars, *self._leaks_in_targets(result, targets, label))
+        return result._with(look_ahead=leaks, caveats=deferred(lambda: tuple(self._caveats(result))))
+
+    @cached_property
+    def _detector(self) -> LeakDetector:
+        return LeakDetector(self._panel.frames)
+
+    @cached_property
+    def _leaks_in_bars(self) -> list[str]:
+        market = self._market
+        read = [*self._columns, *read_by(market)]
+        leaks = in_columns(market, self._detector, read) if extra_columns(read) else ()
+        return [*in_tradable(market), *leaks]
+
+    def _leaks_in_targets(self, result: BacktestRecord, given: np.ndarray | None, label: str) -> Iterator[str]:
+        """Test targets that were made elsewhere, or from extra columns, which may leak only once they are combined."""
+        market, extra = self._market, extra_columns(self._columns)
+        if given is not None:
+            label = label or ("" if market.one_account else of_symbol(*self._panel.instruments))
+            yield from in_targets(market, self._detector, given, label)
+        elif extra and not (self._leaks_in_bars or result.trained_on or market.trusted or market.pair):
+            chosen = zip(result.frame.filter(regex="^target").items(), self._panel.frames, strict=True)
+            targets = np.concatenate([x.reindex(frame.index) for (_, x), frame in chosen])
+            yield from in_targets(market, self._detector, targets, f", made from {listed(extra)},")
+
+    @cached_property
+    def _splits(self) -> list[tuple[int, str, pd.Timestamp, float]]:
+        """The likely splits that no column announces: (asset index, symbol, first bar after the split, ratio)."""
+        each = enumerate(self._panel.instruments.items())
+        return [(n, symbol, at, ratio) for n, (symbol, bars) in each for at, ratio in likely_splits(bars).items()]
+
+    def _caveats(self, result: BacktestRecord) -> Iterator[str]:
+        times = result.frame.index
+        for asset, symbol, time, ratio in self._splits:
+            if (row := times.get_indexer([time])[0]) > 0 and result.exposures.iloc[row - 1, asset]:
+                new, old = Fraction(ratio).limit_denominator(10_000).as_integer_ratio()
+                yield (
+                    f"A position was held through what looks like a {new}:{old} split"
+                    f"{of_symbol(symbol)} at {time_format(times)(time)}, which counted as a real move. If it was a "
+                    "split, give the bars an adjusted close or a column of splits."
+                )
+        if self._market.trusted:
+            yield f"The market trusts {listed(list(self._market.trusted))} not to look ahead, so that was not checked."

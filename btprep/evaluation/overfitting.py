@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.instruments import Bars, as_instruments, by_symbol
-from btprep.data.schema import share_covered
+from btprep.data.schema import fraction_covered
 from btprep.errors import BtprepWarning, DataError
 from btprep.evaluation.backtest import Backtester
 from btprep.evaluation.record import BacktestRecord
@@ -18,7 +18,7 @@ from btprep.evaluation.statistics import pooled_figures
 from btprep.evaluation.wording import number, percent
 
 MAX_BARS = 100_000  # only the last so many training bars are backtested, so a long history adds no long wait
-MOST_PASSES = 200
+MAX_PASSES = 200
 ROUNDS_JUDGED = 5
 MIN_TRADING, UNDECIDED_RATIO = 0.01, 10
 
@@ -27,7 +27,7 @@ def in_sample(backtester: Backtester, bars: Bars | None) -> dict[str, Result]:
     """Backtest the history, if the strategy trained on most of it and it outlasts the warm-up. Otherwise return {}."""
     strategy, training = backtester.strategy, {} if bars is None or not len(bars) else as_instruments(bars)
     long_enough = (x[["close"]] for x in training.values() if len(x) > strategy.warmup)
-    if not any(share_covered(strategy.learnt_from, closes) > 0.5 for closes in long_enough):
+    if not any(fraction_covered(strategy.learnt_from, closes) > 0.5 for closes in long_enough):
         return {}
 
     def trade(cache: Any, panel: Any, rows: range) -> Result:
@@ -57,7 +57,7 @@ def side_by_side(training: Mapping[str, Result], test: Mapping[str, Result]) -> 
 
 def warn_of_many_passes(steps: int, bars: int) -> None:
     """Warn if training makes enough passes to memorise the data. `bars` counts the bars with a decision."""
-    if steps > MOST_PASSES * bars:
+    if steps > MAX_PASSES * bars:
         warnings.warn(
             f"{steps:,} steps are {steps // bars:,} passes over only {bars:,} bars, enough to learn them by heart. "
             "Trust only a test on other bars. Supply more bars, take fewer steps, or pass validation bars to stop at "

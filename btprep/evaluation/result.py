@@ -13,13 +13,12 @@ import pandas as pd
 from btprep.data.instruments import by_symbol
 from btprep.errors import BtprepWarning, DataError
 from btprep.evaluation.baselines import Comparison
-from btprep.evaluation.breakdown import returns_of
+from btprep.evaluation.breakdown import exposures_over_time, returns_of
 from btprep.evaluation.record import EVENTS, TABLES, BacktestRecord
 from btprep.evaluation.round_trips import trade_statistics
 from btprep.evaluation.statistics import Prices, profit, total_return
-from btprep.evaluation.summary import summary_of
 from btprep.evaluation.verdict import Verdict, fraction_trained_on, judge, unique_sentences
-from btprep.evaluation.wording import events, in_words
+from btprep.evaluation.wording import events, in_words, strict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -283,3 +282,31 @@ def overview(results: Mapping[str, Result], comparisons: Mapping[str, Comparison
 def remarks(results: Mapping[str, Result]) -> list[str]:
     """List what a reader should know beside the figures: the events that overrode the agent, and any advice."""
     return [*events(results), *[x.advice for x in results.values() if x.advice][:1]]
+
+
+def summary_of(result: BacktestRecord, comparison: Comparison, trials: int | None = None) -> dict[str, Any]:
+    """Gather a backtest's headline figures, its tables, its verdict and all that a reader should know beside them."""
+    frame, verdict = result.frame, judge([result], trials=trials).summary()
+    summary = {
+        "start": frame.index[0].isoformat(),
+        "end": frame.index[-1].isoformat(),
+        "bars": len(frame),
+        "trades": len(result.trades),
+        "total_return": total_return(frame["equity"]),
+        "buy_and_hold_return": total_return(frame["buy_and_hold"]),
+        "ruined_at": None if result.ruined_at is None else result.ruined_at.isoformat(),
+        "halted_at": None if result.halted_at is None else result.halted_at.isoformat(),
+        **{name: len(getattr(result, name)) for name in EVENTS},
+        **{name: verdict[name] for name in ("costs", "default_costs")},
+        "profit": profit(result).to_dict(),
+        "by_asset": result.by_asset.to_dict("index"),
+        "exposure": exposures_over_time(result).agg(["mean", "min", "max"]).to_dict(),
+        "limited": dict(result.limited),
+        "delistings": [{"time": time.isoformat(), **row} for time, row in result.delistings.iterrows()],
+        "statistics": comparison.statistics().to_dict(),
+        "round_trips": trade_statistics(result.round_trips).to_dict(),
+        "verdict": verdict,
+        "events": list(events({"": result})),
+        "remarks": comparison.remarks,
+    }
+    return strict(summary)

@@ -6,10 +6,9 @@ import numpy as np
 import pandas as pd
 
 from btprep.market import Market
-from btprep.market.accounts import first_leg
 from btprep.market.costs import CashInterest
 from btprep.market.exits import hit_at_close
-from btprep.market.state import HOLDING, ORDER_TYPES, OWN_ORDERS, Account, Bar, Charges, Fills, rows_of
+from btprep.market.state import HOLDING, ORDER_TYPES, OWN_ORDERS, Account, Bar, Charges, Fills, first_leg, rows_of
 
 
 class History(NamedTuple):

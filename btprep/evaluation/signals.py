@@ -13,7 +13,7 @@ from btprep.data.instruments import (
     Universe,
     all_times,
     as_instruments,
-    borrowable,
+    cross_asset_columns,
     require_comparable,
 )
 from btprep.data.spacing import are_days
@@ -180,7 +180,7 @@ def _values(signal: object, instruments: Instruments, times: pd.DatetimeIndex, u
     inside = pd.DataFrame({symbol: times.isin(members.get(symbol, times)) for symbol in instruments}, times)
     if not isinstance(signal, str):
         return _checked_table(signal, instruments, times).where(inside)
-    features = features_for(instruments, signal, borrowable(instruments))
+    features = features_for(instruments, signal, cross_asset_columns(instruments))
     if len(names := features.channel_names) > 1:
         raise ConfigError(f"{signal!r} gives {len(names)} channels, but a signal is one. Pick one, as {names[0]!r}.")
     assets = replace(Universe.side_by_side(instruments, features.columns), members=members)

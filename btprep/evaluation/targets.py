@@ -22,14 +22,13 @@ from btprep.data.names import PRICES
 from btprep.data.spacing import are_days
 from btprep.errors import BtprepWarning, ConfigError, DataError, quoted, suggest
 from btprep.evaluation.accounting import result_of, result_of_run
-from btprep.evaluation.doubts import Doubts
+from btprep.evaluation.look_ahead import BarChecks
 from btprep.evaluation.result import Each, Result
 from btprep.market import Market, quick
-from btprep.market.accounts import Accounts, traded_symbols
 from btprep.market.orders import order
 from btprep.market.panels import Panel, make_panels
 from btprep.market.sizing import position_range
-from btprep.market.state import Account, rows_of
+from btprep.market.state import Account, Accounts, rows_of, traded_symbols
 from btprep.simulation.positions import MOST_PLAIN_STEPS, Asked, PositionSimulator
 
 ENGINES = "simulator", "backtrader"
@@ -91,7 +90,7 @@ class TargetTrader:
         self._market, self._engine, self.panel = market, engine, panel.warmed_up(0)
         self._rows = np.s_[panel.first_ready(0) :]
         self._simulator = PositionSimulator(market, self.panel.at(self._rows), MOST_PLAIN_STEPS // backtests)
-        self._doubts = Doubts(market, self.panel, ())
+        self._doubts = BarChecks(market, self.panel, ())
 
     def __call__(self, given: dict[str, np.ndarray], times: pd.DatetimeIndex, label: str = "") -> Result:
         """Trade each position's targets, which are NaN at those of the `times` that have none.

@@ -20,7 +20,7 @@ from btprep.evaluation.wording import costs_in_words, percent, strict
 from btprep.market import Column, Market
 
 N_BLOCKS = 30  # blocks of consecutive bars for the standard error. It is also the fewest bars to judge.
-MOST_TRIALS, MAX_CONFIDENCE = 1_000_000, 0.999999
+MAX_TRIALS, MAX_CONFIDENCE = 1_000_000, 0.999999
 MIN_EQUITY = 1e-12  # the fraction of its equity that a wiped-out account keeps, so that it has a logarithm
 MAX_SENTENCES = 3  # printed on look-ahead, and of the caveats. The summary has them all.
 MIN_TILT = 0.25  # the mean net exposure, as a fraction of the gross, from which a strategy counts as long or short
@@ -284,6 +284,6 @@ def _standard_errors_for(confidence: float, trials: int) -> float:
     """Return an interval's half width in standard errors, with Bonferroni's correction for the trials."""
     if not isinstance(confidence, Real) or not 0.5 <= confidence <= MAX_CONFIDENCE:
         raise ConfigError(f"confidence is {confidence!r}, but must be from 0.5 to {MAX_CONFIDENCE}. Try 0.95.")
-    if not isinstance(trials, Integral) or not 1 <= trials <= MOST_TRIALS:
-        raise ConfigError(f"trials is {trials!r}, but must be the number of settings tried, from 1 to {MOST_TRIALS:,}.")
+    if not isinstance(trials, Integral) or not 1 <= trials <= MAX_TRIALS:
+        raise ConfigError(f"trials is {trials!r}, but must be the number of settings tried, from 1 to {MAX_TRIALS:,}.")
     return -NormalDist().inv_cdf((1 - confidence) / (2 * trials))

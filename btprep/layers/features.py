@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from btprep.data.instruments import Bars, Instruments, Universe, as_given, as_instruments, borrowable
+from btprep.data.instruments import Bars, Instruments, Universe, as_given, as_instruments, cross_asset_columns
 from btprep.errors import BtprepWarning, ConfigError
 from btprep.layers import saved_names
 from btprep.layers.base import FUNCTIONS, STOCK, CausalLayer, Channel, State, Step, as_saved, is_stock
@@ -245,7 +245,7 @@ def compute_features(bars: Bars, expressions: str | Sequence[str] | Features) ->
         bars = as_instruments(bars)
     else:
         check_frame(bars)
-    borrowed = borrowable(bars) if several else ()
+    borrowed = cross_asset_columns(bars) if several else ()
     features = expressions if isinstance(expressions, Features) else _shared_features(bars, expressions, borrowed)
     universe = Universe.side_by_side(bars, features.columns) if several else Universe.of(bars)
     if features is not expressions and not features.fitted:

@@ -37,7 +37,7 @@ from btprep.learning.trainer import (
     under,
 )
 from btprep.learning.workers.actor import ActorSpec, BarBackend, EnvBackend, EnvState
-from btprep.learning.workers.pool import ActorPool, ReadWriteLock, shares_of
+from btprep.learning.workers.pool import ActorPool, ReadWriteLock, split_envs
 from btprep.market.state import account_from_arrays, account_to_arrays
 from btprep.simulation.rollout import Rollout
 from btprep.strategies.policies.acting import PolicyStrategy
@@ -111,7 +111,7 @@ class ActorLearner(Trainer):
         if job.cache and not job.validation:
             decisions = sum(map(len, job.cache.data.spans)) // job.cache.stride
             warn_of_many_passes(starts.stop, max(decisions, 1))
-        groups, stopping = shares_of(workers.envs, workers.threads), threading.Event()
+        groups, stopping = split_envs(workers.envs, workers.threads), threading.Event()
         spec = ActorSpec(groups, self._unroll, self._seed, self.learner.noise, self._lock.reading, stopping)
         with backend.actor(spec) as actor, ActorPool(actor, groups, stopping) as pool:
             rollouts = pool.rounds(self.position.envs, starts, workers.rounds_ahead)

@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from btprep._runtime.graphs import fold, unfold
 from btprep.market import Market
-from btprep.market.accounts import per_position
-from btprep.market.state import rows_of
+from btprep.market.state import per_position, rows_of
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.policies.acting import LAST_ACTION, RECURRENT_STATE, PolicyStep
 from btprep.strategies.policies.policy import AccountObservation, Policy

@@ -51,13 +51,13 @@ class Environment(NamedTuple):
         return self.example.unwrapped.bars if self.spaces.market else {}  # type: ignore[attr-defined]
 
 
-def is_meant(given: object) -> bool:
+def is_environment(given: object) -> bool:
     """Return whether the argument of `fit` is meant as an environment, valid or not, rather than as bars."""
     return callable(given) or isinstance(given, gym.Env | gym.vector.VectorEnv)
 
 
 @contextmanager
-def made_by(make_env: MakeEnv) -> Iterator[gym.Env]:
+def open_env(make_env: MakeEnv) -> Iterator[gym.Env]:
     """Yield a checked environment from `make_env`, and close it afterwards."""
     if not callable(make_env):
         raise ConfigError(f"The agent needs a function that makes an environment, as in {EXAMPLE}, not {make_env!r}.")
@@ -73,7 +73,7 @@ def made_by(make_env: MakeEnv) -> Iterator[gym.Env]:
         yield env
 
 
-def meet(spec: AgentSpec, env: gym.Env) -> Spaces:
+def adapt_to_env(spec: AgentSpec, env: gym.Env) -> Spaces:
     """Build the policy for its first environment, or check that it suits a later one. Return the spaces."""
     policy, spaces = spec.policy, spaces_of(env)
     if spaces.market:

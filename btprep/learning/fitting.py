@@ -17,7 +17,7 @@ from btprep.learning.preparation import AgentSpec
 from btprep.learning.trainer import Callback, Job, Trainer
 from btprep.learning.validation import history_for
 from btprep.market import Market
-from btprep.market.accounts import traded_symbols
+from btprep.market.state import traded_symbols
 from btprep.strategies.ensembles import Ensemble
 from btprep.strategies.forecasters import Forecaster, ForecastFeatures
 from btprep.strategies.model import StrategyModel

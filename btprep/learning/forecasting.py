@@ -11,7 +11,7 @@ import pandas as pd
 from btprep._runtime.progress import open_bar
 from btprep._runtime.settings import check_counts
 from btprep.data.folds import Fold, walking_folds
-from btprep.data.instruments import Bars, Instruments, Universe, all_times, as_instruments, borrowable, is_lone
+from btprep.data.instruments import Bars, Instruments, Universe, all_times, as_instruments, cross_asset_columns, is_lone
 from btprep.data.splitting import Date
 from btprep.errors import ConfigError, DataError
 from btprep.evaluation.look_ahead import refuse_leaking_columns
@@ -107,7 +107,7 @@ class _Dataset:
         first: Fold,
         market: Market,
     ) -> None:
-        features = features_for(bars, expressions, borrowable(bars))
+        features = features_for(bars, expressions, cross_asset_columns(bars))
         if isinstance(target, LabelColumn) and target.name in features.columns_read:
             raise ConfigError(f"The features read {target.name!r}, which is the label. Leave it out of them.")
         refuse_leaking_columns(market, bars, features.columns_read)

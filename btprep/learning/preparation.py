@@ -13,7 +13,7 @@ import numpy as np
 from btprep._runtime import compiling
 from btprep._runtime.randomness import keras_seeded, redraw_initialisers
 from btprep._runtime.settings import require_memory
-from btprep.data.instruments import Instruments, borrowable
+from btprep.data.instruments import Instruments, cross_asset_columns
 from btprep.data.schema import DataSchema
 from btprep.encoders import CausalConv
 from btprep.errors import BtprepWarning, ConfigError, DataError
@@ -24,8 +24,8 @@ from btprep.learning.own_layers import check_saveable, warn_of_dropout
 from btprep.learning.ppo import PPO
 from btprep.learning.workers.pool import Workers
 from btprep.market import Market
-from btprep.market.accounts import traded_symbols
-from btprep.market.panels import Panel, available_columns, require_a_choice, universe_of
+from btprep.market.panels import Panel, available_columns, require_a_trade, universe_of
+from btprep.market.state import traded_symbols
 from btprep.simulation.cache import FeatureCache, panels_for, require_columns
 from btprep.strategies.ensembles import Ensemble, own_settings
 from btprep.strategies.forecasters import Forecaster
@@ -140,7 +140,7 @@ def schema_of(market: Market, bars: Instruments) -> DataSchema:
 
 def panels_to_train_on(spec: AgentSpec, bars: Instruments) -> list[Panel]:
     panels = panels_for(PolicyStrategy(spec.policy, spec.market), spec.market, bars)
-    require_a_choice(spec.market, panels)
+    require_a_trade(spec.market, panels)
     return panels
 
 
@@ -162,7 +162,7 @@ def training_cache(strategy: PolicyStrategy, market: Market, bars: Instruments, 
 
 def _warn_of_one_leg(policy: Policy, legs: Instruments) -> None:
     first, second = legs
-    names = [name for name, (symbol, _) in borrowable(legs).items() if symbol == second]
+    names = [name for name, (symbol, _) in cross_asset_columns(legs).items() if symbol == second]
     if names and not set(names) & set(policy.columns_read):
         warnings.warn(
             f"The features read only {first}, the pair's first leg, so the policy cannot see the spread. Name the "

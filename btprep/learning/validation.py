@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from btprep.data.instruments import Instruments, by_symbol, count_bars, fingerprint
-from btprep.data.schema import DataFingerprint, share_covered
+from btprep.data.schema import DataFingerprint, fraction_covered
 from btprep.errors import DataError
 from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester, Each
@@ -63,7 +63,7 @@ def history_for(bars: Instruments, training: Instruments) -> Instruments:
     """Return the training bars that precede the validation `bars`. Raise if the two overlap."""
     pairs = {symbol: (training[symbol], x) for symbol, x in bars.items() if len(x) and len(training.get(symbol, ()))}
     for earlier, later in pairs.values():
-        if fraction := share_covered([DataFingerprint.of(earlier)], later[["close"]]):
+        if fraction := fraction_covered([DataFingerprint.of(earlier)], later[["close"]]):
             raise DataError(
                 f"{fraction:.0%} of the validation bars are training bars too, so they cannot tell learning from "
                 "memorising. Cut them off first: train, validation = split(train, 0.2)."

@@ -11,14 +11,14 @@ from btprep._runtime.interrupts import uninterrupted
 from btprep._runtime.progress import open_bar
 from btprep.data.folds import Fold, Span
 from btprep.data.instruments import Instruments, as_given, by_symbol, count_bars
-from btprep.data.schema import DataFingerprint, share_covered
+from btprep.data.schema import DataFingerprint, fraction_covered
 from btprep.errors import BtprepWarning, DataError
 from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester, Each
-from btprep.evaluation.doubts import Doubts
+from btprep.evaluation.look_ahead import BarChecks
 from btprep.layers import Features
 from btprep.market.panels import Panel
-from btprep.market.state import Ledger, end_to_end, rows_of
+from btprep.market.state import Ledger, concatenate_rows, rows_of
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.strategy import RolloutState
 
@@ -122,8 +122,8 @@ class Walk:
 
     def _result(self, backtester: Backtester, place: AccountRows, account: AccountProgress) -> Result:
         panel = place.panel
-        result = backtester._result_of(panel, rows_of(end_to_end(account.ledgers), slice(len(place.rows))))
+        result = backtester._result_of(panel, rows_of(concatenate_rows(account.ledgers), slice(len(place.rows))))
         # Only earlier training can overlap, since no fit of the walk saw the bars that it traded.
-        seen = share_covered(self._known, result.closes.where(result.opens.notna()))
+        seen = fraction_covered(self._known, result.closes.where(result.opens.notna()))
         result = result._with(trained_on=seen, fits=pd.DataFrame(self._fits).rename_axis("fit"))
-        return Doubts(backtester.market, panel, backtester.strategy.columns_read).attach(result)
+        return BarChecks(backtester.market, panel, backtester.strategy.columns_read).attach(result)

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.compiling import to_numpy
-from btprep._runtime.graphs import restart, unjoined
+from btprep._runtime.graphs import tree_where, unjoined
 from btprep._runtime.packing import Packing
 from btprep.data.bar_rules import COLUMNS, PRICE_RULE, is_price, judge
 from btprep.data.instruments import of_symbol
@@ -47,11 +47,10 @@ from btprep.live.state import (
 )
 from btprep.live.symbols import Requirements, SymbolLayout
 from btprep.market import Market
-from btprep.market.accounts import first_leg
 from btprep.market.bars import UNLISTED_PRICE, Quotes, make_bar
 from btprep.market.orders import is_forced
 from btprep.market.settings import OPTIONAL_COLUMNS
-from btprep.market.state import Array, Bar
+from btprep.market.state import Array, Bar, first_leg
 from btprep.strategies.strategy import Input, RolloutState, StepInputs, Strategy, initial_state, is_due, step
 
 UNIVERSE = "universe"
@@ -188,9 +187,9 @@ class LiveStep:
         ]
         doubts = self._clear_doubts(state.doubts, given)
         if history is not None:
-            doubts = restart(tnp, history, doubts, self._doubts(state, columns, ratio, report))
+            doubts = tree_where(tnp, history, doubts, self._doubts(state, columns, ratio, report))
         doubted, given = tf.gather(doubts.reason != 0, layout.accounts), given & (doubts.reason == 0)
-        adjustments = restart(tnp, given, adjustments, state.adjustments)
+        adjustments = tree_where(tnp, given, adjustments, state.adjustments)
 
         present = tf.gather(given, layout.accounts) & ~live.removed
         leaving = live.removed & ((live.account.size != 0) | (live.account.ordered != 0))
@@ -217,7 +216,7 @@ class LiveStep:
             else settle_on_paper(self._market, live, bar)
         )
         settled = settled._replace(time=(), close=bar.close, memory=memory)
-        live = clear_orders(restart(tnp, traded, settled, live._replace(time=())))
+        live = clear_orders(tree_where(tnp, traded, settled, live._replace(time=())))
         live = live._replace(time=tf.maximum(time, state.live.time))
         after = LiveState(live, doubts, adjustments, features, state.strategy)
         return Received(after, bar, channels, traded, doubted, [*checks, *of_terms])
@@ -294,7 +293,7 @@ class LiveStep:
 
         windows = {name: tf.concat([x[:, 1:], channels[name]], axis=1) for name, x in before.windows.items()}
         new, old = (after.rows, layers, windows), (before.rows, before.layers, before.windows)
-        rows, layers, windows = restart(tnp, stepping, new, old)
+        rows, layers, windows = tree_where(tnp, stepping, new, old)
         return before._replace(rows=rows, layers=layers, windows=windows), channels
 
     def _reading(self, setting: str, features: FeatureState, channels: Columns) -> tf.Tensor:
@@ -354,7 +353,7 @@ class LiveStep:
         after, decision = step(self._strategy, with_stake(self._market, live), before, inputs)
 
         acting = deciding & self._any_ready(features)
-        account, of_strategy = restart(tnp, acting, after, before)
+        account, of_strategy = tree_where(tnp, acting, after, before)
         fault = (
             "The policy's output is {}. Its features are finite, so look at its preprocessor, its encoder or its "
             "decide method."

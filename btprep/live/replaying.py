@@ -17,7 +17,7 @@ from btprep.live.inputs import frames_of
 from btprep.live.journal import DIGITS, Entry, read_journal
 from btprep.live.step import identities
 from btprep.market import Market
-from btprep.market.accounts import Accounts
+from btprep.market.state import Accounts
 from btprep.strategies.strategy import Strategy
 
 # By how much a figure must differ to count, as a fraction of equity: more than rounding and a fill's usual slippage.

@@ -11,16 +11,15 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
-from btprep._runtime.graphs import restart
+from btprep._runtime.graphs import tree_where
 from btprep.data.adjusting import LEAST_SPLIT, is_split
 from btprep.live.doubts import SAME_UNITS
 from btprep.live.state import LastReport, LiveAccount, Orders, with_stake
 from btprep.market import Market
-from btprep.market.accounts import per_position
 from btprep.market.broker import average_price, holding, mark, restated, restated_units, settle
 from btprep.market.exits import fill_exits, slipped
 from btprep.market.orders import UNITS_TOLERANCE, exposure, is_choosing, units_for
-from btprep.market.state import LIMIT, UNSIZED, Account, Bar, Holdings, added, total
+from btprep.market.state import LIMIT, UNSIZED, Account, Bar, Holdings, added, per_position, total
 
 
 class Report(NamedTuple):
@@ -46,7 +45,7 @@ def settle_on_paper(market: Market, live: LiveAccount, bar: Bar) -> LiveAccount:
     before, paper = live.account, ledger.after
     paper = _hold_clocks(live, paper._replace(peak=tnp.where(live.real, before.peak, paper.peak)))
     if "cash_rate" in market.terms or market.costs:  # as in a backtest, nothing accrues before the first decision
-        paper = restart(tnp, live.opened | live.real, paper, before)
+        paper = tree_where(tnp, live.opened | live.real, paper, before)
     # Someone who follows a paper account's orders must still be told to make its forced sale.
     held = paper.size - ledger.fills["liquidation"].size if "liquidation" in ledger.fills else paper.size
     return live._replace(
@@ -67,7 +66,7 @@ def settle_live(market: Market, live: LiveAccount, bar: Bar, report: Report, dou
 
     lapsed = report.given & (bar.can_fill | first | ~_is_working(live, real.size))
     orders = live.orders._replace(placed=tnp.where(lapsed, real.size, live.orders.placed))
-    account = restart(tnp, report.given, real, paper.account)
+    account = tree_where(tnp, report.given, real, paper.account)
     return live._replace(account=account, real=live.real | report.given, orders=orders)
 
 
@@ -97,9 +96,9 @@ def record_report(live: LiveAccount, reported: tf.Tensor, doubted: tf.Tensor) ->
     """Remember the accounts that were `reported` at this close, except for their `doubted` assets."""
     account, last = live.account, live.report
     held = account.size, account.entry, account.ordered, _side(account), live.close, tf.ones_like(live.close)
-    held = restart(tnp, doubted, last[: len(held)], held)
+    held = tree_where(tnp, doubted, last[: len(held)], held)
     now = LastReport._make([*held, account.equity, account.halted, tf.zeros_like(last.stale)])
-    return live._replace(report=restart(tnp, reported, now, last))
+    return live._replace(report=tree_where(tnp, reported, now, last))
 
 
 def undo_decision(account: Account, before: Account, where: tf.Tensor) -> Account:
@@ -163,7 +162,7 @@ def _as_reported(
     entry = tnp.where(tf.math.is_nan(entry), _likely_entry(before, units, bar), entry)
     real = holding(tnp, before, units, entry)
     if market.intrabar and market.exits:
-        real = restart(tnp, first, real, _after_exits(market, live, real, paper, bar))
+        real = tree_where(tnp, first, real, _after_exits(market, live, real, paper, bar))
     cash = equity - total(tnp, bar.value(units, bar.close))
     real = mark(tnp, market, real, Holdings(units, entry, cash), bar)
 
@@ -248,4 +247,4 @@ def _adopt_position(market: Market, account: Account, bar: Bar, where: tf.Tensor
         target=tnp.where(where, held, account.target),
         ordered=tnp.where(where, tnp.where(held == 0, 0, account.size), account.ordered),  # a pair's lone leg is closed
         bars_held=tnp.where(where, 0, account.bars_held),
-    ).remembering({UNSIZED: tnp.where(where, unsized, account.unsized)})
+    ).with_working({UNSIZED: tnp.where(where, unsized, account.unsized)})

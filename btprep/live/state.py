@@ -123,7 +123,7 @@ def after_split(state: LiveState, ratios: Array) -> LiveState:
         if isinstance(part, Orders):
             return Orders(*(units / ratios for units in part))
         if isinstance(part, Account):
-            part = part.remembering({name: x * ratios for name, x in part.working.items() if name in PRICE_KEYS})
+            part = part.with_working({name: x * ratios for name, x in part.working.items() if name in PRICE_KEYS})
         elif isinstance(part, LastReport):
             part = part._replace(close=part.close * ratios)
         else:
@@ -137,7 +137,7 @@ def after_split(state: LiveState, ratios: Array) -> LiveState:
 def take_over_account(market: Market, live: LiveAccount, fresh: LiveAccount) -> LiveAccount:
     """Return the account in another market. It keeps only the entries that the new market's rules use and can clear."""
     account = live.account
-    working = fresh.account.remembering({UNSIZED: account.target, **account.working}).working
+    working = fresh.account.with_working({UNSIZED: account.target, **account.working}).working
     account = account._replace(working=working, barred=(account if market.exits else fresh.account).barred)
     return live._replace(account=account, memory={name: live.memory.get(name, x) for name, x in fresh.memory.items()})
 

@@ -15,8 +15,8 @@ from btprep.data.instruments import is_lone, of_symbol
 from btprep.data.names import BOOKKEEPING, identifier
 from btprep.errors import ConfigError, DataError
 from btprep.market import Market
-from btprep.market.accounts import Accounts, first_leg, traded_symbols
 from btprep.market.settings import OPTIONAL_COLUMNS
+from btprep.market.state import Accounts, first_leg, traded_symbols
 
 TIME = "time"  # the column in which features read each bar's start
 

@@ -15,9 +15,8 @@ import numpy as np
 from btprep.data.calendar import DAY
 from btprep.data.names import PRICES
 from btprep.errors import ConfigError
-from btprep.market.accounts import per_position
 from btprep.market.settings import EXITS, Market
-from btprep.market.state import BAR_DEFAULTS, Array, Bar
+from btprep.market.state import BAR_DEFAULTS, Array, Bar, per_position
 from btprep.market.terms import ONE_OFF_TERMS, TERMS, Column, Symbols, Term
 
 # Takes a name and its values on these bars. Returns, for each bar, the last earlier value that is not NaN, or NaN.
@@ -43,7 +42,7 @@ class Quotes(NamedTuple):
     readings: Mapping[str, Array]  # [n, P] each expression, by setting. NaN, as in a warm-up, allows no position.
 
 
-class Check(NamedTuple):
+class ValueCheck(NamedTuple):
     """A validation of some values. Where `sound` is false, the error reads "The {what} is {value}, but {rule}"."""
 
     what: str
@@ -54,12 +53,12 @@ class Check(NamedTuple):
 
 def make_bar(
     xp: ModuleType, market: Market, quotes: Quotes, in_hours: Array, remember: Remember
-) -> tuple[Bar, list[Check]]:
+) -> tuple[Bar, list[ValueCheck]]:
     """Make the broker's bars, and the checks that they must pass. `in_hours` is [n, 1].
 
     A rule whose column is not among the quotes is left out, and one whose column is blank has no effect.
     """
-    present, terms, checks = quotes.present, _terms(market, quotes), list[Check]()
+    present, terms, checks = quotes.present, _terms(market, quotes), list[ValueCheck]()
     before: dict[str, Array] = {}
 
     def last(name: str, values: Array) -> Array:
@@ -85,7 +84,7 @@ def make_bar(
             in_hours, varying[name] = in_hours & ~xp.isnan(values), broadcast(_fill_nan(xp, values, 0.0))
         if name in DISTANCES:
             rule = "must be a fraction of the price, 0 or more. Bound it, as with abs or maximum"
-            checks.append(Check(f"{name} {market.expressions[name]!r}", values, ~(present & (values < 0)), rule))
+            checks.append(ValueCheck(f"{name} {market.expressions[name]!r}", values, ~(present & (values < 0)), rule))
 
     hedge = broadcast(np.float64(1))
     if market.legs > 1:
@@ -223,7 +222,7 @@ def _unit_scale(xp: ModuleType, varying: Mapping[str, Array]) -> Array:
 
 def _check_term(
     xp: ModuleType, market: Market, term: Term, values: Array, close: Array, quotes: Quotes
-) -> Iterator[Check]:
+) -> Iterator[ValueCheck]:
     """Yield a term's range checks. An expression that is warming up may be blank, and so may an implicit spread."""
     implicit = term.name == "spread" and market.spread is None
     excused = ~quotes.present | (xp.isnan(values) & (implicit or isinstance(term.given, str)))
@@ -234,13 +233,13 @@ def _check_term(
         quoted = ~xp.isnan(quotes.columns["ask"]) if "ask" in quotes.columns else False
         clear = quoted | (values == 0) | ((values != xp.floor(values)) & (values <= MAX_IMPLICIT_SPREAD * close))
         rule = f'its unit is unclear. Set spread = "spread" if it is that of the price, or 0 to leave it unpaid{advice}'
-        yield Check("column spread", values, excused | clear, rule)
+        yield ValueCheck("column spread", values, excused | clear, rule)
     if term.name == "spread":
         sound = (values >= 0) & (values <= MAX_SPREAD * close)
-        yield Check("spread", values, excused | sound, f"must be from 0 to half of the price{advice}")
+        yield ValueCheck("spread", values, excused | sound, f"must be from 0 to half of the price{advice}")
     elif term.varies:
         rule = term.range.rule + (advice if term.column and term.name not in ("fx", "multiplier") else "")
-        yield Check(term.name, values, excused | term.range.allows(values), rule)
+        yield ValueCheck(term.name, values, excused | term.range.allows(values), rule)
 
 
 def _epoch_day(xp: ModuleType, seconds: Array) -> Array:

@@ -6,7 +6,6 @@ written once, as pure functions over an array module `xp`: NumPy, or TensorFlow'
 
 from types import ModuleType
 
-from btprep.market.accounts import count_assets
 from btprep.market.costs import amounts, charge
 from btprep.market.exits import fill_exits, passes, slipped, start_exits, update_best_close
 from btprep.market.settings import EXITS, Market
@@ -21,6 +20,7 @@ from btprep.market.state import (
     Holdings,
     Ledger,
     added,
+    count_assets,
     floored,
     total,
 )
@@ -55,7 +55,7 @@ def restated(xp: ModuleType, account: Account, bar: Bar) -> Account:
     after = account._replace(cash=account.cash + total(xp, restated_cash(xp, account.size, bar)))
     if not bar.has("ratio"):
         return after
-    after = after.remembering({name: x * bar.ratio for name, x in account.working.items() if name in PRICE_KEYS})
+    after = after.with_working({name: x * bar.ratio for name, x in account.working.items() if name in PRICE_KEYS})
     size, ordered = (restated_units(xp, units, bar) for units in (account.size, account.ordered))
     return after._replace(size=size, ordered=ordered, entry=account.entry * bar.ratio)
 

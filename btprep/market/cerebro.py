@@ -22,7 +22,7 @@ from btprep.market.broker import (
 )
 from btprep.market.costs import Commission, Funding, ShortInterest, Slippage, Spread, active_costs, amounts, charge
 from btprep.market.exits import PRICE_TOLERANCE, levels, passes
-from btprep.market.orders import is_unmet
+from btprep.market.orders import is_unfilled
 from btprep.market.panels import Panel
 from btprep.market.settings import Market
 from btprep.market.state import (
@@ -33,7 +33,7 @@ from btprep.market.state import (
     Fill,
     Holdings,
     Ledger,
-    end_to_end,
+    concatenate_rows,
     open_accounts,
     rows_of,
     total,
@@ -53,7 +53,7 @@ def run_cerebro(market: Market, panel: Panel, first: int, place_order: PlaceOrde
     """Trade one account in a Cerebro, from the row `first` to the end."""
     cerebro = make_cerebro(market, panel, range(first, len(panel)))
     cerebro.addstrategy(_BacktestStrategy, market=market, panel=panel, first=first, place_order=place_order)
-    return end_to_end(cerebro.run()[0].entries)
+    return concatenate_rows(cerebro.run()[0].entries)
 
 
 def make_cerebro(market: Market, panel: Panel, rows: range) -> bt.Cerebro:
@@ -94,9 +94,9 @@ class BacktraderAdapter:
         if _has_futures_account(bar):
             self._carry_over(self._panel.at([row]))
         changed, limits = ordered.ordered != before.ordered, carried.working.get(LIMIT)
-        changed |= (bar.ratio != 1) & is_unmet(ordered)  # a pending order's units change with a split
+        changed |= (bar.ratio != 1) & is_unfilled(ordered)  # a pending order's units change with a split
         if limits is not None:
-            changed |= is_unmet(carried) | (before.working[LIMIT] > 0)
+            changed |= is_unfilled(carried) | (before.working[LIMIT] > 0)
         for asset in changed.nonzero()[1].tolist():
             self._cancel_order(asset)  # the last order may still be pending
             size, terms = carried.ordered.item(asset), {}

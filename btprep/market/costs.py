@@ -3,11 +3,22 @@
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 
-from btprep.market.accounts import count_assets
 from btprep.market.exits import slipped
 from btprep.market.parts import Cost
 from btprep.market.settings import Market
-from btprep.market.state import HOLDING, MAKER_ORDERS, Account, Array, Bar, Charges, Fill, Fills, added, total
+from btprep.market.state import (
+    HOLDING,
+    MAKER_ORDERS,
+    Account,
+    Array,
+    Bar,
+    Charges,
+    Fill,
+    Fills,
+    added,
+    count_assets,
+    total,
+)
 
 DAYS_IN_A_YEAR = 365
 

@@ -6,9 +6,8 @@ since the entry, once that is better than the entry price.
 
 from types import ModuleType
 
-from btprep.market.accounts import first_leg, per_position
 from btprep.market.settings import Market
-from btprep.market.state import BEST, NEXT, UNSET_DISTANCE, Account, Array, Bar, Fill, Fills
+from btprep.market.state import BEST, NEXT, UNSET_DISTANCE, Account, Array, Bar, Fill, Fills, first_leg, per_position
 
 # Relative. 100 * (1 - 0.07) is not exactly 93, and rounding must not decide whether a level is reached.
 PRICE_TOLERANCE = 1e-14
@@ -84,14 +83,14 @@ def record_exit_distances(xp: ModuleType, market: Market, account: Account, bar:
     """
     old, read = account.working, [name for name in market.exits if name in bar.varying]
     noted = {NEXT + name: xp.where(bar.in_hours, bar.varying[name], old[NEXT + name]) for name in read}
-    return account.remembering(noted | {x: xp.where(old[x] == UNSET_DISTANCE, noted[NEXT + x], old[x]) for x in read})
+    return account.with_working(noted | {x: xp.where(old[x] == UNSET_DISTANCE, noted[NEXT + x], old[x]) for x in read})
 
 
 def start_exits(xp: ModuleType, account: Account, opened: Array) -> Account:
     """Where a position has just `opened`, apply the distances recorded for it and reset its best close."""
     old = account.working
     fresh = {name.removeprefix(NEXT): x for name, x in old.items() if name.startswith(NEXT)} | {BEST: 0.0}
-    return account.remembering({name: xp.where(opened, x, old[name]) for name, x in fresh.items() if name in old})
+    return account.with_working({name: xp.where(opened, x, old[name]) for name, x in fresh.items() if name in old})
 
 
 def update_best_close(xp: ModuleType, market: Market, account: Account, bar: Bar) -> Account:
@@ -100,7 +99,7 @@ def update_best_close(xp: ModuleType, market: Market, account: Account, bar: Bar
         return account
     best = account.working[BEST]
     better = _is_better(market, _in_money(market, account, bar), bar.close, best)
-    return account.remembering({BEST: xp.where((best == 0) | better, bar.close, best)})
+    return account.with_working({BEST: xp.where((best == 0) | better, bar.close, best)})
 
 
 def _in_money(market: Market, account: Account, bar: Bar) -> Account:

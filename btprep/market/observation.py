@@ -6,11 +6,10 @@ All are bounded, because a backtest runs for longer than any episode that the po
 from types import ModuleType
 from typing import Literal, get_args
 
-from btprep.market.accounts import count_assets, first_leg, per_position
 from btprep.market.orders import exposure
 from btprep.market.settings import Market
 from btprep.market.sizing import unit_target
-from btprep.market.state import Account, Array, Bar, floored, total
+from btprep.market.state import Account, Array, Bar, count_assets, first_leg, floored, per_position, total
 
 AccountSeries = Literal["position", "exposure", "unrealised", "realised", "drawdown", "bars_held"]
 ACCOUNT_SERIES: tuple[AccountSeries, ...] = get_args(AccountSeries)

@@ -7,12 +7,23 @@ import operator
 from types import ModuleType
 from typing import NamedTuple
 
-from btprep.market.accounts import first_leg, per_position
 from btprep.market.broker import round_to_lots
 from btprep.market.exits import hit_at_close, record_exit_distances
 from btprep.market.settings import Market
 from btprep.market.sizing import DUST, AccountVolatility, SizerStep, allocators, limited, risk_sizers, run
-from btprep.market.state import LIMIT, POSITION, RISK_WEIGHTS, UNSIZED, Account, Array, Bar, floored, total
+from btprep.market.state import (
+    LIMIT,
+    POSITION,
+    RISK_WEIGHTS,
+    UNSIZED,
+    Account,
+    Array,
+    Bar,
+    first_leg,
+    floored,
+    per_position,
+    total,
+)
 
 UNITS_TOLERANCE = 1e-9  # relative: another broker's fills add up to the order only to within rounding
 
@@ -41,7 +52,7 @@ def order(
     resized = _differs(target, account.target)
     asked_again = changed if renewed is None else changed | (renewed & choosing)
     due = is_due(xp, market, bar, asked_again, resized, choosing, account.bars_held)
-    due = due if market.limit_offset is None else due | is_unmet(account)
+    due = due if market.limit_offset is None else due | is_unfilled(account)
     if UNSIZED in account.working:
         target = xp.where(due, target, account.target)
     units = units_for(xp, market, target * account.equity, bar)
@@ -59,8 +70,8 @@ def order(
         near = abs(exposure(xp, market, account, bar) - target) <= width
         units = xp.where(near & ~urgent, account.size, units)
         placed = placed._replace(ordered=xp.where(due | urgent, units, account.ordered))
-    placed = placed._replace(ordered=xp.where(is_unmet(placed), placed.ordered, account.size))  # ignore rounding
-    placed = record_exit_distances(xp, market, placed.remembering({UNSIZED: unsized}), bar)
+    placed = placed._replace(ordered=xp.where(is_unfilled(placed), placed.ordered, account.size))  # ignore rounding
+    placed = record_exit_distances(xp, market, placed.with_working({UNSIZED: unsized}), bar)
     return placed if market.limit_offset is None else _with_limit_price(xp, market, placed, bar, urgent)
 
 
@@ -85,7 +96,7 @@ def weigh(xp: ModuleType, market: Market, account: Account, position: Array, bar
         wanted = xp.where(flat, nothing, _without_dust(xp, market, steps[-1].weights, position, bar))
         last = account.working[POSITION]
         changed = changed | (bar.choosing & (position != last) & _differs(wanted, asked))
-        account = account.remembering({POSITION: xp.where(bar.choosing, position, last)})
+        account = account.with_working({POSITION: xp.where(bar.choosing, position, last)})
     if RISK_WEIGHTS in account.working:
         account = AccountVolatility(market.target_volatility or 0).update(xp, account, asked * bar.sizing, bar)
     account, full, target = account._replace(barred=barred), steps[-1].full, wanted
@@ -149,7 +160,7 @@ def is_forced(market: Market, bar: Bar) -> Array:
     return per_position(market, ~free, operator.or_)
 
 
-def is_unmet(account: Account) -> Array:
+def is_unfilled(account: Account) -> Array:
     """Return where the order has not yet been filled, [B, A]."""
     return abs(account.ordered - account.size) > UNITS_TOLERANCE * abs(account.ordered)
 
@@ -197,7 +208,7 @@ def _drifted(xp: ModuleType, market: Market, account: Account, weights: Array, b
 def _with_limit_price(xp: ModuleType, market: Market, account: Account, bar: Bar, urgent: Array) -> Account:
     side = xp.sign(account.ordered - account.size)
     limit = xp.maximum(bar.close * (1 - side * bar.setting(market, "limit_offset")), 1e-300)  # as 0 is no limit
-    return account.remembering({LIMIT: xp.where(urgent | (side == 0), xp.zeros_like(limit), limit)})
+    return account.with_working({LIMIT: xp.where(urgent | (side == 0), xp.zeros_like(limit), limit)})
 
 
 def _barred_side(xp: ModuleType, market: Market, account: Account, lifted: Array, bar: Bar) -> Array:

@@ -13,7 +13,7 @@ from btprep.data.instruments import (
     Instruments,
     Universe,
     all_times,
-    borrowable,
+    cross_asset_columns,
     of_symbol,
     require_comparable,
     view_of,
@@ -23,13 +23,12 @@ from btprep.data.resampling import require_summed
 from btprep.data.spacing import bar_size, epoch_seconds
 from btprep.errors import BtprepWarning, DataError, suggest
 from btprep.market import hours
-from btprep.market.accounts import Accounts, traded_symbols
-from btprep.market.bars import Check, Quotes, make_bar
+from btprep.market.bars import Quotes, ValueCheck, make_bar
 from btprep.market.orders import is_forced, units_for
 from btprep.market.parts import Impact
 from btprep.market.settings import OPTIONAL_COLUMNS, Market
 from btprep.market.sizing import unit_target
-from btprep.market.state import Bar, end_to_end, rows_of
+from btprep.market.state import Accounts, Bar, concatenate_rows, rows_of, traded_symbols
 
 Readings = Mapping[str, np.ndarray]  # an expression along each position's frame, NaN during its warm-up
 Evaluate = Callable[[Universe, str], Readings]
@@ -77,7 +76,7 @@ class MarketData:
         self.times = panels[0].times.append([panel.times for panel in panels[1:]])
         ends = pairwise(accumulate(map(len, panels), initial=0))
         self.spans = [range(a + panel.first_ready(warmup), b) for panel, (a, b) in zip(panels, ends, strict=True)]
-        self.bars = end_to_end([panel.bars for panel in panels])
+        self.bars = concatenate_rows([panel.bars for panel in panels])
 
     def __len__(self) -> int:
         return len(self.times)
@@ -156,7 +155,7 @@ def universe_of(panels: Sequence[Panel]) -> Universe:
 def available_columns(market: Market, instruments: Instruments) -> list[str]:
     """List what features may read: the columns that all traded instruments have, and any instrument's by its symbol."""
     first, *others = (instruments[symbol] for symbol in traded_symbols(market, instruments))
-    return [*(name for name in first if all(name in frame for frame in others)), *borrowable(instruments)]
+    return [*(name for name in first if all(name in frame for frame in others)), *cross_asset_columns(instruments)]
 
 
 class AccountView(NamedTuple):
@@ -173,7 +172,7 @@ def _view_of(market: Market, instruments: Instruments, symbols: Sequence[str], c
     if market.intrabar:
         _require_ranges(held)
     times = all_times(held.values())
-    of_legs = borrowable(held) if market.legs > 1 else ()  # a spread begins with its later leg
+    of_legs = cross_asset_columns(held) if market.legs > 1 else ()  # a spread begins with its later leg
     frames = {symbol: view_of(symbol, instruments, times, {*columns, *of_legs}) for symbol in symbols[:: market.legs]}
     return AccountView(held, times, frames)
 
@@ -243,7 +242,7 @@ def _last_before(name: str, values: np.ndarray) -> np.ndarray:
     return pd.DataFrame(values, copy=False).ffill().shift().to_numpy()
 
 
-def _raise_if_failed(check: Check, symbols: Sequence[str], times: pd.DatetimeIndex) -> None:
+def _raise_if_failed(check: ValueCheck, symbols: Sequence[str], times: pd.DatetimeIndex) -> None:
     if not np.all(check.sound):
         row, asset = np.argwhere(~check.sound)[0]
         value = np.broadcast_to(check.values, check.sound.shape)[row, asset]
@@ -291,7 +290,7 @@ def _require_ranges(held: Instruments) -> None:
             )
 
 
-def require_a_choice(market: Market, panels: Sequence[Panel]) -> None:
+def require_a_trade(market: Market, panels: Sequence[Panel]) -> None:
     """Refuse a market in which nothing could be traded, which would look like an agent that chose to stay flat."""
     if all(is_forced(market, panel.bars).all() for panel in panels):
         if market.legs > 1 and not panels[0].bars.present.all(axis=1).any():

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from btprep.errors import ConfigError
-from btprep.market.accounts import first_leg
 from btprep.market.settings import Market
-from btprep.market.state import Account, Ledger, floored, total
+from btprep.market.state import Account, Ledger, first_leg, floored, total
 
 MAX_SHARPE_STEP = 5.0  # after a quiet spell the variance is near 0, and the formula has no bound
 

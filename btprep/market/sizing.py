@@ -10,10 +10,9 @@ from types import ModuleType
 from typing import NamedTuple
 
 from btprep.errors import ConfigError
-from btprep.market.accounts import count_assets
 from btprep.market.parts import Sizer
 from btprep.market.settings import Market
-from btprep.market.state import RISK_SUMS, RISK_WEIGHTS, Account, Array, Bar, total
+from btprep.market.state import RISK_SUMS, RISK_WEIGHTS, Account, Array, Bar, count_assets, total
 
 DUST = 1e-12  # a relative change in a weight that is smaller than this is rounding error
 TINY = 1e-30  # guards against division by 0 where nothing is asked for
@@ -132,7 +131,7 @@ class AccountVolatility(Scaling):
         _, variance = self._variances(xp, account, bar)
         return xp.where(variance > 0, self._target / xp.sqrt(xp.maximum(variance, TINY)), xp.ones_like(variance))
 
-    def is_held_back(self, xp: ModuleType, account: Account, bar: Bar) -> Array:
+    def is_bounded(self, xp: ModuleType, account: Account, bar: Bar) -> Array:
         """Return where MAX_SURGE or MIN_RISK makes the factor smaller than the measured volatility calls for."""
         measured, used = self._variances(xp, account, bar)
         return used > measured * (1 + 1e-9)
@@ -155,7 +154,7 @@ class AccountVolatility(Scaling):
             confidence + (1 - confidence) / CONFIDENCE_BARS,
         )
         sums = (xp.where(independent > 0, *pair) for pair in zip(new, old, strict=True))
-        return account.remembering({RISK_WEIGHTS: weights, **dict(zip(RISK_SUMS, sums, strict=True))})
+        return account.with_working({RISK_WEIGHTS: weights, **dict(zip(RISK_SUMS, sums, strict=True))})
 
     def _variances(self, xp: ModuleType, account: Account, bar: Bar) -> tuple[Array, Array]:
         """Return the yearly variance of the unscaled portfolio: as measured, and within MAX_SURGE and MIN_RISK."""

@@ -1,11 +1,14 @@
 """The data that the market's rules work on: bars, accounts, fills and ledgers.
 
+An account always holds A named assets, and chooses P positions of `market.legs` assets each. A single instrument is a
+portfolio of one, and a pair is one position with two legs.
+
 Arrays are float64: [B, A] for a value of each asset, and [B, 1] for a value of the whole account. Values that only some
 markets need are kept in dicts, so that they cost the other markets' compiled loops nothing.
 """
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import reduce
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,6 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
+from btprep.data.instruments import as_given, is_lone
+from btprep.data.names import identifier
+from btprep.errors import DataError, suggest
 from btprep.market.settings import EXITS, Market
 from btprep.market.terms import TERMS
 
@@ -126,7 +132,7 @@ class Account(NamedTuple):
         """The target before volatility targeting, the user's sizers and the caps."""
         return self.working.get(UNSIZED, self.target)
 
-    def remembering(self, values: Mapping[str, Array]) -> "Account":
+    def with_working(self, values: Mapping[str, Array]) -> "Account":
         """Return a copy with these entries of `working` updated. Keys that the market does not use are ignored."""
         return self._replace(working={name: values.get(name, x) for name, x in self.working.items()})
 
@@ -231,6 +237,64 @@ def rows_of(nest: Nest, rows: Any) -> Nest:
     return optree.tree_map(lambda x: x[rows], nest)
 
 
-def end_to_end(parts: Sequence[Nest]) -> Nest:
+def concatenate_rows(parts: Sequence[Nest]) -> Nest:
     """Concatenate bars, accounts or ledgers along their first axis."""
     return parts[0] if len(parts) == 1 else optree.tree_map(lambda *xs: np.concatenate(xs), *parts)
+
+
+def per_position(market: Market, per_asset: Array, combine: Callable[[Array, Array], Array] = operator.add) -> Array:
+    """Reduce over each position's legs with `combine`, which adds by default: [..., A] -> [..., P]."""
+    legs = market.legs
+    return per_asset if legs == 1 else reduce(combine, [per_asset[..., leg::legs] for leg in range(legs)])
+
+
+def first_leg(market: Market, per_asset: Array) -> Array:
+    """Take each position's first leg, for a value that its legs have in common: [..., A] -> [..., P]."""
+    return per_asset[..., :: market.legs] if market.pair else per_asset
+
+
+def count_assets(per_asset: Array) -> int:
+    """Return the length of the last axis. A NumPy scalar counts as one asset."""
+    return (1, *per_asset.shape)[-1]
+
+
+def traded_symbols(market: Market, symbols: Collection[str]) -> list[str]:
+    """Return the symbols that the market trades, in the market's order and as the bars spell them."""
+    if is_lone(symbols) and market.one_account:
+        raise DataError(
+            "A portfolio or a pair needs several instruments, but this is one. Pass {symbol: DataFrame}, or files "
+            "of several symbols."
+        )
+    if is_lone(symbols) or not market.named_symbols:
+        return list(symbols)
+    spellings = {spell(symbol): symbol for spell in (identifier, str) for symbol in symbols}
+    for name in market.named_symbols:
+        if name not in spellings:
+            raise DataError(f"The market trades {name!r}, but the bars lack it. {suggest(name, symbols)}")
+    return [spellings[name] for name in market.named_symbols]
+
+
+class Accounts:
+    """Groups the `traded` symbols into accounts. `symbols` has a tuple of symbols for each account.
+
+    The methods take a value for each account, position or asset, and return what users see: `{symbol: value}`, or the
+    bare value where there can be only one.
+    """
+
+    def __init__(self, market: Market, traded: Sequence[str]) -> None:
+        self._market, self._traded = market, tuple(traded)
+        self.symbols = [self._traded] if market.one_account else [(symbol,) for symbol in traded]
+
+    def by_account(self, values: Sequence[Any]) -> Any:
+        return values[0] if self._market.one_account else self.by_asset(values)
+
+    def by_position(self, values: Sequence[Any]) -> Any:
+        return values[0] if self._market.pair else self.by_asset(values)
+
+    def by_asset(self, values: Sequence[Any]) -> Any:
+        return as_given(dict(zip(self._traded, values, strict=True)))
+
+
+def has_position_axis(market: Market) -> bool:
+    """Return whether an account's tables and observations have a column or an axis for each position."""
+    return market.portfolio

@@ -112,7 +112,7 @@ def steps_in_a_round(agent: Trainable) -> int:
     return agent.workers.envs * agent.algorithm.unroll
 
 
-def cost_of(work: Callable[[], T]) -> tuple[T, Usage]:
+def usage_of(work: Callable[[], T]) -> tuple[T, Usage]:
     """Call `work`, and return its result with the time and memory that it took."""
     release_free_memory()
     with PeakMemory(lambda _: "work") as peaks:

@@ -17,13 +17,13 @@ from btprep.data.instruments import as_instruments
 from btprep.errors import ConfigError
 from btprep.learning.direct.algorithm import Direct
 from btprep.learning.dqn import DQN
-from btprep.learning.environments import is_meant, made_by
+from btprep.learning.environments import is_environment, open_env
 from btprep.learning.workers.pool import Threads
 from btprep.learning.workers.spaces import spaces_of
 from btprep.market import Market
 from btprep.profiling import measuring, stages
 from btprep.profiling.direct import profile_direct
-from btprep.profiling.measuring import SetupCosts, Trainable, Usage, cost_of, steps_in_a_round, time_rounds
+from btprep.profiling.measuring import SetupCosts, Trainable, Usage, steps_in_a_round, time_rounds, usage_of
 from btprep.profiling.result import Profile, stage_table
 from btprep.simulation.cache import panels_for
 from btprep.strategies.parts import acceptable, custom_objects_of, explained
@@ -71,10 +71,10 @@ def profile(
     options = ProfileOptions(
         rounds=rounds, window=window, episode_bars=episode_bars, threads=threads, progress=progress
     )
-    if is_meant(bars):
+    if is_environment(bars):
         return profile_loaded(agent, bars, None, options)
     read = read_bars if isinstance(bars, str | PathLike | list) else as_instruments
-    return profile_loaded(agent, *cost_of(partial(read, bars)), options)
+    return profile_loaded(agent, *usage_of(partial(read, bars)), options)
 
 
 def profile_loaded(agent: Trainable, bars: Any, reading: Usage | None, options: ProfileOptions) -> Profile:
@@ -172,7 +172,7 @@ def _scans(agent: Trainable, bars: Any, own: ScanCase, options: ProfileOptions) 
 
 
 def _positions_in(make_env: Any) -> int:
-    with made_by(make_env) as env:
+    with open_env(make_env) as env:
         spaces = spaces_of(env)
         return spaces.view([spaces.blank()]).rows.shape[1]
 

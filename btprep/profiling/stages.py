@@ -21,7 +21,7 @@ from btprep.market import Market
 from btprep.market.broker import settle
 from btprep.market.orders import order
 from btprep.market.state import Account, Bar, Ledger, open_accounts, rows_of
-from btprep.profiling.measuring import Usage, cost_of
+from btprep.profiling.measuring import Usage, usage_of
 from btprep.strategies.policies import AccountStream, Policy, Stream
 
 MIN_CALLS, MIN_SECONDS = 5, 0.2
@@ -161,7 +161,7 @@ def _together(forward: Usage, backward: Usage) -> Usage:
 
 def _measure(function: Callable[..., Nest], *inputs: Nest, xla: bool) -> Usage:
     call = partial(Compiled(function, xla=xla), *to_tensors(inputs))
-    return Usage(max(_seconds_of(call) - _seconds_of_an_empty_call(), 0), cost_of(call)[1].peak)
+    return Usage(max(_seconds_of(call) - _seconds_of_an_empty_call(), 0), usage_of(call)[1].peak)
 
 
 @cache

@@ -9,13 +9,13 @@ import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.compiling import Packed, one_ahead, scan_chunks
-from btprep._runtime.graphs import Nest, fold, restart, scan, swap_time, take
+from btprep._runtime.graphs import Nest, fold, scan, swap_time, take, tree_where
 from btprep.market import Market, quick
 from btprep.market.broker import settle
 from btprep.market.episodes import is_over
 from btprep.market.orders import hold
 from btprep.market.panels import Panel
-from btprep.market.state import Account, Array, Bar, Ledger, end_to_end
+from btprep.market.state import Account, Array, Bar, Ledger, concatenate_rows
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.strategy import (
     RolloutState,
@@ -101,8 +101,8 @@ class Rollout:
         state = state._replace(account=take(ledger.after, -1))  # at the last of those closes, the next step orders
         final = is_over(market, before.account)[:, 0] & self._episodes
         fresh = self.initial_state(1, state.account.size.shape[1])
-        state = state if taken is None else restart(tnp, taken, state, before)
-        return restart(tnp, final, fresh, state), Trajectory(decision.extras, final, swap_time(ledger))
+        state = state if taken is None else tree_where(tnp, taken, state, before)
+        return tree_where(tnp, final, fresh, state), Trajectory(decision.extras, final, swap_time(ledger))
 
 
 class Engines:
@@ -158,7 +158,7 @@ class Engines:
     def encodings(self, cache: FeatureCache, rows: range) -> dict[str, np.ndarray]:
         """Return each input's encoding at each decision: [T, P, D]."""
         chunks = [take(self._encodings_from(cache, row, self._steps), np.s_[0, :-1]) for row in rows[:: self._chunk]]
-        return take(end_to_end(chunks), np.s_[: len(rows[:: self._stride])])
+        return take(concatenate_rows(chunks), np.s_[: len(rows[:: self._stride])])
 
     def _simulate(
         self, trade: Packed, cache: FeatureCache, rows: range, state: RolloutState | None, count: int

@@ -10,17 +10,16 @@ import pandas as pd
 from pydantic import Field
 from tensorflow.experimental import numpy as tnp
 
-from btprep._runtime.graphs import restart
+from btprep._runtime.graphs import tree_where
 from btprep._runtime.settings import Settings
 from btprep.data.instruments import Universe
 from btprep.data.schema import DataFingerprint, with_fingerprints
 from btprep.errors import ConfigError
 from btprep.market import Market
-from btprep.market.accounts import first_leg
 from btprep.market.broker import settle
 from btprep.market.orders import is_choosing
 from btprep.market.sizing import limited
-from btprep.market.state import Array
+from btprep.market.state import Array, first_leg
 from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.parts import acceptable
 from btprep.strategies.strategy import (
@@ -160,7 +159,7 @@ class EnsembleStrategy(Strategy):
 
     def _step_on_paper(self, key: str, observation: Observation, paper: PaperState) -> PaperState:
         (strategy, market), bar, before = self._members[key], observation.bar, paper.state
-        account = restart(tnp, paper.opened, settle(tnp, market, before.account, bar).after, before.account)
+        account = tree_where(tnp, paper.opened, settle(tnp, market, before.account, bar).after, before.account)
         encodings = {name: observation.encodings[f"{key}, {name}"] for name in strategy.inputs}
         after, decision = step(strategy, market, before._replace(account=account), StepInputs(encodings, bar))
         standing = tnp.where(first_leg(market, bar.in_hours), paper.position, 0)

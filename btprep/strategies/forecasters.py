@@ -11,7 +11,7 @@ import pandas as pd
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
-from btprep._runtime.graphs import Nest, restart
+from btprep._runtime.graphs import Nest, tree_where
 from btprep._runtime.internals import layers_in, output_within, replace_layer
 from btprep._runtime.settings import Count, Settings
 from btprep.data.instruments import Universe
@@ -190,7 +190,7 @@ class ForecastFeatures:
         row, begun = tf.stack([columns[name] for name in self._position.columns], 2), seen >= self._first
         present = None if present is None else present & tf.reshape(begun, present.shape)
         position, after = self._position.step(row, before, present)
-        position, after = restart(tnp, begun, (position, after), (tf.zeros_like(position), before))
+        position, after = tree_where(tnp, begun, (position, after), (tf.zeros_like(position), before))
         return position, (seen + 1, newest, after, section_state)
 
 

@@ -16,9 +16,8 @@ from btprep.errors import ConfigError, suggest
 from btprep.layers import Features
 from btprep.layers.features import check_expressions, columns_named
 from btprep.market import Market
-from btprep.market.accounts import first_leg, per_position
 from btprep.market.orders import exposure, is_choosing
-from btprep.market.state import Account, Array, Bar
+from btprep.market.state import Account, Array, Bar, first_leg, per_position
 from btprep.strategies import strategy as protocol
 from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.parts import explained

@@ -15,7 +15,7 @@ import pandas as pd
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
-from btprep._runtime.graphs import Nest, fold, restart, unfold
+from btprep._runtime.graphs import Nest, fold, tree_where, unfold
 from btprep.data.instruments import Universe
 from btprep.data.schema import DataFingerprint
 from btprep.layers import Features
@@ -198,7 +198,7 @@ def step(strategy: Strategy, market: Market, state: RolloutState, inputs: StepIn
     account, bar = state.account, inputs.bar
     decision = strategy.decide(Observation(inputs.encodings, account, bar, market, inputs.noise), state.strategy)
     if strategy.stride > 1:
-        decision = decision._replace(state=restart(tnp, is_due(strategy, account), decision.state, state.strategy))
+        decision = decision._replace(state=tree_where(tnp, is_due(strategy, account), decision.state, state.strategy))
     return RolloutState(order(tnp, market, account, decision.position, bar), decision.state), decision
 
 

@@ -22,7 +22,7 @@ from btprep.data.folds import Folds
 from btprep.data.instruments import Bars, as_instruments, count_bars
 from btprep.data.splitting import split
 from btprep.errors import BtprepWarning, ConfigError, DataError
-from btprep.evaluation.verdict import MOST_TRIALS
+from btprep.evaluation.verdict import MAX_TRIALS
 from btprep.sweeps import user_code
 from btprep.sweeps.folder import PLAN, REPORT, SUMMARY, SweepFolder, TrialFiles, TrialRecord, TrialResult
 from btprep.sweeps.plans import AgentFactory, Plan, Trial, describe_setting, make_plan
@@ -52,7 +52,7 @@ class _Options(Settings, title="A sweep"):
     jobs: Annotated[Count, Field(le=1024)] | None
     ray: Annotated[bool, Field(strict=True)] | Annotated[str, Field(min_length=1)]
     keep_agents: Annotated[bool, Field(strict=True)]
-    trials: Annotated[Count, Field(le=MOST_TRIALS)] | None
+    trials: Annotated[Count, Field(le=MAX_TRIALS)] | None
 
 
 def sweep(

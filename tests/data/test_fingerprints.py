@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from btprep.data import synthetic
-from btprep.data.schema import MOST_MISSES, DataFingerprint, share_covered
+from btprep.data.schema import MOST_MISSES, DataFingerprint, fraction_covered
 from btprep.data.spacing import epoch_seconds
 from tests.market.markets import REAL
 
@@ -13,7 +13,7 @@ HOURS = HOURS.drop(pd.Timestamp("2023-11-05 01:00"))  # which New York has twice
 
 
 def share(trained, bars):
-    return share_covered([DataFingerprint.of(trained)], bars[["close"]])
+    return fraction_covered([DataFingerprint.of(trained)], bars[["close"]])
 
 
 def in_fives(bars, phase=0):
@@ -62,5 +62,5 @@ def test_among_many_fingerprints_a_few_comparisons_find_what_all_would(change, m
 
     compared, covers = [], DataFingerprint.covers
     monkeypatch.setattr(DataFingerprint, "covers", lambda *given: compared.append(1) or covers(*given))
-    assert share_covered(fingerprints, closes) == expected
+    assert fraction_covered(fingerprints, closes) == expected
     assert len(compared) <= len(pieces) + 2 * MOST_MISSES

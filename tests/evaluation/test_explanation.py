@@ -70,7 +70,7 @@ def test_a_policys_trainable_feature_that_it_ignores_changes_nothing():
 
 
 def test_many_passes_over_few_bars_get_a_warning_and_both_figures_are_reported(monkeypatch):
-    monkeypatch.setattr(overfitting, "MOST_PASSES", 2)
+    monkeypatch.setattr(overfitting, "MAX_PASSES", 2)
     train, test = BARS[:62], BARS[62:200]
     agent = small_agent().fit(train, ROUND, progress=False)
     with pytest.warns(bp.BtprepWarning, match="96 steps are 3 passes over only 30 bars"):

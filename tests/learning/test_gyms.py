@@ -19,7 +19,7 @@ import btprep as bp
 from btprep._runtime.randomness import Purpose, rng_for
 from btprep.learning.returns import advantages
 from btprep.learning.workers.actor import ActorSpec
-from btprep.learning.workers.pool import ActorPool, shares_of
+from btprep.learning.workers.pool import ActorPool, split_envs
 from tests.helpers import cached, small_agent, small_policy, weights_of
 from tests.learning.gyms import Counter, Spaced, Troubled
 
@@ -33,7 +33,7 @@ def plain_agent(**workers):
 def collect(agent, make_env, rounds=2, unroll=8):
     """The records of some rounds, end to end, with no learning."""
     backend, stopping = agent._prepare(make_env).work, threading.Event()
-    shares = shares_of(agent.workers.envs, agent.workers.threads)
+    shares = split_envs(agent.workers.envs, agent.workers.threads)
     acting = ActorSpec(
         shares, unroll, 0, lambda rng, shape, _: agent.policy.head.noise(rng, shape), nullcontext, stopping
     )

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from btprep import timers
-from btprep.learning.workers.pool import ActorPool, ReadWriteLock, shares_of
+from btprep.learning.workers.pool import ActorPool, ReadWriteLock, split_envs
 
 PATIENCE = 20  # seconds, for what should happen at once
 
@@ -29,7 +29,7 @@ class Counter:
         return envs + 1, {"env": np.array(indices), "count": envs, "step": np.full(len(indices), step)}
 
     def pool(self, threads=2):
-        return ActorPool(self, shares_of(4, threads), self.stopping)
+        return ActorPool(self, split_envs(4, threads), self.stopping)
 
 
 def workers_alive():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import btprep as bp
-from btprep.data.schema import DataFingerprint, share_covered
+from btprep.data.schema import DataFingerprint, fraction_covered
 from tests.helpers import BARS, ROUND, small_agent, weights_of
 from tests.market.markets import REAL, THREE
 
@@ -59,9 +59,9 @@ def test_a_result_knows_what_share_of_its_bars_the_agent_has_seen(validated, tmp
 
 def test_bars_are_known_again_after_adjusting_or_restamping_and_others_of_the_same_years_are_not():
     sketches, later = [DataFingerprint.of(REAL[:3000])], REAL[2000:4000]
-    assert share_covered(sketches, later[["close"]] * 0.995) == 0.5
-    assert share_covered(sketches, later[["close"]].shift(-5, "h")) == 0.5
-    assert share_covered(sketches, THREE["ndx"][2000:4000][["close"]].shift(5, "h")) == 0
+    assert fraction_covered(sketches, later[["close"]] * 0.995) == 0.5
+    assert fraction_covered(sketches, later[["close"]].shift(-5, "h")) == 0.5
+    assert fraction_covered(sketches, THREE["ndx"][2000:4000][["close"]].shift(5, "h")) == 0
 
 
 @pytest.mark.parametrize(("bars", "message"), [(TRAIN[-100:], "are training bars too"), (TRAIN[:0], "no bars")])

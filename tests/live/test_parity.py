@@ -20,7 +20,7 @@ CASES = {
 }
 
 
-def end_to_end(first, second):
+def concatenate_rows(first, second):
     """Two indices' twenty years as one series, since no bundled one is long enough."""
     later = second * (first.close.iloc[-1] / second.open.iloc[0])
     return pd.concat([first.shift(freq=-pd.Timedelta(weeks=1044)), later])
@@ -39,8 +39,8 @@ def check_parity(case, bars, folder):
 
 @pytest.mark.parametrize("case", CASES)
 def test_all_three_make_the_same_decisions(case, tmp_path):
-    bars = end_to_end(REAL, THREE["ndx"])
+    bars = concatenate_rows(REAL, THREE["ndx"])
     assert len(bars) > 10_000
     check_parity(
-        case, {"a": bars, "b": end_to_end(THREE["oil"], REAL)[500:]} if case == "portfolio" else bars, tmp_path
+        case, {"a": bars, "b": concatenate_rows(THREE["oil"], REAL)[500:]} if case == "portfolio" else bars, tmp_path
     )

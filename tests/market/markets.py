@@ -13,7 +13,7 @@ from btprep.market.broker import settle
 from btprep.market.cerebro import run_cerebro
 from btprep.market.orders import order
 from btprep.market.panels import make_panels
-from btprep.market.state import end_to_end, open_accounts, rows_of
+from btprep.market.state import concatenate_rows, open_accounts, rows_of
 
 
 def bars_of(opens, closes=None, times=None, **columns):
@@ -75,7 +75,7 @@ def simulator(market, panel, positions):
         entry = settle(np, market, account, panel.at([min(row + 1, len(panel) - 1)]))
         entries.append(entry._replace(position=_row(positions, row)))
         account = entry.after
-    return end_to_end(entries)
+    return concatenate_rows(entries)
 
 
 def backtrader(market, panel, positions):

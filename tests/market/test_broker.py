@@ -9,7 +9,7 @@ from btprep.evaluation.audit import compare
 from btprep.evaluation.breakdown import break_down, growth_of
 from btprep.evaluation.wording import events
 from btprep.market.observation import observe
-from btprep.market.panels import require_a_choice
+from btprep.market.panels import require_a_trade
 from btprep.market.state import rows_of
 from tests.market.markets import (
     REAL,
@@ -382,4 +382,4 @@ PLAIN = bars_of([1.1] * 20, points=12, late=[np.nan] + [0] * 19)
 )
 def test_bars_that_do_not_suit_the_market_are_refused(rules, bars, message):
     with pytest.raises(DataError, match=message):
-        require_a_choice(Market(**rules), [panel_of(Market(**rules), bars)])
+        require_a_trade(Market(**rules), [panel_of(Market(**rules), bars)])

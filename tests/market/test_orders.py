@@ -7,7 +7,7 @@ import pytest
 from btprep import BtprepWarning, ConfigError, DataError, Market
 from btprep.evaluation.audit import compare
 from btprep.evaluation.wording import events
-from btprep.market.panels import require_a_choice
+from btprep.market.panels import require_a_trade
 from tests.market.markets import REAL, backtrader, bars_of, both_engines, free, held, ohlc, panel_of, simulator, trade
 from tests.market.plain import plain_backtest
 
@@ -243,5 +243,5 @@ def test_negative_prices_are_refused_with_the_way_out():
 def test_a_market_in_which_nothing_can_fill_is_refused_for_training_and_remarked_on_in_a_backtest(rule, message):
     market, bars = free(**rule), bars_of([100] * 5)
     with pytest.raises(DataError, match=message):
-        require_a_choice(market, [panel_of(market, bars)])
+        require_a_trade(market, [panel_of(market, bars)])
     assert "no order filled" in next(events({"": trade(market, bars, [1] * 5)}))

@@ -4,7 +4,7 @@ import pytest
 from btprep import ConfigError, Market
 from btprep.market.rewards import rewards
 from btprep.market.settings import market_from
-from btprep.market.state import end_to_end, open_accounts, rows_of
+from btprep.market.state import concatenate_rows, open_accounts, rows_of
 from tests.market.markets import REAL, bars_of, panel_of, simulator
 
 UP_AND_DOWN = bars_of([100, 100, 110, 99], [100, 110, 99, 104.5])
@@ -14,7 +14,7 @@ LOG_RETURNS = np.log([1.1, 0.9, 104.5 / 99])
 def earned(reward, bars=UP_AND_DOWN, **rules):
     market = Market(reward=reward, fee=0, **rules)
     ledger = simulator(market, panel_of(market, bars), [1] * len(bars))
-    before = end_to_end([open_accounts(market, 1), rows_of(ledger.after, np.s_[:-1])])
+    before = concatenate_rows([open_accounts(market, 1), rows_of(ledger.after, np.s_[:-1])])
     return rewards(market, before, ledger)[:-1]
 
 

@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 
 from btprep import timers
-from btprep.profiling.measuring import PeakMemory, cost_of
+from btprep.profiling.measuring import PeakMemory, usage_of
 from btprep.timers import timer
 
 MB = 1_000_000
@@ -34,6 +34,6 @@ def test_memory_that_python_does_not_count_is_seen_though_it_is_given_back():
             time.sleep(0.2)
         return "done"
 
-    outcome, cost = cost_of(work)
+    outcome, cost = usage_of(work)
     assert outcome == "done"
     assert 60 * MB < cost.peak < 100 * MB

@@ -14,7 +14,7 @@ import tensorflow as tf
 from btprep.errors import ConfigError, suggest
 from btprep.layers.base import TIME, CausalLayer, Channel, State, constructor, is_stock
 from btprep.layers.cross_sections import CrossSectional
-from btprep.layers.expressions.syntax import Call, Column, Operation, Series
+from btprep.layers.expressions.syntax import Call, ColumnRef, Operation, Series
 from btprep.layers.maths import guards, logic
 from btprep.layers.maths.shapes import Size, take_channels
 
@@ -80,7 +80,7 @@ class GraphBuilder:
     def add(self, series: Series) -> Node:
         """Return the node that computes `series`. A new one is made, with its inputs, only if there is none yet."""
         match series:
-            case Column():
+            case ColumnRef():
                 names = self._matches(series)
                 self.columns_read.update(names)
                 return self._pick(self.source, [self.columns.index(name) for name in names])
@@ -99,7 +99,7 @@ class GraphBuilder:
             self._nodes[key] = make()
         return self._nodes[key]
 
-    def _matches(self, column: Column) -> list[str]:
+    def _matches(self, column: ColumnRef) -> list[str]:
         if column.name in self.columns:
             return [column.name]
         matches = [name for name in self.columns if name != TIME and fnmatch.fnmatchcase(name, column.name)]

@@ -39,7 +39,7 @@ _MISTAKEN_FOR = {"max": "maximum", "min": "minimum"}
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnRef:
     """A column of the bars, by name."""
 
     name: str
@@ -66,7 +66,7 @@ class Operation:
     operands: Sequence["Series"]
 
 
-Series = Column | Call | Operation | float  # a number is the same at every bar
+Series = ColumnRef | Call | Operation | float  # a number is the same at every bar
 
 
 def parse_all(expressions: str | Sequence[str]) -> list[tuple[str, Series]]:
@@ -81,10 +81,10 @@ def parse_all(expressions: str | Sequence[str]) -> list[tuple[str, Series]]:
     return [(text, parse(text)) for text in texts]
 
 
-def columns_in(series: Series) -> Iterator[Column]:
+def columns_in(series: Series) -> Iterator[ColumnRef]:
     """Yield every column that a tree reads."""
     match series:
-        case Column():
+        case ColumnRef():
             yield series
         case Call(inputs=parts) | Operation(operands=parts):
             for part in parts:
@@ -132,9 +132,9 @@ def _convert(node: ast.expr, depth: int) -> Series:
         case ast.Constant(value=int() | float() as value) if not isinstance(value, bool):
             return _number(node, lambda: float(value))
         case ast.Name(id=name):
-            return Column(name)
+            return ColumnRef(name)
         case ast.Attribute(value=ast.Name(id=asset), attr=name):
-            return Column(f"{asset}.{name}")
+            return ColumnRef(f"{asset}.{name}")
         case ast.Attribute(value=ast.Call() as call, attr=part):
             return _part(_convert(call, depth), part)
         case ast.Call(func=ast.Name(id=base.COLUMN_FUNCTION)):
@@ -182,10 +182,10 @@ def _number(node: ast.expr, compute: Callable[[], float]) -> float:
     raise ConfigError(f"{_excerpt(node):.120} is not a finite number.")
 
 
-def _quoted_column(node: ast.Call) -> Column:
+def _quoted_column(node: ast.Call) -> ColumnRef:
     match node:
         case ast.Call(args=[ast.Constant(value=str() as name)], keywords=[]):
-            return Column(name, quoted=True)
+            return ColumnRef(name, quoted=True)
     raise ConfigError('col takes one name or pattern in quotes, as in col("adj close") or col("bid_*").')
 
 
@@ -228,7 +228,7 @@ def _call(node: ast.Call, asset: str, name: str, depth: int) -> Call:
         layer = _stock_layer(kind, json.dumps(arguments)) if base.is_stock(kind) else kind(**arguments)
     except ConfigError as error:
         raise ConfigError(f"{error} {usage}" if name in _MISTAKEN_FOR else str(error)) from None
-    columns = [Column(column if column == TIME else asset + column) for column in kind.columns]
+    columns = [ColumnRef(column if column == TIME else asset + column) for column in kind.columns]
     return Call(asset + name, layer, inputs or columns, [*bound.arguments.items()], frozenset(keywords))
 
 

@@ -18,13 +18,12 @@ from btprep._runtime.graphs import scan, swap_time, take
 from btprep.layers.maths.shapes import delay
 from btprep.layers.maths.shapes import take as take_rows
 from btprep.market import Market
-from btprep.market.accounts import first_leg
 from btprep.market.broker import gross_profit, restated
 from btprep.market.costs import amounts, charge, risk_free_return
 from btprep.market.exits import slipped
 from btprep.market.orders import allocate, is_due, is_forced, units_for
 from btprep.market.sizing import risk_sizers, run
-from btprep.market.state import Account, Bar, Fill, open_accounts, total
+from btprep.market.state import Account, Bar, Fill, first_leg, open_accounts, total
 from btprep.strategies.policies.heads import Aim, middle_and_half
 
 ROUNDING_WIDTH = 0.15  # of the step between two positions

@@ -9,11 +9,10 @@ from btprep._runtime.graphs import take
 from btprep.errors import DataError
 from btprep.learning.direct.algorithm import Direct
 from btprep.market import Market
-from btprep.market.accounts import per_position
 from btprep.market.episodes import EpisodeStarts
 from btprep.market.orders import units_for
 from btprep.market.sizing import unit_target
-from btprep.market.state import Bar
+from btprep.market.state import Bar, per_position
 from btprep.simulation.cache import FeatureCache
 from btprep.simulation.rollout import LOOP_CHUNK, STATIC_CHUNK
 from btprep.strategies.strategy import Strategy

@@ -13,9 +13,9 @@ from btprep.learning.direct.account import gains_and_costs
 from btprep.learning.direct.blocks import Blocks
 from btprep.learning.direct.regression import Outcomes
 from btprep.market import Market
-from btprep.market.accounts import first_leg
 from btprep.market.orders import is_forced
 from btprep.market.panels import Panel
+from btprep.market.state import first_leg
 from btprep.strategies.policies.heads import size_for
 from btprep.strategies.policies.policy import RISK
 

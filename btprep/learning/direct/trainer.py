@@ -17,7 +17,7 @@ from btprep._runtime.interrupts import uninterrupted
 from btprep._runtime.randomness import Purpose, keras_seeded, rng_for
 from btprep._runtime.settings import require_memory
 from btprep.data.instruments import fingerprint
-from btprep.data.schema import share_covered
+from btprep.data.schema import fraction_covered
 from btprep.errors import BtprepWarning, TrainingError
 from btprep.learning.algorithm import value_at
 from btprep.learning.direct.algorithm import Direct, bonus_for_strength
@@ -97,7 +97,7 @@ class DirectTrainer(Trainer):
         )
         self._shapes = blocks.shapes
         self._knows_the_bars = not self.search and any(
-            share_covered(policy.learnt_from, frame[["close"]]) for frame in job.bars.values()
+            fraction_covered(policy.learnt_from, frame[["close"]]) for frame in job.bars.values()
         )
         return job._replace(cache=cache, work=blocks)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import optree
 
-from btprep._runtime.graphs import Nest, restart
+from btprep._runtime.graphs import Nest, tree_where
 from btprep._runtime.randomness import Purpose, rng_for
 from btprep.learning.batches import IndexedSource, Records, Source, records_of
 from btprep.market.episodes import EpisodeStarts
@@ -120,7 +120,7 @@ class BarActor:
         moving, bar = envs.moving | (self._starts.room(envs.bar) < self._length), envs.bar.copy()
         for row in np.flatnonzero(moving):
             bar[row] = self._starts.choose(rngs[row], indices[row], last=bar[row])
-        return EnvState(bar, moving, restart(np, moving, self._fresh, envs.state) if moving.any() else envs.state)
+        return EnvState(bar, moving, tree_where(np, moving, self._fresh, envs.state) if moving.any() else envs.state)
 
     def _record(self, envs: EnvState, trajectory: Trajectory, last_value: np.ndarray) -> Records:
         offsets, records = np.arange(0, self._length, self._cache.stride), records_of(trajectory.extras)

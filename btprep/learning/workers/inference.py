@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.compiling import Compiled, to_numpy
-from btprep._runtime.graphs import Nest, fold, restart, take, unfold
+from btprep._runtime.graphs import Nest, fold, take, tree_where, unfold
 from btprep._runtime.packing import Packing
 from btprep.errors import DataError
 from btprep.layers.base import TIME
@@ -98,7 +98,7 @@ class InferenceStep:
         """Where an episode starts, run the streams over the `history` rows that precede it."""
         state = self._states.unpack(packed)
         caught_up = self._advance(state.streams, history, start)
-        streams = restart(tnp, tf.repeat(start, history.shape[1]), caught_up, state.streams)
+        streams = tree_where(tnp, tf.repeat(start, history.shape[1]), caught_up, state.streams)
         return self._states.pack(state._replace(streams=streams))
 
     def _advance(self, streams: dict[str, StreamState], rows: tf.Tensor, reset: tf.Tensor) -> dict[str, StreamState]:
@@ -106,9 +106,9 @@ class InferenceStep:
         x, reset = fold(tf.gather(rows, self._columns, axis=-1)), tf.repeat(reset, rows.shape[1])
 
         def advance(stream: Stream, before: StreamState) -> StreamState:
-            state = restart(tnp, reset, stream.features.initial_state(x.shape[0]), before.features)
+            state = tree_where(tnp, reset, stream.features.initial_state(x.shape[0]), before.features)
             cached, state = stream.cache_step(x, state)
-            window = tf.concat([restart(tnp, reset, cached[:, :1], before.window), cached], axis=1)
+            window = tf.concat([tree_where(tnp, reset, cached[:, :1], before.window), cached], axis=1)
             return StreamState(state, window[:, -stream.context - 1 :])
 
         return {name: advance(stream, streams[name]) for name, stream in self._streams.items()}

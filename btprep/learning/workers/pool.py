@@ -81,7 +81,7 @@ class ReadWriteLock:
             self._changed.notify_all()
 
 
-def shares_of(envs: int, threads: int) -> list[range]:
+def split_envs(envs: int, threads: int) -> list[range]:
     threads = min(threads, envs)
     return [range(*ends) for ends in pairwise(envs * n // threads for n in range(threads + 1))]
 

@@ -18,28 +18,29 @@ from btprep.strategies.policies.streams import Stream, StreamPlan
 from btprep.strategies.strategy import Input
 
 SYMBOL = "symbol"
-MOST_VALUES = 10_000  # of a category
+MAX_CODES = 10_000
 
 
 def categories_in(names: Sequence[str], bars: Instruments) -> dict[str, list[Any]]:
     """Return the values that each category takes in the traded `bars`. A name is "symbol" or a column of codes."""
-    found: dict[str, list[Any]] = {}
-    for name in names:
-        if name == SYMBOL and is_lone(bars):
-            raise ConfigError('embed has "symbol", but the bars have none. Give {symbol: bars}, or leave it out.')
-        if name != SYMBOL and (lacking := [frame for frame in bars.values() if name not in frame]):
-            raise DataError(
-                f"embed has {name!r}, but not all the bars have such a column. {suggest(name, [SYMBOL, *lacking[0]])} "
-                "A column of text is left out of bars, so give its codes, as pd.factorize does."
-            )
-        values = bars if name == SYMBOL else np.unique(np.concatenate([x[name].dropna() for x in bars.values()]))
-        if len(values) > MOST_VALUES or (name != SYMBOL and np.any(values % 1)):
-            raise DataError(
-                f"embed has {name!r}, which must hold whole numbers, and at most {MOST_VALUES:,} different ones. Put a "
-                "column that is a measurement among the features."
-            )
-        found[name] = list(values) if name == SYMBOL else values.tolist()
-    return found
+    if SYMBOL in names and is_lone(bars):
+        raise ConfigError('embed has "symbol", but the bars have none. Give {symbol: bars}, or leave it out.')
+    return {name: list(bars) if name == SYMBOL else _codes_in(name, bars) for name in names}
+
+
+def _codes_in(column: str, bars: Instruments) -> list[float]:
+    if lacking := [frame for frame in bars.values() if column not in frame]:
+        raise DataError(
+            f"embed has {column!r}, but not all the bars have such a column. {suggest(column, [SYMBOL, *lacking[0]])} "
+            "A column of text is left out of bars, so give its codes, as pd.factorize does."
+        )
+    codes = np.unique(np.concatenate([frame[column].dropna() for frame in bars.values()]))
+    if len(codes) > MAX_CODES or np.any(codes % 1):
+        raise DataError(
+            f"embed has {column!r}, which must hold whole numbers, and at most {MAX_CODES:,} different ones. Put a "
+            "column that is a measurement among the features."
+        )
+    return codes.tolist()
 
 
 class CategoryStream(Stream):

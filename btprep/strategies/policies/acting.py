@@ -13,9 +13,9 @@ from btprep._runtime.graphs import take
 from btprep.data.instruments import Universe
 from btprep.data.schema import DataFingerprint
 from btprep.market import Market
-from btprep.market.accounts import first_leg
 from btprep.market.observation import observe
 from btprep.market.orders import is_forced
+from btprep.market.state import first_leg
 from btprep.strategies.model import as_strategy
 from btprep.strategies.policies.heads import HeadOutput
 from btprep.strategies.policies.policy import AccountObservation, Policy

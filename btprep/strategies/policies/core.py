@@ -99,7 +99,7 @@ class Core(keras.layers.Layer):
     ) -> tuple[State, tf.Tensor]:
         if not state:  # no step depends on another, so all run at once
             return (), map_rows(lambda x: _step(cell, (), (x, 1.0))[1], xs)
-        drops = training and (getattr(cell, "dropout", 0) or getattr(cell, "recurrent_dropout", 0))
+        drops = training and any(vars(cell).get(rate) for rate in ("dropout", "recurrent_dropout"))
         if (fused := fused_form_of(cell)) and not (self.static or drops) and xs.shape[0] != 1:
             return fused(cell, xs, state, keep)
         with _own_dropout_masks(cell):

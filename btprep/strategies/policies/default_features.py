@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import Instruments, borrowable
+from btprep.data.instruments import Instruments, cross_asset_columns
 from btprep.data.names import BOOKKEEPING, PRICES
 from btprep.data.spacing import bar_size
 from btprep.market import Market
-from btprep.market.accounts import traded_symbols
+from btprep.market.state import traded_symbols
 
 AVERAGES = 2, 4, 8, 16, 32, 64, 128, 256, 512  # periods, of which it takes those up to a tenth of the bars
 SUMS = 3, 5, 8, 12, 17, 24, 34, 48, 68  # a move over so many bars; they lie close, since tails overlap little
@@ -179,7 +179,9 @@ def _leads(leader: pd.Series, follower: pd.Series, *frames: pd.DataFrame) -> boo
 
 def _close_of(symbol: str, bars: Instruments) -> str | None:
     """Return what an expression calls another instrument's close, if its symbol can be spelt."""
-    return next((column_expression(name) for name, of in borrowable(bars).items() if of == (symbol, "close")), None)
+    return next(
+        (column_expression(name) for name, of in cross_asset_columns(bars).items() if of == (symbol, "close")), None
+    )
 
 
 def column_expression(name: str) -> str:

@@ -22,9 +22,9 @@ from btprep.layers import Features, saved_names
 from btprep.layers.base import as_saved
 from btprep.layers.features import columns_named, columns_used
 from btprep.market import Market
-from btprep.market.accounts import traded_symbols
 from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
 from btprep.market.panels import available_columns
+from btprep.market.state import traded_symbols
 from btprep.strategies.model import StrategyModel
 from btprep.strategies.parts import KERAS_KEYS, acceptable, clone, copy_of_design, require_layer
 from btprep.strategies.policies.across_assets import categories_in, category_streams

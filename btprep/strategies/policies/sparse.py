@@ -46,7 +46,8 @@ class SparsePolicy(Policy):
     ) -> None:
         if encoder is None and not settings.keys() & {"streams", "window"}:
             encoder = "none"
-        super().__init__(features, encoder, **settings | {"account": settings.get("account") or ()})
+        settings["account"] = settings.get("account") or ()
+        super().__init__(features, encoder, **settings)
         self._extra = StreamSettings(features=extra).features if len(extra) else ()
         if self._extra and not self._default_streams():
             raise ConfigError("extra adds to the default features, but the policy has its own. List them all there.")

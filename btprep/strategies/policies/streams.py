@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -23,7 +23,7 @@ from btprep.strategies.parts import KERAS_KEYS, clone, explained, is_btprep, req
 from btprep.strategies.policies.settings import FEATURES, AccountStreamSettings, StreamSettings
 from btprep.strategies.strategy import Input
 
-Encoder = keras.Layer | Literal["none"] | None  # None is the default, a `CausalConv`
+Encoder: TypeAlias = keras.Layer | Literal["none"] | None  # None is the default, a `CausalConv`
 
 PLAIN_FILTERS = 64
 LARGEST_FEATURE = 1e18  # its square still fits in float32
