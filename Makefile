@@ -37,15 +37,17 @@ format: .venv/installed-dev
 
 benchmark: .venv/installed-dev $(PEERS)/installed
 	$(BIN)/pip install --quiet lightgbm
+	$(BIN)/pip install --quiet lightgbm
 	$(BIN)/python benchmarks/training.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/faint_edges.py
+	$(BIN)/python benchmarks/faint_edges.py --deep
 	$(BIN)/python benchmarks/own_encoders.py
 	$(BIN)/python benchmarks/assets.py
 	$(BIN)/python benchmarks/starting.py
 	$(BIN)/python benchmarks/research.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/growth.py
-	$(BIN)/python benchmarks/models.py
-	$(BIN)/python benchmarks/models.py --paths
+	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.models --paths
 	$(BIN)/python benchmarks/layers.py
 	$(BIN)/python benchmarks/forecaster.py
 	$(BIN)/python benchmarks/reading.py

@@ -182,7 +182,7 @@ def test_a_portfolio_is_sized_by_risk_says_what_it_kept_and_reloads(tmp_path):
 def test_a_saved_regression_decides_as_it_did():
     folder = Path(__file__).parents[1] / "samples" / "regression-4"
     agent, expected = bp.load(folder), json.loads((folder / "expected.json").read_text())
-    assert agent.held_out.summary() == expected["held_out"]
+    assert agent.held_out.summary() == expected["held_out"] | {"network": None}
     targets = agent.backtest(bp.read_bars(folder / "bars.csv")).frame["target"]
     np.testing.assert_allclose(targets, expected["targets"], atol=1e-4)
     assert targets.std() > 0.3

@@ -1,6 +1,8 @@
 """`cross_asset` and `embed`: what they see, what is refused, and that every loop agrees on ragged listings."""
 
 import functools
+import json
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -103,6 +105,13 @@ def test_every_learner_trains_them(algorithm, allocation):
     before = [x.numpy() for x in weights]
     agent.fit(BARS, 2048, progress=False)
     assert all(np.isfinite(x).all() and not np.array_equal(x, old) for x, old in zip(weights, before, strict=True))
+
+
+def test_a_saved_sample_opens_and_decides_as_it_did():
+    folder = Path(__file__).parents[1] / "samples" / "deep-4"
+    targets = bp.load(folder).backtest(bp.read_bars(folder / "bars.csv", all_symbols=True)).frame["target_s0"]
+    np.testing.assert_allclose(targets, json.loads((folder / "expected.json").read_text()), atol=1e-4)
+    assert targets.std() > 0.1
 
 
 class Across(keras.layers.Layer):

@@ -60,7 +60,7 @@ class WindowStream(keras.layers.Layer):
             )
         if own and window and own != window:
             raise ConfigError(f"window is {window}, but the encoder has window={own}. Give it only to the encoder.")
-        self.encoder = encoder
+        self.encoder: keras.Layer = encoder
         self.window: int = window or own
 
     @property
