@@ -36,5 +36,5 @@ class VariableSelection(keras.layers.Layer):
         return self.encode_series(windows)[:, -1]
 
     def encode_series(self, series: tf.Tensor) -> tf.Tensor:
-        own = tf.nn.relu(series[..., None] * self.slopes + self.biases)
+        own = tf.nn.relu(self.slopes * series[..., None] + self.biases)
         return tf.reduce_sum(own * self.selection(series)[..., None], axis=-2) * series.shape[-1] ** 0.5
