@@ -35,7 +35,7 @@ from networks.wavenet import WaveNet
 
 SIZE, FUTURES_FROM = 16, "2011-01-01"
 HORIZON, LAGS, SPANS = 4, 4, (1, 3, 8, 24)  # of LightGBM's target, its lagged returns, and its forecast's averages
-MARKETS = "trend", "interaction", "candle", "zigzag"
+MARKETS = "trend", "interaction", "zigzag"
 
 lstm, dense = (partial(kind, None, units=[SIZE]) for kind in (bp.RecurrentPolicy, bp.FeedForwardPolicy))
 MODELS: dict[str, Callable[[], bp.Policy]] = {

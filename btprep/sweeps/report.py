@@ -1,7 +1,7 @@
 """Formats a sweep's result as text, and as one HTML page."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import pandas as pd
 from markupsafe import Markup
@@ -9,10 +9,8 @@ from markupsafe import Markup
 from btprep.errors import counted
 from btprep.evaluation.reports import charts, page, sections, tear_sheet
 from btprep.evaluation.statistics import drawdown
+from btprep.evaluation.verdict import Verdict
 from btprep.evaluation.wording import number, percent, time_format
-
-if TYPE_CHECKING:
-    from btprep.sweeps.result import Sweep
 
 MAX_CURVES, MAX_ROWS = 30, 500
 
@@ -30,7 +28,26 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def sweep_text(sweep: "Sweep") -> str:
+class SweepTables(Protocol):
+    """What a report reads of a `Sweep`, which documents each member."""
+
+    @property
+    def verdict(self) -> Verdict | None: ...
+    @property
+    def curves(self) -> pd.DataFrame: ...
+    @property
+    def seeds(self) -> pd.DataFrame: ...
+    @property
+    def trials(self) -> pd.DataFrame: ...
+    @property
+    def folds(self) -> pd.DataFrame: ...
+    @property
+    def settings(self) -> pd.DataFrame: ...
+    def describe_spread(self) -> str: ...
+    def describe_failures(self) -> str: ...
+
+
+def sweep_text(sweep: SweepTables) -> str:
     """Format a sweep as text: its size, folds, seeds and verdict."""
     if not sweep.verdict:
         return f"{_describe_size(sweep)}. No chosen trial finished, so there is nothing to judge."
@@ -38,7 +55,7 @@ def sweep_text(sweep: "Sweep") -> str:
     return "\n\n".join([_describe_size(sweep), folds, seeds, f"{sweep.describe_spread()}\n{sweep.verdict}"])
 
 
-def sweep_page(sweep: "Sweep", buy_and_hold: pd.Series, failures: Mapping[str, str]) -> page.Page:
+def sweep_page(sweep: SweepTables, buy_and_hold: pd.Series, failures: Mapping[str, str]) -> page.Page:
     """Lay out a sweep as a page. `failures` has the error of each failed trial, by the trial's name."""
     parts = [sections.banner(sweep.verdict)] if sweep.verdict else []
     parts += [_failures(sweep, failures)] if failures else []
@@ -47,7 +64,7 @@ def sweep_page(sweep: "Sweep", buy_and_hold: pd.Series, failures: Mapping[str, s
     return page.Page("Walk-forward sweep", _describe_size(sweep), parts)
 
 
-def _curves(sweep: "Sweep", buy_and_hold: pd.Series) -> Markup:
+def _curves(sweep: SweepTables, buy_and_hold: pd.Series) -> Markup:
     curves, starts = sweep.curves, sweep.folds["test_from"].iloc[1:]
     mean, log = curves.mean(axis=1), min(curves.min().min(), buy_and_hold.min()) > 0
     caption = "Equity after costs, with the test periods joined end to end, and the fall from its highest so far"
@@ -73,18 +90,18 @@ def _curves(sweep: "Sweep", buy_and_hold: pd.Series) -> Markup:
     return page.section("Out of sample", chart.html, page.note(note), tear_sheet.drawdowns(mean))
 
 
-def _seeds(sweep: "Sweep") -> Markup:
+def _seeds(sweep: SweepTables) -> Markup:
     return page.section("Seeds", _table(sweep.seeds, sweep), page.note(sweep.describe_spread()))
 
 
-def _folds(sweep: "Sweep") -> Markup:
+def _folds(sweep: SweepTables) -> Markup:
     note = "Figures are means over the seeds."
     if len(sweep.settings) > 1:
         note += " Each fold uses the setting with the best Sharpe ratio on its own validation bars."
     return page.section("Folds", _table(sweep.folds, sweep), page.note(note))
 
 
-def _settings(sweep: "Sweep") -> Markup:
+def _settings(sweep: SweepTables) -> Markup:
     note = (
         "Means over folds and seeds, the best on validation bars first. The best test figure here is flattered by "
         "luck, and played no part in the curves or the verdict."
@@ -93,18 +110,18 @@ def _settings(sweep: "Sweep") -> Markup:
     return page.section("Settings", _table(ranked, sweep), page.note(note))
 
 
-def _failures(sweep: "Sweep", failures: Mapping[str, str]) -> Markup:
+def _failures(sweep: SweepTables, failures: Mapping[str, str]) -> Markup:
     errors = pd.DataFrame({"error": failures}).rename_axis("trial")
     listed = page.details(counted(len(errors), "error"), _table(errors, sweep))
     return page.section("Failed trials", page.note(sweep.describe_failures()), listed)
 
 
-def _table(table: pd.DataFrame, sweep: "Sweep") -> Markup:
+def _table(table: pd.DataFrame, sweep: SweepTables) -> Markup:
     shown = page.table(_format_table(table.iloc[:MAX_ROWS], sweep))
     return shown + page.note(f"The first {MAX_ROWS} rows of {len(table):,}.") if len(table) > MAX_ROWS else shown
 
 
-def _format_table(table: pd.DataFrame, sweep: "Sweep") -> pd.DataFrame:
+def _format_table(table: pd.DataFrame, sweep: SweepTables) -> pd.DataFrame:
     """Format a table's cells as text, without the columns that mean nothing when there was one setting."""
     if len(sweep.settings) == 1:
         table = table.drop(columns=["setting", "validation_sharpe"], errors="ignore")
@@ -115,7 +132,7 @@ def _format_table(table: pd.DataFrame, sweep: "Sweep") -> pd.DataFrame:
     return pd.DataFrame(texts).rename(columns={name: label for name, (label, _) in COLUMNS.items()})
 
 
-def _describe_size(sweep: "Sweep") -> str:
+def _describe_size(sweep: SweepTables) -> str:
     folds, seeds, settings = (sweep.trials[name].nunique() for name in ("fold", "seed", "setting"))
     parts = f"{counted(folds, 'fold')}, {counted(seeds, 'seed')} and {counted(settings, 'setting')}"
     return f"{counted(folds * seeds * settings, 'trial')}: {parts}"
