@@ -77,7 +77,7 @@ def lightgbm_forecasts(bars: dict[str, pd.DataFrame], market: bp.Market, end: pd
     settings = {"learning_rate": 0.02, "num_leaves": 8, "min_data_in_leaf": 500, "feature_fraction": 0.5, "verbose": -1}
     stopping = lightgbm.early_stopping(50, verbose=False)
     model = lightgbm.train(settings | {"num_threads": 1}, data[0], 1000, data[1:], callbacks=[stopping])
-    return pd.Series(model.predict(x.to_numpy()), x.index).unstack(0)
+    return pd.Series(model.predict(x.to_numpy()), x.index).unstack(0).sort_index()
 
 
 def lightgbm_on(case: faint_edges.Case, seed: int) -> float:
