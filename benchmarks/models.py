@@ -35,7 +35,7 @@ from networks.wavenet import WaveNet
 
 SIZE, FUTURES_FROM = 16, "2011-01-01"
 HORIZON, LAGS, SPANS = 4, 4, (1, 3, 8, 24)  # of LightGBM's target, its lagged returns, and its forecast's averages
-MARKETS = "trend", "interaction", "zigzag"
+MARKETS = "interaction", "zigzag"
 
 lstm, dense = (partial(kind, None, units=[SIZE]) for kind in (bp.RecurrentPolicy, bp.FeedForwardPolicy))
 MODELS: dict[str, Callable[[], bp.Policy]] = {
@@ -103,7 +103,7 @@ def on_faint_market(model: str, name: str, seeds: int) -> str:
     if "asset" in model:
         return ""
     found = faint_edges.measure(case._replace(policy=MODELS[model]), range(seeds))
-    used = "*" * found["network"].eq(True).any()
+    used = "*" if found["network"].eq(True).any() else ""
     return f"{(found['direct'] / found['best']).median():.0%}{used}, {found['cpu_seconds'].median():.0f} s"
 
 
