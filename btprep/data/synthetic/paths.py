@@ -17,6 +17,12 @@ def autoregressive(shocks: np.ndarray, correlation: float) -> np.ndarray:
     return series
 
 
+def check_assets(assets: int, bars: int, *, fewest: int) -> None:
+    """Refuse a count of assets that is too small, or that would make too many bars in all."""
+    if not isinstance(assets, int | np.integer) or not fewest <= assets <= MAX_BARS // bars:
+        raise ConfigError(f"assets is {assets!r}, but must be a whole number from {fewest} to {MAX_BARS // bars:,}.")
+
+
 def check_sizes(bars: int, **sizes: float) -> None:
     if not isinstance(bars, int | np.integer) or not 1 <= bars <= MAX_BARS:
         raise ConfigError(f"bars is {bars!r}, but must be a whole number from 1 to {MAX_BARS:,}.")

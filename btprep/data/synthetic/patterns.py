@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from btprep.data.synthetic.paths import MAX_BARS, autoregressive, check_sizes
+from btprep.data.synthetic.paths import autoregressive, check_assets, check_sizes
 from btprep.data.synthetic.planted import Planted
 from btprep.errors import ConfigError
 
@@ -254,8 +254,7 @@ def chain(
         A `Planted`: `{symbol: bars}`, and the true expected returns with a column for each symbol.
     """
     check_sizes(bars, volatility=volatility)
-    if not isinstance(assets, int | np.integer) or not 2 <= assets <= MAX_BARS // bars:
-        raise ConfigError(f"assets is {assets!r}, but must be a whole number from 2 to {MAX_BARS // bars:,}.")
+    check_assets(assets, bars, fewest=2)
     rng = np.random.default_rng(seed)
     noises, ring = [Noise.draw(rng, bars, volatility) for _ in range(assets)], rng.permutation(assets)
     leaders = np.roll(ring, 1)[ring.argsort()]
@@ -352,8 +351,7 @@ def shared(
         A `Planted`: `{symbol: bars}`, and the true expected returns with a column for each symbol.
     """
     check_sizes(bars, volatility=volatility)
-    if not isinstance(assets, int | np.integer) or not 1 <= assets <= MAX_BARS // bars:
-        raise ConfigError(f"assets is {assets!r}, but must be a whole number from 1 to {MAX_BARS // bars:,}.")
+    check_assets(assets, bars, fewest=1)
     if not 0 <= correlation <= 1:
         raise ConfigError(f"correlation is {correlation}, but must be from 0 to 1.")
     rng = np.random.default_rng(seed)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from btprep.data.synthetic.paths import MAX_BARS, autoregressive, bars_from_returns, check_sizes
+from btprep.data.synthetic.paths import autoregressive, bars_from_returns, check_assets, check_sizes
 from btprep.errors import ConfigError
 
 
@@ -255,8 +255,7 @@ def relative_value(
         A `Planted`: `{symbol: bars}`, and the true expected returns with a column for each symbol.
     """
     check_sizes(bars, half_life=half_life, volatility=volatility, market_volatility=market_volatility, price=price)
-    if not isinstance(assets, int | np.integer) or not 2 <= assets <= MAX_BARS // bars:
-        raise ConfigError(f"assets is {assets!r}, but must be a whole number from 2 to {MAX_BARS // bars:,}.")
+    check_assets(assets, bars, fewest=2)
     rng, strengths = np.random.default_rng(seed), np.full(bars, -strength)
     shocks = _shocks(rng, (assets, bars))
     common = shocks.mean(axis=0) + _shocks(rng, bars) * market_volatility / volatility

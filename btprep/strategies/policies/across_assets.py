@@ -86,9 +86,13 @@ def category_streams(sizes: Mapping[str, int], values: Mapping[str, Sequence[Any
 
 def call_across(layer: keras.Layer, x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     """Call a `cross_asset` layer on `x` [B, A, D], with zeros for the assets that the `mask` [B, A] leaves out."""
-    x = tf.where(mask[..., None], x, 0.0)
-    y = layer(x, mask=mask) if "mask" in inspect.signature(layer.call).parameters else layer(x)
+    y = _call_with_mask(layer, tf.where(mask[..., None], x, 0.0), mask)
     return tf.where(mask[..., None], tf.cast(y, tf.float32), 0.0)
+
+
+def _call_with_mask(layer: keras.Layer, x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """Call a layer, with the mask if its `call` takes one."""
+    return layer(x, mask=mask) if "mask" in inspect.signature(layer.call).parameters else layer(x)
 
 
 def build_across(layer: keras.Layer, assets: int, width: int, *, check: bool) -> int:
@@ -96,8 +100,7 @@ def build_across(layer: keras.Layer, assets: int, width: int, *, check: bool) ->
     x, name = probes.noise(width)(assets), f"The cross_asset layer {probes.describe(layer)}"
     everyone, wanted = np.ones(x.shape[:2], bool), f"must turn [B, {assets}, {width}] into [B, {assets}, D]"
     with explained(name, f"{wanted}, but fails on that input"):
-        masked = {"mask": tf.constant(everyone)} if "mask" in inspect.signature(layer.call).parameters else {}
-        shape = list(layer(tf.constant(x), **masked).shape)
+        shape = list(_call_with_mask(layer, tf.constant(x), tf.constant(everyone)).shape)
     if len(shape) != 3 or shape[:2] != list(x.shape[:2]):
         raise ConfigError(f"{name} {wanted}, but it turns {list(x.shape)} into {shape}. Keep a row for each asset.")
     if check and (fault := _fault_across(layer, x)):
