@@ -1,6 +1,5 @@
 """The agent: the public object that joins a policy, a market and a learner."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
@@ -22,7 +21,7 @@ from btprep.data.folds import walking_folds
 from btprep.data.instruments import FEWEST_TO_JUDGE, Bars, Instruments, all_times, as_instruments, for_each
 from btprep.data.schema import DataSchema, with_fingerprints
 from btprep.data.splitting import Date
-from btprep.errors import BtprepWarning, ConfigError, RunError
+from btprep.errors import ConfigError, RunError, warn
 from btprep.evaluation import Audit, Result, overfitting
 from btprep.evaluation.backtest import Backtester, Each
 from btprep.evaluation.explanation import Explanation, explain
@@ -351,7 +350,7 @@ class Agent:
         bars = self._meet(bars)
         if self.held_out and self.held_out.flat:
             advice = "The agent stays flat, so no feature changes its result. Call agent.trade_anyway() first."
-            warnings.warn(advice, BtprepWarning, stacklevel=2)
+            warn(advice)
         return explain(self._backtester, bars, history, int(repeats))
 
     def report(

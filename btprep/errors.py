@@ -1,6 +1,9 @@
 """btprep's errors and warning, and helpers for their messages. Each message names the cause and the way out."""
 
 import difflib
+import sys
+import traceback
+import warnings
 from collections.abc import Callable, Iterable
 
 __all__ = ["BtprepError", "BtprepWarning", "ConfigError", "DataError", "RunError", "TrainingError"]
@@ -28,6 +31,13 @@ class TrainingError(BtprepError):
 
 class BtprepWarning(UserWarning):
     """A warning that work goes on, but perhaps not as the user meant."""
+
+
+def warn(message: str) -> None:
+    """Give a `BtprepWarning` at the line that called into btprep, however deep the check lies."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())]
+    depth = max(level for level, name in enumerate(modules, 1) if name.partition(".")[0] == "btprep")
+    warnings.warn(message, BtprepWarning, stacklevel=depth + 1)
 
 
 def suggest(name: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:

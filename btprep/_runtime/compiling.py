@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,7 @@ from btprep._runtime.graphs import Nest
 from btprep._runtime.interrupts import on_daemon_thread
 from btprep._runtime.limits import visible_cores
 from btprep._runtime.packing import Packing
-from btprep.errors import BtprepWarning
+from btprep.errors import warn
 from btprep.timers import timer
 
 CPU = "/CPU:0"
@@ -204,10 +203,8 @@ def ask_for_threads(count: int | None) -> None:
 
 def warn_of_other_threads(count: int | None) -> None:
     if count not in (None, tensorflow_threads()):
-        warnings.warn(
+        warn(
             f"The agent has tensorflow_threads={count}, but TensorFlow has already started with "
             f"{tensorflow_threads()}, so the weights will not repeat exactly. To repeat them, set "
-            f"TF_NUM_INTRAOP_THREADS={count} before starting Python.",
-            BtprepWarning,
-            stacklevel=3,
+            f"TF_NUM_INTRAOP_THREADS={count} before starting Python."
         )

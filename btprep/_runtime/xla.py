@@ -9,7 +9,6 @@ import hashlib
 import os
 import platform
 import stat
-import warnings
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from itertools import takewhile
@@ -17,7 +16,7 @@ from pathlib import Path
 
 import platformdirs
 
-from btprep.errors import BtprepWarning
+from btprep.errors import warn
 
 VARIABLE, OFF = "BTPREP_CACHE", "off"
 LARGEST_CACHE = 512 * 2**20  # bytes
@@ -81,11 +80,9 @@ def _usable_folder() -> Path | None:
                 return folder
     except (OSError, RuntimeError, PackageNotFoundError):  # as with no home folder
         return None
-    warnings.warn(
+    warn(
         f"Compiled code is not kept, since other users could change it in {root}. Set {VARIABLE} to a folder that "
-        f"only you can write to, or to {OFF}.",
-        BtprepWarning,
-        stacklevel=2,
+        f"only you can write to, or to {OFF}."
     )
     return None
 

@@ -6,7 +6,6 @@ they also have `dividend` and `split`, which hold the events that were applied a
 The functions that take an array module `xp` judge one bar from the bar before it, so a live step can call them too.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -15,7 +14,7 @@ import pandas as pd
 
 from btprep.data.names import EVENTS, PRICES, announced_names, bookkeeping_role, standard_names
 from btprep.data.spacing import instants
-from btprep.errors import BtprepWarning, DataError, counted
+from btprep.errors import DataError, counted, warn
 
 Arrays: TypeAlias = dict[str, np.ndarray]  # the columns of bars, which are quicker to work on than a DataFrame
 
@@ -104,7 +103,7 @@ def adjust(bars: pd.DataFrame) -> pd.DataFrame:
     """Return sorted bars adjusted as their columns say. Bars that have a `raw_close`, or do not say, are unchanged."""
     if bars.empty or not any(bookkeeping_role(name) or name in CRSP_RETURNS for name in bars.columns):
         return bars
-    if (after := adjust_arrays(before := arrays_of(bars), instants(bars.index), _warn)) is before:
+    if (after := adjust_arrays(before := arrays_of(bars), instants(bars.index), warn)) is before:
         return bars
     adjusted = pd.DataFrame(after, bars.index)
     adjusted.attrs = bars.attrs
@@ -172,10 +171,6 @@ def _doubt_of_splits(doubtful: np.ndarray, times: np.ndarray) -> str:
         f"{pd.Timestamp(times[doubtful.argmax()]).isoformat()}. That is right if they are adjusted already. If they "
         "are as traded, the day's move hid it: give an adjusted close in a column adj_close."
     )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, BtprepWarning, stacklevel=4)
 
 
 def leave_unadjusted(bars: Arrays) -> Arrays:

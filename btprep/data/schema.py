@@ -1,6 +1,5 @@
 """The record that an agent keeps of its training bars, to notice bars of another kind and bars that it has seen."""
 
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Self
 
@@ -13,7 +12,7 @@ from btprep.data.calendar import HOUR, TradingCalendar
 from btprep.data.instruments import FEWEST_TO_JUDGE, is_lone
 from btprep.data.names import BOOKKEEPING
 from btprep.data.spacing import bar_size, epoch_seconds, in_words
-from btprep.errors import BtprepWarning, DataError
+from btprep.errors import DataError, warn
 
 MARKS = 128  # the closes that a fingerprint samples
 MOST_MISSES = 4  # fingerprints that do not match, after which the search ends
@@ -74,18 +73,14 @@ class DataSchema(Settings):
             )
         if new.bar_seconds != self.bar_seconds:
             before, now = (in_words(pd.Timedelta(seconds=x.bar_seconds)) for x in (self, new))
-            _warn(f"The agent was trained on bars of {before}, but these are {now} apart. Its periods count bars.")
+            warn(f"The agent was trained on bars of {before}, but these are {now} apart. Its periods count bars.")
         if "time" in read and new.zoned != self.zoned:
-            _warn("The policy reads the time, but of these bars and its training bars only one set has a time zone.")
+            warn("The policy reads the time, but of these bars and its training bars only one set has a time zone.")
 
 
 def _absent(bars: pd.DataFrame) -> list[str]:
     absent = absent_columns(bars)
     return absent if "open" in absent else [name for name in absent if name == "volume"]  # bars need no wicks
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, BtprepWarning, stacklevel=5)
 
 
 class DataFingerprint(Settings):

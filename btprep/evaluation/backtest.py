@@ -1,6 +1,5 @@
 """A backtest from end to end: check the bars, cache the features, run an engine on each account, and make results."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from btprep.data.bars import with_history
 from btprep.data.instruments import Instruments, as_instruments, is_lone
 from btprep.data.schema import fraction_covered
-from btprep.errors import BtprepWarning, ConfigError, DataError, suggest
+from btprep.errors import ConfigError, DataError, suggest, warn
 from btprep.evaluation.accounting import result_of, result_of_run
 from btprep.evaluation.audit import Audit, compare
 from btprep.evaluation.look_ahead import BarChecks
@@ -68,7 +67,7 @@ class Backtester:
         traded = [symbol for symbols in found for symbol in symbols]
         if left_out := [symbol for symbol in traded_symbols(self.market, bars) if symbol not in traded]:
             message = f"Left out {', '.join(left_out)}, with no bars to trade after the warm-up."
-            warnings.warn(message, BtprepWarning, stacklevel=4)
+            warn(message)
         return Accounts(self.market, traded).by_account(list(found.values()))
 
     def result(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:

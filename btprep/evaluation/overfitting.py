@@ -10,7 +10,7 @@ import pandas as pd
 
 from btprep.data.instruments import Bars, as_instruments, by_symbol
 from btprep.data.schema import fraction_covered
-from btprep.errors import BtprepWarning, DataError
+from btprep.errors import BtprepWarning, DataError, warn
 from btprep.evaluation.backtest import Backtester
 from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.result import Result
@@ -58,12 +58,10 @@ def side_by_side(training: Mapping[str, Result], test: Mapping[str, Result]) -> 
 def warn_of_many_passes(steps: int, bars: int) -> None:
     """Warn if training makes enough passes to memorise the data. `bars` counts the bars with a decision."""
     if steps > MAX_PASSES * bars:
-        warnings.warn(
+        warn(
             f"{steps:,} steps are {steps // bars:,} passes over only {bars:,} bars, enough to learn them by heart. "
             "Trust only a test on other bars. Supply more bars, take fewer steps, or pass validation bars to stop at "
-            "the best.",
-            BtprepWarning,
-            stacklevel=3,
+            "the best."
         )
 
 

@@ -1,6 +1,5 @@
 """`Result`, the public outcome of a backtest, and `stitch`, which joins consecutive results."""
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.instruments import by_symbol
-from btprep.errors import BtprepWarning, DataError
+from btprep.errors import DataError, warn
 from btprep.evaluation.baselines import Comparison
 from btprep.evaluation.breakdown import exposures_over_time, returns_of
 from btprep.evaluation.record import EVENTS, TABLES, BacktestRecord
@@ -125,7 +124,7 @@ class Result(BacktestRecord):
         """
         comparison = Comparison(self, baselines, benchmark)
         for remark in comparison.remarks:
-            warnings.warn(remark, BtprepWarning, stacklevel=2)
+            warn(remark)
         return comparison.statistics()
 
     def trade_statistics(self) -> pd.DataFrame:

@@ -1,6 +1,5 @@
 """`backtest`: positions that were made anywhere, checked and then traded with no model."""
 
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +19,7 @@ from btprep.data.instruments import (
 )
 from btprep.data.names import PRICES
 from btprep.data.spacing import are_days
-from btprep.errors import BtprepWarning, ConfigError, DataError, quoted, suggest
+from btprep.errors import ConfigError, DataError, quoted, suggest, warn
 from btprep.evaluation.accounting import result_of, result_of_run
 from btprep.evaluation.look_ahead import BarChecks
 from btprep.evaluation.result import Each, Result
@@ -78,7 +77,7 @@ def backtest(
         symbols = [symbol for each in traders for symbol in each.panel.instruments]
         found = Accounts(market, symbols).by_account([each(given, times) for each in traders])
     if leaks := [text for result in by_symbol(found).values() for text in result.look_ahead]:
-        warnings.warn(leaks[0], BtprepWarning, stacklevel=2)
+        warn(leaks[0])
     return found
 
 
@@ -130,7 +129,7 @@ def _traders(market: Market, instruments: Instruments, engine: str, columns: int
         raise DataError("There are no bars to trade. Hold some out with split(bars, test=0.2).")
     held = {symbol for panel in panels for symbol in panel.instruments}
     if left_out := [symbol for symbol in traded_symbols(market, instruments) if symbol not in held]:
-        warnings.warn(f"Left out {', '.join(left_out)}, with no bars to trade.", BtprepWarning, stacklevel=3)
+        warn(f"Left out {', '.join(left_out)}, with no bars to trade.")
     return (TargetTrader(market, panel, engine, columns * len(panels)) for panel in panels)
 
 

@@ -5,7 +5,6 @@ It also has the helpers that find the columns that an expression reads, and the 
 
 import functools
 import math
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, overload
 
@@ -15,7 +14,7 @@ import pandas as pd
 import tensorflow as tf
 
 from btprep.data.instruments import Bars, Instruments, Universe, as_given, as_instruments, cross_asset_columns
-from btprep.errors import BtprepWarning, ConfigError
+from btprep.errors import ConfigError, warn
 from btprep.layers import saved_names
 from btprep.layers.base import FUNCTIONS, STOCK, CausalLayer, Channel, State, Step, as_saved, is_stock
 from btprep.layers.causality import refuse_look_ahead
@@ -325,12 +324,10 @@ def warn_of_float32(x: tf.Tensor) -> None:
     if tf.is_symbolic_tensor(x) and x.op.type == "Cast":
         x = min(x, x.op.inputs[0], key=lambda each: each.dtype.size)
     if x.dtype.is_floating and x.dtype != tf.float64:
-        warnings.warn(
+        warn(
             f"The bars reached Features as {x.dtype.name}, which rounds off small moves and times. Keras does this to "
             'arrays in fit, evaluate and predict, and at an Input without dtype="float64". '
-            "Use a float64 Input, and feed it from btprep.layers.ForecastData or any tf.data.Dataset.",
-            BtprepWarning,
-            stacklevel=2,
+            "Use a float64 Input, and feed it from btprep.layers.ForecastData or any tf.data.Dataset."
         )
 
 
@@ -340,11 +337,9 @@ def warn_of_no_lead_in(x: tf.Tensor, warmup: int, lookback: float) -> None:
     # A single series may be a short history. A batch of them, or a model's input, is a set of windows.
     needed = warmup if x.shape[0] == 1 or math.isinf(lookback) else lookback
     if rows is not None and rows <= needed:
-        warnings.warn(
+        warn(
             f"Features was given {rows} bars, but needs {needed} before its first proper row, so it is all warm-up. "
-            "Cut each window with a lead-in of features.lookback bars, as btprep.layers.ForecastData does.",
-            BtprepWarning,
-            stacklevel=2,
+            "Cut each window with a lead-in of features.lookback bars, as btprep.layers.ForecastData does."
         )
 
 
@@ -361,11 +356,9 @@ def warn_of_bad_scales(features: Features, bars: Bars | Universe) -> None:
     faults = [f"{name!r} {fault}" for name, fault in described if fault]
     if faults:
         more = f"; and {len(faults) - MOST_NAMED} more" if len(faults) > MOST_NAMED else ""
-        warnings.warn(
+        warn(
             f"Badly scaled features: {'; '.join(faults[:MOST_NAMED])}{more}. A network learns best from values of "
-            "about 1 in size. Wrap each in zscore(..., 256) or standardise(...), or divide it by its usual size.",
-            BtprepWarning,
-            stacklevel=2,
+            "about 1 in size. Wrap each in zscore(..., 256) or standardise(...), or divide it by its usual size."
         )
 
 

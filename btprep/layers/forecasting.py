@@ -1,7 +1,6 @@
 """Bars and labels for an ordinary supervised Keras model that begins with `Features`."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ import tensorflow as tf
 from btprep.data.bars import with_history
 from btprep.data.instruments import Bars, Universe, as_given, by_symbol, is_lone
 from btprep.data.schema import DataFingerprint, with_fingerprints
-from btprep.errors import BtprepWarning, ConfigError, DataError
+from btprep.errors import ConfigError, DataError, warn
 from btprep.layers import arguments
 from btprep.layers.expressions.tables import Tables, check_frame
 from btprep.layers.features import Features
@@ -280,11 +279,9 @@ class ForecastData:
                 f", or give ForecastData a shorter lead_in, down to {self.features.warmup:,}, which leaves exponential "
                 "averages less settled"
             )
-        warnings.warn(
+        warn(
             f"The lead-in takes {taken:,} of the {bars:,} bars ({taken / bars:.0%}), whose labels go unused. "
-            f"To get them back, {ways}.",
-            BtprepWarning,
-            stacklevel=4,
+            f"To get them back, {ways}."
         )
 
 

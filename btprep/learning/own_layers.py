@@ -19,7 +19,7 @@ from btprep._runtime.compiling import Compiled
 from btprep._runtime.graphs import Nest
 from btprep._runtime.internals import layers_in
 from btprep.encoders.probes import any_index, describe, patched
-from btprep.errors import BtprepWarning, ConfigError, first_cause
+from btprep.errors import ConfigError, first_cause, warn
 from btprep.layers.causality import example_input
 from btprep.learning.batches import ObservationBatch
 from btprep.strategies.parts import custom_objects_of, is_btprep
@@ -64,11 +64,9 @@ def regularisation(policy: Policy, scope: keras.StatelessScope) -> tf.Tensor:
 
 def warn_of_dropout(policy: Policy) -> None:
     if found := {describe(layer) for layer, _ in _dropout_rates(policy)}:
-        warnings.warn(
+        warn(
             f"Dropout and added noise are switched off in {', '.join(sorted(found))}: the learner must see the same "
-            "probabilities that the actions were drawn from. Remove them, or learn with Direct.",
-            BtprepWarning,
-            stacklevel=4,
+            "probabilities that the actions were drawn from. Remove them, or learn with Direct."
         )
 
 

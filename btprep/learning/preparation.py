@@ -3,7 +3,6 @@
 Memory is estimated low, so only what cannot fit is refused.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from btprep._runtime.settings import require_memory
 from btprep.data.instruments import Instruments, cross_asset_columns
 from btprep.data.schema import DataSchema
 from btprep.encoders import CausalConv
-from btprep.errors import BtprepWarning, ConfigError, DataError
+from btprep.errors import ConfigError, DataError, warn
 from btprep.layers.features import warn_of_bad_scales
 from btprep.learning.algorithm import Algorithm
 from btprep.learning.direct.algorithm import Direct
@@ -164,11 +163,9 @@ def _warn_of_one_leg(policy: Policy, legs: Instruments) -> None:
     first, second = legs
     names = [name for name, (symbol, _) in cross_asset_columns(legs).items() if symbol == second]
     if names and not set(names) & set(policy.columns_read):
-        warnings.warn(
+        warn(
             f"The features read only {first}, the pair's first leg, so the policy cannot see the spread. Name the "
-            f'other too, as in "zscore(close - 1.5 * {names[0].partition(".")[0]}.close, 256)".',
-            BtprepWarning,
-            stacklevel=2,
+            f'other too, as in "zscore(close - 1.5 * {names[0].partition(".")[0]}.close, 256)".'
         )
 
 

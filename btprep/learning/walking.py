@@ -1,7 +1,6 @@
 """Walking forward: fit on each fold's past, and trade its test period with accounts that run through every refit."""
 
 import time
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from btprep._runtime.progress import open_bar
 from btprep.data.folds import Fold, Span
 from btprep.data.instruments import Instruments, as_given, by_symbol, count_bars
 from btprep.data.schema import DataFingerprint, fraction_covered
-from btprep.errors import BtprepWarning, DataError
+from btprep.errors import DataError, warn
 from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester, Each
 from btprep.evaluation.look_ahead import BarChecks
@@ -69,11 +68,9 @@ class Walk:
                 last = self._folds[number].test.last
                 update(number + 1, f"{number + 1}/{total} fits, traded to {last:%Y-%m-%d}", logged)
         if flat := sum(fit.get("flat", False) for fit in self._fits):
-            warnings.warn(
+            warn(
                 f"{flat} of the {total} fits stayed flat, as their held-out profit could be luck or had faded. See "
-                "result.fits. To trade them anyway, use Direct(stay_flat=False).",
-                BtprepWarning,
-                stacklevel=3,
+                "result.fits. To trade them anyway, use Direct(stay_flat=False)."
             )
         return self._results(agent._backtester, self._places)
 

@@ -4,7 +4,6 @@ import datetime as dt
 import math
 import sys
 import time as clock
-import warnings
 from typing import Any
 
 import backtrader as bt
@@ -13,7 +12,7 @@ import pandas as pd
 from btprep.data.calendar import DAY
 from btprep.data.instruments import as_given, as_instruments, by_symbol, is_lone, of_symbol
 from btprep.data.names import EVENTS
-from btprep.errors import BtprepWarning, ConfigError, counted
+from btprep.errors import ConfigError, counted, warn
 from btprep.live.inputs import NO_EQUITY, frames_of
 from btprep.live.levels import NAMES
 from btprep.live.model import RefusedBar
@@ -102,7 +101,7 @@ class AgentStrategy(bt.Strategy):
             try:
                 self._trader.feed.refuse_future(time)
             except RefusedBar as error:
-                _warn(f"{error} It was passed over.")
+                warn(f"{error} It was passed over.")
                 continue
             if any(is_backfill(fresh[symbol], size) for symbol in bars) or self._trader.feed.is_forming(time):
                 self._backfill.setdefault(time, {}).update(bars)
@@ -120,12 +119,12 @@ class AgentStrategy(bt.Strategy):
     def _trade(self, time: pd.Timestamp, bars: dict[str, dict[str, float]]) -> None:
         if self._trader.feed.has_seen(time):  # as in the hour that a change of the clocks repeats
             self._trader._compare(frames_of({time: bars}))
-            _warn(f"Passed over the bar at {time.isoformat()}, as the agent is already at {self._trader.time}.")
+            warn(f"Passed over the bar at {time.isoformat()}, as the agent is already at {self._trader.time}.")
             return
         self._note_refusals()
         given, equity = {symbol: bar | {"time": time} for symbol, bar in bars.items()}, self.broker.getvalue()
         if not equity and not isinstance(self.broker, bt.brokers.BackBroker):
-            _warn(f"No order is placed at {time.isoformat()}. {NO_EQUITY.partition('. ')[0]}.")
+            warn(f"No order is placed at {time.isoformat()}. {NO_EQUITY.partition('. ')[0]}.")
             self._backfill[time] = bars
             return
         positions = {symbol: self.broker.getposition(feed) for symbol, feed in self._traded.items()}
@@ -144,11 +143,11 @@ class AgentStrategy(bt.Strategy):
 
     def stop(self) -> None:
         if len(self.refused) > 1:
-            _warn(f"The broker refused {counted(len(self.refused), 'order')} in all. They are in strategy.refused.")
+            warn(f"The broker refused {counted(len(self.refused), 'order')} in all. They are in strategy.refused.")
         if self._backfill and self.target is None:
-            _warn("The agent placed no order, since its feed never went live. A live feed must send the LIVE notice.")
+            warn("The agent placed no order, since its feed never went live. A live feed must send the LIVE notice.")
         elif self.target in (None, dict.fromkeys(self._traded)):
-            _warn(
+            warn(
                 f"The agent made no decision, since it needs {self._trader.model.requirements.warmup:,} bars to warm "
                 "up. Supply more bars, or earlier ones as history."
             )
@@ -238,7 +237,7 @@ class AgentStrategy(bt.Strategy):
             if order.status in (order.Margin, order.Rejected):
                 self.refused.append(order)
                 if len(self.refused) == 1:
-                    _warn(
+                    warn(
                         f"The broker refused the order of {bt.num2date(order.created.dt):%Y-%m-%d %H:%M} for "
                         f"{order.created.size:,.6g} units ({order.getstatusname()}), so this run differs from a "
                         "backtest. A whole position leaves no cash for fees or a gap. To give it credit, as btprep "
@@ -277,10 +276,6 @@ def _check_scheme(market: Market, symbol: str, broker: bt.BrokerBase, feed: bt.D
                 f"must too. Call setcommission with mult={multiplier:g}, a small margin, and a commission in money for "
                 "each contract. Give no leverage, with which backtrader counts a future's open profit twice."
             )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, BtprepWarning, stacklevel=2)
 
 
 def is_live(feed: bt.DataBase) -> bool:

@@ -1,14 +1,13 @@
 """Warns when a live feature leaves the range that it had in training."""
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from btprep.data.instruments import of_symbol
-from btprep.errors import BtprepWarning
+from btprep.errors import warn
 from btprep.live.symbols import SymbolLayout
 
 MARGIN = 0.25  # of a range's width. New bars set small records by chance alone.
@@ -41,12 +40,10 @@ class DriftWatch:
         if left:
             (row, at), more = left[0], f" So it is with {len(left) - 1:,} more." if left[1:] else ""
             symbol = layout.symbols[layout.position_rows[row]]
-            warnings.warn(
+            warn(
                 f"The feature {names[at]!r}{of_symbol(symbol)} is {values[row, at]:.4g} at "
                 f"{time.isoformat()}, but lay between {low[at]:.4g} and {high[at]:.4g} in training.{more} The agent "
-                "has learnt nothing about such bars. Check the feed, and if it is right, train on newer bars.",
-                BtprepWarning,
-                stacklevel=4,
+                "has learnt nothing about such bars. Check the feed, and if it is right, train on newer bars."
             )
         within = (values >= low) & (values <= high)
         return frozenset([*left, *(each for each in self.drifting if not within[each])])

@@ -1,12 +1,9 @@
 """Checks the times of a trader's bars: which have closed, which may come next, and which have been revised."""
 
 import math
-import sys
 import time as clock
-import traceback
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise, takewhile
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -26,7 +23,7 @@ from btprep.data.io.options import option
 from btprep.data.names import PRICES
 from btprep.data.schema import DataSchema
 from btprep.data.spacing import bar_size, epoch_seconds
-from btprep.errors import BtprepWarning, DataError, counted
+from btprep.errors import DataError, counted, warn
 from btprep.live.doubts import RESTATE
 from btprep.live.events import explained_ratio
 from btprep.live.model import RefusedBar, TradingModel
@@ -330,9 +327,3 @@ class Feed:
 
 def _at(seconds: float, zoned: bool) -> pd.Timestamp:
     return pd.Timestamp(round(seconds * 1e6), unit="us", tz="UTC" if zoned else None)
-
-
-def warn(message: str) -> None:
-    """Warn at the line that called the trader, however deep the check lies."""
-    names = (frame.f_globals.get("__package__") for frame, _ in traceback.walk_stack(sys._getframe()))
-    warnings.warn(message, BtprepWarning, stacklevel=1 + len(list(takewhile(lambda name: name == __package__, names))))

@@ -6,7 +6,6 @@ A trader that starts again from an earlier state writes some times again, and th
 import json
 import math
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +16,7 @@ import pandas as pd
 
 from btprep.data.instruments import all_times
 from btprep.data.names import PRICES
-from btprep.errors import BtprepWarning, RunError, counted
+from btprep.errors import RunError, counted, warn
 from btprep.live.stepper import Frames, Stepper
 from btprep.live.symbols import SymbolLayout
 
@@ -128,7 +127,7 @@ def read_journal(path: Path) -> list[Entry]:
             entries.append(entry)
     if damaged:
         message = f"Left out {counted(len(damaged), 'damaged line')} of {path}, the first at line {damaged[0]:,}."
-        warnings.warn(message, BtprepWarning, stacklevel=2)
+        warn(message)
     return entries
 
 

@@ -24,12 +24,12 @@ from btprep.data.instruments import (
 )
 from btprep.data.names import PRICES
 from btprep.data.spacing import Stamps
-from btprep.errors import ConfigError, DataError, RunError, suggest
+from btprep.errors import ConfigError, DataError, RunError, suggest, warn
 from btprep.live import inputs
 from btprep.live.doubts import CLOSE, explain
 from btprep.live.downloads import restamped
 from btprep.live.drift import DriftWatch
-from btprep.live.feed import BARS_TO_JUDGE, Feed, warn
+from btprep.live.feed import BARS_TO_JUDGE, Feed
 from btprep.live.journal import Journal, StepBars
 from btprep.live.levels import NAMES, resting_levels
 from btprep.live.model import TradingModel

@@ -1,6 +1,5 @@
 """Lays bars out for the broker: a panel for each account, with a row for each time and a column for each asset."""
 
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -21,7 +20,7 @@ from btprep.data.instruments import (
 from btprep.data.names import PRICES
 from btprep.data.resampling import require_summed
 from btprep.data.spacing import bar_size, epoch_seconds
-from btprep.errors import BtprepWarning, DataError, suggest
+from btprep.errors import DataError, suggest, warn
 from btprep.market import hours
 from btprep.market.bars import Quotes, ValueCheck, make_bar
 from btprep.market.orders import is_forced, units_for
@@ -278,7 +277,7 @@ def _check_exit_distance(name: str, text: str, values: np.ndarray) -> None:
         )
         if name != "take_profit":  # a take-profit may really wait for the price to double
             raise DataError(message)
-        warnings.warn(message, BtprepWarning, stacklevel=2)
+        warn(message)
 
 
 def _require_ranges(held: Instruments) -> None:

@@ -1,7 +1,6 @@
 """Helpers to check, copy and reload Keras objects that may be the user's own."""
 
 import inspect
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +9,7 @@ import keras
 
 from btprep._runtime.internals import layers_in
 from btprep.encoders.probes import describe, headline
-from btprep.errors import BtprepError, BtprepWarning, ConfigError
+from btprep.errors import BtprepError, ConfigError
 
 KERAS_KEYS = "name", "trainable", "dtype"
 
@@ -18,10 +17,6 @@ KERAS_KEYS = "name", "trainable", "dtype"
 def require_layer(role: str, part: object) -> None:
     if not isinstance(part, keras.Layer):
         raise ConfigError(f"The {role} must be an instance of a Keras layer or model, but it is {part!r}.")
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, BtprepWarning, stacklevel=2)
 
 
 def is_btprep(layer: keras.Layer) -> bool:

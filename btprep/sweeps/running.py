@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import queue
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -21,7 +20,7 @@ from btprep._runtime.settings import Count, Settings
 from btprep.data.folds import Folds
 from btprep.data.instruments import Bars, as_instruments, count_bars
 from btprep.data.splitting import split
-from btprep.errors import BtprepWarning, ConfigError, DataError
+from btprep.errors import ConfigError, DataError, warn
 from btprep.evaluation.verdict import MAX_TRIALS
 from btprep.sweeps import user_code
 from btprep.sweeps.folder import PLAN, REPORT, SUMMARY, SweepFolder, TrialFiles, TrialRecord, TrialResult
@@ -227,7 +226,7 @@ class TrialRunner:
         for message in messages:
             if message not in self._warned:
                 self._warned.add(message)
-                warnings.warn(message, BtprepWarning, stacklevel=2)
+                warn(message)
         return value
 
     def _raise_user_error(self, trial: Trial, failure: DryRunFailure) -> None:
@@ -265,7 +264,7 @@ def _conclude(plan: Plan, folder: SweepFolder, tried: int) -> "Sweep":
     folder.write_json(SUMMARY, result.summary())
     result.report().save(folder.path / REPORT)
     if failures := result.describe_failures():
-        warnings.warn(failures, BtprepWarning, stacklevel=3)
+        warn(failures)
     return result
 
 

@@ -2,7 +2,6 @@
 
 import datetime as dt
 import re
-import warnings
 import zoneinfo
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ import pydantic
 from btprep._runtime.settings import Settings
 from btprep.data.io.format import Format
 from btprep.data.names import BOOKKEEPING, PRICES
-from btprep.errors import BtprepWarning, counted, suggest
+from btprep.errors import counted, suggest, warn
 
 NUMBER_ROLES = (*PRICES, "volume", *BOOKKEEPING, "funding")
 ROLES = ("date", "time", "symbol", *NUMBER_ROLES)
@@ -157,7 +156,7 @@ class ReadReport:
 
     def warn(self) -> None:
         for message in dict.fromkeys(self.warnings):
-            warnings.warn(message, BtprepWarning, stacklevel=3)
+            warn(message)
 
     def drop(self, count: int, reason: str, first: str) -> None:
         """Record `count` rows dropped for one reason. `first` says where the first of them is."""

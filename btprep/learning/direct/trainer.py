@@ -4,7 +4,6 @@ Each round ends by testing every member on its own block, and the policy takes t
 """
 
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,7 +17,7 @@ from btprep._runtime.randomness import Purpose, keras_seeded, rng_for
 from btprep._runtime.settings import require_memory
 from btprep.data.instruments import fingerprint
 from btprep.data.schema import fraction_covered
-from btprep.errors import BtprepWarning, TrainingError
+from btprep.errors import TrainingError, warn
 from btprep.learning.algorithm import value_at
 from btprep.learning.direct.algorithm import Direct, bonus_for_strength
 from btprep.learning.direct.blocks import Blocks, Shapes
@@ -139,7 +138,7 @@ class DirectTrainer(Trainer):
                 "To trade anyway, call agent.trade_anyway(), or train with Direct(stay_flat=False), which in a config "
                 "is stay_flat = false under [algorithm]."
             )
-            warnings.warn(f"{self.held_out} {advice}", BtprepWarning, stacklevel=4)
+            warn(f"{self.held_out} {advice}")
 
     def state(self) -> Arrays:
         return prefixed(SEARCH, self.search.to_arrays() if self.search else {}) | curve_to_arrays(self.curve)
@@ -193,12 +192,10 @@ class DirectTrainer(Trainer):
         with keras_seeded(self._spec.seed):
             pairs = list(zip(policy.weights, copy_of_design(policy, built=True).weights, strict=True))
         frozen = any(layer.weights and not layer.trainable for layer in layers_in(policy))
-        warnings.warn(
+        warn(
             "The policy has already learnt from some of these bars, so no block of them would be held out. Direct "
             f"starts it again from new weights{', but its frozen ones may still raise the figures' * frozen}. To build "
-            "on what it has learnt, use other bars.",
-            BtprepWarning,
-            stacklevel=6,
+            "on what it has learnt, use other bars."
         )
         return np.concatenate([new.numpy().ravel() for old, new in pairs if old.trainable]).astype(np.float32)
 

@@ -14,12 +14,12 @@ from btprep._runtime.internals import layers_in
 from btprep._runtime.settings import arguments_of, refuse_unknown
 from btprep.encoders import CausalConv, probes
 from btprep.encoders.series import LastBar, encode_windows
-from btprep.errors import BtprepWarning, ConfigError
+from btprep.errors import BtprepWarning, ConfigError, warn
 from btprep.layers import Features
 from btprep.layers.base import State, Step
 from btprep.layers.causality import example_input
 from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
-from btprep.strategies.parts import KERAS_KEYS, clone, explained, is_btprep, require_layer, warn
+from btprep.strategies.parts import KERAS_KEYS, clone, explained, is_btprep, require_layer
 from btprep.strategies.policies.settings import FEATURES, AccountStreamSettings, StreamSettings
 from btprep.strategies.strategy import Input
 
