@@ -41,7 +41,7 @@ from btprep.learning.preparation import (
 )
 from btprep.learning.readout import Readout, read_out
 from btprep.learning.registry import new_trainer
-from btprep.learning.trainer import Callback, Job, Trainer
+from btprep.learning.trainer import Callback, FitJob, Trainer
 from btprep.learning.validation import Validation
 from btprep.learning.walking import Walk
 from btprep.learning.workers.pool import Workers
@@ -60,7 +60,7 @@ from btprep.strategies.ensembles import Ensemble
 from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.policies.heads import AimHead
 from btprep.strategies.rules import Rule
-from btprep.strategies.strategy import Strategy
+from btprep.strategies.strategy import StrategyProtocol
 
 if TYPE_CHECKING:
     from btprep.evaluation.reports import Page
@@ -501,17 +501,17 @@ class Agent:
         require_replaceable(path, ONNX_EXPORT, overwrite=overwrite)
         OnnxExport(*self._tradable(), symbols).write(path, overwrite, check_on, all_inputs, reading)
 
-    def _tradable(self) -> tuple[Strategy, Market, DataSchema | None]:
+    def _tradable(self) -> tuple[StrategyProtocol, Market, DataSchema | None]:
         """Return the parts of a trader or an export. A rule needs no bars first, as it learns their kind live."""
         preparation.check_trades(self.policy)
-        ready = self.policy.built and (self._schema or self.policy._stands_alone)
+        ready = self.policy.built and (self._schema or not self.policy._needs_learner)
         if not ready or not all(x.fitted for x in layers_in(self.policy) if isinstance(x, Features)):
             raise RunError("The agent has not been fitted to any bars, so it cannot trade them. Call fit(bars) first.")
         return self._strategy, self.market, self._with_members(self._schema)
 
     def _with_members(self, schema: DataSchema | None) -> DataSchema | None:
         """Add the ranges that an ensemble's members have now, since their own agents may train them at any time."""
-        members = getattr(self.policy, "agents", ()) if self.policy._stands_alone else ()
+        members = getattr(self.policy, "agents", ()) if not self.policy._needs_learner else ()
         return pooled_schema(schema, [member and member._with_members(member._schema) for member in members])
 
     def _default_to_ppo(self) -> None:
@@ -521,7 +521,7 @@ class Agent:
             self._spec, self._left_out["algorithm"] = self._spec._replace(policy=policy, algorithm=PPO()), False
 
     def _require_policy(self, what: str) -> None:
-        if self.policy._stands_alone:
+        if not self.policy._needs_learner:
             raise ConfigError(
                 f"{what} is for a Policy, which learns by acting, and not for a {type(self.policy).__name__}."
             )
@@ -560,7 +560,7 @@ class Agent:
             if rounds and job.bars and any(x.features.lead_in for x in self._strategy.inputs.values()):
                 self._adopt(schema, job)  # trainable features have moved
 
-    def _monitors(self, job: Job, rounds: range, logs: str | PathLike | None) -> Iterator[AbstractContextManager]:
+    def _monitors(self, job: FitJob, rounds: range, logs: str | PathLike | None) -> Iterator[AbstractContextManager]:
         """Yield the contexts whose callbacks watch the rounds of a fit."""
         if job.validation:
             yield self._validation.keeping_the_best(self.policy, self._backtester, job.bars, job.validation, rounds)
@@ -570,7 +570,7 @@ class Agent:
             ends = self.algorithm.default_steps is not None
             yield progress_bar(rounds.start, rounds.stop) if ends else open_ended_bar(rounds.start)
 
-    def _adopt(self, schema: DataSchema | None, job: Job | None) -> None:
+    def _adopt(self, schema: DataSchema | None, job: FitJob | None) -> None:
         """Keep this schema as that of the training bars, and widen the features' ranges by those on the job's bars."""
         bars, cache = (job.bars, job.cache) if job else ({}, None)
         self._schema = schema and with_ranges(schema, self._schema, self._strategy, self.market, bars, cache)
@@ -606,7 +606,7 @@ class Agent:
         from btprep.evaluation.reports.agents import Subject, page_of  # Matplotlib loads only when asked for
         from btprep.evaluation.reports.sections import changes
 
-        facts, learns = {"Policy": str(self.policy)}, not self.policy._stands_alone
+        facts, learns = {"Policy": str(self.policy)}, self.policy._needs_learner
         if learns:
             learner = f"{type(self.algorithm).__name__}, {changes(self.algorithm, always=set()) or 'as by default'}"
             facts |= {"Learner": learner, "Training": f"{self.steps:,} steps, seed {self.seed}"}
@@ -622,7 +622,7 @@ class Agent:
         frames = traded(self.market, bars).values()
         if schema := like or self._schema:
             schema.compare(frames, self._strategy.columns_read)
-        elif self.policy._stands_alone and max(map(len, frames)) >= FEWEST_TO_JUDGE:
+        elif not self.policy._needs_learner and max(map(len, frames)) >= FEWEST_TO_JUDGE:
             self._schema = schema_of(self.market, bars)  # it may never be fitted, so its first bars stand for that
         return bars
 
@@ -634,7 +634,7 @@ class Agent:
         self._spec, self._market_is_settled = spec, True
         return spaces
 
-    def _prepare(self, given: Any, fold: int | None = None, cache: FeatureCache | None = None) -> Job:
+    def _prepare(self, given: Any, fold: int | None = None, cache: FeatureCache | None = None) -> FitJob:
         """Check that the agent can train on these bars or in this environment, and have the trainer make them ready."""
         with ExitStack() as stack:
             if environments.is_environment(given):
@@ -642,11 +642,11 @@ class Agent:
                 self._spec.check_learns_in_environments()
                 example = stack.enter_context(environments.open_env(given))
                 environment = environments.Environment(given, example, self._meet_env(example))
-                job = Job(environment.bars, environment)
+                job = FitJob(environment.bars, environment)
             elif cache:
-                job = Job(given, fold=fold, cache=cache)
+                job = FitJob(given, fold=fold, cache=cache)
             else:
-                job = Job(self._meet(given), fold=fold)
+                job = FitJob(self._meet(given), fold=fold)
                 if not isinstance(self.policy, Rule | Ensemble):  # a rule learns nothing, and members check their own
                     refuse_leaking_columns(self.market, job.bars, self._strategy.columns_read)
             self._spec.check_trainable(first_time=self._trainer is None)

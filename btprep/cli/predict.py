@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 CHUNK_BYTES = 2**16
 
 
-class Source(NamedTuple):
+class ModelFile(NamedTuple):
     """What `predict` trades with: a run or an ONNX export. Only a run's `model` has to wait for TensorFlow."""
 
     reading: Mapping[str, Any]  # the options for reading bars that it was trained with
@@ -36,19 +36,21 @@ def _is_export(path: Path) -> bool:
     return not path.is_dir() and (path.is_file() or path.suffix.lower() == ".onnx")
 
 
-def _open_run(run: Path, files: list[str], code: Path | None) -> Source:
+def _open_run(run: Path, files: list[str], code: Path | None) -> ModelFile:
     from btprep.cli.jobs import inherited_options
     from btprep.storage.folder import digest_of, read_manifest
 
     size = (read_manifest(run)["bars"] or {}).get("bar_seconds", 0)
-    return Source(inherited_options(run, files), digest_of(run), size, lambda: load_agent(run, code)._trading_model())
+    return ModelFile(
+        inherited_options(run, files), digest_of(run), size, lambda: load_agent(run, code)._trading_model()
+    )
 
 
-def _open_export(path: Path) -> Source:
+def _open_export(path: Path) -> ModelFile:
     from btprep.live.onnx.model import OnnxModel
 
     model = OnnxModel(path)
-    return Source(model.reading, model.digest, model.schema.bar_seconds if model.schema else 0, lambda: model)
+    return ModelFile(model.reading, model.digest, model.schema.bar_seconds if model.schema else 0, lambda: model)
 
 
 def _of_the_account(text: str) -> Any:

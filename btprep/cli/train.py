@@ -83,7 +83,7 @@ def train(
         job = job.bound_to(parts)
         agent = load_agent(folder, code) if resume else _new_agent(job, pretrained, code)
 
-        _announce(job, parts, "Setting up the strategy" if agent.policy._stands_alone else "Training")
+        _announce(job, parts, "Training" if agent.policy._needs_learner else "Setting up the strategy")
         try:
             job.train(agent, parts, folder)
         except KeyboardInterrupt:
@@ -96,7 +96,7 @@ def _test_and_print(agent: "Agent", parts: "JobBars", folder: Path, trials: int,
     """Say where the run is, and print its test."""
     from btprep.data.instruments import by_symbol, count_bars, for_each
 
-    learns = not agent.policy._stands_alone
+    learns = agent.policy._needs_learner
     hint = f"To see its curves: tensorboard --logdir {folder}" if learns else f"To trade it: btprep predict {folder}"
     if count_bars(parts.test):
         hint = f"For a page of its test: {as_typed('btprep', 'report', folder)}"
@@ -146,7 +146,7 @@ def init(
 
 def _advise_if_brief(agent: "Agent", result: "Result | dict[str, Result]", folder: Path) -> None:
     results = result.values() if isinstance(result, dict) else [result]
-    brief = agent.steps < DEFAULT_STEPS and not agent.policy._stands_alone
+    brief = agent.steps < DEFAULT_STEPS and agent.policy._needs_learner
     if brief and all(len(each.trades) <= 1 for each in results):
         more = as_typed("--resume", "--out", folder, "--steps", DEFAULT_STEPS)
         say(f"A briefly trained agent often keeps one position. To train it further, use {more}")

@@ -20,7 +20,7 @@ from btprep.market.state import Accounts, Ledger, traded_symbols
 from btprep.simulation.cache import FeatureCache, panels_for, require_columns
 from btprep.simulation.positions import Asked, PositionSimulator, can_skip_bars
 from btprep.simulation.rollout import Engines
-from btprep.strategies.strategy import Strategy
+from btprep.strategies.strategy import StrategyProtocol
 
 MOST_PLAIN_STEPS = 1500  # fewer than for targets, as TensorFlow is loaded already and a rule is often run again
 
@@ -28,7 +28,7 @@ MOST_PLAIN_STEPS = 1500  # fewer than for targets, as TensorFlow is loaded alrea
 class Backtester:
     """Backtests of one strategy in one market. They share their compiled loops."""
 
-    def __init__(self, strategy: Strategy, market: Market) -> None:
+    def __init__(self, strategy: StrategyProtocol, market: Market) -> None:
         self.strategy, self.market, self.engines = strategy, market, Engines(strategy, market)
 
     def __call__(self, bars: Instruments, history: Any, engine: str) -> Each[Result]:

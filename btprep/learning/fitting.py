@@ -14,7 +14,7 @@ from btprep.data.schema import with_fingerprints
 from btprep.errors import ConfigError, TrainingError
 from btprep.learning.own_layers import check_reloads
 from btprep.learning.preparation import AgentSpec
-from btprep.learning.trainer import Callback, Job, Trainer
+from btprep.learning.trainer import Callback, FitJob, Trainer
 from btprep.learning.validation import history_for
 from btprep.market import Market
 from btprep.market.state import traded_symbols
@@ -43,13 +43,13 @@ class ModelTrainer(Trainer):
     def __init__(self, spec: AgentSpec) -> None:
         self._spec, self.curve = spec, []
 
-    def prepare(self, job: Job) -> Job:
+    def prepare(self, job: FitJob) -> FitJob:
         return job
 
-    def rounds(self, job: Job, steps: int | None) -> None:
+    def rounds(self, job: FitJob, steps: int | None) -> None:
         return None
 
-    def run(self, job: Job, steps: int | None, callbacks: Sequence[Callback]) -> None:
+    def run(self, job: FitJob, steps: int | None, callbacks: Sequence[Callback]) -> None:
         policy, market, _, _, seed = self._spec
         fit_model(policy, FitRequest(market, seed, job.bars, job.validation, steps, job.progress, job.fold))
 
@@ -75,7 +75,7 @@ def _fit_ensemble(ensemble: Ensemble, request: FitRequest) -> None:
     for model, agent in zip(ensemble.members, ensemble.agents, strict=True):
         if agent:
             agent._fit(request.bars, request.steps, request.held_out or None, request.progress, fold=request.fold)
-        elif request.steps != 0 or model._stands_alone:
+        elif request.steps != 0 or not model._needs_learner:
             fit_model(model, request)
 
 

@@ -80,7 +80,7 @@ class AgentSpec(NamedTuple):
             raise ConfigError("Direct learns through the market's own rules. Pass bars, or use PPO or VTrace.")
 
     def check_trainable(self, first_time: bool) -> None:
-        if self.policy._stands_alone:
+        if not self.policy._needs_learner:
             return
         if first_time:
             check_replay_fits(self.policy, self.algorithm, self.workers)

@@ -76,6 +76,6 @@ def algorithm_table(algorithm: Algorithm) -> dict[str, Any]:
 
 def new_trainer(spec: AgentSpec) -> Trainer:
     """Make the trainer for an agent whose policy is built."""
-    if spec.policy._stands_alone:
+    if not spec.policy._needs_learner:
         return ModelTrainer(spec)
     return DirectTrainer(spec) if isinstance(spec.algorithm, Direct) else ActorLearner(spec)

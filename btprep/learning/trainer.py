@@ -35,7 +35,7 @@ class Progress:
 Callback = Callable[[Progress], object]
 
 
-class Job(NamedTuple):
+class FitJob(NamedTuple):
     """One call of `fit`: the agent's request, to which the trainer's `prepare` adds what it needs."""
 
     bars: Instruments  # to train on; empty for an environment that has none
@@ -66,13 +66,13 @@ class Trainer(Protocol):
         """Return this trainer, or a new one if freezing or unfreezing a layer has changed the trainable weights."""
         return self
 
-    def prepare(self, job: Job) -> Job:
+    def prepare(self, job: FitJob) -> FitJob:
         """Validate the job, and return it with everything that `run` needs. Nothing is trained."""
 
-    def rounds(self, job: Job, steps: int | None) -> range | None:
+    def rounds(self, job: FitJob, steps: int | None) -> range | None:
         """Return the steps at which the rounds of a run would start, or None if the trainer has no rounds."""
 
-    def run(self, job: Job, steps: int | None, callbacks: Sequence[Callback]) -> None:
+    def run(self, job: FitJob, steps: int | None, callbacks: Sequence[Callback]) -> None:
         """Train for `steps`, or the algorithm's default. A round happens whole or not at all."""
 
     def state(self) -> Arrays:

@@ -82,7 +82,7 @@ class Walk:
         """Fit the agent on one fold, and return its row of `Result.fits`."""
         fold, began, before = self._folds[number], time.perf_counter(), agent.steps
         bars, cache = fold.train.cut(self._bars), None
-        if self._places and fold.train.first == self._folds[0].train.first and not agent.policy._stands_alone:
+        if self._places and fold.train.first == self._folds[0].train.first and agent.policy._needs_learner:
             cache = next(iter(self._places.values())).cache.until(fold.train.last, agent._strategy.warmup)
         try:
             agent._fit(bars, steps, None, progress=False, fold=number, cache=cache)

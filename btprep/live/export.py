@@ -20,7 +20,7 @@ from btprep.live.model import LiveInputs
 from btprep.live.symbols import symbols_to_trade
 from btprep.market import Market, hours
 from btprep.market.state import rests_orders
-from btprep.strategies.strategy import Strategy
+from btprep.strategies.strategy import StrategyProtocol
 
 FORMAT = 2
 CALENDAR = 0.0, 4_102_444_800.0  # 1970 to 2100: a graph knows no time zones, so the hours of these years are listed
@@ -36,7 +36,7 @@ Outputs = dict[str, tf.Tensor]
 
 
 def export(
-    strategy: Strategy,
+    strategy: StrategyProtocol,
     market: Market,
     schema: DataSchema | None,
     path: Path,
@@ -59,7 +59,7 @@ class PortableStep:
     """The live step as an export has it: with the columns in a user's order, and the checks that a trader makes."""
 
     def __init__(
-        self, strategy: Strategy, market: Market, schema: DataSchema | None, symbols: Sequence[str] | None
+        self, strategy: StrategyProtocol, market: Market, schema: DataSchema | None, symbols: Sequence[str] | None
     ) -> None:
         if schema is None and market.hours:
             raise RunError(
@@ -120,7 +120,7 @@ class PortableStep:
 class Exported(tf.Module):
     """The module that is saved. It has only functions and variables, so it needs no class of btprep's or the user's."""
 
-    def __init__(self, strategy: Strategy, portable: PortableStep) -> None:
+    def __init__(self, strategy: StrategyProtocol, portable: PortableStep) -> None:
         super().__init__()
         graph, layout = portable.graph, portable.layout
         ahead = MOST_AHEAD + FURTHEST_ZONE * (not portable.schema.zoned)
@@ -191,7 +191,9 @@ class Exported(tf.Module):
             setattr(self, function.__name__, tf.function(function, input_signature=specs, autograph=False))
 
 
-def _symbols(strategy: Strategy, market: Market, schema: DataSchema, asked: Sequence[str] | None) -> tuple[str, ...]:
+def _symbols(
+    strategy: StrategyProtocol, market: Market, schema: DataSchema, asked: Sequence[str] | None
+) -> tuple[str, ...]:
     """Choose the symbols to export for: by default those of training, or any one if nothing tells them apart."""
     by_symbol = any(isinstance(term.given, dict) for term in market.terms.values())
     by_symbol |= any(each.symbols or each.features.cross_sectional for each in strategy.inputs.values())

@@ -51,7 +51,7 @@ from btprep.market.bars import UNLISTED_PRICE, Quotes, make_bar
 from btprep.market.orders import is_forced
 from btprep.market.settings import OPTIONAL_COLUMNS
 from btprep.market.state import Array, Bar, first_leg
-from btprep.strategies.strategy import Input, RolloutState, StepInputs, Strategy, initial_state, is_due, step
+from btprep.strategies.strategy import Input, RolloutState, StepInputs, StrategyProtocol, initial_state, is_due, step
 
 UNIVERSE = "universe"
 
@@ -80,7 +80,7 @@ class Received(NamedTuple):
 class LiveStep:
     """Builds the TensorFlow graphs of one strategy on one set of symbols: a step, and a loop over history."""
 
-    def __init__(self, strategy: Strategy, market: Market, traded: Sequence[str]) -> None:
+    def __init__(self, strategy: StrategyProtocol, market: Market, traded: Sequence[str]) -> None:
         self.requirements = requirements_of(strategy, market)
         self.layout = layout = SymbolLayout(self.requirements, market, traded)
         self._strategy, self._market, self._symbols = strategy, market, np.array(traded)[layout.accounts]
@@ -384,7 +384,7 @@ class LiveStep:
         return Check(values, abs(values) <= np.float64(self._inputs[name].largest), faults)
 
 
-def requirements_of(strategy: Strategy, market: Market) -> Requirements:
+def requirements_of(strategy: StrategyProtocol, market: Market) -> Requirements:
     zone_error = ""
     try:
         for each in strategy.inputs.values():
@@ -423,7 +423,7 @@ def first_fault(checks: Sequence[Check]) -> tf.Tensor:
     return tf.strings.join([halves[0], tf.strings.as_string(value, precision=12, shortest=True), halves[1]])
 
 
-def _private_places(state: LiveState, strategy: Strategy) -> np.ndarray:
+def _private_places(state: LiveState, strategy: StrategyProtocol) -> np.ndarray:
     """Return the indices in a packed state of what no other agent can take over, in the order of a state file."""
     places = Packing(state).places()
     private = places.features, {name: x for name, x in places.strategy.items() if name not in strategy.transferable}

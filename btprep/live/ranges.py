@@ -13,12 +13,12 @@ from btprep.live.drift import MEMBER
 from btprep.market import Market
 from btprep.market.orders import is_forced
 from btprep.simulation.cache import FeatureCache
-from btprep.strategies.strategy import Input, Strategy
+from btprep.strategies.strategy import Input, StrategyProtocol
 
 ROWS = 65_536  # of features at a time
 
 
-def watched_inputs(strategy: Strategy) -> dict[str, Input]:
+def watched_inputs(strategy: StrategyProtocol) -> dict[str, Input]:
     """Return the features that the user wrote. Any inside a model become inputs, so that a step outputs them."""
     return {
         name if each.explained is each.features else f"{name}, as written": Input(each.explained)
@@ -44,17 +44,17 @@ def pooled_schema(own: DataSchema | None, members: Sequence[DataSchema | None]) 
     return schema.model_copy(update={"ranges": dict(own.ranges if own else {}) | ranges})
 
 
-class _Watched(Strategy):
+class _Watched(StrategyProtocol):
     """A strategy that has only another's watched features, which is all that a `FeatureCache` needs."""
 
-    def __init__(self, strategy: Strategy) -> None:
+    def __init__(self, strategy: StrategyProtocol) -> None:
         self.inputs = watched_inputs(strategy)
 
 
 def with_ranges(
     schema: DataSchema,
     earlier: DataSchema | None,
-    strategy: Strategy,
+    strategy: StrategyProtocol,
     market: Market,
     bars: Instruments,
     cache: FeatureCache | None = None,
@@ -72,7 +72,7 @@ def with_ranges(
 
 
 def _channels(
-    watched: Strategy, market: Market, bars: Instruments, cache: FeatureCache | None
+    watched: StrategyProtocol, market: Market, bars: Instruments, cache: FeatureCache | None
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Yield each channel's name and values, some rows at a time."""
     if not (bars and watched.inputs):

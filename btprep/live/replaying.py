@@ -18,7 +18,7 @@ from btprep.live.journal import DIGITS, Entry, read_journal
 from btprep.live.step import identities
 from btprep.market import Market
 from btprep.market.state import Accounts
-from btprep.strategies.strategy import Strategy
+from btprep.strategies.strategy import StrategyProtocol
 
 # By how much a figure must differ to count, as a fraction of equity: more than rounding and a fill's usual slippage.
 TOLERANCES = {"position": 0.02, "target": 0.001, "return": 0.001}
@@ -77,7 +77,7 @@ class Replay:
         return f"{heading}\nThey diverged {counted(len(self.divergences), 'time')}:{''.join(lines)}"
 
 
-def replay_journal(strategy: Strategy, market: Market, path: Path) -> Replay:
+def replay_journal(strategy: StrategyProtocol, market: Market, path: Path) -> Replay:
     """Set this agent's lines of the journal beside a backtest that starts flat at its first decision."""
     names = {digest[:DIGITS] for digest in identities(strategy, market)}
     own = [entry for entry in read_journal(path) if entry["agent"] in names]

@@ -17,7 +17,7 @@ from btprep.live.graph import LiveStep, first_fault, requirements_of
 from btprep.live.model import CHUNK, LiveInputs, LiveOutputs, StepFunction
 from btprep.market import Market
 from btprep.market.upgrading import ADDED, as_released, upgraded
-from btprep.strategies.strategy import Strategy
+from btprep.strategies.strategy import StrategyProtocol
 
 TRAINING_ONLY = {"reward", "drawdown_penalty", "episode_bars", "episodes", "max_gap", "trusted"}
 SHORT_HISTORY = 2048  # bars, which single steps take in sooner than a loop is compiled
@@ -30,10 +30,10 @@ class CompiledModel:
 
     def __init__(
         self,
-        strategy: Strategy,
+        strategy: StrategyProtocol,
         market: Market,
         schema: DataSchema | None,
-        in_market: Callable[[Market], Strategy] | None = None,
+        in_market: Callable[[Market], StrategyProtocol] | None = None,
     ) -> None:
         """Take a snapshot of the weights. `in_market` makes the same strategy for another market."""
         self._strategy, self.market, self.schema, self._in_market = strategy, market, schema, in_market
@@ -54,7 +54,7 @@ class CompiledModel:
 class CompiledStep(StepFunction):
     """Runs a `LiveStep` under XLA. Traders share the compiled code, and each runs it `on` its own weights."""
 
-    def __init__(self, strategy: Strategy, market: Market, traded: tuple[str, ...]) -> None:
+    def __init__(self, strategy: StrategyProtocol, market: Market, traded: tuple[str, ...]) -> None:
         graph = LiveStep(strategy, market, traded)
         self.layout, self.states, self.watched_names = graph.layout, graph.states, graph.watched_names
         self._weights: Snapshot | None = None
@@ -95,7 +95,7 @@ class CompiledStep(StepFunction):
 _shared_step: Callable[..., CompiledStep] = functools.lru_cache(maxsize=8)(CompiledStep)
 
 
-def identity(strategy: Strategy, market: Market) -> str:
+def identity(strategy: StrategyProtocol, market: Market) -> str:
     """Return a digest of what an agent's decisions depend on. States hold it, so no release may change it."""
     weights = [x for layer in strategy.layers for x in layer.get_weights()]
     digests = sorted(hashlib.sha256(np.asarray(x, "<f8").tobytes()).hexdigest() for x in weights)
@@ -105,7 +105,7 @@ def identity(strategy: Strategy, market: Market) -> str:
     return hashlib.sha256(json.dumps([digests, strategy.design, rules], sort_keys=True).encode()).hexdigest()
 
 
-def identities(strategy: Strategy, market: Market) -> set[str]:
+def identities(strategy: StrategyProtocol, market: Market) -> set[str]:
     """Return the agent's digest, and the one that the same program gave it in release 0.2.0."""
     return {identity(strategy, each) for each in (market, _as_in_0_2_0(market)) if each}
 

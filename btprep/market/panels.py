@@ -157,7 +157,7 @@ def available_columns(market: Market, instruments: Instruments) -> list[str]:
     return [*(name for name in first if all(name in frame for frame in others)), *cross_asset_columns(instruments)]
 
 
-class AccountView(NamedTuple):
+class AccountBars(NamedTuple):
     """An account's assets, the union of their times, and the DataFrame that each position's features read."""
 
     held: Instruments
@@ -165,7 +165,7 @@ class AccountView(NamedTuple):
     frames: Instruments
 
 
-def _view_of(market: Market, instruments: Instruments, symbols: Sequence[str], columns: Collection[str]) -> AccountView:
+def _view_of(market: Market, instruments: Instruments, symbols: Sequence[str], columns: Collection[str]) -> AccountBars:
     held = {symbol: instruments[symbol] for symbol in symbols}
     require_comparable(held)
     if market.intrabar:
@@ -173,10 +173,10 @@ def _view_of(market: Market, instruments: Instruments, symbols: Sequence[str], c
     times = all_times(held.values())
     of_legs = cross_asset_columns(held) if market.legs > 1 else ()  # a spread begins with its later leg
     frames = {symbol: view_of(symbol, instruments, times, {*columns, *of_legs}) for symbol in symbols[:: market.legs]}
-    return AccountView(held, times, frames)
+    return AccountBars(held, times, frames)
 
 
-def _columns_read(market: Market, views: Sequence[AccountView]) -> list[str]:
+def _columns_read(market: Market, views: Sequence[AccountBars]) -> list[str]:
     """List the columns that the broker reads. An optional column that no asset needs is left out, to save work."""
     held = {symbol: bars for view in views for symbol, bars in view.held.items()}
     named = [term.column for term in market.terms.values() if term.column]
@@ -196,7 +196,7 @@ def _columns_read(market: Market, views: Sequence[AccountView]) -> list[str]:
     return list(dict.fromkeys([*PRICES, *named, *optional, *volume]))
 
 
-def _members(market: Market, view: AccountView, readings: Mapping[str, Readings]) -> dict[str, pd.DatetimeIndex]:
+def _members(market: Market, view: AccountBars, readings: Mapping[str, Readings]) -> dict[str, pd.DatetimeIndex]:
     """Return the times at which each asset is in the market's universe, or {} if the market has none."""
     if not (term := market.terms.get("universe")):
         return {}
@@ -207,7 +207,7 @@ def _members(market: Market, view: AccountView, readings: Mapping[str, Readings]
     return {symbol: view.times[inside[:, at]] for at, symbol in enumerate(view.held)}
 
 
-def _column_table(view: AccountView, names: Sequence[str]) -> dict[str, np.ndarray]:
+def _column_table(view: AccountBars, names: Sequence[str]) -> dict[str, np.ndarray]:
     """Return each named column as [N, A], with NaN where an asset lacks the bar or the column."""
     table = {name: np.full((len(view.times), len(view.held)), np.nan) for name in names}
     for at, bars in enumerate(view.held.values()):
@@ -219,7 +219,7 @@ def _column_table(view: AccountView, names: Sequence[str]) -> dict[str, np.ndarr
 
 def _panel(
     market: Market,
-    view: AccountView,
+    view: AccountBars,
     columns: Sequence[str],
     readings: Mapping[str, Readings],
     members: Mapping[str, pd.DatetimeIndex],
@@ -259,7 +259,7 @@ def _in_hours(market: Market, held: Instruments, times: pd.DatetimeIndex) -> np.
     return hours.may_hold(market.hours, epoch_seconds(times), bar_size(longest).total_seconds())
 
 
-def _reading_table(readings: Readings, view: AccountView) -> np.ndarray:
+def _reading_table(readings: Readings, view: AccountBars) -> np.ndarray:
     """Return an expression's values for each position, [N, P], with NaN until its frame has started and warmed up."""
     table = np.full((len(view.times), len(view.frames)), np.nan)
     for position, (symbol, frame) in enumerate(view.frames.items()):

@@ -34,21 +34,21 @@ class Column(Settings):
 Given: TypeAlias = float | dict[str, float] | Column | str  # text is a feature expression
 
 
-class Range(NamedTuple):
+class Allowed(NamedTuple):
     """The values that a term may take, and the rule's wording in an error."""
 
     allows: Callable[[Array], Array]
     rule: str
 
 
-ANY = Range(lambda x: abs(x) < np.inf, "must be a finite number")
-POSITIVE = Range(lambda x: (x > 0) & (x < np.inf), "must be positive and finite")
-NOT_NEGATIVE = Range(lambda x: (x >= 0) & (x < np.inf), "must be finite, and cannot be negative")
-FRACTION = Range(lambda x: (x >= 0) & (x < 1), "must be a finite fraction of the fill's value, from 0 up to 1")
-RATE = Range(lambda x: abs(x) < 1, "must be a finite fraction, between -1 and 1")
+ANY = Allowed(lambda x: abs(x) < np.inf, "must be a finite number")
+POSITIVE = Allowed(lambda x: (x > 0) & (x < np.inf), "must be positive and finite")
+NOT_NEGATIVE = Allowed(lambda x: (x >= 0) & (x < np.inf), "must be finite, and cannot be negative")
+FRACTION = Allowed(lambda x: (x >= 0) & (x < 1), "must be a finite fraction of the fill's value, from 0 up to 1")
+RATE = Allowed(lambda x: abs(x) < 1, "must be a finite fraction, between -1 and 1")
 
 # The settings of a market that are terms: the range of each, and the value at which it has no effect, if there is one.
-TERMS: dict[str, tuple[Range, float | None]] = {
+TERMS: dict[str, tuple[Allowed, float | None]] = {
     "fee": (FRACTION, 0.0),
     "maker_fee": (RATE, None),
     "unit_fee": (NOT_NEGATIVE, 0.0),
@@ -75,7 +75,7 @@ class Term(NamedTuple):
     given: Given
 
     @property
-    def range(self) -> Range:
+    def range(self) -> Allowed:
         return TERMS.get(self.name, (ANY,))[0]
 
     @property

@@ -124,7 +124,7 @@ def _cores(policy: Policy, load: Workload) -> Network:
     states = [_noise((load.rows, core.recurrent_size)) for core in cores]
 
     def unroll(xs: list[tf.Tensor], states: list[tf.Tensor], keep: tf.Tensor) -> list[tf.Tensor]:
-        return [core.unroll(x, state, keep)[0] for core, x, state in zip(cores, xs, states, strict=True)]
+        return [core(x, state, keep)[0] for core, x, state in zip(cores, xs, states, strict=True)]
 
     return Network(unroll, [xs, states, np.ones((load.steps, load.rows, 1), np.float32)], _weights_of(cores), 1)
 

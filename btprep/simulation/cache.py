@@ -14,7 +14,7 @@ from btprep.layers.features import one_channel
 from btprep.market import Market
 from btprep.market.panels import MarketData, Panel, available_columns, make_panels, universe_of
 from btprep.market.state import Bar
-from btprep.strategies.strategy import Input, Strategy
+from btprep.strategies.strategy import Input, StrategyProtocol
 from btprep.timers import timer
 
 
@@ -22,7 +22,7 @@ class FeatureCache:
     """The market's `data`, with every feature that has no trainable weight upstream. Both share their row numbers."""
 
     @timer("preprocessing")
-    def __init__(self, strategy: Strategy, bars: Bars, market: Market, panels: Sequence[Panel] = ()) -> None:
+    def __init__(self, strategy: StrategyProtocol, bars: Bars, market: Market, panels: Sequence[Panel] = ()) -> None:
         """Compute the features. A caller that already has the result of `panels_for` passes it as `panels`."""
         self.data = data = MarketData(panels or panels_for(strategy, market, as_instruments(bars)), strategy.warmup)
         self.stride, self._inputs = strategy.stride, strategy.inputs
@@ -54,7 +54,7 @@ class FeatureCache:
         other._cached = {name: x[np.concatenate(rows)] for name, x in self._cached.items()}
         return other
 
-    def seen_by(self, strategy: Strategy) -> Self:
+    def seen_by(self, strategy: StrategyProtocol) -> Self:
         """Return a view of the same values, for a strategy whose inputs have some of the same names and features."""
         other = copy.copy(self)
         other.stride, other._inputs = strategy.stride, strategy.inputs
@@ -82,7 +82,7 @@ class FeatureCache:
         return np.minimum(first[:, None] + np.arange(count), len(self.data) - 1)
 
 
-def panels_for(strategy: Strategy, market: Market, instruments: Instruments) -> list[Panel]:
+def panels_for(strategy: StrategyProtocol, market: Market, instruments: Instruments) -> list[Panel]:
     """Make a panel for each account from checked bars, with the columns that the strategy reads."""
     require_columns(strategy.columns, available_columns(market, instruments))
     return make_panels(market, instruments, strategy.columns, one_channel)

@@ -20,7 +20,7 @@ from btprep.simulation.cache import FeatureCache
 from btprep.strategies.strategy import (
     RolloutState,
     StepInputs,
-    Strategy,
+    StrategyProtocol,
     encode_segments,
     initial_state,
     step,
@@ -47,7 +47,7 @@ class Rollout:
     With `episodes`, an account restarts on the step after its episode's final observation.
     """
 
-    def __init__(self, strategy: Strategy, market: Market, *, episodes: bool) -> None:
+    def __init__(self, strategy: StrategyProtocol, market: Market, *, episodes: bool) -> None:
         self.strategy, self.market, self._episodes = strategy, market, episodes
         self.compiled = Packed(self.run, xla=strategy.xla)
 
@@ -111,7 +111,7 @@ class Engines:
     `rows` are numbered as in the cache, and run to the end of `panel`, which is one of the cache's panels.
     """
 
-    def __init__(self, strategy: Strategy, market: Market) -> None:
+    def __init__(self, strategy: StrategyProtocol, market: Market) -> None:
         self._market, self._stride, xla = market, strategy.stride, strategy.xla
         self._steps = min(STATIC_CHUNK if strategy.static else LOOP_CHUNK, -(-LOOP_CHUNK // self._stride))
         self._chunk = self._steps * self._stride
@@ -186,12 +186,12 @@ class Engines:
         return self._encode(cache.segments(np.array([row]), steps + 1))
 
 
-def _encode_each_decision(strategy: Strategy, segments: Nest) -> dict[str, tf.Tensor]:
+def _encode_each_decision(strategy: StrategyProtocol, segments: Nest) -> dict[str, tf.Tensor]:
     return take(encode_segments(strategy.inputs, segments), np.s_[:, :: strategy.stride])
 
 
 def _step_with_position(
-    strategy: Strategy, market: Market, state: RolloutState, inputs: StepInputs
+    strategy: StrategyProtocol, market: Market, state: RolloutState, inputs: StepInputs
 ) -> tuple[RolloutState, tf.Tensor]:
     after, decision = step(strategy, market, state, inputs)
     return after, decision.position

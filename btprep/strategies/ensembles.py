@@ -28,7 +28,7 @@ from btprep.strategies.strategy import (
     RolloutState,
     State,
     StepInputs,
-    Strategy,
+    StrategyProtocol,
     initial_state,
     step,
 )
@@ -63,7 +63,7 @@ class Ensemble(StrategyModel):
             raise ConfigError(f"weights is {weights!r:.200}, but must be {len(members):,} numbers, not all 0.")
         self.members = [getattr(member, "policy", member) for member in members]
         for member, model in zip(members, self.members, strict=True):
-            if not isinstance(model, StrategyModel) or (member is model and not model._stands_alone):
+            if not isinstance(model, StrategyModel) or (member is model and model._needs_learner):
                 raise ConfigError(
                     f"An ensemble's member is {member!r:.200}, but must be an Agent, Rule, Strategy, Forecaster or "
                     "Ensemble."
@@ -134,11 +134,11 @@ class PaperState(NamedTuple):
 
 
 @as_strategy.register(Ensemble)
-class EnsembleStrategy(Strategy):
+class EnsembleStrategy(StrategyProtocol):
     """Steps each member on paper at every bar, and holds the weighted mean of their choices."""
 
     def __init__(self, ensemble: Ensemble, market: Market) -> None:
-        self._ensemble, weights = ensemble, ensemble.settings.weights
+        self.model, weights = ensemble, ensemble.settings.weights
         pairs = zip(ensemble.members, ensemble.markets(market), strict=True)
         self._members = {f"member {n}": (as_strategy(model, own), own) for n, (model, own) in enumerate(pairs)}
         self._weights = [weight / sum(weights) for weight in weights]
@@ -167,17 +167,9 @@ class EnsembleStrategy(Strategy):
         return PaperState(after, position, tnp.ones_like(paper.opened))
 
     @property
-    def layers(self) -> Sequence[keras.Layer]:
-        return [self._ensemble]
-
-    @property
     def design(self) -> Any:
         members = self._members.values()
         return [self._weights, *([x.design, own_settings(market)] for x, market in members)]
-
-    @property
-    def learnt_from(self) -> Sequence[DataFingerprint]:
-        return self._ensemble.learnt_from
 
     def features_shown(self, universe: Universe, symbol: str, rows: int) -> dict[str, pd.DataFrame]:
         shown = {key: strategy.features_shown(universe, symbol, rows) for key, (strategy, _) in self._members.items()}

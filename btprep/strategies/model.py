@@ -6,14 +6,14 @@ import keras
 
 from btprep.data.schema import DataFingerprint
 from btprep.market import Market
-from btprep.strategies.strategy import Strategy
+from btprep.strategies.strategy import StrategyProtocol
 
 
 class StrategyModel(keras.Model):
-    """A policy, a rule, a forecaster or an ensemble. Each registers its `Strategy` with `as_strategy`."""
+    """A policy, a rule, a forecaster or an ensemble. Each registers its strategy with `as_strategy`."""
 
     learnt_from: tuple[DataFingerprint, ...] = ()  # kept with the weights, which another agent may be given
-    _stands_alone = True  # needs no agent to define its outputs or to train it
+    _needs_learner = False  # true for a policy, whose outputs and training are those of an agent's algorithm
 
     def _start_afresh(self) -> None:
         """Discard any training that the model came with, as each fold of a sweep must."""
@@ -25,6 +25,6 @@ class StrategyModel(keras.Model):
 
 
 @functools.singledispatch
-def as_strategy(model: StrategyModel, market: Market) -> Strategy:
-    """Return the built `model` as the `Strategy` that backtests and live traders run."""
+def as_strategy(model: StrategyModel, market: Market) -> StrategyProtocol:
+    """Return the built `model` as the strategy that backtests and live traders run."""
     raise NotImplementedError(f"{type(model).__name__} has registered no strategy.")

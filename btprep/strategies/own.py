@@ -1,6 +1,6 @@
 """`Strategy`, the public base class for a strategy that the user writes in code."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ from pydantic_core import to_jsonable_python
 from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.internals import replace_layer
-from btprep.data.schema import DataFingerprint
 from btprep.errors import ConfigError, suggest
 from btprep.layers import Features
 from btprep.layers.features import check_expressions, columns_named
@@ -141,11 +140,11 @@ class Strategy(StrategyModel, metaclass=_RecordsArguments):
 
 
 @as_strategy.register(Strategy)
-class OwnStrategy(protocol.Strategy):
+class OwnStrategy(protocol.StrategyProtocol):
     """Runs a user's `Strategy.decide`, and keeps its answer only where the market lets it choose."""
 
     def __init__(self, model: Strategy, market: Market) -> None:
-        self._model, self._layout = model, model._layout
+        self.model, self._layout = model, model._layout
         self.inputs = {FEATURES: protocol.Input(model.features, explained=model.features)}
 
     def initial_state(self, batch_size: int, positions: int) -> protocol.State:
@@ -166,10 +165,10 @@ class OwnStrategy(protocol.Strategy):
 
     def _ask(self, features: dict[str, Array], account: AccountView, state: dict[str, Array]) -> tuple[Array, dict]:
         """Call the user's `decide`, and return its position and state as float64 arrays [B, P]."""
-        method, after = f"{type(self._model).__name__}.decide", dict(state)
+        method, after = f"{type(self.model).__name__}.decide", dict(state)
         with explained(method, "failed"):
             try:
-                position = self._model.decide(tnp, features, account, after)
+                position = self.model.decide(tnp, features, account, after)
             except tf.errors.OperatorNotAllowedInGraphError as error:
                 raise ConfigError(
                     f"{method} is traced into a graph, so Python cannot branch on its arrays. Write xp.where in place "
@@ -190,17 +189,9 @@ class OwnStrategy(protocol.Strategy):
         return as_array("its position", position), {x: as_array(f"state[{x!r}]", after[x]) for x in after}
 
     @property
-    def layers(self) -> Sequence[keras.Layer]:
-        return [self._model]
-
-    @property
     def design(self) -> Any:
-        arguments = to_jsonable_python(vars(self._model._given), fallback=_as_plain_value)
-        return [type(self._model).__name__, arguments, self._layout.texts, self._layout.state]
-
-    @property
-    def learnt_from(self) -> Sequence[DataFingerprint]:
-        return self._model.learnt_from
+        arguments = to_jsonable_python(vars(self.model._given), fallback=_as_plain_value)
+        return [type(self.model).__name__, arguments, self._layout.texts, self._layout.state]
 
 
 def _view(market: Market, account: Account, bar: Bar, position: Array) -> AccountView:

@@ -1,19 +1,17 @@
 """A rule: a strategy that is one feature expression, whose value is the position."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from btprep._runtime.internals import replace_layer
-from btprep.data.schema import DataFingerprint
 from btprep.errors import ConfigError
 from btprep.layers import Features
 from btprep.layers.features import check_expressions, columns_named
 from btprep.market import Market
 from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.parts import clone
-from btprep.strategies.strategy import Decision, Input, Observation, State, Strategy
+from btprep.strategies.strategy import Decision, Input, Observation, State, StrategyProtocol
 
 POSITION = "position"
 
@@ -59,7 +57,7 @@ class Rule(StrategyModel):
         return cls(**keras.saving.deserialize_keras_object(config))
 
 
-class SignalStrategy(Strategy):
+class SignalStrategy(StrategyProtocol):
     """Holds the one channel of an input as its position. `model` has its variables."""
 
     def __init__(self, model: StrategyModel, position: Input) -> None:
@@ -70,17 +68,9 @@ class SignalStrategy(Strategy):
     def decide(self, observation: Observation, state: State) -> Decision:
         return Decision(observation.encodings[POSITION][..., 0], state)
 
-    @property
-    def layers(self) -> Sequence[keras.Layer]:
-        return [self.model]
-
-    @property
-    def learnt_from(self) -> Sequence[DataFingerprint]:
-        return self.model.learnt_from
-
 
 @as_strategy.register
-def _(rule: Rule, market: Market) -> Strategy:
+def _(rule: Rule, market: Market) -> StrategyProtocol:
     return SignalStrategy(rule, Input(rule.features, explained=rule.features))
 
 

@@ -1,4 +1,4 @@
-"""The `Strategy` protocol, and `step`, which joins a strategy to the market's rules at one close.
+"""`StrategyProtocol`, and `step`, which joins a strategy to the market's rules at one close.
 
 A training rollout, a backtest on either engine, the live trader and the exported model are all loops over `step`. They
 differ in where the features come from and in who fills the orders, and know nothing else of the strategy.
@@ -111,13 +111,15 @@ class Decision(NamedTuple):
     extras: Nest = ()  # [B, ...] other values to record, such as a learner's log-probabilities
 
 
-class Strategy(Protocol):
+class StrategyProtocol(Protocol):
     """The internal protocol of anything that chooses positions. A subclass needs only `inputs` and `decide`.
 
     Users subclass the smaller `btprep.Strategy`, in own.py, which is adapted to this protocol.
     """
 
     inputs: Mapping[str, Input]
+    model: Any = None
+    """The `StrategyModel` that holds its variables, if it has any besides those of its features."""
     stride: int = 1
     """The bars from one call of `decide` to the next: 1, or the market's `decide_every`."""
     xla: bool = True
@@ -155,7 +157,7 @@ class Strategy(Protocol):
     @property
     def layers(self) -> Sequence[keras.Layer]:
         """The Keras layers that together hold all the strategy's variables."""
-        return [each.features for each in self.inputs.values()]
+        return [each.features for each in self.inputs.values()] if self.model is None else [self.model]
 
     @property
     def design(self) -> Any:
@@ -165,7 +167,7 @@ class Strategy(Protocol):
     @property
     def learnt_from(self) -> Sequence[DataFingerprint]:
         """The fingerprints of the bars that the strategy was trained or validated on."""
-        return ()
+        return () if self.model is None else self.model.learnt_from
 
     def features_shown(self, universe: Universe, symbol: str, rows: int) -> dict[str, pd.DataFrame]:
         """Return each input's features over the last `rows` bars of one symbol, for a report."""
@@ -188,12 +190,14 @@ class StepInputs(NamedTuple):
     noise: Array | None = None
 
 
-def initial_state(strategy: Strategy, market: Market, count: int, assets: int = 1) -> RolloutState:
+def initial_state(strategy: StrategyProtocol, market: Market, count: int, assets: int = 1) -> RolloutState:
     """Return `count` new accounts, and the strategy's state for them."""
     return RolloutState(open_accounts(market, count, assets), strategy.initial_state(count, assets // market.legs))
 
 
-def step(strategy: Strategy, market: Market, state: RolloutState, inputs: StepInputs) -> tuple[RolloutState, Decision]:
+def step(
+    strategy: StrategyProtocol, market: Market, state: RolloutState, inputs: StepInputs
+) -> tuple[RolloutState, Decision]:
     """Let the strategy decide at a close, and turn its positions into orders. The caller fills the orders."""
     account, bar = state.account, inputs.bar
     decision = strategy.decide(Observation(inputs.encodings, account, bar, market, inputs.noise), state.strategy)
@@ -202,7 +206,7 @@ def step(strategy: Strategy, market: Market, state: RolloutState, inputs: StepIn
     return RolloutState(order(tnp, market, account, decision.position, bar), decision.state), decision
 
 
-def is_due(strategy: Strategy, account: Account) -> tf.Tensor:
+def is_due(strategy: StrategyProtocol, account: Account) -> tf.Tensor:
     """Return whether the strategy decides at this close, [B, 1]. Where it does not, `step` ignores the decision."""
     return account.age % strategy.stride == 0
 

@@ -14,7 +14,7 @@ import btprep as bp
 from benchmarks import faint_edges
 from btprep.data.instruments import as_instruments
 from btprep.learning.direct.members import Rates, TrainingBatch
-from btprep.learning.trainer import Job
+from btprep.learning.trainer import FitJob
 from btprep.strategies.policies.scores import LINEAR_PATH, SPANS, SmoothedScore
 from networks.revin import RevIN
 from tests.helpers import run_python
@@ -73,7 +73,7 @@ def test_the_linear_path_reads_only_the_columns_that_the_features_read():
 def update_of(agent):
     """Return a function of a seed that takes one update, and gives each weight's move and the loss's terms."""
     trainer = agent._trainer
-    members, blocks = trainer.members, trainer.prepare(Job(as_instruments(BARS))).work
+    members, blocks = trainer.members, trainer.prepare(FitJob(as_instruments(BARS))).work
     sequences, _, counted = blocks.batch(0, 0.5, np.ones(2, bool))
     (member,) = members.starting_from([members.policy_weights()])
     returns = np.ones((*counted.shape[1:], 1), np.float32)

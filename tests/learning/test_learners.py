@@ -11,7 +11,7 @@ import pytest
 import btprep as bp
 from btprep import timers
 from btprep.config import Config, make_agent
-from btprep.learning.trainer import Job
+from btprep.learning.trainer import FitJob
 from tests.helpers import BARS, ROUND, small_agent, small_policy, weights_of
 
 PORTFOLIO = {"a": BARS, "b": bp.synthetic.autocorrelated(1200, seed=2).iloc[100:]}
@@ -120,7 +120,7 @@ def test_asynchronous_actors_follow_the_learner_and_see_only_whole_rounds_of_wei
     backend, whole = Watched(asynchronous), [weights_of(asynchronous).tobytes()]
     with timers.record() as recording:
         asynchronous._trainer.run(
-            Job({}, work=backend), 10 * ROUND, [lambda _: whole.append(weights_of(asynchronous).tobytes())]
+            FitJob({}, work=backend), 10 * ROUND, [lambda _: whole.append(weights_of(asynchronous).tobytes())]
         )
     assert all(np.array_equal(before, after) for before, after in backend.seen)
     assert max(whole.index(weights.tobytes()) for weights, _ in backend.seen) >= 10 - 1 - 3
@@ -130,7 +130,7 @@ def test_asynchronous_actors_follow_the_learner_and_see_only_whole_rounds_of_wei
 def test_an_interrupt_drops_the_rollouts_that_ran_ahead_and_no_actor_sees_the_round_it_undid(asynchronous):
     backend, before, bar = Watched(asynchronous), state_of(asynchronous), asynchronous._trainer.position.envs.bar
     with interrupted_after_the_next_commit(asynchronous):
-        asynchronous._trainer.run(Job({}, work=backend), 10 * ROUND, [])
+        asynchronous._trainer.run(FitJob({}, work=backend), 10 * ROUND, [])
     np.testing.assert_equal(state_of(asynchronous), before)
     np.testing.assert_equal(asynchronous._trainer.position.envs.bar, bar)
     assert all(np.array_equal(weights, before["weights"]) for pair in backend.seen for weights in pair)

@@ -13,13 +13,13 @@ from btprep.evaluation.backtest import Backtester
 from btprep.layers import Features
 from btprep.live.export import export
 from btprep.live.step import CompiledModel
-from btprep.strategies.strategy import Decision, Input, Strategy
+from btprep.strategies.strategy import Decision, Input, StrategyProtocol
 from tests.market.markets import REAL, trade
 
 BARS, MARKET = REAL[:120], bp.Market(fee=0.001, stop_loss=0.02)
 
 
-class Confirmed(Strategy):
+class Confirmed(StrategyProtocol):
     """Follows the side of the average that the close is on, once it has been there for two bars."""
 
     def __init__(self):

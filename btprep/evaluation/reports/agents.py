@@ -25,7 +25,7 @@ from btprep.market import Market
 from btprep.market.panels import universe_of
 
 if TYPE_CHECKING:
-    from btprep.strategies.strategy import Strategy
+    from btprep.strategies.strategy import StrategyProtocol
 
 MAX_NAMES = 40
 BARS_EXPLAINED = 100_000  # over all features and accounts
@@ -49,7 +49,7 @@ class Subject(NamedTuple):
     facts: Mapping[str, str]  # more lines for its table of settings
 
     @property
-    def strategy(self) -> "Strategy":
+    def strategy(self) -> "StrategyProtocol":
         return self.backtester.strategy
 
     @property
@@ -179,7 +179,9 @@ def features(agent: Subject, results: dict[str, Result], bars: Bars, history: Ba
     return page.section("Features, as the encoder saw them" if agent.learns else "Features", *parts, page.note(where))
 
 
-def _one_to_show(strategy: "Strategy", market: Market, bars: Bars, history: Bars | None) -> tuple[str, Universe]:
+def _one_to_show(
+    strategy: "StrategyProtocol", market: Market, bars: Bars, history: Bars | None
+) -> tuple[str, Universe]:
     """Pick the instrument whose bars end last, and return it with the features' inputs up to that time."""
     from btprep.simulation.cache import panels_for  # here, so that other pages can be made without TensorFlow
 

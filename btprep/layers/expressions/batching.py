@@ -34,7 +34,7 @@ class Lane(NamedTuple):
     period: int  # an index into the layer's periods
 
 
-class StateLayout(NamedTuple):
+class JoinedLayout(NamedTuple):
     """How the state of batched nodes maps to a `Joined` one, which has the original nodes' arrays side by side."""
 
     example: State
@@ -87,7 +87,7 @@ class BatchedProgram:
         return self._layout.joined(take_channels(tf.concat(rows, axis=1), self._layout.back))
 
     @cached_property
-    def _layout(self) -> StateLayout:
+    def _layout(self) -> JoinedLayout:
         with tf.init_scope():
             example, original = self.initial_state(1), initial_state(self._originals, 1, self._dtype)
         (wide, wide_size), (narrow, narrow_size) = _numbered(example), _numbered(original)
@@ -105,7 +105,7 @@ class BatchedProgram:
         joined, batched = (np.concatenate(side, axis=None) for side in zip(*pairs, strict=True))
         there, back = np.zeros(wide_size, np.int32), np.zeros(narrow_size, np.int32)  # padding may hold anything
         there[batched], back[joined] = joined, batched
-        return StateLayout(example, [there[x.ravel()] for x in tf.nest.flatten(wide)], back, Joined.like(original))
+        return JoinedLayout(example, [there[x.ravel()] for x in tf.nest.flatten(wide)], back, Joined.like(original))
 
     def _add(self, batch: list[Node], alone: bool) -> None:
         first = batch[0]

@@ -15,7 +15,7 @@ from btprep.market.sizing import unit_target
 from btprep.market.state import Bar, per_position
 from btprep.simulation.cache import FeatureCache
 from btprep.simulation.rollout import LOOP_CHUNK, STATIC_CHUNK
-from btprep.strategies.strategy import Strategy
+from btprep.strategies.strategy import StrategyProtocol
 
 SHORTEST_BLOCK = 16  # decisions
 # An update has a twelfth of the decisions, over all positions, within these limits. It passes USUAL_STEPS only for a
@@ -56,7 +56,7 @@ class Blocks:
     def __init__(
         self,
         algorithm: Direct,
-        strategy: Strategy,
+        strategy: StrategyProtocol,
         market: Market,
         cache: FeatureCache,
         fingerprint: str,

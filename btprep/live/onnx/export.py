@@ -37,14 +37,14 @@ from btprep.live.onnx.file import (
 )
 from btprep.live.step import identity
 from btprep.market import Market
-from btprep.strategies.strategy import Strategy
+from btprep.strategies.strategy import StrategyProtocol
 
 
 class OnnxExport:
     """One strategy's step on one set of symbols, traced with the inputs and outputs of the ONNX file."""
 
     def __init__(
-        self, strategy: Strategy, market: Market, schema: DataSchema | None, symbols: Sequence[str] | None
+        self, strategy: StrategyProtocol, market: Market, schema: DataSchema | None, symbols: Sequence[str] | None
     ) -> None:
         self._strategy, self._market, self._schema = strategy, market, schema
         self._portable = portable = PortableStep(

@@ -1,9 +1,8 @@
-"""A policy as a `Strategy`: it observes the account, samples an action from its head, and asks for that position."""
+"""A policy as a strategy: it observes the account, samples an action from its head, and asks for that position."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import pandas as pd
 import tensorflow as tf
@@ -11,7 +10,6 @@ from tensorflow.experimental import numpy as tnp
 
 from btprep._runtime.graphs import take
 from btprep.data.instruments import Universe
-from btprep.data.schema import DataFingerprint
 from btprep.market import Market
 from btprep.market.observation import observe
 from btprep.market.orders import is_forced
@@ -20,7 +18,7 @@ from btprep.strategies.model import as_strategy
 from btprep.strategies.policies.heads import HeadOutput
 from btprep.strategies.policies.policy import AccountObservation, Policy
 from btprep.strategies.policies.streams import Stream
-from btprep.strategies.strategy import Decision, Input, Observation, State, Strategy
+from btprep.strategies.strategy import Decision, Input, Observation, State, StrategyProtocol
 
 # Saved runs and traders' states hold these names.
 RECURRENT_STATE, LAST_ACTION = "memory", "last_action"
@@ -64,11 +62,12 @@ def select_action(
 
 
 @as_strategy.register(Policy)
-class PolicyStrategy(Strategy):
+class PolicyStrategy(StrategyProtocol):
     """A built `policy`, whose actions stand for the positions of `market`."""
 
     def __init__(self, policy: Policy, market: Market) -> None:
-        self.policy, self._positions = policy, market.positions
+        self.policy = self.model = policy
+        self._positions = market.positions
         self.stride, self.xla, self.static = market.decide_every, policy.xla, policy.settings.static_graph
         self.transferable = () if policy.head.kind == "direct" else (LAST_ACTION,)  # its actions mean other things
         self.inputs = policy.market_inputs() | {VOLATILITY: Input(policy.volatility)}
@@ -90,16 +89,8 @@ class PolicyStrategy(Strategy):
         return Decision(position, state, extras)
 
     @property
-    def layers(self) -> Sequence[keras.Layer]:
-        return [self.policy]
-
-    @property
     def design(self) -> Any:
         return {name: [x.window, *x.expressions] for name, x in self.policy.market_streams().items()}
-
-    @property
-    def learnt_from(self) -> Sequence[DataFingerprint]:
-        return self.policy.learnt_from
 
     def features_shown(self, universe: Universe, symbol: str, rows: int) -> dict[str, pd.DataFrame]:
         streams = self.policy.market_streams().items()

@@ -78,12 +78,6 @@ class Core(keras.layers.Layer):
     def call(
         self, xs: tf.Tensor, recurrent_state: tf.Tensor, keep: tf.Tensor, training: bool = False
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Unroll the cells, in the training mode of the layer that calls the core."""
-        return self.unroll(xs, recurrent_state, keep, training)
-
-    def unroll(
-        self, xs: tf.Tensor, recurrent_state: tf.Tensor, keep: tf.Tensor, training: bool = False
-    ) -> tuple[tf.Tensor, tf.Tensor]:
         """Return the outputs for `xs` [T, B, D], and the next state. `keep` [T, B, 1] is 0 where the state restarts."""
         parts = iter(
             tf.split(recurrent_state, tf.nest.flatten(self.state_sizes), axis=-1) if self.recurrent_size else ()

@@ -93,7 +93,7 @@ class Policy(StrategyModel):
         skip_connection: show the core the newest features too, beside what an encoder of your own makes of them.
     """
 
-    _stands_alone = False
+    _needs_learner = True
     risk_expression: str | None = None  # made of its first bars; a policy that 0.2.0 saved has none
     from_bars = FromBars()
 
