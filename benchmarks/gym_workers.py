@@ -27,7 +27,7 @@ def round_seconds(agent: bp.Agent, make_env: Callable[[], gym.Env]) -> float:
     ends: list[float] = []
 
     def note(_: bp.Progress) -> None:
-        ends.append(agent._recording.summary()["timers"]["act"]["total"])
+        ends.append(agent._state.recording.summary()["timers"]["act"]["total"])
 
     agent.fit(make_env, (ROUNDS + 1) * UNROLL * agent.workers.envs, callbacks=[note], progress=False)
     return (ends[-1] - ends[0]) / ROUNDS

@@ -27,7 +27,7 @@ def report(what: str, baseline: Callable[[], float], other: Callable[[], float])
 
 def collecting(envs: int) -> None:
     agent = bp.Agent(algorithm=bp.PPO()).fit(BARS, 0)
-    backend, noise = agent._prepare(BARS).work, agent._current_trainer().learner.noise
+    backend, noise = agent._state.prepare(BARS).work, agent._state.current_trainer().learner.noise
     actor = BarActor(
         backend.rollout, backend.source.cache, ActorSpec([], UNROLL, 0, noise, nullcontext, threading.Event())
     )

@@ -1,8 +1,8 @@
 """The agent: the public object that joins a policy, a market and a learner."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cached_property, partial
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -11,56 +11,33 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 
-from btprep import timers
 from btprep._runtime import compiling
 from btprep._runtime.files import require_replaceable
-from btprep._runtime.internals import layers_in
-from btprep._runtime.locks import one_thread
-from btprep._runtime.randomness import keras_seeded
 from btprep.data.folds import walking_folds
-from btprep.data.instruments import FEWEST_TO_JUDGE, Bars, Instruments, all_times, as_instruments, for_each
-from btprep.data.schema import DataSchema, with_fingerprints
+from btprep.data.instruments import Bars, Instruments, all_times, as_instruments, for_each
 from btprep.data.splitting import Date
 from btprep.errors import ConfigError, RunError, warn
 from btprep.evaluation import Audit, Result, overfitting
-from btprep.evaluation.backtest import Backtester, Each
+from btprep.evaluation.backtest import Each
 from btprep.evaluation.explanation import Explanation, explain
-from btprep.evaluation.look_ahead import refuse_leaking_columns
-from btprep.layers import Features
-from btprep.learning import environments, preparation
+from btprep.learning import environments
+from btprep.learning.agent_state import AgentState
 from btprep.learning.algorithm import Algorithm
 from btprep.learning.direct.held_out import HeldOut
-from btprep.learning.monitors import open_ended_bar, progress_bar, tensorboard_logs
-from btprep.learning.ppo import PPO
-from btprep.learning.preparation import (
-    AgentSpec,
-    meet_bars,
-    schema_of,
-    traded,
-    whole_number,
-)
+from btprep.learning.preparation import AgentSpec, default_algorithm, whole_number
 from btprep.learning.readout import Readout, read_out
-from btprep.learning.registry import new_trainer
-from btprep.learning.trainer import Callback, FitJob, Trainer
-from btprep.learning.validation import Validation
+from btprep.learning.trainer import Callback
 from btprep.learning.walking import Walk
 from btprep.learning.workers.pool import Workers
-from btprep.learning.workers.spaces import Spaces, spaces_of
 from btprep.learning.workers.vector_env import MakeEnv
 from btprep.live.export import export
 from btprep.live.onnx.file import ONNX_EXPORT, is_onnx, needing_the_extra
-from btprep.live.ranges import pooled_schema, with_ranges
 from btprep.live.step import CompiledModel
 from btprep.live.trader import Trader
 from btprep.market import Market
-from btprep.simulation.cache import FeatureCache
-from btprep.storage.folder import write_timers
-from btprep.storage.runs import SavedAgent, read_run, write_run
-from btprep.strategies.ensembles import Ensemble
+from btprep.storage.runs import read_run, write_run
 from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.policies.heads import AimHead
-from btprep.strategies.rules import Rule
-from btprep.strategies.strategy import StrategyProtocol
 
 if TYPE_CHECKING:
     from btprep.evaluation.reports import Page
@@ -95,70 +72,64 @@ class Agent:
         workers: Workers | None = None,
         seed: int = 0,
     ) -> None:
-        self._left_out = {"policy": policy is None, "algorithm": algorithm is None}
-        algorithm = preparation.default_algorithm(policy, market, workers) if algorithm is None else algorithm
-        self._spec = AgentSpec(
+        given = {"policy": policy, "market": market, "algorithm": algorithm}
+        algorithm = default_algorithm(policy, market, workers) if algorithm is None else algorithm
+        spec = AgentSpec(
             algorithm.default_policy() if policy is None and isinstance(algorithm, Algorithm) else policy,
             Market() if market is None else market,
             algorithm,
             Workers() if workers is None else workers,
             seed,
         ).checked()
-        compiling.ask_for_threads(self.workers.tensorflow_threads)
-        self._market_is_settled = market is not None  # until it is, an environment may bring its own
-        self._schema: DataSchema | None = self._with_members(None)
-        self._trainer: Trainer | None = None
+        compiling.ask_for_threads(spec.workers.tensorflow_threads)
+        self._state = AgentState(spec, left_out=[name for name, part in given.items() if part is None])
         self._walk: Walk | None = None  # one that was stopped part of the way
-        self._validation = Validation()
-        self._recording: timers.Recording | None = None  # of the last fit that trained
-        self._own_files: set[str] = set()  # digests of the runs that it was loaded from or saved as
 
     @property
     def policy(self) -> StrategyModel:
         """What chooses the position, as a Keras model with the present weights."""
-        return self._spec.policy
+        return self._state.spec.policy
 
     @property
     def market(self) -> Market:
         """The rules and costs that it trades under."""
-        return self._spec.market
+        return self._state.spec.market
 
     @property
     def algorithm(self) -> Algorithm:
         """The learner and its settings. A rule, a forecaster and an ensemble do not use it."""
-        return self._spec.algorithm
+        return self._state.spec.algorithm
 
     @property
     def workers(self) -> Workers:
         """The settings of the environments and threads that it trains with."""
-        return self._spec.workers
+        return self._state.spec.workers
 
     @property
     def seed(self) -> int:
         """The seed of its first weights and of its training."""
-        return self._spec.seed
+        return self._state.spec.seed
 
     @property
     def steps(self) -> int:
         """The steps that it has trained for, over all calls of `fit`."""
-        return self._trainer.steps if self._trainer else 0
+        return self._state.steps
 
     @property
     def learning_curve(self) -> pd.DataFrame:
         """A row of metrics for each round of training, indexed by the steps taken."""
-        return pd.DataFrame(self._trainer.curve if self.steps and self._trainer else {"steps": []}).set_index("steps")
+        return pd.DataFrame(self._state.curve if self.steps else {"steps": []}).set_index("steps")
 
     @property
     def validation_curve(self) -> pd.Series:
         """The return on the validation bars at each check, indexed by the steps taken."""
-        return pd.Series(self._validation.checkpoints.returns, dtype=float, name="validation_return").rename_axis(
-            "steps"
-        )
+        returns = self._state.validation.checkpoints.returns
+        return pd.Series(returns, dtype=float, name="validation_return").rename_axis("steps")
 
     @property
     def held_out(self) -> HeldOut | None:
         """How `Direct` did on the blocks that it held out, and whether it stays flat. None for any other learner."""
-        return self._trainer.held_out if self._trainer else None
+        return self._state.held_out
 
     def trade_anyway(self) -> "Agent":
         """Trade what `Direct` learnt, though its held-out profit could be luck. More training decides afresh.
@@ -206,9 +177,9 @@ class Agent:
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise ConfigError(f"callbacks must be a list of functions, but it is {callbacks!r}.")
         if environments.is_environment(bars):
-            self._default_to_ppo()
+            self._state.default_to_ppo()
         self._walk = None
-        self._fit(bars, steps, validation, progress, callbacks, logs)
+        self._state.fit(bars, steps, validation, progress, callbacks, logs)
         return self
 
     @overload
@@ -248,10 +219,9 @@ class Agent:
         instruments = as_instruments(bars)
         folds = walking_folds(all_times(instruments.values()), start, every, window)
         if not (self._walk and self._walk.is_of(instruments, folds)):
-            self._forget_from(folds[0].test.first)
-            self._walk = Walk(instruments, folds, self.policy.learnt_from)
-        result = self._walk.run(self, steps, progress)
-        self._adopt(schema_of(self.market, folds[-1].train.cut(instruments)), None)
+            self._state.forget_from(folds[0].test.first)
+            self._walk = Walk(self._state, instruments, folds)
+        result = self._walk.run(steps, progress)
         self._walk = None
         return result
 
@@ -266,11 +236,11 @@ class Agent:
         Returns:
             The total reward of each episode.
         """
-        self._default_to_ppo()
+        self._state.default_to_ppo()
         first = whole_number("seed", seed)
         seeds = range(first, first + whole_number("episodes", episodes))
         with nullcontext(env) if isinstance(env, gym.Env) else environments.open_env(env) as made:
-            return environments.play(self.policy, self._meet_env(made), made, seeds)
+            return environments.play(self.policy, self._state.meet_env(made), made, seeds)
 
     @overload
     def backtest(self, bars: Instruments, history: Bars | None = ..., *, engine: str = ...) -> Each[Result]: ...
@@ -292,9 +262,9 @@ class Agent:
             result = agent.backtest(test, history=train)
             print(result.statistics(), result.verdict(), sep="\\n")
         """
-        bars = self._meet(bars)
-        advised = partial(overfitting.with_advice, curve=self._trainer.curve if self._trainer else [])
-        return for_each(advised, self._backtester(bars, history, engine))
+        bars = self._state.meet(bars)
+        advised = partial(overfitting.with_advice, curve=self._state.curve)
+        return for_each(advised, self._state.backtester(bars, history, engine))
 
     @overload
     def audit(self, bars: Instruments, history: Bars | None = ...) -> Each[Audit]: ...
@@ -310,8 +280,8 @@ class Agent:
         Returns:
             An `Audit`, or one by symbol where `backtest` gives a result by symbol.
         """
-        bars = self._meet(bars)
-        return self._backtester.audit(bars, history)
+        bars = self._state.meet(bars)
+        return self._state.backtester.audit(bars, history)
 
     @overload
     def read_out(self, bars: Instruments, history: Bars | None = ...) -> Each[Readout]: ...
@@ -327,9 +297,11 @@ class Agent:
         Returns:
             A `Readout`, or one by symbol where `backtest` gives a result by symbol.
         """
-        self._require_policy("read_out")
-        bars = self._meet(bars)
-        return self._backtester.for_each_account(bars, history, partial(read_out, self._strategy, self._backtester))
+        self._state.require_policy("read_out")
+        bars = self._state.meet(bars)
+        return self._state.backtester.for_each_account(
+            bars, history, partial(read_out, self._state.strategy, self._state.backtester)
+        )
 
     def explain(self, bars: Bars, history: Bars | None = None, *, repeats: int = 3) -> Explanation:
         """Measure how much a backtest's Sharpe ratio depends on each feature, by shuffling one at a time.
@@ -347,11 +319,11 @@ class Agent:
         """
         if not whole_number("repeats", repeats):
             raise ConfigError("repeats is 0, but each feature must be shuffled at least once. Try 3.")
-        bars = self._meet(bars)
+        bars = self._state.meet(bars)
         if self.held_out and self.held_out.flat:
             advice = "The agent stays flat, so no feature changes its result. Call agent.trade_anyway() first."
             warn(advice)
-        return explain(self._backtester, bars, history, int(repeats))
+        return explain(self._state.backtester, bars, history, int(repeats))
 
     def report(
         self, bars: Bars, history: Bars | None = None, *, baselines: Mapping[str, Each[Result]] | None = None
@@ -384,9 +356,9 @@ class Agent:
         """
         from btprep.profiling import profile
 
-        self._require_policy("profile")
+        self._state.require_policy("profile")
         if environments.is_environment(bars):
-            self._default_to_ppo()
+            self._state.default_to_ppo()
         return profile(self, bars, **options)
 
     def live(
@@ -451,7 +423,7 @@ class Agent:
             bars: some bars to work the shapes out from. They are needed only if the agent has seen none.
         """
         if bars is not None:
-            self._meet(bars)
+            self._state.meet(bars)
         self.policy.summary()
 
     def save(self, path: str | PathLike, *, overwrite: bool = False) -> None:
@@ -463,23 +435,10 @@ class Agent:
         """
         if not self.policy.built:
             raise RunError("The agent has seen no bars, so it has no weights to save. Call fit first.")
-        trainer = self._current_trainer() if self._trainer else None
-        saved = SavedAgent(self._spec, self._with_members(self._schema), trainer, self._validation, self._own_files)
-        write_run(Path(path), saved, overwrite=overwrite)
-        if self._recording:
-            write_timers(Path(path), self._recording.summary())
-
-    @cached_property
-    def _strategy(self) -> Any:
-        """The policy as backtests and traders take it. It must have met some bars."""
-        return as_strategy(self.policy, self.market)
-
-    @cached_property
-    def _backtester(self) -> Backtester:
-        return Backtester(self._strategy, self.market)
+        write_run(Path(path), self._state, overwrite=overwrite)
 
     def _trading_model(self) -> CompiledModel:
-        return CompiledModel(*self._tradable(), in_market=lambda market: as_strategy(self.policy, market))
+        return CompiledModel(*self._state.tradable(), in_market=lambda market: as_strategy(self.policy, market))
 
     def _export(
         self,
@@ -494,112 +453,12 @@ class Agent:
         if not is_onnx(path):
             if check_on is not None or all_inputs:
                 raise ConfigError(f"check_on and all_inputs are for an ONNX file, but {path} does not end in .onnx.")
-            export(*self._tradable(), path, symbols, overwrite)
+            export(*self._state.tradable(), path, symbols, overwrite)
             return
         with needing_the_extra():
             from btprep.live.onnx.export import OnnxExport
         require_replaceable(path, ONNX_EXPORT, overwrite=overwrite)
-        OnnxExport(*self._tradable(), symbols).write(path, overwrite, check_on, all_inputs, reading)
-
-    def _tradable(self) -> tuple[StrategyProtocol, Market, DataSchema | None]:
-        """Return the parts of a trader or an export. A rule needs no bars first, as it learns their kind live."""
-        preparation.check_trades(self.policy)
-        ready = self.policy.built and (self._schema or not self.policy._needs_learner)
-        if not ready or not all(x.fitted for x in layers_in(self.policy) if isinstance(x, Features)):
-            raise RunError("The agent has not been fitted to any bars, so it cannot trade them. Call fit(bars) first.")
-        return self._strategy, self.market, self._with_members(self._schema)
-
-    def _with_members(self, schema: DataSchema | None) -> DataSchema | None:
-        """Add the ranges that an ensemble's members have now, since their own agents may train them at any time."""
-        members = getattr(self.policy, "agents", ()) if not self.policy._needs_learner else ()
-        return pooled_schema(schema, [member and member._with_members(member._schema) for member in members])
-
-    def _default_to_ppo(self) -> None:
-        """Take PPO, and its default policy, in place of those that the user left out, unless the policy is built."""
-        if self._left_out["algorithm"] and not self.policy.built:
-            policy = PPO().default_policy() if self._left_out["policy"] else self.policy
-            self._spec, self._left_out["algorithm"] = self._spec._replace(policy=policy, algorithm=PPO()), False
-
-    def _require_policy(self, what: str) -> None:
-        if not self.policy._needs_learner:
-            raise ConfigError(
-                f"{what} is for a Policy, which learns by acting, and not for a {type(self.policy).__name__}."
-            )
-
-    def _fit(
-        self,
-        given: Any,
-        steps: int | None,
-        validation: Bars | None,
-        progress: bool,
-        callbacks: Sequence[Callback] = (),
-        logs: str | PathLike | None = None,
-        fold: int | None = None,
-        cache: FeatureCache | None = None,
-    ) -> None:
-        """Train as `fit` does. For one `fold` of a walk forward, the bars may be checked and in a `cache` already."""
-        steps = None if steps is None else whole_number("steps", steps)
-        training_it = one_thread(self.policy, "This policy is being trained already. Wait for that fit to end.")
-        with training_it, timers.record(all_threads=False) as recording, ExitStack() as stack:
-            job, trainer = self._prepare(given, fold, cache), self._current_trainer()
-            schema = schema_of(self.market, job.bars) if job.bars and not cache else self._schema
-            held_out = {} if validation is None else self._meet(validation, like=schema)
-            job = job._replace(validation=held_out, progress=progress)
-            if (rounds := trainer.rounds(job, steps)) is None:
-                trainer.run(job, steps, ())
-                self._adopt(schema, None if steps == 0 else job)
-                return
-            monitors = list(map(stack.enter_context, self._monitors(job, rounds, logs)))
-            self._adopt(schema, job if rounds else None)  # only now, so that bars that were refused leave no trace
-            if rounds:
-                self._recording = recording
-                self._validation = self._validation if held_out else Validation()
-                frames = [*job.bars.values(), *held_out.values()]
-                self.policy.learnt_from = with_fingerprints(self.policy.learnt_from, frames)
-            trainer.run(job, steps, [*monitors, *callbacks])
-            if rounds and job.bars and any(x.features.lead_in for x in self._strategy.inputs.values()):
-                self._adopt(schema, job)  # trainable features have moved
-
-    def _monitors(self, job: FitJob, rounds: range, logs: str | PathLike | None) -> Iterator[AbstractContextManager]:
-        """Yield the contexts whose callbacks watch the rounds of a fit."""
-        if job.validation:
-            yield self._validation.keeping_the_best(self.policy, self._backtester, job.bars, job.validation, rounds)
-        if logs is not None:
-            yield tensorboard_logs(Path(logs), self.policy)
-        if job.progress and rounds:
-            ends = self.algorithm.default_steps is not None
-            yield progress_bar(rounds.start, rounds.stop) if ends else open_ended_bar(rounds.start)
-
-    def _adopt(self, schema: DataSchema | None, job: FitJob | None) -> None:
-        """Keep this schema as that of the training bars, and widen the features' ranges by those on the job's bars."""
-        bars, cache = (job.bars, job.cache) if job else ({}, None)
-        self._schema = schema and with_ranges(schema, self._schema, self._strategy, self.market, bars, cache)
-
-    def _forget_from(self, moment: pd.Timestamp) -> None:
-        """Forget all training if the policy, or a member of it, has learnt from any bar at or after this moment."""
-        if any(each.times[-1] >= moment.timestamp() for each in self.policy.learnt_from):
-            with keras_seeded(self.seed):
-                self.policy._forget_training()
-            self._trainer, self._validation, self._schema = None, Validation(), None
-            self._forget_compiled()
-            for member in filter(None, getattr(self.policy, "agents", ())):
-                member._forget_compiled()
-                member._forget_from(moment)
-
-    def _start_afresh(self) -> None:
-        """Forget any training that the policy came with. A sweep calls this on each new agent."""
-        with keras_seeded(self.seed):
-            self.policy._start_afresh()
-        self._forget_compiled()
-
-    def _change_costs(self, costs: Mapping[str, Any]) -> None:
-        """Replace some of the market's costs for later backtests. The commands call this on an agent just loaded."""
-        self._spec = self._spec._replace(market=Market(**dict(self.market) | dict(costs)))
-        self._forget_compiled()
-
-    def _forget_compiled(self) -> None:
-        for name in ("_strategy", "_backtester"):
-            vars(self).pop(name, None)
+        OnnxExport(*self._state.tradable(), symbols).write(path, overwrite, check_on, all_inputs, reading)
 
     def _report(self, found: Each[Result], bars: Bars, history: Bars | None, **heading: Any) -> "Page":
         """Make the page for the results that a backtest of these bars `found`."""
@@ -611,50 +470,8 @@ class Agent:
             learner = f"{type(self.algorithm).__name__}, {changes(self.algorithm, always=set()) or 'as by default'}"
             facts |= {"Learner": learner, "Training": f"{self.steps:,} steps, seed {self.seed}"}
             facts |= {"Held out": str(self.held_out or "")}
-        subject = Subject(self._backtester, self.learning_curve, self.validation_curve, learns, facts)
+        subject = Subject(self._state.backtester, self.learning_curve, self.validation_curve, learns, facts)
         return page_of(subject, found, bars, history, **heading)
-
-    def _meet(self, given: Bars, like: DataSchema | None = None) -> Instruments:
-        """Check bars against the policy and its training bars. If they are its first, build the policy."""
-        bars = as_instruments(given)
-        meet_bars(self._spec, bars)
-        self._market_is_settled = True
-        frames = traded(self.market, bars).values()
-        if schema := like or self._schema:
-            schema.compare(frames, self._strategy.columns_read)
-        elif not self.policy._needs_learner and max(map(len, frames)) >= FEWEST_TO_JUDGE:
-            self._schema = schema_of(self.market, bars)  # it may never be fitted, so its first bars stand for that
-        return bars
-
-    def _meet_env(self, env: gym.Env) -> Spaces:
-        self._require_policy("An environment")
-        offered = None if self._market_is_settled else spaces_of(env).market
-        spec = self._spec._replace(market=offered or self.market)
-        spaces = environments.adapt_to_env(spec, env)
-        self._spec, self._market_is_settled = spec, True
-        return spaces
-
-    def _prepare(self, given: Any, fold: int | None = None, cache: FeatureCache | None = None) -> FitJob:
-        """Check that the agent can train on these bars or in this environment, and have the trainer make them ready."""
-        with ExitStack() as stack:
-            if environments.is_environment(given):
-                self._require_policy("Training in an environment")
-                self._spec.check_learns_in_environments()
-                example = stack.enter_context(environments.open_env(given))
-                environment = environments.Environment(given, example, self._meet_env(example))
-                job = FitJob(environment.bars, environment)
-            elif cache:
-                job = FitJob(given, fold=fold, cache=cache)
-            else:
-                job = FitJob(self._meet(given), fold=fold)
-                if not isinstance(self.policy, Rule | Ensemble):  # a rule learns nothing, and members check their own
-                    refuse_leaking_columns(self.market, job.bars, self._strategy.columns_read)
-            self._spec.check_trainable(first_time=self._trainer is None)
-            return self._current_trainer().prepare(job)
-
-    def _current_trainer(self) -> Trainer:
-        self._trainer = self._trainer.renewed() if self._trainer else new_trainer(self._spec)
-        return self._trainer
 
 
 def load(path: str | PathLike, custom_objects: Mapping[str, Any] | None = None) -> Agent:
@@ -674,8 +491,7 @@ def load(path: str | PathLike, custom_objects: Mapping[str, Any] | None = None) 
         agent.save("runs/first")
         print(bp.load("runs/first").backtest(test, history=train))
     """
-    saved = read_run(Path(path), custom_objects or {})
-    agent = Agent(*saved.spec)
-    agent._schema, agent._trainer, agent._validation = saved.schema, saved.trainer, saved.validation
-    agent._own_files = saved.own_files
+    state = read_run(Path(path), custom_objects or {})
+    agent = Agent(*state.spec)
+    agent._state = state
     return agent

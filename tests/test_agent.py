@@ -75,7 +75,7 @@ def test_a_static_graph_trains_to_the_same_weights(six_rounds):
 def test_other_bars_restart_the_environments_and_nothing_compiles_again():
     agent = small_agent(learning_rate=bp.Schedule(start=0.01, end=0, steps=4 * ROUND)).fit(BARS, ROUND)
     agent.fit(BARS[:60], ROUND).fit(BARS[:50], ROUND)
-    trainer = agent._trainer
+    trainer = agent._state.trainer
     assert trainer.position.envs.bar.max() < 50
     assert len(trainer.rollout.compiled._ready) == len(trainer.learner._updates._compiled._ready) == 1
     assert list(agent.learning_curve["learning_rate"]) == pytest.approx([0.01, 0.0075, 0.005])
@@ -95,7 +95,7 @@ def test_callbacks_and_tensorboard_see_every_round_and_the_graph_is_named(tmp_pa
 
 def test_an_interrupt_in_mid_round_undoes_that_round_only(six_rounds):
     agent = small_agent().fit(BARS, 3 * ROUND)
-    learner = agent._trainer.learner
+    learner = agent._state.trainer.learner
 
     def learn_then_interrupt(*arguments):
         del learner.learn

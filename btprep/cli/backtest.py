@@ -241,7 +241,7 @@ def _walk_forward(agent: "Agent", bars: Any, start: str | None, **options: Any) 
     try:
         return agent.walk_forward(bars, start, **options)
     except KeyboardInterrupt:
-        if found := agent._walk and agent._walk.so_far(agent._backtester):
+        if found := agent._walk and agent._walk.so_far():
             say(describe("Walked so far", found))
         raise
 
@@ -264,16 +264,16 @@ def _agents(
     agent = load(subject, code) if isinstance(subject, Path) else _fitted(make_agent(subject, code=code), history)
     others: dict[str, Agent] = {}
     if fee is not None:
-        agent._change_costs({"fee": fee})
+        agent._state.change_market({"fee": fee})
     if trusted:
-        agent._change_costs({"trusted": [*agent.market.trusted, *trusted]})
+        agent._state.change_market({"trusted": [*agent.market.trusted, *trusted]})
     for flag in baselines:
         named = None if _is_folder(flag) else NAMED.fullmatch(flag)
         name, text = map(str.strip, named.groups()) if named else (flag, flag)
         if name in others:
             raise ConfigError(f"Two baselines are called {quoted(name)}. Name each, as in --baseline slow=runs/a.")
         others[name] = load(text, code) if _is_folder(text) else _fitted(Agent(rules.Rule(text), agent.market), history)
-        others[name]._change_costs({key: getattr(agent.market, key) for key in agent.market.cost_settings})
+        others[name]._state.change_market({key: getattr(agent.market, key) for key in agent.market.cost_settings})
     return agent, others
 
 

@@ -155,7 +155,7 @@ def replay(
     agent = load_agent(run, code)
     from btprep.live.replaying import replay_journal
 
-    found = replay_journal(agent._strategy, agent.market, journal)
+    found = replay_journal(agent._state.strategy, agent.market, journal)
     print(json.dumps(found.summary()) if as_json else found)
 
 

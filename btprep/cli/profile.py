@@ -50,7 +50,7 @@ def profile(
 
     options = ProfileOptions(**given | ({} if rounds is None else {"rounds": rounds}))
     agent = make_agent(job.config, code=own)
-    agent._require_policy("profile")
+    agent._state.require_policy("profile")
     parts, cost = usage_of(job.load_bars)
     found = profile_loaded(agent, parts.training, cost, options)
     print(json.dumps(found.summary()) if as_json else found)

@@ -112,7 +112,7 @@ def _test_and_print(agent: "Agent", parts: "JobBars", folder: Path, trials: int,
     from btprep.evaluation.overfitting import figures, in_sample, side_by_side
     from btprep.evaluation.wording import strict
 
-    trained = in_sample(agent._backtester, parts.training)
+    trained = in_sample(agent._state.backtester, parts.training)
     if as_json:
         report = {"run": str(folder), "steps": agent.steps, "steps_per_second": _steps_per_second(agent)}
         report |= {"held_out": agent.held_out.summary()} if agent.held_out else {}

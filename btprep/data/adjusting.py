@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from btprep.data.calendar import instants
 from btprep.data.names import EVENTS, PRICES, announced_names, bookkeeping_role, standard_names
-from btprep.data.spacing import instants
 from btprep.errors import DataError, counted, warn
 
 Arrays: TypeAlias = dict[str, np.ndarray]  # the columns of bars, which are quicker to work on than a DataFrame

@@ -17,9 +17,9 @@ from btprep.data.bar_rules import (
     look_mislabelled,
     look_swapped,
 )
+from btprep.data.calendar import are_days, instants
 from btprep.data.io.reader import read_bars
 from btprep.data.names import identifier
-from btprep.data.spacing import are_days, instants
 from btprep.errors import DataError
 
 

@@ -1,20 +1,21 @@
-"""The weekly calendar of a market: learnt from an instrument's times, or written out by the user as trading hours.
+"""When bars happen: their size and their gaps, and the weekly calendar of their market.
 
-A learnt calendar tells a hole in a feed from a closed market, and how much of a year some bars stand for.
+A calendar is learnt from an instrument's times, or written out by the user as trading hours. A learnt one tells a hole
+in a feed from a closed market, and how much of a year some bars stand for.
 """
 
 import datetime as dt
 import functools
 from collections import Counter
 from collections.abc import Iterable
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 import pandas as pd
 from dateutil.easter import easter
 
 from btprep._runtime.settings import Settings
-from btprep.data.spacing import bar_size, epoch_seconds
+from btprep.errors import DataError, counted
 
 MINUTE, HOUR, DAY, WEEK = 60, 3_600, 86_400, 604_800
 YEAR = 365.25 * DAY
@@ -27,6 +28,65 @@ _MINUTES = WEEK // MINUTE
 _WEEKEND = (4 * DAY + 17 * HOUR) // MINUTE  # the earliest minute of the week at which a weekend begins
 _MID_WEEKEND = 5.25 * DAY, 6.5 * DAY  # into the week: a market with weekends is closed then, in any zone
 _SHORTEST_BREAK = 3 * HOUR  # less may be a lull
+
+Stamps = TypeVar("Stamps", pd.Timestamp, pd.DatetimeIndex)
+
+
+def instants(index: pd.DatetimeIndex) -> np.ndarray:
+    """Return the times as datetime64, in UTC if they have a zone."""
+    return index.asi8.view(f"datetime64[{index.unit}]")
+
+
+def epoch_seconds(index: pd.DatetimeIndex) -> np.ndarray:
+    return (instants(index) - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+
+
+def bar_size(bars: pd.DataFrame) -> pd.Timedelta:
+    """Return the usual step between bars: the commonest, and the shortest of those that tie."""
+    if len(bars) < 2:
+        raise DataError(f"It takes two bars to tell the bar size, but the data has {len(bars)}.")
+    counts = pd.Series(np.abs(np.diff(instants(bars.index)))).value_counts()
+    step = counts.index[counts == counts.max()].min()
+    # Days differ by an hour where clocks change, and months by days. Any segment of one series must give one answer.
+    if pd.Timedelta(days=28) <= step <= pd.Timedelta(days=33):
+        return pd.Timedelta(days=30)
+    return step.round("D") if step >= pd.Timedelta(hours=23) else step
+
+
+def are_days(times: np.ndarray | pd.DatetimeIndex) -> bool:
+    """Return whether these are the times of bars of a day or more: most lie whole days apart, to within an hour."""
+    some = instants(times[:1000]) if isinstance(times, pd.DatetimeIndex) else times[:1000]
+    hours = np.diff(np.sort(some)) / np.timedelta64(1, "h")
+    hours = hours[hours > 0]
+    return bool(np.count_nonzero((hours >= 23) & ((hours + 1) % 24 <= 2)) > len(hours) * 0.6)
+
+
+def like_last_day(times: Stamps, last: pd.Timestamp | None) -> Stamps:
+    """Stamp daily bars as a trader's `last` was: with their local dates, or in UTC as they were up to version 0.2."""
+    if last is None or last.tz is None:
+        return times if last is None and str(times.tz) == "UTC" else times.tz_localize(None)
+    if times.tz is not None or (isinstance(times, pd.DatetimeIndex) and times.empty):
+        return times.tz_localize("UTC") if times.tz is None else times
+    latest, ahead = times if isinstance(times, pd.Timestamp) else times[-1], pd.Timedelta(hours=13.5)  # as New Zealand
+    return (times + ((last.tz_convert(None) - latest + ahead) % pd.Timedelta(days=1) - ahead)).tz_localize("UTC")
+
+
+def to_starts(ends: pd.DatetimeIndex, size: pd.Timedelta) -> pd.DatetimeIndex:
+    """Move times from the bars' ends to their starts. An end such as 09:59:59.999 stands for 10:00."""
+    short = size >= pd.Timedelta(minutes=1) and (ends.second == 59).all()
+    return ((ends.ceil("min") if short else ends) - size).as_unit("us")
+
+
+def find_gaps(bars: pd.DataFrame) -> pd.Series:
+    """Return the steps that leave out at least one bar, longest first, indexed by the time of the bar before."""
+    steps = pd.Series(np.diff(instants(bars.index)), bars.index[:-1])
+    return steps[steps > GAP * bar_size(bars)].sort_values(ascending=False, kind="stable")
+
+
+def in_words(length: pd.Timedelta) -> str:
+    """Format a length of time, as in "2 days 1 hour"."""
+    units = ("day", "hour", "minute", "second", "millisecond", "microsecond")
+    return " ".join(counted(count, unit) for count, unit in zip(length.components, units, strict=False) if count)
 
 
 class TradingCalendar(Settings):

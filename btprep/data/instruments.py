@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.bars import as_bars
+from btprep.data.calendar import bar_size, in_words
 from btprep.data.names import PRICES, identifier
-from btprep.data.spacing import bar_size, in_words
 from btprep.errors import DataError
 
 Instruments: TypeAlias = dict[str, pd.DataFrame]

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.bar_rules import COLUMNS
+from btprep.data.calendar import bar_size, in_words
 from btprep.data.io.options import ReadOptions, ReadReport, find_length, find_zone, option
 from btprep.data.names import bookkeeping_role, names_a_total
-from btprep.data.spacing import bar_size, in_words
 from btprep.errors import DataError
 
 _LAST_ONLY = "last_only"  # in the attrs of resampled bars: the extra columns that kept only their last values

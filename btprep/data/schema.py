@@ -1,5 +1,6 @@
 """The record that an agent keeps of its training bars, to notice bars of another kind and bars that it has seen."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Self
 
@@ -8,12 +9,12 @@ import pandas as pd
 
 from btprep._runtime.settings import Settings
 from btprep.data.bars import absent_columns
-from btprep.data.calendar import HOUR, TradingCalendar
+from btprep.data.calendar import HOUR, TradingCalendar, bar_size, epoch_seconds, in_words
 from btprep.data.instruments import FEWEST_TO_JUDGE, is_lone
 from btprep.data.names import BOOKKEEPING
-from btprep.data.spacing import bar_size, epoch_seconds, in_words
 from btprep.errors import DataError, warn
 
+MEMBER = re.compile(r"member \d+, ")  # how an ensemble begins the names of its inputs, and so those in `ranges`
 MARKS = 128  # the closes that a fingerprint samples
 MOST_MISSES = 4  # fingerprints that do not match, after which the search ends
 ALIKE = 0.1  # the usual gap between two series' moves, as a fraction of the usual move, below which they are one

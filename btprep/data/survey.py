@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.adjusting import usual_move
+from btprep.data.calendar import bar_size, find_gaps, in_words
 from btprep.data.io.format import Format
 from btprep.data.io.options import ReadOptions
 from btprep.data.io.reader import read_series
 from btprep.data.io.times import ORDERS
-from btprep.data.spacing import bar_size, find_gaps, in_words
 
 _SHOWN = 5
 

@@ -12,7 +12,7 @@ import pandas as pd
 from gymnasium.error import ResetNeeded
 
 from btprep._runtime.settings import refuse_unknown
-from btprep.data.spacing import instants
+from btprep.data.calendar import instants
 from btprep.envs.settings import EnvSettings
 from btprep.envs.spaces import Actions, EnvTables, Observation, Observer
 from btprep.errors import BtprepError, ConfigError, DataError, suggest

@@ -8,9 +8,9 @@ import pandas as pd
 from gymnasium import spaces
 from numpy.lib.stride_tricks import sliding_window_view
 
+from btprep.data.calendar import epoch_seconds
 from btprep.data.instruments import Instruments, Universe, as_instruments, cross_asset_columns
 from btprep.data.names import identifier
-from btprep.data.spacing import epoch_seconds
 from btprep.envs.settings import EnvSettings
 from btprep.errors import ConfigError, DataError, suggest
 from btprep.market import Market, quick, scalars

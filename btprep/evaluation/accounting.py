@@ -9,8 +9,8 @@ import numpy as np
 import optree
 import pandas as pd
 
+from btprep.data.calendar import epoch_seconds
 from btprep.data.instruments import is_lone, of_symbol
-from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError
 from btprep.evaluation.breakdown import units_bought_and_held
 from btprep.evaluation.record import deferred

@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.adjusting import likely_splits
+from btprep.data.calendar import epoch_seconds
 from btprep.data.instruments import Instruments, of_symbol, view_of
 from btprep.data.names import PRICES, identifier
-from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError, listed, quoted
 from btprep.evaluation.record import BacktestRecord, deferred
 from btprep.evaluation.wording import time_format

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from btprep.data.calendar import are_days
 from btprep.data.instruments import (
     Bars,
     Instruments,
@@ -16,7 +17,6 @@ from btprep.data.instruments import (
     cross_asset_columns,
     require_comparable,
 )
-from btprep.data.spacing import are_days
 from btprep.errors import ConfigError, DataError, quoted, suggest
 from btprep.market.panels import members_of
 

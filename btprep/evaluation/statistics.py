@@ -8,8 +8,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.bars import as_bars
-from btprep.data.calendar import years_spanned
-from btprep.data.spacing import bar_size, in_words
+from btprep.data.calendar import bar_size, in_words, years_spanned
 from btprep.errors import ConfigError, DataError, counted
 from btprep.evaluation.breakdown import (
     Breakdown,

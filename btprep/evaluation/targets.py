@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from btprep._runtime.limits import visible_cores
+from btprep.data.calendar import are_days
 from btprep.data.instruments import (
     Bars,
     Instruments,
@@ -18,7 +19,6 @@ from btprep.data.instruments import (
     of_symbol,
 )
 from btprep.data.names import PRICES
-from btprep.data.spacing import are_days
 from btprep.errors import ConfigError, DataError, quoted, suggest, warn
 from btprep.evaluation.accounting import result_of, result_of_run
 from btprep.evaluation.look_ahead import BarChecks

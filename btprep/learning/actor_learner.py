@@ -28,7 +28,7 @@ from btprep.learning.trainer import (
     Arrays,
     Callback,
     Curve,
-    Job,
+    FitJob,
     Progress,
     Trainer,
     curve_from_arrays,
@@ -84,7 +84,7 @@ class ActorLearner(Trainer):
         successor.position, successor.curve, successor.learner.replay = self.position, self.curve, self.learner.replay
         return successor
 
-    def prepare(self, job: Job) -> Job:
+    def prepare(self, job: FitJob) -> FitJob:
         policy, market, algorithm, workers, _ = spec = self._spec
         if job.environment:
             return job._replace(work=gym_backend(spec, *job.environment))
@@ -95,13 +95,13 @@ class ActorLearner(Trainer):
         source = IndexedSource(cache, list(policy.market_streams()), market)
         return job._replace(cache=cache, work=BarBackend(self.rollout, source, fingerprint(job.bars)))
 
-    def rounds(self, job: Job, steps: int | None) -> range:
+    def rounds(self, job: FitJob, steps: int | None) -> range:
         """Return the steps at which the rounds of a run start. `steps` is rounded up to whole rounds."""
         size = self._workers.envs * self._unroll
         steps = (self._spec.algorithm.default_steps or 0) if steps is None else steps
         return range(self.steps, self.steps + steps + -steps % size, size)
 
-    def run(self, job: Job, steps: int | None, callbacks: Sequence[Callback]) -> None:
+    def run(self, job: FitJob, steps: int | None, callbacks: Sequence[Callback]) -> None:
         workers, backend, starts = self._workers, job.work, self.rounds(job, steps)
         if backend.fingerprint != self.position.fingerprint:
             self.learner.forget()

@@ -74,7 +74,7 @@ def _fit_rule(rule: Rule | Strategy, request: FitRequest) -> None:
 def _fit_ensemble(ensemble: Ensemble, request: FitRequest) -> None:
     for model, agent in zip(ensemble.members, ensemble.agents, strict=True):
         if agent:
-            agent._fit(request.bars, request.steps, request.held_out or None, request.progress, fold=request.fold)
+            agent._state.fit(request.bars, request.steps, request.held_out or None, request.progress, fold=request.fold)
         elif request.steps != 0 or not model._needs_learner:
             fit_model(model, request)
 

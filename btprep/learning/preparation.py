@@ -124,7 +124,7 @@ def meet_bars(spec: AgentSpec, bars: Instruments) -> None:
         check_actions(policy, spec.algorithm.choices(market))
     elif isinstance(policy, Ensemble):
         for agent in filter(None, policy.agents):
-            meet_bars(agent._spec._replace(market=Market(**dict(market) | own_settings(agent.market))), bars)
+            meet_bars(agent._state.spec._replace(market=Market(**dict(market) | own_settings(agent.market))), bars)
     require_columns(as_strategy(policy, market).columns, available)
 
 

@@ -10,12 +10,14 @@ from btprep._runtime.interrupts import uninterrupted
 from btprep._runtime.progress import open_bar
 from btprep.data.folds import Fold, Span
 from btprep.data.instruments import Instruments, as_given, by_symbol, count_bars
-from btprep.data.schema import DataFingerprint, fraction_covered
+from btprep.data.schema import fraction_covered
 from btprep.errors import DataError, warn
 from btprep.evaluation import Result
-from btprep.evaluation.backtest import Backtester, Each
+from btprep.evaluation.backtest import Each
 from btprep.evaluation.look_ahead import BarChecks
 from btprep.layers import Features
+from btprep.learning.agent_state import AgentState
+from btprep.learning.preparation import schema_of
 from btprep.market.panels import Panel
 from btprep.market.state import Ledger, concatenate_rows, rows_of
 from btprep.simulation.cache import FeatureCache
@@ -44,9 +46,9 @@ class AccountProgress(NamedTuple):
 class Walk:
     """A walk-forward in progress. A fold happens whole or not at all, so an interrupted walk can resume."""
 
-    def __init__(self, bars: Instruments, folds: Sequence[Fold], known: Sequence[DataFingerprint]) -> None:
-        """Start a walk. `known` identifies the bars that the policy had already learnt from."""
-        self._bars, self._folds, self._known = bars, list(folds), known
+    def __init__(self, agent: AgentState, bars: Instruments, folds: Sequence[Fold]) -> None:
+        self._agent, self._bars, self._folds = agent, bars, list(folds)
+        self._known = agent.spec.policy.learnt_from  # the bars that it had learnt from before the walk
         self._places: dict[str, AccountRows] = {}
         self._accounts: dict[str, AccountProgress] = {}
         self._fits: list[dict[str, Any]] = []
@@ -55,13 +57,13 @@ class Walk:
         same = list(bars) == list(self._bars) and all(x.equals(self._bars[symbol]) for symbol, x in bars.items())
         return same and list(folds) == self._folds
 
-    def run(self, agent: Any, steps: int | None, progress: bool) -> Each[Result]:
-        """Take an `Agent` through the folds that remain, and return the result of them all."""
+    def run(self, steps: int | None, progress: bool) -> Each[Result]:
+        """Take the agent through the folds that remain, and return the result of them all."""
         done, total = len(self._fits), len(self._folds)
         with open_bar(f"{done}/{total} fits", done, total, quiet=not progress, speed_period=HOUR) as update:
             for number in range(done, total):
-                fit = self._fit(agent, number, steps)
-                accounts = self._trade(agent._backtester, number)
+                fit = self._fit(number, steps)
+                accounts = self._trade(number)
                 with uninterrupted():
                     self._accounts, self._fits = accounts, [*self._fits, fit]
                 logged = LINES_IN_A_LOG * (number + 1) // total > LINES_IN_A_LOG * number // total
@@ -72,20 +74,22 @@ class Walk:
                 f"{flat} of the {total} fits stayed flat, as their held-out profit could be luck or had faded. See "
                 "result.fits. To trade them anyway, use Direct(stay_flat=False)."
             )
-        return self._results(agent._backtester, self._places)
+        self._agent.adopt(schema_of(self._agent.spec.market, self._folds[-1].train.cut(self._bars)), None)
+        return self._results(self._places)
 
-    def so_far(self, backtester: Backtester) -> Each[Result] | None:
+    def so_far(self) -> Each[Result] | None:
         """Return the result of the folds that were finished before it was stopped, if any were."""
-        return self._results(backtester, self._places_up_to(backtester, len(self._fits))) if self._accounts else None
+        return self._results(self._places_up_to(len(self._fits))) if self._accounts else None
 
-    def _fit(self, agent: Any, number: int, steps: int | None) -> dict[str, Any]:
+    def _fit(self, number: int, steps: int | None) -> dict[str, Any]:
         """Fit the agent on one fold, and return its row of `Result.fits`."""
-        fold, began, before = self._folds[number], time.perf_counter(), agent.steps
+        agent, fold = self._agent, self._folds[number]
+        began, before = time.perf_counter(), agent.steps
         bars, cache = fold.train.cut(self._bars), None
-        if self._places and fold.train.first == self._folds[0].train.first and agent.policy._needs_learner:
-            cache = next(iter(self._places.values())).cache.until(fold.train.last, agent._strategy.warmup)
+        if self._places and fold.train.first == self._folds[0].train.first and agent.spec.policy._needs_learner:
+            cache = next(iter(self._places.values())).cache.until(fold.train.last, agent.strategy.warmup)
         try:
-            agent._fit(bars, steps, None, progress=False, fold=number, cache=cache)
+            agent.fit(bars, steps, None, progress=False, fold=number, cache=cache)
         except DataError as error:
             raise DataError(f"The fit for {fold.test.first.isoformat()} onwards failed. {error}") from error
         row = {"start": fold.train.first, "end": fold.train.last, "bars": count_bars(bars)}
@@ -94,31 +98,31 @@ class Walk:
             row |= {"sharpe": found.sharpe, "t": found.t, "gross_t": found.gross_t, "flat": found.flat}
         return row | {"steps": agent.steps - before, "seconds": time.perf_counter() - began}
 
-    def _trade(self, backtester: Backtester, number: int) -> dict[str, AccountProgress]:
+    def _trade(self, number: int) -> dict[str, AccountProgress]:
         """Return each account as it stands at the end of this fold, once the present weights have traded it."""
-        strategy, later = backtester.strategy, self._folds[number + 1 :]
+        strategy, later = self._agent.strategy, self._folds[number + 1 :]
         # A `Features` cache does not depend on trainable weights, so it is reused. A forecaster's cache does.
         if not self._places or not all(isinstance(each.features, Features) for each in strategy.inputs.values()):
-            self._places = self._places_up_to(backtester, len(self._folds))
+            self._places = self._places_up_to(len(self._folds))
         accounts = {}
         for key, (cache, panel, rows) in self._places.items():
             accounts[key] = account = self._accounts.get(key, AccountProgress())
             due = panel.times[-len(rows) :].searchsorted(later[0].test.first) if later else len(rows)
             if own := rows[account.rows : due + -due % strategy.stride]:
-                state, ledger = backtester.engines.resume(cache, own, account.state)
+                state, ledger = self._agent.backtester.engines.resume(cache, own, account.state)
                 accounts[key] = AccountProgress(state, (*account.ledgers, ledger), account.rows + len(own))
         return accounts
 
-    def _places_up_to(self, backtester: Backtester, folds: int) -> dict[str, AccountRows]:
+    def _places_up_to(self, folds: int) -> dict[str, AccountRows]:
         whole = Span(self._folds[0].test.first, self._folds[folds - 1].test.last)
         history = {symbol: x[x.index < whole.first] for symbol, x in self._bars.items()}
-        return by_symbol(backtester.for_each_account(whole.cut(self._bars), history, AccountRows))
+        return by_symbol(self._agent.backtester.for_each_account(whole.cut(self._bars), history, AccountRows))
 
-    def _results(self, backtester: Backtester, places: dict[str, AccountRows]) -> Each[Result]:
-        return as_given({key: self._result(backtester, place, self._accounts[key]) for key, place in places.items()})
+    def _results(self, places: dict[str, AccountRows]) -> Each[Result]:
+        return as_given({key: self._result(place, self._accounts[key]) for key, place in places.items()})
 
-    def _result(self, backtester: Backtester, place: AccountRows, account: AccountProgress) -> Result:
-        panel = place.panel
+    def _result(self, place: AccountRows, account: AccountProgress) -> Result:
+        backtester, panel = self._agent.backtester, place.panel
         result = backtester._result_of(panel, rows_of(concatenate_rows(account.ledgers), slice(len(place.rows))))
         # Only earlier training can overlap, since no fit of the walk saw the bars that it traded.
         seen = fraction_covered(self._known, result.closes.where(result.opens.notna()))

@@ -7,13 +7,12 @@ from typing import NamedTuple
 import pandas as pd
 
 from btprep.data.bar_rules import COLUMNS
-from btprep.data.calendar import DAY
+from btprep.data.calendar import DAY, Stamps, like_last_day
 from btprep.data.instruments import Instruments, all_times, as_instruments, is_lone
 from btprep.data.io.files import find_files
 from btprep.data.io.format import Format
 from btprep.data.io.options import ReadOptions
 from btprep.data.io.reader import read_series
-from btprep.data.spacing import Stamps, like_last_day
 from btprep.errors import DataError
 from btprep.live.recent import RecentBars, rows_of
 from btprep.live.saving import SavedState

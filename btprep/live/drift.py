@@ -1,17 +1,16 @@
 """Warns when a live feature leaves the range that it had in training."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from btprep.data.instruments import of_symbol
+from btprep.data.schema import MEMBER
 from btprep.errors import warn
 from btprep.live.symbols import SymbolLayout
 
 MARGIN = 0.25  # of a range's width. New bars set small records by chance alone.
-MEMBER = re.compile(r"member \d+, ")  # how an ensemble begins the names of its inputs
 
 Drifting = frozenset[tuple[int, int]]  # positions and channels
 

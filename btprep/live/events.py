@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.adjusting import LARGEST_DIVIDEND, restatement, shows_split
+from btprep.data.calendar import epoch_seconds
 from btprep.data.names import PRICES, bookkeeping_role
-from btprep.data.spacing import epoch_seconds
 from btprep.live.state import Adjustments
 from btprep.market.state import Array
 

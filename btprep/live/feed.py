@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.bar_rules import COLUMNS
-from btprep.data.calendar import DAY, GAP, TradingCalendar
+from btprep.data.calendar import DAY, GAP, TradingCalendar, bar_size, epoch_seconds
 from btprep.data.instruments import (
     FEWEST_TO_JUDGE,
     SHORTEST_BAR,
@@ -22,7 +22,6 @@ from btprep.data.instruments import (
 from btprep.data.io.options import option
 from btprep.data.names import PRICES
 from btprep.data.schema import DataSchema
-from btprep.data.spacing import bar_size, epoch_seconds
 from btprep.errors import DataError, counted, warn
 from btprep.live.doubts import RESTATE
 from btprep.live.events import explained_ratio

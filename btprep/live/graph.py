@@ -23,7 +23,6 @@ from btprep.layers.features import Features, columns_named
 from btprep.live.doubts import CLOSE, HELD_UP, reasons_to_doubt, shows_a_split
 from btprep.live.events import adjust_bars
 from btprep.live.model import LiveInputs, LiveOutputs, StateLayout
-from btprep.live.ranges import range_names, watched_inputs
 from btprep.live.settling import (
     Report,
     clear_orders,
@@ -51,6 +50,7 @@ from btprep.market.bars import UNLISTED_PRICE, Quotes, make_bar
 from btprep.market.orders import is_forced
 from btprep.market.settings import OPTIONAL_COLUMNS
 from btprep.market.state import Array, Bar, first_leg
+from btprep.simulation.ranges import range_names, watched_inputs
 from btprep.strategies.strategy import Input, RolloutState, StepInputs, StrategyProtocol, initial_state, is_due, step
 
 UNIVERSE = "universe"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from btprep.data.calendar import epoch_seconds
 from btprep.data.instruments import ONE_INSTRUMENT, Instruments, of_symbol
 from btprep.data.names import (
     PRICES,
@@ -19,7 +20,6 @@ from btprep.data.names import (
     ranked_role,
     standard_names,
 )
-from btprep.data.spacing import epoch_seconds
 from btprep.errors import DataError
 from btprep.live.symbols import SymbolLayout, require_columns
 

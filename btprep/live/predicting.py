@@ -12,13 +12,12 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.adjusting import as_traded
-from btprep.data.calendar import DAY
+from btprep.data.calendar import DAY, epoch_seconds
 from btprep.data.instruments import ONE_INSTRUMENT, Instruments, all_times, as_given, by_symbol, is_lone, of_symbol
 from btprep.data.io.format import Format
 from btprep.data.io.options import ReadOptions, option
 from btprep.data.io.pipe import ORIGIN, Line, Pipe
 from btprep.data.names import PRICES, identifier
-from btprep.data.spacing import epoch_seconds
 from btprep.errors import ConfigError, DataError, counted, quoted, suggest
 from btprep.live.doubts import CLOSE, confirms_jump
 from btprep.live.downloads import Download, offset_to_start, read_download

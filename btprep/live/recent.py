@@ -10,8 +10,8 @@ import pandas as pd
 
 from btprep.data.adjusting import as_traded, is_split
 from btprep.data.bar_rules import COLUMNS
+from btprep.data.calendar import epoch_seconds
 from btprep.data.names import PRICES
-from btprep.data.spacing import epoch_seconds
 from btprep.live.doubts import CLOSE
 from btprep.live.symbols import SymbolLayout
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from btprep.data.calendar import DAY
+from btprep.data.calendar import DAY, Stamps
 from btprep.data.instruments import (
     Bars,
     Instruments,
@@ -23,7 +23,6 @@ from btprep.data.instruments import (
     of_symbol,
 )
 from btprep.data.names import PRICES
-from btprep.data.spacing import Stamps
 from btprep.errors import ConfigError, DataError, RunError, suggest, warn
 from btprep.live import inputs
 from btprep.live.doubts import CLOSE, explain

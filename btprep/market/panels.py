@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from btprep.data.calendar import bar_size, epoch_seconds
 from btprep.data.instruments import (
     Instruments,
     Universe,
@@ -19,7 +20,6 @@ from btprep.data.instruments import (
 )
 from btprep.data.names import PRICES
 from btprep.data.resampling import require_summed
-from btprep.data.spacing import bar_size, epoch_seconds
 from btprep.errors import DataError, suggest, warn
 from btprep.market import hours
 from btprep.market.bars import Quotes, ValueCheck, make_bar

@@ -11,7 +11,7 @@ import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -28,9 +28,10 @@ from btprep.errors import ConfigError, RunError, first_cause
 from btprep.layers.base import as_saved
 from btprep.layers.saved_names import builtin_functions_in
 from btprep.learning.actor_learner import ACCOUNT
+from btprep.learning.agent_state import AgentState
 from btprep.learning.preparation import AgentSpec
-from btprep.learning.registry import algorithm_from, algorithm_table, new_trainer
-from btprep.learning.trainer import Arrays, Trainer, prefixed, under
+from btprep.learning.registry import algorithm_from, algorithm_table
+from btprep.learning.trainer import Arrays, prefixed, under
 from btprep.learning.validation import Checkpoints, Validation
 from btprep.learning.workers.pool import Workers
 from btprep.market.upgrading import saved_market
@@ -43,22 +44,13 @@ from btprep.storage.folder import (
     manifest_in,
     reading,
     remove_side_files,
+    write_timers,
 )
 
 ARRAYS = "training.npz"
 
 
-class SavedAgent(NamedTuple):
-    """All that a run holds of an agent."""
-
-    spec: AgentSpec
-    schema: DataSchema | None
-    trainer: Trainer | None
-    validation: Validation
-    own_files: set[str]  # the digests of the files that it was loaded from or saved as; saving adds one
-
-
-def write_run(folder: Path, saved: SavedAgent, *, overwrite: bool = False) -> None:
+def write_run(folder: Path, saved: AgentState, *, overwrite: bool = False) -> None:
     """Save an agent. Unless told to overwrite, it replaces only a file that this agent wrote or was loaded from."""
     policy, market, algorithm, workers, seed = saved.spec
     threads = workers.tensorflow_threads or tensorflow_threads()
@@ -70,11 +62,12 @@ def write_run(folder: Path, saved: SavedAgent, *, overwrite: bool = False) -> No
         "market": market.model_dump(mode="json"),
         "algorithm": algorithm_table(algorithm),
         "workers": workers.model_dump(mode="json") | {"tensorflow_threads": threads},
-        "bars": saved.schema and saved.schema.model_dump(mode="json"),
+        "bars": (schema := saved.schema_with_members()) and schema.model_dump(mode="json"),
         "learnt_from": [each.model_dump(mode="json") for each in policy.learnt_from],
         "trainable": [weight.trainable for weight in policy.weights],
     }
-    arrays: dict[str, Any] = (saved.trainer.state() if saved.trainer else {}) | _validation_arrays(saved.validation)
+    arrays: dict[str, Any] = saved.current_trainer().state() if saved.trainer else {}
+    arrays |= _validation_arrays(saved.validation)
     own = FileKind("this agent's run", lambda _: digest_of(folder) in saved.own_files)
     of_another = overwrite and holds_run(folder) and not own.recognises(folder)
     with unless_locked(folder), replacing(folder / AGENT_FILE, own, overwrite=overwrite) as draft:
@@ -86,9 +79,11 @@ def write_run(folder: Path, saved: SavedAgent, *, overwrite: bool = False) -> No
         saved.own_files.add(digest_of(draft.parent))  # before the file is in place, or Ctrl-C could disown it
     if of_another:
         remove_side_files(folder)
+    if saved.recording:
+        write_timers(folder, saved.recording.summary())
 
 
-def read_run(folder: Path, custom_objects: Mapping[str, Any]) -> SavedAgent:
+def read_run(folder: Path, custom_objects: Mapping[str, Any]) -> AgentState:
     """Load a run from a copy of its file, in case training saves over it meanwhile."""
     with reading(folder), tempfile.TemporaryDirectory() as scratch:
         file = Path(shutil.copyfile(folder / AGENT_FILE, Path(scratch, AGENT_FILE)))
@@ -110,11 +105,12 @@ def read_run(folder: Path, custom_objects: Mapping[str, Any]) -> SavedAgent:
             weight.trainable = trainable
         policy.learnt_from = tuple(DataFingerprint(**each) for each in manifest.get("learnt_from", ()))
         spec = AgentSpec(policy, saved_market(manifest["market"], custom_objects), algorithm, workers, seed).checked()
-        if trainer := new_trainer(spec) if arrays else None:
-            trainer.restore(arrays)
-        schema = manifest["bars"] and DataSchema(**manifest["bars"])
-        validation = _validation_from(arrays, len(policy.weights))
-        return SavedAgent(spec, schema, trainer, validation, {digest_of(file.parent)})
+        saved = AgentState(spec)
+        if arrays:
+            saved.current_trainer().restore(arrays)
+        saved.schema = manifest["bars"] and DataSchema(**manifest["bars"])
+        saved.validation, saved.own_files = _validation_from(arrays, len(policy.weights)), {digest_of(file.parent)}
+        return saved
 
 
 def _builtin_functions(file: Path) -> set[str]:

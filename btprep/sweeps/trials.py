@@ -112,9 +112,9 @@ def _prepare(shared: SharedInputs, task: TrialSpec) -> tuple["Agent", int | None
     if agent.workers.tensorflow_threads not in (None, 1):
         raise ConfigError("A trial has one TensorFlow thread, on any machine. Leave tensorflow_threads out.")
     if shared.as_released:
-        agent._default_to_ppo()
-        agent._change_costs(upgraded(as_released(agent.market)))
-    agent._start_afresh()  # the user's function may hand over a model that was trained on the test bars
+        agent._state.default_to_ppo()
+        agent._state.change_market(upgraded(as_released(agent.market)))
+    agent._state.start_afresh()  # the user's function may hand over a model that was trained on the test bars
     return agent, config.steps, *split_off_validation(task.fold.train.cut(shared.bars), config.validation)
 
 

@@ -3,8 +3,7 @@ import pandas as pd
 import pytest
 from pandas.tseries.holiday import GoodFriday, USFederalHolidayCalendar
 
-from btprep.data.calendar import TradingCalendar, years_spanned
-from btprep.data.spacing import epoch_seconds
+from btprep.data.calendar import TradingCalendar, epoch_seconds, years_spanned
 
 DAY = 86_400
 

@@ -6,9 +6,9 @@ import pytest
 
 from btprep.data import ReadOptions, read_bars, split
 from btprep.data.bars import as_bars
+from btprep.data.calendar import like_last_day
 from btprep.data.io.pipe import Pipe
 from btprep.data.io.reader import read_series
-from btprep.data.spacing import like_last_day
 
 DAYS = pd.bdate_range("2024-03-04", periods=30, unit="us", name="time")
 BARS = pd.DataFrame(dict.fromkeys(["open", "high", "low", "close", "volume"], 100 + np.arange(30.0)), DAYS)

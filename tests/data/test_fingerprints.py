@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 from btprep.data import synthetic
+from btprep.data.calendar import epoch_seconds
 from btprep.data.schema import MOST_MISSES, DataFingerprint, fraction_covered
-from btprep.data.spacing import epoch_seconds
 from tests.market.markets import REAL
 
 MINUTES = synthetic.autocorrelated(3000)

@@ -9,7 +9,7 @@ from arch.data import sp500
 
 from btprep.data import ReadOptions, read_bars
 from btprep.data.bars import absent_columns, as_bars
-from btprep.data.spacing import bar_size
+from btprep.data.calendar import bar_size
 from btprep.errors import BtprepWarning, ConfigError, DataError
 
 HEADER = "Date,Open,High,Low,Close,Volume\n"

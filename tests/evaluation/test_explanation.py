@@ -75,10 +75,12 @@ def test_many_passes_over_few_bars_get_a_warning_and_both_figures_are_reported(m
     agent = small_agent().fit(train, ROUND, progress=False)
     with pytest.warns(bp.BtprepWarning, match="96 steps are 3 passes over only 30 bars"):
         agent.fit(train, 2 * ROUND, progress=False)
-    table = overfitting.side_by_side(overfitting.in_sample(agent._backtester, train), {"": agent.backtest(test, train)})
+    table = overfitting.side_by_side(
+        overfitting.in_sample(agent._state.backtester, train), {"": agent.backtest(test, train)}
+    )
     assert table.loc["bars"].tolist() == ["30", "138"]
     assert "Training and test" in agent.report(test, train).html
-    assert not overfitting.in_sample(agent._backtester, test)
+    assert not overfitting.in_sample(agent._state.backtester, test)
     assert agent.backtest(test).advice.startswith("The policy is still undecided")
 
 

@@ -136,8 +136,8 @@ def test_the_features_shown_are_what_the_encoder_is_given():
     agent = lively(small_agent(small_policy(preprocessor=preprocessor)))
     history, bars = {"early": OTHER[:500], SYMBOL: BARS[:900]}, {"early": OTHER[500:600], SYMBOL: BARS[900:]}
     ((name, stream),) = agent.policy.market_streams().items()
-    symbol, universe = agents._one_to_show(agent._strategy, agent.market, bars, history)
-    channels = agent._strategy.features_shown(universe, symbol, 50)[name]
+    symbol, universe = agents._one_to_show(agent._state.strategy, agent.market, bars, history)
+    channels = agent._state.strategy.features_shown(universe, symbol, 50)[name]
     encoded = stream.encoder.encode_series(channels.to_numpy()[None])[0]
     expected = agent.read_out(bars, history)[symbol].encodings[name][-len(encoded) :]
     np.testing.assert_allclose(encoded, expected, atol=1e-5, rtol=1e-5)

@@ -57,7 +57,7 @@ def test_the_oracle_is_silent_where_its_view_would_pass_the_last_training_bar():
     records = {"bar": np.arange(92, 100)[None], "action": np.ones((1, 8, 1), np.int32)}
     records |= {"reward": np.zeros((1, 8)), "final": np.zeros((1, 8), bool)}
     source = backend_of(agent, BARS[:100]).source
-    advice, advised = agent._trainer.learner._auxiliary.targets(records, source, None, 1, None)["oracle"]
+    advice, advised = agent._state.trainer.learner._auxiliary.targets(records, source, None, 1, None)["oracle"]
     assert advised.tolist() == [[True] * 5 + [False] * 3]
     assert advice[0, :5, 0].tolist() == (2 * (BARS.close.diff(3).iloc[95:100] > 0)).tolist()
 
@@ -65,7 +65,7 @@ def test_the_oracle_is_silent_where_its_view_would_pass_the_last_training_bar():
 @pytest.mark.slow
 def test_each_task_alone_trains_the_policy(monkeypatch):
     agent = small_agent(auxiliary=bp.Auxiliary(**dict.fromkeys(auxiliary.TASKS, 1))).fit(BARS, 2 * ROUND)
-    learner, found = agent._trainer.learner, []
+    learner, found = agent._state.trainer.learner, []
 
     def note_and_undo(update):
         found.append(update.optimiser_state.weights[: len(weights_of(agent))].numpy())

@@ -72,7 +72,7 @@ def test_the_linear_path_reads_only_the_columns_that_the_features_read():
 
 def update_of(agent):
     """Return a function of a seed that takes one update, and gives each weight's move and the loss's terms."""
-    trainer = agent._trainer
+    trainer = agent._state.trainer
     members, blocks = trainer.members, trainer.prepare(FitJob(as_instruments(BARS))).work
     sequences, _, counted = blocks.batch(0, 0.5, np.ones(2, bool))
     (member,) = members.starting_from([members.policy_weights()])

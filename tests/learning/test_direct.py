@@ -97,8 +97,8 @@ def test_the_drawdown_objective_minds_the_order_of_returns_and_sharpe_does_not()
 def test_blocks_test_each_bar_once_and_keep_it_and_its_neighbours_from_that_member():
     bars = {"a": bp.synthetic.random_walk(900), "b": bp.synthetic.random_walk(900, seed=1)[300:]}
     agent = bp.Agent(bp.Rule("sign(diff(close))"))
-    cache = FeatureCache(agent._strategy, bars, agent.market)
-    blocks = Blocks(bp.Direct(members=3, gap=10, unroll=16), agent._strategy, agent.market, cache, "")
+    cache = FeatureCache(agent._state.strategy, bars, agent.market)
+    blocks = Blocks(bp.Direct(members=3, gap=10, unroll=16), agent._state.strategy, agent.market, cache, "")
     tested = [np.concatenate([test.rows[test.counted] for test in own]) for own in blocks.tests]
     assert sorted(np.concatenate(tested)) == [row for span in cache.data.spans for row in span[:-1]]
 
@@ -204,7 +204,7 @@ def test_a_cap_an_interrupt_and_a_save_change_nothing(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(agent._trainer.members, "test", interrupt)
+        patch.setattr(agent._state.trainer.members, "test", interrupt)
         agent.fit(BARS, progress=False)
     agent.save(tmp_path)
     resumed = bp.load(tmp_path)

@@ -67,14 +67,14 @@ def agent():
 
 @pytest.mark.parametrize(("step", "epsilon"), [(0, 0.9), (50, 0.45), (100, 0)])
 def test_a_share_epsilon_of_the_actions_is_uniformly_random(agent, step, epsilon):
-    noise = agent._trainer.learner.noise(np.random.default_rng(0), (20_000, 1), step).astype(np.float32)
+    noise = agent._state.trainer.learner.noise(np.random.default_rng(0), (20_000, 1), step).astype(np.float32)
     chosen = values_of([[500, 0, -500]]).choose(noise).numpy()
     assert np.bincount(chosen.ravel(), minlength=3)[1:] / 20_000 == pytest.approx([epsilon / 3] * 2, abs=0.01)
 
 
 def test_a_round_explores_moves_the_target_part_of_the_way_and_sets_priorities(agent):
     agent.policy.set_weights([x + 0.1 for x in agent.policy.get_weights()])  # as a warm start does
-    before, learner = weights_of(agent), agent._trainer.learner
+    before, learner = weights_of(agent), agent._state.trainer.learner
     after = weights_of(agent.fit(BARS, 1))
     assert agent.learning_curve["traded"].item() > 0.3
     assert np.abs(after - before).max() > 0.01

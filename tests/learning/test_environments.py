@@ -54,7 +54,7 @@ def test_an_agent_plays_and_trains_on_alike_after_saving_and_loading(tmp_path):
 def test_the_saved_sample_still_plays():
     agent = bp.load(SAMPLE)
     np.testing.assert_allclose(agent.play(mixed, 2), np.loadtxt(SAMPLE / "returns.txt"), rtol=1e-5)
-    assert agent.steps == len(agent._trainer.learner.replay) == 16
+    assert agent.steps == len(agent._state.trainer.learner.replay) == 16
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_replay_is_kept_for_the_same_environment_and_emptied_for_another(algor
     agent = bp.Agent(bp.FeedForwardPolicy(units=[4]), algorithm=algorithm, workers=workers).fit(Recall, 0)
     before, sizes = weights_of(agent), []
     for delay in (2, 2, 3):
-        sizes.append(len(agent.fit(partial(Recall, delay), 16, progress=False)._trainer.learner.replay))
+        sizes.append(len(agent.fit(partial(Recall, delay), 16, progress=False)._state.trainer.learner.replay))
     assert sizes == [16, 32, 16]
     assert (weights_of(agent) != before).any()
 

@@ -32,7 +32,7 @@ def plain_agent(**workers):
 
 def collect(agent, make_env, rounds=2, unroll=8):
     """The records of some rounds, end to end, with no learning."""
-    backend, stopping = agent._prepare(make_env).work, threading.Event()
+    backend, stopping = agent._state.prepare(make_env).work, threading.Event()
     shares = split_envs(agent.workers.envs, agent.workers.threads)
     acting = ActorSpec(
         shares, unroll, 0, lambda rng, shape, _: agent.policy.head.noise(rng, shape), nullcontext, stopping

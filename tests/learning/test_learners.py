@@ -29,14 +29,14 @@ def agent_with(algorithm, market=None, **workers):
 
 
 def state_of(agent):
-    learner = agent._trainer.learner
+    learner = agent._state.trainer.learner
     variables = {f"variable {index}": x.numpy() for index, x in enumerate(learner.variables)}
     return {"steps": agent.steps, "weights": weights_of(agent), **variables, **learner.replay.to_arrays()}
 
 
 @contextmanager
 def interrupted_after_the_next_commit(agent):
-    learner = agent._trainer.learner
+    learner = agent._state.trainer.learner
 
     def commit_then_interrupt(update):
         del learner.commit
@@ -79,8 +79,8 @@ def test_a_run_keeps_its_timers_and_replays_the_set_share_of_steps(trained):
 
 def test_other_bars_empty_the_replay_and_nothing_compiles_again(trained):
     agent = trained[0].fit({symbol: bars.iloc[:300] for symbol, bars in PORTFOLIO.items()}, ROUND)
-    assert len(agent._trainer.learner.replay) == ROUND
-    assert len(agent._trainer.learner._updates._compiled._ready) == 1
+    assert len(agent._state.trainer.learner.replay) == ROUND
+    assert len(agent._state.trainer.learner._updates._compiled._ready) == 1
 
 
 def test_flat_prices_leave_the_weights_finite(trained):
@@ -93,7 +93,7 @@ class Watched:
     """A backend whose actor notes the weights before and after a pause in each rollout."""
 
     def __init__(self, agent):
-        self.agent, self.inner, self.seen = agent, agent._prepare(BARS).work, []
+        self.agent, self.inner, self.seen = agent, agent._state.prepare(BARS).work, []
         self.source, self.fingerprint, self.new_envs = self.inner.source, self.inner.fingerprint, self.inner.new_envs
 
     @contextmanager
@@ -119,7 +119,7 @@ def asynchronous():
 def test_asynchronous_actors_follow_the_learner_and_see_only_whole_rounds_of_weights(asynchronous):
     backend, whole = Watched(asynchronous), [weights_of(asynchronous).tobytes()]
     with timers.record() as recording:
-        asynchronous._trainer.run(
+        asynchronous._state.trainer.run(
             FitJob({}, work=backend), 10 * ROUND, [lambda _: whole.append(weights_of(asynchronous).tobytes())]
         )
     assert all(np.array_equal(before, after) for before, after in backend.seen)
@@ -128,11 +128,11 @@ def test_asynchronous_actors_follow_the_learner_and_see_only_whole_rounds_of_wei
 
 
 def test_an_interrupt_drops_the_rollouts_that_ran_ahead_and_no_actor_sees_the_round_it_undid(asynchronous):
-    backend, before, bar = Watched(asynchronous), state_of(asynchronous), asynchronous._trainer.position.envs.bar
+    backend, before, bar = Watched(asynchronous), state_of(asynchronous), asynchronous._state.trainer.position.envs.bar
     with interrupted_after_the_next_commit(asynchronous):
-        asynchronous._trainer.run(FitJob({}, work=backend), 10 * ROUND, [])
+        asynchronous._state.trainer.run(FitJob({}, work=backend), 10 * ROUND, [])
     np.testing.assert_equal(state_of(asynchronous), before)
-    np.testing.assert_equal(asynchronous._trainer.position.envs.bar, bar)
+    np.testing.assert_equal(asynchronous._state.trainer.position.envs.bar, bar)
     assert all(np.array_equal(weights, before["weights"]) for pair in backend.seen for weights in pair)
 
 

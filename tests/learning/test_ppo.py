@@ -27,7 +27,7 @@ def test_the_loss_matches_a_worked_example():
 
 def test_each_epoch_visits_every_sequence_once_in_uneven_minibatches():
     agent = small_agent(workers=bp.Workers(envs=5, threads=1), epochs=3, minibatches=2).fit(BARS, 0)
-    learner, visits = agent._trainer.learner, []
+    learner, visits = agent._state.trainer.learner, []
 
     def note(picks, *_):
         visits.extend(picks)

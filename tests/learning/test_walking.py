@@ -64,17 +64,17 @@ def test_an_interrupt_loses_one_fit_and_no_refit_compiles(walked, monkeypatch):
         folds.append(fold)
         if folds == [0, 1]:
             raise KeyboardInterrupt
-        bp.Agent._fit(agent, *arguments, fold=fold, **options)
+        type(agent._state).fit(agent._state, *arguments, fold=fold, **options)
 
-    monkeypatch.setattr(agent, "_fit", fit)
+    monkeypatch.setattr(agent._state, "fit", fit)
     with pytest.raises(KeyboardInterrupt):
         agent.walk_forward(BARS, **WALK)
-    pd.testing.assert_frame_equal(agent._walk.so_far(agent._backtester).frame, walked[1].frame.loc["2002"])
+    pd.testing.assert_frame_equal(agent._walk.so_far().frame, walked[1].frame.loc["2002"])
     with timers.record() as recording:
         result = agent.walk_forward(BARS, **WALK)
     assert folds == [0, 1, 1]
     pd.testing.assert_frame_equal(result.frame, walked[1].frame)
-    assert "compiling" not in str([recording.summary(), agent._recording.summary()])
+    assert "compiling" not in str([recording.summary(), agent._state.recording.summary()])
 
 
 @pytest.mark.slow

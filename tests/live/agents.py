@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 import btprep as bp
+from btprep.data.calendar import epoch_seconds
 from btprep.data.instruments import all_times
-from btprep.data.spacing import epoch_seconds
 from tests.helpers import lively, run_python, small_agent, small_policy
 from tests.market.markets import REAL, THREE, with_cost_columns
 

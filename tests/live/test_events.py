@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import btprep as bp
-from btprep.data.spacing import epoch_seconds
+from btprep.data.calendar import epoch_seconds
 from btprep.live.replaying import replay_journal
 from tests.live.agents import rows_of
 from tests.live.feeds import hourly, scaled, silence
@@ -69,7 +69,7 @@ def test_a_trader_decides_as_a_backtest_does_and_holds_real_units(form, tmp_path
         trader.save(tmp_path / "state")
         trader = agent().live(tmp_path / "state", journal=tmp_path / "journal")
     np.testing.assert_allclose(found, expected(), rtol=1e-9)
-    assert replay_journal(agent()._strategy, agent().market, tmp_path / "journal").divergences == []
+    assert replay_journal(agent()._state.strategy, agent().market, tmp_path / "journal").divergences == []
 
 
 @pytest.mark.parametrize("form", FORMS)

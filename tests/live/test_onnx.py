@@ -49,7 +49,7 @@ def test_the_two_runtimes_take_turns_on_one_state_and_journal(tmp_path):
         assert trader.step(row, **account) == pytest.approx(alone.step(row, **account))
         np.testing.assert_allclose(shown(trader), shown(alone), rtol=1e-9)
         trader.save(state)
-    assert len(replay_journal(AGENT._strategy, AGENT.market, journal).times) == 35
+    assert len(replay_journal(AGENT._state.strategy, AGENT.market, journal).times) == 35
 
 
 @pytest.mark.parametrize("change", [{"close": -1.5}, {"high": 1.0}, {"volume": np.inf}, {"dividend": 1e3}])

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import btprep as bp
 from btprep.config import Config, make_agent
-from btprep.data.spacing import epoch_seconds
+from btprep.data.calendar import epoch_seconds
 from btprep.layers import CausalLayer
 from btprep.layers.base import FUNCTIONS
 from btprep.live.step import TRAINING_ONLY

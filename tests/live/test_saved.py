@@ -34,5 +34,5 @@ def test_a_state_of_format_3_goes_on_as_it_did_and_its_journal_replays():
     assert (trader.doubted, list(trader.held)) == (["c"], ["b", "c"])
     expected = json.loads((folder / "expected.json").read_text())
     np.testing.assert_allclose(going_on(trader, read_assets(folder)), expected, rtol=1e-9)
-    replay = replay_journal(agent._strategy, agent.market, folder / "journal.jsonl")
+    replay = replay_journal(agent._state.strategy, agent.market, folder / "journal.jsonl")
     assert (len(replay.times), replay.real) == (35, True)

@@ -49,7 +49,7 @@ def test_a_symbol_that_is_added_trades_as_one_that_enters_the_universe(tmp_path)
     market = bp.Market(portfolio=True, fee=0.001, universe="member")
     frame = bp.Agent(bp.Rule(RULE), market).backtest(*bp.split(listed, test=TIMES[10])[::-1]).frame
     np.testing.assert_allclose(found, frame[["target_a", "target_b", "target_c", "equity"]][-30:], rtol=1e-9)
-    assert replay_journal(portfolio()._strategy, portfolio().market, tmp_path / "journal").times[-1] == TIMES[-1]
+    assert replay_journal(portfolio()._state.strategy, portfolio().market, tmp_path / "journal").times[-1] == TIMES[-1]
 
 
 @pytest.mark.parametrize("held", [{}, pytest.param({"portfolio": True}, marks=pytest.mark.slow)], ids=["each", "one"])
@@ -81,7 +81,7 @@ def test_a_symbol_that_is_removed_is_sold_at_its_last_close_and_the_others_take_
     later = {symbol: x.set_axis(TIMES + pd.Timedelta(days=50) * (np.arange(60) // JOINS)) for symbol, x in BARS.items()}
     frame = portfolio().backtest(*bp.split(later | {"c": BARS["c"][:JOINS]}, test=TIMES[10])[::-1]).frame
     np.testing.assert_allclose(found, frame[["target_a", "target_b", "equity"]][-29:], rtol=1e-9)
-    assert replay_journal(portfolio()._strategy, portfolio().market, tmp_path / "journal").divergences == []
+    assert replay_journal(portfolio()._state.strategy, portfolio().market, tmp_path / "journal").divergences == []
 
 
 def test_a_real_account_is_told_once_to_sell_a_removed_symbol_which_may_then_come_back():

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import btprep as bp
-from btprep.data.spacing import epoch_seconds
+from btprep.data.calendar import epoch_seconds
 from tests.cli.commands import btprep
 from tests.helpers import small_agent
 from tests.market.markets import REAL, THREE, held, ohlc

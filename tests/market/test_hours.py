@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from btprep import Market
-from btprep.data.spacing import epoch_seconds
+from btprep.data.calendar import epoch_seconds
 from btprep.market.hours import ends
 from tests.market.markets import backtrader, bars_of, held, simulator, trade
 

@@ -66,7 +66,7 @@ def test_a_run_of_format_1_opens_whole():
     agent = bp.load(SAMPLE)
     assert agent.backtest(bars).frame.target.tolist() == expected["targets"]
     assert agent.read_out(bars).values.tolist() == pytest.approx(expected["values"], abs=1e-4)
-    assert agent._trainer.position.fingerprint == fingerprint(bars)
+    assert agent._state.trainer.position.fingerprint == fingerprint(bars)
     curve = agent.fit(bars, 2 * ROUND).learning_curve
     assert curve["loss"].tolist() == pytest.approx(expected["losses_after_two_more_rounds"], rel=1e-3)
 

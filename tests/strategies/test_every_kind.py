@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import btprep as bp
-from btprep.data.spacing import epoch_seconds
+from btprep.data.calendar import epoch_seconds
 from btprep.sweeps import running
 from tests.cli.commands import btprep
 from tests.strategies.kinds import MARKET, TEST, TRAIN, agent_of, untrained

@@ -154,7 +154,7 @@ def test_direct_shortens_its_updates_as_the_assets_grow_in_number():
     for assets in (4, 300):
         frame = bp.synthetic.random_walk(2100)
         agent = bp.Agent(bp.SparsePolicy(["time_of_day().sin"]), market, bp.Direct())
-        blocks = agent._prepare({f"s{n}": frame for n in range(assets)}).work
+        blocks = agent._state.prepare({f"s{n}": frame for n in range(assets)}).work
         sizes.append((blocks.batch_size, blocks.unroll))
     assert sizes == [(4, 256), (2, 64)]
 

@@ -122,7 +122,7 @@ def test_a_standardiser_is_fitted_saved_and_counted_as_training(tmp_path):
     expected = (returns[TEST.index] - returns[TRAIN.index].mean()) / returns[TRAIN.index].std(ddof=0) / 100
     np.testing.assert_allclose(agent.backtest(TEST, TRAIN).frame.target, expected, rtol=1e-6)
     assert agent.backtest(TRAIN).trained_on == 1
-    agent._start_afresh()
+    agent._state.start_afresh()
     assert not agent.policy.features.fitted
 
 

@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 import btprep as bp
+from btprep.data.calendar import epoch_seconds
 from btprep.data.instruments import as_instruments
 from btprep.data.schema import DataSchema
-from btprep.data.spacing import epoch_seconds
 from btprep.evaluation.backtest import Backtester
 from btprep.layers import Features
 from btprep.live.export import export

@@ -105,7 +105,7 @@ def test_a_trained_model_reaches_the_worker_and_starts_afresh_from_the_trials_se
     for seed in (0, 0, 1):
         agent = pickle.loads(packed)(seed)
         assert agent.policy.data.features.fitted
-        agent._start_afresh()
+        agent._state.start_afresh()
         fresh = agent.policy.model
         assert not agent.policy.data.features.fitted
         assert not agent.policy.learnt_from

@@ -8,13 +8,13 @@ import pandas as pd
 
 from btprep.data import adjusting, bar_rules
 from btprep.data.adjusting import adjust_arrays, arrays_of, as_traded, leave_unadjusted, on_one_scale
+from btprep.data.calendar import bar_size, in_words, to_starts
 from btprep.data.io.options import option
 from btprep.data.io.parse import Rows
 from btprep.data.io.table import UNNAMED
 from btprep.data.io.validate import reject
 from btprep.data.names import EVENTS, PRICES, announced_names, bookkeeping_role
 from btprep.data.resampling import look_like_ticks, resample
-from btprep.data.spacing import bar_size, in_words, to_starts
 from btprep.errors import DataError, counted, listed
 
 _KEY = f"If the rows are of several instruments, name their column, as with {option('columns', {'symbol': 1})}."

@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from btprep._docstrings import lists_options
+from btprep.data.calendar import are_days
 from btprep.data.io.files import SUFFIXES, find_files, open_table
 from btprep.data.io.format import Format, recall, updated
 from btprep.data.io.joining import make_series
@@ -24,7 +25,6 @@ from btprep.data.io.table import FrameTable, Table
 from btprep.data.io.times import MONTH_NUMBERS, AmbiguousDateOrder
 from btprep.data.io.validate import validate
 from btprep.data.names import folded
-from btprep.data.spacing import are_days
 from btprep.errors import DataError, listed
 
 

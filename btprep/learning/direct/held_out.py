@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from btprep.data.calendar import years_spanned
-from btprep.data.spacing import epoch_seconds
+from btprep.data.calendar import epoch_seconds, years_spanned
 from btprep.learning.direct.blocks import Blocks
 
 # An edge has faded if, in the latest quarter of the blocks, its t-statistic is under FADED_T and its mean return is

@@ -31,7 +31,7 @@ from btprep.learning.trainer import (
     Arrays,
     Callback,
     Curve,
-    Job,
+    FitJob,
     Progress,
     Trainer,
     curve_from_arrays,
@@ -83,7 +83,7 @@ class DirectTrainer(Trainer):
         successor.curve = self.curve
         return successor
 
-    def prepare(self, job: Job) -> Job:
+    def prepare(self, job: FitJob) -> FitJob:
         policy, market, algorithm = self._policy, self._market, self._algorithm
         strategy = PolicyStrategy(policy, market)
         cache = job.cache or training_cache(strategy, market, job.bars, panels_to_train_on(self._spec, job.bars))
@@ -100,14 +100,14 @@ class DirectTrainer(Trainer):
         )
         return job._replace(cache=cache, work=blocks)
 
-    def rounds(self, job: Job, steps: int | None) -> range:
+    def rounds(self, job: FitJob, steps: int | None) -> range:
         """Return the steps at which rounds would start if it never stopped by itself."""
         size = job.work.batch_size * job.work.unroll
         limit = 2**62 if steps is None else steps - steps % size
         first_time = steps and not self._has_begun(job.work)
         return range(self.steps, self.steps + max(limit, size if first_time else 0), size * UPDATES)
 
-    def run(self, job: Job, steps: int | None, callbacks: Sequence[Callback]) -> None:
+    def run(self, job: FitJob, steps: int | None, callbacks: Sequence[Callback]) -> None:
         blocks, rounds, patience = job.work, self.rounds(job, steps), self._algorithm.patience
         if not rounds:
             return

@@ -11,9 +11,8 @@ import optree
 import tensorflow as tf
 
 from btprep._runtime.compiling import CPU
-from btprep.data.calendar import DAY
+from btprep.data.calendar import DAY, epoch_seconds
 from btprep.data.instruments import Bars, all_times, as_instruments
-from btprep.data.spacing import epoch_seconds
 from btprep.errors import RunError
 from btprep.live.export import PortableStep
 from btprep.live.onnx.file import Mode

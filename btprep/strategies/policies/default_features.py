@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from btprep.data.calendar import bar_size
 from btprep.data.instruments import Instruments, cross_asset_columns
 from btprep.data.names import BOOKKEEPING, PRICES
-from btprep.data.spacing import bar_size
 from btprep.market import Market
 from btprep.market.state import traded_symbols
 

@@ -7,9 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from btprep.data.instruments import Instruments
-from btprep.data.schema import DataSchema
+from btprep.data.schema import MEMBER, DataSchema
 from btprep.errors import DataError
-from btprep.live.drift import MEMBER
 from btprep.market import Market
 from btprep.market.orders import is_forced
 from btprep.simulation.cache import FeatureCache
