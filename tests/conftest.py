@@ -1,8 +1,11 @@
 import gc
 import os
 import random
+import subprocess
+import sys
 import tempfile
 
+import filelock
 import pytest
 
 # Most of a small agent's time goes on compiling, and XLA's older emitters take half as long over it. The code is still
@@ -59,6 +62,36 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Or each full collection would search all of TensorFlow's modules again."""
     gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def wheel_environment(request, tmp_path_factory, worker_id):
+    """Install the checkout's wheel in a new virtual environment, once for all the workers, and return its folder."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "wheel"
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not (folder / "ready").exists():
+            _run(sys.executable, "-m", "build", "--outdir", folder, request.config.rootpath)
+            _run(sys.executable, "-m", "venv", folder / "env")
+            (wheel,) = folder.glob("*.whl")
+            _run(folder / "env" / "bin" / "pip", "install", "--quiet", f"{wheel}[onnx]", "arch")
+            (folder / "ready").touch()
+    return folder / "env"
+
+
+@pytest.fixture
+def from_wheel(wheel_environment, tmp_path):
+    """Return a function that runs a program of that environment in `tmp_path`, and returns what it prints."""
+    return lambda program, *arguments, **options: _run(
+        wheel_environment / "bin" / program, *arguments, cwd=tmp_path, **options
+    )
+
+
+def _run(*command, **options):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"MPLBACKEND": "agg"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @pytest.fixture(autouse=True)

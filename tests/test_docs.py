@@ -1,4 +1,4 @@
-"""The manual's examples run as they are written."""
+"""The manual's examples run as they are written, from a wheel that is installed outside the checkout."""
 
 import re
 import shlex
@@ -6,13 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import typer
 
 import btprep as bp
 from btprep.cli import app
 from btprep.config import make_agent, read_config
-from tests.helpers import BARS, run_python
+from tests.helpers import BARS
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = typer.main.get_command(app).commands
@@ -20,8 +21,6 @@ MANUAL = [
     "README.md",
     *sorted(x.relative_to(ROOT).as_posix() for x in ROOT.glob("docs/**/*.md") if x.parent.name != "api"),
 ]
-# The examples of data.md read the user's own files, and those of the other three have tests of their own.
-PAGES = [page for page in MANUAL if Path(page).stem not in ("data", "environments", "layers", "tutorial")]
 
 
 def blocks(page, language):
@@ -29,12 +28,29 @@ def blocks(page, language):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_the_python_runs(page, tmp_path):
-    assert run_python("\n".join(blocks(page, "python")), cwd=tmp_path)
+@pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page, "python") and page != "docs/data.md"])
+def test_the_python_runs(page, from_wheel):
+    assert from_wheel("python", "-c", "\n".join(blocks(page, "python")))
 
 
-@pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "toml")])
+@pytest.mark.slow
+def test_the_page_of_data_reads_the_files_that_it_names(from_wheel, tmp_path):
+    minutes = BARS.set_axis(pd.date_range("2024-03-04", periods=len(BARS), freq="min", name="time"))
+    trades = pd.DataFrame({"price": minutes["close"], "size": 2.0})
+    trades.index = minutes.index[0] + (minutes.index - minutes.index[0]) / 10
+    epochs = trades.index.as_unit("ms").asi8
+    minutes[:600].to_csv(tmp_path / "eurusd_1.csv")
+    minutes[600:].to_csv(tmp_path / "eurusd_2.csv")
+    minutes.to_csv(tmp_path / "minutes.csv")
+    pd.concat({"ABC": minutes, "XYZ": minutes}, names=["symbol"]).to_csv(tmp_path / "stocks.csv")
+    trades.to_csv(tmp_path / "trades.csv")
+    binance = trades.assign(value=2 * trades["price"], time=epochs).reset_index(drop=True)
+    binance.to_csv(tmp_path / "BTCUSDT-trades.csv", header=False)
+    code = [*blocks("docs/data.md", "python"), "print(*stocks, len(train), len(test))"]
+    assert from_wheel("python", "-c", "\n".join(code)).split() == ["ABC", "XYZ", "96", "24"]
+
+
+@pytest.mark.parametrize("text", [text for page in MANUAL for text in blocks(page, "toml")])
 def test_a_config_builds(text, tmp_path):
     (tmp_path / "config.toml").write_text(text)
     bars = BARS.tz_localize("UTC").shift(9, "h")
@@ -60,14 +76,28 @@ def test_the_page_of_commands_has_exactly_the_real_flags():
 
 
 @pytest.mark.slow
-def test_the_commands_run(tmp_path):
+def test_the_commands_run(from_wheel, tmp_path):
     bars = bp.synthetic.shared(6_600, assets=2).bars["s1"]  # daily, from 2000 to 2025
-    bars[:"2022"].to_csv(tmp_path / "prices.csv")
-    bars["2020":].to_csv(tmp_path / "newer.csv")
-    for line in blocks("docs/commands.md", "sh")[0].splitlines():
-        subprocess.run([sys.executable, "-m", *shlex.split(line, comments=True)], cwd=tmp_path, check=True)
+    for name, own in {"prices": bars[:"2022"], "sp500": bars[:"2018"], "newer": bars["2020":]}.items():
+        own.to_csv(tmp_path / f"{name}.csv")
+    for page in ("commands", "data", "tutorial"):
+        for line in "".join(blocks(f"docs/{page}.md", "sh")).splitlines():
+            from_wheel(*shlex.split(line, comments=True))
     assert (tmp_path / "runs" / "a" / "report.html").exists()
     assert "baseline_slow_equity" in (tmp_path / "decisions.csv").read_text()
+
+
+@pytest.mark.slow
+def test_the_live_commands_run(from_wheel, tmp_path):
+    """Each download has five bars more than the last. A feed's lines come on standard input."""
+    bp.Agent(bp.Rule("sign(diff(close))")).fit(BARS).save(tmp_path / "runs" / "a")
+    BARS[:50].to_csv(tmp_path / "bars.csv")
+    lines = re.findall(r"^\$ (my-feed \| )?(btprep .*)", (ROOT / "docs" / "live.md").read_text(), re.MULTILINE)
+    assert len(lines) == 5
+    for count, (feed, line) in enumerate(lines):
+        BARS[: 50 + 5 * count].to_csv(tmp_path / "download.csv")
+        printed = from_wheel(*shlex.split(line), input=BARS[50:55].to_csv() if feed else "")
+        assert "predict" not in line or '"order"' in printed
 
 
 def test_the_tutorial_prints_what_it_shows_and_draws_its_pictures(tmp_path):

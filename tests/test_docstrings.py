@@ -11,7 +11,6 @@ import pytest
 
 import btprep as bp
 from btprep.data import ReadOptions
-from tests.helpers import run_python
 
 API = Path(__file__).parents[1] / "docs" / "api"
 PUBLIC = re.findall(r"^btprep\.[\w.]+$", Path(__file__).with_name("public.txt").read_text(), re.MULTILINE)
@@ -91,8 +90,8 @@ def test_help_gives_each_setting_with_its_default_and_none_of_pydantics_workings
 
 
 @pytest.mark.slow
-def test_the_examples_run(tmp_path):
+def test_the_examples_run(from_wheel):
     start = re.findall(r"```python\n(.*?)```", (API / "index.md").read_text(), re.DOTALL)[0]
     examples = filter(None, (section(find(name).__doc__, "Example") for name in NAMES))
     runs = [f"exec({example!r}, dict(globals()))" for example in examples]
-    assert run_python("\n".join([start, "import btprep", "bars.to_csv('prices.csv')", *runs]), cwd=tmp_path)
+    assert from_wheel("python", "-c", "\n".join([start, "import btprep", "bars.to_csv('prices.csv')", *runs]))

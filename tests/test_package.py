@@ -38,23 +38,25 @@ def test_memory_stays_flat_through_a_run():
     assert sizes[-1] - sizes[0] < 20e6
 
 
+def trains_a_ready_made_model(run, folder):
+    (folder / "wavenet.toml").write_text("[policy]\nencoder = 'wavenet'")
+    return "buy and hold" in run("btprep", "train", "--algorithm", "ppo", "--steps", "5000", "--config", "wavenet.toml")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_trains_when_installed_outside_the_checkout(source, tmp_path):
-    def run(*command):
+def test_it_trains_when_installed_from_a_wheel(from_wheel, tmp_path):
+    assert trains_a_ready_made_model(from_wheel, tmp_path)
+
+
+@pytest.mark.slow
+def test_it_trains_when_installed_from_git_with_no_extras(tmp_path):
+    def run(program, *arguments):
+        command = [tmp_path / "env" / "bin" / program, *arguments]
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
 
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run("git", "clone", ROOT, "clone")
-        run(sys.executable, "-m", "build", "--outdir", "dist", "clone")
-        (requirement,) = tmp_path.glob("dist/*.whl")
-    run(sys.executable, "-m", "venv", "env")
-    run("env/bin/pip", "install", "--quiet", requirement)
-    (tmp_path / "wavenet.toml").write_text("[policy]\nencoder = 'wavenet'")
-    assert "buy and hold" in run(
-        "env/bin/btprep", "train", "--algorithm", "ppo", "--steps", "5000", "--config", "wavenet.toml"
-    )
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    run("pip", "install", "--quiet", f"git+{ROOT.as_uri()}")
+    assert trains_a_ready_made_model(run, tmp_path)
 
 
 TRAIN_SAVE_AND_LOAD = """

@@ -12,7 +12,7 @@ from btprep.layers import Features
 from btprep.strategies.policies.policy import VOLATILITY
 from tests.envs.playing import BACKTRADER, BOTH, LONG, TRADING, assert_alike, from_the_top, make, play
 from tests.envs.test_strategies import Averages
-from tests.helpers import cached, lively, run_python, small_agent
+from tests.helpers import cached, lively, small_agent
 from tests.market.markets import REAL, THREE
 from tests.test_docs import blocks
 
@@ -79,8 +79,3 @@ def test_the_manuals_indicator_has_the_same_values_in_the_graph():
     np.testing.assert_allclose(
         example["from_backtrader"], talib.RSI(example["bars"].close)[example["times"]], rtol=1e-9
     )
-
-
-@pytest.mark.slow
-def test_the_manual_runs(tmp_path):
-    assert run_python("\n".join(blocks("docs/environments.md", "python")), cwd=tmp_path)

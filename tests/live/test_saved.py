@@ -8,7 +8,7 @@ import pytest
 
 import btprep as bp
 from btprep.live.replaying import replay_journal
-from tests.samples import write_0_2_0 as released
+from tests.samples import write_release as released
 from tests.samples.write_trader_3 import going_on, make_agent, read_assets
 
 SAMPLES = Path(__file__).parents[1] / "samples"

@@ -1,6 +1,6 @@
-"""Writes the samples of release 0.2.0: `python tests/samples/write_0_2_0.py FOLDER`, with that release installed.
+"""Writes the samples of the release that is installed: `python tests/samples/write_release.py tests/samples/VERSION`.
 
-It uses the public API alone. `tests/storage/test_0_2_0.py` holds every later release to what it wrote.
+It uses the public API alone. `tests/storage/test_releases.py` holds every later release to what it wrote.
 """
 
 import json
@@ -17,12 +17,21 @@ import btprep as bp
 from btprep.cli import app
 
 TREND, GRADED = "sign(close - sma(close, 6))", "clip(zscore(close, 8) / 2, -1, 1)"
-RULES = {
+BY_SYMBOL = {"a": 5, "b": 10, "c": 2}
+RULES = {  # release 0.2.0 has the first five
     "futures": (TREND, {"multiplier": 50, "lot": 1, "interest": 0.1, "unit_fee": 2}),
     "leveraged": (TREND, {"leverage": 2, "interest": 0.1}),
     "targeted": (TREND, {"portfolio": True, "target_volatility": 0.1, "band": 0.02}),
     "neutral": (GRADED, {"portfolio": True, "continuous": True, "neutral": True}),
     "pair": (TREND, {"pair": ["a", "c"], "hedge_ratio": 0.5, "stop_loss": 0.01}),
+    "book": (
+        TREND,
+        {"portfolio": True, "multiplier": BY_SYMBOL, "fx": 1.1, "lot": 1, "margin": 0.1, "cash_rate": 0.03},
+    ),
+    "monthly": (
+        "cs_top(returns(close, 5), 1)",
+        {"portfolio": True, "allocation": "weights", "universe": "close > 95", "rebalance": "1M", "max_weight": 0.6},
+    ),
 }
 DIRECT_CONFIG = """steps = 65536
 test = 0
@@ -35,6 +44,8 @@ features = ["returns(close) * 100"]
 name = "direct"
 members = 2
 stay_flat = false
+refine = true
+patience = 100
 """
 SWEEP_CONFIG = f'[policy]\nname = "rule"\nexpression = "{TREND}"\n\n[market]\nleverage = 2\ninterest = 0.1\n'
 SWEEP = {"folds": 2, "seeds": 1, "jobs": 1, "keep_agents": True, "progress": False}
@@ -114,6 +125,10 @@ def _write_journal(bars):
     stepped(bp.load("futures").live(journal="futures.jsonl").warm_up(bars[:10]), days_of(bars[10:25]))
 
 
+def _write_export():
+    bp.load("futures").export("futures.onnx")
+
+
 def _write_replay():
     replay = bp.replay.SequenceReplay(capacity=6, envs=2, sampler=bp.replay.Prioritised())
     replay.add({"reward": np.arange(16.0).reshape(2, 8)})
@@ -142,9 +157,10 @@ def write(folder):
     _write_portfolio(assets)
     expected = {name: _write_trader(name, assets) for name in [*RULES, *MORE_STEPS]}
     _write_journal(assets["a"])
+    _write_export()
     _write_replay()
     expected["sweep"] = _write_sweep(assets["a"])
-    for lock in Path().rglob(".lock"):
+    for lock in Path().rglob(".*lock"):
         lock.unlink()
     Path("expected.json").write_text(json.dumps(expected) + "\n")
 
