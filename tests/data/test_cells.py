@@ -131,6 +131,24 @@ def test_an_hour_is_a_feature_beside_dates_that_tell_the_bars_apart(rows, times)
     assert times("2024-03-13;9", "2024-03-13;10", header="Date;Hour") == ["2024-03-13T09:00:00", "2024-03-13T10:00:00"]
 
 
+@pytest.mark.parametrize("key", ["symbol", "Listing"])
+@pytest.mark.parametrize(
+    ("days", "expected"), [([13, 14], ["03-13 00h", "03-14 00h"]), ([13, 13], ["03-13 09h", "03-13 10h"])]
+)
+def test_among_many_symbols_an_hour_is_the_time_only_if_one_symbols_dates_repeat(key, days, expected):
+    one = pd.DataFrame({"Date": [f"2024-03-{day}" for day in days], "hour": [9, 10], "Close": [5.5, 5.6]})
+    table = pd.concat([one.assign(**{key: "A"}), one.assign(**{key: "B"})], ignore_index=True)
+    bars = read_bars(table, symbol="B", columns="open=,high=,low=,volume=")
+    assert (list(bars.index.strftime("%m-%d %Hh")), "hour" in bars) == (expected, days == [13, 14])
+
+
+def test_a_column_of_codes_that_is_taken_for_symbols_can_be_declined_as_the_error_says():
+    table = pd.DataFrame({"code": list("ABAB"), "close": 5.5}, pd.date_range("2024-03-13", periods=4))
+    with pytest.raises(DataError, match=r"no symbols, set columns=\{'symbol': ''\}"):
+        read_bars(table)
+    assert len(read_bars(table, columns={"symbol": ""})) == 4
+
+
 def test_one_late_date_settles_the_order_of_all(times):
     assert times("01/02/2024", "02/02/2024", "13/02/2024")[0] == "2024-02-01T00:00:00"
     assert times("01/02/2024", "01/03/2024", "01/13/2024")[0] == "2024-01-02T00:00:00"

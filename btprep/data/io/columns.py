@@ -85,6 +85,9 @@ class ColumnFinder:
             key = find_key(self._bars(), self.columns.times, key, texts, whole + dated)
         self.data = [at for at in self.data if at not in key]
         self.columns = self.columns.model_copy(update={"key": tuple(key)})
+        if key and (clock := self.columns.clock) is not None and self._hour_is_a_feature(clock):
+            self.roles["time"], self.data = None, sorted([*self.data, clock])
+            self.columns = self.columns.model_copy(update={"clock": None})
         return self.columns
 
     def with_numbers(self, spelling: Format) -> Columns:
@@ -234,6 +237,13 @@ class ColumnFinder:
             if at != date and self._mostly(_SHORT_NUMBER.fullmatch, at) and (named or self._spells_clock(at, date)):
                 return at
         return None
+
+    def _hour_is_a_feature(self, at: int) -> bool:
+        """Return whether a number named as an hour is no time, since each instrument's dates tell its bars apart."""
+        if date_part(self.names[at]) is None or "time" in self.options.columns or not self._mostly(is_number, at):
+            return False
+        days = self._bars()[[*self.columns.date, *self.columns.key]]
+        return len(days.drop_duplicates(self.columns.date)) > 1 and not days.duplicated().any()
 
     def _spells_clock(self, at: int, date: int) -> bool:
         """Return whether an unnamed column holds times such as 093000, which only place and shape tell from prices."""

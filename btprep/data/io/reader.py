@@ -164,6 +164,8 @@ def _choose_series(found: list[Rows], options: ReadOptions) -> dict[str, list[Ro
         raise DataError(
             f"{origins[0] + ' has' if len(origins) == 1 else 'The files have'} the symbols {listed(named)}. "
             f"Pick one, as with {option('symbol', named[0])}, or read each apart with {option('all_symbols')}."
+            + f" If those are no symbols, set {option('columns', {'symbol': ''})}."
+            * bool(found[0].columns.key)
         )
     return {next(iter(named or series)): found}
 
