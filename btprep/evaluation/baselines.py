@@ -123,7 +123,13 @@ def _require_same_bars(result: BacktestRecord, name: str, other: BacktestRecord)
     if first >= last:
         raise refusal(f"runs from {theirs.index[0].isoformat()} to {theirs.index[-1].isoformat()}, and shares no bars")
     ours, theirs = ours.loc[first:last].align(theirs.loc[first:last])
-    if len(differing := ours.index[~np.isclose(ours, theirs, rtol=1e-9, atol=0, equal_nan=True).all(axis=1)]):
+
+    def has_no_bar(each: BacktestRecord) -> np.ndarray:
+        return each.opens.isna().reindex(ours.index, columns=ours.columns, fill_value=False).to_numpy(bool)
+
+    # Where an asset has no bar its close is carried forward, from a history that only one of the two may have had.
+    alike = np.isclose(ours, theirs, rtol=1e-9, atol=0, equal_nan=True) | (has_no_bar(result) & has_no_bar(other))
+    if len(differing := ours.index[~alike.all(axis=1)]):
         raise refusal(f"was traded on other bars, which first differ at {differing[0].isoformat()}")
 
 

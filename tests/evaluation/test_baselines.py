@@ -4,6 +4,7 @@ import dataclasses
 
 import empyrical
 import numpy as np
+import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 from scipy import stats
@@ -107,6 +108,20 @@ def test_an_unfair_comparison_is_pointed_out(other, remark):
 def test_what_cannot_be_compared_is_refused(baselines, message):
     with pytest.raises(bp.BtprepError, match=message):
         FAST.statistics(baselines)
+
+
+def test_closes_that_are_carried_from_a_history_do_not_make_other_bars():
+    """One asset was delisted before the test bars, and another lacks the first of them."""
+    bars = bp.synthetic.relative_value(100, assets=3).bars
+    times = bars["s0"].index
+    bars |= {"s1": bars["s1"][:10], "s2": bars["s2"].drop(times[60])}
+    targets, market = pd.DataFrame(1.0, times[61:], list(bars)), bp.Market(portfolio=True)
+    with_history, alone = (bp.backtest(targets, x, market) for x in (bars, bp.split(bars, times[60])[1]))
+    with pytest.warns(bp.BtprepWarning, match="the 40 bars that they share"):
+        leads = [a.statistics({"b": b}).loc["lead", "b"] for a, b in [(with_history, alone), (alone, with_history)]]
+    assert leads == pytest.approx([0, 0])
+    with pytest.raises(bp.DataError, match=f"first differ at {times[70].date()}"):
+        alone.statistics({"b": bp.backtest(targets, bars | {"s0": bars["s0"].drop(times[70])}, market)})
 
 
 def test_a_result_makes_a_page_without_an_agent_in_which_a_name_stays_text():
