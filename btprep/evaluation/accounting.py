@@ -47,16 +47,17 @@ CASH = "(cash)"  # the row of `by_asset` for what belongs to no asset
 
 def result_of(market: Market, panel: Panel, ledger: Ledger) -> Result:
     """Make the result of a ledger that covers the last rows of the panel."""
-    equity = ledger.after.equity[:, 0]
-    return _result(market, panel, len(equity), lambda: ledger, equity[-2] if len(equity) > 1 else market.cash)
+    return _result(market, panel, len(ledger.after.equity), lambda: ledger, ledger.after.equity)
 
 
 def result_of_run(market: Market, panel: Panel, run: Run) -> Result:
     """Make the result of a run over the last rows of the panel, which may have skipped some."""
-    return _result(market, panel, len(run.bars.close), run.whole, run.final_equity)
+    return _result(market, panel, len(run.bars.close), run.whole, run.ledger.after.equity)
 
 
-def _result(market: Market, panel: Panel, count: int, ledger: Callable[[], Ledger], final_equity: float) -> Result:
+def _result(market: Market, panel: Panel, count: int, ledger: Callable[[], Ledger], equities: np.ndarray) -> Result:
+    """Make a result whose tables call `ledger` when they are first read. `equities` give its return without them."""
+    final_equity = equities[-2, 0] if count > 1 else market.cash  # no bar follows the last decision
     tables, symbols = Tables(market, panel, count, ledger), list(panel.instruments)
     if market.costs or market.sizing:
         _check_parts(market, panel.times[-count:], symbols, ledger())

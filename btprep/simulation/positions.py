@@ -40,10 +40,6 @@ class Run(NamedTuple):
     rows: np.ndarray
     ledger: Ledger
 
-    @property
-    def final_equity(self) -> float:
-        return self.ledger.after.equity[max(len(self.rows) - 2, 0), 0].item()
-
     def whole(self) -> Ledger:
         """Return the ledger of every bar. A skipped one changes the account's value, but not its running statistics."""
         count, (after, fills, charges, turnover, _) = len(self.bars.close), self.ledger

@@ -83,6 +83,10 @@ def test_the_compiled_loop_and_numpys_give_the_same_result(rules, monkeypatch):
         assert_the_same(accounting.result_of_run(market, panel, run), trade(market, bars, asked.position))
 
 
+def test_a_lone_bar_returns_nothing_since_no_order_can_fill():
+    assert bp.backtest(pd.Series(1.0, REAL.index[:1]), REAL[:1]).total_return == 0
+
+
 def test_a_small_backtest_of_targets_never_loads_tensorflow():
     code = """
 import sys, numpy as np, btprep as bp
