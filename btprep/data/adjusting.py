@@ -6,7 +6,7 @@ they also have `dividend` and `split`, which hold the events that were applied a
 The functions that take an array module `xp` judge one bar from the bar before it, so a live step can call them too.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -144,7 +144,7 @@ def adjust_arrays(bars: Arrays, times: np.ndarray, warn: Callable[[str], None]) 
             dividend[1:] *= factors[1:] != factors[:-1]
         if not bars.keys().isdisjoint(EVENTS):
             events = {"dividend": dividend, "split": np.where(split == 1, 0, split)}
-    return bars | _scaled(bars, factors / factors[-1]) | events | {"raw_close": close}
+    return bars | rescaled(bars, factors / factors[-1]) | events | {"raw_close": close}
 
 
 def _splits_in_prices(split: np.ndarray, opens: np.ndarray, close: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -188,7 +188,7 @@ def as_traded(bars: pd.DataFrame) -> pd.DataFrame:
     """Undo `adjust`, to within rounding: return the traded prices and volumes, with no `raw_close`."""
     if "raw_close" not in bars:
         return bars
-    traded = _scaled(bars, bars["raw_close"] / bars["close"]) | {"close": bars["raw_close"]}
+    traded = rescaled(bars, bars["raw_close"] / bars["close"]) | {"close": bars["raw_close"]}
     return bars.assign(**traded).drop(columns="raw_close")
 
 
@@ -215,7 +215,7 @@ def on_one_scale(earlier: pd.DataFrame, later: pd.DataFrame) -> tuple[pd.DataFra
         if split > 0 and not shown and abs(ratio - 1) < LARGEST_DIVIDEND:
             later = later.assign(split=np.r_[0, later["split"].iloc[1:]])
     if abs((scale := ratio / _implied_ratio(before, after, "close")) - 1) > 1e-12:
-        earlier = earlier.assign(**_scaled(earlier, scale))
+        earlier = earlier.assign(**rescaled(earlier, scale))
     if vendor and abs((scale := ratio / _implied_ratio(before, after, "adj_close")) - 1) > 1e-12:
         earlier = earlier.assign(adj_close=earlier["adj_close"] * scale)
     return earlier, later
@@ -261,7 +261,7 @@ def _filled(values: np.ndarray) -> np.ndarray:
     return pd.Series(values).ffill().bfill().to_numpy() if 0 < np.isnan(values).sum() < len(values) else values
 
 
-def _scaled(bars: Arrays | pd.DataFrame, factors: Any) -> dict[str, Any]:
+def rescaled(bars: Mapping[str, Any] | pd.DataFrame, factors: Any) -> dict[str, Any]:
     """Return the prices times the factors, and the volume divided by them."""
     prices = {name: bars[name] * factors for name in PRICES if name in bars}
     return prices | ({"volume": bars["volume"] / factors} if "volume" in bars else {})

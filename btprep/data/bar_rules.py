@@ -45,15 +45,14 @@ class Judgement(NamedTuple):
 
 def judge(columns: Mapping[str, Any]) -> Iterator[Judgement]:
     """Apply every rule by which a bar is refused. `columns` has the five `COLUMNS`, and perhaps others."""
+    unused = "adj_close" if "raw_close" in columns else None  # bars with a raw close are adjusted already
     for name, values in columns.items():
         if name in PRICES:
             yield Judgement(name, ~(values < 0), NEGATIVE_RULE)
             yield Judgement(name, is_price(values), PRICE_RULE)
         elif name == "volume":
             yield Judgement(name, is_volume(values), VOLUME_RULE)
-        elif (role := bookkeeping_role(name)) in BOOKKEEPING_RULES and not (
-            role == "adj_close" and "raw_close" in columns
-        ):
+        elif (role := bookkeeping_role(name)) in BOOKKEEPING_RULES and role != unused:
             least, rule = BOOKKEEPING_RULES[role]
             yield Judgement(name, ~((values < least) | (values == np.inf)), rule)
         else:

@@ -75,9 +75,8 @@ def absent_columns(bars: pd.DataFrame) -> list[str]:
 def _standard_times(index: pd.DatetimeIndex) -> pd.DatetimeIndex:
     """Put times that have a zone in UTC, except that days keep their local dates."""
     if index.tz is not None:
-        index = (
-            index.tz_localize(None) if str(index.tz) != "UTC" and are_days(instants(index)) else index.tz_convert("UTC")
-        )
+        local_days = str(index.tz) != "UTC" and are_days(instants(index))
+        index = index.tz_localize(None) if local_days else index.tz_convert("UTC")
     return index.rename("time")
 
 

@@ -167,9 +167,8 @@ class TradingCalendar(Settings):
         short = (found < USUALLY * due) & (due - found >= size / 2)
         if not short.any():
             return ()
-        closed, met = (
-            Counter(x for day in days[some] for x in _holiday_rules(day)) for some in (short, due >= size / 2)
-        )
+        closed = Counter(rule for day in days[short] for rule in _holiday_rules(day))
+        met = Counter(rule for day in days[due >= size / 2] for rule in _holiday_rules(day))
         return tuple(sorted(name for name, count in closed.items() if count > met[name] / 2))
 
 

@@ -21,6 +21,7 @@ PERIODS = {"years": "Y", "months": "M", "weeks": "W", "days": "D", "hours": "h",
 
 
 def _length(given: Any) -> int | str:
+    """Parse a length as a number of bars, or as the text of a duration. A duration of nothing is 0."""
     if isinstance(given, int | np.integer | str) and str(given).isdecimal() and len(str(given)) < 16:
         return int(given)
     if isinstance(given, str) and (duration := read_duration(given.strip())):
@@ -123,12 +124,10 @@ class Folds(Settings):
     def _edges_from(self, times: pd.DatetimeIndex, first: int) -> list[int]:
         """Return the row at which each test period starts, beginning at the row `first`, and then the end."""
         if not MIN_BARS <= first <= len(times) - MIN_BARS:
-            raise _too_few(
-                times, f"leave none to {'test' if first >= MIN_BARS else 'learn from'} with start={self.start}"
-            )
+            use = "test" if first >= MIN_BARS else "learn from"
+            raise _too_few(times, f"leave none to {use} with start={self.start}")
         if self.test is None:
-            count = self.count or DEFAULT_COUNT
-            return [first + (len(times) - first) * number // count for number in range(count + 1)]
+            return _divided(first, len(times), self.count or DEFAULT_COUNT)
         units, size = _in_units(times, self.test)
         starts = first + _changes((units[first:] - units[first]) // size)
         # A lone bar joins the period before it.
@@ -146,7 +145,7 @@ class Folds(Settings):
         first = self._first_test_row(times, 1) if self.train else len(times) // (count + 1)
         if len(times) - first < count * MIN_BARS:
             raise _too_few(times, f"cannot hold {count} test periods after the first training period")
-        return [first + (len(times) - first) * number // count for number in range(count + 1)]
+        return _divided(first, len(times), count)
 
     def _regular_edges(self, times: pd.DatetimeIndex, test: int | str) -> list[int]:
         """Return the row at which each test period of the length `test` starts, and then the end."""
@@ -202,6 +201,11 @@ def _in_units(times: pd.DatetimeIndex, length: int | str) -> tuple[np.ndarray, i
 def _row_of(times: pd.DatetimeIndex, date: Date) -> int:
     """Return the first row at or after a date, which is read as `split` reads it."""
     return len(split_at(pd.DataFrame(dict.fromkeys(PRICES, 1.0), times), date)[0])
+
+
+def _divided(start: int, stop: int, count: int) -> list[int]:
+    """Return the edges of `count` equal parts of the rows from `start` to `stop`."""
+    return [start + (stop - start) * number // count for number in range(count + 1)]
 
 
 def _changes(numbers: np.ndarray) -> np.ndarray:

@@ -185,9 +185,8 @@ def is_time_name(name: str) -> bool:
 def is_clock_name(name: str) -> bool:
     """Return whether the name says "time of day" and no more, unlike "time to expiry"."""
     words = " ".join(_words(name))
-    return bool(
-        re.fullmatch(r"(?:time|hour|zeit|uhrzeit|czas|hora|heure|ora|время|时间|時間|時刻|saat)(?: \w+t| utc)?", words)
-    )
+    clock = "time|hour|zeit|uhrzeit|czas|hora|heure|ora|время|时间|時間|時刻|saat"
+    return bool(re.fullmatch(rf"(?:{clock})(?: \w+t| utc)?", words))
 
 
 def names_another_time(name: str) -> bool:

@@ -43,10 +43,8 @@ class Noise(NamedTuple):
         drift = np.r_[0, expected[:-1]][:, None] * np.arange(1, STEPS + 1) / STEPS
         levels = np.maximum(1 + self.volatility[:, None] * self.path + drift, LOWEST)
         closes = price * np.cumprod(levels[:, -1])
-        opens, times = (
-            np.r_[price, closes[:-1]],
-            pd.date_range("2000-01-03", periods=len(closes), freq=freq, name="time"),
-        )
+        opens = np.r_[price, closes[:-1]]
+        times = pd.date_range("2000-01-03", periods=len(closes), freq=freq, name="time")
         prices = np.column_stack([opens, opens[:, None] * levels[:, :-1], closes])
         bars = {"open": opens, "high": prices.max(axis=1), "low": prices.min(axis=1), "close": closes, "volume": 1.0}
         return Planted(pd.DataFrame(bars | columns, times), pd.Series(expected, times, name="expected"))
