@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from btprep.data.calendar import DAY
+from btprep.data.calendar import DAY, YEAR
 from btprep.data.names import PRICES
 from btprep.errors import ConfigError
 from btprep.market.settings import EXITS, Market
@@ -22,7 +22,6 @@ from btprep.market.terms import ONE_OFF_TERMS, TERMS, Column, Symbols, Term
 # Takes a name and its values on these bars. Returns, for each bar, the last earlier value that is not NaN, or NaN.
 Remember = Callable[[str, Array], Array]
 
-YEAR = 365.25 * DAY
 DISTANCES = (*EXITS, "limit_offset")  # fractions of a price, each of which may be an expression
 UNLISTED_PRICE = 1.0  # before an asset lists, any positive price will do, since none of it is held
 MAX_SPREAD = 0.5  # of the price. A wider spread was surely written in points.
@@ -188,9 +187,8 @@ def _listing_entries(
     if listed:
         found["listed"] = reduce(operator.and_, listed)
     if masks := [*listed, *([] if universe is None else [universe != 0])]:
-        found["member"] = per_position(
-            market, xp.broadcast_to(reduce(operator.and_, masks), present.shape), operator.and_
-        )
+        inside = xp.broadcast_to(reduce(operator.and_, masks), present.shape)
+        found["member"] = per_position(market, inside, operator.and_)
     return found
 
 

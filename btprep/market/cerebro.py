@@ -188,13 +188,8 @@ class BacktraderAdapter:
                 self._strategy.cancel(order)
             orders, first = {}, None
             for name, price in level.items() if size else ():
-                stop = {
-                    "exectype": bt.Order.Stop,
-                    "price": price * (1 + np.sign(size) * PRICE_TOLERANCE),
-                    RESTING: True,
-                }
                 if price > 0:
-                    terms = _limit(price, buying=size < 0) if name == "take_profit" else stop
+                    terms = _limit(price, buying=size < 0) if name == "take_profit" else _stop(price, buying=size < 0)
                     orders[name] = first = self._strategy.close(self._feeds[asset], oco=first, **terms)
             self._exits[asset] = (size, level), orders
         return orders
@@ -215,12 +210,16 @@ def _has_futures_account(bar: Bar) -> bool:
 
 def _limit(price: float, buying: bool) -> dict[str, float]:
     """Return the arguments of a limit order. backtrader fills on a touch, so the limit is set just past the price."""
-    return {
-        "exectype": bt.Order.Limit,
-        "price": price * (1 - PRICE_TOLERANCE if buying else 1 + PRICE_TOLERANCE),
-        RESTING: True,
-        FILLS_AT: price,
-    }
+    return {"exectype": bt.Order.Limit, "price": _nudged(price, buying), RESTING: True, FILLS_AT: price}
+
+
+def _stop(price: float, buying: bool) -> dict[str, float]:
+    """Return the arguments of a stop order. It is set just short of the price, so that a touch surely triggers it."""
+    return {"exectype": bt.Order.Stop, "price": _nudged(price, buying), RESTING: True}
+
+
+def _nudged(price: float, down: bool) -> float:
+    return price * (1 - PRICE_TOLERANCE if down else 1 + PRICE_TOLERANCE)
 
 
 def _exit_priority(name: str, side: float, level: dict[str, float], opened_at: float) -> float:
@@ -237,6 +236,8 @@ def _copy_fill(fill: Fill, asset: int, order: bt.Order) -> None:
 
 
 class _BacktestStrategy(bt.Strategy):
+    """Asks `place_order` for an order at each close, and keeps a ledger of what backtrader made of it."""
+
     def __init__(self, market: Market, panel: Panel, first: int, place_order: PlaceOrder) -> None:
         self.adapter, self.row, self.place_order = BacktraderAdapter(self, market, panel), first, place_order
         self.market, self.panel = market, panel

@@ -206,8 +206,9 @@ def _drifted(xp: ModuleType, market: Market, account: Account, weights: Array, b
 
 
 def _with_limit_price(xp: ModuleType, market: Market, account: Account, bar: Bar, urgent: Array) -> Account:
-    side = xp.sign(account.ordered - account.size)
-    limit = xp.maximum(bar.close * (1 - side * bar.setting(market, "limit_offset")), 1e-300)  # as 0 is no limit
+    """Set the order's limit from this close. An `urgent` order has none, and so goes to the market."""
+    side, offset = xp.sign(account.ordered - account.size), bar.varying.get("limit_offset", market.limit_offset)
+    limit = xp.maximum(bar.close * (1 - side * offset), 1e-300)  # as 0 is no limit
     return account.with_working({LIMIT: xp.where(urgent | (side == 0), xp.zeros_like(limit), limit)})
 
 

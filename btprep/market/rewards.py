@@ -85,8 +85,6 @@ def _checked(given: object, shape: tuple[int, ...]) -> np.ndarray:
             f"The reward function was given arrays of shape {list(shape)}, and must return numbers of that shape, but "
             f"it returned {values.dtype} {list(values.shape)}. Work on whole arrays, with np.where in place of if."
         )
-    if not np.isfinite(values).all():
-        raise ConfigError(
-            f"The reward function returned {values[~np.isfinite(values)][0]}. Every reward must be finite."
-        )
+    if len(not_finite := values[~np.isfinite(values)]):
+        raise ConfigError(f"The reward function returned {not_finite[0]}. Every reward must be finite.")
     return values.astype(np.float64)

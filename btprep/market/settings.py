@@ -350,11 +350,8 @@ class Market(Settings):
                 "A pair's spread has no known high or low, so its orders cannot rest within a bar. "
                 "Leave out intrabar and limit_offset."
             )
-        if (
-            self.pair
-            and self.target_volatility
-            and not all(isinstance(x or 1.0, float) for x in (self.multiplier, self.fx))
-        ):
+        one_point_value = all(isinstance(x or 1.0, float) for x in (self.multiplier, self.fx))
+        if self.pair and self.target_volatility and not one_point_value:
             raise ValueError(
                 "A pair's volatility is that of its spread in points, so its legs need the same multiplier and fx. "
                 "Leave out target_volatility, or trade the two as a portfolio."

@@ -103,6 +103,8 @@ class ScaledToFit(Scaling):
 
 
 class MaxWeight(Sizer):
+    """Clips each weight, long or short, to a cap."""
+
     def __init__(self, cap: float) -> None:
         self._most = cap
 

@@ -90,10 +90,6 @@ class Bar(NamedTuple):
         kept = {name: x for name, x in self.varying.items() if name == "point_value"}
         return Bar(None, None, None, self.close, None, None, None, kept)
 
-    def setting(self, market: Market, name: str) -> Array:
-        """Return an exit's fraction or the limit offset on this bar, whether it is a number or an expression."""
-        return self.varying.get(name, getattr(market, name))
-
     def value(self, units: Array, price: Array) -> Array:
         """Return the value of these units at this price, in the account's money."""
         return units * price * self.point_value if "point_value" in self.varying else units * price
@@ -154,6 +150,8 @@ class Holdings(NamedTuple):
 
 
 class Fill(NamedTuple):
+    """What one type of order traded on a bar."""
+
     size: Array  # [B, A] units bought, or sold if negative; 0 where nothing traded
     price: Array
     quote: Array  # the price before slippage
@@ -197,9 +195,8 @@ def open_accounts(market: Market, count: int, assets: int = 1) -> Account:
     resizes = market.target_volatility or market.sizing or market.max_weight or market.max_leverage
     needs = {UNSIZED: refits or resizes, POSITION: refits, LIMIT: market.limit_offset is not None}
     working = {name: flat for name, needed in (needs | {BEST: market.trailing_stop}).items() if needed}
-    working |= {
-        prefix + name: flat + UNSET_DISTANCE for name in EXITS if name in market.expressions for prefix in ("", NEXT)
-    }
+    varying_exits = [name for name in EXITS if name in market.expressions]
+    working |= {prefix + name: flat + UNSET_DISTANCE for name in varying_exits for prefix in ("", NEXT)}
     if market.portfolio and market.target_volatility and market.volatility_of == "account":
         working |= {RISK_WEIGHTS: flat} | dict.fromkeys(RISK_SUMS, zero)
     return Account(flat, flat, flat, flat, flat, flat, cash, cash, cash, zero, zero, zero, zero, zero > 0, working)
