@@ -18,7 +18,7 @@ from btprep.evaluation.result import Result
 from btprep.evaluation.round_trips import History, round_trips
 from btprep.market import Market, hours
 from btprep.market.broker import gross_profit, is_ruined, restated, restated_cash, restated_units, roll_profit
-from btprep.market.costs import CashInterest, amounts, charge, risk_free_return
+from btprep.market.costs import CashInterest, amounts, charge, risk_free_return, sum_by_name
 from btprep.market.exits import levels, passes, slipped
 from btprep.market.orders import is_choosing, weigh
 from btprep.market.panels import Panel
@@ -33,7 +33,6 @@ from btprep.market.state import (
     Nest,
     first_leg,
     floored,
-    has_position_axis,
     open_accounts,
     rests_orders,
     rows_of,
@@ -95,7 +94,7 @@ class Tables:
     def frame(self) -> pd.DataFrame:
         market, symbols = self._market, self._symbols
         columns = {
-            **_named("target", self._history.targets, symbols if has_position_axis(market) else None),
+            **_named("target", self._history.targets, symbols if market.portfolio else None),
             "equity": self._history.after.equity[:, 0],
             **_named("close", self._adjusted("close"), symbols if market.one_account else None),
             "buy_and_hold": _buy_and_hold(market, self._bars),
@@ -103,7 +102,19 @@ class Tables:
         return pd.DataFrame(columns, self._times)
 
     def trades(self) -> pd.DataFrame:
-        return _trades(self._market, self._history)
+        market, history, bars = self._market, self._history, self._bars
+        kinds = list(history.fills)
+        size, price, quote = (np.stack(each, axis=1) for each in zip(*history.fills.values(), strict=True))
+        fee = np.stack([history.charges[kind].get("fee", np.zeros_like(size[:, 0])) for kind in kinds], axis=1)
+        where = rows, kind, assets = np.nonzero(size)
+        value = abs(size[where]) * price[where] * (bars.point_value[rows, assets] if bars.has("point_value") else 1)
+        columns = {"size": size[where], "price": price[where], "fee": fee[where]}
+        columns["target"] = history.after.target[rows, assets]
+        if market.one_account:
+            columns["symbol"] = np.array(self._symbols)[assets]
+        if rests_orders(market) or len(kinds) > 1:
+            columns |= {"order": np.array(kinds)[kind], "quote": quote[where]}
+        return pd.DataFrame(columns | {"value": value}, self._times[rows])
 
     def round_trips(self) -> pd.DataFrame:
         return round_trips(self._market, self._history)
@@ -143,11 +154,16 @@ class Tables:
         return self._table(self._gains())
 
     def costs(self) -> pd.DataFrame:
-        paid = {name: x.sum(axis=1) for name, x in _costs_by_name(self._history).items()}
+        paid = {name: x.sum(axis=1) for name, x in self._costs_by_name().items()}
         return pd.DataFrame(dict.fromkeys(USUAL_COSTS, 0.0) | paid, self._times)
 
     def by_asset(self) -> pd.DataFrame:
-        return _by_asset(self._names, self._gains(), _costs_by_name(self._history))
+        paid = dict.fromkeys(USUAL_COSTS, 0.0) | {name: 0 - x.sum(axis=0) for name, x in self._costs_by_name().items()}
+        table = pd.DataFrame({"gross": self._gains().sum(axis=0), **paid}, pd.Index(self._names, name="symbol"))
+        if CashInterest.name in table:
+            earned, table[CashInterest.name] = table[CashInterest.name].sum(), 0.0
+            table.loc[CASH] = dict.fromkeys(table, 0.0) | {CashInterest.name: earned}
+        return table.assign(net=table.sum(axis=1))
 
     def risk_free(self) -> pd.Series:
         if not self._bars.has("cash_rate"):
@@ -155,7 +171,14 @@ class Tables:
         return pd.Series(risk_free_return(np, self._bars)[1:, 0], self._times[1:], name="risk_free")
 
     def delistings(self) -> pd.DataFrame:
-        return _delistings(self._history, self._names)
+        bars, fills = self._bars, self._history.fills
+        listed = bars.listed if bars.has("listed") else np.ones((1, len(self._names)), bool)
+        rows, assets = np.nonzero(listed[:-1] & ~listed[1:])
+        at = rows + 1, assets
+        recovery = np.broadcast_to(bars.recovery, bars.close.shape)[at]
+        held = 0 - fills["delisting"].size[at] if "delisting" in fills else np.zeros(len(rows))
+        columns = {"symbol": np.array(self._names)[assets], "price": bars.close[at] * recovery, "return": recovery - 1}
+        return pd.DataFrame(columns | {"units": held}, self._times[rows + 1])
 
     def limited(self) -> dict[str, int]:
         counts = {name: int(where.any(axis=1).sum()) for name, where in _limits(self._market, self._history)}
@@ -186,9 +209,22 @@ class Tables:
 
     @cached_property
     def _history(self) -> History:
-        history = _history(self._market, self._times, self._symbols, self._bars, self._ledger())
+        """The ledger moved on by a row, so that each row has a bar's own fills and the account at its close."""
+        ledger, bars, opening = self._ledger(), self._bars, open_accounts(self._market, 1, len(self._symbols))
+        whole = optree.tree_map(lambda first, x: np.concatenate([first, first, x[:-1]]), opening, ledger.after)
+        before, after = rows_of(whole, np.s_[:-1]), rows_of(whole, np.s_[1:])
+        unused = [kind for kind in FORCED_ORDERS if kind in ledger.fills and not ledger.fills[kind].size[:-1].any()]
+        fills = {kind: _later(ledger.fills[kind]) for kind in ORDER_TYPES if kind in ledger.fills.keys() - unused}
+        charges = {kind: _later(paid) for kind, paid in ledger.charges.items() if kind not in unused}
+        transfers = restated_cash(np, before.size, bars) + roll_profit(np, before.size, after.size, bars)
+        carried = restated_units(np, before.size, bars)
+        asked = ledger.after.target, ledger.position
         del self._ledger  # to free it, since the history has all that it had
-        return history
+        return History(self._times, self._symbols, bars, before, after, fills, charges, carried, transfers, *asked)
+
+    def _costs_by_name(self) -> dict[str, np.ndarray]:
+        """Add up what each cost took from each asset on each bar: [N, A]."""
+        return sum_by_name(each for by_name in self._history.charges.values() for each in by_name.items())
 
     def _table(self, values: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame(values, self._times, self._names, copy=True)
@@ -208,20 +244,6 @@ class Tables:
         return (pd.DataFrame(prices).ffill().to_numpy() if stands else prices)[self._rows]
 
 
-def _history(market: Market, times: pd.DatetimeIndex, symbols: list[str], bars: Bar, ledger: Ledger) -> History:
-    """Move the ledger on by a row, so that each row has a bar's own fills and the account at its close."""
-    opening = open_accounts(market, 1, len(symbols))
-    whole = optree.tree_map(lambda first, x: np.concatenate([first, first, x[:-1]]), opening, ledger.after)
-    before, after = rows_of(whole, np.s_[:-1]), rows_of(whole, np.s_[1:])
-    kinds = [kind for kind in ledger.fills if kind not in FORCED_ORDERS or ledger.fills[kind].size[:-1].any()]
-    fills = {kind: _later(ledger.fills[kind]) for kind in ORDER_TYPES if kind in kinds}
-    charges = {kind: _later(paid) for kind, paid in ledger.charges.items() if kind in kinds or kind not in ORDER_TYPES}
-    transfers = restated_cash(np, before.size, bars) + roll_profit(np, before.size, after.size, bars)
-    carried = restated_units(np, before.size, bars)
-    asked = ledger.after.target, ledger.position
-    return History(times, symbols, bars, before, after, fills, charges, carried, transfers, *asked)
-
-
 def _later(nest: Nest) -> Nest:
     """Move each array on by a row, after a row of zeros."""
     return optree.tree_map(lambda x: np.concatenate([np.zeros_like(x[:1]), x[:-1]]), nest)
@@ -233,50 +255,8 @@ def _shifted(bars: Bar) -> Bar:
 
 
 def _named(name: str, values: np.ndarray, symbols: list[str] | None) -> dict[str, np.ndarray]:
+    """Name each column of `values` after its symbol. With no symbols, keep the first under the plain name."""
     return dict(zip([f"{name}_{symbol}" for symbol in symbols] if symbols else [name], values.T, strict=False))
-
-
-def _costs_by_name(history: History) -> dict[str, np.ndarray]:
-    """Add up what each cost took from each asset on each bar: [N, A]."""
-    found: dict[str, np.ndarray] = {}
-    for by_name in history.charges.values():
-        for name, paid in by_name.items():
-            found[name] = found[name] + paid if name in found else paid
-    return found
-
-
-def _by_asset(names: list[str], gains: np.ndarray, costs: dict[str, np.ndarray]) -> pd.DataFrame:
-    paid = dict.fromkeys(USUAL_COSTS, 0.0) | {name: 0 - x.sum(axis=0) for name, x in costs.items()}
-    table = pd.DataFrame({"gross": gains.sum(axis=0), **paid}, pd.Index(names, name="symbol"))
-    if CashInterest.name in table:
-        earned, table[CashInterest.name] = table[CashInterest.name].sum(), 0.0
-        table.loc[CASH] = dict.fromkeys(table, 0.0) | {CashInterest.name: earned}
-    return table.assign(net=table.sum(axis=1))
-
-
-def _trades(market: Market, history: History) -> pd.DataFrame:
-    kinds, bars = list(history.fills), history.bars
-    size, price, quote = (np.stack(each, axis=1) for each in zip(*history.fills.values(), strict=True))
-    fee = np.stack([history.charges[kind].get("fee", np.zeros_like(size[:, 0])) for kind in kinds], axis=1)
-    where = rows, kind, assets = np.nonzero(size)
-    value = abs(size[where]) * price[where] * (bars.point_value[rows, assets] if bars.has("point_value") else 1)
-    columns = {"size": size[where], "price": price[where], "fee": fee[where]}
-    columns |= {"target": history.after.target[rows, assets]}
-    columns |= {"symbol": np.array(history.symbols)[assets]} if market.one_account else {}
-    columns |= {"order": np.array(kinds)[kind], "quote": quote[where]} if rests_orders(market) or kinds[1:] else {}
-    return pd.DataFrame(columns | {"value": value}, history.times[rows])
-
-
-def _delistings(history: History, names: list[str]) -> pd.DataFrame:
-    """Make a row for each time that an asset was delisted, with the units that were sold for it."""
-    bars = history.bars
-    listed = bars.listed if bars.has("listed") else np.ones((1, len(names)), bool)
-    rows, assets = np.nonzero(listed[:-1] & ~listed[1:])
-    at = rows + 1, assets
-    recovery = np.broadcast_to(bars.recovery, bars.close.shape)[at]
-    held = 0 - history.fills["delisting"].size[at] if "delisting" in history.fills else np.zeros(len(rows))
-    columns = {"symbol": np.array(names)[assets], "price": bars.close[at] * recovery, "return": recovery - 1}
-    return pd.DataFrame(columns | {"units": held}, history.times[at[0]])
 
 
 def _limits(market: Market, history: History) -> Iterator[tuple[str, np.ndarray]]:

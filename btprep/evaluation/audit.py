@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from btprep.errors import counted
+from btprep.errors import ConfigError, counted, suggest
+from btprep.evaluation.record import targets_of
 from btprep.evaluation.result import Result
 from btprep.market.settings import EXITS, Market
 from btprep.market.state import FORCED_ORDERS
 
+ENGINES = "simulator", "backtrader"
 TOLERANCE = 1e-9
 
 # backtrader has none of these, so both engines run btprep's own code for them.
@@ -77,13 +79,17 @@ class Audit:
         return f"{finding} Not checked, since backtrader has no such rules: {', '.join(self.unchecked)}."
 
 
+def require_engine(name: str) -> None:
+    if name not in ENGINES:
+        raise ConfigError(f"There is no engine {name!r}. {suggest(name, ENGINES)}")
+
+
 def compare(simulator: Result, backtrader: Result) -> Audit:
     """Compare the two engines' targets, exposures and equity on every bar."""
-    pair = simulator, backtrader
-    ours, theirs = (result.frame["equity"].to_numpy() for result in pair)
+    ours, theirs = simulator.frame["equity"].to_numpy(), backtrader.frame["equity"].to_numpy()
     gaps = np.abs(ours - theirs) / np.maximum(np.abs(ours), simulator.market.cash * TOLERANCE)
     apart = ~(gaps <= TOLERANCE)
-    for one, other in ([x.frame.filter(regex="^target") for x in pair], [x.exposures for x in pair]):
+    for one, other in [(targets_of(simulator), targets_of(backtrader)), (simulator.exposures, backtrader.exposures)]:
         apart |= ~np.isclose(one, other, rtol=TOLERANCE, atol=TOLERANCE).all(axis=1)
     first = simulator.frame.index[apart.argmax()] if apart.any() else None
     return Audit(simulator, backtrader, first, float(gaps.max()), _unchecked(simulator))

@@ -1,6 +1,7 @@
 """A backtest from end to end: check the bars, cache the features, run an engine on each account, and make results."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,9 @@ import numpy as np
 from btprep.data.bars import with_history
 from btprep.data.instruments import Instruments, as_instruments, is_lone
 from btprep.data.schema import fraction_covered
-from btprep.errors import ConfigError, DataError, suggest, warn
+from btprep.errors import DataError, warn
 from btprep.evaluation.accounting import result_of, result_of_run
-from btprep.evaluation.audit import Audit, compare
+from btprep.evaluation.audit import ENGINES, Audit, compare, require_engine
 from btprep.evaluation.look_ahead import BarChecks
 from btprep.evaluation.record import deferred
 from btprep.evaluation.result import Each, Found, Result
@@ -32,25 +33,29 @@ class Backtester:
         self.strategy, self.market, self.engines = strategy, market, Engines(strategy, market)
 
     def __call__(self, bars: Instruments, history: Any, engine: str) -> Each[Result]:
-        self._engine(engine)  # refuse a wrong name before the features are worked out
-        return self.for_each_account(bars, history, lambda *where: self._examined(engine, *where))
+        """Backtest each account on the `bars`. Any `history` only warms up the features."""
+        require_engine(engine)
+        return self.for_each_account(bars, history, partial(self._checked_result, engine))
 
     def audit(self, bars: Instruments, history: Any) -> Each[Audit]:
-        def both(*where: Any) -> Audit:
-            return compare(self._examined("simulator", *where), self._examined("backtrader", *where))
+        """Backtest each account in both engines, and compare the two."""
+
+        def both(cache: FeatureCache, panel: Panel, rows: range) -> Audit:
+            return compare(*(self._checked_result(engine, cache, panel, rows) for engine in ENGINES))
 
         return self.for_each_account(bars, history, both)
 
     def require_tradable(self, bars: Instruments, history: Any) -> None:
+        """Raise any error that a backtest would have for these bars, without trading them."""
         self.for_each_account(bars, history, lambda *_: None)
 
     def for_each_account(
         self, bars: Instruments, history: Any, work: Callable[[FeatureCache, Panel, range], Found]
     ) -> Each[Found]:
-        """Do the work on each account's panel, over the rows that are to be traded."""
+        """Call `work` for each account, with the features, its panel, and the rows of the cache that it trades."""
         if not any(len(bars[symbol]) for symbol in traded_symbols(self.market, bars)):
             raise DataError("There are no bars to trade. Hold some out with split(bars, test=0.2).")
-        series = bars if history is None or not len(history) else self._join(as_instruments(history), bars)
+        series = self.joined(bars, history)
         panels = panels_for(self.strategy, self.market, series)
         cache, found = FeatureCache(self.strategy, series, self.market, panels), {}
         for panel, span in zip(cache.data.panels, cache.data.spans, strict=True):
@@ -66,36 +71,43 @@ class Backtester:
             )
         traded = [symbol for symbols in found for symbol in symbols]
         if left_out := [symbol for symbol in traded_symbols(self.market, bars) if symbol not in traded]:
-            message = f"Left out {', '.join(left_out)}, with no bars to trade after the warm-up."
-            warn(message)
+            warn(f"Left out {', '.join(left_out)}, with no bars to trade after the warm-up.")
         return Accounts(self.market, traded).by_account(list(found.values()))
+
+    def joined(self, bars: Instruments, history: Any) -> Instruments:
+        """Put any history in front of the bars."""
+        if history is None or not len(history):
+            return bars
+        history = as_instruments(history)
+        if is_lone(history) != is_lone(bars):
+            raise DataError("Of the history and the bars, only one is a dict of symbols. Give both in the same form.")
+        shared = {symbol: history[symbol] for symbol in bars if symbol in history and len(history[symbol])}
+        require_columns(self.strategy.columns, available_columns(self.market, bars | shared))
+        joined = bars | {symbol: with_history(earlier, bars[symbol]) for symbol, earlier in shared.items()}
+        return as_instruments(joined)  # a bad tick may show only beside the history
 
     def result(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
         """Backtest one account over these rows of the cache."""
+        if engine == "backtrader":
+            return self._result_of(panel, self.engines.backtrader(cache, panel, rows))
         market, signal, bars = self.market, self.strategy.signal, panel.at(np.s_[len(panel) - len(rows) :])
-        if not (engine == "simulator" and signal and can_skip_bars(market, bars)):
-            return self._result_of(panel, self._engine(engine)(cache, panel, rows))
+        if not (signal and can_skip_bars(market, bars)):
+            return self._result_of(panel, self.engines.simulator(cache, rows))
         position = cache.segments(np.array([rows.start]), len(rows), [signal])[signal][0, :, :, 0].T
         asked = Asked(position, np.zeros(position.shape, bool))
         run = PositionSimulator(market, bars, MOST_PLAIN_STEPS // len(cache.data.panels))(asked)
         return self._with_trained_on(result_of_run(market, panel, run))
 
-    def _examined(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
+    def _checked_result(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
         """Backtest one account, and attach any signs of look-ahead and any caveats about its bars."""
         return BarChecks(self.market, panel, self.strategy.columns_read).attach(self.result(engine, cache, panel, rows))
 
-    def _engine(self, name: str) -> Callable[[FeatureCache, Panel, range], Ledger]:
-        by_name = {"simulator": self.engines.simulator, "backtrader": self.engines.backtrader}
-        if name not in by_name:
-            raise ConfigError(f"There is no engine {name!r}. {suggest(name, by_name)}")
-        return by_name[name]
-
     def _result_of(self, panel: Panel, ledger: Ledger) -> Result:
         targets = ledger.position if self.market.sizing else ledger.after.target  # a sizer's fault has its own error
-        for row in np.flatnonzero(np.isnan(targets).any(axis=1))[:1]:
+        if (failed := np.isnan(targets).any(axis=1)).any():
             raise DataError(
-                f"The policy's output is nan at {panel.times[row - len(targets)].isoformat()}. Its features are "
-                "finite, so look at its preprocessor, its encoder or its decide method."
+                f"The policy's output is nan at {panel.times[failed.argmax() - len(targets)].isoformat()}. Its "
+                "features are finite, so look at its preprocessor, its encoder or its decide method."
             )
         return self._with_trained_on(result_of(self.market, panel, ledger))
 
@@ -106,11 +118,3 @@ class Backtester:
             return fraction_covered(known, result.closes.where(result.opens.notna()))
 
         return result._with(trained_on=deferred(covered)) if known else result
-
-    def _join(self, history: Instruments, bars: Instruments) -> Instruments:
-        if is_lone(history) != is_lone(bars):
-            raise DataError("Of the history and the bars, only one is a dict of symbols. Give both in the same form.")
-        shared = {symbol: history[symbol] for symbol in bars if symbol in history and len(history[symbol])}
-        require_columns(self.strategy.columns, available_columns(self.market, bars | shared))
-        joined = bars | {symbol: with_history(earlier, bars[symbol]) for symbol, earlier in shared.items()}
-        return as_instruments(joined)  # a bad tick may show only beside the history

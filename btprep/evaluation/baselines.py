@@ -61,9 +61,8 @@ class Comparison:
         ours = result.market.cost_settings
         for name, other in baselines.items():
             theirs = other.market.cost_settings
-            if differing := [
-                f"{key} {theirs[key]!s:.40} against {x!s:.40}" for key, x in ours.items() if theirs[key] != x
-            ]:
+            differing = [f"{key} {theirs[key]!s:.40} against {x!s:.40}" for key, x in ours.items() if theirs[key] != x]
+            if differing:
                 yield f"The baseline {quoted(name)} paid other costs: {', '.join(differing)}."
             if other.trained_on:
                 yield f"The baseline {quoted(name)} was trained on {percent(other.trained_on, sign='')} of its bars."
@@ -75,7 +74,7 @@ def compare_each(
     found: Any, baselines: Mapping[str, Any] | None, benchmark: Prices | None = None
 ) -> dict[str, Comparison]:
     """Return a comparison for each account. `found` and each baseline are a result, or `{symbol: Result}`."""
-    others = {name: by_symbol(other) for name, other in _named(baselines).items()}
+    others = {name: by_symbol(other) for name, other in _by_name(baselines).items()}
     for name, other in others.items():
         if lacking := [symbol for symbol in by_symbol(found) if symbol not in other]:
             raise DataError(
@@ -88,7 +87,7 @@ def compare_each(
     }
 
 
-def _named(baselines: object) -> Mapping[str, Any]:
+def _by_name(baselines: object) -> Mapping[str, Any]:
     if baselines is None:
         return {}
     if not isinstance(baselines, Mapping) or not all(isinstance(name, str) for name in baselines):
@@ -97,14 +96,15 @@ def _named(baselines: object) -> Mapping[str, Any]:
 
 
 def _checked(baselines: object) -> Baselines:
-    for name, other in _named(baselines).items():
+    """Return the baselines, if each is a result under a name that the table does not use."""
+    for name, other in _by_name(baselines).items():
         if name in (*STRATEGIES, *STRATEGIES.values()):
             raise ConfigError(f"The table already has a column {quoted(name)}. Give the baseline another name.")
         if not isinstance(other, BacktestRecord):
             raise ConfigError(
                 f"The baseline {quoted(name)} is {other!r:.200}, but must be a Result, as agent.backtest(bars) gives."
             )
-    return _named(baselines)
+    return _by_name(baselines)
 
 
 def _require_same_bars(result: BacktestRecord, name: str, other: BacktestRecord) -> None:
@@ -145,6 +145,7 @@ def _between(result: BacktestRecord, first: pd.Timestamp, last: pd.Timestamp) ->
 
 
 def _paired(equity: np.ndarray, other: np.ndarray) -> dict[str, float]:
+    """Return the correlation of two equity curves' returns, and the first curve's lead with its interval."""
     ours, theirs = returns_of(equity), returns_of(other)
     correlation = np.corrcoef(ours, theirs)[0, 1] if min(ours.std(), theirs.std()) > ROUNDING_ERROR else np.nan
     lead = lead_over(equity, other)

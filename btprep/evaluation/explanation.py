@@ -1,6 +1,7 @@
 """Permutation importance of a strategy's features, and the response of its position to each feature."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from btprep.data.instruments import Instruments, Universe
+from btprep.data.instruments import Instruments, Universe, by_symbol
 from btprep.evaluation.backtest import Backtester
+from btprep.evaluation.record import targets_of
 from btprep.evaluation.result import Result
 from btprep.evaluation.statistics import sharpe_ratio
 from btprep.layers import Features
@@ -50,12 +52,13 @@ class Explanation:
         from matplotlib import pyplot
 
         names = self.importance.index[:MAX_CURVES]
-        heights = 1 + 0.25 * min(len(self.importance), MAX_BARS), 2.2 * -(-len(names) // 3)
+        rows, columns = math.ceil(len(names) / 3), min(len(names), 3)
+        heights = 1 + 0.25 * min(len(self.importance), MAX_BARS), 2.2 * rows
         figure = pyplot.figure(figsize=(9, sum(heights)), layout="constrained")
         top, bottom = figure.subfigures(2, height_ratios=heights, squeeze=False)[:, 0]
         draw_importance(top.subplots(), self.importance)
         for place, name in enumerate(names, 1):
-            axes = bottom.add_subplot(-(-len(names) // 3), min(len(names), 3), place)
+            axes = bottom.add_subplot(rows, columns, place)
             draw_response(axes, self.responses[name])
             axes.set_xlabel(_shortened(name, LONGEST_NAME // 2), parse_math=False, fontsize="small")
         return figure
@@ -81,7 +84,7 @@ def draw_response(axes: "Axes", response: pd.DataFrame) -> None:
 
 
 class _Run(NamedTuple):
-    """One account's backtest."""
+    """The features, the panel and the rows on which one account is backtested."""
 
     cache: FeatureCache
     panel: Panel
@@ -94,9 +97,8 @@ def explain(
     """Backtest `repeats` times with each feature shuffled. `most_bars` limits each account to its last bars."""
     if any(each.features.lead_in for each in backtester.strategy.inputs.values()):
         backtester = _with_frozen_features(backtester)
-    runs: list[_Run] = []
-    backtester.for_each_account(bars, history, lambda *run: runs.append(_Run(*run)))
-    runs = [run._replace(rows=run.rows[-(most_bars or 0) :]) for run in runs]
+    accounts = by_symbol(backtester.for_each_account(bars, history, _Run))
+    runs = [run._replace(rows=run.rows[-(most_bars or 0) :]) for run in accounts.values()]
     cache, inputs = runs[0].cache, backtester.strategy.inputs
     layers = {name: each.explained for name, each in inputs.items() if each.explained}
     tables = {name: _channels(layer, cache.universe) for name, layer in layers.items()}
@@ -120,9 +122,7 @@ def explain(
     targets = {
         symbol: target
         for run, result in zip(runs, plain, strict=True)
-        for symbol, (_, target) in zip(
-            run.panel.instruments, result.frame.filter(regex="^target").items(), strict=False
-        )
+        for symbol, (_, target) in zip(run.panel.instruments, targets_of(result).items(), strict=False)
     }
     responses = {
         text: _response([(x.iloc[:, layer.channels_of(text)], targets.get(s)) for s, x in tables[name].items()], layer)
@@ -178,12 +178,14 @@ class _FrozenFeatures:
 
 
 def _with_frozen_features(backtester: Backtester) -> Backtester:
-    def finished(each: Input) -> Input:
+    """Return a backtester of the same strategy, in which every trainable feature is cached as a fixed one."""
+
+    def frozen(each: Input) -> Input:
         layer = each.features
         return each._replace(features=_FrozenFeatures(layer)) if isinstance(layer, Features) and layer.lead_in else each
 
     strategy = copy.copy(backtester.strategy)
-    strategy.inputs = {name: finished(each) for name, each in strategy.inputs.items()}
+    strategy.inputs = {name: frozen(each) for name, each in strategy.inputs.items()}
     return Backtester(strategy, backtester.market)
 
 

@@ -19,7 +19,7 @@ from btprep.data.calendar import epoch_seconds
 from btprep.data.instruments import Instruments, of_symbol, view_of
 from btprep.data.names import PRICES, identifier
 from btprep.errors import DataError, listed, quoted
-from btprep.evaluation.record import BacktestRecord, deferred
+from btprep.evaluation.record import BacktestRecord, deferred, targets_of
 from btprep.evaluation.wording import time_format
 from btprep.market import Market
 from btprep.market.panels import Panel
@@ -100,6 +100,7 @@ class LeakDetector:
         return None
 
     def _leaks(self, values: np.ndarray, rows: np.ndarray) -> Iterator[Leak]:
+        """Yield a leak for each horizon at which the values predict better than luck or earlier prices allow."""
         if len(rows) < MIN_SAMPLES or not np.ptp(values[rows]):
             return
         ranks, bars_left = _ranks(values[rows]), self._stops[self._asset[rows]] - rows - 1
@@ -163,12 +164,6 @@ def extra_columns(columns: Collection[str]) -> list[str]:
     return [name for name in dict.fromkeys(columns) if name.rpartition(".")[2] not in OWN_COLUMNS]
 
 
-def read_by(market: Market) -> list[str]:
-    """List the columns that the market's own expressions read, such as its stops and its universe."""
-    universe = [term.column for term in market.terms.values() if term.name == "universe" and term.column]
-    return [*universe, *(name for text in market.expressions.values() for name in _inspect_expression(text)[0])]
-
-
 def is_trusted(market: Market, name: str) -> bool:
     """Return whether `Market.trusted` names a column, as the file or as the bars spell it."""
     return name in market.trusted or name in map(identifier, market.trusted)
@@ -184,17 +179,6 @@ def in_columns(market: Market, detector: LeakDetector, columns: Collection[str])
             )
 
 
-def in_targets(market: Market, detector: LeakDetector, targets: np.ndarray, label: str) -> Iterator[str]:
-    """Describe the targets if they hold the future and are not trusted. `label` follows "The targets"."""
-    if market.legs > 1 or is_trusted(market, TARGETS):  # a spread has no return of its own to compare with
-        return
-    if leak := detector.in_targets(targets):
-        yield (
-            f"The targets{label} have {leak}: they may look ahead, as a label that was not shifted does. Each must "
-            f"use nothing later than its own bar's close. {_how_to_overrule(TARGETS)}"
-        )
-
-
 def in_tradable(market: Market) -> Iterator[str]:
     """Describe `tradable` if it reads prices that come after the open at which it lets an order fill."""
     text = market.tradable
@@ -208,14 +192,8 @@ def in_tradable(market: Market) -> Iterator[str]:
 @lru_cache(maxsize=64)  # hundreds of accounts may have the same market
 def _inspect_expression(expression: str) -> tuple[list[str], bool]:
     """Return the columns that an expression reads, and whether any is a price that comes after its bar's open."""
-    from btprep.layers.expressions.syntax import (  # loads TensorFlow
-        Call,
-        ColumnRef,
-        Operation,
-        Series,
-        columns_in,
-        parse,
-    )
+    # Imported here, since it loads TensorFlow.
+    from btprep.layers.expressions.syntax import Call, ColumnRef, Operation, Series, columns_in, parse
 
     def reads_later_prices(series: Series) -> bool:
         match series:
@@ -269,21 +247,29 @@ class BarChecks:
 
     @cached_property
     def _leaks_in_bars(self) -> list[str]:
+        """The leaks in `tradable`, and in the columns that the strategy, the universe or the market's rules read."""
         market = self._market
-        read = [*self._columns, *read_by(market)]
+        read = [*self._columns, *(x.column for x in market.terms.values() if x.name == "universe" and x.column)]
+        read += [name for text in market.expressions.values() for name in _inspect_expression(text)[0]]
         leaks = in_columns(market, self._detector, read) if extra_columns(read) else ()
         return [*in_tradable(market), *leaks]
 
-    def _leaks_in_targets(self, result: BacktestRecord, given: np.ndarray | None, label: str) -> Iterator[str]:
+    def _leaks_in_targets(self, result: BacktestRecord, targets: np.ndarray | None, label: str) -> Iterator[str]:
         """Test targets that were made elsewhere, or from extra columns, which may leak only once they are combined."""
         market, extra = self._market, extra_columns(self._columns)
-        if given is not None:
+        if market.pair or is_trusted(market, TARGETS):  # a spread has no return of its own to compare with
+            return
+        if targets is not None:
             label = label or ("" if market.one_account else of_symbol(*self._panel.instruments))
-            yield from in_targets(market, self._detector, given, label)
-        elif extra and not (self._leaks_in_bars or result.trained_on or market.trusted or market.pair):
-            chosen = zip(result.frame.filter(regex="^target").items(), self._panel.frames, strict=True)
+        elif extra and not (self._leaks_in_bars or result.trained_on or market.trusted):
+            chosen = zip(targets_of(result).items(), self._panel.frames, strict=True)
             targets = np.concatenate([x.reindex(frame.index) for (_, x), frame in chosen])
-            yield from in_targets(market, self._detector, targets, f", made from {listed(extra)},")
+            label = f", made from {listed(extra)},"
+        if targets is not None and (leak := self._detector.in_targets(targets)):
+            yield (
+                f"The targets{label} have {leak}: they may look ahead, as a label that was not shifted does. Each must "
+                f"use nothing later than its own bar's close. {_how_to_overrule(TARGETS)}"
+            )
 
     @cached_property
     def _splits(self) -> list[tuple[int, str, pd.Timestamp, float]]:
@@ -292,6 +278,7 @@ class BarChecks:
         return [(n, symbol, at, ratio) for n, (symbol, bars) in each for at, ratio in likely_splits(bars).items()]
 
     def _caveats(self, result: BacktestRecord) -> Iterator[str]:
+        """Yield a caveat for each likely split that a position was held through, and for checks that were waived."""
         times = result.frame.index
         for asset, symbol, time, ratio in self._splits:
             if (row := times.get_indexer([time])[0]) > 0 and result.exposures.iloc[row - 1, asset]:

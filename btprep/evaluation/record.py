@@ -12,10 +12,11 @@ from btprep.market import Market
 # The fields that have a row for each bar.
 TABLES = "frame", "opens", "closes", "traded_closes", "point_values", "units", "exposures", "gains", "costs"
 EVENTS = "carried", "unfilled", "ambiguous"  # the fields that list bars
-DOUBTS = "look_ahead", "caveats"  # and those that list sentences
 
 
 class _Deferred(NamedTuple):
+    """A field that has not been worked out yet."""
+
     make: Callable[[], Any]
 
 
@@ -70,3 +71,8 @@ class BacktestRecord:
         other = object.__new__(type(self))
         vars(other).update(vars(self), **changes)
         return other
+
+
+def targets_of(result: BacktestRecord) -> pd.DataFrame:
+    """Return the target chosen at each close, with a column for each position."""
+    return result.frame.filter(regex="^target")

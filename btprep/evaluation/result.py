@@ -13,7 +13,7 @@ from btprep.data.instruments import by_symbol
 from btprep.errors import DataError, warn
 from btprep.evaluation.baselines import Comparison
 from btprep.evaluation.breakdown import exposures_over_time, returns_of
-from btprep.evaluation.record import EVENTS, TABLES, BacktestRecord
+from btprep.evaluation.record import EVENTS, TABLES, BacktestRecord, targets_of
 from btprep.evaluation.round_trips import trade_statistics
 from btprep.evaluation.statistics import Prices, profit, total_return
 from btprep.evaluation.verdict import Verdict, fraction_trained_on, judge, unique_sentences
@@ -197,7 +197,7 @@ class Result(BacktestRecord):
         top.set_ylabel("return, net of costs")
         top.yaxis.set_major_formatter(ticker.PercentFormatter(1))
         top.legend()
-        lines = bottom.plot(frame.filter(regex="^target"), drawstyle="steps-post", linewidth=0.8)
+        lines = bottom.plot(targets_of(self), drawstyle="steps-post", linewidth=0.8)
         if 1 < len(lines) <= MAX_IN_LEGEND:
             names = [symbol.replace("$", r"\$") for symbol in self.closes]  # or Matplotlib reads them as maths
             bottom.legend(lines, names, loc="upper center", bbox_to_anchor=(0.5, -0.35), ncols=5, frameon=False)
@@ -238,6 +238,7 @@ def stitch(results: Sequence[Result]) -> Result:
 
 
 def _joined(events: Sequence[pd.DatetimeIndex]) -> pd.DatetimeIndex:
+    """Concatenate times. Empty parts are left out, since they may lack the others' zone."""
     first, *others = [times for times in events if len(times)] or events[:1]
     return first.append(others)
 
@@ -249,6 +250,7 @@ def _scales(results: Sequence[Result], column: str) -> np.ndarray:
 
 
 def _scaled(result: Result, scale: float, market_scale: float) -> Result:
+    """Multiply a result's money and units by `scale`, and buy-and-hold's equity by `market_scale`."""
     frame, trades, trips = result.frame, result.trades, result.round_trips
     return replace(
         result,

@@ -44,7 +44,7 @@ def round_trips(market: Market, history: History) -> pd.DataFrame:
 
     For a pair, the times and prices are those of the first leg, and the profit is that of both legs.
     """
-    x, bars, times = _executions(market, history), history.bars, history.times
+    x, bars, times = _executions(history), history.bars, history.times
     crosses = x.before * x.after <= 0
     starts, ends = crosses & (x.after != 0), crosses & (x.before != 0)
     kept = np.where(crosses, 0, np.minimum(abs(x.before), abs(x.after)))
@@ -80,8 +80,8 @@ def round_trips(market: Market, history: History) -> pd.DataFrame:
     held = first + (x.kind[starts] != "market"), last + (reasons == "open")  # the bars that it was held all through
     # A limit's own bar surely went on to its worst price, if the position outlasted that bar.
     dip = np.where(first < held[1], np.where(side > 0, lows[first, asset], highs[first, asset]), np.nan)
-    ends = _extremes(lows, highs, asset, *held, prices=[*means, dip, prices[starts], at_exit(prices, np.nan)])
-    best, worst = np.sort([side * (price / means[0] - 1) for price in ends], axis=0)[::-1] + 0.0
+    extremes = _extremes(lows, highs, asset, *held, prices=[*means, dip, prices[starts], at_exit(prices, np.nan)])
+    best, worst = np.sort([side * (price / means[0] - 1) for price in extremes], axis=0)[::-1] + 0.0
     table = pd.DataFrame(
         {"side": side.astype(int), "entry_time": times[first], "exit_time": times[last]}
         | {"entry_price": entry, "exit_price": exit_, "bars": last - first, "profit": profit}
@@ -114,7 +114,8 @@ def trade_statistics(trips: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({name: figures(some) for name, some in parts.items()})
 
 
-def _executions(market: Market, history: History) -> Executions:
+def _executions(history: History) -> Executions:
+    """List every fill, with the units that were held before and after it."""
     bars, fills = history.bars, history.fills
     kinds = [kind for kind in ORDER_TYPES if kind in fills and (kind == "market" or fills[kind].size.any())]
     exits = sum((fills[kind].size for kind in kinds if kind not in OWN_ORDERS), np.zeros_like(history.after.size))

@@ -89,9 +89,8 @@ class SignalAnalysis:
 
     def __repr__(self) -> str:
         formats = {"ic": "{:+.3f}", "ic_std": "{:.3f}", "ic_t": "{:+.1f}", "autocorrelation": "{:+.2f}"}
-        shown = self.table().apply(
-            lambda row: row.map(formats.get(row.name, "{:.0%}" if "turnover" in row.name else "{:+.3%}").format), axis=1
-        )
+        formats |= dict.fromkeys(["top_turnover", "bottom_turnover"], "{:.0%}")
+        shown = self.table().apply(lambda row: row.map(formats.get(row.name, "{:+.3%}").format), axis=1)
         return f"The signal in {len(self.returns)} quantiles, before costs:\n{shown.to_string()}"
 
 

@@ -1,6 +1,5 @@
 """`backtest`: positions that were made anywhere, checked and then traded with no model."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -21,6 +20,7 @@ from btprep.data.instruments import (
 from btprep.data.names import PRICES
 from btprep.errors import ConfigError, DataError, quoted, suggest, warn
 from btprep.evaluation.accounting import result_of, result_of_run
+from btprep.evaluation.audit import require_engine
 from btprep.evaluation.look_ahead import BarChecks
 from btprep.evaluation.result import Each, Result
 from btprep.market import Market, quick
@@ -30,7 +30,6 @@ from btprep.market.sizing import position_range
 from btprep.market.state import Account, Accounts, rows_of, traded_symbols
 from btprep.simulation.positions import MOST_PLAIN_STEPS, Asked, PositionSimulator
 
-ENGINES = "simulator", "backtrader"
 ROUNDING = 1e-6  # an optimiser's long-only weights may be this far below 0
 
 
@@ -62,18 +61,14 @@ def backtest(
     market, instruments = Market() if market is None else market, as_instruments(bars)
     if not isinstance(market, Market):
         raise ConfigError(f"market must be a btprep.Market, but it is {market!r:.200}.")
-    if engine not in ENGINES:
-        raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, ENGINES)}")
+    require_engine(engine)
     times, several = all_times(instruments.values()), isinstance(targets, pd.DataFrame) and targets.shape[1] > 1
     if is_lone(instruments) and several:
-        if targets.columns.has_duplicates:
-            name = targets.columns[targets.columns.duplicated()][0]
-            raise DataError(f"The targets have several columns called {quoted(name)}. Give each a name of its own.")
-        found: Each[Result] = _each_column(targets, next(_traders(market, instruments, engine, targets.shape[1])))
+        found: Each[Result] = _each_column(targets, market, instruments, engine)
     else:
         columns = _by_position(targets, market, instruments)
         given = {symbol: _checked(of_symbol(symbol), x, times, market) for symbol, x in columns.items()}
-        traders = list(_traders(market, instruments, engine))
+        traders = _traders(market, instruments, engine)
         symbols = [symbol for each in traders for symbol in each.panel.instruments]
         found = Accounts(market, symbols).by_account([each(given, times) for each in traders])
     if leaks := [text for result in by_symbol(found).values() for text in result.look_ahead]:
@@ -89,7 +84,7 @@ class TargetTrader:
         self._market, self._engine, self.panel = market, engine, panel.warmed_up(0)
         self._rows = np.s_[panel.first_ready(0) :]
         self._simulator = PositionSimulator(market, self.panel.at(self._rows), MOST_PLAIN_STEPS // backtests)
-        self._doubts = BarChecks(market, self.panel, ())
+        self._checks = BarChecks(market, self.panel, ())
 
     def __call__(self, given: dict[str, np.ndarray], times: pd.DatetimeIndex, label: str = "") -> Result:
         """Trade each position's targets, which are NaN at those of the `times` that have none.
@@ -106,11 +101,7 @@ class TargetTrader:
         else:
             result = self._in_backtrader(asked)
         held = [x.position[len(panel) - len(frame) :] for x, frame in zip(each, panel.frames, strict=True)]
-        return self._doubts.attach(result, np.concatenate(held), label)
-
-    def check(self, label: str, targets: pd.Series) -> dict[str, np.ndarray]:
-        """Check the targets of a lone instrument, and return them as `__call__` takes them."""
-        return dict.fromkeys(self.panel.instruments, _checked(label, targets, self.panel.times, self._market))
+        return self._checks.attach(result, np.concatenate(held), label)
 
     def _in_backtrader(self, asked: Asked) -> Result:
         from btprep.market.cerebro import run_cerebro  # backtrader loads only for those who ask for it
@@ -122,15 +113,15 @@ class TargetTrader:
         return result_of(self._market, self.panel, run_cerebro(self._market, self.panel, self._rows.start, place_order))
 
 
-def _traders(market: Market, instruments: Instruments, engine: str, columns: int = 1) -> Iterator[TargetTrader]:
-    """Yield a trader for each account that has bars. Each will backtest `columns` sets of targets."""
+def _traders(market: Market, instruments: Instruments, engine: str, columns: int = 1) -> list[TargetTrader]:
+    """Make a trader for each account that has bars. Each will backtest `columns` sets of targets."""
     panels = [x for x in make_panels(market, instruments, (), _one_channel) if x.first_ready(0) < len(x)]
     if not panels:
         raise DataError("There are no bars to trade. Hold some out with split(bars, test=0.2).")
     held = {symbol for panel in panels for symbol in panel.instruments}
     if left_out := [symbol for symbol in traded_symbols(market, instruments) if symbol not in held]:
         warn(f"Left out {', '.join(left_out)}, with no bars to trade.")
-    return (TargetTrader(market, panel, engine, columns * len(panels)) for panel in panels)
+    return [TargetTrader(market, panel, engine, columns * len(panels)) for panel in panels]
 
 
 def _one_channel(universe: Universe, expression: str) -> dict[str, np.ndarray]:
@@ -139,12 +130,17 @@ def _one_channel(universe: Universe, expression: str) -> dict[str, np.ndarray]:
     return one_channel(universe, expression)
 
 
-def _each_column(targets: pd.DataFrame, trader: TargetTrader) -> dict[str, Result]:
+def _each_column(targets: pd.DataFrame, market: Market, instruments: Instruments, engine: str) -> dict[str, Result]:
     """Backtest each column of targets on one instrument, on every core."""
+    if targets.columns.has_duplicates:
+        name = targets.columns[targets.columns.duplicated()][0]
+        raise DataError(f"The targets have several columns called {quoted(name)}. Give each a name of its own.")
+    trader = _traders(market, instruments, engine, targets.shape[1])[0]
 
     def trade(name: str) -> Result:
-        label = f" in the column {quoted(name)}"
-        return trader(trader.check(label, targets[name]), trader.panel.times, label)._with(trials=targets.shape[1])
+        label, times = f" in the column {quoted(name)}", trader.panel.times
+        given = by_symbol(_checked(label, targets[name], times, market))
+        return trader(given, times, label)._with(trials=targets.shape[1])
 
     first, *others = targets.columns
     results = {first: trade(first)}  # alone, since it may have to compile

@@ -11,6 +11,7 @@ from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.statistics import drawdown, excess_returns, performance
 
 SHORTEST_WINDOW = 20  # bars
+LISTED_DRAWDOWNS = 5
 
 
 def monthly_returns(equity: pd.Series) -> pd.DataFrame:
@@ -20,17 +21,16 @@ def monthly_returns(equity: pd.Series) -> pd.DataFrame:
     return (months.assign(year=months.prod(axis=1)) - 1).rename_axis(index=None, columns=None)
 
 
-def worst_drawdowns(equity: pd.Series, count: int = 5) -> pd.DataFrame:
+def worst_drawdowns(equity: pd.Series) -> pd.DataFrame:
     """Return the deepest drawdowns, with their `depth`, `peak`, `trough`, `recovery` (NaT if none) and `bars`."""
     falls, times = pd.Series(drawdown(equity.to_numpy())), equity.index
     peaks = pd.Series(np.where(falls < 0, 0, falls.index)).cummax()
-    each = falls[falls < 0].groupby(peaks).agg(["min", "idxmin", "size"]).nsmallest(count, "min")
+    each = falls[falls < 0].groupby(peaks).agg(["min", "idxmin", "size"]).nsmallest(LISTED_DRAWDOWNS, "min")
     ends = (each.index + each["size"] + 1).to_numpy(int)
+    last = np.minimum(ends, len(times) - 1)
     dates = {"peak": times[each.index], "trough": times[each["idxmin"].to_numpy(int)]}
-    dates["recovery"] = times.take(np.minimum(ends, len(times) - 1)).where(ends < len(times))
-    return pd.DataFrame(
-        {"depth": each["min"].to_numpy(), **dates, "bars": np.minimum(ends, len(times) - 1) - each.index}
-    )
+    dates["recovery"] = times.take(last).where(ends < len(times))
+    return pd.DataFrame({"depth": each["min"].to_numpy(), **dates, "bars": last - each.index})
 
 
 def rolling_window(times: pd.DatetimeIndex) -> int:

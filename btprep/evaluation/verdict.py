@@ -15,7 +15,7 @@ import pandas as pd
 
 from btprep.errors import ConfigError, counted
 from btprep.evaluation.breakdown import Breakdown, break_down, lead_by_bar, untimed_gain
-from btprep.evaluation.record import BacktestRecord
+from btprep.evaluation.record import BacktestRecord, targets_of
 from btprep.evaluation.wording import costs_in_words, percent, strict
 from btprep.market import Column, Market
 
@@ -276,7 +276,7 @@ def _estimate(terms: np.ndarray, width: float) -> Estimate:
 
 
 def _holds_one_position(result: BacktestRecord) -> bool:
-    filled = result.frame.filter(regex="^target").iloc[:-1]
+    filled = targets_of(result).iloc[:-1]
     return bool((filled.nunique() <= 1).all())
 
 

@@ -1,6 +1,7 @@
 """Formats results as text, for a terminal or a page, and for JSON."""
 
 import math
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from btprep.errors import counted, quoted
-from btprep.evaluation.record import BacktestRecord
+from btprep.evaluation.record import BacktestRecord, targets_of
 from btprep.market.parts import CLASS
 
 ALWAYS_NAMED = "fee", "slippage", "spread"  # every real trade pays these, so a reader should know when one is 0
@@ -100,9 +101,15 @@ def _cost_in_words(name: str, value: Any) -> str:
     return f"{name} {quoted(value)}"
 
 
-def join_words(words: Sequence[str]) -> str:
-    """Join words as in "a, b and c"."""
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+def join_words(words: Sequence[str], limit: int = sys.maxsize) -> str:
+    """Join words as in "a, b and c", or past the `limit` as in "a, b and 7 more"."""
+    shown = [*words[:limit], f"{len(words) - limit:,} more"] if len(words) > limit else words
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def with_commas(words: Sequence[str], limit: int) -> str:
+    """List words as in "a, b, c", or past the `limit` as in "a, b and 7 more"."""
+    return join_words(words, limit) if len(words) > limit else ", ".join(words)
 
 
 def extent(results: Mapping[str, BacktestRecord]) -> str:
@@ -123,7 +130,7 @@ def events(results: Mapping[str, BacktestRecord]) -> Iterator[str]:
                 f"{about}A position was carried past the trading hours {counted(len(result.carried), 'time')}, for "
                 f"want of a bar to leave on, first after {written(result.carried[0])}."
             )
-        if not len(result.trades) and result.frame.filter(regex="^target").iloc[:-1].any(axis=None):
+        if not len(result.trades) and targets_of(result).iloc[:-1].any(axis=None):
             yield f"{about}Positions were asked for, but no order filled. Look at lot, band, tradable and limit_offset."
         if len(result.unfilled):
             placed = len(result.unfilled) + (result.trades["order"] == "limit").sum()
@@ -137,8 +144,8 @@ def events(results: Mapping[str, BacktestRecord]) -> Iterator[str]:
         for last, assets in pd.Index(stale).groupby([result.opens[x].last_valid_index() for x in stale]).items():
             has, them = ("has", "it") if len(assets) == 1 else ("have", "each")
             yield (
-                f"{_first_few(list(assets))} {has} no bar after {written(last)}, so the position in {them} stands at "
-                "that last close."
+                f"{join_words(list(assets), MAX_NAMED)} {has} no bar after {written(last)}, so the position in {them} "
+                "stands at that last close."
             )
 
 
@@ -157,7 +164,7 @@ def _drift(result: BacktestRecord) -> Iterator[str]:
     market = result.market
     if not market.weighted or market.rebalance or market.band or market.target_volatility or len(result.frame) < 2:
         return
-    asked, held = result.frame.filter(regex="^target").to_numpy()[:-1], result.exposures.to_numpy()[1:]
+    asked, held = targets_of(result).to_numpy()[:-1], result.exposures.to_numpy()[1:]
     gaps = np.where(asked * held > 0, abs(held - asked), 0)
     if gaps.max() > FAR_DRIFT * market.leverage:
         at = row, asset = np.unravel_index(gaps.argmax(), gaps.shape)
@@ -172,21 +179,18 @@ def _limits(result: BacktestRecord) -> Iterator[str]:
     """Yield a sentence for each cap or scaling, with how often it changed what the strategy asked for."""
     market = result.market
     divided = "Positions were divided among the assets"
-    scaling = "Weights were scaled down to fit the equity" if market.weighted else divided
-    texts = {
-        "positions": (
-            f"Positions beyond the market's, {list(market.positions)}, were cut back",
-            " A position of 1 is fully long, so turn an indicator into one with sign, clip or a comparison.",
-        ),
-        "allocation": (scaling, ' To hold them just as given, set allocation = "weights".'),
-        "target_volatility": (
-            "The account was held below its volatility target, to keep its leverage within reason,",
-            "",
-        ),
+    changes = {
+        "positions": f"Positions beyond the market's, {list(market.positions)}, were cut back",
+        "allocation": "Weights were scaled down to fit the equity" if market.weighted else divided,
+        "target_volatility": "The account was held below its volatility target, to keep its leverage within reason,",
+    }
+    advice = {
+        "positions": " A position of 1 is fully long, so turn an indicator into one with sign, clip or a comparison.",
+        "allocation": ' To hold them just as given, set allocation = "weights".',
     }
     for name, count in result.limited.items():
-        what, advice = texts.get(name, (f"{name} changed what the strategy asked for", ""))
-        yield f"{what} on {count:,} of {counted(len(result.frame), 'bar')}.{advice}"
+        change = changes.get(name, f"{name} changed what the strategy asked for")
+        yield f"{change} on {count:,} of {counted(len(result.frame), 'bar')}.{advice.get(name, '')}"
 
 
 def _delistings(result: BacktestRecord) -> Iterator[str]:
@@ -198,12 +202,7 @@ def _delistings(result: BacktestRecord) -> Iterator[str]:
         price = f"{percent(row['return'])} from its last close" if row["return"] else "its last close"
         fate = f"closed at {price}" if row["units"] else "not held"
         told.append(f"{row['symbol'] if result.market.one_account else 'the asset'} at {written(time)} ({fate})")
-    yield f"Delisted: {_first_few(told)}."
-
-
-def _first_few(words: Sequence[str]) -> str:
-    more = [f"{len(words) - MAX_NAMED:,} more"] if len(words) > MAX_NAMED else []
-    return join_words([*words[:MAX_NAMED], *more])
+    yield f"Delisted: {join_words(told, MAX_NAMED)}."
 
 
 def strict(x: Any) -> Any:

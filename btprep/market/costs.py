@@ -1,6 +1,6 @@
 """The built-in costs, and `charge`, which computes everything that an account pays on a bar."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import ModuleType
 
 from btprep.market.exits import slipped
@@ -24,6 +24,8 @@ DAYS_IN_A_YEAR = 365
 
 
 class Commission(Cost):
+    """A fraction of each fill's value, and a fee for each unit."""
+
     name = "fee"
 
     def on_fill(self, xp: ModuleType, fill: Fill, bar: Bar) -> Array:
@@ -32,11 +34,15 @@ class Commission(Cost):
 
 
 class Slippage(Cost):
+    """The difference between a fill's price and its quote."""
+
     def on_fill(self, xp: ModuleType, fill: Fill, bar: Bar) -> Array:
         return bar.value(fill.size, fill.price - fill.quote)
 
 
 class Spread(Cost):
+    """Half of the bid-ask spread, on each fill."""
+
     def on_fill(self, xp: ModuleType, fill: Fill, bar: Bar) -> Array:
         return bar.value(abs(fill.size), bar.spread) / 2
 
@@ -72,6 +78,8 @@ class CashInterest(Cost):
 
 
 class Funding(Cost):
+    """A fraction of a position's value at the open, which a long pays and a short receives."""
+
     def on_hold(self, xp: ModuleType, account: Account, bar: Bar) -> Array:
         return bar.value(account.size, bar.open) * bar.funding
 
@@ -114,13 +122,21 @@ def charge(
     costs = active_costs(market, bar) if costs is None else costs
     maker = bar.plus(fee=bar.maker_fee) if bar.has("maker_fee") else bar
     charges = {kind: _on_fill(xp, costs, fill, maker if kind in MAKER_ORDERS else bar) for kind, fill in fills.items()}
-    held = [(cost, cost.on_hold(xp, before, bar)) for cost in costs]
-    return charges | {HOLDING: _by_name([(cost, xp.zeros_like(before.size) + x) for cost, x in held if x is not None])}
+    held = [(cost.name, x) for cost in costs if (x := cost.on_hold(xp, before, bar)) is not None]
+    return charges | {HOLDING: sum_by_name((name, xp.zeros_like(before.size) + x) for name, x in held)}
 
 
 def amounts(charges: Charges) -> Iterator[Array]:
     """Yield every amount that was charged, for each asset."""
     return (amount for by_name in charges.values() for amount in by_name.values())
+
+
+def sum_by_name(paid: Iterable[tuple[str, Array]]) -> dict[str, Array]:
+    """Add up the amounts of the costs that have the same name."""
+    sums: dict[str, Array] = {}
+    for name, amount in paid:
+        sums[name] = sums[name] + amount if name in sums else amount
+    return sums
 
 
 def risk_free_return(xp: ModuleType, bar: Bar) -> Array:
@@ -132,7 +148,7 @@ def risk_free_return(xp: ModuleType, bar: Bar) -> Array:
 
 def _on_fill(xp: ModuleType, costs: Sequence[Cost], fill: Fill, bar: Bar) -> dict[str, Array]:
     paid = [(cost, x) for cost in costs if (x := cost.on_fill(xp, fill, bar)) is not None]
-    return _by_name([(cost, x if _is_built_in(cost) else _where_traded(xp, fill, x)) for cost, x in paid])
+    return sum_by_name((cost.name, x if _is_built_in(cost) else _where_traded(xp, fill, x)) for cost, x in paid)
 
 
 def _where_traded(xp: ModuleType, fill: Fill, amount: Array) -> Array:
@@ -143,13 +159,6 @@ def _where_traded(xp: ModuleType, fill: Fill, amount: Array) -> Array:
 
 def _is_built_in(cost: Cost) -> bool:
     return type(cost).__module__ == __name__
-
-
-def _by_name(paid: Sequence[tuple[Cost, Array]]) -> dict[str, Array]:
-    sums: dict[str, Array] = {}
-    for cost, amount in paid:
-        sums[cost.name] = sums[cost.name] + amount if cost.name in sums else amount
-    return sums
 
 
 def _free_cash(xp: ModuleType, account: Account, bar: Bar) -> Array:

@@ -53,6 +53,13 @@ class Panel:
     def at(self, rows: np.ndarray | slice | list[int]) -> Bar:
         return rows_of(self.bars, rows)
 
+    def until(self, last: pd.Timestamp) -> Self:
+        """Return a copy with only the bars up to this time."""
+        rows = np.s_[: self.times.searchsorted(last, "right")]
+        instruments = {symbol: x.loc[:last] for symbol, x in self.instruments.items()}
+        frames = [x.loc[:last] for x in self.frames]
+        return replace(self, instruments=instruments, times=self.times[rows], bars=self.at(rows), frames=frames)
+
     def warmed_up(self, warmup: int) -> Self:
         """Return a copy in which no position may be chosen during the first `warmup` rows of its frame."""
         ready = np.arange(len(self))[:, None] >= [len(self) - len(frame) + warmup for frame in self.frames]
@@ -89,10 +96,8 @@ class MarketData:
 
     def locate(self, row: int) -> tuple[Panel, int]:
         """Return the panel that holds this row, and the row at which that panel begins."""
-        panel, span = next(
-            (panel, span) for panel, span in zip(self.panels, self.spans, strict=True) if row < span.stop
-        )
-        return panel, span.stop - len(panel)
+        at = next(at for at, span in enumerate(self.spans) if row < span.stop)
+        return self.panels[at], self.spans[at].stop - len(self.panels[at])
 
     def lay_along(self, tables: Sequence[np.ndarray], blank: bool = False) -> np.ndarray:
         """Align a table [n, K] for each of `frames` with the rows: [N, P, K].
@@ -166,6 +171,7 @@ class AccountBars(NamedTuple):
 
 
 def _view_of(market: Market, instruments: Instruments, symbols: Sequence[str], columns: Collection[str]) -> AccountBars:
+    """Check that one account can hold these symbols, and set their bars on common times."""
     held = {symbol: instruments[symbol] for symbol in symbols}
     require_comparable(held)
     if market.intrabar:
@@ -224,6 +230,7 @@ def _panel(
     readings: Mapping[str, Readings],
     members: Mapping[str, pd.DatetimeIndex],
 ) -> Panel:
+    """Build one account's panel from the `columns` that the broker reads, and check the terms of trade on it."""
     held, times, frames = view
     table = _column_table(view, columns)
     read = {name: _reading_table(readings[name], view) for name in market.expressions}
@@ -232,7 +239,8 @@ def _panel(
     for check in checks:
         _raise_if_failed(check, list(held), times)
     for name in market.exits:
-        _check_exit_distance(name, market.expressions.get(name, ""), read.get(name, np.zeros(0)))
+        if name in read:
+            _check_exit_distance(name, market.expressions[name], read[name])
     return Panel(held, times, bars, list(frames.values()), members)
 
 

@@ -1,1 +1,1 @@
-"""The step that joins a strategy to the market's rules, and the loops over it that run along many bars."""
+"""The cache of a strategy's features, and the loops that trade a strategy or known positions along many bars."""

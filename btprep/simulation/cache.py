@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -38,20 +37,12 @@ class FeatureCache:
 
     def until(self, last: pd.Timestamp, warmup: int) -> Self:
         """Return the cache of the bars up to this time. Nothing in it depends on a later bar, so it is only cut."""
-        panels, rows, other = [], [], copy.copy(self)
-        for panel, span in zip(self.data.panels, self.data.spans, strict=True):
-            count, own = (
-                panel.times.searchsorted(last, "right"),
-                {s: x.loc[:last] for s, x in panel.instruments.items()},
-            )
-            frames = [x.loc[:last] for x in panel.frames]
-            panels.append(
-                replace(panel, instruments=own, times=panel.times[:count], bars=panel.at(np.s_[:count]), frames=frames)
-            )
-            rows.append(span.stop - len(panel) + np.arange(count))
+        panels = [panel.until(last) for panel in self.data.panels]
+        rows = np.flatnonzero(self.data.times <= last)
+        other = copy.copy(self)
         other.data = MarketData(panels, warmup)
         other.universe = universe_of(other.data.panels)
-        other._cached = {name: x[np.concatenate(rows)] for name, x in self._cached.items()}
+        other._cached = {name: x[rows] for name, x in self._cached.items()}
         return other
 
     def seen_by(self, strategy: StrategyProtocol) -> Self:
@@ -89,6 +80,7 @@ def panels_for(strategy: StrategyProtocol, market: Market, instruments: Instrume
 
 
 def require_columns(needed: Collection[str], available: Collection[str]) -> None:
+    """Raise a DataError for the first column that the policy reads and the bars lack."""
     missing = [name for name in needed if name not in available]
     if missing and "." in missing[0]:
         raise DataError(
@@ -104,6 +96,7 @@ def require_columns(needed: Collection[str], available: Collection[str]) -> None
 
 
 def _evaluated(wanted: Input, universe: Universe) -> list[np.ndarray]:
+    """Compute an input's cached features for each frame, and refuse any that is too large for a network."""
     features, tables = wanted.features, wanted.features.evaluate(universe, "cached")
     if wanted.symbols:
         tables = {symbol: values * wanted.symbol_number(symbol) for symbol, values in tables.items()}

@@ -29,12 +29,10 @@ def run_compiled(take_step: Callable[..., Ledger], market: Market, bars: Bar, as
         return scan(step, account, (asked, take(bars, np.s_[:-1]), take(bars, np.s_[1:])))
 
     def rows(start: int, length: int, total: int) -> slice | np.ndarray:
-        """Past the end the last row repeats, so that every chunk has one shape."""
-        return (
-            np.s_[start : start + length]
-            if start + length <= total
-            else np.minimum(start + np.arange(length), total - 1)
-        )
+        """Pick `length` rows from `start`. Past the end the last row repeats, so that every chunk has one shape."""
+        if start + length <= total:
+            return np.s_[start : start + length]
+        return np.minimum(start + np.arange(length), total - 1)
 
     starts = range(0, count, CHUNK)
     chunks = ((take(bars, rows(x, CHUNK + 1, count + 1)), take(asked, rows(x, CHUNK, count))) for x in starts)

@@ -108,7 +108,7 @@ class Rollout:
 class Engines:
     """Two ways to take a strategy through a span of rows: with the simulator filling its orders, or backtrader.
 
-    `rows` are numbered as in the cache, and run to the end of `panel`, which is one of the cache's panels.
+    `rows` are numbered as in the cache, and run to the end of one of its panels.
     """
 
     def __init__(self, strategy: StrategyProtocol, market: Market) -> None:
@@ -121,7 +121,8 @@ class Engines:
         self._encode = Packed(partial(_encode_each_decision, strategy), xla=xla)
         self._step = Packed(partial(_step_with_position, strategy, market), xla=xla)
 
-    def simulator(self, cache: FeatureCache, panel: Panel, rows: range) -> Ledger:
+    def simulator(self, cache: FeatureCache, rows: range) -> Ledger:
+        """Trade the rows in the compiled loop, from a new account."""
         return self.resume(cache, rows, None)[1]
 
     def resume(self, cache: FeatureCache, rows: range, state: RolloutState | None) -> tuple[RolloutState, Ledger]:
@@ -132,6 +133,7 @@ class Engines:
         return self._simulate(self._ledgers, cache, rows, state, len(rows))
 
     def backtrader(self, cache: FeatureCache, panel: Panel, rows: range) -> Ledger:
+        """Trade the rows of this panel in a Cerebro, with one compiled step for each decision."""
         from btprep.market.cerebro import run_cerebro  # backtrader loads only for those who ask for it
 
         first, state = len(panel) - len(rows), self._rollout.initial_state(1, cache.data.assets)

@@ -131,12 +131,19 @@ def test_a_pair_has_both_legs_on_the_page():
     assert {x.text.partition(".")[0] for x in read(page)("figcaption") if "The close" in x.text} == set(bars)
 
 
+def test_the_features_shown_have_no_false_step_where_a_split_follows_the_history():
+    history, bars = BARS[:50].copy(), BARS[50:100].assign(split=np.r_[2.0, np.zeros(49)])
+    history[["open", "high", "low", "close"]] *= 2
+    symbol, universe = agents._one_to_show(bp.Agent(bp.Rule("sign(diff(close))"))._state.backtester, bars, history)
+    np.testing.assert_allclose(universe.frames[symbol].close, BARS.close[:100])
+
+
 def test_the_features_shown_are_what_the_encoder_is_given():
     preprocessor = keras.layers.Conv1D(2, 3, padding="causal")
     agent = lively(small_agent(small_policy(preprocessor=preprocessor)))
     history, bars = {"early": OTHER[:500], SYMBOL: BARS[:900]}, {"early": OTHER[500:600], SYMBOL: BARS[900:]}
     ((name, stream),) = agent.policy.market_streams().items()
-    symbol, universe = agents._one_to_show(agent._state.strategy, agent.market, bars, history)
+    symbol, universe = agents._one_to_show(agent._state.backtester, bars, history)
     channels = agent._state.strategy.features_shown(universe, symbol, 50)[name]
     encoded = stream.encoder.encode_series(channels.to_numpy()[None])[0]
     expected = agent.read_out(bars, history)[symbol].encodings[name][-len(encoded) :]

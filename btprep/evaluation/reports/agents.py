@@ -2,30 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 from markupsafe import Markup
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from btprep.data.instruments import Bars, Universe, as_instruments, by_symbol
+from btprep.data.instruments import Bars, Universe, as_instruments, by_symbol, of_symbol
 from btprep.errors import ConfigError
 from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester
 from btprep.evaluation.baselines import Comparison, compare_each
-from btprep.evaluation.explanation import MAX_CURVES, Explanation, draw_importance, draw_response, explain
+from btprep.evaluation.explanation import MAX_BARS, MAX_CURVES, Explanation, draw_importance, draw_response, explain
 from btprep.evaluation.overfitting import in_sample, side_by_side
 from btprep.evaluation.reports import charts, page, sections
 from btprep.evaluation.reports.sections import one_account
 from btprep.evaluation.result import overview, remarks
 from btprep.evaluation.statistics import Prices
 from btprep.evaluation.verdict import judge
-from btprep.evaluation.wording import number, time_format
-from btprep.market import Market
+from btprep.evaluation.wording import number, time_format, with_commas
 from btprep.market.panels import universe_of
-
-if TYPE_CHECKING:
-    from btprep.strategies.strategy import StrategyProtocol
+from btprep.simulation.cache import panels_for
 
 MAX_NAMES = 40
 BARS_EXPLAINED = 100_000  # over all features and accounts
@@ -48,14 +45,6 @@ class Subject(NamedTuple):
     learns: bool  # it learns by acting, and so has learning curves and an encoder
     facts: Mapping[str, str]  # more lines for its table of settings
 
-    @property
-    def strategy(self) -> "StrategyProtocol":
-        return self.backtester.strategy
-
-    @property
-    def market(self) -> Market:
-        return self.backtester.market
-
 
 def page_of(
     agent: Subject,
@@ -73,9 +62,9 @@ def page_of(
         sections.banner(judge(list(results.values())), *map(page.note, remarks(results))),
         *([_instruments(found, compared)] if isinstance(found, dict) else one_account(found, *compared.values())),
         _training_and_test(in_sample(agent.backtester, history), results),
-        curves(agent),
+        _learning_curves(agent),
         _explanation(_explained(agent, results, bars, history)),
-        features(agent, results, bars, history),
+        _features(agent, results, bars, history),
         _settings(agent, bars, files),
     ]
     return page.Page(title, sections.subtitle(results), parts)
@@ -101,7 +90,7 @@ def _training_and_test(training: Mapping[str, Result], results: Mapping[str, Res
 
 def _explained(agent: Subject, results: dict[str, Result], bars: Bars, history: Bars | None) -> Explanation | None:
     """Explain the agent on few enough bars that the report stays quick, or return None if that is not possible."""
-    count = sum(len(x.explained.expressions) for x in agent.strategy.inputs.values() if x.explained)
+    count = sum(len(x.explained.expressions) for x in agent.backtester.strategy.inputs.values() if x.explained)
     if count and any(len(result.trades) for result in results.values()):
         rows = max(BARS_EXPLAINED // (count * len(results)), 1000)
         with suppress(ConfigError):  # a model whose features cannot be reached still has its report
@@ -112,7 +101,7 @@ def _explained(agent: Subject, results: dict[str, Result], bars: Bars, history: 
 def _explanation(found: Explanation | None) -> Markup:
     if found is None:
         return Markup()
-    height = 0.8 + 0.22 * min(len(found.importance), 20)
+    height = 0.8 + 0.22 * min(len(found.importance), MAX_BARS)
     with charts.chart("How much the result depends on each feature", height=height) as importance:
         draw_importance(importance.axes[0], found.importance, color=charts.AGENT)
     responses = []
@@ -130,22 +119,17 @@ def _explanation(found: Explanation | None) -> Markup:
 
 def _settings(agent: Subject, bars: Bars, files: Sequence[str]) -> Markup:
     frames = bars.values() if isinstance(bars, Mapping) else [bars]
-    columns = dict.fromkeys(name for frame in frames for name in frame)
+    columns = dict.fromkeys(str(name) for frame in frames for name in frame)
     facts = {
-        "Files": _listed(files),
-        "Columns": _listed(list(columns)),
-        "Market": sections.changes(agent.market, always={"positions", "fee"}),
+        "Files": with_commas([str(file) for file in files], MAX_NAMES),
+        "Columns": with_commas(list(columns), MAX_NAMES),
+        "Market": sections.changes(agent.backtester.market, always={"positions", "fee"}),
         **agent.facts,
     }
     return page.section("Settings", page.part("settings", {name: text for name, text in facts.items() if text}))
 
 
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MAX_NAMES:,} more" if len(names) > MAX_NAMES else ""
-    return ", ".join(map(str, names[:MAX_NAMES])) + more
-
-
-def curves(agent: Subject) -> Markup:
+def _learning_curves(agent: Subject) -> Markup:
     curve, checks = agent.learning_curve, agent.validation_curve
     if not agent.learns:
         return Markup()
@@ -160,34 +144,27 @@ def curves(agent: Subject) -> Markup:
     return page.section("Learning curves", page.grid(*main), remark, *more)
 
 
-def features(agent: Subject, results: dict[str, Result], bars: Bars, history: Bars | None) -> Markup:
+def _features(agent: Subject, results: dict[str, Result], bars: Bars, history: Bars | None) -> Markup:
     """Chart the features over the last bars of one instrument, few enough that single bars can be told apart."""
-    symbol, universe = _one_to_show(agent.strategy, agent.market, bars, history)
-    frame = universe.frames[symbol]
+    symbol, universe = _one_to_show(agent.backtester, bars, history)
+    strategy, frame = agent.backtester.strategy, universe.frames[symbol]
     tested = len(frame.loc[min(result.frame.index[0] for result in results.values()) :])
-    rows = min(RECENT_BARS, tested, len(frame) - agent.strategy.warmup)
-    parts, streams = [], agent.strategy.features_shown(universe, symbol, rows)
+    rows = min(RECENT_BARS, tested, len(frame) - strategy.warmup)
+    parts, streams = [], strategy.features_shown(universe, symbol, rows)
     for name, shown in streams.items():
         if len(streams) > 1:
             parts.append(page.part("heading", name))
         parts.append(page.grid(*(_channel(label, x) for label, x in shown.iloc[:, :MAX_CHANNELS].items())))
         if shown.shape[1] > MAX_CHANNELS:
             parts.append(page.note(f"These are the first {MAX_CHANNELS} of {shown.shape[1]:,} channels."))
-    where = (
-        f"The last {rows:,} bars{f' of {symbol}' if symbol else ''}, to {time_format(frame.index)(frame.index[-1])}."
-    )
+    where = f"The last {rows:,} bars{of_symbol(symbol)}, to {time_format(frame.index)(frame.index[-1])}."
     return page.section("Features, as the encoder saw them" if agent.learns else "Features", *parts, page.note(where))
 
 
-def _one_to_show(
-    strategy: "StrategyProtocol", market: Market, bars: Bars, history: Bars | None
-) -> tuple[str, Universe]:
+def _one_to_show(backtester: Backtester, bars: Bars, history: Bars | None) -> tuple[str, Universe]:
     """Pick the instrument whose bars end last, and return it with the features' inputs up to that time."""
-    from btprep.simulation.cache import panels_for  # here, so that other pages can be made without TensorFlow
-
-    earlier = {} if history is None or not len(history) else as_instruments(history)
-    series = {symbol: pd.concat([earlier.get(symbol), x]) for symbol, x in as_instruments(bars).items()}
-    universe = universe_of(panels_for(strategy, market, series))
+    strategy, series = backtester.strategy, backtester.joined(as_instruments(bars), history)
+    universe = universe_of(panels_for(strategy, backtester.market, series))
     own = {symbol: x.loc[: series[symbol].index[-1]] for symbol, x in universe.frames.items() if len(x)}
     symbol = max(own, key=lambda x: (len(own[x]) > strategy.warmup, own[x].index[-1]))
     return symbol, universe.map(lambda _, frame: frame.loc[: own[symbol].index[-1]])

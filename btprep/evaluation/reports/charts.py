@@ -57,9 +57,10 @@ STYLE = {
 
 @dataclass
 class Chart:
+    """The axes to draw on, and the figure's `html`, which is empty until the `chart` block ends."""
+
     axes: list[Axes]
     html: Markup
-    """The finished figure. It is empty until the `chart` block ends."""
 
 
 @contextmanager

@@ -88,7 +88,7 @@ def table(frame: pd.DataFrame, formats: Mapping[str, Format] | None = None) -> M
 
 def money(amount: float) -> str:
     """Format an amount with no currency sign, since btprep does not know the account's currency."""
-    return format(amount + 0.0, ",.2f" if abs(amount) < 1e12 else ".3e")
+    return UNDEFINED if pd.isna(amount) else format(amount + 0.0, ",.2f" if abs(amount) < 1e12 else ".3e")
 
 
 def _plain(value: object) -> str:

@@ -17,7 +17,7 @@ from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.reports import charts, page, tear_sheet
 from btprep.evaluation.statistics import Benchmark, drawdown, profit
 from btprep.evaluation.verdict import Verdict, judge
-from btprep.evaluation.wording import STRATEGIES, extent, in_words, percent, time_format
+from btprep.evaluation.wording import STRATEGIES, extent, in_words, percent, time_format, with_commas
 
 TONES = {"edge": "good", "loss": "bad", "ruin": "bad", "trained_on": "unfair", "look_ahead": "unfair"}
 BAND_POINTS = 300
@@ -39,14 +39,14 @@ def result_page(
 
 def subtitle(results: Mapping[str, BacktestRecord]) -> str:
     """Describe what was traded, and when."""
-    names = [
-        name for symbol, x in results.items() for name in (x.closes if x.market.one_account else [symbol or x.name])
-    ]
-    more = f" and {len(names) - MAX_ASSETS:,} more" if len(names) > MAX_ASSETS else ""
-    return f"{', '.join(names[:MAX_ASSETS])}{more}: {extent(results)}" if any(names) else extent(results)
+    names: list[str] = []
+    for symbol, result in results.items():
+        names += list(result.closes) if result.market.one_account else [symbol or result.name]
+    return f"{with_commas(names, MAX_ASSETS)}: {extent(results)}" if any(names) else extent(results)
 
 
 def one_account(result: BacktestRecord, comparison: Comparison) -> list[Markup]:
+    """Render all the sections about one account, in the order of the page."""
     over_time = tear_sheet.over_time(result), tear_sheet.sides(result), tear_sheet.by_asset(result)
     return [equity(result), statistics(comparison), *over_time, prices(result), trades(result), costs(result)]
 
@@ -68,6 +68,7 @@ def as_headings(table: pd.DataFrame, comparison: Comparison) -> pd.DataFrame:
 
 
 def banner(verdict: Verdict, *notes: Markup) -> Markup:
+    """Render the verdict at the top of a page, with its two estimates and any notes."""
     estimates = {"Return after costs": verdict.total_return, "Lead over random timing": verdict.lead}
     shown = {
         name: (percent(x.value), f"{100 * verdict.confidence:g}% interval {percent(x.low)} to {percent(x.high)}")
@@ -155,6 +156,7 @@ def equity(result: BacktestRecord) -> Markup:
 
 
 def _random_band(result: BacktestRecord) -> pd.DataFrame:
+    """Return the 5th and 95th percentiles of random timing's equity, at evenly spaced bars."""
     rows = np.unique(np.linspace(0, len(result.frame) - 1, BAND_POINTS, dtype=int))
     draws = [growth_of(draw)[rows] for draw in random_timings(break_down(result))]
     return pd.DataFrame(np.quantile(draws, [0.05, 0.95], axis=0).T, result.frame.index[rows])

@@ -16,24 +16,19 @@ from btprep.evaluation.record import BacktestRecord
 from btprep.evaluation.reports import charts, page
 from btprep.evaluation.round_trips import trade_statistics
 from btprep.evaluation.statistics import beta
-from btprep.evaluation.wording import UNDEFINED, in_words, number, percent, time_format
+from btprep.evaluation.wording import in_words, number, percent, time_format
 
 LISTED_TRIPS, LISTED_ASSETS = 50, 40
 COST_MULTIPLES = {0: "No costs", 0.5: "Half", 1: "As tested", 2: "Twice", 4: "Four times"}
-
-
-def _money(amount: float) -> str:
-    return UNDEFINED if np.isnan(amount) else page.money(amount)
-
 
 TRADE_STATISTICS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "count": ("Round trips", "{:,.0f}".format),
     "win_rate": ("Win rate", partial(percent, sign="")),
     "profit_factor": ("Profit factor", lambda x: "no losses" if np.isinf(x) else number(x)),
-    "mean_win": ("Mean win", _money),
-    "mean_loss": ("Mean loss", _money),
-    "expectancy": ("Expectancy", _money),
-    "profit": ("Profit", _money),
+    "mean_win": ("Mean win", page.money),
+    "mean_loss": ("Mean loss", page.money),
+    "expectancy": ("Expectancy", page.money),
+    "profit": ("Profit", page.money),
     "mean_bars": ("Mean bars held", number),
 }
 EXITS = {"limit": "limit on the account", "open": "still open"}
@@ -130,10 +125,9 @@ def _heat_map(equity: pd.Series) -> Markup:
     months = table.drop(columns="year")
     # A month as strong as the strongest tenth has the full colour. Years are shaded among themselves.
     tones = pd.concat([x / (np.nanquantile(x.abs(), 0.9) or 1) for x in (months, table[["year"]])], axis=1)
-    cells = zip(table.to_numpy(), tones.clip(-1, 1).fillna(0).round(2).to_numpy(), strict=True)
-    rows = [
-        [("" if np.isnan(x) else percent(round(x, 4)), tone) for x, tone in zip(*row, strict=True)] for row in cells
-    ]
+    texts = table.round(4).map(lambda x: "" if np.isnan(x) else percent(x))
+    cells = zip(texts.to_numpy(), tones.clip(-1, 1).fillna(0).round(2).to_numpy(), strict=True)
+    rows = [list(zip(*row, strict=True)) for row in cells]
     names = [*calendar.month_abbr[1:], "Year"]
     return page.part("heading", "By month") + page.part("heat_map", names, list(zip(table.index, rows, strict=True)))
 
