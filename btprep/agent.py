@@ -83,7 +83,7 @@ class Agent:
         ).checked()
         compiling.ask_for_threads(spec.workers.tensorflow_threads)
         self._state = AgentState(spec, left_out=[name for name, part in given.items() if part is None])
-        self._walk: Walk | None = None  # one that was stopped part of the way
+        self._walk: Walk | None = None  # a walk-forward that was interrupted, and can resume
 
     @property
     def policy(self) -> StrategyModel:
@@ -179,7 +179,7 @@ class Agent:
         if environments.is_environment(bars):
             self._state.default_to_ppo()
         self._walk = None
-        self._state.fit(bars, steps, validation, progress, callbacks, logs)
+        self._state.fit(bars, steps, validation=validation, progress=progress, callbacks=callbacks, logs=logs)
         return self
 
     @overload
@@ -299,9 +299,8 @@ class Agent:
         """
         self._state.require_policy("read_out")
         bars = self._state.meet(bars)
-        return self._state.backtester.for_each_account(
-            bars, history, partial(read_out, self._state.strategy, self._state.backtester)
-        )
+        backtester = self._state.backtester
+        return backtester.for_each_account(bars, history, partial(read_out, self._state.strategy, backtester))
 
     def explain(self, bars: Bars, history: Bars | None = None, *, repeats: int = 3) -> Explanation:
         """Measure how much a backtest's Sharpe ratio depends on each feature, by shuffling one at a time.
@@ -321,8 +320,7 @@ class Agent:
             raise ConfigError("repeats is 0, but each feature must be shuffled at least once. Try 3.")
         bars = self._state.meet(bars)
         if self.held_out and self.held_out.flat:
-            advice = "The agent stays flat, so no feature changes its result. Call agent.trade_anyway() first."
-            warn(advice)
+            warn("The agent stays flat, so no feature changes its result. Call agent.trade_anyway() first.")
         return explain(self._state.backtester, bars, history, int(repeats))
 
     def report(
@@ -354,12 +352,12 @@ class Agent:
         Returns:
             A `Profile`, to print or plot.
         """
-        from btprep.profiling import profile
+        from btprep.profiling.profiler import ProfileOptions, profile
 
         self._state.require_policy("profile")
         if environments.is_environment(bars):
             self._state.default_to_ppo()
-        return profile(self, bars, **options)
+        return profile(self._state.spec, bars, ProfileOptions(**options))
 
     def live(
         self,
@@ -438,6 +436,7 @@ class Agent:
         write_run(Path(path), self._state, overwrite=overwrite)
 
     def _trading_model(self) -> CompiledModel:
+        """Compile the live step, with the weights that the policy has now."""
         return CompiledModel(*self._state.tradable(), in_market=lambda market: as_strategy(self.policy, market))
 
     def _export(

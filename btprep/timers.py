@@ -198,11 +198,6 @@ def merge(summary: Mapping[str, Any], parallel: bool = True) -> None:
         recording._add_summary(summary, path, parallel or within_parallel)
 
 
-def current() -> Recording | None:
-    """Return the recording that a timer opened here would go to."""
-    return _current_position()[0]
-
-
 def walk(tree: Mapping[str, Any], under: Path = ()) -> Iterator[tuple[Path, Mapping[str, Any]]]:
     """Go through a tree of timers, parents first.
 

@@ -73,7 +73,7 @@ class BacktraderEngine:
         return self._observations.names
 
     def window(self) -> np.ndarray | None:
-        return self._observations.window()
+        return self._observations.values
 
     def open(self, which: np.ndarray, rows: np.ndarray) -> None:
         """Start an episode at `rows[0]`, after running the strategy over the bars that it needs to warm up."""
@@ -209,10 +209,7 @@ class ObservationWindow:
     def __init__(self, rows: int, positions: int, taken: Collection[str]) -> None:
         self.rows, self._positions, self._taken = rows, positions, taken
         self.names: list[str] = []
-        self._values: np.ndarray | None = None  # [1, P, W, K]
-
-    def window(self) -> np.ndarray | None:
-        return self._values
+        self.values: np.ndarray | None = None  # [1, P, W, K]
 
     def collect(self, strategy: bt.Strategy) -> None:
         """Call the strategy's `get_observation`, if it has one, and append the checked values."""
@@ -220,16 +217,16 @@ class ObservationWindow:
             return
         with timer("strategy"):
             given = strategy.get_observation()
-        if self._values is None:
+        if self.values is None:
             self.names = self._checked_names(given)
-            self._values = np.zeros((1, self._positions, self.rows, len(self.names)))
+            self.values = np.zeros((1, self._positions, self.rows, len(self.names)))
         if not isinstance(given, Mapping) or given.keys() != set(self.names):
             raise ConfigError(
                 f"get_observation() gave {given!r:.200} {_when(strategy)}, but must always give the names {self.names}."
             )
-        self._values[:, :, :-1] = self._values[:, :, 1:]
+        self.values[:, :, :-1] = self.values[:, :, 1:]
         for column, name in enumerate(self.names):
-            self._values[0, :, -1, column] = _numbers(given[name], self._positions, strategy, name)
+            self.values[0, :, -1, column] = _numbers(given[name], self._positions, strategy, name)
 
     def _checked_names(self, given: Any) -> list[str]:
         if not (isinstance(given, Mapping) and given and all(isinstance(x, str) and x.isidentifier() for x in given)):

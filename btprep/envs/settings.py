@@ -13,6 +13,8 @@ Names = Annotated[tuple[str, ...], BeforeValidator(lambda x: (x,) if isinstance(
 
 
 class EnvSettings(Settings, title="The environment"):
+    """The keyword arguments of `gymnasium.make`, other than the bars, for any of btprep's environments."""
+
     market: Market = Market()
     window: Window | None = None
     """The bars in an observation: by default 128 raw bars, or the features of 1."""

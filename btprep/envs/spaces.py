@@ -20,13 +20,14 @@ from btprep.market.state import Account, Bar, has_position_axis, per_position, r
 
 LARGEST = 1e30  # the bound of the spaces: finite, and the same for any bars, so that one agent fits them all
 FEATURES = ("zscore(diff(log(close), [1, 4]), 64)", "zscore(close, [16, 64])")  # they need no window and no volume
+VOLATILITY_BARS = 32
 
 Observation = dict[str, np.ndarray] | np.ndarray
 
-VOLATILITY_BARS = 32
-
 
 class EnvTables(NamedTuple):
+    """The bars that an environment trades, and the values of the `columns` that it shows: raw bars or features."""
+
     instruments: Instruments
     panels: list[Panel]
     columns: list[str]

@@ -24,18 +24,7 @@ from btprep.learning.preparation import (
     panels_to_train_on,
     training_cache,
 )
-from btprep.learning.trainer import (
-    Arrays,
-    Callback,
-    Curve,
-    FitJob,
-    Progress,
-    Trainer,
-    curve_from_arrays,
-    curve_to_arrays,
-    prefixed,
-    under,
-)
+from btprep.learning.trainer import Arrays, Callback, Curve, FitJob, Progress, Trainer, prefixed, under
 from btprep.learning.workers.actor import ActorSpec, BarBackend, EnvBackend, EnvState
 from btprep.learning.workers.pool import ActorPool, ReadWriteLock, split_envs
 from btprep.market.state import account_from_arrays, account_to_arrays
@@ -87,7 +76,7 @@ class ActorLearner(Trainer):
     def prepare(self, job: FitJob) -> FitJob:
         policy, market, algorithm, workers, _ = spec = self._spec
         if job.environment:
-            return job._replace(work=gym_backend(spec, *job.environment))
+            return job._replace(work=gym_backend(spec, job.environment))
         panels = job.cache.data.panels if job.cache else panels_to_train_on(spec, job.bars)
         check_enough_bars(policy, algorithm, market, panels)
         check_round_fits(policy, algorithm, workers, market, panels)
@@ -132,7 +121,7 @@ class ActorLearner(Trainer):
         if envs := position.envs:  # Gymnasium environments have no state to save
             arrays |= prefixed(ENVS, {"bar": envs.bar, "moving": envs.moving})
             arrays |= account_to_arrays(envs.state.account, ACCOUNT) | prefixed(STRATEGY, envs.state.strategy)
-        return arrays | curve_to_arrays(self.curve)
+        return arrays | super().state()
 
     def restore(self, arrays: Arrays) -> None:
         steps, rounds, digest = (arrays[f"position.{name}"].item() for name in ("steps", "rounds", "fingerprint"))
@@ -141,7 +130,7 @@ class ActorLearner(Trainer):
             variable.assign(arrays[f"learner.{index}"])
         if self.learner.replay is not None:
             self.learner.replay.restore(under("replay.", arrays))
-        self.curve = curve_from_arrays(arrays)
+        super().restore(arrays)
 
     def _envs_from(self, arrays: Arrays) -> EnvState:
         blank = self.rollout.strategy.initial_state(1, 1)

@@ -23,17 +23,11 @@ from btprep.errors import ConfigError, RunError
 from btprep.evaluation.backtest import Backtester
 from btprep.evaluation.look_ahead import refuse_leaking_columns
 from btprep.layers import Features
-from btprep.learning import environments, preparation
+from btprep.learning import environments
 from btprep.learning.direct.held_out import HeldOut
 from btprep.learning.monitors import open_ended_bar, progress_bar, tensorboard_logs
 from btprep.learning.ppo import PPO
-from btprep.learning.preparation import (
-    AgentSpec,
-    meet_bars,
-    schema_of,
-    traded,
-    whole_number,
-)
+from btprep.learning.preparation import AgentSpec, check_trades, meet_bars, schema_of, traded, whole_number
 from btprep.learning.registry import new_trainer
 from btprep.learning.trainer import Callback, Curve, FitJob, Trainer
 from btprep.learning.validation import Validation
@@ -53,7 +47,7 @@ class AgentState:
     def __init__(self, spec: AgentSpec, left_out: Collection[str] = ()) -> None:
         """`left_out` names the parts that are only defaults, which an environment may still replace."""
         self.spec, self._left_out = spec, set(left_out)
-        self.schema: DataSchema | None = None
+        self.schema: DataSchema | None = None  # the kind of bars that it was trained on
         self.schema = self.schema_with_members()
         self.trainer: Trainer | None = None
         self.validation = Validation()
@@ -82,7 +76,7 @@ class AgentState:
         return self.trainer.held_out if self.trainer else None
 
     def meet(self, given: Bars, like: DataSchema | None = None) -> Instruments:
-        """Check bars against the policy and its training bars. If they are its first, build the policy."""
+        """Check bars against the policy, and against `like` or the training bars. The first bars build the policy."""
         bars, (policy, market, *_) = as_instruments(given), self.spec
         meet_bars(self.spec, bars)
         self._left_out.discard("market")
@@ -111,6 +105,7 @@ class AgentState:
             self._left_out.remove("algorithm")
 
     def require_policy(self, what: str) -> None:
+        """Refuse `what` for a rule, a forecaster or an ensemble."""
         if not (policy := self.spec.policy)._needs_learner:
             raise ConfigError(f"{what} is for a Policy, which learns by acting, and not for a {type(policy).__name__}.")
 
@@ -118,8 +113,9 @@ class AgentState:
         self,
         given: Any,
         steps: int | None,
-        validation: Bars | None,
-        progress: bool,
+        *,
+        validation: Bars | None = None,
+        progress: bool = False,
         callbacks: Sequence[Callback] = (),
         logs: str | PathLike | None = None,
         fold: int | None = None,
@@ -152,7 +148,8 @@ class AgentState:
         with ExitStack() as stack:
             if environments.is_environment(given):
                 self.require_policy("Training in an environment")
-                self.spec.check_learns_in_environments()
+                if self.spec.algorithm.head == "direct":
+                    raise ConfigError("Direct learns through the market's own rules. Pass bars, or use PPO or VTrace.")
                 example = stack.enter_context(environments.open_env(given))
                 environment = environments.Environment(given, example, self.meet_env(example))
                 job = FitJob(environment.bars, environment)
@@ -166,6 +163,7 @@ class AgentState:
             return self.current_trainer().prepare(job)
 
     def current_trainer(self) -> Trainer:
+        """Return the trainer, which is made on first use, and again whenever layers have been frozen or unfrozen."""
         self.trainer = self.trainer.renewed() if self.trainer else new_trainer(self.spec)
         return self.trainer
 
@@ -180,7 +178,8 @@ class AgentState:
 
     def tradable(self) -> tuple[StrategyProtocol, Market, DataSchema | None]:
         """Return the parts of a trader or an export. A rule needs no bars first, as it learns their kind live."""
-        preparation.check_trades(policy := self.spec.policy)
+        policy = self.spec.policy
+        check_trades(policy)
         ready = policy.built and (self.schema or not policy._needs_learner)
         if not ready or not all(x.fitted for x in layers_in(policy) if isinstance(x, Features)):
             raise RunError("The agent has not been fitted to any bars, so it cannot trade them. Call fit(bars) first.")

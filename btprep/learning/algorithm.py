@@ -188,9 +188,8 @@ class Learner:
     ) -> None:
         """Set `shards` to False for a loss whose terms average over different steps, as shards would not add up."""
         self._algorithm, self._policy, self._reward_scale = algorithm, policy, RewardScale()
-        self._adam = Adam(
-            [*policy.trainable_weights, *own_weights], algorithm.max_gradient_norm, algorithm.weight_decay
-        )
+        weights = [*policy.trainable_weights, *own_weights]
+        self._adam = Adam(weights, algorithm.max_gradient_norm, algorithm.weight_decay)
         self._updates = Updates(self._adam, self._loss, cores=cores() if shards else 1, xla=policy.xla)
         # The learner's state, other than the policy's weights and the replay. The order is part of the run format.
         self.variables = [self._reward_scale.sums, *self._adam.variables, *own_weights]
@@ -240,23 +239,20 @@ class Learner:
         return LossInputs(source.observations(sequences), targets, (~sequences["final"]).astype(np.float32))
 
     def _rates(self, step: int) -> Rates:
+        """Return the learning rate, and every other setting that may be a `Schedule`, at this step."""
         fields = type(self._algorithm).model_fields
         names = [name for name, field in fields.items() if Schedule in (field.annotation, *get_args(field.annotation))]
-        return {
-            name: value_at(getattr(self._algorithm, name), step) for name in dict.fromkeys(["learning_rate", *names])
-        }
+        return {name: value_at(getattr(self._algorithm, name), step) for name in ("learning_rate", *names)}
 
     def _loss(self, sequences: Nest, rates: Rates) -> Terms:
         """Return the loss and its terms for one minibatch, as `weighted_means` gives them."""
         return self._mean_loss(decide_again(self._policy, sequences.observations)[0], sequences, rates)
 
     def _mean_loss(self, output: Any, batch: LossInputs, rates: Rates) -> Terms:
+        """Call the algorithm's loss, check that it has a value for each step, and average over those that count."""
         terms, shape = self._algorithm.loss(output, batch.targets, rates), batch.counted.shape
-        shapes = (
-            {name: list(tf.convert_to_tensor(x).shape) for name, x in terms.items()}
-            if isinstance(terms, Mapping)
-            else {}
-        )
+        by_name = terms if isinstance(terms, Mapping) else {}
+        shapes = {name: list(tf.convert_to_tensor(x).shape) for name, x in by_name.items()}
         if "loss" not in shapes or any(each != list(shape) for each in shapes.values()):
             raise ConfigError(
                 f'{type(self._algorithm).__name__}.loss must return {{"loss": ..., ...}} with a value for each step, '

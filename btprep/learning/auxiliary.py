@@ -90,7 +90,7 @@ def oracle_advice(market: Market, returns: np.ndarray, taken: np.ndarray) -> np.
 
 
 class AuxiliaryTasks:
-    """The targets and losses of the auxiliary tasks. Their linear predictors are the learner's, and no export's."""
+    """The targets and losses of the auxiliary tasks. Their linear predictors belong to the learner alone."""
 
     def __init__(self, settings: Auxiliary, policy: Policy, market: Market, discount: float) -> None:
         self._settings, self._policy, self._market, self._discount = settings, policy, market, discount

@@ -91,6 +91,8 @@ class DQN(Algorithm):
 
 
 class DQNTargets(NamedTuple):
+    """The targets of DQN's loss."""
+
     action: tf.Tensor  # [B, T, A]
     ahead: NStep  # n-step returns. Only their `valid` steps are learnt from.
     importance: tf.Tensor  # [B]

@@ -85,12 +85,12 @@ def adapt_to_env(spec: AgentSpec, env: gym.Env) -> Spaces:
     return spaces_of(env, policy.warmup)
 
 
-def gym_backend(spec: AgentSpec, make_env: MakeEnv, env: gym.Env, spaces: Spaces) -> GymBackend:
-    """Check the setup and return the backend for training. `env` is an example that `make_env` made."""
+def gym_backend(spec: AgentSpec, environment: Environment) -> GymBackend:
+    """Check the setup and return the backend for training."""
     policy, _, algorithm, workers, seed = spec
+    (make_env, env, spaces), bars = environment, environment.bars
     _check_auxiliary(algorithm)
     pickled = for_children(make_env, spaces, env.spec.id if env.spec else "") if workers.processes else None
-    bars = Environment(make_env, env, spaces).bars
     _fit_features(policy, spaces, env, bars, seed)
     inference = cache(partial(InferenceStep, policy, spaces))
     steps = algorithm.steps_kept(workers.envs) + COPIES_OF_A_ROUND * workers.envs * algorithm.unroll
@@ -99,7 +99,7 @@ def gym_backend(spec: AgentSpec, make_env: MakeEnv, env: gym.Env, spaces: Spaces
         f"Keeping the observations of {steps:,} steps",
         "Use fewer environments, a shorter unroll or window, fewer features or a smaller replay.",
     )
-    return GymBackend(make_env, spaces, inference, pickled, _fingerprint(make_env, env, bars), bars)
+    return GymBackend(make_env, spaces, inference, pickled, _fingerprint(make_env, env, bars))
 
 
 def play(policy: Policy, spaces: Spaces, env: gym.Env, seeds: Sequence[int]) -> np.ndarray:

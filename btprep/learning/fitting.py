@@ -1,9 +1,7 @@
 """Fits the models that do not learn by acting: a rule's standardisers, a forecaster, and an ensemble's members."""
 
-import functools
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -25,18 +23,6 @@ from btprep.strategies.own import Strategy
 from btprep.strategies.rules import Rule
 
 
-class FitRequest(NamedTuple):
-    """The arguments of `Agent.fit`. With `steps=0` nothing is trained, and with None each learner uses its default."""
-
-    market: Market
-    seed: int
-    bars: Instruments
-    held_out: Instruments
-    steps: int | None
-    progress: bool
-    fold: int | None = None
-
-
 class ModelTrainer(Trainer):
     """The trainer of a rule, a forecaster or an ensemble. It has no rounds, and keeps nothing but the model."""
 
@@ -50,59 +36,58 @@ class ModelTrainer(Trainer):
         return None
 
     def run(self, job: FitJob, steps: int | None, callbacks: Sequence[Callback]) -> None:
-        policy, market, _, _, seed = self._spec
-        fit_model(policy, FitRequest(market, seed, job.bars, job.validation, steps, job.progress, job.fold))
+        self._fit(self._spec.policy, job, steps)
 
+    def _fit(self, model: StrategyModel, job: FitJob, steps: int | None) -> None:
+        if isinstance(model, Rule | Strategy):
+            self._fit_standardisers(model, job.bars)
+        elif isinstance(model, Forecaster):
+            self._fit_forecaster(model, job, steps)
+        elif isinstance(model, Ensemble):
+            self._fit_members(model, job, steps)
+        elif steps != 0:
+            raise ConfigError(
+                f"The ensemble's {type(model).__name__} was saved without its learner, so it cannot train on. Train "
+                "that member's own agent, and make the ensemble again."
+            )
 
-@functools.singledispatch
-def fit_model(model: StrategyModel, request: FitRequest) -> None:
-    raise ConfigError(
-        f"The ensemble's {type(model).__name__} was saved without its learner, so it cannot train on. Train that "
-        "member's own agent, and make the ensemble again."
-    )
+    def _fit_standardisers(self, rule: Rule | Strategy, bars: Instruments) -> None:
+        """Fit a rule's standardisers. A rule with none does not count as trained on these bars."""
+        if not rule.features.fitted:
+            rule.features.adapt(_universe(self._spec.market, bars, rule.features.columns))
+            rule.learnt_from = with_fingerprints(rule.learnt_from, bars.values())
 
+    def _fit_members(self, ensemble: Ensemble, job: FitJob, steps: int | None) -> None:
+        for model, agent in zip(ensemble.members, ensemble.agents, strict=True):
+            if agent:
+                validation = job.validation or None
+                agent._state.fit(job.bars, steps, validation=validation, progress=job.progress, fold=job.fold)
+            else:
+                self._fit(model, job, steps)
 
-@fit_model.register
-def _fit_rule(rule: Rule | Strategy, request: FitRequest) -> None:
-    """Fit a rule's standardisers. A rule with none does not count as trained on these bars."""
-    if not rule.features.fitted:
-        rule.features.adapt(_universe(request.market, request.bars, rule.features.columns))
-        rule.learnt_from = with_fingerprints(rule.learnt_from, request.bars.values())
-
-
-@fit_model.register
-def _fit_ensemble(ensemble: Ensemble, request: FitRequest) -> None:
-    for model, agent in zip(ensemble.members, ensemble.agents, strict=True):
-        if agent:
-            agent._state.fit(request.bars, request.steps, request.held_out or None, request.progress, fold=request.fold)
-        elif request.steps != 0 or not model._needs_learner:
-            fit_model(model, request)
-
-
-@fit_model.register
-def _fit_forecaster(forecaster: Forecaster, request: FitRequest) -> None:
-    """Train a forecaster with Keras. With held-out bars, keep the epoch with the lowest validation loss."""
-    model, data, features = forecaster.model, forecaster.data, ForecastFeatures(forecaster)
-    universe = _universe(request.market, request.bars, features.columns)
-    features.require_several(len(universe.frames))
-    check_reloads(forecaster)
-    if request.steps == 0:
-        return
-    rng, batch_size = rng_for(request.seed, Purpose.LEARNING), forecaster.settings.batch_size
-    training = data.training(universe.frames, batch_size=batch_size, seed=int(rng.integers(2**31)))
-    callbacks: list[keras.callbacks.Callback] = [_EpochMonitor(forecaster.settings.epochs, request.progress)]
-    validation = None
-    if request.held_out:
-        parts = request.held_out, history_for(request.held_out, request.bars)
-        validation = data.testing(*(_universe(request.market, x, features.columns).frames for x in parts))
-        callbacks.append(keras.callbacks.EarlyStopping(patience=forecaster.settings.epochs, restore_best_weights=True))
-    if not model.compiled:
-        model.compile("adam", "mse")
-    forecaster.learnt_from = with_fingerprints(forecaster.learnt_from, request.held_out.values())
-    options = {"epochs": forecaster.settings.epochs, "callbacks": callbacks, "shuffle": False, "verbose": 0}
-    model.fit(training, validation_data=validation, **options)
-    if not forecaster.position.fitted:
-        forecaster.position.adapt(features.with_forecasts(universe))
+    def _fit_forecaster(self, forecaster: Forecaster, job: FitJob, steps: int | None) -> None:
+        """Train a forecaster with Keras. With held-out bars, keep the epoch with the lowest validation loss."""
+        model, data, features = forecaster.model, forecaster.data, ForecastFeatures(forecaster)
+        market, epochs = self._spec.market, forecaster.settings.epochs
+        universe = _universe(market, job.bars, features.columns)
+        features.require_several(len(universe.frames))
+        check_reloads(forecaster)
+        if steps == 0:
+            return
+        rng, batch_size = rng_for(self._spec.seed, Purpose.LEARNING), forecaster.settings.batch_size
+        training = data.training(universe.frames, batch_size=batch_size, seed=int(rng.integers(2**31)))
+        callbacks: list[keras.callbacks.Callback] = [_EpochMonitor(epochs, job.progress)]
+        validation = None
+        if job.validation:
+            parts = job.validation, history_for(job.validation, job.bars)
+            validation = data.testing(*(_universe(market, x, features.columns).frames for x in parts))
+            callbacks.append(keras.callbacks.EarlyStopping(patience=epochs, restore_best_weights=True))
+        if not model.compiled:
+            model.compile("adam", "mse")
+        forecaster.learnt_from = with_fingerprints(forecaster.learnt_from, job.validation.values())
+        model.fit(training, validation_data=validation, epochs=epochs, callbacks=callbacks, shuffle=False, verbose=0)
+        if not forecaster.position.fitted:
+            forecaster.position.adapt(features.with_forecasts(universe))
 
 
 class _EpochMonitor(keras.callbacks.Callback):

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from btprep._runtime.progress import open_bar
 from btprep._runtime.settings import check_counts
 from btprep.data.folds import Fold, walking_folds
 from btprep.data.instruments import Bars, Instruments, Universe, all_times, as_instruments, cross_asset_columns, is_lone
@@ -17,7 +16,7 @@ from btprep.errors import ConfigError, DataError
 from btprep.evaluation.look_ahead import refuse_leaking_columns
 from btprep.layers.features import features_for, one_channel
 from btprep.layers.labels import LabelColumn, Target, as_target
-from btprep.learning.walking import HOUR, LINES_IN_A_LOG
+from btprep.learning.monitors import walk_forward_bar
 from btprep.market import Market
 from btprep.market.panels import members_of
 
@@ -82,15 +81,14 @@ def forecast(
     folds = walking_folds(times, start, every, window)
     table = _Dataset(instruments, features, label, horizon, folds[0], Market(trusted=trusted, universe=universe))
     scores = np.full((len(times), len(instruments)), np.nan)
-    with open_bar(f"0/{len(folds)} fits", 0, len(folds), quiet=not progress, speed_period=HOUR) as update:
+    with walk_forward_bar(0, len(folds), progress) as show:
         for done, fold in enumerate(folds, 1):
             model, rows = copy.deepcopy(estimator), table.test_rows(fold)
             if rows.any():
                 model.fit(*table.training_set(fold))
                 predicted = np.ravel(model.predict(table.x[rows]))
                 scores[times.get_indexer(table.times[rows]), table.symbols[rows]] = predicted
-            logged = LINES_IN_A_LOG * done // len(folds) > LINES_IN_A_LOG * (done - 1) // len(folds)
-            update(done, f"{done}/{len(folds)} fits", logged)
+            show(done, "")
     found = pd.DataFrame(scores, times, list(instruments)).loc[folds[0].test.first :]
     return found.iloc[:, 0].rename("score") if is_lone(instruments) else found
 

@@ -36,6 +36,8 @@ ShardResult = tuple[tf.Tensor, Terms]  # the loss's gradient, and its terms
 
 
 class OptimiserState(NamedTuple):
+    """The flat vector of weights, Adam's moments of its gradient, and the count of updates so far."""
+
     weights: tf.Tensor
     mean: tf.Tensor  # of recent gradients
     square: tf.Tensor  # the mean of their squares
@@ -61,10 +63,10 @@ class Adam:
                 "Every weight of the policy is frozen. Set trainable = True on the parts that should learn."
             )
         self._weights, self._max_norm = list(weights), max_norm
-        self._sizes = [int(np.prod(weight.shape)) for weight in weights]
-        kernels = np.repeat([len(weight.shape) > 1 and "bias" not in weight.name for weight in weights], self._sizes)
+        self.sizes = [math.prod(weight.shape) for weight in weights]  # of their parts of the flat vector
+        kernels = np.repeat([len(weight.shape) > 1 and "bias" not in weight.name for weight in weights], self.sizes)
         self._decay = np.float32(weight_decay) * kernels if weight_decay else None
-        shapes = {"mean": [sum(self._sizes)], "square": [sum(self._sizes)], "updates": []}
+        shapes = {"mean": [sum(self.sizes)], "square": [sum(self.sizes)], "updates": []}
         self.variables = [keras.Variable(tf.zeros(shape), trainable=False, name=name) for name, shape in shapes.items()]
         self.begin = tf.function(self._read, autograph=False).get_concrete_function()
         self.commit = tf.function(self._write, autograph=False).get_concrete_function(self.begin())
@@ -97,14 +99,11 @@ class Adam:
         return OptimiserState(flat, *(tf.identity(variable.value) for variable in self.variables))
 
     def _write(self, state: OptimiserState) -> None:
-        for variable, value in [
-            *self._paired_with(state.weights),
-            *zip(self.variables, state[1:], strict=True),
-        ]:
+        for variable, value in [*self._paired_with(state.weights), *zip(self.variables, state[1:], strict=True)]:
             variable.assign(value)
 
     def _paired_with(self, flat: tf.Tensor) -> list[tuple[keras.Variable, tf.Tensor]]:
-        pieces = zip(self._weights, tf.split(flat, self._sizes), strict=True)
+        pieces = zip(self._weights, tf.split(flat, self.sizes), strict=True)
         return [(weight, tf.cast(tf.reshape(piece, weight.shape), weight.dtype)) for weight, piece in pieces]
 
 
@@ -132,27 +131,15 @@ class Updates:
         return state, {name: np.concatenate([x[name].ravel() for x in reports]) for name in reports[0]}
 
     def _run(
-        self,
-        state: OptimiserState,
-        picks: tf.Tensor,
-        first: tf.Tensor,
-        end: tf.Tensor,
-        batch: Nest,
-        rates: Nest,
+        self, state: OptimiserState, picks: tf.Tensor, first: tf.Tensor, end: tf.Tensor, batch: Nest, rates: Nest
     ) -> Nest:
         """Take the updates for `picks[first:end]`."""
         shards = shard_count(picks.shape[1], self._cores)
 
         def update(index: tf.Tensor, state: OptimiserState, reports: Nest) -> Nest:
-            shard_results = [
-                self._gradient(state.weights, rows, batch, rates) for rows in tf.split(picks[index], shards)
-            ]
-            state, terms = self._step(state, shard_results, rates["learning_rate"])
-            return (
-                index + 1,
-                state,
-                {name: x.write(index - first, terms[name]) for name, x in reports.items()},
-            )
+            results = [self._gradient(state.weights, rows, batch, rates) for rows in tf.split(picks[index], shards)]
+            state, terms = self._step(state, results, rates["learning_rate"])
+            return index + 1, state, {name: x.write(index - first, terms[name]) for name, x in reports.items()}
 
         example = self._gradient.get_concrete_function(state.weights, tf.split(picks[0], shards)[0], batch, rates)
         names = [name for name in example.structured_outputs[1] if name != COUNT]
@@ -167,11 +154,12 @@ class Updates:
     def _joint_step(
         self, state: OptimiserState, shard_results: list[ShardResult], learning_rate: tf.Tensor
     ) -> tuple[OptimiserState, Terms]:
+        """Take one step of Adam on the shards' gradients, each weighted by its count of steps."""
         counts = tf.stack([terms[COUNT] for _, terms in shard_results])
-        shares = tf.unstack(counts / tf.maximum(tf.reduce_sum(counts), 1))
+        fractions = tf.unstack(counts / tf.maximum(tf.reduce_sum(counts), 1))
 
         def mean(*parts: tf.Tensor) -> tf.Tensor:
-            return tf.add_n([share * part for share, part in zip(shares, parts, strict=True)])
+            return tf.add_n([fraction * part for fraction, part in zip(fractions, parts, strict=True)])
 
         gradients, reports = zip(*shard_results, strict=True)
         terms = tf.nest.map_structure(lambda *xs: tf.concat(xs, 0) if xs[0].shape.rank else mean(*xs), *reports)

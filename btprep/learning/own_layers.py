@@ -76,15 +76,14 @@ class MovingStatistics:
     def __init__(self, policy: Policy) -> None:
         normalisers = [x for x in layers_in(policy) if isinstance(x, keras.layers.BatchNormalization)]
         self.variables = [v for layer in normalisers for v in (layer.moving_mean, layer.moving_variance)]
-        self._policy, self._next_values = policy, Compiled(self._look, xla=False)
+        self._policy, self._next_values = policy, Compiled(self._updated_values, xla=False)
 
     def update(self, batch: ObservationBatch) -> None:
-        for variable, value in zip(
-            self.variables, self._next_values(batch.segments, batch.recurrent_state), strict=True
-        ):
+        values = self._next_values(batch.segments, batch.recurrent_state)
+        for variable, value in zip(self.variables, values, strict=True):
             variable.assign(value)
 
-    def _look(self, segments: dict[str, tf.Tensor], recurrent_state: tf.Tensor) -> list[tf.Tensor]:
+    def _updated_values(self, segments: dict[str, tf.Tensor], recurrent_state: tf.Tensor) -> list[tf.Tensor]:
         with keras.StatelessScope(), _without_dropout(self._policy):
             self._policy.train_statistics(segments, recurrent_state)
             return [tf.identity(variable.value) for variable in self.variables]
@@ -110,7 +109,7 @@ def _without_dropout(policy: Policy) -> Iterator[None]:
 
 
 def check_saveable(policy: Policy) -> None:
-    """Save and load the policy once, so that one that would be lost is found before it is trained."""
+    """Refuse a policy with the user's own layers, before it trains, unless it decides the same after a save."""
     streams = policy.streams.values()
     held = [part for x in streams for part in (x.encoder, getattr(x, "preprocessor", None)) if part is not None]
     held += [policy.cross_asset] if policy.cross_asset else []
@@ -141,7 +140,7 @@ def check_saveable(policy: Policy) -> None:
 
 
 def check_reloads(model: keras.Model) -> None:
-    """Save and load a model once, so that one that would be lost is found before it is trained."""
+    """Refuse a model with the user's own layers, before it trains, unless it can be saved and loaded."""
     if all(each.__module__.startswith("btprep.") for each in custom_objects_of(model).values()):
         return
     with warnings.catch_warnings():

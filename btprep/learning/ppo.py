@@ -27,7 +27,7 @@ class PPOTargets(NamedTuple):
 
 @lists_its_fields
 class PPO(ActorCritic):
-    """Proximal policy optimisation, the default learner. Each epoch visits every sequence of the round once.
+    """Proximal policy optimisation. Each epoch visits every sequence of the round once.
 
     Example:
         bp.Agent(algorithm=bp.PPO(learning_rate=3e-4, entropy=0.02))

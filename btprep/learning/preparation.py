@@ -37,7 +37,7 @@ from btprep.strategies.policies.heads import AimHead
 from btprep.strategies.rules import Rule
 from btprep.timers import timer
 
-FLOAT = 4
+FLOAT = 4  # bytes
 COPIES_OF_A_WEIGHT = 7  # itself, its gradient, Adam's two moments, and all but the gradient again for rolling back
 
 
@@ -51,21 +51,18 @@ class AgentSpec(NamedTuple):
     seed: int
 
     def checked(self) -> "AgentSpec":
+        """Validate the parts. A policy that `Direct` built is handed over to an actor-critic as a copy."""
         _require("algorithm", self.algorithm, "Direct()", Algorithm)  # first, as it picks a default policy
         _require("policy", self.policy, 'Rule("sign(diff(close))")', Policy, Rule, Forecaster, Ensemble, Strategy)
         _require("market", self.market, "Market(fee=0.0005)", Market)
         _require("workers", self.workers, "Workers(envs=32)", Workers)
         self.algorithm._check(self.workers.envs)
         spec = self._replace(seed=whole_number("seed", self.seed))
-        if isinstance(self.policy, Policy) and self.policy.built:
-            return spec._replace(policy=spec._policy_for_its_learner())
+        built_by_direct = isinstance(self.policy, Policy) and self.policy.built and self.policy.head.kind == "direct"
+        if built_by_direct and self.algorithm.head == "policy":
+            with keras_seeded(spec.seed):
+                return spec._replace(policy=handed_over(self.policy, self.market))
         return spec
-
-    def _policy_for_its_learner(self) -> Policy:
-        if (self.policy.head.kind, self.algorithm.head) != ("direct", "policy"):
-            return self.policy
-        with keras_seeded(self.seed):
-            return handed_over(self.policy, self.market)
 
     def build(self, columns: Sequence[str], choices: int | None, action_size: int | None = None) -> None:
         """Give the policy its weights, from the seed alone."""
@@ -75,11 +72,8 @@ class AgentSpec(NamedTuple):
             redraw_initialisers(self.policy)
             self.policy.build_for(columns, choices, head=self.algorithm.head, action_size=action_size)
 
-    def check_learns_in_environments(self) -> None:
-        if self.algorithm.head == "direct":
-            raise ConfigError("Direct learns through the market's own rules. Pass bars, or use PPO or VTrace.")
-
     def check_trainable(self, first_time: bool) -> None:
+        """Refuse a policy that could not be saved or a replay that would not fit, before any training is lost."""
         if not self.policy._needs_learner:
             return
         if first_time:
@@ -101,6 +95,7 @@ def default_algorithm(policy: StrategyModel | None, market: Market | None, worke
 
 
 def whole_number(name: str, value: float) -> int:
+    """Return a count as an int. Unlike `check_counts`, this takes a float such as 2e6."""
     if not isinstance(value, int | float | np.number) or not value >= 0 or value % 1 != 0:
         raise ConfigError(f"{name} is {value!r}, but must be a whole number, 0 or more.")
     return int(value)
@@ -129,6 +124,7 @@ def meet_bars(spec: AgentSpec, bars: Instruments) -> None:
 
 
 def traded(market: Market, bars: Instruments) -> Instruments:
+    """Return the instruments that the market trades, without those that the features only read."""
     return {symbol: bars[symbol] for symbol in traded_symbols(market, bars)}
 
 
@@ -217,10 +213,8 @@ def check_weights_fit(policy: Policy) -> None:
 
 
 def check_enough_bars(policy: Policy, algorithm: Algorithm, market: Market, panels: Sequence[Panel]) -> None:
-    bars, rollout = (
-        max(len(frame) for panel in panels for frame in panel.frames),
-        algorithm.unroll * market.decide_every + 1,
-    )
+    bars = max(len(frame) for panel in panels for frame in panel.frames)
+    rollout = algorithm.unroll * market.decide_every + 1
     if bars < policy.warmup + rollout:
         raise DataError(
             f"Training needs {policy.warmup + rollout} bars ({policy.warmup} to warm up the features and fill the "

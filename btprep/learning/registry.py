@@ -18,7 +18,7 @@ from btprep.learning.vtrace import VTrace
 
 # A table with no name gets the first.
 ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "vtrace": VTrace, "dqn": DQN, "direct": Direct}
-OVERRIDABLE = "targets", "loss", "batches", "score"
+OVERRIDABLE = "targets", "loss", "batches", "score"  # the methods that make a subclass an algorithm of its own
 
 
 def algorithm_from(table: Mapping[str, Any], code: Named) -> Algorithm:
@@ -41,8 +41,10 @@ def algorithm_from(table: Mapping[str, Any], code: Named) -> Algorithm:
 
 def _objective(given: Any, code: Named) -> Any:
     """Find an objective that is a function of the user's. A saved run needs its code only if it trains again."""
+    if isinstance(given, str) and given not in get_args(StockObjective):  # as a config names it
+        return code.get(given, given)
     if not (isinstance(given, Mapping) and FUNCTION in given):
-        return code.get(given, given) if isinstance(given, str) and given not in get_args(StockObjective) else given
+        return given
 
     def missing(*_: Any) -> None:
         raise ConfigError(

@@ -76,27 +76,21 @@ class Trainer(Protocol):
         """Train for `steps`, or the algorithm's default. A round happens whole or not at all."""
 
     def state(self) -> Arrays:
-        """Return what is needed to resume training, other than the policy's weights."""
-        return {}
+        """Return what is needed to resume training, other than the policy's weights. By default that is the curve."""
+        names = dict.fromkeys(chain(*self.curve))
+        return prefixed("curve.", {name: [row.get(name, np.nan) for row in self.curve] for name in names})
 
     def restore(self, arrays: Arrays) -> None:
         """Restore what `state` returned, in this release or an earlier one."""
-        self.curve = curve_from_arrays(arrays)
+        columns = {name: x.tolist() for name, x in under("curve.", arrays).items()}
+        self.curve = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def prefixed(prefix: str, values: Mapping[str, Any]) -> Arrays:
+    """Return the values as arrays, with `prefix` before each name."""
     return {prefix + name: np.asarray(x) for name, x in values.items()}
 
 
 def under(prefix: str, arrays: Arrays) -> Arrays:
     """Return the arrays whose names start with `prefix`, with that prefix removed."""
     return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
-
-
-def curve_to_arrays(curve: Curve) -> Arrays:
-    return prefixed("curve.", {name: [row.get(name, np.nan) for row in curve] for name in dict.fromkeys(chain(*curve))})
-
-
-def curve_from_arrays(arrays: Arrays) -> Curve:
-    columns = {name: x.tolist() for name, x in under("curve.", arrays).items()}
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from btprep._runtime.interrupts import uninterrupted
-from btprep._runtime.progress import open_bar
 from btprep.data.folds import Fold, Span
 from btprep.data.instruments import Instruments, as_given, by_symbol, count_bars
 from btprep.data.schema import fraction_covered
@@ -17,14 +16,12 @@ from btprep.evaluation.backtest import Each
 from btprep.evaluation.look_ahead import BarChecks
 from btprep.layers import Features
 from btprep.learning.agent_state import AgentState
+from btprep.learning.monitors import walk_forward_bar
 from btprep.learning.preparation import schema_of
 from btprep.market.panels import Panel
 from btprep.market.state import Ledger, concatenate_rows, rows_of
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.strategy import RolloutState
-
-HOUR = 3600  # fits end too seldom for the bar's usual half minute to give a speed
-LINES_IN_A_LOG = 20
 
 
 class AccountRows(NamedTuple):
@@ -54,21 +51,20 @@ class Walk:
         self._fits: list[dict[str, Any]] = []
 
     def is_of(self, bars: Instruments, folds: Sequence[Fold]) -> bool:
+        """Tell whether this walk has the same bars and folds, so that a new call can resume it."""
         same = list(bars) == list(self._bars) and all(x.equals(self._bars[symbol]) for symbol, x in bars.items())
         return same and list(folds) == self._folds
 
     def run(self, steps: int | None, progress: bool) -> Each[Result]:
         """Take the agent through the folds that remain, and return the result of them all."""
         done, total = len(self._fits), len(self._folds)
-        with open_bar(f"{done}/{total} fits", done, total, quiet=not progress, speed_period=HOUR) as update:
+        with walk_forward_bar(done, total, progress) as show:
             for number in range(done, total):
                 fit = self._fit(number, steps)
                 accounts = self._trade(number)
                 with uninterrupted():
                     self._accounts, self._fits = accounts, [*self._fits, fit]
-                logged = LINES_IN_A_LOG * (number + 1) // total > LINES_IN_A_LOG * number // total
-                last = self._folds[number].test.last
-                update(number + 1, f"{number + 1}/{total} fits, traded to {last:%Y-%m-%d}", logged)
+                show(number + 1, f", traded to {self._folds[number].test.last:%Y-%m-%d}")
         if flat := sum(fit.get("flat", False) for fit in self._fits):
             warn(
                 f"{flat} of the {total} fits stayed flat, as their held-out profit could be luck or had faded. See "
@@ -89,7 +85,7 @@ class Walk:
         if self._places and fold.train.first == self._folds[0].train.first and agent.spec.policy._needs_learner:
             cache = next(iter(self._places.values())).cache.until(fold.train.last, agent.strategy.warmup)
         try:
-            agent.fit(bars, steps, None, progress=False, fold=number, cache=cache)
+            agent.fit(bars, steps, fold=number, cache=cache)
         except DataError as error:
             raise DataError(f"The fit for {fold.test.first.isoformat()} onwards failed. {error}") from error
         row = {"start": fold.train.first, "end": fold.train.last, "bars": count_bars(bars)}
@@ -114,6 +110,7 @@ class Walk:
         return accounts
 
     def _places_up_to(self, folds: int) -> dict[str, AccountRows]:
+        """Return each account's rows over the test periods of the first `folds` folds."""
         whole = Span(self._folds[0].test.first, self._folds[folds - 1].test.last)
         history = {symbol: x[x.index < whole.first] for symbol, x in self._bars.items()}
         return by_symbol(self._agent.backtester.for_each_account(whole.cut(self._bars), history, AccountRows))

@@ -1,6 +1,5 @@
 """The profiler, which measures the time and memory of each stage of training."""
 
-from btprep.profiling.profiler import profile
 from btprep.profiling.result import Profile
 
-__all__ = ["Profile", "profile"]
+__all__ = ["Profile"]

@@ -5,42 +5,28 @@ import platform
 import threading
 import time
 import tracemalloc
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
+from contextlib import suppress
+from typing import Any, NamedTuple, Self, TypeVar
 
 import psutil
 
 from btprep import timers
-
-if TYPE_CHECKING:
-    from btprep.learning.algorithm import Algorithm
-    from btprep.learning.workers.pool import Workers
-    from btprep.market import Market
-    from btprep.strategies.policies import Policy
+from btprep.errors import BtprepWarning
+from btprep.learning.agent_state import AgentState
+from btprep.learning.preparation import AgentSpec
 
 SAMPLE_SECONDS = 0.001
 FUSED = "rollout", "inference", "update"  # the timers round the compiled calls
 TIMED: tuple[str, ...] = "preprocessing", "compiling", "starting episodes", "rewards", "sampling"
 TIMED += "environment", "backtrader", "strategy"
+# Direct's stages. Those of its rounds are listed by the names of their timers.
+DIRECT_SETUP = "preprocessing", "compiling"
+DIRECT_ROUND = {"regression": "regression", "learn": "gradient", "test": "held-out test"}
 
 T = TypeVar("T")
-
-
-class Trainable(Protocol):
-    """What the profiler needs of an `Agent`. Its class must take these five parts, in this order, to make a copy."""
-
-    @property
-    def policy(self) -> "Policy": ...
-    @property
-    def market(self) -> "Market": ...
-    @property
-    def algorithm(self) -> "Algorithm": ...
-    @property
-    def workers(self) -> "Workers": ...
-    @property
-    def seed(self) -> int: ...
-    def fit(self, bars: Any, steps: int, *, callbacks: Sequence[Callable] = (), progress: bool = True) -> object: ...
 
 
 class Usage(NamedTuple):
@@ -65,7 +51,7 @@ class RoundTimes(NamedTuple):
     stages: dict[str, float]
 
 
-def build(agent: Trainable, bars: Any) -> dict[str, float]:
+def build(agent: AgentState, bars: Any) -> dict[str, float]:
     """Check the policy, make its weights, and return the seconds by stage.
 
     Preprocessing has not reached its true speed yet, so its time is counted as "other".
@@ -77,19 +63,19 @@ def build(agent: Trainable, bars: Any) -> dict[str, float]:
     return {"compiling": compiling, "other": summary["seconds"] - compiling}
 
 
-def measure_setup(agent: Trainable, bars: Any, building: Mapping[str, float]) -> SetupCosts:
+def measure_setup(agent: AgentState, bars: Any, building: Mapping[str, float]) -> SetupCosts:
     """Train one round that compiles and one whose memory is traced. The agent must do one thing at a time."""
     summaries = []
 
     def after_round(_: object) -> None:
-        summaries.append(_summary_so_far())
+        summaries.append(_summary_so_far(agent))
         release_free_memory()
         peaks.trace()
 
     release_free_memory()
     with timers.record(all_threads=False) as recording, PeakMemory(_stage_of) as peaks:
         recording.listener = peaks
-        agent.fit(bars, 2 * steps_in_a_round(agent), callbacks=[after_round], progress=False)
+        agent.fit(bars, 2 * steps_in_a_round(agent.spec), callbacks=[after_round])
     # A function first runs as it is compiled. What that run needs belongs to the stages within it.
     peaks.bytes["compiling"] = max(peaks.bytes["compiling"] - peaks.bytes["fused"], 0)
     first = _by_stage(summaries[0])
@@ -97,19 +83,48 @@ def measure_setup(agent: Trainable, bars: Any, building: Mapping[str, float]) ->
     return SetupCosts({**building, **once}, peaks.bytes, summaries[-1]["gauges"])
 
 
-def time_rounds(agent: Trainable, bars: Any, count: int) -> RoundTimes:
+def time_rounds(agent: AgentState, bars: Any, count: int) -> RoundTimes:
     """Time `count` rounds, with no memory tracing, after one that compiles."""
     summaries = []
-    steps = (count + 1) * steps_in_a_round(agent)
-    agent.fit(bars, steps, callbacks=[lambda _: summaries.append(_summary_so_far())], progress=False)
+    steps = (count + 1) * steps_in_a_round(agent.spec)
+    agent.fit(bars, steps, callbacks=[lambda _: summaries.append(_summary_so_far(agent))])
     first, last = summaries[0], summaries[-1]
     before, after = _by_stage(first), _by_stage(last)
     stages = {name: max(after[name] - before[name], 0) / count for name in after}
     return RoundTimes((last["seconds"] - first["seconds"]) / count, stages)
 
 
-def steps_in_a_round(agent: Trainable) -> int:
-    return agent.workers.envs * agent.algorithm.unroll
+class _StopFit(Exception):
+    """Ends a fit that has run for the rounds that were asked for."""
+
+
+def measure_direct(
+    agent: AgentState, bars: Any, rounds: int, building: Mapping[str, float]
+) -> tuple[SetupCosts, RoundTimes]:
+    """Time up to `rounds` rounds of a fit by `Direct`, whose stages are separate calls and so need no timing apart."""
+
+    def stop_in_time(_: object) -> None:
+        if len(agent.curve) == rounds:
+            raise _StopFit
+
+    release_free_memory()
+    with timers.record(all_threads=False) as recording, PeakMemory(_direct_stage_of) as peaks:
+        recording.listener = peaks
+        with suppress(_StopFit), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "On held-out blocks", BtprepWarning)  # the copy will never trade
+            agent.fit(bars, None, callbacks=[stop_in_time])
+    summary, seconds, count = recording.summary(), defaultdict[str, float](float), len(agent.curve)
+    for path, node in timers.walk(summary["timers"]):
+        seconds[_direct_stage_of(path)] += node["self"]
+    each = {stage: seconds[stage] / count for stage in DIRECT_ROUND.values() if seconds[stage]}
+    once = {stage: seconds[stage] for stage in DIRECT_SETUP}
+    once["other"] = summary["seconds"] - sum(once.values()) - count * sum(each.values())
+    setup = SetupCosts({stage: x + building.get(stage, 0) for stage, x in once.items()}, peaks.bytes, {})
+    return setup, RoundTimes(sum(each.values()), each)
+
+
+def steps_in_a_round(spec: AgentSpec) -> int:
+    return spec.workers.envs * spec.algorithm.unroll
 
 
 def usage_of(work: Callable[[], T]) -> tuple[T, Usage]:
@@ -192,10 +207,9 @@ def release_free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _summary_so_far() -> dict[str, Any]:
-    recording = timers.current()
-    assert recording is not None  # every fit has one
-    return recording.summary()
+def _summary_so_far(agent: AgentState) -> dict[str, Any]:
+    assert agent.recording is not None  # a fit sets it before its first round
+    return agent.recording.summary()
 
 
 def _by_stage(summary: Mapping[str, Any]) -> defaultdict[str, float]:
@@ -213,3 +227,8 @@ def _stage_of(path: Sequence[str]) -> str:
     if stage == "backtrader" and "starting episodes" in path:
         return "starting episodes"
     return "fused" if stage in FUSED else stage
+
+
+def _direct_stage_of(path: Sequence[str]) -> str:
+    name = next((name for name in reversed(path) if name in DIRECT_SETUP or name in DIRECT_ROUND), "other")
+    return DIRECT_ROUND.get(name, name)

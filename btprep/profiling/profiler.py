@@ -1,11 +1,10 @@
 """Profiles copies of an agent: as it is, and with each scanned setting changed in turn."""
 
 import sys
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from os import PathLike
-from typing import Annotated, Any, NamedTuple, cast
+from typing import Annotated, Any, NamedTuple
 
 import keras
 from pydantic import Field
@@ -15,79 +14,56 @@ from btprep._runtime.settings import Count, Settings, Window
 from btprep.data import read_bars
 from btprep.data.instruments import as_instruments
 from btprep.errors import ConfigError
+from btprep.learning.agent_state import AgentState
 from btprep.learning.direct.algorithm import Direct
 from btprep.learning.dqn import DQN
 from btprep.learning.environments import is_environment, open_env
+from btprep.learning.preparation import AgentSpec
 from btprep.learning.workers.pool import Threads
 from btprep.learning.workers.spaces import spaces_of
 from btprep.market import Market
 from btprep.profiling import measuring, stages
-from btprep.profiling.direct import profile_direct
-from btprep.profiling.measuring import SetupCosts, Trainable, Usage, steps_in_a_round, time_rounds, usage_of
+from btprep.profiling.measuring import SetupCosts, Usage, steps_in_a_round, time_rounds, usage_of
 from btprep.profiling.result import Profile, stage_table
 from btprep.simulation.cache import panels_for
 from btprep.strategies.parts import acceptable, custom_objects_of, explained
 from btprep.strategies.policies import Policy, Stream
 from btprep.strategies.policies.acting import PolicyStrategy
 
-ROUNDS = 16  # at the defaults, one episode
 AT_MOST = Field(max_length=32)
 
 SERIAL_WORKERS = {"threads": 1, "asynchronous": False, "processes": False}  # so that stages never overlap in memory
 
 
 class ProfileOptions(Settings, title="profile"):
-    """The options of `profile`, checked."""
+    """The options of `Agent.profile`, checked."""
 
-    rounds: Annotated[Count, Field(le=10_000)] = ROUNDS
+    rounds: Annotated[Count, Field(le=10_000)] = 16  # at the defaults, one episode
     window: Annotated[tuple[Window, ...], AT_MOST] = ()
     episode_bars: Annotated[tuple[Count, ...], AT_MOST] = ()
     threads: Annotated[tuple[Threads, ...], AT_MOST] = ()
     progress: bool = True
 
 
-def profile(
-    agent: Trainable,
-    bars: Any,
-    *,
-    rounds: int = ROUNDS,
-    window: Sequence[int] = (),
-    episode_bars: Sequence[int] = (),
-    threads: Sequence[int] = (),
-    progress: bool = True,
-) -> Profile:
-    """Measure the time and peak memory of each stage of training. It trains copies, so the agent stays as it is.
-
-    Args:
-        agent: the `Agent` to profile.
-        bars: what `fit` takes, or price files to read.
-        rounds: how many rounds of training to time.
-        window, episode_bars, threads: values to scan. Each gets a profile of its own, with all else as it is.
-        progress: whether to say on standard error which profile is being made.
-
-    Returns:
-        A `Profile` to print or plot, with one more for each scanned value in its `scans`.
-    """
-    options = ProfileOptions(
-        rounds=rounds, window=window, episode_bars=episode_bars, threads=threads, progress=progress
-    )
+def profile(spec: AgentSpec, bars: Any, options: ProfileOptions) -> Profile:
+    """Do the work of `Agent.profile`. `bars` is what `fit` takes, or price files, whose reading is measured too."""
     if is_environment(bars):
-        return profile_loaded(agent, bars, None, options)
+        return profile_loaded(spec, bars, None, options)
     read = read_bars if isinstance(bars, str | PathLike | list) else as_instruments
-    return profile_loaded(agent, *usage_of(partial(read, bars)), options)
+    return profile_loaded(spec, *usage_of(partial(read, bars)), options)
 
 
-def profile_loaded(agent: Trainable, bars: Any, reading: Usage | None, options: ProfileOptions) -> Profile:
+def profile_loaded(spec: AgentSpec, bars: Any, reading: Usage | None, options: ProfileOptions) -> Profile:
     """Profile as `profile` does, on bars that are already loaded. `reading` is what loading them took."""
-    if isinstance(agent.algorithm, Direct) and (options.episode_bars or options.threads):
+    if isinstance(spec.algorithm, Direct) and (options.episode_bars or options.threads):
         raise ConfigError("Direct has no episodes and no workers, so only window can be scanned. Leave the others out.")
     if callable(bars) and options.episode_bars:
         raise ConfigError(
             "episode_bars cannot be scanned, since an environment ends its own episodes. Profile a function that makes "
             "it with each length."
         )
-    own = ScanCase(AgentCopy(agent, bars), agent.workers.threads)
-    scans = _scans(agent, bars, own, options)  # before anything is timed, so that a bad value is refused at once
+    own = ScanCase(AgentCopy(spec, bars), spec.workers.threads)
+    scans = _scans(spec, bars, own, options)  # before anything is timed, so that a bad value is refused at once
     labels = {case: f"{name} = {x:,}" for name, scan in scans.items() for x, case in scan.items() if case != own}
     found: dict[ScanCase, Profile] = {}
     for case, label in ({own: "the agent as it is"} | labels).items():
@@ -101,26 +77,29 @@ def profile_loaded(agent: Trainable, bars: Any, reading: Usage | None, options: 
 class AgentCopy:
     """A built copy of an agent, perhaps with another window or episode length. It trains only when it is measured."""
 
-    def __init__(self, agent: Trainable, bars: Any, window: int | None = None, episode_bars: int | None = None) -> None:
-        self._bars, self._workers = bars, agent.workers
-        market = agent.market.model_copy(update={"episode_bars": episode_bars or agent.market.episode_bars})
-        chosen = None if market == Market() else market  # with none, an environment's own applies
-        workers = agent.workers.model_copy(update=SERIAL_WORKERS)
-        self._make_agent = cast(Callable[..., Trainable], type(agent))
-        self.serial = self._make_agent(copy_policy(agent.policy, window), chosen, agent.algorithm, workers, agent.seed)
+    def __init__(self, spec: AgentSpec, bars: Any, window: int | None = None, episode_bars: int | None = None) -> None:
+        self._bars, self._workers = bars, spec.workers
+        market = spec.market.model_copy(update={"episode_bars": episode_bars or spec.market.episode_bars})
+        workers = spec.workers.model_copy(update=SERIAL_WORKERS)
+        copy = AgentSpec(copy_policy(spec.policy, window), market, spec.algorithm, workers, spec.seed).checked()
+        self.serial = AgentState(copy, left_out=["market"] if market == Market() else [])  # for an environment's own
         self._building = measuring.build(self.serial, bars)
-        copy_weights(self.serial.policy, agent.policy)
+        copy_weights(copy.policy, spec.policy)
 
     def measure(self, threads: int, rounds: int, reading: Usage | None) -> Profile:
         """Time rounds with the agent's own workers, on this many threads. Other measurements are made only once."""
-        if isinstance(self.serial.algorithm, Direct):
-            return profile_direct(self.serial, self._bars, rounds, reading, self._building)
-        setup, fused, agent = self._setup, self._fused, self.serial
-        if (workers := self._workers.model_copy(update={"threads": threads})) != agent.workers:
-            agent = self._make_agent(agent.policy, agent.market, agent.algorithm, workers, agent.seed)
+        agent = self.serial
+        if isinstance(agent.spec.algorithm, Direct):
+            setup, timed = measuring.measure_direct(agent, self._bars, rounds, self._building)
+            table = stage_table(reading, setup, timed, fused={})
+            took_time = table["once"] + table["per_round"] > 0
+            return Profile(table[took_time], agent.steps // len(agent.curve), timed.seconds, 0.0)
+        setup, fused = self._setup, self._fused
+        if (workers := self._workers.model_copy(update={"threads": threads})) != agent.spec.workers:
+            agent = AgentState(agent.spec._replace(workers=workers))
         timed = time_rounds(agent, self._bars, rounds)
         table = stage_table(reading, setup, timed, fused)
-        return Profile(table, steps_in_a_round(agent), timed.seconds, timed.stages.get("fused", 0.0))
+        return Profile(table, steps_in_a_round(agent.spec), timed.seconds, timed.stages.get("fused", 0.0))
 
     @cached_property
     def _setup(self) -> SetupCosts:
@@ -128,7 +107,7 @@ class AgentCopy:
 
     @cached_property
     def _fused(self) -> dict[str, Usage]:
-        policy, market = self.serial.policy, self.serial.market
+        policy, market = self.serial.spec.policy, self.serial.spec.market
         if callable(self._bars):
             return stages.policy_costs(policy, self._workload(_positions_in(self._bars)))
         panels = panels_for(PolicyStrategy(policy, market), market, self._bars)
@@ -137,16 +116,16 @@ class AgentCopy:
         return stages.policy_costs(policy, load) | {"broker": stages.broker_cost(market, panel.bars, load)}
 
     def _workload(self, positions: int) -> stages.Workload:
-        agent, gauges = self.serial, self._setup.gauges
+        spec, gauges = self.serial.spec, self._setup.gauges
         return stages.Workload(
-            envs=agent.workers.envs,
-            steps=agent.algorithm.unroll,
+            envs=spec.workers.envs,
+            steps=spec.algorithm.unroll,
             positions=positions,
-            stride=agent.market.decide_every,
+            stride=spec.market.decide_every,
             stored=callable(self._bars),
             updates=int(gauges["updates"]["last"]),
             batch=int(gauges["batch_size"]["last"]),
-            passes=2 if isinstance(agent.algorithm, DQN) else 1,  # DQN also runs its target network
+            passes=2 if isinstance(spec.algorithm, DQN) else 1,  # DQN also runs its target network
         )
 
 
@@ -157,13 +136,13 @@ class ScanCase(NamedTuple):
     threads: int
 
 
-def _scans(agent: Trainable, bars: Any, own: ScanCase, options: ProfileOptions) -> dict[str, dict[int, ScanCase]]:
+def _scans(spec: AgentSpec, bars: Any, own: ScanCase, options: ProfileOptions) -> dict[str, dict[int, ScanCase]]:
     """Make the case of each scanned value. A value that the agent already has uses its `own` case."""
 
     def changed(**setting: int) -> ScanCase:
-        return own._replace(copy=AgentCopy(agent, bars, **setting))
+        return own._replace(copy=AgentCopy(spec, bars, **setting))
 
-    windows, length = windows_of(own.copy.serial.policy), agent.market.episode_bars
+    windows, length = windows_of(own.copy.serial.spec.policy), spec.market.episode_bars
     return {
         "window": {x: own if {x} == windows else changed(window=x) for x in options.window},
         "episode_bars": {x: own if x == length else changed(episode_bars=x) for x in options.episode_bars},

@@ -87,7 +87,19 @@ class Profile:
         Returns:
             The Matplotlib figure.
         """
-        return _plot(self)
+        from matplotlib import colormaps, pyplot  # slow to load, and most profiles are only printed
+
+        palette = [colormaps["tab20"](n) for n in (*range(0, 20, 2), *range(1, 20, 2))]
+        heights = [4.2] + [2.8] * len(self.scans)
+        figure = pyplot.figure(figsize=(11, sum(heights)), layout="constrained")
+        top, *rows = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+        colours = dict(zip(self.table.index, palette, strict=False))
+        _plot_stages(top, self, colours)
+        for row, (name, scan) in zip(rows, self.scans.items(), strict=True):
+            _plot_scan(row, name, scan, colours)
+        for axes in figure.get_axes():
+            axes.spines[["top", "right"]].set_visible(False)
+        return figure
 
     def __repr__(self) -> str:
         apart = self.table.per_round[self.table.fused].sum()
@@ -150,22 +162,6 @@ def _time(seconds: float) -> str:
 
 def _size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count else "-"
-
-
-def _plot(profile: Profile) -> "Figure":
-    from matplotlib import colormaps, pyplot  # slow to load, and most profiles are only printed
-
-    palette = [colormaps["tab20"](n) for n in (*range(0, 20, 2), *range(1, 20, 2))]
-    heights = [4.2] + [2.8] * len(profile.scans)
-    figure = pyplot.figure(figsize=(11, sum(heights)), layout="constrained")
-    top, *rows = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
-    colours = dict(zip(profile.table.index, palette, strict=False))
-    _plot_stages(top, profile, colours)
-    for row, (name, scan) in zip(rows, profile.scans.items(), strict=True):
-        _plot_scan(row, name, scan, colours)
-    for axes in figure.get_axes():
-        axes.spines[["top", "right"]].set_visible(False)
-    return figure
 
 
 def _plot_stages(figure: "SubFigure", profile: Profile, colours: Mapping[str, tuple]) -> None:

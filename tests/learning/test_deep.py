@@ -83,7 +83,7 @@ def update_of(agent):
     def run(seed):
         arguments = member, TrainingBatch(sequences, returns, np.int32(seed)), counted[0], given
         after, terms = update(*tf.nest.map_structure(tf.convert_to_tensor, arguments))
-        moves = tf.split(after.optimiser.weights - member.optimiser.weights, members._sizes)
+        moves = tf.split(after.optimiser.weights - member.optimiser.weights, members._adam.sizes)
         return dict(zip(map(id, agent.policy.trainable_weights), moves, strict=True)), terms
 
     return run

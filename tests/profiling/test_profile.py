@@ -110,7 +110,7 @@ def test_scans_change_one_setting_each_and_leave_a_trained_agent_as_it_was(monke
     trained, time_rounds = [], profiler.time_rounds
 
     def noting(copy, *arguments):
-        trained.append((copy.policy.streams["market"].window, copy.market.episode_bars))
+        trained.append((copy.spec.policy.streams["market"].window, copy.spec.market.episode_bars))
         return time_rounds(copy, *arguments)
 
     monkeypatch.setattr(profiler, "time_rounds", noting)
@@ -168,6 +168,7 @@ def test_the_summary_is_strict_json_and_the_plot_has_a_row_for_each_scan(profile
         (BARS, {"rounds": 0}, "rounds = 0"),
         (BARS, {"threads": [0]}, "threads = 0"),
         (BARS, {"window": 8}, "window = 8"),
+        (BARS, {"round": 2}, "no setting 'round'"),
         (partial(gym.make, "CartPole-v1"), {"episode_bars": [8]}, "ends its own episodes"),
     ],
 )

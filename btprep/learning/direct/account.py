@@ -46,7 +46,7 @@ def follow(market: Market, output: Aim, bars: Bar) -> tf.Tensor:
     first, *edges = map(tf.stop_gradient, (output.aim[:, 0], low, high))
     actions = swap_time(scan(step, first, swap_time(tuple(edges)))[1])
     met = tf.where(actions == low, low, tf.where(actions == high, high, output.aim))
-    return carried(met, (actions == low) | (actions == high) | (tf.range(low.shape[1]) == 0)[:, None])
+    return forward_filled(met, (actions == low) | (actions == high) | (tf.range(low.shape[1]) == 0)[:, None])
 
 
 def smooth_positions(actions: tf.Tensor, positions: Sequence[float], discrete: bool) -> tf.Tensor:
@@ -76,9 +76,9 @@ def gains_and_costs(market: Market, positions: tf.Tensor, bars: Bar) -> tuple[tf
     target, due = _targets(market, account, tf.repeat(positions, stride, axis=1), now)
     # A stock's units are carried as they would be with no split or dividend. A future's contracts stand.
     scale, later_scale = (tnp.where(x.futures != 0, 1.0, x.scale) for x in (now, following))
-    units = carried(units_for(tnp, market, target * market.cash, now) * scale, due)
+    units = forward_filled(units_for(tnp, market, target * market.cash, now) * scale, due)
     if market.one_account or bars.has("tradable"):  # otherwise every bar fills
-        units = carried(units, following.can_fill)
+        units = forward_filled(units, following.can_fill)
     size = kept = units / later_scale
     held = tf.concat([nothing[:, :1], size[:, :-1]], axis=1)
     if bars.has("listed"):
@@ -106,7 +106,7 @@ def _targets(market: Market, account: Account, positions: tf.Tensor, bars: Bar) 
     def standing(weights: tf.Tensor, chosen: tf.Tensor) -> tf.Tensor:
         if not (market.one_account or market.hours or market.period or market.decide_every > 1 or bars.has("member")):
             return weights  # it chooses at every bar
-        return carried(tf.where(bars.in_hours, weights, nothing), chosen | ~bars.in_hours)
+        return forward_filled(tf.where(bars.in_hours, weights, nothing), chosen | ~bars.in_hours)
 
     asked = allocate(tnp, market, account, positions, nothing, bars.plus(choosing=bars.in_hours))[-1].weights
     target = asked = standing(asked, choosing)
@@ -116,7 +116,7 @@ def _targets(market: Market, account: Account, positions: tf.Tensor, bars: Bar) 
     return target, is_due(tnp, market, bars.without("band"), changed, resized, choosing, rows)
 
 
-def carried(x: tf.Tensor, marks: tf.Tensor) -> tf.Tensor:
+def forward_filled(x: tf.Tensor, marks: tf.Tensor) -> tf.Tensor:
     """Forward-fill x [B, N, C] from its marked rows. It is 0 before the first."""
     latest = running_max(tf.where(tf.broadcast_to(marks, x.shape), tf.range(1, x.shape[1] + 1)[:, None], 0))
     return tf.where(latest > 0, take_rows(x, tf.maximum(latest - 1, 0)), tf.zeros_like(x))

@@ -34,7 +34,7 @@ class BarSequences(NamedTuple):
 
 
 class Test(NamedTuple):
-    """Some stretches of a member's block."""
+    """B stretches of a member's held-out block, which are backtested in one call."""
 
     first: np.ndarray  # [B] their first rows
     rows: np.ndarray  # [B, T] the row of each decision
@@ -51,7 +51,10 @@ class Shapes(NamedTuple):
 
 
 class Blocks:
-    """Cuts a cache's rows by their times, so that no member learns one instrument's move and is tested on another's."""
+    """A cache's rows, cut into a block of time for each member, with the sequences to learn from and to test on.
+
+    The cuts go by time and not by row, so that no member learns one instrument's move and is tested on another's.
+    """
 
     def __init__(
         self,
@@ -84,28 +87,23 @@ class Blocks:
         self.decisions = len(rows) // stride
         self.risk = _risk_of_full_positions(market, data.at(rows), data.at(rows + stride).adjusted_close)
         positions = data.assets // market.legs
-        self.unroll = min(algorithm.unroll, max(len(times) // stride // 8, 8))
-        most = int(np.clip(self.decisions // 12, USUAL_STEPS, MOST_STEPS))
-        if not algorithm.batch_size:
-            self.unroll = min(self.unroll, max(most // (SEQUENCES * positions), SHORT_UNROLL))
-        self.gain = min(2 / positions, 1) if _compete(market) else 1  # so that they start small enough to fit
-        steps = np.clip(self.decisions * positions // 12, FEWEST_STEPS, most) // positions
-        fewest = np.clip(most // (self.unroll * positions), FEWEST_SEQUENCES, SEQUENCES)
-        self.batch_size = algorithm.batch_size or int(max(steps // self.unroll, fewest))
+        self.gain = (
+            min(2 / positions, 1) if _weights_compete(market) else 1
+        )  # so that weights start small enough to fit
         self.starts = EpisodeStarts(market, data.times, data.spans, stride)
 
         by_member = [[_within(span, self.moment, *block) for span in spans] for block in pairwise(edges)]
         longest = max(len(part[::stride]) for parts in by_member for part in parts)
         length = min(longest, STATIC_CHUNK if strategy.static else max(LOOP_CHUNK // stride, SHORTEST_BLOCK))
         stretches = max(sum(len(part[:: length * stride]) for part in parts) for parts in by_member)
-        self.shapes = shapes or Shapes(self.batch_size, self.unroll, min(stretches, TESTS_AT_ONCE), length)
+        batch_size, unroll = _batch_shape(algorithm, len(times) // stride, self.decisions, positions)
+        self.shapes = shapes or Shapes(batch_size, unroll, min(stretches, TESTS_AT_ONCE), length)
         self.batch_size, self.unroll = self.shapes[:2]
         self.tests = _tests_of(by_member, self.shapes, stride)
 
     def sequences(self, first: np.ndarray, steps: int) -> BarSequences:
-        return BarSequences(
-            self.cache.segments(first, steps + 1), self.cache.bars(first, steps * self.cache.stride + 1)
-        )
+        cache = self.cache
+        return BarSequences(cache.segments(first, steps + 1), cache.bars(first, steps * cache.stride + 1))
 
     def block_of(self, rows: np.ndarray) -> np.ndarray:
         """Return the number of the block in which each of these rows lies."""
@@ -126,7 +124,19 @@ class Blocks:
         return self.sequences(first, self.unroll), first[:, None] + ahead, counted
 
 
-def _compete(market: Market) -> bool:
+def _batch_shape(algorithm: Direct, times: int, decisions: int, positions: int) -> tuple[int, int]:
+    """Choose the count and length of an update's sequences, for all accounts' `decisions` at so many `times`."""
+    unroll = min(algorithm.unroll, max(times // 8, 8))
+    if algorithm.batch_size:
+        return algorithm.batch_size, unroll
+    most = int(np.clip(decisions // 12, USUAL_STEPS, MOST_STEPS))
+    unroll = min(unroll, max(most // (SEQUENCES * positions), SHORT_UNROLL))
+    steps = np.clip(decisions * positions // 12, FEWEST_STEPS, most) // positions
+    fewest = np.clip(most // (unroll * positions), FEWEST_SEQUENCES, SEQUENCES)
+    return int(max(steps // unroll, fewest)), unroll
+
+
+def _weights_compete(market: Market) -> bool:
     """Tell whether an account's weights are scaled down to fit its equity, and start from none of it."""
     return market.weighted and market.allocation != "softmax" and min(market.positions) < 0
 

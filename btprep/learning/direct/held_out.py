@@ -48,9 +48,8 @@ def figures_of(blocks: Blocks, rows: np.ndarray, net: np.ndarray, paid: np.ndarr
     early, late = counted["net"][~is_late], counted["net"][is_late]
     fell = early.mean() - late.mean() > SHORTFALL * np.hypot(early.sem(), late.sem())
     faded = bool(fell and sharpe_and_t(late)[1] < FADED_T)
-    return Figures(
-        sharpe, t / 2**0.5, gross_t / 2**0.5, faded=faded, blocks=np.column_stack([*ends, by_block, current])
-    )
+    block_rows = np.column_stack([*ends, by_block, current])
+    return Figures(sharpe, t / 2**0.5, gross_t / 2**0.5, faded=faded, blocks=block_rows)
 
 
 def table_of(figures: Figures) -> pd.DataFrame:

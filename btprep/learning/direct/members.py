@@ -4,7 +4,6 @@ They start from the same weights and see the same sequences, less their own bloc
 mean weights can stand for their ensemble, and what is traded is one ordinary policy.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,10 +40,12 @@ from btprep.strategies.policies.terms import InteractionCell
 PAIR_PENALTY, FEATURE_PENALTY, KERNEL_PENALTY = 1.0, 0.5, 0.25
 FAST = 3.0  # times the learning rate, for weights that have far to go: the band, periods and embeddings
 SLOPE = 0.1  # the return, in units of its volatility, that a score of 1 forecasts
-CENTRE = "centre"
+CENTRE = "centre"  # the term that carries the smoothed score's updated centre out of the loss
 
 
 class Member(NamedTuple):
+    """One copy of the policy, which learns from every block but its own."""
+
     optimiser: OptimiserState
     smoothed: tf.Tensor  # a moving average of its weights, which is what is tested and traded
 
@@ -75,10 +76,10 @@ class Members:
     def __init__(self, policy: Policy, market: Market, algorithm: Direct) -> None:
         self._policy, self._market, self._algorithm = policy, market, algorithm
         self._adam = Adam(policy.trainable_weights, algorithm.max_gradient_norm, algorithm.weight_decay)
-        self._sizes = [math.prod(x.shape) for x in policy.trainable_weights]
         self._rollout = Rollout(PolicyStrategy(policy, market), market, episodes=False)
         self._moves_linear_path = algorithm._refines(market, sees_account=False)
-        self._pace, self._penalised = _paces_and_penalties(policy, algorithm, self._moves_linear_path)
+        by_weight = _paces_and_penalties(policy, algorithm, self._moves_linear_path)
+        self._pace, self._penalised = np.repeat(by_weight, self._adam.sizes, axis=0).T
         # Members are separate calls in a plain graph, which runs them side by side on one compilation.
         update, test = (tf.function(f, jit_compile=policy.xla, autograph=False) for f in (self._update, self._test))
         self.update = Compiled(partial(_update_each, update), xla=False)
@@ -94,11 +95,9 @@ class Members:
         self, flat: np.ndarray, variables: Sequence[keras.Variable], values: Sequence[np.ndarray]
     ) -> np.ndarray:
         """Return a copy of a flat vector in which some of the policy's variables have other values."""
-        given, weights = dict(zip(map(id, variables), values, strict=True)), self._policy.trainable_weights
-        pieces = np.split(flat, np.cumsum(self._sizes)[:-1])
-        return np.concatenate(
-            [given.get(id(x), old).ravel() for x, old in zip(weights, pieces, strict=True)], dtype="f"
-        )
+        given = dict(zip(map(id, variables), values, strict=True))
+        pieces = zip(self._policy.trainable_weights, np.split(flat, np.cumsum(self._adam.sizes)[:-1]), strict=True)
+        return np.concatenate([given.get(id(x), old).ravel() for x, old in pieces], dtype=np.float32)
 
     def starting_from(self, weights: Iterable[np.ndarray]) -> list[Member]:
         """Return a member for each of these flat vectors."""
@@ -114,20 +113,20 @@ class Members:
         after = self._adam.step(before, gradient, rate)
         weights = tf.sign(after.weights) * tf.nn.relu(tf.abs(after.weights) - rate * rates.penalty * self._penalised)
         if score is not None and score.trainable:
-            pieces = zip(self._policy.trainable_weights, tf.split(weights, self._sizes), strict=True)
+            pieces = zip(self._policy.trainable_weights, tf.split(weights, self._adam.sizes), strict=True)
             weights = tf.concat([terms[CENTRE] if variable is score.centre else x for variable, x in pieces], axis=0)
         terms.pop(CENTRE, None)
         smoothed = member.smoothed + rates.smoothing * (weights - member.smoothed)
         return Member(after._replace(weights=weights), smoothed), terms
 
     def _loss(self, batch: TrainingBatch, observations: AccountObservation, counted: tf.Tensor, rates: Rates) -> Terms:
+        """Return the terms of one member's loss: minus the objective, plus any network's forecasting error."""
         policy, market, bars = self._policy, self._market, batch.sequences.bars
         output, scores = in_training_mode(policy, batch.seed, partial(self._forward, batch.sequences, observations))
         actions = follow(market, output, take(bars, np.s_[:, : -1 : market.decide_every]))
         positions = smooth_positions(actions, market.positions, policy.head.discrete)
-        gain, cost = (
-            tf.where(counted > 0, tf.cast(x, tf.float32), 0.0) for x in gains_and_costs(market, positions, bars)
-        )
+        earned = gains_and_costs(market, positions, bars)
+        gain, cost = (tf.where(counted > 0, tf.cast(x, tf.float32), 0.0) for x in earned)
         net = (gain - rates.cost_fraction * cost) / rates.risk
         score = self._algorithm.score(net, counted, rates.risk) + rates.conviction * bonus_for_strength(net, counted)
         count = tf.maximum(tf.reduce_sum(counted), 1)
@@ -195,7 +194,7 @@ def _update_each(
 
 
 def _paces_and_penalties(policy: Policy, algorithm: Direct, moves_linear_path: bool) -> np.ndarray:
-    """Return, for each number in the flat vector, its multiple of the learning rate and of the L1 penalty: [2, W]."""
+    """Return each trainable variable's multiples of the learning rate and of the L1 penalty, [variables, 2]."""
     weights, smoothed = policy.trainable_weights, policy.from_bars.smoothed
     paces = {id(x): 1.0 for x in weights} | {id(policy.head.log_band): FAST}
     penalties = {id(x): KERNEL_PENALTY * (smoothed and "kernel" in x.name) for x in weights}
@@ -211,8 +210,7 @@ def _paces_and_penalties(policy: Policy, algorithm: Direct, moves_linear_path: b
     for name, rate in algorithm.layer_rates.items():
         pace = rate / (value_at(algorithm.learning_rate, 0) or 1)
         paces |= {id(x): pace for layer in _layers_named(policy, name) for x in layer.weights}
-    table = np.array([(paces[id(x)], penalties[id(x)]) for x in weights], np.float32)
-    return np.repeat(table, [math.prod(x.shape) for x in weights], axis=0).T
+    return np.array([(paces[id(x)], penalties[id(x)]) for x in weights], np.float32)
 
 
 def _layers_named(policy: Policy, name: str) -> list[keras.Layer]:

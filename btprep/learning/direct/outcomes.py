@@ -32,11 +32,11 @@ class Sizing(NamedTuple):
     risk_power: float
 
 
-class Moves:
+class ForwardReturns:
     """The return and the risk of each position after each row, where there is a decision to make."""
 
     def __init__(self, market: Market, blocks: Blocks, *, sized: bool) -> None:
-        """Measure the moves. `sized` says that the policy's head, and not the market, sizes positions by their risk."""
+        """`sized` says that the policy's head, and not the market, sizes positions by their risk."""
         self._market, self._blocks, cache = market, blocks, blocks.cache
         rows, stride = np.arange(len(cache.data)), cache.stride
         live = ~is_forced(market, cache.data.bars) & np.isin(rows, blocks.rows)[:, None]
@@ -59,9 +59,8 @@ class Moves:
         """Set every account's decisions side by side in time, with the features of this stream."""
         blocks, data = self._blocks, self._blocks.cache.data
         grid = np.full((len(blocks.times), len(data.spans)), -1)
-        grid[blocks.moment[blocks.rows], np.searchsorted([x.stop for x in data.spans], blocks.rows, "right")] = (
-            blocks.rows
-        )
+        accounts = np.searchsorted([x.stop for x in data.spans], blocks.rows, "right")
+        grid[blocks.moment[blocks.rows], accounts] = blocks.rows
         grid = grid[:: blocks.cache.stride]  # row -1 is the last, after which nothing is decided
         features = blocks.cache.segments(grid.ravel() % len(data), 1, [stream])[stream]
         returns, sizes = (x[grid].reshape(len(grid), -1) for x in (self._returns, self._sizes))
@@ -105,9 +104,8 @@ def _sizing(risk: np.ndarray, returns: np.ndarray) -> Sizing:
     order = np.argsort(risk)[np.count_nonzero(risk <= 0) :]
     if len(order) < BUCKETS:
         return Sizing(1.0, 0.0)
-    measured, realised = (
-        np.array([abs(x[own]).mean() for own in np.array_split(order, BUCKETS)]) for x in (risk, returns)
-    )
+    buckets = np.array_split(order, BUCKETS)
+    measured, realised = (np.array([abs(x[own]).mean() for own in buckets]) for x in (risk, returns))
     x, y = (np.log(each + 1e-300) for each in (measured, realised))
     slope = (x - x.mean()) @ y / (BUCKETS * x.var() + 1e-3)
     return Sizing(float(risk[order[int(USUAL_QUANTILE * len(order))]]), float(np.clip(slope, 0, 1)))

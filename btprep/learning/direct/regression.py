@@ -68,10 +68,9 @@ def solve(terms: Terms, outcomes: Outcomes, edges: np.ndarray, gap: int) -> Solu
     sample = _Sample(terms, chosen, outcomes)
     prior = _prior(terms, chosen, sample)
     # A term that is the same for every position of a neutral portfolio earns only rounding errors.
-    counts_for = np.einsum("skk->k", by_slice.products) > CANCELLED * sample.spreads**2 * np.sum(
-        returns**2, dtype=float
-    )
-    by_slice = Evidence(by_slice.sums * counts_for, by_slice.products * np.outer(counts_for, counts_for))
+    least_variance = CANCELLED * sample.spreads**2 * np.sum(returns**2, dtype=float)
+    has_risk = np.einsum("skk->k", by_slice.products) > least_variance
+    by_slice = Evidence(by_slice.sums * has_risk, by_slice.products * np.outer(has_risk, has_risk))
 
     def fit(own: np.ndarray, allowed: np.ndarray, may_change: np.ndarray | bool = True) -> np.ndarray:
         evidence = Evidence(*(np.tensordot(in_block * own, x, 1) for x in by_slice))
@@ -125,7 +124,7 @@ def _shortlists(
 def _evidence(
     terms: Terms, chosen: np.ndarray, features: np.ndarray, returns: np.ndarray, slices: list[tuple[int, int]]
 ) -> Evidence:
-    """Add up each term's returns over the positions before squaring them, since those of one time are correlated."""
+    """Sum the terms' returns in each slice. Positions are added up before squaring, since they are correlated."""
     found = Evidence(np.zeros((len(slices), len(chosen))), np.zeros((len(slices), len(chosen), len(chosen))))
     for index, (start, stop) in enumerate(slices):
         for rows in _chunks(start, stop, features.shape[1]):
@@ -158,6 +157,7 @@ class _Sample:
         return np.sqrt(np.maximum((weights * (self.moments @ weights)).sum(axis=0), 0))
 
     def reach(self, weights: np.ndarray, gain: float) -> float:
+        """Return the spread that the score should have, for a forecast that earns `gain` in a step."""
         return REACH + CONVICTION * (gain / (self.spread_of(weights) or 1)) ** 2
 
     def best_way_to_trade(self, weights: np.ndarray, gain: float, cost: float) -> tuple[np.ndarray, float, float]:

@@ -25,7 +25,7 @@ class Checkpoint(NamedTuple):
 
 
 class Search(NamedTuple):
-    """Training on one set of bars, as far as it has come."""
+    """The state of `Direct`'s training on one set of bars: its members, its checkpoints and its early stop."""
 
     fingerprint: str
     start: np.ndarray  # the policy's weights before it had learnt anything here
@@ -58,10 +58,9 @@ class Search(NamedTuple):
         rows = zip(*(saved[f"members.{name}"] for name in OF_MEMBER), strict=True)
         members = [Member(OptimiserState(*row[:-1]), row[-1]) for row in rows]
         fingerprint, updates, stale = (saved[name].item() for name in ("fingerprint", "updates", "stale"))
-        current, features = saved.get("current", np.ones(len(members), bool)), under("features.", saved).values()
-        checkpoints, named = (
-            (checkpoint("best."), checkpoint("kept.")),
-            dict(zip(*(x.tolist() for x in features), strict=True)),
-        )
+        current = saved.get("current", np.ones(len(members), bool))
+        names, weights = (saved.get(f"features.{key}", np.zeros(0)).tolist() for key in ("names", "weights"))
+        features = dict(zip(names, weights, strict=True))
+        best, kept = checkpoint("best."), checkpoint("kept.")
         linear = checkpoint("linear.") if under("linear.", saved) else Checkpoint.untested(saved["start"])
-        return cls(fingerprint, saved["start"], members, updates, *checkpoints, stale, current, named, linear)
+        return cls(fingerprint, saved["start"], members, updates, best, kept, stale, current, features, linear)

@@ -23,22 +23,11 @@ from btprep.learning.direct.algorithm import Direct, bonus_for_strength
 from btprep.learning.direct.blocks import Blocks, Shapes
 from btprep.learning.direct.held_out import Figures, HeldOut, figures_of, table_of
 from btprep.learning.direct.members import SLOPE, Members, Rates, TrainingBatch
-from btprep.learning.direct.outcomes import Moves
+from btprep.learning.direct.outcomes import ForwardReturns
 from btprep.learning.direct.regression import solve
 from btprep.learning.direct.search import Checkpoint, Search
 from btprep.learning.preparation import FLOAT, AgentSpec, panels_to_train_on, training_cache
-from btprep.learning.trainer import (
-    Arrays,
-    Callback,
-    Curve,
-    FitJob,
-    Progress,
-    Trainer,
-    curve_from_arrays,
-    curve_to_arrays,
-    prefixed,
-    under,
-)
+from btprep.learning.trainer import Arrays, Callback, Curve, FitJob, Progress, Trainer, prefixed, under
 from btprep.strategies.parts import copy_of_design
 from btprep.strategies.policies import Policy
 from btprep.strategies.policies.acting import PolicyStrategy
@@ -53,7 +42,7 @@ SMOOTHING = 0.02  # the least weight of an update in the moving average of weigh
 MEAN_MAY_LOSE = 0.1  # of one member's score on the training bars, which that member fits more closely
 LEAST_GAIN = 0.05  # in standard errors. A round that improves the held-out score by less does not renew the patience.
 NETWORK_GAIN = 1.0  # in standard errors. A network that adds less to the linear path's held-out score is left out.
-FORECAST_WEIGHT = 8.0
+FORECAST_WEIGHT = 8.0  # the default of `Direct.forecast_weight`, for the Sharpe ratio
 CONVICTION = 50.0  # the weight of `bonus_for_strength`, for one position
 FLOATS_IN_A_BAR = 24  # that a sequence holds for each asset, beside its features
 SEARCH = "search."
@@ -74,7 +63,7 @@ class DirectTrainer(Trainer):
 
     @property
     def held_out(self) -> HeldOut | None:
-        return self.search and replace(self._judged(self.search), flat=bool(self._policy.head.flat.numpy()))
+        return self.search and replace(self._held_out_of(self.search), flat=bool(self._policy.head.flat.numpy()))
 
     def renewed(self) -> Trainer:
         if self._trainable == [weight.trainable for weight in self._policy.weights]:
@@ -104,13 +93,31 @@ class DirectTrainer(Trainer):
         """Return the steps at which rounds would start if it never stopped by itself."""
         size = job.work.batch_size * job.work.unroll
         limit = 2**62 if steps is None else steps - steps % size
-        first_time = steps and not self._has_begun(job.work)
+        first_time = steps and self._search_of(job.work) is None
         return range(self.steps, self.steps + max(limit, size if first_time else 0), size * UPDATES)
 
     def run(self, job: FitJob, steps: int | None, callbacks: Sequence[Callback]) -> None:
-        blocks, rounds, patience = job.work, self.rounds(job, steps), self._algorithm.patience
-        if not rounds:
+        if not (rounds := self.rounds(job, steps)):
             return
+        search = self._search_of(job.work)
+        if search is None or search.stale < self._algorithm.patience:
+            self._run_rounds(job, rounds, callbacks)
+        if self.held_out and self.held_out.flat and job.fold is None:
+            advice = (
+                "To trade anyway, call agent.trade_anyway(), or train with Direct(stay_flat=False), which in a config "
+                "is stay_flat = false under [algorithm]."
+            )
+            warn(f"{self.held_out} {advice}")
+
+    def state(self) -> Arrays:
+        return prefixed(SEARCH, self.search.to_arrays() if self.search else {}) | super().state()
+
+    def restore(self, arrays: Arrays) -> None:
+        self.search = Search.from_arrays(saved) if (saved := under(SEARCH, arrays)) else None
+        super().restore(arrays)
+
+    def _run_rounds(self, job: FitJob, rounds: range, callbacks: Sequence[Callback]) -> None:
+        blocks, patience = job.work, self._algorithm.patience
 
         def end_round(search: Search, figures: Figures, taken: int, terms: dict[str, float], began: float) -> None:
             row = {"steps": self.steps + taken, **terms, "held_out_sharpe": figures.sharpe, "held_out_t": figures.t}
@@ -122,30 +129,17 @@ class DirectTrainer(Trainer):
         began, size = time.perf_counter(), rounds.step // UPDATES
         with timer("regression"):
             sized = self._algorithm._is_symmetric(self._market) and not self._market.target_volatility
-            moves = Moves(self._market, blocks, sized=sized) if self._policy.head.sized else None
-        search = self.search if self.search and self._has_begun(blocks) else self._new_search(blocks, moves)
+            returns = ForwardReturns(self._market, blocks, sized=sized) if self._policy.head.sized else None
+        search = self._search_of(blocks) or self._new_search(blocks, returns)
         if search is not self.search and self._linear_part:  # the regression counts as one update's steps
             end_round(search, search.kept.figures, size, {}, began)
         while search.stale < patience and self.steps < rounds.stop:
             began = time.perf_counter()
             count = min(UPDATES - search.updates % UPDATES, (rounds.stop - self.steps) // size)
-            search, terms = self._learn(search, blocks, moves, count)
+            search, terms = self._learn(search, blocks, returns, count)
             found = self._checkpoint(search, blocks)
-            search = _noting(search, found, least_gain=LEAST_GAIN * self._standard_error(blocks))
+            search = _after_round(search, found, least_gain=LEAST_GAIN * self._standard_error(blocks))
             end_round(search, found.figures, count * size, terms, began)
-        if self.held_out and self.held_out.flat and job.fold is None:
-            advice = (
-                "To trade anyway, call agent.trade_anyway(), or train with Direct(stay_flat=False), which in a config "
-                "is stay_flat = false under [algorithm]."
-            )
-            warn(f"{self.held_out} {advice}")
-
-    def state(self) -> Arrays:
-        return prefixed(SEARCH, self.search.to_arrays() if self.search else {}) | curve_to_arrays(self.curve)
-
-    def restore(self, arrays: Arrays) -> None:
-        self.search = Search.from_arrays(saved) if (saved := under(SEARCH, arrays)) else None
-        self.curve = curve_from_arrays(arrays)
 
     @property
     def _linear_part(self) -> tuple[SparseCell, str] | None:
@@ -164,25 +158,29 @@ class DirectTrainer(Trainer):
         return 0.0 if callable(self._algorithm.objective) else blocks.decisions**-0.5
 
     def _conviction(self, blocks: Blocks) -> float:
-        """Scale it to one position's edge, since many faint ones add up to a large mean. 0.2.0's runs had none."""
+        """Return the weight of `bonus_for_strength`, which is 0 for the unsized heads of 0.2.0's runs.
+
+        It is scaled to one position's edge, since many faint ones add up to a large mean.
+        """
         positions = blocks.cache.data.assets // self._market.legs
         return CONVICTION / positions**1.5 if self._policy.head.sized and self._algorithm._seeks_sharpe else 0.0
 
-    def _has_begun(self, blocks: Blocks) -> bool:
-        return bool(self.search and self.search.fingerprint == blocks.fingerprint)
+    def _search_of(self, blocks: Blocks) -> Search | None:
+        """Return the search so far, if it is on these bars."""
+        return self.search if self.search and self.search.fingerprint == blocks.fingerprint else None
 
-    def _new_search(self, blocks: Blocks, moves: Moves | None) -> Search:
+    def _new_search(self, blocks: Blocks, returns: ForwardReturns | None) -> Search:
         """Begin on new bars, from weights that know none of their blocks."""
         start, count = self.search.start if self.search else self._first_weights(), self._algorithm.members
         untested, head, current = Checkpoint.untested(start), self._policy.head, np.ones(count, bool)
         members = self.members.starting_from([start] * count)
         search = Search(blocks.fingerprint, start, members, 0, untested, untested, 0, current, {}, untested)
         head.gain.assign(blocks.gain)
-        if moves is None:
+        if returns is None:
             return search
-        head.usual_risk.assign(moves.sizing.usual_risk)
-        head.risk_power.assign(moves.sizing.risk_power)
-        return self._regressed(search, *self._linear_part, blocks, moves) if self._linear_part else search
+        head.usual_risk.assign(returns.sizing.usual_risk)
+        head.risk_power.assign(returns.sizing.risk_power)
+        return self._regressed(search, *self._linear_part, blocks, returns) if self._linear_part else search
 
     def _first_weights(self) -> np.ndarray:
         """Return the policy's own weights, or new ones if it has learnt from the bars that are to be held out."""
@@ -199,11 +197,13 @@ class DirectTrainer(Trainer):
         )
         return np.concatenate([new.numpy().ravel() for old, new in pairs if old.trainable]).astype(np.float32)
 
-    def _regressed(self, search: Search, cell: SparseCell, stream: str, blocks: Blocks, moves: Moves) -> Search:
+    def _regressed(
+        self, search: Search, cell: SparseCell, stream: str, blocks: Blocks, returns: ForwardReturns
+    ) -> Search:
         """Return the search with every member, and the policy, at its regression's weights."""
         policy, algorithm, terms, stride = self._policy, self._algorithm, cell.terms, blocks.cache.stride
         with timer("regression"):
-            found = solve(terms, moves.outcomes(stream), -(-blocks.edges // stride), -(-blocks.gap // stride))
+            found = solve(terms, returns.outcomes(stream), -(-blocks.edges // stride), -(-blocks.gap // stride))
         network = policy.trunks[0].score
 
         def as_flat(weights: np.ndarray, band: float = found.band, *, alone: bool = True) -> np.ndarray:
@@ -231,7 +231,7 @@ class DirectTrainer(Trainer):
 
     @timer("learn")
     def _learn(
-        self, search: Search, blocks: Blocks, moves: Moves | None, count: int
+        self, search: Search, blocks: Blocks, returns: ForwardReturns | None, count: int
     ) -> tuple[Search, dict[str, float]]:
         """Return the search after `count` more updates, and the means of their terms."""
         algorithm, members, reports = self._algorithm, search.members, []
@@ -253,7 +253,7 @@ class DirectTrainer(Trainer):
             given = Rates(**{name: np.float32(x) for name, x in rates.items()})
             sequences, rows, counted = blocks.batch(update, offset, search.current)
             seed = rng_for(self._spec.seed, Purpose.LEARNING, update).integers(2**31, dtype=np.int32)
-            batch = TrainingBatch(sequences, moves.returns_at(rows) if moves else np.zeros(0, np.float32), seed)
+            batch = TrainingBatch(sequences, returns.returns_at(rows) if returns else np.zeros(0, np.float32), seed)
             members, terms = self.members.update(members, batch, counted, given)
             reports.append(terms)
         means = {name: float(np.mean([x[name] for x in reports])) for name in reports[0]}
@@ -271,16 +271,16 @@ class DirectTrainer(Trainer):
         their mean is no good, and then the one nearest to it stands in.
         """
         members = np.stack([member.smoothed for member in search.members])
-        mean, tested = members.mean(axis=0), self._backtest(members, blocks, search.current)
-        tested = tested[0], tested[1]._replace(expected_t=search.linear.figures.expected_t)
-        if tested[0] > max(search.best.score, search.linear.score):
+        mean = members.mean(axis=0)
+        score, figures = self._backtest(members, blocks, search.current)
+        found = Checkpoint(mean, score, figures._replace(expected_t=search.linear.figures.expected_t))
+        if score > max(search.best.score, search.linear.score):
             central = members[np.linalg.norm(members - mean, axis=1).argmin()]
-            of_mean, of_central = (
-                self._backtest([x] * len(members), blocks, search.current)[0] for x in (mean, central)
-            )
+            of_mean, _ = self._backtest([mean] * len(members), blocks, search.current)
+            of_central, _ = self._backtest([central] * len(members), blocks, search.current)
             if of_mean < of_central - MEAN_MAY_LOSE * abs(of_central):
-                return Checkpoint(central, *tested)
-        return Checkpoint(mean, *tested)
+                return found._replace(weights=central)
+        return found
 
     @timer("test")
     def _backtest(
@@ -301,16 +301,21 @@ class DirectTrainer(Trainer):
         figures = figures_of(blocks, rows[real], returns[real], paid[real], current)
         return float(score) if np.isfinite(score) else -np.inf, figures
 
-    def _judged(self, search: Search) -> HeldOut:
+    def _held_out_of(self, search: Search) -> HeldOut:
         """Return the kept round's figures, and whether they call for staying flat."""
-        figures, features = search.kept.figures, pd.Series(search.features, dtype=float, name="weight")
-        found = HeldOut(*figures[:3], self._algorithm.least_t, False, *figures[3:5], table_of(figures), features)
-        network = search.kept.score > search.linear.score if self._policy.from_bars.smoothed else None
-        flat = self._algorithm.stay_flat and (found.could_be_luck or found.faded)
-        return replace(found, flat=flat, network=network)
+        figures = search.kept.figures
+        found = HeldOut(
+            **figures._asdict() | {"blocks": table_of(figures)},
+            least_t=self._algorithm.least_t,
+            flat=False,
+            features=pd.Series(search.features, dtype=float, name="weight"),
+            network=search.kept.score > search.linear.score if self._policy.from_bars.smoothed else None,
+        )
+        return replace(found, flat=self._algorithm.stay_flat and (found.could_be_luck or found.faded))
 
     def _commit(self, search: Search, row: dict[str, float]) -> None:
-        flat = self._judged(search).flat
+        """End a round: give the policy the kept weights, and add the round's row to the curve."""
+        flat = self._held_out_of(search).flat
         with uninterrupted():
             self.members.assign(search.kept.weights)
             self._policy.head.flat.assign(float(flat))
@@ -318,8 +323,8 @@ class DirectTrainer(Trainer):
             self.curve.append(row)
 
 
-def _noting(search: Search, found: Checkpoint, least_gain: float) -> Search:
-    """Return the search with this round noted. A part round leaves no trace on later ones, so a cap can be lifted."""
+def _after_round(search: Search, found: Checkpoint, least_gain: float) -> Search:
+    """Update the checkpoints and the patience. A part round leaves no trace on later ones, so a cap can be lifted."""
     best = found if found.score > search.best.score else search.best
     kept = best if best.score > search.linear.score else search.linear
     if search.updates % UPDATES:

@@ -1,8 +1,8 @@
 """The `Actor` and `EnvBackend` protocols that the trainer uses, and their implementation for bars."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -71,10 +71,6 @@ class EnvState(NamedTuple):
     moving: np.ndarray  # true if the next rollout starts afresh, somewhere else
     state: RolloutState
 
-    @classmethod
-    def unplaced(cls, rollout: Rollout, count: int, assets: int = 1) -> "EnvState":
-        return cls(np.zeros(count, np.int64), np.ones(count, bool), rollout.initial_state(count, assets))
-
 
 class BarBackend(NamedTuple):
     """Environments that are accounts on some bars, stepped inside the compiled rollout."""
@@ -84,11 +80,11 @@ class BarBackend(NamedTuple):
     fingerprint: str
 
     def new_envs(self, count: int) -> EnvState:
-        return EnvState.unplaced(self.rollout, count, self.source.cache.data.assets)
+        state = self.rollout.initial_state(count, self.source.cache.data.assets)
+        return EnvState(np.zeros(count, np.int64), np.ones(count, bool), state)
 
-    @contextmanager
-    def actor(self, spec: ActorSpec) -> Iterator[Actor]:
-        yield BarActor(self.rollout, self.source.cache, spec)
+    def actor(self, spec: ActorSpec) -> AbstractContextManager[Actor]:
+        return nullcontext(BarActor(self.rollout, self.source.cache, spec))
 
 
 class BarActor:

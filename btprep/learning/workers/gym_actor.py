@@ -14,7 +14,6 @@ from btprep import timers
 from btprep._runtime.graphs import Nest
 from btprep._runtime.interrupts import POLL_SECONDS
 from btprep._runtime.randomness import Purpose, rng_for
-from btprep.data.instruments import Instruments
 from btprep.learning.batches import Records, StoredSource
 from btprep.learning.workers.actor import ActorSpec
 from btprep.learning.workers.inference import InferenceStep
@@ -32,7 +31,6 @@ class GymBackend(NamedTuple):
     inference: Callable[[int], InferenceStep]  # takes the number of environments
     pickled: bytes | None  # `make_env`, pickled, if worker processes are used
     fingerprint: str
-    bars: Instruments  # the bars that the environment trades, if it is one of btprep's
     source: StoredSource = StoredSource()
 
     def new_envs(self, count: int) -> Nest:
@@ -44,9 +42,8 @@ class GymBackend(NamedTuple):
         make_env = each_new(self.make_env)
         try:
             for indices in spec.groups:
-                groups[indices] = EnvGroup(
-                    self._vector_env(make_env, indices, spec.stopping), self.inference(len(indices)), indices, spec
-                )
+                vector_env = self._vector_env(make_env, indices, spec.stopping)
+                groups[indices] = EnvGroup(vector_env, self.inference(len(indices)), indices, spec)
             opening = (group.thread.submit(group.vector_env.open) for group in groups.values())
             # Threads open one at a time, so that `make_env` is called in order and need not be thread-safe.
             for opened in list(opening) if self.pickled else opening:
@@ -57,11 +54,9 @@ class GymBackend(NamedTuple):
             _close(list(groups.values()))
 
     def _vector_env(self, make_env: MakeEnv, indices: range, stopping: threading.Event) -> VectorEnv | SubprocVectorEnv:
-        return (
-            SubprocVectorEnv(self.pickled, indices)
-            if self.pickled
-            else VectorEnv(make_env, self.spaces, indices, stopping)
-        )
+        if self.pickled:
+            return SubprocVectorEnv(self.pickled, indices)
+        return VectorEnv(make_env, self.spaces, indices, stopping)
 
 
 class EnvGroup:

@@ -38,6 +38,8 @@ class InferenceState(NamedTuple):
 
 
 class InferenceInputs(NamedTuple):
+    """What B environments give the compiled step, packed into one vector."""
+
     observation: EnvObservation
     start: np.ndarray
     noise: np.ndarray
@@ -57,9 +59,8 @@ class InferenceStep:
         observation, self._history = spaces.view(blanks), spaces.history(blanks)
         fresh = self._initial_state(*observation.rows.shape[:2])
         self.action_size = fresh.policy[LAST_ACTION].shape[1]
-        self.bytes_in_a_record = (
-            fresh.policy[RECURRENT_STATE].nbytes + sum(x.window.nbytes for x in fresh.streams.values())
-        ) // count
+        windows = sum(x.window.nbytes for x in fresh.streams.values())
+        self.bytes_in_a_record = (fresh.policy[RECURRENT_STATE].nbytes + windows) // count
         shape = policy.head.noise(np.random.default_rng(0), (count, self.action_size)).shape
         self.no_noise = np.zeros(shape, np.float32)  # gives the most likely actions
         self._blank_inputs = InferenceInputs(observation, np.ones(count, bool), self.no_noise)

@@ -19,7 +19,6 @@ from btprep._runtime.interrupts import POLL_SECONDS
 from btprep._runtime.settings import Count, Settings
 from btprep.learning.batches import Records
 from btprep.learning.workers.actor import Actor
-from btprep.timers import timer
 
 Threads = Annotated[Count, Field(le=1024)]
 
@@ -67,7 +66,7 @@ class ReadWriteLock:
                 self._readers -= 1
                 self._changed.notify_all()
 
-    @timer("waiting")
+    @timers.timer("waiting")
     def acquire_write(self) -> None:
         """Wait until no thread is reading. Call `release_write` afterwards, even if this raises."""
         with self._changed:
@@ -82,6 +81,7 @@ class ReadWriteLock:
 
 
 def split_envs(envs: int, threads: int) -> list[range]:
+    """Divide the environments into a contiguous group for each thread, as evenly as possible."""
     threads = min(threads, envs)
     return [range(*ends) for ends in pairwise(envs * n // threads for n in range(threads + 1))]
 
@@ -127,10 +127,8 @@ class ActorPool:
             for thread, group in zip(self._threads, self._groups, strict=True)
         ]
         for number, step in enumerate(steps):
-            jobs = zip(self._threads, last, self._groups, strict=True)
-            last = [
-                thread.submit(timers.carry(self._work), before, group, step, number) for thread, before, group in jobs
-            ]
+            jobs, work = zip(self._threads, last, self._groups, strict=True), timers.carry(self._work)
+            last = [thread.submit(work, before, group, step, number) for thread, before, group in jobs]
             yield last
 
     def _work(self, before: Future, group: range, step: int, number: int) -> tuple[Nest, Records]:

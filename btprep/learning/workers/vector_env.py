@@ -118,7 +118,7 @@ class SubprocVectorEnv:
     def kill(self) -> None:
         self._process.kill()
 
-    @timers.timer("waiting")
+    @timer("waiting")
     def _ask(self, *request: Any) -> Any:
         """Call a method in the worker, take over its timers, and return its result or raise its error."""
         try:
