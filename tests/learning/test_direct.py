@@ -2,6 +2,8 @@
 
 import functools
 import json
+import warnings
+from unittest import mock
 
 import keras
 import numpy as np
@@ -210,6 +212,33 @@ def test_a_cap_an_interrupt_and_a_save_change_nothing(tmp_path, monkeypatch):
     resumed = bp.load(tmp_path)
     assert (resumed.steps, resumed.held_out) == (31 * UPDATE, agent.held_out)
     assert same_weights(resumed.fit(BARS, progress=False), trained())
+
+
+def interrupted_fit(agent, bars, monkeypatch):
+    """Press Ctrl-C in the agent's next round."""
+    with monkeypatch.context() as patch:
+        patch.setattr(Blocks, "sequences", mock.Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            agent.fit(bars, progress=False)
+    return agent
+
+
+def test_an_interrupt_in_the_first_round_on_other_bars_leaves_the_sizing_as_it_was(monkeypatch):
+    agent = small_agent().fit(BARS, UPDATE, progress=False)
+    before = agent.policy.get_weights()
+    interrupted_fit(agent, BARS[:500], monkeypatch)
+    np.testing.assert_equal(agent.policy.get_weights(), before)
+
+
+def test_an_interrupt_in_the_very_first_round_does_not_count_as_learning_from_the_bars(monkeypatch):
+    def agent():
+        policy = bp.SparsePolicy(["100 * returns(close)"], window=1, encoder=keras.layers.Flatten())
+        return bp.Agent(policy, MARKET, bp.Direct(**SMALL, stay_flat=False))
+
+    resumed = interrupted_fit(agent(), BARS, monkeypatch)
+    with warnings.catch_warnings(action="error", category=bp.BtprepWarning):
+        resumed.fit(BARS, UPDATE, progress=False)
+    assert same_weights(resumed, agent().fit(BARS, UPDATE, progress=False))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ Each round ends by testing every member on its own block, and the policy takes t
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from btprep._runtime.internals import layers_in
 from btprep._runtime.interrupts import uninterrupted
 from btprep._runtime.randomness import Purpose, keras_seeded, rng_for
 from btprep._runtime.settings import require_memory
-from btprep.data.instruments import fingerprint
+from btprep.data.instruments import Instruments, fingerprint
 from btprep.data.schema import fraction_covered
 from btprep.errors import TrainingError, warn
 from btprep.learning.algorithm import value_at
@@ -59,7 +60,8 @@ class DirectTrainer(Trainer):
         self.search: Search | None = None
         self.curve: Curve = []
         self._shapes: Shapes | None = None  # of the last job
-        self._knows_the_bars = False  # of the last job, though it has not searched them
+        self._learnt_from = self._policy.learnt_from  # before this trainer's first run
+        self._has_run = False
 
     @property
     def held_out(self) -> HeldOut | None:
@@ -84,9 +86,8 @@ class DirectTrainer(Trainer):
             "Lower batch_size, or leave it out.",
         )
         self._shapes = blocks.shapes
-        self._knows_the_bars = not self.search and any(
-            fraction_covered(policy.learnt_from, frame[["close"]]) for frame in job.bars.values()
-        )
+        if not self._has_run:  # a run adds its bars to `learnt_from`, even if its first round is interrupted
+            self._learnt_from = policy.learnt_from
         return job._replace(cache=cache, work=blocks)
 
     def rounds(self, job: FitJob, steps: int | None) -> range:
@@ -99,9 +100,10 @@ class DirectTrainer(Trainer):
     def run(self, job: FitJob, steps: int | None, callbacks: Sequence[Callback]) -> None:
         if not (rounds := self.rounds(job, steps)):
             return
-        search = self._search_of(job.work)
+        search, self._has_run = self._search_of(job.work), True
         if search is None or search.stale < self._algorithm.patience:
-            self._run_rounds(job, rounds, callbacks)
+            with self._sizing_undone_on_error():
+                self._run_rounds(job, rounds, callbacks)
         if self.held_out and self.held_out.flat and job.fold is None:
             advice = (
                 "To trade anyway, call agent.trade_anyway(), or train with Direct(stay_flat=False), which in a config "
@@ -115,6 +117,16 @@ class DirectTrainer(Trainer):
     def restore(self, arrays: Arrays) -> None:
         self.search = Search.from_arrays(saved) if (saved := under(SEARCH, arrays)) else None
         super().restore(arrays)
+
+    @contextmanager
+    def _sizing_undone_on_error(self) -> Iterator[None]:
+        """Restore the head if no round ends. A new search sets its sizing at once, since the members' tests use it."""
+        search, head, values = self.search, self._policy.head, self._policy.head.get_weights()
+        try:
+            yield
+        finally:
+            if self.search is search:
+                head.set_weights(values)
 
     def _run_rounds(self, job: FitJob, rounds: range, callbacks: Sequence[Callback]) -> None:
         blocks, patience = job.work, self._algorithm.patience
@@ -130,7 +142,7 @@ class DirectTrainer(Trainer):
         with timer("regression"):
             sized = self._algorithm._is_symmetric(self._market) and not self._market.target_volatility
             returns = ForwardReturns(self._market, blocks, sized=sized) if self._policy.head.sized else None
-        search = self._search_of(blocks) or self._new_search(blocks, returns)
+        search = self._search_of(blocks) or self._new_search(job.bars, blocks, returns)
         if search is not self.search and self._linear_part:  # the regression counts as one update's steps
             end_round(search, search.kept.figures, size, {}, began)
         while search.stale < patience and self.steps < rounds.stop:
@@ -169,9 +181,9 @@ class DirectTrainer(Trainer):
         """Return the search so far, if it is on these bars."""
         return self.search if self.search and self.search.fingerprint == blocks.fingerprint else None
 
-    def _new_search(self, blocks: Blocks, returns: ForwardReturns | None) -> Search:
+    def _new_search(self, bars: Instruments, blocks: Blocks, returns: ForwardReturns | None) -> Search:
         """Begin on new bars, from weights that know none of their blocks."""
-        start, count = self.search.start if self.search else self._first_weights(), self._algorithm.members
+        start, count = self.search.start if self.search else self._first_weights(bars), self._algorithm.members
         untested, head, current = Checkpoint.untested(start), self._policy.head, np.ones(count, bool)
         members = self.members.starting_from([start] * count)
         search = Search(blocks.fingerprint, start, members, 0, untested, untested, 0, current, {}, untested)
@@ -182,10 +194,11 @@ class DirectTrainer(Trainer):
         head.risk_power.assign(returns.sizing.risk_power)
         return self._regressed(search, *self._linear_part, blocks, returns) if self._linear_part else search
 
-    def _first_weights(self) -> np.ndarray:
+    def _first_weights(self, bars: Instruments) -> np.ndarray:
         """Return the policy's own weights, or new ones if it has learnt from the bars that are to be held out."""
         policy = self._policy
-        if not self._knows_the_bars or (self._linear_part and not policy.from_bars.smoothed):
+        knows_the_bars = any(fraction_covered(self._learnt_from, frame[["close"]]) for frame in bars.values())
+        if not knows_the_bars or (self._linear_part and not policy.from_bars.smoothed):
             return self.members.policy_weights()
         with keras_seeded(self._spec.seed):
             pairs = list(zip(policy.weights, copy_of_design(policy, built=True).weights, strict=True))
