@@ -297,12 +297,12 @@ def check_expressions(expressions: str | Sequence[str]) -> None:
 
 
 def columns_used(expressions: str | Sequence[str], available: Sequence[str]) -> list[str]:
-    """List the `available` columns that the expressions read, in the same order.
+    """List the `available` columns that the expressions read, once each and in the same order.
 
     Constants read none, and are given the close or else the first column, by which to count the bars.
     """
     read = Program(expressions, list(available)).columns_read or {"close"} & set(available) or set(available[:1])
-    return [name for name in available if name in read]
+    return [name for name in dict.fromkeys(available) if name in read]
 
 
 def columns_named(expression: str) -> list[str]:

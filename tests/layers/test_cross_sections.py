@@ -172,6 +172,12 @@ def test_bad_input_is_refused(bars, expression, message):
         compute_features(bars, expression)
 
 
+@pytest.mark.parametrize("arguments", ["2, sector", "k=2, group=sector"])
+def test_a_grouped_channels_name_is_an_expression_for_it(arguments):
+    names = Features(f"cs_top(diff(close, [1, 5]), {arguments})", ["close", "sector"]).channel_names
+    assert names == [f"cs_top(diff(close, {lag}), {arguments})" for lag in (1, 5)]
+
+
 def test_a_batch_of_windows_is_never_taken_for_a_cross_section():
     features, windows = Features("cs_rank(close)", ["close"]), np.ones((4, 10, 1))
     with pytest.raises(bp.ConfigError, match="ForecastData"):

@@ -38,6 +38,7 @@ def test_names_warmup_and_lookback_need_no_build():
 
 def test_columns_used_keeps_the_order_of_those_available():
     assert columns_used(["time + atr(3)"], ["close", "open", "low", "high", "time"]) == ["close", "low", "high", "time"]
+    assert columns_used(["time"], ["time", "close", "time"]) == ["time"]
 
 
 def test_caching_in_chunks_equals_one_compiled_pass(bars, monkeypatch):

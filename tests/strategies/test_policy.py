@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -76,3 +77,12 @@ def test_the_model_keeps_the_prices_and_only_the_other_columns_that_it_reads():
 def test_a_bad_policy_is_refused_before_the_first_step(given, message):
     with pytest.raises(bp.ConfigError, match=message):
         small_agent(small_policy(**given)).fit(BARS, 0)
+
+
+def test_a_column_called_time_is_neither_the_clock_nor_a_signal():
+    """Downloads often keep their timestamps as a numeric column beside the index."""
+    bars = BARS[:600].set_axis(pd.date_range("2024-01-01", periods=600, freq="h"))
+    plain, stamped = (bp.Agent().fit(x, steps=0).policy for x in (bars, bars.assign(time=np.arange(600.0))))
+    assert "time" in stamped.columns_read
+    assert (stamped.columns, stamped.columns_read) == (plain.columns, plain.columns_read)
+    assert stamped.streams["market"].expressions == plain.streams["market"].expressions

@@ -222,10 +222,13 @@ def _written(column: str) -> str:
 
 def _call_name(call: Call, channel: Channel, inputs: list[str]) -> str:
     """Write an expression for one channel of a call."""
-    words = [] if call.layer.columns else [inputs[source] for source in channel.sources[: call.layer.arity]]
+    layer = call.layer
+    words = [] if layer.columns else [inputs[source] for source in channel.sources[: layer.arity]]
+    optional = [words.pop()] if layer._optional and getattr(layer, layer._optional) else []  # it is written last
     for name, value in call.arguments:
-        single = channel.period if isinstance(value, list) and value == getattr(call.layer, "period", None) else value
+        single = channel.period if isinstance(value, list) and value == getattr(layer, "period", None) else value
         words.append(f"{name}={single!r}" if name in call.keywords else repr(single))
+    words += [f"{layer._operands[-1]}={series}" if call.keywords else series for series in optional]
     return f"{call.function}({', '.join(words)})" + (f".{channel.part}" if channel.part else "")
 
 

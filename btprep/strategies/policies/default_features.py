@@ -10,6 +10,7 @@ import pandas as pd
 from btprep.data.calendar import bar_size
 from btprep.data.instruments import Instruments, cross_asset_columns
 from btprep.data.names import BOOKKEEPING, PRICES
+from btprep.layers.base import TIME
 from btprep.market import Market
 from btprep.market.state import traded_symbols
 
@@ -51,7 +52,7 @@ def default_signals(market: Market, bars: Instruments) -> list[Signal]:
         sums = [*(_sum(wicks, period) for period in CANDLES[::2]), *(_sum(hammers, period) for period in CANDLES)]
         signals.append(Signal(["candle().body * 2", "candle().upper * 4 - 1", "candle().lower * 4 - 1"], sums))
     clocks = [f"{clock}().{part}" for clock in _clocks(longest) for part in ("sin", "cos")]
-    no_signals = {*PRICES, *BOOKKEEPING, *market.columns}
+    no_signals = {*PRICES, *BOOKKEEPING, *market.columns, TIME}
     names = (name for name in frames[0] if name not in no_signals and all(name in frame for frame in frames))
     others = [*(_of_column(name, frames, usual, risk_expression(market, bars)) for name in names)]
     others += _of_others(market, bars, usual)

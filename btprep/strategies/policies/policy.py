@@ -19,7 +19,7 @@ from btprep.data.names import PRICES
 from btprep.encoders import probes
 from btprep.errors import ConfigError
 from btprep.layers import Features, saved_names
-from btprep.layers.base import as_saved
+from btprep.layers.base import TIME, as_saved
 from btprep.layers.features import columns_named, columns_used
 from btprep.market import Market
 from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
@@ -193,7 +193,7 @@ class Policy(StrategyModel):
         signals, streams = default_signals(market, bars), _of_market(self.streams).values()
         for stream in streams:
             stream.default_to([text for signal in signals for text in signal.raw])
-        available = [*available_columns(market, bars), "time"]
+        available = [*available_columns(market, bars), TIME]
         read = {*columns_used([text for stream in streams for text in stream.expressions], available)}
         linear = [text for signal in signals for text in signal.expanded if read.issuperset(columns_named(text))]
         self.from_bars = replace(self.from_bars, smoothed=True, linear_features=linear * self.settings.linear_path)
@@ -214,11 +214,12 @@ class Policy(StrategyModel):
         streams = {**self.streams, **category_streams(self.settings.embed, self.from_bars.categories)}
         expressions = [text for stream in _of_market(streams).values() for text in stream.expressions]
         sized_by = [self.risk_expression] if self.risk_expression and head == "direct" else []
-        self.columns_read = read = tuple(columns_used(expressions + sized_by, [*available, "time"]))
-        self.columns, self.choices = tuple(name for name in available if name in (*PRICES, *read)), choices
+        self.columns_read = tuple(columns_used(expressions + sized_by, [*available, TIME]))
+        kept = {*PRICES, *self.columns_read} - {TIME}  # the time comes from the index, even if a column has that name
+        self.columns, self.choices = tuple(name for name in available if name in kept), choices
         self.volatility = Features([VOLATILITY], ["close"], name="volatility")
         self.volatility(keras.Input((None, 1), dtype="float64"))
-        self.risk = Features(sized_by, columns_used(sized_by, [*available, "time"]), name="risk") if sized_by else None
+        self.risk = Features(sized_by, columns_used(sized_by, [*available, TIME]), name="risk") if sized_by else None
         if self.risk:
             self.risk.initial_state(1)  # builds it
             self.head.sized = True
@@ -236,7 +237,7 @@ class Policy(StrategyModel):
     def _build_trunk(
         self, name: str, streams: Streams, cross_asset: keras.Layer | None, plans: Mapping[str, StreamPlan]
     ) -> Trunk:
-        columns, may_skip = [*self.columns, "time"], self._is_stock and self.settings.skip_connection
+        columns, may_skip = [*self.columns, TIME], self._is_stock and self.settings.skip_connection
         for key, stream in streams.items():
             stream.build_for(columns, plans.get(key), may_skip)
         encoding = tf.zeros([1, 1, sum(stream.width for stream in streams.values())])
@@ -331,7 +332,7 @@ class Policy(StrategyModel):
             for name, stream in self.market_streams().items()
         }
         if self.risk:
-            own = tf.gather(columns, [[*self.columns, "time"].index(name) for name in self.risk.columns], axis=-1)
+            own = tf.gather(columns, [[*self.columns, TIME].index(name) for name in self.risk.columns], axis=-1)
             present = unfold(tf.ones_like(own[..., 0], tf.bool), assets)
             risk, _ = self.risk.step(own, self.risk.initial_state(tf.shape(own)[0]), present)
             encodings[RISK] = _by_asset(risk[:, -steps:], assets)
