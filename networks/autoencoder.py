@@ -36,9 +36,8 @@ def pretrain(
     weight = 0.5 ** (np.arange(window)[::-1] / half_life)
 
     decoder = keras.layers.Dense(windows[0].size, kernel_initializer=keras.initializers.GlorotUniform(seed))
-    model = keras.Sequential(
-        [keras.Input(windows.shape[1:]), encoder, decoder, keras.layers.Reshape(windows.shape[1:])]
-    )
+    shape = windows.shape[1:]
+    model = keras.Sequential([keras.Input(shape), encoder, decoder, keras.layers.Reshape(shape)])
     model.compile(keras.optimizers.Adam(3e-3), "mse", jit_compile=True)
     weights, rng = np.tile(weight / weight.mean(), (batch_size, 1)), np.random.default_rng(seed)
     errors = []

@@ -4,6 +4,7 @@ It suits features that are one bank of periods, whose neighbouring channels are 
 In a config: encoder = { name = "conv2d", window = 64 }
 """
 
+from functools import partial
 from typing import Any
 
 import keras
@@ -12,15 +13,14 @@ import tensorflow as tf
 
 @keras.saving.register_keras_serializable(package="networks")
 class StridedConv2D(keras.layers.Layer):
+    """[B, W, C] -> [B, units + C]: two strided convolutions and a dense layer, beside the newest bar."""
+
     def __init__(self, window: int = 32, filters: int = 8, units: int = 32, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.window = window
-        levels = [
-            keras.layers.Conv2D(filters, (4, 3), (4, 2), "same", "channels_last", activation="elu") for _ in range(2)
-        ]
-        self.image = keras.Sequential(
-            [*levels, keras.layers.Flatten("channels_last"), keras.layers.Dense(units, "elu")]
-        )
+        convolution = partial(keras.layers.Conv2D, filters, (4, 3), (4, 2), "same", "channels_last", activation="elu")
+        layers = [convolution(), convolution(), keras.layers.Flatten("channels_last"), keras.layers.Dense(units, "elu")]
+        self.image = keras.Sequential(layers)
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         self.image.build((*input_shape, 1))

@@ -11,6 +11,8 @@ import tensorflow as tf
 
 @keras.saving.register_keras_serializable(package="networks")
 class ConvAttention(keras.layers.Layer):
+    """[B, W, C] -> [B, 2 * filters]: the newest pattern of `width` bars, beside what it gathers from the window."""
+
     def __init__(self, window: int = 32, filters: int = 32, width: int = 4, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.window, self.filters, self.width = window, filters, width

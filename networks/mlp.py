@@ -12,12 +12,13 @@ import tensorflow as tf
 
 @keras.saving.register_keras_serializable(package="networks")
 class MLP(keras.layers.Layer):
+    """[B, W, C] -> [B, units[-1]]: a dense layer with ELU for each of `units`."""
+
     def __init__(self, window: int = 32, units: Sequence[int] = (32,), **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.window = window
-        self.stack = keras.Sequential(
-            [keras.layers.Flatten("channels_last"), *(keras.layers.Dense(n, "elu") for n in units)]
-        )
+        flatten = keras.layers.Flatten("channels_last")
+        self.stack = keras.Sequential([flatten, *(keras.layers.Dense(n, "elu") for n in units)])
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         self.stack.build(input_shape)

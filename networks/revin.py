@@ -15,6 +15,8 @@ from btprep.encoders import CausalConv
 
 @keras.saving.register_keras_serializable(package="networks")
 class RevIN(keras.layers.Layer):
+    """[B, W, C] -> [B, D + 2 * C]: the encoding of the standardised window, beside its means and spreads."""
+
     def __init__(self, encoder: keras.Layer | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.encoder = CausalConv() if encoder is None else encoder

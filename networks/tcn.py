@@ -11,6 +11,8 @@ import tensorflow as tf
 
 @keras.saving.register_keras_serializable(package="networks")
 class TCN(keras.layers.Layer):
+    """[B, W, C] -> [B, filters]: residual blocks of dilated convolutions, which together reach one window."""
+
     def __init__(self, window: int = 32, filters: int = 32, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.window, self.filters = window, filters

@@ -12,6 +12,8 @@ from btprep import ConfigError
 
 
 class Block(keras.layers.Layer):
+    """[B, N, width] -> [B, N, width]: causal self-attention and then an MLP, each normalised first and residual."""
+
     def __init__(self, width: int, heads: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.attention = keras.layers.MultiHeadAttention(heads, width // heads)
@@ -31,6 +33,8 @@ class Block(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable(package="networks")
 class Transformer(keras.layers.Layer):
+    """[B, W, C] -> [B, width]: `depth` blocks over patches of `patch` bars, read at the newest patch."""
+
     def __init__(
         self, window: int = 32, patch: int = 8, width: int = 32, heads: int = 2, depth: int = 1, **kwargs: Any
     ) -> None:

@@ -13,6 +13,8 @@ from btprep import ConfigError
 
 @keras.saving.register_keras_serializable(package="networks")
 class WaveNet(keras.layers.Layer):
+    """[B, W, C] -> [B, filters]: gated levels with doubling dilations, which together reach one window."""
+
     def __init__(self, window: int = 32, filters: int = 32, **kwargs: Any) -> None:
         if not all(isinstance(size, int) and size >= 2 for size in (window, filters)):
             raise ConfigError(f"WaveNet needs a whole window and filters of 2 or more, not {window!r} and {filters!r}.")

@@ -1,10 +1,14 @@
-"""Compiled functions: cheap to call, shared between equal graphs, and open to Ctrl-C while they compile."""
+"""Compiled functions: cheap to call, shared between equal graphs, and open to Ctrl-C while they compile.
+
+The end of the file is about the threads that they run on.
+"""
 
 import functools
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,18 +17,19 @@ import tensorflow as tf
 
 from btprep._runtime import internals
 from btprep._runtime.code_cache import cached, named_by_digest
-from btprep._runtime.forks import refuse_if_forked
 from btprep._runtime.graphs import Nest
 from btprep._runtime.interrupts import on_daemon_thread
 from btprep._runtime.limits import visible_cores
 from btprep._runtime.packing import Packing
-from btprep.errors import warn
+from btprep.errors import RunError, warn
 from btprep.timers import timer
 
 CPU = "/CPU:0"
 GRAPHS_KEPT = 96
 
 Item = TypeVar("Item")
+
+_forked = False  # whether this process was forked after TensorFlow had started
 
 
 class NamedGraph:
@@ -168,6 +173,14 @@ def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
             item = following.result()
 
 
+def to_tensors(nest: Nest) -> Nest:
+    return tf.nest.map_structure(tf.constant, nest)
+
+
+def to_numpy(nest: Nest) -> Nest:
+    return tf.nest.map_structure(lambda x: x.numpy(), nest)
+
+
 @functools.cache
 def has_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
@@ -184,21 +197,11 @@ def cores() -> int:
     return 1 if has_gpu() else tensorflow_threads()
 
 
-def to_tensors(nest: Nest) -> Nest:
-    return tf.nest.map_structure(tf.constant, nest)
-
-
-def to_numpy(nest: Nest) -> Nest:
-    return tf.nest.map_structure(lambda x: x.numpy(), nest)
-
-
 def ask_for_threads(count: int | None) -> None:
     """Set TensorFlow's threads, unless it has started already. Then `warn_of_other_threads` tells the user."""
-    try:
-        if count not in (None, tensorflow_threads()):
+    if count not in (None, tensorflow_threads()):
+        with suppress(RuntimeError):
             tf.config.threading.set_intra_op_parallelism_threads(count)
-    except RuntimeError:
-        return
 
 
 def warn_of_other_threads(count: int | None) -> None:
@@ -208,3 +211,21 @@ def warn_of_other_threads(count: int | None) -> None:
             f"{tensorflow_threads()}, so the weights will not repeat exactly. To repeat them, set "
             f"TF_NUM_INTRAOP_THREADS={count} before starting Python."
         )
+
+
+def refuse_if_forked() -> None:
+    """Raise a RunError if TensorFlow's threads stayed behind in a parent process, so that any call could hang."""
+    if _forked:
+        raise RunError(
+            "This process was forked after TensorFlow had started, so it would hang. Start processes with spawn, as "
+            'in multiprocessing.get_context("spawn").Pool(), or use btprep.sweep.'
+        )
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = internals.tensorflow_has_started()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_after_fork)

@@ -62,6 +62,7 @@ def with_gradient(function: Callable[..., tuple[Any, Callable]]) -> Callable[...
 
 @with_gradient
 def matmul(x: tf.Tensor, kernel: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    """Return x @ kernel, with the faster gradient of `kernel_gradient`."""
     return x @ kernel, lambda dy: (dy @ tf.transpose(kernel), kernel_gradient(x, dy))
 
 
@@ -97,6 +98,7 @@ def fold(x: tf.Tensor, axis: int = 0) -> tf.Tensor:
 
 
 def unfold(x: tf.Tensor, assets: int, axis: int = 0) -> tf.Tensor:
+    """Undo `fold`: [B * A] -> [B, A] at `axis`."""
     sizes = sizes_of(x)
     return tf.reshape(x, [*sizes[:axis], sizes[axis] // assets, assets, *sizes[axis + 1 :]])
 

@@ -19,20 +19,17 @@ def open_bar(
     If standard error is not a terminal there is no bar, and updates with `log` set are printed as plain lines. The time
     left is estimated from the last `speed_period` seconds.
     """
-    console = Console(
-        stderr=True, force_terminal=sys.stderr.isatty(), force_jupyter=False, highlight=False, quiet=quiet
-    )
+    is_tty = sys.stderr.isatty()
+    console = Console(stderr=True, force_terminal=is_tty, force_jupyter=False, highlight=False, quiet=quiet)
     columns = BarColumn(), "{task.description}", TimeRemainingColumn(elapsed_when_finished=True)
-    live = console.is_terminal
-    bar = Progress(
-        *columns, console=console, disable=not live, redirect_stdout=False, speed_estimate_period=speed_period
-    )
-    with bar:
+    with Progress(
+        *columns, console=console, disable=not is_tty, redirect_stdout=False, speed_estimate_period=speed_period
+    ) as bar:
         task = bar.add_task(text, completed=done, total=total)
 
         def update(done: int, text: str, log: bool) -> None:
             bar.update(task, completed=done, description=text)
-            if log and not live:
+            if log and not is_tty:
                 console.print(text, soft_wrap=True)
 
         yield update

@@ -9,7 +9,7 @@ from enum import IntEnum
 import keras
 import numpy as np
 
-from btprep._runtime.forks import refuse_if_forked
+from btprep._runtime.compiling import refuse_if_forked
 from btprep._runtime.internals import layers_in
 
 _global_seed_lock = threading.RLock()

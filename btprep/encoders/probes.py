@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
 import keras
@@ -44,9 +44,13 @@ def as_if_trained(layer: keras.Layer) -> Iterator[None]:
     """Add noise to the weights for the block, since one that starts at zero hides a path that training will open."""
     rng = np.random.default_rng(0)
     perturbed = [(w, w + rng.normal(0, math.prod(w.shape[:-1]) ** -0.5 / 2, w.shape)) for w in layer.trainable_weights]
-    with keras.StatelessScope(perturbed), _in_full_precision(), any_index(layer), warnings.catch_warnings():
-        warnings.simplefilter("ignore", BtprepWarning)  # short inputs are meant
+    with keras.StatelessScope(perturbed), _in_full_precision(), any_index(layer), short_inputs_allowed():
         yield
+
+
+def short_inputs_allowed() -> AbstractContextManager:
+    """Return a context that silences btprep's warnings, since the checks feed a layer short inputs on purpose."""
+    return warnings.catch_warnings(action="ignore", category=BtprepWarning)
 
 
 @contextmanager
@@ -164,9 +168,8 @@ def fast_path_fault(encoder: keras.Layer, window: int, examples: Examples) -> st
             return f"it cannot run on more bars than one window ({headline(error)})"
         if fast.shape != (expected := [len(slow), 2 * margin + 1, slow.shape[2]]):
             return f"it turns {x.shape.as_list()} into {fast.shape.as_list()}, not {expected}"
-        sensitivity = np.abs(tf.convert_to_tensor(tape.gradient(traced, x, unconnected_gradients="zero"))).max(
-            axis=(0, 2)
-        )
+        gradient = tape.gradient(traced, x, unconnected_gradients="zero")
+    sensitivity = np.abs(tf.convert_to_tensor(gradient)).max(axis=(0, 2))
     if sensitivity[-margin:].max() > 1e-7 * sensitivity.max():
         return "it looks at later bars"
     if sensitivity[:margin].max() > 1e-7 * sensitivity.max():

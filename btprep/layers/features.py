@@ -18,26 +18,17 @@ from btprep.errors import ConfigError, warn
 from btprep.layers import saved_names
 from btprep.layers.base import FUNCTIONS, STOCK, CausalLayer, Channel, State, Step, as_saved, is_stock
 from btprep.layers.causality import refuse_look_ahead
+from btprep.layers.expressions import tables
 from btprep.layers.expressions.program import Program, Stage, gather, run
-from btprep.layers.expressions.syntax import columns_in, parse, parse_all
-from btprep.layers.expressions.tables import (
-    Tables,
-    available_columns,
-    blank_warmup,
-    check_frame,
-    refuse_non_finite,
-    require_several,
-    require_zone,
-    series,
-    tables,
-)
+from btprep.layers.expressions.syntax import columns_in, parse
+from btprep.layers.expressions.tables import Tables
 from btprep.layers.maths.shapes import Size, origin, size
 from btprep.layers.scaling import Standardiser
 
-SAMPLE_BARS = 8_192
-LARGEST = 20.0  # root mean square
-SMALLEST = 0.01  # standard deviation
-MOST_NAMED = 5
+SAMPLE_BARS = 8_192  # on which the scale of each channel is judged
+LARGEST_SIZE = 20.0  # root mean square
+SMALLEST_SPREAD = 0.01  # standard deviation
+MOST_NAMED = 5  # channels in one warning
 
 
 @keras.saving.register_keras_serializable(package="btprep")
@@ -55,7 +46,7 @@ class Features(CausalLayer):
     def __init__(self, expressions: str | Sequence[str], columns: Sequence[str], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.columns = _checked_columns(columns)
-        self._program = Program(expressions, list(self.columns), self.compute_dtype)
+        self._program = Program(expressions, self.columns, self.compute_dtype)
         self.expressions = list(self._program.texts)
         self.stages = [node.layer for node in self._program.nodes if node.layer]
         for layer in self.stages:
@@ -97,7 +88,7 @@ class Features(CausalLayer):
     @property
     def cross_sectional(self) -> bool:
         """Whether an asset's channels depend on the other assets."""
-        return bool(self._program.crossings)
+        return bool(self._program.cross_sections)
 
     @property
     def input_width(self) -> int:
@@ -117,7 +108,7 @@ class Features(CausalLayer):
         for node in self._program.nodes:
             if node.layer and not node.layer.built:
                 node.layer.build((None, None, len(node.layer._input_warmups)))
-        self._program.split = self._program.cut()  # only now does a user's own layer show its weights
+        self._program.split = self._program.split_at_trainable()  # a user's layer shows its weights only once built
 
     def initial_state(self, batch_size: Size) -> State:
         self._ensure_built()
@@ -141,11 +132,11 @@ class Features(CausalLayer):
         return batched.gather(nodes, values), batched.join_state(after)
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        warn_of_float32(x)
-        warn_of_no_lead_in(x, self.warmup, self.lookback if self._chosen_lead_in is None else self._chosen_lead_in)
+        _warn_of_float32(x)
+        _warn_of_no_lead_in(x, self.warmup, self.lookback if self._chosen_lead_in is None else self._chosen_lead_in)
         values = self._program.run_from("inputs", self._program.nodes, tf.cast(x, self.compute_dtype))
         if tf.executing_eagerly() and np.isfinite(x).all():
-            refuse_non_finite(self._program, values, range(x.shape[1]))
+            tables.refuse_non_finite(self._program, values, range(x.shape[1]))
         return gather(self._program.outputs, values)
 
     @property
@@ -158,36 +149,35 @@ class Features(CausalLayer):
         if isinstance(bars, Mapping) and not self.fitted:
             bars = Universe.side_by_side(as_instruments(bars), self.columns)
         for node in self._unfitted():
-            node.layer.adapt(np.concatenate(series(self._program, node.inputs[0], Universe.of(bars)))[None])
+            inputs = tables.evaluate_node(self._program, node.inputs[0], Universe.of(bars))
+            node.layer.adapt(np.concatenate(inputs)[None])
 
     def evaluate(self, universe: Universe, stage: Stage = "outputs", symbols: Collection[str] = ()) -> Tables:
         """Compute a stage on the bars of the `symbols`, or of all, as float64 `[N, K]`. Refuse any faulty output."""
         self._ensure_usable()
-        return tables(self._program, self._program.stage(stage), universe, symbols=symbols)
+        return tables.evaluate_checked(self._program, self._program.stage(stage), universe, symbols=symbols)
 
     def tables_of(self, universe: Universe, symbols: Collection[str] = ()) -> Instruments:
         """Label the outputs of `evaluate` with their times and names, and make each channel's warm-up NaN."""
-        found, warmups = self.evaluate(universe, symbols=symbols), self._program.warmups
-        return {
-            x: pd.DataFrame(blank_warmup(found[x], warmups), universe.frames[x].index, self.channel_names, copy=False)
-            for x in symbols or universe.frames
-        }
+        found, names = self.evaluate(universe, symbols=symbols), self.channel_names
+        blanked = {symbol: tables.blank_warmup(x, self._program.warmups) for symbol, x in found.items()}
+        return {name: pd.DataFrame(x, universe.frames[name].index, names, copy=False) for name, x in blanked.items()}
 
     def require_several(self, assets: int) -> None:
         """Raise a DataError if there is a cross-sectional function but only one asset."""
-        require_several(self._program, assets)
+        tables.require_several(self._program, assets)
 
     def require_zone(self, zoned: bool) -> None:
         """Raise a DataError if a function reads a local clock but the times have no zone."""
-        require_zone(self._program, zoned)
+        tables.require_zone(self._program, zoned)
 
     def finish(self, segment: tf.Tensor) -> tf.Tensor:
         """Run the trainable layers on cached rows, `[B, n, K]`. The result equals a full pass from row `lead_in` on."""
         self._ensure_built()
         program = self._program
-        if not program.split.live:
+        if not program.split.trainable:
             return segment
-        values = program.run_from("cached", program.split.live, tf.cast(segment, self.compute_dtype))
+        values = program.run_from("cached", program.split.trainable, tf.cast(segment, self.compute_dtype))
         return gather(program.outputs, values)
 
     @property
@@ -203,7 +193,7 @@ class Features(CausalLayer):
             super()._check_width(width)
         elif width != self.input_width:
             raise ConfigError(
-                f"{self._program.crossings[0].names[0]} compares assets, which a batch of windows cannot do. So "
+                f"{self._program.cross_sections[0].names[0]} compares assets, which a batch of windows cannot do. So "
                 f"Features takes it ready-made after the columns, {self.input_width} channels in all, but its input "
                 f"has {width}. Feed the model from btprep.layers.ForecastData, or use compute_features."
             )
@@ -214,6 +204,7 @@ class Features(CausalLayer):
                 self.build((None, None, self.input_width))
 
     def _unfitted(self) -> list[Any]:
+        """List the nodes whose standardiser has yet to be fitted."""
         self._ensure_built()
         return [node for node in self._program.nodes if isinstance(node.layer, Standardiser) and not node.layer.fitted]
 
@@ -243,9 +234,9 @@ def compute_features(bars: Bars, expressions: str | Sequence[str] | Features) ->
     if several := isinstance(bars, Mapping):
         bars = as_instruments(bars)
     else:
-        check_frame(bars)
-    borrowed = cross_asset_columns(bars) if several else ()
-    features = expressions if isinstance(expressions, Features) else _shared_features(bars, expressions, borrowed)
+        tables.check_frame(bars)
+    cross_asset = cross_asset_columns(bars) if several else ()
+    features = expressions if isinstance(expressions, Features) else _shared_features(bars, expressions, cross_asset)
     universe = Universe.side_by_side(bars, features.columns) if several else Universe.of(bars)
     if features is not expressions and not features.fitted:
         raise ConfigError(
@@ -267,18 +258,18 @@ def one_channel(universe: Universe, expression: str) -> Tables:
     return {symbol: x.to_numpy()[:, 0] for symbol, x in features.tables_of(universe).items()}
 
 
-def features_for(bars: Bars, expressions: str | Sequence[str], borrowed: Collection[str] = ()) -> Features:
-    """Make a layer over just the columns that the expressions read, which are in all of `bars` or in `borrowed`."""
-    return Features(expressions, columns_used(expressions, _readable(bars, borrowed)))
+def features_for(bars: Bars, expressions: str | Sequence[str], cross_asset: Collection[str] = ()) -> Features:
+    """Make a layer over just the columns that the expressions read, of the bars' own and the `cross_asset` ones."""
+    return Features(expressions, columns_used(expressions, _available_columns(bars, cross_asset)))
 
 
-def _shared_features(bars: Bars, expressions: str | Sequence[str], borrowed: Collection[str] = ()) -> Features:
+def _shared_features(bars: Bars, expressions: str | Sequence[str], cross_asset: Collection[str] = ()) -> Features:
     """Return a cached `features_for`, which the caller must not change. Making one can take longer than running it."""
     texts = [expressions] if isinstance(expressions, str) else expressions
     plain = isinstance(texts, Sequence) and all(isinstance(text, str) for text in texts)
     if not plain or FUNCTIONS != STOCK:  # a user's layer may have changed since
-        return features_for(bars, expressions, borrowed)
-    return _stock_features(tuple(texts), _readable(bars, borrowed))
+        return features_for(bars, expressions, cross_asset)
+    return _stock_features(tuple(texts), _available_columns(bars, cross_asset))
 
 
 @functools.lru_cache(maxsize=16)
@@ -286,14 +277,10 @@ def _stock_features(expressions: tuple[str, ...], available: tuple[str, ...]) ->
     return Features(expressions, columns_used(expressions, available))
 
 
-def _readable(bars: Bars, borrowed: Collection[str]) -> tuple[str, ...]:
-    first, *others = map(available_columns, Universe.of(bars).frames.values())
-    return *(name for name in first if all(name in each for each in others)), *borrowed
-
-
-def check_expressions(expressions: str | Sequence[str]) -> None:
-    """Raise a ConfigError for bad syntax, function names or periods, before the columns are known."""
-    parse_all(expressions)
+def _available_columns(bars: Bars, cross_asset: Collection[str]) -> tuple[str, ...]:
+    """List the columns that all the instruments have, and then the `cross_asset` ones, such as `eth.close`."""
+    first, *others = map(tables.available_columns, Universe.of(bars).frames.values())
+    return *(name for name in first if all(name in each for each in others)), *cross_asset
 
 
 def columns_used(expressions: str | Sequence[str], available: Sequence[str]) -> list[str]:
@@ -301,7 +288,7 @@ def columns_used(expressions: str | Sequence[str], available: Sequence[str]) -> 
 
     Constants read none, and are given the close or else the first column, by which to count the bars.
     """
-    read = Program(expressions, list(available)).columns_read or {"close"} & set(available) or set(available[:1])
+    read = Program(expressions, available).columns_read or {"close"} & set(available) or set(available[:1])
     return [name for name in dict.fromkeys(available) if name in read]
 
 
@@ -317,7 +304,7 @@ def _checked_columns(columns: Sequence[str]) -> list[str]:
     return names
 
 
-def warn_of_float32(x: tf.Tensor) -> None:
+def _warn_of_float32(x: tf.Tensor) -> None:
     """Warn if the bars are float32, or were cast to it on their way here."""
     # Keras casts arrays down in `fit` and `predict`, and a float64 Input casts them back, so the graph must tell.
     x = origin(x)
@@ -331,7 +318,7 @@ def warn_of_float32(x: tf.Tensor) -> None:
         )
 
 
-def warn_of_no_lead_in(x: tf.Tensor, warmup: int, lookback: float) -> None:
+def _warn_of_no_lead_in(x: tf.Tensor, warmup: int, lookback: float) -> None:
     """Warn if the input is so short that all of it is warm-up."""
     rows = x.shape[1]
     # A single series may be a short history. A batch of them, or a model's input, is a set of windows.
@@ -364,10 +351,10 @@ def warn_of_bad_scales(features: Features, bars: Bars | Universe) -> None:
 
 def _scale_fault(values: np.ndarray) -> str | None:
     """Describe what is wrong with a channel's scale, or return None."""
-    if (magnitude := np.sqrt(np.mean(np.square(values)))) > LARGEST:
+    if (magnitude := np.sqrt(np.mean(np.square(values)))) > LARGEST_SIZE:
         return f"is about {magnitude:.3g} in size"
     if np.ptp(values) == 0:
         return f"is {values[0]:.3g} on all of the first {len(values):,} bars"
-    if (spread := np.std(values)) < SMALLEST:
+    if (spread := np.std(values)) < SMALLEST_SPREAD:
         return f"varies by only {spread:.2g}"
     return None

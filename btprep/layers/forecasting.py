@@ -155,13 +155,9 @@ class ForecastData:
             A DataFrame on the bars' times, with NaN where there is no label.
         """
         universe, skipped = _with_history(history, bars)
-        labels = self._labels(universe)
-        return as_given(
-            {
-                symbol: pd.DataFrame(labels[symbol], x.index, self._target.names(x)).iloc[skipped[symbol] :]
-                for symbol, x in universe.frames.items()
-            }
-        )
+        labels, frames = self._labels(universe), universe.frames
+        whole = {name: pd.DataFrame(labels[name], x.index, self._target.names(x)) for name, x in frames.items()}
+        return as_given({symbol: table.iloc[skipped[symbol] :] for symbol, table in whole.items()})
 
     def predict(self, model: keras.Model, bars: Bars, history: Bars | None = None) -> Any:
         """Run a model at the close of every bar that has enough bars before it.
@@ -186,19 +182,28 @@ class ForecastData:
 
     def _predict_from(self, model: keras.Model, values: Tables, firsts: Mapping[str, int] | None = None) -> Tables:
         """Forecast each row of `values` from `firsts` on, by default all that have a whole input. One row must."""
-        firsts = firsts or dict.fromkeys(values, self.lead_in + self.window - 1)
+        firsts = firsts or dict.fromkeys(values, self._first_row)
         rows = {symbol: np.arange(firsts[symbol], len(x), self._steps) for symbol, x in values.items()}
         batches = tf.data.Dataset.from_tensor_slices(_flat_rows(values, rows))
         batches = batches.batch(max(1, PREDICTED_ROWS // self._length))
         forecasts = model.predict(batches.map(self._inputs(values)), verbose=0)
-        if self.stretch and forecasts.shape[1:2] != (self.stretch,):
-            raise ConfigError(
-                f"The model gives {forecasts.shape[1:]} for a stretch of {self.stretch} windows. "
-                "Wrap its encoder in AlongSeries, or leave out `stretch`."
-            )
+        self._check_output_shape(forecasts.shape[1:])
         ends = np.cumsum([len(x) * self._steps for x in rows.values()])
         parts = zip(values, np.split(forecasts.reshape(ends[-1], -1), ends[:-1]), strict=True)
         return {symbol: x[: max(len(values[symbol]) - firsts[symbol], 0)] for symbol, x in parts}
+
+    def _check_output_shape(self, shape: tuple[int, ...]) -> None:
+        """Raise a ConfigError unless a model's output for one input has a row for each window of a stretch."""
+        if self.stretch and shape[:1] != (self.stretch,):
+            raise ConfigError(
+                f"The model gives {shape} for a stretch of {self.stretch} windows. "
+                "Wrap its encoder in AlongSeries, or leave out `stretch`."
+            )
+
+    @property
+    def _first_row(self) -> int:
+        """The first row that has a lead-in and a whole window behind it."""
+        return self.lead_in + self.window - 1
 
     @property
     def _steps(self) -> int:
@@ -206,11 +211,11 @@ class ForecastData:
 
     @property
     def _length(self) -> int:
-        return self.lead_in + self.window - 1 + self._steps
+        return self._first_row + self._steps
 
     def _first_rows(self, joined: BarsWithHistory, after: int) -> dict[str, int]:
         """Return each instrument's first row with a whole input. Raise unless one has `after` rows from there on."""
-        firsts = {symbol: max(self.lead_in + self.window - 1, rows) for symbol, rows in joined.history.items()}
+        firsts = {symbol: max(self._first_row, rows) for symbol, rows in joined.history.items()}
         best = max(firsts, key=lambda symbol: len(joined.universe.frames[symbol]) - firsts[symbol])
         if (needed := firsts[best] + after) > (count := len(joined.universe.frames[best])):
             raise DataError(
@@ -229,10 +234,11 @@ class ForecastData:
     def _inputs(self, values: Tables) -> Callable[[tf.Tensor], tf.Tensor]:
         """Return a function from `_flat_rows` to model inputs. Past an instrument's end, its last row repeats."""
         table = tf.constant(np.concatenate(list(values.values())))
-        offsets = np.arange(self._length) - (self._length - self._steps)
+        offsets = np.arange(self._length) - self._first_row
         return lambda rows: tf.gather(table, tf.minimum(rows[:, :1] + offsets, rows[:, 1:]))
 
     def _labelled(self, bars: Bars, history: Bars | None, batch_size: int, seed: int | None) -> tf.data.Dataset:
+        """Make a data set of inputs and labels, which is shuffled if there is a `seed`."""
         joined = _with_history(history, bars)
         firsts = self._first_rows(joined, self._steps + self.horizon)
         values, labels = self.features.evaluate(joined.universe, "inputs"), self._labels(joined.universe)
@@ -328,20 +334,15 @@ def _check_own_labels(name: str, features: Features, horizon: int | None) -> Non
 
 
 def _with_history(history: Bars | None, bars: Bars) -> BarsWithHistory:
-    frames, earlier = _frames(bars), {} if history is None else _frames(history)
+    frames, earlier = by_symbol(bars), {} if history is None else by_symbol(history)
+    for frame in (*frames.values(), *earlier.values()):
+        check_frame(frame)
     if not frames:
         raise DataError("There are no bars: the dict of instruments is empty.")
     if earlier and is_lone(earlier) != is_lone(frames):
         raise DataError("Of the history and the bars, only one is a dict of symbols. Give both in the same form.")
     whole = {symbol: with_history(earlier[symbol], x) if symbol in earlier else x for symbol, x in frames.items()}
     return BarsWithHistory(Universe.of(whole), {symbol: len(whole[symbol]) - len(x) for symbol, x in frames.items()})
-
-
-def _frames(bars: Bars) -> dict[str, pd.DataFrame]:
-    frames = by_symbol(bars)
-    for frame in frames.values():
-        check_frame(frame)
-    return frames
 
 
 def _flat_rows(values: Tables, rows: Mapping[str, np.ndarray]) -> np.ndarray:

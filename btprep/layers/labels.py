@@ -7,7 +7,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -15,14 +15,17 @@ import pandas as pd
 from btprep.data.instruments import Bars, Universe, as_given
 from btprep.errors import ConfigError, DataError
 from btprep.layers import arguments
-from btprep.layers.expressions.tables import Tables, as_array, blank_warmup, tables
-from btprep.layers.features import Features, check_expressions, features_for
+from btprep.layers.expressions.syntax import parse_all
+from btprep.layers.expressions.tables import Tables, as_array, blank_warmup, evaluate_checked
+from btprep.layers.features import Features, features_for
 
 ROUNDING = 1e-15  # of a return, so that a move from 1.00 to 1.01 is 1% and no more or less
 
 
 class Target:
     """The base of the kinds of label."""
+
+    _label: ClassVar[str]  # the name of a kind that gives one label
 
     def compute(self, bars: pd.DataFrame, horizon: int) -> np.ndarray:
         """Compute the labels, `[N, K]`. Each may read the `horizon` bars after its own."""
@@ -34,7 +37,7 @@ class Target:
 
     def names(self, bars: pd.DataFrame) -> list[str]:
         """Return the K names of the labels."""
-        raise NotImplementedError
+        return [self._label]
 
     def adapt(self, universe: Universe) -> None:
         """Fit any standardiser on the training bars."""
@@ -52,7 +55,7 @@ class ExpressionTarget(Target):
     """The value of a feature expression, `horizon` bars later."""
 
     def __init__(self, expression: str | Sequence[str]) -> None:
-        check_expressions(expression)
+        parse_all(expression)  # refuses a faulty one now, before the columns are known
         self.expression = expression
         self._features: Features | None = None
 
@@ -112,15 +115,13 @@ class ForwardReturn(Target):
     """
 
     volatility_period: int | None = None
+    _label = "forward_return"
 
     def __post_init__(self) -> None:
         self._set_checked(volatility_period=_checked_period(self, self.volatility_period))
 
     def compute(self, bars: pd.DataFrame, horizon: int) -> np.ndarray:
         return _forward_return(bars, horizon) / _return_unit(bars, self.volatility_period, horizon)
-
-    def names(self, bars: pd.DataFrame) -> list[str]:
-        return ["forward_return"]
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,7 @@ class Direction(Target):
     """
 
     threshold: float = 0.0
+    _label = "direction"
 
     def __post_init__(self) -> None:
         self._set_checked(threshold=arguments.number(self, "threshold", self.threshold))
@@ -141,9 +143,6 @@ class Direction(Target):
     def compute(self, bars: pd.DataFrame, horizon: int) -> np.ndarray:
         returns = _forward_return(bars, horizon)
         return np.where(np.abs(returns) <= self.threshold + ROUNDING, 0.0, np.sign(returns))
-
-    def names(self, bars: pd.DataFrame) -> list[str]:
-        return ["direction"]
 
 
 @dataclass(frozen=True)
@@ -164,6 +163,7 @@ class TripleBarrier(Target):
     stop_loss: float
     volatility_period: int | None = None
     intrabar: bool = False
+    _label = "triple_barrier"
 
     def __post_init__(self) -> None:
         if not isinstance(self.intrabar, bool):
@@ -187,9 +187,6 @@ class TripleBarrier(Target):
             labels[rows] = np.select([blank, up[:, 0], down[:, 2], up[:, 1]], [np.nan, 1, -1, 1])
             rows = rows[labels[rows] == 0]
         return labels[:, None]
-
-    def names(self, bars: pd.DataFrame) -> list[str]:
-        return ["triple_barrier"]
 
 
 KINDS: dict[str, Any] = {kind.__name__: kind for kind in (LabelColumn, ForwardReturn, Direction, TripleBarrier)}
@@ -239,7 +236,7 @@ def _with_blanks(universe: Universe, features: Features) -> Tables:
 
     features._ensure_usable()
     program, excused = features._program, {symbol: near_blanks(bars) for symbol, bars in universe.frames.items()}
-    found = tables(program, program.outputs, universe, excused)
+    found = evaluate_checked(program, program.outputs, universe, excused)
     return {symbol: blank_warmup(x, program.warmups) for symbol, x in found.items()}
 
 

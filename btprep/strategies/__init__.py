@@ -1,3 +1,3 @@
-"""The `Strategy` protocol, and the policies, rules, forecasters and ensembles that keep it."""
+"""`StrategyProtocol`, and the policies, rules, forecasters and ensembles that implement it."""
 
 from btprep._runtime import backend as _backend  # noqa: F401

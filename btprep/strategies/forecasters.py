@@ -120,7 +120,7 @@ class ForecastFeatures:
 
     def __init__(self, forecaster: Forecaster) -> None:
         self._model, self._data, self._position = forecaster.model, forecaster.data, forecaster.position
-        self._outputs, self._first = list(forecaster.outputs_named), self._data.lead_in + self._data.window - 1
+        self._outputs, self._first = list(forecaster.outputs_named), self._data._first_row
         own = [name for name in self._position.columns if name not in self._outputs]
         self.columns = list(dict.fromkeys([*self._data.features.columns, *own]))
         self.columns_read = [name for name in self.columns if name in (*self._data.features.columns_read, *own)]
@@ -144,6 +144,7 @@ class ForecastFeatures:
         return self.positions(universe)
 
     def positions(self, universe: Universe, channels: Tables | None = None) -> Tables:
+        """Compute the position at each bar, `[N, 1]`, which is 0 until there is a forecast and the warm-up is over."""
         positions = {symbol: np.zeros((len(bars), 1)) for symbol, bars in universe.frames.items()}
         if max(map(len, positions.values())) > self._first:
             for symbol, table in self._position.tables_of(self.with_forecasts(universe, channels)).items():
@@ -181,7 +182,7 @@ class ForecastFeatures:
         if self._data.features.cross_sectional:
             row, section_state = self._data.features.step(row, section_state, present, "inputs")
         newest = tf.concat([newest[:, 1:], row], 1)
-        steps, length = self._data.stretch or 1, newest.shape[1]
+        steps, length = self._data._steps, newest.shape[1]
         place = (seen - self._first) % steps  # the index of this bar's window within one input
         rows = tf.minimum(tf.range(length) + (steps - 1 - place)[:, None], length - 1)
         outputs = self._model(tf.gather(newest, rows, batch_dims=1), training=False)
@@ -237,16 +238,11 @@ def _output_names(model: keras.Model, data: ForecastData, position: Features) ->
     """Return the names by which the position's expression reads the model's outputs."""
     with explained(model, "cannot take data.input()"):
         shape = model(data.input()).shape[1:]
-    if data.stretch and shape[:1] != (data.stretch,):
-        raise ConfigError(
-            f"The model gives {shape} for a stretch of {data.stretch} windows. Wrap its encoder in AlongSeries, or "
-            "leave out `stretch`."
-        )
-    count = math.prod(shape) // (data.stretch or 1)
+    data._check_output_shape(shape)
+    count = math.prod(shape) // data._steps
     names = (FORECAST,) if count == 1 else tuple(f"{FORECAST}_{index}" for index in range(count))
     if not set(names) & set(position.columns):
         offered = names[0] if count == 1 else f"any of its {count:,} outputs, {names[0]} to {names[-1]}"
-        raise ConfigError(
-            f"The position {position.expressions[0]!r} ignores the model. Write it in terms of {offered}."
-        )
+        text = position.expressions[0]
+        raise ConfigError(f"The position {text!r} ignores the model. Write it in terms of {offered}.")
     return names

@@ -13,13 +13,13 @@ from tensorflow.experimental import numpy as tnp
 from btprep._runtime.internals import replace_layer
 from btprep.errors import ConfigError, suggest
 from btprep.layers import Features
-from btprep.layers.features import check_expressions, columns_named
 from btprep.market import Market
 from btprep.market.orders import exposure, is_choosing
 from btprep.market.state import Account, Array, Bar, first_leg, per_position
 from btprep.strategies import strategy as protocol
 from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.parts import explained
+from btprep.strategies.rules import named_features
 
 FEATURES = "features"
 POSITION, OWN_STATE = "position", "state"  # traders' saved states hold these names
@@ -84,8 +84,7 @@ class Strategy(StrategyModel, metaclass=_RecordsArguments):
     def __init__(self, features: Mapping[str, str], state: Mapping[str, float] | None = None) -> None:
         super().__init__(name="strategy")
         self.features = _feature_layer(features)
-        texts = list(dict.fromkeys(features.values()))
-        channels = {name: texts.index(text) for name, text in features.items()}
+        channels = {name: self.features.expressions.index(text) for name, text in features.items()}
         self._layout = SimpleNamespace(texts=dict(features), channels=channels, state=_checked_state(state))
         self.built = True
         self._base_attributes = frozenset(vars(self))
@@ -214,12 +213,7 @@ def _feature_layer(features: Mapping[str, str]) -> Features:
         raise ConfigError(
             f'features must name one or more expressions, as in {{"rsi": "rsi(close, 14)"}}, not {features!r:.200}.'
         )
-    texts = list(dict.fromkeys(features.values()))
-    check_expressions(texts)
-    columns = list(dict.fromkeys(name for text in texts for name in columns_named(text)))
-    if patterns := [name for name in columns if set(name) & set("*?[")]:
-        raise ConfigError(f"A strategy's feature is one channel, but {patterns[0]!r} is a pattern. Name one column.")
-    layer = Features(texts, columns or ["close"], name=FEATURES)
+    layer = named_features("A strategy", list(dict.fromkeys(features.values())), FEATURES)
     for text in layer.expressions:
         if len(channels := layer.channels_of(text)) > 1:
             raise ConfigError(

@@ -10,6 +10,7 @@ import keras
 from btprep._runtime.internals import layers_in
 from btprep.encoders.probes import describe, headline
 from btprep.errors import BtprepError, ConfigError
+from btprep.layers.base import is_stock
 
 KERAS_KEYS = "name", "trainable", "dtype"
 
@@ -21,7 +22,7 @@ def require_layer(role: str, part: object) -> None:
 
 def is_btprep(layer: keras.Layer) -> bool:
     """Return whether the layer is made only of btprep's own layers, which need no checking."""
-    return all(type(part).__module__.startswith("btprep.") for part in layers_in(layer))
+    return all(is_stock(type(part)) for part in layers_in(layer))
 
 
 def custom_objects_of(layer: keras.Layer) -> dict[str, Any]:

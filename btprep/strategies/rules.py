@@ -1,5 +1,6 @@
 """A rule: a strategy that is one feature expression, whose value is the position."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -7,7 +8,7 @@ import keras
 from btprep._runtime.internals import replace_layer
 from btprep.errors import ConfigError
 from btprep.layers import Features
-from btprep.layers.features import check_expressions, columns_named
+from btprep.layers.features import columns_named
 from btprep.market import Market
 from btprep.strategies.model import StrategyModel, as_strategy
 from btprep.strategies.parts import clone
@@ -58,7 +59,7 @@ class Rule(StrategyModel):
 
 
 class SignalStrategy(StrategyProtocol):
-    """Holds the one channel of an input as its position. `model` has its variables."""
+    """A strategy whose position is the one channel of its one input. `model` holds the input's variables."""
 
     def __init__(self, model: StrategyModel, position: Input) -> None:
         self.model, self.inputs = model, {POSITION: position}
@@ -74,18 +75,19 @@ def _(rule: Rule, market: Market) -> StrategyProtocol:
     return SignalStrategy(rule, Input(rule.features, explained=rule.features))
 
 
+def named_features(owner: str, expressions: Sequence[str], name: str) -> Features:
+    """Make a layer before there are any bars, over the columns that the expressions name."""
+    columns = list(dict.fromkeys(column for text in expressions for column in columns_named(text)))
+    if patterns := [column for column in columns if set(column) & set("*?[")]:
+        raise ConfigError(f"{owner} names each column that it reads, but {patterns[0]!r} is a pattern. Pick one.")
+    return Features(expressions, columns or ["close"], name=name)
+
+
 def position_layer(owner: str, expression: str | Features) -> Features:
-    """Build the layer for an expression that gives a position, over the columns that the expression names."""
-    if isinstance(expression, Features):
-        features = expression
-    elif not isinstance(expression, str):
+    """Return the built layer for an expression that gives a position. `owner` names it in error messages."""
+    if not isinstance(expression, str | Features):
         raise ConfigError(f'{owner} is one expression as text, such as "sign(diff(close))", not {expression!r:.200}.')
-    else:
-        check_expressions(expression)
-        columns = columns_named(expression)
-        if patterns := [name for name in columns if set(name) & set("*?[")]:
-            raise ConfigError(f"{owner} names each column that it reads, but {patterns[0]!r} is a pattern. Pick one.")
-        features = Features(expression, columns or ["close"], name=POSITION)
+    features = named_features(owner, [expression], POSITION) if isinstance(expression, str) else expression
     if len(names := features.channel_names) > 1:
         raise ConfigError(
             f"{owner} must give one position at each bar, but {features.expressions[0]!r} gives {len(names):,} "

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -16,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from btprep._runtime.internals import layers_in
-from btprep.errors import BtprepWarning
+from btprep.encoders.probes import short_inputs_allowed
 from btprep.layers import CausalLayer
 from btprep.layers.base import is_stock
 from btprep.layers.causality import agree, disturbances, example_input, input_columns, look_ahead
@@ -77,8 +76,7 @@ def _columns(layer: keras.Layer, x: np.ndarray) -> Sequence[str]:
 
 
 def _run(layer: keras.Layer, x: np.ndarray) -> np.ndarray:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", BtprepWarning)  # short inputs are meant
+    with short_inputs_allowed():
         return np.asarray(layer(tf.constant(x)))
 
 
@@ -146,11 +144,8 @@ def _check_lookback(layer: CausalLayer, x: np.ndarray, y: np.ndarray) -> None:
     _require(layer, x.shape[1] > lookback + 1, f"needs an input of more than {lookback + 1} rows to be checked")
     for start in np.unique(np.linspace(1, x.shape[1] - lookback - 1, 8).astype(int)):
         settled = agree(_run(layer, x[:, start:])[:, lookback:], y[:, start + lookback :], y, tolerance=1e-7)
-        _require(
-            layer,
-            settled.all(),
-            f"still depends on where its input began after {lookback} rows. Its warm-up or lookback is too short",
-        )
+        fault = f"still depends on where its input began after {lookback} rows. Its warm-up or lookback is too short"
+        _require(layer, settled.all(), fault)
 
 
 def _check_steps(layer: CausalLayer, x: np.ndarray, y: np.ndarray) -> None:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import btprep.layers as bl
 from btprep.errors import ConfigError, DataError
 from btprep.layers import Features, compute_features
-from btprep.layers.features import check_expressions
+from btprep.layers.expressions.syntax import parse_all
 
 COLUMNS = ["open", "high", "low", "close", "volume"]
 
@@ -125,7 +125,7 @@ def test_a_shared_subexpression_is_computed_once(bars, monkeypatch):
 )
 def test_a_bad_expression_is_refused_before_the_columns_are_known(expression, message):
     with pytest.raises(ConfigError, match=f"^In the feature .*{message}"):
-        check_expressions([expression])
+        parse_all([expression])
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from btprep._runtime.graphs import Joined
+from btprep._runtime.packing import Packing
 from btprep.layers.banks import Bank
 from btprep.layers.base import CausalLayer, State, is_stock
 from btprep.layers.expressions.nodes import Node, initial_state, operation
@@ -44,18 +45,18 @@ class JoinedLayout(NamedTuple):
 
 
 class BatchedProgram:
-    """The `nodes` that compute the same as the `originals`, from the same `given` nodes.
+    """A shorter list of `nodes` that computes the same values as the `originals`, from the same `given` nodes.
 
-    With `one_row`, they can take only one bar at a time, which lets windows of different lengths be batched too.
+    With `one_row`, the nodes can take only one bar at a time, which lets windows of different lengths be batched too.
     """
 
     def __init__(self, originals: Sequence[Node], given: Sequence[Node], dtype: str, *, one_row: bool) -> None:
         self.nodes: list[Node] = []
         self._originals, self._dtype = originals, dtype
-        self.places = {node: channels_of(node) for node in given}  # of each original's channels
+        self.places = {node: channels_of(node) for node in given}  # where each original's channels lie
         self._selections: dict[tuple[Place, ...], Node] = {}
         self._lanes: dict[Node, list[Lane]] = {}  # of each wide layer
-        self._unbatched: dict[Node, Node] = {}  # each node's original
+        self._unbatched: dict[Node, Node] = {}  # the original of each node that was left alone
         for level in _levels([node for node in originals if node not in given]):
             batches: dict[Hashable, list[Node]] = {}
             for node in level:
@@ -88,12 +89,14 @@ class BatchedProgram:
 
     @cached_property
     def _layout(self) -> JoinedLayout:
+        """Pair each value of the original nodes' state with its place in the batched nodes' state."""
         with tf.init_scope():
             example, original = self.initial_state(1), initial_state(self._originals, 1, self._dtype)
         (wide, wide_size), (narrow, narrow_size) = _numbered(example), _numbered(original)
-        own = dict(zip(self._originals, narrow[1], strict=True))
-        pairs = [(narrow[0], wide[0])]
-        for node, state in zip(self.nodes, wide[1], strict=True):
+        (wide_seen, wide_states), (narrow_seen, narrow_states) = wide, narrow
+        own = dict(zip(self._originals, narrow_states, strict=True))
+        pairs = [(narrow_seen, wide_seen)]
+        for node, state in zip(self.nodes, wide_states, strict=True):
             if node in self._unbatched:
                 pairs += zip(tf.nest.flatten(own[self._unbatched[node]]), tf.nest.flatten(state), strict=True)
             lanes = self._lanes.get(node, ())
@@ -108,6 +111,7 @@ class BatchedProgram:
         return JoinedLayout(example, [there[x.ravel()] for x in tf.nest.flatten(wide)], back, Joined.like(original))
 
     def _add(self, batch: list[Node], alone: bool) -> None:
+        """Add the one node that computes a batch, and record where each original's channels now lie."""
         first = batch[0]
         if first.picks:
             self.places[first] = [self.places[first.inputs[0]][channel] for channel in first.picks]
@@ -122,6 +126,8 @@ class BatchedProgram:
         self.places |= {node: list(itertools.islice(places, node.width)) for node in batch}
 
     def _wide_operation(self, batch: list[Node]) -> Node:
+        """Merge operations with the same symbols. Constants that differ become an array, with one for each channel."""
+
         def operand(terms: Sequence[Any]) -> Node | np.ndarray | float:
             if isinstance(terms[0], Node):
                 pairs = zip(batch, terms, strict=True)
@@ -133,6 +139,7 @@ class BatchedProgram:
         return _merged(batch, inputs=inputs, combine=operation(batch[0].symbols, terms))
 
     def _wide_layer(self, batch: list[Node]) -> Node:
+        """Merge layers of one kind into a new layer, with a channel for each lane."""
         lanes = [Lane(x, x.layer, s, n) for x in batch for s in range(_series(x)) for n in range(len(_periods(x)))]
         operands = range(len(batch[0].inputs))
         source = self._select([self._place(lane.node.inputs[n], lane.series) for n in operands for lane in lanes])
@@ -201,6 +208,7 @@ def _series(node: Node) -> int:
 
 
 def _merged(batch: Sequence[Node], **fields: Any) -> Node:
+    """Copy a batch's first node, with the channels of the whole batch and any other `fields`."""
     names, warmups = [x for node in batch for x in node.names], [x for node in batch for x in node.warmups]
     return replace(batch[0], names=names, warmups=warmups, **fields)
 
@@ -218,10 +226,8 @@ def _located(places: Sequence[Place]) -> tuple[list[Node], np.ndarray]:
 
 def _numbered(state: State) -> tuple[State, int]:
     """Replace each value in a state by its index in the flattened state, and count the values."""
-    shapes = [tuple(x.shape) for x in tf.nest.flatten(state)]
-    starts = list(itertools.accumulate(map(math.prod, shapes), initial=0))
-    arrays = [np.arange(*ends).reshape(shape) for ends, shape in zip(itertools.pairwise(starts), shapes, strict=True)]
-    return tf.nest.pack_sequence_as(state, arrays), starts[-1]
+    packing = Packing(tf.nest.flatten(state))
+    return tf.nest.pack_sequence_as(state, packing.places()), packing.size
 
 
 def _lane_of(array: np.ndarray, lane: int, count: int) -> np.ndarray:

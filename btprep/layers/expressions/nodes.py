@@ -3,7 +3,6 @@
 import ast
 import fnmatch
 import functools
-import keyword
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ import tensorflow as tf
 from btprep.errors import ConfigError, suggest
 from btprep.layers.base import TIME, CausalLayer, Channel, State, constructor, is_stock
 from btprep.layers.cross_sections import CrossSectional
-from btprep.layers.expressions.syntax import Call, ColumnRef, Operation, Series
+from btprep.layers.expressions.syntax import Call, ColumnRef, Operation, Series, column_expression
 from btprep.layers.maths import guards, logic
 from btprep.layers.maths.shapes import Size, take_channels
 
@@ -35,18 +34,18 @@ _BINARY: dict[str, Callable[..., tf.Tensor]] = {
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """Some channels, computed from the nodes in `inputs` by `combine` and then by `layer`, if there is one."""
+    """One step of a program: `combine` joins the values of its `inputs`, and any `layer` then runs on the result."""
 
-    names: Sequence[str]
-    warmups: Sequence[int]
+    names: Sequence[str]  # an expression for each channel
+    warmups: Sequence[int]  # of each channel, counted from the first bar
     lookback: float
     inputs: Sequence["Node"]
     combine: Callable[..., tf.Tensor]
     layer: CausalLayer | None = None
-    may_fail: bool = False  # on finite input
-    picks: Sequence[int] = ()  # the channels of its input, if it only selects those
-    symbols: tuple[str, ...] = ()  # with `terms`, the arguments of `operation`, if it is one
-    terms: Sequence["Node | float"] = ()
+    may_fail: bool = False  # whether finite input can give a value that is not finite
+    picks: Sequence[int] = ()  # for a node that only selects channels of its input, their indices
+    symbols: tuple[str, ...] = ()  # for arithmetic, a comparison or logic, the operators
+    terms: Sequence["Node | float"] = ()  # and their operands
 
     @property
     def width(self) -> int:
@@ -57,8 +56,7 @@ class Node:
         return max(self.warmups)
 
     @property
-    def crosses(self) -> bool:
-        """Whether the node reads the other assets."""
+    def is_cross_sectional(self) -> bool:
         return isinstance(self.layer, CrossSectional)
 
 
@@ -67,7 +65,7 @@ class GraphBuilder:
 
     def __init__(self, columns: Sequence[str]) -> None:
         self.columns = list(columns)
-        self.source = Node([_written(name) for name in columns], [0] * len(columns), 0, [], tf.identity)
+        self.source = Node([column_expression(name) for name in columns], [0] * len(columns), 0, [], tf.identity)
         self.columns_read: set[str] = set()
         self.functions_used: dict[str, type[CausalLayer]] = {}
         self._nodes: dict[Hashable, Node] = {}
@@ -88,18 +86,20 @@ class GraphBuilder:
                 terms = [each if isinstance(each, float) else self.add(each) for each in operands]
                 if not any(isinstance(term, Node) for term in terms):
                     terms[0] = self.add(operands[0])
-                return self._reuse((symbols, *terms), lambda: _operation(symbols, terms))
+                return self._reuse((symbols, *terms), lambda: _operation_node(symbols, terms))
             case Call():
                 return self._call(series)
             case _:
-                return self._reuse(series, lambda: _number(series, self.source))
+                return self._reuse(series, lambda: _number_node(series, self.source))
 
     def _reuse(self, key: Hashable, make: Callable[[], Node]) -> Node:
+        """Return the node with this key, and call `make` for it only the first time."""
         if key not in self._nodes:
             self._nodes[key] = make()
         return self._nodes[key]
 
     def _matches(self, column: ColumnRef) -> list[str]:
+        """List the columns that a name or a quoted pattern stands for."""
         if column.name in self.columns:
             return [column.name]
         matches = [name for name in self.columns if name != TIME and fnmatch.fnmatchcase(name, column.name)]
@@ -111,16 +111,15 @@ class GraphBuilder:
         """Return a node that selects some of another node's channels."""
         combine = functools.partial(take_channels, indices=np.array(channels))
         names, warmups = [node.names[each] for each in channels], [node.warmups[each] for each in channels]
-        return self._reuse(
-            (node, *channels), lambda: Node(names, warmups, node.lookback, [node], combine, picks=channels)
-        )
+        picked = Node(names, warmups, node.lookback, [node], combine, picks=channels)
+        return self._nodes.setdefault((node, *channels), picked)
 
     def _call(self, call: Call) -> Node:
         inputs = [self.add(each) for each in call.inputs]
         self.functions_used[call.function.rpartition(".")[2]] = type(call.layer)
         given = dict(call.arguments)
         settings = [given.get(name, each.default) for name, each in constructor(type(call.layer)).parameters.items()]
-        node = self._reuse((call.function, repr(settings), *inputs), lambda: _apply(call, inputs))
+        node = self._reuse((call.function, repr(settings), *inputs), lambda: _call_node(call, inputs))
         if call.part is None:
             return node
         parts = call.layer.parts
@@ -133,15 +132,15 @@ def initial_state(nodes: Sequence[Node], batch_size: Size, dtype: str) -> State:
     return tf.zeros([batch_size, 1, 1], dtype), states
 
 
-def _apply(call: Call, inputs: list[Node]) -> Node:
+def _call_node(call: Call, inputs: list[Node]) -> Node:
     """Make the node of a function call."""
     kind, width = type(call.layer), _common_width(inputs)
     layer = kind(**call.layer._constructor_arguments) if is_stock(kind) else call.layer
-    inputs_wide = [_widened(node, width) for node in inputs]
-    names = [name for node in inputs_wide for name in node.names]
-    waits = [wait for node in inputs_wide for wait in node.warmups]
+    widened = [_widened(node, width) for node in inputs]
+    names = [name for node in widened for name in node.names]
+    warmups = [warmup for node in widened for warmup in node.warmups]
     layer._check_width(len(names))
-    layer._input_warmups = waits
+    layer._input_warmups = warmups
     channels = layer._channels(len(names))
     if len(channels) > MAX_CHANNELS:
         raise ConfigError(f"It has {len(channels):,} channels, and the limit is {MAX_CHANNELS:,}. Use smaller banks.")
@@ -153,7 +152,7 @@ def _apply(call: Call, inputs: list[Node]) -> Node:
 
     return Node(
         names=[_call_name(call, channel, names) for channel in channels],
-        warmups=[channel.warmup + max(waits[source] for source in channel.sources) for channel in channels],
+        warmups=[channel.warmup + max(warmups[source] for source in channel.sources) for channel in channels],
         lookback=layer.lookback + max(node.lookback for node in inputs),
         inputs=inputs,
         combine=combine,
@@ -162,19 +161,19 @@ def _apply(call: Call, inputs: list[Node]) -> Node:
     )
 
 
-def _number(value: float, source: Node) -> Node:
+def _number_node(value: float, source: Node) -> Node:
     """Make the node of a number that stands for a series. It reads the bars only to count them."""
     return Node([f"{value:.15g}"], [0], 0, [source], lambda x: tf.zeros_like(x[:, :, :1]) + guards.constant(value, x))
 
 
-def _operation(symbols: tuple[str, ...], terms: list[Node | float]) -> Node:
+def _operation_node(symbols: tuple[str, ...], terms: list[Node | float]) -> Node:
     """Make the node of arithmetic, a comparison or logic."""
     inputs = [term for term in terms if isinstance(term, Node)]
     width = _common_width(inputs)
     operands = [_widened(term, width).names if isinstance(term, Node) else [f"{term:.15g}"] * width for term in terms]
     return Node(
         names=[_operation_name(symbols, names) for names in zip(*operands, strict=True)],
-        warmups=[max(waits) for waits in zip(*(_widened(node, width).warmups for node in inputs), strict=True)],
+        warmups=[max(warmups) for warmups in zip(*(_widened(node, width).warmups for node in inputs), strict=True)],
         lookback=max(node.lookback for node in inputs),
         inputs=inputs,
         combine=operation(symbols, terms),
@@ -198,6 +197,7 @@ def operation(symbols: Sequence[str], terms: Sequence[Node | np.ndarray | float]
 
 
 def _common_width(nodes: list[Node]) -> int:
+    """Return the width to which the nodes broadcast, or raise a ConfigError."""
     widths = sorted({node.width for node in nodes} - {1})
     if len(widths) > 1:
         raise ConfigError(
@@ -211,13 +211,6 @@ def _widened(node: Node, width: int) -> Node:
     """Copy a node, with its names and warm-ups repeated to fill `width` channels."""
     times = width // node.width
     return replace(node, names=[*node.names] * times, warmups=[*node.warmups] * times)
-
-
-def _written(column: str) -> str:
-    """Spell a column's name as an expression would."""
-    words = column.split(".")
-    plain = len(words) <= 2 and all(word.isidentifier() and not keyword.iskeyword(word) for word in words)
-    return column if plain else f"col({column!r})"
 
 
 def _call_name(call: Call, channel: Channel, inputs: list[str]) -> str:

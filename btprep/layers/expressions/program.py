@@ -26,9 +26,9 @@ Stage = Literal["inputs", "cached", "outputs"]
 class Split(NamedTuple):
     """The nodes divided into those that can be computed once and those that change with training."""
 
-    cached: list[Node]  # fixed, and read by a live node or the output
-    live: list[Node]  # trainable, or downstream of something that is
-    lead_in: int
+    cached: list[Node]  # fixed, and read by a trainable node or the output
+    trainable: list[Node]  # with weights that learn, or downstream of a node that has some
+    lead_in: int  # the cached rows after which the trainable nodes equal a full pass
 
 
 class Program:
@@ -47,8 +47,8 @@ class Program:
                 raise ConfigError(f"The features have over {MAX_CHANNELS:,} channels, which is the limit. Use fewer.")
         self.source, self.nodes, self.columns_read = graph.source, graph.nodes, graph.columns_read
         self.functions_used = graph.functions_used
-        self.crossings = [node for node in self.nodes if node.crosses]
-        self.split = self.cut()
+        self.cross_sections = [node for node in self.nodes if node.is_cross_sectional]
+        self.split = self.split_at_trainable()
         self._batched: dict[tuple, BatchedProgram] = {}
 
     @property
@@ -62,7 +62,9 @@ class Program:
         return [warmup for node in self.outputs for warmup in node.warmups]
 
     def stage(self, name: Stage) -> list[Node]:
-        return {"inputs": [self.source, *self.crossings], "cached": self.split.cached, "outputs": self.outputs}[name]
+        """Return the nodes whose channels, side by side, make up a stage."""
+        inputs = [self.source, *self.cross_sections]
+        return {"inputs": inputs, "cached": self.split.cached, "outputs": self.outputs}[name]
 
     def run_from(self, stage: Stage, nodes: Sequence[Node], x: tf.Tensor) -> Values:
         """Compute `nodes` with a new state, from the channels `x` of an earlier stage."""
@@ -79,35 +81,35 @@ class Program:
         return [each for each in self.nodes if each in needed]
 
     def batched(self, nodes: Sequence[Node], known: Collection[Node] = (), *, one_row: bool = False) -> BatchedProgram:
-        """Batch some of the nodes, which must be built. They are given the columns and the values of the `known`."""
+        """Return the batched form of some built nodes, to be run on the columns and the `known` nodes' values."""
         given = self.source, *(node for node in nodes if node in known)
         if (key := (tuple(nodes), given, one_row)) not in self._batched:
             self._batched[key] = BatchedProgram(nodes, given, self.dtype, one_row=one_row)
         return self._batched[key]
 
-    def cut(self) -> Split:
-        """Divide the nodes at the trainable layers."""
-        leads: dict[Node, float] = {}
+    def split_at_trainable(self) -> Split:
+        """Divide the nodes into cached and trainable ones, or raise a ConfigError if one cannot follow a weight."""
+        lead_ins: dict[Node, float] = {}
         for node in self.nodes:
-            if (node.layer and node.layer._learns) or any(each in leads for each in node.inputs):
-                if node.crosses:
+            if (node.layer and node.layer._learns) or any(each in lead_ins for each in node.inputs):
+                if node.is_cross_sectional:
                     raise ConfigError(
                         f"{node.names[0]} compares assets, so it cannot follow a trainable layer: an update sees only "
                         "some of the assets' bars. Put the trainable layer after it, or fix the period."
                     )
                 # Layers wait out their input's warm-up on a segment too, which may begin at the very first bar.
-                before = max(leads.get(each, each.warmup) for each in node.inputs)
-                leads[node] = before + (node.layer.lookback if node.layer else 0)
-                if math.isinf(leads[node]):
+                before = max(lead_ins.get(each, each.warmup) for each in node.inputs)
+                lead_ins[node] = before + (node.layer.lookback if node.layer else 0)
+                if math.isinf(lead_ins[node]):
                     raise ConfigError(
                         f"{node.names[0]} never forgets, so it cannot follow a trainable layer: every update would "
                         "have to run it over all the bars. Put the trainable layer after it, or fix the period."
                     )
-        if not leads:
+        if not lead_ins:
             return Split(self.outputs, [], 0)
-        needed = [*(each for node in leads for each in node.inputs), *self.outputs]
-        cached = [node for node in dict.fromkeys(needed) if node not in leads]
-        return Split(cached, list(leads), int(max(leads.values())))
+        needed = [*(each for node in lead_ins for each in node.inputs), *self.outputs]
+        cached = [node for node in dict.fromkeys(needed) if node not in lead_ins]
+        return Split(cached, list(lead_ins), int(max(lead_ins.values())))
 
 
 def run(nodes: Sequence[Node], given: Values, state: State, present: tf.Tensor | None = None) -> tuple[Values, State]:
@@ -118,7 +120,7 @@ def run(nodes: Sequence[Node], given: Values, state: State, present: tf.Tensor |
     """
     seen, states = state
     values, new_states = dict(given), []
-    may_be_blank = _hidden(nodes)
+    may_be_blank = _with_hidden_blanks(nodes)
     for node, own in zip(nodes, states, strict=True):
         if node in given:
             new_states.append(own)
@@ -127,7 +129,7 @@ def run(nodes: Sequence[Node], given: Values, state: State, present: tf.Tensor |
         # A branch that `where` does not take has a gradient of 0, but 0 times a blank in it would be NaN.
         value = node.combine(*(map(finite_gradient, inputs) if node in may_be_blank else inputs))
         if isinstance(node.layer, CrossSectional):
-            value = node.layer.across(value, _counted(node, present, seen + row_numbers(value)))
+            value = node.layer.across(value, _section_members(node, present, seen + row_numbers(value)))
         elif node.layer:
             value, own = node.layer.step(value, own)
             _check_width(node, value)
@@ -142,22 +144,22 @@ def gather(nodes: Sequence[Node], values: Values) -> tf.Tensor:
     return tf.concat([values[node] for node in nodes], axis=2)
 
 
-def _counted(node: Node, present: tf.Tensor | None, ages: tf.Tensor) -> tf.Tensor:
+def _section_members(node: Node, present: tf.Tensor | None, ages: tf.Tensor) -> tf.Tensor:
     """Mark the assets that have a bar and whose input to `node` has warmed up: bool `[G, A, N, C]`."""
     if present is None:
         raise ConfigError(
             f"{node.names[0]} compares assets, and these rows do not say which are side by side. Train on "
             "{symbol: bars} rather than in an environment of raw bars, or give `step` its argument `present`."
         )
-    return present[..., None] & unfold(_ready(node, ages), size(present, 1))
+    return present[..., None] & unfold(_is_warm(node, ages), size(present, 1))
 
 
-def _ready(node: Node, ages: tf.Tensor) -> tf.Tensor:
+def _is_warm(node: Node, ages: tf.Tensor) -> tf.Tensor:
     """Mark where each of the node's channels is past its warm-up, on rows that have `ages` rows before them."""
     return ages >= constant(np.array(node.warmups, float), ages)
 
 
-def _hidden(nodes: Sequence[Node]) -> set[Node]:
+def _with_hidden_blanks(nodes: Sequence[Node]) -> set[Node]:
     """Find the nodes whose NaNs a later layer, such as `where`, may keep from the output."""
     hidden: set[Node] = set()
     for node in reversed(nodes):
@@ -167,6 +169,7 @@ def _hidden(nodes: Sequence[Node]) -> set[Node]:
 
 
 def _check_width(node: Node, value: tf.Tensor) -> None:
+    """Raise a ConfigError if a user's layer gave another number of channels than it declares."""
     if value.shape[2] != node.width:
         raise ConfigError(
             f"{type(node.layer).__name__} gave {value.shape[2]} channels where {node.width} were expected. "
@@ -179,4 +182,4 @@ def _finite_in_warmup(value: tf.Tensor, seen: tf.Tensor, node: Node) -> tf.Tenso
     # The first standard deviation is 0, for one, and its logarithm must not spoil what follows.
     if not node.warmup or (tf.executing_eagerly() and np.min(seen) >= node.warmup):
         return value
-    return tf.where(_ready(node, seen + row_numbers(value)) | tf.math.is_finite(value), value, constant(0, value))
+    return tf.where(_is_warm(node, seen + row_numbers(value)) | tf.math.is_finite(value), value, constant(0, value))

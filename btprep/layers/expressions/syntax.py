@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 import json
+import keyword
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -79,6 +80,13 @@ def parse_all(expressions: str | Sequence[str]) -> list[tuple[str, Series]]:
     if len(texts) > 1 and sum(map(len, texts)) > MAX_TOTAL_LENGTH:
         raise ConfigError(f"The features have over {MAX_TOTAL_LENGTH:,} characters in all. Use banks or patterns.")
     return [(text, parse(text)) for text in texts]
+
+
+def column_expression(name: str) -> str:
+    """Return how an expression spells a column: by its bare name where the syntax allows that, or else with `col`."""
+    words = name.split(".")
+    plain = len(words) <= 2 and all(word.isidentifier() and not keyword.iskeyword(word) for word in words)
+    return name if plain else f"col({name!r})"
 
 
 def columns_in(series: Series) -> Iterator[ColumnRef]:
@@ -169,6 +177,7 @@ def _convert(node: ast.expr, depth: int) -> Series:
 
 
 def _excerpt(node: ast.expr) -> str:
+    """Return a node's source text, for an error message."""
     try:
         return ast.unparse(node)
     except RecursionError:
@@ -176,6 +185,7 @@ def _excerpt(node: ast.expr) -> str:
 
 
 def _number(node: ast.expr, compute: Callable[[], float]) -> float:
+    """Return the value of a node that holds only numbers, or raise a ConfigError if it is not finite."""
     with contextlib.suppress(ArithmeticError, ValueError):
         if math.isfinite(value := compute()):
             return value
@@ -198,6 +208,7 @@ def _part(call: Series, part: str) -> Call:
 
 
 def _call(node: ast.Call, asset: str, name: str, depth: int) -> Call:
+    """Convert a function call. `asset` is the prefix of `eth.atr(14)`, with its dot, or is empty."""
     kind: Any = base.find(name)
     arity = 0 if kind.columns else kind.arity
     usage = f"Write it as {_usage(name, kind, arity)}."

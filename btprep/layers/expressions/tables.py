@@ -11,14 +11,13 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from btprep._runtime.compiling import Compiled, one_ahead
-from btprep._runtime.forks import refuse_if_forked
+from btprep._runtime.compiling import Compiled, one_ahead, refuse_if_forked
 from btprep.data.instruments import Universe, of_symbol
 from btprep.errors import DataError, suggest
 from btprep.layers.base import TIME, State, is_stock
 from btprep.layers.clock import Clocked
 from btprep.layers.cross_sections import CrossSectional
-from btprep.layers.expressions.batching import channels_of
+from btprep.layers.expressions.batching import Place, channels_of
 from btprep.layers.expressions.nodes import Node, initial_state
 from btprep.layers.expressions.program import Program, Values, run
 
@@ -37,7 +36,7 @@ _FOR_A_BLANK = {
 }
 
 
-def tables(
+def evaluate_checked(
     program: Program,
     nodes: Sequence[Node],
     universe: Universe,
@@ -45,13 +44,13 @@ def tables(
     symbols: Collection[str] = (),
 ) -> Tables:
     """Compute the channels of `nodes` for the `symbols`, or all. Outputs must be finite, but for `excused` rows."""
-    known = _cross_sections(program, program.crossings, universe)
+    known = _cross_sections(program, program.cross_sections, universe)
     return _collect(program, nodes, universe.only(symbols or universe.frames), known, checked=True, excused=excused)
 
 
-def series(program: Program, node: Node, universe: Universe) -> list[np.ndarray]:
+def evaluate_node(program: Program, node: Node, universe: Universe) -> list[np.ndarray]:
     """Compute one node, `[N, C]` for each instrument, with NaN during its warm-up."""
-    known = _cross_sections(program, [each for each in program.upstream([node]) if each.crosses], universe)
+    known = _cross_sections(program, [x for x in program.upstream([node]) if x.is_cross_sectional], universe)
     return [blank_warmup(x, node.warmups) for x in _collect(program, [node], universe, known).values()]
 
 
@@ -63,14 +62,16 @@ def blank_warmup(values: np.ndarray, warmups: Sequence[int]) -> np.ndarray:
 
 
 def require_several(program: Program, count: int) -> None:
-    if program.crossings and count < 2:
+    """Raise a DataError if there is a cross-sectional function but only one asset."""
+    if program.cross_sections and count < 2:
         raise DataError(
-            f"{program.crossings[0].names[0]} compares assets with each other, so it needs several, but there is only "
-            "one. Pass {symbol: DataFrame}, or files of several symbols, and trade two or more of them."
+            f"{program.cross_sections[0].names[0]} compares assets with each other, so it needs several, but there "
+            "is only one. Pass {symbol: DataFrame}, or files of several symbols, and trade two or more of them."
         )
 
 
 def require_zone(program: Program, zoned: bool) -> None:
+    """Raise a DataError if a function reads a local clock but the times have no zone."""
     local = [node for node in program.nodes if isinstance(node.layer, Clocked) and node.layer.zone]
     if local and not zoned:
         raise DataError(
@@ -79,12 +80,11 @@ def require_zone(program: Program, zoned: bool) -> None:
         )
 
 
-def _cross_sections(program: Program, crossings: Sequence[Node], universe: Universe) -> dict[Node, Tables]:
+def _cross_sections(program: Program, nodes: Sequence[Node], universe: Universe) -> dict[Node, Tables]:
     """Compute cross-sectional nodes, each of which must come after any that it reads."""
     known: dict[Node, Tables] = {}
-    if crossings:
+    for node in nodes:
         require_several(program, len(universe.frames))
-    for node in crossings:
         known[node] = _across(program, node, _collect(program, node.inputs, universe, known), universe)
     return known
 
@@ -93,10 +93,8 @@ def _across(program: Program, node: Node, inputs: Tables, universe: Universe) ->
     """Compute one cross-sectional node from the channels of its inputs."""
     assert isinstance(node.layer, CrossSectional)
     count, places, present = universe.alignment
-    widths, result = (
-        [each.width for each in node.inputs],
-        {name: np.empty((len(x), node.width)) for name, x in inputs.items()},
-    )
+    widths = [each.width for each in node.inputs]
+    result = {name: np.empty((len(x), node.width)) for name, x in inputs.items()}
     length = max(CHUNK_VALUES // (SECTION_COPIES * len(inputs) * (node.width + sum(widths))), 1)
     for start in range(0, count, length):
         shape = len(inputs), min(length, count - start)
@@ -132,19 +130,21 @@ def _collect(
     result = {name: np.empty((len(x), sum(node.width for node in nodes)), order="F") for name, x in frames.items()}
     known = {node: x for node, x in known.items() if node in needed}
     batched = program.batched(needed, known)
-    places = [
-        [place for node in each for place in (channels_of(node) if one_by_one else batched.places[node])]
-        for each in (nodes, program.outputs if checked and nodes != program.outputs else ())
-    ]
-    step: Step | None = None
-    if not (one_by_one or known) and _is_worth_compiling(needed, frames):
-        step = _compiled(program, batched.nodes, [node for each in places for node, _ in each])
+
+    def places_of(some: Sequence[Node]) -> list[Place]:
+        return [place for node in some for place in (channels_of(node) if one_by_one else batched.places[node])]
+
+    to_return = places_of(nodes)
+    to_check = places_of(program.outputs) if checked and nodes != program.outputs else []  # else it is `to_return`
+    wanted = list(dict.fromkeys(node for node, _ in to_return + to_check))
+    compiles = not (one_by_one or known) and _is_worth_compiling(needed, frames)
+    step = _compiled(program, batched.nodes, wanted) if compiles else None
     chunks = _chunks(program, needed if one_by_one else batched.nodes, frames, known, step)
     for names, rows, values in one_ahead(chunks) if step else chunks:
-        arrays = {node: np.asarray(values[node]) for node in {node for each in places for node, _ in each}}
+        arrays = {node: np.asarray(values[node]) for node in wanted}
         for at, name in enumerate(names):
             out, blanks = result[name][rows], None if excused is None else excused[name][rows]
-            columns, outputs = ([arrays[node][at, : len(out), n] for node, n in each] for each in places)
+            columns, outputs = ([arrays[node][at, : len(out), n] for node, n in x] for x in (to_return, to_check))
             np.stack(columns, out=out.T)
             finite = np.isfinite(outputs or out.T).all(axis=0) if checked else True
             if np.all(finite if blanks is None else finite | blanks):
@@ -165,7 +165,6 @@ def _is_worth_compiling(nodes: Sequence[Node], frames: Mapping[str, pd.DataFrame
 
 def _compiled(program: Program, nodes: Sequence[Node], wanted: Sequence[Node]) -> Step:
     """Compile `run` on the columns, so that it returns only the values of the `wanted` nodes."""
-    wanted = list(dict.fromkeys(wanted))
 
     def step(columns: tf.Tensor, state: State) -> tuple[list[tf.Tensor], State]:
         values, state = run(nodes, {program.source: columns}, state)
@@ -195,7 +194,8 @@ def _chunks(
     waiting = sorted((name for name in frames if len(frames[name])), key=lambda name: -len(frames[name]))
     while waiting:
         longest = len(frames[waiting[0]])
-        names, waiting = waiting[: max(length // longest, 1)], waiting[max(length // longest, 1) :]
+        batch_size = max(length // longest, 1)
+        names, waiting = waiting[:batch_size], waiting[batch_size:]
         state = initial_state(nodes, len(names), program.dtype)
         for start in range(0, longest, length):  # only a batch of one has several chunks
             rows, count = slice(start, start + length), length if compiled else min(length, longest - start)
@@ -234,11 +234,13 @@ def check_frame(bars: pd.DataFrame) -> None:
 
 
 def _check_times(program: Program, bars: pd.DataFrame) -> None:
+    """Raise a DataError if the bars' times are out of order, or lack a zone that the program needs."""
     check_frame(bars)
-    if isinstance(bars.index, pd.DatetimeIndex) and not bars.index.is_monotonic_increasing:
+    if not isinstance(bars.index, pd.DatetimeIndex) or not len(bars):
+        return
+    if not bars.index.is_monotonic_increasing:
         raise DataError("The bars are not in order of time, so features would see the future. Use bars.sort_index().")
-    if isinstance(bars.index, pd.DatetimeIndex) and len(bars):
-        require_zone(program, bars.index.tz is not None)
+    require_zone(program, bars.index.tz is not None)
 
 
 def _seconds(index: pd.Index) -> np.ndarray:

@@ -7,10 +7,12 @@ import tensorflow as tf
 
 Size: TypeAlias = int | tf.Tensor
 
+# The operations that move or select values without computing new ones.
 _REARRANGING = {"Identity", "EnsureShape", "ExpandDims", "Reshape", "Squeeze", "StridedSlice", "GatherV2"}
 
 
 def size(x: tf.Tensor, axis: int) -> Size:
+    """Return the length of an axis: a number if it is known when tracing, and otherwise a tensor."""
     known = x.shape[axis]
     return tf.shape(x)[axis] if known is None else known
 
@@ -57,7 +59,7 @@ def row_numbers(x: tf.Tensor) -> tf.Tensor:
 
 
 def interleave(parts: list[tf.Tensor], groups: int) -> tf.Tensor:
-    """Join channels so that each of the `groups` input channels has its results side by side."""
+    """Join results that each cover `groups` input channels, in order of input channel and then of result."""
     if len(parts) == 1 or groups == 1:
         return tf.concat(parts, axis=2)
     rows = [size(parts[0], 0), size(parts[0], 1)]
@@ -66,7 +68,7 @@ def interleave(parts: list[tf.Tensor], groups: int) -> tf.Tensor:
 
 
 def origin(x: tf.Tensor) -> tf.Tensor:
-    """While tracing, return the tensor of which x is only a selection or a rearrangement."""
+    """Follow a traced tensor back through any slices and reshapes, to where its values were computed or fed in."""
     while tf.is_symbolic_tensor(x) and x.op.type in _REARRANGING:
         x = x.op.inputs[0]
     return x

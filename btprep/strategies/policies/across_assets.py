@@ -12,8 +12,8 @@ from btprep.data.instruments import Instruments, is_lone
 from btprep.encoders import probes
 from btprep.encoders.series import LastBar
 from btprep.errors import ConfigError, DataError, suggest
+from btprep.layers.expressions.syntax import column_expression
 from btprep.strategies.parts import explained
-from btprep.strategies.policies.default_features import column_expression
 from btprep.strategies.policies.streams import Stream, StreamPlan
 from btprep.strategies.strategy import Input
 

@@ -23,9 +23,6 @@ class DenseCell(keras.layers.Dense):
     def call(self, x: tf.Tensor, states: Sequence[tf.Tensor], training: bool = False) -> tuple[tf.Tensor, tuple]:
         return super().call(x), ()
 
-    def build(self, x_shape: tuple[int | None, ...]) -> None:
-        super().build(x_shape)
-
 
 class LayerNormLSTMCell(keras.layers.Layer):
     """An LSTM that normalises each gate's input, and its state on the way out (Ba, Kiros and Hinton, 2016)."""
@@ -42,9 +39,7 @@ class LayerNormLSTMCell(keras.layers.Layer):
     def call(self, x: tf.Tensor, states: Sequence[tf.Tensor], training: bool = False) -> tuple[tf.Tensor, tuple]:
         h, c = states
         gates = tf.split(tf.concat([x, h], axis=-1) @ self.kernel, 4, axis=-1)
-        input_gate, forget_gate, candidate, output_gate = (
-            self._normalise(gate, index) for index, gate in enumerate(gates)
-        )
+        input_gate, forget_gate, candidate, output_gate = (self._normalise(gates[n], n) for n in range(4))
         c = tf.sigmoid(forget_gate + 1) * c + tf.sigmoid(input_gate) * tf.tanh(candidate)
         h = tf.sigmoid(output_gate) * tf.tanh(self._normalise(c, 4))
         return h, (h, c)
@@ -64,9 +59,7 @@ class Core(keras.layers.Layer):
     def build(self, input_shape: tuple[Any, ...]) -> None:
         self.state_sizes, self.widths = [], [input_shape[-1]]
         for cell in self.cells:
-            with explained(
-                cell, "must be a Keras RNN cell with flat states, such as keras.layers.GRUCell, but it fails"
-            ):
+            with explained(cell, "must be a Keras RNN cell with flat states, such as keras.layers.GRUCell, but fails"):
                 sizes = [int(size) for size in tf.nest.flatten(cell.state_size)]
                 if not cell.built:  # as Keras's own RNN does, with the input's shape alone
                     cell.build((None, self.widths[-1]))
@@ -79,9 +72,8 @@ class Core(keras.layers.Layer):
         self, xs: tf.Tensor, recurrent_state: tf.Tensor, keep: tf.Tensor, training: bool = False
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Return the outputs for `xs` [T, B, D], and the next state. `keep` [T, B, 1] is 0 where the state restarts."""
-        parts = iter(
-            tf.split(recurrent_state, tf.nest.flatten(self.state_sizes), axis=-1) if self.recurrent_size else ()
-        )
+        widths = tf.nest.flatten(self.state_sizes)
+        parts = iter(tf.split(recurrent_state, widths, axis=-1) if self.recurrent_size else ())
         states: State = ()
         for cell, sizes in zip(self.cells, self.state_sizes, strict=True):
             state, xs = self._unroll_cell(cell, xs, tuple(next(parts) for _ in sizes), keep, training)
@@ -111,6 +103,7 @@ def _own_dropout_masks(cell: keras.Layer) -> Iterator[None]:
 
 
 def _step(cell: keras.Layer, state: State, row: Nest) -> tuple[State, tf.Tensor]:
+    """Run a cell for one step. `row` is its input, and `keep`, which is 0 where the state restarts."""
     x, keep = row
     output, after = cell(x, [part * keep for part in state])
     return tuple(tf.nest.flatten(after)), output

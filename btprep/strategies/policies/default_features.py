@@ -1,6 +1,5 @@
-"""What a policy makes of its first bars: its default features under `Direct`, and the risk that `Direct` sizes by."""
+"""Expressions chosen from a policy's first bars: its default features, and the risk that `Direct` sizes by."""
 
-import keyword
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,12 +10,13 @@ from btprep.data.calendar import bar_size
 from btprep.data.instruments import Instruments, cross_asset_columns
 from btprep.data.names import BOOKKEEPING, PRICES
 from btprep.layers.base import TIME
+from btprep.layers.expressions.syntax import column_expression
 from btprep.market import Market
 from btprep.market.state import traded_symbols
 
 AVERAGES = 2, 4, 8, 16, 32, 64, 128, 256, 512  # periods, of which it takes those up to a tenth of the bars
 SUMS = 3, 5, 8, 12, 17, 24, 34, 48, 68  # a move over so many bars; they lie close, since tails overlap little
-CANDLES, OF_OTHERS, OF_COLUMNS = (1, 2, 3, 5, 8), (1, 3, 8, 24, 64), (8, 48)
+CANDLES, OF_OTHERS, OF_COLUMNS = (1, 2, 3, 5, 8), (1, 3, 8, 24, 64), (8, 48)  # the periods for each kind of signal
 SHORTEST_REACH = 32  # bars that the longest period may have, however few there are
 MOST_OTHERS = 4  # other instruments whose moves it reads
 LEADS = 3.5  # the t-statistic from which one traded instrument is taken to lead another
@@ -54,7 +54,7 @@ def default_signals(market: Market, bars: Instruments) -> list[Signal]:
     clocks = [f"{clock}().{part}" for clock in _clocks(longest) for part in ("sin", "cos")]
     no_signals = {*PRICES, *BOOKKEEPING, *market.columns, TIME}
     names = (name for name in frames[0] if name not in no_signals and all(name in frame for frame in frames))
-    others = [*(_of_column(name, frames, usual, risk_expression(market, bars)) for name in names)]
+    others = [_of_column(name, frames, usual, risk_expression(market, bars)) for name in names]
     others += _of_others(market, bars, usual)
     return [*signals, Signal(clocks, clocks), *(Signal(expanded[:1], expanded) for expanded in others)]
 
@@ -180,12 +180,5 @@ def _leads(leader: pd.Series, follower: pd.Series, *frames: pd.DataFrame) -> boo
 
 def _close_of(symbol: str, bars: Instruments) -> str | None:
     """Return what an expression calls another instrument's close, if its symbol can be spelt."""
-    return next(
-        (column_expression(name) for name, of in cross_asset_columns(bars).items() if of == (symbol, "close")), None
-    )
-
-
-def column_expression(name: str) -> str:
-    """Return how an expression spells a column."""
-    plain = all(part.isidentifier() and not keyword.iskeyword(part) for part in name.split("."))
-    return name if plain else f"col({name!r})"
+    names = (name for name, source in cross_asset_columns(bars).items() if source == (symbol, "close"))
+    return next(map(column_expression, names), None)

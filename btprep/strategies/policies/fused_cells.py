@@ -94,13 +94,9 @@ def linear_recurrence(decays: tf.Tensor, drives: tf.Tensor, h0: tf.Tensor) -> tu
 def _lstm(zs: tf.Tensor, kernel: tf.Tensor, keep: tf.Tensor, h0: tf.Tensor, c0: tf.Tensor) -> tuple[State, Callable]:
     def forward(state: State, row: Nest) -> tuple[State, Nest]:
         (h, c), (z, kept) = state, row
-        input_gate, forget_gate, candidate, output_gate = tf.split(z + (h * kept) @ kernel, 4, axis=-1)
-        input_gate, forget_gate, candidate, output_gate = (
-            tf.sigmoid(input_gate),
-            tf.sigmoid(forget_gate),
-            tf.tanh(candidate),
-            tf.sigmoid(output_gate),
-        )
+        z_input, z_forget, z_candidate, z_output = tf.split(z + (h * kept) @ kernel, 4, axis=-1)
+        input_gate, forget_gate, output_gate = map(tf.sigmoid, (z_input, z_forget, z_output))
+        candidate = tf.tanh(z_candidate)
         c = forget_gate * c * kept + input_gate * candidate
         h = output_gate * tf.tanh(c)
         return (h, c), (h, c, _join(input_gate, forget_gate, candidate, output_gate))

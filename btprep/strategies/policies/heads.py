@@ -1,4 +1,4 @@
-"""From the core's output to a choice and a value. Heads for a few positions, any amount, Q, and `Direct`."""
+"""Heads turn the core's output into a choice and a value: for a few positions, any amount, DQN, or `Direct`."""
 
 import math
 from collections.abc import Sequence
@@ -49,10 +49,13 @@ class Categorical(NamedTuple):
         return self._replace(log_probs=tf.where(forced[..., None], even, self.log_probs))
 
     def table(self, positions: Sequence[float]) -> dict[Any, np.ndarray]:
+        """Return the output as named columns for the user, which here are the probability of each position."""
         return {position: np.exp(self.log_probs[..., index]) for index, position in enumerate(positions)}
 
 
 class Gaussian(NamedTuple):
+    """A normal distribution over each asset's action, and the value of the state. Its methods are `Categorical`'s."""
+
     mean: tf.Tensor  # [..., A]
     log_std: tf.Tensor  # [..., A]
     value: tf.Tensor

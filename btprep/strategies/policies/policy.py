@@ -40,7 +40,6 @@ from btprep.strategies.strategy import Input, encode_segments
 VOLATILITY = "_sma(_diff(_log(close)) ** 2, 32) ** 0.5"
 RISK = "the risk"  # the input that `Direct`'s head sizes positions by; no stream can have such a name
 ACCOUNT_CHANNELS = 1 + len(ACCOUNT_SERIES)
-STREAM_KEYS = ("features", "encoder", "window", "preprocessor")
 
 Streams = Mapping[str, Stream | AccountStream]
 
@@ -131,7 +130,7 @@ class Policy(StrategyModel):
             static_graph=static_graph,
             skip_connection=skip_connection,
         )
-        only = dict(zip(STREAM_KEYS, (features, encoder, window, preprocessor), strict=True))
+        only = {"features": features, "encoder": encoder, "window": window, "preprocessor": preprocessor}
         self.streams = _named_streams(streams, {key: value for key, value in only.items() if value is not None})
         if cross_asset is not None:
             require_layer("cross_asset", cross_asset)
@@ -196,7 +195,8 @@ class Policy(StrategyModel):
         available = [*available_columns(market, bars), TIME]
         read = {*columns_used([text for stream in streams for text in stream.expressions], available)}
         linear = [text for signal in signals for text in signal.expanded if read.issuperset(columns_named(text))]
-        self.from_bars = replace(self.from_bars, smoothed=True, linear_features=linear * self.settings.linear_path)
+        linear = linear if self.settings.linear_path else []
+        self.from_bars = replace(self.from_bars, smoothed=True, linear_features=linear)
 
     def build_for(
         self,
@@ -241,9 +241,8 @@ class Policy(StrategyModel):
         for key, stream in streams.items():
             stream.build_for(columns, plans.get(key), may_skip)
         encoding = tf.zeros([1, 1, sum(stream.width for stream in streams.values())])
-        core = Core(
-            self.make_cells(self.settings.units, encoding.shape[-1]), static=self.settings.static_graph, name="core"
-        )
+        cells = self.make_cells(self.settings.units, encoding.shape[-1])
+        core = Core(cells, static=self.settings.static_graph, name="core")
         no_action = tf.fill([1, self.action_size or 1], self.head.no_action)
         core.build(self._joined(encoding, tf.zeros([1, 1, ACCOUNT_CHANNELS]), no_action).shape)
         if not (self._is_stock or plans):
@@ -404,6 +403,7 @@ class Policy(StrategyModel):
                 trunk.streams[name].train_statistics(of_stream)
 
     def _split(self, recurrent_state: tf.Tensor) -> list[tf.Tensor]:
+        """Cut the recurrent state [B, A, S] into each trunk's own, with the assets folded into B."""
         return tf.split(fold(recurrent_state), [trunk.recurrent_size for trunk in self.trunks], axis=-1)
 
     def _joined(self, encoding: tf.Tensor, series: tf.Tensor, last_action: tf.Tensor) -> tf.Tensor:
@@ -455,6 +455,7 @@ class Policy(StrategyModel):
 
 
 def _named_streams(streams: Streams | None, only: dict[str, Any]) -> dict[str, Stream | AccountStream]:
+    """Check and name the user's `streams`, or make one from `only`, the policy's arguments for a single stream."""
     if streams is None:
         return {"market": Stream(**only, name="market")}
     if only:

@@ -37,9 +37,6 @@ class LinearPath(Stream):
     def encode_channels(self, x: tf.Tensor) -> tf.Tensor:
         return map_rows(lambda rows: self.cell(rows, ())[0], x)
 
-    def copy(self, clones: dict[int, keras.Layer]) -> "LinearPath":
-        return LinearPath(self.expressions)
-
 
 class SmoothedScore(keras.layers.Layer):
     """Projects the core's outputs onto one number for each of `SPANS`, and adds up their moving averages.

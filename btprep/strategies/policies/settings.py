@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from btprep._runtime.settings import Count, Settings, Window
-from btprep.layers.features import check_expressions
+from btprep.layers.expressions.syntax import parse_all
 from btprep.market.observation import ACCOUNT_SERIES, AccountSeries
 
 FEATURES = ("diff(log(close)) / sma(diff(log(close)) ** 2, 64) ** 0.5", "(close - ema(close, [8, 32])) / atr(32) / 4")
@@ -14,7 +14,7 @@ UNITS = (64,)
 
 
 def _parsed(features: tuple[str, ...]) -> tuple[str, ...]:
-    check_expressions(features)
+    parse_all(features)  # refuses a faulty one now, before the columns are known
     return features
 
 

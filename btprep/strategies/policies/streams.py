@@ -1,7 +1,6 @@
 """A policy's inputs: windows of the market's features or of the account's history, each through an encoder."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -14,7 +13,7 @@ from btprep._runtime.internals import layers_in
 from btprep._runtime.settings import arguments_of, refuse_unknown
 from btprep.encoders import CausalConv, probes
 from btprep.encoders.series import LastBar, encode_windows
-from btprep.errors import BtprepWarning, ConfigError, warn
+from btprep.errors import ConfigError, warn
 from btprep.layers import Features
 from btprep.layers.base import State, Step
 from btprep.layers.causality import example_input
@@ -87,6 +86,7 @@ class WindowStream(keras.layers.Layer):
             raise ConfigError(f"The encoder {probes.describe(self.encoder)} {fault}.")
 
     def _compiles(self, network: probes.Network, examples: probes.Examples, rows: int) -> bool:
+        """Tell whether XLA can compile `network`, and warn if it cannot."""
         fault = None if is_btprep(self) else probes.xla_fault(network, examples(rows), self.trainable_weights)
         if fault:
             warn(f"XLA cannot compile the stream of {probes.describe(self.encoder)}, so training is slower: {fault}.")
@@ -150,13 +150,8 @@ class Stream(WindowStream):
 
     def as_input(self) -> Input:
         """Describe the built stream as a strategy's `Input`."""
-        plain = Input(
-            self.features,
-            self.plan.lookback + self.window,
-            self.encode_features,
-            self.cache_dtype,
-            explained=self.features,
-        )
+        rows = self.plan.lookback + self.window
+        plain = Input(self.features, rows, self.encode_features, self.cache_dtype, explained=self.features)
         return plain._replace(largest=LARGEST_FEATURE) if self.preprocessor is None else plain
 
     @property
@@ -322,8 +317,7 @@ def build_preprocessor(preprocessor: keras.Layer, channels: int, examples: probe
             part.autocast = False  # or Keras rounds the prices to float32 before a float64 layer inside sees them
 
     wanted = f"must turn [B, N, {channels}] into [B, N, C] for any N"
-    with explained(preprocessor, f"{wanted}, but fails on that input"), warnings.catch_warnings():
-        warnings.simplefilter("ignore", BtprepWarning)  # short inputs are meant
+    with explained(preprocessor, f"{wanted}, but fails on that input"), probes.short_inputs_allowed():
         preprocessor(keras.Input((None, channels), dtype="float64"))
         shapes = {rows: list(preprocessor(examples(rows)).shape) for rows in (63, 64)}
     for rows, shape in shapes.items():

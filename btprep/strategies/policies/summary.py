@@ -17,6 +17,8 @@ from btprep.strategies.policies.streams import AccountStream, Stream
 
 
 class Stage(NamedTuple):
+    """One row of the table."""
+
     name: str
     layer: keras.Layer
     width: int
@@ -47,9 +49,8 @@ def _stages(trunks: Sequence[Trunk], head: Head) -> Iterator[Stage]:
         for cell, width, sizes in zip(trunk.core.cells, trunk.core.widths[1:], trunk.core.state_sizes, strict=True):
             yield Stage(f"{trunk.name} core", cell, width, "", "step by step" if sizes else "all steps at once")
         if trunk.cross_asset is not None:
-            yield Stage(
-                f"{trunk.name} across assets", trunk.cross_asset, trunk.cross_asset_width, "", "all steps at once"
-            )
+            name = f"{trunk.name} across assets"
+            yield Stage(name, trunk.cross_asset, trunk.cross_asset_width, "", "all steps at once")
         if trunk.score is not None:
             yield Stage(f"{trunk.name} score", trunk.score, 1, "", "step by step")
     yield Stage("head", head, head.width, "", "all steps at once")

@@ -25,11 +25,12 @@ ADDED: dict[str, Named] = {"policy": {"rule": Rule, "sparse": SparsePolicy}, "en
 
 
 def policy_from(table: dict[str, Any], code: Named) -> Policy:
+    """Make a policy from its table. `code` has the classes of the user's own file, by name."""
     return _part("policy", table, code)
 
 
 def design_of(policy: Policy) -> Any:
-    """All that sets a policy apart, other than its weights."""
+    """Return a policy's config without names and shapes, so that two policies of one design compare equal."""
 
     def strip(x: Any) -> Any:
         if isinstance(x, dict):
@@ -47,9 +48,8 @@ def _part(role: str, table: object, code: Named) -> Any:
             f'The {role} needs a name, as in {{ name = "MyLayer" }}, of a class in the file given to --code.'
         )
     name = str(arguments.pop("name", None) or next(iter(BUILT_IN[role]), ""))
-    return _call(
-        find(role, name, {**ADDED.get(role, {}), **code, **BUILT_IN[role]}), arguments, code, f"The {role} {name!r}"
-    )
+    make = find(role, name, {**ADDED.get(role, {}), **code, **BUILT_IN[role]})
+    return _call(make, arguments, code, f"The {role} {name!r}")
 
 
 def _stream(name: str, table: object, code: Named) -> Stream | AccountStream:

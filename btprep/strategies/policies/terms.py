@@ -91,12 +91,9 @@ class Terms:
         """Return the terms with the ascending numbers `chosen`, which must include the first family: [R, chosen]."""
         _, pairs, tails, *clocks = (chosen[(chosen >= x.start) & (chosen < x.stop)] - x.start for x in self.families)
         (gate, gated), (cut, channel) = np.divmod(pairs, len(self.names)), np.divmod(tails, len(self.names))
-        parts = [np.ones_like(x[:, :1]), x, np.tanh(x[:, gate]) * x[:, gated]]
-        parts.append(_tail(x[:, channel], CUTS[cut]))
-        parts += [
-            windows[:, own][bins] for windows, own, bins in zip(self._windows, clocks, self._bins(x), strict=True)
-        ]
-        return np.concatenate(parts, axis=1)
+        of_pairs, of_tails = np.tanh(x[:, gate]) * x[:, gated], _tail(x[:, channel], CUTS[cut])
+        of_clocks = [each[:, own][bins] for each, own, bins in zip(self._windows, clocks, self._bins(x), strict=True)]
+        return np.concatenate([np.ones_like(x[:, :1]), x, of_pairs, of_tails, *of_clocks], axis=1)
 
     def name(self, number: int) -> str:
         """Describe one term, as an expression where there is one."""
