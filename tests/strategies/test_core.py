@@ -33,7 +33,7 @@ def step_by_step(core, xs, recurrent_state, keep):
     """As acting does, which runs the stock cells."""
     outputs = []
     for t in range(len(xs)):
-        output, recurrent_state = core.unroll(xs[t : t + 1], recurrent_state, keep[t : t + 1])
+        output, recurrent_state = core(xs[t : t + 1], recurrent_state, keep[t : t + 1])
         outputs.append(output)
     return tf.concat(outputs, axis=0), recurrent_state
 
@@ -53,7 +53,7 @@ def test_the_state_restarts_with_an_episode_and_only_there(static):
     core.build((None, 1))
     starts = tf.constant([[1.0, 0], [0, 0], [1, 0], [0, 0]])
     inputs = tf.ones((4, 2, 1)), tf.constant([[9.0], [9.0]]), 1 - starts[..., None]
-    for outputs, _ in (core.unroll(*inputs), step_by_step(core, *inputs)):
+    for outputs, _ in (core(*inputs), step_by_step(core, *inputs)):
         assert outputs.numpy()[..., 0].T.tolist() == [[1, 2, 1, 2], [10, 11, 12, 13]]
 
 
@@ -61,7 +61,7 @@ def test_the_state_restarts_with_an_episode_and_only_there(static):
 @pytest.mark.parametrize(("units", "static"), [([4], False), ([4, 3], False), ([4, 3], True)])
 def test_an_unroll_equals_single_steps_of_the_stock_cell_in_values_and_gradients(kind, units, static):
     core = core_of(kind, units, static)
-    fast = tf.function(lambda: with_gradients(core, core.unroll), jit_compile=not static, autograph=False)()
+    fast = tf.function(lambda: with_gradients(core, core), jit_compile=not static, autograph=False)()
     slow = with_gradients(core, lambda *inputs: step_by_step(core, *inputs))
     for ours, theirs in zip(fast, slow, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
@@ -81,7 +81,7 @@ def test_an_unroll_equals_single_steps_of_the_stock_cell_in_values_and_gradients
 @pytest.mark.parametrize("batch", [1, 3])
 def test_an_unroll_equals_keras_own_rnn(kind, batch):
     core, xs = core_of(kind, [4]), XS[:, :batch]
-    outputs, recurrent_state = core.unroll(xs, tf.zeros((batch, core.recurrent_size)), tf.ones((6, batch, 1)))
+    outputs, recurrent_state = core(xs, tf.zeros((batch, core.recurrent_size)), tf.ones((6, batch, 1)))
     expected, *states = keras.layers.RNN(core.cells[0], True, return_state=True)(tf.transpose(xs, [1, 0, 2]))
     np.testing.assert_allclose(tf.transpose(outputs, [1, 0, 2]), expected, atol=1e-5)
     np.testing.assert_allclose(recurrent_state, tf.concat(states, axis=1), atol=1e-5)
@@ -90,7 +90,7 @@ def test_an_unroll_equals_keras_own_rnn(kind, batch):
 @pytest.mark.parametrize("static", [False, True])
 def test_only_the_loop_form_has_a_loop(static):
     core = core_of(keras.layers.GRUCell, [4], static)
-    graph = tf.function(core.unroll, autograph=False).get_concrete_function(XS, tf.zeros((3, 4)), KEEP).graph
+    graph = tf.function(core, autograph=False).get_concrete_function(XS, tf.zeros((3, 4)), KEEP).graph
     assert any("While" in operation.type for operation in graph.get_operations()) != static
 
 
@@ -106,7 +106,7 @@ def test_the_layer_normalised_lstm_matches_numpy():
         i, f, g, o = (normalised(z, index) for index, z in enumerate(np.split(np.r_[x, h] @ kernel, 4)))
         c = c / (1 + np.exp(-f - 1)) + np.tanh(g) / (1 + np.exp(-i))
         h = np.tanh(normalised(c, 4)) / (1 + np.exp(-o))
-    recurrent_state = core.unroll(XS[:, :1], tf.zeros((1, 8)), tf.ones((6, 1, 1)))[1]
+    recurrent_state = core(XS[:, :1], tf.zeros((1, 8)), tf.ones((6, 1, 1)))[1]
     np.testing.assert_allclose(recurrent_state[0], np.r_[h, c], atol=1e-4)
 
 
@@ -116,4 +116,4 @@ def test_mingru_mixes_its_state_with_a_candidate_by_a_gate_of_the_input():
     for x, keep in zip(XS.numpy(), KEEP.numpy(), strict=True):
         gate, candidate = np.split(x @ kernel + bias, 2, axis=1)
         expected.append(state := state * keep + (np.tanh(candidate) - state * keep) / (1 + np.exp(-gate)))
-    np.testing.assert_allclose(core.unroll(XS, tf.zeros((3, 4)), KEEP)[0], expected, atol=1e-6)
+    np.testing.assert_allclose(core(XS, tf.zeros((3, 4)), KEEP)[0], expected, atol=1e-6)
