@@ -11,7 +11,7 @@ import pandas as pd
 
 from btprep.data.calendar import epoch_seconds
 from btprep.data.instruments import is_lone, of_symbol
-from btprep.errors import DataError
+from btprep.errors import ConfigError, DataError, suggest
 from btprep.evaluation.breakdown import units_bought_and_held
 from btprep.evaluation.record import deferred
 from btprep.evaluation.result import Result
@@ -40,8 +40,14 @@ from btprep.market.state import (
 )
 from btprep.simulation.positions import Run
 
+ENGINES = "simulator", "backtrader"  # what may keep a ledger
 USUAL_COSTS = "fee", "slippage", "spread", "interest", "funding"  # every result has a column for each
 CASH = "(cash)"  # the row of `by_asset` for what belongs to no asset
+
+
+def require_engine(name: str) -> None:
+    if name not in ENGINES:
+        raise ConfigError(f"There is no engine {name!r}. {suggest(name, ENGINES)}")
 
 
 def result_of(market: Market, panel: Panel, ledger: Ledger) -> Result:

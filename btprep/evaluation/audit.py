@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from btprep.errors import ConfigError, counted, suggest
+from btprep.errors import counted
 from btprep.evaluation.record import targets_of
 from btprep.evaluation.result import Result
 from btprep.market.settings import EXITS, Market
 from btprep.market.state import FORCED_ORDERS
 
-ENGINES = "simulator", "backtrader"
 TOLERANCE = 1e-9
 
 # backtrader has none of these, so both engines run btprep's own code for them.
@@ -77,11 +76,6 @@ class Audit:
                 f"and backtrader has {theirs}."
             )
         return f"{finding} Not checked, since backtrader has no such rules: {', '.join(self.unchecked)}."
-
-
-def require_engine(name: str) -> None:
-    if name not in ENGINES:
-        raise ConfigError(f"There is no engine {name!r}. {suggest(name, ENGINES)}")
 
 
 def compare(simulator: Result, backtrader: Result) -> Audit:

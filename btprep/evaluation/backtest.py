@@ -10,8 +10,8 @@ from btprep.data.bars import with_history
 from btprep.data.instruments import Instruments, as_instruments, is_lone
 from btprep.data.schema import fraction_covered
 from btprep.errors import DataError, warn
-from btprep.evaluation.accounting import result_of, result_of_run
-from btprep.evaluation.audit import ENGINES, Audit, compare, require_engine
+from btprep.evaluation.accounting import ENGINES, require_engine, result_of, result_of_run
+from btprep.evaluation.audit import Audit, compare
 from btprep.evaluation.look_ahead import BarChecks
 from btprep.evaluation.record import deferred
 from btprep.evaluation.result import Each, Found, Result

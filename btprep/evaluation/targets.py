@@ -19,8 +19,7 @@ from btprep.data.instruments import (
 )
 from btprep.data.names import PRICES
 from btprep.errors import ConfigError, DataError, quoted, suggest, warn
-from btprep.evaluation.accounting import result_of, result_of_run
-from btprep.evaluation.audit import require_engine
+from btprep.evaluation.accounting import require_engine, result_of, result_of_run
 from btprep.evaluation.look_ahead import BarChecks
 from btprep.evaluation.result import Each, Result
 from btprep.market import Market, quick
