@@ -2,7 +2,6 @@
 
 import json
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +14,7 @@ from btprep.cli.arguments import AsJson, Code, Run, Symbols, split_symbols, with
 from btprep.cli.loading import load_agent, merge_options, read_like_run
 from btprep.cli.terminal import say
 from btprep.data.io.options import ReadOptions
-from btprep.errors import BtprepWarning, ConfigError
+from btprep.errors import ConfigError
 
 if TYPE_CHECKING:
     from btprep.live.model import TradingModel
@@ -111,11 +110,10 @@ def predict(
         if not files or reading.get("symbol") or reading.get("join"):
             inherited.pop("all_symbols", None)
         given = merge_options(inherited, reading)
-        warn = partial(warnings.warn, category=BtprepWarning)
         account = RealAccount.from_flags(units=units, equity=equity, entry=entry)
         if state and resuming and files and skip_seen and not (restate or resume or confirm or add or remove):
             earlier, size = read_state(state), source.bar_seconds
-            if earlier.header.run == source.digest and is_up_to_date(earlier, files, history or [], given, size, warn):
+            if earlier.header.run == source.digest and is_up_to_date(earlier, files, history or [], given, size):
                 return
         model = source.model()
         if state and resuming and take_over and read_state(state).header.agent == model.identity:
@@ -126,7 +124,7 @@ def predict(
         if needs_symbols(trader, asked) and not given.get("symbol"):
             given.setdefault("all_symbols", True)
         trader.notes.run, options = source.digest, ReadOptions(**given)
-        predictor = Predictor(trader, state, options, skip_seen, partial(print, flush=True), warn, account, confirm)
+        predictor = Predictor(trader, state, options, skip_seen, partial(print, flush=True), account, confirm)
         if resume:
             trader.resume()
         predictor.change_symbols(joining, leaving, [history or [], files])

@@ -22,7 +22,7 @@ from btprep.market.settings import COST_SETTINGS
 from btprep.market.state import rests_orders
 
 END_OF_DAY = dt.time(23, 59, 59, 999_000)  # backtrader's readers put a daily bar just after this
-FRESH_BARS = 3  # since its stamp, within which a bar is live though its feed has not said so
+FRESH_BARS = 3  # a bar whose stamp is at most this many bars old is live, though its feed has not said so
 _SECONDS = {bt.TimeFrame.MicroSeconds: 1e-6, bt.TimeFrame.Seconds: 1, bt.TimeFrame.Minutes: 60}
 _PERIODS = {bt.TimeFrame.Weeks: "W", bt.TimeFrame.Months: "M", bt.TimeFrame.Years: "Y"}
 
@@ -266,11 +266,8 @@ def _check_scheme(market: Market, symbol: str, broker: bt.BrokerBase, feed: bt.D
         )
     if term and not term.varies:
         multiplier = term.values([symbol], {}, {}).item()
-        if (
-            (scheme.stocklike and multiplier != 1)
-            or scheme.p.mult != multiplier
-            or (not scheme.stocklike and scheme.p.leverage != 1)
-        ):
+        misvalued = multiplier != 1 if scheme.stocklike else scheme.p.leverage != 1
+        if misvalued or scheme.p.mult != multiplier:
             raise ConfigError(
                 f"The agent trades contracts{of_symbol(symbol)} with a multiplier of {multiplier:g}, so the broker "
                 f"must too. Call setcommission with mult={multiplier:g}, a small margin, and a commission in money for "

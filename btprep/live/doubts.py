@@ -12,7 +12,7 @@ from btprep.live.state import Doubts, LiveAccount
 from btprep.market.state import Array
 
 REASONS = JUMPED, SPLIT, HELD_UP = 1.0, 2.0, 3.0
-JUMP = 1.9  # the ratio to the last close beyond which a price is doubted. It takes in a split of two for one.
+JUMP = 1.9  # the ratio to the last close beyond which a price is doubted. A split of two for one is beyond it.
 SAME_UNITS = 0.02  # the fraction by which a broker's units may miss those expected, as from rounding
 CLOSE = PRICES.index("close")
 
@@ -29,9 +29,8 @@ def is_jump(price: Array, last: Array) -> Array:
 def confirms_jump(last: Array, doubted: Array, following: Array) -> Array:
     """Whether the `doubted` close was a jump from the `last`, and the `following` close is nearer to it by ratio."""
     beyond_halfway = (following / last) * (following / doubted)
-    return is_jump(doubted, last) & (
-        ((doubted > last) & (beyond_halfway > 1)) | ((doubted < last) & (beyond_halfway < 1))
-    )
+    nearer = ((doubted > last) & (beyond_halfway > 1)) | ((doubted < last) & (beyond_halfway < 1))
+    return is_jump(doubted, last) & nearer
 
 
 def shows_a_split(xp: ModuleType, live: LiveAccount, close: Array, announced: Array, units: Array) -> Array:

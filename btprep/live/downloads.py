@@ -1,19 +1,19 @@
 """Reads the price files of `btprep predict`, and finds whether they hold anything new. It needs no TensorFlow."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pandas as pd
 
 from btprep.data.bar_rules import COLUMNS
-from btprep.data.calendar import DAY, Stamps, like_last_day
+from btprep.data.calendar import DAY, like_last_day
 from btprep.data.instruments import Instruments, all_times, as_instruments, is_lone
 from btprep.data.io.files import find_files
 from btprep.data.io.format import Format
 from btprep.data.io.options import ReadOptions
 from btprep.data.io.reader import read_series
-from btprep.errors import DataError
+from btprep.errors import DataError, warn
 from btprep.live.recent import RecentBars, rows_of
 from btprep.live.saving import SavedState
 
@@ -23,34 +23,29 @@ class Download(NamedTuple):
 
     instruments: Instruments
     formats: tuple[Format, ...]  # to read the next download with
-    given: set[str]  # the columns that the files had, which are no stand-ins
-    written: list[float]  # when each file was, in epoch seconds
+    given: set[str]  # the columns that the files had, as opposed to stand-ins for absent ones
+    written: list[float]  # when each file was written, in epoch seconds
+    warnings: list[str]  # the reader's, which have not been given yet
+
+    @property
+    def end(self) -> float:
+        """The time of the last bar, in epoch seconds."""
+        return all_times(self.instruments.values())[-1].timestamp()
 
 
 def read_download(
-    files: list[str],
-    options: ReadOptions,
-    known: Sequence[Format],
-    bar_seconds: float,
-    last: pd.Timestamp | None,
-    warn: Callable[[str], None],
+    files: list[str], options: ReadOptions, known: Sequence[Format], bar_seconds: float, last: pd.Timestamp | None
 ) -> Download:
     """Read files in the `known` formats, for a trader with bars of this size. `last` is the time of its last bar."""
     plain = options.model_copy(update={"times_at_end": False})
     series, report = read_series(files, options if options.resample else plain, known, daily=bar_seconds >= DAY)
-    for message in dict.fromkeys(report.warnings):
-        warn(message)
-    shifted = {
-        symbol: bars.set_axis(bars.index - offset_to_start(options, bar_seconds)) for symbol, bars in series.items()
-    }
+    offset = offset_to_start(options, bar_seconds)
+    shifted = {symbol: bars.set_axis(bars.index - offset) for symbol, bars in series.items()}
     instruments = as_instruments(shifted if options.all_symbols else shifted.popitem()[1])
-    instruments = {symbol: x.set_axis(restamped(x.index, bar_seconds, last)) for symbol, x in instruments.items()}
-    return Download(instruments, report.formats, report.given, [path.stat().st_mtime for path in find_files(files)])
-
-
-def restamped(times: Stamps, bar_seconds: float, last: pd.Timestamp | None) -> Stamps:
-    """Give bars of a day or more the time of day of a trader's `last` bar, so that none is lost or repeated."""
-    return like_last_day(times, last) if bar_seconds >= DAY else times
+    if bar_seconds >= DAY:  # stamped as the trader's last bar was, so that none is lost or repeated
+        instruments = {symbol: x.set_axis(like_last_day(x.index, last)) for symbol, x in instruments.items()}
+    written = [path.stat().st_mtime for path in find_files(files)]
+    return Download(instruments, report.formats, report.given, written, list(dict.fromkeys(report.warnings)))
 
 
 def offset_to_start(options: ReadOptions, bar_seconds: float) -> pd.Timedelta:
@@ -65,32 +60,19 @@ def offset_to_start(options: ReadOptions, bar_seconds: float) -> pd.Timedelta:
     return pd.Timedelta(seconds=bar_seconds * options.times_at_end)
 
 
-def is_up_to_date(
-    saved: SavedState,
-    files: list[str],
-    history: list[str],
-    given: dict,
-    bar_seconds: float,
-    warn: Callable[[str], None],
-) -> bool:
+def is_up_to_date(saved: SavedState, files: list[str], history: list[str], given: dict, bar_seconds: float) -> bool:
     """Whether the files end on the state's last bar and revise none, and the history has nothing later.
 
-    A trader would then have nothing to do or to say. In any doubt the answer is no, and it is left to the trader.
+    A trader would then have nothing to do, so the reader's warnings are given here. If in doubt, return False.
+    `given` has the reading options.
     """
-    header, held_back = saved.header, list[str]()
+    header = saved.header
     if not saved.state or header.undelivered:
         return False
     by_symbol = {} if is_lone(header.traded) or given.get("symbol") else {"all_symbols": True}
-    options, last, recent = (
-        ReadOptions(**by_symbol | given),
-        saved.state.live.time.item(),
-        RecentBars(saved.recent_bars()),
-    )
-
+    options, recent = ReadOptions(**by_symbol | given), RecentBars(saved.recent_bars())
+    last = saved.state.live.time.item()
     stamp = pd.Timestamp(last, unit="s", tz="UTC" if header.zoned else None) if last > -math.inf else None
-
-    def end_of(instruments: Instruments) -> float:
-        return all_times(instruments.values())[-1].timestamp()
 
     def is_known(symbol: str, bars: pd.DataFrame) -> bool:
         rows, kept = rows_of(bars), recent.last(symbol)
@@ -98,16 +80,14 @@ def is_up_to_date(
         return same_end and (bars.index.tz is not None) == header.zoned and not recent.compare(symbol, rows, COLUMNS)
 
     try:
-        earlier = history and read_download(history, options, (), bar_seconds, stamp, held_back.append).instruments
-        latest = read_download(files, options, header.formats, bar_seconds, stamp, held_back.append).instruments
+        earlier = read_download(history, options, (), bar_seconds, stamp) if history else None
+        latest = read_download(files, options, header.formats, bar_seconds, stamp)
     except DataError:
         return False
-    if (
-        (earlier and end_of(earlier) > last)
-        or end_of(latest) != last
-        or not all(map(is_known, latest, latest.values()))
-    ):
+    if (earlier and earlier.end > last) or latest.end != last:
         return False
-    for message in held_back:
+    if not all(is_known(symbol, bars) for symbol, bars in latest.instruments.items()):
+        return False
+    for message in (earlier.warnings if earlier else []) + latest.warnings:
         warn(message)
     return True

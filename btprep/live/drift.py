@@ -10,7 +10,7 @@ from btprep.data.schema import MEMBER
 from btprep.errors import warn
 from btprep.live.symbols import SymbolLayout
 
-MARGIN = 0.25  # of a range's width. New bars set small records by chance alone.
+MARGIN = 0.25  # as a fraction of a range's width, since new bars set small records by chance alone
 
 Drifting = frozenset[tuple[int, int]]  # positions and channels
 

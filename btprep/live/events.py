@@ -16,7 +16,7 @@ from btprep.data.names import PRICES, bookkeeping_role
 from btprep.live.state import Adjustments
 from btprep.market.state import Array
 
-ROUNDING = 1e-12  # of a ratio that should be 1
+ROUNDING = 1e-12  # a ratio this near to 1 is taken as 1
 
 
 def adjust_bars(
@@ -48,9 +48,13 @@ def adjust_bars(
     ratio = snapped(before.pending * xp.where((abs(implied - 1) > ROUNDING) & ~unshown, implied, announced), one)
 
     factor = snapped(known(basis, one) * last_close / (last_traded * ratio), before.factor)
-    scaled = {name: columns[name] * factor for name in PRICES} | {"volume": columns["volume"] / factor}
     after = Adjustments(factor, traded, basis, vendor, known(contract, before.contract), pending=one)
-    return {**columns, **scaled, "raw_close": traded}, ratio, after
+    return {**columns, **rescaled(columns, factor), "raw_close": traded}, ratio, after
+
+
+def rescaled(bars: Mapping[str, Array], factor: Array) -> dict[str, Array]:
+    """Return the prices multiplied by `factor`, and the volume divided by it."""
+    return {name: bars[name] * factor for name in PRICES} | {"volume": bars["volume"] / factor}
 
 
 def rebase(before: Adjustments, at: int, bars: pd.DataFrame, last_time: float) -> Adjustments:

@@ -27,11 +27,11 @@ from btprep.live.doubts import RESTATE
 from btprep.live.events import explained_ratio
 from btprep.live.model import RefusedBar, TradingModel
 from btprep.live.recent import RecentBars, Revision, Rows, rows_of
-from btprep.live.symbols import TIME, SymbolLayout
+from btprep.live.symbols import TIME, Frames, SymbolLayout
 from btprep.market import hours
 
-BARS_TO_JUDGE = 32  # to notice that they are of another size than in training
-LONG_GAP_SECONDS, LONG_GAP_BARS = 12 * DAY, 5  # a gap that passes both is told of, whatever the calendar says
+BARS_TO_JUDGE = 32  # enough to learn the size of the bars, or to notice that it differs from training
+LONG_GAP_SECONDS, LONG_GAP_BARS = 12 * DAY, 5  # a gap longer than both gets a warning, whatever the calendar says
 CLOCK_SKEW = 2.0  # seconds before its end at which a bar counts as closed, or a twentieth of a bar if that is less
 MOST_AHEAD = 60.0  # seconds by which a bar's start may be ahead of this machine's clock
 FURTHEST_ZONE = 14 * 3600.0  # seconds by which a time with no zone may be ahead of UTC
@@ -53,10 +53,10 @@ class Feed:
         self.recent = RecentBars({})
         self._side_by_side = model.market.one_account or model.requirements.cross_sectional
         self._starts: dict[str, float] = {}  # of the last bar of each asset, if they are side by side
-        self._first_bars: dict[float, list[float]] = {}
+        self._first_bars: dict[float, list[float]] = {}  # by time, to compare with the bars of training
 
     def timestamp(self, seconds: float) -> pd.Timestamp:
-        return _at(seconds, bool(self.zoned))
+        return _timestamp(seconds, bool(self.zoned))
 
     def has_seen(self, time: pd.Timestamp) -> bool:
         return time.timestamp() <= self.seen and (time.tz is not None) == self.zoned
@@ -81,9 +81,10 @@ class Feed:
 
     def refuse_future(self, time: pd.Timestamp) -> None:
         if time.timestamp() > self.horizon(time.tz is not None):
+            now = _timestamp(clock.time() // 1, zoned=True)
             raise RefusedBar(
-                f"The bar at {time.isoformat()} starts in the future: it is {_at(clock.time() // 1, True).isoformat()} "
-                "now. Check its date, the zone of the feed's times, and this machine's clock."
+                f"The bar at {time.isoformat()} starts in the future: it is {now.isoformat()} now. Check its date, "
+                "the zone of the feed's times, and this machine's clock."
             )
 
     def forming_until(self, time: pd.Timestamp, fetched: Sequence[float] = (), size: float = 0.0) -> float | None:
@@ -99,9 +100,10 @@ class Feed:
     def is_forming(self, time: pd.Timestamp, fetched: Sequence[float] = (), size: float = 0.0) -> bool:
         """Whether the bar at `time` is still forming and must be held back. If so, warn of that."""
         if end := self.forming_until(time, fetched, size):
+            closes = _timestamp(end, time.tz is not None)
             warn(
                 f"The bar at {time.isoformat()} is held back, as it was still forming when it was fetched. Fetch it "
-                f"again from {_at(end, time.tz is not None).isoformat()}. If it has closed, set {option('all_closed')}."
+                f"again from {closes.isoformat()}. If it has closed, set {option('all_closed')}."
             )
         return bool(end)
 
@@ -116,7 +118,7 @@ class Feed:
         forming = [time for time in ends if self.is_forming(time, fetched, size)]
         return {symbol: x[x.index < min(forming)] for symbol, x in instruments.items()} if forming else instruments
 
-    def check_series(self, layout: SymbolLayout, frames: Mapping[int, pd.DataFrame]) -> None:
+    def check_series(self, layout: SymbolLayout, frames: Frames) -> None:
         """Make a backtest's checks of many bars at once."""
         if traded := {layout.symbols[at]: x for at, x in frames.items() if at < len(layout.traded)}:
             if self._model.schema:
@@ -145,14 +147,12 @@ class Feed:
             problem = "has been seen already" if time.timestamp() == self.seen else f"is before the last, at {last}"
             found = {at: self.recent.compare(layout.symbols[at], np.array(x), PRICES) for at, x in rows.items()}
             revisions = {at: revision for at, revision in found.items() if revision}
-            self._refuse_splits(layout, revisions)
-            changes = "".join(f", and {self._change(revision)}" for revision in revisions.values())
+            self.refuse_splits(layout, revisions)
+            changes = "".join(f", and {self._describe(revision)}" for revision in revisions.values())
             raise RefusedBar(f"The bar at {time.isoformat()} {problem}{changes}. Give each closed bar once, in order.")
 
-    def revisions(
-        self, layout: SymbolLayout, frames: Mapping[int, pd.DataFrame], splits_allowed: bool = False
-    ) -> dict[int, Revision]:
-        """Find how these bars differ from those seen before at the same times. A change of scale is refused."""
+    def revisions(self, layout: SymbolLayout, frames: Frames) -> dict[int, Revision]:
+        """Find how these bars differ from those seen before at the same times."""
         found = {}
         for at, bars in frames.items():
             symbol = layout.symbols[at]
@@ -160,11 +160,19 @@ class Feed:
                 again = bars[: np.searchsorted(epoch_seconds(bars.index), last[0], side="right")]
                 if revision := self.recent.compare(symbol, rows_of(again), {*PRICES, *layout.required_columns[at]}):
                     found[at] = revision
-        if not splits_allowed:
-            self._refuse_splits(layout, found)
         return found
 
-    def require_last_bars(self, layout: SymbolLayout, frames: Mapping[int, pd.DataFrame]) -> None:
+    def refuse_splits(self, layout: SymbolLayout, revisions: Mapping[int, Revision]) -> None:
+        """Raise a DataError if a revision has changed the scale of the prices."""
+        for at, revision in revisions.items():
+            if revision.ratio != 1:
+                raise DataError(
+                    f"The bars{of_symbol(layout.symbols[at])} that the trader has had now come at {revision.ratio:.6g} "
+                    f"times their prices, as after a split: {self._describe(revision)}. To carry the account over, "
+                    f"with {1 / revision.ratio:.6g} units for each, give the restated history to {RESTATE}."
+                )
+
+    def require_last_bars(self, layout: SymbolLayout, frames: Frames) -> None:
         """Check that a restated history reaches each symbol's last bar."""
         for at, symbol in enumerate(layout.symbols):
             last = self.recent.last(symbol)
@@ -174,42 +182,39 @@ class Feed:
                     f"{self.timestamp(last[0]).isoformat()}. Give one that reaches it, with the same stamps."
                 )
 
-    def require_warm_up(self, frames: Mapping[int, pd.DataFrame]) -> pd.DatetimeIndex:
+    def require_warm_up(self, frames: Frames) -> pd.DatetimeIndex:
         """Check that the features can start again on these bars, and return their times."""
-        count, needed = len(all_times(frames.values())) if frames else 0, max(self._model.requirements.warmup, 1)
-        if count < needed:
+        times = all_times(frames.values()) if frames else ()
+        if len(times) < (needed := max(self._model.requirements.warmup, 1)):
             raise DataError(
-                f"The restated history has {counted(count, 'bar')} up to the trader's last, but the features need "
-                f"{needed:,} to warm up. Give a longer one."
+                f"The restated history has {counted(len(times), 'bar')} up to the trader's last, but the features "
+                f"need {needed:,} to warm up. Give a longer one."
             )
-        return all_times(frames.values())
+        return times
 
     def last_times(self, layout: SymbolLayout, rows: Iterable[int]) -> dict[int, float]:
         """Return the time of the features' last bar, for each of these rows of the table that has had one."""
         lasts = {at: self.recent.last(layout.symbols[at]) for at in rows}
         return {at: last[0] for at, last in lasts.items() if last and last[0] <= self.seen}
 
-    def revise(
-        self, layout: SymbolLayout, frames: Mapping[int, pd.DataFrame], announcing: Mapping[int, pd.DataFrame]
-    ) -> dict[int, float]:
+    def revise(self, layout: SymbolLayout, frames: Frames, announcing: Frames) -> dict[int, float]:
         """Warn of bars that have come again with other values, and remember those, so as to warn only once.
 
         Return the ratios of the histories that are restated for events which new bars of `announcing` tell of.
         """
-        revisions, restatements = self.revisions(layout, frames, splits_allowed=True), {}
+        revisions, restatements = self.revisions(layout, frames), {}
         for at, time in self.last_times(layout, set(revisions) & set(announcing)).items():
             revision, later = revisions[at], announcing[at][epoch_seconds(announcing[at].index) > time]
-            if (
-                revision.times[-1] == time
-                and (ratio := explained_ratio(revision.after / revision.before, revision.before, later)) != 1
-            ):
+            if revision.times[-1] != time:
+                continue
+            if (ratio := explained_ratio(revision.after / revision.before, revision.before, later)) != 1:
                 restatements[at] = ratio
                 del revisions[at]
-        self._refuse_splits(layout, revisions)
+        self.refuse_splits(layout, revisions)
         for at, revision in revisions.items():
             warn(
                 f"{counted(len(revision.times), 'bar')}{of_symbol(layout.symbols[at])} came again with other values: "
-                f"{self._change(revision)}. What was decided stands, and the features keep the old values unless you "
+                f"{self._describe(revision)}. What was decided stands, and the features keep the old values unless you "
                 f"give the revised history to {RESTATE}."
             )
         for at, revision in revisions.items():
@@ -272,16 +277,7 @@ class Feed:
             end = closing if start < closing < end else end
         return end if any(moment < end for moment in moments) else None
 
-    def _refuse_splits(self, layout: SymbolLayout, revisions: Mapping[int, Revision]) -> None:
-        for at, revision in revisions.items():
-            if revision.ratio != 1:
-                raise DataError(
-                    f"The bars{of_symbol(layout.symbols[at])} that the trader has had now come at {revision.ratio:.6g} "
-                    f"times their prices, as after a split: {self._change(revision)}. To carry the account over, with "
-                    f"{1 / revision.ratio:.6g} units for each, give the restated history to {RESTATE}."
-                )
-
-    def _change(self, revision: Revision) -> str:
+    def _describe(self, revision: Revision) -> str:
         time = self.timestamp(revision.times[-1]).isoformat()
         return f"the {revision.column} at {time} was {revision.before:.10g} and is {revision.after:.10g}"
 
@@ -324,5 +320,5 @@ class Feed:
             )
 
 
-def _at(seconds: float, zoned: bool) -> pd.Timestamp:
+def _timestamp(seconds: float, zoned: bool) -> pd.Timestamp:
     return pd.Timestamp(round(seconds * 1e6), unit="us", tz="UTC" if zoned else None)

@@ -62,8 +62,8 @@ class Check(NamedTuple):
     """A reason to refuse a bar. Checks are part of the graph, so that an exported model makes them too."""
 
     values: tf.Tensor
-    sound: tf.Tensor  # for each value
-    faults: Sequence[str]  # what to say of each that is not, with {} for the value
+    sound: tf.Tensor  # whether each value passes
+    faults: Sequence[str]  # the message for each value if it fails, with {} for that value
 
 
 class Received(NamedTuple):
@@ -133,9 +133,8 @@ class LiveStep:
         account, of_strategy = initial_state(self._strategy, self._market, *layout.accounts.shape)
         never, no, zeros = np.array(-np.inf), account.halted, account.size
         memory = dict.fromkeys(self._memory_keys(), zeros + np.nan)
-        live = live_account(
-            never, account, account.cash, opened=no, real=no, close=zeros + UNLISTED_PRICE, memory=memory
-        )
+        close = zeros + UNLISTED_PRICE
+        live = live_account(never, account, account.cash, opened=no, real=no, close=close, memory=memory)
         blank = np.full((len(layout.symbols), len(layout.columns)), np.nan)
         layers = to_numpy({name: x.features.initial_state(count) for name, x in self._inputs.items()})
         windows = {
@@ -158,7 +157,7 @@ class LiveStep:
         readings = dict.fromkeys(self._market.expressions, np.ones(self._positions))
         quotes = self._quotes(ones[:, :1], ones > 0, dict.fromkeys(self.layout.fields, ones), readings)
         make_bar(np, self._market, quotes, ones[:, :1] > 0, remember)
-        return names - {"close", "scale"}  # which the features' scale gives
+        return names - {"close", "scale"}  # `_bar` works these two out from the features' scale
 
     def _receive(
         self,
@@ -182,9 +181,8 @@ class LiveStep:
 
         columns, ratio, adjustments = adjust_bars(tnp, state.adjustments, state.features.latest[:, CLOSE], columns)
         rule = "is {}, which is more than its last close. A dividend is money for one unit."
-        checks += [
-            Check(columns["dividend"], ~(ratio <= 0), [f"The dividend{of_symbol(x)} {rule}" for x in layout.symbols])
-        ]
+        faults = [f"The dividend{of_symbol(symbol)} {rule}" for symbol in layout.symbols]
+        checks.append(Check(columns["dividend"], ~(ratio <= 0), faults))
         doubts = self._clear_doubts(state.doubts, given)
         if history is not None:
             doubts = tree_where(tnp, history, doubts, self._doubts(state, columns, ratio, report))
@@ -206,15 +204,13 @@ class LiveStep:
         readings = {name: self._reading(name, features, channels) for name in self._market.expressions}
         quotes = self._quotes(tf.fill([len(layout.accounts), 1], time), present, by_asset, readings)
         bar, memory, of_terms = self._bar(live, quotes, last_scale, in_hours & self._ready(features))
-
         bar = bar.plus(ratio=tnp.where(present, tf.gather(ratio, layout.accounts), 1))  # exactly 1 with no event
 
         traded = moved & (time > live.time)
-        settled = (
-            settle_live(self._market, live, bar, report, doubted)
-            if report
-            else settle_on_paper(self._market, live, bar)
-        )
+        if report:
+            settled = settle_live(self._market, live, bar, report, doubted)
+        else:
+            settled = settle_on_paper(self._market, live, bar)
         settled = settled._replace(time=(), close=bar.close, memory=memory)
         live = clear_orders(tree_where(tnp, traded, settled, live._replace(time=())))
         live = live._replace(time=tf.maximum(time, state.live.time))
@@ -224,9 +220,8 @@ class LiveStep:
     def _clear_doubts(self, before: Doubts, given: tf.Tensor) -> Doubts:
         """End any doubt about the instruments that are `given`."""
         units = tnp.where(tf.gather(given, self.layout.accounts), np.nan, before.units)
-        return Doubts(
-            tnp.where(given, 0, before.reason), tnp.where(given, np.nan, before.close), units, before.confirmed
-        )
+        reason, close = tnp.where(given, 0, before.reason), tnp.where(given, np.nan, before.close)
+        return Doubts(reason, close, units, before.confirmed)
 
     def _doubts(self, state: LiveState, columns: Columns, ratio: tf.Tensor, report: Report | None) -> Doubts:
         """Decide which of this time's bars to doubt. The result is also part of the next state."""
@@ -316,10 +311,8 @@ class LiveStep:
         """
         listed, memory = ~tf.math.is_nan(live.memory["time"]), dict(live.memory)
         last_scale = tnp.where(tf.math.is_nan(last_scale), 1, last_scale)
-        last = {
-            name: tnp.where(listed, x, np.nan)
-            for name, x in [("scale", last_scale), ("close", live.close / last_scale)]
-        }
+        last_close = tnp.where(listed, live.close / last_scale, np.nan)
+        last = {"scale": tnp.where(listed, last_scale, np.nan), "close": last_close}
 
         def remember(name: str, values: tf.Tensor) -> tf.Tensor:
             if name in last:

@@ -11,21 +11,14 @@ import pandas as pd
 
 from btprep.data.calendar import epoch_seconds
 from btprep.data.instruments import ONE_INSTRUMENT, Instruments, of_symbol
-from btprep.data.names import (
-    PRICES,
-    contract_number,
-    identifier,
-    is_time_name,
-    names_another_time,
-    ranked_role,
-    standard_names,
-)
+from btprep.data.names import contract_number, identifier, is_time_name, names_another_time, ranked_role, standard_names
 from btprep.errors import DataError
+from btprep.live.doubts import CLOSE
 from btprep.live.symbols import SymbolLayout, require_columns
 
 Cells = dict[str, Any]  # one bar, by the names that `read_bars` gives its columns, with its "time"
 
-# An account that is really lost goes below zero, or stops short of it.
+# An equity of exactly 0 is refused: an account that is really lost goes below zero, or stops short of it.
 NO_EQUITY = (
     "The equity is 0, as from a broker that is not answering, and would halt trading. Give the bar again with the real "
     "figure, or with no account."
@@ -88,7 +81,7 @@ def until(frames: Mapping[Any, pd.DataFrame], time: float) -> dict[Any, pd.DataF
 
 def bars_in(table: np.ndarray) -> dict[int, np.ndarray]:
     """Pick out the rows of a table that have a bar."""
-    return {at: row for at, row in enumerate(table) if not math.isnan(row[PRICES.index("close")])}
+    return {at: row for at, row in enumerate(table) if not math.isnan(row[CLOSE])}
 
 
 def report_of(layout: SymbolLayout, units: Any, equity: Any, entry: Any) -> np.ndarray:
@@ -97,15 +90,15 @@ def report_of(layout: SymbolLayout, units: Any, equity: Any, entry: Any) -> np.n
     if units is None or equity is None:
         raise DataError("A real account needs both units and equity, since a position is the one over the other.")
     holders = layout.traded[:: layout.accounts.shape[1]]
-    if layout.removed:  # which need not be reported, and then hold nothing
-        blanks = (units, 0.0), (equity, math.nan), (entry, math.nan)
+    if layout.removed:  # a removed symbol need not be reported, and is then taken to hold nothing
         units, equity, entry = (
-            dict.fromkeys(layout.removed, blank) | dict(x) if isinstance(x, Mapping) else x for x, blank in blanks
+            dict.fromkeys(layout.removed, blank) | dict(given) if isinstance(given, Mapping) else given
+            for given, blank in [(units, 0.0), (equity, math.nan), (entry, math.nan)]
         )
-    report[0] = _for_each("units", units, layout.traded).reshape(layout.accounts.shape)
-    report[1] = _for_each("equity", equity, holders, layout.removed if len(holders) > 1 else ())[:, None]
+    report[0] = _per_symbol("units", units, layout.traded).reshape(layout.accounts.shape)
+    report[1] = _per_symbol("equity", equity, holders, layout.removed if len(holders) > 1 else ())[:, None]
     if entry is not None:
-        report[2] = _for_each("entry", entry, layout.traded, layout.traded).reshape(layout.accounts.shape)
+        report[2] = _per_symbol("entry", entry, layout.traded, layout.traded).reshape(layout.accounts.shape)
     return report
 
 
@@ -163,7 +156,8 @@ def _number(value: Any, what: str) -> float:
         raise DataError(f"{what} is {value!r:.80}, but must be a number.") from None
 
 
-def _for_each(name: str, given: Any, symbols: Sequence[str], may_be_blank: Collection[str] = ()) -> np.ndarray:
+def _per_symbol(name: str, given: Any, symbols: Sequence[str], may_be_blank: Collection[str] = ()) -> np.ndarray:
+    """Check one figure of a real account, a number or `{symbol: number}`, and return it in the symbols' order."""
     if not isinstance(given, Mapping) and len(symbols) == 1:
         given = {symbols[0]: given}
     if not isinstance(given, Mapping) or set(given) != set(symbols):

@@ -15,14 +15,14 @@ import numpy as np
 import pandas as pd
 
 from btprep.data.instruments import all_times
-from btprep.data.names import PRICES
 from btprep.errors import RunError, counted, warn
-from btprep.live.stepper import Frames, Stepper
-from btprep.live.symbols import SymbolLayout
+from btprep.live.events import rescaled
+from btprep.live.stepper import Stepper
+from btprep.live.symbols import Frames, SymbolLayout
 
 FORMAT = 2
 FIRST_KEY = "btprep_journal"  # of the first line, which has the format
-DIGITS = 12  # of an agent's identity
+DIGITS = 12  # how much of an agent's digest each line holds
 
 Entry = dict[str, Any]
 
@@ -126,8 +126,7 @@ def read_journal(path: Path) -> list[Entry]:
         else:
             entries.append(entry)
     if damaged:
-        message = f"Left out {counted(len(damaged), 'damaged line')} of {path}, the first at line {damaged[0]:,}."
-        warn(message)
+        warn(f"Left out {counted(len(damaged), 'damaged line')} of {path}, the first at line {damaged[0]:,}.")
     return entries
 
 
@@ -173,7 +172,7 @@ def _bars(stepper: Stepper, rows: Mapping[int, np.ndarray]) -> dict[str, dict[st
         bars[layout.symbols[at]] = bar = _known(layout.fields, row)
         if (factor := stepper.state.adjustments.factor[at].item()) != 1:
             bar.setdefault("raw_close", bar["close"])
-            bar |= {name: bar[name] * factor for name in PRICES} | {"volume": bar["volume"] / factor}
+            bar |= rescaled(bar, factor)
     return bars
 
 

@@ -19,11 +19,10 @@ def positions(
 ) -> dict[str, Array]:
     """Return the units `held`, those `wanted` and the `order`, each [B, A]. A doubted asset wants what it holds.
 
-    The two parts of the state may hold places in place of values, if `read` looks those up.
+    `live` and `doubts` may hold indices into a packed state, if `read` turns those into values.
     """
-    held, wanted, order, doubted = map(
-        read, (live.account.size, live.account.ordered, live.orders.latest, doubts.units)
-    )
+    held, wanted = read(live.account.size), read(live.account.ordered)
+    order, doubted = read(live.orders.latest), read(doubts.units)
     sure = xp.isnan(doubted)
     return {"held": xp.where(sure, held, doubted), "wanted": xp.where(sure, wanted, doubted), "order": order}
 

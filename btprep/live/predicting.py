@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -18,7 +18,7 @@ from btprep.data.io.format import Format
 from btprep.data.io.options import ReadOptions, option
 from btprep.data.io.pipe import ORIGIN, Line, Pipe
 from btprep.data.names import PRICES, identifier
-from btprep.errors import ConfigError, DataError, counted, quoted, suggest
+from btprep.errors import ConfigError, DataError, counted, quoted, suggest, warn
 from btprep.live.doubts import CLOSE, confirms_jump
 from btprep.live.downloads import Download, offset_to_start, read_download
 from btprep.live.inputs import frames_of
@@ -39,7 +39,7 @@ class Moment(NamedTuple):
     where: str  # to put before an error
     time: pd.Timestamp
     bars: dict[str, dict[str, float]]
-    last: bool = False  # of the input so far
+    last: bool = False  # whether it is the last of the input so far
     confirmed_jumps: Collection[str] = ()  # the symbols whose jump to this bar their next one confirms
 
 
@@ -57,7 +57,7 @@ class RealAccount:
         return cls(figures) if figures else None
 
     @property
-    def is_of_now(self) -> bool:
+    def is_for_last_bar(self) -> bool:
         """Whether any figure is a number, which can be true only of the last bar."""
         return not all(isinstance(figure, str) for figure in self.figures.values())
 
@@ -88,19 +88,17 @@ class Predictor:
     options: ReadOptions
     skip_seen: bool
     write: Callable[[str], None]
-    warn: Callable[[str], None]
     account: RealAccount | None = None
     confirm: bool = False  # whether to believe the last bar, whatever its prices
 
     def restate(self, files: list[str]) -> None:
         """Call `Trader.restate`, unless the trader is past these bars and agrees with them, as on a second run."""
-        feed, history = self.trader.feed, self._read(files, known=()).instruments
+        feed, history = self.trader.feed, self._read(files, known=())
         if layout := self.trader._layout:
-            behind = all_times(history.values())[-1].timestamp() < feed.seen
-            if behind and not feed.revisions(layout, layout.place(history), splits_allowed=True):
-                self.warn("The bars of --restate end before the trader's last, and change none that it remembers.")
+            if history.end < feed.seen and not feed.revisions(layout, layout.place(history.instruments)):
+                warn("The bars of --restate end before the trader's last, and change none that it remembers.")
             else:
-                self.trader.restate(history)
+                self.trader.restate(history.instruments)
 
     def change_symbols(self, add: Sequence[str], remove: Sequence[str], sources: Sequence[list[str]]) -> None:
         """Add and remove symbols, unless that is done already. Each of the `sources` is some files with history."""
@@ -112,32 +110,32 @@ class Predictor:
             downloads = [self._read(files, self.trader.notes.formats).instruments for files in sources if files]
             for symbol in new:
                 if not (history := next((bars for bars in downloads if symbol in bars), None)):
-                    self.warn(f"No file has earlier bars of {symbol}, so it warms up on those to come.")
+                    warn(f"No file has earlier bars of {symbol}, so it warms up on those to come.")
                 self.trader.add(symbol, history)
 
     def catch_up(self, files: list[str]) -> None:
         """Warm up on those of the bars that are new to the trader, so that one command serves every restart."""
-        feed, notes, (history, formats, _, written) = self.trader.feed, self.trader.notes, self._read(files, known=())
-        new = feed.closed_bars(feed.new_bars(history), written)
+        feed, notes = self.trader.feed, self.trader.notes
+        history = self._read(files, known=())
+        new = feed.closed_bars(feed.new_bars(history.instruments), history.written)
         if any(map(len, new.values())):
-            self._compare(history, files)
+            self._compare(history.instruments, files)
         self.trader.warm_up(new)
-        notes.formats = notes.formats or tuple(Format(names=x.names) for x in formats if any(x.names))
+        notes.formats = notes.formats or tuple(Format(names=x.names) for x in history.formats if any(x.names))
 
     def run_files(self, files: list[str]) -> None:
         """Answer each bar of some files. Stand-ins for absent columns are left out, for the trader to judge."""
         trader, feed = self.trader, self.trader.feed
-        instruments, formats, given, written = self._read(files, trader.notes.formats)
-        layout = trader._fix_symbols(instruments)
-        feed.check_series(layout, layout.place(instruments))
-        closed = feed.closed_bars(instruments, written)
-        self._compare(instruments, files)
-        instruments = closed
-        trader.notes.formats = formats
+        download = self._read(files, trader.notes.formats)
+        layout = trader._fix_symbols(download.instruments)
+        feed.check_series(layout, layout.place(download.instruments))
+        instruments = feed.closed_bars(download.instruments, download.written)
+        self._compare(download.instruments, files)
+        trader.notes.formats = download.formats
         if self.skip_seen and (last := trader.time) and feed.seen < last.timestamp():  # it has taken over
             earlier = {symbol: x[epoch_seconds(x.index) <= last.timestamp()] for symbol, x in instruments.items()}
             trader.warm_up(feed.new_bars(earlier))
-        given |= set(PRICES if self.options.resample else ())  # a bar made of trades has all four
+        given = download.given | set(PRICES if self.options.resample else ())  # a bar made of trades has all four
         if "adj_close" in given or "raw_close" in given or self.options.adjusted is False:
             given.add("raw_close")
         else:  # events and rolls are applied bar by bar, as this download may begin with one
@@ -150,9 +148,8 @@ class Predictor:
         self._run(_batched(_moments(wanted, self._confirmed_jumps(wanted))))
 
     def run_pipe(self, chunks: Iterable[bytes]) -> None:
-        pipe = Pipe(
-            self.options, self.warn, self.trader.notes.formats, daily=self.trader.feed.schema.bar_seconds >= DAY
-        )
+        """Answer each bar of a stream of text, as it arrives."""
+        pipe = Pipe(self.options, warn, self.trader.notes.formats, daily=self.trader.feed.schema.bar_seconds >= DAY)
 
         def batches() -> Iterator[list[Line]]:
             for lines in pipe.read(chunks):
@@ -160,32 +157,41 @@ class Predictor:
                 yield lines
 
         gathered = self._by_time(batches()) if self.options.all_symbols else _one_by_one(batches())
-        moments = self._closed(list(map(self._joined, batch)) for batch in gathered)
-        if self.account and self.account.is_of_now:
+        moments = self._closed(list(map(self._moment_of, batch)) for batch in gathered)
+        if self.account and self.account.is_for_last_bar:
             moments = iter([list(chain.from_iterable(moments))])
         self._run(chain.from_iterable(map(_batched, moments)), compare=True)
 
-    def _joined(self, lines: list[Line]) -> Moment:
+    def _moment_of(self, lines: list[Line]) -> Moment:
         time = self.trader._restamp(lines[0].time - offset_to_start(self.options, self.trader.feed.schema.bar_seconds))
         return Moment(f"{ORIGIN}, line {lines[0].number}: ", time, {line.symbol: line.values for line in lines})
 
     def _read(self, files: list[str], known: Sequence[Format]) -> Download:
+        download = self._read_quietly(files, known, self.options)
+        for message in download.warnings:
+            warn(message)
+        return download
+
+    def _read_quietly(self, files: list[str], known: Sequence[Format], options: ReadOptions) -> Download:
+        """Read some files. With --bad-bars drop, leave out bars in the future."""
         feed = self.trader.feed
-        download = read_download(files, self.options, known, feed.schema.bar_seconds, self.trader.time, self.warn)
-        for symbol, bars in download.instruments.items() if self.options.bad_bars == "drop" else ():
+        download = read_download(files, options, known, feed.schema.bar_seconds, self.trader.time)
+        for symbol, bars in download.instruments.items() if options.bad_bars == "drop" else ():
             if (future := epoch_seconds(bars.index) > feed.horizon(bars.index.tz is not None)).any():
-                self.warn(f"Dropped {counted(future.sum(), 'bar')} in the future, from {bars.index[future][0]}.")
+                dropped = f"Dropped {counted(future.sum(), 'bar')} in the future, from {bars.index[future][0]}."
+                download.warnings.append(dropped)
                 download.instruments[symbol] = bars[~future]
         return download
 
     def _compare(self, instruments: Instruments, files: list[str]) -> None:
+        """Check the bars of some files for revisions of those that the trader has had."""
         try:
             self.trader._compare(instruments)
         except DataError:  # the reader drops a split that the prices do not show, as in a history restated for it
             if self.options.adjusted is False:
                 raise
             options = self.options.model_copy(update={"adjusted": False})
-            plain = replace(self, options=options, warn=lambda _: None)._read(files, self.trader.notes.formats)
+            plain = self._read_quietly(files, self.trader.notes.formats, options)
             announcing = {
                 symbol: x.rename(columns=lambda name: name.removeprefix("announced_"))
                 for symbol, x in plain.instruments.items()
@@ -224,7 +230,7 @@ class Predictor:
     def _run(self, batches: Iterable[list[Moment]], compare: bool = False) -> None:
         """Answer each batch. With `compare`, check the bars that are passed over for revisions too."""
         if again := list(map(json.loads, self.trader.notes.undelivered)):
-            self.warn(
+            warn(
                 f"The last run stopped while it printed {counted(len(again), 'answer')}, from {again[0]['time']} to "
                 f"{again[-1]['time']}, so they come again. Do not place an order twice."
             )
@@ -232,16 +238,16 @@ class Predictor:
         if not self.account:
             self._deliver(again)
             again = []
-        latest, unwarned = -math.inf, self.trader.time is None and bool(self.state or self.account)
+        latest, new_account = -math.inf, self.trader.time is None and bool(self.state or self.account)
         for batch in batches:
             answers: list[dict[str, Any]] = []
             latest = max([latest, *(moment.time.timestamp() for moment in batch)])
             try:
-                for moment in self._new(batch, compare):
+                for moment in self._to_answer(batch, compare):
                     self._answer(moment, answers)
-                if unwarned and len(decided := [x for x in answers if _decides(x) and self._on_paper(x)]) > 1:
-                    unwarned = False
-                    self.warn(
+                if new_account and len(decided := list(filter(self._decides_on_paper, answers))) > 1:
+                    new_account = False  # so that it is said once
+                    warn(
                         f"A new account trades every bar on paper, from {decided[0]['time']} on. To start flat at the "
                         "latest bar, begin a new state and give the earlier bars as --history."
                     )
@@ -252,7 +258,7 @@ class Predictor:
             again = [] if answers else again
         self._deliver(self._still_due(again))
         if self.skip_seen and -math.inf < latest < self.trader.feed.seen:
-            self.warn(f"Every bar was passed over, since the state is already at {self.trader.time}.")
+            warn(f"Every bar was passed over, since the state is already at {self.trader.time}.")
 
     def _still_due(self, again: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Cut the orders of a real account's undelivered answers down to what its units now show to be unfilled."""
@@ -268,10 +274,11 @@ class Predictor:
         }
         return [*again[:-1], last | {"order": as_given(due)}]
 
-    def _on_paper(self, answer: Mapping[str, Any]) -> bool:
-        return self.account is None or answer["order"] is None
+    def _decides_on_paper(self, answer: Mapping[str, Any]) -> bool:
+        decides = any(target is not None for target in by_symbol(answer["target"]).values())
+        return decides and (self.account is None or answer["order"] is None)
 
-    def _new(self, batch: list[Moment], compare: bool) -> Iterator[Moment]:
+    def _to_answer(self, batch: list[Moment], compare: bool) -> Iterator[Moment]:
         """Yield the moments to answer. Those passed over are compared first, so that a split is found in time."""
         for seen, moments in groupby(batch, self._is_passed_over):
             if not seen:
@@ -304,14 +311,14 @@ class Predictor:
 
     def _answer(self, moment: Moment, answers: list[dict[str, Any]]) -> None:
         """Step the trader, and add its answer to those that are yet to be printed."""
-        trader, time, real = self.trader, moment.time, self._real(moment)
+        trader, time, real = self.trader, moment.time, self._account_at(moment)
         seen, confirm = trader.feed.has_seen(time), self.confirm and moment.last
         bars = {symbol: bar | {"time": time} for symbol, bar in moment.bars.items()}
         try:
             target = trader.step(bars, **real, confirm=confirm or (() if real else moment.confirmed_jumps))
         except RefusedBar as error:
             if self.options.bad_bars == "drop":
-                self.warn(f"{moment.where}{error} It was dropped.")
+                warn(f"{moment.where}{error} It was dropped.")
                 return
             way_out = "--skip-seen" if seen else "--bad-bars drop"
             raise DataError(f"{moment.where}{error} To pass over such bars, use {way_out}.") from None
@@ -324,9 +331,9 @@ class Predictor:
             answer["order"] = None
         answers.append(answer)
 
-    def _real(self, moment: Moment) -> dict[str, Any]:
+    def _account_at(self, moment: Moment) -> dict[str, Any]:
         """Return the real account at this bar's close as arguments of `step`, or none if it is not known."""
-        if not self.account or (self.account.is_of_now and not moment.last):
+        if not self.account or (self.account.is_for_last_bar and not moment.last):
             return {}
         self.trader._fix_symbols(moment.bars)
         return self.account.at(moment.bars, self.trader.held, self.trader.model.market.one_account)
@@ -362,10 +369,6 @@ def needs_symbols(trader: Trader, asked: Sequence[str] | None) -> bool:
     )
 
 
-def _decides(answer: Mapping[str, Any]) -> bool:
-    return any(target is not None for target in by_symbol(answer["target"]).values())
-
-
 def _batched(moments: Iterable[Moment]) -> Iterator[list[Moment]]:
     """Cut the moments into batches, and mark the last moment."""
     marked = (x._replace(last=after is None) for x, after in pairwise(chain(moments, [None])) if x)
@@ -373,6 +376,7 @@ def _batched(moments: Iterable[Moment]) -> Iterator[list[Moment]]:
 
 
 def _moments(instruments: Instruments, confirmed_jumps: Mapping[pd.Timestamp, Collection[str]]) -> Iterator[Moment]:
+    """Yield the instruments' bars one time after another, without holding them all as dicts."""
     if not instruments:
         return
     rows = {symbol: bars.itertuples(name=None) for symbol, bars in instruments.items()}
@@ -382,7 +386,7 @@ def _moments(instruments: Instruments, confirmed_jumps: Mapping[pd.Timestamp, Co
         due = {symbol: row[1:] for symbol, row in upcoming.items() if row and row[0] == time}
         upcoming |= {symbol: next(rows[symbol], None) for symbol in due}
         bars = {symbol: dict(zip(names[symbol], row, strict=True)) for symbol, row in due.items()}
-        yield Moment("", time, bars, confirmed_jumps=confirmed_jumps.get(time, ()) if confirmed_jumps else ())
+        yield Moment("", time, bars, confirmed_jumps=confirmed_jumps.get(time, ()))
 
 
 def _one_by_one(batches: Iterable[list[Line]]) -> Iterator[list[list[Line]]]:

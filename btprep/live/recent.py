@@ -13,11 +13,11 @@ from btprep.data.bar_rules import COLUMNS
 from btprep.data.calendar import epoch_seconds
 from btprep.data.names import PRICES
 from btprep.live.doubts import CLOSE
-from btprep.live.symbols import SymbolLayout
+from btprep.live.symbols import Frames, SymbolLayout
 
-KEPT, FEWEST_KEPT = 2_048, 64  # bars: over all instruments, and of each
-SAME = 1e-6  # of a value, which float32 or a shorter spelling may round off
-LATEST = 16  # of the bars that came again, by which a ratio is judged
+KEPT, FEWEST_KEPT = 2_048, 64  # bars kept in all, and at least for each instrument
+SAME = 1e-6  # the fraction of a value that float32, or fewer digits, may round off
+LATEST = 16  # how many of the bars that came again are used to judge a split's ratio
 
 Rows = Mapping[int, list[list[float]]]  # bars by their row of the table, each as `RecentBars` holds it
 
@@ -26,7 +26,7 @@ class Revision(NamedTuple):
     """How an instrument's bars differ from those that it had at the same times."""
 
     times: np.ndarray  # of the bars that differ, in epoch seconds
-    column: str  # a value of the last of them
+    column: str  # one that differs in the last of those bars, with its two values below
     before: float
     after: float
     ratio: float  # by which the latest bars were all scaled, as for a split; or 1
@@ -69,8 +69,8 @@ class RecentBars:
         (changed,) = np.nonzero(differs.any(axis=1))
         if not len(changed):
             return None
-        row, close = changed[-1], COLUMNS.index("close")
-        at = close if differs[row, close] else differs[row].argmax()
+        row = changed[-1]
+        at = CLOSE if differs[row, CLOSE] else differs[row].argmax()
         ratios = after[-LATEST:, : len(PRICES)] / before[-LATEST:, : len(PRICES)]
         return Revision(times[changed], COLUMNS[at], before[row, at], after[row, at], _common_ratio(ratios))
 
@@ -90,7 +90,7 @@ def rows_at(layout: SymbolLayout, time: float, bars: Mapping[int, np.ndarray]) -
     return rows
 
 
-def latest_rows(frames: Mapping[int, pd.DataFrame]) -> Rows:
+def latest_rows(frames: Frames) -> Rows:
     return {at: rows_of(x).tolist() for at, x in frames.items()}
 
 
@@ -98,8 +98,8 @@ def _common_ratio(ratios: np.ndarray) -> float:
     """Return the ratio that most of these have, snapped to a simple fraction, or 1 if that is no split."""
     logs = np.log(ratios[~np.isnan(ratios)])
     usual = np.median(logs) if len(logs) else 0.0
-    shared = np.abs(logs - usual) <= min(abs(usual) / 10, 0.01)  # prices are rounded to a tick
-    if not is_split(np.exp(usual), "history" if len(logs) > 1 else "price") or shared.mean() <= 0.75:
+    agreeing = np.abs(logs - usual) <= min(abs(usual) / 10, 0.01)  # prices are rounded to a tick
+    if not is_split(np.exp(usual), "history" if len(logs) > 1 else "price") or agreeing.mean() <= 0.75:
         return 1.0
     size = float(np.exp(abs(usual)))
     simple = Fraction(size).limit_denominator(20 if size < 1.2 else 4)

@@ -13,6 +13,7 @@ from btprep.data.names import PRICES
 from btprep.errors import BtprepError, RunError, counted
 from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester
+from btprep.live.events import rescaled
 from btprep.live.inputs import frames_of
 from btprep.live.journal import DIGITS, Entry, read_journal
 from btprep.live.step import identities
@@ -30,7 +31,7 @@ _WORDS = {
     "undecided": "the bar{of} was taken in with no decision",
 }
 
-Figures = dict[str, pd.DataFrame]  # each with a row for each time, and a column for each symbol that it is of
+Figures = dict[str, pd.DataFrame]  # by the figure's name: a row for each time, and a column for each symbol
 
 
 class Divergence(NamedTuple):
@@ -96,9 +97,8 @@ def replay_journal(strategy: StrategyProtocol, market: Market, path: Path) -> Re
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise RunError(f"The journal in {path} is damaged: {error!r}. Mend it, or use an earlier copy.") from error
-    history, traded = (
-        {symbol: x[(x.index >= first["time"]) == later] for symbol, x in bars.items()} for later in (0, 1)
-    )
+    history = {symbol: x[x.index < first["time"]] for symbol, x in bars.items()}
+    traded = {symbol: x[x.index >= first["time"]] for symbol, x in bars.items()}
     chosen = {} if market.pair or is_lone(bars) else {"symbols": symbols}
     backtester = Backtester(strategy, market.model_copy(update={"cash": cash, **chosen}))
     found: Any = backtester(traded, history, "simulator")
@@ -111,12 +111,7 @@ def replay_journal(strategy: StrategyProtocol, market: Market, path: Path) -> Re
 
 
 def _compare(
-    symbols: Sequence[str],
-    result: Result,
-    legs: int,
-    target: pd.DataFrame,
-    held: pd.DataFrame,
-    equity: pd.DataFrame,
+    symbols: Sequence[str], result: Result, legs: int, target: pd.DataFrame, held: pd.DataFrame, equity: pd.DataFrame
 ) -> tuple[Figures, Figures]:
     """Return one account's figures by the journal, and by the backtest."""
     times, owners, holder = result.frame.index, list(symbols[::legs]), symbols[0]
@@ -145,10 +140,9 @@ def _divergences(account: Figures, backtest: Figures) -> Iterator[Divergence]:
     apart = np.logical_or.reduce([x.any(axis=1) for x in faults.values()])
     for start, end in np.flatnonzero(np.diff(np.r_[False, apart, False])).reshape(-1, 2).tolist():
         what, row = next((what, x.iloc[start]) for what, x in faults.items() if x.iloc[start].any())
-        ours, theirs = (float(x.get(what, x["target"])[row.idxmax()].iloc[start]) for x in (account, backtest))
-        yield Divergence(
-            row.name.isoformat(), end - start, row.idxmax(), what, None if np.isnan(ours) else ours, theirs
-        )
+        symbol = row.idxmax()
+        ours, theirs = (float(x.get(what, x["target"])[symbol].iloc[start]) for x in (account, backtest))
+        yield Divergence(row.name.isoformat(), end - start, symbol, what, None if np.isnan(ours) else ours, theirs)
 
 
 def _at_the_latest_prices(entries: list[Entry]) -> list[Entry]:
@@ -162,7 +156,7 @@ def _at_the_latest_prices(entries: list[Entry]) -> list[Entry]:
             for bars in [entry.get("bars", {}), *entry.get("added", {}).values()]:
                 if bar := bars.get(symbol):
                     bar["raw_close"] = bar.get("raw_close", bar["close"]) * traded
-                    bar |= {name: bar[name] * seen for name in PRICES} | {"volume": bar["volume"] / seen}
+                    bar |= rescaled(bar, seen)
             if symbol in entry.get("held", ()):
                 entry["held"][symbol] /= traded
         converted += [entry] if "bars" in entry else []

@@ -135,9 +135,8 @@ def from_stored(step: StepFunction, market: Market, state: StoredState) -> np.nd
         live = live._replace(memory=live.memory | terms)
     live = take_over_account(market, live, fresh.live)
     strategy = fresh.strategy | {name: shared[name] for name in states.shared if name in shared}
-    packed = states.pack(
-        LiveState(live, doubts or fresh.doubts, adjustments or fresh.adjustments, fresh.features, strategy)
-    )
+    doubts, adjustments = doubts or fresh.doubts, adjustments or fresh.adjustments
+    packed = states.pack(LiveState(live, doubts, adjustments, fresh.features, strategy))
     if own is not None:
         if own.shape != states.private.shape or packed.shape != states.initial.shape:
             raise ValueError("The state is of another size.")

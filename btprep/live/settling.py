@@ -48,16 +48,15 @@ def settle_on_paper(market: Market, live: LiveAccount, bar: Bar) -> LiveAccount:
         paper = tree_where(tnp, live.opened | live.real, paper, before)
     # Someone who follows a paper account's orders must still be told to make its forced sale.
     held = paper.size - ledger.fills["liquidation"].size if "liquidation" in ledger.fills else paper.size
-    return live._replace(
-        account=paper, orders=live.orders._replace(placed=tnp.where(bar.can_fill, held, live.orders.placed))
-    )
+    orders = live.orders._replace(placed=tnp.where(bar.can_fill, held, live.orders.placed))
+    return live._replace(account=paper, orders=orders)
 
 
 def settle_live(market: Market, live: LiveAccount, bar: Bar, report: Report, doubted: tf.Tensor) -> LiveAccount:
     """Return the account at the bar's close. Nothing that a report says of the `doubted` assets [B, A] is believed."""
     paper, first = settle_on_paper(market, live, bar), is_first(live, report)
     live = paper._replace(account=restated(tnp, live.account, bar))
-    report = _without(live.report, _after_split(live.report, report), doubted & ~first)
+    report = _without_doubted(live.report, _after_split(live.report, report), doubted & ~first)
     live = live._replace(stake=tnp.where(first & (report.equity > 0), report.equity, live.stake))
     market = with_stake(market, live)
     real, overruled = _as_reported(market, live, paper.account, bar, report)
@@ -116,10 +115,8 @@ def _side(account: Account) -> tf.Tensor:
 
 def _hold_clocks(live: LiveAccount, after: Account) -> Account:
     """Keep an account's clocks at rest until its first decision."""
-    clocks = {
-        name: tnp.where(live.opened, getattr(after, name), getattr(live.account, name)) for name in ("age", "bars_held")
-    }
-    return after._replace(**clocks)
+    age = tnp.where(live.opened, after.age, live.account.age)
+    return after._replace(age=age, bars_held=tnp.where(live.opened, after.bars_held, live.account.bars_held))
 
 
 def _restated(live: LiveAccount, bar: Bar) -> LiveAccount:
@@ -143,7 +140,7 @@ def _after_split(last: LastReport, report: Report) -> Report:
     return report._replace(units=report.units / ratio, entry=report.entry * ratio)
 
 
-def _without(last: LastReport, report: Report, doubted: tf.Tensor) -> Report:
+def _without_doubted(last: LastReport, report: Report, doubted: tf.Tensor) -> Report:
     """Put the last report in place of this one for the doubted assets, and for an equity that their prices move."""
     at_stake = tf.reduce_any(doubted & (report.units != 0), axis=1, keepdims=True)
     return Report(
@@ -171,9 +168,8 @@ def _as_reported(
     met = (slack > 0) & (abs(tf.math.log(units / real.ordered)) <= slack)
     real = real._replace(ordered=tnp.where(met, units, real.ordered))
 
-    on_paper = (
-        live.report.stale & ~_is_same(real.ordered, live.report.ordered) & (real.ordered != units) & (real.ordered != 0)
-    )
+    ordered_on_paper = live.report.stale & ~_is_same(real.ordered, live.report.ordered)
+    on_paper = ordered_on_paper & (real.ordered != units) & (real.ordered != 0)  # such an order is sized again
     resized = units_for(tnp, market, real.target * real.equity, bar)
     overruled = (before.barred != live.account.barred) | (before.halted != live.account.halted)
     return real._replace(ordered=tnp.where(on_paper, resized, real.ordered)), overruled
@@ -219,17 +215,15 @@ def _after_exits(market: Market, live: LiveAccount, real: Account, paper: Accoun
     its stop or closed beyond its take-profit.
     """
     long, last = real.size > 0, live.report
-    sure = bar._replace(
-        open=bar.close, high=tnp.where(long, bar.close, bar.high), low=tnp.where(long, bar.low, bar.close)
-    )
+    high, low = tnp.where(long, bar.close, bar.high), tnp.where(long, bar.low, bar.close)
+    sure = bar._replace(open=bar.close, high=high, low=low)
     overdue = -tf.sign(added(fill.size for fill in fill_exits(tnp, market, real, sure).values()))
     was_told = ~last.stale | (paper.barred == last.side)
     stopped_at_once = tnp.where((paper.barred != live.account.barred) & was_told, paper.barred, 0)
     gone = tnp.where((last.size * last.ordered > 0) & (last.side != 0), tf.sign(last.size), stopped_at_once)
     side = tnp.where(real.size == 0, gone, overdue)
-    return real._replace(
-        barred=tnp.where(side != 0, side, real.barred), ordered=tnp.where(side * real.ordered > 0, 0, real.ordered)
-    )
+    ordered = tnp.where(side * real.ordered > 0, 0, real.ordered)
+    return real._replace(barred=tnp.where(side != 0, side, real.barred), ordered=ordered)
 
 
 def _is_off_side(market: Market, account: Account, bar: Bar) -> tf.Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import optree
@@ -14,15 +14,13 @@ from btprep.data.calendar import epoch_seconds
 from btprep.data.instruments import all_times
 from btprep.data.names import PRICES
 from btprep.live.doubts import CLOSE, JUMPED, confirms_jump, is_jump
-from btprep.live.events import rebase
+from btprep.live.events import rebase, rescaled
 from btprep.live.levels import positions
 from btprep.live.model import CHUNK, LiveInputs, LiveOutputs, RefusedBar, StepFunction
 from btprep.live.saving import HeldBack
-from btprep.live.state import Doubts, LiveAccount, LiveState, after_split, rewind_state
-from btprep.live.symbols import SymbolLayout, tables_of
+from btprep.live.state import Doubts, FeatureState, LiveAccount, LiveState, after_split, rewind_state
+from btprep.live.symbols import Frames, SymbolLayout, tables_of
 from btprep.market.state import Nest
-
-Frames = Mapping[int, pd.DataFrame]  # bars by their row of the table
 
 
 class Stepped(NamedTuple):
@@ -30,7 +28,7 @@ class Stepped(NamedTuple):
 
     stepper: "Stepper"
     outputs: LiveOutputs
-    confirmed: dict[int, np.ndarray]  # the bars of the step before that it doubted, and these have borne out
+    confirmed: dict[int, np.ndarray]  # bars that the previous step doubted, and that this one has confirmed
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,14 @@ class Stepper:
     def scales(self) -> np.ndarray:
         """Each instrument's last traded price over the one that the features had, or 1: [I]."""
         return np.nan_to_num(self.state.adjustments.traded / self.state.features.latest[:, CLOSE], nan=1.0)
+
+    def shown(self, values: Any) -> Any:
+        """Leave the removed symbols out of `{symbol: value}`, once nothing of them is held or ordered."""
+        if not (self.layout.removed and isinstance(values, dict)):
+            return values
+        live = self.live
+        gone = (live.removed & (live.account.size == 0) & (live.orders.latest == 0)).ravel().tolist()
+        return {symbol: x for (symbol, x), left in zip(values.items(), gone, strict=True) if not left}
 
     def with_account(self, change: Callable[[LiveAccount], LiveAccount]) -> Self:
         return self._with(live=change(self.state.live))
@@ -101,13 +107,10 @@ class Stepper:
 
     def restate(self, ratios: np.ndarray, frames: Frames) -> Self:
         """Convert the account to prices that are `ratios` [I] times the old, and start the features again."""
-        fresh, state = (
-            self.step.states.unpack(self.step.states.initial),
-            after_split(self.state, ratios[self.layout.accounts]),
-        )
-        return self._with(**state._asdict() | {"features": fresh.features, "adjustments": fresh.adjustments}).warm_up(
-            frames
-        )
+        fresh = self.step.states.unpack(self.step.states.initial)
+        state = after_split(self.state, ratios[self.layout.accounts])
+        state = state._replace(features=fresh.features, adjustments=fresh.adjustments)
+        return replace(self, packed=self.step.states.pack(state)).warm_up(frames)
 
     def prepare_for(self, frames: Frames, last_times: Mapping[int, float], restatements: Mapping[int, float]) -> Self:
         """Prepare for more bars of a download, given the time of each instrument's last bar that was taken.
@@ -140,12 +143,12 @@ class Stepper:
         # An instrument that the features go on reading keeps its scale, so its history must be put on that.
         kept = {n: row for n, name in enumerate(layout.symbols) if (row := old.find(name)) is not None}
         kept = {n: row for n, row in kept.items() if n != at or n in layout.referenced}
-        frames = {
-            n: _scaled_to_close(x, state.features.latest[kept[n], CLOSE]) if n in kept else x for n, x in frames.items()
-        }
+        closes = {n: state.features.latest[row, CLOSE] for n, row in kept.items()}
+        frames = {n: _scaled_to_close(x, closes[n]) if n in closes else x for n, x in frames.items()}
         blank, warm = fresh.state, (fresh.warm_up(frames) if frames else fresh).state
 
         def by_instrument(mine: np.ndarray, new: np.ndarray) -> np.ndarray:
+            """Take the rows of the instruments that are `kept` from `mine`, and the others from `new`."""
             new = new.copy()
             new[list(kept)] = mine[list(kept.values())]
             return new
@@ -163,14 +166,13 @@ class Stepper:
         live = optree.tree_map(_padded_to, state.live, blank.live)
         live = live._replace(**{name: of_account(name) for name in ("close", "memory", "removed")})
         doubts = optree.tree_map(by_instrument, state.doubts._replace(units=()), blank.doubts._replace(units=()))
-        features = optree.tree_map(by_asset, state.features[2:], warm.features[2:])
+        latest = by_instrument(state.features.latest, warm.features.latest)
+        rows, layers, windows = optree.tree_map(by_asset, state.features[2:], warm.features[2:])
         return fresh._with(
             live=live,
             doubts=doubts._replace(units=_padded_to(state.doubts.units, blank.doubts.units)),
             adjustments=optree.tree_map(by_instrument, state.adjustments, warm.adjustments),
-            features=type(state.features)(
-                state.features.time, by_instrument(state.features.latest, warm.features.latest), *features
-            ),
+            features=FeatureState(state.features.time, latest, rows, layers, windows),
             strategy=optree.tree_map(_padded_to, state.strategy, blank.strategy),
         )
 
@@ -204,9 +206,8 @@ class Stepper:
         last, closes = features.latest[:, CLOSE] / adjustments.factor, held.table[:, CLOSE]
         mended = ~is_jump(held.table[:, : len(PRICES)], last[:, None]).any(axis=1) & ~np.isnan(closes)
         was_a_split = shows_split(last, closes, following[:, self.layout.fields.index("split")])  # named a bar late
-        believed = (doubts.reason == JUMPED) & (
-            mended | (confirms_jump(last, closes, following[:, CLOSE]) & ~was_a_split)
-        )
+        borne_out = confirms_jump(last, closes, following[:, CLOSE]) & ~was_a_split
+        believed = (doubts.reason == JUMPED) & (mended | borne_out)
         if not believed.any():
             return self, {}
         table = np.where(((doubts.reason == 0) | believed)[:, None], held.table, np.nan)
@@ -216,9 +217,8 @@ class Stepper:
         after = self.step.states.unpack(out.state)
         adjustments = optree.tree_map(lambda new, old: np.where(believed, new, old), after.adjustments, adjustments)
         # A fall that bears the last one out is believed too, however much further it goes.
-        doubts = doubts._replace(
-            close=np.where(believed & ~mended, following[:, CLOSE] * adjustments.factor, doubts.close)
-        )
+        next_closes = following[:, CLOSE] * adjustments.factor
+        doubts = doubts._replace(close=np.where(believed & ~mended, next_closes, doubts.close))
         confirmed = {at: table[at] for at in np.flatnonzero(believed).tolist()}
         return self._with(doubts=doubts, adjustments=adjustments, features=after.features), confirmed
 
@@ -236,5 +236,4 @@ def _padded_to(mine: np.ndarray, larger: np.ndarray) -> np.ndarray:
 def _scaled_to_close(bars: pd.DataFrame, close: float) -> pd.DataFrame:
     """Scale adjusted bars so that their last close is this one, if it is known."""
     factor = np.nan_to_num(close / bars["close"].iloc[-1], nan=1.0)
-    scaled = {name: bars[name] * factor for name in PRICES} | {"volume": bars["volume"] / factor}
-    return bars.assign(raw_close=bars.get("raw_close", bars["close"]), **scaled)
+    return bars.assign(raw_close=bars.get("raw_close", bars["close"]), **rescaled(bars, factor))

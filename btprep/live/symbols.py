@@ -20,6 +20,7 @@ from btprep.market.state import Accounts, first_leg, traded_symbols
 
 TIME = "time"  # the column in which features read each bar's start
 
+Frames = Mapping[int, pd.DataFrame]  # bars by their row of the table
 Given = TypeVar("Given")
 
 
@@ -53,7 +54,8 @@ class SymbolLayout:
                 "instrument, which these bars lack. Pass it beside them, under the symbol that it had in training."
             )
         for reference in _referenced_symbols(read):
-            self.symbols += (reference,) if self.find(reference) is None else ()
+            if self.find(reference) is None:
+                self.symbols += (reference,)
 
         self.referenced = {at for at in map(self.find, _referenced_symbols(read)) if at is not None}
         self.removed: tuple[str, ...] = ()
@@ -61,21 +63,19 @@ class SymbolLayout:
 
         self.labels = Accounts(market, traded)
         self.accounts = np.arange(len(traded)).reshape(len(self.labels.symbols), -1)  # [B, A]
-        self.position_rows = (
-            first_leg(market, self.accounts).ravel().tolist()
-        )  # the instrument of each position's features
+        # The instrument whose bars each position's features read.
+        self.position_rows = first_leg(market, self.accounts).ravel().tolist()
         references = [self.find(name) for name in _referenced_symbols(requirements.columns_read)]
-        # A position's features begin once its legs and all that they read have.
+        # A position's features begin once its legs, and all the instruments that they read, have had a bar.
         self.required_rows = np.array([[*legs, *references] for legs in self.accounts.reshape(-1, market.legs)])
 
         self.terms = requirements.term_columns
-        self.required_columns = [
-            {"close", *(self.terms.values() if symbol in traded else ())} for symbol in self.symbols
-        ]
+        of_traded = {"close", *self.terms.values()}
+        self.required_columns = [set(of_traded) if symbol in traded else {"close"} for symbol in self.symbols]
         for instrument, column in (self._source(owner, name) for owner in self.position_rows for name in read):
             self.required_columns[instrument].add(column)
         self.columns = (*COLUMNS, *sorted(set().union(*self.required_columns) - set(COLUMNS)))
-        # The features keep `columns`. A table has the others too, which any feed may have, and none need.
+        # The features keep `columns`. A table also has the optional columns, such as dividends.
         self.fields = tuple(dict.fromkeys([*self.columns, *BOOKKEEPING, *OPTIONAL_COLUMNS]))
         self.no_report = np.full((3, *self.accounts.shape), np.nan)
 
@@ -98,7 +98,8 @@ class SymbolLayout:
         placed: dict[int, Given] = {}
         for symbol, given in bars.items():
             if (at := self.find(symbol)) is not None:
-                placed |= {} if given is None or at not in self.active else {at: given}
+                if given is not None and at in self.active:
+                    placed[at] = given
             elif is_lone([symbol, *self.traded]):
                 form = "without a symbol" if symbol else "as {symbol: bar}"
                 raise DataError(f"This trader began with bars {form}, so all must come that way.")
@@ -121,6 +122,7 @@ class SymbolLayout:
         return np.array([[cell(owner, name) for name in names] for owner in self.position_rows])
 
     def _source(self, owner: int, name: str) -> tuple[int, str]:
+        """Return the row and the column that a name such as "close" or "spx.close" means to the `owner`'s features."""
         reference, _, column = name.rpartition(".")
         found = self.find(reference) if reference else None
         return owner if found is None else found, column
@@ -147,8 +149,8 @@ def _referenced_symbols(columns: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(name.rpartition(".")[0] for name in columns if "." in name))
 
 
-def tables_of(layout: SymbolLayout, frames: Mapping[int, pd.DataFrame], times: pd.DatetimeIndex) -> np.ndarray:
-    """Lay out the bars at these times as [N, I, F]. `frames` has them by row of the table."""
+def tables_of(layout: SymbolLayout, frames: Frames, times: pd.DatetimeIndex) -> np.ndarray:
+    """Lay out the bars at these times as [N, I, F]."""
     tables = np.full((len(times), len(layout.symbols), len(layout.fields)), np.nan)
     for instrument, frame in frames.items():
         require_columns(layout, instrument, frame.columns, ())

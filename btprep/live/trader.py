@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from btprep.data.calendar import DAY, Stamps
+from btprep.data.calendar import DAY, Stamps, like_last_day
 from btprep.data.instruments import (
     Bars,
     Instruments,
@@ -26,7 +26,6 @@ from btprep.data.names import PRICES
 from btprep.errors import ConfigError, DataError, RunError, suggest, warn
 from btprep.live import inputs
 from btprep.live.doubts import CLOSE, explain
-from btprep.live.downloads import restamped
 from btprep.live.drift import DriftWatch
 from btprep.live.feed import BARS_TO_JUDGE, Feed
 from btprep.live.journal import Journal, StepBars
@@ -45,8 +44,8 @@ from btprep.live.saving import (
     write_state,
 )
 from btprep.live.state import LiveAccount, hide_orders, resume_account, withdraw_orders
-from btprep.live.stepper import Frames, Stepped, Stepper
-from btprep.live.symbols import SymbolLayout, symbols_to_trade
+from btprep.live.stepper import Stepped, Stepper
+from btprep.live.symbols import Frames, SymbolLayout, symbols_to_trade
 from btprep.market import hours
 
 
@@ -81,11 +80,11 @@ class Trader:
         self.model, self._market, self._asked = model, model.market, symbols
         self.feed, self.notes = Feed(model, all_closed), Notes()
         self._drift = DriftWatch(self.feed.schema.ranges)
-        self._stepper: Stepper | None = None  # until the first bars or a state show which symbols there are
+        self._stepper: Stepper | None = None  # None until the first bars or a state show which symbols there are
         self._added: tuple[str, ...] = ()
         self._halts_warned = 0
         if symbols and model.symbols:
-            model.step_for(tuple(symbols))  # which refuses any others
+            model.step_for(tuple(symbols))  # an export refuses symbols that it was not made for
         if saved:
             self._restore(saved, state)
         elif take_over is not None:
@@ -101,7 +100,7 @@ class Trader:
     @property
     def equity(self) -> Any:
         """The account's value at the last close."""
-        return self._of_account("equity") if self._stepper else self._market.cash
+        return _of_account(self._stepper, "equity") if self._stepper else self._market.cash
 
     @property
     def held(self) -> Any:
@@ -133,12 +132,12 @@ class Trader:
         found = resting_levels(np, self._market, *stepper.account)
         rows = np.stack([found[name].ravel() for name in NAMES], axis=1).tolist()
         levels = [{name: x if math.isfinite(x) else None for name, x in zip(NAMES, row, strict=True)} for row in rows]
-        return _drop_removed(stepper, stepper.layout.labels.by_asset(levels))
+        return stepper.shown(stepper.layout.labels.by_asset(levels))
 
     @property
     def halted(self) -> Any:
         """Whether ruin or a limit has ended trading."""
-        return self._of_account("halted") if self._stepper else False
+        return _of_account(self._stepper, "halted") if self._stepper else False
 
     @property
     def doubted(self) -> list[str]:
@@ -162,7 +161,7 @@ class Trader:
             self._keep(stepper)
             return self
         times, rows = all_times(frames.values()), latest_rows(frames)
-        self.feed.revisions(layout, frames)
+        self.feed.refuse_splits(layout, self.feed.revisions(layout, frames))
         self.feed.check(layout, times[0], {})
         stepper = stepper.prepare_for(frames, self.feed.last_times(layout, frames), {}).warm_up(frames)
         # Where only the latest rows were kept, the others would count as a hole.
@@ -250,7 +249,7 @@ class Trader:
         targets = [None if math.isnan(target) else target for target in stepped.outputs.targets.tolist()]
         if self._market.one_account and targets[0] is None:
             return None
-        return _drop_removed(stepped.stepper, layout.labels.by_position(targets))
+        return stepped.stepper.shown(layout.labels.by_position(targets))
 
     def add(self, symbol: str, history: Bars | None = None) -> "Trader":
         """Trade one more symbol, from its next bar on. The step is compiled again.
@@ -263,7 +262,7 @@ class Trader:
         Returns:
             This trader.
         """
-        old = self._with_symbols("added")
+        old = self._require_symbols("added")
         if symbol in old.layout.traded and symbol not in old.layout.removed:
             raise ConfigError(f"The trader trades {symbol!r} already.")
         if not isinstance(symbol, str) or not symbol:
@@ -271,9 +270,9 @@ class Trader:
         removed = [name for name in old.layout.removed if name != symbol]
         fresh = self._new_stepper(tuple(dict.fromkeys([*old.layout.traded, symbol])), removed)
         layout, at = fresh.layout, fresh.layout.traded.index(symbol)
-        given = (
-            {} if history is None else self._instruments(history if isinstance(history, Mapping) else {symbol: history})
-        )
+        if history is not None and not isinstance(history, Mapping):
+            history = {symbol: history}
+        given = {} if history is None else self._instruments(history)
         given = {name: x for name, x in given.items() if layout.find(name) is not None}
         frames = self._checked_series(layout, inputs.until(given, self.feed.seen))
         for bars in frames.values():
@@ -301,7 +300,7 @@ class Trader:
         Returns:
             This trader.
         """
-        stepper = self._with_symbols("removed")
+        stepper = self._require_symbols("removed")
         traded = [name for name in stepper.layout.traded if name not in stepper.layout.removed]
         if symbol not in traded:
             raise ConfigError(f"The trader does not trade {symbol!r}. {suggest(str(symbol), traded)}")
@@ -329,7 +328,7 @@ class Trader:
         frames = self._checked_series(layout, inputs.until(instruments, max(last.timestamp(), feed.seen)))
         feed.require_last_bars(layout, frames)
         ratios = np.ones(len(layout.symbols))
-        for at, revision in feed.revisions(layout, frames, splits_allowed=True).items():
+        for at, revision in feed.revisions(layout, frames).items():
             ratios[at] = revision.ratio
         if stepper.held_back:  # the doubted bar is left for `step` too
             frames, stepper = inputs.until(frames, np.nextafter(feed.seen, -np.inf)), stepper.rewind()
@@ -366,7 +365,7 @@ class Trader:
             self._journal.sync()
         write_state(Path(path), self._saved(), overwrite)
 
-    # The next six are for `btprep predict` and `AgentStrategy`.
+    # `btprep predict` and `AgentStrategy` also use the members from here to `_withdraw`.
 
     @property
     def _layout(self) -> SymbolLayout | None:
@@ -387,13 +386,12 @@ class Trader:
         if stepper := self._stepper:
             layout, frames = stepper.layout, stepper.layout.place(instruments)
             restatements = self.feed.revise(layout, frames, layout.place(announcing or instruments))
-            self._stepper = stepper.prepare_for(
-                frames, self.feed.last_times(layout, frames), restatements
-            ).revise_doubted(frames)
+            stepper = stepper.prepare_for(frames, self.feed.last_times(layout, frames), restatements)
+            self._stepper = stepper.revise_doubted(frames)
 
     def _restamp(self, times: Stamps) -> Stamps:
-        size = self.feed.schema.bar_seconds
-        return restamped(times, size, self.time) if size >= DAY else times
+        """Give bars of a day or more the last bar's time of day, so that none is lost or repeated."""
+        return like_last_day(times, self.time) if self.feed.schema.bar_seconds >= DAY else times
 
     def _withdraw(self) -> None:
         """Take back a real account's `order`, which never reached its owner."""
@@ -421,7 +419,8 @@ class Trader:
             self.feed.recent = RecentBars(own, len(layout.symbols))
         self._stepper = stepper
 
-    def _with_symbols(self, change: str) -> Stepper:
+    def _require_symbols(self, change: str) -> Stepper:
+        """Return the stepper, if the trader is one in which a symbol can be added or removed."""
         if not self._stepper or math.isinf(self.feed.seen):
             raise ConfigError(f"A symbol can be {change} once the trader has had bars. Warm it up first.")
         if self._market.pair or is_lone(self._stepper.layout.traded):
@@ -499,6 +498,7 @@ class Trader:
         return SavedState(header, to_stored(step, stepper.packed), list(recent.values()), held)
 
     def _restore(self, saved: SavedState, path: object) -> None:
+        """Go on from a state that the same agent saved."""
         foreign = RunError(
             f"The state in {path} belongs to another agent, or to this one before it was trained further. To carry "
             "on with its account alone, give it as take_over (--take-over), and warm up on recent bars."
@@ -517,6 +517,7 @@ class Trader:
             self.feed.seen = self._stepper.state.features.time.item()
 
     def _take_over(self, saved: SavedState) -> None:
+        """Go on with the account of any agent's state. The features and the strategy start afresh."""
         header, market = saved.header, self._market
         self.feed.zoned, self.notes, self._added = header.zoned, Notes(header.formats, header.undelivered), header.added
         self.feed.learn_size(header.first_times)
@@ -537,33 +538,24 @@ class Trader:
             raise mismatch
         if header.zoned is not None:
             hours.check_zones(market.hours, header.zoned)
-        account = StoredState(
-            live, None, None, saved.state.shared if header.actions == actions_of(market) else {}, None
-        )
+        shared = saved.state.shared if header.actions == actions_of(market) else {}
+        account = StoredState(live, None, None, shared, None)
         self._keep(replace(stepper, packed=from_stored(stepper.step, market, account)), saved.recent_bars())
 
     def _units(self, name: str) -> Any:
         if not (stepper := self._stepper):
             return 0.0
         units = stepper.positions[name].ravel().tolist()
-        return _drop_removed(stepper, stepper.layout.labels.by_asset(units))
-
-    def _of_account(self, name: str) -> Any:
-        assert self._stepper
-        values = getattr(self._stepper.live.account, name).ravel().tolist()
-        return _drop_removed(self._stepper, self._stepper.layout.labels.by_account(values))
+        return stepper.shown(stepper.layout.labels.by_asset(units))
 
 
-def _drop_removed(stepper: Stepper, values: Any) -> Any:
-    """Leave out the symbols that have been removed, once nothing of them is held or ordered."""
-    if not (stepper.layout.removed and isinstance(values, dict)):
-        return values
-    live = stepper.live
-    gone = (live.removed & (live.account.size == 0) & (live.orders.latest == 0)).ravel().tolist()
-    return {symbol: x for (symbol, x), left in zip(values.items(), gone, strict=True) if not left}
+def _of_account(stepper: Stepper, name: str) -> Any:
+    values = getattr(stepper.live.account, name).ravel().tolist()
+    return stepper.shown(stepper.layout.labels.by_account(values))
 
 
 def _report(stepper: Stepper, units: Any, equity: Any, entry: Any) -> np.ndarray:
+    """Check a real account, and lay it out for a step. An equity of 0 is refused, unless the account is halted."""
     report = inputs.report_of(stepper.layout, units, equity, entry)
     if (nothing := report[1] == 0).any() and (nothing & ~stepper.live.report.halted).any():
         raise DataError(inputs.NO_EQUITY)

@@ -67,7 +67,7 @@ def test_of_a_streams_updates_to_one_candle_the_last_is_answered(monkeypatch, cl
 
     lines = []
     with pytest.warns(bp.BtprepWarning, match="held back"):
-        Predictor(trend().live().warm_up(PAST), None, ReadOptions(), False, lines.append, print).run_pipe(stream())
+        Predictor(trend().live().warm_up(PAST), None, ReadOptions(), False, lines.append).run_pipe(stream())
     assert [json.loads(x)["wanted"] for x in lines] == clean.wanted[:1].tolist()
 
 

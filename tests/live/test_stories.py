@@ -82,7 +82,7 @@ class Story:
         text = "\n".join([",".join(["time", "symbol", *PRICES]), *self.feed[-40:], *faulty, ""])
         options = ReadOptions(all_symbols=True, bad_bars="drop")
         with warnings.catch_warnings(action="ignore", category=bp.BtprepWarning):
-            Predictor(trader, self.state, options, True, self.place, lambda _: None, account).run_pipe([text.encode()])
+            Predictor(trader, self.state, options, True, self.place, account).run_pipe([text.encode()])
 
     def place(self, line):
         if self.happens(0.08):

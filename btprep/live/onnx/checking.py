@@ -21,7 +21,7 @@ from btprep.live.symbols import SymbolLayout, tables_of
 from btprep.market import hours
 
 DECISIONS = 160  # bars that are compared after the warm-up
-REPORTED = range(80, 100)  # those among them that come with a real account
+REPORTED = range(80, 100)  # the decisions that come with a real account
 START = 1_609_718_400.0  # a Monday, in epoch seconds
 TOLERANCE, FLOAT32_TOLERANCE = 1e-8, 1e-4  # as fractions of a value's greatest size
 NEAR_TIES = 3  # bars on which float32 rounding may tip one choice the other way

@@ -47,9 +47,8 @@ class OnnxExport:
         self, strategy: StrategyProtocol, market: Market, schema: DataSchema | None, symbols: Sequence[str] | None
     ) -> None:
         self._strategy, self._market, self._schema = strategy, market, schema
-        self._portable = portable = PortableStep(
-            strategy, market, schema, (market.symbols or None) if symbols is None else symbols
-        )
+        asked = (market.symbols or None) if symbols is None else symbols
+        self._portable = portable = PortableStep(strategy, market, schema, asked)
         rows, assets = len(portable.layout.symbols), len(portable.layout.traded)
         self._defaults = {
             "mode": np.array([Mode.DECIDE], float),

@@ -120,18 +120,13 @@ class OnnxStep(StepFunction):
     """
 
     def __init__(
-        self,
-        session: "InferenceSession",
-        metadata: Mapping[str, str],
-        manifest: Manifest,
-        layout: SymbolLayout,
+        self, session: "InferenceSession", metadata: Mapping[str, str], manifest: Manifest, layout: SymbolLayout
     ) -> None:
         self.layout, self.states = layout, manifest.state.restored()
         self.watched_names = json.loads(metadata["features"])
         self._session, self._faults = session, metadata["faults"]
-        self._columns, self._optional_columns = (
-            list(map(layout.fields.index, json.loads(metadata[key]))) for key in ("columns", "optional_columns")
-        )
+        self._columns = list(map(layout.fields.index, json.loads(metadata["columns"])))
+        self._optional_columns = list(map(layout.fields.index, json.loads(metadata["optional_columns"])))
         self._outputs = ["next_state", "target", "fault", "halted", "doubted"] + ["features"] * bool(self.watched_names)
 
     def __call__(self, inputs: LiveInputs) -> LiveOutputs:
