@@ -16,6 +16,8 @@ from btprep.config import Config, make_agent
 from btprep.data.calendar import epoch_seconds
 from btprep.layers import CausalLayer
 from btprep.layers.base import FUNCTIONS
+from btprep.live.export import PortableStep
+from btprep.live.onnx.checking import _series_of
 from btprep.live.step import TRAINING_ONLY
 from tests.cli.commands import btprep
 from tests.helpers import run_python, small_agent, small_policy
@@ -108,6 +110,13 @@ def test_an_agent_that_refuses_made_up_bars_is_checked_on_real_ones(tmp_path):
     assert "too few decisions on made-up bars. The feature" in btprep(*command).said
     assert btprep(*command, "--check-on", tmp_path / "bars.csv").status == 0
     assert bp.load_trader(tmp_path / "model.onnx").warm_up(bars[:5]).step(bars.iloc[5]) in (-1, 1)
+
+
+def test_a_file_for_any_one_instrument_is_checked_on_the_longest_of_the_training_bars():
+    bars = {"short": DAILY[:20] * 2, "long": DAILY[:40]}
+    layout = PortableStep(*bp.Agent(bp.Rule(TREND)).fit(bars)._state.tradable(), None).layout
+    _, tables = _series_of(layout, bars, 30)
+    np.testing.assert_array_equal(tables[:, 0, layout.fields.index("close")], DAILY.close[10:40])
 
 
 @pytest.mark.slow

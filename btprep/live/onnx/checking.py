@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from btprep._runtime.compiling import CPU
 from btprep.data.calendar import DAY, epoch_seconds
-from btprep.data.instruments import Bars, all_times, as_instruments
+from btprep.data.instruments import Bars, all_times, as_instruments, by_symbol, is_lone
 from btprep.errors import RunError
 from btprep.live.export import PortableStep
 from btprep.live.onnx.file import Mode
@@ -135,8 +135,11 @@ def _outputs_through_float32(function: Any) -> set[str]:
 
 
 def _series_of(layout: SymbolLayout, bars: Bars, count: int) -> Series:
-    """Lay out the last `count` times of a user's bars."""
-    frames = layout.for_trader(named=True, removed=()).place(as_instruments(bars))
+    """Lay out the last `count` times of a user's bars. A file for any one instrument is checked on the longest."""
+    instruments = as_instruments(bars)
+    if is_lone(layout.traded):
+        instruments = by_symbol(max(instruments.values(), key=len))
+    frames = layout.for_trader(named=True, removed=()).place(instruments)
     times = all_times(frames.values())[-count:] if frames else ()
     if len(times) < count:
         raise RunError(f"The export needs {count:,} bars to check on, but was given {len(times):,}. Give more.")
