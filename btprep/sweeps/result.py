@@ -1,7 +1,7 @@
-"""The result of a sweep: the settings chosen for each fold, the joined test periods, and tables of the figures."""
+"""The result of a sweep: the settings chosen for each fold, the joined test periods, and its tables and report."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -9,19 +9,20 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+from markupsafe import Markup
 
 from btprep.data.instruments import as_given
 from btprep.errors import ConfigError, RunError, counted
 from btprep.evaluation import Result
+from btprep.evaluation.reports import charts, page, sections, tear_sheet
 from btprep.evaluation.reports.page import Page
 from btprep.evaluation.result import stitch
-from btprep.evaluation.statistics import pooled_figures
+from btprep.evaluation.statistics import drawdown, pooled_figures
 from btprep.evaluation.verdict import Verdict, judge
-from btprep.evaluation.wording import percent, strict
+from btprep.evaluation.wording import number, percent, strict, time_format
 from btprep.storage.folder import holds_run
 from btprep.sweeps.folder import SweepFolder
 from btprep.sweeps.plans import Plan, Trial, describe_setting
-from btprep.sweeps.report import COLUMNS, sweep_page, sweep_text
 from btprep.sweeps.trials import Results
 
 if TYPE_CHECKING:
@@ -29,6 +30,21 @@ if TYPE_CHECKING:
 
 SCORE = "sharpe"
 FIGURES = ["validation_sharpe", "test_sharpe", "test_return"]
+MAX_CURVES, MAX_ROWS = 30, 500
+
+# The heading and the format of each column that a report shows.
+COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "test_from": ("test from", str),
+    "test_to": ("to", str),
+    "validation_sharpe": ("validation Sharpe", number),
+    "test_sharpe": ("test Sharpe", number),
+    "test_return": ("test return", percent),
+    "total_return": ("return", percent),
+    "buy_and_hold_return": ("buy and hold", percent),
+    "sharpe": ("Sharpe", number),
+    "trades": ("trades", "{:,}".format),
+    "folds_chosen": ("folds chosen", str),
+}
 
 
 class Sweep:
@@ -44,7 +60,7 @@ class Sweep:
         self.out, self._folder, self._tried = folder.path, folder, tried
         self._plan, self._records = plan, {trial: folder.record(trial) for trial in plan.trials}
         self._chosen = [choose(self._scores(fold)) for fold in range(len(plan.folds))]
-        stitched = {seed: self._stitch(seed, folder) for seed in plan.seeds}
+        stitched = {seed: self._stitch(seed) for seed in plan.seeds}
         self._stitched = {seed: results for seed, results in stitched.items() if results}
 
     @property
@@ -170,7 +186,15 @@ class Sweep:
             The page, which shows in a notebook, and has `save(path)` and `html`.
         """
         failures = {self._name(trial): str(self._records[trial].error) for trial in self._failed}
-        return sweep_page(self, self._curves("buy_and_hold").mean(axis=1), failures)
+        parts = [sections.banner(self.verdict)] if self.verdict else []
+        if failures:
+            parts.append(_failures_section(self, failures))
+        if self.verdict:
+            buy_and_hold = self._curves("buy_and_hold").mean(axis=1)
+            parts += [_curves_section(self, buy_and_hold), _seeds_section(self), _folds_section(self)]
+        if len(self.settings) > 1:
+            parts.append(_settings_section(self))
+        return Page("Walk-forward sweep", self._describe_size(), parts)
 
     def describe_spread(self) -> str:
         """Say how much the result depends on the seed."""
@@ -199,13 +223,21 @@ class Sweep:
         )
 
     def __str__(self) -> str:
-        return sweep_text(self)
+        if not self.verdict:
+            return f"{self._describe_size()}. No chosen trial finished, so there is nothing to judge."
+        folds, seeds = (_format_table(x, self).reset_index().to_string(index=False) for x in (self.folds, self.seeds))
+        return "\n\n".join([self._describe_size(), folds, seeds, f"{self.describe_spread()}\n{self.verdict}"])
 
     def __repr__(self) -> str:
         return f"Sweep(trials={len(self._records)}, failed={len(self._failed)}, verdict={self.verdict!r})"
 
     def _repr_html_(self) -> str:
         return self.report()._repr_html_()
+
+    def _describe_size(self) -> str:
+        folds, seeds, settings = len(self._plan.folds), len(self._plan.seeds), len(self._plan.settings)
+        parts = f"{counted(folds, 'fold')}, {counted(seeds, 'seed')} and {counted(settings, 'setting')}"
+        return f"{counted(len(self._records), 'trial')}: {parts}"
 
     def _scores(self, fold: int) -> list[list[float]]:
         """Return a fold's validation scores: a list for each setting, with a score for each seed that gave one."""
@@ -216,11 +248,11 @@ class Sweep:
     def _is_chosen(self, trial: Trial) -> bool:
         return trial.setting == self._chosen[trial.fold]
 
-    def _stitch(self, seed: int, folder: SweepFolder) -> Results:
+    def _stitch(self, seed: int) -> Results:
         """Join one seed's test periods, each from the setting chosen for its fold."""
         parts = defaultdict(list)
         for fold, setting in enumerate(self._chosen):
-            for symbol, result in folder.results(Trial(fold, seed, setting)).items():
+            for symbol, result in self._folder.results(Trial(fold, seed, setting)).items():
                 parts[symbol].append(result)
         failed = [fold for fold, n in enumerate(self._chosen) if self._records[Trial(fold, seed, n)].error]
         gaps = [f"The test period of fold {fold} is missing, as its chosen trial failed." for fold in failed]
@@ -286,3 +318,71 @@ def choose(scores: Sequence[Sequence[float]]) -> int:
     Of equals, the first wins.
     """
     return max(range(len(scores)), key=lambda setting: (len(scores[setting]), fmean(scores[setting] or [0])))
+
+
+def _curves_section(sweep: Sweep, buy_and_hold: pd.Series) -> Markup:
+    curves, starts = sweep.curves, sweep.folds["test_from"].iloc[1:]
+    mean, log = curves.mean(axis=1), min(curves.min().min(), buy_and_hold.min()) > 0
+    caption = "Equity after costs, with the test periods joined end to end, and the fall from its highest so far"
+    with charts.chart(caption, rows=2, height=4.4) as chart:
+        top, bottom = chart.axes
+        for start in starts if len(starts) < MAX_CURVES else []:
+            top.axvline(start, color=charts.MARKET, linewidth=0.5, linestyle=":")
+        for place, seed in enumerate(curves.columns[:MAX_CURVES] if len(curves.columns) > 1 else []):
+            label = None if place else "one seed"
+            charts.line(top, curves[seed], color=charts.AGENT, alpha=0.35, linewidth=0.7, label=label)
+        for curve, label, color in [
+            (buy_and_hold, "buy and hold", charts.MARKET),
+            (mean, "mean of the seeds", charts.AGENT),
+        ]:
+            charts.line(top, curve, color=color, linewidth=1.4, label=label)
+            charts.line(bottom, pd.Series(drawdown(curve.to_numpy()), curve.index), color=color, linewidth=0.9)
+        (charts.as_multiples if log else charts.as_percent)(top)
+        charts.as_percent(bottom)
+        charts.legend(top)
+        top.set_ylabel("equity, on a log scale" if log else "equity")
+        bottom.set_ylabel("drawdown")
+    note = "Each period starts flat, and is traded by an agent that learnt only from earlier bars."
+    return page.section("Out of sample", chart.html, page.note(note), tear_sheet.drawdowns(mean))
+
+
+def _seeds_section(sweep: Sweep) -> Markup:
+    return page.section("Seeds", _html_table(sweep.seeds, sweep), page.note(sweep.describe_spread()))
+
+
+def _folds_section(sweep: Sweep) -> Markup:
+    note = "Figures are means over the seeds."
+    if len(sweep.settings) > 1:
+        note += " Each fold uses the setting with the best Sharpe ratio on its own validation bars."
+    return page.section("Folds", _html_table(sweep.folds, sweep), page.note(note))
+
+
+def _settings_section(sweep: Sweep) -> Markup:
+    note = (
+        "Means over folds and seeds, the best on validation bars first. The best test figure here is flattered by "
+        "luck, and played no part in the curves or the verdict."
+    )
+    ranked = sweep.settings.sort_values("validation_sharpe", ascending=False, kind="stable")
+    return page.section("Settings", _html_table(ranked, sweep), page.note(note))
+
+
+def _failures_section(sweep: Sweep, failures: Mapping[str, str]) -> Markup:
+    errors = pd.DataFrame({"error": failures}).rename_axis("trial")
+    listed = page.details(counted(len(errors), "error"), _html_table(errors, sweep))
+    return page.section("Failed trials", page.note(sweep.describe_failures()), listed)
+
+
+def _html_table(table: pd.DataFrame, sweep: Sweep) -> Markup:
+    shown = page.table(_format_table(table.iloc[:MAX_ROWS], sweep))
+    return shown + page.note(f"The first {MAX_ROWS} rows of {len(table):,}.") if len(table) > MAX_ROWS else shown
+
+
+def _format_table(table: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
+    """Format a table's cells as text, without the columns that mean nothing when there was one setting."""
+    if len(sweep.settings) == 1:
+        table = table.drop(columns=["setting", "validation_sharpe"], errors="ignore")
+    if "test_from" in table:
+        ends = table[["test_from", "test_to"]]
+        table = table.assign(**ends.map(time_format(*(pd.DatetimeIndex(ends[name]) for name in ends))))
+    texts = {name: values.map(COLUMNS.get(name, (name, str))[1]) for name, values in table.items()}
+    return pd.DataFrame(texts).rename(columns={name: label for name, (label, _) in COLUMNS.items()})

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from btprep.agent import Agent
     from btprep.sweeps.result import Sweep
 
-LINES_IN_A_LOG = 20
+LINES_IN_A_LOG = 20  # of progress, where there is no terminal
 HOUR = 3600  # trials end too seldom for the bar's usual half minute to give a speed
 
 
