@@ -8,18 +8,17 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 from btprep._runtime.settings import DEFAULT_STEPS
 from btprep.data.io.options import ReadOptions
 
 USUAL_STEPS = f"{DEFAULT_STEPS}; for direct, no cap"
+DATA_HELP = "Price files, folders or patterns."
 
 Run = Annotated[Path, typer.Argument(help="The folder of a trained agent.")]
-Data = Annotated[list[str], typer.Argument(help="Price files, folders or patterns.")]
-DataOrSynthetic = Annotated[
-    list[str] | None, typer.Argument(help="Price files, folders or patterns.", show_default="a synthetic market")
-]
+Data = Annotated[list[str], typer.Argument(help=DATA_HELP)]
+DataOrSynthetic = Annotated[list[str] | None, typer.Argument(help=DATA_HELP, show_default="a synthetic market")]
 ConfigFile = Annotated[Path | None, typer.Option(help="A TOML file of settings, as `btprep init` writes.")]
 Start = Annotated[str | None, typer.Option(help="The date to trade from. Earlier bars are history.")]
 Symbols = Annotated[str | None, typer.Option(help="Which of several instruments to trade, as in eth,btc.")]
@@ -34,16 +33,25 @@ AlgorithmName = Annotated[
         show_default="direct; ppo with [workers] or another reward",
     ),
 ]
+Trials = Annotated[
+    int,
+    typer.Option(
+        min=1, max=1_000_000, help="How many strategies you tried on these bars. The verdict allows for them."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
 class Command(TyperCommand):
-    """A command whose help shows no type beside a flag that takes no value."""
+    """A command whose help shows no Python type beside an argument, or beside a flag that takes no value."""
 
     def get_params(self, ctx: Any) -> list[Any]:
         parameters = super().get_params(ctx)
-        for flag in (x for x in parameters if getattr(x, "is_flag", False)):
-            flag.metavar = ""
+        for parameter in parameters:
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""
+            elif isinstance(parameter, TyperArgument):  # whose metavar would replace its name, and not its type
+                setattr(parameter, "display_type_rich", lambda ctx: None)  # noqa: B010
         return parameters
 
 

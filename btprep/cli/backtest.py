@@ -14,17 +14,18 @@ import typer
 
 from btprep._runtime.files import FileKind, matching, replacing, require_replaceable
 from btprep._runtime.plugins import Named
-from btprep.cli.arguments import AsJson, Code, Fee, Start, rule_table, with_read_options
-from btprep.cli.loading import load_code, plan_job, read_like_run
+from btprep.cli.arguments import DATA_HELP, AsJson, Code, Fee, Start, Trials, rule_table, with_read_options
+from btprep.cli.loading import load_code
 from btprep.cli.terminal import describe, say, summarise
 from btprep.errors import ConfigError, DataError, quoted, suggest
+from btprep.storage.folder import holds_run, require_run
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
     from btprep.config import Config
 
 ENGINES = "simulator", "backtrader"
-ENGINES_DIFFER = 1
+ENGINES_DIFFER = 1  # the exit status
 CSV = FileKind("a backtest's CSV", matching(rb"\A[^,\n]*,target[^\n]*,equity"))
 NAMED = re.compile(r"(\w[\w -]*)=(?!=)(.+)", re.DOTALL)  # no expression begins like this
 
@@ -58,12 +59,6 @@ Benchmark = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="Prices to measure alpha, beta and tracking against, such as an index."),
 ]
-Trials = Annotated[
-    int,
-    typer.Option(
-        min=1, max=1_000_000, help="How many strategies you tried on these bars. The verdict allows for them."
-    ),
-]
 Trusted = Annotated[
     list[str] | None,
     typer.Option(metavar="COLUMN", help="Overrule a finding that this column looks ahead. Repeat for more."),
@@ -73,9 +68,7 @@ Trusted = Annotated[
 @with_read_options
 def backtest(
     run: RunUnlessRule = None,
-    data: Annotated[
-        list[str] | None, typer.Argument(help="Price files, folders or patterns.", show_default=False)
-    ] = None,
+    data: Annotated[list[str] | None, typer.Argument(help=DATA_HELP, show_default=False)] = None,
     rule: Rule = None,
     config: RuleConfig = None,
     fee: Fee = None,
@@ -95,6 +88,7 @@ def backtest(
     reading: dict[str, Any],
 ) -> None:
     """Trade some bars once with a trained agent or a rule, or walk a learner forward with --refit."""
+    from btprep.cli.jobs import read_like
     from btprep.data.instruments import by_symbol, for_each
 
     subject, files = _subject_and_files(run, data, rule, config, reading, refits=bool(refit))
@@ -108,7 +102,7 @@ def backtest(
         raise ConfigError("--refit trades in the simulator alone. Leave out --audit and --engine.")
     if csv:
         require_replaceable(csv, CSV)
-    history, bars = _read(subject, files, None if refit else start, reading)
+    history, bars = read_like(subject, files, None if refit else start, reading)
     history, traded = _split_at_first_fold(bars, start, refit, window) if refit else (history, bars)
     index = _read_benchmark(benchmark, reading)
     agent, others = _agents(subject, baseline or [], fee, trusted or [], history, load_code(code))
@@ -139,9 +133,7 @@ def backtest(
 @with_read_options
 def report(
     run: RunUnlessRule = None,
-    data: Annotated[
-        list[str] | None, typer.Argument(help="Price files, folders or patterns.", show_default="the bars held out")
-    ] = None,
+    data: Annotated[list[str] | None, typer.Argument(help=DATA_HELP, show_default="the bars held out")] = None,
     rule: Rule = None,
     config: RuleConfig = None,
     fee: Fee = None,
@@ -159,6 +151,7 @@ def report(
     reading: dict[str, Any],
 ) -> None:
     """Backtest a trained agent or a rule, and write one HTML page that judges it."""
+    from btprep.cli.jobs import read_like
     from btprep.data.instruments import for_each
     from btprep.evaluation.reports.page import PAGE
 
@@ -170,7 +163,7 @@ def report(
     if folder and not (named or start or reading):
         history, bars = _held_out(folder)
     elif files:
-        history, bars = _read(subject, files, start, reading)
+        history, bars = read_like(subject, files, start, reading)
     else:
         raise ConfigError("The run has no price files for --start or a reading option to apply to. Name some.")
     index = _read_benchmark(benchmark, reading)
@@ -179,9 +172,10 @@ def report(
     found = for_each(partial(replace, trials=trials), agent.backtest(bars, history))
     baselines = _backtest_each(others, bars, history)
     names = [Path(file).name for file in files]  # a page gets passed on, and need not say where its author keeps things
-    name = (
-        f"the run {subject.resolve().name}" if isinstance(subject, Path) else f"the rule {subject.policy['expression']}"
-    )
+    if isinstance(subject, Path):
+        name = f"the run {subject.resolve().name}"
+    else:
+        name = f"the rule {subject.policy['expression']}"
     title = f"Backtest of {name}{'' if files else ', on a synthetic market'}"
     agent._report(found, bars, history, title=title, files=names, baselines=baselines, benchmark=index).save(out)
     say(f"Wrote {out}")
@@ -200,7 +194,7 @@ def _subject_and_files(
     refits: bool = False,
 ) -> "tuple[Path | Config, list[str]]":
     """Sort out the arguments: a run or else the config of a strategy, and the price files."""
-    from btprep.storage.folder import holds_run, require_run
+    from btprep.cli.jobs import plan_job
 
     has_no_run = rule is not None or config or (refits and first and not holds_run(Path(first)))
     if first is None or (not has_no_run and not rest and Path(first).is_file()):
@@ -217,13 +211,6 @@ def _subject_and_files(
     if not (planned.policy or planned.algorithm):
         planned = planned.model_copy(update={"algorithm": {"name": "direct"}})  # which stops by itself
     return planned, [first, *(rest or [])]
-
-
-def _read(subject: "Path | Config", files: list[str], start: str | None, reading: dict[str, Any]) -> tuple[Any, Any]:
-    """Read the files as a run or a config would. Return any history, and the bars to trade."""
-    if isinstance(subject, Path):
-        return read_like_run(subject, files, start, reading)
-    return read_like_run(None, files, start, subject.data, subject.market)
 
 
 def _split_at_first_fold(bars: Any, start: str | None, every: str, window: str | None) -> tuple[Any, Any]:
@@ -336,11 +323,11 @@ def _write_csv(found: Any, baselines: dict[str, Any], path: Path) -> None:
 
 def _own_files(run: Path) -> list[str]:
     """Return the price files that the run was trained on."""
-    from btprep.cli.jobs import JOB_FILE, Job
+    from btprep.cli.jobs import Job
 
-    if not (run / JOB_FILE).exists():
+    if not (job := Job.find(run)):
         raise DataError(f"{run} was saved from Python, so it does not know its bars. {_name_them(run)}")
-    return list(Job.read(run).files)
+    return list(job.files)
 
 
 def _held_out(run: Path) -> tuple[Any, Any]:

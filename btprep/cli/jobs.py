@@ -1,4 +1,7 @@
-"""A job is what `btprep train` was asked to do. It is kept in the run's folder, so that the run can be resumed."""
+"""A job is what `btprep train` was asked to do: its price files and its config.
+
+It is kept in the run's folder, so that the run can be resumed, and so that other commands read bars as the run did.
+"""
 
 import json
 import time
@@ -11,13 +14,14 @@ import pandas as pd
 
 from btprep._runtime.files import replacing
 from btprep._runtime.settings import Settings
-from btprep.config import Config, Table
+from btprep.cli.terminal import say
+from btprep.config import Config, Table, read_config
 from btprep.data import ReadOptions, read_bars, synthetic
-from btprep.data.instruments import Bars, fingerprint, for_each
+from btprep.data.instruments import Bars, all_times, as_instruments, count_bars, fingerprint, for_each
 from btprep.data.io.format import Format
 from btprep.data.io.reader import read_series
 from btprep.data.names import PRICES
-from btprep.data.splitting import read_cut, split, split_off_validation
+from btprep.data.splitting import read_cut, split, split_at, split_off_validation
 from btprep.errors import ConfigError, DataError, RunError
 from btprep.storage.folder import JOB, JOB_FILE, read_manifest, require_run
 from btprep.timers import timer
@@ -70,6 +74,11 @@ class Job(Settings):
                 "and --from can train on from its weights."
             ) from error
 
+    @classmethod
+    def find(cls, folder: Path) -> Self | None:
+        """Read a run's job, if it has one. A run that was saved from Python has none."""
+        return cls.read(folder) if (folder / JOB_FILE).exists() else None
+
     def write(self, folder: Path) -> None:
         with replacing(folder / JOB_FILE, JOB) as draft:
             draft.write_text(json.dumps({"format": FORMAT, **self.model_dump(mode="json")}, indent=2), encoding="utf-8")
@@ -106,7 +115,7 @@ class Job(Settings):
 
     def config_without_repeats(self, pretrained: Path) -> Config:
         """Return the config without its [policy] if that only repeats the `pretrained` run's own table."""
-        repeated = (pretrained / JOB_FILE).exists() and Job.read(pretrained).config.policy == self.config.policy
+        repeated = (job := Job.find(pretrained)) and job.config.policy == self.config.policy
         return self.config.model_copy(update={"policy": {}}) if repeated else self.config
 
     @timer("reading data")
@@ -114,7 +123,7 @@ class Job(Settings):
         """Read the files, or make the synthetic market, and split the bars as the config says."""
         config, formats = self.config, self.formats
         if self.files:
-            bars, formats = _read(list(self.files), config.data, config.market, formats)
+            bars, formats = read_for_market(list(self.files), config.data, config.market, formats)
         else:
             bars = synthetic.autocorrelated()
         history, test = split(bars, config.test)
@@ -140,7 +149,7 @@ class Job(Settings):
             prices = {name: bars[name] / bars["close"] * bars["adj_close"] for name in PRICES}
             return read_bars(bars.assign(**prices), **merging)
 
-        traded = read_for_market(list(self.files), options | {"adjusted": False, "resample": ""}, self.config.market)
+        traded, _ = read_for_market(list(self.files), options | {"adjusted": False, "resample": ""}, self.config.market)
         return fingerprint(split(for_each(scaled, traded), self.config.test)[0])
 
     def train(self, agent: "Agent", parts: JobBars, folder: Path) -> None:
@@ -162,40 +171,67 @@ class Job(Settings):
 def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
     """Migrate a job of format 1 or 2, whose bars were adjusted only on request, and whose days were in UTC."""
     data = OLD_DEFAULTS | saved["config"].get("data", {})
-    return saved | {
-        "config": saved["config"] | {"data": data},
-        "vendor_scale": bool(data["adjusted"] and saved["files"]),
-    }
+    vendor_scale = bool(data["adjusted"] and saved["files"])
+    return saved | {"config": saved["config"] | {"data": data}, "vendor_scale": vendor_scale}
 
 
-def absolute(files: list[str]) -> tuple[str, ...]:
+def plan_job(
+    data: list[str] | None, config: Path | None, reading: Table, fee: float | None = None, **flags: Any
+) -> Job:
+    """Make a job from a command's arguments. Flags override the config file."""
+    given = read_config(config).model_dump(exclude_unset=True) if config else {}
+    given |= {key: value for key, value in flags.items() if value is not None}
+    if fee is not None:
+        given["market"] = given.get("market", {}) | {"fee": fee}
+    return Job(files=_absolute(data or []), config=Config(**given | {"data": given.get("data", {}) | reading}))
+
+
+def _absolute(files: list[str]) -> tuple[str, ...]:
     """Make paths absolute, so that a run resumes from any folder. An address is left for the reader to refuse."""
     return tuple(file if "://" in file else str(Path(file).expanduser().absolute()) for file in files)
 
 
 def inherited_options(folder: Path, files: list[str]) -> Table:
     """Return a run's reading options: all of them for its own files, and those in FOR_ANY_FILE for other files."""
-    if not (folder / JOB_FILE).exists():
+    if not (job := Job.find(folder)):
         return {}
-    job = Job.read(folder)
-    own = absolute(files) == job.files
+    own = _absolute(files) == job.files
     return {key: value for key, value in job.config.data.items() if own or key in FOR_ANY_FILE}
 
 
-def inherited_formats(folder: Path, files: list[str]) -> tuple[Format, ...]:
-    """Return the formats in which the run read these files, if they are its own."""
-    job = Job.read(folder) if (folder / JOB_FILE).exists() else None
-    return job.formats if job and absolute(files) == job.files else ()
+def merge_options(inherited: Table, reading: Table) -> Table:
+    """Override a run's reading options with the flags, and tell the user of those that still apply."""
+    chosen = {key: value for key, value in inherited.items() if OLD_DEFAULTS.get(key) != value}
+    if standing := [f"{key}={value}" for key, value in chosen.items() if key not in reading]:
+        say(f"Reading with the run's options: {', '.join(standing)}.")
+    return inherited | reading
 
 
-def read_for_market(files: list[str], options: Table, market: Mapping[str, Any], known: Sequence[Format] = ()) -> Bars:
-    """Read one series, or `{symbol: DataFrame}` if the options ask for that or `market` names several assets."""
-    return _read(files, options, market, known)[0]
+def read_like(subject: Path | Config, files: list[str], start: str | None, reading: Table) -> tuple[Bars | None, Bars]:
+    """Read bars as a run or a config does. Return the history, if `start` leaves one, and the bars to trade.
+
+    `reading` overrides a run's options. A config has those flags in it already.
+    """
+    if isinstance(subject, Config):
+        bars, _ = read_for_market(files, subject.data, subject.market)
+    else:
+        options, job = merge_options(inherited_options(subject, files), reading), Job.find(subject)
+        formats = job.formats if job and _absolute(files) == job.files else ()
+        bars, _ = read_for_market(files, options, read_manifest(subject)["market"], formats)
+    history, traded = split_at(bars, start) if start else (None, bars)
+    if not count_bars(traded):
+        last = all_times(as_instruments(bars).values())[-1]
+        raise DataError(f"--start {start} is after the last bar, at {last.isoformat()}. Start earlier.")
+    return history, traded
 
 
-def _read(
-    files: list[str], options: Table, market: Mapping[str, Any], known: Sequence[Format]
+def read_for_market(
+    files: list[str], options: Table, market: Mapping[str, Any], known: Sequence[Format] = ()
 ) -> tuple[Bars, tuple[Format, ...]]:
+    """Read one series, or `{symbol: DataFrame}` if the options ask for that or `market` names several assets.
+
+    Return the formats in which the files were read too.
+    """
     several = options.get("all_symbols", _names_several(market)) and not (options.get("symbol") or options.get("join"))
     series, report = read_series(files, ReadOptions(**options | {"all_symbols": bool(several)}), known)
     report.warn()

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from btprep.cli.arguments import AsJson, Code, Run, Symbols, split_symbols, with_read_options
-from btprep.cli.loading import load_agent, merge_options, read_like_run
+from btprep.cli.loading import load_agent
 from btprep.cli.terminal import say
 from btprep.data.io.options import ReadOptions
 from btprep.errors import ConfigError
+from btprep.storage.folder import digest_of, read_manifest, require_run
 
 if TYPE_CHECKING:
     from btprep.live.model import TradingModel
@@ -37,12 +38,10 @@ def _is_export(path: Path) -> bool:
 
 def _open_run(run: Path, files: list[str], code: Path | None) -> ModelFile:
     from btprep.cli.jobs import inherited_options
-    from btprep.storage.folder import digest_of, read_manifest
 
     size = (read_manifest(run)["bars"] or {}).get("bar_seconds", 0)
-    return ModelFile(
-        inherited_options(run, files), digest_of(run), size, lambda: load_agent(run, code)._trading_model()
-    )
+    reading = inherited_options(run, files)
+    return ModelFile(reading, digest_of(run), size, lambda: load_agent(run, code)._trading_model())
 
 
 def _open_export(path: Path) -> ModelFile:
@@ -60,12 +59,16 @@ def _of_symbols(text: str) -> Any:
     return typer.Option(help=text, metavar="A,B")
 
 
+def _of_files(text: str, default: str | bool = False) -> Any:
+    return typer.Option(help=text, metavar="FILE", show_default=default)
+
+
 @with_read_options
 def predict(
     run: Annotated[Path, typer.Argument(help="The folder of a trained agent, or its export as a .onnx file.")],
     data: Annotated[list[str] | None, typer.Argument(help="Price files. With none, or -, standard input.")] = None,
     state: Annotated[Path | None, typer.Option(help="Go on from this file, and keep it. It is made if absent.")] = None,
-    history: Annotated[list[str] | None, typer.Option(help="Earlier bars to warm up on, which get no answer.")] = None,
+    history: Annotated[list[str] | None, _of_files("Earlier bars to warm up on, which get no answer.")] = None,
     take_over: Annotated[Path | None, typer.Option(help="Another agent's state, whose account goes on.")] = None,
     skip_seen: Annotated[bool, typer.Option("--skip-seen", help="Pass over bars that are not after the last.")] = False,
     symbols: Symbols = None,
@@ -73,7 +76,7 @@ def predict(
     remove: Annotated[str | None, _of_symbols("Stop trading these, and order their sale.")] = None,
     code: Code = None,
     all_closed: Annotated[bool, typer.Option("--all-closed", help="No bar in the input is still forming.")] = False,
-    restate: Annotated[list[str] | None, typer.Option(help="Go on from this history, as after a split.")] = None,
+    restate: Annotated[list[str] | None, _of_files("Go on from this history, as after a split.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Trade again after a halt. Give it once.")] = False,
     confirm: Annotated[bool, typer.Option("--confirm", help="Believe the last bar, if doubted. Give it once.")] = False,
     journal: Annotated[Path | None, typer.Option(help="Add each bar, decision and order to this file.")] = None,
@@ -85,6 +88,7 @@ def predict(
 ) -> None:
     """Print a JSON line with the target position and the order for each bar of a file or a pipe."""
     from btprep._runtime.locks import lock_beside, one_process
+    from btprep.cli.jobs import merge_options
     from btprep.data.io.files import find_files
     from btprep.live.downloads import is_up_to_date
     from btprep.live.predicting import Predictor, RealAccount, needs_symbols
@@ -147,8 +151,6 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Backtest the bars in a journal, and show where the account parted from that."""
-    from btprep.storage.folder import require_run
-
     require_run(run)
     agent = load_agent(run, code)
     from btprep.live.replaying import replay_journal
@@ -164,22 +166,19 @@ def export(
     ] = None,
     symbols: Symbols = None,
     code: Code = None,
-    check_on: Annotated[
-        list[str] | None, typer.Option(help="Price files to check an ONNX file on.", show_default="made-up bars")
-    ] = None,
+    check_on: Annotated[list[str] | None, _of_files("Price files to check an ONNX file on.", "made-up bars")] = None,
     all_inputs: Annotated[
         bool, typer.Option("--all-inputs", help="Make an ONNX file require its optional inputs, as for Node.js.")
     ] = False,
 ) -> None:
     """Write one model, from raw bars to an order, that runs without btprep: an ONNX file or a SavedModel."""
-    from btprep.cli.jobs import FOR_ANY_FILE, inherited_options
+    from btprep.cli.jobs import FOR_ANY_FILE, inherited_options, read_like
     from btprep.live.onnx.file import is_onnx
-    from btprep.storage.folder import require_run
 
     require_run(run)
     out, asked = out or run / "export", split_symbols(symbols)
     reading = {name: x for name, x in inherited_options(run, []).items() if name in FOR_ANY_FILE}
-    bars = read_like_run(run, check_on, None, {"all_symbols": True} if asked else {})[1] if check_on else None
+    bars = read_like(run, check_on, None, {"all_symbols": True} if asked else {})[1] if check_on else None
     load_agent(run, code)._export(out, asked, None, bars, all_inputs, reading)
     use = "Give it to btprep predict, or to any ONNX runtime." if is_onnx(out) else "Open it with tf.saved_model.load."
     say(f"Saved the model in {out}. {use}")

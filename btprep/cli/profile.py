@@ -8,7 +8,7 @@ import typer
 
 from btprep._runtime.files import FileKind, matching, replacing, require_replaceable
 from btprep.cli.arguments import AsJson, Code, ConfigFile, DataOrSynthetic, Fee, with_read_options
-from btprep.cli.loading import load_code, plan_job
+from btprep.cli.loading import load_code
 from btprep.cli.terminal import say
 from btprep.errors import ConfigError
 
@@ -36,6 +36,8 @@ def profile(
     reading: dict[str, Any],
 ) -> None:
     """Train briefly, and show the time and peak memory of each stage."""
+    from btprep.cli.jobs import plan_job
+
     if plot and plot.suffix.lower() not in PICTURES:
         raise ConfigError(f"--plot is {plot}, but its name must end in one of {', '.join(PICTURES)}.")
     if plot:

@@ -20,7 +20,7 @@ from btprep.cli.arguments import (
     rule_table,
     with_read_options,
 )
-from btprep.cli.loading import load_code, plan_job
+from btprep.cli.loading import load_code
 from btprep.cli.terminal import say
 from btprep.errors import ConfigError, TrainingError
 
@@ -91,7 +91,7 @@ def sweep(
 ) -> None:
     """Train and test over walk-forward folds, seeds and settings, and judge the whole."""
     from btprep import sweeps
-    from btprep.cli.jobs import read_for_market
+    from btprep.cli.jobs import plan_job, read_for_market
     from btprep.sweeps.folder import REPORT
     from btprep.sweeps.plans import AgentFactory
 
@@ -100,7 +100,7 @@ def sweep(
     walk = sweeps.Folds(folds, expand=expand, warm_start=warm_start, **given)
     settings, job = _read_settings(vary or []), plan_job(data, config, reading, fee, policy=rule_table(rule))
     base = (job.with_algorithm(algorithm) if algorithm else job).config
-    bars = read_for_market(data, base.data, base.market)
+    bars, _ = read_for_market(data, base.data, base.market)
     factory = AgentFactory(base, load_code(code) if code else {})
     try:
         result = sweeps.sweep(

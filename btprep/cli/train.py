@@ -22,13 +22,14 @@ from btprep.cli.arguments import (
     ConfigFile,
     DataOrSynthetic,
     Fee,
+    Trials,
     rule_table,
     with_read_options,
 )
-from btprep.cli.backtest import Trials
-from btprep.cli.loading import load_agent, load_code, plan_job
+from btprep.cli.loading import load_agent, load_code
 from btprep.cli.terminal import describe, say, summarise
 from btprep.errors import ConfigError, RunError
+from btprep.storage.folder import holds_run, require_run
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
@@ -65,8 +66,7 @@ def train(
 ) -> None:
     """Train an agent, save it, and test it on the bars held out."""
     from btprep._runtime.locks import one_writer
-    from btprep.cli.jobs import Job
-    from btprep.storage.folder import holds_run
+    from btprep.cli.jobs import Job, plan_job
 
     folder = _choose_folder(out, resume, pretrained)
     with one_writer(folder, "btprep train"):
@@ -95,6 +95,8 @@ def train(
 def _test_and_print(agent: "Agent", parts: "JobBars", folder: Path, trials: int, as_json: bool) -> None:
     """Say where the run is, and print its test."""
     from btprep.data.instruments import by_symbol, count_bars, for_each
+    from btprep.evaluation.overfitting import figures, in_sample, side_by_side
+    from btprep.evaluation.wording import strict
 
     learns = agent.policy._needs_learner
     hint = f"To see its curves: tensorboard --logdir {folder}" if learns else f"To trade it: btprep predict {folder}"
@@ -109,9 +111,6 @@ def _test_and_print(agent: "Agent", parts: "JobBars", folder: Path, trials: int,
     result = None
     if count_bars(parts.test):
         result = for_each(partial(dataclasses.replace, trials=trials), agent.backtest(parts.test, parts.history))
-    from btprep.evaluation.overfitting import figures, in_sample, side_by_side
-    from btprep.evaluation.wording import strict
-
     trained = in_sample(agent._state.backtester, parts.training)
     if as_json:
         report = {"run": str(folder), "steps": agent.steps, "steps_per_second": _steps_per_second(agent)}
@@ -134,11 +133,11 @@ def init(
     """Write a config file with every setting, its default and what it does."""
     from btprep.config import template
 
-    if file is not None and file.exists():
-        raise ConfigError(f"{file} already exists. Name another file, or delete that one first.")
     if file is None:
         print(template(), end="")
         return
+    if file.exists():
+        raise ConfigError(f"{file} already exists. Name another file, or delete that one first.")
     with replacing(file, FileKind("an empty file", lambda _: False)) as draft:
         draft.write_text(template(), encoding="utf-8")
     say(f"Wrote {file}. Use it with: btprep train DATA --config {file}")
@@ -153,8 +152,6 @@ def _advise_if_brief(agent: "Agent", result: "Result | dict[str, Result]", folde
 
 
 def _choose_folder(out: Path | None, resume: bool, pretrained: Path | None) -> Path:
-    from btprep.storage.folder import require_run
-
     if resume and (pretrained or not out):
         raise ConfigError("--resume finishes the run in --out, so it needs --out and cannot go with --from.")
     if pretrained:
@@ -183,8 +180,6 @@ def _announce(job: "Job", parts: "JobBars", doing: str) -> None:
 
 
 def _tell_how_to_resume(agent: "Agent", folder: Path, code: Path | None) -> None:
-    from btprep.storage.folder import holds_run
-
     if holds_run(folder):
         command = ["btprep", "train", "--resume", "--out", str(folder), *(["--code", str(code)] if code else [])]
         say(f"Stopped and saved at {agent.steps:,} steps. To go on: {as_typed(*command)}")

@@ -82,11 +82,12 @@ def test_nothing_slow_is_loaded_without_need(argument, unloaded, path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["sweep"], ["predict"]])
-def test_help_shows_no_type_beside_a_flag_that_takes_no_value(command):
+@pytest.mark.parametrize("command", [[], ["train"], ["backtest"], ["sweep"], ["predict"], ["export"]])
+def test_help_shows_no_python_type_for_a_list_or_a_flag_that_takes_no_value(command):
     text = CliRunner().invoke(app, [*command, "--help"]).stdout
     assert "--help" in text
     assert "<bool" not in text
+    assert "<list" not in text
 
 
 def given(*flags):

@@ -1,7 +1,7 @@
 import shutil
 from pathlib import Path
 
-from btprep.cli.loading import plan_job, read_like_run
+from btprep.cli.jobs import plan_job, read_like
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "run-1"
 
@@ -19,7 +19,7 @@ def test_other_files_keep_the_meaning_of_the_runs_own_but_not_their_layout(tmp_p
     plan_job([str(own)], None, {"timezone": "-05:00", "date_order": "dmy"}).write(run)
 
     def read(file, **flags):
-        return read_like_run(run, [str(file)], None, flags)[1].index[0].isoformat(), capsys.readouterr().err
+        return read_like(run, [str(file)], None, flags)[1].index[0].isoformat(), capsys.readouterr().err
 
     assert read(own)[0] == "2020-04-03T17:00:00+00:00"
     assert read(other) == ("2020-03-14T17:00:00+00:00", "Reading with the run's options: timezone=-05:00.\n")
