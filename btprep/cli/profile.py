@@ -54,7 +54,7 @@ def profile(
     agent = make_agent(job.config, code=own)
     agent._state.require_policy("profile")
     parts, cost = usage_of(job.load_bars)
-    found = profile_loaded(agent, parts.training, cost, options)
+    found = profile_loaded(agent._state.spec, parts.training, cost, options)
     print(json.dumps(found.summary()) if as_json else found)
     if plot:
         with replacing(plot, PLOT) as draft:

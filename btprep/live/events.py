@@ -10,9 +10,9 @@ from types import ModuleType
 import numpy as np
 import pandas as pd
 
-from btprep.data.adjusting import LARGEST_DIVIDEND, restatement, shows_split
+from btprep.data.adjusting import LARGEST_DIVIDEND, rescaled, restatement, shows_split
 from btprep.data.calendar import epoch_seconds
-from btprep.data.names import PRICES, bookkeeping_role
+from btprep.data.names import bookkeeping_role
 from btprep.live.state import Adjustments
 from btprep.market.state import Array
 
@@ -50,11 +50,6 @@ def adjust_bars(
     factor = snapped(known(basis, one) * last_close / (last_traded * ratio), before.factor)
     after = Adjustments(factor, traded, basis, vendor, known(contract, before.contract), pending=one)
     return {**columns, **rescaled(columns, factor), "raw_close": traded}, ratio, after
-
-
-def rescaled(bars: Mapping[str, Array], factor: Array) -> dict[str, Array]:
-    """Return the prices multiplied by `factor`, and the volume divided by it."""
-    return {name: bars[name] * factor for name in PRICES} | {"volume": bars["volume"] / factor}
 
 
 def rebase(before: Adjustments, at: int, bars: pd.DataFrame, last_time: float) -> Adjustments:

@@ -14,9 +14,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import pandas as pd
 
+from btprep.data.adjusting import rescaled
 from btprep.data.instruments import all_times
 from btprep.errors import RunError, counted, warn
-from btprep.live.events import rescaled
 from btprep.live.stepper import Stepper
 from btprep.live.symbols import Frames, SymbolLayout
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from btprep.data.adjusting import rescaled
 from btprep.data.instruments import as_instruments, by_symbol, is_lone, of_symbol
 from btprep.data.names import PRICES
 from btprep.errors import BtprepError, RunError, counted
 from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester
-from btprep.live.events import rescaled
 from btprep.live.inputs import frames_of
 from btprep.live.journal import DIGITS, Entry, read_journal
 from btprep.live.step import identities

@@ -9,12 +9,12 @@ import numpy as np
 import optree
 import pandas as pd
 
-from btprep.data.adjusting import as_traded, shows_split
+from btprep.data.adjusting import as_traded, rescaled, shows_split
 from btprep.data.calendar import epoch_seconds
 from btprep.data.instruments import all_times
 from btprep.data.names import PRICES
 from btprep.live.doubts import CLOSE, JUMPED, confirms_jump, is_jump
-from btprep.live.events import rebase, rescaled
+from btprep.live.events import rebase
 from btprep.live.levels import positions
 from btprep.live.model import CHUNK, LiveInputs, LiveOutputs, RefusedBar, StepFunction
 from btprep.live.saving import HeldBack
