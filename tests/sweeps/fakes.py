@@ -26,9 +26,9 @@ class Follower:
     def __init__(self, seed, sign=1, lag=1):
         self.seed, self.sign, self.lag, self.steps, self.weights = seed, sign, lag, 0, np.zeros(2)
 
-    policy = property(lambda self: self)
+    policy = _state = property(lambda self: self)
 
-    def _start_afresh(self):
+    def start_afresh(self):
         pass
 
     def get_weights(self):
