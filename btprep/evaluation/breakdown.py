@@ -95,9 +95,10 @@ def exposures_over_time(result: BacktestRecord) -> pd.DataFrame:
 
 
 def units_bought_and_held(cash: float, closes: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """Return buy-and-hold's units, [N, A]. Each asset gets an equal part of the cash, ordered at its first close."""
+    """Return buy-and-hold's units, [N, A]. Each asset with a bar gets equal cash, ordered at its first close."""
     first_close = np.take_along_axis(closes, np.argmax(present, axis=0)[None], axis=0)
-    return np.where(np.cumsum(present, axis=0) > 1, cash / first_close / first_close.size, 0)
+    each = cash / max(int(present.any(axis=0).sum()), 1)
+    return np.where(np.cumsum(present, axis=0) > 1, each / first_close, 0)
 
 
 def returns_of(equity: np.ndarray) -> np.ndarray:

@@ -67,6 +67,14 @@ def test_buy_and_hold_keeps_cash_for_an_asset_that_has_yet_to_list():
     assert (table["exposure"], table["turnover"]) == pytest.approx((2.5 / 4, 1 / 4 * 365.25))
 
 
+def test_buy_and_hold_keeps_no_cash_for_an_asset_that_has_no_bar_in_the_test():
+    bars = {"rising": markets.bars_of([10, 10, 11, 12, 13]), "gone": markets.bars_of([20] * 5)[:0]}
+    market = Market(portfolio=True, fee=0)
+    with_it, alone = (markets.trade(market, x, np.zeros((5, len(x)))) for x in (bars, {"rising": bars["rising"]}))
+    assert with_it.buy_and_hold_return == alone.buy_and_hold_return > 0
+    assert with_it.statistics().loc["exposure", "buy_and_hold"] == pytest.approx(1)
+
+
 def now_and_then(rng, close):
     return np.arange(len(close)) // 50 % 3 != 1
 
