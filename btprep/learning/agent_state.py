@@ -189,12 +189,13 @@ class AgentState:
         """Forget all training if the policy, or a member of it, has learnt from any bar at or after this moment."""
         if any(each.times[-1] >= moment.timestamp() for each in self.spec.policy.learnt_from):
             with keras_seeded(self.spec.seed):
-                self.spec.policy._forget_training()
-            self.trainer, self.validation, self.schema = None, Validation(), None
-            self._forget_compiled()
+                policy = self.spec.policy._untrained()
             for member in filter(None, self._members):
                 member._forget_compiled()
                 member.forget_from(moment)
+            self.spec = self.spec._replace(policy=policy._with_present_members() if self._members else policy)
+            self.trainer, self.validation, self.schema = None, Validation(), None
+            self._forget_compiled()
 
     def start_afresh(self) -> None:
         """Forget any training that the policy came with. A sweep calls this on each new agent."""

@@ -112,6 +112,13 @@ class Ensemble(StrategyModel):
         for member in self.members:
             member._start_afresh()
 
+    def _with_present_members(self) -> "Ensemble":
+        """Return the ensemble, or a new one if any member's agent has since taken another policy."""
+        pairs = list(zip(self.agents, self.members, strict=True))
+        if all(agent.policy is model for agent, model in pairs if agent):
+            return self
+        return Ensemble([agent or model for agent, model in pairs], self.settings.weights, name=self.name)
+
     def get_config(self) -> dict[str, Any]:
         members = {"members": list(self.members), "markets": self._unsaved.markets}
         return {"name": self.name, **members, "weights": list(self.settings.weights)}

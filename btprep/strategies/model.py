@@ -1,6 +1,7 @@
 """`StrategyModel`, the base class of the Keras models that an agent saves and trades by."""
 
 import functools
+from typing import Self
 
 import keras
 
@@ -18,10 +19,11 @@ class StrategyModel(keras.Model):
     def _start_afresh(self) -> None:
         """Discard any training that the model came with, as each fold of a sweep must."""
 
-    def _forget_training(self) -> None:
-        """Discard everything learnt, as a walk-forward must if the model has seen the bars that it will trade."""
+    def _untrained(self) -> Self:
+        """Discard everything learnt, as a walk-forward must if it has seen the test bars. Return the model to train."""
         self._start_afresh()
         self.learnt_from = ()
+        return self
 
 
 @functools.singledispatch

@@ -86,6 +86,29 @@ def test_an_agent_that_has_seen_the_test_bars_forgets_them_first():
     pd.testing.assert_frame_equal(one.frame, other.frame)
 
 
+@pytest.mark.parametrize("kind", ["loaded", *(pytest.param(x, marks=pytest.mark.slow) for x in ("deep", "ensemble"))])
+def test_default_features_that_were_chosen_from_the_test_bars_are_chosen_again(kind, tmp_path):
+    bars = BARS.assign(flow=np.random.default_rng(0).normal(size=len(BARS)) + np.where(DAYS >= "2002", 0.4, 0))
+
+    def new():
+        policy = bp.FeedForwardPolicy(units=2, window=2) if kind == "deep" else bp.SparsePolicy(extra=["sign(flow)"])
+        agent = bp.Agent(policy, MARKET, bp.Direct(members=2, patience=1))
+        return bp.Agent(bp.Ensemble([agent, bp.Rule("1")], [3, 1]), MARKET) if kind == "ensemble" else agent
+
+    def features(agent):
+        policy = agent.policy.members[0] if kind == "ensemble" else agent.policy
+        return {name: x.expressions for name, x in policy.market_streams().items()}
+
+    seen, fresh = new().fit(bars, progress=False), new()
+    if kind == "loaded":
+        seen.save(tmp_path)
+        seen = bp.load(tmp_path)
+    with_hindsight = features(seen)
+    found, expected = (agent.walk_forward(bars, **WALK | {"every": "2Y"}) for agent in (seen, fresh))
+    assert with_hindsight != features(seen) == features(fresh)
+    pd.testing.assert_frame_equal(found.frame, expected.frame)
+
+
 @pytest.mark.slow
 def test_an_ensemble_walks_several_instruments_of_which_one_lists_late():
     agent = bp.Agent(bp.Ensemble([direct(), bp.Rule("sign(diff(close))")]), MARKET)

@@ -32,7 +32,7 @@ from btprep.strategies.policies.core import Core, Trunk
 from btprep.strategies.policies.default_features import default_signals, risk_expression
 from btprep.strategies.policies.heads import HeadKind, HeadOutput, head_for
 from btprep.strategies.policies.scores import LINEAR_PATH, LinearPath
-from btprep.strategies.policies.settings import ACCOUNT, UNITS, PolicySettings
+from btprep.strategies.policies.settings import ACCOUNT, FEATURES, UNITS, PolicySettings
 from btprep.strategies.policies.streams import AccountStream, Encoder, Stream, StreamPlan, pick
 from btprep.strategies.policies.summary import summarise
 from btprep.strategies.strategy import Input, encode_segments
@@ -61,6 +61,8 @@ class FromBars:
     linear_features: Sequence[str] = ()
     categories: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # the values of each that it embeds
     assets: int = 1  # in an account
+    defaulted: Sequence[str] = ()  # the streams that were given default features
+    extra: Sequence[str] = ()  # the user's own features among those
 
 
 class Policy(StrategyModel):
@@ -183,7 +185,12 @@ class Policy(StrategyModel):
         self.risk_expression = risk_expression(market, bars)
         categories = categories_in(list(self.settings.embed), traded)
         self.from_bars = FromBars(categories=categories, assets=len(traded) if market.portfolio else 1)
+        waiting = self._default_streams()
         self._choose_for_head(market, bars, head)
+        self.from_bars = replace(self.from_bars, defaulted=[x for x in waiting if x not in self._default_streams()])
+
+    def _default_streams(self) -> dict[str, Stream]:
+        return {name: x for name, x in _of_market(self.streams).items() if x.expressions == FEATURES}
 
     def _choose_for_head(self, market: Market, bars: Instruments, head: HeadKind) -> None:
         """Under `Direct`, choose any default features, and those of the linear path."""
@@ -386,13 +393,25 @@ class Policy(StrategyModel):
         decisions = self.head(outputs[0], critic, observations.last_action, **sizing)
         return *swap_time((decisions.unless(observations.forced), outputs[0])), tf.concat(recurrent_states, axis=-1)
 
-    def _forget_training(self) -> None:
-        """Take new first weights, except in layers that are frozen."""
+    def _untrained(self) -> Self:
+        """Return the policy with new first weights, except in layers that are frozen.
+
+        Default features were chosen from its first bars, so one that has any gives an unbuilt copy, to choose again.
+        """
         frozen = {id(weight) for layer in layers_in(self) if not layer.trainable for weight in layer.weights}
+        if (self.from_bars.defaulted or self.from_bars.linear_features) and not frozen:
+            return self._copy_without_defaults()
         for weight, new in zip(self.weights, copy_of_design(self, built=True).weights, strict=True):
             if id(weight) not in frozen:
                 weight.assign(new)
         self.learnt_from = self.learnt_from if frozen else ()
+        return self
+
+    def _copy_without_defaults(self) -> Self:
+        copy = copy_of_design(self)
+        for name in self.from_bars.defaulted:
+            _of_market(copy.streams)[name].expressions = FEATURES
+        return copy
 
     def train_statistics(self, segments: Mapping[str, tf.Tensor], recurrent_state: tf.Tensor) -> None:
         """Run the streams in training mode, so that batch normalisation follows its inputs."""

@@ -1,7 +1,8 @@
 """`SparsePolicy`, the small policy that `Direct` picks."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import keras
 
@@ -12,7 +13,7 @@ from btprep.market import Market
 from btprep.strategies.policies.default_features import default_features
 from btprep.strategies.policies.heads import HeadKind
 from btprep.strategies.policies.policy import Policy
-from btprep.strategies.policies.settings import FEATURES, StreamSettings
+from btprep.strategies.policies.settings import StreamSettings
 from btprep.strategies.policies.streams import Encoder, Stream
 from btprep.strategies.policies.terms import InteractionCell, SparseCell, Terms
 
@@ -60,11 +61,14 @@ class SparsePolicy(Policy):
         return [InteractionCell()]  # what it is given changes as it learns, so there is no fixed set of terms
 
     def _choose_for_head(self, market: Market, bars: Instruments, head: HeadKind) -> None:
-        for stream in self._default_streams():
+        self.from_bars = replace(self.from_bars, extra=self._extra)
+        for stream in self._default_streams().values():
             stream.expressions = tuple(dict.fromkeys([*default_features(market, bars), *self._extra]))
 
-    def _default_streams(self) -> list[Stream]:
-        return [x for x in self.streams.values() if isinstance(x, Stream) and x.expressions == FEATURES]
+    def _copy_without_defaults(self) -> Self:
+        copy = super()._copy_without_defaults()
+        copy._extra = tuple(self.from_bars.extra)
+        return copy
 
     def _settings_to_save(self) -> dict[str, Any]:
         waiting = self._extra and self._default_streams()  # afterwards they are among the stream's features
