@@ -16,7 +16,7 @@ from btprep.errors import ConfigError, DataError, suggest
 from btprep.market import Market, quick, scalars
 from btprep.market.observation import ACCOUNT_SERIES, BOUND, observe
 from btprep.market.panels import MarketData, Panel, available_columns, make_panels, require_a_trade, universe_of
-from btprep.market.state import Account, Bar, has_position_axis, per_position, rows_of, traded_symbols
+from btprep.market.state import Account, Bar, per_position, rows_of, traded_symbols
 
 LARGEST = 1e30  # the bound of the spaces: finite, and the same for any bars, so that one agent fits them all
 FEATURES = ("zscore(diff(log(close), [1, 4]), 64)", "zscore(close, [16, 64])")  # they need no window and no volume
@@ -131,7 +131,7 @@ class Observer:
         if not self._raw:
             parts = bars, seen, *masks.values()
             return np.concatenate([part.reshape(len(rows), -1) for part in parts], axis=1, dtype=np.float32)
-        if not has_position_axis(self._market):
+        if not self._market.portfolio:
             bars, seen = bars[:, 0], seen[:, 0]
         return {"bars": bars, "time": self._times[first], "account": seen, **masks}
 
@@ -146,7 +146,7 @@ class Observer:
         return {"bars": bars.copy(), "time": self._times[first].copy(), "account": seen, **masks}
 
     def space(self, columns: int) -> spaces.Space:
-        seen, each = 1 + len(ACCOUNT_SERIES), (self.positions,) if has_position_axis(self._market) else ()
+        seen, each = 1 + len(ACCOUNT_SERIES), (self.positions,) if self._market.portfolio else ()
         if not self._raw:
             return spaces.Box(-LARGEST, LARGEST, (self.positions * (self._window * columns + seen + 2),), np.float32)
         return spaces.Dict(
@@ -178,7 +178,7 @@ class Actions:
         self.space: spaces.Space
         if market.continuous:
             self.space = spaces.Box(-1, 1, (count,), np.float32)
-        elif has_position_axis(market):
+        elif market.portfolio:
             self.space = spaces.MultiDiscrete([len(market.positions)] * count)
         else:
             self.space = spaces.Discrete(len(market.positions))

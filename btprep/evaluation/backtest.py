@@ -89,10 +89,10 @@ class Backtester:
     def result(self, engine: str, cache: FeatureCache, panel: Panel, rows: range) -> Result:
         """Backtest one account over these rows of the cache."""
         if engine == "backtrader":
-            return self._result_of(panel, self.engines.backtrader(cache, panel, rows))
+            return self.result_from(panel, self.engines.backtrader(cache, panel, rows))
         market, signal, bars = self.market, self.strategy.signal, panel.at(np.s_[len(panel) - len(rows) :])
         if not (signal and can_skip_bars(market, bars)):
-            return self._result_of(panel, self.engines.simulator(cache, rows))
+            return self.result_from(panel, self.engines.simulator(cache, rows))
         position = cache.segments(np.array([rows.start]), len(rows), [signal])[signal][0, :, :, 0].T
         asked = Asked(position, np.zeros(position.shape, bool))
         run = PositionSimulator(market, bars, MOST_PLAIN_STEPS // len(cache.data.panels))(asked)
@@ -102,7 +102,8 @@ class Backtester:
         """Backtest one account, and attach any signs of look-ahead and any caveats about its bars."""
         return BarChecks(self.market, panel, self.strategy.columns_read).attach(self.result(engine, cache, panel, rows))
 
-    def _result_of(self, panel: Panel, ledger: Ledger) -> Result:
+    def result_from(self, panel: Panel, ledger: Ledger) -> Result:
+        """Make the result of a ledger that ends with the panel, and refuse a position that is NaN."""
         targets = ledger.position if self.market.sizing else ledger.after.target  # a sizer's fault has its own error
         if (failed := np.isnan(targets).any(axis=1)).any():
             raise DataError(

@@ -8,7 +8,6 @@ import pandas as pd
 from btprep.evaluation.backtest import Backtester
 from btprep.layers import Features
 from btprep.market.panels import Panel, universe_of
-from btprep.market.state import has_position_axis
 from btprep.simulation.cache import FeatureCache
 from btprep.strategies.policies.acting import PolicyStrategy
 
@@ -39,7 +38,7 @@ def read_out(
     times = panel.times[len(panel) - len(rows) :: strategy.stride]
 
     def table(parts: list[pd.DataFrame]) -> pd.DataFrame:
-        return pd.concat(parts, axis=1, keys=list(panel.instruments)) if has_position_axis(market) else parts[0]
+        return pd.concat(parts, axis=1, keys=list(panel.instruments)) if market.portfolio else parts[0]
 
     def channels(layer: Features) -> pd.DataFrame:
         return table([x.reindex(times) for x in layer.tables_of(cache.universe, universe_of([panel]).frames).values()])

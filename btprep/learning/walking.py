@@ -120,7 +120,7 @@ class Walk:
 
     def _result(self, place: AccountRows, account: AccountProgress) -> Result:
         backtester, panel = self._agent.backtester, place.panel
-        result = backtester._result_of(panel, rows_of(concatenate_rows(account.ledgers), slice(len(place.rows))))
+        result = backtester.result_from(panel, rows_of(concatenate_rows(account.ledgers), slice(len(place.rows))))
         # Only earlier training can overlap, since no fit of the walk saw the bars that it traded.
         seen = fraction_covered(self._known, result.closes.where(result.opens.notna()))
         result = result._with(trained_on=seen, fits=pd.DataFrame(self._fits).rename_axis("fit"))

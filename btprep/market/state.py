@@ -290,8 +290,3 @@ class Accounts:
 
     def by_asset(self, values: Sequence[Any]) -> Any:
         return as_given(dict(zip(self._traded, values, strict=True)))
-
-
-def has_position_axis(market: Market) -> bool:
-    """Return whether an account's tables and observations have a column or an axis for each position."""
-    return market.portfolio
