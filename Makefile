@@ -37,7 +37,6 @@ format: .venv/installed-dev
 
 benchmark: .venv/installed-dev $(PEERS)/installed
 	$(BIN)/pip install --quiet lightgbm
-	$(BIN)/pip install --quiet lightgbm
 	$(BIN)/python benchmarks/training.py $(PEERS)/bin/python
 	$(BIN)/python benchmarks/faint_edges.py
 	$(BIN)/python benchmarks/faint_edges.py --deep
