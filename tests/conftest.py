@@ -31,8 +31,8 @@ GROUPS = {
     "live agents": ("tests/live/", "tests/cli/test_predict.py", "tests/evaluation/test_several_assets.py"),
 }
 
-# The notebooks of the three main uses run in `make test`, and the others in `make test-slow`.
-QUICK_NOTEBOOKS = {"quick_start", "policy_classes", "preprocessor_and_encoder"}
+# The notebooks of two main uses run in `make test`, and the others in `make test-slow`.
+QUICK_NOTEBOOKS = {"quick_start", "preprocessor_and_encoder"}
 
 
 def pytest_configure(config):

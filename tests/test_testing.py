@@ -101,7 +101,8 @@ def test_a_fault_is_caught(layer, fault):
         check_layer(layer)
 
 
-@pytest.mark.parametrize("seed", [1, pytest.param(8, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 8])
 def test_a_causal_keras_model_passes(seed):
     """These seeds saturate the GRU, so that its output is tiny beside its rounding."""
     random.seed(seed)

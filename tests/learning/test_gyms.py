@@ -208,6 +208,7 @@ def start(folder, ending):
     return subprocess.Popen([sys.executable, folder / "script.py"], text=True, **options)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_slow_step_in_a_process_and_on_a_thread(tmp_path):
     ending = "try:\n fit(Slow, True)\nexcept KeyboardInterrupt:\n print('stopped', flush=True)\nfit(Slow, False)"
     with start(tmp_path, ending) as script:

@@ -86,7 +86,8 @@ def test_an_agent_that_has_seen_the_test_bars_forgets_them_first():
     pd.testing.assert_frame_equal(one.frame, other.frame)
 
 
-@pytest.mark.parametrize("kind", ["loaded", *(pytest.param(x, marks=pytest.mark.slow) for x in ("deep", "ensemble"))])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["loaded", "deep", "ensemble"])
 def test_default_features_that_were_chosen_from_the_test_bars_are_chosen_again(kind, tmp_path):
     bars = BARS.assign(flow=np.random.default_rng(0).normal(size=len(BARS)) + np.where(DAYS >= "2002", 0.4, 0))
 

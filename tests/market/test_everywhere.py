@@ -95,6 +95,7 @@ def test_a_position_whose_stop_was_not_rested_is_closed_and_one_that_is_taken_ov
     assert trader.step(touching, units=trader.held, equity=20_000, entry=bar["close"]) == 0 == trader.wanted
 
 
+@pytest.mark.slow
 def test_predict_and_the_export_give_the_same_levels(tmp_path):
     expected = traded_live()[:40]
     agent().save(tmp_path / "run")

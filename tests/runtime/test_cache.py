@@ -136,6 +136,7 @@ def test_pruning_deletes_only_its_own_entries_and_the_stalest_first(configure, t
     assert [path.exists() for path in files] == [True, False, True, True]
 
 
+@pytest.mark.slow
 def test_predict_from_cron_answers_alike_from_kept_code_and_needs_no_tensorflow_without_news(tmp_path):
     run = Path(__file__).parents[1] / "samples" / "run-1"
 

@@ -43,7 +43,10 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize(("make", "market"), KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize(
+    ("make", "market"),
+    [pytest.param(*x, id=name, marks=[pytest.mark.slow] * ("critic" in name)) for name, x in KINDS.items()],
+)
 def test_each_kind_trains_every_weight_reloads_and_agrees_with_backtrader(make, market, tmp_path):
     # With the ratio check's episodes and threads, the two rollouts are one graph, which is compiled once.
     market, workers = bp.Market(episode_bars=10, **market), bp.Workers(envs=4, threads=1)

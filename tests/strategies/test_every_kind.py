@@ -104,11 +104,12 @@ def slow(*values):
 
 
 WAYS = [audited, reported, live, saved_and_predicted, exported, in_onnx, in_a_cerebro, swept]
+COSTLY_WAYS = exported, in_onnx, in_a_cerebro, swept
 
 
 @pytest.mark.parametrize(
     ("kind", "way"),
-    [slow(kind, way) if way is in_onnx and kind != "rule" else (kind, way) for kind in KINDS for way in WAYS],
+    [slow(kind, way) if way in COSTLY_WAYS and kind != "rule" else (kind, way) for kind in KINDS for way in WAYS],
 )
 def test_it_decides_as_its_backtest_does(kind, way, tmp_path):
     expected = backtested(kind).frame.target

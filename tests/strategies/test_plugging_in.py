@@ -206,6 +206,7 @@ def test_a_float32_input_is_a_warning_only_in_front_of_raw_prices(probed):
         probed(features=["close"], preprocessor=stack(keras.Input((None, 1)), ZScore(4)))
 
 
+@pytest.mark.slow
 def test_a_recurrent_preprocessor_needs_a_declared_lookback():
     preprocessor = keras.layers.GRU(3, return_sequences=True)
     with pytest.raises(bp.ConfigError, match="lookback = 256"):

@@ -16,6 +16,7 @@ def make_agent(seed, rate):
 """
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_node_in_mid_trial_gives_the_same_sweep(tmp_path):
     summary, _ = run(LOCAL, tmp_path / "local", PARTS)
     assert_a_lost_node_changes_nothing(tmp_path / "ray", PARTS, summary)

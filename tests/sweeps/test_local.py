@@ -16,6 +16,7 @@ def test_ctrl_c_leaves_no_process_and_loses_no_finished_trial(tmp_path):
     assert_ctrl_c_is_clean(tmp_path)
 
 
+@pytest.mark.slow
 def test_workers_end_when_the_sweep_is_killed(tmp_path):
     with stalled_sweep(tmp_path) as process:
         assert len(processes_of(tmp_path)) == 3

@@ -46,12 +46,14 @@ def local(tmp_path_factory):
     return summary, json.loads(printed.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_each_trial_trains_and_trades_in_its_own_way(local):
     trials = local[0]["trials"]
     assert local[0]["failed"] == 0
     assert len({x["weights"] for x in trials}) == len({x["test"]["sharpe"] for x in trials}) == 4
 
 
+@pytest.mark.slow
 def test_a_workers_last_trial_equals_that_agent_trained_alone_on_those_bars(local):
     """The worker had run three others, and compiled nothing for this one."""
     summary, by_hand = local
