@@ -54,6 +54,11 @@ def adam_step(before: OptimiserState, gradient: tf.Tensor, learning_rate: tf.Ten
     return OptimiserState(before.weights - size * mean / (tf.sqrt(square) + EPSILON), mean, square, updates)
 
 
+def gradient_spread(state: OptimiserState) -> tf.Tensor:
+    """Return the root mean square of each weight's recent gradients, by which Adam divides its step."""
+    return (tf.sqrt(state.square) + EPSILON) / tf.sqrt(1 - BETA_2**state.updates)
+
+
 class Adam:
     """Adam's state for some weights. `begin` reads it as an `OptimiserState`, and `commit` writes one back."""
 

@@ -302,7 +302,8 @@ def test_the_command_fits_in_one_round(tmp_path):
 def test_a_recurrent_policy_of_the_users_own_parts_learns_a_portfolio_in_whole_positions():
     encoder = keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(6, "tanh")])
     features = ["volscale(returns(close), 16, learn=True)"]
-    policy = bp.RecurrentPolicy(features, encoder, window=3, preprocessor=keras.layers.Dense(3), cell="gru", units=[6])
+    parts = {"window": 3, "preprocessor": keras.layers.Dense(3), "cell": "gru", "units": [6]}
+    policy = bp.RecurrentPolicy(features, encoder, linear_path=False, **parts)  # which would leave nothing to learn
     market = bp.Market(portfolio=True, lot=1, interest=0.02)
     train, test = ({symbol: daily(0.3, seed + n) for n, symbol in enumerate("ab")} for seed in (0, 2))
     agent = bp.Agent(policy, market, bp.Direct(discrete=True, **SMALL)).fit(train, progress=False)

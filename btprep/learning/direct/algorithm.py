@@ -68,8 +68,8 @@ class Direct(Algorithm):
     """The weight of a second loss, the network's error in forecasting the next return, which learns from every bar.
     By default it is 8 for the "sharpe" objective, and 0 for any other."""
     sparsity: NonNegative = 2.0
-    """The L1 penalty, in standard errors of a weight's gradient, so it eases with more bars. It is for a pair of a
-    `SparsePolicy`'s features. One feature has half of it, and a network's kernels a quarter."""
+    """The L1 penalty on a feature's weight, in standard errors of its gradient, so it eases with more bars. A pair of
+    features has twice as much, and a network's kernels a quarter."""
     weight_decay: NonNegative = 0.1
     """Each update shrinks the kernels by this times the learning rate, as AdamW does. Biases and periods are spared."""
     learning_rate: NonNegative | Schedule = 1e-2

@@ -22,7 +22,7 @@ from btprep.learning.algorithm import value_at
 from btprep.learning.direct.account import follow, gains_and_costs, smooth_positions
 from btprep.learning.direct.algorithm import Direct, bonus_for_strength
 from btprep.learning.direct.blocks import BarSequences
-from btprep.learning.optimiser import Adam, OptimiserState, Terms
+from btprep.learning.optimiser import Adam, OptimiserState, Terms, gradient_spread
 from btprep.learning.own_layers import in_training_mode, regularisation
 from btprep.market import Market
 from btprep.market.costs import amounts, risk_free_return
@@ -37,7 +37,7 @@ from btprep.strategies.policies.scores import LINEAR_PATH
 from btprep.strategies.policies.terms import InteractionCell
 
 # Multiples of the L1 penalty. There are many more pairs to be lucky among, and a network's weights act only together.
-PAIR_PENALTY, FEATURE_PENALTY, KERNEL_PENALTY = 1.0, 0.5, 0.25
+FEATURE_PENALTY, PAIR_PENALTY, KERNEL_PENALTY = 1.0, 2.0, 0.25
 FAST = 3.0  # times the learning rate, for weights that have far to go: the band, periods and embeddings
 SLOPE = 0.1  # the return, in units of its volatility, that a score of 1 forecasts
 CENTRE = "centre"  # the term that carries the smoothed score's updated centre out of the loss
@@ -54,7 +54,8 @@ class Rates(NamedTuple):
     """The numbers that an update takes. They are arguments, so that other bars need no other compilation."""
 
     learning_rate: np.float32
-    penalty: np.float32  # the L1 penalty, as a fraction of the spread of a weight's gradient
+    cell_penalty: np.float32  # the L1 penalty on a sparse cell, in the units of the loss
+    kernel_penalty: np.float32  # that on a network, as a fraction of the spread of a weight's gradient
     cost_fraction: np.float32  # how much of the costs is paid
     smoothing: np.float32  # the weight of the newest weights in their moving average
     risk: np.float32  # the unit of returns
@@ -79,7 +80,7 @@ class Members:
         self._rollout = Rollout(PolicyStrategy(policy, market), market, episodes=False)
         self._moves_linear_path = algorithm._refines(market, sees_account=False)
         by_weight = _paces_and_penalties(policy, algorithm, self._moves_linear_path)
-        self._pace, self._penalised = np.repeat(by_weight, self._adam.sizes, axis=0).T
+        self._pace, self._on_cells, self._on_kernels = np.repeat(by_weight, self._adam.sizes, axis=0).T
         # Members are separate calls in a plain graph, which runs them side by side on one compilation.
         update, test = (tf.function(f, jit_compile=policy.xla, autograph=False) for f in (self._update, self._test))
         self.update = Compiled(partial(_update_each, update), xla=False)
@@ -111,7 +112,10 @@ class Members:
         gradient, terms = self._adam.gradient(before.weights, loss, partial(regularisation, self._policy))
         rate = rates.learning_rate * self._pace
         after = self._adam.step(before, gradient, rate)
-        weights = tf.sign(after.weights) * tf.nn.relu(tf.abs(after.weights) - rate * rates.penalty * self._penalised)
+        # A cell's penalty is in the units of the loss. As a fraction of the spread, it would hold a faint weight at 0,
+        # where the aim never leaves the band and the gradient is nearly all noise.
+        penalty = rates.cell_penalty * self._on_cells / gradient_spread(after) + rates.kernel_penalty * self._on_kernels
+        weights = tf.sign(after.weights) * tf.nn.relu(tf.abs(after.weights) - rate * penalty)
         if score is not None and score.trainable:
             pieces = zip(self._policy.trainable_weights, tf.split(weights, self._adam.sizes), strict=True)
             weights = tf.concat([terms[CENTRE] if variable is score.centre else x for variable, x in pieces], axis=0)
@@ -194,13 +198,14 @@ def _update_each(
 
 
 def _paces_and_penalties(policy: Policy, algorithm: Direct, moves_linear_path: bool) -> np.ndarray:
-    """Return each trainable variable's multiples of the learning rate and of the L1 penalty, [variables, 2]."""
+    """Return each trainable variable's multiples of the learning rate and of the two L1 penalties, [variables, 3]."""
     weights, smoothed = policy.trainable_weights, policy.from_bars.smoothed
     paces = {id(x): 1.0 for x in weights} | {id(policy.head.log_band): FAST}
-    penalties = {id(x): KERNEL_PENALTY * (smoothed and "kernel" in x.name) for x in weights}
+    on_kernels = {id(x): KERNEL_PENALTY * (smoothed and "kernel" in x.name) for x in weights}
+    on_cells: dict[int, float] = {}
     for layer in layers_in(policy):
         if isinstance(layer, InteractionCell):
-            penalties |= {id(x): FEATURE_PENALTY if x is layer.linear else PAIR_PENALTY for x in layer.weights}
+            on_cells |= {id(x): FEATURE_PENALTY if x is layer.linear else PAIR_PENALTY for x in layer.weights}
         elif isinstance(layer, CausalLayer) and hasattr(layer, "shifts"):  # learned periods
             paces[id(layer.shifts)] = FAST
         elif isinstance(layer, CategoryStream):
@@ -210,7 +215,7 @@ def _paces_and_penalties(policy: Policy, algorithm: Direct, moves_linear_path: b
     for name, rate in algorithm.layer_rates.items():
         pace = rate / (value_at(algorithm.learning_rate, 0) or 1)
         paces |= {id(x): pace for layer in _layers_named(policy, name) for x in layer.weights}
-    return np.array([(paces[id(x)], penalties[id(x)]) for x in weights], np.float32)
+    return np.array([(paces[id(x)], on_cells.get(id(x), 0), on_kernels[id(x)]) for x in weights], np.float32)
 
 
 def _layers_named(policy: Policy, name: str) -> list[keras.Layer]:

@@ -248,15 +248,16 @@ class DirectTrainer(Trainer):
     ) -> tuple[Search, dict[str, float]]:
         """Return the search after `count` more updates, and the means of their terms."""
         algorithm, members, reports = self._algorithm, search.members, []
-        offset = rng_for(self._spec.seed, Purpose.LEARNING).random()
+        size, offset = blocks.batch_size * blocks.unroll, rng_for(self._spec.seed, Purpose.LEARNING).random()
         only_refines = search.features and not self._policy.from_bars.smoothed
         forecast_weight = algorithm.forecast_weight
         forecast_weight = FORECAST_WEIGHT * algorithm._seeks_sharpe if forecast_weight is None else forecast_weight
         for update in range(search.updates, search.updates + count):
-            step = self.steps + (update - search.updates) * blocks.batch_size * blocks.unroll
+            step = self.steps + (update - search.updates) * size
             rates = {
                 "learning_rate": value_at(algorithm.learning_rate, step),
-                "penalty": algorithm.sparsity * min(blocks.batch_size * blocks.unroll / blocks.decisions, 1) ** 0.5,
+                "cell_penalty": algorithm.sparsity / blocks.decisions**0.5,
+                "kernel_penalty": algorithm.sparsity * min(size / blocks.decisions, 1) ** 0.5,
                 "cost_fraction": 1 if only_refines else min(update / FREE_UPDATES, 1),
                 "smoothing": max(4 / (4 + update), SMOOTHING),
                 "risk": blocks.risk,
