@@ -110,7 +110,7 @@ class AgentCopy:
         policy, market = self.serial.spec.policy, self.serial.spec.market
         if callable(self._bars):
             return stages.policy_costs(policy, self._workload(_positions_in(self._bars)))
-        panels = panels_for(PolicyStrategy(policy, market), market, self._bars)
+        panels = panels_for(PolicyStrategy(policy, market), market, as_instruments(self._bars))
         panel = max(panels, key=len)  # an instrument that lists late may have no bars
         load = self._workload(len(panel.frames))
         return stages.policy_costs(policy, load) | {"broker": stages.broker_cost(market, panel.bars, load)}

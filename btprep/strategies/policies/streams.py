@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import keras
@@ -159,7 +160,7 @@ class Stream(WindowStream):
         """The cached rows that come before the first bar to be encoded."""
         return self.as_input().context
 
-    @property
+    @cached_property
     def needs_unit_scale(self) -> bool:
         """False if a preprocessor may be there to scale the features, or the encoder does that itself."""
         if self.preprocessor is not None:
