@@ -39,6 +39,7 @@ from btprep.strategies.policies.terms import InteractionCell
 # Multiples of the L1 penalty. There are many more pairs to be lucky among, and a network's weights act only together.
 FEATURE_PENALTY, PAIR_PENALTY, KERNEL_PENALTY = 1.0, 2.0, 0.25
 FAST = 3.0  # times the learning rate, for weights that have far to go: the band, periods and embeddings
+PACES_OF_0_2_0 = 4.0, 10.0  # a cell's and FAST, for that release's runs, which hold a lower learning rate
 SLOPE = 0.1  # the return, in units of its volatility, that a score of 1 forecasts
 CENTRE = "centre"  # the term that carries the smoothed score's updated centre out of the loss
 
@@ -200,16 +201,18 @@ def _update_each(
 def _paces_and_penalties(policy: Policy, algorithm: Direct, moves_linear_path: bool) -> np.ndarray:
     """Return each trainable variable's multiples of the learning rate and of the two L1 penalties, [variables, 3]."""
     weights, smoothed = policy.trainable_weights, policy.from_bars.smoothed
-    paces = {id(x): 1.0 for x in weights} | {id(policy.head.log_band): FAST}
+    of_cells, fast = (1.0, FAST) if policy.head.sized else PACES_OF_0_2_0
+    paces = {id(x): 1.0 for x in weights} | {id(policy.head.log_band): fast}
     on_kernels = {id(x): KERNEL_PENALTY * (smoothed and "kernel" in x.name) for x in weights}
     on_cells: dict[int, float] = {}
     for layer in layers_in(policy):
         if isinstance(layer, InteractionCell):
+            paces |= dict.fromkeys(map(id, layer.weights), of_cells)
             on_cells |= {id(x): FEATURE_PENALTY if x is layer.linear else PAIR_PENALTY for x in layer.weights}
         elif isinstance(layer, CausalLayer) and hasattr(layer, "shifts"):  # learned periods
-            paces[id(layer.shifts)] = FAST
+            paces[id(layer.shifts)] = fast
         elif isinstance(layer, CategoryStream):
-            paces[id(layer.vectors)] = FAST
+            paces[id(layer.vectors)] = fast
     if (linear := policy.all_streams().get(LINEAR_PATH)) and not moves_linear_path:
         paces |= dict.fromkeys(map(id, [*linear.weights, policy.head.bias]), 0.0)
     for name, rate in algorithm.layer_rates.items():
