@@ -70,7 +70,7 @@ def test_each_fast_path_equals_its_per_window_twin_in_values_and_gradients(name,
 def test_every_model_is_found_by_name_and_decides_the_same_in_a_new_process(tmp_path):
     expected = {}
     for name, table in POLICIES.items():
-        agent = lively(make_agent(Config(policy=table | {"units": [4]})))
+        agent = lively(make_agent(Config(policy=table | {"units": [4]}, algorithm={"name": "ppo"})))
         agent.save(tmp_path / name)
         expected[name] = decide(agent)
     code = """

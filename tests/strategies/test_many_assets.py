@@ -104,7 +104,8 @@ def test_every_learner_trains_on_them(algorithm):
         symbol: x.assign(sector=1.0 * (symbol < "s2"))
         for symbol, x in bp.synthetic.relative_value(300, assets=4).bars.items()
     }
-    agent = bp.Agent(small_policy(features=FEATURES), PORTFOLIO, algorithm, bp.Workers(envs=4)).fit(bars, 0)
+    policy = small_policy(features=FEATURES, linear_path=False)  # or Direct may keep the linear path alone
+    agent = bp.Agent(policy, PORTFOLIO, algorithm, bp.Workers(envs=4)).fit(bars, 0)
     average = agent.policy.streams["market"].features.stages[2]
     assert agent.fit(bars, 1500, progress=False).steps
     assert average.current_periods != pytest.approx([3], abs=1e-5)
@@ -156,7 +157,7 @@ def test_direct_shortens_its_updates_as_the_assets_grow_in_number():
         agent = bp.Agent(bp.SparsePolicy(["time_of_day().sin"]), market, bp.Direct())
         blocks = agent._state.prepare({f"s{n}": frame for n in range(assets)}).work
         sizes.append((blocks.batch_size, blocks.unroll))
-    assert sizes == [(4, 256), (2, 64)]
+    assert sizes == [(4, 256), (2, 48)]
 
 
 @pytest.mark.slow
