@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := benchmarks/.peers
+SLOW := $(BIN)/pytest --nbmake -m slow -n 2
 
 .PHONY: demo notebooks test-fast test test-slow lint docs pictures format benchmark
 
@@ -16,8 +17,11 @@ test-fast: .venv/installed-dev  ## some tests of every package, and one small ag
 test: .venv/installed-dev lint docs  ## linters, the manual's site, tests and the main notebooks
 	$(BIN)/pytest --nbmake -n 2 --dist loadgroup --no-loadscope-reorder
 
+# In three parts, since TensorFlow never frees compiled code, and Linux limits the memory maps of a process.
 test-slow: .venv/installed-dev  ## full-size checks of learning, memory and installing
-	$(BIN)/pytest --nbmake -m slow -n 2
+	$(SLOW) tests/layers
+	$(SLOW) $(filter-out tests/layers/,$(wildcard tests/*/))
+	$(SLOW) $(wildcard tests/test_*.py) notebooks
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
