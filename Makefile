@@ -20,7 +20,7 @@ test: .venv/installed-dev lint docs  ## linters, the manual's site, tests and th
 # In three parts, since TensorFlow never frees compiled code, and Linux limits the memory maps of a process.
 test-slow: .venv/installed-dev  ## full-size checks of learning, memory and installing
 	$(SLOW) tests/layers
-	$(SLOW) $(filter-out tests/layers/,$(wildcard tests/*/))
+	$(SLOW) $(filter-out tests/layers/ %__pycache__/,$(wildcard tests/*/))
 	$(SLOW) $(wildcard tests/test_*.py) notebooks
 
 lint: .venv/installed-dev

@@ -71,10 +71,10 @@ def wheel_environment(request, tmp_path_factory, worker_id):
     folder = (base if worker_id == "master" else base.parent) / "wheel"
     with filelock.FileLock(folder.with_suffix(".lock")):
         if not (folder / "ready").exists():
-            _run(sys.executable, "-m", "build", "--outdir", folder, request.config.rootpath)
-            _run(sys.executable, "-m", "venv", folder / "env")
+            run_apart(sys.executable, "-m", "build", "--outdir", folder, request.config.rootpath)
+            run_apart(sys.executable, "-m", "venv", folder / "env")
             (wheel,) = folder.glob("*.whl")
-            _run(folder / "env" / "bin" / "pip", "install", "--quiet", f"{wheel}[onnx]", "arch")
+            run_apart(folder / "env" / "bin" / "pip", "install", "--quiet", f"{wheel}[onnx]", "arch")
             (folder / "ready").touch()
     return folder / "env"
 
@@ -82,12 +82,13 @@ def wheel_environment(request, tmp_path_factory, worker_id):
 @pytest.fixture
 def from_wheel(wheel_environment, tmp_path):
     """Return a function that runs a program of that environment in `tmp_path`, and returns what it prints."""
-    return lambda program, *arguments, **options: _run(
+    return lambda program, *arguments, **options: run_apart(
         wheel_environment / "bin" / program, *arguments, cwd=tmp_path, **options
     )
 
 
-def _run(*command, **options):
+def run_apart(*command, **options):
+    """Run a command that cannot import from the checkout, and return what it prints."""
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"MPLBACKEND": "agg"}
     done = subprocess.run(command, env=env, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr

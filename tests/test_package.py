@@ -1,14 +1,14 @@
 import configparser
-import os
 import re
-import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
 import btprep as bp
+from tests.conftest import run_apart
 from tests.helpers import run_python, small_agent
 
 ROOT = Path(__file__).parents[1]
@@ -51,10 +51,9 @@ def test_it_trains_when_installed_from_a_wheel(from_wheel, tmp_path):
 @pytest.mark.slow
 def test_it_trains_when_installed_from_git_with_no_extras(tmp_path):
     def run(program, *arguments):
-        command = [tmp_path / "env" / "bin" / program, *arguments]
-        return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
+        return run_apart(f"env/bin/{program}", *arguments, cwd=tmp_path)
 
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    run_apart(sys.executable, "-m", "venv", tmp_path / "env")
     run("pip", "install", "--quiet", f"git+{ROOT.as_uri()}")
     assert trains_a_ready_made_model(run, tmp_path)
 
@@ -75,10 +74,7 @@ agent.report(test, train).save("report.html")
 
 @pytest.mark.slow
 def test_it_trains_saves_and_loads_with_the_lowest_versions_that_it_allows(tmp_path):
-    def run(*command):
-        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        return subprocess.run(command, cwd=tmp_path, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
-
+    run = partial(run_apart, cwd=tmp_path)
     (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
     lowest = [line.partition(",")[0].replace(">=", "==") for line in setup["options"]["install_requires"].split()]
     run("git", "clone", "--quiet", ROOT, "clone")
@@ -92,10 +88,7 @@ def test_it_trains_saves_and_loads_with_the_lowest_versions_that_it_allows(tmp_p
 
 @pytest.mark.slow
 def test_an_onnx_export_trades_with_only_the_packages_that_the_manual_lists(tmp_path):
-    def run(*command):
-        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        return subprocess.run(command, cwd=tmp_path, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
-
+    run = partial(run_apart, cwd=tmp_path)
     (listed,) = re.findall(r"^\$ pip install (onnxruntime .*)", (ROOT / "docs" / "live.md").read_text(), re.MULTILINE)
     run("git", "clone", "--quiet", ROOT, "clone")
     run(sys.executable, "-m", "venv", "env")
