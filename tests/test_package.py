@@ -98,3 +98,10 @@ def test_an_onnx_export_trades_with_only_the_packages_that_the_manual_lists(tmp_
     answers = run("env/bin/btprep", "predict", samples / "onnx-1" / "model.onnx", samples / "trader-3" / "bars.csv")
     assert len(answers.splitlines()) == 40
     assert "tensorflow" not in run("env/bin/pip", "list")
+
+
+def test_the_list_of_fast_tests_names_only_tests_that_exist():
+    for line in (ROOT / "tests" / "fast.txt").read_text().split():
+        path, _, name = line.removeprefix("--deselect=").partition("::")
+        assert (ROOT / path).exists(), line
+        assert not name or f"def {name}(" in (ROOT / path).read_text(), line

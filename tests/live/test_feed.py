@@ -12,7 +12,7 @@ from btprep.data.io.options import ReadOptions
 from btprep.live.predicting import Predictor
 from tests.live.agents import DAILY, STOCKS
 from tests.live.feeds import HOURLY, NEW, PAST, RULE, run, scaled, set_clock, silence, trend
-from tests.storage.test_released import ASSETS, RELEASE
+from tests.storage.test_first_release import ASSETS, RELEASE
 
 MINUTE, HOUR = pd.Timedelta("1min"), pd.Timedelta("1h")
 STATE = "--state", "state", "--skip-seen"

@@ -1,6 +1,6 @@
 """Writes a release's samples: `python tests/samples/write.py FOLDER`, with that release installed.
 
-It uses the public API alone. `tests/storage/test_released.py` holds every later release to what it wrote.
+It uses the public API alone. `tests/storage/test_first_release.py` holds every later release to what it wrote.
 """
 
 import json

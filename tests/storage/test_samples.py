@@ -11,7 +11,7 @@ SAMPLES = Path(__file__).parents[1] / "samples"
 BARS = SAMPLES / "run-1" / "bars.csv"
 
 
-@pytest.mark.slow  # test_released.py does the same for later runs of this format
+@pytest.mark.slow  # test_first_release.py does the same for later runs of this format
 @pytest.mark.parametrize("name", ["run-2", "tasks-2"])
 def test_a_run_of_format_2_decides_and_trains_on_as_it_did(name):
     """run-2 has DQN's head, target network and priorities, and tasks-2 the predictors of auxiliary tasks."""

@@ -1,4 +1,4 @@
-"""What each release saved must open, decide and train on as it did there. `tests/samples/write.py` wrote it."""
+"""What the first release saved must open, decide and train on as it did there. `tests/samples/write.py` wrote it."""
 
 import io
 import json
