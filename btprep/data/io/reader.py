@@ -161,11 +161,11 @@ def _choose_series(found: list[Rows], options: ReadOptions) -> dict[str, list[Ro
     named = list(dict.fromkeys(rows.symbol for rows in found if rows.symbol))
     if len(named) > 1 and not options.join:
         origins = list(dict.fromkeys(rows.table.origin for rows in found))
+        from_a_column = found[0].columns.key
+        unless = f" If those are no symbols, set {option('columns', {'symbol': ''})}." if from_a_column else ""
         raise DataError(
             f"{origins[0] + ' has' if len(origins) == 1 else 'The files have'} the symbols {listed(named)}. "
-            f"Pick one, as with {option('symbol', named[0])}, or read each apart with {option('all_symbols')}."
-            + f" If those are no symbols, set {option('columns', {'symbol': ''})}."
-            * bool(found[0].columns.key)
+            f"Pick one, as with {option('symbol', named[0])}, or read each apart with {option('all_symbols')}.{unless}"
         )
     return {next(iter(named or series)): found}
 

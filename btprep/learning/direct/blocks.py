@@ -87,9 +87,8 @@ class Blocks:
         self.decisions = len(rows) // stride
         self.risk = _risk_of_full_positions(market, data.at(rows), data.at(rows + stride).adjusted_close)
         positions = data.assets // market.legs
-        self.gain = (
-            min(2 / positions, 1) if _weights_compete(market) else 1
-        )  # so that weights start small enough to fit
+        # Weights that compete must start small enough to fit in the account together.
+        self.gain = min(2 / positions, 1) if _weights_compete(market) else 1
         self.starts = EpisodeStarts(market, data.times, data.spans, stride)
 
         by_member = [[_within(span, self.moment, *block) for span in spans] for block in pairwise(edges)]
