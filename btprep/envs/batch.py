@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from operator import methodcaller
+from types import ModuleType
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,13 +16,14 @@ from btprep.data.calendar import instants
 from btprep.envs.settings import EnvSettings
 from btprep.envs.spaces import Actions, EnvTables, Observation, Observer
 from btprep.errors import BtprepError, ConfigError, DataError, suggest
-from btprep.market import Market, quick, scalars
+from btprep.market import Market, quick
 from btprep.market.broker import settle
 from btprep.market.episodes import EpisodeStarts, is_over
 from btprep.market.orders import order
 from btprep.market.panels import MarketData
 from btprep.market.rewards import named_reward, rewards
-from btprep.market.state import Account, Bar, open_accounts, rows_of
+from btprep.market.scalars import ScalarRule, fits_scalars
+from btprep.market.state import Account, Array, Bar, open_accounts, rows_of
 
 
 class Engine(Protocol):
@@ -301,8 +302,9 @@ class SingleEpisode(EpisodeBatch):
     def __init__(self, settings: EnvSettings, tables: EnvTables, make_engine: Callable[[MarketData], Engine]) -> None:
         super().__init__(settings, tables, make_engine)
         market = self._market
-        unusual = market.one_account or market.costs or market.sizing or callable(market.reward) or self._rendering
-        self._simulator = self.engine if isinstance(self.engine, Simulator) and not unusual else None
+        on_scalars = fits_scalars(market) and not (callable(market.reward) or self._rendering)
+        self._simulator = self.engine if isinstance(self.engine, Simulator) and on_scalars else None
+        self._next_account = ScalarRule(_next_account, market)
         self._scalar_state: tuple[int, Account, Bar] | None = None
 
     def step_within_episode(self, action: Any) -> tuple[Observation, float, bool, bool, dict] | None:
@@ -317,8 +319,8 @@ class SingleEpisode(EpisodeBatch):
             return None
         position, reward = self.actions.position(action), 0.0
         for _ in range(market.decide_every):
-            before, ordered = account, order(scalars, market, account, position, bar)
-            account = settle(scalars, market, ordered, bar := bar_at(row := row + 1)).after
+            before, last, bar = account, bar, bar_at(row := row + 1)
+            account = self._next_account(before, position, last, bar)
             reward += float(named_reward(market, before, account))
         if is_over(market, account):
             return None
@@ -338,4 +340,8 @@ class SingleEpisode(EpisodeBatch):
     def _sync_arrays(self) -> None:
         if self._scalar_state:
             (self._rows[0], account, _), self._scalar_state = self._scalar_state, None
-            self.engine.account = optree.tree_map(methodcaller("reshape", 1, 1), account)
+            self.engine.account = optree.tree_map(np.atleast_2d, account)
+
+
+def _next_account(xp: ModuleType, market: Market, account: Account, position: Array, last: Bar, bar: Bar) -> Account:
+    return settle(xp, market, order(xp, market, account, position, last), bar).after

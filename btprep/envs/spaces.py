@@ -13,9 +13,10 @@ from btprep.data.instruments import Instruments, Universe, as_instruments, cross
 from btprep.data.names import identifier
 from btprep.envs.settings import EnvSettings
 from btprep.errors import ConfigError, DataError, suggest
-from btprep.market import Market, quick, scalars
+from btprep.market import Market, quick
 from btprep.market.observation import ACCOUNT_SERIES, BOUND, observe
 from btprep.market.panels import MarketData, Panel, available_columns, make_panels, require_a_trade, universe_of
+from btprep.market.scalars import ScalarRule
 from btprep.market.state import Account, Bar, per_position, rows_of, traded_symbols
 
 LARGEST = 1e30  # the bound of the spaces: finite, and the same for any bars, so that one agent fits them all
@@ -116,6 +117,7 @@ class Observer:
         volatilities = [volatility(frame["close"].to_numpy())[:, None] for frame in market_data.frames]
         self._volatility = market_data.lay_along(volatilities, blank=True)[..., 0]
         self._bars, self.positions = market_data.bars.for_valuing(), values.shape[1]
+        self._observe_scalars = ScalarRule(observe, self._market)
         self._in_hours, self._present = (
             per_position(self._market, mask, np.logical_and).astype(np.int8, order="C")
             for mask in (market_data.bars.in_hours, market_data.bars.present)
@@ -138,7 +140,7 @@ class Observer:
     def of_scalars(self, row: int, account: Account, bar: Bar) -> Observation:
         """Observe one account of one asset, with no batch axis."""
         first, in_hours, present = row - (self._window - 1), self._in_hours[row], self._present[row]
-        seen = observe(scalars, self._market, account, bar, self._volatility[row, 0])
+        seen = self._observe_scalars(account, bar, self._volatility[row, 0])
         bars, seen = self._values[first, 0], seen.astype(np.float32)
         if not self._raw:
             return np.concatenate([bars, seen, in_hours, present], axis=None, dtype=np.float32)

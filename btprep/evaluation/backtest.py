@@ -23,7 +23,7 @@ from btprep.simulation.positions import Asked, PositionSimulator, can_skip_bars
 from btprep.simulation.rollout import Engines
 from btprep.strategies.strategy import StrategyProtocol
 
-MOST_PLAIN_STEPS = 1500  # fewer than for targets, as TensorFlow is loaded already and a rule is often run again
+MOST_PLAIN_STEPS = 3500  # fewer than for targets, as TensorFlow is loaded already and a rule is often run again
 
 
 class Backtester:

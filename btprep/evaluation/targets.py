@@ -107,7 +107,7 @@ class TargetTrader:
 
         def place_order(row: int, account: Account) -> tuple[Account, np.ndarray]:
             position, renewed = rows_of(asked, [row])
-            return order(quick, self._market, account, position, self.panel.at([row]), renewed), position
+            return order(quick, self._market, account, position, self.panel.bar_at(row), renewed), position
 
         return result_of(self._market, self.panel, run_cerebro(self._market, self.panel, self._rows.start, place_order))
 

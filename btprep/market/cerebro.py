@@ -89,10 +89,10 @@ class BacktraderAdapter:
     def submit(self, row: int, ordered: Account) -> None:
         """Send backtrader whatever `orders.order` has changed in `account`, at the close of `row`."""
         before, self.account = self.account, ordered
-        self._bar = bar = self._panel.at([min(row + 1, len(self._panel) - 1)])
+        self._bar = bar = self._panel.bar_at(min(row + 1, len(self._panel) - 1))
         self._before = carried = restated(quick, ordered, bar)
         if _has_futures_account(bar):
-            self._carry_over(self._panel.at([row]))
+            self._carry_over(self._panel.bar_at(row))
         changed, limits = ordered.ordered != before.ordered, carried.working.get(LIMIT)
         changed |= (bar.ratio != 1) & is_unfilled(ordered)  # a pending order's units change with a split
         if limits is not None:
@@ -249,7 +249,7 @@ class _BacktestStrategy(bt.Strategy):
         ordered, position = self.place_order(self.row, self.adapter.account)
         self.adapter.submit(self.row, ordered)
         if self.row == len(self.panel) - 1:  # no bar follows, and only the target of this entry counts
-            entry = settle(quick, self.market, ordered, self.panel.at([self.row]))
+            entry = settle(quick, self.market, ordered, self.panel.bar_at(self.row))
         else:
             entry = Ledger(ordered, {}, {}, ())
         self.entries.append(entry._replace(position=position))

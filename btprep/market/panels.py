@@ -53,6 +53,10 @@ class Panel:
     def at(self, rows: np.ndarray | slice | list[int]) -> Bar:
         return rows_of(self.bars, rows)
 
+    def bar_at(self, row: int) -> Bar:
+        """Return a view of one row, [1, A]."""
+        return self.at(slice(row, row + 1))
+
     def until(self, last: pd.Timestamp) -> Self:
         """Return a copy with only the bars up to this time."""
         rows = np.s_[: self.times.searchsorted(last, "right")]

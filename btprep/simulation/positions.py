@@ -5,20 +5,21 @@ rules run only on the bars where something can. A short run takes them on NumPy,
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 import optree
 
-from btprep.market import Market, quick, scalars
+from btprep.market import Market, quick
 from btprep.market.broker import settle
 from btprep.market.orders import order
+from btprep.market.scalars import ScalarRule, fits_scalars
 from btprep.market.state import Account, Array, Bar, Ledger, open_accounts, rows_of, total
 
 # Compiling takes about as long as this many steps on NumPy scalars. A step on arrays counts as several.
-MOST_PLAIN_STEPS, ARRAY_STEP = 6000, 3
+MOST_PLAIN_STEPS, ARRAY_STEP = 14_000, 7
 # What a bar may carry if time alone is to change nothing but the value of what is held.
 TIMELESS = {"fee", "unit_fee", "slippage", "spread", "lot", "multiplier", "futures", "fx", "point_value"}
 # The marks on a bar whose change may lead to an order or a fill.
@@ -85,9 +86,8 @@ class PositionSimulator:
         taken[-1] = True
         rows = np.flatnonzero(taken)
         market, bars = self._market, rows_of(self._bars, np.r_[rows, rows[-1]])
-        on_scalars = bars.close.shape[1] == 1 and not (market.portfolio or market.costs or market.sizing)
-        if len(rows) * (1 if on_scalars else ARRAY_STEP) <= self._most_plain:
-            ledger = _on_numpy(scalars if on_scalars else quick, market, bars, rows_of(asked, rows))
+        if len(rows) * (1 if fits_scalars(market) else ARRAY_STEP) <= self._most_plain:
+            ledger = _on_numpy(market, bars, rows_of(asked, rows))
         else:
             from btprep.simulation.compiled_positions import run_compiled  # which loads TensorFlow
 
@@ -132,17 +132,20 @@ def take_step(xp: ModuleType, market: Market, account: Account, asked: Asked, ba
     return settle(xp, market, order(xp, market, account, asked.position, bar, asked.renewed), following)
 
 
-def _on_numpy(xp: ModuleType, market: Market, bars: Bar, asked: Asked) -> Ledger:
-    pick: Callable = (lambda x: x[:, 0]) if xp is scalars else (lambda x: x[:, None])
+def _on_numpy(market: Market, bars: Bar, asked: Asked) -> Ledger:
+    account = open_accounts(market, 1, bars.close.shape[1])
+    step: Callable[..., Ledger] = partial(take_step, quick, market)
+    each_row: tuple = np.s_[:, None]
+    if fits_scalars(market):
+        step, each_row, account = ScalarRule(take_step, market), np.s_[:, 0], rows_of(account, (0, 0))
 
     def by_row(nest: Bar | Asked) -> list:
         leaves, structure = optree.tree_flatten(nest)
-        return [structure.unflatten(row) for row in zip(*map(pick, leaves), strict=True)]
+        return [structure.unflatten(row) for row in zip(*rows_of(leaves, each_row), strict=True)]
 
-    account = open_accounts(market, 1, bars.close.shape[1])
-    account, rows, entries = rows_of(account, (0, 0)) if xp is scalars else account, by_row(bars), []
+    rows, entries = by_row(bars), []
     for each, bar, following in zip(by_row(asked), rows, rows[1:], strict=False):
-        entry = take_step(xp, market, account, each, bar, following)
+        entry = step(account, each, bar, following)
         account = entry.after
         entries.append(optree.tree_leaves(entry))
     columns = (np.array(column).reshape(len(entries), -1) for column in zip(*entries, strict=True))

@@ -1,6 +1,8 @@
 """What Gymnasium and its users expect of an environment."""
 
+import copy
 import gc
+import pickle
 import threading
 
 import backtrader as bt
@@ -175,6 +177,13 @@ def test_a_bad_setting_is_named(name, bars, settings, error, message):
 def test_a_bad_option_of_reset_is_named(options, message):
     with pytest.raises(BtprepError, match=message):
         make(TRADING, SEVERAL).reset(options=options)
+
+
+@pytest.mark.parametrize("copy_of", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_a_copy_of_a_running_environment_goes_on_as_it_does(copy_of):
+    env = make(TRADING, BARS).unwrapped
+    play(env, [LONG, SHORT], seed=0)
+    assert_alike(*([each.step(action) for action in (SHORT, LONG, LONG)] for each in (copy_of(env), env)))
 
 
 def test_a_batch_checks_its_size_seeds_and_actions():

@@ -13,6 +13,7 @@ from btprep.market.broker import settle
 from btprep.market.cerebro import run_cerebro
 from btprep.market.orders import order
 from btprep.market.panels import make_panels
+from btprep.market.scalars import ScalarRule
 from btprep.market.state import concatenate_rows, open_accounts, rows_of
 
 
@@ -74,6 +75,17 @@ def simulator(market, panel, positions):
         account = order(np, market, account, _row(positions, row), panel.at([row]))
         entry = settle(np, market, account, panel.at([min(row + 1, len(panel) - 1)]))
         entries.append(entry._replace(position=_row(positions, row)))
+        account = entry.after
+    return concatenate_rows(entries)
+
+
+def on_scalars(market, panel, positions):
+    account, entries = rows_of(open_accounts(market, 1), (0, 0)), []
+    place, fill = ScalarRule(order, market), ScalarRule(settle, market)
+    for row in range(len(panel)):
+        position, following = _row(positions, row)[0, 0], min(row + 1, len(panel) - 1)
+        entry = fill(place(account, position, panel.at((row, 0))), panel.at((following, 0)))
+        entries.append(optree.tree_map(np.atleast_2d, entry._replace(position=position)))
         account = entry.after
     return concatenate_rows(entries)
 

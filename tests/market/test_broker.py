@@ -20,6 +20,7 @@ from tests.market.markets import (
     compiled,
     free,
     held,
+    on_scalars,
     panel_of,
     simulator,
     trade,
@@ -257,6 +258,12 @@ def test_the_compiled_rollout_keeps_the_same_account_too(examples):
     check()
 
 
+@settings(quickly, max_examples=30)
+@given(**ANY_MARKET | {"holding": perhaps(HOLDINGS[0])})
+def test_so_do_the_rules_when_compiled_for_scalars(holding, seed, rules, resting):
+    both_agree(Market(**WIDE | holding | rules | resting), seed, scale=1, events=True, other=on_scalars)
+
+
 def test_what_rounding_leaves_under_a_cap_is_not_traded():
     market = Market(
         **WIDE, portfolio=True, rebalance=4, max_leverage=0.7, intrabar=True, stop_loss=0.005, limit_offset=0
@@ -291,7 +298,6 @@ def both_agree(market, seed, scale, events=False, other=backtrader):
     assert ours.profit["gross"] == pytest.approx(moves.sum(), abs=1e-9 * market.cash)
     if ours.frame.equity.min() > 0:
         np.testing.assert_allclose(market.cash * growth_of(break_down(ours)), ours.frame.equity, rtol=1e-9)
-    return ours
     return ours
 
 
