@@ -186,8 +186,8 @@ class AgentState:
         return self.strategy, self.spec.market, self.schema_with_members()
 
     def forget_from(self, moment: pd.Timestamp) -> None:
-        """Forget all training if the policy, or a member of it, has learnt from any bar at or after this moment."""
-        if any(each.times[-1] >= moment.timestamp() for each in self.spec.policy.learnt_from):
+        """Start again if the policy, or a member, has learnt or chosen features from any bar from this moment on."""
+        if self.spec.policy._knows_bars_from(moment.timestamp()):
             with keras_seeded(self.spec.seed):
                 policy = self.spec.policy._untrained()
             for member in filter(None, self._members):

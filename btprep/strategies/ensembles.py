@@ -108,6 +108,9 @@ class Ensemble(StrategyModel):
         pairs = zip(self.settings.weights, self.members, strict=True)
         return f"Ensemble of {'; '.join(f'{weight:g} x ({member})' for weight, member in pairs)}"
 
+    def _knows_bars_from(self, moment: float) -> bool:
+        return super()._knows_bars_from(moment) or any(member._knows_bars_from(moment) for member in self.members)
+
     def _start_afresh(self) -> None:
         for member in self.members:
             member._start_afresh()

@@ -16,6 +16,10 @@ class StrategyModel(keras.Model):
     learnt_from: tuple[DataFingerprint, ...] = ()  # kept with the weights, which another agent may be given
     _needs_learner = False  # true for a policy, whose outputs and training are those of an agent's algorithm
 
+    def _knows_bars_from(self, moment: float) -> bool:
+        """Tell whether any bar from this time on, in epoch seconds, has had a part in making the model."""
+        return any(each.times[-1] >= moment for each in self.learnt_from)
+
     def _start_afresh(self) -> None:
         """Discard any training that the model came with, as each fold of a sweep must."""
 

@@ -87,7 +87,7 @@ def test_an_agent_that_has_seen_the_test_bars_forgets_them_first():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["loaded", "deep", "ensemble"])
+@pytest.mark.parametrize("kind", ["loaded", "deep", "ensemble", "only summarised"])
 def test_default_features_that_were_chosen_from_the_test_bars_are_chosen_again(kind, tmp_path):
     bars = BARS.assign(flow=np.random.default_rng(0).normal(size=len(BARS)) + np.where(DAYS >= "2002", 0.4, 0))
 
@@ -100,7 +100,11 @@ def test_default_features_that_were_chosen_from_the_test_bars_are_chosen_again(k
         policy = agent.policy.members[0] if kind == "ensemble" else agent.policy
         return {name: x.expressions for name, x in policy.market_streams().items()}
 
-    seen, fresh = new().fit(bars, progress=False), new()
+    seen, fresh = new(), new()
+    if kind == "only summarised":
+        seen.summary(bars)
+    else:
+        seen.fit(bars, progress=False)
     if kind == "loaded":
         seen.save(tmp_path)
         seen = bp.load(tmp_path)

@@ -97,6 +97,7 @@ class Policy(StrategyModel):
     _needs_learner = True
     risk_expression: str | None = None  # made of its first bars; a policy that 0.2.0 saved has none
     from_bars = FromBars()
+    _chosen_until = -np.inf  # the time of the last bar that its default features were chosen from
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         policy = super().__new__(cls)
@@ -188,6 +189,12 @@ class Policy(StrategyModel):
         waiting = self._default_streams()
         self._choose_for_head(market, bars, head)
         self.from_bars = replace(self.from_bars, defaulted=[x for x in waiting if x not in self._default_streams()])
+        if self._has_default_features and not self.weights:  # choosing again would lose a pretrained layer's weights
+            self._chosen_until = max((x.index[-1].timestamp() for x in bars.values() if len(x)), default=-np.inf)
+
+    @property
+    def _has_default_features(self) -> bool:
+        return bool(self.from_bars.defaulted or self.from_bars.linear_features)
 
     def _default_streams(self) -> dict[str, Stream]:
         return {name: x for name, x in _of_market(self.streams).items() if x.expressions == FEATURES}
@@ -393,13 +400,16 @@ class Policy(StrategyModel):
         decisions = self.head(outputs[0], critic, observations.last_action, **sizing)
         return *swap_time((decisions.unless(observations.forced), outputs[0])), tf.concat(recurrent_states, axis=-1)
 
+    def _knows_bars_from(self, moment: float) -> bool:
+        return super()._knows_bars_from(moment) or self._chosen_until >= moment
+
     def _untrained(self) -> Self:
         """Return the policy with new first weights, except in layers that are frozen.
 
         Default features were chosen from its first bars, so one that has any gives an unbuilt copy, to choose again.
         """
         frozen = {id(weight) for layer in layers_in(self) if not layer.trainable for weight in layer.weights}
-        if (self.from_bars.defaulted or self.from_bars.linear_features) and not frozen:
+        if self._has_default_features and not frozen:
             return self._copy_without_defaults()
         for weight, new in zip(self.weights, copy_of_design(self, built=True).weights, strict=True):
             if id(weight) not in frozen:
