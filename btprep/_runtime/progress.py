@@ -1,4 +1,4 @@
-"""The progress bar of training and of sweeps."""
+"""The progress bars of training, walk-forwards and sweeps."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -6,6 +6,9 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TimeRemainingColumn
+
+LINES_IN_A_LOG = 20  # of a count of jobs, where there is no terminal
+HOUR = 3600  # jobs end too seldom for the bar's usual half minute to give a speed
 
 UpdateBar = Callable[[int, str, bool], None]
 
@@ -33,3 +36,17 @@ def open_bar(
                 console.print(text, soft_wrap=True)
 
         yield update
+
+
+@contextmanager
+def count_jobs(jobs: str, done: int, total: int, *, shown: bool) -> Iterator[Callable[[str], None]]:
+    """Show a count such as "3/8 fits". Yield a function to call as each job ends, with a remark to follow the count."""
+    with open_bar(f"{done:,}/{total:,} {jobs}", done, total, quiet=not shown, speed_period=HOUR) as update:
+
+        def advance(remark: str) -> None:
+            nonlocal done
+            done += 1
+            log = LINES_IN_A_LOG * done // total > LINES_IN_A_LOG * (done - 1) // total
+            update(done, f"{done:,}/{total:,} {jobs}{remark}", log)
+
+        yield advance

@@ -17,14 +17,13 @@ from btprep._runtime.plugins import Named
 from btprep.cli.arguments import DATA_HELP, AsJson, Code, Fee, Start, Trials, rule_table, with_read_options
 from btprep.cli.loading import load_code
 from btprep.cli.terminal import describe, say, summarise
-from btprep.errors import ConfigError, DataError, quoted, suggest
+from btprep.errors import ConfigError, DataError, quoted
 from btprep.storage.folder import holds_run, require_run
 
 if TYPE_CHECKING:
     from btprep.agent import Agent
     from btprep.config import Config
 
-ENGINES = "simulator", "backtrader"
 ENGINES_DIFFER = 1  # the exit status
 CSV = FileKind("a backtest's CSV", matching(rb"\A[^,\n]*,target[^\n]*,equity"))
 NAMED = re.compile(r"(\w[\w -]*)=(?!=)(.+)", re.DOTALL)  # no expression begins like this
@@ -90,15 +89,15 @@ def backtest(
     """Trade some bars once with a trained agent or a rule, or walk a learner forward with --refit."""
     from btprep.cli.jobs import read_like
     from btprep.data.instruments import by_symbol, for_each
+    from btprep.evaluation.accounting import require_engine
 
     subject, files = _subject_and_files(run, data, rule, config, reading, refits=bool(refit))
     if not files:
         raise ConfigError(f"Name the bars to trade, as in: btprep backtest {subject} prices.csv")
-    if engine not in ENGINES:
-        raise ConfigError(f"There is no engine {engine!r}. {suggest(engine, ENGINES)}")
+    require_engine(engine)
     if window and not refit:
         raise ConfigError("--window is how much each fit learns from, so it needs --refit, as in --refit 2Y.")
-    if refit and (audit or engine != ENGINES[0]):
+    if refit and (audit or engine != "simulator"):
         raise ConfigError("--refit trades in the simulator alone. Leave out --audit and --engine.")
     if csv:
         require_replaceable(csv, CSV)
@@ -283,7 +282,7 @@ def _is_folder(text: str) -> bool:
     return os.path.isdir(text)  # noqa: PTH112, as Path.is_dir raises for a rule too long to be a name
 
 
-def _backtest_each(agents: "dict[str, Agent]", bars: Any, history: Any, engine: str = ENGINES[0]) -> dict[str, Any]:
+def _backtest_each(agents: "dict[str, Agent]", bars: Any, history: Any, engine: str = "simulator") -> dict[str, Any]:
     results = {}
     for name, agent in agents.items():
         try:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from btprep._runtime.progress import count_jobs
 from btprep._runtime.settings import check_counts
 from btprep.data.folds import Fold, walking_folds
 from btprep.data.instruments import Bars, Instruments, Universe, all_times, as_instruments, cross_asset_columns, is_lone
@@ -16,7 +17,6 @@ from btprep.errors import ConfigError, DataError
 from btprep.evaluation.look_ahead import refuse_leaking_columns
 from btprep.layers.features import features_for, one_channel
 from btprep.layers.labels import LabelColumn, Target, as_target
-from btprep.learning.monitors import walk_forward_bar
 from btprep.market import Market
 from btprep.market.panels import members_of
 
@@ -81,14 +81,14 @@ def forecast(
     folds = walking_folds(times, start, every, window)
     table = _Dataset(instruments, features, label, horizon, folds[0], Market(trusted=trusted, universe=universe))
     scores = np.full((len(times), len(instruments)), np.nan)
-    with walk_forward_bar(0, len(folds), progress) as show:
-        for done, fold in enumerate(folds, 1):
+    with count_jobs("fits", 0, len(folds), shown=progress) as advance:
+        for fold in folds:
             model, rows = copy.deepcopy(estimator), table.test_rows(fold)
             if rows.any():
                 model.fit(*table.training_set(fold))
                 predicted = np.ravel(model.predict(table.x[rows]))
                 scores[times.get_indexer(table.times[rows]), table.symbols[rows]] = predicted
-            show(done, "")
+            advance("")
     found = pd.DataFrame(scores, times, list(instruments)).loc[folds[0].test.first :]
     return found.iloc[:, 0].rename("score") if is_lone(instruments) else found
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,8 +14,6 @@ from btprep.learning.trainer import Callback, Progress
 from btprep.strategies.policies import Policy
 
 SECONDS_BETWEEN_LINES = 10.0
-LINES_IN_A_LOG = 20  # of a walk-forward
-HOUR = 3600  # fits end too seldom for the bar's usual half minute to give a speed
 
 
 @contextmanager
@@ -49,18 +47,6 @@ def open_ended_bar(done: int) -> Iterator[Callback]:
                 quiet_until = time.monotonic() + SECONDS_BETWEEN_LINES
             text = "{steps:,} steps  held-out Sharpe ratio {held_out_sharpe:.2f}  t = {held_out_t:.1f}"
             update(progress.steps, text.format(**progress.metrics), log)
-
-        yield show
-
-
-@contextmanager
-def walk_forward_bar(done: int, total: int, shown: bool) -> Iterator[Callable[[int, str], None]]:
-    """Yield a function that shows how many of a walk-forward's fits are done, followed by a remark."""
-    with open_bar(f"{done}/{total} fits", done, total, quiet=not shown, speed_period=HOUR) as update:
-
-        def show(done: int, remark: str) -> None:
-            log = LINES_IN_A_LOG * done // total > LINES_IN_A_LOG * (done - 1) // total
-            update(done, f"{done}/{total} fits{remark}", log)
 
         yield show
 

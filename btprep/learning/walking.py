@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from btprep._runtime.interrupts import uninterrupted
+from btprep._runtime.progress import count_jobs
 from btprep.data.folds import Fold, Span
 from btprep.data.instruments import Instruments, as_given, by_symbol, count_bars
 from btprep.data.schema import fraction_covered
@@ -16,7 +17,6 @@ from btprep.evaluation.backtest import Each
 from btprep.evaluation.look_ahead import BarChecks
 from btprep.layers import Features
 from btprep.learning.agent_state import AgentState
-from btprep.learning.monitors import walk_forward_bar
 from btprep.learning.preparation import schema_of
 from btprep.market.panels import Panel
 from btprep.market.state import Ledger, concatenate_rows, rows_of
@@ -58,13 +58,13 @@ class Walk:
     def run(self, steps: int | None, progress: bool) -> Each[Result]:
         """Take the agent through the folds that remain, and return the result of them all."""
         done, total = len(self._fits), len(self._folds)
-        with walk_forward_bar(done, total, progress) as show:
+        with count_jobs("fits", done, total, shown=progress) as advance:
             for number in range(done, total):
                 fit = self._fit(number, steps)
                 accounts = self._trade(number)
                 with uninterrupted():
                     self._accounts, self._fits = accounts, [*self._fits, fit]
-                show(number + 1, f", traded to {self._folds[number].test.last:%Y-%m-%d}")
+                advance(f", traded to {self._folds[number].test.last:%Y-%m-%d}")
         if flat := sum(fit.get("flat", False) for fit in self._fits):
             warn(
                 f"{flat} of the {total} fits stayed flat, as their held-out profit could be luck or had faded. See "

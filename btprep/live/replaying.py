@@ -14,6 +14,7 @@ from btprep.data.names import PRICES
 from btprep.errors import BtprepError, RunError, counted
 from btprep.evaluation import Result
 from btprep.evaluation.backtest import Backtester
+from btprep.evaluation.record import targets_of
 from btprep.live.inputs import frames_of
 from btprep.live.journal import DIGITS, Entry, read_journal
 from btprep.live.step import identities
@@ -126,7 +127,7 @@ def _compare(
     }
     backtest = {
         "position": result.exposures.set_axis(symbols, axis=1),
-        "target": result.frame.filter(regex="^target").set_axis(owners, axis=1),
+        "target": targets_of(result).set_axis(owners, axis=1),
         "equity": result.frame[["equity"]].set_axis([holder], axis=1),
     }
     for figures in (account, backtest):

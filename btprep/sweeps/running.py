@@ -6,7 +6,7 @@ import json
 import queue
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,7 +15,7 @@ from pydantic import Field
 
 from btprep._runtime.interrupts import POLL_SECONDS, uninterrupted
 from btprep._runtime.locks import one_writer
-from btprep._runtime.progress import open_bar
+from btprep._runtime.progress import count_jobs
 from btprep._runtime.settings import Count, Settings
 from btprep.data.folds import Folds
 from btprep.data.instruments import Bars, as_instruments, count_bars
@@ -39,9 +39,6 @@ from btprep.sweeps.trials import (
 if TYPE_CHECKING:
     from btprep.agent import Agent
     from btprep.sweeps.result import Sweep
-
-LINES_IN_A_LOG = 20  # of progress, where there is no terminal
-HOUR = 3600  # trials end too seldom for the bar's usual half minute to give a speed
 
 
 class _Options(Settings, title="A sweep"):
@@ -124,8 +121,8 @@ def sweep(
         folder = SweepFolder(path, plan.identity)
         count = len(plan.trials)
         if unfinished := [trial for trial in plan.trials if not folder.has_finished(trial, with_agent=keep_agents)]:
-            done = count - len(unfinished)
-            with _open_pool(plan, options, as_released) as pool, progress_bar(done, count, shown=progress) as advance:
+            bar = count_jobs("trials", count - len(unfinished), count, shown=progress)
+            with _open_pool(plan, options, as_released) as pool, bar as advance:
                 runner = TrialRunner(plan, folder, pool, keep_agents)
                 if not folder.begun:
                     runner.dry_run()
@@ -154,16 +151,17 @@ class TrialRunner:
                 return
         raise ConfigError(f"No agent could be made, so nothing was trained. {failures[0].traceback.strip()}")
 
-    def run(self, trials: Collection[Trial], advance: Callable[[bool], None]) -> None:
-        """Run the trials. `advance` is called as each ends, with whether it failed."""
-        waiting = set(trials)
+    def run(self, trials: Collection[Trial], advance: Callable[[str], None]) -> None:
+        """Run the trials. `advance` is called as each ends, with a remark on those that have failed."""
+        waiting, failures = set(trials), 0
         try:
             for trial in sorted(trials, key=lambda x: (x.setting, x.seed)):  # neighbours reuse compiled graphs
                 if not self._plan.warm_start or trial._replace(fold=trial.fold - 1) not in waiting:
                     self._start(trial)
             for trial, future in self._as_completed():
                 self._save(trial, future)
-                advance(self._folder.record(trial).error is not None)
+                failures += self._folder.record(trial).error is not None
+                advance(f", {failures:,} failed" if failures else "")
                 if self._plan.warm_start and (following := trial._replace(fold=trial.fold + 1)) in waiting:
                     self._start(following)
         except KeyboardInterrupt:
@@ -266,18 +264,3 @@ def _conclude(plan: Plan, folder: SweepFolder, tried: int) -> "Sweep":
     if failures := result.describe_failures():
         warn(failures)
     return result
-
-
-@contextmanager
-def progress_bar(done: int, total: int, *, shown: bool) -> Iterator[Callable[[bool], None]]:
-    """Yield a function to call as each trial ends. It moves a bar, or prints a few lines if there is no terminal."""
-    failures = 0
-    with open_bar(f"{done:,}/{total:,} trials", done, total, quiet=not shown, speed_period=HOUR) as update:
-
-        def advance(failed: bool) -> None:
-            nonlocal done, failures
-            done, failures = done + 1, failures + failed
-            text = f"{done:,}/{total:,} trials" + (f", {failures:,} failed" if failures else "")
-            update(done, text, LINES_IN_A_LOG * done // total > LINES_IN_A_LOG * (done - 1) // total)
-
-        yield advance
