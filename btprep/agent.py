@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 
-from btprep._runtime import compiling
+from btprep._runtime.devices import ask_for_threads
 from btprep._runtime.files import require_replaceable
 from btprep.data.folds import walking_folds
 from btprep.data.instruments import Bars, Instruments, all_times, as_instruments, for_each
@@ -81,7 +81,7 @@ class Agent:
             Workers() if workers is None else workers,
             seed,
         ).checked()
-        compiling.ask_for_threads(spec.workers.tensorflow_threads)
+        ask_for_threads(spec.workers.tensorflow_threads)
         self._state = AgentState(spec, left_out=[name for name, part in given.items() if part is None])
         self._walk: Walk | None = None  # a walk-forward that was interrupted, and can resume
 

@@ -1,14 +1,10 @@
-"""Compiled functions: cheap to call, shared between equal graphs, and open to Ctrl-C while they compile.
-
-The end of the file is about the threads that they run on.
-"""
+"""Compiled functions: cheap to call, shared between equal graphs, and open to Ctrl-C while they compile."""
 
 import functools
 import os
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,11 +13,11 @@ import tensorflow as tf
 
 from btprep._runtime import internals
 from btprep._runtime.code_cache import cached, named_by_digest
+from btprep._runtime.devices import has_gpu, tensorflow_threads
 from btprep._runtime.graphs import Nest
 from btprep._runtime.interrupts import on_daemon_thread
-from btprep._runtime.limits import visible_cores
 from btprep._runtime.packing import Packing
-from btprep.errors import RunError, warn
+from btprep.errors import RunError
 from btprep.timers import timer
 
 CPU = "/CPU:0"
@@ -179,38 +175,6 @@ def to_tensors(nest: Nest) -> Nest:
 
 def to_numpy(nest: Nest) -> Nest:
     return tf.nest.map_structure(lambda x: x.numpy(), nest)
-
-
-@functools.cache
-def has_gpu() -> bool:
-    return bool(tf.config.get_visible_devices("GPU"))
-
-
-def tensorflow_threads() -> int:
-    """Count the threads that TensorFlow has for one operation. Their number changes the order of its sums."""
-    chosen = tf.config.threading.get_intra_op_parallelism_threads() or int(os.getenv("TF_NUM_INTRAOP_THREADS") or 0)
-    return chosen or visible_cores()
-
-
-def cores() -> int:
-    """Count the compiled calls that can usefully run at once. A GPU takes them one at a time."""
-    return 1 if has_gpu() else tensorflow_threads()
-
-
-def ask_for_threads(count: int | None) -> None:
-    """Set TensorFlow's threads, unless it has started already. Then `warn_of_other_threads` tells the user."""
-    if count not in (None, tensorflow_threads()):
-        with suppress(RuntimeError):
-            tf.config.threading.set_intra_op_parallelism_threads(count)
-
-
-def warn_of_other_threads(count: int | None) -> None:
-    if count not in (None, tensorflow_threads()):
-        warn(
-            f"The agent has tensorflow_threads={count}, but TensorFlow has already started with "
-            f"{tensorflow_threads()}, so the weights will not repeat exactly. To repeat them, set "
-            f"TF_NUM_INTRAOP_THREADS={count} before starting Python."
-        )
 
 
 def refuse_if_forked() -> None:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from pydantic import Field, model_validator
 
 from btprep._docstrings import lists_its_fields
-from btprep._runtime.compiling import cores
+from btprep._runtime.devices import cores
 from btprep._runtime.graphs import Nest
 from btprep._runtime.settings import DEFAULT_STEPS, Count, Fraction, Settings
 from btprep.errors import ConfigError

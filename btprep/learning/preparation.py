@@ -9,7 +9,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from btprep._runtime import compiling
+from btprep._runtime.devices import warn_of_other_threads
 from btprep._runtime.randomness import keras_seeded, redraw_initialisers
 from btprep._runtime.settings import require_memory
 from btprep.data.instruments import Instruments, cross_asset_columns
@@ -82,7 +82,7 @@ class AgentSpec(NamedTuple):
                 check_saveable(self.policy)
             if self.algorithm.head != "direct":
                 warn_of_dropout(self.policy)
-        compiling.warn_of_other_threads(self.workers.tensorflow_threads)
+        warn_of_other_threads(self.workers.tensorflow_threads)
 
 
 def default_algorithm(policy: StrategyModel | None, market: Market | None, workers: Workers | None) -> Algorithm:

@@ -16,7 +16,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from btprep._runtime.compiling import ask_for_threads, tensorflow_threads
+from btprep._runtime.devices import ask_for_threads, tensorflow_threads
 from btprep._runtime.files import FileKind, replacing, require_whole
 from btprep._runtime.internals import layers_in
 from btprep._runtime.locks import unless_locked
